@@ -1,0 +1,12 @@
+# An object library, because nothing refers by name to a file that only registers ops or kernels.
+file(GLOB sources CONFIGURE_DEPENDS
+  core/*.c ops/*.c graph/*.c graph/patterns/*.c autograd/*.c exec/*.c cpu/*.c cpu/kernels/*.c)
+add_library(td_compute OBJECT ${sources})
+target_link_libraries(td_compute PUBLIC td_protocol)
+
+# Parts with dependencies or compiler flags of their own add themselves to td_compute.
+file(GLOB parts CONFIGURE_DEPENDS */CMakeLists.txt)
+foreach(part ${parts})
+  cmake_path(GET part PARENT_PATH folder)
+  add_subdirectory(${folder})
+endforeach()

@@ -1,0 +1,66 @@
+/* What a shape rule or a kernel sees of one use of an op. It borrows all of it. */
+#pragma once
+
+#include "compute/core/op.h"
+
+struct td_call {
+    const td_op *op;
+    const td_attr *attrs; /* checked, with defaults filled in */
+    td_job *job;
+    td_error *error;
+
+    /* In schema order, with NULL for an absent one; without a variadic slot, one per slot. Rules
+     * and kernels go through the functions below. */
+    td_tensor *const *inputs;
+    td_tensor **outputs;
+    size_t input_count, output_count;
+    size_t capture_count; /* values that the node's subgraphs read; they follow the inputs */
+    const char *const *input_names, *const *output_names; /* or NULL */
+
+    void *workspace;         /* aligned and uninitialised, of the size that the kernel asked for */
+    const td_tensor *random; /* for `run`: an int64[2] key if a subgraph draws random numbers */
+    bool building;           /* a graph is being built, rather than run */
+    uint64_t inputs_read;    /* a bit for each of the first 64 */
+};
+
+/* The input or output at a position; NULL when it is absent. In a shape rule, an input's `data` is
+ * valid only in a sizing slot. A kernel is not run when all its outputs are empty, and must write
+ * every element of those that are present, whose memory is dirty. */
+static inline const td_tensor *td_input(td_call *call, size_t position) {
+    if (position >= call->input_count)
+        return NULL;
+    call->inputs_read |= position < 64 ? (uint64_t)1 << position : 0;
+    return call->inputs[position];
+}
+
+static inline td_tensor *td_output(const td_call *call, size_t position) {
+    return position < call->output_count ? call->outputs[position] : NULL;
+}
+
+/* The positions that a slot's operands take. */
+typedef struct {
+    size_t first, count;
+} td_span;
+td_span td_input_span(const td_call *call, const char *slot);
+td_span td_output_span(const td_call *call, const char *slot);
+
+/* The name that an operand was bound by, or "". */
+const char *td_input_name(const td_call *call, size_t position);
+const char *td_output_name(const td_call *call, size_t position);
+
+/* For shape rules. An absent output is ignored. */
+void td_set_output(td_call *call, size_t position, td_dtype dtype, const td_shape *shape);
+
+/* For `run`: hands over a reference. An absent output's is released. */
+void td_give_output(td_call *call, size_t position, td_tensor *tensor);
+
+/* The number of ragged levels. Both fail unless a graph is being built: in a run, kernels set the
+ * offsets, with td_tensor_share_offsets. */
+TD_MUST_USE td_status td_get_levels(td_call *call, size_t input, int *levels);
+TD_MUST_USE td_status td_set_levels(td_call *call, size_t output, int levels);
+
+/* `return TD_REFUSE(call, "axis %d is repeated", axis);` fails with TD_INVALID_ARGUMENT. */
+#define TD_REFUSE(call, ...) TD_FAIL((call)->error, TD_INVALID_ARGUMENT, __VA_ARGS__)
+
+/* The shape rule of an op whose output is like its first input. */
+td_status td_shape_like_input(td_call *call);

@@ -1,0 +1,56 @@
+/* Kernels: how a back end computes an op. They are constant, and collected at link time. */
+#pragma once
+
+#include "compute/core/call.h"
+
+typedef enum { TD_CPU, TD_CUDA } td_backend;
+
+#define TD_REFERENCE "reference"
+
+typedef struct td_kernel {
+    const char *op;
+    td_set dtypes; /* of the op's `dtype_slot` */
+    td_status (*run)(td_call *call);
+
+    /* NULL for the default. TD_REFERENCE is the plain loop that tests compare it with, and also
+     * serves the dtypes that have no default. */
+    const char *variant;
+
+    /* If set, the kernel sees every float operand in this dtype: the others are converted on the
+     * way in and rounded on the way out. So one loop over double serves all four float dtypes. */
+    td_dtype computes_in;
+
+    /* Bytes of `call->workspace`, from the operands' types and sizing inputs alone. Kernels
+     * allocate nothing. */
+    size_t (*workspace)(td_call *call);
+
+    /* The layout that the kernel would like an input in. It gets that one when the input is a
+     * constant, and must take TD_PLAIN too. */
+    td_layout (*layout)(td_call *call, size_t input);
+
+    td_backend backend;
+
+} td_kernel;
+
+#define TD_REGISTER_KERNELS(array) TD_REGISTER(td_kernel_tables, array)
+
+/* The kernel of that variant, else the default, else the reference; NULL if the dtype has none. */
+const td_kernel *td_kernel_find(const td_op *op, td_backend backend, td_dtype dtype,
+                                const char *variant);
+
+/* An op's kernels on all back ends. */
+const td_kernel *const *td_kernel_list(const td_op *op, size_t *count);
+
+/* Picks the kernel for a call whose outputs are sized, or says why there is none. */
+TD_MUST_USE td_status td_kernel_choose(td_call *call, const char *variant,
+                                       const td_kernel **kernel);
+
+/* The workspace that td_kernel_run needs: the kernel's own, and room for conversions. */
+size_t td_kernel_workspace(const td_kernel *kernel, td_call *call);
+
+/* Runs a kernel on a call that has its outputs and workspace. */
+TD_MUST_USE td_status td_kernel_run(const td_kernel *kernel, td_call *call);
+
+/* For tests: a kernel that succeeds without having asked for one of its inputs then fails, unless
+ * the slot is shape-only or sizing. Also turned on by TENSORD_CHECK_KERNELS=1. */
+void td_kernel_check_inputs(bool enabled);

@@ -1,0 +1,146 @@
+/* The one definition of an op: its slots, attributes and rules. Definitions are constant, and are
+ * collected at link time, so a new file of ops needs no entry in any list. */
+#pragma once
+
+#include "compute/core/tensor.h"
+#include "protocol/graph_desc.h"
+
+#define TD_MAX_SLOTS 10
+#define TD_MAX_ATTRS 16
+
+typedef struct td_call td_call;       /* compute/core/call.h */
+typedef struct td_builder td_builder; /* compute/graph/builder.h */
+typedef struct td_node td_node;       /* compute/graph/graph.h */
+typedef struct td_value td_value;
+
+enum {
+    TD_OPTIONAL = 1 << 0,
+    /* Takes the operands that the other slots leave: one or more, or with TD_OPTIONAL any number.
+     * An op has at most one such input and one such output. */
+    TD_VARIADIC = 1 << 1,
+    /* Must have the dtype of the op's `dtype_slot`. */
+    TD_SAME_DTYPE = 1 << 2,
+    /* Rules may read its elements, as Reshape's `shape`. Until those are known, the rules wait and
+     * the outputs are unsized; then the op is sized as it runs. Always in host memory. */
+    TD_SIZING = 1 << 3,
+    /* Nothing reads its elements, as Shape's input. */
+    TD_SHAPE_ONLY = 1 << 4,
+    /* A ragged operand passes its offsets to the first output, if that has as many rows. */
+    TD_KEEPS_ROWS = 1 << 5,
+    /* No gradient flows into it, although it may be a float. */
+    TD_NO_GRADIENT = 1 << 6,
+};
+
+typedef struct {
+    const char *name;
+    td_set dtypes; /* 0: any. Not checked for outputs */
+    unsigned flags;
+    /* Of td_kind; 0 is dense or ragged. A row-sparse operand is made dense unless listed. */
+    td_set kinds;
+} td_slot;
+
+typedef struct {
+    /* The name, type and default: `{TD_INT("axis", -1)}`, or one of the macros below. */
+    td_attr attr;
+    enum { TD_DEFAULTED, TD_MAY_BE_ABSENT, TD_REQUIRED } presence;
+    /* Applies to a number, or to each of a list. */
+    enum { TD_ANY_NUMBER, TD_POSITIVE, TD_NOT_NEGATIVE, TD_FLAG } range;
+    const char *choices; /* of a string, such as "none|sum|mean" */
+} td_attr_spec;
+
+/* Within a td_attr_spec's braces: `{TD_REQUIRED_ATTR("to", TD_ATTR_INT)}`. */
+#define TD_OPTIONAL_ATTR(key, of) {.name = (key), .type = (of)}, TD_MAY_BE_ABSENT
+#define TD_REQUIRED_ATTR(key, of) {.name = (key), .type = (of)}, TD_REQUIRED
+
+/* Checks the inputs' shapes, and sets each output's dtype and shape with td_set_output. Slots,
+ * dtypes and attributes are checked before it runs, and the outputs' shapes after.
+ *
+ * A message names the sizes at fault ("inner sizes 3 and 4 differ") and no others; the caller adds
+ * the op and the inputs' shapes. A graph is refused at load when a rule fails in the same words
+ * whatever the free sizes are, so a fault that some size would cure must print that size. */
+typedef td_status td_shape_rule(td_call *call);
+
+/* Computes the node's outputs with other ops, and stores them in `outputs`, which has room for the
+ * node's and for one per output slot. The inputs are sized, and those in sizing slots constant. */
+typedef void td_expansion(td_builder *builder, const td_node *node, td_value **outputs);
+
+/* Given the gradient of each output, NULL where there is none (never all), stores that of each
+ * input, or leaves NULL. Operands are sized. The caller sums a broadcast gradient back to its
+ * input's shape, casts it to its dtype, adds up fan-out, and drops what nobody needs. */
+typedef void td_gradient_rule(td_builder *builder, const td_node *node,
+                              td_value *const *output_gradients, td_value **input_gradients);
+
+typedef enum {
+    TD_EQUAL_IF_INPUTS_ARE,
+    TD_EQUAL_ON_ALL_REPLICAS,
+    TD_DIFFERS_BY_REPLICA,
+} td_replica_rule;
+
+enum {
+    /* Only rules and passes may emit it; clients neither see it nor name it. */
+    TD_OP_INTERNAL = 1 << 0,
+    /* Its expansion calls td_random_key. */
+    TD_OP_RANDOM = 1 << 1,
+    /* It is never dropped, merged or folded, and keeps its order among such ops. */
+    TD_OP_EFFECT = 1 << 2,
+    /* Output i may be given the memory of input i, which has its type. When that input is a
+     * variable and the output its update, the kernel runs in the commit, where it cannot fail. */
+    TD_OP_IN_PLACE = 1 << 3,
+    /* The output is the first input's memory, so there is no kernel. */
+    TD_OP_VIEW = 1 << 4,
+    /* Expanded only after the rest of the graph is built and simplified, even if its inputs are
+     * unsized: for ops that differentiate what precedes them. */
+    TD_OP_LATE = 1 << 5,
+    TD_OP_COMMUTATIVE = 1 << 6,
+    /* Its outputs are flat wherever they have a slope, as Floor's: gradients stop, silently. */
+    TD_OP_ZERO_GRADIENT = 1 << 7,
+};
+
+/* An op is computed in one of three ways:
+ *   - by kernels, into outputs that `shape` has sized;
+ *   - by `expand`, whose ops also give it their gradient; a `shape` rule, if any, checks first;
+ *   - by `run`, which makes outputs of its own (td_give_output), as Loop and the sequence ops. */
+typedef struct td_op {
+    const char *name;
+    td_slot inputs[TD_MAX_SLOTS], outputs[TD_MAX_SLOTS];
+    td_attr_spec attrs[TD_MAX_ATTRS];
+    int dtype_slot; /* the input whose dtype picks the kernel; the first output if there is none */
+    unsigned flags;
+    td_shape_rule *shape;
+    td_expansion *expand;
+    td_status (*run)(td_call *call);
+    td_gradient_rule *gradient;
+    td_replica_rule replicas;
+    const void *details; /* for rules and kernels that serve several ops */
+} td_op;
+
+/* Puts a file's static array into a table that the linker assembles. */
+typedef struct {
+    const void *rows;
+    size_t count;
+} td_table;
+#define TD_REGISTER(table_name, array)                                                             \
+    static const td_table table_name##_##array __attribute__((                                     \
+        used, section(#table_name), aligned(sizeof(void *)))) = {(array), TD_COUNT_OF(array)}
+
+/* Declares a table's bounds: its parts are `[table_name##_begin, table_name##_end)`. */
+#define TD_DECLARE_TABLE(table_name)                                                               \
+    extern const td_table table_name##_begin[] __asm__("__start_" #table_name);                    \
+    extern const td_table table_name##_end[] __asm__("__stop_" #table_name)
+
+#define TD_REGISTER_OPS(array) TD_REGISTER(td_op_tables, array)
+
+/* Internal ops too; NULL when there is none of that name. Any thread. */
+const td_op *td_op_find(const char *name);
+
+/* All ops, sorted by name. */
+const td_op *const *td_op_list(size_t *count);
+
+/* An op's place in that list, for tables indexed by op. */
+size_t td_op_index(const td_op *op);
+
+/* The number of slots in an op's `inputs` or `outputs`. */
+int td_slot_count(const td_slot *slots);
+
+/* The slot that the operand at `position`, of `count`, belongs to. */
+int td_slot_of(const td_slot *slots, size_t count, size_t position);

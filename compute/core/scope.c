@@ -1,0 +1,140 @@
+#include "compute/core/scope.h"
+
+#include "protocol/map.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define GRADIENT_SUFFIX "@GRAD"
+
+struct td_scope {
+    td_scope *parent, *first_child, *next_sibling;
+    td_map variables;
+};
+
+td_status td_scope_create(td_scope *parent, td_account *account, td_scope **scope,
+                          td_error *error) {
+    td_scope *made = td_alloc(account, sizeof *made, error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    *made = (td_scope){.parent = parent, .variables = {.account = td_account_retain(account)}};
+    if (parent) {
+        made->next_sibling = parent->first_child;
+        parent->first_child = made;
+    }
+    *scope = made;
+    return TD_OK;
+}
+
+static void destroy_variable(td_variable *variable) {
+    if (!variable)
+        return;
+    if (variable->tracking)
+        variable->forget(variable->tracking);
+    td_tensor_release(variable->value);
+    td_free(variable);
+}
+
+void td_scope_destroy(td_scope *scope) {
+    if (!scope)
+        return;
+    for (td_scope *child = scope->first_child, *next = NULL; child; child = next) {
+        next = child->next_sibling;
+        child->parent = NULL;
+        td_scope_destroy(child);
+    }
+    if (scope->parent) {
+        td_scope **link = &scope->parent->first_child;
+        while (*link != scope)
+            link = &(*link)->next_sibling;
+        *link = scope->next_sibling;
+    }
+    td_variable *variable = NULL;
+    for (size_t at = 0; (variable = td_map_next(&scope->variables, &at));)
+        destroy_variable(variable);
+    td_map_clear(&scope->variables);
+    td_account_release(scope->variables.account);
+    td_free(scope);
+}
+
+td_variable *td_scope_find_local(const td_scope *scope, const char *name) {
+    td_variable *variable = td_map_get(&scope->variables, name);
+    return variable && variable->value ? variable : NULL;
+}
+
+td_variable *td_scope_find(const td_scope *scope, const char *name) {
+    td_variable *variable = NULL;
+    for (; scope && !variable; scope = scope->parent)
+        variable = td_scope_find_local(scope, name);
+    return variable;
+}
+
+td_status td_scope_declare(td_scope *scope, const char *name, td_variable **variable,
+                           td_error *error) {
+    if ((*variable = td_map_get(&scope->variables, name)))
+        return TD_OK;
+    size_t name_size = strlen(name) + 1;
+    td_variable *made = td_alloc(scope->variables.account, sizeof *made + name_size, error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    *made = (td_variable){.name = memcpy(made + 1, name, name_size)};
+    td_status status = td_map_put(&scope->variables, made->name, made, error);
+    if (status == TD_OK)
+        *variable = made;
+    else
+        td_free(made);
+    return status;
+}
+
+void td_scope_abandon(td_scope *scope, const char *name) {
+    if (!td_scope_find_local(scope, name))
+        td_scope_drop(scope, name);
+}
+
+void td_variable_set(td_variable *variable, td_tensor *value) {
+    td_tensor *before = variable->value;
+    variable->value = td_tensor_retain(value);
+    td_tensor_release(before);
+}
+
+td_status td_scope_put(td_scope *scope, const char *name, td_tensor *value, td_error *error) {
+    td_variable *variable = NULL;
+    TD_TRY(td_scope_declare(scope, name, &variable, error));
+    td_variable_set(variable, value);
+    return TD_OK;
+}
+
+void td_scope_drop(td_scope *scope, const char *name) {
+    destroy_variable(td_map_remove(&scope->variables, name));
+}
+
+static int by_name(const void *a, const void *b) {
+    return strcmp((*(td_variable *const *)a)->name, (*(td_variable *const *)b)->name);
+}
+
+td_status td_scope_list(const td_scope *scope, td_arena *arena, td_variable ***variables,
+                        size_t *count, td_error *error) {
+    td_variable **list =
+        td_arena_alloc(arena, scope->variables.count, sizeof(td_variable *), error);
+    if (!list)
+        return TD_RESOURCE_EXHAUSTED;
+    *count = 0;
+    td_variable *variable = NULL;
+    for (size_t at = 0; (variable = td_map_next(&scope->variables, &at));)
+        if (variable->value)
+            list[(*count)++] = variable;
+    qsort(list, *count, sizeof(td_variable *), by_name);
+    *variables = list;
+    return TD_OK;
+}
+
+const char *td_gradient_name(td_arena *arena, const char *name, td_error *error) {
+    return td_arena_printf(arena, error, "%s" GRADIENT_SUFFIX, name);
+}
+
+const char *td_name_without_gradient(td_arena *arena, const char *name, td_error *error) {
+    size_t length = strlen(name), suffix = strlen(GRADIENT_SUFFIX);
+    if (length >= suffix && strcmp(name + length - suffix, GRADIENT_SUFFIX) == 0)
+        length -= suffix;
+    return td_arena_string(arena, name, length, error);
+}

@@ -1,0 +1,51 @@
+/* Scopes: a tree of named variables. One job at a time, or any number that only read. */
+#pragma once
+
+#include "compute/core/tensor.h"
+
+typedef struct td_scope td_scope;
+
+typedef struct td_variable {
+    const char *name;
+    td_tensor *value; /* owned; NULL only between td_scope_declare and the first td_variable_set */
+
+    /* What autograd keeps about the variable. `forget` is called on it when the variable goes. */
+    void *tracking;
+    void (*forget)(void *tracking);
+} td_variable;
+
+/* A parent destroys the children that it still has. The scope retains the account. */
+TD_MUST_USE td_status td_scope_create(td_scope *parent, td_account *account, td_scope **scope,
+                                      td_error *error);
+void td_scope_destroy(td_scope *scope);
+
+/* Looks in this scope and then in its ancestors, or only in this one. NULL when there is none. */
+td_variable *td_scope_find(const td_scope *scope, const char *name);
+td_variable *td_scope_find_local(const td_scope *scope, const char *name);
+
+/* Finds the local variable, or makes one without a value, which lookups do not see. This is the
+ * half of a write that can fail, so a request that writes several names declares them all first,
+ * and calls td_scope_abandon on each if it then fails. A variable's address never changes. */
+TD_MUST_USE td_status td_scope_declare(td_scope *scope, const char *name, td_variable **variable,
+                                       td_error *error);
+
+/* Removes the variable if it never got a value. */
+void td_scope_abandon(td_scope *scope, const char *name);
+
+/* Retains `value`, and releases the one before. */
+void td_variable_set(td_variable *variable, td_tensor *value);
+
+/* Declares and sets. */
+TD_MUST_USE td_status td_scope_put(td_scope *scope, const char *name, td_tensor *value,
+                                   td_error *error);
+
+/* Ignores a name that is not local. */
+void td_scope_drop(td_scope *scope, const char *name);
+
+/* The local variables, sorted by name, in a list in the arena. */
+TD_MUST_USE td_status td_scope_list(const td_scope *scope, td_arena *arena,
+                                    td_variable ***variables, size_t *count, td_error *error);
+
+/* "x" to "x@GRAD" and back, in the arena; NULL when that is full. Only a whole suffix goes. */
+const char *td_gradient_name(td_arena *arena, const char *name, td_error *error);
+const char *td_name_without_gradient(td_arena *arena, const char *name, td_error *error);

@@ -1,0 +1,117 @@
+/* Tensors: counted references to contiguous elements. A tensor that more than one holder can reach
+ * never changes, so any thread may read, retain and release it. */
+#pragma once
+
+#include "compute/core/job.h"
+#include "protocol/arena.h"
+#include "protocol/literal.h"
+
+/* How elements are ordered in memory. The panel layouts, for float32 weights, see a tensor as a
+ * K x N matrix and store it as ceil(N / TD_PANEL_WIDTH) panels of K x TD_PANEL_WIDTH elements, the
+ * last one padded with zeros. They lose nothing, and never reach a kernel that did not ask. */
+typedef enum {
+    TD_PLAIN,        /* row-major */
+    TD_PANELS_LAST,  /* of a [K, N] tensor */
+    TD_PANELS_FIRST, /* of an [N, C, spatial...] tensor; K runs over (spatial..., C), C fastest */
+} td_layout;
+#define TD_PANEL_WIDTH 16
+
+/* Memory that tensors share. */
+typedef struct td_storage {
+    atomic_long references;
+    void *block; /* from td_alloc, and freed with the storage; NULL when the data follows inline */
+    size_t bytes;
+} td_storage;
+
+typedef struct td_tensor {
+    atomic_long references;
+    td_kind kind;
+    td_dtype dtype;
+    td_layout layout;
+    td_shape shape;
+    void *data; /* aligned to the element; a bool is 0 or 1 */
+    td_storage *storage;
+
+    struct td_tensor *rows; /* TD_ROW_SPARSE: int64 ids in [0, height), one for each row */
+    int64_t height;
+
+    struct td_tensor *lod; /* TD_RAGGED: an array of int64 offsets, of which `levels` apply */
+    int levels;
+
+    struct td_tensor **items; /* TD_ARRAY */
+    size_t item_count;
+} td_tensor;
+
+/* Each constructor charges the job's account, and gives the caller one reference. */
+
+/* A dense tensor with uninitialised elements. It checks the shape. */
+TD_MUST_USE td_status td_tensor_create(td_job *job, td_dtype dtype, const td_shape *shape,
+                                       td_tensor **tensor);
+
+/* The same, with the dtype, shape and layout of `type`. */
+TD_MUST_USE td_status td_tensor_create_like(td_job *job, const td_tensor *type, td_tensor **tensor);
+
+/* A dense tensor holding a copy of `data`. */
+TD_MUST_USE td_status td_tensor_from_data(td_job *job, td_dtype dtype, const td_shape *shape,
+                                          const void *data, td_tensor **tensor);
+
+/* Checks the literal, and copies it. */
+TD_MUST_USE td_status td_tensor_from_literal(td_job *job, const td_literal *literal,
+                                             td_tensor **tensor);
+
+/* A dense tensor over `data`, which is aligned and lies in `block`, from td_alloc. On success the
+ * tensor owns the block. */
+TD_MUST_USE td_status td_tensor_adopt(td_job *job, td_dtype dtype, const td_shape *shape,
+                                      void *block, void *data, td_tensor **tensor);
+
+/* A dense tensor over the elements of `source`, with as many of them in another shape. */
+TD_MUST_USE td_status td_tensor_view(td_job *job, const td_tensor *source, const td_shape *shape,
+                                     td_tensor **tensor);
+
+/* A row-sparse view of `values`. The int64 `rows` are retained, and checked against `height`. */
+TD_MUST_USE td_status td_tensor_row_sparse(td_job *job, td_tensor *rows, const td_tensor *values,
+                                           int64_t height, td_tensor **tensor);
+
+/* An array that retains `items`, which must be dense and of `dtype`. */
+TD_MUST_USE td_status td_tensor_array(td_job *job, td_dtype dtype, td_tensor *const *items,
+                                      size_t count, td_tensor **tensor);
+
+/* A dense copy with storage of its own. */
+TD_MUST_USE td_status td_tensor_copy(td_job *job, const td_tensor *source, td_tensor **tensor);
+
+/* `source` in another layout: a copy, or one more reference if it has that layout already. */
+TD_MUST_USE td_status td_tensor_with_layout(td_job *job, td_tensor *source, td_layout layout,
+                                            td_tensor **tensor);
+
+/* Describes a tensor for an encoder. `*held` is a reference to what the literal points into, which
+ * is an unpacked copy if the tensor is packed; lists go into the arena. */
+TD_MUST_USE td_status td_tensor_to_literal(td_job *job, td_tensor *tensor, td_arena *arena,
+                                           td_literal *literal, td_tensor **held);
+
+/* Both accept NULL. */
+td_tensor *td_tensor_retain(td_tensor *tensor);
+void td_tensor_release(td_tensor *tensor);
+
+/* Releases each tensor and sets it to NULL. */
+void td_tensors_release(td_tensor **tensors, size_t count);
+
+/* Whether the caller's reference is the only way to reach the elements, so that it may write. */
+bool td_tensor_is_exclusive(const td_tensor *tensor);
+
+/* Gives a tensor that the caller has just made the outermost `levels` of the offsets of `source`.
+ * With 0 levels it stays dense. */
+void td_tensor_share_offsets(td_tensor *tensor, const td_tensor *source, int levels);
+
+/* The offsets of one level of a ragged tensor. */
+td_ints td_tensor_offsets(const td_tensor *tensor, int level);
+
+static inline int64_t td_tensor_count(const td_tensor *tensor) {
+    return td_shape_count(&tensor->shape);
+}
+
+/* Of the elements, with a panel layout's padding. */
+size_t td_tensor_bytes(const td_tensor *tensor);
+
+/* One element of a plain tensor, converted. */
+int64_t td_tensor_int(const td_tensor *tensor, int64_t index);
+double td_tensor_double(const td_tensor *tensor, int64_t index);

@@ -1,0 +1,53 @@
+/* A plan: a graph compiled for one set of input shapes into a flat list of steps, with a place in
+ * one arena for each temporary. It never changes, so any number of jobs may run it at once. */
+#pragma once
+
+#include "compute/core/kernel.h"
+#include "compute/graph/builder.h"
+
+typedef struct {
+    const td_node *node;
+    const td_kernel *kernel; /* NULL for a step that sizes and allocates its outputs as it runs */
+    size_t workspace;        /* its offset in the arena */
+} td_step;
+
+/* Where a value is while the plan runs. */
+typedef struct {
+    enum {
+        TD_UNUSED,
+        TD_GIVEN,     /* an input or a constant */
+        TD_IN_ARENA,  /* at `offset` */
+        TD_ALLOCATED, /* it outlives the run, so it gets a tensor of its own before the first step
+                       */
+        TD_VIEWED,    /* the memory of `base` */
+        TD_PRODUCED,  /* by a step without a kernel */
+        TD_COMMITTED, /* over the variable that it updates */
+    } home;
+    const td_value *value, *base;
+    size_t offset;
+    size_t last_step; /* that reads it, or a view of it */
+} td_place;
+
+typedef struct td_plan {
+    atomic_long references;
+    td_builder built; /* owns the graph and its constants; its job is gone */
+    td_step *steps;   /* those before `first_commit` compute, and the rest write variables */
+    size_t step_count, first_commit;
+    td_place *places; /* by value id */
+    size_t arena_bytes;
+    size_t most_operands; /* of any step */
+} td_plan;
+
+td_plan *td_plan_retain(td_plan *plan);
+void td_plan_release(td_plan *plan);
+
+/* Of the plans of all programs. */
+typedef struct {
+    uint64_t hits, misses, evictions;
+    size_t plans, bytes;
+} td_plan_statistics;
+td_plan_statistics td_plan_cache_statistics(void);
+
+/* Drops the cached plans that are charged to `account` or below it, and what was derived from
+ * weights for them. It has the signature that td_memory_set_reclaimer takes. */
+void td_plan_cache_reclaim(const td_account *account);

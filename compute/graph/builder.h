@@ -1,0 +1,122 @@
+/* The one interface through which expansions, gradient rules and passes emit ops.
+ *
+ * Each op is checked and sized as it is emitted. One whose operands are small constants runs at
+ * once, which is what folds shape arithmetic away; the rest are appended to the builder's graph.
+ * Eager execution is the same, with its tensors as constants (compute/exec/eager.h).
+ *
+ * Nothing here returns a failure: it jumps back to td_build, which returns it. So rules read like
+ * their formulas, and must hold nothing but what the builder gave them. One job at a time. */
+#pragma once
+
+#include "compute/graph/graph.h"
+
+#include <setjmp.h>
+
+struct td_builder {
+    td_job *job;
+    td_error *error;
+    td_arena arena; /* holds the graph */
+    td_graph graph;
+    const char *variant; /* the kernels to prefer, or NULL */
+    td_value *random;    /* the int64[2] state that td_random_key draws from, or NULL */
+
+    /* Given to new nodes; see td_builder_emit_for. */
+    const td_node *origin;
+    const char *fusion;
+    size_t order;
+
+    /* The rest is the builder's own. */
+    jmp_buf *failure;
+    td_status status;
+    struct td_held *held;
+    size_t held_bytes, emitted, keys_drawn;
+    int depth;
+};
+
+void td_builder_init(td_builder *builder, td_job *job);
+
+/* Frees the graph, and releases its constants. */
+void td_builder_clear(td_builder *builder);
+
+/* Calls `build`, the only place from which the functions below may be called. It may nest. */
+TD_MUST_USE td_status td_build(td_builder *builder, void (*build)(td_builder *, void *context),
+                               void *context);
+
+_Noreturn void td_build_fail(td_builder *builder, td_status status, const char *format, ...)
+    TD_PRINTF(3, 4);
+
+/* Fails unless the status is TD_OK; the message is already in `builder->error`. */
+void td_build_check(td_builder *builder, td_status status);
+
+/* Zeroed memory that lasts as long as the graph. */
+void *td_build_alloc(td_builder *builder, size_t count, size_t size);
+
+/* Until the next call, new nodes take the place and origin of `node`, and `fusion` as a label. */
+void td_builder_emit_for(td_builder *builder, const td_node *node, const char *fusion);
+
+/* A value that is bound when the graph runs, of the type of `like`, or unsized if that is NULL. It
+ * becomes the next of the graph's inputs. `like` is not row-sparse. */
+td_value *td_parameter(td_builder *builder, const td_tensor *like);
+
+/* A constant of any kind. The builder retains the tensor. */
+td_value *td_constant(td_builder *builder, td_tensor *tensor);
+td_value *td_constant_data(td_builder *builder, td_dtype dtype, td_shape shape, const void *data);
+td_value *td_scalar(td_builder *builder, td_dtype dtype, double value);
+td_value *td_int_list(td_builder *builder, const int64_t *items, size_t count); /* int64[count] */
+#define TD_INT_LIST(builder, ...)                                                                  \
+    td_int_list(builder, (int64_t[]){__VA_ARGS__}, TD_COUNT_OF(((int64_t[]){__VA_ARGS__})))
+
+/* Whether the value is a constant with one element, and if so which. */
+bool td_is_scalar(const td_value *value, double *scalar);
+
+/* Emits an op. Inputs are in schema order, with NULL for an absent one. `attrs` is checked and
+ * copied, and may be another node's list if this op has each attribute that is present there. */
+void td_emit_many(td_builder *builder, const char *op, const td_attr *attrs,
+                  td_value *const *inputs, size_t input_count, td_value **outputs,
+                  size_t output_count);
+
+/* Emits an op and returns its first output. */
+td_value *td_emit(td_builder *builder, const char *op, const td_attr *attrs,
+                  td_value *const *inputs, size_t input_count);
+
+/* TD_OP(b, "Mul", x, y), or TD_OP_WITH(b, "Softmax", TD_ATTRS(TD_INT("axis", 1)), x). The order in
+ * which C evaluates nested calls is unspecified, so emit effects and random ops one by one. */
+#define TD_VALUES(...) (td_value *[]){__VA_ARGS__}, TD_COUNT_OF(((td_value *[]){__VA_ARGS__}))
+#define TD_OP_WITH(builder, op, attrs, ...) td_emit(builder, op, attrs, TD_VALUES(__VA_ARGS__))
+#define TD_OP(builder, op, ...) td_emit(builder, op, NULL, TD_VALUES(__VA_ARGS__))
+
+/* Emits a node of another graph again, on `operands`: its inputs, captures and key. `outputs` gets
+ * one value for each of the node's, NULL where that is absent. */
+void td_emit_again(td_builder *builder, const td_node *node, td_value *const *operands,
+                   td_value **outputs);
+
+/* Emits all of a loaded graph. `captures` stand for its own. */
+void td_inline(td_builder *builder, const td_graph *graph, td_value *const *inputs,
+               size_t input_count, td_value *const *captures, td_value **outputs,
+               size_t output_count);
+
+/* The same, given a value by id for each input, variable and capture of `graph`; fills in the rest.
+ * If `needed` is given, only nodes whose id is marked there are emitted. */
+void td_inline_into(td_builder *builder, const td_graph *graph, td_value **values,
+                    const bool *needed);
+
+/* Expands the TD_OP_LATE nodes of the builder's graph; false if there was none. */
+bool td_expand_late(td_builder *builder);
+
+/* An int64[2] key for a counter-based generator, different for each call and each run. */
+td_value *td_random_key(td_builder *builder);
+
+/* Shorthands for sized values. Each returns `x` itself when there is nothing to do. */
+td_value *td_reshape(td_builder *builder, td_value *x, td_shape shape); /* emits a View */
+td_value *td_cast(td_builder *builder, td_value *x, td_dtype dtype);
+td_value *td_transpose(td_builder *builder, td_value *x, const int64_t *permutation);
+td_value *td_broadcast_to(td_builder *builder, td_value *x, td_shape shape);
+td_value *td_sum_to(td_builder *builder, td_value *x, td_shape shape); /* undoes a broadcast */
+td_value *td_slice(td_builder *builder, td_value *x, int axis, int64_t start, int64_t end);
+td_value *td_filled(td_builder *builder, td_dtype dtype, td_shape shape, double value);
+
+/* The dense [height, ...] value whose rows `rows` (int64[n], each in [0, height)) are the sums of
+ * those of `values` ([n, ...]), and whose other rows are zero: a FromRows node with those two
+ * inputs. It is never computed if all that reads it can stay sparse: scaling it, adding two of
+ * them, adding it to or subtracting it from a dense value (AddRows), or being an output. */
+td_value *td_from_rows(td_builder *builder, td_value *rows, td_value *values, int64_t height);

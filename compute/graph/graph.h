@@ -1,0 +1,116 @@
+/* The IR: op nodes and value nodes, each value assigned once.
+ *
+ * A loaded graph (load.h) is a client's, checked and with its names resolved. Its values are
+ * unsized, and it never changes, so any thread may read it. A builder (builder.h) makes another
+ * graph from it for each set of input shapes, and passes rewrite that one. */
+#pragma once
+
+#include "compute/core/op.h"
+#include "protocol/map.h"
+
+typedef struct {
+    td_node *node;
+    size_t position; /* among its inputs */
+} td_use;
+
+struct td_value {
+    size_t id;        /* unique in its graph, and below the graph's `value_count` */
+    const char *name; /* NULL for one that a rule or a pass made */
+
+    /* Whether the type is known before the graph runs. Arrays are never sized. A row-sparse value
+     * is a dense one that a FromRows node produces. */
+    bool sized;
+    td_dtype dtype;
+    td_shape shape;
+    td_layout layout;
+    td_tensor *lod; /* of a ragged value; only the number of offsets per level may be read */
+    int levels;
+
+    td_tensor *constant; /* its elements, if they are known; the graph holds the reference */
+    td_node *producer;   /* NULL for an input, a variable or a constant */
+    size_t position;     /* among the producer's outputs */
+
+    /* As of the last td_graph_tidy. */
+    td_use *uses;
+    size_t use_count;
+    bool is_output; /* something outside the graph reads it: a fetch, a store or an update */
+
+    td_value *replacement; /* see td_value_replace */
+};
+
+struct td_node {
+    size_t id; /* its place in `nodes`, as of the last td_graph_tidy */
+    const td_op *op;
+    const td_attr *attrs; /* checked, with defaults filled in */
+
+    /* In schema order, with NULL for an absent one; without a variadic slot, one per slot. After
+     * the inputs come the values that the node's subgraphs capture, and then, if `keyed`, the key
+     * for the random numbers that it draws when it runs. */
+    td_value **inputs, **outputs;
+    size_t input_count, output_count, capture_count;
+    bool keyed;
+
+    const char *name;         /* the client's, or NULL */
+    const td_node *origin;    /* the node of a loaded graph that this one came from, or NULL */
+    const td_node_desc *desc; /* in a loaded graph, what it was loaded from */
+    const char *fusion;       /* the pattern that made it, or NULL */
+    size_t order;             /* where td_graph_tidy puts it, if its inputs allow */
+};
+
+typedef struct {
+    const char *variable;
+    td_value *target; /* the variable or input, as the run finds it */
+    td_value *value;
+} td_update;
+
+typedef struct td_graph {
+    td_node **nodes; /* producers before their readers */
+    size_t node_count, node_capacity;
+    size_t value_count;
+    td_value **inputs, **outputs;
+    size_t input_count, output_count;
+
+    /* Only in a loaded graph. */
+    const td_graph_desc *desc; /* a copy, less the variables; `inputs` follow its order */
+    td_map names;              /* to values */
+    td_value **variables;      /* of the outermost graph; in a nested one they are constants */
+    size_t variable_count;
+    td_update *updates;
+    size_t update_count;
+    td_value **captures; /* a subgraph's stand-ins for the values that it reads from outside */
+    size_t capture_count;
+    size_t first_capture; /* where they start among its node's captures */
+    bool draws_random, has_effects;
+    struct td_plan_cache *plans; /* of a Loop's body; see compute/exec/subgraph.h */
+} td_graph;
+
+/* Inputs, captures and key. */
+static inline size_t td_node_operand_count(const td_node *node) {
+    return node->input_count + node->capture_count + node->keyed;
+}
+
+bool td_node_is(const td_node *node, const char *op);
+
+/* The node that produces `value` if it is of that op, else NULL. */
+td_node *td_produced_by(const td_value *value, const char *op);
+
+/* Whether every operand is sized and dense, so that it can be planned and fused. */
+bool td_node_is_static(const td_node *node);
+
+/* Whether it must run although nothing reads its outputs. */
+bool td_node_has_effects(const td_node *node);
+
+/* The graph that an attribute holds or, for Call's `function`, names; NULL when it is absent. */
+const td_graph *td_attr_graph(const td_attr *attrs, const char *name);
+td_tensor *td_attr_tensor(const td_attr *attrs, const char *name);
+
+/* Makes every reader of `old`, and the graph's outputs, read `value` from the next tidy on.
+ * `value` must not depend on `old`. */
+void td_value_replace(td_value *old, td_value *value);
+
+/* Follows replacements; accepts NULL. */
+td_value *td_value_current(td_value *value);
+
+/* Applies replacements, drops what no output or effect needs, sorts the nodes and lists the uses
+ * of each value. Takes time in proportion to the graph's size, and fails on a cycle. */
+TD_MUST_USE td_status td_graph_tidy(td_graph *graph, td_arena *arena, td_error *error);

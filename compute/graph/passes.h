@@ -1,0 +1,15 @@
+/* Rewrites a builder's graph into a faster one with the same results. */
+#pragma once
+
+#include "compute/graph/builder.h"
+
+typedef enum {
+    /* Recognises what exporters spell out, and absorbs data movement. Runs before a graph is
+     * differentiated, and again after, so all that it emits must have a gradient. */
+    TD_SIMPLIFY,
+    /* Merges steps. Runs last. */
+    TD_FUSE,
+} td_stage;
+
+/* Runs a stage to its fixed point. Call it within td_build, on a tidy graph; it leaves one. */
+void td_run_passes(td_builder *builder, td_stage stage);

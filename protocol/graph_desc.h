@@ -1,0 +1,64 @@
+/* A graph as a client describes it, natively or in ONNX: plain data, not yet checked, that lives
+ * in the arena of whoever decoded it. Strings are NUL-terminated. */
+#pragma once
+
+#include "protocol/attr.h"
+
+#define TD_MAX_GRAPH_NODES 1000000 /* with subgraphs, and again once calls are inlined */
+#define TD_MAX_GRAPH_DEPTH 32      /* of subgraphs and calls within each other */
+
+#define TD_FREE_SIZE (-1)
+
+/* What is declared of an input or output. Only the name is required of an output, or of an input
+ * of a function or subgraph. */
+typedef struct {
+    const char *name;
+    td_dtype dtype;                   /* TD_NO_DTYPE: any */
+    bool is_array;                    /* then the dtype and shape are those of its items */
+    bool has_shape;                   /* false: any rank */
+    td_shape shape;                   /* sizes may be TD_FREE_SIZE */
+    const char *symbols[TD_MAX_RANK]; /* the name of a free size, or NULL */
+    int lod_level;
+    bool broadcast;
+} td_port;
+
+/* A node's inputs or outputs. "" skips an optional one. */
+typedef struct {
+    const char *const *names;
+    const char *const *slots; /* the slot of each name; NULL when they are in schema order */
+    size_t count;
+} td_operand_names;
+
+typedef struct {
+    const char *op;
+    const char *name; /* or NULL */
+    td_operand_names inputs, outputs;
+    const td_attr *attrs;
+} td_node_desc;
+
+typedef struct {
+    const char *name;
+    td_literal value;
+} td_variable_desc;
+
+typedef struct {
+    const char *variable, *value;
+} td_update_desc;
+
+typedef struct {
+    const char *name;
+    const struct td_graph_desc *graph;
+} td_function_desc;
+
+typedef struct td_graph_desc {
+    const td_port *inputs, *outputs;
+    size_t input_count, output_count;
+    const td_node_desc *nodes;
+    size_t node_count;
+    const td_variable_desc *variables; /* in a subgraph or function they are constants */
+    size_t variable_count;
+    const td_update_desc *updates;
+    size_t update_count;
+    const td_function_desc *functions; /* visible to each other, and to all that is nested */
+    size_t function_count;
+} td_graph_desc;
