@@ -1,0 +1,94 @@
+/* The float32 matrix product that lies under MatMul, Conv and attention:
+ *
+ *     C[rows, columns] = epilogue(A[rows, depth] B[depth, columns])
+ *
+ * Strides count elements. Nothing is read or written outside the operands, and C overlaps none of
+ * them. How the work is cut into blocks or shared between threads never changes a result's bits. */
+#pragma once
+
+#include "compute/ops/epilogue.h"
+
+/* Zeroed, it does nothing. See compute/ops/epilogue.h. */
+typedef struct {
+    const float *scale, *shift; /* [columns], or NULL */
+    const float *residual;      /* [rows, columns], or NULL */
+    int64_t residual_stride;    /* between its rows */
+    td_activation activation;
+} td_epilogue;
+
+/* ---- One block, on the calling thread ---- */
+
+/* A product whose operands are read where they lie, so they should suit the caches: each panel of
+ * B in turn meets all the rows of A. About 200 rows by 500 of depth is a good size for A. */
+typedef struct {
+    int64_t rows, columns, depth;
+
+    /* A[i, k] is a[i * a_row_stride + k * a_depth_stride]. */
+    const float *a;
+    int64_t a_row_stride, a_depth_stride;
+
+    /* Or, if `a_rows` is set, each row of A comes in `segments` pieces of `depth` elements: piece
+     * s of row i starts at a_rows[i * segments + s], and B is `segments * depth` deep. */
+    const float *const *a_rows;
+    int64_t segments;
+
+    /* B is in whole panels of TD_PANEL_WIDTH columns, `b_panel_stride` apart. The rows of a panel
+     * are `b_row_stride` apart, where 0 means TD_PANEL_WIDTH, as in a packed tensor. */
+    const float *b;
+    int64_t b_panel_stride, b_row_stride;
+
+    /* Whether B may be far from the caches, as weights are: each panel is then fetched while the
+     * one before it is in use, and `b_next`, if set, during the last. */
+    bool b_is_cold;
+    const float *b_next;
+
+    float *c;
+    int64_t c_row_stride;
+    bool accumulate; /* the sums start from what C holds, rather than from zero */
+    td_epilogue epilogue;
+} td_gemm_block;
+
+void td_gemm_run_block(const td_gemm_block *block);
+
+/* Packs B[k, j] = b[k * row_stride + j * column_stride] into panels that are
+ * `depth * TD_PANEL_WIDTH` apart, the last one padded with zeros. */
+void td_gemm_pack(float *panels, const float *b, int64_t row_stride, int64_t column_stride,
+                  int64_t depth, int64_t columns);
+
+/* Applies an epilogue in place, to sums that were made in some other way. */
+void td_epilogue_apply(const td_epilogue *epilogue, float *c, int64_t row_stride, int64_t rows,
+                       int64_t columns);
+
+/* ---- Whole products, of any size and strides ---- */
+
+typedef struct {
+    int64_t rows, columns, depth;
+
+    const float *a;
+    int64_t a_row_stride, a_depth_stride;
+
+    /* B[k, j] is b[k * b_depth_stride + j * b_column_stride]; or, if `b_panel_stride` is not 0,
+     * B is in panels that far apart, and the other two are ignored. */
+    const float *b;
+    int64_t b_depth_stride, b_column_stride, b_panel_stride;
+
+    float *c; /* its columns are adjacent */
+    int64_t c_row_stride;
+    bool accumulate;
+    td_epilogue epilogue;
+} td_gemm;
+
+/* The most that td_gemm_run_serial uses of its scratch, which leaves a tile the rest. */
+#define TD_GEMM_SCRATCH_BYTES ((size_t)1 << 20)
+
+/* On the calling thread, such as inside a tile. `scratch` is aligned. */
+void td_gemm_run_serial(const td_gemm *gemm, void *scratch);
+
+/* On the pool. */
+TD_MUST_USE td_status td_gemm_run(td_job *job, const td_gemm *gemm);
+
+/* `count` products of the sizes and strides of `like`, on the pool. `locate` is given a copy of
+ * `like`, on any worker, and sets the pointers of product `index` in it. */
+typedef void td_gemm_locator(const void *context, int64_t index, td_gemm *gemm);
+TD_MUST_USE td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
+                                        td_gemm_locator *locate, const void *context);
