@@ -1,0 +1,216 @@
+#include "protocol/safetensors/file.h"
+
+#include <dirent.h>
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/file.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+/* A file is drafted under one hidden name, so however often writes are killed, they leave at most
+ * one draft for each file, which the next write takes over. */
+typedef struct {
+    char text[NAME_MAX + 1];
+} draft_name;
+
+static draft_name draft_of(const char *name) {
+    draft_name draft;
+    (void)snprintf(draft.text, sizeof draft.text, ".%s.partial", name);
+    return draft;
+}
+
+static td_status status_of(int number) {
+    switch (number) {
+    case ENOENT:
+        return TD_NOT_FOUND;
+    case ENOSPC:
+    case EDQUOT:
+    case EFBIG:
+    case ENOMEM:
+    case EMFILE:
+    case ENFILE:
+        return TD_RESOURCE_EXHAUSTED;
+    case EACCES:
+    case EPERM:
+    case EROFS:
+        return TD_PERMISSION_DENIED;
+    case ELOOP:
+    case EISDIR:
+    case ENOTDIR:
+        return TD_FAILED_PRECONDITION;
+    default:
+        return TD_UNAVAILABLE;
+    }
+}
+
+static td_status fail_with_errno(td_error *error, const char *action, const char *name) {
+    int number = errno;
+    char buffer[128];
+    const char *cause =
+        number == ELOOP ? "it is a link" : strerror_r(number, buffer, sizeof buffer);
+    return TD_FAIL(error, status_of(number), "cannot %s '%s': %s", action, name, cause);
+}
+
+td_status td_file_name_check(const char *name, td_error *error) {
+    size_t length = strlen(name);
+    if (length == 0 || length > TD_MAX_FILE_NAME)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "a name on disk must have 1 to %d bytes, not %zu", TD_MAX_FILE_NAME, length);
+    bool plain = name[0] != '.' && td_is_utf8(name);
+    for (const unsigned char *at = (const unsigned char *)name; *at; at++)
+        plain &= *at >= ' ' && *at != 0x7f && *at != '/' && *at != '\\';
+    if (!plain)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "a name on disk must be UTF-8 without '/', '\\' or control characters, and "
+                       "may not start with '.'");
+    return TD_OK;
+}
+
+static td_status open_child(int parent, const char *name, bool create, int *child,
+                            td_error *error) {
+    TD_TRY(td_file_name_check(name, error));
+    if (create && (mkdirat(parent, name, 0700) == 0 ? fsync(parent) != 0 : errno != EEXIST))
+        return fail_with_errno(error, "create the folder", name);
+    *child = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+    return *child < 0 ? fail_with_errno(error, "open the folder", name) : TD_OK;
+}
+
+td_status td_folder_open(const char *root, const char *const *names, size_t count, bool create,
+                         int *folder, td_error *error) {
+    int current = open(root, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (current < 0)
+        return fail_with_errno(error, "open", "--data-dir");
+    for (size_t i = 0; i < count; i++) {
+        int parent = current;
+        td_status status = open_child(parent, names[i], create, &current, error);
+        close(parent);
+        TD_TRY(status);
+    }
+    *folder = current;
+    return TD_OK;
+}
+
+static int is_visible(const struct dirent *entry) {
+    return entry->d_name[0] != '.';
+}
+
+td_status td_folder_list(int folder, td_arena *arena, const char ***names, size_t *count,
+                         td_error *error) {
+    struct dirent **entries = NULL;
+    int found = scandirat(folder, ".", &entries, is_visible, alphasort);
+    if (found < 0)
+        return fail_with_errno(error, "list the folder", ".");
+    const char **list = td_arena_alloc(arena, (size_t)found, sizeof *list, error);
+    for (int i = 0; i < found; i++) {
+        const char *name = entries[i]->d_name;
+        if (list && !(list[i] = td_arena_string(arena, name, strlen(name), error)))
+            list = NULL;
+        free(entries[i]);
+    }
+    free((void *)entries);
+    *names = list;
+    *count = (size_t)found;
+    return list ? TD_OK : TD_RESOURCE_EXHAUSTED;
+}
+
+/* Opens and locks the draft, or gives -1. Writers of one file take turns, and one that has waited
+ * may find that what it opened has since become the file itself. */
+static int lock_draft(int folder, const char *draft) {
+    for (;;) {
+        int file = openat(folder, draft, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+        if (file < 0)
+            return -1;
+        struct stat held, named;
+        bool locked = flock(file, LOCK_EX) == 0 && fstat(file, &held) == 0;
+        if (locked && fstatat(folder, draft, &named, AT_SYMLINK_NOFOLLOW) == 0 &&
+            named.st_ino == held.st_ino)
+            return file;
+        int number = errno;
+        close(file);
+        errno = number;
+        if (!locked && number != EINTR)
+            return -1;
+    }
+}
+
+static bool write_chunks(int file, const td_chunk *chunks, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        for (size_t done = 0; done < chunks[i].bytes;) {
+            ssize_t written =
+                write(file, (const char *)chunks[i].data + done, chunks[i].bytes - done);
+            if (written < 0 && errno != EINTR)
+                return false;
+            done += (size_t)TD_MAX(written, 0);
+        }
+    return true;
+}
+
+td_status td_file_write(int folder, const char *name, const td_chunk *chunks, size_t count,
+                        td_error *error) {
+    draft_name draft = draft_of(name);
+    int file = lock_draft(folder, draft.text);
+    if (file < 0)
+        return fail_with_errno(error, "write", name);
+    td_status status = TD_OK;
+    if (ftruncate(file, 0) != 0 || !write_chunks(file, chunks, count) || fsync(file) != 0 ||
+        renameat(folder, draft.text, folder, name) != 0) {
+        status = fail_with_errno(error, "write", name);
+        unlinkat(folder, draft.text, 0);
+    } else if (fsync(folder) != 0) {
+        status = fail_with_errno(error, "flush", name);
+    }
+    close(file);
+    return status;
+}
+
+static td_status read_open_file(int file, const char *name, td_account *account, void **block,
+                                size_t *bytes, td_error *error) {
+    struct stat about;
+    if (fstat(file, &about) != 0)
+        return fail_with_errno(error, "read", name);
+    if (!S_ISREG(about.st_mode))
+        return TD_FAIL(error, TD_FAILED_PRECONDITION, "'%s' is not a regular file", name);
+    size_t size = (size_t)about.st_size, done = 0;
+    char *data = td_alloc(account, size, error);
+    if (!data)
+        return TD_RESOURCE_EXHAUSTED;
+    for (ssize_t got = 1; got != 0 && done < size; done += (size_t)TD_MAX(got, 0)) {
+        got = read(file, data + done, size - done);
+        if (got < 0 && errno != EINTR) {
+            td_status status = fail_with_errno(error, "read", name);
+            td_free(data);
+            return status;
+        }
+    }
+    *block = data;
+    *bytes = done;
+    return TD_OK;
+}
+
+td_status td_file_read(int folder, const char *name, td_account *account, void **block,
+                       size_t *bytes, td_error *error) {
+    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
+    int file = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (file < 0)
+        return fail_with_errno(error, "read", name);
+    td_status status = read_open_file(file, name, account, block, bytes, error);
+    close(file);
+    return status;
+}
+
+td_status td_file_remove(int folder, const char *name, td_error *error) {
+    draft_name draft = draft_of(name);
+    if (faccessat(folder, draft.text, F_OK, AT_SYMLINK_NOFOLLOW) == 0) {
+        int file = lock_draft(folder, draft.text);
+        if (file >= 0) {
+            unlinkat(folder, draft.text, 0);
+            close(file);
+        }
+    }
+    if (unlinkat(folder, name, 0) != 0 || fsync(folder) != 0)
+        return fail_with_errno(error, "remove", name);
+    return TD_OK;
+}

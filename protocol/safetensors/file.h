@@ -1,0 +1,40 @@
+/* Whole files in one folder, replaced atomically and durably. These functions block on the disk, so
+ * a job calls them through td_job_block. Any thread.
+ *
+ * A folder is an open descriptor, which the caller closes. Links are never followed below the root,
+ * and no message holds a path of the host. */
+#pragma once
+
+#include "protocol/arena.h"
+
+#define TD_MAX_FILE_NAME 200
+
+typedef struct {
+    const void *data;
+    size_t bytes;
+} td_chunk;
+
+/* Accepts a name that stays inside its folder and is not hidden: 1 to TD_MAX_FILE_NAME bytes of
+ * UTF-8 without '/', '\' or control characters, which does not start with '.'. */
+TD_MUST_USE td_status td_file_name_check(const char *name, td_error *error);
+
+/* Opens root/names[0]/names[1]/..., or gives TD_NOT_FOUND. With `create` it makes the folders that
+ * are missing below the root, which must exist. It checks the names. */
+TD_MUST_USE td_status td_folder_open(const char *root, const char *const *names, size_t count,
+                                     bool create, int *folder, td_error *error);
+
+/* The names of the folder's entries that are not hidden, sorted, in the arena. */
+TD_MUST_USE td_status td_folder_list(int folder, td_arena *arena, const char ***names,
+                                     size_t *count, td_error *error);
+
+/* Replaces a file with the chunks. After a failure, a crash or a power cut the file is whole, and
+ * either the old one or the new. A full disk is TD_RESOURCE_EXHAUSTED. */
+TD_MUST_USE td_status td_file_write(int folder, const char *name, const td_chunk *chunks,
+                                    size_t count, td_error *error);
+
+/* Reads a regular file into a block from td_alloc, which the caller frees. */
+TD_MUST_USE td_status td_file_read(int folder, const char *name, td_account *account, void **block,
+                                   size_t *bytes, td_error *error);
+
+/* Removes a file durably, with whatever an interrupted write of it left behind. */
+TD_MUST_USE td_status td_file_remove(int folder, const char *name, td_error *error);

@@ -1,0 +1,249 @@
+#include "protocol/safetensors/safetensors.h"
+
+#include <jansson.h>
+#include <stdlib.h>
+#include <string.h>
+
+#define METADATA_KEY "__metadata__"
+#define LENGTH_BYTES sizeof(uint64_t)
+
+/* Jansson allocates for itself, so the account is charged with the most that it can take for a byte
+ * of text, which is for a list of empty objects. */
+#define JANSSON_BYTES_PER_BYTE 96
+
+#define DAMAGED(error, ...) TD_FAIL(error, TD_DATA_LOSS, __VA_ARGS__)
+
+static const char *const dtype_names[TD_DTYPE_COUNT] = {
+    [TD_BOOL] = "BOOL",   [TD_INT8] = "I8",     [TD_INT16] = "I16",     [TD_INT32] = "I32",
+    [TD_INT64] = "I64",   [TD_UINT8] = "U8",    [TD_UINT16] = "U16",    [TD_UINT32] = "U32",
+    [TD_UINT64] = "U64",  [TD_FLOAT16] = "F16", [TD_BFLOAT16] = "BF16", [TD_FLOAT32] = "F32",
+    [TD_FLOAT64] = "F64",
+};
+
+static const char *const unsupported_dtypes[] = {"F4",      "F6_E2M3", "F6_E3M2", "F8_E4M3",
+                                                 "F8_E5M2", "F8_E8M0", "C64"};
+
+static td_status parse_dtype(const char *name, td_dtype *dtype, td_error *error) {
+    for (*dtype = TD_BOOL; *dtype < TD_DTYPE_COUNT; (*dtype)++)
+        if (strcmp(name, dtype_names[*dtype]) == 0)
+            return TD_OK;
+    for (size_t i = 0; i < TD_COUNT_OF(unsupported_dtypes); i++)
+        if (strcmp(name, unsupported_dtypes[i]) == 0)
+            return TD_FAIL(error, TD_UNSUPPORTED, "the dtype %s is not supported", name);
+    return DAMAGED(error, "'%s' is no dtype", name);
+}
+
+static td_status parse_shape(const json_t *sizes, td_shape *shape, td_error *error) {
+    if (!json_is_array(sizes))
+        return DAMAGED(error, "its shape is not a list");
+    for (size_t axis = 0; axis < json_array_size(sizes); axis++) {
+        const json_t *size = json_array_get(sizes, axis);
+        if (!json_is_integer(size))
+            return DAMAGED(error, "a size is not an integer");
+        if (td_shape_append(shape, json_integer_value(size), error) != TD_OK)
+            return TD_UNSUPPORTED;
+    }
+    return td_shape_check(shape, error) == TD_OK ? TD_OK : TD_DATA_LOSS;
+}
+
+static td_status parse_tensor(json_t *entry, td_chunk elements, td_literal *tensor,
+                              td_error *error) {
+    const char *dtype = NULL;
+    json_t *shape = NULL;
+    json_int_t begin = 0, end = 0;
+    json_error_t fault;
+    if (json_unpack_ex(entry, &fault, 0, "{s:s, s:o, s:[II!]}", "dtype", &dtype, "shape", &shape,
+                       "data_offsets", &begin, &end) != 0)
+        return DAMAGED(error, "%s", fault.text);
+    TD_TRY(parse_dtype(dtype, &tensor->dtype, error));
+    TD_TRY(parse_shape(shape, &tensor->shape, error));
+    if (begin < 0 || end < begin || (size_t)end > elements.bytes)
+        return DAMAGED(error, "its offsets %lld to %lld lie outside the %zu bytes of data", begin,
+                       end, elements.bytes);
+    tensor->data = (const char *)elements.data + begin;
+    tensor->bytes = (size_t)(end - begin);
+    return td_literal_check(tensor, error) == TD_OK ? TD_OK : TD_DATA_LOSS;
+}
+
+static const char *copy_string(td_arena *arena, const char *text, td_error *error) {
+    return td_arena_string(arena, text, strlen(text), error);
+}
+
+static td_status parse_metadata(json_t *object, td_arena *arena, td_safetensors *contents,
+                                td_error *error) {
+    if (!json_is_object(object))
+        return json_is_null(object) ? TD_OK : DAMAGED(error, "the metadata is not a map");
+    td_metadata *list = td_arena_alloc(arena, json_object_size(object), sizeof *list, error);
+    if (!list)
+        return TD_RESOURCE_EXHAUSTED;
+    contents->metadata = list;
+    const char *key = NULL;
+    json_t *value = NULL;
+    json_object_foreach(object, key, value) {
+        if (!json_is_string(value))
+            return DAMAGED(error, "the metadata '%s' is not a string", key);
+        td_metadata *entry = &list[contents->metadata_count++];
+        entry->key = copy_string(arena, key, error);
+        entry->value = copy_string(arena, json_string_value(value), error);
+        if (!entry->key || !entry->value)
+            return TD_RESOURCE_EXHAUSTED;
+    }
+    return TD_OK;
+}
+
+static int by_place(const void *a, const void *b) {
+    const td_literal *first = &((const td_variable_desc *)a)->value;
+    const td_literal *second = &((const td_variable_desc *)b)->value;
+    if (first->data != second->data)
+        return first->data < second->data ? -1 : 1;
+    return (first->bytes > second->bytes) - (first->bytes < second->bytes);
+}
+
+/* The format allows no overlap, which would let a small file stand for a great many elements. */
+static td_status check_coverage(td_variable_desc *tensors, size_t count, td_chunk elements,
+                                td_error *error) {
+    qsort(tensors, count, sizeof *tensors, by_place);
+    size_t covered = 0;
+    for (size_t i = 0; i < count; covered += tensors[i++].value.bytes)
+        if (tensors[i].value.data != (const char *)elements.data + covered)
+            return DAMAGED(error, "tensor '%s' does not start where the one before it ends",
+                           tensors[i].name);
+    if (covered != elements.bytes)
+        return DAMAGED(error, "%zu bytes follow the last tensor", elements.bytes - covered);
+    return TD_OK;
+}
+
+static td_status parse_header(json_t *header, td_chunk elements, td_arena *arena,
+                              td_safetensors *contents, td_error *error) {
+    if (!json_is_object(header))
+        return DAMAGED(error, "the header is not a map");
+    td_variable_desc *list = td_arena_alloc(arena, json_object_size(header), sizeof *list, error);
+    if (!list)
+        return TD_RESOURCE_EXHAUSTED;
+    contents->tensors = list;
+    const char *name = NULL;
+    json_t *entry = NULL;
+    json_object_foreach(header, name, entry) {
+        if (strcmp(name, METADATA_KEY) == 0) {
+            TD_TRY(parse_metadata(entry, arena, contents, error));
+            continue;
+        }
+        td_variable_desc *tensor = &list[contents->tensor_count++];
+        if (!(tensor->name = copy_string(arena, name, error)))
+            return TD_RESOURCE_EXHAUSTED;
+        td_status status = parse_tensor(entry, elements, &tensor->value, error);
+        if (status != TD_OK) {
+            td_error_prepend(error, "tensor '%s': ", name);
+            return status;
+        }
+    }
+    return check_coverage(list, contents->tensor_count, elements, error);
+}
+
+td_status td_safetensors_parse(const void *file, size_t bytes, td_arena *arena,
+                               td_safetensors *contents, td_error *error) {
+    *contents = (td_safetensors){0};
+    uint64_t length = 0;
+    if (bytes < LENGTH_BYTES)
+        return DAMAGED(error, "%zu bytes are too few for a safetensors file", bytes);
+    memcpy(&length, file, LENGTH_BYTES);
+    if (length > bytes - LENGTH_BYTES)
+        return DAMAGED(error, "the header is longer than the file: it is cut, or not safetensors");
+    if (length > TD_MAX_SAFETENSORS_HEADER)
+        return DAMAGED(error, "the header is past the limit of %zu bytes",
+                       TD_MAX_SAFETENSORS_HEADER);
+    const char *text = (const char *)file + LENGTH_BYTES;
+    td_chunk elements = {text + length, bytes - LENGTH_BYTES - length};
+
+    TD_TRY(td_account_charge(arena->account, length * JANSSON_BYTES_PER_BYTE, error));
+    json_error_t fault;
+    json_t *header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &fault);
+    td_status status = header ? parse_header(header, elements, arena, contents, error)
+                              : DAMAGED(error, "the header is not JSON: %s", fault.text);
+    json_decref(header);
+    td_account_refund(arena->account, length * JANSSON_BYTES_PER_BYTE);
+    return status;
+}
+
+/* Takes over `value`, which is NULL if it could not be made. */
+static td_status add_member(json_t *object, const char *key, json_t *value, td_error *error) {
+    if (json_object_get(object, key)) {
+        json_decref(value);
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "the name '%s' is repeated or reserved", key);
+    }
+    if (json_object_set_new(object, key, value) != 0)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "'%s' or its value is not UTF-8", key);
+    return TD_OK;
+}
+
+static json_t *describe_tensor(const td_literal *tensor, size_t offset) {
+    json_t *shape = json_array();
+    for (int axis = 0; axis < tensor->shape.rank; axis++)
+        json_array_append_new(shape, json_integer(tensor->shape.sizes[axis]));
+    return json_pack("{s:s, s:o, s:[II]}", "dtype", dtype_names[tensor->dtype], "shape", shape,
+                     "data_offsets", (json_int_t)offset, (json_int_t)(offset + tensor->bytes));
+}
+
+static td_status describe(const td_safetensors *contents, json_t *header, td_chunk *chunks,
+                          td_error *error) {
+    json_t *metadata = json_object();
+    TD_TRY(add_member(header, METADATA_KEY, metadata, error));
+    for (size_t i = 0; i < contents->metadata_count; i++) {
+        const td_metadata *entry = &contents->metadata[i];
+        TD_TRY(add_member(metadata, entry->key, json_string(entry->value), error));
+    }
+    /* Wider elements go first, so that a reader who maps the file finds every tensor aligned. */
+    size_t offset = 0;
+    for (size_t width = sizeof(double); width > 0; width /= 2)
+        for (size_t i = 0; i < contents->tensor_count; i++) {
+            const td_variable_desc *tensor = &contents->tensors[i];
+            if (tensor->value.kind != TD_DENSE)
+                return TD_FAIL(error, TD_INVALID_TYPE, "'%s' is %s, and safetensors are dense",
+                               tensor->name, td_kind_name(tensor->value.kind));
+            if (td_dtype_size(tensor->value.dtype) != width)
+                continue;
+            TD_TRY(
+                add_member(header, tensor->name, describe_tensor(&tensor->value, offset), error));
+            *chunks++ = (td_chunk){tensor->value.data, tensor->value.bytes};
+            offset += tensor->value.bytes;
+        }
+    return TD_OK;
+}
+
+static td_status print_header(const json_t *header, td_arena *arena, td_chunk *chunk,
+                              td_error *error) {
+    size_t printed = json_dumpb(header, NULL, 0, JSON_COMPACT);
+    uint64_t length = (printed + 7) / 8 * 8;
+    if (printed == 0 || length > TD_MAX_SAFETENSORS_HEADER)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
+                       "the names and metadata do not fit into a header of %zu bytes",
+                       TD_MAX_SAFETENSORS_HEADER);
+    char *data = td_arena_alloc(arena, LENGTH_BYTES + length, 1, error);
+    if (!data)
+        return TD_RESOURCE_EXHAUSTED;
+    memcpy(data, &length, LENGTH_BYTES);
+    memset(data + LENGTH_BYTES, ' ', length);
+    json_dumpb(header, data + LENGTH_BYTES, printed, JSON_COMPACT);
+    *chunk = (td_chunk){data, LENGTH_BYTES + length};
+    return TD_OK;
+}
+
+td_status td_safetensors_encode(const td_safetensors *contents, td_arena *arena, td_chunk **chunks,
+                                size_t *count, td_error *error) {
+    *count = 1 + contents->tensor_count;
+    if (!(*chunks = td_arena_alloc(arena, *count, sizeof **chunks, error)))
+        return TD_RESOURCE_EXHAUSTED;
+    json_t *header = json_object();
+    td_status status = describe(contents, header, *chunks + 1, error);
+    if (status == TD_OK)
+        status = print_header(header, arena, *chunks, error);
+    json_decref(header);
+    return status;
+}
+
+const char *td_safetensors_metadata(const td_safetensors *contents, const char *key) {
+    for (size_t i = 0; i < contents->metadata_count; i++)
+        if (strcmp(contents->metadata[i].key, key) == 0)
+            return contents->metadata[i].value;
+    return NULL;
+}

@@ -1,0 +1,44 @@
+/* The safetensors format: eight bytes of length, a JSON header, and the elements of dense tensors.
+ * Any thread. Parsing recurses as deep as the header nests, so give it a thread's whole stack. */
+#pragma once
+
+#include "protocol/graph_desc.h"
+#include "protocol/safetensors/file.h"
+
+#define TD_MAX_SAFETENSORS_HEADER ((size_t)64 << 20)
+
+typedef struct {
+    const char *key, *value;
+} td_metadata;
+
+/* A file's contents. It owns nothing. */
+typedef struct {
+    const td_variable_desc *tensors;
+    size_t tensor_count;
+    const td_metadata *metadata;
+    size_t metadata_count;
+} td_safetensors;
+
+/* The tensors' elements stay in `file`, and the rest goes into the arena. Tensors come in the order
+ * of their elements. A file that breaks the format's rules is TD_DATA_LOSS. */
+TD_MUST_USE td_status td_safetensors_parse(const void *file, size_t bytes, td_arena *arena,
+                                           td_safetensors *contents, td_error *error);
+
+/* The file as chunks for td_file_write: a header in the arena, and the tensors' own elements. */
+TD_MUST_USE td_status td_safetensors_encode(const td_safetensors *contents, td_arena *arena,
+                                            td_chunk **chunks, size_t *count, td_error *error);
+
+/* NULL when the key is absent. */
+const char *td_safetensors_metadata(const td_safetensors *contents, const char *key);
+
+/* A seal is two keys of metadata: the version of our use of the format, and a checksum of all else
+ * that the file holds. Keys with this prefix are ours. */
+#define TD_METADATA_PREFIX "tensord."
+
+/* Adds a seal, moving the list of metadata into the arena. */
+TD_MUST_USE td_status td_safetensors_seal(td_safetensors *contents, td_arena *arena,
+                                          td_error *error);
+
+/* TD_DATA_LOSS if the contents do not match their seal, and TD_UNSUPPORTED if its version is newer
+ * than ours. Contents without any seal pass. */
+TD_MUST_USE td_status td_safetensors_verify(const td_safetensors *contents, td_error *error);
