@@ -1,0 +1,197 @@
+"""The vocabulary of the op table: what a row in cases/FAMILY.py can say.
+
+    Case("Gather", (5, 3), [0, -1], axis=0)
+    Case("Log", uniform(3, 17, low=0.1, high=4))
+    Case("RaggedPool", ragged((5, 2), [0, 2, 5]), mode="sum", oracle=pool_with_numpy)
+    Refusal("Gather", (5, 3), [5], message="out of range")
+
+A row runs once in each dtype that the op accepts for its first swept input. An input is:
+
+    a tuple          the shape of a random tensor of the swept dtype
+    uniform(...)     the same, with a range, or with a dtype of its own
+    given([...])     these elements in the swept dtype; a float stands for given(that float)
+    a list, an int   fixed, in int64 (bool or float32 if it holds those)
+    a NumPy value    fixed, as it is
+    sequence(...)    an array of inputs
+    ragged(x, ...)   an input and its levels of offsets
+    None             absent
+
+Keywords that are not options of Case are the op's attributes.
+"""
+
+import zlib
+from dataclasses import dataclass
+
+import ml_dtypes  # noqa: F401  (teaches NumPy the name "bfloat16")
+import numpy as np
+
+HALVES = ("float16", "bfloat16")
+FLOATS = ("float32", "float64", *HALVES)
+SIGNED = ("int64", "int32", "int16", "int8")
+UNSIGNED = ("uint64", "uint32", "uint16", "uint8")
+INTEGERS = SIGNED + UNSIGNED
+NUMBERS = FLOATS + INTEGERS
+ALL_DTYPES = (*NUMBERS, "bool")
+INT64_MIN, INT64_MAX = -(2**63), 2**63 - 1
+
+
+@dataclass(frozen=True)
+class Uniform:
+    shape: tuple
+    low: float | None = None
+    high: float | None = None
+    dtype: str | None = None
+
+
+@dataclass(frozen=True)
+class Given:
+    elements: object
+
+
+@dataclass(frozen=True)
+class Items:
+    items: tuple
+
+
+@dataclass(frozen=True)
+class Ragged:
+    """Also what an oracle is given, and returns, for a ragged value."""
+
+    values: object
+    lod: list
+
+
+def uniform(*shape, low=None, high=None, dtype=None):
+    """Random elements in [low, high]: by default [-2, 2] for floats, [-9, 9] for integers."""
+    return Uniform(shape, low, high, dtype)
+
+
+def positive(*shape):
+    return Uniform(shape, low=0.25)
+
+
+def given(elements):
+    return Given(elements)
+
+
+def sequence(*items):
+    return Items(tuple(map(_input, items)))
+
+
+def ragged(values, *lod):
+    return Ragged(_input(values), [list(level) for level in lod])
+
+
+class Case:
+    """One use of an op that must succeed.
+
+    oracle    f(*inputs, **attrs), giving an array, or a tuple of them for several outputs. Without
+              it, onnx.reference. Swept floats arrive widened to float64.
+    check     f(outputs, inputs), which asserts, in place of an oracle and of comparing one run
+              with another: for random ops.
+    outputs   how many outputs to ask for.
+    dtypes    sweep only these.
+    returns   the outputs' dtypes, where a float output is not of the swept dtype, or of the one
+              that a `to` or `dtype` attribute names. None in the tuple keeps that default.
+    exact     the oracle gets the inputs as they are, and its dtypes and elements must be matched.
+    tolerance multiplies the dtype's tolerance, and the gradients'.
+    gradient  the positions of the inputs to differentiate (by default the swept ones), or False.
+    seeded    how many outputs, from the first, gradients flow back from (by default all floats).
+    empty_oracle  False where the oracle is wrong about tensors without elements.
+    """
+
+    def __init__(
+        self,
+        op,
+        /,
+        *inputs,
+        oracle=None,
+        check=None,
+        outputs=1,
+        dtypes=None,
+        returns=None,
+        exact=False,
+        tolerance=1,
+        gradient=None,
+        seeded=None,
+        empty_oracle=True,
+        **attrs,
+    ):
+        self.op, self.inputs, self.attrs = op, [_input(x) for x in inputs], attrs
+        self.oracle, self.check, self.outputs = oracle, check, outputs
+        self.dtypes = (dtypes,) if isinstance(dtypes, str) else dtypes
+        self.returns = (returns,) if isinstance(returns, str) else returns
+        self.exact, self.tolerance, self.empty_oracle = exact, tolerance, empty_oracle
+        self.swept = [position for position, x in enumerate(self.inputs) if is_swept(x)]
+        self.differentiated = self.swept if gradient is None else list(gradient or ())
+        self.seeded = seeded or outputs
+
+    def generator(self):
+        return np.random.default_rng(zlib.crc32(self.op.encode()))
+
+    def values(self, dtype, inputs=None):
+        """The row's inputs, or those in their place, as arrays. They are the same every time."""
+        generator = self.generator()
+        return [_value(x, dtype, generator) for x in inputs or self.inputs]
+
+
+class Refusal(Case):
+    """One use of an op that must fail with `code`, and with `message` somewhere in the text.
+
+    It runs in the first of its dtypes: float32, if the op accepts that.
+    """
+
+    def __init__(self, op, /, *inputs, code="invalid_argument", message="", **options):
+        super().__init__(op, *inputs, **options)
+        self.code, self.message = code, message
+
+
+def is_swept(x):
+    match x:
+        case Uniform(dtype=None) | Given():
+            return True
+        case Items(items):
+            return any(map(is_swept, items))
+        case Ragged(values):
+            return is_swept(values)
+    return False
+
+
+def _input(x):
+    if isinstance(x, np.ndarray | np.generic):
+        return np.asarray(x)
+    if isinstance(x, tuple):
+        return Uniform(x)
+    if isinstance(x, float):
+        return Given(x)
+    if isinstance(x, list | int):
+        array = np.array(x)
+        if array.dtype == np.float64:
+            return array.astype(np.float32 if array.size else np.int64)
+        return array
+    return x
+
+
+def _random(x, dtype, generator):
+    if dtype == "bool":
+        return np.asarray(generator.random(x.shape) < 0.5)
+    bound = 2 if dtype in FLOATS else 9
+    low, high = -bound if x.low is None else x.low, bound if x.high is None else x.high
+    if dtype in FLOATS:
+        return np.asarray(generator.uniform(low, high, x.shape)).astype(dtype)
+    low = int(np.ceil(max(low, 0) if dtype in UNSIGNED else low))
+    return np.asarray(generator.integers(low, max(low, int(high)), x.shape, dtype, endpoint=True))
+
+
+def _value(x, dtype, generator):
+    match x:
+        case Uniform():
+            return _random(x, x.dtype or dtype, generator)
+        case Given(elements):
+            with np.errstate(all="ignore"):
+                return np.asarray(elements).astype(dtype)
+        case Items(items):
+            return [_value(item, dtype, generator) for item in items]
+        case Ragged(values, lod):
+            return Ragged(_value(values, dtype, generator), lod)
+    return x
