@@ -1,0 +1,338 @@
+"""A session on a server."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import secrets
+import ssl
+from collections import deque
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from . import onnx_file
+from .connection import Connection, Reply
+from .errors import Error, InvalidArgument, NotFound
+from .graph import Graph
+from .model import Model
+from .server import Server
+from .tensor import Tensor, recording
+from .trainer import Trainer
+from .values import ValueLike, natural_value
+
+DEFAULT_ADDRESS = "127.0.0.1:7464"
+
+_UNORDERED = frozenset({"server.ping", "server.stats", "request.cancel"})
+_MAX_DEFERRED = 128  # well within the server's queue
+_GARBAGE_BATCH = 8
+# Rank and size, as torchrun and Slurm set them.
+_LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
+
+
+class Client:
+    """A connection and its session. `connect` and `local` make one."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.rank, self.replicas = 0, 1
+        self.session: str | None = None  # set by `open_session` and `attach`
+        self.server: Server | None = None  # the private server, which closes with the client
+        self._connection = connection
+        self._prefix = f"%{secrets.token_hex(4)}."  # connections may share a session
+        self._serial = itertools.count()
+        # Requests that nobody waits for, each with the names that it drops.
+        self._deferred: deque[tuple[Reply, list[str]]] = deque()
+        # Appended to by finalizers, which may run in the middle of anything.
+        self._garbage: deque[str] = deque()
+
+    def call(self, method: str, /, **arguments: Any) -> dict[str, Any]:
+        """Calls any method and returns its result, or raises the `Error` for its code.
+
+        NumPy arrays, torch tensors, `RowSparse`, `Ragged` and `Array` travel as values, both ways.
+        """
+        with self._connection.lock:
+            reply = self.submit(method, **arguments)
+            reply.wait()
+            if method not in _UNORDERED:
+                self._settle(0)
+        return reply.result()
+
+    def submit(self, method: str, /, **arguments: Any) -> Reply:
+        """Like `call`, but returns at once, so that requests can be pipelined or cancelled."""
+        with self._connection.lock:
+            if method not in _UNORDERED:
+                self._collect(1)
+            return self._send(method, _with_scalar_tensors(arguments))
+
+    def synchronize(self) -> None:
+        """Waits for all that tensors' operators have started, and raises the first error."""
+        with self._connection.lock:
+            self._collect(1)
+            self._settle(0)
+
+    def tensor(
+        self,
+        value: ValueLike,
+        dtype: DTypeLike | None = None,
+        *,
+        requires_grad: bool = False,
+        name: str | None = None,
+    ) -> Tensor:
+        """Uploads a value. With a `name` it stays in the session when the handle is gone."""
+        held = natural_value(value, dtype)
+        tensor = self._new_tensor() if name is None else Tensor(self, name)
+        self._defer("var.put", name=tensor.name, value=held, requires_grad=requires_grad)
+        tensor._leaf = requires_grad
+        if isinstance(held, np.ndarray):
+            tensor._dtype = held.dtype.name
+            tensor._shape = held.shape if name is None else None
+        return tensor
+
+    def variable(self, name: str) -> Tensor:
+        """A handle to a variable that the session already has."""
+        return Tensor(self, name)
+
+    def op(self, op: str, /, *inputs: Tensor | ValueLike | None, **attrs: Any) -> Tensor:
+        """Starts an op and gives its first output. `None` skips an optional input."""
+        return self.ops(op, 1, *inputs, **attrs)[0]
+
+    def ops(
+        self, op: str, count: int, /, *inputs: Tensor | ValueLike | None, **attrs: Any
+    ) -> list[Tensor]:
+        """Starts an op with `count` outputs."""
+        outputs = [self._new_tensor() for _ in range(count)]
+        reply = self._defer(
+            "op.run",
+            op=op,
+            inputs=[self._input(operand) for operand in inputs],
+            outputs=[output.name for output in outputs],
+            attrs=attrs or None,
+            grad=None if recording.get() else False,
+        )
+        for index, output in enumerate(outputs):
+            output._origin = reply, index
+        return outputs
+
+    def zero_grad(self) -> None:
+        """Zeroes every gradient in the session."""
+        self._defer("grad.zero")
+
+    def load(
+        self,
+        source: str | os.PathLike[str] | bytes | Graph,
+        *,
+        name: str | None = None,
+        optimize: bool = True,
+    ) -> Model:
+        """Loads a `Graph`, an ONNX model's bytes, or an ONNX file with its external data."""
+        content: dict[str, Any]
+        if isinstance(source, Graph):
+            content = {"graph": source}
+        elif isinstance(source, bytes):
+            content = {"onnx": source}
+        else:
+            model = onnx_file.map_file(Path(source))
+            content = {
+                "onnx": model,
+                "external": onnx_file.external_data(model, Path(source).parent),
+            }
+        name = name or self._new_name()
+        return Model(self, name, self.call("graph.load", name=name, optimize=optimize, **content))
+
+    def model(self, name: str) -> Model:
+        """A graph that is already there: the session's, or a published `name` or `name@version`."""
+        description = self._describe_graph(name)
+        return (Trainer if "step" in description else Model)(self, name, description)
+
+    def stats(self) -> dict[str, Any]:
+        """The server's statistics, once this client's work has finished."""
+        self.synchronize()
+        return self.call("server.stats")
+
+    def open_session(self, *, device: str | None = None, ttl_s: float | None = None) -> str:
+        """Moves to a new session, and returns the string by which others can attach to it."""
+        self.session = str(self.call("session.open", device=device, ttl_s=ttl_s)["session"])
+        return self.session
+
+    def attach(self, session: str) -> None:
+        """Moves to a session that is already open."""
+        self.call("session.attach", session=session)
+        self.session = session
+
+    def join(
+        self,
+        name: str,
+        leader: str,
+        *,
+        rank: int | None = None,
+        size: int | None = None,
+        timeout_ms: int | None = None,
+    ) -> None:
+        """Joins a replica group at rank 0's server, and waits for the other members.
+
+        `rank` and `size` default to what torchrun or Slurm put into the environment.
+        """
+        if rank is None or size is None:
+            found = _launcher_rank_and_size()
+            rank, size = found[0] if rank is None else rank, found[1] if size is None else size
+        self.call(
+            "group.join", name=name, leader=leader, rank=rank, size=size, timeout_ms=timeout_ms
+        )
+        self.rank, self.replicas = rank, size
+
+    def leave(self) -> None:
+        self.call("group.leave")
+        self.rank, self.replicas = 0, 1
+
+    def close(self) -> None:
+        """Disconnects at once, which stops work that nobody has waited for."""
+        self._connection.close()
+        if self.server is not None:
+            self.server.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        try:
+            if kind is None and self._deferred:
+                self.synchronize()
+        finally:
+            self.close()
+
+    def _send(self, method: str, arguments: dict[str, Any]) -> Reply:
+        if self._deferred and method not in _UNORDERED:
+            arguments["chain"] = True
+        return self._connection.send(method, arguments)
+
+    def _defer(self, method: str, /, **arguments: Any) -> Reply:
+        """Sends a request whose error, if any, a later call raises."""
+        given = {key: value for key, value in arguments.items() if value is not None}
+        with self._connection.lock:
+            if len(self._deferred) >= _MAX_DEFERRED:
+                self._settle(_MAX_DEFERRED // 2)
+            self._collect(_GARBAGE_BATCH)
+            reply = self._send(method, given)
+            self._deferred.append((reply, []))
+            return reply
+
+    def _collect(self, at_least: int) -> None:
+        if len(self._garbage) >= at_least:
+            names = [self._garbage.popleft() for _ in range(len(self._garbage))]
+            self._deferred.append((self._send("var.drop", {"names": names}), names))
+
+    def _settle(self, leaving: int) -> None:
+        """Waits for deferred requests. After a failure, the chain fails all the rest too."""
+        first: Error | None = None
+        while len(self._deferred) > (0 if first else leaving):
+            reply, dropped = self._deferred[0]
+            reply.wait()
+            self._deferred.popleft()
+            if reply.error is not None:
+                self._garbage.extend(dropped)
+                first = first or reply.error
+        if first is not None:
+            raise first
+
+    def _new_name(self) -> str:
+        return f"{self._prefix}{next(self._serial)}"
+
+    def _new_tensor(self) -> Tensor:
+        return Tensor(self, self._new_name(), owned=True)
+
+    def _name_of(self, tensor: Tensor) -> str:
+        shared = self.session is not None and self.session == tensor.client.session
+        if tensor.client is not self and not shared:
+            raise InvalidArgument("the tensor belongs to another session")
+        return tensor.name
+
+    def _input(self, operand: Tensor | ValueLike | None) -> Any:
+        if operand is None:
+            return ""
+        return self._name_of(operand) if isinstance(operand, Tensor) else natural_value(operand)
+
+    def _describe_graph(self, name: str) -> dict[str, Any]:
+        graphs = self.call("graph.list")["graphs"]
+        for wanted in (name, name.rpartition("@")[0]):
+            for graph in graphs:
+                if graph["name"] == wanted:
+                    return dict(graph)
+        raise NotFound(f"no graph is named {name!r}")
+
+
+def _with_scalar_tensors(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A NumPy scalar is a tensor of rank 0 where a value belongs, and a number elsewhere."""
+
+    def tensors(item: Any) -> Any:
+        if type(item) is list:
+            return [tensors(each) for each in item]
+        if type(item) is dict and "dtype" not in item:
+            return {key: tensors(each) for key, each in item.items()}
+        return np.asarray(item) if isinstance(item, np.number | np.bool_) else item
+
+    for key in arguments.keys() & {"value", "seed", "inputs", "feeds"}:
+        arguments[key] = tensors(arguments[key])
+    return arguments
+
+
+def _launcher_rank_and_size() -> tuple[int, int]:
+    for rank, size in _LAUNCHERS:
+        if rank in os.environ and size in os.environ:
+            return int(os.environ[rank]), int(os.environ[size])
+    raise InvalidArgument("pass rank and size, or start the program with torchrun or srun")
+
+
+def connect(
+    address: str | None = None,
+    *,
+    token: str | None = None,
+    tls: bool | ssl.SSLContext = False,
+    ca_file: str | os.PathLike[str] | None = None,
+    cert_file: str | os.PathLike[str] | None = None,
+    key_file: str | os.PathLike[str] | None = None,
+    server_name: str | None = None,
+    device: str | None = None,
+    session: str | None = None,
+    timeout: float | None = None,
+) -> Client:
+    """Connects to `HOST:PORT` or `unix:PATH`; by default $TENSORD_SERVER, or 127.0.0.1:7464.
+
+    `token` defaults to $TENSORD_TOKEN. `tls`, `ca_file` or `cert_file` turns on TLS, and the server
+    must then prove that it is `server_name`, by default the host. `device` opens a session there,
+    and `session` attaches to one. A reply that takes over `timeout` seconds raises TimeoutError.
+    """
+    if device is not None and session is not None:
+        raise InvalidArgument("a session that is already open has its device")
+    context = tls if isinstance(tls, ssl.SSLContext) else None
+    if context is None and (tls or ca_file or cert_file or server_name):
+        context = ssl.create_default_context(cafile=ca_file)
+        if cert_file is not None:
+            context.load_cert_chain(cert_file, key_file)
+    address = (address or os.environ.get("TENSORD_SERVER") or DEFAULT_ADDRESS).strip()
+    client = Client(Connection(address, context, server_name, timeout))
+    try:
+        if token := (os.environ.get("TENSORD_TOKEN", "") if token is None else token).strip():
+            client.call("server.hello", token=token)
+        if device is not None:
+            client.open_session(device=device)
+        if session is not None:
+            client.attach(session)
+    except BaseException:
+        client.close()
+        raise
+    return client
+
+
+def local(*flags: object, device: str | None = None) -> Client:
+    """Starts a private server with these flags, and connects. It stops with the client."""
+    server = Server(*flags)
+    client = connect(server.address, token="", device=device)
+    client.server = server
+    return client
+
+
+def load(source: str | os.PathLike[str] | bytes | Graph, *, device: str | None = None) -> Model:
+    """Loads a model into a private server, which stops once nothing uses it."""
+    return local(device=device).load(source)

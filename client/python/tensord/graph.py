@@ -1,0 +1,148 @@
+"""Builds a graph in the protocol's own form."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .errors import AlreadyExists
+from .operand import Operand
+from .values import Value, ValueLike, as_array, as_dtype, natural_value
+
+# Shared by all graphs, since a subgraph sees the names of the graph around it.
+_serial = itertools.count()
+
+
+class Symbol(Operand):
+    """A value in a `Graph`. Its operators append nodes."""
+
+    def __init__(self, graph: Graph, name: str, dtype: str | None = None) -> None:
+        self.graph = graph
+        self.name = name
+        self._dtype = dtype
+
+    def __repr__(self) -> str:
+        return f"<tensord.Symbol {self.name}>"
+
+    def __bool__(self) -> bool:
+        raise TypeError("a graph's value is not known until the graph runs; use the op If")
+
+    def to_wire(self) -> str:
+        return self.name
+
+    def _apply(self, op: str, inputs: Sequence[Any], dtype: str | None, /, **attrs: Any) -> Symbol:
+        # With a value from around a subgraph and one from within it, the node belongs within.
+        graphs = [operand.graph for operand in inputs if isinstance(operand, Symbol)]
+        result = max(graphs, key=lambda graph: graph._depth).op(op, *inputs, **attrs)
+        result._dtype = dtype or self._dtype
+        return result
+
+    def _like(self, other: Any) -> Any:
+        if isinstance(other, Symbol):
+            return other
+        if self._dtype is not None:
+            return as_array(other, self._dtype)
+        return self.graph.op("CastLike", np.asarray(other), self)
+
+
+class Graph:
+    """A graph under construction, for `Client.load`.
+
+    >>> graph = Graph()
+    >>> x = graph.input("x", "float32", ["batch", 4])
+    >>> w = graph.variable("w", np.ones((4, 2), "float32"))
+    >>> graph.output(y=(x @ w).relu())
+    """
+
+    def __init__(self) -> None:
+        self._inputs: list[dict[str, Any]] = []
+        self._nodes: list[dict[str, Any]] = []
+        self._outputs: list[str] = []
+        self._variables: dict[str, Value] = {}
+        self._updates: dict[str, str] = {}
+        self._functions: dict[str, Graph] = {}
+        self._depth = 0
+
+    def input(
+        self,
+        name: str,
+        dtype: DTypeLike,
+        shape: Sequence[int | str],
+        *,
+        lod_level: int = 0,
+        broadcast: bool = False,
+    ) -> Symbol:
+        """Declares an input. A size that is a string is free, and the same wherever it appears."""
+        dtype_name = as_dtype(dtype).name
+        port = {"name": name, "dtype": dtype_name, "shape": list(shape)}
+        self._inputs.append({**port, "lod_level": lod_level, "broadcast": broadcast})
+        return Symbol(self, name, dtype_name)
+
+    def variable(self, name: str, value: ValueLike, dtype: DTypeLike | None = None) -> Symbol:
+        """Declares state: a weight to train, or something to `update`."""
+        if name in self._variables:
+            raise AlreadyExists(f"the graph already has a variable {name!r}")
+        held = self._variables[name] = natural_value(value, dtype)
+        return Symbol(self, name, held.dtype.name if isinstance(held, np.ndarray) else None)
+
+    def constant(self, value: ValueLike, dtype: DTypeLike | None = None) -> Symbol:
+        """A value that neither training nor a checkpoint touches."""
+        held = as_array(natural_value(value, dtype))
+        result = self.op("Constant", value=held)
+        result._dtype = held.dtype.name
+        return result
+
+    def op(self, op: str, /, *inputs: Symbol | ValueLike | None, **attrs: Any) -> Symbol:
+        """Appends a node and gives its first output. `None` skips an optional input."""
+        return self.ops(op, 1, *inputs, **attrs)[0]
+
+    def ops(
+        self, op: str, count: int, /, *inputs: Symbol | ValueLike | None, **attrs: Any
+    ) -> list[Symbol]:
+        """Appends a node with `count` outputs."""
+        names = [self._name_of(operand) for operand in inputs]
+        outputs = [f"{op}:{next(_serial)}" for _ in range(count)]
+        self._nodes.append({"op": op, "inputs": names, "outputs": outputs, "attrs": attrs})
+        return [Symbol(self, name) for name in outputs]
+
+    def output(self, **values: Symbol) -> None:
+        """Declares outputs, by name."""
+        for name, value in values.items():
+            if name != value.name:
+                self._nodes.append({"op": "Identity", "inputs": [value.name], "outputs": [name]})
+            self._outputs.append(name)
+
+    def update(self, variable: Symbol, value: Symbol) -> None:
+        """After each successful run, `variable` takes `value`."""
+        self._updates[variable.name] = value.name
+
+    def function(self, name: str) -> Graph:
+        """A new graph that `op("Call", ..., function=name)` runs."""
+        if name in self._functions:
+            raise AlreadyExists(f"the graph already has a function {name!r}")
+        return self._functions.setdefault(name, Graph())
+
+    def subgraph(self) -> Graph:
+        """A new graph for an attribute of If, Loop or Scan, which may use this graph's values."""
+        inner = Graph()
+        inner._depth = self._depth + 1
+        return inner
+
+    def to_wire(self) -> dict[str, Any]:
+        return {
+            "inputs": self._inputs,
+            "nodes": self._nodes,
+            "outputs": self._outputs,
+            "variables": self._variables or None,
+            "updates": self._updates or None,
+            "functions": self._functions or None,
+        }
+
+    def _name_of(self, operand: Symbol | ValueLike | None) -> str:
+        if operand is None:
+            return ""
+        return (operand if isinstance(operand, Symbol) else self.constant(operand)).name

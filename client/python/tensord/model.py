@@ -1,0 +1,185 @@
+"""A graph on the server, called like a function."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from .connection import Reply
+from .errors import Error, InvalidArgument
+from .tensor import Tensor, recording
+from .values import Array, Value, ValueLike, as_value
+
+if TYPE_CHECKING:
+    from .client import Client
+    from .trainer import Trainer
+
+Feeds: TypeAlias = Mapping[str, Tensor | ValueLike]
+
+
+class Model:
+    """A loaded or published graph. `inputs` and `outputs` describe its ports, in order."""
+
+    def __init__(self, client: Client, name: str, description: Mapping[str, Any]) -> None:
+        self.client = client
+        self.name = name
+        self.inputs = _ports(description["inputs"])
+        self.outputs = _ports(description["outputs"])
+
+    def __repr__(self) -> str:
+        ports = f"({', '.join(self.inputs)}) -> {', '.join(self.outputs)}"
+        return f"<tensord.{type(self).__name__} {self.name}{ports}>"
+
+    def __call__(
+        self, /, *values: Tensor | ValueLike, **feeds: Tensor | ValueLike
+    ) -> dict[str, Any]:
+        """Runs the model on inputs given in order or by name, and gives its outputs by name."""
+        return self.run(self._bind(values, feeds))
+
+    def run(self, feeds: Feeds, **options: Any) -> dict[str, Any]:
+        """Like a call, with the options of `graph.run`: `fetch`, `store`, `deadline_ms`, ..."""
+        outputs: dict[str, Any] = self._run(feeds, **options)["outputs"]
+        return outputs
+
+    def submit(self, feeds: Feeds, **options: Any) -> Reply:
+        """Starts a run without waiting; its `result()["outputs"]` are the outputs."""
+        return self.client.submit("graph.run", graph=self.name, feeds=self._feeds(feeds), **options)
+
+    def remote(self, feeds: Feeds, *, grad: bool = False) -> dict[str, Tensor]:
+        """Starts a run whose outputs stay on the server, recorded for `backward` if `grad`."""
+        outputs = {name: self.client._new_tensor() for name in self.outputs}
+        arguments = {"feeds": self._feeds(feeds), "store": outputs}
+        self.client._defer("graph.run", graph=self.name, grad=grad and recording.get(), **arguments)
+        return outputs
+
+    def profile(self, feeds: Feeds, path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
+        """Runs the model, and writes the time of each step to `path`, for ui.perfetto.dev."""
+        result = self._run(feeds, profile=True, **options)
+        Path(path).write_text(json.dumps(result["profile"]), encoding="utf-8")
+        outputs: dict[str, Any] = result["outputs"]
+        return outputs
+
+    def explain(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Any]:
+        """The plan for inputs of these shapes: its steps, fusions, kernels and memory."""
+        return self.client.call("graph.explain", graph=self.name, shapes=shapes and dict(shapes))
+
+    def variables(self) -> dict[str, dict[str, Any]]:
+        """Describes each of the graph's variables."""
+        return _ports(self.client.call("var.list", scope=self.name)["variables"])
+
+    def __getitem__(self, name: str) -> Value:
+        """Downloads a variable."""
+        value: Value = self.client.call("var.get", name=name, scope=self.name)["value"]
+        return value
+
+    def __setitem__(self, name: str, value: ValueLike) -> None:
+        dtype = self.variables().get(name, {}).get("dtype")
+        self.client.call("var.put", name=name, scope=self.name, value=as_value(value, dtype))
+
+    def weights(self) -> dict[str, Value]:
+        """Downloads every variable, less gradients and optimizer state."""
+        return {name: self[name] for name in self.variables() if "@" not in name}
+
+    def trainer(
+        self,
+        loss: str | Mapping[str, Any],
+        optimizer: Mapping[str, Any],
+        *,
+        params: Sequence[str] | None = None,
+        name: str | None = None,
+        **options: Any,
+    ) -> Trainer:
+        """A trainer with its own copy of the weights that it trains.
+
+        `loss` is the name of a scalar output, or "cross_entropy", "mse" or "l1" on the first
+        output, or the protocol's map. `optimizer` is, for example, `{"kind": "adam", "lr": 1e-3}`.
+        """
+        from .trainer import Trainer
+
+        if isinstance(loss, str) and loss not in self.outputs and loss in _LOSSES:
+            loss = {"kind": loss, "output": next(iter(self.outputs), None)}
+        name = name or self.client._new_name()
+        created = self.client.call(
+            "train.create",
+            name=name,
+            graph=self.name,
+            loss=loss if isinstance(loss, str) else dict(loss),
+            optimizer=dict(optimizer),
+            params=None if params is None else list(params),
+            **options,
+        )
+        return Trainer(self.client, name, self.client._describe_graph(name), created["params"])
+
+    def match(self, pattern: Mapping[str, Any]) -> list[dict[str, str]]:
+        """Where a pattern occurs: for each match, the node or value that each id stands for."""
+        return list(self.client.call("graph.match", graph=self.name, pattern=pattern)["matches"])
+
+    def rewrite(
+        self,
+        pattern: Mapping[str, Any],
+        replacement: Sequence[Mapping[str, Any]],
+        *,
+        name: str | None = None,
+        **options: Any,
+    ) -> Model:
+        """A new model, with `replacement` in place of each match of `pattern`."""
+        name = name or self.client._new_name()
+        arguments = {"pattern": pattern, "replacement": replacement, **options}
+        self.client.call("graph.rewrite", graph=self.name, name=name, **arguments)
+        return self.client.model(name)
+
+    def save(self, checkpoint: str, metadata: Mapping[str, str] | None = None) -> int:
+        """Writes a checkpoint on the server, and returns its size in bytes."""
+        arguments = {"scope": self.name, "metadata": metadata and dict(metadata)}
+        return int(self.client.call("checkpoint.save", name=checkpoint, **arguments)["bytes"])
+
+    def restore(self, checkpoint: str | bytes | Path, *, strict: bool = True) -> dict[str, Any]:
+        """Loads the server's checkpoint of that name, or a safetensors file's `Path` or bytes."""
+        held = checkpoint.read_bytes() if isinstance(checkpoint, Path) else checkpoint
+        source = {"name" if isinstance(held, str) else "data": held}
+        return self.client.call("checkpoint.load", scope=self.name, strict=strict, **source)
+
+    def publish(self, name: str, **options: Any) -> int:
+        """Makes it the next version of `name` for the whole tenant, and returns that version."""
+        result = self.client.call("graph.publish", graph=self.name, name=name, **options)
+        return int(result["version"])
+
+    def drop(self) -> None:
+        """Frees the graph now, instead of with its session."""
+        self.client.call("graph.drop", name=self.name)
+
+    def _bind(self, values: Sequence[Tensor | ValueLike], feeds: Feeds) -> Feeds:
+        if len(values) > len(self.inputs):
+            raise InvalidArgument(f"{len(values)} values for the inputs {list(self.inputs)}")
+        in_order = dict(zip(self.inputs, values, strict=False))
+        if twice := sorted(in_order.keys() & feeds.keys()):
+            raise InvalidArgument(f"the inputs {twice} are given both in order and by name")
+        return {**in_order, **feeds}
+
+    def _run(self, feeds: Feeds, **options: Any) -> dict[str, Any]:
+        return self.client.call("graph.run", graph=self.name, feeds=self._feeds(feeds), **options)
+
+    def _feeds(self, feeds: Feeds) -> dict[str, Any]:
+        return {name: self._feed(name, value) for name, value in feeds.items()}
+
+    def _feed(self, name: str, value: Any) -> Any:
+        if isinstance(value, Tensor):
+            return self.client._name_of(value)
+        port = self.inputs.get(name, {})
+        if port.get("kind") == "array" and isinstance(value, list | tuple):
+            value = Array(value)
+        try:
+            return as_value(value, port.get("dtype"))
+        except Error as error:
+            raise type(error)(f"input {name!r}: {error.message}") from None
+
+
+_LOSSES = ("cross_entropy", "mse", "l1")
+
+
+def _ports(ports: Sequence[Any]) -> dict[str, dict[str, Any]]:
+    described = ({"name": port} if isinstance(port, str) else port for port in ports)
+    return {port["name"]: port for port in described}

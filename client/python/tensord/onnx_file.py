@@ -1,0 +1,90 @@
+"""Finds the files that hold an ONNX model's external data, without the onnx package."""
+
+from __future__ import annotations
+
+import mmap
+from collections.abc import Iterator
+from pathlib import Path, PurePosixPath
+
+from .errors import InvalidArgument, NotFound
+
+# From onnx.proto: for each message on the way to a tensor, the fields that lead there.
+_LEADS_TO = {
+    "model": {7: "graph", 25: "function"},
+    "function": {7: "node", 11: "attribute"},
+    "graph": {1: "node", 5: "tensor", 15: "sparse"},
+    "node": {5: "attribute"},
+    "attribute": {5: "tensor", 6: "graph", 10: "tensor", 11: "graph", 22: "sparse", 23: "sparse"},
+    "sparse": {1: "tensor", 2: "tensor"},
+    "tensor": {13: "entry"},
+}
+_VARINT, _DELIMITED = 0, 2
+_FIXED_SIZES = {1: 8, 5: 4}
+
+
+def map_file(path: Path) -> memoryview:
+    """A file's bytes, which are read only as they are used."""
+    with path.open("rb") as file:
+        if path.stat().st_size == 0:  # a pipe too
+            return memoryview(file.read())
+        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
+
+
+def external_data(model: memoryview, folder: Path) -> dict[str, memoryview]:
+    """The bytes of each location that the model names, from below `folder`.
+
+    A location may not climb out of the folder. Links are followed, as a Hugging Face cache needs.
+    """
+    files = {}
+    for location in _locations(model):
+        relative = PurePosixPath(location)
+        if relative.is_absolute() or ".." in relative.parts or "\0" in location:
+            raise InvalidArgument(f"the external data {location!r} is outside the model's folder")
+        if not (folder / relative).is_file():
+            raise NotFound(f"the model's external data {location!r} is not in {folder}")
+        files[location] = map_file(folder / relative)
+    return files
+
+
+def _locations(model: memoryview) -> set[str]:
+    locations = set()
+    pending = [("model", model)]
+    try:
+        while pending:
+            kind, message = pending.pop()
+            if kind != "entry":
+                leads = _LEADS_TO[kind]
+                pending += [(leads[key], part) for key, part in _fields(message) if key in leads]
+            elif bytes((entry := dict(_fields(message))).get(1, b"")) == b"location":
+                locations.add(bytes(entry.get(2, b"")).decode())
+    except (IndexError, KeyError, UnicodeDecodeError):
+        raise InvalidArgument("the file is not an ONNX model, or is cut short") from None
+    return locations
+
+
+def _fields(message: memoryview) -> Iterator[tuple[int, memoryview]]:
+    """The length-delimited fields of a protobuf message."""
+    at = 0
+    while at < len(message):
+        tag, at = _varint(message, at)
+        if tag & 7 == _VARINT:
+            _, at = _varint(message, at)
+        elif tag & 7 == _DELIMITED:
+            size, at = _varint(message, at)
+            yield tag >> 3, message[at : at + size]
+            at += size
+        else:
+            at += _FIXED_SIZES[tag & 7]
+    if at > len(message):
+        raise IndexError(at)
+
+
+def _varint(message: memoryview, at: int) -> tuple[int, int]:
+    number = 0
+    for shift in range(0, 70, 7):
+        byte = message[at]
+        number |= (byte & 0x7F) << shift
+        at += 1
+        if byte < 0x80:
+            return number, at
+    raise IndexError(at)

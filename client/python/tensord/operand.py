@@ -1,0 +1,212 @@
+"""Python's operators and NumPy's common methods, in terms of ONNX ops."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from typing import Any, Self
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .errors import Unsupported
+from .values import as_dtype
+
+Axes = int | Sequence[int] | None
+
+# ONNX's TensorProto.DataType, which Cast takes.
+_ONNX_TYPES = {
+    **{"float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7},
+    **{"bool": 9, "float16": 10, "float64": 11, "uint32": 12, "uint64": 13, "bfloat16": 16},
+}
+_LAST = 2**63 - 1
+
+
+def _integers(*numbers: int | Sequence[int]) -> Any:
+    """From `f(2, 3)` or `f((2, 3))`."""
+    return np.array(numbers, np.int64).reshape(-1)
+
+
+class Operand(ABC):
+    """What a remote tensor and a value in a graph under construction have in common."""
+
+    __array_ufunc__ = None  # so that `array + operand` comes here too
+
+    @abstractmethod
+    def _apply(self, op: str, inputs: Sequence[Any], dtype: str | None, /, **attrs: Any) -> Self:
+        """Runs or appends an op of one output, whose dtype is `dtype`, or else this operand's."""
+
+    @abstractmethod
+    def _like(self, other: Any) -> Any:
+        """`other` as an input of this operand's dtype."""
+
+    def _binary(self, op: str, other: Any, dtype: str | None = None) -> Self:
+        return self._apply(op, [self, self._like(other)], dtype)
+
+    def _reflected(self, op: str, other: Any) -> Self:
+        return self._apply(op, [self._like(other), self], None)
+
+    def _unary(self, op: str, *parameters: Any, **attrs: Any) -> Self:
+        return self._apply(op, [self, *parameters], None, **attrs)
+
+    def _reduce(self, op: str, axis: Axes, keepdims: bool) -> Self:
+        axes = [] if axis is None else [_integers(axis)]
+        return self._unary(op, *axes, keepdims=int(keepdims))
+
+    def __add__(self, other: Any) -> Self:
+        return self._binary("Add", other)
+
+    def __radd__(self, other: Any) -> Self:
+        return self._reflected("Add", other)
+
+    def __sub__(self, other: Any) -> Self:
+        return self._binary("Sub", other)
+
+    def __rsub__(self, other: Any) -> Self:
+        return self._reflected("Sub", other)
+
+    def __mul__(self, other: Any) -> Self:
+        return self._binary("Mul", other)
+
+    def __rmul__(self, other: Any) -> Self:
+        return self._reflected("Mul", other)
+
+    def __truediv__(self, other: Any) -> Self:
+        return self._binary("Div", other)
+
+    def __rtruediv__(self, other: Any) -> Self:
+        return self._reflected("Div", other)
+
+    def __pow__(self, other: Any) -> Self:
+        return self._binary("Pow", other)
+
+    def __rpow__(self, other: Any) -> Self:
+        return self._reflected("Pow", other)
+
+    def __matmul__(self, other: Any) -> Self:
+        return self._binary("MatMul", other)
+
+    def __rmatmul__(self, other: Any) -> Self:
+        return self._reflected("MatMul", other)
+
+    def __lt__(self, other: Any) -> Self:
+        return self._binary("Less", other, "bool")
+
+    def __le__(self, other: Any) -> Self:
+        return self._binary("LessOrEqual", other, "bool")
+
+    def __gt__(self, other: Any) -> Self:
+        return self._binary("Greater", other, "bool")
+
+    def __ge__(self, other: Any) -> Self:
+        return self._binary("GreaterOrEqual", other, "bool")
+
+    def equal(self, other: Any) -> Self:
+        """Element by element. `==` compares identity, so that operands can be keys."""
+        return self._binary("Equal", other, "bool")
+
+    def __and__(self, other: Any) -> Self:
+        return self._binary("And", other)
+
+    def __or__(self, other: Any) -> Self:
+        return self._binary("Or", other)
+
+    def __invert__(self) -> Self:
+        return self._unary("Not")
+
+    def __neg__(self) -> Self:
+        return self._unary("Neg")
+
+    def __abs__(self) -> Self:
+        return self._unary("Abs")
+
+    def exp(self) -> Self:
+        return self._unary("Exp")
+
+    def log(self) -> Self:
+        return self._unary("Log")
+
+    def sqrt(self) -> Self:
+        return self._unary("Sqrt")
+
+    def tanh(self) -> Self:
+        return self._unary("Tanh")
+
+    def sigmoid(self) -> Self:
+        return self._unary("Sigmoid")
+
+    def relu(self) -> Self:
+        return self._unary("Relu")
+
+    def softmax(self, axis: int = -1) -> Self:
+        return self._unary("Softmax", axis=axis)
+
+    def log_softmax(self, axis: int = -1) -> Self:
+        return self._unary("LogSoftmax", axis=axis)
+
+    def sum(self, axis: Axes = None, keepdims: bool = False) -> Self:
+        return self._reduce("ReduceSum", axis, keepdims)
+
+    def mean(self, axis: Axes = None, keepdims: bool = False) -> Self:
+        return self._reduce("ReduceMean", axis, keepdims)
+
+    def max(self, axis: Axes = None, keepdims: bool = False) -> Self:
+        return self._reduce("ReduceMax", axis, keepdims)
+
+    def min(self, axis: Axes = None, keepdims: bool = False) -> Self:
+        return self._reduce("ReduceMin", axis, keepdims)
+
+    def argmax(self, axis: int, keepdims: bool = False) -> Self:
+        return self._apply("ArgMax", [self], "int64", axis=axis, keepdims=int(keepdims))
+
+    def astype(self, dtype: DTypeLike) -> Self:
+        name = as_dtype(dtype).name
+        if name not in _ONNX_TYPES:
+            raise Unsupported(f"there is no dtype {name}")
+        return self._apply("Cast", [self], name, to=_ONNX_TYPES[name])
+
+    def reshape(self, *shape: int | Sequence[int]) -> Self:
+        sizes = _integers(*shape)
+        return self._unary("Reshape", sizes, allowzero=int(math.prod(sizes.tolist()) == 0))
+
+    def transpose(self, *axes: int | Sequence[int]) -> Self:
+        return self._unary("Transpose", **({"perm": _integers(*axes).tolist()} if axes else {}))
+
+    @property
+    def T(self) -> Self:
+        return self.transpose()
+
+    def detach(self) -> Self:
+        """The same value, through which no gradient flows."""
+        return self._unary("StopGradient")
+
+    def __getitem__(self, key: Any) -> Self:
+        """Integers, slices, one `...`, and one array of indices, which selects along its axis."""
+        keys = list(key) if isinstance(key, tuple) else [key]
+        gap = next((at for at, item in enumerate(keys) if item is ...), len(keys))
+        # Innermost first before the gap and outermost first after it: an axis that goes away
+        # then moves none that is still to come.
+        order = [(at, keys[at]) for at in reversed(range(gap))]
+        order += [(at - len(keys), keys[at]) for at in range(gap + 1, len(keys))]
+        if sum(not isinstance(item, int | np.integer | slice) for _, item in order) > 1:
+            raise Unsupported("an index can hold one array, and one '...'")
+        result = self
+        for axis, item in order:
+            result = result._select(axis, item)
+        return result
+
+    def _select(self, axis: int, item: Any) -> Self:
+        if item is None or item is ...:
+            raise Unsupported("an index cannot hold None, or a second '...'; use reshape")
+        if not isinstance(item, slice):
+            indices = item if isinstance(item, Operand) else np.asarray(item)
+            return self._unary("Gather", indices, axis=axis)
+        if item == slice(None):
+            return self
+        step = 1 if item.step is None else item.step
+        start = (0 if step > 0 else _LAST) if item.start is None else item.start
+        stop = (_LAST if step > 0 else -_LAST) if item.stop is None else item.stop
+        return self._unary("Slice", *map(_integers, (start, stop, axis, step)))
+
+    __iter__ = None  # without it, Python would index for ever

@@ -1,0 +1,172 @@
+"""A handle to a variable in a session."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import DTypeLike
+
+from .errors import InvalidType, NotFound
+from .operand import Operand
+from .values import Array, Dense, Ragged, RowSparse, Value, ValueLike, as_dtype, as_value
+
+if TYPE_CHECKING:
+    from .client import Client
+    from .connection import Reply
+
+recording: ContextVar[bool] = ContextVar("recording", default=True)
+
+
+@contextlib.contextmanager
+def no_grad() -> Iterator[None]:
+    """Within it, nothing is recorded for `backward`."""
+    previous = recording.set(False)
+    try:
+        yield
+    finally:
+        recording.reset(previous)
+
+
+class Tensor(Operand):
+    """A value on the server, made by `Client.tensor`, `Client.op` or an operator.
+
+    Operators return at once, without waiting for the server. If one fails, those after it are
+    skipped, and the next call that waits raises its error. A tensor that was not given a name is
+    freed when it is collected.
+    """
+
+    def __init__(self, client: Client, name: str, *, owned: bool = False) -> None:
+        self.client = client
+        self.name = name
+        self._owned = owned
+        self._dtype: str | None = None
+        self._shape: tuple[int, ...] | None = None
+        self._origin: tuple[Reply, int] | None = None  # the reply that describes it, and where
+        self._leaf = False
+
+    def __del__(self) -> None:
+        if self._owned:
+            self.client._garbage.append(self.name)
+
+    def __reduce__(self) -> Any:
+        raise TypeError(
+            "a remote tensor cannot be copied or pickled; use numpy() or op('Identity')"
+        )
+
+    def __repr__(self) -> str:
+        return f"<tensord.Tensor {self.name}>"
+
+    def to_wire(self) -> str:
+        return self.name
+
+    def _describe(self) -> dict[str, Any]:
+        if self._origin is None:
+            for variable in self.client.call("var.list")["variables"]:
+                if variable["name"] == self.name:
+                    return dict(variable)
+            raise NotFound(f"the session has no variable {self.name!r}")
+        self.client.synchronize()
+        reply, index = self._origin
+        description = reply.result()["outputs"][index]
+        if not isinstance(description, dict) or "shape" not in description:
+            raise InvalidType("an array of tensors has no one dtype and shape")
+        return description
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        if self._dtype is None:
+            self._dtype = self._describe()["dtype"]
+        return as_dtype(self._dtype)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        """Waits for the op that makes this tensor."""
+        return tuple(self._describe()["shape"]) if self._shape is None else self._shape
+
+    @property
+    def requires_grad(self) -> bool:
+        """Whether it was made with `requires_grad=True`, and so accumulates a gradient."""
+        return self._leaf
+
+    def get(self) -> Value:
+        """Downloads the value, of whichever kind."""
+        value: Value = self.client.call("var.get", name=self.name)["value"]
+        return value
+
+    def numpy(self) -> Dense:
+        """Downloads the value as one dense array."""
+        value = self.get()
+        if isinstance(value, Array):
+            raise InvalidType("an array of tensors is not one tensor; use get()")
+        if isinstance(value, RowSparse):
+            return value.dense()
+        return value.data if isinstance(value, Ragged) else value
+
+    def item(self) -> Any:
+        return self.numpy().item()
+
+    def __array__(self, dtype: DTypeLike | None = None, copy: bool | None = None) -> Dense:
+        return np.asarray(self.numpy(), dtype)
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __bool__(self) -> bool:
+        return bool(self.numpy())
+
+    def backward(self, seed: ValueLike | None = None, *, retain_graph: bool = False) -> None:
+        """Adds this tensor's gradient to the `.grad` of each leaf that it was computed from."""
+        start = None if seed is None else self._like(seed)
+        self.client._defer("grad.backward", loss=self.name, seed=start, retain_graph=retain_graph)
+
+    @property
+    def grad(self) -> Tensor:
+        """The accumulated gradient. It is a live handle: later passes change what it holds."""
+        gradient = Tensor(self.client, f"{self.name}@GRAD")
+        gradient._dtype, gradient._shape = self._dtype, self._shape
+        return gradient
+
+    def zero_grad(self) -> None:
+        self.client._defer("grad.zero", names=[self.name])
+
+    def assign(self, value: Tensor | ValueLike) -> None:
+        """Overwrites the value with one of the same dtype and shape, without recording that."""
+        self._update("Identity", self._like(value))
+
+    def __iadd__(self, other: Any) -> Tensor:
+        return self._in_place("Add", other)
+
+    def __isub__(self, other: Any) -> Tensor:
+        return self._in_place("Sub", other)
+
+    def __imul__(self, other: Any) -> Tensor:
+        return self._in_place("Mul", other)
+
+    def __itruediv__(self, other: Any) -> Tensor:
+        return self._in_place("Div", other)
+
+    def _in_place(self, op: str, other: Any) -> Tensor:
+        """A leaf or a named tensor is written, as an optimizer needs; others are rebound."""
+        if self._owned and not self._leaf:
+            return self._binary(op, other)
+        self._update(op, self, self._like(other), grad=None if recording.get() else False)
+        return self
+
+    def _update(self, op: str, *inputs: Any, grad: bool | None = False) -> None:
+        reply = self.client._defer("op.run", op=op, inputs=inputs, outputs=[self.name], grad=grad)
+        self._origin, self._shape = (reply, 0), None
+
+    def _apply(self, op: str, inputs: Sequence[Any], dtype: str | None, /, **attrs: Any) -> Tensor:
+        result = self.client.op(op, *inputs, **attrs)
+        result._dtype = dtype or self._dtype
+        return result
+
+    def _like(self, other: Any) -> Any:
+        return other if isinstance(other, Tensor) else as_value(other, self.dtype)

@@ -1,0 +1,119 @@
+"""A training step on the server, and the loop around it."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .errors import InvalidArgument, Unavailable
+from .model import Feeds, Model
+from .progress import Progress
+from .tensor import Tensor
+from .values import Dense, ValueLike, as_array
+
+if TYPE_CHECKING:
+    from pathlib import Path
+
+    from .client import Client
+
+
+class Trainer(Model):
+    """Made by `Model.trainer`. `step` trains; a call evaluates with the current weights."""
+
+    def __init__(
+        self, client: Client, name: str, description: Mapping[str, Any], params: Sequence[str] = ()
+    ) -> None:
+        super().__init__(client, name, description)
+        self.params = list(params)
+        self.steps = int(description.get("step", 0))
+
+    def step(self, feeds: Feeds, *, lr: float | None = None, **options: Any) -> float:
+        """Trains on one batch, and returns its loss. A step that fails changes nothing."""
+        result = self._run(feeds, lr=lr, **options)
+        self.steps = result["step"]
+        return float(result["outputs"]["loss"].item())
+
+    def __call__(
+        self, /, *values: Tensor | ValueLike, **feeds: Tensor | ValueLike
+    ) -> dict[str, Any]:
+        """The model's outputs, with dropout off and nothing updated."""
+        return self.run(self._bind(values, feeds), mode="eval")
+
+    def restore(self, checkpoint: str | bytes | Path, *, strict: bool = True) -> dict[str, Any]:
+        loaded = super().restore(checkpoint, strict=strict)
+        self.steps = loaded.get("step") or 0
+        return loaded
+
+    def fit(
+        self,
+        data: Mapping[str, ArrayLike],
+        *,
+        epochs: int = 1,
+        batch_size: int = 32,
+        lr: Callable[[float], float] | None = None,
+        seed: int | None = 0,
+        resume: bool = False,
+        progress: bool = True,
+        regroup: Callable[[Unavailable], None] | None = None,
+    ) -> list[float]:
+        """Trains on the rows of `data`, an array for each input, and returns each step's loss.
+
+        `lr` maps the fraction of the training that is done to a learning rate. Rows are shuffled
+        anew each epoch, unless `seed` is None. With `resume`, the batches that this trainer's
+        steps have already covered are skipped, so a restored run goes on as if it had not stopped.
+
+        In a group, every replica passes the same data and takes its share of each batch. When the
+        group fails, `regroup` is called to join a new one, and training goes on from its state.
+        """
+        columns = {name: as_array(column) for name, column in data.items()}
+        rows = _row_count(columns)
+        if epochs < 1 or batch_size < 1:
+            raise InvalidArgument("epochs and batch_size must be at least 1")
+        per_epoch = -(-rows // batch_size)
+        total = epochs * per_epoch
+        start = self.steps if resume else 0
+        losses: list[float] = []
+        with contextlib.closing(Progress(total)) as bar:
+            batches = itertools.islice(_batches(rows, batch_size, epochs, seed), start, None)
+            for done, chosen in enumerate(batches, start):
+                rate = None if lr is None else lr(done / total)
+                losses.append(self._step_on(columns, chosen, rate, regroup))
+                if progress:
+                    bar.advance(done + 1, f"epoch {done // per_epoch + 1}/{epochs}", losses[-1])
+        return losses
+
+    def _step_on(
+        self,
+        columns: Mapping[str, Dense],
+        chosen: Dense,
+        lr: float | None,
+        regroup: Callable[[Unavailable], None] | None,
+    ) -> float:
+        while True:
+            share = chosen[self.client.rank :: self.client.replicas]
+            try:
+                return self.step({name: column[share] for name, column in columns.items()}, lr=lr)
+            except Unavailable as failure:
+                if regroup is None:
+                    raise
+                regroup(failure)
+
+
+def _row_count(columns: Mapping[str, Dense]) -> int:
+    counts = {name: len(column) if column.ndim else 0 for name, column in columns.items()}
+    if len(set(counts.values())) != 1 or 0 in counts.values():
+        raise InvalidArgument(f"the arrays need the same number of rows, above 0: {counts}")
+    return next(iter(counts.values()))
+
+
+def _batches(rows: int, size: int, epochs: int, seed: int | None) -> Iterator[Dense]:
+    random = np.random.default_rng(seed)
+    for _ in range(epochs):
+        order = np.arange(rows) if seed is None else random.permutation(rows)
+        for first in range(0, rows, size):
+            yield order[first : first + size]

@@ -1,0 +1,192 @@
+"""The protocol's four kinds of value, and conversions from what users hold."""
+
+from __future__ import annotations
+
+import itertools
+from collections import UserList
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+from .errors import InvalidArgument, InvalidType
+
+Dense: TypeAlias = NDArray[Any]
+
+
+@dataclass(frozen=True, eq=False)
+class RowSparse:
+    """Some rows of a tensor that is `height` rows high. Repeated ids add up."""
+
+    data: Dense
+    rows: Sequence[int]
+    height: int
+
+    def dense(self) -> Dense:
+        """The whole tensor."""
+        whole = np.zeros((self.height, *self.data.shape[1:]), self.data.dtype)
+        np.add.at(whole, np.asarray(self.rows, np.int64), self.data)
+        return whole
+
+
+@dataclass(frozen=True, eq=False)
+class Ragged:
+    """Rows cut into segments. `lod` holds the offsets of each level, outermost first."""
+
+    data: Dense
+    lod: Sequence[Sequence[int]]
+
+    @classmethod
+    def from_segments(cls, segments: Iterable[ArrayLike]) -> Ragged:
+        """One level, with a segment for each array."""
+        arrays = [as_array(segment) for segment in segments]
+        return cls(np.concatenate(arrays), [[0, *itertools.accumulate(map(len, arrays))]])
+
+    def segments(self) -> list[Dense]:
+        """The segments of the innermost level."""
+        return [self.data[start:end] for start, end in itertools.pairwise(self.lod[-1])]
+
+
+class Array(UserList[Dense]):
+    """A list of dense tensors of one dtype, which ONNX calls a sequence."""
+
+
+Value: TypeAlias = Dense | RowSparse | Ragged | Array
+ValueLike: TypeAlias = ArrayLike | RowSparse | Ragged | Array
+
+
+def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
+    """Like `np.dtype`, and knows "bfloat16"."""
+    if isinstance(dtype, str) and dtype == "bfloat16":
+        import ml_dtypes  # optional, and needed for nothing else
+
+        dtype = ml_dtypes.bfloat16
+    return np.dtype(dtype)
+
+
+def as_array(value: Any, dtype: DTypeLike | None = None) -> Dense:
+    """A NumPy array from a number, nested lists, an array or a CPU torch tensor.
+
+    With `dtype`, it is converted where NumPy calls the cast `same_kind`. Integers may go to any
+    integer dtype that holds them.
+    """
+    array = _from_torch(value) if _is_torch(value) else _from_python(value)
+    if dtype is None or array.dtype == (wanted := as_dtype(dtype)):
+        return array
+    # An empty list has no dtype of its own, although NumPy gives it one.
+    if array.size == 0 and isinstance(value, list | tuple):
+        return array.astype(wanted)
+    if wanted.kind in "iu" and (array.dtype.kind in "iu" or _holds_integers(value)):
+        return _narrow(array if array.dtype.kind in "iu" else np.array(value, object), wanted)
+    if not np.can_cast(_standard(array.dtype), _standard(wanted), "same_kind"):
+        raise InvalidType(f"{array.dtype} does not convert to {wanted} without loss; cast it first")
+    return array.astype(wanted)
+
+
+def as_value(value: Any, dtype: DTypeLike | None = None) -> Value:
+    """`as_array` for any kind of value."""
+    if isinstance(value, RowSparse):
+        return RowSparse(as_array(value.data, dtype), value.rows, value.height)
+    if isinstance(value, Ragged):
+        return Ragged(as_array(value.data, dtype), value.lod)
+    if isinstance(value, Array):
+        return Array(as_array(item, dtype) for item in value)
+    return as_array(value, dtype)
+
+
+def natural_value(value: Any, dtype: DTypeLike | None = None) -> Value:
+    """`as_value`, with Python's own floats as float32, the dtype that models use."""
+    converted = as_value(value, dtype)
+    untyped = dtype is None and type(value) in (float, list, tuple)
+    if untyped and isinstance(converted, np.ndarray) and converted.dtype == np.float64:
+        return converted.astype(np.float32)
+    return converted
+
+
+def _is_torch(value: object) -> bool:
+    return hasattr(value, "detach") and hasattr(value, "numpy")
+
+
+def _from_torch(tensor: Any) -> Dense:
+    if str(tensor.dtype) == "torch.bfloat16":  # which torch cannot hand to NumPy
+        return np.asarray(tensor.detach().float().numpy()).astype(as_dtype("bfloat16"))
+    return np.asarray(tensor.detach().numpy())
+
+
+def _from_python(value: Any) -> Dense:
+    try:
+        return np.asarray(value)
+    except ValueError as cause:
+        raise InvalidArgument(f"not a rectangular array: {cause}") from None
+
+
+def _holds_integers(value: object) -> bool:
+    """NumPy reads Python's integers past int64 as floats or objects."""
+    if isinstance(value, list | tuple):
+        return all(map(_holds_integers, value))
+    return type(value) is int
+
+
+def _narrow(integers: Dense, dtype: np.dtype[Any]) -> Dense:
+    limits = np.iinfo(dtype)
+    for extreme in (integers.min(), integers.max()) if integers.size else ():
+        if not limits.min <= int(extreme) <= limits.max:
+            raise InvalidArgument(f"{extreme} does not fit into {dtype}")
+    return integers.astype(dtype)
+
+
+def _standard(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return np.dtype(np.float32) if dtype.kind == "V" and dtype.name == "bfloat16" else dtype
+
+
+def encode(value: Any) -> Any:
+    """The wire's form of an object that MessagePack does not know."""
+    if isinstance(value, np.ndarray) or _is_torch(value):
+        return _encode_dense(as_array(value))
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, RowSparse):
+        rows = as_array(value.rows).tolist()
+        return {**_encode_dense(as_array(value.data)), "rows": rows, "height": value.height}
+    if isinstance(value, Ragged):
+        lod = [as_array(level).tolist() for level in value.lod]
+        return {**_encode_dense(as_array(value.data)), "lod": lod}
+    if isinstance(value, Array):
+        return {"items": [_encode_dense(as_array(item)) for item in value]}
+    if hasattr(value, "to_wire"):
+        return value.to_wire()
+    if isinstance(value, int):
+        raise InvalidArgument(f"{value} does not fit into 64 bits")
+    raise InvalidType(f"cannot send a {type(value).__name__}")
+
+
+def _encode_dense(array: Dense) -> dict[str, Any]:
+    if _standard(array.dtype).kind not in "biuf":
+        raise InvalidType(f"cannot send an array of {array.dtype}")
+    if array.dtype.byteorder == ">":
+        array = array.astype(array.dtype.newbyteorder("<"))
+    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": data}
+
+
+def decode(result: Any) -> Any:
+    """A reply with each value in it as an array, a RowSparse, a Ragged or an Array."""
+    if type(result) is list:
+        return [decode(item) for item in result]
+    if type(result) is not dict:
+        return result
+    if type(result.get("data")) is bytes and "dtype" in result:
+        return _decode_tensor(result)
+    if type(result.get("items")) is list:
+        return Array(decode(result["items"]))
+    return {key: decode(item) for key, item in result.items()}
+
+
+def _decode_tensor(tensor: dict[str, Any]) -> Value:
+    # Copied, since an array over a reply's bytes would be read-only.
+    data = np.frombuffer(tensor["data"], as_dtype(tensor["dtype"])).reshape(tensor["shape"]).copy()
+    if "rows" in tensor:
+        return RowSparse(data, tensor["rows"], tensor["height"])
+    return Ragged(data, tensor["lod"]) if tensor.get("lod") else data
