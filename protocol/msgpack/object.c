@@ -1,0 +1,156 @@
+#include "protocol/msgpack/object.h"
+
+#include <string.h>
+
+size_t td_object_count(const td_object *object) {
+    return object ? object->count : 0;
+}
+
+bool td_object_is(const td_object *object, const char *string) {
+    return object && td_object_has_bytes(object) && object->bytes[0] == string[0] &&
+           object->count == strlen(string) && memcmp(object->bytes, string, object->count) == 0;
+}
+
+const td_object *td_object_get(const td_object *map, const char *key) {
+    if (!map || map->type != TD_OBJECT_MAP)
+        return NULL;
+    for (size_t pair = 0; pair < map->count; pair++) {
+        const td_object *value = td_object_value(map, pair);
+        if (td_object_is(td_object_key(map, pair), key))
+            return value->type == TD_OBJECT_NIL ? NULL : value;
+    }
+    return NULL;
+}
+
+bool td_get_boolean(const td_object *map, const char *key, bool otherwise) {
+    const td_object *value = td_object_get(map, key);
+    return value ? value->boolean : otherwise;
+}
+
+int64_t td_get_integer(const td_object *map, const char *key, int64_t otherwise) {
+    const td_object *value = td_object_get(map, key);
+    return value ? value->integer : otherwise;
+}
+
+double td_get_number(const td_object *map, const char *key, double otherwise) {
+    const td_object *value = td_object_get(map, key);
+    return value ? td_object_number(value) : otherwise;
+}
+
+const char *td_get_string(const td_object *map, const char *key, const char *otherwise) {
+    const td_object *value = td_object_get(map, key);
+    return value ? value->bytes : otherwise;
+}
+
+double td_object_number(const td_object *object) {
+    if (object->type == TD_OBJECT_UNSIGNED)
+        return (double)object->unsigned_integer;
+    return object->type == TD_OBJECT_INTEGER ? (double)object->integer : object->real;
+}
+
+#define IS(type) (1U << TD_OBJECT_##type)
+
+static const struct {
+    const char *name;
+    unsigned accepts;
+} field_types[] = {
+    [TD_FIELD_ANY] = {"a plain object", ~IS(EXTENSION)},
+    [TD_FIELD_BOOLEAN] = {"a boolean", IS(BOOLEAN)},
+    [TD_FIELD_INTEGER] = {"an integer", IS(INTEGER)},
+    [TD_FIELD_NUMBER] = {"a number", IS(INTEGER) | IS(UNSIGNED) | IS(REAL)},
+    [TD_FIELD_STRING] = {"a string", IS(STRING) | IS(BINARY)},
+    [TD_FIELD_BYTES] = {"bytes", IS(STRING) | IS(BINARY)},
+    [TD_FIELD_LIST] = {"a list", IS(LIST)},
+    [TD_FIELD_STRINGS] = {"a list of strings", IS(LIST)},
+    [TD_FIELD_INTEGERS] = {"a list of integers", IS(LIST)},
+    [TD_FIELD_MAP] = {"a map", IS(MAP)},
+};
+
+static const char *const object_types[] = {
+    [TD_OBJECT_NIL] = "nil",
+    [TD_OBJECT_BOOLEAN] = "a boolean",
+    [TD_OBJECT_INTEGER] = "an integer",
+    [TD_OBJECT_UNSIGNED] = "one past 2^63 - 1",
+    [TD_OBJECT_REAL] = "a float",
+    [TD_OBJECT_STRING] = "a string",
+    [TD_OBJECT_BINARY] = "bytes",
+    [TD_OBJECT_LIST] = "a list",
+    [TD_OBJECT_MAP] = "a map",
+    [TD_OBJECT_EXTENSION] = "an extension type",
+};
+
+static td_status check_one(const td_object *object, td_field_type type, const char *part,
+                           const char *what, td_error *error) {
+    if (!(field_types[type].accepts & (1U << object->type)))
+        return TD_FAIL(error, TD_INVALID_TYPE, "%s%s must be %s, not %s", part, what,
+                       field_types[type].name, object_types[object->type]);
+    if (type == TD_FIELD_STRING &&
+        (strlen(object->bytes) != object->count || !td_is_utf8(object->bytes)))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s%s must be UTF-8 without a NUL", part, what);
+    return TD_OK;
+}
+
+td_status td_object_check(const td_object *object, td_field_type type, const char *what,
+                          td_error *error) {
+    TD_TRY(check_one(object, type, "", what, error));
+    if (type == TD_FIELD_MAP)
+        for (size_t i = 0; i < object->count; i++)
+            TD_TRY(check_one(td_object_key(object, i), TD_FIELD_STRING, "a key of ", what, error));
+    if (type == TD_FIELD_STRINGS || type == TD_FIELD_INTEGERS) {
+        td_field_type item = type == TD_FIELD_STRINGS ? TD_FIELD_STRING : TD_FIELD_INTEGER;
+        for (size_t i = 0; i < object->count; i++)
+            TD_TRY(check_one(&object->items[i], item, "an item of ", what, error));
+    }
+    return TD_OK;
+}
+
+static td_status refuse_key(const td_object *key, const td_field *fields, const char *what,
+                            td_error *error) {
+    TD_TRY(check_one(key, TD_FIELD_STRING, "a key of ", what, error));
+    td_error_set(error, "%s has no \"%.200s\"; it takes %s", what, key->bytes,
+                 fields->name ? "" : "nothing");
+    for (const td_field *field = fields; field->name; field++)
+        td_error_append(error, "%s%s", field == fields ? "" : ", ", field->name);
+    return TD_INVALID_ARGUMENT;
+}
+
+td_status td_object_check_fields(const td_object *map, const td_field *fields, const char *what,
+                                 td_error *error) {
+    if (map)
+        TD_TRY(check_one(map, TD_FIELD_MAP, "", what, error));
+    uint64_t seen = 0, given = 0;
+    for (size_t pair = 0; pair < td_object_count(map); pair++) {
+        const td_object *key = td_object_key(map, pair), *value = td_object_value(map, pair);
+        const td_field *field = fields;
+        while (field->name && !td_object_is(key, field->name))
+            field++;
+        if (!field->name)
+            return refuse_key(key, fields, what, error);
+        uint64_t bit = (uint64_t)1 << (field - fields);
+        if (seen & bit)
+            return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s has %s twice", what, field->name);
+        seen |= bit;
+        if (value->type == TD_OBJECT_NIL)
+            continue;
+        given |= bit;
+        TD_TRY(td_object_check(value, field->type, field->name, error));
+    }
+    for (const td_field *field = fields; field->name; field++, given >>= 1)
+        if (field->required && !(given & 1))
+            return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s needs %s", what, field->name);
+    return TD_OK;
+}
+
+const char **td_object_strings(const td_object *list, td_arena *arena, td_error *error) {
+    const char **strings = td_arena_alloc(arena, td_object_count(list), sizeof *strings, error);
+    for (size_t i = 0; strings && i < td_object_count(list); i++)
+        strings[i] = list->items[i].bytes;
+    return strings;
+}
+
+int64_t *td_object_integers(const td_object *list, td_arena *arena, td_error *error) {
+    int64_t *integers = td_arena_alloc(arena, td_object_count(list), sizeof *integers, error);
+    for (size_t i = 0; integers && i < td_object_count(list); i++)
+        integers[i] = list->items[i].integer;
+    return integers;
+}
