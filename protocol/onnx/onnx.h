@@ -4,7 +4,7 @@
 #include "protocol/arena.h"
 #include "protocol/graph_desc.h"
 
-#define TD_ONNX_NEWEST_OPSET 25
+#define TD_ONNX_NEWEST_OPSET 29
 
 /* The whole of a file that holds external data, under the location that the model calls it. */
 typedef struct {

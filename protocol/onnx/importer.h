@@ -1,0 +1,125 @@
+/* What the importer's files share. All that they make lives in the importer's arena. */
+#pragma once
+
+#include "protocol/map.h"
+#include "protocol/onnx/onnx.h"
+
+#include "schema.pb-c.h"
+
+typedef ProtobufCBinaryData td_onnx_bytes;
+
+/* An array that grows in the arena. */
+typedef struct {
+    void *items;
+    size_t count, capacity;
+} td_onnx_list;
+
+typedef struct {
+    td_arena *arena;
+    td_error *error;
+
+    td_map files;           /* td_onnx_file, by location */
+    bool listing;           /* external data is not read: its locations are collected instead */
+    td_onnx_list locations; /* of const char * */
+
+    int64_t model_opset;
+    td_map definitions;     /* the model's functions, by qualified name */
+    td_onnx_list functions; /* of td_function_desc: the instances made of those so far */
+    size_t instantiated_bytes, node_count, names_made;
+    int depth;
+} td_onnx_importer;
+
+/* message.c */
+
+/* Stores a message of the descriptor's type in `*(Type **)message`. */
+TD_MUST_USE td_status td_onnx_unpack(td_onnx_importer *importer,
+                                     const ProtobufCMessageDescriptor *descriptor,
+                                     td_onnx_bytes bytes, void *message);
+
+/* The same, but each occurrence of one field is appended to `spans` as td_onnx_bytes that point
+ * into `bytes`. protobuf-c copies all that it reads, and weights are too large for that. */
+TD_MUST_USE td_status td_onnx_unpack_around(td_onnx_importer *importer,
+                                            const ProtobufCMessageDescriptor *descriptor,
+                                            td_onnx_bytes bytes, uint32_t field,
+                                            td_onnx_list *spans, void *message);
+
+TD_MUST_USE td_status td_onnx_append(td_onnx_importer *importer, td_onnx_list *list,
+                                     const void *item, size_t size);
+
+/* Text as a string. In text that is not UTF-8 or holds NUL, each byte outside printable ASCII
+ * becomes \xNN. */
+TD_MUST_USE td_status td_onnx_text(td_onnx_importer *importer, td_onnx_bytes text,
+                                   const char **string);
+
+/* A list of `count` of them, with room for `spare` more. */
+TD_MUST_USE td_status td_onnx_texts(td_onnx_importer *importer, const td_onnx_bytes *texts,
+                                    size_t count, size_t spare, const char ***strings);
+
+bool td_onnx_text_is(td_onnx_bytes text, const char *string);
+
+/* tensor.c */
+
+TD_MUST_USE td_status td_onnx_dtype(td_onnx_importer *importer, int64_t data_type, td_dtype *dtype);
+TD_MUST_USE td_status td_onnx_tensor(td_onnx_importer *importer, td_onnx_bytes bytes,
+                                     td_variable_desc *tensor);
+
+/* The result is dense. */
+TD_MUST_USE td_status td_onnx_sparse_tensor(td_onnx_importer *importer, td_onnx_bytes bytes,
+                                            td_variable_desc *tensor);
+
+/* port.c */
+
+TD_MUST_USE td_status td_onnx_port(td_onnx_importer *importer, const Td__Onnx__Port *message,
+                                   td_port *port);
+
+/* graph.c */
+
+/* Where a node stands. */
+typedef struct {
+    int64_t opset;           /* of the default domain; 0 if that is not imported */
+    const td_map *arguments; /* in a function, the td_attr that each reference stands for */
+} td_onnx_scope;
+
+/* Sets `*opset` if the list imports the default domain. */
+TD_MUST_USE td_status td_onnx_opset(td_onnx_importer *importer, Td__Onnx__Opset *const *opsets,
+                                    size_t count, int64_t *opset);
+
+/* "Relu" in the default domain, else "domain.Name", and then ":overload" if there is one. */
+TD_MUST_USE td_status td_onnx_qualified_name(td_onnx_importer *importer, td_onnx_bytes domain,
+                                             td_onnx_bytes name, td_onnx_bytes overload,
+                                             const char **qualified);
+
+/* The type stays TD_ATTR_ABSENT for a reference to an argument that was not given. */
+TD_MUST_USE td_status td_onnx_attribute(td_onnx_importer *importer, const td_onnx_scope *scope,
+                                        const Td__Onnx__Attribute *message, td_attr *attr);
+
+/* Fills in the graph's nodes. */
+TD_MUST_USE td_status td_onnx_nodes(td_onnx_importer *importer, const td_onnx_scope *scope,
+                                    Td__Onnx__Node *const *messages, size_t count,
+                                    td_graph_desc *graph);
+
+TD_MUST_USE td_status td_onnx_graph(td_onnx_importer *importer, const td_onnx_scope *scope,
+                                    td_onnx_bytes bytes, td_graph_desc *graph);
+
+/* A node that can still be changed. It has room for TD_ONNX_SPARE more inputs and attributes. */
+#define TD_ONNX_SPARE 4
+typedef struct {
+    const char *op, *name;
+    const char **inputs, **outputs;
+    td_attr *attrs;
+    size_t input_count, output_count, attr_count;
+} td_onnx_draft;
+
+/* function.c */
+
+TD_MUST_USE td_status td_onnx_define_function(td_onnx_importer *importer, td_onnx_bytes bytes);
+
+/* Turns a node whose op is one of `definitions` into a Call. */
+TD_MUST_USE td_status td_onnx_call_function(td_onnx_importer *importer, td_onnx_draft *node);
+
+/* upgrade.c */
+
+/* Appends to `nodes`, a list of td_node_desc, what does at the newest opset what `node` did at
+ * `opset`. */
+TD_MUST_USE td_status td_onnx_upgrade(td_onnx_importer *importer, int64_t opset,
+                                      td_onnx_draft *node, td_onnx_list *nodes);

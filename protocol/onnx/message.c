@@ -1,0 +1,160 @@
+/* Protocol Buffers messages and their text, unpacked into the arena. */
+#include "protocol/onnx/importer.h"
+
+#include <stdio.h>
+#include <string.h>
+
+typedef struct {
+    td_onnx_importer *importer;
+    bool exhausted;
+} allocation;
+
+static void *allocate(void *context, size_t bytes) {
+    allocation *state = context;
+    void *block = td_arena_alloc(state->importer->arena, 1, bytes, state->importer->error);
+    state->exhausted |= !block;
+    return block;
+}
+
+static void keep(void *context, void *block) {
+    (void)context;
+    (void)block;
+}
+
+static td_status malformed(td_onnx_importer *importer,
+                           const ProtobufCMessageDescriptor *descriptor) {
+    return TD_FAIL(importer->error, TD_INVALID_ARGUMENT,
+                   "not an ONNX model, or a damaged one: a %s message is malformed or cut short",
+                   descriptor->short_name);
+}
+
+td_status td_onnx_unpack(td_onnx_importer *importer, const ProtobufCMessageDescriptor *descriptor,
+                         td_onnx_bytes bytes, void *message) {
+    allocation state = {importer};
+    ProtobufCAllocator allocator = {allocate, keep, &state};
+    void *unpacked = protobuf_c_message_unpack(descriptor, &allocator, bytes.len, bytes.data);
+    if (!unpacked)
+        return state.exhausted ? TD_RESOURCE_EXHAUSTED : malformed(importer, descriptor);
+    memcpy(message, (const void *)&unpacked, sizeof unpacked);
+    return TD_OK;
+}
+
+enum { VARINT = 0, FIXED64 = 1, DELIMITED = 2, FIXED32 = 5 };
+
+static bool take_bytes(td_onnx_bytes *rest, uint64_t count, td_onnx_bytes *taken) {
+    if (count > rest->len)
+        return false;
+    *taken = (td_onnx_bytes){count, rest->data};
+    *rest = (td_onnx_bytes){rest->len - count, rest->data + count};
+    return true;
+}
+
+static bool take_varint(td_onnx_bytes *rest, uint64_t *value) {
+    td_onnx_bytes byte;
+    *value = 0;
+    for (int shift = 0; shift < 64 && take_bytes(rest, 1, &byte); shift += 7) {
+        *value |= (uint64_t)(*byte.data & 0x7f) << shift;
+        if (*byte.data < 0x80)
+            return true;
+    }
+    return false;
+}
+
+static bool take_field(td_onnx_bytes *rest, uint64_t *tag, td_onnx_bytes *payload) {
+    uint64_t value;
+    if (!take_varint(rest, tag))
+        return false;
+    switch (*tag & 7) {
+    case VARINT:
+        return take_varint(rest, &value);
+    case FIXED64:
+        return take_bytes(rest, 8, payload);
+    case DELIMITED:
+        return take_varint(rest, &value) && take_bytes(rest, value, payload);
+    case FIXED32:
+        return take_bytes(rest, 4, payload);
+    default:
+        return false;
+    }
+}
+
+td_status td_onnx_unpack_around(td_onnx_importer *importer,
+                                const ProtobufCMessageDescriptor *descriptor, td_onnx_bytes bytes,
+                                uint32_t field, td_onnx_list *spans, void *message) {
+    const uint64_t wanted = ((uint64_t)field << 3) | DELIMITED;
+    uint64_t tag;
+    td_onnx_bytes payload = {0}, others = {0};
+    bool found = false;
+    for (td_onnx_bytes rest = bytes; rest.len > 0;) {
+        size_t before = rest.len;
+        if (!take_field(&rest, &tag, &payload))
+            return malformed(importer, descriptor);
+        found |= tag == wanted;
+        if (tag == wanted)
+            TD_TRY(td_onnx_append(importer, spans, &payload, sizeof payload));
+        else
+            others.len += before - rest.len;
+    }
+    if (!found)
+        return td_onnx_unpack(importer, descriptor, bytes, message);
+
+    others.data = td_alloc(importer->arena->account, others.len, importer->error);
+    if (!others.data)
+        return TD_RESOURCE_EXHAUSTED;
+    uint8_t *next = others.data;
+    for (td_onnx_bytes rest = bytes, start = rest; take_field(&rest, &tag, &payload); start = rest)
+        if (tag != wanted)
+            next = mempcpy(next, start.data, start.len - rest.len);
+    td_status status = td_onnx_unpack(importer, descriptor, others, message);
+    td_free(others.data);
+    return status;
+}
+
+td_status td_onnx_append(td_onnx_importer *importer, td_onnx_list *list, const void *item,
+                         size_t size) {
+    if (list->count == list->capacity) {
+        size_t capacity = (2 * list->capacity) + 1;
+        void *items = td_arena_alloc(importer->arena, capacity, size, importer->error);
+        if (!items)
+            return TD_RESOURCE_EXHAUSTED;
+        if (list->count > 0)
+            memcpy(items, list->items, list->count * size);
+        *list = (td_onnx_list){items, list->count, capacity};
+    }
+    memcpy((char *)list->items + (list->count++ * size), item, size);
+    return TD_OK;
+}
+
+td_status td_onnx_text(td_onnx_importer *importer, td_onnx_bytes text, const char **string) {
+    *string = "";
+    if (text.len == 0)
+        return TD_OK;
+    char *copy = td_arena_string(importer->arena, (char *)text.data, text.len, importer->error);
+    if (copy && (strlen(copy) != text.len || !td_is_utf8(copy))) {
+        char *next = copy = td_arena_alloc(importer->arena, text.len + 1, 4, importer->error);
+        for (size_t i = 0; copy && i < text.len; i++) {
+            if (text.data[i] >= ' ' && text.data[i] <= '~')
+                *next++ = (char)text.data[i];
+            else
+                next += snprintf(next, sizeof "\\x00", "\\x%02x", text.data[i]);
+        }
+    }
+    if (!copy)
+        return TD_RESOURCE_EXHAUSTED;
+    *string = copy;
+    return TD_OK;
+}
+
+td_status td_onnx_texts(td_onnx_importer *importer, const td_onnx_bytes *texts, size_t count,
+                        size_t spare, const char ***strings) {
+    *strings = td_arena_alloc(importer->arena, count + spare, sizeof **strings, importer->error);
+    if (!*strings)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < count; i++)
+        TD_TRY(td_onnx_text(importer, texts[i], &(*strings)[i]));
+    return TD_OK;
+}
+
+bool td_onnx_text_is(td_onnx_bytes text, const char *string) {
+    return text.len == strlen(string) && (text.len == 0 || !memcmp(text.data, string, text.len));
+}

@@ -1,0 +1,54 @@
+/* The importer's entry points. */
+#include "protocol/onnx/importer.h"
+
+enum { GRAPH_FIELD = 7 };
+
+static td_status read_model(td_onnx_importer *importer, td_onnx_bytes bytes, td_graph_desc *graph) {
+    Td__Onnx__Model *model;
+    td_onnx_list graphs = {0};
+    TD_TRY(td_onnx_unpack_around(importer, &td__onnx__model__descriptor, bytes, GRAPH_FIELD,
+                                 &graphs, &model));
+    if (graphs.count != 1)
+        return TD_FAIL(importer->error, TD_INVALID_ARGUMENT,
+                       "not an ONNX model: it has %zu graphs instead of one", graphs.count);
+    TD_TRY(td_onnx_opset(importer, model->opsets, model->n_opsets, &importer->model_opset));
+    for (size_t i = 0; i < model->n_functions; i++)
+        TD_TRY(td_onnx_define_function(importer, model->functions[i]));
+
+    *graph = (td_graph_desc){0};
+    TD_TRY(td_onnx_graph(importer, &(td_onnx_scope){importer->model_opset},
+                         *(td_onnx_bytes *)graphs.items, graph));
+    graph->functions = importer->functions.items;
+    graph->function_count = importer->functions.count;
+    return TD_OK;
+}
+
+static td_status import(td_onnx_importer *importer, const void *model, size_t bytes,
+                        const td_onnx_file *files, size_t file_count, td_graph_desc *graph) {
+    importer->files.account = importer->definitions.account = importer->arena->account;
+    td_status status = TD_OK;
+    for (size_t i = 0; status == TD_OK && i < file_count; i++)
+        status =
+            td_map_put(&importer->files, files[i].location, (void *)&files[i], importer->error);
+    if (status == TD_OK)
+        status = read_model(importer, (td_onnx_bytes){bytes, (uint8_t *)model}, graph);
+    td_map_clear(&importer->files);
+    td_map_clear(&importer->definitions);
+    return status;
+}
+
+td_status td_onnx_import(const void *model, size_t bytes, const td_onnx_file *files,
+                         size_t file_count, td_arena *arena, td_graph_desc *graph,
+                         td_error *error) {
+    td_onnx_importer importer = {.arena = arena, .error = error};
+    return import(&importer, model, bytes, files, file_count, graph);
+}
+
+td_status td_onnx_locations(const void *model, size_t bytes, td_arena *arena, td_strings *locations,
+                            td_error *error) {
+    td_onnx_importer importer = {.arena = arena, .error = error, .listing = true};
+    td_graph_desc graph;
+    TD_TRY(import(&importer, model, bytes, NULL, 0, &graph));
+    *locations = (td_strings){importer.locations.items, importer.locations.count};
+    return TD_OK;
+}

@@ -1,0 +1,345 @@
+/* Rewrites a node of an older opset into the newest one's form, which is all the engine knows. */
+#include "protocol/onnx/importer.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* The first failure sticks, and what follows it does nothing, so that rules read like formulas. */
+typedef struct {
+    td_onnx_importer *importer;
+    int64_t opset;
+    td_onnx_draft *node;
+    td_onnx_list *nodes;
+    td_status status;
+} upgrader;
+
+typedef struct change change;
+struct change {
+    const char *ops; /* each followed by a space */
+    int since;       /* the opset that made the change */
+    void (*apply)(upgrader *, const change *);
+    td_attr attr;    /* the attribute that it is about */
+    size_t position; /* of the input that the attribute became */
+};
+
+static const void *keep(upgrader *u, const void *items, size_t count, size_t size) {
+    const void *copy = td_arena_copy(u->importer->arena, items, count, size, u->importer->error);
+    if (!copy)
+        u->status = TD_RESOURCE_EXHAUSTED;
+    return copy;
+}
+
+static const char *new_name(upgrader *u) {
+    const char *name = td_arena_printf(u->importer->arena, u->importer->error, "upgrade#%zu",
+                                       u->importer->names_made++);
+    if (!name)
+        u->status = TD_RESOURCE_EXHAUSTED;
+    return name;
+}
+
+static void append(upgrader *u, const td_node_desc *node) {
+    if (u->status == TD_OK)
+        u->status = td_onnx_append(u->importer, u->nodes, node, sizeof *node);
+}
+
+/* Adds a node, and returns its output. Nodes may stand in any order. */
+static const char *emit(upgrader *u, const char *output, const char *op, const td_attr *attrs,
+                        const char *const *inputs, size_t input_count) {
+    size_t attr_count = 0;
+    while (attrs && attrs[attr_count].name)
+        attr_count++;
+    td_node_desc node = {
+        .op = op,
+        .name = u->node->name,
+        .inputs = {input_count ? keep(u, inputs, input_count, sizeof *inputs) : NULL, NULL,
+                   input_count},
+        .outputs = {keep(u, (const void *)&output, 1, sizeof output), NULL, 1},
+        .attrs = attrs ? keep(u, attrs, attr_count + 1, sizeof *attrs) : NULL,
+    };
+    append(u, &node);
+    return output;
+}
+
+#define NAMES(...) (const char *[]){__VA_ARGS__}, TD_COUNT_OF(((const char *[]){__VA_ARGS__}))
+#define EMIT(u, op, attrs, ...) emit(u, new_name(u), op, attrs, NAMES(__VA_ARGS__))
+
+/* A Constant that holds a number or a list of them. */
+static const char *constant(upgrader *u, td_attr value) {
+    static const char *const names[] = {[TD_ATTR_INT] = "value_int",
+                                        [TD_ATTR_FLOAT] = "value_float",
+                                        [TD_ATTR_INTS] = "value_ints",
+                                        [TD_ATTR_FLOATS] = "value_floats"};
+    value.name = names[value.type];
+    return emit(u, new_name(u), "Constant", TD_ATTRS(value), NULL, 0);
+}
+
+static const char *constant_list(upgrader *u, int64_t only_item) {
+    return constant(u, (td_attr)TD_INTS(NULL, keep(u, &only_item, 1, sizeof only_item), 1));
+}
+
+static const char *input(const upgrader *u, size_t position) {
+    return position < u->node->input_count ? u->node->inputs[position] : "";
+}
+
+static void set_input(upgrader *u, size_t position, const char *name) {
+    while (u->node->input_count <= position)
+        u->node->inputs[u->node->input_count++] = "";
+    u->node->inputs[position] = name;
+}
+
+/* Gives an output a new name, so that another node can compute the old one from it. */
+static const char *divert_output(upgrader *u, size_t position) {
+    const char *old = u->node->outputs[position];
+    u->node->outputs[position] = new_name(u);
+    return old;
+}
+
+/* Removes an attribute and returns it, or one of type TD_ATTR_ABSENT. */
+static td_attr take_attr(upgrader *u, const char *name) {
+    td_onnx_draft *node = u->node;
+    td_attr *found = (td_attr *)td_attr_find(node->attrs, name);
+    if (!found)
+        return (td_attr){name};
+    td_attr attr = *found;
+    *found = node->attrs[--node->attr_count];
+    node->attrs[node->attr_count] = (td_attr){0};
+    return attr;
+}
+
+/* The same for one that must have the type of `like`. */
+static td_attr take_typed_attr(upgrader *u, td_attr like) {
+    td_attr attr = take_attr(u, like.name);
+    if (attr.type == TD_ATTR_ABSENT || attr.type == like.type)
+        return attr;
+    u->status = TD_FAIL(u->importer->error, TD_INVALID_TYPE, "%s: attribute '%s' must be %s",
+                        u->node->op, like.name, td_attr_type_name(like.type));
+    return (td_attr){like.name};
+}
+
+static void set_attr(upgrader *u, td_attr attr) {
+    take_attr(u, attr.name);
+    u->node->attrs[u->node->attr_count++] = attr;
+}
+
+static bool has_string(const upgrader *u, const char *name, const char *value) {
+    const td_attr *attr = td_attr_find(u->node->attrs, name);
+    return attr && attr->type == TD_ATTR_STRING && !strcmp(attr->string, value);
+}
+
+static void refuse(upgrader *u, const change *rule) {
+    u->status = TD_FAIL(u->importer->error, TD_UNSUPPORTED,
+                        "%s is not supported as of opset %" PRId64 ", only from %d on", u->node->op,
+                        u->opset, rule->since);
+}
+
+static void refuse_attr(upgrader *u, const change *rule) {
+    if (td_attr_find(u->node->attrs, rule->attr.name))
+        refuse(u, rule);
+}
+
+static void drop_attr(upgrader *u, const change *rule) {
+    take_attr(u, rule->attr.name);
+}
+
+static void old_default(upgrader *u, const change *rule) {
+    if (!td_attr_find(u->node->attrs, rule->attr.name))
+        set_attr(u, rule->attr);
+}
+
+static void to_input(upgrader *u, const change *rule) {
+    td_attr attr = take_typed_attr(u, rule->attr);
+    if (attr.type != TD_ATTR_ABSENT)
+        set_input(u, rule->position, constant(u, attr));
+}
+
+/* For a float attribute that became an input with the dtype of the first. */
+static void to_typed_input(upgrader *u, const change *rule) {
+    td_attr attr = take_typed_attr(u, rule->attr);
+    if (attr.type != TD_ATTR_ABSENT)
+        set_input(u, rule->position, EMIT(u, "CastLike", NULL, constant(u, attr), input(u, 0)));
+}
+
+static void to_list_input(upgrader *u, const change *rule) {
+    td_attr attr = take_typed_attr(u, rule->attr);
+    if (attr.type != TD_ATTR_ABSENT)
+        set_input(u, rule->position, constant_list(u, attr.integer));
+}
+
+/* It used to treat all axes from `axis` on as one. When that is the last, as it nearly always is,
+ * both reshapes vanish as soon as the graph is sized. */
+static void old_softmax(upgrader *u, const change *rule) {
+    td_attr given = take_typed_attr(u, rule->attr);
+    int64_t axis = given.type == TD_ATTR_INT ? given.integer : 1;
+    if (axis == -1 || u->node->output_count == 0)
+        return;
+    const char *x = input(u, 0);
+    const char *flat = EMIT(u, "Flatten", TD_ATTRS(TD_INT("axis", axis)), x);
+    const char *outer = EMIT(u, "Shape", TD_ATTRS(TD_INT("end", axis)), x);
+    const char *inner = EMIT(u, "Shape", TD_ATTRS(TD_INT("start", 1)), flat);
+    const char *merged = EMIT(u, "Concat", TD_ATTRS(TD_INT("axis", 0)), outer, inner);
+    const td_attr *literally = TD_ATTRS(TD_INT("allowzero", 1));
+    set_input(u, 0, EMIT(u, "Reshape", literally, x, merged));
+    const char *y = divert_output(u, 0), *shape = EMIT(u, "Shape", NULL, x);
+    emit(u, y, "Reshape", literally, NAMES(u->node->outputs[0], shape));
+}
+
+static void old_split(upgrader *u, const change *rule) {
+    if (!*input(u, 1))
+        set_attr(u, (td_attr)TD_INT(rule->attr.name, (int64_t)u->node->output_count));
+}
+
+static void old_scatter(upgrader *u, const change *rule) {
+    (void)rule;
+    u->node->op = "ScatterElements";
+}
+
+static void old_upsample(upgrader *u, const change *rule) {
+    u->node->op = "Resize";
+    set_attr(u, rule->attr);
+    set_attr(u, (td_attr)TD_STRING("nearest_mode", "floor"));
+    set_input(u, 2, input(u, 1));
+    set_input(u, 1, "");
+}
+
+/* As Upsample, except that the nearest element of an axis that shrinks was found by rounding up.
+ * A Resize whose scales are all 1 costs nothing. */
+static void old_resize(upgrader *u, const change *rule) {
+    old_upsample(u, rule);
+    if (has_string(u, "mode", "linear"))
+        return;
+    const char *one = constant(u, (td_attr)TD_FLOAT(NULL, 1));
+    const char *shrinking = EMIT(u, "Min", NULL, input(u, 2), one);
+    set_input(u, 0,
+              EMIT(u, "Resize", TD_ATTRS(rule->attr, TD_STRING("nearest_mode", "ceil")),
+                   input(u, 0), "", shrinking));
+    set_input(u, 2, EMIT(u, "Max", NULL, input(u, 2), one));
+}
+
+static void old_grid_sample(upgrader *u, const change *rule) {
+    if (has_string(u, rule->attr.name, "bilinear"))
+        set_attr(u, (td_attr)TD_STRING(rule->attr.name, "linear"));
+    if (has_string(u, rule->attr.name, "bicubic"))
+        set_attr(u, (td_attr)TD_STRING(rule->attr.name, "cubic"));
+}
+
+/* Having more outputs than one meant training. The last two served only a runtime's gradients. */
+static void old_batch_normalization(upgrader *u, const change *rule) {
+    td_onnx_draft *node = u->node;
+    node->output_count = TD_MIN(node->output_count, 3);
+    if (node->output_count > 1 && *node->outputs[1])
+        set_attr(u, rule->attr);
+}
+
+static void old_spatial(upgrader *u, const change *rule) {
+    td_attr spatial = take_typed_attr(u, rule->attr);
+    if (spatial.type == TD_ATTR_INT && spatial.integer == 0)
+        refuse(u, rule);
+}
+
+/* The mask had the dtype of the data. */
+static void old_dropout(upgrader *u, const change *rule) {
+    (void)rule;
+    if (u->node->output_count < 2 || !*u->node->outputs[1])
+        return;
+    const char *mask = divert_output(u, 1);
+    emit(u, mask, "CastLike", NULL, NAMES(u->node->outputs[1], input(u, 0)));
+}
+
+/* The scale and bias had an element for each group, and now have one for each channel. */
+static void old_group_normalization(upgrader *u, const change *rule) {
+    (void)rule;
+    const char *channels =
+        EMIT(u, "Shape", TD_ATTRS(TD_INT("start", 1), TD_INT("end", 2)), input(u, 0));
+    for (size_t position = 1; position <= 2; position++) {
+        const char *column = EMIT(u, "Flatten", NULL, input(u, position));
+        const char *groups = EMIT(u, "Size", NULL, column);
+        const char *repeats = EMIT(u, "Div", NULL, channels, groups);
+        const char *repeated = EMIT(u, "Expand", NULL, column, repeats);
+        set_input(u, position, EMIT(u, "Reshape", NULL, repeated, channels));
+    }
+}
+
+#define ASYMMETRIC TD_STRING("coordinate_transformation_mode", "asymmetric")
+#define ARITHMETIC "Add Sub Mul Div Pow And Or Xor Equal Less Greater "
+#define ANY_OP NULL
+
+/* Applied from top to bottom. An op's rows add at most TD_ONNX_SPARE attributes, and set only
+ * inputs among the first TD_ONNX_SPARE. */
+static const change changes[] = {
+    {"Pad Split LpPool GlobalLpPool ", 2, refuse},
+    {"Concat ", 4, old_default, TD_INT("axis", 1)},
+    {"Reshape ", 5, to_input, {"shape", TD_ATTR_INTS}, 1},
+    {"Cast Tile Selu ", 6, refuse},
+    {ANY_OP, 6, drop_attr, {"consumed_inputs"}},
+    {"PRelu Upsample ", 7, refuse},
+    {ARITHMETIC, 7, refuse_attr, {"axis"}},
+    {ARITHMETIC "Gemm ", 7, drop_attr, {"broadcast"}},
+    {"BatchNormalization Dropout ", 7, drop_attr, {"is_test"}},
+    {"RNN GRU LSTM ", 7, drop_attr, {"output_sequence"}},
+    {"BatchNormalization ", 9, old_spatial, {"spatial", TD_ATTR_INT}},
+    {"Scan ", 9, refuse},
+    {"Upsample ", 9, to_input, {"scales", TD_ATTR_FLOATS}, 1},
+    {"Dropout ", 10, old_dropout},
+    {"Slice ", 10, to_input, {"starts", TD_ATTR_INTS}, 1},
+    {"Slice ", 10, to_input, {"ends", TD_ATTR_INTS}, 2},
+    {"Slice ", 10, to_input, {"axes", TD_ATTR_INTS}, 3},
+    {"TopK ", 10, to_list_input, {"k", TD_ATTR_INT}, 1},
+    {"Clip ", 11, to_typed_input, {"min", TD_ATTR_FLOAT}, 1},
+    {"Clip ", 11, to_typed_input, {"max", TD_ATTR_FLOAT}, 2},
+    {"Pad ", 11, to_input, {"pads", TD_ATTR_INTS}, 1},
+    {"Pad ", 11, to_typed_input, {"value", TD_ATTR_FLOAT}, 2},
+    {"Resize ", 11, old_resize, ASYMMETRIC},
+    {"Dropout ", 12, to_input, {"ratio", TD_ATTR_FLOAT}, 1},
+    {"Softmax LogSoftmax Hardmax ", 13, old_softmax, {"axis", TD_ATTR_INT}},
+    {"ReduceSum Squeeze Unsqueeze ", 13, to_input, {"axes", TD_ATTR_INTS}, 1},
+    {"Split ", 13, to_input, {"split", TD_ATTR_INTS}, 1},
+    {"BatchNormalization ", 14, old_batch_normalization, TD_INT("training_mode", 1)},
+    {"RoiAlign ", 16, old_default,
+     TD_STRING("coordinate_transformation_mode", "output_half_pixel")},
+    {"ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
+     "ReduceSumSquare ",
+     18,
+     to_input,
+     {"axes", TD_ATTR_INTS},
+     1},
+    {"Split ", 18, old_split, {"num_outputs"}},
+    {"DFT ", 20, old_default, TD_INT("axis", 1)},
+    {"DFT ", 20, to_input, {"axis", TD_ATTR_INT}, 2},
+    {"GridSample ", 20, old_grid_sample, {"mode"}},
+    {"GroupNormalization ", 21, old_group_normalization},
+    {"HammingWindow ", 29, old_default, TD_FLOAT("alpha", 25.0 / 46)},
+    {"HammingWindow ", 29, old_default, TD_FLOAT("beta", 21.0 / 46)},
+    /* These two were withdrawn, but models of later opsets still have them. */
+    {"Scatter ", TD_ONNX_NEWEST_OPSET + 1, old_scatter},
+    {"Upsample ", TD_ONNX_NEWEST_OPSET + 1, old_upsample, ASYMMETRIC},
+};
+
+static bool is_listed(const char *op, const char *ops) {
+    for (size_t length; *ops; ops += length + 1) {
+        length = strcspn(ops, " ");
+        if (!strncmp(ops, op, length) && op[length] == '\0')
+            return true;
+    }
+    return false;
+}
+
+td_status td_onnx_upgrade(td_onnx_importer *importer, int64_t opset, td_onnx_draft *node,
+                          td_onnx_list *nodes) {
+    upgrader u = {importer, opset, node, nodes};
+    for (const change *rule = changes; rule < changes + TD_COUNT_OF(changes); rule++) {
+        if (opset < rule->since && (rule->ops == ANY_OP || is_listed(node->op, rule->ops)))
+            rule->apply(&u, rule);
+        TD_TRY(u.status);
+    }
+    if (!strcmp(node->op, "Constant") && td_attr_find(node->attrs, "sparse_value")) {
+        td_attr dense = take_attr(&u, "sparse_value");
+        dense.name = "value";
+        set_attr(&u, dense);
+    }
+    append(&u, &(td_node_desc){node->op,
+                               node->name,
+                               {node->inputs, NULL, node->input_count},
+                               {node->outputs, NULL, node->output_count},
+                               node->attrs});
+    return u.status;
+}
