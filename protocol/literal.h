@@ -35,3 +35,6 @@ const char *td_kind_name(td_kind kind);
 
 /* Checks the shape, that `bytes` fits it, and the ids, offsets or items. */
 TD_MUST_USE td_status td_literal_check(const td_literal *literal, td_error *error);
+
+/* Checks that each id is in [0, height). */
+TD_MUST_USE td_status td_rows_check(td_ints rows, int64_t height, td_error *error);

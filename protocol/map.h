@@ -33,3 +33,6 @@ void *td_map_next(const td_map *map, size_t *cursor);
 
 /* Frees the table, but not the keys or values. The map is empty, and usable, afterwards. */
 void td_map_clear(td_map *map);
+
+/* The seeded hash, for other tables. `so_far` is 0, or the hash of a key's earlier parts. */
+uint64_t td_hash(const void *data, size_t bytes, uint64_t so_far);

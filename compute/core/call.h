@@ -38,9 +38,6 @@ static inline td_tensor *td_output(const td_call *call, size_t position) {
 }
 
 /* The positions that a slot's operands take. */
-typedef struct {
-    size_t first, count;
-} td_span;
 td_span td_input_span(const td_call *call, const char *slot);
 td_span td_output_span(const td_call *call, const char *slot);
 

@@ -20,20 +20,24 @@ struct td_job {
     td_account *account;      /* borrowed; charged with all that the job allocates */
     struct td_stream *stream; /* borrowed; the session's GPU stream, or NULL on the CPU */
     struct td_group *group;   /* borrowed; the session's replica group, or NULL */
-    td_error error;
+    bool committing;          /* while set, a stop is not acted on */
 
-    /* The rest belongs to the pool. */
+    /* These belong to the pool. */
     _Atomic td_status stop;
-    bool committing;
     td_status status;
     td_status (*work)(td_job *job);
     void (*done)(td_job *job, td_status status);
     struct td_fiber *fiber;
     struct td_worker *worker;
     td_job *next;
-    int parking;
+    int parking, left_because;
     uint64_t slice_end;
+
+    td_error error;
 };
+
+/* Nanoseconds of CLOCK_MONOTONIC. */
+uint64_t td_now(void);
 
 TD_MUST_USE td_status td_pool_create(int threads, td_pool **pool, td_error *error);
 
@@ -68,6 +72,11 @@ void td_job_park(td_job *job);
 
 /* Any thread, as long as the job's memory is valid. */
 void td_job_wake(td_job *job);
+
+/* Parks, stopped or not, until another thread has passed the flag to td_job_signal. That thread
+ * need not keep the job alive, and the flag may be on the job's stack. */
+void td_job_await(td_job *job, const atomic_bool *flag);
+void td_job_signal(td_job *job, atomic_bool *flag);
 
 /* Runs a function that blocks, such as on the disk, on a thread of its own, and parks meanwhile. */
 TD_MUST_USE td_status td_job_block(td_job *job, td_status (*function)(void *context),

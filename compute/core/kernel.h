@@ -34,6 +34,9 @@ typedef struct td_kernel {
 
 #define TD_REGISTER_KERNELS(array) TD_REGISTER(td_kernel_tables, array)
 
+/* Adds the kernels of a module that was loaded at start-up, before any job runs. */
+void td_kernels_add(const td_table *begin, const td_table *end);
+
 /* The kernel of that variant, else the default, else the reference; NULL if the dtype has none. */
 const td_kernel *td_kernel_find(const td_op *op, td_backend backend, td_dtype dtype,
                                 const char *variant);

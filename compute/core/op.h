@@ -144,3 +144,13 @@ int td_slot_count(const td_slot *slots);
 
 /* The slot that the operand at `position`, of `count`, belongs to. */
 int td_slot_of(const td_slot *slots, size_t count, size_t position);
+
+/* The positions that a slot's operands take, of `count`. */
+typedef struct {
+    size_t first, count;
+} td_span;
+td_span td_slot_span(const td_slot *slots, size_t count, int slot);
+
+/* Both give -1 when there is no such slot. */
+int td_slot_find(const td_slot *slots, const char *name);
+int td_variadic_slot(const td_slot *slots);

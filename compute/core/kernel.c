@@ -1,0 +1,191 @@
+#include "compute/core/kernel.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+#define CONVERSION_GRAIN 32768
+
+static bool checking_inputs;
+
+__attribute__((constructor)) static void read_environment(void) {
+    const char *setting = getenv("TENSORD_CHECK_KERNELS");
+    checking_inputs = setting && strcmp(setting, "1") == 0;
+}
+
+void td_kernel_check_inputs(bool enabled) {
+    checking_inputs = enabled;
+}
+
+const td_kernel *td_kernel_find(const td_op *op, td_backend backend, td_dtype dtype,
+                                const char *variant) {
+    size_t count = 0;
+    const td_kernel *const *kernels = td_kernel_list(op, &count);
+    const td_kernel *usual = NULL, *reference = NULL;
+    for (size_t i = 0; i < count; i++) {
+        const td_kernel *kernel = kernels[i];
+        if (kernel->backend != backend || !td_dtype_in(dtype, kernel->dtypes))
+            continue;
+        if (!kernel->variant)
+            usual = usual ? usual : kernel;
+        else if (variant && strcmp(kernel->variant, variant) == 0)
+            return kernel;
+        else if (!reference && strcmp(kernel->variant, TD_REFERENCE) == 0)
+            reference = kernel;
+    }
+    return usual ? usual : reference;
+}
+
+static td_status kernel_dtype(const td_call *call, td_dtype *dtype) {
+    const td_op *op = call->op;
+    const td_slot *slot = &op->inputs[op->dtype_slot];
+    const td_tensor *tensor = td_output(call, 0);
+    if (slot->name) {
+        td_span span = td_slot_span(op->inputs, call->input_count, op->dtype_slot);
+        tensor = span.count ? call->inputs[span.first] : NULL;
+    }
+    if (!tensor || tensor->dtype == TD_NO_DTYPE)
+        return TD_FAIL(call->error, TD_INVALID_TYPE, "slot %s gives the dtype, but is empty",
+                       slot->name ? slot->name : op->outputs[0].name);
+    *dtype = tensor->dtype;
+    return TD_OK;
+}
+
+td_status td_kernel_choose(td_call *call, const char *variant, const td_kernel **kernel) {
+    td_dtype dtype = TD_NO_DTYPE;
+    TD_TRY(kernel_dtype(call, &dtype));
+    if (!(*kernel = td_kernel_find(call->op, TD_CPU, dtype, variant)))
+        return TD_FAIL(call->error, TD_UNSUPPORTED, "there is no kernel for %s",
+                       td_dtype_name(dtype));
+    return TD_OK;
+}
+
+static size_t operand_count(const td_call *call) {
+    return call->input_count + call->output_count;
+}
+
+/* Inputs, and then outputs. */
+static td_tensor *operand(const td_call *call, size_t index) {
+    return index < call->input_count ? call->inputs[index]
+                                     : call->outputs[index - call->input_count];
+}
+
+static bool is_converted(const td_kernel *kernel, const td_call *call, size_t index) {
+    const td_tensor *tensor = operand(call, index);
+    return tensor && tensor->dtype != kernel->computes_in && tensor->kind != TD_ARRAY &&
+           td_dtype_in(tensor->dtype, TD_FLOATS);
+}
+
+static bool converts(const td_kernel *kernel, const td_call *call) {
+    for (size_t i = 0; kernel->computes_in && i < operand_count(call); i++)
+        if (is_converted(kernel, call, i))
+            return true;
+    return false;
+}
+
+static size_t aligned(size_t bytes) {
+    return (bytes + TD_ALIGNMENT - 1) / TD_ALIGNMENT * TD_ALIGNMENT;
+}
+
+static size_t converted_bytes(const td_kernel *kernel, const td_tensor *tensor) {
+    return aligned((size_t)td_tensor_count(tensor) * td_dtype_size(kernel->computes_in));
+}
+
+/* The workspace of a call that converts starts with a stand-in and a pointer for each operand. */
+static size_t stand_in_bytes(const td_call *call) {
+    return aligned(operand_count(call) * (sizeof(td_tensor) + sizeof(td_tensor *)));
+}
+
+size_t td_kernel_workspace(const td_kernel *kernel, td_call *call) {
+    size_t bytes = kernel->workspace ? kernel->workspace(call) : 0;
+    if (!converts(kernel, call))
+        return bytes;
+    /* The kernel sized its share for the operands' own dtype, which may be the narrowest. */
+    bytes *= td_dtype_size(kernel->computes_in) / td_dtype_size(TD_FLOAT16);
+    bytes += stand_in_bytes(call);
+    for (size_t i = 0; i < operand_count(call); i++)
+        if (is_converted(kernel, call, i))
+            bytes += converted_bytes(kernel, operand(call, i));
+    return bytes;
+}
+
+typedef struct {
+    const td_tensor *to, *from;
+} conversion;
+
+static void convert_range(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    const td_tensor *to = ((conversion *)context)->to, *from = ((conversion *)context)->from;
+    td_convert((char *)to->data + ((size_t)first * td_dtype_size(to->dtype)), to->dtype,
+               (char *)from->data + ((size_t)first * td_dtype_size(from->dtype)), from->dtype,
+               (size_t)(end - first));
+}
+
+static td_status convert(td_job *job, const td_tensor *to, const td_tensor *from) {
+    return td_parallel_ranges(job, from->data ? td_tensor_count(from) : 0, CONVERSION_GRAIN,
+                              convert_range, &(conversion){to, from});
+}
+
+static td_status run_converted(const td_kernel *kernel, td_call *call) {
+    td_tensor *stand_ins = call->workspace;
+    td_tensor **operands = (td_tensor **)(stand_ins + operand_count(call));
+    char *free_space = (char *)call->workspace + stand_in_bytes(call);
+    for (size_t i = 0; i < operand_count(call); i++) {
+        const td_tensor *real = operands[i] = operand(call, i);
+        if (!is_converted(kernel, call, i))
+            continue;
+        operands[i] = &stand_ins[i];
+        stand_ins[i] = (td_tensor){.kind = real->kind,
+                                   .dtype = kernel->computes_in,
+                                   .shape = real->shape,
+                                   .data = free_space,
+                                   .rows = real->rows,
+                                   .height = real->height,
+                                   .lod = i < call->input_count ? real->lod : NULL,
+                                   .levels = real->levels};
+        free_space += converted_bytes(kernel, real);
+        if (i < call->input_count)
+            TD_TRY(convert(call->job, operands[i], real));
+    }
+    td_call converted = *call;
+    converted.inputs = operands;
+    converted.outputs = operands + call->input_count;
+    converted.workspace = free_space;
+    td_status status = kernel->run(&converted);
+    call->inputs_read = converted.inputs_read;
+    for (size_t i = call->input_count; i < operand_count(call); i++) {
+        if (!is_converted(kernel, call, i))
+            continue;
+        if (status == TD_OK)
+            status = convert(call->job, operand(call, i), operands[i]);
+        if (operands[i]->lod)
+            td_tensor_share_offsets(operand(call, i), operands[i], operands[i]->levels);
+        td_tensor_release(operands[i]->lod);
+    }
+    return status;
+}
+
+static td_status check_inputs_read(const td_call *call) {
+    for (size_t i = 0; i < TD_MIN(call->input_count, 64); i++) {
+        const td_slot *slot = &call->op->inputs[td_slot_of(call->op->inputs, call->input_count, i)];
+        if (call->inputs[i] && !((call->inputs_read >> i) & 1) &&
+            !(slot->flags & (TD_SHAPE_ONLY | TD_SIZING)))
+            return TD_FAIL(call->error, TD_INTERNAL, "the kernel never read its input %s",
+                           slot->name);
+    }
+    return TD_OK;
+}
+
+static bool has_nothing_to_do(const td_call *call) {
+    for (size_t i = 0; i < call->output_count; i++)
+        if (call->outputs[i] && td_tensor_count(call->outputs[i]) > 0)
+            return false;
+    return call->output_count > 0 && !(call->op->flags & TD_OP_EFFECT);
+}
+
+td_status td_kernel_run(const td_kernel *kernel, td_call *call) {
+    if (has_nothing_to_do(call))
+        return TD_OK;
+    call->inputs_read = 0;
+    TD_TRY(converts(kernel, call) ? run_converted(kernel, call) : kernel->run(call));
+    return checking_inputs ? check_inputs_read(call) : TD_OK;
+}

@@ -1,0 +1,295 @@
+#include "compute/core/tensor.h"
+
+#include "compute/core/panels.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+/* A storage's elements follow it in the same block, at the next aligned address. */
+#define STORAGE_HEADER TD_ALIGNMENT
+_Static_assert(sizeof(td_storage) <= STORAGE_HEADER, "the header must not reach the elements");
+
+static void release_storage(td_storage *storage) {
+    if (!storage || atomic_fetch_sub(&storage->references, 1) != 1)
+        return;
+    td_free(storage->block);
+    td_free(storage);
+}
+
+td_tensor *td_tensor_retain(td_tensor *tensor) {
+    if (tensor)
+        atomic_fetch_add_explicit(&tensor->references, 1, memory_order_relaxed);
+    return tensor;
+}
+
+void td_tensor_release(td_tensor *tensor) {
+    if (!tensor || atomic_fetch_sub(&tensor->references, 1) != 1)
+        return;
+    release_storage(tensor->storage);
+    td_tensor_release(tensor->rows);
+    td_tensor_release(tensor->lod);
+    td_tensors_release(tensor->items, tensor->item_count);
+    td_free(tensor);
+}
+
+void td_tensors_release(td_tensor **tensors, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        td_tensor_release(tensors[i]);
+        tensors[i] = NULL;
+    }
+}
+
+bool td_tensor_is_exclusive(const td_tensor *tensor) {
+    return tensor->references == 1 && tensor->storage && tensor->storage->references == 1;
+}
+
+size_t td_tensor_bytes(const td_tensor *tensor) {
+    int64_t count = tensor->layout == TD_PLAIN ? td_tensor_count(tensor)
+                                               : td_panels_count(&tensor->shape, tensor->layout);
+    return (size_t)count * td_dtype_size(tensor->dtype);
+}
+
+/* A tensor without storage, followed by room for `item_count` items. */
+static td_tensor *allocate(td_job *job, td_dtype dtype, const td_shape *shape, size_t item_count) {
+    td_tensor *tensor =
+        td_alloc(job->account, sizeof *tensor + (item_count * sizeof(td_tensor *)), &job->error);
+    if (tensor)
+        *tensor = (td_tensor){.references = 1, .dtype = dtype, .shape = *shape};
+    return tensor;
+}
+
+static td_status create(td_job *job, td_dtype dtype, const td_shape *shape, td_layout layout,
+                        void *block, td_tensor **tensor) {
+    TD_TRY(td_shape_check(shape, &job->error));
+    td_tensor *made = allocate(job, dtype, shape, 0);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    made->layout = layout;
+    size_t bytes = td_tensor_bytes(made);
+    td_storage *storage = td_alloc(job->account, STORAGE_HEADER + (block ? 0 : bytes), &job->error);
+    if (!storage) {
+        td_free(made);
+        return TD_RESOURCE_EXHAUSTED;
+    }
+    *storage = (td_storage){.references = 1, .block = block, .bytes = bytes};
+    made->storage = storage;
+    made->data = (char *)storage + STORAGE_HEADER;
+    *tensor = made;
+    return TD_OK;
+}
+
+td_status td_tensor_create(td_job *job, td_dtype dtype, const td_shape *shape, td_tensor **tensor) {
+    return create(job, dtype, shape, TD_PLAIN, NULL, tensor);
+}
+
+td_status td_tensor_create_like(td_job *job, const td_tensor *type, td_tensor **tensor) {
+    return create(job, type->dtype, &type->shape, type->layout, NULL, tensor);
+}
+
+/* Kernels count on a bool being 0 or 1, and clients can send any byte. */
+static void normalise_bools(td_tensor *tensor) {
+    if (tensor->dtype != TD_BOOL)
+        return;
+    uint8_t *bools = tensor->data;
+    for (int64_t i = 0, count = td_tensor_count(tensor); i < count; i++)
+        bools[i] = bools[i] != 0;
+}
+
+td_status td_tensor_adopt(td_job *job, td_dtype dtype, const td_shape *shape, void *block,
+                          void *data, td_tensor **tensor) {
+    TD_TRY(create(job, dtype, shape, TD_PLAIN, block, tensor));
+    (*tensor)->data = data;
+    normalise_bools(*tensor);
+    return TD_OK;
+}
+
+/* Passes a status on, and gives up the tensor if that is a failure. */
+static td_status keep_if_ok(td_status status, td_tensor **tensor) {
+    if (status != TD_OK)
+        td_tensors_release(tensor, 1);
+    return status;
+}
+
+static td_status fill(td_job *job, const void *data, td_tensor **tensor) {
+    return keep_if_ok(td_parallel_copy(job, (*tensor)->data, data, td_tensor_bytes(*tensor)),
+                      tensor);
+}
+
+td_status td_tensor_from_data(td_job *job, td_dtype dtype, const td_shape *shape, const void *data,
+                              td_tensor **tensor) {
+    TD_TRY(td_tensor_create(job, dtype, shape, tensor));
+    TD_TRY(fill(job, data, tensor));
+    normalise_bools(*tensor);
+    return TD_OK;
+}
+
+td_status td_tensor_copy(td_job *job, const td_tensor *source, td_tensor **tensor) {
+    TD_TRY(td_tensor_create_like(job, source, tensor));
+    return fill(job, source->data, tensor);
+}
+
+td_status td_tensor_view(td_job *job, const td_tensor *source, const td_shape *shape,
+                         td_tensor **tensor) {
+    td_tensor *made = allocate(job, source->dtype, shape, 0);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    atomic_fetch_add_explicit(&source->storage->references, 1, memory_order_relaxed);
+    made->storage = source->storage;
+    made->data = source->data;
+    made->layout = source->layout;
+    *tensor = made;
+    return TD_OK;
+}
+
+static td_ints ints_of(const td_tensor *tensor) {
+    return (td_ints){tensor->data, (size_t)td_tensor_count(tensor)};
+}
+
+td_status td_tensor_row_sparse(td_job *job, td_tensor *rows, const td_tensor *values,
+                               int64_t height, td_tensor **tensor) {
+    TD_TRY(td_rows_check(ints_of(rows), height, &job->error));
+    TD_TRY(td_tensor_view(job, values, &values->shape, tensor));
+    (*tensor)->kind = TD_ROW_SPARSE;
+    (*tensor)->rows = td_tensor_retain(rows);
+    (*tensor)->height = height;
+    return TD_OK;
+}
+
+/* An array with room for `count` items, and none yet. */
+static td_status create_array(td_job *job, td_dtype dtype, size_t count, td_tensor **tensor) {
+    td_tensor *made = allocate(job, dtype, &(td_shape){0}, count);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    made->kind = TD_ARRAY;
+    made->items = (td_tensor **)(made + 1);
+    *tensor = made;
+    return TD_OK;
+}
+
+td_status td_tensor_array(td_job *job, td_dtype dtype, td_tensor *const *items, size_t count,
+                          td_tensor **tensor) {
+    TD_TRY(create_array(job, dtype, count, tensor));
+    for (size_t i = 0; i < count; i++)
+        (*tensor)->items[(*tensor)->item_count++] = td_tensor_retain(items[i]);
+    return TD_OK;
+}
+
+static td_status from_ints(td_job *job, td_ints ints, td_tensor **tensor) {
+    return td_tensor_from_data(job, TD_INT64, &TD_SHAPE((int64_t)ints.count), ints.items, tensor);
+}
+
+static td_status add_items(td_job *job, const td_literal *literal, td_tensor *array) {
+    for (; array->item_count < literal->item_count; array->item_count++) {
+        const td_literal *item = &literal->items[array->item_count];
+        array->dtype = item->dtype;
+        TD_TRY(td_tensor_from_data(job, item->dtype, &item->shape, item->data,
+                                   &array->items[array->item_count]));
+    }
+    return TD_OK;
+}
+
+static td_status add_structure(td_job *job, const td_literal *literal, td_tensor *tensor) {
+    tensor->kind = literal->kind;
+    if (literal->kind == TD_ROW_SPARSE) {
+        tensor->height = literal->height;
+        return from_ints(job, literal->rows, &tensor->rows);
+    }
+    if (literal->kind == TD_RAGGED) {
+        TD_TRY(create_array(job, TD_INT64, literal->levels, &tensor->lod));
+        tensor->levels = (int)literal->levels;
+        for (td_tensor *lod = tensor->lod; lod->item_count < literal->levels; lod->item_count++)
+            TD_TRY(from_ints(job, literal->lod[lod->item_count], &lod->items[lod->item_count]));
+    }
+    return TD_OK;
+}
+
+td_status td_tensor_from_literal(td_job *job, const td_literal *literal, td_tensor **tensor) {
+    TD_TRY(td_literal_check(literal, &job->error));
+    if (literal->kind == TD_ARRAY) {
+        TD_TRY(create_array(job, literal->dtype, literal->item_count, tensor));
+        return keep_if_ok(add_items(job, literal, *tensor), tensor);
+    }
+    TD_TRY(td_tensor_from_data(job, literal->dtype, &literal->shape, literal->data, tensor));
+    return keep_if_ok(add_structure(job, literal, *tensor), tensor);
+}
+
+td_status td_tensor_with_layout(td_job *job, td_tensor *source, td_layout layout,
+                                td_tensor **tensor) {
+    if (source->layout == layout) {
+        *tensor = td_tensor_retain(source);
+        return TD_OK;
+    }
+    if (source->layout != TD_PLAIN && layout != TD_PLAIN) {
+        td_tensor *plain = NULL;
+        TD_TRY(td_tensor_with_layout(job, source, TD_PLAIN, &plain));
+        td_status status = td_tensor_with_layout(job, plain, layout, tensor);
+        td_tensor_release(plain);
+        return status;
+    }
+    TD_TRY(create(job, source->dtype, &source->shape, layout, NULL, tensor));
+    return keep_if_ok(td_panels_convert(job, source, *tensor), tensor);
+}
+
+static td_status describe(const td_tensor *tensor, td_arena *arena, td_literal *literal,
+                          td_error *error) {
+    *literal = (td_literal){.kind = tensor->kind,
+                            .dtype = tensor->dtype,
+                            .shape = tensor->shape,
+                            .data = tensor->data,
+                            .bytes = tensor->kind == TD_ARRAY ? 0 : td_tensor_bytes(tensor),
+                            .rows = tensor->rows ? ints_of(tensor->rows) : (td_ints){0},
+                            .height = tensor->height,
+                            .levels = (size_t)tensor->levels,
+                            .item_count = tensor->item_count};
+    if (tensor->kind == TD_RAGGED) {
+        td_ints *lod = td_arena_alloc(arena, literal->levels, sizeof *lod, error);
+        if (!(literal->lod = lod))
+            return TD_RESOURCE_EXHAUSTED;
+        for (int level = 0; level < tensor->levels; level++)
+            lod[level] = td_tensor_offsets(tensor, level);
+    }
+    if (tensor->kind == TD_ARRAY) {
+        td_literal *items = td_arena_alloc(arena, tensor->item_count, sizeof *items, error);
+        if (!(literal->items = items))
+            return TD_RESOURCE_EXHAUSTED;
+        for (size_t i = 0; i < tensor->item_count; i++)
+            TD_TRY(describe(tensor->items[i], arena, &items[i], error));
+    }
+    return TD_OK;
+}
+
+td_status td_tensor_to_literal(td_job *job, td_tensor *tensor, td_arena *arena, td_literal *literal,
+                               td_tensor **held) {
+    TD_TRY(td_tensor_with_layout(job, tensor, TD_PLAIN, held));
+    return keep_if_ok(describe(*held, arena, literal, &job->error), held);
+}
+
+void td_tensor_share_offsets(td_tensor *tensor, const td_tensor *source, int levels) {
+    td_tensor *before = tensor->lod;
+    tensor->kind = levels ? TD_RAGGED : TD_DENSE;
+    tensor->lod = levels ? td_tensor_retain(source->lod) : NULL;
+    tensor->levels = levels;
+    td_tensor_release(before);
+}
+
+td_ints td_tensor_offsets(const td_tensor *tensor, int level) {
+    return ints_of(tensor->lod->items[level]);
+}
+
+static const void *element(const td_tensor *tensor, int64_t index) {
+    return (const char *)tensor->data + ((size_t)index * td_dtype_size(tensor->dtype));
+}
+
+int64_t td_tensor_int(const td_tensor *tensor, int64_t index) {
+    if (tensor->dtype == TD_INT64)
+        return ((const int64_t *)tensor->data)[index];
+    int64_t value = 0;
+    td_convert(&value, TD_INT64, element(tensor, index), tensor->dtype, 1);
+    return value;
+}
+
+double td_tensor_double(const td_tensor *tensor, int64_t index) {
+    double value = 0;
+    td_convert(&value, TD_FLOAT64, element(tensor, index), tensor->dtype, 1);
+    return value;
+}

@@ -1,0 +1,89 @@
+#include "protocol/arena.h"
+
+#include <sanitizer/asan_interface.h>
+#include <stdalign.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <string.h>
+
+#define FIRST_BLOCK 896 /* small enough for malloc's per-thread cache */
+#define LARGEST_SHARED_BLOCK ((size_t)64 << 10)
+
+typedef struct td_arena_block {
+    struct td_arena_block *next;
+    alignas(max_align_t) char data[];
+} block;
+
+static char *add_block(td_arena *arena, size_t bytes, td_error *error) {
+    block *made = td_alloc(arena->account, sizeof *made + bytes, error);
+    if (!made)
+        return NULL;
+    made->next = arena->blocks;
+    arena->blocks = made;
+    arena->bytes += bytes;
+    ASAN_POISON_MEMORY_REGION(made->data, bytes);
+    return made->data;
+}
+
+static void *reserve(td_arena *arena, size_t count, size_t size, td_error *error) {
+    size_t bytes = 0;
+    if (__builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2)
+        bytes = SIZE_MAX / 2;
+    size_t padded = (TD_MAX(bytes, 1) + alignof(max_align_t) - 1) & -alignof(max_align_t);
+    char *memory = arena->next;
+    if (padded <= arena->room) {
+        arena->next += padded;
+        arena->room -= padded;
+    } else {
+        size_t shared = TD_MIN(TD_MAX(3 * arena->bytes, FIRST_BLOCK), LARGEST_SHARED_BLOCK);
+        bool alone = padded > shared / 2;
+        if (!(memory = add_block(arena, alone ? padded : shared, error)))
+            return NULL;
+        if (!alone) {
+            arena->next = memory + padded;
+            arena->room = shared - padded;
+        }
+    }
+    ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
+    return memory;
+}
+
+void *td_arena_alloc(td_arena *arena, size_t count, size_t size, td_error *error) {
+    void *memory = reserve(arena, count, size, error);
+    return memory ? memset(memory, 0, count * size) : NULL;
+}
+
+void *td_arena_copy(td_arena *arena, const void *items, size_t count, size_t size,
+                    td_error *error) {
+    void *memory = reserve(arena, count, size, error);
+    return memory && count ? memcpy(memory, items, count * size) : memory;
+}
+
+char *td_arena_string(td_arena *arena, const char *text, size_t length, td_error *error) {
+    char *copy = td_arena_alloc(arena, length + 1, 1, error);
+    return copy && length ? memcpy(copy, text, length) : copy;
+}
+
+char *td_arena_printf(td_arena *arena, td_error *error, const char *format, ...) {
+    va_list arguments;
+    va_start(arguments, format);
+    size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
+    va_end(arguments);
+    char *text = reserve(arena, size, 1, error);
+    if (text) {
+        va_start(arguments, format);
+        vsnprintf(text, size, format, arguments);
+        va_end(arguments);
+    }
+    return text;
+}
+
+void td_arena_clear(td_arena *arena) {
+    /* The arena itself may lie in one of its blocks. */
+    block *blocks = arena->blocks;
+    *arena = (td_arena){.account = arena->account};
+    for (block *next = NULL; blocks; blocks = next) {
+        next = blocks->next;
+        td_free(blocks);
+    }
+}

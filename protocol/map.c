@@ -1,0 +1,89 @@
+#include "protocol/map.h"
+
+#include <assert.h>
+#include <string.h>
+#include <sys/random.h>
+#include <xxhash.h>
+
+/* Open addressing with linear probing, in a table that is at most half full. */
+
+static uint64_t seed;
+
+__attribute__((constructor)) static void choose_seed(void) {
+    ssize_t drawn = getrandom(&seed, sizeof seed, 0);
+    assert(drawn == sizeof seed);
+}
+
+uint64_t td_hash(const void *data, size_t bytes, uint64_t so_far) {
+    return XXH3_64bits_withSeed(data, bytes, seed ^ so_far);
+}
+
+/* The key's entry, or the free one where it would go. */
+static td_map_entry *locate(const td_map *map, const char *key, uint64_t hash) {
+    for (size_t at = hash;; at++) {
+        td_map_entry *entry = &map->entries[at & (map->capacity - 1)];
+        if (!entry->key || (entry->hash == hash && strcmp(entry->key, key) == 0))
+            return entry;
+    }
+}
+
+void *td_map_get(const td_map *map, const char *key) {
+    return map->count ? locate(map, key, td_hash(key, strlen(key), 0))->value : NULL;
+}
+
+td_status td_map_reserve(td_map *map, size_t more, td_error *error) {
+    if (map->count + more <= map->capacity / 2)
+        return TD_OK;
+    td_map grown = {.account = map->account, .count = map->count, .capacity = 8};
+    while (grown.capacity / 2 < map->count + more)
+        grown.capacity *= 2;
+    grown.entries = td_alloc_zeroed(map->account, grown.capacity, sizeof *grown.entries, error);
+    if (!grown.entries)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < map->capacity; i++)
+        if (map->entries[i].key)
+            *locate(&grown, map->entries[i].key, map->entries[i].hash) = map->entries[i];
+    td_free(map->entries);
+    *map = grown;
+    return TD_OK;
+}
+
+td_status td_map_put(td_map *map, const char *key, void *value, td_error *error) {
+    uint64_t hash = td_hash(key, strlen(key), 0);
+    if (!map->count || !locate(map, key, hash)->key) {
+        TD_TRY(td_map_reserve(map, 1, error));
+        map->count++;
+    }
+    *locate(map, key, hash) = (td_map_entry){key, value, hash};
+    return TD_OK;
+}
+
+void *td_map_remove(td_map *map, const char *key) {
+    td_map_entry *entry = map->count ? locate(map, key, td_hash(key, strlen(key), 0)) : NULL;
+    if (!entry || !entry->key)
+        return NULL;
+    void *value = entry->value;
+    size_t mask = map->capacity - 1;
+    size_t hole = (size_t)(entry - map->entries);
+    /* Pulls back each later entry that a probe would no longer reach across the hole. */
+    for (size_t at = (hole + 1) & mask; map->entries[at].key; at = (at + 1) & mask)
+        if (((at - map->entries[at].hash) & mask) >= ((at - hole) & mask)) {
+            map->entries[hole] = map->entries[at];
+            hole = at;
+        }
+    map->entries[hole] = (td_map_entry){0};
+    map->count--;
+    return value;
+}
+
+void *td_map_next(const td_map *map, size_t *cursor) {
+    while (*cursor < map->capacity)
+        if (map->entries[(*cursor)++].key)
+            return map->entries[*cursor - 1].value;
+    return NULL;
+}
+
+void td_map_clear(td_map *map) {
+    td_free(map->entries);
+    *map = (td_map){.account = map->account};
+}
