@@ -6,6 +6,7 @@
  * them. How the work is cut into blocks or shared between threads never changes a result's bits. */
 #pragma once
 
+#include "compute/cpu/isa.h"
 #include "compute/ops/epilogue.h"
 
 /* Zeroed, it does nothing. See compute/ops/epilogue.h. */
@@ -15,6 +16,15 @@ typedef struct {
     int64_t residual_stride;    /* between its rows */
     td_activation activation;
 } td_epilogue;
+
+/* The epilogue of the part of C that starts at an element. */
+static inline td_epilogue td_epilogue_at(td_epilogue epilogue, int64_t row, int64_t column) {
+    epilogue.scale = epilogue.scale ? epilogue.scale + column : NULL;
+    epilogue.shift = epilogue.shift ? epilogue.shift + column : NULL;
+    if (epilogue.residual)
+        epilogue.residual += (row * epilogue.residual_stride) + column;
+    return epilogue;
+}
 
 /* ---- One block, on the calling thread ---- */
 
@@ -48,16 +58,16 @@ typedef struct {
     td_epilogue epilogue;
 } td_gemm_block;
 
-void td_gemm_run_block(const td_gemm_block *block);
+void td_gemm_run_block(td_isa isa, const td_gemm_block *block);
 
 /* Packs B[k, j] = b[k * row_stride + j * column_stride] into panels that are
  * `depth * TD_PANEL_WIDTH` apart, the last one padded with zeros. */
-void td_gemm_pack(float *panels, const float *b, int64_t row_stride, int64_t column_stride,
-                  int64_t depth, int64_t columns);
+void td_gemm_pack(td_isa isa, float *panels, const float *b, int64_t row_stride,
+                  int64_t column_stride, int64_t depth, int64_t columns);
 
 /* Applies an epilogue in place, to sums that were made in some other way. */
-void td_epilogue_apply(const td_epilogue *epilogue, float *c, int64_t row_stride, int64_t rows,
-                       int64_t columns);
+void td_epilogue_apply(td_isa isa, const td_epilogue *epilogue, float *c, int64_t row_stride,
+                       int64_t rows, int64_t columns);
 
 /* ---- Whole products, of any size and strides ---- */
 
@@ -82,13 +92,14 @@ typedef struct {
 #define TD_GEMM_SCRATCH_BYTES ((size_t)1 << 20)
 
 /* On the calling thread, such as inside a tile. `scratch` is aligned. */
-void td_gemm_run_serial(const td_gemm *gemm, void *scratch);
+void td_gemm_run_serial(td_isa isa, const td_gemm *gemm, void *scratch);
 
 /* On the pool. */
 TD_MUST_USE td_status td_gemm_run(td_job *job, const td_gemm *gemm);
 
 /* `count` products of the sizes and strides of `like`, on the pool. `locate` is given a copy of
- * `like`, on any worker, and sets the pointers of product `index` in it. */
+ * `like`, on any worker, and sets the pointers and epilogue of product `index` in it; it may also
+ * lower `columns`. */
 typedef void td_gemm_locator(const void *context, int64_t index, td_gemm *gemm);
 TD_MUST_USE td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
                                         td_gemm_locator *locate, const void *context);

@@ -15,7 +15,9 @@
     X(TD_ACTIVATE_GELU_TANH, "gelu_tanh")                                                          \
     X(TD_ACTIVATE_SIGMOID, "sigmoid")                                                              \
     X(TD_ACTIVATE_TANH, "tanh")                                                                    \
-    X(TD_ACTIVATE_SILU, "silu")
+    X(TD_ACTIVATE_SILU, "silu")                                                                    \
+    X(TD_ACTIVATE_HARD_SWISH, "hard_swish")                                                        \
+    X(TD_ACTIVATE_LEAKY_RELU, "leaky_relu")
 
 typedef enum {
     TD_ACTIVATE_NOTHING,
@@ -27,7 +29,7 @@ typedef enum {
 /* `(td_activation){0}` is none. Relu is a clip to [0, infinity]. */
 typedef struct {
     td_activation_kind kind;
-    float low, high; /* of a clip */
+    float low, high; /* a clip's bounds; `low` is also a leaky Relu's slope below 0 */
 } td_activation;
 
 // clang-format off

@@ -1,0 +1,364 @@
+/* Cuts a product into tiles for the pool, and each tile into blocks for the caches. */
+#include "compute/cpu/vector/gemm.h"
+
+#include <math.h>
+#include <string.h>
+
+enum {
+    /* A block of A stays in the second-level cache while panels of B pass through the first. */
+    BLOCK_ROWS = 192,
+    BLOCK_DEPTH = 512,
+    /* Of B, packed at a time. */
+    BLOCK_COLUMNS = 64,
+    /* With no more rows than this, packing B would cost more than multiplying by it. */
+    FEW_ROWS = 4,
+    /* How many rows of an unpacked B are streamed side by side. */
+    STREAMS = 16,
+    /* A longer product is done in rounds, so that no tile runs for long. */
+    ROUND_DEPTH = 16384,
+    /* A long product with no more sums than this is split along its depth, in SPLIT_PARTS. */
+    SPLIT_SUMS = 256,
+    SPLIT_PARTS = 16,
+};
+
+/* In multiply-adds. */
+#define LEAST_TILE_WORK 250e3
+#define MOST_TILE_WORK 40e6
+
+#define PACKED_A_FLOATS ((size_t)BLOCK_ROWS * (BLOCK_DEPTH + TD_PANEL_WIDTH))
+_Static_assert((PACKED_A_FLOATS + ((size_t)BLOCK_DEPTH * BLOCK_COLUMNS)) * sizeof(float) <=
+                   TD_GEMM_SCRATCH_BYTES,
+               "a block of each operand fits");
+
+void td_gemm_run_block(td_isa isa, const td_gemm_block *block) {
+    td_gemm_loops(isa)->run_block(block);
+}
+
+void td_gemm_pack(td_isa isa, float *panels, const float *b, int64_t row_stride,
+                  int64_t column_stride, int64_t depth, int64_t columns) {
+    td_gemm_loops(isa)->pack(panels, b, row_stride, column_stride, depth, columns);
+}
+
+void td_epilogue_apply(td_isa isa, const td_epilogue *epilogue, float *c, int64_t row_stride,
+                       int64_t rows, int64_t columns) {
+    td_gemm_loops(isa)->apply_epilogue(epilogue, c, row_stride, rows, columns);
+}
+
+static int64_t divide_up(int64_t a, int64_t b) {
+    return (a + b - 1) / b;
+}
+
+/* The size of the fewest equal pieces of at most `most`, which is a multiple of `unit`. */
+static int64_t even_piece(int64_t size, int64_t most, int64_t unit) {
+    if (size <= most)
+        return TD_MAX(size, 1);
+    return divide_up(divide_up(size, divide_up(size, most)), unit) * unit;
+}
+
+/* ---- Parts of a product. Columns start at a panel's edge. ---- */
+
+static td_gemm rows_of(td_gemm gemm, int64_t first, int64_t count) {
+    gemm.rows = TD_MIN(count, gemm.rows - first);
+    gemm.a += first * gemm.a_row_stride;
+    gemm.c += first * gemm.c_row_stride;
+    gemm.epilogue = td_epilogue_at(gemm.epilogue, first, 0);
+    return gemm;
+}
+
+static td_gemm columns_of(td_gemm gemm, int64_t first, int64_t count) {
+    gemm.columns = TD_MIN(count, gemm.columns - first);
+    gemm.b += gemm.b_panel_stride ? first / TD_PANEL_WIDTH * gemm.b_panel_stride
+                                  : first * gemm.b_column_stride;
+    gemm.c += first;
+    gemm.epilogue = td_epilogue_at(gemm.epilogue, 0, first);
+    return gemm;
+}
+
+/* Each part goes on from the sums of the one before, and only the last has the epilogue. */
+static td_gemm depth_of(td_gemm gemm, int64_t first, int64_t count) {
+    if (first + count < gemm.depth)
+        gemm.epilogue = (td_epilogue){0};
+    gemm.accumulate |= first > 0;
+    gemm.depth = TD_MIN(count, gemm.depth - first);
+    gemm.a += first * gemm.a_depth_stride;
+    gemm.b += first * (gemm.b_panel_stride ? TD_PANEL_WIDTH : gemm.b_depth_stride);
+    return gemm;
+}
+
+static bool has_epilogue(const td_gemm *gemm) {
+    const td_epilogue *e = &gemm->epilogue;
+    return e->scale || e->shift || e->residual || e->activation.kind != TD_ACTIVATE_NOTHING;
+}
+
+/* A lone column would fill one lane of each vector, so it is computed as a row. */
+static td_gemm upright(td_gemm gemm) {
+    if (gemm.columns != 1 || gemm.c_row_stride != 1 || gemm.b_panel_stride || has_epilogue(&gemm))
+        return gemm;
+    return (td_gemm){.rows = 1,
+                     .columns = gemm.rows,
+                     .depth = gemm.depth,
+                     .a = gemm.b,
+                     .a_depth_stride = gemm.b_depth_stride,
+                     .b = gemm.a,
+                     .b_depth_stride = gemm.a_depth_stride,
+                     .b_column_stride = gemm.a_row_stride,
+                     .c = gemm.c,
+                     .c_row_stride = gemm.rows,
+                     .accumulate = gemm.accumulate};
+}
+
+/* ---- On one thread ---- */
+
+/* Dot products sum in another order than the microkernel, so this is asked of a whole product,
+ * and never of a part. */
+static bool suits_dots(const td_gemm *gemm) {
+    return gemm->rows <= FEW_ROWS && !gemm->b_panel_stride && gemm->b_depth_stride == 1 &&
+           gemm->a_depth_stride == 1;
+}
+
+static void run_dots(const td_gemm_routines *loops, const td_gemm *gemm) {
+    for (int64_t j = 0; j < gemm->columns; j += TD_PANEL_WIDTH) {
+        int64_t count = TD_MIN(TD_PANEL_WIDTH, gemm->columns - j);
+        for (int64_t i = 0; i < gemm->rows; i++) {
+            float *sums = gemm->c + (i * gemm->c_row_stride) + j;
+            if (!gemm->accumulate)
+                memset(sums, 0, (size_t)count * sizeof *sums);
+            loops->add_dots(sums, gemm->a + (i * gemm->a_row_stride),
+                            gemm->b + (j * gemm->b_column_stride), gemm->b_column_stride, count,
+                            gemm->depth);
+        }
+    }
+    loops->apply_epilogue(&gemm->epilogue, gemm->c, gemm->c_row_stride, gemm->rows, gemm->columns);
+}
+
+static td_gemm_block block_of(const td_gemm *gemm) {
+    return (td_gemm_block){.rows = gemm->rows,
+                           .columns = gemm->columns,
+                           .depth = gemm->depth,
+                           .a = gemm->a,
+                           .a_row_stride = gemm->a_row_stride,
+                           .a_depth_stride = gemm->a_depth_stride,
+                           .b = gemm->b,
+                           .b_panel_stride = gemm->b_panel_stride,
+                           .c = gemm->c,
+                           .c_row_stride = gemm->c_row_stride,
+                           .accumulate = gemm->accumulate,
+                           .epilogue = gemm->epilogue};
+}
+
+static void run_packing_b(const td_gemm_routines *loops, const td_gemm *gemm, float *panels) {
+    for (int64_t j = 0; j < gemm->columns; j += BLOCK_COLUMNS) {
+        td_gemm part = columns_of(*gemm, j, BLOCK_COLUMNS);
+        loops->pack(panels, part.b, part.b_depth_stride, part.b_column_stride, part.depth,
+                    part.columns);
+        td_gemm_block block = block_of(&part);
+        block.b = panels;
+        block.b_panel_stride = part.depth * TD_PANEL_WIDTH;
+        loops->run_block(&block);
+    }
+}
+
+/* A row-major B is its own whole panels. */
+static void run_streaming_b(const td_gemm_routines *loops, const td_gemm *gemm) {
+    int64_t step = gemm->b_depth_stride <= (int64_t)4 * BLOCK_COLUMNS ? BLOCK_DEPTH : STREAMS;
+    for (int64_t k = 0; k < gemm->depth; k += step) {
+        td_gemm part = depth_of(*gemm, k, step);
+        td_gemm_block block = block_of(&part);
+        block.b_panel_stride = TD_PANEL_WIDTH;
+        block.b_row_stride = part.b_depth_stride;
+        loops->run_block(&block);
+    }
+}
+
+/* Reading down a transposed A takes a cache line for each step, which only one panel's worth of
+ * columns, or of rows, can afford. */
+static bool packs_a(const td_gemm *gemm) {
+    return gemm->a_depth_stride > TD_PANEL_WIDTH && gemm->columns > TD_PANEL_WIDTH &&
+           gemm->rows > 1;
+}
+
+static void run_rows(const td_gemm_routines *loops, const td_gemm *gemm, float *scratch) {
+    int64_t step = even_piece(gemm->depth, BLOCK_DEPTH, TD_PANEL_WIDTH);
+    for (int64_t k = 0; k < gemm->depth; k += step) {
+        td_gemm part = depth_of(*gemm, k, step);
+        if (packs_a(&part)) {
+            /* An odd number of cache lines apart, rows do not compete for the same sets. */
+            int64_t stride = (divide_up(part.depth, TD_PANEL_WIDTH) | 1) * TD_PANEL_WIDTH;
+            loops->gather(scratch, stride, part.a, part.a_row_stride, part.a_depth_stride,
+                          part.rows, part.depth);
+            part.a = scratch;
+            part.a_row_stride = stride;
+            part.a_depth_stride = 1;
+        }
+        if (!part.b_panel_stride) {
+            run_packing_b(loops, &part, scratch + PACKED_A_FLOATS);
+            continue;
+        }
+        td_gemm_block block = block_of(&part);
+        block.b_is_cold = true;
+        block.b_next = k + step < gemm->depth ? part.b + (step * TD_PANEL_WIDTH) : NULL;
+        loops->run_block(&block);
+    }
+}
+
+static void run_part(const td_gemm_routines *loops, td_gemm gemm, bool by_dots, float *scratch) {
+    if (gemm.depth == 0) {
+        for (int64_t i = 0; i < gemm.rows && !gemm.accumulate; i++)
+            memset(gemm.c + (i * gemm.c_row_stride), 0, (size_t)gemm.columns * sizeof *gemm.c);
+        loops->apply_epilogue(&gemm.epilogue, gemm.c, gemm.c_row_stride, gemm.rows, gemm.columns);
+        return;
+    }
+    if (by_dots) {
+        run_dots(loops, &gemm);
+        return;
+    }
+    int64_t whole = gemm.columns - (gemm.columns % TD_PANEL_WIDTH);
+    if (!gemm.b_panel_stride && gemm.b_column_stride == 1 && gemm.b_depth_stride > 0 &&
+        gemm.rows <= (int64_t)3 * FEW_ROWS && whole > 0) {
+        td_gemm streamed = columns_of(gemm, 0, whole);
+        run_streaming_b(loops, &streamed);
+        if (whole == gemm.columns)
+            return;
+        gemm = columns_of(gemm, whole, TD_PANEL_WIDTH);
+    }
+    int64_t step = even_piece(gemm.rows, BLOCK_ROWS, loops->tile_rows);
+    for (int64_t i = 0; i < gemm.rows; i += step) {
+        td_gemm part = rows_of(gemm, i, step);
+        run_rows(loops, &part, scratch);
+    }
+}
+
+void td_gemm_run_serial(td_isa isa, const td_gemm *gemm, void *scratch) {
+    td_gemm whole = upright(*gemm);
+    run_part(td_gemm_loops(isa), whole, suits_dots(&whole), scratch);
+}
+
+/* ---- On the pool ---- */
+
+typedef struct {
+    const td_gemm_routines *loops;
+    const td_gemm *like;
+    td_gemm_locator *locate;
+    const void *context;
+    int64_t count;
+
+    int64_t first_depth; /* of this round */
+    bool by_dots;
+
+    /* A tile is either several whole products, or one cell of a grid over a product. */
+    int64_t products_per_tile, row_tiles, column_tiles;
+} tiling;
+
+/* Piece `index` of `size`, cut at multiples of `unit` into `count` that are nearly equal. */
+static int64_t piece_start(int64_t size, int64_t unit, int64_t count, int64_t index) {
+    int64_t units = divide_up(size, unit);
+    return ((units / count * index) + TD_MIN(index, units % count)) * unit;
+}
+
+static void run_tile(void *context, int64_t tile, void *scratch) {
+    const tiling *t = context;
+    int64_t column_tile = tile % t->column_tiles, row_tile = tile / t->column_tiles % t->row_tiles;
+    int64_t first = tile / t->column_tiles / t->row_tiles * t->products_per_tile;
+    for (int64_t index = first; index < TD_MIN(t->count, first + t->products_per_tile); index++) {
+        td_gemm gemm = *t->like;
+        if (t->locate)
+            t->locate(t->context, index, &gemm);
+        if (t->like->columns == 1)
+            gemm = upright(gemm);
+        int64_t unit = t->loops->tile_rows;
+        int64_t top = piece_start(gemm.rows, unit, t->row_tiles, row_tile);
+        int64_t bottom = piece_start(gemm.rows, unit, t->row_tiles, row_tile + 1);
+        unit = t->loops->tile_columns;
+        int64_t left = piece_start(gemm.columns, unit, t->column_tiles, column_tile);
+        int64_t right = piece_start(gemm.columns, unit, t->column_tiles, column_tile + 1);
+        if (top == bottom || left == right)
+            continue;
+        gemm = depth_of(gemm, t->first_depth, ROUND_DEPTH);
+        gemm = columns_of(rows_of(gemm, top, bottom - top), left, right - left);
+        run_part(t->loops, gemm, t->by_dots, scratch);
+    }
+}
+
+/* Each cut across the rows fetches or packs B once more, and each cut across the columns A; the
+ * grid's cells are shaped so that the two cost the same. */
+static void cut_into_tiles(tiling *t, const td_gemm *gemm, int threads) {
+    /* Memory bounds a product with few rows, and overheads a shallow one. */
+    double rows = (double)TD_MAX(gemm->rows, 2 * FEW_ROWS), columns = (double)gemm->columns;
+    double work = rows * TD_MAX(columns, TD_PANEL_WIDTH) *
+                  (double)(TD_MIN(gemm->depth, ROUND_DEPTH) + TD_PANEL_WIDTH);
+    int tiles_per_thread = packs_a(gemm) ? 2 : 4;
+    double share = work * (double)t->count / (threads > 1 ? threads * tiles_per_thread : 1);
+    double pieces = work / fmin(fmax(share, LEAST_TILE_WORK), MOST_TILE_WORK);
+    t->products_per_tile = (int64_t)fmax(1, 1 / pieces);
+    double b_over_a = packs_a(gemm) ? 1 : 8;
+    t->row_tiles = llround(fmin(fmax(1, sqrt(pieces * rows / columns / b_over_a)), ceil(pieces)));
+    int64_t most_columns = divide_up(gemm->columns, t->loops->tile_columns);
+    t->row_tiles = TD_MAX(t->row_tiles, llround(pieces / (double)most_columns));
+    t->row_tiles = TD_MIN(t->row_tiles, divide_up(gemm->rows, t->loops->tile_rows));
+    t->column_tiles = (int64_t)fmax(1, round(pieces / (double)t->row_tiles));
+    int64_t *finer = t->column_tiles > 1 ? &t->column_tiles : &t->row_tiles;
+    while (*finer > 1 && t->count * t->row_tiles * t->column_tiles % threads != 0)
+        ++*finer;
+    t->column_tiles = TD_MIN(t->column_tiles, most_columns);
+}
+
+td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
+                            td_gemm_locator *locate, const void *context) {
+    if (count == 0 || like->rows == 0 || like->columns == 0)
+        return TD_OK;
+    td_gemm whole = *like;
+    if (locate && like->columns == 1)
+        locate(context, 0, &whole);
+    whole = upright(whole);
+    tiling t = {td_gemm_loops(td_job_isa(job)), like, locate, context, count};
+    t.by_dots = suits_dots(&whole);
+    cut_into_tiles(&t, &whole, td_pool_threads(job->pool));
+    int64_t tiles = divide_up(count, t.products_per_tile) * t.row_tiles * t.column_tiles;
+    do {
+        TD_TRY(td_parallel(job, tiles, run_tile, &t));
+        t.first_depth += ROUND_DEPTH;
+    } while (t.first_depth < like->depth);
+    return TD_OK;
+}
+
+typedef struct {
+    td_isa isa;
+    td_gemm round;
+    float sums[SPLIT_PARTS][SPLIT_SUMS];
+} splitting;
+
+static void run_split(void *context, int64_t index, void *scratch) {
+    splitting *s = context;
+    td_gemm part = depth_of(s->round, index * (ROUND_DEPTH / 4), ROUND_DEPTH / 4);
+    part.c = s->sums[index];
+    part.c_row_stride = part.columns;
+    part.accumulate = false;
+    part.epilogue = (td_epilogue){0};
+    td_gemm_run_serial(s->isa, &part, scratch);
+}
+
+static td_status run_split_in_depth(td_job *job, const td_gemm *gemm) {
+    const int64_t part_depth = ROUND_DEPTH / 4;
+    splitting s = {.isa = td_job_isa(job)};
+    for (int64_t k = 0; k < gemm->depth; k += SPLIT_PARTS * part_depth) {
+        s.round = depth_of(*gemm, k, SPLIT_PARTS * part_depth);
+        int64_t parts = divide_up(s.round.depth, part_depth);
+        TD_TRY(td_parallel(job, parts, run_split, &s));
+        for (int64_t sum = 0; sum < gemm->rows * gemm->columns; sum++) {
+            float *c = gemm->c + (sum / gemm->columns * gemm->c_row_stride) + (sum % gemm->columns);
+            float total = s.round.accumulate ? *c : 0;
+            for (int64_t part = 0; part < parts; part++)
+                total += s.sums[part][sum];
+            *c = total;
+        }
+    }
+    td_epilogue_apply(s.isa, &gemm->epilogue, gemm->c, gemm->c_row_stride, gemm->rows,
+                      gemm->columns);
+    return TD_OK;
+}
+
+td_status td_gemm_run(td_job *job, const td_gemm *gemm) {
+    if (gemm->rows * gemm->columns <= SPLIT_SUMS && gemm->depth > ROUND_DEPTH / 2)
+        return run_split_in_depth(job, gemm);
+    return td_gemm_run_batch(job, gemm, 1, NULL, NULL);
+}
