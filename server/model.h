@@ -1,0 +1,35 @@
+/* A model: a program under a name, in a session or published. Any thread may retain and release
+ * one. A session's model belongs to its running request; a published one never changes. */
+#pragma once
+
+#include "compute/exec/program.h"
+#include "server/request.h"
+
+typedef struct td_model {
+    atomic_long references;
+    const char *name;
+    td_program *program;
+    int64_t version;            /* 0 unless it is published */
+    struct td_batcher *batcher; /* or NULL */
+} td_model;
+
+/* Copies the name, and retains the program. */
+TD_MUST_USE td_status td_model_create(td_job *job, const char *name, td_program *program,
+                                      td_model **model);
+td_model *td_model_retain(td_model *model);
+void td_model_release(td_model *model);
+
+/* Looks for a graph of the session, and then for a published `name` or `name@version`, which may
+ * have to be read from the disk. The request holds the reference. Not on the loop thread. */
+TD_MUST_USE td_status td_model_find(td_request *request, const char *name, td_model **model);
+
+/* Commits a model, whose name has passed td_check_new_name, to the session, in place of any of that
+ * name. It retains the model. It fails, and changes nothing, if the reply has failed. */
+TD_MUST_USE td_status td_model_install(td_request *request, td_model *model);
+
+/* Whether the session had a graph of that name. */
+bool td_model_uninstall(td_session *session, const char *name);
+
+/* Writes `inputs`, `outputs` and what else graph.list says of a model, as entries of an open map.
+ */
+void td_reply_model_entries(td_request *request, const td_model *model);
