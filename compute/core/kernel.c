@@ -95,8 +95,18 @@ static size_t stand_in_bytes(const td_call *call) {
     return aligned(operand_count(call) * (sizeof(td_tensor) + sizeof(td_tensor *)));
 }
 
+static bool has_nothing_to_do(const td_call *call) {
+    for (size_t i = 0; i < call->output_count; i++)
+        if (call->outputs[i] && td_tensor_count(call->outputs[i]) > 0)
+            return false;
+    return call->output_count > 0 && !(call->op->flags & TD_OP_EFFECT);
+}
+
 size_t td_kernel_workspace(const td_kernel *kernel, td_call *call) {
+    if (has_nothing_to_do(call))
+        return 0;
     size_t bytes = kernel->workspace ? kernel->workspace(call) : 0;
+    bytes = TD_MIN(bytes, TD_MAX_WORKSPACE);
     if (!converts(kernel, call))
         return bytes;
     /* The kernel sized its share for the operands' own dtype, which may be the narrowest. */
@@ -104,7 +114,7 @@ size_t td_kernel_workspace(const td_kernel *kernel, td_call *call) {
     bytes += stand_in_bytes(call);
     for (size_t i = 0; i < operand_count(call); i++)
         if (is_converted(kernel, call, i))
-            bytes += converted_bytes(kernel, operand(call, i));
+            bytes = TD_MIN(bytes + converted_bytes(kernel, operand(call, i)), TD_MAX_WORKSPACE);
     return bytes;
 }
 
@@ -175,17 +185,36 @@ static td_status check_inputs_read(const td_call *call) {
     return TD_OK;
 }
 
-static bool has_nothing_to_do(const td_call *call) {
-    for (size_t i = 0; i < call->output_count; i++)
-        if (call->outputs[i] && td_tensor_count(call->outputs[i]) > 0)
-            return false;
-    return call->output_count > 0 && !(call->op->flags & TD_OP_EFFECT);
-}
-
 td_status td_kernel_run(const td_kernel *kernel, td_call *call) {
     if (has_nothing_to_do(call))
         return TD_OK;
     call->inputs_read = 0;
     TD_TRY(converts(kernel, call) ? run_converted(kernel, call) : kernel->run(call));
     return checking_inputs ? check_inputs_read(call) : TD_OK;
+}
+
+static td_status allocate_and_run(const td_kernel *kernel, td_call *call,
+                                  td_tensor *const *types) {
+    for (size_t i = 0; i < call->output_count; i++)
+        if (types[i])
+            TD_TRY(td_tensor_create_like(call->job, types[i], &call->outputs[i]));
+    size_t bytes = td_kernel_workspace(kernel, call);
+    if (bytes && !(call->workspace = td_alloc(call->job->account, bytes, call->error)))
+        return TD_RESOURCE_EXHAUSTED;
+    return td_kernel_run(kernel, call);
+}
+
+td_status td_kernel_run_allocating(const td_kernel *kernel, const td_call *sized,
+                                   td_tensor **results) {
+    td_call call = *sized;
+    call.outputs = results;
+    call.workspace = NULL;
+    call.building = false;
+    for (size_t i = 0; i < call.output_count; i++)
+        results[i] = NULL;
+    td_status status = allocate_and_run(kernel, &call, sized->outputs);
+    td_free(call.workspace);
+    if (status != TD_OK)
+        td_tensors_release(results, call.output_count);
+    return status;
 }

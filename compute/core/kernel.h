@@ -7,6 +7,9 @@ typedef enum { TD_CPU, TD_CUDA } td_backend;
 
 #define TD_REFERENCE "reference"
 
+/* More than can ever be allocated. Workspace sizes saturate here, so that sums of them are safe. */
+#define TD_MAX_WORKSPACE ((size_t)1 << 56)
+
 typedef struct td_kernel {
     const char *op;
     td_set dtypes; /* of the op's `dtype_slot` */
@@ -57,3 +60,8 @@ TD_MUST_USE td_status td_kernel_run(const td_kernel *kernel, td_call *call);
 /* For tests: a kernel that succeeds without having asked for one of its inputs then fails, unless
  * the slot is shape-only or sizing. Also turned on by TENSORD_CHECK_KERNELS=1. */
 void td_kernel_check_inputs(bool enabled);
+
+/* Runs a call whose outputs are only types, as a shape rule leaves them: allocates those and the
+ * workspace, and stores a reference to each output in `results`, or all NULL on failure. */
+TD_MUST_USE td_status td_kernel_run_allocating(const td_kernel *kernel, const td_call *sized,
+                                               td_tensor **results);

@@ -94,6 +94,8 @@ enum {
     TD_OP_COMMUTATIVE = 1 << 6,
     /* Its outputs are flat wherever they have a slope, as Floor's: gradients stop, silently. */
     TD_OP_ZERO_GRADIENT = 1 << 7,
+    /* Its expansion only passes operands on, so they may be unsized or ragged, as Call's. */
+    TD_OP_FORWARDS = 1 << 8,
 };
 
 /* An op is computed in one of three ways:
@@ -109,6 +111,9 @@ typedef struct td_op {
     td_shape_rule *shape;
     td_expansion *expand;
     td_status (*run)(td_call *call);
+    /* Gives the first output its ragged offsets, where TD_KEEPS_ROWS does not say it. It is called
+     * after a run that had a ragged operand. */
+    void (*offsets)(td_call *call);
     td_gradient_rule *gradient;
     td_replica_rule replicas;
     const void *details; /* for rules and kernels that serve several ops */

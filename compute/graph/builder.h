@@ -8,6 +8,7 @@
  * their formulas, and must hold nothing but what the builder gave them. One job at a time. */
 #pragma once
 
+#include "compute/core/call.h"
 #include "compute/graph/graph.h"
 
 #include <setjmp.h>
@@ -29,7 +30,12 @@ struct td_builder {
     jmp_buf *failure;
     td_status status;
     struct td_held *held;
-    size_t held_bytes, emitted, keys_drawn;
+    const td_node *blamed; /* the client's node that is being emitted, on `blamed_inputs` */
+    td_value *const *blamed_inputs;
+    size_t held_bytes, emitted;
+    uint64_t key_path, keys_drawn;
+    void *types; /* behind td_node_call */
+    size_t type_capacity;
     int depth;
 };
 
@@ -54,6 +60,9 @@ void *td_build_alloc(td_builder *builder, size_t count, size_t size);
 /* Until the next call, new nodes take the place and origin of `node`, and `fusion` as a label. */
 void td_builder_emit_for(td_builder *builder, const td_node *node, const char *fusion);
 
+/* Makes `values` the graph's outputs, and tidies it. */
+void td_set_outputs(td_builder *builder, td_value *const *values, size_t count);
+
 /* A value that is bound when the graph runs, of the type of `like`, or unsized if that is NULL. It
  * becomes the next of the graph's inputs. `like` is not row-sparse. */
 td_value *td_parameter(td_builder *builder, const td_tensor *like);
@@ -65,6 +74,9 @@ td_value *td_scalar(td_builder *builder, td_dtype dtype, double value);
 td_value *td_int_list(td_builder *builder, const int64_t *items, size_t count); /* int64[count] */
 #define TD_INT_LIST(builder, ...)                                                                  \
     td_int_list(builder, (int64_t[]){__VA_ARGS__}, TD_COUNT_OF(((int64_t[]){__VA_ARGS__})))
+
+/* A constant whose readers are never folded, so that a gradient can be traced back to it. */
+td_value *td_traced(td_builder *builder, td_tensor *tensor);
 
 /* Whether the value is a constant with one element, and if so which. */
 bool td_is_scalar(const td_value *value, double *scalar);
@@ -120,3 +132,24 @@ td_value *td_filled(td_builder *builder, td_dtype dtype, td_shape shape, double 
  * inputs. It is never computed if all that reads it can stay sparse: scaling it, adding two of
  * them, adding it to or subtracting it from a dense value (AddRows), or being an output. */
 td_value *td_from_rows(td_builder *builder, td_value *rows, td_value *values, int64_t height);
+
+/* The rest is for the builder's own files, and for the compiler. */
+
+void td_builder_tidy(td_builder *builder);
+
+/* A value of that type, or unsized, that is nobody's output or input yet. */
+td_value *td_new_value(td_builder *builder, const td_tensor *type);
+
+/* Both take over the caller's reference. The constant is of the tensor as it is, never FromRows. */
+void td_builder_hold(td_builder *builder, td_tensor *tensor);
+td_value *td_constant_taken(td_builder *builder, td_tensor *tensor);
+
+/* The output of a node that is about to be emitted, in a form that keeps a row-sparse operand
+ * sparse; NULL if there is none. */
+td_value *td_keep_sparse(td_builder *builder, const td_node *node);
+
+/* What a shape rule or a kernel's hooks see of a node. Its memory is reused by the next call. */
+td_call td_node_call(td_builder *builder, const td_node *node);
+
+/* Runs a node's expansion, and checks that it gave each output that the node has. */
+void td_expand(td_builder *builder, const td_node *node, td_value **outputs);

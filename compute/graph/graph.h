@@ -27,6 +27,7 @@ struct td_value {
     int levels;
 
     td_tensor *constant; /* its elements, if they are known; the graph holds the reference */
+    bool traced;         /* a constant that is not folded; see td_traced */
     td_node *producer;   /* NULL for an input, a variable or a constant */
     size_t position;     /* among the producer's outputs */
 
@@ -41,6 +42,7 @@ struct td_value {
 struct td_node {
     size_t id; /* its place in `nodes`, as of the last td_graph_tidy */
     const td_op *op;
+    size_t op_index;
     const td_attr *attrs; /* checked, with defaults filled in */
 
     /* In schema order, with NULL for an absent one; without a variadic slot, one per slot. After
@@ -49,6 +51,8 @@ struct td_node {
     td_value **inputs, **outputs;
     size_t input_count, output_count, capture_count;
     bool keyed;
+    bool standalone; /* an eager op's, which is in no graph */
+    bool expanded;   /* a late op's, once other nodes have taken its place */
 
     const char *name;         /* the client's, or NULL */
     const td_node *origin;    /* the node of a loaded graph that this one came from, or NULL */
@@ -70,18 +74,22 @@ typedef struct td_graph {
     td_value **inputs, **outputs;
     size_t input_count, output_count;
 
+    td_update *updates;
+    size_t update_count;
+    td_use *use_pool; /* what the values' `uses` point into */
+    size_t use_capacity;
+
     /* Only in a loaded graph. */
+    struct td_graph *root; /* the outermost */
     const td_graph_desc *desc; /* a copy, less the variables; `inputs` follow its order */
     td_map names;              /* to values */
     td_value **variables;      /* of the outermost graph; in a nested one they are constants */
     size_t variable_count;
-    td_update *updates;
-    size_t update_count;
     td_value **captures; /* a subgraph's stand-ins for the values that it reads from outside */
     size_t capture_count;
     size_t first_capture; /* where they start among its node's captures */
     bool draws_random, has_effects;
-    struct td_plan_cache *plans; /* of a Loop's body; see compute/exec/subgraph.h */
+    struct td_plan_cache *plans; /* the root's; whoever runs the graph owns it */
 } td_graph;
 
 /* Inputs, captures and key. */
@@ -114,3 +122,21 @@ td_value *td_value_current(td_value *value);
 /* Applies replacements, drops what no output or effect needs, sorts the nodes and lists the uses
  * of each value. Takes time in proportion to the graph's size, and fails on a cycle. */
 TD_MUST_USE td_status td_graph_tidy(td_graph *graph, td_arena *arena, td_error *error);
+
+/* The same for a graph that is to keep all its nodes. */
+TD_MUST_USE td_status td_graph_sort(td_graph *graph, td_arena *arena, td_error *error);
+
+/* Starts the message with the op and the name of the client's node that `node` came from. */
+void td_node_blame(const td_node *node, td_error *error);
+
+/* What a shape rule or a kernel's hooks see of a sized value. It holds no references. */
+td_tensor td_value_type(const td_value *value);
+
+/* Whether its expansion, or a subgraph of it, may draw random numbers. */
+bool td_node_draws_random(const td_node *node);
+
+/* The graph that a checked attribute holds or names, or NULL. */
+const td_graph *td_graph_of(const td_attr *attr);
+
+TD_MUST_USE td_status td_graph_append(td_graph *graph, td_node *node, td_arena *arena,
+                                      td_error *error);

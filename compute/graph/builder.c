@@ -1,0 +1,172 @@
+/* The builder's lifetime, its failures, and the values that have no producer. */
+#include "compute/graph/builder.h"
+
+#include "compute/core/schema.h"
+#include "compute/graph/held.h"
+
+#include <stdarg.h>
+#include <stdio.h>
+
+void td_builder_init(td_builder *builder, td_job *job) {
+    *builder = (td_builder){
+        .job = job, .error = &job->error, .arena = {.account = job->account}, .order = SIZE_MAX};
+}
+
+void td_builder_clear(td_builder *builder) {
+    td_held_release(builder->held);
+    builder->held = NULL;
+    builder->graph = (td_graph){0};
+    td_arena_clear(&builder->arena);
+}
+
+td_status td_build(td_builder *builder, void (*build)(td_builder *, void *context), void *context) {
+    jmp_buf failure;
+    jmp_buf *outer = builder->failure;
+    const td_node *blamed = builder->blamed;
+    td_value *const *blamed_inputs = builder->blamed_inputs;
+    int depth = builder->depth;
+    builder->failure = &failure;
+    builder->blamed = NULL;
+    if (setjmp(failure) == 0) {
+        build(builder, context);
+        builder->status = TD_OK;
+    }
+    builder->failure = outer;
+    builder->blamed = blamed;
+    builder->blamed_inputs = blamed_inputs;
+    builder->depth = depth;
+    return builder->status;
+}
+
+void td_build_check(td_builder *builder, td_status status) {
+    if (status == TD_OK)
+        return;
+    const td_node *node = builder->blamed;
+    if (node && status != TD_CANCELLED && status != TD_DEADLINE_EXCEEDED) {
+        td_node_blame(node, builder->error);
+        for (size_t i = 0; i < node->input_count; i++)
+            if (builder->blamed_inputs[i]) {
+                td_tensor type = td_value_type(builder->blamed_inputs[i]);
+                td_describe_input(i, &type, builder->error);
+            }
+    }
+    builder->status = status;
+    longjmp(*builder->failure, 1);
+}
+
+void td_build_fail(td_builder *builder, td_status status, const char *format, ...) {
+    td_error text;
+    va_list arguments;
+    va_start(arguments, format);
+    vsnprintf(text.message, sizeof text.message, format, arguments);
+    va_end(arguments);
+    td_build_check(builder, TD_FAIL(builder->error, status, "%s", text.message));
+    __builtin_trap();
+}
+
+void *td_build_alloc(td_builder *builder, size_t count, size_t size) {
+    void *memory = td_arena_alloc(&builder->arena, count, size, builder->error);
+    td_build_check(builder, memory ? TD_OK : TD_RESOURCE_EXHAUSTED);
+    return memory;
+}
+
+void td_builder_emit_for(td_builder *builder, const td_node *node, const char *fusion) {
+    builder->origin = node ? node->origin : NULL;
+    builder->order = node ? node->order : SIZE_MAX;
+    builder->fusion = fusion;
+}
+
+void td_builder_tidy(td_builder *builder) {
+    td_build_check(builder, td_graph_tidy(&builder->graph, &builder->arena, builder->error));
+}
+
+void td_set_outputs(td_builder *builder, td_value *const *values, size_t count) {
+    builder->graph.outputs = td_build_alloc(builder, count, sizeof(td_value *));
+    builder->graph.output_count = count;
+    for (size_t i = 0; i < count; i++)
+        builder->graph.outputs[i] = values[i];
+    td_builder_tidy(builder);
+}
+
+td_value *td_new_value(td_builder *builder, const td_tensor *type) {
+    td_value *value = td_build_alloc(builder, 1, sizeof *value);
+    value->id = builder->graph.value_count++;
+    if (type) {
+        value->sized = type->kind != TD_ARRAY;
+        value->dtype = type->dtype;
+        value->shape = type->shape;
+        value->layout = type->layout;
+        value->lod = type->lod;
+        value->levels = type->levels;
+    }
+    return value;
+}
+
+void td_builder_hold(td_builder *builder, td_tensor *tensor) {
+    td_build_check(builder, td_hold(&builder->held, tensor, &builder->arena, builder->error));
+}
+
+td_value *td_parameter(td_builder *builder, const td_tensor *like) {
+    td_graph *graph = &builder->graph;
+    td_value *value = td_new_value(builder, like);
+    if (value->lod)
+        td_builder_hold(builder, td_tensor_retain(value->lod));
+    if ((graph->input_count & (graph->input_count - 1)) == 0) { /* It doubles at powers of 2. */
+        td_value **inputs =
+            td_build_alloc(builder, TD_MAX(1, 2 * graph->input_count), sizeof(td_value *));
+        for (size_t i = 0; i < graph->input_count; i++)
+            inputs[i] = graph->inputs[i];
+        graph->inputs = inputs;
+    }
+    return graph->inputs[graph->input_count++] = value;
+}
+
+td_value *td_constant_taken(td_builder *builder, td_tensor *tensor) {
+    td_builder_hold(builder, tensor);
+    td_value *value = td_new_value(builder, tensor);
+    value->constant = tensor;
+    return value;
+}
+
+static td_value *constant(td_builder *builder, td_tensor *tensor, bool traced) {
+    td_tensor *dense = NULL;
+    if (tensor->kind == TD_ROW_SPARSE)
+        td_build_check(builder, td_tensor_view(builder->job, tensor, &tensor->shape, &dense));
+    td_value *value = td_constant_taken(builder, dense ? dense : td_tensor_retain(tensor));
+    value->traced = traced;
+    return dense ? td_from_rows(builder, td_constant(builder, tensor->rows), value, tensor->height)
+                 : value;
+}
+
+td_value *td_constant(td_builder *builder, td_tensor *tensor) {
+    return constant(builder, tensor, false);
+}
+
+td_value *td_traced(td_builder *builder, td_tensor *tensor) {
+    return constant(builder, tensor, true);
+}
+
+td_value *td_constant_data(td_builder *builder, td_dtype dtype, td_shape shape, const void *data) {
+    td_tensor *tensor = NULL;
+    td_build_check(builder, td_tensor_from_data(builder->job, dtype, &shape, data, &tensor));
+    builder->held_bytes += td_tensor_bytes(tensor);
+    return td_constant_taken(builder, tensor);
+}
+
+td_value *td_scalar(td_builder *builder, td_dtype dtype, double value) {
+    max_align_t element;
+    td_convert(&element, dtype, &value, TD_FLOAT64, 1);
+    return td_constant_data(builder, dtype, (td_shape){0}, &element);
+}
+
+td_value *td_int_list(td_builder *builder, const int64_t *items, size_t count) {
+    return td_constant_data(builder, TD_INT64, TD_SHAPE((int64_t)count), items);
+}
+
+bool td_is_scalar(const td_value *value, double *scalar) {
+    if (!value || !value->constant || value->traced || !value->sized ||
+        td_shape_count(&value->shape) != 1)
+        return false;
+    *scalar = td_tensor_double(value->constant, 0);
+    return true;
+}

@@ -1,0 +1,300 @@
+/* What happens to an op that is emitted: it is checked, and then expanded, folded or appended. */
+#include "compute/core/kernel.h"
+#include "compute/core/schema.h"
+#include "compute/graph/builder.h"
+#include "compute/graph/held.h"
+
+
+
+#define MOST_FOLDED_ELEMENTS 4096 /* in any one operand */
+#define MOST_EMITTED (4 * (size_t)TD_MAX_GRAPH_NODES)
+
+static const td_slot *slot_at(const td_node *node, size_t position) {
+    return &node->op->inputs[td_slot_of(node->op->inputs, node->input_count, position)];
+}
+
+td_call td_node_call(td_builder *builder, const td_node *node) {
+    size_t count = node->input_count + node->output_count;
+    if (count > builder->type_capacity) {
+        builder->types =
+            td_build_alloc(builder, 2 * count, sizeof(td_tensor) + sizeof(td_tensor *));
+        builder->type_capacity = 2 * count;
+    }
+    td_tensor *types = builder->types;
+    td_tensor **operands = (td_tensor **)(types + builder->type_capacity);
+    for (size_t i = 0; i < count; i++) {
+        const td_value *value =
+            i < node->input_count ? node->inputs[i] : node->outputs[i - node->input_count];
+        operands[i] = value ? &types[i] : NULL;
+        if (value)
+            types[i] = td_value_type(value);
+    }
+    return (td_call){.op = node->op,
+                     .attrs = node->attrs,
+                     .job = builder->job,
+                     .error = builder->error,
+                     .inputs = operands,
+                     .outputs = operands + node->input_count,
+                     .input_count = node->input_count,
+                     .output_count = node->output_count,
+                     .building = true};
+}
+
+typedef struct {
+    bool known;  /* each input's type is, and the elements of those in sizing slots */
+    bool ragged; /* an input has offsets that only a run will tell */
+    bool ready;  /* to be expanded */
+} readiness;
+
+static readiness inspect(td_builder *builder, td_node *node) {
+    bool typed = true, sizing_known = true, ragged = false;
+    for (size_t i = 0; i < node->input_count; i++) {
+        td_value *input = node->inputs[i];
+        if (!input)
+            continue;
+        typed &= input->sized || input->constant;
+        ragged |= input->levels && !input->constant;
+        if (!(slot_at(node, i)->flags & TD_SIZING))
+            continue;
+        sizing_known &= input->constant != NULL;
+        if (input->constant && input->layout != TD_PLAIN) {
+            td_tensor *plain = NULL;
+            td_build_check(builder,
+                           td_tensor_with_layout(builder->job, input->constant, TD_PLAIN, &plain));
+            node->inputs[i] = td_constant_taken(builder, plain);
+        }
+    }
+    bool forwards = (node->op->flags & TD_OP_FORWARDS) != 0;
+    return (readiness){.known = typed && sizing_known,
+                       .ragged = ragged,
+                       .ready = sizing_known && (forwards || (typed && !ragged))};
+}
+
+/* An unsized input has no kind yet, so it stands in as one that its slot takes. */
+static void check_inputs(td_builder *builder, const td_node *node, td_call *call) {
+    for (size_t i = 0; i < node->input_count; i++) {
+        const td_value *input = node->inputs[i];
+        if (input && !input->sized && !input->constant &&
+            !td_slot_takes(slot_at(node, i), TD_DENSE))
+            call->inputs[i]->kind = (td_kind)__builtin_ctz(slot_at(node, i)->kinds);
+    }
+    td_build_check(builder, td_call_check_inputs(call));
+}
+
+static void size_outputs(td_builder *builder, const td_node *node, td_call *call) {
+    td_build_check(builder, td_call_size_outputs(call));
+    for (size_t i = 0; i < node->output_count; i++) {
+        td_value *output = node->outputs[i];
+        if (!output)
+            continue;
+        output->sized = true;
+        output->dtype = call->outputs[i]->dtype;
+        output->shape = call->outputs[i]->shape;
+    }
+}
+
+/* Offsets are passed on as a run goes, so all that follows a ragged value is sized then too. */
+static void size_levels(const td_node *node, const td_call *call) {
+    td_value *output = node->output_count ? node->outputs[0] : NULL;
+    if (!output)
+        return;
+    const td_tensor *source = td_call_kept_rows(call, &output->shape);
+    output->levels = source ? source->levels : call->outputs[0]->levels;
+    for (size_t i = 0; i < call->input_count && !source; i++)
+        source = call->inputs[i] && call->inputs[i]->levels ? call->inputs[i] : NULL;
+    output->lod = source && output->levels ? source->lod : NULL;
+    if (node->op->offsets && !output->levels)
+        *output = (td_value){.id = output->id, .producer = output->producer};
+}
+
+static bool is_small(const td_value *value) {
+    return td_shape_count(&value->shape) <= MOST_FOLDED_ELEMENTS;
+}
+
+static bool folds(const td_node *node) {
+    if ((node->op->flags & TD_OP_EFFECT) || td_node_is(node, "FromRows"))
+        return false;
+    bool is_view = (node->op->flags & TD_OP_VIEW) != 0;
+    for (size_t i = 0; i < node->input_count; i++) {
+        const td_value *input = node->inputs[i];
+        if (!input || (slot_at(node, i)->flags & TD_SHAPE_ONLY))
+            continue;
+        if (!input->constant || input->traced || input->layout != TD_PLAIN ||
+            !(is_view || is_small(input)))
+            return false;
+    }
+    for (size_t i = 0; i < node->output_count && !is_view; i++)
+        if (node->outputs[i] && !is_small(node->outputs[i]))
+            return false;
+    return true;
+}
+
+static void fold(td_builder *builder, td_node *node, td_call *call, const td_kernel *kernel) {
+    td_tensor **results = td_build_alloc(builder, node->output_count, sizeof(td_tensor *));
+    td_build_check(builder, kernel ? td_kernel_run_allocating(kernel, call, results)
+                                   : td_tensor_view(builder->job, node->inputs[0]->constant,
+                                                    &node->outputs[0]->shape, results));
+    td_status status = TD_OK;
+    for (size_t i = 0; i < node->output_count; i++) {
+        if (!results[i])
+            continue;
+        node->outputs[i]->constant = results[i];
+        node->outputs[i]->producer = NULL;
+        builder->held_bytes += kernel ? td_tensor_bytes(results[i]) : 0;
+        if (td_hold(&builder->held, results[i], &builder->arena, builder->error) != TD_OK)
+            status = TD_RESOURCE_EXHAUSTED;
+    }
+    td_build_check(builder, status);
+}
+
+static void append(td_builder *builder, td_node *node) {
+    if (!node->keyed && td_node_draws_random(node)) {
+        node->inputs[td_node_operand_count(node)] = td_random_key(builder);
+        node->keyed = true;
+    }
+    td_build_check(builder,
+                   td_graph_append(&builder->graph, node, &builder->arena, builder->error));
+}
+
+void td_expand(td_builder *builder, const td_node *node, td_value **outputs) {
+    td_value *random = builder->random;
+    uint64_t key_path = builder->key_path, keys_drawn = builder->keys_drawn;
+    if (node->keyed) {
+        builder->random = node->inputs[td_node_operand_count(node) - 1];
+        builder->key_path = builder->keys_drawn = 0;
+    }
+    td_value **made = td_build_alloc(builder, node->output_count + 1, sizeof(td_value *));
+    node->op->expand(builder, node, made);
+    for (size_t i = 0; i < node->output_count; i++) {
+        if (node->outputs[i] && !made[i])
+            td_build_fail(builder, TD_INVALID_ARGUMENT,
+                          "there is no output %zu with these inputs and attributes", i);
+        outputs[i] = node->outputs[i] ? made[i] : NULL;
+    }
+    if (node->keyed) {
+        builder->random = random;
+        builder->key_path = key_path;
+        builder->keys_drawn = keys_drawn;
+    }
+}
+
+static void emit_computed(td_builder *builder, td_node *node, td_call *call) {
+    const td_kernel *kernel = NULL;
+    if (!(node->op->flags & TD_OP_VIEW))
+        td_build_check(builder, td_kernel_choose(call, builder->variant, &kernel));
+    if (folds(node))
+        fold(builder, node, call, kernel);
+    else
+        append(builder, node);
+}
+
+/* `node` is a draft with blank outputs. Those are `outputs`, unless other values take their place. */
+static void emit(td_builder *builder, td_node *node, td_value **outputs) {
+    if (++builder->emitted > MOST_EMITTED)
+        td_build_fail(builder, TD_RESOURCE_EXHAUSTED,
+                      "the graph expands past the limit of %zu nodes", MOST_EMITTED);
+    if (builder->emitted % 512 == 0)
+        td_build_check(builder, td_job_poll(builder->job));
+    const td_op *op = node->op;
+    readiness state = inspect(builder, node);
+    td_call call = td_node_call(builder, node);
+    check_inputs(builder, node, &call);
+    bool is_late = (op->flags & TD_OP_LATE) != 0;
+    bool sized = state.known && op->shape && !op->run && !is_late;
+    if (sized)
+        size_outputs(builder, node, &call);
+    if (sized && state.ragged)
+        size_levels(node, &call);
+    for (size_t i = 0; i < node->output_count; i++)
+        outputs[i] = node->outputs[i];
+
+    td_value *sparse = NULL;
+    if (op->expand && state.ready && !is_late)
+        td_expand(builder, node, outputs);
+    else if (!sized || state.ragged)
+        append(builder, node);
+    else if ((sparse = td_keep_sparse(builder, node)))
+        outputs[0] = sparse;
+    else
+        emit_computed(builder, node, &call);
+}
+
+/* A node with room for its operands and a key, and none of its outputs. */
+static td_node *draft(td_builder *builder, const td_op *op, td_value *const *operands, size_t given,
+                      size_t input_count, size_t output_count) {
+    size_t operand_room = TD_MAX(given, input_count) + 1;
+    td_node *node = td_build_alloc(
+        builder, 1, sizeof *node + ((operand_room + output_count) * sizeof(td_value *)));
+    *node = (td_node){.op = op,
+                      .op_index = td_op_index(op),
+                      .inputs = (td_value **)(node + 1),
+                      .outputs = (td_value **)(node + 1) + operand_room,
+                      .input_count = input_count,
+                      .output_count = output_count,
+                      .origin = builder->origin,
+                      .name = builder->origin ? builder->origin->name : NULL,
+                      .fusion = builder->fusion,
+                      .order = builder->order};
+    for (size_t i = 0; i < given; i++)
+        node->inputs[i] = td_value_current(operands[i]);
+    return node;
+}
+
+static void add_output(td_builder *builder, td_node *node, size_t position) {
+    td_value *value = node->outputs[position] = td_new_value(builder, NULL);
+    value->producer = node;
+    value->position = position;
+}
+
+void td_emit_many(td_builder *builder, const char *name, const td_attr *attrs,
+                  td_value *const *inputs, size_t input_count, td_value **outputs,
+                  size_t output_count) {
+    const td_op *op = td_op_find(name);
+    if (!op)
+        td_build_fail(builder, TD_INTERNAL, "a rule emitted %s, which is no op", name);
+    size_t input_positions = 0, output_positions = 0;
+    td_build_check(builder, td_positions_for(op->inputs, "input", input_count, &input_positions,
+                                             builder->error));
+    td_build_check(builder, td_positions_for(op->outputs, "output", output_count, &output_positions,
+                                             builder->error));
+    td_node *node = draft(builder, op, inputs, input_count, input_positions, output_positions);
+    td_attr *checked = NULL;
+    td_build_check(builder, td_attrs_check(op, attrs, &builder->arena, &checked, builder->error));
+    node->attrs = checked;
+    for (size_t i = 0; i < output_positions; i++)
+        if (i < output_count || !(op->outputs[i].flags & TD_OPTIONAL))
+            add_output(builder, node, i);
+    td_value *padded[TD_MAX_SLOTS];
+    emit(builder, node, output_positions > output_count ? padded : outputs);
+    for (size_t i = 0; i < output_count && output_positions > output_count; i++)
+        outputs[i] = padded[i];
+}
+
+td_value *td_emit(td_builder *builder, const char *op, const td_attr *attrs,
+                  td_value *const *inputs, size_t input_count) {
+    td_value *output = NULL;
+    td_emit_many(builder, op, attrs, inputs, input_count, &output, 1);
+    return output;
+}
+
+void td_emit_again(td_builder *builder, const td_node *source, td_value *const *operands,
+                   td_value **outputs) {
+    const td_node *origin = builder->origin, *blamed = builder->blamed;
+    td_value *const *blamed_inputs = builder->blamed_inputs;
+    if (source->origin || source->desc)
+        builder->origin = source->origin ? source->origin : source;
+    builder->blamed = source;
+    builder->blamed_inputs = operands;
+    td_node *node = draft(builder, source->op, operands, td_node_operand_count(source),
+                          source->input_count, source->output_count);
+    node->attrs = source->attrs;
+    node->capture_count = source->capture_count;
+    node->keyed = source->keyed;
+    for (size_t i = 0; i < source->output_count; i++)
+        if (source->outputs[i])
+            add_output(builder, node, i);
+    emit(builder, node, outputs);
+    builder->origin = origin;
+    builder->blamed = blamed;
+    builder->blamed_inputs = blamed_inputs;
+}

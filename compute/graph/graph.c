@@ -1,0 +1,103 @@
+#include "compute/graph/graph.h"
+
+#include <string.h>
+
+bool td_node_is(const td_node *node, const char *op) {
+    return strcmp(node->op->name, op) == 0;
+}
+
+td_node *td_produced_by(const td_value *value, const char *op) {
+    return value && value->producer && td_node_is(value->producer, op) ? value->producer : NULL;
+}
+
+static bool is_static(const td_value *value) {
+    return !value || (value->sized && (value->levels == 0 || value->constant));
+}
+
+bool td_node_is_static(const td_node *node) {
+    if (node->op->run || node->op->expand)
+        return false;
+    for (size_t i = 0; i < node->input_count; i++)
+        if (!is_static(node->inputs[i]))
+            return false;
+    for (size_t i = 0; i < node->output_count; i++)
+        if (node->outputs[i] && !node->outputs[i]->sized)
+            return false;
+    return true;
+}
+
+const td_graph *td_graph_of(const td_attr *attr) {
+    return attr->type == TD_ATTR_GRAPH || attr->type == TD_ATTR_STRING ? attr->loaded : NULL;
+}
+
+bool td_node_has_effects(const td_node *node) {
+    if (node->expanded)
+        return false;
+    for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
+        if (td_graph_of(attr) && td_graph_of(attr)->has_effects)
+            return true;
+    return (node->op->flags & TD_OP_EFFECT) != 0;
+}
+
+bool td_node_draws_random(const td_node *node) {
+    for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
+        if (td_graph_of(attr) && td_graph_of(attr)->draws_random)
+            return true;
+    return (node->op->flags & TD_OP_RANDOM) != 0;
+}
+
+const td_graph *td_attr_graph(const td_attr *attrs, const char *name) {
+    const td_attr *attr = td_attr_find(attrs, name);
+    return attr ? td_graph_of(attr) : NULL;
+}
+
+td_tensor *td_attr_tensor(const td_attr *attrs, const char *name) {
+    const td_attr *attr = td_attr_find(attrs, name);
+    return attr && attr->type == TD_ATTR_TENSOR ? attr->loaded : NULL;
+}
+
+td_value *td_value_current(td_value *value) {
+    td_value *current = value;
+    while (current && current->replacement)
+        current = current->replacement;
+    for (td_value *next = NULL; value != current; value = next) {
+        next = value->replacement;
+        value->replacement = current;
+    }
+    return current;
+}
+
+void td_value_replace(td_value *old, td_value *value) {
+    value = td_value_current(value);
+    if (old == value)
+        return;
+    old->replacement = value;
+    if (!value->name)
+        value->name = old->name;
+}
+
+td_tensor td_value_type(const td_value *value) {
+    const td_tensor *constant = value->constant;
+    return (td_tensor){.kind = constant        ? constant->kind
+                               : value->levels ? TD_RAGGED
+                                               : TD_DENSE,
+                       .dtype = value->dtype,
+                       .layout = value->layout,
+                       .shape = value->shape,
+                       .data = constant ? constant->data : NULL,
+                       .lod = value->lod,
+                       .levels = value->levels,
+                       .items = constant ? constant->items : NULL,
+                       .item_count = constant ? constant->item_count : 0};
+}
+
+void td_node_blame(const td_node *node, td_error *error) {
+    if (node->origin)
+        node = node->origin;
+    td_error_prepend(error, "%s: ", node->op->name);
+    const td_value *output = node->output_count ? node->outputs[0] : NULL;
+    if (node->name)
+        td_error_prepend(error, "node '%s': ", node->name);
+    else if (!node->standalone && output && output->name)
+        td_error_prepend(error, "the node that gives '%s': ", output->name);
+}

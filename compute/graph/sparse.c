@@ -1,0 +1,89 @@
+/* The ops that can work on a row-sparse value's rows alone. */
+#include "compute/graph/builder.h"
+
+static const td_node *sparse(const td_value *value) {
+    const td_node *node = td_produced_by(value, "FromRows");
+    return node && td_node_is_static(node) ? node : NULL;
+}
+
+static td_value *rows_of(const td_value *value) {
+    return value->producer->inputs[0];
+}
+
+static td_value *values_of(const td_value *value) {
+    return value->producer->inputs[1];
+}
+
+static td_value *with_values(td_builder *builder, const td_value *like, td_value *values) {
+    return td_from_rows(builder, rows_of(like), values, like->shape.sizes[0]);
+}
+
+/* Whether `factor` is the same for every row of `x`, and leaves its shape alone. */
+static bool scales_rows(const td_node *node, const td_value *x, const td_value *factor) {
+    return sparse(x) && td_shape_equal(&x->shape, &node->outputs[0]->shape) &&
+           (factor->shape.rank < x->shape.rank || factor->shape.sizes[0] == 1);
+}
+
+static td_value *apply_to_values(td_builder *builder, const td_node *node) {
+    td_value *x = node->inputs[0];
+    return sparse(x) ? with_values(builder, x,
+                                   TD_OP_WITH(builder, node->op->name, node->attrs, values_of(x)))
+                     : NULL;
+}
+
+static td_value *scale(td_builder *builder, const td_node *node) {
+    td_value *x = node->inputs[0], *factor = node->inputs[1];
+    if (!scales_rows(node, x, factor) && (node->op->flags & TD_OP_COMMUTATIVE)) {
+        x = node->inputs[1];
+        factor = node->inputs[0];
+    }
+    if (!scales_rows(node, x, factor) || !td_dtype_in(x->dtype, TD_FLOATS))
+        return NULL;
+    return with_values(builder, x, TD_OP(builder, node->op->name, values_of(x), factor));
+}
+
+static td_value *negate(td_builder *builder, const td_node *node) {
+    return td_dtype_in(node->inputs[0]->dtype, TD_FLOATS) ? apply_to_values(builder, node) : NULL;
+}
+
+static td_value *cast(td_builder *builder, const td_node *node) {
+    return td_dtype_in(node->outputs[0]->dtype, TD_FLOATS) ? negate(builder, node) : NULL;
+}
+
+static td_value *join(td_builder *builder, td_value *first, td_value *second) {
+    return TD_OP_WITH(builder, "Concat", TD_ATTRS(TD_INT("axis", 0)), first, second);
+}
+
+static td_value *add_or_subtract(td_builder *builder, const td_node *node) {
+    td_value *a = node->inputs[0], *b = node->inputs[1];
+    bool subtracts = td_node_is(node, "Sub");
+    if (!sparse(b) && !subtracts) {
+        a = node->inputs[1];
+        b = node->inputs[0];
+    }
+    if (!sparse(b) || !td_shape_equal(&a->shape, &b->shape) || !td_dtype_in(a->dtype, TD_FLOATS))
+        return NULL;
+    td_value *addend = subtracts ? TD_OP(builder, "Neg", values_of(b)) : values_of(b);
+    if (!sparse(a))
+        return TD_OP(builder, "AddRows", a, rows_of(b), addend);
+    td_value *rows = join(builder, rows_of(a), rows_of(b));
+    return td_from_rows(builder, rows, join(builder, values_of(a), addend), a->shape.sizes[0]);
+}
+
+static const struct {
+    const char *op;
+    td_value *(*rewrite)(td_builder *builder, const td_node *node);
+} rules[] = {
+    {"Add", add_or_subtract}, {"Sub", add_or_subtract}, {"Mul", scale}, {"Div", scale},
+    {"Neg", negate},          {"Cast", cast},
+};
+
+td_value *td_keep_sparse(td_builder *builder, const td_node *node) {
+    bool any = false;
+    for (size_t i = 0; i < node->input_count && !any; i++)
+        any = sparse(node->inputs[i]) != NULL;
+    for (size_t i = 0; any && i < TD_COUNT_OF(rules); i++)
+        if (td_node_is(node, rules[i].op))
+            return rules[i].rewrite(builder, node);
+    return NULL;
+}
