@@ -1,0 +1,20 @@
+/* Cutting sizes into parts. Sizes are not negative, and divisors are positive. */
+#pragma once
+
+#include <stdint.h>
+
+static inline int64_t td_divide_up(int64_t size, int64_t divisor) {
+    return (size + divisor - 1) / divisor;
+}
+
+static inline int64_t td_round_up(int64_t size, int64_t unit) {
+    return td_divide_up(size, unit) * unit;
+}
+
+/* The size of the nearly equal parts, of about `most` at most and at least 1, that `size` is best
+ * cut into at multiples of `unit`. */
+static inline int64_t td_even_part(int64_t size, int64_t most, int64_t unit) {
+    if (size <= most)
+        return size > 0 ? size : 1;
+    return td_round_up(td_divide_up(size, td_divide_up(size, most)), unit);
+}
