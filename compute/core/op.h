@@ -112,7 +112,8 @@ typedef struct td_op {
     td_expansion *expand;
     td_status (*run)(td_call *call);
     /* Gives the first output its ragged offsets, where TD_KEEPS_ROWS does not say it. It is called
-     * after a run that had a ragged operand. */
+     * after a run that had a ragged operand. They are the outer levels of the last such operand,
+     * as many as the shape rule, if there is one, gave td_set_levels. */
     void (*offsets)(td_call *call);
     td_gradient_rule *gradient;
     td_replica_rule replicas;

@@ -47,13 +47,16 @@ typedef struct {
 } readiness;
 
 static readiness inspect(td_builder *builder, td_node *node) {
-    bool typed = true, sizing_known = true, ragged = false;
+    bool typed = true, sizing_known = true, ragged = false, waits = false;
     for (size_t i = 0; i < node->input_count; i++) {
         td_value *input = node->inputs[i];
         if (!input)
             continue;
         typed &= input->sized || input->constant;
-        ragged |= input->levels && !input->constant;
+        bool has_offsets = input->levels && !input->constant;
+        ragged |= has_offsets;
+        /* An op that takes only ragged values is expanded in terms of their offsets. */
+        waits |= has_offsets && slot_at(node, i)->kinds != TD_ONLY(TD_RAGGED);
         if (!(slot_at(node, i)->flags & TD_SIZING))
             continue;
         sizing_known &= input->constant != NULL;
@@ -67,7 +70,7 @@ static readiness inspect(td_builder *builder, td_node *node) {
     bool forwards = (node->op->flags & TD_OP_FORWARDS) != 0;
     return (readiness){.known = typed && sizing_known,
                        .ragged = ragged,
-                       .ready = sizing_known && (forwards || (typed && !ragged))};
+                       .ready = sizing_known && (forwards || (typed && !waits))};
 }
 
 /* An unsized input has no kind yet, so it stands in as one that its slot takes. */
@@ -100,11 +103,9 @@ static void size_levels(const td_node *node, const td_call *call) {
         return;
     const td_tensor *source = td_call_kept_rows(call, &output->shape);
     output->levels = source ? source->levels : call->outputs[0]->levels;
-    for (size_t i = 0; i < call->input_count && !source; i++)
+    for (size_t i = call->input_count; i-- > 0 && !source;)
         source = call->inputs[i] && call->inputs[i]->levels ? call->inputs[i] : NULL;
     output->lod = source && output->levels ? source->lod : NULL;
-    if (node->op->offsets && !output->levels)
-        *output = (td_value){.id = output->id, .producer = output->producer};
 }
 
 static bool is_small(const td_value *value) {
