@@ -1,0 +1,252 @@
+/* Kernels of the ops in compute/ops/index.h. */
+#include "compute/ops/index.h"
+
+#include "compute/core/kernel.h"
+
+#include <string.h>
+
+#define TILE_BYTES ((int64_t)128 << 10)
+#define TILE_INDICES 16384
+
+static inline int64_t index_at(const td_tensor *indices, int64_t position) {
+    return indices->dtype == TD_INT64 ? ((const int64_t *)indices->data)[position]
+                                      : ((const int32_t *)indices->data)[position];
+}
+
+static inline int64_t from_start(int64_t index, int64_t size) {
+    return index < 0 ? index + size : index;
+}
+
+/* The indices are tuples, with one for each of `sizes`. */
+static td_status check_indices(td_call *call, const td_tensor *indices, td_ints sizes,
+                               bool from_end) {
+    int64_t count = td_tensor_count(indices);
+    size_t axis = 0;
+    for (int64_t position = 0; position < count; position++) {
+        int64_t index = index_at(indices, position), size = sizes.items[axis];
+        if (index >= size || index < (from_end ? -size : 0))
+            return td_refuse_index(call->error, index, size);
+        axis = axis + 1 < sizes.count ? axis + 1 : 0;
+        if ((position + 1) % (1 << 20) == 0)
+            TD_TRY(td_job_poll(call->job));
+    }
+    return TD_OK;
+}
+
+static inline void copy_row(char *to, const char *from, int64_t bytes) {
+    if (bytes == 4)
+        memcpy(to, from, 4);
+    else if (bytes == 8)
+        memcpy(to, from, 8);
+    else
+        memcpy(to, from, (size_t)bytes);
+}
+
+typedef struct {
+    char *to;
+    const char *from;
+    const td_tensor *indices;
+    int64_t count, height, row_bytes;
+} gather;
+
+static void gather_rows(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    const gather task = *(const gather *)context;
+    const char *table = task.from + (first / task.count * task.height * task.row_bytes);
+    for (int64_t row = first, position = first % task.count; row < end; row++) {
+        int64_t id = from_start(index_at(task.indices, position), task.height);
+        copy_row(task.to + (row * task.row_bytes), table + (id * task.row_bytes), task.row_bytes);
+        if (++position == task.count) {
+            position = 0;
+            table += task.height * task.row_bytes;
+        }
+    }
+}
+
+static td_status gather_long_rows(td_job *job, const gather *task, int64_t rows) {
+    for (int64_t row = 0; row < rows; row++) {
+        int64_t id = from_start(index_at(task->indices, row % task->count), task->height);
+        int64_t source = (row / task->count * task->height) + id;
+        TD_TRY(td_parallel_copy(job, task->to + (row * task->row_bytes),
+                                task->from + (source * task->row_bytes), (size_t)task->row_bytes));
+    }
+    return TD_OK;
+}
+
+static td_status run_gather(td_call *call) {
+    const td_tensor *data = td_input(call, 0), *indices = td_input(call, 1);
+    const td_shape *shape = &data->shape;
+    int axis = (int)from_start(td_attr_int(call->attrs, "axis"), shape->rank);
+    gather task = {td_output(call, 0)->data,
+                   data->data,
+                   indices,
+                   td_tensor_count(indices),
+                   shape->sizes[axis],
+                   td_shape_product(shape, axis + 1, shape->rank) *
+                       (int64_t)td_dtype_size(data->dtype)};
+    TD_TRY(check_indices(call, indices, (td_ints){&task.height, 1}, true));
+    int64_t rows = td_shape_product(shape, 0, axis) * task.count;
+    if (task.row_bytes > 16 * TILE_BYTES)
+        return gather_long_rows(call->job, &task, rows);
+    return td_parallel_ranges(call->job, rows, (TILE_BYTES / (task.row_bytes + 8)) + 1, gather_rows,
+                              &task);
+}
+
+typedef struct {
+    int64_t *ids;
+    const td_tensor *indices;
+    td_ints sizes;
+    int axis; /* of ElementIds; for TupleIds, the first that the tuples index */
+    int64_t tuples_per_sample;
+} id_task;
+
+static void find_element_ids(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    const id_task *task = context;
+    const td_shape *shape = &task->indices->shape;
+    int last = shape->rank - 1;
+    for (int64_t position = first; position < end;) {
+        /* Along the last axis only the index, and perhaps the column, vary. */
+        int64_t base = 0, stride = 1, index_stride = 0, rest = position;
+        for (int axis = last; axis >= 0; rest /= shape->sizes[axis--]) {
+            if (axis == task->axis)
+                index_stride = stride;
+            else
+                base += rest % shape->sizes[axis] * stride;
+            stride *= task->sizes.items[axis];
+        }
+        int64_t stop = TD_MIN(end, position + shape->sizes[last] - (position % shape->sizes[last]));
+        int64_t size = task->sizes.items[task->axis];
+        for (; position < stop; position++, base += task->axis != last)
+            task->ids[position] =
+                base + (from_start(index_at(task->indices, position), size) * index_stride);
+    }
+}
+
+static td_status run_element_ids(td_call *call) {
+    id_task task = {td_output(call, 0)->data, td_input(call, 0), td_attr_ints(call->attrs, "shape"),
+                    (int)td_attr_int(call->attrs, "axis")};
+    TD_TRY(check_indices(call, task.indices, (td_ints){task.sizes.items + task.axis, 1},
+                         td_attr_int(call->attrs, "from_end")));
+    return td_parallel_ranges(call->job, td_tensor_count(task.indices), TILE_INDICES,
+                              find_element_ids, &task);
+}
+
+static void find_tuple_ids(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    const id_task task = *(const id_task *)context;
+    int64_t position = first * ((int64_t)task.sizes.count - task.axis);
+    for (int64_t tuple = first; tuple < end; tuple++) {
+        int64_t id = task.axis > 0 ? tuple / task.tuples_per_sample : 0;
+        for (size_t axis = (size_t)task.axis; axis < task.sizes.count; axis++) {
+            int64_t size = task.sizes.items[axis];
+            id = (id * size) + from_start(index_at(task.indices, position++), size);
+        }
+        task.ids[tuple] = id;
+    }
+}
+
+static td_status run_tuple_ids(td_call *call) {
+    td_tensor *ids = td_output(call, 0);
+    int batch = (int)td_attr_int(call->attrs, "batch_dims");
+    id_task task = {ids->data, td_input(call, 0), td_attr_ints(call->attrs, "shape"), batch,
+                    td_shape_product(&ids->shape, batch, ids->shape.rank)};
+    if (task.sizes.count > (size_t)batch)
+        TD_TRY(check_indices(call, task.indices,
+                             (td_ints){task.sizes.items + batch, task.sizes.count - (size_t)batch},
+                             true));
+    return td_parallel_ranges(call->job, td_tensor_count(ids), TILE_INDICES, find_tuple_ids, &task);
+}
+
+typedef struct {
+    void *output;
+    const void *updates;
+    const int64_t *ids;
+    int64_t count, width, element;
+} scatter;
+
+static void put_columns(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    const scatter task = *(const scatter *)context;
+    for (int64_t row = 0; row < task.count; row++)
+        copy_row((char *)task.output + (((task.ids[row] * task.width) + first) * task.element),
+                 (const char *)task.updates + (((row * task.width) + first) * task.element),
+                 (end - first) * task.element);
+}
+
+#define DEFINE_REDUCTION(name, type, formula)                                                      \
+    static void name(void *context, int64_t first, int64_t end, void *scratch) {                   \
+        (void)scratch;                                                                             \
+        typedef type number;                                                                       \
+        const scatter task = *(const scatter *)context;                                            \
+        for (int64_t row = 0; row < task.count; row++) {                                           \
+            number *totals = (number *)task.output + (task.ids[row] * task.width);                 \
+            const number *updates = (const number *)task.updates + (row * task.width);             \
+            for (int64_t column = first; column < end; column++) {                                 \
+                number a = totals[column], b = updates[column];                                    \
+                totals[column] = (formula);                                                        \
+            }                                                                                      \
+        }                                                                                          \
+    }
+
+/* A NaN on either side is the result. */
+#define DEFINE_FLOAT_REDUCTIONS(type)                                                              \
+    DEFINE_REDUCTION(add_##type, type, a + b)                                                      \
+    DEFINE_REDUCTION(mul_##type, type, (a) * (b))                                                  \
+    DEFINE_REDUCTION(max_##type, type, (b > a) | (b != b) ? b : a)                                 \
+    DEFINE_REDUCTION(min_##type, type, (b < a) | (b != b) ? b : a)
+
+DEFINE_FLOAT_REDUCTIONS(float)
+DEFINE_FLOAT_REDUCTIONS(double)
+DEFINE_REDUCTION(add_wrapping, uint64_t, a + b)
+DEFINE_REDUCTION(mul_wrapping, uint64_t, (a) * (b))
+DEFINE_REDUCTION(max_signed, int64_t, TD_MAX(a, b))
+DEFINE_REDUCTION(min_signed, int64_t, TD_MIN(a, b))
+DEFINE_REDUCTION(max_unsigned, uint64_t, TD_MAX(a, b))
+DEFINE_REDUCTION(min_unsigned, uint64_t, TD_MIN(a, b))
+
+static td_range_function *scatter_function(const td_attr *attrs, td_dtype dtype) {
+    static const char *const names[] = {"add", "mul", "max", "min"};
+    static td_range_function *const functions[TD_DTYPE_COUNT][TD_COUNT_OF(names)] = {
+        [TD_FLOAT32] = {add_float, mul_float, max_float, min_float},
+        [TD_FLOAT64] = {add_double, mul_double, max_double, min_double},
+        [TD_INT64] = {add_wrapping, mul_wrapping, max_signed, min_signed},
+        [TD_UINT64] = {add_wrapping, mul_wrapping, max_unsigned, min_unsigned},
+    };
+    for (size_t i = 0; i < TD_COUNT_OF(names); i++)
+        if (td_attr_is(attrs, "reduction", names[i]))
+            return functions[dtype][i];
+    return put_columns;
+}
+
+/* Rows go in order, in batches, and threads share a batch by columns, so repeated ids are safe. */
+static td_status run_scatter_rows(td_call *call) {
+    const td_tensor *data = td_input(call, 0), *ids = td_input(call, 1);
+    const char *updates = td_input(call, 2)->data;
+    td_tensor *output = td_output(call, 0);
+    TD_TRY(td_parallel_copy(call->job, output->data, data->data, td_tensor_bytes(data)));
+
+    td_range_function *function = scatter_function(call->attrs, data->dtype);
+    int64_t count = td_tensor_count(ids), width = data->shape.sizes[1];
+    int64_t element = (int64_t)td_dtype_size(data->dtype), band = TD_MIN(width, 1024);
+    int64_t batch = 4 * TILE_BYTES / ((band * element) + 8);
+    for (int64_t row = 0; row < count; row += batch) {
+        scatter task = {output->data,
+                        updates + (row * width * element),
+                        (const int64_t *)ids->data + row,
+                        TD_MIN(batch, count - row),
+                        width,
+                        element};
+        TD_TRY(td_parallel_ranges(call->job, width, band, function, &task));
+        TD_TRY(td_job_poll(call->job));
+    }
+    return TD_OK;
+}
+
+static const td_kernel kernels[] = {
+    {"Gather", TD_ALL_DTYPES, run_gather},
+    {"ElementIds", TD_INDICES, run_element_ids},
+    {"TupleIds", TD_INDICES, run_tuple_ids},
+    {"ScatterRows", TD_ALL_DTYPES, run_scatter_rows},
+};
+TD_REGISTER_KERNELS(kernels);
