@@ -100,6 +100,12 @@ def client(server):
     return server.connect()
 
 
+@pytest.fixture(scope="session")
+def launch_server():
+    """`start_server` for fixtures that outlast a test, which must stop the server themselves."""
+    return CheckedServer
+
+
 @pytest.fixture
 def start_server():
     """`start_server("--threads", 1, env={...})` is a server for this test alone."""

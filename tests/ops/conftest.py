@@ -1,0 +1,50 @@
+"""Servers for the op table. One that a row brings down is replaced, so that only that row fails."""
+
+import pytest
+from runner import Runner
+
+import tensord
+
+# Small enough that a hostile size is refused before much is written.
+QUOTA = ("--session-memory", "256M")
+
+
+@pytest.fixture(scope="module")
+def _runner_on(launch_server):
+    running = {}
+
+    def runner_on(isa):
+        if isa in running and running[isa][0].process.poll() is not None:
+            del running[isa]
+        if isa not in running:
+            server = launch_server(*QUOTA, env={"TENSORD_ISA": isa} if isa else {})
+            running[isa] = server, Runner(server.connect())
+        return running[isa]
+
+    yield runner_on
+    for server, _ in running.values():
+        server.stop()
+
+
+@pytest.fixture
+def runner(_runner_on):
+    server, runner = _runner_on(None)
+    yield runner
+    try:
+        runner.call("server.ping")
+    except (tensord.Error, TimeoutError):
+        server.stop()
+        raise
+
+
+@pytest.fixture(scope="module")
+def _slower_isas(_runner_on):
+    chosen = _runner_on(None)[1].call("server.hello").get("isa")
+    order = ["baseline", "avx2", "avx512"]
+    return order[: order.index(chosen)] if chosen in order else []
+
+
+@pytest.fixture
+def other_isas(_runner_on, _slower_isas):
+    """A runner for each instruction set that the host has beside its best."""
+    return {isa: _runner_on(isa)[1] for isa in _slower_isas}

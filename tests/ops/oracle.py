@@ -1,0 +1,120 @@
+"""What a row should give, by onnx.reference or the row's own function, and how closely."""
+
+import warnings
+
+import numpy as np
+from onnx import helper, numpy_helper
+from onnx.reference import ReferenceEvaluator
+from rows import FLOATS, Ragged
+
+# Of an element's error, relative to the larger of 1 and the element.
+TOLERANCES = {"float64": 1e-9, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}
+
+
+def each_array(function, value):
+    """`value`, of any kind, with `function` applied to its elements."""
+    if isinstance(value, list):
+        return [each_array(function, item) for item in value]
+    if isinstance(value, Ragged):
+        return Ragged(function(value.values), value.lod)
+    return None if value is None else function(np.asarray(value))
+
+
+def elements(value):
+    return value.values if isinstance(value, Ragged) else value
+
+
+def converted(value, dtype):
+    return each_array(lambda array: array.astype(dtype), value)
+
+
+def input_names(inputs):
+    return ["" if x is None else f"x{position}" for position, x in enumerate(inputs)]
+
+
+def output_names(case):
+    return [f"y{position}" for position in range(case.outputs)]
+
+
+def _onnx_node(case, inputs):
+    node = helper.make_node(case.op, input_names(inputs), output_names(case))
+    for name, value in case.attrs.items():
+        if isinstance(value, np.ndarray):
+            node.attribute.append(helper.make_attribute(name, numpy_helper.from_array(value)))
+        elif value == []:
+            node.attribute.add(name=name, type="INTS")
+        else:
+            node.attribute.append(helper.make_attribute(name, value))
+    return node
+
+
+def _onnx_port(name, value):
+    if isinstance(value, list):
+        element = helper.np_dtype_to_tensor_dtype(value[0].dtype if value else np.dtype("float32"))
+        return helper.make_tensor_sequence_value_info(name, element, None)
+    element = helper.np_dtype_to_tensor_dtype(value.dtype)
+    return helper.make_tensor_value_info(name, element, value.shape)
+
+
+def feeds_of(inputs):
+    return {name: x for name, x in zip(input_names(inputs), inputs, strict=True) if name}
+
+
+def onnx_model(case, inputs):
+    ports = [_onnx_port(name, x) for name, x in feeds_of(inputs).items()]
+    results = [helper.make_empty_tensor_value_info(name) for name in output_names(case)]
+    return helper.make_model(helper.make_graph([_onnx_node(case, inputs)], "row", ports, results))
+
+
+def _result_dtype(case, position, dtype, computed):
+    if case.returns and case.returns[position]:
+        return case.returns[position]
+    if case.exact or computed.name not in FLOATS:
+        return computed
+    named = case.attrs.get("to", case.attrs.get("dtype"))
+    if isinstance(named, int):
+        return helper.tensor_dtype_to_np_dtype(named)
+    return dtype or computed
+
+
+def expected_outputs(case, inputs, dtype):
+    """`dtype` is the swept one, or None if the row sweeps no input."""
+    widen = dtype in FLOATS and not case.exact
+    inputs = [
+        converted(x, "float64") if widen and position in case.swept else each_array(np.copy, x)
+        for position, x in enumerate(inputs)
+    ]
+    with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
+        if case.oracle:
+            outputs = case.oracle(*inputs, **case.attrs)
+            outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        else:
+            outputs = ReferenceEvaluator(onnx_model(case, inputs)).run(None, feeds_of(inputs))
+        return [
+            each_array(lambda y, at=at: y.astype(_result_dtype(case, at, dtype, y.dtype)), output)
+            for at, output in enumerate(outputs[: case.outputs])
+        ]
+
+
+def assert_close(actual, expected, tolerance, label):
+    """Kinds, dtypes and shapes must be equal, and floats within `tolerance` times their dtype's."""
+    assert type(actual) is type(expected), f"{label}: got {actual!r}, expected {expected!r}"
+    if isinstance(expected, list):
+        assert len(actual) == len(expected), f"{label}: {len(actual)} values, not {len(expected)}"
+        for position, pair in enumerate(zip(actual, expected, strict=True)):
+            assert_close(*pair, tolerance, f"{label} [{position}]")
+    elif isinstance(expected, Ragged):
+        assert actual.lod == expected.lod, f"{label}: offsets {actual.lod}, not {expected.lod}"
+        assert_close(actual.values, expected.values, tolerance, label)
+    else:
+        got, wanted = (f"{x.dtype}{list(x.shape)}" for x in (actual, expected))
+        assert got == wanted, f"{label}: {got}, not {wanted}"
+        if actual.tobytes() == expected.tobytes():
+            return
+        if actual.dtype.name not in FLOATS:
+            np.testing.assert_array_equal(actual, expected, label)
+            return
+        bound = tolerance * TOLERANCES[actual.dtype.name]
+        actual, expected = actual.astype(np.float64), expected.astype(np.float64)
+        if not np.allclose(actual, expected, bound, bound, equal_nan=True):
+            np.testing.assert_allclose(actual, expected, bound, bound, err_msg=label)
