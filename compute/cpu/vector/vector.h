@@ -157,6 +157,35 @@ TD_INLINE td_vec td_vec_keep(td_ivec mask, td_vec v) {
     return (td_vec)(mask & (td_ivec)v);
 }
 
+/* For a `count` that is often the constant TD_LANES. The other lanes are `filler`. */
+TD_INLINE td_vec td_vec_load_some(const float *from, int count, float filler) {
+    if (count == TD_LANES)
+        return td_vec_load(from);
+    td_vec part = td_vec_load_part(from, count);
+    return filler == 0 ? part
+                       : td_vec_select(td_vec_first_lanes(count), part, td_vec_splat(filler));
+}
+
+TD_INLINE void td_vec_store_some(float *to, td_vec v, int count) {
+    if (count == TD_LANES)
+        td_vec_store(to, v);
+    else
+        td_vec_store_part(to, v, count);
+}
+
+/* Runs statements on each vector of a row; they see its start `i`, and its `count` of lanes. */
+#define TD_EACH_VECTOR(length, ...)                                                                \
+    do {                                                                                           \
+        int64_t i = 0;                                                                             \
+        for (const int count = TD_LANES; i + count <= (length); i += count) {                      \
+            __VA_ARGS__;                                                                           \
+        }                                                                                          \
+        const int count = (int)((length) % TD_LANES);                                              \
+        if (count > 0) {                                                                           \
+            __VA_ARGS__;                                                                           \
+        }                                                                                          \
+    } while (0)
+
 /* Both give `b` when either is NaN, so td_vec_max(bound, x) keeps a NaN of x. */
 TD_INLINE td_vec td_vec_max(td_vec a, td_vec b) {
 #if defined(TD_VEC_AVX512)
@@ -184,6 +213,15 @@ TD_INLINE td_vec td_vec_min(td_vec a, td_vec b) {
 
 TD_INLINE td_ivec td_vec_is_nan(td_vec v) {
     return v != v; // NOLINT(misc-redundant-expression)
+}
+
+/* These keep a NaN of either. */
+TD_INLINE td_vec td_vec_larger(td_vec a, td_vec b) {
+    return td_vec_select(td_vec_is_nan(a), a, td_vec_max(a, b));
+}
+
+TD_INLINE td_vec td_vec_smaller(td_vec a, td_vec b) {
+    return td_vec_select(td_vec_is_nan(a), a, td_vec_min(a, b));
 }
 
 TD_INLINE td_vec td_vec_abs(td_vec v) {
