@@ -59,14 +59,6 @@ static td_status shape_of_prelu(td_call *call) {
     return td_shape_like_input(call);
 }
 
-static td_status shape_of_gated(td_call *call) {
-    const td_shape *gate = &td_input(call, 0)->shape, *value = &td_input(call, 1)->shape;
-    if (!td_shape_equal(gate, value))
-        return TD_REFUSE(call, "the shapes %s and %s differ", td_shape_text(gate).text,
-                         td_shape_text(value).text);
-    return td_shape_like_input(call);
-}
-
 static void refine_gelu(td_instruction *instruction, const td_attr *attrs, unsigned present) {
     (void)present;
     if (td_attr_is(attrs, "approximate", "tanh"))
@@ -107,18 +99,9 @@ static void expand_shrink(td_builder *b, const td_node *node, td_value **outputs
     outputs[0] = td_cast(b, y, dtype);
 }
 
-/* `details` names the gate's activation. */
-static void expand_gated(td_builder *b, const td_node *node, td_value **outputs) {
-    td_value *gate = TD_OP_WITH(b, node->op->details, node->attrs, node->inputs[0]);
-    outputs[0] = TD_OP(b, "Mul", gate, node->inputs[1]);
-}
-
 #define OPERAND TD_UNARY("X", "Y", TD_FLOATS)
 #define ALPHA(value) .attrs = {{TD_FLOAT("alpha", value)}}
 #define APPROXIMATE .attrs = {{TD_STRING("approximate", "none"), .choices = "none|tanh"}}
-#define GATED(activation)                                                                          \
-    TD_BINARY("A", "B", "Y", TD_FLOATS), .shape = shape_of_gated, .expand = expand_gated,          \
-                                         .details = (activation)
 
 static const td_op ops[] = {
     {"Relu", TD_UNARY("X", "Y", TD_FLOATS | TD_SIGNED), TD_FORMULA(RELU),
@@ -146,8 +129,6 @@ static const td_op ops[] = {
     {"ThresholdedRelu", OPERAND, ALPHA(1), .expand = expand_thresholded_relu},
     {"Shrink", TD_UNARY("input", "output", TD_NUMBERS),
      .attrs = {{TD_FLOAT("bias", 0)}, {TD_FLOAT("lambd", 0.5)}}, .expand = expand_shrink},
-    {"SwiGLU", GATED("Swish"), ALPHA(1)},
-    {"GeGLU", GATED("Gelu"), APPROXIMATE},
 
     {"ReluGradient", TD_BINARY("dY", "Y", "dX", TD_FLOATS), TD_FORMULA(RELU_GRADIENT),
      .flags = TD_OP_INTERNAL},

@@ -53,16 +53,12 @@ static void accumulate_gradient(td_builder *b, const td_node *node, td_value *co
 static int64_t axis_of(td_builder *b, const td_node *node) {
     if (node->input_count == 1)
         return td_attr_int(node->attrs, "axis");
-    const td_value *axis = node->inputs[1];
-    if (td_shape_count(&axis->shape) != 1)
-        td_build_fail(b, TD_INVALID_ARGUMENT, "`axis` must be a scalar, not %s",
-                      td_shape_text(&axis->shape).text);
-    return td_tensor_int(axis->constant, 0);
+    return td_tensor_int(td_scalar_input(b, node, 1)->constant, 0);
 }
 
 static void expand_totals(td_builder *b, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[0];
-    int axis = td_build_axis(b, x, axis_of(b, node));
+    int axis = td_build_axis(b, axis_of(b, node), x->shape.rank);
     td_value *totals = td_accumulate_along(
         b, *(const td_reduction *)node->op->details, td_widen(b, x), axis,
         td_attr_int(node->attrs, "exclusive"), td_attr_int(node->attrs, "reverse"));

@@ -1,5 +1,6 @@
 /* Normalisation by the statistics of each sample. */
 #include "compute/ops/normalization.h"
+#include "compute/core/rounding.h"
 
 #include <inttypes.h>
 
@@ -15,7 +16,7 @@ td_norm td_norm_of(const td_call *call) {
 static td_status shape_of_gradient(td_call *call) {
     td_norm norm = td_norm_of(call);
     int64_t rows = td_norm_part_rows(norm.length);
-    td_shape parts = TD_SHAPE((norm.rows + rows - 1) / rows, norm.length);
+    td_shape parts = TD_SHAPE(td_divide_up(norm.rows, rows), norm.length);
     td_set_output(call, 1, td_input(call, 0)->dtype, &parts);
     td_set_output(call, 2, td_input(call, 0)->dtype, &parts);
     return td_shape_like_input(call);
@@ -91,11 +92,11 @@ static int checked_axis(td_builder *b, const td_node *node) {
         td_shape both;
         if (other && (td_shape_broadcast(&x->shape, &other->shape, &both, b->error) != TD_OK ||
                       !td_shape_equal(&both, &x->shape)))
-            td_build_fail(b, TD_INVALID_ARGUMENT, "`%s` of shape %s does not broadcast to %s",
-                          node->op->inputs[i].name, td_shape_text(&other->shape).text,
-                          td_shape_text(&x->shape).text);
+            TD_BUILD_REFUSE(b, "`%s` of shape %s does not broadcast to %s",
+                            node->op->inputs[i].name, td_shape_text(&other->shape).text,
+                            td_shape_text(&x->shape).text);
     }
-    return td_build_axis(b, x, td_attr_int(node->attrs, "axis"));
+    return td_build_axis(b, td_attr_int(node->attrs, "axis"), x->shape.rank);
 }
 
 static bool wants_output(const td_node *node, size_t position) {
@@ -169,7 +170,7 @@ static void expand_lp(td_builder *b, const td_node *node, td_value **outputs) {
     td_value *x = td_widen_half(b, node->inputs[0]);
     int64_t p = td_attr_int(node->attrs, "p");
     if (p != 1 && p != 2)
-        td_build_fail(b, TD_INVALID_ARGUMENT, "`p` must be 1 or 2, not %" PRId64, p);
+        TD_BUILD_REFUSE(b, "`p` must be 1 or 2, not %" PRId64, p);
     td_value *axes = TD_INT_LIST(b, td_attr_int(node->attrs, "axis"));
     td_value *norm = TD_OP(b, p == 1 ? "ReduceL1" : "ReduceL2", x, axes);
     td_value *is_zero = TD_OP(b, "Equal", norm, td_number(b, x, 0));
@@ -179,7 +180,7 @@ static void expand_lp(td_builder *b, const td_node *node, td_value **outputs) {
 
 static void expand_mean_variance(td_builder *b, const td_node *node, td_value **outputs) {
     td_value *x = td_widen_half(b, node->inputs[0]);
-    td_set axes = td_build_axes(b, x, td_attr_ints(node->attrs, "axes"));
+    td_set axes = td_build_axes(b, td_attr_ints(node->attrs, "axes"), x->shape.rank).set;
     axes = axes ? axes : TD_ONLY(x->shape.rank) - 1;
     x = TD_OP(b, "Sub", x, td_reduce_axes(b, TD_REDUCE_MEAN, x, axes));
     td_value *variance = td_reduce_axes(b, TD_REDUCE_MEAN, TD_OP(b, "Mul", x, x), axes);

@@ -53,20 +53,14 @@ static td_dtype result_dtype(td_builder *b, const td_node *node, td_set allowed)
     return dtype;
 }
 
-/* That of the input, or else of the `shape` attribute, which the shape rule has checked. */
-static td_shape result_shape(const td_node *node) {
-    if (node->input_count > 0)
-        return node->inputs[0]->shape;
-    td_ints sizes = td_attr_ints(node->attrs, "shape");
-    td_shape shape = {.rank = (int)sizes.count};
-    for (size_t i = 0; i < sizes.count; i++)
-        shape.sizes[i] = sizes.items[i];
-    return shape;
+static td_shape result_shape(td_builder *b, const td_node *node) {
+    return node->input_count > 0 ? node->inputs[0]->shape
+                                 : td_shape_from(b, td_attr_ints(node->attrs, "shape"));
 }
 
 static void expand_uniform(td_builder *b, const td_node *node, td_value **outputs) {
     td_dtype dtype = result_dtype(b, node, TD_FLOATS);
-    td_shape shape = result_shape(node);
+    td_shape shape = result_shape(b, node);
     double low = td_attr_float(node->attrs, "low"), high = td_attr_float(node->attrs, "high");
     td_value *unit = draw(b, key_of(b, node, 0), dtype, &shape);
     outputs[0] = td_cast(b, td_plus(b, td_times(b, unit, high - low), low), dtype);
@@ -75,7 +69,7 @@ static void expand_uniform(td_builder *b, const td_node *node, td_value **output
 /* The Box-Muller transform. */
 static void expand_normal(td_builder *b, const td_node *node, td_value **outputs) {
     td_dtype dtype = result_dtype(b, node, TD_FLOATS);
-    td_shape shape = result_shape(node);
+    td_shape shape = result_shape(b, node);
     td_value *first = draw(b, key_of(b, node, 0), dtype, &shape);
     td_value *second = draw(b, key_of(b, node, 1), dtype, &shape);
     td_value *above_zero = TD_OP(b, "Sub", td_number(b, first, 1), first);
@@ -96,9 +90,8 @@ static void expand_multinomial(td_builder *b, const td_node *node, td_value **ou
     td_dtype dtype = result_dtype(b, node, TD_INDICES);
     td_value *logits = node->inputs[0];
     if (logits->shape.rank != 2 || logits->shape.sizes[1] == 0)
-        td_build_fail(b, TD_INVALID_ARGUMENT,
-                      "the input must be [batch, classes] with at least one class, not %s",
-                      td_shape_text(&logits->shape).text);
+        TD_BUILD_REFUSE(b, "the input must be [batch, classes] with at least one class, not %s",
+                        td_shape_text(&logits->shape).text);
     td_value *chances = TD_OP(b, "Softmax", td_cast(b, logits, TD_FLOAT64));
     td_value *totals = td_accumulate_along(b, TD_REDUCE_SUM, chances, 1, false, false);
     td_shape shape = TD_SHAPE(logits->shape.sizes[0], td_attr_int(node->attrs, "sample_size"));
@@ -111,17 +104,9 @@ static td_status shape_of_quantile(td_call *call) {
     return TD_OK;
 }
 
-static td_value *scalar_input(td_builder *b, const td_node *node, size_t position) {
-    td_value *input = node->inputs[position];
-    if (input && td_shape_count(&input->shape) != 1)
-        td_build_fail(b, TD_INVALID_ARGUMENT, "`%s` must be a scalar, not %s",
-                      node->op->inputs[position].name, td_shape_text(&input->shape).text);
-    return input ? td_reshape(b, input, (td_shape){0}) : NULL;
-}
-
 static void expand_dropout(td_builder *b, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[0];
-    td_value *ratio = scalar_input(b, node, 1), *training = scalar_input(b, node, 2);
+    td_value *ratio = td_scalar_input(b, node, 1), *training = td_scalar_input(b, node, 2);
     ratio = ratio ? td_cast(b, TD_OP(b, "StopGradient", ratio), TD_FLOAT64)
                   : td_scalar(b, TD_FLOAT64, 0.5);
     double known;
@@ -131,7 +116,7 @@ static void expand_dropout(td_builder *b, const td_node *node, td_value **output
         ratio = td_masked(b, training, ratio);
     bool is_known = td_is_scalar(ratio, &known);
     if (is_known && !(known >= 0 && known < 1))
-        td_build_fail(b, TD_INVALID_ARGUMENT, "`ratio` must be in [0, 1), not %g", known);
+        TD_BUILD_REFUSE(b, "`ratio` must be in [0, 1), not %g", known);
     if (is_known && known == 0) {
         outputs[0] = x;
         if (node->output_count > 1 && node->outputs[1])

@@ -53,23 +53,6 @@ td_value *td_widen(td_builder *builder, td_value *x) {
     return td_cast(builder, x, TD_INT64);
 }
 
-int td_build_axis(td_builder *builder, const td_value *x, int64_t axis) {
-    int resolved;
-    td_build_check(builder, td_axis_resolve(axis, x->shape.rank, &resolved, builder->error));
-    return resolved;
-}
-
-td_set td_build_axes(td_builder *builder, const td_value *x, td_ints axes) {
-    td_set set = 0;
-    for (size_t i = 0; i < axes.count; i++) {
-        int axis = td_build_axis(builder, x, axes.items[i]);
-        if (set & TD_ONLY(axis))
-            td_build_fail(builder, TD_INVALID_ARGUMENT, "axis %d is repeated", axis);
-        set |= TD_ONLY(axis);
-    }
-    return set;
-}
-
 static td_status shape_of_reduce(td_call *call) {
     const td_tensor *x = td_input(call, 0);
     td_shape shape = x->shape;
@@ -179,13 +162,10 @@ static td_value *drop_axes(td_builder *b, const td_node *node, td_value *y, td_s
 }
 
 static td_set axes_of(td_builder *b, const td_node *node) {
-    const td_value *x = node->inputs[0], *list = node->inputs[1];
-    if (list && list->shape.rank > 1)
-        td_build_fail(b, TD_INVALID_ARGUMENT, "`axes` must be a list, not of rank %d",
-                      list->shape.rank);
-    size_t count = list ? (size_t)td_shape_count(&list->shape) : 0;
-    if (count > 0)
-        return td_build_axes(b, x, (td_ints){list->constant->data, count});
+    const td_value *x = node->inputs[0];
+    td_ints axes = td_sizing_ints(b, node, 1);
+    if (axes.count > 0)
+        return td_build_axes(b, axes, x->shape.rank).set;
     return td_attr_int(node->attrs, "noop_with_empty_axes") ? 0 : TD_ONLY(x->shape.rank) - 1;
 }
 
@@ -204,9 +184,7 @@ td_value *td_positions(td_builder *builder, const td_value *x, int axis, td_dtyp
     td_shape shape = {.rank = x->shape.rank - axis, .sizes = {x->shape.sizes[axis]}};
     for (int later = 1; later < shape.rank; later++)
         shape.sizes[later] = 1;
-    td_value *range = TD_OP(builder, "Range", td_scalar(builder, TD_INT64, 0),
-                            td_scalar(builder, TD_INT64, (double)shape.sizes[0]),
-                            td_scalar(builder, TD_INT64, 1));
+    td_value *range = td_count_up(builder, shape.sizes[0]);
     return td_reshape(builder, td_cast(builder, range, dtype), shape);
 }
 
@@ -227,9 +205,9 @@ td_value *td_position_of(td_builder *builder, td_reduction kind, td_value *x, in
 static void expand_position(td_builder *b, const td_node *node, td_value **outputs) {
     const recipe *how = node->op->details;
     td_value *x = node->inputs[0];
-    int axis = td_build_axis(b, x, td_attr_int(node->attrs, "axis"));
+    int axis = td_build_axis(b, td_attr_int(node->attrs, "axis"), x->shape.rank);
     if (x->shape.sizes[axis] == 0)
-        td_build_fail(b, TD_INVALID_ARGUMENT, "axis %d has size 0, so no element to choose", axis);
+        TD_BUILD_REFUSE(b, "axis %d has size 0, so no element to choose", axis);
     bool last = td_attr_int(node->attrs, "select_last_index");
     outputs[0] = drop_axes(b, node, td_position_of(b, how->kind, x, axis, last), TD_ONLY(axis));
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "compute/ops/elementwise.h"
+#include "compute/ops/operands.h"
 
 /* The longest row that an op's kernel takes as one piece of work. Longer ones are expanded into
  * reductions and element-wise ops, which can be split and cancelled anywhere. */
@@ -47,10 +48,6 @@ td_value *td_accumulate_along(td_builder *builder, td_reduction kind, td_value *
 
 /* `x` in a dtype that those ops work in without loss: float32, float64, int64 or uint64. */
 td_value *td_widen(td_builder *builder, td_value *x);
-
-/* For expansions: an axis of `x`, or a list of distinct ones, from [-rank, rank). */
-int td_build_axis(td_builder *builder, const td_value *x, int64_t axis);
-td_set td_build_axes(td_builder *builder, const td_value *x, td_ints axes);
 
 /* 0, 1, 2 and so on along one axis of `x`, in a shape that broadcasts to it. */
 td_value *td_positions(td_builder *builder, const td_value *x, int axis, td_dtype dtype);

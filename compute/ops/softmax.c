@@ -1,4 +1,5 @@
-/* Softmax and its kin. Kernels take them along the last axis; any other use is expanded. */
+/* Softmax and its kin. Along a last axis they become SoftmaxRows and LogSoftmaxRows, which have
+ * kernels. */
 #include "compute/ops/reduce.h"
 
 static td_status shape_along_axis(td_call *call) {
@@ -17,16 +18,17 @@ static td_value *compose(td_builder *b, td_value *x, int axis, bool logarithm) {
 
 static void expand_softmax(td_builder *b, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[0];
-    int axis = td_build_axis(b, x, td_attr_int(node->attrs, "axis"));
+    int axis = td_build_axis(b, td_attr_int(node->attrs, "axis"), x->shape.rank);
+    bool logarithm = td_node_is(node, "LogSoftmax");
     if (axis == x->shape.rank - 1 && x->shape.sizes[axis] <= TD_MAX_ROW)
-        return;
-    td_value *y = compose(b, td_widen_half(b, x), axis, td_node_is(node, "LogSoftmax"));
-    outputs[0] = td_cast(b, y, x->dtype);
+        outputs[0] = TD_OP(b, logarithm ? "LogSoftmaxRows" : "SoftmaxRows", x);
+    else
+        outputs[0] = td_cast(b, compose(b, td_widen_half(b, x), axis, logarithm), x->dtype);
 }
 
 static void expand_hardmax(td_builder *b, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[0];
-    int axis = td_build_axis(b, x, td_attr_int(node->attrs, "axis"));
+    int axis = td_build_axis(b, td_attr_int(node->attrs, "axis"), x->shape.rank);
     td_value *chosen = td_position_of(b, TD_REDUCE_MAX, x, axis, false);
     outputs[0] =
         td_cast(b, TD_OP(b, "Equal", td_positions(b, x, axis, TD_INT64), chosen), x->dtype);
@@ -41,11 +43,14 @@ TD_SLOPE(log_softmax_gradient,
 #define ALONG_AXIS                                                                                 \
     TD_UNARY("input", "output", TD_FLOATS), .attrs = {{TD_INT("axis", -1)}},                       \
                                             .shape = shape_along_axis
+#define ROWS TD_UNARY("X", "Y", TD_FLOATS), .flags = TD_OP_INTERNAL, .shape = td_shape_like_input
 
 static const td_op ops[] = {
-    {"Softmax", ALONG_AXIS, .expand = expand_softmax, .gradient = softmax_gradient},
-    {"LogSoftmax", ALONG_AXIS, .expand = expand_softmax, .gradient = log_softmax_gradient},
+    {"Softmax", ALONG_AXIS, .expand = expand_softmax},
+    {"LogSoftmax", ALONG_AXIS, .expand = expand_softmax},
     {"Hardmax", ALONG_AXIS, .expand = expand_hardmax},
+    {"SoftmaxRows", ROWS, .gradient = softmax_gradient},
+    {"LogSoftmaxRows", ROWS, .gradient = log_softmax_gradient},
     {"SoftmaxGradient", TD_BINARY("dY", "Y", "dX", TD_FLOATS), .flags = TD_OP_INTERNAL,
      .shape = td_shape_like_input},
 };

@@ -1,6 +1,7 @@
 /* Accumulate. Each total needs the one before, so long lines are taken a stretch at a time, with
  * all the lines side by side. */
 #include "compute/core/kernel.h"
+#include "compute/core/rounding.h"
 #include "compute/ops/reduce.h"
 
 enum { TILE = 16384, STRIP = 64 };
@@ -74,7 +75,7 @@ static td_status run_scan(td_call *call) {
         .x = x->data,
         .y = td_output(call, 0)->data,
     };
-    self.strips = (self.lines.inner + STRIP - 1) / STRIP;
+    self.strips = td_divide_up(self.lines.inner, STRIP);
     int64_t columns = TD_MIN(STRIP, self.lines.inner);
     int64_t steps = TD_MIN(self.lines.length, TILE / columns);
     for (; self.first_step < self.lines.length; self.first_step = self.end_step) {

@@ -1,6 +1,7 @@
 /* Reduce. A long line is folded in parts, and those again, so that the work splits into tiles in a
  * way that depends only on the shape, and rounding errors grow slowly. */
 #include "compute/core/kernel.h"
+#include "compute/core/rounding.h"
 #include "compute/cpu/rows.h"
 
 enum { TILE = 16384, MIN_PART_ROWS = 64, MAX_PART_ROWS = 256 };
@@ -22,8 +23,8 @@ static void split(stage *self) {
     int64_t columns = TD_MIN(self->lines.inner, TD_REDUCE_COLUMNS);
     self->part_length =
         columns <= 1 ? TILE : TD_MIN(MAX_PART_ROWS, TD_MAX(MIN_PART_ROWS, TILE / columns));
-    self->parts = TD_MAX(1, (self->lines.length + self->part_length - 1) / self->part_length);
-    self->strips = (self->lines.inner + TD_REDUCE_COLUMNS - 1) / TD_REDUCE_COLUMNS;
+    self->parts = TD_MAX(1, td_divide_up(self->lines.length, self->part_length));
+    self->strips = td_divide_up(self->lines.inner, TD_REDUCE_COLUMNS);
 }
 
 static void fold_floats(const stage *self, float *y, const float *x, int64_t rows,

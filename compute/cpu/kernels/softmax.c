@@ -162,8 +162,8 @@ static td_status check_labels(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
-    TD_ROW_KERNELS("Softmax", softmax),
-    TD_ROW_KERNELS("LogSoftmax", log_softmax),
+    TD_ROW_KERNELS("SoftmaxRows", softmax),
+    TD_ROW_KERNELS("LogSoftmaxRows", log_softmax),
     TD_ROW_KERNELS("SoftmaxGradient", softmax_gradient),
     TD_ROW_KERNELS("LabelLoss", label_loss),
     TD_ROW_KERNELS("CrossEntropy", cross_entropy),
