@@ -1,6 +1,8 @@
 /* Cuts a product into tiles for the pool, and each tile into blocks for the caches. */
 #include "compute/cpu/vector/gemm.h"
 
+#include "compute/core/rounding.h"
+
 #include <math.h>
 #include <string.h>
 
@@ -42,17 +44,6 @@ void td_gemm_pack(td_isa isa, float *panels, const float *b, int64_t row_stride,
 void td_epilogue_apply(td_isa isa, const td_epilogue *epilogue, float *c, int64_t row_stride,
                        int64_t rows, int64_t columns) {
     td_gemm_loops(isa)->apply_epilogue(epilogue, c, row_stride, rows, columns);
-}
-
-static int64_t divide_up(int64_t a, int64_t b) {
-    return (a + b - 1) / b;
-}
-
-/* The size of the fewest equal pieces of at most `most`, which is a multiple of `unit`. */
-static int64_t even_piece(int64_t size, int64_t most, int64_t unit) {
-    if (size <= most)
-        return TD_MAX(size, 1);
-    return divide_up(divide_up(size, divide_up(size, most)), unit) * unit;
 }
 
 /* ---- Parts of a product. Columns start at a panel's edge. ---- */
@@ -178,12 +169,12 @@ static bool packs_a(const td_gemm *gemm) {
 }
 
 static void run_rows(const td_gemm_routines *loops, const td_gemm *gemm, float *scratch) {
-    int64_t step = even_piece(gemm->depth, BLOCK_DEPTH, TD_PANEL_WIDTH);
+    int64_t step = td_even_part(gemm->depth, BLOCK_DEPTH, TD_PANEL_WIDTH);
     for (int64_t k = 0; k < gemm->depth; k += step) {
         td_gemm part = depth_of(*gemm, k, step);
         if (packs_a(&part)) {
             /* An odd number of cache lines apart, rows do not compete for the same sets. */
-            int64_t stride = (divide_up(part.depth, TD_PANEL_WIDTH) | 1) * TD_PANEL_WIDTH;
+            int64_t stride = (td_divide_up(part.depth, TD_PANEL_WIDTH) | 1) * TD_PANEL_WIDTH;
             loops->gather(scratch, stride, part.a, part.a_row_stride, part.a_depth_stride,
                           part.rows, part.depth);
             part.a = scratch;
@@ -221,7 +212,7 @@ static void run_part(const td_gemm_routines *loops, td_gemm gemm, bool by_dots, 
             return;
         gemm = columns_of(gemm, whole, TD_PANEL_WIDTH);
     }
-    int64_t step = even_piece(gemm.rows, BLOCK_ROWS, loops->tile_rows);
+    int64_t step = td_even_part(gemm.rows, BLOCK_ROWS, loops->tile_rows);
     for (int64_t i = 0; i < gemm.rows; i += step) {
         td_gemm part = rows_of(gemm, i, step);
         run_rows(loops, &part, scratch);
@@ -243,7 +234,6 @@ typedef struct {
     int64_t count;
 
     int64_t first_depth; /* of this round */
-    bool by_dots;
 
     /* A tile is either several whole products, or one cell of a grid over a product. */
     int64_t products_per_tile, row_tiles, column_tiles;
@@ -251,7 +241,7 @@ typedef struct {
 
 /* Piece `index` of `size`, cut at multiples of `unit` into `count` that are nearly equal. */
 static int64_t piece_start(int64_t size, int64_t unit, int64_t count, int64_t index) {
-    int64_t units = divide_up(size, unit);
+    int64_t units = td_divide_up(size, unit);
     return ((units / count * index) + TD_MIN(index, units % count)) * unit;
 }
 
@@ -265,6 +255,7 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
             t->locate(t->context, index, &gemm);
         if (t->like->columns == 1)
             gemm = upright(gemm);
+        bool by_dots = suits_dots(&gemm);
         int64_t unit = t->loops->tile_rows;
         int64_t top = piece_start(gemm.rows, unit, t->row_tiles, row_tile);
         int64_t bottom = piece_start(gemm.rows, unit, t->row_tiles, row_tile + 1);
@@ -275,7 +266,7 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
             continue;
         gemm = depth_of(gemm, t->first_depth, ROUND_DEPTH);
         gemm = columns_of(rows_of(gemm, top, bottom - top), left, right - left);
-        run_part(t->loops, gemm, t->by_dots, scratch);
+        run_part(t->loops, gemm, by_dots, scratch);
     }
 }
 
@@ -292,9 +283,9 @@ static void cut_into_tiles(tiling *t, const td_gemm *gemm, int threads) {
     t->products_per_tile = (int64_t)fmax(1, 1 / pieces);
     double b_over_a = packs_a(gemm) ? 1 : 8;
     t->row_tiles = llround(fmin(fmax(1, sqrt(pieces * rows / columns / b_over_a)), ceil(pieces)));
-    int64_t most_columns = divide_up(gemm->columns, t->loops->tile_columns);
+    int64_t most_columns = td_divide_up(gemm->columns, t->loops->tile_columns);
     t->row_tiles = TD_MAX(t->row_tiles, llround(pieces / (double)most_columns));
-    t->row_tiles = TD_MIN(t->row_tiles, divide_up(gemm->rows, t->loops->tile_rows));
+    t->row_tiles = TD_MIN(t->row_tiles, td_divide_up(gemm->rows, t->loops->tile_rows));
     t->column_tiles = (int64_t)fmax(1, round(pieces / (double)t->row_tiles));
     int64_t *finer = t->column_tiles > 1 ? &t->column_tiles : &t->row_tiles;
     while (*finer > 1 && t->count * t->row_tiles * t->column_tiles % threads != 0)
@@ -311,14 +302,14 @@ td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
         locate(context, 0, &whole);
     whole = upright(whole);
     tiling t = {td_gemm_loops(td_job_isa(job)), like, locate, context, count};
-    t.by_dots = suits_dots(&whole);
     cut_into_tiles(&t, &whole, td_pool_threads(job->pool));
-    int64_t tiles = divide_up(count, t.products_per_tile) * t.row_tiles * t.column_tiles;
-    do {
+    int64_t tiles = td_divide_up(count, t.products_per_tile) * t.row_tiles * t.column_tiles;
+    for (;;) {
         TD_TRY(td_parallel(job, tiles, run_tile, &t));
-        t.first_depth += ROUND_DEPTH;
-    } while (t.first_depth < like->depth);
-    return TD_OK;
+        if ((t.first_depth += ROUND_DEPTH) >= like->depth)
+            return TD_OK;
+        TD_TRY(td_job_poll(job));
+    }
 }
 
 typedef struct {
@@ -342,7 +333,8 @@ static td_status run_split_in_depth(td_job *job, const td_gemm *gemm) {
     splitting s = {.isa = td_job_isa(job)};
     for (int64_t k = 0; k < gemm->depth; k += SPLIT_PARTS * part_depth) {
         s.round = depth_of(*gemm, k, SPLIT_PARTS * part_depth);
-        int64_t parts = divide_up(s.round.depth, part_depth);
+        int64_t parts = td_divide_up(s.round.depth, part_depth);
+        TD_TRY(td_job_poll(job));
         TD_TRY(td_parallel(job, parts, run_split, &s));
         for (int64_t sum = 0; sum < gemm->rows * gemm->columns; sum++) {
             float *c = gemm->c + (sum / gemm->columns * gemm->c_row_stride) + (sum % gemm->columns);

@@ -97,9 +97,8 @@ void td_gemm_run_serial(td_isa isa, const td_gemm *gemm, void *scratch);
 /* On the pool. */
 TD_MUST_USE td_status td_gemm_run(td_job *job, const td_gemm *gemm);
 
-/* `count` products of the sizes and strides of `like`, on the pool. `locate` is given a copy of
- * `like`, on any worker, and sets the pointers and epilogue of product `index` in it; it may also
- * lower `columns`. */
+/* `count` products of the rows and depth of `like`, and of no more columns, on the pool. `locate`
+ * is given a copy of `like`, on any worker, and makes it product `index`. */
 typedef void td_gemm_locator(const void *context, int64_t index, td_gemm *gemm);
 TD_MUST_USE td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
                                         td_gemm_locator *locate, const void *context);

@@ -1,0 +1,323 @@
+/* Product and Projections: float32 on our GEMM, float64 on OpenBLAS, and the rest in plain loops.
+ */
+#include "compute/ops/product.h"
+
+#include "compute/core/kernel.h"
+#include "compute/core/rounding.h"
+#include "compute/cpu/blas.h"
+#include "compute/cpu/gemm.h"
+
+#include <limits.h>
+#include <string.h>
+
+/* One call, arranged so that the columns of Y are adjacent. */
+typedef struct {
+    td_loops loops; /* its batch has only the loops that move in Y */
+    td_loops sums;  /* and this one's the others */
+    const td_tensor *a, *b, *scale, *shift, *residual;
+    td_tensor *y;
+    td_activation activation;
+
+    /* The term of `sums` in hand. */
+    int64_t offsets[TD_LOOP_OPERANDS];
+    bool is_first, is_last;
+} product;
+
+/* Y transposed is B transposed times A transposed. */
+static void transpose(product *p) {
+    td_loops from = p->loops, *to = &p->loops;
+    to->sizes[TD_ROWS] = from.sizes[TD_COLUMNS];
+    to->sizes[TD_COLUMNS] = from.sizes[TD_ROWS];
+    for (int operand = TD_A; operand <= TD_Y; operand++) {
+        const td_access *source = &from.operands[operand == TD_Y ? TD_Y : TD_B - operand];
+        to->operands[operand] = *source;
+        to->operands[operand].strides[TD_ROWS] = source->strides[TD_COLUMNS];
+        to->operands[operand].strides[TD_COLUMNS] = source->strides[TD_ROWS];
+    }
+    const td_tensor *a = p->a;
+    p->a = p->b;
+    p->b = a;
+}
+
+static product read_product(td_call *call) {
+    product p = {.loops = td_product_loops(call->attrs),
+                 .a = td_input(call, TD_A),
+                 .b = td_input(call, TD_B),
+                 .scale = td_input(call, TD_PRODUCT_SCALE),
+                 .shift = td_input(call, TD_PRODUCT_SHIFT),
+                 .residual = td_input(call, TD_PRODUCT_RESIDUAL),
+                 .y = td_output(call, 0),
+                 .activation = td_activation_read(call->attrs)};
+    if (td_loops_are_empty(&p.loops)) {
+        /* Y is not empty, so it is sums of no terms. */
+        p.loops = (td_loops){TD_PRODUCT_LOOPS, TD_PRODUCT_LOOPS, {td_tensor_count(p.y), 1, 0}};
+        p.loops.operands[TD_Y].strides[TD_ROWS] = 1;
+    }
+    p.loops = td_product_merged(p.loops);
+    if (!td_loops_are_adjacent(&p.loops, TD_Y, TD_COLUMNS))
+        transpose(&p);
+    p.sums = p.loops;
+    for (int loop = p.loops.count - 1; loop >= p.loops.fixed; loop--)
+        td_loops_remove(p.loops.operands[TD_Y].strides[loop] ? &p.sums : &p.loops, loop);
+    for (int operand = TD_A; operand <= TD_Y; operand++)
+        p.loops.operands[operand].offset = 0;
+    return p;
+}
+
+static td_status run_terms(td_call *call, td_status (*run_term)(td_job *job, const product *p)) {
+    product p = read_product(call);
+    for (int64_t term = 0, count = td_loops_batch_count(&p.sums); term < count; term++) {
+        td_loops_locate(&p.sums, term, p.offsets);
+        p.is_first = term == 0;
+        p.is_last = term == count - 1;
+        if (!p.is_first)
+            TD_TRY(td_job_poll(call->job));
+        TD_TRY(run_term(call->job, &p));
+    }
+    return TD_OK;
+}
+
+static void locate(const product *p, int64_t index, int64_t *offsets) {
+    td_loops_locate(&p->loops, index, offsets);
+    for (int operand = TD_A; operand <= TD_Y; operand++)
+        offsets[operand] += p->offsets[operand];
+}
+
+/* ---- float32 ---- */
+
+static const float *floats(const td_tensor *tensor) {
+    return tensor ? tensor->data : NULL;
+}
+
+static td_gemm gemm_of(const td_loops *loops) {
+    const td_access *operands = loops->operands;
+    return (td_gemm){.rows = loops->sizes[TD_ROWS],
+                     .columns = loops->sizes[TD_COLUMNS],
+                     .depth = loops->sizes[TD_DEPTH],
+                     .a_row_stride = operands[TD_A].strides[TD_ROWS],
+                     .a_depth_stride = operands[TD_A].strides[TD_DEPTH],
+                     .b_depth_stride = operands[TD_B].strides[TD_DEPTH],
+                     .b_column_stride = operands[TD_B].strides[TD_COLUMNS],
+                     .c_row_stride = operands[TD_Y].strides[TD_ROWS]};
+}
+
+static void locate_gemm(const void *context, int64_t index, td_gemm *gemm) {
+    const product *p = context;
+    int64_t offsets[TD_LOOP_OPERANDS];
+    locate(p, index, offsets);
+    gemm->a = floats(p->a) + offsets[TD_A];
+    gemm->b = floats(p->b) + offsets[TD_B];
+    gemm->c = (float *)p->y->data + offsets[TD_Y];
+    if (p->is_last)
+        gemm->epilogue = (td_epilogue){floats(p->scale), floats(p->shift),
+                                       p->residual ? floats(p->residual) + offsets[TD_Y] : NULL,
+                                       gemm->c_row_stride, p->activation};
+}
+
+static td_status run_gemm_term(td_job *job, const product *p) {
+    td_gemm gemm = gemm_of(&p->loops);
+    gemm.b_panel_stride = p->b->layout == TD_PLAIN ? 0 : gemm.depth * TD_PANEL_WIDTH;
+    gemm.accumulate = !p->is_first;
+    int64_t count = td_loops_batch_count(&p->loops);
+    if (count > 1)
+        return td_gemm_run_batch(job, &gemm, count, locate_gemm, p);
+    locate_gemm(p, 0, &gemm);
+    return td_gemm_run(job, &gemm);
+}
+
+static td_status run_float32(td_call *call) {
+    return run_terms(call, run_gemm_term);
+}
+
+static td_layout product_layout(td_call *call, size_t input) {
+    const td_tensor *b = td_input(call, TD_B);
+    if (input != TD_B || b->dtype != TD_FLOAT32)
+        return TD_PLAIN;
+    td_loops merged = td_product_merged(td_product_loops(call->attrs));
+    return td_product_packing(&merged, &b->shape);
+}
+
+/* The loops of the product that gives one output of Projections. */
+static td_loops projection_loops(td_call *call, size_t output) {
+    td_loops loops = td_product_loops(call->attrs);
+    int64_t columns = td_tensor_count(td_input(call, 1 + output)) / loops.sizes[TD_DEPTH];
+    loops.sizes[TD_COLUMNS] = loops.operands[TD_Y].strides[TD_ROWS] = columns;
+    if (loops.operands[TD_B].strides[TD_COLUMNS] == 1)
+        loops.operands[TD_B].strides[TD_DEPTH] = columns;
+    return loops;
+}
+
+static void locate_projection(const void *context, int64_t index, td_gemm *gemm) {
+    *gemm = ((const td_gemm *)context)[index];
+}
+
+static td_status run_projections(td_call *call) {
+    td_gemm gemms[TD_MAX_PROJECTIONS];
+    size_t count = 0, widest = 0;
+    for (size_t i = 0; i < call->output_count; i++) {
+        const td_tensor *weight = td_input(call, 1 + i);
+        const td_tensor *shift = td_input(call, 1 + call->output_count + i);
+        if (!td_output(call, i))
+            continue;
+        td_loops loops = projection_loops(call, i);
+        td_gemm gemm = gemm_of(&loops);
+        gemm.a = floats(td_input(call, TD_A)) + loops.operands[TD_A].offset;
+        gemm.b = weight->data;
+        gemm.b_panel_stride = weight->layout == TD_PLAIN ? 0 : gemm.depth * TD_PANEL_WIDTH;
+        gemm.c = td_output(call, i)->data;
+        gemm.epilogue.shift = floats(shift);
+        gemms[count] = gemm;
+        widest = gemm.columns > gemms[widest].columns ? count : widest;
+        count++;
+    }
+    return td_gemm_run_batch(call->job, &gemms[widest], (int64_t)count, locate_projection, gemms);
+}
+
+static td_layout projections_layout(td_call *call, size_t input) {
+    if (input == 0 || input > call->output_count || td_input(call, input)->dtype != TD_FLOAT32)
+        return TD_PLAIN;
+    td_loops loops = projection_loops(call, input - 1);
+    return td_product_packing(&loops, &td_input(call, input)->shape);
+}
+
+/* ---- Other dtypes, which are never fused. Their blocks have one size on every host. ---- */
+
+typedef struct {
+    int64_t rows, columns, depth;
+    const void *a, *b;
+    void *y;
+    const int64_t *a_strides, *b_strides;
+    int64_t y_stride;
+    bool accumulate;
+} block;
+
+typedef struct {
+    void (*multiply)(const block *block);
+    int64_t side, depth; /* of a block */
+} method;
+
+typedef struct {
+    const product *product;
+    method method;
+    int64_t row_blocks, column_blocks, first_depth;
+} blocking;
+
+static void run_blocks(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    const blocking *all = context;
+    const product *p = all->product;
+    const int64_t *sizes = p->loops.sizes, side = all->method.side, k = all->first_depth;
+    const int64_t *a = p->loops.operands[TD_A].strides, *b = p->loops.operands[TD_B].strides;
+    const int64_t y_stride = p->loops.operands[TD_Y].strides[TD_ROWS];
+    const int64_t size = (int64_t)td_dtype_size(p->y->dtype);
+    for (int64_t index = first, at[TD_LOOP_OPERANDS]; index < end; index++) {
+        int64_t j = index % all->column_blocks * side;
+        int64_t i = index / all->column_blocks % all->row_blocks * side;
+        locate(p, index / all->column_blocks / all->row_blocks, at);
+        all->method.multiply(&(block){
+            .rows = TD_MIN(side, sizes[TD_ROWS] - i),
+            .columns = TD_MIN(side, sizes[TD_COLUMNS] - j),
+            .depth = TD_MIN(all->method.depth, sizes[TD_DEPTH] - k),
+            .a = (char *)p->a->data + ((at[TD_A] + (i * a[TD_ROWS]) + (k * a[TD_DEPTH])) * size),
+            .b = (char *)p->b->data + ((at[TD_B] + (j * b[TD_COLUMNS]) + (k * b[TD_DEPTH])) * size),
+            .y = (char *)p->y->data + ((at[TD_Y] + (i * y_stride) + j) * size),
+            .a_strides = a,
+            .b_strides = b,
+            .y_stride = y_stride,
+            .accumulate = !p->is_first || k > 0});
+    }
+}
+
+static td_status run_in_blocks(td_job *job, const product *p, method how) {
+    const int64_t *sizes = p->loops.sizes;
+    blocking all = {p, how, td_divide_up(sizes[TD_ROWS], how.side),
+                    td_divide_up(sizes[TD_COLUMNS], how.side)};
+    int64_t count = td_loops_batch_count(&p->loops) * all.row_blocks * all.column_blocks;
+    int64_t work = TD_MIN(how.side, sizes[TD_ROWS]) * TD_MIN(how.side, sizes[TD_COLUMNS]) *
+                   TD_MIN(how.depth, sizes[TD_DEPTH] + 1);
+    for (;;) {
+        TD_TRY(td_parallel_ranges(job, count, 65536 / (work + 256), run_blocks, &all));
+        if ((all.first_depth += how.depth) >= sizes[TD_DEPTH])
+            return TD_OK;
+        TD_TRY(td_job_poll(job));
+    }
+}
+
+/* Signed integers wrap, so they are multiplied as unsigned ones. */
+#define DEFINE_PLAIN(name, type)                                                                   \
+    static void name(const block *m) {                                                             \
+        typedef type element;                                                                      \
+        const element *a = m->a, *b = m->b;                                                        \
+        for (int64_t i = 0; i < m->rows; i++) {                                                    \
+            element *y = (element *)m->y + (i * m->y_stride);                                      \
+            if (!m->accumulate)                                                                    \
+                memset(y, 0, (size_t)m->columns * sizeof *y);                                      \
+            for (int64_t k = 0; k < m->depth; k++) {                                               \
+                element x = a[(i * m->a_strides[TD_ROWS]) + (k * m->a_strides[TD_DEPTH])];         \
+                const element *row = b + (k * m->b_strides[TD_DEPTH]);                             \
+                for (int64_t j = 0, step = m->b_strides[TD_COLUMNS]; j < m->columns; j++)          \
+                    y[j] += x * row[j * step];                                                     \
+            }                                                                                      \
+        }                                                                                          \
+    }
+DEFINE_PLAIN(multiply_doubles, double)
+DEFINE_PLAIN(multiply_32_bits, uint32_t)
+DEFINE_PLAIN(multiply_64_bits, uint64_t)
+
+static td_status run_plain_term(td_job *job, const product *p) {
+    method how = {multiply_doubles, 64, 256};
+    if (p->y->dtype != TD_FLOAT64)
+        how.multiply = td_dtype_size(p->y->dtype) == 4 ? multiply_32_bits : multiply_64_bits;
+    return run_in_blocks(job, p, how);
+}
+
+static td_status run_plain(td_call *call) {
+    return run_terms(call, run_plain_term);
+}
+
+/* False if BLAS cannot describe the matrix. It checks even a stride that it will not use. */
+static bool describe(td_blas_matrix *matrix, const void *data, int64_t rows, int64_t columns,
+                     int64_t row_stride, int64_t column_stride) {
+    bool transposed = columns > 1 && column_stride != 1;
+    int64_t lines = transposed ? columns : rows, length = transposed ? rows : columns;
+    int64_t stride = lines == 1 ? length : transposed ? column_stride : row_stride;
+    *matrix = (td_blas_matrix){data, (int)TD_MIN(stride, INT_MAX), transposed};
+    return length > 0 && lines > 0 && stride >= length && stride <= INT_MAX;
+}
+
+static void multiply_by_blas(const block *m) {
+    td_blas_matrix a, b, y;
+    if (describe(&a, m->a, m->rows, m->depth, m->a_strides[TD_ROWS], m->a_strides[TD_DEPTH]) &&
+        describe(&b, m->b, m->depth, m->columns, m->b_strides[TD_DEPTH],
+                 m->b_strides[TD_COLUMNS]) &&
+        describe(&y, m->y, m->rows, m->columns, m->y_stride, 1))
+        td_blas_multiply((int)m->rows, (int)m->columns, (int)m->depth, a, b, m->y, y.stride,
+                         m->accumulate);
+    else
+        multiply_doubles(m);
+}
+
+/* A small product is done before the library has checked its arguments. */
+static td_status run_float64_term(td_job *job, const product *p) {
+    const int64_t *sizes = p->loops.sizes;
+    if (td_product_cost(sizes[TD_ROWS], sizes[TD_DEPTH], sizes[TD_COLUMNS]) < 512)
+        return run_plain_term(job, p);
+    TD_TRY(td_blas_load(&job->error));
+    return run_in_blocks(job, p, (method){multiply_by_blas, 192, 1024});
+}
+
+static td_status run_float64(td_call *call) {
+    return run_terms(call, run_float64_term);
+}
+
+#define TUNED (TD_ONLY(TD_FLOAT32) | TD_HALVES)
+
+static const td_kernel kernels[] = {
+    {"Product", TUNED, run_float32, .computes_in = TD_FLOAT32, .layout = product_layout},
+    {"Product", TD_ONLY(TD_FLOAT64), run_float64},
+    {"Product", TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64), run_plain},
+    {"Product", TD_FLOATS, run_plain, TD_REFERENCE, .computes_in = TD_FLOAT64},
+    {"Projections", TUNED, run_projections, .computes_in = TD_FLOAT32,
+     .layout = projections_layout},
+};
+TD_REGISTER_KERNELS(kernels);

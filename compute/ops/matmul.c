@@ -1,0 +1,192 @@
+/* ONNX's matrix products, which all expand into Product. */
+#include "compute/ops/product.h"
+
+#include "compute/core/call.h"
+#include "compute/ops/elementwise.h"
+
+#include <inttypes.h>
+#include <math.h>
+
+#define PRODUCT_DTYPES (TD_FLOATS | TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64))
+#define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
+
+/* The shapes of a matmul, with vectors as matrices. */
+typedef struct {
+    td_shape a, b, y;
+    td_shape result; /* `y` without the axes that the vectors were given */
+} matmul_shapes;
+
+static td_status check_inner_sizes(int64_t a, int64_t b, td_error *error) {
+    if (a == b)
+        return TD_OK;
+    return TD_FAIL(error, TD_INVALID_ARGUMENT, "inner sizes %" PRId64 " and %" PRId64 " differ", a,
+                   b);
+}
+
+static td_status size_matmul(const td_shape *a, const td_shape *b, matmul_shapes *shapes,
+                             td_error *error) {
+    if (a->rank == 0 || b->rank == 0)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "an operand has rank 0; use Mul for a scalar");
+    td_shape left = shapes->a = a->rank > 1 ? *a : TD_SHAPE(1, a->sizes[0]);
+    td_shape right = shapes->b = b->rank > 1 ? *b : TD_SHAPE(b->sizes[0], 1);
+    int64_t rows = left.sizes[left.rank - 2], columns = right.sizes[right.rank - 1];
+    TD_TRY(check_inner_sizes(left.sizes[left.rank - 1], right.sizes[right.rank - 2], error));
+    left.rank -= 2;
+    right.rank -= 2;
+    td_shape *y = &shapes->y, *result = &shapes->result;
+    TD_TRY(td_shape_broadcast(&left, &right, y, error));
+    *result = *y;
+    y->sizes[y->rank++] = rows;
+    y->sizes[y->rank++] = columns;
+    if (a->rank > 1)
+        result->sizes[result->rank++] = rows;
+    if (b->rank > 1)
+        result->sizes[result->rank++] = columns;
+    return td_shape_check(y, error);
+}
+
+td_value *td_matmul(td_builder *builder, td_value *a, td_value *b) {
+    matmul_shapes s;
+    td_build_check(builder, size_matmul(&a->shape, &b->shape, &s, builder->error));
+    int batch = s.y.rank - 2;
+    int64_t depth = s.a.sizes[s.a.rank - 1];
+    td_product product =
+        td_product_of_matrices(td_matrix_of(a, s.y.sizes[batch], depth, false),
+                               td_matrix_of(b, depth, s.y.sizes[batch + 1], false));
+    td_loops_add_batch(&product.loops, &s.y, batch,
+                       (const td_shape *[TD_LOOP_OPERANDS]){&s.a, &s.b, &s.y});
+    product.shape = s.result;
+    return td_emit_product(builder, &product);
+}
+
+static td_status set_matmul_output(td_call *call, td_dtype dtype) {
+    matmul_shapes shapes;
+    TD_TRY(size_matmul(&td_input(call, 0)->shape, &td_input(call, 1)->shape, &shapes, call->error));
+    td_set_output(call, 0, dtype, &shapes.result);
+    return TD_OK;
+}
+
+static td_status matmul_shape(td_call *call) {
+    return set_matmul_output(call, td_input(call, 0)->dtype);
+}
+
+static void expand_matmul(td_builder *builder, const td_node *node, td_value **outputs) {
+    outputs[0] = td_matmul(builder, node->inputs[0], node->inputs[1]);
+}
+
+static bool broadcasts_to(const td_shape *from, const td_shape *to) {
+    td_shape both;
+    td_error ignored;
+    return td_shape_broadcast(from, to, &both, &ignored) == TD_OK && td_shape_equal(&both, to);
+}
+
+static td_matrix gemm_operand(const td_shape *shape, const td_attr *attrs, const char *flag) {
+    bool transposed = td_attr_int(attrs, flag) != 0;
+    return td_matrix_of(NULL, shape->sizes[transposed], shape->sizes[!transposed], transposed);
+}
+
+static td_status gemm_shape(td_call *call) {
+    const td_tensor *a = td_input(call, 0), *b = td_input(call, 1), *c = td_input(call, 2);
+    if (a->shape.rank != 2 || b->shape.rank != 2)
+        return TD_REFUSE(call, "A and B must be matrices, but have ranks %d and %d", a->shape.rank,
+                         b->shape.rank);
+    td_matrix left = gemm_operand(&a->shape, call->attrs, "transA");
+    td_matrix right = gemm_operand(&b->shape, call->attrs, "transB");
+    TD_TRY(check_inner_sizes(left.columns, right.rows, call->error));
+    td_shape shape = TD_SHAPE(left.rows, right.columns);
+    if (c && !broadcasts_to(&c->shape, &shape))
+        return TD_REFUSE(call, "C, of shape %s, does not broadcast to %s",
+                         td_shape_text(&c->shape).text, td_shape_text(&shape).text);
+    td_set_output(call, 0, a->dtype, &shape);
+    return TD_OK;
+}
+
+static bool is_natural(double x) {
+    return x >= 0 && x == floor(x);
+}
+
+static void expand_gemm(td_builder *builder, const td_node *node, td_value **outputs) {
+    td_matrix a = gemm_operand(&node->inputs[0]->shape, node->attrs, "transA");
+    td_matrix b = gemm_operand(&node->inputs[1]->shape, node->attrs, "transB");
+    a.value = node->inputs[0];
+    b.value = node->inputs[1];
+    double alpha = td_attr_float(node->attrs, "alpha"), beta = td_attr_float(node->attrs, "beta");
+    td_value *c = beta != 0 ? node->inputs[2] : NULL;
+
+    /* Integers are scaled by a fraction in float64, and the sum is truncated. */
+    td_dtype dtype = a.value->dtype;
+    bool exact = td_dtype_in(dtype, TD_FLOATS) || (is_natural(alpha) && (!c || is_natural(beta)));
+    td_dtype wide = exact ? dtype : TD_FLOAT64;
+    td_product product = td_product_of_matrices(a, b);
+    td_value *y =
+        td_times(builder, td_cast(builder, td_emit_product(builder, &product), wide), alpha);
+    if (c)
+        y = TD_OP(builder, "Add", y, td_times(builder, td_cast(builder, c, wide), beta));
+    outputs[0] = td_cast(builder, y, dtype);
+}
+
+/* A vector of zero points has one for each row of A, or each column of B. */
+static td_shape zero_point_shape(td_shape zero, const td_shape *operand, bool is_a) {
+    if (td_shape_count(&zero) == 1)
+        return (td_shape){0};
+    return is_a && zero.rank == 1 && operand->rank > 1 ? TD_SHAPE(zero.sizes[0], 1) : zero;
+}
+
+static td_status matmul_integer_shape(td_call *call) {
+    for (size_t i = 0; i < 2; i++) {
+        const td_tensor *operand = td_input(call, i), *zero = td_input(call, 2 + i);
+        const char *slot = call->op->inputs[2 + i].name;
+        if (!zero)
+            continue;
+        if (zero->dtype != operand->dtype)
+            return TD_FAIL(call->error, TD_INVALID_TYPE, "%s is %s, but its operand is %s", slot,
+                           td_dtype_name(zero->dtype), td_dtype_name(operand->dtype));
+        td_shape shape = zero_point_shape(zero->shape, &operand->shape, i == 0);
+        if (!broadcasts_to(&shape, &operand->shape))
+            return TD_REFUSE(call, "%s, of shape %s, does not fit its operand's %s", slot,
+                             td_shape_text(&zero->shape).text, td_shape_text(&operand->shape).text);
+    }
+    return set_matmul_output(call, TD_INT32);
+}
+
+static td_value *centered(td_builder *builder, const td_node *node, size_t position) {
+    td_value *x = td_cast(builder, node->inputs[position], TD_INT32);
+    td_value *zero = node->inputs[2 + position];
+    if (!zero)
+        return x;
+    zero = td_reshape(builder, zero, zero_point_shape(zero->shape, &x->shape, position == 0));
+    return TD_OP(builder, "Sub", x, td_cast(builder, zero, TD_INT32));
+}
+
+static void expand_matmul_integer(td_builder *builder, const td_node *node, td_value **outputs) {
+    td_value *a = centered(builder, node, 0);
+    outputs[0] = td_matmul(builder, a, centered(builder, node, 1));
+}
+
+static const td_op ops[] = {
+    {.name = "MatMul",
+     .inputs = {{"A", PRODUCT_DTYPES, TD_KEEPS_ROWS}, {"B", PRODUCT_DTYPES, TD_SAME_DTYPE}},
+     .outputs = {{"Y"}},
+     .shape = matmul_shape,
+     .expand = expand_matmul},
+    {.name = "Gemm",
+     .inputs = {{"A", PRODUCT_DTYPES, TD_KEEPS_ROWS},
+                {"B", PRODUCT_DTYPES, TD_SAME_DTYPE},
+                {"C", PRODUCT_DTYPES, TD_OPTIONAL | TD_SAME_DTYPE}},
+     .outputs = {{"Y"}},
+     .attrs = {{TD_FLOAT("alpha", 1)},
+               {TD_FLOAT("beta", 1)},
+               {TD_INT("transA", 0)},
+               {TD_INT("transB", 0)}},
+     .shape = gemm_shape,
+     .expand = expand_gemm},
+    {.name = "MatMulInteger",
+     .inputs = {{"A", BYTES},
+                {"B", BYTES},
+                {"a_zero_point", BYTES, TD_OPTIONAL},
+                {"b_zero_point", BYTES, TD_OPTIONAL}},
+     .outputs = {{"Y"}},
+     .shape = matmul_integer_shape,
+     .expand = expand_matmul_integer},
+};
+TD_REGISTER_OPS(ops);

@@ -1,0 +1,137 @@
+"""Matrix products and attention."""
+
+import numpy as np
+from rows import FLOATS, Case, Refusal, uniform
+
+
+def multi_dot(*operands):
+    return np.linalg.multi_dot(operands)
+
+
+def as_bytes(dtype, *shape):
+    info = np.iinfo(dtype)
+    return uniform(*shape, low=info.min, high=info.max, dtype=dtype)
+
+
+def integer_product(a, b, a_zero=None, b_zero=None):
+    a, b = a.astype(np.int32), b.astype(np.int32)
+    if a_zero is not None:
+        a = a - (a_zero[:, None] if a_zero.ndim == 1 else a_zero)
+    return a @ (b if b_zero is None else b - b_zero)
+
+
+def small(*shape):
+    return uniform(*shape, low=-1, high=1)
+
+
+CHAINS = [
+    [(2, 8), (8, 4)],
+    [(2, 10), (10, 0), (0, 3)],
+    [(0, 10), (10, 4), (4, 3)],
+    [(2, 10), (10, 4), (4, 3)],
+    [(3, 4), (4, 8), (8, 2)],
+    [(8, 6), (6, 3), (3, 4), (4, 5)],
+    [(4,), (4, 3)],
+    [(4,), (4, 3), (3, 3)],
+    [(4,), (4, 3), (3, 4), (4, 5)],
+    [(3, 6), (6,)],
+    [(2, 4), (4, 3), (3,)],
+    [(2, 3), (3, 2), (2, 3), (3,)],
+    [(4,), (4,)],
+    [(6,), (6, 4), (4,)],
+    [(3,), (3, 4), (4, 2), (2,)],
+]
+
+HEADS = (2, 2, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3)
+GROUPED = (2, 4, 3, 4), (2, 2, 5, 4), (2, 2, 5, 3)
+PAST = (2, 2, 2, 4), (2, 2, 2, 3)
+HIDES_A_ROW = np.array([[1, 0, 1, 1, 0], [0, 0, 0, 0, 0], [1, 1, 1, 0, 0]], bool)
+LONG = small(1, 2, 200, 8), small(1, 2, 530, 8), small(1, 2, 530, 20)
+
+CASES = [
+    Case("MatMul", (7, 9), (9, 17)),
+    Case("MatMul", (5,), (5,)),
+    Case("MatMul", (5,), (2, 5, 3)),
+    Case("MatMul", (2, 3, 5), (5,)),
+    Case("MatMul", (2, 3, 4), (4, 5)),
+    Case("MatMul", (3, 4), (2, 4, 5)),
+    Case("MatMul", (2, 1, 3, 4), (3, 4, 2)),
+    Case("MatMul", (3, 2, 1, 4), (2, 4, 1)),
+    Case("MatMul", (3, 0), (2, 0, 4)),
+    Case("MatMul", (0, 3, 2), (2, 4)),
+    Case("MatMul", (200, 1030), (1030, 70), dtypes=("float32", "float64", "int32"), gradient=False),
+    Refusal("MatMul", (2, 3), (4, 5), message="inner sizes 3 and 4 differ"),
+    Refusal("MatMul", (), (4, 5), message="rank 0"),
+    Refusal("MatMul", (2, 3, 4), (3, 4, 5)),
+    Case("Gemm", (3, 4), (4, 5)),
+    Case("Gemm", (4, 3), (4, 5), (5,), transA=1),
+    Case("Gemm", (3, 4), (5, 4), (3, 1), transB=1, alpha=2.0, beta=3.0),
+    Case("Gemm", (4, 3), (5, 4), (3, 5), transA=1, transB=1, alpha=0.5, beta=-0.25, dtypes=FLOATS),
+    Case("Gemm", (3, 4), (4, 5), (), alpha=0.5, dtypes=("int32", "int64")),
+    Case("Gemm", (19, 33), (35, 33), (35,), transB=1, dtypes=("float32", "float64")),
+    Refusal("Gemm", (2, 3, 4), (4, 5), message="must be matrices"),
+    Refusal("Gemm", (3, 4), (4, 5), (2, 3, 5), message="does not broadcast"),
+    Refusal("Gemm", (3, 4), (4, 5), transB=1, message="inner sizes 4 and 5 differ"),
+    Case("MatMulInteger", as_bytes("uint8", 2, 3, 4), as_bytes("int8", 4, 5)),
+    Case(
+        "MatMulInteger",
+        as_bytes("uint8", 3, 4),
+        as_bytes("uint8", 4, 2),
+        np.uint8(12),
+        np.uint8(200),
+    ),
+    Case(
+        "MatMulInteger",
+        as_bytes("int8", 3, 3),
+        as_bytes("uint8", 3, 2),
+        np.int8([-128, 0, 127]),
+        np.uint8([1, 255]),
+        oracle=integer_product,
+    ),
+    Refusal(
+        "MatMulInteger",
+        as_bytes("int8", 3, 4),
+        as_bytes("int8", 4, 2),
+        np.int8([1, 2]),
+        message="a_zero_point",
+    ),
+    Refusal(
+        "MatMulInteger",
+        as_bytes("int8", 3, 4),
+        as_bytes("int8", 4, 2),
+        np.uint8(1),
+        code="invalid_type",
+    ),
+    *(Case("MultiDot", *(small(*s) for s in shapes), oracle=multi_dot) for shapes in CHAINS),
+    Refusal("MultiDot", (3, 2), message="not 1"),
+    Refusal("MultiDot", (3, 2, 3), (3, 2), message="rank 3"),
+    Refusal("MultiDot", (3, 2), (3, 2, 2), message="rank 3"),
+    Refusal("MultiDot", (3, 2), (2,), (2, 2), message="rank 1"),
+    Refusal("MultiDot", (), (3, 2), message="rank 0"),
+    Refusal("MultiDot", (3, 2), (3, 2), message="inner sizes 2 and 3 differ"),
+    Refusal("MultiDot", *[(1, 1)] * 129, message="128"),
+    Refusal("MultiDot", *[np.ones((2, 2), np.int32)] * 2, code="invalid_type"),
+    Refusal("MultiDot", (2, 2), np.ones((2, 2), np.float64), code="invalid_type"),
+    Case("Attention", *HEADS),
+    Case("Attention", *HEADS, (2, 1, 3, 5), scale=0.25),
+    Case("Attention", *HEADS, (3, 4)),
+    Case("Attention", *HEADS, HIDES_A_ROW),
+    Case("Attention", *HEADS, is_causal=1),
+    Case("Attention", *HEADS, left_window_size=1, right_window_size=2),
+    Case("Attention", *GROUPED, (4, 3, 5), is_causal=1),
+    Case("Attention", (2, 3, 16), (2, 5, 8), (2, 5, 6), q_num_heads=4, kv_num_heads=2),
+    Case("Attention", *HEADS, None, *PAST, is_causal=1, outputs=3),
+    Case("Attention", *HEADS, None, None, None, [2, 5], is_causal=1),
+    Case("Attention", *HEADS, (3, 5), softcap=1.5, softmax_precision=1),
+    *(
+        Case("Attention", *GROUPED, (3, 7), *PAST, softcap=2.0, qk_matmul_output_mode=m, outputs=4)
+        for m in (1, 2, 3)
+    ),
+    Case("Attention", *LONG, dtypes="float32", gradient=False),
+    Case("Attention", *LONG, (1, 530), left_window_size=30, dtypes="float32", gradient=False),
+    Refusal("Attention", (2, 3, 8), (2, 5, 8), (2, 5, 8), message="q_num_heads"),
+    Refusal("Attention", (2, 3, 3, 4), *HEADS[1:], message="evenly"),
+    Refusal("Attention", (2, 2, 3, 5), *HEADS[1:], message="head sizes"),
+    Refusal("Attention", *HEADS, (4, 5), message="attn_mask"),
+    Refusal("Attention", *HEADS, None, PAST[0], message="together"),
+]
