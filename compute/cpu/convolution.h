@@ -1,0 +1,38 @@
+/* The direct float32 convolution: products of patches with a packed filter, or for a depthwise one
+ * sums along its channels. How it is cut into tiles never changes a result's bits. */
+#pragma once
+
+#include "compute/core/call.h"
+#include "compute/cpu/gemm.h"
+#include "compute/ops/conv.h"
+
+/* Where a filter's elements are. */
+typedef struct {
+    const float *first;
+    int64_t group_stride, input_stride, output_stride, tap_strides[TD_WINDOW_AXES];
+} td_filter;
+
+/* A plain tensor as the filter of `conv`. */
+td_filter td_filter_of(const td_conv *conv, const float *elements);
+
+/* A packed filter is, for each group in turn, in the layout TD_PANELS_FIRST. The channels of a
+ * depthwise one are packed as one group. */
+int64_t td_filter_packed_count(const td_conv *conv);
+TD_MUST_USE td_status td_filter_pack(td_job *job, const td_conv *conv, const td_filter *filter,
+                                     float *packed);
+
+typedef struct {
+    td_conv conv;
+    const float *x, *packed_filter;
+    float *y;
+    td_epilogue epilogue;
+
+    /* If `scattered`, outputs are this many pixels apart in `y` and in the residual. */
+    bool scattered;
+    int64_t image_step, steps[TD_WINDOW_AXES];
+} td_convolution;
+
+TD_MUST_USE td_status td_convolve(td_job *job, const td_convolution *convolution);
+
+/* That of a call of one of the ops of compute/ops/conv.h. */
+td_epilogue td_conv_epilogue(td_call *call);

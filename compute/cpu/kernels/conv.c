@@ -1,0 +1,128 @@
+/* The float32 kernels of Convolve and ConvolveTransposed. */
+#include "compute/core/kernel.h"
+#include "compute/cpu/convolution.h"
+
+static td_conv conv_of(td_call *call) {
+    return td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
+                      &td_input(call, TD_CONV_FILTER)->shape);
+}
+
+static td_convolution convolution_of(td_call *call) {
+    return (td_convolution){.conv = conv_of(call),
+                            .x = td_input(call, TD_CONV_X)->data,
+                            .packed_filter = call->workspace,
+                            .y = td_output(call, 0)->data,
+                            .epilogue = td_conv_epilogue(call)};
+}
+
+/* A tensor's panels serve only if none of them straddles two groups. */
+static td_layout filter_layout(td_call *call, size_t input) {
+    td_conv conv = conv_of(call);
+    bool aligned =
+        conv.groups == 1 || conv.outputs % TD_PANEL_WIDTH == 0 || td_conv_is_depthwise(&conv);
+    return input == TD_CONV_FILTER && aligned ? TD_PANELS_FIRST : TD_PLAIN;
+}
+
+static size_t convolve_workspace(td_call *call) {
+    td_conv conv = conv_of(call);
+    if (td_input(call, TD_CONV_FILTER)->layout != TD_PLAIN)
+        return 0;
+    return (size_t)td_filter_packed_count(&conv) * sizeof(float);
+}
+
+static td_status convolve(td_call *call) {
+    td_convolution convolution = convolution_of(call);
+    const td_tensor *weights = td_input(call, TD_CONV_FILTER);
+    if (weights->layout == TD_PLAIN) {
+        td_filter filter = td_filter_of(&convolution.conv, weights->data);
+        TD_TRY(td_filter_pack(call->job, &convolution.conv, &filter, call->workspace));
+    } else {
+        convolution.packed_filter = weights->data;
+    }
+    return td_convolve(call->job, &convolution);
+}
+
+static size_t transposed_workspace(td_call *call) {
+    td_conv conv = td_conv_with_channels_swapped(conv_of(call));
+    return (size_t)td_filter_packed_count(&conv) * sizeof(float);
+}
+
+static int64_t greatest_common_divisor(int64_t a, int64_t b) {
+    return b == 0 ? a : greatest_common_divisor(b, a % b);
+}
+
+/* The results of a transposed convolution at `phase`, `phase + stride` and so on along an axis all
+ * use the same taps. Taken backwards, those make a plain convolution of stride 1. */
+typedef struct {
+    td_window_axis axis;
+    int64_t first_tap, tap_step;
+} axis_phase;
+
+static axis_phase phase_along(const td_window_axis *axis, int64_t phase) {
+    int64_t common = greatest_common_divisor(axis->stride, axis->dilation);
+    int64_t period = axis->stride / common;
+    axis_phase result = {.axis = {.input = axis->output,
+                                  .output = td_divide_up(axis->input - phase, axis->stride),
+                                  .stride = 1,
+                                  .dilation = axis->dilation / common}};
+    for (int64_t tap = axis->kernel - 1; tap >= TD_MAX(0, axis->kernel - period); tap--) {
+        int64_t lead = (tap * axis->dilation) - axis->before - phase;
+        if (lead % axis->stride != 0)
+            continue;
+        result.axis.kernel = (tap / period) + 1;
+        result.axis.before = lead / axis->stride;
+        result.first_tap = tap;
+        result.tap_step = tap < period ? 0 : -period;
+        break;
+    }
+    return result;
+}
+
+static td_status convolve_phase(td_call *call, const td_convolution *whole, int64_t phase) {
+    td_convolution part = *whole;
+    part.conv = td_conv_with_channels_swapped(whole->conv);
+    td_filter filter = td_filter_of(&whole->conv, td_input(call, TD_CONV_FILTER)->data);
+    filter.input_stride = filter.output_stride;
+    filter.output_stride = td_window_taps(&whole->conv.window);
+    int64_t first_pixel = 0;
+    part.image_step = 1;
+    for (int i = TD_WINDOW_AXES - 1; i >= 0; i--) {
+        td_window_axis axis = whole->conv.window.axes[i];
+        if (part.conv.inputs == 0)
+            axis.kernel = 0;
+        int64_t phases = TD_MIN(axis.stride, axis.input);
+        axis_phase along = phase_along(&axis, phase % phases);
+        part.conv.window.axes[i] = along.axis;
+        filter.first += along.first_tap * filter.tap_strides[i];
+        filter.tap_strides[i] *= along.tap_step;
+        first_pixel += phase % phases * part.image_step;
+        part.steps[i] = phases * part.image_step;
+        part.image_step *= axis.input;
+        part.scattered |= phases > 1;
+        phase /= phases;
+    }
+    part.y += first_pixel * part.conv.groups * part.conv.outputs;
+    part.epilogue = td_epilogue_at(whole->epilogue, first_pixel, 0);
+    TD_TRY(td_filter_pack(call->job, &part.conv, &filter, call->workspace));
+    return td_convolve(call->job, &part);
+}
+
+static td_status convolve_transposed(td_call *call) {
+    td_convolution whole = convolution_of(call);
+    int64_t phases = 1;
+    for (int i = 0; i < TD_WINDOW_AXES; i++)
+        phases *= TD_MIN(whole.conv.window.axes[i].stride, whole.conv.window.axes[i].input);
+    for (int64_t phase = 0; phase < phases; phase++) {
+        TD_TRY(convolve_phase(call, &whole, phase));
+        TD_TRY(td_job_poll(call->job));
+    }
+    return TD_OK;
+}
+
+static const td_kernel kernels[] = {
+    {"Convolve", TD_HALVES | TD_ONLY(TD_FLOAT32), convolve, .computes_in = TD_FLOAT32,
+     .workspace = convolve_workspace, .layout = filter_layout},
+    {"ConvolveTransposed", TD_HALVES | TD_ONLY(TD_FLOAT32), convolve_transposed,
+     .computes_in = TD_FLOAT32, .workspace = transposed_workspace},
+};
+TD_REGISTER_KERNELS(kernels);

@@ -1,0 +1,25 @@
+/* Pools on channels-last float32 images. Each routine handles output pixels [first, end). */
+#pragma once
+
+#include "compute/cpu/isa.h"
+#include "compute/ops/window.h"
+
+typedef struct {
+    td_window window;
+    int64_t channels;
+    td_divisor divisor;
+    const void *x, *y_gradient; /* whichever the op has */
+    void *result;
+} td_pooling;
+
+typedef void td_pool_routine(const td_pooling *pooling, int64_t first, int64_t end);
+
+/* Adds to those pixels of the input's gradient that are `owned`, counted over the batch. */
+typedef void td_unpool_routine(const td_pooling *pooling, int64_t first, int64_t end,
+                               td_interval owned);
+
+typedef struct {
+    td_pool_routine *max, *mean;
+    td_unpool_routine *max_gradient, *mean_gradient;
+} td_pooling_routines;
+TD_DECLARE_ROUTINES(td_pooling_routines, td_poolings);

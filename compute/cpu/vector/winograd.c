@@ -1,0 +1,256 @@
+#include "compute/cpu/vector/winograd.h"
+
+#include "compute/cpu/vector/finish.h"
+
+/* Along an axis, squares of 2 use the points 0, 1, -1 and infinity. Squares of 4 use 0, A, -A, B,
+ * -B and infinity, where these two round much less than the customary 1 and 2. */
+#define A 0.625F
+#define B 1.5F
+#define WEIGHT_0 (1 / (A * A * B * B))
+#define WEIGHT_A (1 / (2 * A * A * (A * A - B * B)))
+#define WEIGHT_B (1 / (2 * B * B * (B * B - A * A)))
+
+enum { TAPS = 3, MOST = 6 };
+
+/* A transform along one axis. */
+typedef void transform(int tile, const td_vec *from, td_vec *to);
+
+TD_INLINE void evaluate_input(int tile, const td_vec *x, td_vec *to) {
+    if (tile == 2) {
+        to[0] = x[0] - x[2];
+        to[1] = x[2] + x[1];
+        to[2] = x[2] - x[1];
+        to[3] = x[3] - x[1];
+        return;
+    }
+    td_vec even_a = x[4] - (B * B * x[2]), odd_a = x[3] - (B * B * x[1]);
+    td_vec even_b = x[4] - (A * A * x[2]), odd_b = x[3] - (A * A * x[1]);
+    to[0] = even_a - (A * A * (x[2] - (B * B * x[0])));
+    to[1] = even_a + (A * odd_a);
+    to[2] = even_a - (A * odd_a);
+    to[3] = even_b + (B * odd_b);
+    to[4] = even_b - (B * odd_b);
+    to[5] = (x[5] - (B * B * x[3])) - (A * A * odd_a);
+}
+
+TD_INLINE void evaluate_filter(int tile, const td_vec *w, td_vec *to) {
+    to[tile + 1] = w[2];
+    if (tile == 2) {
+        to[0] = w[0];
+        to[1] = (w[0] + w[2] + w[1]) * 0.5F;
+        to[2] = (w[0] + w[2] - w[1]) * 0.5F;
+        return;
+    }
+    td_vec even_a = w[0] + (A * A * w[2]), even_b = w[0] + (B * B * w[2]);
+    to[0] = w[0] * WEIGHT_0;
+    to[1] = (even_a + (A * w[1])) * WEIGHT_A;
+    to[2] = (even_a - (A * w[1])) * WEIGHT_A;
+    to[3] = (even_b + (B * w[1])) * WEIGHT_B;
+    to[4] = (even_b - (B * w[1])) * WEIGHT_B;
+}
+
+TD_INLINE void interpolate_output(int tile, const td_vec *p, td_vec *y) {
+    td_vec even_a = p[1] + p[2], odd_a = p[1] - p[2];
+    if (tile == 2) {
+        y[0] = p[0] + even_a;
+        y[1] = odd_a + p[3];
+        return;
+    }
+    td_vec even_b = p[3] + p[4], odd_b = p[3] - p[4];
+    y[0] = p[0] + even_a + even_b;
+    y[1] = (A * odd_a) + (B * odd_b);
+    y[2] = (A * A * even_a) + (B * B * even_b);
+    y[3] = p[5] + (A * A * A * odd_a) + (B * B * B * odd_b);
+}
+
+TD_INLINE void evaluate_output(int tile, const td_vec *y, td_vec *to) {
+    to[0] = y[0];
+    to[tile + 1] = y[tile - 1];
+    if (tile == 2) {
+        to[1] = y[0] + y[1];
+        to[2] = y[0] - y[1];
+        return;
+    }
+    td_vec even_a = y[0] + (A * A * y[2]), odd_a = y[1] + (A * A * y[3]);
+    td_vec even_b = y[0] + (B * B * y[2]), odd_b = y[1] + (B * B * y[3]);
+    to[1] = even_a + (A * odd_a);
+    to[2] = even_a - (A * odd_a);
+    to[3] = even_b + (B * odd_b);
+    to[4] = even_b - (B * odd_b);
+}
+
+TD_INLINE void interpolate_filter(int tile, const td_vec *p, td_vec *w) {
+    if (tile == 2) {
+        w[0] = p[0] + ((p[1] + p[2]) * 0.5F);
+        w[1] = (p[1] - p[2]) * 0.5F;
+        w[2] = p[3] + ((p[1] + p[2]) * 0.5F);
+        return;
+    }
+    td_vec even_a = (p[1] + p[2]) * WEIGHT_A, even_b = (p[3] + p[4]) * WEIGHT_B;
+    w[0] = (p[0] * WEIGHT_0) + even_a + even_b;
+    w[1] = ((p[1] - p[2]) * (A * WEIGHT_A)) + ((p[3] - p[4]) * (B * WEIGHT_B));
+    w[2] = p[5] + (A * A * even_a) + (B * B * even_b);
+}
+
+/* A square of vectors in memory, of which only some rows and columns may exist. */
+typedef struct {
+    int64_t first, row_stride, column_stride;
+    td_interval rows, columns;
+    int lanes;
+} grid;
+
+TD_INLINE bool has(const grid *g, int64_t row, int64_t column) {
+    return row >= g->rows.first && row < g->rows.end && column >= g->columns.first &&
+           column < g->columns.end;
+}
+
+TD_INLINE int64_t index_in(const grid *g, int64_t row, int64_t column) {
+    return g->first + (row * g->row_stride) + (column * g->column_stride);
+}
+
+TD_INLINE grid whole_grid(int64_t first, int64_t row_stride, int64_t column_stride) {
+    return (grid){first, row_stride, column_stride, {0, MOST}, {0, MOST}, TD_LANES};
+}
+
+/* One use of a transform on both axes, from a square of side `from_side` to one of `to_side`. */
+typedef struct {
+    transform *along;
+    int tile, from_side, to_side;
+    const float *from;
+    float *to;
+    const td_finish *finish; /* or NULL */
+    const float *residual;
+} pass;
+
+TD_INLINE void apply(const pass p, const grid from, const grid to) {
+    td_vec middle[MOST][MOST], line[MOST], result[MOST];
+    TD_UNROLL
+    for (int column = 0; column < p.from_side; column++) {
+        TD_UNROLL
+        for (int row = 0; row < p.from_side; row++)
+            line[row] = has(&from, row, column)
+                            ? td_vec_load_lanes(p.from + index_in(&from, row, column), from.lanes)
+                            : td_vec_zero();
+        p.along(p.tile, line, result);
+        TD_UNROLL
+        for (int row = 0; row < p.to_side; row++)
+            middle[row][column] = result[row];
+    }
+    TD_UNROLL
+    for (int row = 0; row < p.to_side; row++) {
+        p.along(p.tile, middle[row], result);
+        TD_UNROLL
+        for (int column = 0; column < p.to_side; column++) {
+            int64_t index = index_in(&to, row, column);
+            if (!has(&to, row, column))
+                continue;
+            if (p.finish)
+                td_finish_store(p.finish, result[column], p.to, p.residual, index, to.lanes);
+            else
+                td_vec_store(p.to + index, result[column]);
+        }
+    }
+}
+
+TD_INLINE grid points_grid(int tile, td_points points, int64_t first) {
+    return whole_grid(first, (tile + 2) * points.point_stride, points.point_stride);
+}
+
+/* Where one of the squares is in the output images or, with its margin, in the input images. */
+TD_INLINE grid image_grid(int tile, const td_squares *squares, int64_t index, bool of_input) {
+    const td_window_axis *down = &squares->window->axes[1], *across = &squares->window->axes[2];
+    int64_t per_row = td_divide_up(across->output, tile), rows = td_divide_up(down->output, tile);
+    int64_t height = of_input ? down->input : down->output;
+    int64_t width = of_input ? across->input : across->output;
+    index += squares->first;
+    int64_t top = (index / per_row % rows * tile) - (of_input ? down->before : 0);
+    int64_t left = (index % per_row * tile) - (of_input ? across->before : 0);
+    int64_t pixel = (((index / per_row / rows * height) + top) * width) + left;
+    int side = of_input ? tile + 2 : tile;
+    return (grid){(pixel * squares->channels) + squares->first_channel,
+                  width * squares->channels,
+                  squares->channels,
+                  td_steps_within(top, 1, side, height),
+                  td_steps_within(left, 1, side, width),
+                  TD_LANES};
+}
+
+TD_INLINE bool is_whole(const grid *g, int side) {
+    return has(g, 0, 0) && has(g, side - 1, side - 1);
+}
+
+/* The matrices' rows have room for whole vectors. */
+TD_INLINE void evaluate_squares(const pass p, const td_squares *squares, td_points to) {
+    const int64_t columns = squares->columns;
+    for (int64_t i = 0; i < squares->count; i++) {
+        grid image = image_grid(p.tile, squares, i, p.from_side > p.tile);
+        int64_t c = 0, first = image.first, row = i * to.row_stride;
+        for (; is_whole(&image, p.from_side) && c + TD_LANES <= columns; c += TD_LANES)
+            apply(p, whole_grid(first + c, image.row_stride, image.column_stride),
+                  points_grid(p.tile, to, row + c));
+        for (; c < columns; c += TD_LANES) {
+            image.first = first + c;
+            image.lanes = (int)TD_MIN(TD_LANES, columns - c);
+            apply(p, image, points_grid(p.tile, to, row + c));
+        }
+    }
+}
+
+TD_INLINE void to_output(int tile, const td_squares *squares, td_points from,
+                         const td_epilogue *epilogue, float *y) {
+    const int64_t columns = squares->columns;
+    td_finish finish;
+    const pass p = {interpolate_output, tile, tile + 2, tile,
+                    from.data,          y,    &finish,  epilogue->residual};
+    for (int64_t i = 0; i < squares->count; i++) {
+        grid image = image_grid(tile, squares, i, false);
+        int64_t c = 0, first = image.first, row = i * from.row_stride;
+        for (; is_whole(&image, tile) && c + TD_LANES <= columns; c += TD_LANES) {
+            finish = td_finish_of(epilogue, squares->first_channel + c, TD_LANES);
+            apply(p, points_grid(tile, from, row + c),
+                  whole_grid(first + c, image.row_stride, image.column_stride));
+        }
+        for (; c < columns; c += TD_LANES) {
+            image.first = first + c;
+            image.lanes = (int)TD_MIN(TD_LANES, columns - c);
+            finish = td_finish_of(epilogue, squares->first_channel + c, image.lanes);
+            apply(p, points_grid(tile, from, row + c), image);
+        }
+        for (int64_t line = 0; line < image.rows.end; line++)
+            td_finish_block(epilogue, y + first + (line * image.row_stride), image.column_stride,
+                            image.columns.end, columns);
+    }
+}
+
+// clang-format off
+#define DEFINE_TRANSFORMS(tile)                                                                    \
+    static void from_input_##tile(const td_squares *squares, const float *x, td_points to) {       \
+        evaluate_squares((pass){evaluate_input, tile, (tile) + 2, (tile) + 2, x, to.data},         \
+                         squares, to);                                                             \
+    }                                                                                              \
+    static void to_output_##tile(const td_squares *squares, td_points from,                        \
+                                 const td_epilogue *epilogue, float *y) {                          \
+        to_output(tile, squares, from, epilogue, y);                                               \
+    }                                                                                              \
+    static void from_filter_##tile(const float *taps, int64_t stride, int64_t count,               \
+                                   td_points to) {                                                 \
+        for (int64_t i = 0; i < count; i += TD_LANES)                                              \
+            apply((pass){evaluate_filter, tile, TAPS, (tile) + 2, taps, to.data},                  \
+                  whole_grid(i, TAPS * stride, stride), points_grid(tile, to, i));                 \
+    }                                                                                              \
+    static void from_output_##tile(const td_squares *squares, const float *y, td_points to) {      \
+        evaluate_squares((pass){evaluate_output, tile, tile, (tile) + 2, y, to.data}, squares, to);\
+    }                                                                                              \
+    static void to_filter_##tile(td_points from, int64_t count, float *taps, int64_t stride) {     \
+        for (int64_t i = 0; i < count; i += TD_LANES)                                              \
+            apply((pass){interpolate_filter, tile, (tile) + 2, TAPS, from.data, taps},             \
+                  points_grid(tile, from, i), whole_grid(i, TAPS * stride, stride));               \
+    }
+DEFINE_TRANSFORMS(2)
+DEFINE_TRANSFORMS(4)
+// clang-format on
+
+const td_winograd_routines TD_VARIANT(td_winograd) = {
+    {from_input_2, to_output_2, from_filter_2, from_output_2, to_filter_2},
+    {from_input_4, to_output_4, from_filter_4, from_output_4, to_filter_4},
+};

@@ -1,0 +1,47 @@
+/* The internal convolutions, on channels-last images and with the filter in ONNX's order,
+ * [groups * outputs, inputs, kernel...]. Each of the first three has its gradients in the others.
+ *
+ *   Convolve(X, W)                   reads the window's input, and writes its output
+ *   ConvolveTransposed(Y, W)         reads the window's output, and writes its input
+ *   ConvolveFilterGradient(X, dY)    reads both, and writes a filter
+ *   WinogradConvolve(X, U)           a 3 x 3 Convolve, with U = WinogradFilter(W)
+ *   WinogradFilterGradient(X, dY)    a 3 x 3 ConvolveFilterGradient
+ *
+ * Those that write images have the epilogue of compute/ops/epilogue.h. Until the graph is fused,
+ * only its shift is used. */
+#pragma once
+
+#include "compute/ops/epilogue.h"
+#include "compute/ops/window.h"
+
+enum { TD_CONV_X, TD_CONV_FILTER, TD_CONV_SHIFT, TD_CONV_SCALE, TD_CONV_RESIDUAL, TD_CONV_INPUTS };
+
+typedef struct {
+    td_window window;
+    int64_t batch, groups;
+    int64_t inputs, outputs; /* the channels of one group, in the window's input and output */
+} td_conv;
+
+/* Of any of the first three, from the shapes of one of its images and of its filter. */
+td_conv td_conv_of(const td_attr *attrs, const td_shape *images, const td_shape *filter);
+
+static inline bool td_conv_is_depthwise(const td_conv *conv) {
+    return conv->groups > 1 && conv->inputs == 1 && conv->outputs == 1;
+}
+
+static inline td_conv td_conv_with_channels_swapped(td_conv conv) {
+    int64_t inputs = conv.inputs;
+    conv.inputs = conv.outputs;
+    conv.outputs = inputs;
+    return conv;
+}
+
+/* Winograd's method makes a square of `tile` x `tile` outputs from this many products. */
+static inline int64_t td_winograd_points(int64_t tile) {
+    return (tile + 2) * (tile + 2);
+}
+
+/* How many such squares cover one output image. */
+static inline int64_t td_winograd_squares(const td_window *window, int64_t tile) {
+    return td_divide_up(window->axes[1].output, tile) * td_divide_up(window->axes[2].output, tile);
+}
