@@ -39,7 +39,7 @@ td_status td_attr_dtype(const td_attr *attrs, const char *name, td_set allowed, 
     return TD_OK;
 }
 
-td_instruction td_instruction_of(const td_op *op, const td_attr *attrs, unsigned present) {
+static td_instruction instruction_for(const td_op *op, const td_attr *attrs, unsigned present) {
     const td_elementwise *details = op->details;
     td_instruction instruction = {
         .formula = details->formula,
@@ -51,6 +51,13 @@ td_instruction td_instruction_of(const td_op *op, const td_attr *attrs, unsigned
     if (details->refine)
         details->refine(&instruction, attrs, present);
     return instruction;
+}
+
+td_instruction td_instruction_of(const td_node *node) {
+    unsigned present = 0;
+    for (size_t i = 0; i < node->input_count; i++)
+        present |= node->inputs[i] ? 1U << i : 0;
+    return instruction_for(node->op, node->attrs, present);
 }
 
 static td_status shape_of_chain(td_call *call) {
@@ -95,7 +102,7 @@ void td_chain_of(const td_call *call, td_chain *chain) {
         for (size_t i = 0; i < call->input_count; i++)
             present |= call->inputs[i] ? 1U << i : 0;
         chain->length = 1;
-        chain->code[0] = td_instruction_of(call->op, call->attrs, present);
+        chain->code[0] = instruction_for(call->op, call->attrs, present);
         return;
     }
     td_ints code = td_attr_ints(call->attrs, "code");

@@ -28,8 +28,8 @@ typedef struct {
  * broadcast inputs, and on attributes that name no axis. */
 bool td_op_is_elementwise(const td_op *op);
 
-/* The instruction of such an op other than `Elementwise`, given a bit for each input present. */
-td_instruction td_instruction_of(const td_op *op, const td_attr *attrs, unsigned present);
+/* The instruction of a node of such an op, other than `Elementwise`. */
+td_instruction td_instruction_of(const td_node *node);
 
 /* The chain of a call to any such op. */
 void td_chain_of(const td_call *call, td_chain *chain);
@@ -68,7 +68,7 @@ typedef struct {
     td_formula formula;
     bool gives_bool;
     const char *alpha, *beta; /* the attributes that hold the formula's parameters */
-    /* Adjusts the instruction to the attributes, and to which inputs are present. */
+    /* Adjusts the instruction to the attributes, and to the bits for which inputs are present. */
     void (*refine)(td_instruction *instruction, const td_attr *attrs, unsigned present);
     /* Replaces broadcasting and the choice of the output's dtype. */
     td_shape_rule *shape;

@@ -47,8 +47,7 @@ static td_value *scale_and_shift(td_builder *b, td_value *x, td_value *scale, td
     return bias ? TD_OP(b, "Add", x, td_cast(b, bias, x->dtype)) : x;
 }
 
-/* Whether a value that broadcasts to `x` is absent, or is exactly one of its rows. */
-static bool fits_row(const td_value *value, const td_value *x, int axis) {
+bool td_fits_row(const td_value *value, const td_value *x, int axis) {
     if (!value)
         return true;
     int64_t length = td_shape_product(&x->shape, axis, x->shape.rank);
@@ -62,7 +61,7 @@ td_value *td_normalize(td_builder *builder, td_value *x, td_value *scale, td_val
     const char *op = centered ? "LayerNorm" : "RmsNorm";
     const td_attr *attrs = TD_ATTRS(TD_INT("axis", axis), TD_FLOAT("epsilon", epsilon));
     bool is_short = td_shape_product(&x->shape, axis, x->shape.rank) <= TD_MAX_ROW;
-    if (is_short && fits_row(scale, x, axis) && fits_row(bias, x, axis))
+    if (is_short && td_fits_row(scale, x, axis) && td_fits_row(bias, x, axis))
         return TD_OP_WITH(builder, op, attrs, x, scale, bias);
     td_value *y = td_widen_half(builder, x);
     if (is_short) {

@@ -1,0 +1,24 @@
+/* Reads a few nodes of arithmetic as a polynomial, so that a pattern need not spell each way in
+ * which an exporter may order products and sums. */
+#pragma once
+
+#include "compute/graph/builder.h"
+
+typedef struct {
+    double of_power[4];
+} td_cubic;
+
+/* Whether `value` is computed from the float `x` and scalar constants alone, and is a polynomial in
+ * it of degree 3 at most. A scalar constant is one of degree 0. */
+bool td_cubic_in(const td_value *value, const td_value *x, td_cubic *cubic);
+
+/* Whether the coefficients agree as closely as constants that were written in that dtype can. */
+bool td_cubic_is(td_cubic cubic, td_cubic wanted, td_dtype dtype);
+
+/* Both together. */
+bool td_is_cubic(const td_value *value, const td_value *x, td_cubic wanted);
+
+/* The input of a node with two, other than `known`. */
+static inline td_value *td_other_input(const td_node *node, const td_value *known) {
+    return node->inputs[node->inputs[0] == known];
+}
