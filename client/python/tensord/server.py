@@ -19,7 +19,7 @@ _PATIENCE_S = 60
 
 
 class Server:
-    """A child `tensord`, which stops when it is closed, collected, or Python exits.
+    """A child `tensord`, which stops when it is closed or collected, or this process dies.
 
     Unless `flags` say otherwise, it listens on a Unix socket that only this user can reach, and
     its data folder is temporary. `binary` defaults to $TENSORD, then to `tensord` on the PATH.
@@ -46,8 +46,8 @@ class Server:
         with (self._folder / "log").open("wb") as log:
             # In a session of its own, so that Ctrl-C cancels a request and not the server.
             self.process = subprocess.Popen(
-                [program, *arguments],
-                stdin=subprocess.DEVNULL,
+                [program, "--exit-with-stdin", *arguments],
+                stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
                 text=True,
@@ -115,6 +115,5 @@ def _clean_up(process: subprocess.Popen[str], folder: Path, owner: int) -> None:
     if os.getpid() != owner:  # a forked worker must not stop its parent's server
         return
     _terminate(process)
-    if process.stdout is not None:
-        process.stdout.close()
+    process.communicate()  # closes the pipes
     shutil.rmtree(folder, ignore_errors=True)

@@ -1,0 +1,5 @@
+add_subdirectory(c)
+add_subdirectory(cli)
+
+add_executable(example-train examples/train.c)
+target_link_libraries(example-train PRIVATE tensord::client)

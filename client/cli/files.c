@@ -1,0 +1,161 @@
+#include "client/cli/files.h"
+
+#include "client/c/codec.h"
+#include "protocol/npy/npy.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <stdio.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define BYTE_ORDER_MARK "\xEF\xBB\xBF"
+
+static td_status file_failure(td_cli *cli, const char *path) {
+    td_status status = errno == ENOENT                      ? TD_NOT_FOUND
+                       : errno == EACCES || errno == EROFS  ? TD_PERMISSION_DENIED
+                       : errno == ENOSPC || errno == EDQUOT ? TD_RESOURCE_EXHAUSTED
+                                                            : TD_INVALID_ARGUMENT;
+    return TD_FAIL(&cli->error, status, "%s: %m", path);
+}
+
+static td_status read_stream(td_cli *cli, const char *path, int file, td_chunk *content) {
+    char *bytes = NULL;
+    for (size_t size = 0, capacity = 0;;) {
+        if (size == capacity) {
+            capacity = TD_MAX(2 * capacity, BUFSIZ);
+            char *larger = td_cli_alloc(cli, capacity, 1);
+            if (!larger)
+                return TD_RESOURCE_EXHAUSTED;
+            bytes = bytes ? memcpy(larger, bytes, size) : larger;
+        }
+        ssize_t more = TEMP_FAILURE_RETRY(read(file, bytes + size, capacity - size));
+        *content = (td_chunk){bytes, size};
+        if (more <= 0)
+            return more == 0 ? TD_OK : file_failure(cli, path);
+        size += (size_t)more;
+    }
+}
+
+td_status td_read_bytes(td_cli *cli, const char *path, td_chunk *content) {
+    int file = strcmp(path, "-") == 0 ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
+    if (file < 0)
+        return file_failure(cli, path);
+    td_status status = TD_OK;
+    struct stat about;
+    if (fstat(file, &about) == 0 && S_ISREG(about.st_mode) && about.st_size > 0) {
+        content->bytes = (size_t)about.st_size;
+        content->data = mmap(NULL, content->bytes, PROT_READ, MAP_PRIVATE, file, 0);
+        if (content->data == MAP_FAILED)
+            status = file_failure(cli, path);
+    } else {
+        status = read_stream(cli, path, file, content);
+    }
+    close(file);
+    return status;
+}
+
+td_status td_read_text(td_cli *cli, const char *path, const char **text) {
+    td_chunk content;
+    TD_TRY(td_read_bytes(cli, path, &content));
+    *text = td_arena_string(&cli->arena, content.data, content.bytes, &cli->error);
+    if (!*text)
+        return TD_RESOURCE_EXHAUSTED;
+    if (strlen(*text) != content.bytes || !td_is_utf8(*text))
+        return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "%s is not UTF-8 text", path);
+    if (strncmp(*text, BYTE_ORDER_MARK, strlen(BYTE_ORDER_MARK)) == 0)
+        *text += strlen(BYTE_ORDER_MARK);
+    return TD_OK;
+}
+
+static int kind_of(td_dtype dtype) {
+    return dtype == TD_BOOL ? 0 : td_dtype_in(dtype, TD_INTEGERS) ? 1 : 2;
+}
+
+/* Conversion wraps, so an integer that did not fit has another value afterwards. */
+static td_status check_fit(const td_literal *from, const td_literal *to, td_error *error) {
+    for (int64_t i = 0, count = td_shape_count(&from->shape); i < count; i++) {
+        double before, after;
+        td_convert(&before, TD_FLOAT64, (const char *)from->data + (i * td_dtype_size(from->dtype)),
+                   from->dtype, 1);
+        td_convert(&after, TD_FLOAT64, (const char *)to->data + (i * td_dtype_size(to->dtype)),
+                   to->dtype, 1);
+        if (before != after)
+            return TD_FAIL(error, TD_INVALID_ARGUMENT, "%.0f does not fit into %s", before,
+                           td_dtype_name(to->dtype));
+    }
+    return TD_OK;
+}
+
+static td_status convert(td_cli *cli, td_literal *literal, td_dtype dtype) {
+    td_literal from = *literal;
+    if (kind_of(from.dtype) > kind_of(dtype))
+        return TD_FAIL(&cli->error, TD_INVALID_TYPE, "it holds %s, and the model takes %s",
+                       td_dtype_name(from.dtype), td_dtype_name(dtype));
+    if ((uintptr_t)from.data % td_dtype_size(from.dtype) != 0)
+        from.data = td_arena_copy(&cli->arena, from.data, from.bytes, 1, &cli->error);
+    size_t count = (size_t)td_shape_count(&from.shape);
+    void *converted = from.data ? td_cli_alloc(cli, count, td_dtype_size(dtype)) : NULL;
+    if (!converted)
+        return TD_RESOURCE_EXHAUSTED;
+    td_convert(converted, dtype, from.data, from.dtype, count);
+    *literal = (td_literal){.dtype = dtype,
+                            .shape = from.shape,
+                            .data = converted,
+                            .bytes = count * td_dtype_size(dtype)};
+    return td_dtype_in(dtype, TD_INTEGERS) ? check_fit(&from, literal, &cli->error) : TD_OK;
+}
+
+td_status td_read_npy(td_cli *cli, const char *path, tensord_dtype dtype, tensord_tensor *tensor) {
+    td_chunk content;
+    td_literal literal;
+    TD_TRY(td_read_bytes(cli, path, &content));
+    td_status status =
+        td_npy_decode(content.data, content.bytes, &cli->arena, &literal, &cli->error);
+    if (status == TD_OK && dtype && literal.dtype != (td_dtype)dtype)
+        status = convert(cli, &literal, (td_dtype)dtype);
+    if (status == TD_OK)
+        return td_tensor_of(&literal, &cli->arena, tensor, &cli->error);
+    td_error_prepend(&cli->error, "%s: ", path);
+    return status;
+}
+
+td_status td_write_chunks(td_cli *cli, const char *path, const td_chunk *chunks, size_t count) {
+    FILE *file = fopen(path, "wbe");
+    if (!file)
+        return file_failure(cli, path);
+    for (size_t i = 0; i < count; i++)
+        if (chunks[i].bytes > 0)
+            fwrite(chunks[i].data, 1, chunks[i].bytes, file);
+    bool failed = ferror(file);
+    return fclose(file) != 0 || failed ? file_failure(cli, path) : TD_OK;
+}
+
+td_status td_write_npy(td_cli *cli, const char *path, const tensord_tensor *tensor) {
+    td_literal literal;
+    td_npy_header header;
+    TD_TRY(td_literal_of(tensor, &cli->arena, &literal, &cli->error));
+    if (literal.dtype == TD_BFLOAT16)
+        TD_TRY(convert(cli, &literal, TD_FLOAT32));
+    TD_TRY(td_npy_encode_header(literal.dtype, &literal.shape, &header, &cli->error));
+    td_chunk chunks[] = {{header.bytes, header.length}, {literal.data, literal.bytes}};
+    return td_write_chunks(cli, path, chunks, TD_COUNT_OF(chunks));
+}
+
+td_status td_make_folders(td_cli *cli, const char *path) {
+    size_t length = strlen(path);
+    char *prefix = td_arena_string(&cli->arena, path, length, &cli->error);
+    if (!prefix)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t end = length > 0; end <= length; end++) {
+        if (path[end] != '/' && end < length)
+            continue;
+        prefix[end] = '\0';
+        if (mkdir(prefix, 0777) != 0 && errno != EEXIST)
+            return file_failure(cli, prefix);
+        prefix[end] = path[end];
+    }
+    return TD_OK;
+}

@@ -1,0 +1,25 @@
+/* The user's files. What is read lasts as long as the td_cli, and every message names the path. */
+#pragma once
+
+#include "client/cli/cli.h"
+#include "protocol/safetensors/file.h"
+
+/* A file is mapped; a pipe, or "-" for standard input, is read to its end. Links are followed. */
+TD_MUST_USE td_status td_read_bytes(td_cli *cli, const char *path, td_chunk *content);
+
+/* The same as a string, less a byte order mark. */
+TD_MUST_USE td_status td_read_text(td_cli *cli, const char *path, const char **text);
+
+/* Reads an .npy file. Unless `dtype` is 0, the elements are converted to it: integers if they fit,
+ * and otherwise only where NumPy calls the cast same_kind. */
+TD_MUST_USE td_status td_read_npy(td_cli *cli, const char *path, tensord_dtype dtype,
+                                  tensord_tensor *tensor);
+
+TD_MUST_USE td_status td_write_chunks(td_cli *cli, const char *path, const td_chunk *chunks,
+                                      size_t count);
+
+/* Writes bfloat16, which NumPy lacks, as float32. */
+TD_MUST_USE td_status td_write_npy(td_cli *cli, const char *path, const tensord_tensor *tensor);
+
+/* As `mkdir -p` does. */
+TD_MUST_USE td_status td_make_folders(td_cli *cli, const char *path);

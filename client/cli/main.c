@@ -1,0 +1,36 @@
+/* tensorctl: runs, trains, inspects and measures models on a tensord server. */
+#include "client/cli/cli.h"
+#include "client/cli/print.h"
+#include "client/cli/private_server.h"
+
+#include <stdlib.h>
+
+enum { EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
+
+static td_status (*const commands[])(td_cli *) = {
+    [TD_RUN] = td_command_run,     [TD_EXPLAIN] = td_command_explain, [TD_TRAIN] = td_command_train,
+    [TD_BENCH] = td_command_bench, [TD_OPS] = td_command_ops,         [TD_STATS] = td_command_stats,
+    [TD_CALL] = td_command_call,   [TD_HEALTH] = td_command_health,
+};
+
+int main(int argc, char **argv) {
+    td_cli cli = {0};
+    td_status status = td_options_parse(argc, argv, &cli.arena, &cli.options, &cli.error);
+    bool understood = status == TD_OK;
+    if (understood && !cli.options.done)
+        status = commands[cli.options.command](&cli);
+    if (status == TD_OK && (fflush(stdout) != 0 || ferror(stdout)))
+        status = TD_FAIL(&cli.error, TD_UNAVAILABLE, "cannot write the output: %m");
+
+    td_cli_clear(&cli);
+    bool server_ended_well = td_private_server_stop();
+    if (status == TD_OK)
+        return server_ended_well ? EXIT_SUCCESS : EXIT_FAILURE;
+
+    fputs("tensorctl: ", stderr);
+    if (understood)
+        fprintf(stderr, "%s: ", td_status_name(status));
+    td_print_text(stderr, cli.error.message);
+    fputc('\n', stderr);
+    return !understood ? EXIT_USAGE : td_interrupted() ? EXIT_INTERRUPTED : EXIT_FAILURE;
+}

@@ -1,0 +1,189 @@
+#include "client/cli/model.h"
+
+#include "client/cli/files.h"
+#include "protocol/onnx/onnx.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/stat.h>
+
+td_status td_cli_fresh_name(td_cli *cli, const char **name) {
+    uint64_t random;
+    if (getentropy(&random, sizeof random) != 0)
+        return TD_FAIL(&cli->error, TD_UNAVAILABLE, "no random numbers: %m");
+    *name = td_arena_printf(&cli->arena, &cli->error, "tensorctl-%016" PRIx64, random);
+    return *name ? TD_OK : TD_RESOURCE_EXHAUSTED;
+}
+
+/* Beside the path as it was given, not beside where a link leads: in a Hugging Face cache, only the
+ * links have the names that the model uses. */
+static td_status read_external_data(td_cli *cli, const char *path, td_chunk model,
+                                    tensord_value *external) {
+    td_strings locations;
+    td_status status =
+        td_onnx_locations(model.data, model.bytes, &cli->arena, &locations, &cli->error);
+    if (status != TD_OK) {
+        td_error_prepend(&cli->error, "%s: ", path);
+        return status;
+    }
+    tensord_entry *files = td_cli_alloc(cli, locations.count, sizeof *files);
+    if (!files)
+        return TD_RESOURCE_EXHAUSTED;
+    const char *slash = strrchr(path, '/');
+    for (size_t i = 0; i < locations.count; i++) {
+        td_chunk content;
+        const char *file =
+            td_arena_printf(&cli->arena, &cli->error, "%.*s/%s", slash ? (int)(slash - path) : 1,
+                            slash ? path : ".", locations.items[i]);
+        if (!file)
+            return TD_RESOURCE_EXHAUSTED;
+        TD_TRY(td_read_bytes(cli, file, &content));
+        files[i] = (tensord_entry){locations.items[i], tensord_bytes(content.data, content.bytes)};
+    }
+    *external = tensord_map(files, locations.count);
+    return TD_OK;
+}
+
+static td_status load_file(td_cli *cli, const char *path, td_cli_model *model) {
+    td_chunk content;
+    tensord_value external;
+    *model = (td_cli_model){.from_file = true};
+    TD_TRY(td_read_bytes(cli, path, &content));
+    TD_TRY(read_external_data(cli, path, content, &external));
+    TD_TRY(td_cli_fresh_name(cli, &model->name));
+    TD_TRY(td_cli_connect(cli));
+    return td_cli_call(cli, "graph.load",
+                       TENSORD_MAP({"name", tensord_string(model->name)},
+                                   {"onnx", tensord_bytes(content.data, content.bytes)},
+                                   {"external", external},
+                                   {"optimize", tensord_boolean(!cli->options.no_optimize)}),
+                       &model->description);
+}
+
+td_status td_cli_model_find(td_cli *cli, const char *name, td_cli_model *model) {
+    const tensord_value *listing, *graph;
+    TD_TRY(td_cli_call(cli, "graph.list", tensord_nil(), &listing));
+    size_t length = strcspn(name, "@");
+    for (size_t i = 0; (graph = tensord_at(tensord_get(listing, "graphs"), i)); i++) {
+        const char *listed = td_text_at(graph, "name");
+        if (strlen(listed) == length && strncmp(listed, name, length) == 0) {
+            *model = (td_cli_model){name, graph};
+            return TD_OK;
+        }
+    }
+    return TD_FAIL(&cli->error, TD_NOT_FOUND, "%s is neither a file nor a model on the server",
+                   name);
+}
+
+td_status td_cli_model_open(td_cli *cli, td_cli_model *model) {
+    const char *operand = cli->options.operands.items[0];
+    struct stat about;
+    bool is_file = stat(operand, &about) == 0 && !S_ISDIR(about.st_mode);
+    if (is_file || strchr(operand, '/') || (!cli->options.server && !cli->options.data_dir))
+        return load_file(cli, operand, model);
+    TD_TRY(td_cli_connect(cli));
+    return td_cli_model_find(cli, operand, model);
+}
+
+/* Names and paths may both hold '=', so the model's own names decide where NAME=VALUE splits. A
+ * model's only input needs no name. */
+static td_status split(td_cli *cli, td_cli_inputs inputs, const char *word, td_cli_input **input,
+                       const char **value) {
+    *input = NULL;
+    for (td_cli_input *each = inputs.items; each < inputs.items + inputs.count; each++) {
+        size_t length = strlen(each->name);
+        if (strncmp(word, each->name, length) == 0 && word[length] == '=' &&
+            (!*input || length > strlen((*input)->name)))
+            *input = each, *value = word + length + 1;
+    }
+    if (!*input && inputs.count == 1 && !strchr(word, '='))
+        *input = inputs.items, *value = word;
+    if (!*input) {
+        td_error_set(&cli->error, "'%s' does not start with NAME=, for one of the inputs:", word);
+        for (size_t i = 0; i < inputs.count; i++)
+            td_error_append(&cli->error, "%s %s", i ? "," : "", inputs.items[i].name);
+        return TD_INVALID_ARGUMENT;
+    }
+    if ((*input)->has_shape)
+        return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "the input %s is given twice",
+                       (*input)->name);
+    (*input)->has_shape = true;
+    return TD_OK;
+}
+
+/* Takes 2,8 or 2x8, in brackets or not. */
+static td_status parse_sizes(td_cli *cli, const char *text, tensord_tensor *tensor) {
+    td_shape shape = {0};
+    const char *at = text + strspn(text, " [(");
+    while (*at >= '0' && *at <= '9') {
+        char *end;
+        TD_TRY(td_shape_append(&shape, strtoll(at, &end, 10), &cli->error));
+        at = end + strspn(end, " ");
+        at += *at && strchr(",xX", *at);
+        at += strspn(at, " ");
+    }
+    if (at[strspn(at, " ])")])
+        return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "'%s' is not a list of sizes, as 2,8 is",
+                       text);
+    tensor->rank = shape.rank;
+    memcpy(tensor->shape, shape.sizes, sizeof tensor->shape);
+    return td_shape_check(&shape, &cli->error);
+}
+
+static bool take_fixed_shape(td_cli_input *input) {
+    const tensord_value *sizes = tensord_get(input->port, "shape");
+    size_t rank = tensord_length(sizes);
+    if (!sizes || rank > TENSORD_MAX_RANK)
+        return false;
+    for (size_t axis = 0; axis < rank; axis++) {
+        if (sizes->items[axis].type != TENSORD_TYPE_INTEGER)
+            return false;
+        input->tensor.shape[axis] = sizes->items[axis].integer;
+    }
+    input->tensor.rank = (int)rank;
+    return true;
+}
+
+td_status td_cli_inputs_read(td_cli *cli, const td_cli_model *model, td_cli_inputs *inputs) {
+    const tensord_value *ports = tensord_get(model->description, "inputs");
+    inputs->count = tensord_length(ports);
+    if (!(inputs->items = td_cli_alloc(cli, inputs->count, sizeof *inputs->items)))
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < inputs->count; i++) {
+        const tensord_value *port = tensord_at(ports, i);
+        const char *dtype = td_text_at(port, "dtype");
+        inputs->items[i] =
+            (td_cli_input){td_text_at(port, "name"), port,
+                           .tensor.dtype = (tensord_dtype)td_dtype_from_name(dtype, strlen(dtype))};
+    }
+    td_cli_input *input;
+    const char *value = NULL;
+    for (size_t i = 0; i < cli->options.inputs.count; i++) {
+        TD_TRY(split(cli, *inputs, cli->options.inputs.items[i], &input, &value));
+        TD_TRY(td_read_npy(cli, value, input->tensor.dtype, &input->tensor));
+    }
+    for (size_t i = 0; i < cli->options.shapes.count; i++) {
+        TD_TRY(split(cli, *inputs, cli->options.shapes.items[i], &input, &value));
+        TD_TRY(parse_sizes(cli, value, &input->tensor));
+    }
+    for (input = inputs->items; input < inputs->items + inputs->count; input++)
+        input->has_shape = input->has_shape || take_fixed_shape(input);
+    return TD_OK;
+}
+
+td_status td_cli_feeds(td_cli *cli, td_cli_inputs inputs, tensord_value *feeds) {
+    tensord_entry *entries = td_cli_alloc(cli, inputs.count, sizeof *entries);
+    if (!entries)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < inputs.count; i++) {
+        const td_cli_input *input = &inputs.items[i];
+        if (!input->tensor.data)
+            return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "the model needs --input %s=FILE.npy",
+                           input->name);
+        entries[i] = (tensord_entry){input->name, tensord_tensor_value(&input->tensor)};
+    }
+    *feeds = tensord_map(entries, inputs.count);
+    return TD_OK;
+}

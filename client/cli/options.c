@@ -1,0 +1,250 @@
+#include "client/cli/options.h"
+
+#include "protocol/dtype.h"
+
+#include <errno.h>
+#include <getopt.h>
+#include <math.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+
+static const struct {
+    const char *name, *operands;
+    size_t fewest, most;
+    const char *help;
+} commands[] = {
+    [TD_RUN] = {"run", "MODEL", 1, 1, "Run a model on .npy files"},
+    [TD_EXPLAIN] = {"explain", "MODEL", 1, 1, "Show a model's plan: steps, fusions and memory"},
+    [TD_TRAIN] = {"train", "MODEL", 1, 1, "Train a model on the rows of .npy files"},
+    [TD_BENCH] = {"bench", "MODEL", 1, 1, "Load a model from many connections, and time it"},
+    [TD_OPS] = {"ops", "[OP]", 0, 1, "List the ops, or describe one"},
+    [TD_STATS] = {"stats", "", 0, 0, "Show the server's statistics"},
+    [TD_CALL] = {"call", "METHOD [JSON]", 1, 2,
+                 "Call any method; JSON may be @FILE, or - for stdin"},
+    [TD_HEALTH] = {"health", "", 0, 0, "Exit with 0 if the server answers"},
+};
+
+typedef enum { SWITCH, TEXT, TEXTS, COUNT, WHOLE, POSITIVE } option_type;
+
+typedef struct {
+    const char *name, *value;
+    option_type type;
+    size_t offset;
+    td_set commands;
+    const char *help;
+} option_row;
+
+#define AT(field) offsetof(td_options, field)
+#define ALL (~(td_set)0)
+#define RUN TD_ONLY(TD_RUN)
+#define EXPLAIN TD_ONLY(TD_EXPLAIN)
+#define TRAIN TD_ONLY(TD_TRAIN)
+#define BENCH TD_ONLY(TD_BENCH)
+#define STATS TD_ONLY(TD_STATS)
+#define MODELS (RUN | EXPLAIN | TRAIN | BENCH)
+#define WORK (ALL & ~TD_ONLY(TD_HEALTH))
+
+// clang-format off
+static const option_row rows[] = {
+    {"input", "NAME=FILE", TEXTS, AT(inputs), MODELS, "An input's .npy file; repeatable"},
+    {"shape", "NAME=2,8", TEXTS, AT(shapes), EXPLAIN | BENCH, "An input's sizes; repeatable"},
+    {"output", "DIR", TEXT, AT(output), RUN, "Write the outputs there, as NAME.npy"},
+    {"fetch", "NAME", TEXTS, AT(fetches), RUN, "Any value, instead of the outputs; repeatable"},
+    {"profile", "FILE", TEXT, AT(profile), RUN, "Write each step's time, for ui.perfetto.dev"},
+    {"no-optimize", "", SWITCH, AT(no_optimize), MODELS, "Leave the graph as it is written"},
+    {"dot", "", SWITCH, AT(dot), EXPLAIN, "Print a Graphviz drawing"},
+    {"prometheus", "", SWITCH, AT(prometheus), STATS, "Print Prometheus's text format"},
+    {"json", "", SWITCH, AT(json), EXPLAIN | BENCH | STATS | TD_ONLY(TD_OPS), "Print JSON"},
+
+    {"loss", "LOSS", TEXT, AT(loss), TRAIN, "cross_entropy (default), mse, l1, an output, or JSON"},
+    {"optimizer", "KIND", TEXT, AT(optimizer), TRAIN, "adam (default), adamw, sgd, or JSON"},
+    {"lr", "RATE", POSITIVE, AT(lr), TRAIN, "The learning rate (0.001)"},
+    {"clip-norm", "NORM", POSITIVE, AT(clip_norm), TRAIN, "Clip gradients to this global norm"},
+    {"param", "NAME", TEXTS, AT(params), TRAIN, "Train only this variable; repeatable"},
+    {"epochs", "N", COUNT, AT(epochs), TRAIN, "Passes over the rows, in all (1)"},
+    {"batch-size", "N", COUNT, AT(batch_size), TRAIN, "Rows in a step (32)"},
+    {"seed", "N", WHOLE, AT(seed), TRAIN, "For shuffling and dropout (0)"},
+    {"checkpoint", "NAME", TEXT, AT(checkpoint), TRAIN, "Save under this name (the model's)"},
+    {"save-every", "N", COUNT, AT(save_every), TRAIN, "Steps between saves (an epoch)"},
+    {"resume", "", SWITCH, AT(resume), TRAIN, "Go on from the checkpoint, if there is one"},
+    {"overwrite", "", SWITCH, AT(overwrite), TRAIN, "Start afresh, though there is one"},
+    {"output", "FILE", TEXT, AT(output), TRAIN, "Download the weights, as safetensors"},
+
+    {"connections", "N", COUNT, AT(connections), BENCH, "Each with one request in flight (8)"},
+    {"duration", "SECONDS", POSITIVE, AT(duration), BENCH, "How long to measure (5)"},
+
+    {"server", "ADDRESS", TEXT, AT(server), ALL, "HOST:PORT or unix:PATH ($TENSORD_SERVER)"},
+    {"token-file", "FILE", TEXT, AT(token_file), ALL, "A file that holds a token ($TENSORD_TOKEN)"},
+    {"tls", "", SWITCH, AT(tls), ALL, "Use TLS, trusting the system's authorities"},
+    {"ca", "FILE", TEXT, AT(ca), ALL, "Use TLS, trusting this authority"},
+    {"cert", "FILE", TEXT, AT(cert), ALL, "Use TLS, with this client certificate"},
+    {"key", "FILE", TEXT, AT(key), ALL, "The certificate's key"},
+    {"server-name", "NAME", TEXT, AT(server_name), ALL, "The name to verify (the address's host)"},
+    {"timeout", "SECONDS", POSITIVE, AT(timeout), ALL, "Give up on a silent server"},
+    {"device", "DEVICE", TEXT, AT(device), WORK, "Open the session there, such as cuda:0"},
+    {"session", "ID", TEXT, AT(session), WORK & ~BENCH, "Attach to a session"},
+    {"threads", "N", TEXT, AT(threads), WORK, "For the private server"},
+    {"data-dir", "DIR", TEXT, AT(data_dir), WORK, "For the private server (to train: tensord-data)"},
+};
+// clang-format on
+
+static void print_overview(FILE *to) {
+    fputs("Usage: tensorctl COMMAND [OPTION]...\n\n", to);
+    for (size_t i = 0; i < TD_COUNT_OF(commands); i++)
+        fprintf(to, "  %-8s%-15s%s\n", commands[i].name, commands[i].operands, commands[i].help);
+    fputs("\nMODEL is an ONNX file, or the name of a model on the server. Without --server, a\n"
+          "private server is started. `tensorctl COMMAND --help` lists the options.\n",
+          to);
+}
+
+static void print_help(td_command command) {
+    printf("Usage: tensorctl %s [OPTION]... %s\n%s.\n\n", commands[command].name,
+           commands[command].operands, commands[command].help);
+    for (const option_row *row = rows; row < rows + TD_COUNT_OF(rows); row++)
+        if (row->commands & TD_ONLY(command))
+            printf("  --%s %-*s%s\n", row->name, 21 - (int)strlen(row->name), row->value,
+                   row->help);
+}
+
+static td_status append(td_words *words, const char *word, size_t capacity, td_arena *arena,
+                        td_error *error) {
+    if (!words->items && !(words->items = td_arena_alloc(arena, capacity, sizeof word, error)))
+        return TD_RESOURCE_EXHAUSTED;
+    words->items[words->count++] = word;
+    return TD_OK;
+}
+
+static td_status set_number(const option_row *row, const char *text, void *field, td_error *error) {
+    char *end;
+    errno = 0;
+    bool valid = row->type == POSITIVE
+                     ? (*(double *)field = strtod(text, &end)) > 0 && isfinite(*(double *)field)
+                     : (*(int64_t *)field = strtoll(text, &end, 10)) >= (row->type == COUNT);
+    if (valid && !errno && end != text && !end[strspn(end, " \t\r\n")])
+        return TD_OK;
+    return TD_FAIL(error, TD_INVALID_ARGUMENT, "--%s takes %s, not '%s'", row->name,
+                   row->type == POSITIVE ? "a number above 0"
+                   : row->type == COUNT  ? "a whole number above 0"
+                                         : "a whole number",
+                   text);
+}
+
+static td_status set_option(const option_row *row, const char *text, size_t capacity,
+                            td_arena *arena, td_options *options, td_error *error) {
+    void *field = (char *)options + row->offset;
+    switch (row->type) {
+    case SWITCH:
+        *(bool *)field = true;
+        return TD_OK;
+    case TEXT:
+        *(const char **)field = text;
+        return TD_OK;
+    case TEXTS:
+        return append(field, text, capacity, arena, error);
+    default:
+        return set_number(row, text, field, error);
+    }
+}
+
+enum { OPERAND = 1, FIRST_ROW = 256 };
+
+/* `argv[0]` is the command's name. */
+static td_status parse_arguments(int argc, char **argv, td_arena *arena, td_options *options,
+                                 td_error *error) {
+    struct option known[TD_COUNT_OF(rows) + 2] = {{"help", no_argument, NULL, 'h'}};
+    for (int i = 0, count = 1; i < (int)TD_COUNT_OF(rows); i++)
+        if (rows[i].commands & TD_ONLY(options->command))
+            known[count++] =
+                (struct option){rows[i].name, rows[i].type != SWITCH, NULL, FIRST_ROW + i};
+
+    for (int found; (found = getopt_long(argc, argv, "-:h", known, NULL)) != -1;) {
+        if (found == 'h') {
+            options->done = true;
+            print_help(options->command);
+            return TD_OK;
+        }
+        if (found == ':')
+            return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s needs a value", argv[optind - 1]);
+        if (found == '?')
+            return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                           "%s takes no option %s; see tensorctl %s --help", argv[0],
+                           argv[optind - 1], argv[0]);
+        TD_TRY(found == OPERAND ? append(&options->operands, optarg, (size_t)argc, arena, error)
+                                : set_option(&rows[found - FIRST_ROW], optarg, (size_t)argc, arena,
+                                             options, error));
+    }
+    while (optind < argc)
+        TD_TRY(append(&options->operands, argv[optind++], (size_t)argc, arena, error));
+    return TD_OK;
+}
+
+static td_status check_combination(const td_options *options, td_error *error) {
+    const char *conflict = NULL;
+    if (options->json && (options->dot || options->prometheus))
+        conflict = "choose one format";
+    else if (options->resume && options->overwrite)
+        conflict = "choose either --resume or --overwrite";
+    else if (options->device && options->session)
+        conflict = "a session that is already open has its device";
+    else if (options->server && (options->threads || options->data_dir))
+        conflict = "--threads and --data-dir are for a private server, not for --server";
+    else if (!options->server && options->command == TD_HEALTH)
+        conflict = "health needs --server";
+    else if (!options->server && (options->token_file || options->tls || options->ca ||
+                                  options->cert || options->key || options->server_name))
+        conflict = "a token or TLS needs --server";
+    if (conflict)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s", conflict);
+
+    size_t count = options->operands.count;
+    if (count < commands[options->command].fewest || count > commands[options->command].most)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "usage: tensorctl %s [OPTION]... %s",
+                       commands[options->command].name, commands[options->command].operands);
+    return TD_OK;
+}
+
+/* Options with values may come before the command, so it is the first word that names one and is
+ * no option's value. */
+static int find_command(int argc, char **argv, td_command *command) {
+    for (int at = 1; at < argc; at++) {
+        if (argv[at][0] != '-') {
+            for (*command = 0; *command < TD_COUNT_OF(commands); ++*command)
+                if (strcmp(argv[at], commands[*command].name) == 0)
+                    return at;
+            return 0;
+        }
+        for (const option_row *row = rows; row < rows + TD_COUNT_OF(rows); row++) {
+            if (row->type != SWITCH && argv[at][1] == '-' && strcmp(argv[at] + 2, row->name) == 0) {
+                at++;
+                break;
+            }
+        }
+    }
+    return 0;
+}
+
+td_status td_options_parse(int argc, char **argv, td_arena *arena, td_options *options,
+                           td_error *error) {
+    *options = (td_options){.epochs = 1, .batch_size = 32, .connections = 8, .duration = 5};
+    int at = find_command(argc, argv, &options->command);
+    if (at == 0) {
+        const char *word = argc > 1 ? argv[1] : "";
+        options->done = true;
+        if (strcmp(word, "--version") == 0)
+            return puts("tensorctl " TD_VERSION), TD_OK;
+        if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "help") == 0)
+            return print_overview(stdout), TD_OK;
+        print_overview(stderr);
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "name one of these commands");
+    }
+    char *name = argv[at];
+    memmove(argv + 2, argv + 1, (size_t)(at - 1) * sizeof *argv);
+    argv[1] = name;
+    TD_TRY(parse_arguments(argc - 1, argv + 1, arena, options, error));
+
+    const char *inherited = getenv("TENSORD_SERVER");
+    if (!options->server && inherited && *inherited)
+        options->server = inherited;
+    return options->done ? TD_OK : check_combination(options, error);
+}

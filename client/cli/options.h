@@ -1,0 +1,49 @@
+/* tensorctl's command line: its commands, its options, and their help. */
+#pragma once
+
+#include "protocol/arena.h"
+
+typedef enum {
+    TD_RUN,
+    TD_EXPLAIN,
+    TD_TRAIN,
+    TD_BENCH,
+    TD_OPS,
+    TD_STATS,
+    TD_CALL,
+    TD_HEALTH
+} td_command;
+
+typedef struct {
+    const char **items;
+    size_t count;
+} td_words;
+
+/* Strings point into argv, and are NULL when not given. */
+typedef struct {
+    td_command command;
+    bool done; /* it only asked for help or the version, which has been printed */
+    td_words operands;
+
+    const char *server, *token_file, *ca, *cert, *key, *server_name, *device, *session;
+    bool tls;
+    double timeout;
+    const char *threads, *data_dir;
+
+    td_words inputs, shapes, fetches;
+    const char *output, *profile;
+    bool no_optimize, json, dot, prometheus;
+
+    const char *loss, *optimizer, *checkpoint;
+    td_words params;
+    double lr, clip_norm;
+    int64_t epochs, batch_size, seed, save_every;
+    bool resume, overwrite;
+
+    int64_t connections;
+    double duration;
+} td_options;
+
+/* Fills in the defaults too. Lists live in `arena`. */
+TD_MUST_USE td_status td_options_parse(int argc, char **argv, td_arena *arena, td_options *options,
+                                       td_error *error);

@@ -1,0 +1,12 @@
+/* The server that tensorctl starts for itself when it is given none. There is at most one, and it
+ * ends with this process, however that ends. For the main thread. */
+#pragma once
+
+#include "client/cli/options.h"
+
+/* The address, a Unix socket that only this user can reach, lasts until the server is stopped. */
+TD_MUST_USE td_status td_private_server_start(const td_options *options, const char **address,
+                                              td_error *error);
+
+/* Does nothing if there is none. If the server ended badly, it prints the log and returns false. */
+bool td_private_server_stop(void);

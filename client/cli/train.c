@@ -1,0 +1,337 @@
+/* tensorctl train: epochs over the shuffled rows of .npy files, with checkpoints to resume from. */
+#include "client/c/codec.h"
+#include "client/cli/files.h"
+#include "client/cli/json.h"
+#include "client/cli/model.h"
+#include "client/cli/print.h"
+#include "protocol/safetensors/safetensors.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define DEFAULT_DATA_DIR "tensord-data"
+#define DEFAULT_LR 1e-3
+#define SCHEDULE_KEY "tensorctl.schedule"
+enum { BAR_WIDTH = 24 };
+
+typedef struct {
+    td_cli *cli;
+    td_cli_model trainer;
+    const char *checkpoint;
+    const char *schedule; /* what decides which rows a step sees, as text */
+
+    td_cli_inputs data, batch;
+    tensord_value feeds; /* of the batch */
+    int64_t rows, batch_size, steps_per_epoch, total_steps;
+    int64_t *order; /* of the rows in `shuffled_epoch` */
+    int64_t shuffled_epoch;
+
+    int64_t step;
+    double started, drawn, loss_sum;
+    int64_t loss_count;
+} training;
+
+static td_status choose_loss(td_cli *cli, const td_cli_model *model, tensord_value *loss) {
+    const char *text = cli->options.loss ?: "cross_entropy";
+    if (strchr(text, '{'))
+        return td_json_parse(cli, text, "--loss", loss);
+    const tensord_value *outputs = tensord_get(model->description, "outputs"), *output;
+    *loss = tensord_string(text);
+    for (size_t i = 0; (output = tensord_at(outputs, i)); i++)
+        if (strcmp(td_text_at(output, "name"), text) == 0)
+            return TD_OK;
+    tensord_entry *entries = td_cli_alloc(cli, 2, sizeof *entries);
+    if (!entries)
+        return TD_RESOURCE_EXHAUSTED;
+    entries[0] = (tensord_entry){"kind", tensord_string(text)};
+    entries[1] =
+        (tensord_entry){"output", tensord_string(td_text_at(tensord_at(outputs, 0), "name"))};
+    *loss = tensord_map(entries, 2);
+    return TD_OK;
+}
+
+static td_status choose_optimizer(td_cli *cli, tensord_value *optimizer) {
+    const char *text = cli->options.optimizer ?: "adam";
+    tensord_value given = TENSORD_MAP({"kind", tensord_string(text)});
+    if (strchr(text, '{'))
+        TD_TRY(td_json_parse(cli, text, "--optimizer", &given));
+    if (given.type != TENSORD_TYPE_MAP || (tensord_get(&given, "lr") && cli->options.lr > 0))
+        return TD_FAIL(
+            &cli->error, TD_INVALID_ARGUMENT,
+            "--optimizer must be a kind or a map, and leave lr to --lr if that is given");
+    tensord_entry *entries = td_cli_alloc(cli, given.count + 1, sizeof *entries);
+    if (!entries)
+        return TD_RESOURCE_EXHAUSTED;
+    memcpy(entries, given.entries, given.count * sizeof *entries);
+    entries[given.count] =
+        (tensord_entry){"lr", tensord_real(cli->options.lr > 0 ? cli->options.lr : DEFAULT_LR)};
+    *optimizer = tensord_map(entries, given.count + !tensord_get(&given, "lr"));
+    return TD_OK;
+}
+
+static td_status create_trainer(training *run) {
+    td_cli *cli = run->cli;
+    const td_options *options = &cli->options;
+    td_cli_model model;
+    tensord_value loss, optimizer, params;
+    const char *name;
+    TD_TRY(choose_optimizer(cli, &optimizer));
+    TD_TRY(td_cli_model_open(cli, &model));
+    TD_TRY(choose_loss(cli, &model, &loss));
+    TD_TRY(td_cli_strings(cli, options->params, &params));
+    TD_TRY(td_cli_fresh_name(cli, &name));
+    tensord_value clip_norm =
+        options->clip_norm > 0 ? tensord_real(options->clip_norm) : tensord_nil();
+    TD_TRY(td_cli_call(
+        cli, "train.create",
+        TENSORD_MAP({"name", tensord_string(name)}, {"graph", tensord_string(model.name)},
+                    {"loss", loss}, {"optimizer", optimizer}, {"params", params},
+                    {"clip_norm", clip_norm}, {"seed", tensord_integer(options->seed)}),
+        NULL));
+    return td_cli_model_find(cli, name, &run->trainer);
+}
+
+static size_t row_bytes(const tensord_tensor *tensor) {
+    return tensord_element_count(tensor) / (size_t)tensor->shape[0] *
+           tensord_dtype_size(tensor->dtype);
+}
+
+static td_status count_rows(training *run) {
+    td_cli *cli = run->cli;
+    if (run->data.count == 0)
+        return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "the model has no inputs to train on");
+    const td_cli_input *first = run->data.items;
+    for (const td_cli_input *input = first; input < first + run->data.count; input++) {
+        if (input->tensor.rank == 0 || input->tensor.shape[0] == 0)
+            return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "the input %s has no rows",
+                           input->name);
+        if (input->tensor.shape[0] != first->tensor.shape[0])
+            return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT,
+                           "%s has %" PRId64 " rows, but %s has %" PRId64, first->name,
+                           first->tensor.shape[0], input->name, input->tensor.shape[0]);
+    }
+    run->rows = first->tensor.shape[0];
+    run->batch_size = TD_MIN(cli->options.batch_size, run->rows);
+    run->steps_per_epoch = (run->rows + run->batch_size - 1) / run->batch_size;
+    if (cli->options.epochs > INT64_MAX / BAR_WIDTH / run->steps_per_epoch)
+        return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "--epochs is too large");
+    run->total_steps = cli->options.epochs * run->steps_per_epoch;
+    return TD_OK;
+}
+
+static td_status read_data(training *run) {
+    td_cli *cli = run->cli;
+    TD_TRY(td_cli_inputs_read(cli, &run->trainer, &run->data));
+    TD_TRY(td_cli_feeds(cli, run->data, &run->feeds));
+    TD_TRY(count_rows(run));
+    run->schedule = td_arena_printf(
+        &cli->arena, &cli->error, "%" PRId64 " rows, --batch-size %" PRId64 " and --seed %" PRId64,
+        run->rows, run->batch_size, cli->options.seed);
+    run->order = td_cli_alloc(cli, (size_t)run->rows, sizeof *run->order);
+    run->batch.count = run->data.count;
+    run->batch.items = td_arena_copy(&cli->arena, run->data.items, run->data.count,
+                                     sizeof *run->data.items, &cli->error);
+    if (!run->schedule || !run->order || !run->batch.items)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < run->batch.count; i++) {
+        tensord_tensor *tensor = &run->batch.items[i].tensor;
+        if (!(tensor->data = td_cli_alloc(cli, (size_t)run->batch_size, row_bytes(tensor))))
+            return TD_RESOURCE_EXHAUSTED;
+    }
+    return td_cli_feeds(cli, run->batch, &run->feeds);
+}
+
+/* By default the model's name, less its folder and extension. */
+static td_status name_checkpoint(training *run) {
+    td_cli *cli = run->cli;
+    const char *file = basename(cli->options.operands.items[0]), *dot = strrchr(file, '.');
+    run->checkpoint =
+        cli->options.checkpoint
+            ?: td_arena_string(&cli->arena, file, dot ? (size_t)(dot - file) : strlen(file),
+                               &cli->error);
+    return run->checkpoint ? td_file_name_check(run->checkpoint, &cli->error)
+                           : TD_RESOURCE_EXHAUSTED;
+}
+
+static td_status resume(training *run) {
+    td_cli *cli = run->cli;
+    const tensord_value *result, *listed;
+    TD_TRY(td_cli_call(cli, "checkpoint.list", tensord_nil(), &result));
+    for (size_t i = 0; (listed = tensord_at(tensord_get(result, "checkpoints"), i)); i++)
+        if (strcmp(tensord_as_string(listed) ?: td_text_at(listed, "name"), run->checkpoint) == 0)
+            break;
+    if (!listed || cli->options.overwrite)
+        return TD_OK;
+    if (!cli->options.resume)
+        return TD_FAIL(&cli->error, TD_ALREADY_EXISTS,
+                       "there is a checkpoint '%s': add --resume or --overwrite, or name another "
+                       "with --checkpoint",
+                       run->checkpoint);
+
+    TD_TRY(td_cli_call(cli, "checkpoint.load",
+                       TENSORD_MAP({"name", tensord_string(run->checkpoint)},
+                                   {"scope", tensord_string(run->trainer.name)}),
+                       &result));
+    const char *schedule = td_text_at(tensord_get(result, "metadata"), SCHEDULE_KEY);
+    if (*schedule && strcmp(schedule, run->schedule) != 0)
+        return TD_FAIL(&cli->error, TD_FAILED_PRECONDITION,
+                       "the checkpoint was trained with %s, and this run has %s", schedule,
+                       run->schedule);
+    const tensord_value *step = tensord_get(result, "step");
+    run->step = step && step->type == TENSORD_TYPE_INTEGER ? TD_MAX(step->integer, 0) : 0;
+    fprintf(stderr, "Resuming after step %" PRId64 "\n", run->step);
+    return TD_OK;
+}
+
+static td_status save(const training *run) {
+    tensord_value metadata = TENSORD_MAP({SCHEDULE_KEY, tensord_string(run->schedule)});
+    return td_cli_call(run->cli, "checkpoint.save",
+                       TENSORD_MAP({"name", tensord_string(run->checkpoint)},
+                                   {"scope", tensord_string(run->trainer.name)},
+                                   {"metadata", metadata}),
+                       NULL);
+}
+
+/* SplitMix64. */
+static uint64_t next_random(uint64_t *state) {
+    uint64_t bits = *state += 0x9E3779B97F4A7C15U;
+    bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9U;
+    bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBU;
+    return bits ^ (bits >> 31);
+}
+
+/* From the seed and the epoch alone, so that a resumed run sees the same batches. */
+static void shuffle(training *run, int64_t epoch) {
+    uint64_t state = (uint64_t)run->cli->options.seed;
+    state = next_random(&state) ^ (uint64_t)epoch;
+    for (int64_t row = 0; row < run->rows; row++) {
+        int64_t other = (int64_t)(next_random(&state) % (uint64_t)(row + 1));
+        run->order[row] = run->order[other];
+        run->order[other] = row;
+    }
+    run->shuffled_epoch = epoch;
+}
+
+static void gather_batch(training *run) {
+    if (run->shuffled_epoch != run->step / run->steps_per_epoch)
+        shuffle(run, run->step / run->steps_per_epoch);
+    int64_t first = run->step % run->steps_per_epoch * run->batch_size;
+    int64_t count = TD_MIN(run->batch_size, run->rows - first);
+    for (size_t i = 0; i < run->data.count; i++) {
+        const tensord_tensor *all = &run->data.items[i].tensor;
+        tensord_tensor *batch = &run->batch.items[i].tensor;
+        size_t bytes = row_bytes(all);
+        batch->shape[0] = count;
+        for (int64_t row = 0; row < count; row++)
+            memcpy((char *)batch->data + ((size_t)row * bytes),
+                   (const char *)all->data + ((size_t)run->order[first + row] * bytes), bytes);
+    }
+}
+
+static td_status take_step(training *run) {
+    tensord_client *client = run->cli->client;
+    tensord_value *result;
+    gather_batch(run);
+    tensord_value arguments =
+        TENSORD_MAP({"graph", tensord_string(run->trainer.name)}, {"feeds", run->feeds});
+    TD_TRY(td_client_status(client, tensord_call(client, "graph.run", arguments, &result),
+                            &run->cli->error));
+    run->loss_sum += tensord_as_number(tensord_get(tensord_get(result, "outputs"), "loss"));
+    run->loss_count++;
+    run->step++;
+    tensord_free(result);
+    return TD_OK;
+}
+
+/* A terminal gets one line, redrawn; a file or pipe gets a line at each tenth of the way. */
+static void show_progress(training *run, bool live) {
+    double now = td_seconds();
+    bool new_tenth = run->step * 10 / run->total_steps > (run->step - 1) * 10 / run->total_steps;
+    if (!new_tenth && !(live && now - run->drawn > 0.1))
+        return;
+    char bar[BAR_WIDTH + 1] = {0};
+    for (int64_t i = 0; i < BAR_WIDTH; i++)
+        bar[i] = i < run->step * BAR_WIDTH / run->total_steps ? '#' : '-';
+    fprintf(stderr,
+            "%sepoch %" PRId64 "/%" PRId64 " [%s] %" PRId64 "/%" PRId64
+            " steps  loss %.4f  %.1f s%s",
+            live ? "\r" : "", run->shuffled_epoch + 1, run->cli->options.epochs, bar, run->step,
+            run->total_steps, run->loss_sum / (double)run->loss_count, now - run->started,
+            live ? "\x1b[K" : "\n");
+    run->drawn = now;
+    run->loss_sum = 0;
+    run->loss_count = 0;
+}
+
+static td_status take_steps(training *run) {
+    int64_t save_every = run->cli->options.save_every ?: run->steps_per_epoch;
+    bool live = isatty(STDERR_FILENO);
+    td_status status = TD_OK;
+    run->started = run->drawn = td_seconds();
+    while (status == TD_OK && run->step < run->total_steps) {
+        status = take_step(run);
+        if (status != TD_OK) {
+            td_error_prepend(&run->cli->error, "step %" PRId64 ": ", run->step + 1);
+            break;
+        }
+        show_progress(run, live);
+        bool stopping = td_interrupted();
+        if (stopping || run->step == run->total_steps || run->step % save_every == 0)
+            status = save(run);
+        if (stopping && status == TD_OK)
+            status = TD_FAIL(&run->cli->error, TD_CANCELLED,
+                             "saved after step %" PRId64 "; go on with --resume", run->step);
+    }
+    fputs(live ? "\n" : "", stderr);
+    return status;
+}
+
+static td_status download_weights(const training *run) {
+    td_cli *cli = run->cli;
+    const tensord_value *listing, *variable, *result;
+    tensord_value scope = tensord_string(run->trainer.name);
+    TD_TRY(td_cli_call(cli, "var.list", TENSORD_MAP({"scope", scope}), &listing));
+    listing = tensord_get(listing, "variables");
+    td_variable_desc *weights = td_cli_alloc(cli, tensord_length(listing), sizeof *weights);
+    if (!weights)
+        return TD_RESOURCE_EXHAUSTED;
+    size_t count = 0;
+    for (size_t i = 0; (variable = tensord_at(listing, i)); i++) {
+        const char *name = td_text_at(variable, "name");
+        if (strchr(name, '@')) /* the optimizer's */
+            continue;
+        TD_TRY(td_cli_call(cli, "var.get",
+                           TENSORD_MAP({"name", tensord_string(name)}, {"scope", scope}), &result));
+        const tensord_tensor *tensor = tensord_as_tensor(tensord_get(result, "value"));
+        if (!tensor)
+            return TD_FAIL(&cli->error, TD_UNSUPPORTED, "the variable %s is not a tensor", name);
+        weights[count].name = name;
+        TD_TRY(td_literal_of(tensor, &cli->arena, &weights[count++].value, &cli->error));
+    }
+    td_chunk *chunks;
+    TD_TRY(td_safetensors_encode(&(td_safetensors){weights, count}, &cli->arena, &chunks, &count,
+                                 &cli->error));
+    return td_write_chunks(cli, cli->options.output, chunks, count);
+}
+
+td_status td_command_train(td_cli *cli) {
+    td_options *options = &cli->options;
+    training run = {.cli = cli, .shuffled_epoch = -1};
+    if (!options->server && !options->data_dir)
+        options->data_dir = DEFAULT_DATA_DIR;
+    TD_TRY(name_checkpoint(&run));
+    TD_TRY(create_trainer(&run));
+    TD_TRY(read_data(&run));
+    td_catch_interrupts();
+    TD_TRY(resume(&run));
+    TD_TRY(take_steps(&run));
+    if (options->output)
+        TD_TRY(download_weights(&run));
+
+    printf("Trained for %" PRId64 " steps; the checkpoint '%s' is in ", run.step, run.checkpoint);
+    td_print_text(stdout, options->data_dir ?: "the server's data folder");
+    putchar('\n');
+    return TD_OK;
+}

@@ -1,0 +1,2 @@
+add_library(td_npy STATIC npy.c)
+target_link_libraries(td_npy PUBLIC td_protocol)

@@ -1,0 +1,234 @@
+#include "protocol/npy/npy.h"
+
+#include <inttypes.h>
+#include <stdio.h>
+#include <string.h>
+
+#define MAGIC "\x93NUMPY"
+enum { MAGIC_BYTES = 6, VERSION_BYTES = 2, HEADER_ALIGNMENT = 64 };
+
+static const char *const type_codes[TD_DTYPE_COUNT] = {
+    [TD_BOOL] = "b1",   [TD_INT8] = "i1",    [TD_INT16] = "i2",   [TD_INT32] = "i4",
+    [TD_INT64] = "i8",  [TD_UINT8] = "u1",   [TD_UINT16] = "u2",  [TD_UINT32] = "u4",
+    [TD_UINT64] = "u8", [TD_FLOAT16] = "f2", [TD_FLOAT32] = "f4", [TD_FLOAT64] = "f8",
+};
+
+/* The header is a Python dictionary, written as source code. */
+typedef struct {
+    const char *at, *end;
+} text;
+
+typedef struct {
+    td_dtype dtype;
+    td_shape shape;
+    bool big_endian, column_major;
+} array_layout;
+
+static bool equals(text word, const char *literal) {
+    size_t length = strlen(literal);
+    return (size_t)(word.end - word.at) == length && memcmp(word.at, literal, length) == 0;
+}
+
+static void skip_spaces(text *source) {
+    while (source->at < source->end && *source->at && strchr(" \t\r\n", *source->at))
+        source->at++;
+}
+
+static bool accept(text *source, const char *token) {
+    skip_spaces(source);
+    size_t length = strlen(token);
+    if ((size_t)(source->end - source->at) < length || memcmp(source->at, token, length) != 0)
+        return false;
+    source->at += length;
+    return true;
+}
+
+static bool accept_string(text *source, text *string) {
+    if (!accept(source, "'") && !accept(source, "\""))
+        return false;
+    const char *close = memchr(source->at, source->at[-1], (size_t)(source->end - source->at));
+    if (!close)
+        return false;
+    *string = (text){source->at, close};
+    source->at = close + 1;
+    return true;
+}
+
+static td_status malformed(const char *expected, td_error *error) {
+    return TD_FAIL(error, TD_INVALID_ARGUMENT, "the npy header is malformed: expected %s",
+                   expected);
+}
+
+static td_status parse_descr(text *source, array_layout *layout, td_error *error) {
+    text descr;
+    if (accept(source, "["))
+        return TD_FAIL(error, TD_UNSUPPORTED, "the array has named fields; save each by itself");
+    if (!accept_string(source, &descr))
+        return malformed("a string after 'descr'", error);
+    text code = descr;
+    layout->big_endian = accept(&code, ">");
+    if (!layout->big_endian && code.at < code.end && strchr("<|=", *code.at))
+        code.at++;
+    for (td_dtype dtype = 0; dtype < TD_DTYPE_COUNT; dtype++) {
+        if (type_codes[dtype] && equals(code, type_codes[dtype])) {
+            layout->dtype = dtype;
+            return TD_OK;
+        }
+    }
+    return TD_FAIL(error, TD_UNSUPPORTED,
+                   "the array's type '%.*s' is not bool, an integer or a float of 16 to 64 bits",
+                   (int)TD_MIN(descr.end - descr.at, 40), descr.at);
+}
+
+static td_status parse_order(text *source, array_layout *layout, td_error *error) {
+    layout->column_major = accept(source, "True");
+    if (!layout->column_major && !accept(source, "False"))
+        return malformed("True or False after 'fortran_order'", error);
+    return TD_OK;
+}
+
+static td_status parse_size(text *source, int64_t *size, td_error *error) {
+    skip_spaces(source);
+    const char *first = source->at;
+    for (*size = 0; source->at < source->end && *source->at >= '0' && *source->at <= '9';) {
+        *size = (*size * 10) + (*source->at++ - '0');
+        if (*size > TD_MAX_ELEMENTS)
+            return TD_FAIL(error, TD_INVALID_ARGUMENT, "a size in the npy header is too large");
+    }
+    if (source->at == first)
+        return malformed("a size", error);
+    (void)accept(source, "L"); /* as Python 2 wrote them */
+    return TD_OK;
+}
+
+static td_status parse_shape(text *source, array_layout *layout, td_error *error) {
+    if (!accept(source, "("))
+        return malformed("a tuple after 'shape'", error);
+    layout->shape.rank = 0;
+    for (bool more = true; !accept(source, ")"); more = accept(source, ",")) {
+        int64_t size;
+        if (!more)
+            return malformed("',' or ')' in the shape", error);
+        TD_TRY(parse_size(source, &size, error));
+        TD_TRY(td_shape_append(&layout->shape, size, error));
+    }
+    return td_shape_check(&layout->shape, error);
+}
+
+static td_status parse_header(text source, array_layout *layout, td_error *error) {
+    static const struct {
+        const char *key;
+        td_status (*parse)(text *, array_layout *, td_error *);
+    } fields[] = {{"descr", parse_descr}, {"fortran_order", parse_order}, {"shape", parse_shape}};
+    static const char keys[] = "the keys 'descr', 'fortran_order' and 'shape'";
+
+    if (!accept(&source, "{"))
+        return malformed("'{'", error);
+    td_set seen = 0;
+    for (bool more = true; !accept(&source, "}"); more = accept(&source, ",")) {
+        text key;
+        if (!more || !accept_string(&source, &key) || !accept(&source, ":"))
+            return malformed("a key or '}'", error);
+        size_t field = 0;
+        while (field < TD_COUNT_OF(fields) && !equals(key, fields[field].key))
+            field++;
+        if (field == TD_COUNT_OF(fields))
+            return malformed(keys, error);
+        TD_TRY(fields[field].parse(&source, layout, error));
+        seen |= TD_ONLY(field);
+    }
+    return seen == TD_ONLY(TD_COUNT_OF(fields)) - 1 ? TD_OK : malformed(keys, error);
+}
+
+static td_status find_header(const uint8_t *file, size_t bytes, text *header, td_error *error) {
+    if (bytes >= 4 && memcmp(file, "PK\3\4", 4) == 0)
+        return TD_FAIL(error, TD_UNSUPPORTED, "this is an .npz archive; unzip it into .npy files");
+    if (bytes < MAGIC_BYTES + VERSION_BYTES || memcmp(file, MAGIC, MAGIC_BYTES) != 0)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "this is not an .npy file, as np.save writes");
+    int major = file[MAGIC_BYTES], minor = file[MAGIC_BYTES + 1];
+    if (major < 1 || major > 3 || minor != 0)
+        return TD_FAIL(error, TD_UNSUPPORTED, "npy format %d.%d is not one of 1.0 to 3.0", major,
+                       minor);
+    size_t width = major == 1 ? 2 : 4, start = MAGIC_BYTES + VERSION_BYTES + width;
+    uint32_t length = 0;
+    if (bytes >= start)
+        memcpy(&length, file + start - width, width);
+    if (bytes < start || length > bytes - start)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "the npy file ends inside its header");
+    *header = (text){(const char *)file + start, (const char *)file + start + length};
+    return TD_OK;
+}
+
+/* Copies the elements into row-major, little-endian order. */
+static void rearrange(char *to, const char *from, const array_layout *layout) {
+    const td_shape *shape = &layout->shape;
+    int64_t size = (int64_t)td_dtype_size(layout->dtype);
+    int64_t strides[TD_MAX_RANK], index[TD_MAX_RANK] = {0};
+    for (int axis = 0; axis < shape->rank; axis++)
+        strides[axis] =
+            size * (layout->column_major ? td_shape_product(shape, 0, axis)
+                                         : td_shape_product(shape, axis + 1, shape->rank));
+    int64_t offset = 0;
+    for (int64_t left = td_shape_count(shape); left > 0; left--) {
+        for (int64_t byte = 0; byte < size; byte++)
+            *to++ = from[offset + (layout->big_endian ? size - 1 - byte : byte)];
+        for (int axis = shape->rank - 1; axis >= 0; axis--) {
+            offset += strides[axis];
+            if (++index[axis] < shape->sizes[axis])
+                break;
+            offset -= strides[axis] * index[axis];
+            index[axis] = 0;
+        }
+    }
+}
+
+td_status td_npy_decode(const void *file, size_t bytes, td_arena *arena, td_literal *literal,
+                        td_error *error) {
+    text header;
+    array_layout layout = {0};
+    TD_TRY(find_header(file, bytes, &header, error));
+    TD_TRY(parse_header(header, &layout, error));
+
+    size_t present = bytes - (size_t)(header.end - (const char *)file);
+    size_t needed = (size_t)td_shape_count(&layout.shape) * td_dtype_size(layout.dtype);
+    if (present != needed)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "the npy file has %zu bytes of data, but %s %s takes %zu", present,
+                       td_dtype_name(layout.dtype), td_shape_text(&layout.shape).text, needed);
+    const void *data = header.end;
+    if (layout.big_endian || layout.column_major) {
+        char *copy = td_arena_alloc(arena, needed, 1, error);
+        if (!copy)
+            return TD_RESOURCE_EXHAUSTED;
+        rearrange(copy, data, &layout);
+        data = copy;
+    }
+    *literal =
+        (td_literal){.dtype = layout.dtype, .shape = layout.shape, .data = data, .bytes = needed};
+    return TD_OK;
+}
+
+td_status td_npy_encode_header(td_dtype dtype, const td_shape *shape, td_npy_header *header,
+                               td_error *error) {
+    enum { START = MAGIC_BYTES + VERSION_BYTES + 2 };
+    _Static_assert(sizeof header->bytes >= START + 54 + (TD_MAX_RANK * 21) + HEADER_ALIGNMENT,
+                   "the longest shape fits");
+    if (!type_codes[dtype])
+        return TD_FAIL(error, TD_UNSUPPORTED, "an npy file cannot hold %s", td_dtype_name(dtype));
+
+    char *at = header->bytes + START;
+    at += sprintf(at, "{'descr': '%c%s', 'fortran_order': False, 'shape': (",
+                  td_dtype_size(dtype) == 1 ? '|' : '<', type_codes[dtype]);
+    for (int axis = 0; axis < shape->rank; axis++)
+        at += sprintf(at, "%" PRId64 ",", shape->sizes[axis]);
+    at += sprintf(at, ")}");
+    while ((at + 1 - header->bytes) % HEADER_ALIGNMENT != 0)
+        *at++ = ' ';
+    *at++ = '\n';
+
+    header->length = (size_t)(at - header->bytes);
+    uint16_t length = (uint16_t)(header->length - START);
+    memcpy(header->bytes, MAGIC "\1\0", MAGIC_BYTES + VERSION_BYTES);
+    memcpy(header->bytes + MAGIC_BYTES + VERSION_BYTES, &length, sizeof length);
+    return TD_OK;
+}
