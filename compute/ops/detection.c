@@ -1,0 +1,208 @@
+/* The ops that are particular to object detectors. */
+#include "compute/ops/detection.h"
+
+#include "compute/core/call.h"
+#include "compute/ops/expansion.h"
+#include "compute/ops/window.h"
+
+#include <stdlib.h>
+
+enum { X, ROIS, BATCH_INDICES, LIKE };
+
+static void expand_roi_align(td_builder *builder, const td_node *node, td_value **outputs) {
+    td_value *x = node->inputs[X];
+    td_require_rank(builder, node, X, 4);
+    td_require_rank(builder, node, ROIS, 2);
+    int64_t regions = node->inputs[ROIS]->shape.sizes[0];
+    td_require_shape(builder, node, ROIS, TD_SHAPE(regions, 4));
+    td_require_shape(builder, node, BATCH_INDICES, TD_SHAPE(regions));
+    TD_REQUIRE(builder, td_shape_product(&x->shape, 2, 4) > 0,
+               "an image of 0 pixels cannot be sampled");
+    if (td_attr_int(node->attrs, "sampling_ratio") > TD_MAX_SAMPLING_RATIO)
+        td_build_fail(builder, TD_UNSUPPORTED, "a sampling_ratio above %d is not supported",
+                      TD_MAX_SAMPLING_RATIO);
+    td_dtype working = td_working_dtype(x->dtype);
+    td_value *pooled = TD_OP_WITH(
+        builder, "RegionPool", node->attrs, td_channels_last(builder, td_cast(builder, x, working)),
+        td_cast(builder, node->inputs[ROIS], working), node->inputs[BATCH_INDICES]);
+    outputs[0] = td_cast(builder, td_channels_first(builder, pooled), x->dtype);
+}
+
+static td_status region_pool_shape(td_call *call) {
+    const td_tensor *x = td_input(call, X);
+    td_set_output(call, 0, x->dtype,
+                  &TD_SHAPE(td_input(call, ROIS)->shape.sizes[0],
+                            td_attr_int(call->attrs, "output_height"),
+                            td_attr_int(call->attrs, "output_width"), x->shape.sizes[3]));
+    return TD_OK;
+}
+
+static td_status region_spread_shape(td_call *call) {
+    td_set_output(call, 0, td_input(call, X)->dtype, &td_input(call, LIKE)->shape);
+    return TD_OK;
+}
+
+static void region_pool_gradient(td_builder *builder, const td_node *node,
+                                 td_value *const *gradients, td_value **input_gradients) {
+    if (!td_attr_is(node->attrs, "mode", "avg"))
+        td_build_fail(builder, TD_UNSUPPORTED, "RoiAlign has a gradient only in the mode avg");
+    input_gradients[X] =
+        TD_OP_WITH(builder, "RegionSpread", node->attrs, gradients[0], node->inputs[ROIS],
+                   node->inputs[BATCH_INDICES], node->inputs[X]);
+}
+
+typedef struct {
+    float low[2], high[2], area, score;
+    int64_t index;
+} box;
+
+typedef struct {
+    td_job *job;
+    bool by_centre, has_least_score;
+    int64_t most_per_class;
+    float most_overlap, least_score;
+    box *boxes;        /* room for all of an image */
+    int64_t *selected; /* (image, class, box) for each */
+    int64_t selected_count;
+} suppression;
+
+static box box_of(const suppression *s, const float *numbers, float score, int64_t index) {
+    box result = {.area = 1, .score = score, .index = index};
+    for (int axis = 0; axis < 2; axis++) {
+        float a = numbers[axis], b = numbers[axis + 2];
+        result.low[axis] = s->by_centre ? a - (b / 2) : TD_MIN(a, b);
+        result.high[axis] = s->by_centre ? a + (b / 2) : TD_MAX(a, b);
+        result.area *= result.high[axis] - result.low[axis];
+    }
+    return result;
+}
+
+static int best_first(const void *left, const void *right) {
+    const box *a = left, *b = right;
+    if (a->score != b->score)
+        return a->score > b->score ? -1 : 1;
+    return (a->index > b->index) - (a->index < b->index);
+}
+
+static bool overlaps(const box *a, const box *b, float most) {
+    float width = TD_MIN(a->high[0], b->high[0]) - TD_MAX(a->low[0], b->low[0]);
+    float height = TD_MIN(a->high[1], b->high[1]) - TD_MAX(a->low[1], b->low[1]);
+    return width > 0 && height > 0 &&
+           width * height / (a->area + b->area - (width * height)) > most;
+}
+
+static td_status select_of_class(suppression *s, const float *numbers, const float *scores,
+                                 int64_t count, int64_t image, int64_t class) {
+    int64_t candidates = 0, kept = 0;
+    for (int64_t i = 0; i < count; i++)
+        if (s->has_least_score ? scores[i] > s->least_score : !isnan(scores[i]))
+            s->boxes[candidates++] = box_of(s, numbers + (4 * i), scores[i], i);
+    qsort(s->boxes, (size_t)candidates, sizeof(box), best_first);
+    for (int64_t i = 0; i < candidates && kept < s->most_per_class; i++) {
+        if (i % 64 == 0)
+            TD_TRY(td_job_poll(s->job));
+        int64_t rival = 0;
+        while (rival < kept && !overlaps(&s->boxes[rival], &s->boxes[i], s->most_overlap))
+            rival++;
+        if (rival < kept)
+            continue;
+        s->boxes[kept++] = s->boxes[i];
+        int64_t *row = s->selected + (3 * s->selected_count++);
+        row[0] = image;
+        row[1] = class;
+        row[2] = s->boxes[i].index;
+    }
+    return TD_OK;
+}
+
+enum { BOXES, SCORES, MOST_PER_CLASS, MOST_OVERLAP, LEAST_SCORE };
+
+static td_status read_suppression(td_call *call, suppression *s) {
+    const td_shape *boxes = &td_input(call, BOXES)->shape, *scores = &td_input(call, SCORES)->shape;
+    if (boxes->rank != 3 || scores->rank != 3 ||
+        !td_shape_equal(boxes, &TD_SHAPE(scores->sizes[0], scores->sizes[2], 4)))
+        return TD_REFUSE(call, "boxes %s and scores %s must be [images,n,4] and [images,classes,n]",
+                         td_shape_text(boxes).text, td_shape_text(scores).text);
+    double limits[LEAST_SCORE + 1] = {0};
+    for (size_t i = MOST_PER_CLASS; i <= LEAST_SCORE; i++) {
+        const td_tensor *limit = td_input(call, i);
+        if (limit && td_tensor_count(limit) != 1)
+            return TD_REFUSE(call, "%s has %" PRId64 " elements and needs one",
+                             call->op->inputs[i].name, td_tensor_count(limit));
+        limits[i] = limit ? td_tensor_double(limit, 0) : 0;
+    }
+    if (!(limits[MOST_OVERLAP] >= 0 && limits[MOST_OVERLAP] <= 1))
+        return TD_REFUSE(call, "iou_threshold is %g and must be in [0, 1]", limits[MOST_OVERLAP]);
+    *s = (suppression){
+        .job = call->job,
+        .by_centre = td_attr_int(call->attrs, "center_point_box"),
+        .has_least_score = td_input(call, LEAST_SCORE) != NULL,
+        .most_per_class = (int64_t)fmin(fmax(limits[MOST_PER_CLASS], 0), (double)boxes->sizes[1]),
+        .most_overlap = (float)limits[MOST_OVERLAP],
+        .least_score = (float)limits[LEAST_SCORE],
+    };
+    return TD_OK;
+}
+
+static td_status select_boxes(td_call *call, suppression *s) {
+    const td_tensor *boxes = td_input(call, BOXES), *scores = td_input(call, SCORES);
+    int64_t classes = scores->shape.sizes[1], count = scores->shape.sizes[2];
+    int64_t lists = s->most_per_class > 0 ? scores->shape.sizes[0] * classes : 0;
+    td_account *account = call->job->account;
+    if (!(s->boxes = td_alloc(account, (size_t)(lists ? count : 0) * sizeof(box), call->error)) ||
+        !(s->selected = td_alloc(account, (size_t)(lists * s->most_per_class) * 3 * sizeof(int64_t),
+                                 call->error)))
+        return TD_RESOURCE_EXHAUSTED;
+    for (int64_t list = 0; list < lists; list++)
+        TD_TRY(select_of_class(s, (const float *)boxes->data + (list / classes * count * 4),
+                               (const float *)scores->data + (list * count), count, list / classes,
+                               list % classes));
+    td_tensor *result;
+    TD_TRY(td_tensor_from_data(call->job, TD_INT64, &TD_SHAPE(s->selected_count, 3), s->selected,
+                               &result));
+    td_give_output(call, 0, result);
+    return TD_OK;
+}
+
+static td_status run_non_max_suppression(td_call *call) {
+    suppression s;
+    TD_TRY(read_suppression(call, &s));
+    td_status status = select_boxes(call, &s);
+    td_free(s.boxes);
+    td_free(s.selected);
+    return status;
+}
+
+// clang-format off
+#define REGION_INPUTS                                                                              \
+    {"X", TD_FLOATS},                                                                              \
+    {"rois", TD_FLOATS, TD_SAME_DTYPE | TD_NO_GRADIENT},                                           \
+    {"batch_indices", TD_INDICES}
+#define REGION_ATTRS                                                                               \
+    {TD_STRING("coordinate_transformation_mode", "half_pixel"),                                    \
+     .choices = "half_pixel|output_half_pixel"},                                                   \
+    {TD_STRING("mode", "avg"), .choices = "avg|max"},                                              \
+    {TD_INT("output_height", 1), .range = TD_POSITIVE},                                            \
+    {TD_INT("output_width", 1), .range = TD_POSITIVE},                                             \
+    {TD_INT("sampling_ratio", 0), .range = TD_NOT_NEGATIVE},                                       \
+    {TD_FLOAT("spatial_scale", 1)}
+// clang-format on
+
+static const td_op ops[] = {
+    {"RoiAlign", .inputs = {REGION_INPUTS}, .outputs = {{"Y"}}, .attrs = {REGION_ATTRS},
+     .expand = expand_roi_align},
+    {"RegionPool", .inputs = {REGION_INPUTS}, .outputs = {{"Y"}}, .attrs = {REGION_ATTRS},
+     .flags = TD_OP_INTERNAL, .shape = region_pool_shape, .gradient = region_pool_gradient},
+    {"RegionSpread", .inputs = {REGION_INPUTS, {"like", .flags = TD_SHAPE_ONLY}},
+     .outputs = {{"Y"}}, .attrs = {REGION_ATTRS}, .flags = TD_OP_INTERNAL,
+     .shape = region_spread_shape},
+    {"NonMaxSuppression",
+     .inputs = {{"boxes", TD_ONLY(TD_FLOAT32)},
+                {"scores", TD_ONLY(TD_FLOAT32)},
+                {"max_output_boxes_per_class", TD_INDICES, TD_OPTIONAL},
+                {"iou_threshold", TD_FLOATS, TD_OPTIONAL},
+                {"score_threshold", TD_FLOATS, TD_OPTIONAL}},
+     .outputs = {{"selected_indices"}},
+     .attrs = {{TD_INT("center_point_box", 0), .range = TD_FLAG}}, .run = run_non_max_suppression},
+};
+TD_REGISTER_OPS(ops);
