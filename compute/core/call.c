@@ -56,18 +56,6 @@ td_span td_output_span(const td_call *call, const char *slot) {
     return span_by_name(call->op->outputs, call->output_count, slot);
 }
 
-static const char *name_at(const char *const *names, size_t count, size_t position) {
-    return names && position < count && names[position] ? names[position] : "";
-}
-
-const char *td_input_name(const td_call *call, size_t position) {
-    return name_at(call->input_names, call->input_count, position);
-}
-
-const char *td_output_name(const td_call *call, size_t position) {
-    return name_at(call->output_names, call->output_count, position);
-}
-
 void td_set_output(td_call *call, size_t position, td_dtype dtype, const td_shape *shape) {
     td_tensor *output = td_output(call, position);
     if (!output)

@@ -15,7 +15,7 @@ struct td_call {
     td_tensor **outputs;
     size_t input_count, output_count;
     size_t capture_count; /* values that the node's subgraphs read; they follow the inputs */
-    const char *const *input_names, *const *output_names; /* or NULL */
+    const td_node *node;  /* for td_input_name and td_output_name; or NULL */
 
     void *workspace;         /* aligned and uninitialised, of the size that the kernel asked for */
     const td_tensor *random; /* for `run`: an int64[2] key if a subgraph draws random numbers */
@@ -40,10 +40,6 @@ static inline td_tensor *td_output(const td_call *call, size_t position) {
 /* The positions that a slot's operands take. */
 td_span td_input_span(const td_call *call, const char *slot);
 td_span td_output_span(const td_call *call, const char *slot);
-
-/* The name that an operand was bound by, or "". */
-const char *td_input_name(const td_call *call, size_t position);
-const char *td_output_name(const td_call *call, size_t position);
 
 /* For shape rules. An absent output is ignored. */
 void td_set_output(td_call *call, size_t position, td_dtype dtype, const td_shape *shape);

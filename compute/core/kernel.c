@@ -35,6 +35,12 @@ const td_kernel *td_kernel_find(const td_op *op, td_backend backend, td_dtype dt
     return usual ? usual : reference;
 }
 
+bool td_op_has_kernels(const td_op *op) {
+    size_t count = 0;
+    td_kernel_list(op, &count);
+    return count > 0;
+}
+
 static td_status kernel_dtype(const td_call *call, td_dtype *dtype) {
     const td_op *op = call->op;
     const td_slot *slot = &op->inputs[op->dtype_slot];
@@ -193,8 +199,7 @@ td_status td_kernel_run(const td_kernel *kernel, td_call *call) {
     return checking_inputs ? check_inputs_read(call) : TD_OK;
 }
 
-static td_status allocate_and_run(const td_kernel *kernel, td_call *call,
-                                  td_tensor *const *types) {
+static td_status allocate_and_run(const td_kernel *kernel, td_call *call, td_tensor *const *types) {
     for (size_t i = 0; i < call->output_count; i++)
         if (types[i])
             TD_TRY(td_tensor_create_like(call->job, types[i], &call->outputs[i]));

@@ -47,6 +47,8 @@ const td_kernel *td_kernel_find(const td_op *op, td_backend backend, td_dtype dt
 /* An op's kernels on all back ends. */
 const td_kernel *const *td_kernel_list(const td_op *op, size_t *count);
 
+bool td_op_has_kernels(const td_op *op);
+
 /* Picks the kernel for a call whose outputs are sized, or says why there is none. */
 TD_MUST_USE td_status td_kernel_choose(td_call *call, const char *variant,
                                        const td_kernel **kernel);

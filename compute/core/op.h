@@ -39,6 +39,8 @@ typedef struct {
     td_set kinds;
 } td_slot;
 
+#define TD_ANY_KIND (TD_ONLY(TD_DENSE) | TD_ONLY(TD_RAGGED) | TD_ONLY(TD_ARRAY))
+
 typedef struct {
     /* The name, type and default: `{TD_INT("axis", -1)}`, or one of the macros below. */
     td_attr attr;
@@ -100,7 +102,8 @@ enum {
 
 /* An op is computed in one of three ways:
  *   - by kernels, into outputs that `shape` has sized;
- *   - by `expand`, whose ops also give it their gradient; a `shape` rule, if any, checks first;
+ *   - by `expand`, whose ops also give it their gradient; a `shape` rule, if any, checks first. If
+ *     the op has kernels too, it may leave the first output NULL to have them compute it;
  *   - by `run`, which makes outputs of its own (td_give_output), as Loop and the sequence ops. */
 typedef struct td_op {
     const char *name;
@@ -108,6 +111,8 @@ typedef struct td_op {
     td_attr_spec attrs[TD_MAX_ATTRS];
     int dtype_slot; /* the input whose dtype picks the kernel; the first output if there is none */
     unsigned flags;
+    /* What can be checked of a client's node without any types, when it is loaded; or NULL. */
+    td_status (*check)(const td_node *node, td_error *error);
     td_shape_rule *shape;
     td_expansion *expand;
     td_status (*run)(td_call *call);

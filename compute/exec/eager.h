@@ -18,6 +18,7 @@ const td_node *td_operation_node(const td_operation *operation);
 typedef struct {
     const char *variant; /* the kernel to use; NULL for the default */
     td_tensor *random;   /* an int64[2] state, which must differ from run to run; or NULL */
+    bool as_written;     /* never rewrite what the op expands to */
 } td_eager_options;
 
 /* Runs a node on `operands`: its inputs, NULL where absent, and then its captures. `outputs` gets a

@@ -14,30 +14,37 @@ typedef struct {
 /* Where a value is while the plan runs. */
 typedef struct {
     enum {
-        TD_UNUSED,
         TD_GIVEN,     /* an input or a constant */
         TD_IN_ARENA,  /* at `offset` */
-        TD_ALLOCATED, /* it outlives the run, so it gets a tensor of its own before the first step
-                       */
-        TD_VIEWED,    /* the memory of `base` */
+        TD_ALLOCATED, /* in a tensor of its own, as it outlives the run or leaves the plan */
+        TD_VIEWED,    /* in the memory of `base` */
         TD_PRODUCED,  /* by a step without a kernel */
-        TD_COMMITTED, /* over the variable that it updates */
+        TD_COMMITTED, /* over `base`, the variable that it updates */
     } home;
     const td_value *value, *base;
     size_t offset;
-    size_t last_step; /* that reads it, or a view of it */
+    size_t last_step; /* that reads it or a view of it; SIZE_MAX if it is needed to the end */
 } td_place;
 
-typedef struct td_plan {
-    atomic_long references;
-    td_builder built; /* owns the graph and its constants; its job is gone */
-    td_step *steps;   /* those before `first_commit` compute, and the rest write variables */
+typedef struct {
+    const td_graph *graph;
+    td_step *steps; /* those before `first_commit` compute, and the rest write variables */
     size_t step_count, first_commit;
     td_place *places; /* by value id */
     size_t arena_bytes;
-    size_t most_operands; /* of any step */
+    size_t most_operands; /* inputs and outputs, of any step */
+    const char *variant;
+    bool optimized;
+} td_schedule;
+
+typedef struct td_plan {
+    atomic_long references;
+    td_builder built; /* owns the graph, its constants and the schedule's lists */
+    td_schedule schedule;
 } td_plan;
 
+/* An empty plan, to be built and compiled. */
+TD_MUST_USE td_status td_plan_create(td_job *job, td_plan **plan);
 td_plan *td_plan_retain(td_plan *plan);
 void td_plan_release(td_plan *plan);
 

@@ -71,7 +71,8 @@ typedef struct td_run {
 
     /* The last word before the commit, or NULL. It is called once, with the status so far, even if
      * that is a failure; on TD_OK `results` are set. Whatever else must succeed together with the
-     * run, such as making room for stores or a group's vote, belongs here. */
+     * run, such as making room for stores or a group's vote, belongs here. It must not take a
+     * reference to a variable that the run updates. */
     td_status (*gate)(td_job *job, struct td_run *run, td_status status);
     void *context;
 

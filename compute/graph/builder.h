@@ -151,5 +151,6 @@ td_value *td_keep_sparse(td_builder *builder, const td_node *node);
 /* What a shape rule or a kernel's hooks see of a node. Its memory is reused by the next call. */
 td_call td_node_call(td_builder *builder, const td_node *node);
 
-/* Runs a node's expansion, and checks that it gave each output that the node has. */
-void td_expand(td_builder *builder, const td_node *node, td_value **outputs);
+/* Runs a node's expansion, and checks that it gave each output that the node has. False if it
+ * declined. */
+bool td_expand(td_builder *builder, const td_node *node, td_value **outputs);

@@ -4,8 +4,6 @@
 #include "compute/graph/builder.h"
 #include "compute/graph/held.h"
 
-
-
 #define MOST_FOLDED_ELEMENTS 4096 /* in any one operand */
 #define MOST_EMITTED (4 * (size_t)TD_MAX_GRAPH_NODES)
 
@@ -157,7 +155,7 @@ static void append(td_builder *builder, td_node *node) {
                    td_graph_append(&builder->graph, node, &builder->arena, builder->error));
 }
 
-void td_expand(td_builder *builder, const td_node *node, td_value **outputs) {
+bool td_expand(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *random = builder->random;
     uint64_t key_path = builder->key_path, keys_drawn = builder->keys_drawn;
     if (node->keyed) {
@@ -166,7 +164,8 @@ void td_expand(td_builder *builder, const td_node *node, td_value **outputs) {
     }
     td_value **made = td_build_alloc(builder, node->output_count + 1, sizeof(td_value *));
     node->op->expand(builder, node, made);
-    for (size_t i = 0; i < node->output_count; i++) {
+    bool declined = !made[0] && td_op_has_kernels(node->op);
+    for (size_t i = 0; i < node->output_count && !declined; i++) {
         if (node->outputs[i] && !made[i])
             td_build_fail(builder, TD_INVALID_ARGUMENT,
                           "there is no output %zu with these inputs and attributes", i);
@@ -177,6 +176,7 @@ void td_expand(td_builder *builder, const td_node *node, td_value **outputs) {
         builder->key_path = key_path;
         builder->keys_drawn = keys_drawn;
     }
+    return !declined;
 }
 
 static void emit_computed(td_builder *builder, td_node *node, td_call *call) {
@@ -189,7 +189,8 @@ static void emit_computed(td_builder *builder, td_node *node, td_call *call) {
         append(builder, node);
 }
 
-/* `node` is a draft with blank outputs. Those are `outputs`, unless other values take their place. */
+/* `node` is a draft with blank outputs. Those are `outputs`, unless other values take their place.
+ */
 static void emit(td_builder *builder, td_node *node, td_value **outputs) {
     if (++builder->emitted > MOST_EMITTED)
         td_build_fail(builder, TD_RESOURCE_EXHAUSTED,
@@ -210,9 +211,9 @@ static void emit(td_builder *builder, td_node *node, td_value **outputs) {
         outputs[i] = node->outputs[i];
 
     td_value *sparse = NULL;
-    if (op->expand && state.ready && !is_late)
-        td_expand(builder, node, outputs);
-    else if (!sized || state.ragged)
+    if (op->expand && state.ready && !is_late && td_expand(builder, node, outputs))
+        return;
+    if (!sized || state.ragged)
         append(builder, node);
     else if ((sparse = td_keep_sparse(builder, node)))
         outputs[0] = sparse;

@@ -1,5 +1,7 @@
 #include "compute/graph/graph.h"
 
+#include "compute/core/call.h"
+
 #include <string.h>
 
 bool td_node_is(const td_node *node, const char *op) {
@@ -15,7 +17,7 @@ static bool is_static(const td_value *value) {
 }
 
 bool td_node_is_static(const td_node *node) {
-    if (node->op->run || node->op->expand)
+    if (node->op->run)
         return false;
     for (size_t i = 0; i < node->input_count; i++)
         if (!is_static(node->inputs[i]))
@@ -100,4 +102,17 @@ void td_node_blame(const td_node *node, td_error *error) {
         td_error_prepend(error, "node '%s': ", node->name);
     else if (!node->standalone && output && output->name)
         td_error_prepend(error, "the node that gives '%s': ", output->name);
+}
+
+static const char *name_at(td_value *const *values, size_t count, size_t position) {
+    const td_value *value = position < count ? values[position] : NULL;
+    return value && value->name ? value->name : "";
+}
+
+const char *td_input_name(const td_call *call, size_t position) {
+    return call->node ? name_at(call->node->inputs, call->input_count, position) : "";
+}
+
+const char *td_output_name(const td_call *call, size_t position) {
+    return call->node ? name_at(call->node->outputs, call->output_count, position) : "";
 }

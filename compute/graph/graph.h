@@ -80,7 +80,7 @@ typedef struct td_graph {
     size_t use_capacity;
 
     /* Only in a loaded graph. */
-    struct td_graph *root; /* the outermost */
+    struct td_graph *root;     /* the outermost */
     const td_graph_desc *desc; /* a copy, less the variables; `inputs` follow its order */
     td_map names;              /* to values */
     td_value **variables;      /* of the outermost graph; in a nested one they are constants */
@@ -140,3 +140,7 @@ const td_graph *td_graph_of(const td_attr *attr);
 
 TD_MUST_USE td_status td_graph_append(td_graph *graph, td_node *node, td_arena *arena,
                                       td_error *error);
+
+/* The name that a call's operand was bound by, or "". */
+const char *td_input_name(const td_call *call, size_t position);
+const char *td_output_name(const td_call *call, size_t position);

@@ -14,7 +14,7 @@ static void inline_node(td_builder *builder, const td_node *node, td_value **val
         if (!node->outputs[i])
             continue;
         values[node->outputs[i]->id] = outputs[i];
-        if (!outputs[i]->name)
+        if (outputs[i] && !outputs[i]->name)
             outputs[i]->name = node->outputs[i]->name;
     }
 }

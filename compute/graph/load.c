@@ -208,6 +208,10 @@ static td_status blame(loader *l, const td_node *node, td_status status) {
     return status;
 }
 
+static td_status check_node(loader *l, const td_node *node) {
+    return node->op->check ? blame(l, node, node->op->check(node, l->error)) : TD_OK;
+}
+
 static td_status add_node(loader *l, frame *f, const td_node_desc *desc, td_node **node) {
     ALLOCATE(l, *node, 1, sizeof **node);
     const td_op *op = td_op_find(desc->op);
@@ -228,6 +232,7 @@ static td_status load_nodes(loader *l, frame *f, const td_graph_desc *desc) {
     }
     for (size_t i = 0; i < desc->node_count; i++) {
         TD_TRY(blame(l, f->graph->nodes[i], load_inputs(l, f, f->graph->nodes[i])));
+        TD_TRY(check_node(l, f->graph->nodes[i]));
         TD_TRY(td_job_poll(l->job));
     }
     return TD_OK;
@@ -353,8 +358,10 @@ td_status td_node_load(td_job *job, const td_node_desc *desc, td_loaded *loaded)
     node->standalone = true;
     TD_TRY(blame(&l, node, load_inputs(&l, &f, node)));
     if (copy->outputs.count > 0)
-        return blame(&l, node, load_outputs(&l, &f, node));
-    return define_outputs(&l, &f, node, (td_strings){.count = implied_outputs(node)});
+        TD_TRY(blame(&l, node, load_outputs(&l, &f, node)));
+    else
+        TD_TRY(define_outputs(&l, &f, node, (td_strings){.count = implied_outputs(node)}));
+    return check_node(&l, node);
 }
 
 void td_loaded_clear(td_loaded *loaded) {

@@ -74,8 +74,8 @@ static const struct {
     const char *op;
     td_value *(*rewrite)(td_builder *builder, const td_node *node);
 } rules[] = {
-    {"Add", add_or_subtract}, {"Sub", add_or_subtract}, {"Mul", scale}, {"Div", scale},
-    {"Neg", negate},          {"Cast", cast},
+    {"Add", add_or_subtract}, {"Sub", add_or_subtract}, {"Mul", scale},
+    {"Div", scale},           {"Neg", negate},          {"Cast", cast},
 };
 
 td_value *td_keep_sparse(td_builder *builder, const td_node *node) {

@@ -1,0 +1,22 @@
+/* How a tensor that is passed to a graph enters its plan: as a parameter, as a pair of them if it
+ * is row-sparse, or as a constant, which makes its elements part of the plan's key. */
+#pragma once
+
+#include "compute/graph/builder.h"
+
+typedef struct {
+    td_tensor *tensor; /* borrowed; NULL when it is absent */
+    bool as_constant;
+} td_argument;
+
+uint64_t td_argument_hash(td_argument argument, uint64_t so_far);
+
+/* NULL for one that is absent. */
+td_value *td_argument_emit(td_builder *builder, td_argument argument);
+
+/* Appends references to the tensors for the parameters that td_argument_emit made: two at most. */
+TD_MUST_USE td_status td_argument_bind(td_job *job, td_argument argument, td_tensor **inputs,
+                                       size_t *count);
+
+/* A tensor's shape, with a row-sparse one's height in place of its row count. */
+td_shape td_dense_shape(const td_tensor *tensor);

@@ -1,0 +1,69 @@
+#include "compute/exec/compile.h"
+
+#include "compute/graph/passes.h"
+
+td_status td_plan_create(td_job *job, td_plan **plan) {
+    td_plan *made = td_alloc(job->account, sizeof *made, &job->error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    *made = (td_plan){.references = 1};
+    td_builder_init(&made->built, job);
+    *plan = made;
+    return TD_OK;
+}
+
+td_plan *td_plan_retain(td_plan *plan) {
+    atomic_fetch_add_explicit(&plan->references, 1, memory_order_relaxed);
+    return plan;
+}
+
+void td_plan_release(td_plan *plan) {
+    if (!plan || atomic_fetch_sub(&plan->references, 1) != 1)
+        return;
+    td_builder_clear(&plan->built);
+    td_free(plan);
+}
+
+/* An output that is row-sparse leaves the plan as such, and is never made dense for it. */
+static void keep_outputs_sparse(td_builder *builder) {
+    td_graph *graph = &builder->graph;
+    bool changed = false;
+    for (size_t i = 0; i < graph->output_count; i++) {
+        const td_node *node = td_produced_by(graph->outputs[i], "FromRows");
+        if (!node)
+            continue;
+        td_builder_emit_for(builder, node, NULL);
+        graph->outputs[i] = td_emit(builder, "AsRowSparse", node->attrs, node->inputs, 2);
+        changed = true;
+    }
+    if (changed)
+        td_builder_tidy(builder);
+}
+
+void td_compile_rewrite(td_builder *builder, bool optimize) {
+    if (optimize)
+        td_run_passes(builder, TD_SIMPLIFY);
+    while (td_expand_late(builder)) {
+        td_builder_tidy(builder);
+        if (optimize)
+            td_run_passes(builder, TD_SIMPLIFY);
+    }
+    keep_outputs_sparse(builder);
+    if (optimize)
+        td_run_passes(builder, TD_FUSE);
+}
+
+void td_compile(td_builder *builder, bool optimize, td_plan_cache *cache, td_schedule *schedule) {
+    td_compile_rewrite(builder, optimize);
+    td_compile_constants(builder, cache);
+    td_compile_schedule(builder, optimize, schedule);
+}
+
+const td_kernel *td_kernel_for(td_builder *builder, const td_node *node) {
+    const td_kernel *kernel = NULL;
+    if (td_node_is_static(node) && !(node->op->flags & TD_OP_VIEW)) {
+        td_call call = td_node_call(builder, node);
+        td_build_check(builder, td_kernel_choose(&call, builder->variant, &kernel));
+    }
+    return kernel;
+}

@@ -1,0 +1,24 @@
+/* The stages that take a builder's graph to a schedule. Each is called within td_build. */
+#pragma once
+
+#include "compute/exec/plan_cache.h"
+
+/* Runs the passes, if asked, and expands late ops, on a graph whose outputs are set. */
+void td_compile_rewrite(td_builder *builder, bool optimize);
+
+/* Computes the nodes that depend only on weights, and gives each constant the layout that its
+ * reader wants. Both results are kept in `cache`, for other plans to share. Without one, it only
+ * unpacks the constants that must be plain. */
+void td_compile_constants(td_builder *builder, td_plan_cache *cache);
+
+/* Picks the kernels, orders the steps and places the values. It renumbers the graph's values. */
+void td_compile_schedule(td_builder *builder, bool optimized, td_schedule *schedule);
+
+/* All three. */
+void td_compile(td_builder *builder, bool optimize, td_plan_cache *cache, td_schedule *schedule);
+
+/* The kernel for a node, or NULL if it is a view or is sized as it runs. */
+const td_kernel *td_kernel_for(td_builder *builder, const td_node *node);
+
+/* The layout in which a use would like a constant. */
+td_layout td_wanted_layout(td_builder *builder, td_use use);

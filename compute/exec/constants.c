@@ -1,0 +1,118 @@
+/* What a plan derives from weights: the results of nodes that read nothing else, and other layouts.
+ * Each is looked up by what it was made from, so that the plans for all shapes share one copy. */
+#include "compute/core/schema.h"
+#include "compute/exec/compile.h"
+#include "compute/exec/eager.h"
+
+#define KEYED_BY_CONTENT 256 /* bytes; a larger tensor is known by its address */
+#define MOST_GROWTH 8
+#define MOST_SHRINKAGE 8
+
+static uint64_t hash_constant(const td_tensor *tensor, uint64_t so_far) {
+    if (!tensor)
+        return so_far + 1;
+    so_far = td_hash(tensor->shape.sizes, (size_t)tensor->shape.rank * sizeof(int64_t),
+                     so_far + tensor->dtype + ((uint64_t)tensor->layout << 8));
+    size_t bytes = td_tensor_bytes(tensor);
+    return bytes <= KEYED_BY_CONTENT ? td_hash(tensor->data, bytes, so_far)
+                                     : td_hash(&tensor->data, sizeof tensor->data, so_far);
+}
+
+static size_t bytes_of(td_value *const *values, size_t count) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        if (values[i]) {
+            size_t own =
+                (size_t)td_shape_count(&values[i]->shape) * td_dtype_size(values[i]->dtype);
+            bytes = TD_MIN(bytes + own, TD_MAX_WORKSPACE);
+        }
+    return bytes;
+}
+
+/* A result much larger than its inputs, as a broadcast's, is cheaper to make than to keep, and one
+ * much smaller, as a slice of a table, is cheap to make and differs from shape to shape. */
+static bool is_worth_deriving(const td_node *node) {
+    if (!td_node_is_static(node) || td_node_has_effects(node) || node->output_count != 1)
+        return false;
+    for (size_t i = 0; i < node->input_count; i++)
+        if (node->inputs[i] && !node->inputs[i]->constant)
+            return false;
+    size_t read = bytes_of(node->inputs, node->input_count), written = bytes_of(node->outputs, 1);
+    return written <= MOST_GROWTH * read && read <= MOST_SHRINKAGE * written;
+}
+
+static void derive_output(td_builder *builder, td_plan_cache *cache, const td_node *node) {
+    td_tensor **inputs = td_build_alloc(builder, node->input_count, sizeof(td_tensor *));
+    uint64_t key = td_attrs_hash(node->attrs, node->op_index);
+    for (size_t i = 0; i < node->input_count; i++) {
+        inputs[i] = node->inputs[i] ? node->inputs[i]->constant : NULL;
+        key = hash_constant(inputs[i], key);
+    }
+    bool is_view = (node->op->flags & TD_OP_VIEW) != 0;
+    td_tensor *result = is_view ? NULL : td_derived_find(cache, key);
+    if (!result) {
+        td_eager_options options = {.variant = builder->variant};
+        td_build_check(builder, td_node_run(builder->job, node, inputs, &options, &result));
+        if (!is_view)
+            td_derived_add(builder->job, cache, key, inputs, node->input_count, result);
+    }
+    td_builder_hold(builder, result);
+    node->outputs[0]->constant = result;
+    node->outputs[0]->producer = NULL;
+}
+
+static td_value *in_layout(td_builder *builder, td_plan_cache *cache, td_value *value,
+                           td_layout layout) {
+    if (value->layout == layout)
+        return value;
+    uint64_t key = hash_constant(value->constant, ~(uint64_t)layout);
+    td_tensor *result = cache ? td_derived_find(cache, key) : NULL;
+    if (!result) {
+        td_build_check(builder,
+                       td_tensor_with_layout(builder->job, value->constant, layout, &result));
+        if (cache)
+            td_derived_add(builder->job, cache, key, &value->constant, 1, result);
+    }
+    td_value *converted = td_constant_taken(builder, result);
+    converted->name = value->name;
+    return converted;
+}
+
+td_layout td_wanted_layout(td_builder *builder, td_use use) {
+    const td_value *value = use.node->inputs[use.position];
+    if (value->dtype != TD_FLOAT32 || value->shape.rank < 2 || td_shape_count(&value->shape) == 0)
+        return TD_PLAIN;
+    const td_kernel *kernel = td_kernel_for(builder, use.node);
+    if (!kernel || !kernel->layout)
+        return TD_PLAIN;
+    td_call call = td_node_call(builder, use.node);
+    return kernel->layout(&call, use.position);
+}
+
+static void convert_operands(td_builder *builder, td_plan_cache *cache, td_node *node) {
+    for (size_t i = 0; i < td_node_operand_count(node); i++) {
+        td_value *input = node->inputs[i];
+        if (!input || !input->constant || (!cache && input->layout == TD_PLAIN))
+            continue;
+        /* A step without a kernel hands its operands on as they are. */
+        if (td_node_is_static(node))
+            node->inputs[i] =
+                in_layout(builder, cache, input, td_wanted_layout(builder, (td_use){node, i}));
+    }
+}
+
+void td_compile_constants(td_builder *builder, td_plan_cache *cache) {
+    td_graph *graph = &builder->graph;
+    for (size_t i = 0; i < graph->node_count; i++) {
+        if (cache && is_worth_deriving(graph->nodes[i]))
+            derive_output(builder, cache, graph->nodes[i]);
+        else
+            convert_operands(builder, cache, graph->nodes[i]);
+    }
+    for (size_t i = 0; i < graph->output_count; i++)
+        if (graph->outputs[i])
+            graph->outputs[i] = in_layout(builder, cache, graph->outputs[i], TD_PLAIN);
+    for (size_t i = 0; i < graph->update_count; i++)
+        graph->updates[i].value = in_layout(builder, cache, graph->updates[i].value, TD_PLAIN);
+    td_builder_tidy(builder);
+}

@@ -1,0 +1,216 @@
+#include "compute/exec/execute.h"
+
+#include "compute/exec/eager.h"
+
+#include <assert.h>
+#include <string.h>
+
+static const td_place *place_of(const td_execution *run, const td_value *value) {
+    return &run->schedule->places[value->id];
+}
+
+static td_status allocate(td_execution *run, const td_value *value) {
+    if (place_of(run, value)->home != TD_ALLOCATED || run->tensors[value->id])
+        return TD_OK;
+    return td_tensor_create(run->job, value->dtype, &value->shape, &run->tensors[value->id]);
+}
+
+static td_status allocate_frame(td_execution *run) {
+    const td_schedule *schedule = run->schedule;
+    size_t pointers = schedule->graph->value_count + schedule->most_operands;
+    size_t frame = (pointers * sizeof(td_tensor *)) + (schedule->most_operands * sizeof(td_tensor));
+    frame = (frame + TD_ALIGNMENT - 1) / TD_ALIGNMENT * TD_ALIGNMENT;
+    char *block = td_alloc(run->job->account, frame + schedule->arena_bytes, &run->job->error);
+    if (!block)
+        return TD_RESOURCE_EXHAUSTED;
+    run->tensors = memset(block, 0, pointers * sizeof(td_tensor *));
+    run->operands = run->tensors + schedule->graph->value_count;
+    run->headers = (td_tensor *)(run->tensors + pointers);
+    run->arena = block + frame;
+    return TD_OK;
+}
+
+td_status td_execution_begin(td_job *job, const td_schedule *schedule, td_tensor *const *inputs,
+                             td_profile *profile, td_execution *run) {
+    const td_graph *graph = schedule->graph;
+    *run = (td_execution){.job = job, .schedule = schedule, .profile = profile};
+    TD_TRY(allocate_frame(run));
+    for (size_t i = 0; i < graph->input_count; i++)
+        TD_TRY(td_tensor_with_layout(job, inputs[i], graph->inputs[i]->layout,
+                                     &run->tensors[graph->inputs[i]->id]));
+    for (size_t id = 0; id < graph->value_count; id++)
+        if (schedule->places[id].last_step == SIZE_MAX)
+            TD_TRY(allocate(run, schedule->places[id].value));
+    if (profile) {
+        profile->count = 0;
+        profile->steps =
+            td_arena_alloc(profile->arena, schedule->step_count, sizeof(td_step_time), &job->error);
+        if (!profile->steps)
+            return TD_RESOURCE_EXHAUSTED;
+    }
+    return TD_OK;
+}
+
+static td_tensor *own_tensor(const td_execution *run, const td_value *value) {
+    return run->tensors[value->id] ? run->tensors[value->id] : value->constant;
+}
+
+/* What a kernel sees of a value. */
+static td_tensor *operand(td_execution *run, const td_value *value, td_tensor *header) {
+    if (!value)
+        return NULL;
+    td_tensor *tensor = own_tensor(run, value);
+    if (tensor)
+        return tensor;
+    const td_value *base = place_of(run, value)->base;
+    const td_tensor *memory = own_tensor(run, base);
+    *header = (td_tensor){.dtype = value->dtype,
+                          .shape = value->shape,
+                          .data = memory ? memory->data : run->arena + place_of(run, base)->offset};
+    return header;
+}
+
+td_status td_execution_tensor(td_execution *run, const td_value *value, td_tensor **tensor) {
+    const td_place *place = place_of(run, value);
+    if (place->home == TD_VIEWED && !run->tensors[value->id])
+        TD_TRY(td_tensor_view(run->job, own_tensor(run, place->base), &value->shape,
+                              &run->tensors[value->id]));
+    *tensor = own_tensor(run, place->home == TD_COMMITTED ? place->base : value);
+    return TD_OK;
+}
+
+static td_status run_kernel(td_execution *run, const td_step *step) {
+    const td_node *node = step->node;
+    td_tensor **outputs = run->operands + node->input_count;
+    for (size_t i = 0; i < node->input_count; i++)
+        run->operands[i] = operand(run, node->inputs[i], &run->headers[i]);
+    for (size_t i = 0; i < node->output_count; i++) {
+        if (node->outputs[i])
+            TD_TRY(allocate(run, node->outputs[i]));
+        outputs[i] = operand(run, node->outputs[i], &run->headers[node->input_count + i]);
+    }
+    td_call call = {.op = node->op,
+                    .attrs = node->attrs,
+                    .job = run->job,
+                    .error = &run->job->error,
+                    .inputs = run->operands,
+                    .outputs = outputs,
+                    .input_count = node->input_count,
+                    .output_count = node->output_count,
+                    .node = node,
+                    .workspace = run->arena + step->workspace};
+    td_status status = td_kernel_run(step->kernel, &call);
+    if (status != TD_OK && status != run->job->stop)
+        td_node_blame(node, call.error);
+    return status;
+}
+
+static td_status run_unsized(td_execution *run, const td_node *node) {
+    size_t count = td_node_operand_count(node);
+    td_tensor **outputs = run->operands + count;
+    for (size_t i = 0; i < count; i++) {
+        run->operands[i] = NULL;
+        if (node->inputs[i])
+            TD_TRY(td_execution_tensor(run, node->inputs[i], &run->operands[i]));
+    }
+    td_eager_options options = {.variant = run->schedule->variant,
+                                .random = node->keyed ? run->operands[count - 1] : NULL,
+                                .as_written = !run->schedule->optimized};
+    TD_TRY(td_node_run(run->job, node, run->operands, &options, outputs));
+    for (size_t i = 0; i < node->output_count; i++)
+        if (node->outputs[i])
+            run->tensors[node->outputs[i]->id] = outputs[i];
+    return TD_OK;
+}
+
+static void release_if_dead(td_execution *run, const td_value *value, size_t step) {
+    const td_place *place = place_of(run, value);
+    if (place->last_step == step && place->home != TD_GIVEN)
+        td_tensors_release(&run->tensors[value->id], 1);
+}
+
+static void release_dead(td_execution *run, td_value *const *values, size_t count, size_t step) {
+    for (size_t i = 0; i < count; i++)
+        if (values[i]) {
+            release_if_dead(run, values[i], step);
+            release_if_dead(run, place_of(run, values[i])->base, step);
+        }
+}
+
+static td_status run_step(td_execution *run, size_t index) {
+    const td_step *step = &run->schedule->steps[index];
+    const td_node *node = step->node;
+    uint64_t start = run->profile ? td_now() : 0;
+    TD_TRY(step->kernel ? run_kernel(run, step) : run_unsized(run, node));
+    release_dead(run, node->inputs, td_node_operand_count(node), index);
+    release_dead(run, node->outputs, node->output_count, index);
+    if (run->profile)
+        run->profile->steps[run->profile->count++] =
+            (td_step_time){node->op->name, node->name, node->fusion, start, td_now()};
+    return TD_OK;
+}
+
+td_status td_execution_compute(td_execution *run) {
+    for (size_t i = 0; i < run->schedule->first_commit; i++) {
+        TD_TRY(td_job_poll(run->job));
+        TD_TRY(run_step(run, i));
+    }
+    return TD_OK;
+}
+
+td_status td_execution_outputs(td_execution *run, td_tensor **outputs) {
+    const td_graph *graph = run->schedule->graph;
+    for (size_t i = 0; i < graph->output_count; i++) {
+        td_tensor *tensor = NULL;
+        td_status status =
+            graph->outputs[i] ? td_execution_tensor(run, graph->outputs[i], &tensor) : TD_OK;
+        if (status != TD_OK) {
+            td_tensors_release(outputs, i);
+            return status;
+        }
+        outputs[i] = td_tensor_retain(tensor);
+    }
+    return TD_OK;
+}
+
+td_status td_execution_claim(td_execution *run, const td_value *target,
+                             const td_variable *variable) {
+    td_tensor **bound = &run->tensors[target->id];
+    if (*bound == variable->value && (*bound)->references == 2 &&
+        (*bound)->storage->references == 1)
+        return TD_OK;
+    td_tensor *copy = NULL;
+    TD_TRY(td_tensor_copy(run->job, *bound, &copy));
+    td_tensor_release(*bound);
+    *bound = copy;
+    return TD_OK;
+}
+
+void td_execution_commit(td_execution *run) {
+    bool was_committing = run->job->committing;
+    run->job->committing = true;
+    for (size_t i = run->schedule->first_commit; i < run->schedule->step_count; i++) {
+        td_status status = run_step(run, i);
+        assert(status == TD_OK && "an in-place kernel cannot fail");
+    }
+    run->job->committing = was_committing;
+}
+
+void td_execution_end(td_execution *run) {
+    if (run->tensors)
+        td_tensors_release(run->tensors, run->schedule->graph->value_count);
+    td_free(run->tensors);
+    run->tensors = NULL;
+}
+
+td_status td_execute(td_job *job, const td_schedule *schedule, td_tensor *const *inputs,
+                     td_tensor **outputs) {
+    td_execution run;
+    td_status status = td_execution_begin(job, schedule, inputs, NULL, &run);
+    if (status == TD_OK)
+        status = td_execution_compute(&run);
+    if (status == TD_OK)
+        status = td_execution_outputs(&run, outputs);
+    td_execution_end(&run);
+    return status;
+}

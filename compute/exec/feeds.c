@@ -1,0 +1,136 @@
+/* Finds the tensors that a run is given, and checks them against what the graph declares. */
+#include "compute/exec/program_state.h"
+
+#include <inttypes.h>
+
+static td_status refuse_shape(const td_port *port, const td_shape *shape, td_error *error) {
+    td_error_set(error, "input '%s' has shape %s, and must have [", port->name,
+                 td_shape_text(shape).text);
+    for (int axis = 0; axis < port->shape.rank; axis++) {
+        const char *symbol = port->symbols[axis];
+        if (port->shape.sizes[axis] == TD_FREE_SIZE)
+            td_error_append(error, "%s%s", axis ? "," : "", symbol && symbol[0] ? symbol : "?");
+        else
+            td_error_append(error, "%s%" PRId64, axis ? "," : "", port->shape.sizes[axis]);
+    }
+    td_error_append(error, "]");
+    return TD_INVALID_ARGUMENT;
+}
+
+static td_status check_port(const td_port *port, const td_tensor *tensor, td_error *error) {
+    bool is_typed = port->dtype != TD_NO_DTYPE;
+    if ((is_typed || port->is_array) && port->is_array != (tensor->kind == TD_ARRAY))
+        return TD_FAIL(error, TD_INVALID_TYPE, "input '%s' must %s an array", port->name,
+                       port->is_array ? "be" : "not be");
+    if (is_typed && tensor->dtype != port->dtype && tensor->dtype != TD_NO_DTYPE)
+        return TD_FAIL(error, TD_INVALID_TYPE, "input '%s' is %s, and must be %s", port->name,
+                       td_dtype_name(tensor->dtype), td_dtype_name(port->dtype));
+    if (port->lod_level > 0 && tensor->levels != port->lod_level)
+        return TD_FAIL(error, TD_INVALID_TYPE, "input '%s' has %d ragged levels, and must have %d",
+                       port->name, tensor->levels, port->lod_level);
+    if (!port->has_shape || tensor->kind == TD_ARRAY)
+        return TD_OK;
+    td_shape shape = td_dense_shape(tensor);
+    bool fits = shape.rank == port->shape.rank;
+    for (int axis = 0; fits && axis < shape.rank; axis++)
+        fits =
+            port->shape.sizes[axis] == TD_FREE_SIZE || port->shape.sizes[axis] == shape.sizes[axis];
+    return fits ? TD_OK : refuse_shape(port, &shape, error);
+}
+
+static td_status check_symbols(const td_program *program, const td_argument *arguments,
+                               size_t input, td_error *error) {
+    const td_port *ports = program->loaded.graph.desc->inputs;
+    const td_tensor *tensor = arguments[input].tensor;
+    for (int axis = 0; ports[input].has_shape && axis < tensor->shape.rank; axis++) {
+        size_t first = program->first_of_symbol[(input * TD_MAX_RANK) + (size_t)axis];
+        const td_tensor *other = arguments[first / TD_MAX_RANK].tensor;
+        if (!other || other->kind == TD_ARRAY)
+            continue;
+        int64_t here = td_dense_shape(tensor).sizes[axis];
+        int64_t there = td_dense_shape(other).sizes[first % TD_MAX_RANK];
+        if (here != there)
+            return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                           "size '%s' is %" PRId64 " in input '%s', but %" PRId64 " in input '%s'",
+                           ports[input].symbols[axis], there, ports[first / TD_MAX_RANK].name, here,
+                           ports[input].name);
+    }
+    return TD_OK;
+}
+
+static td_status refuse_feed(const td_graph *graph, const char *name, td_error *error) {
+    td_error_set(error, "the graph has no input '%s'; its inputs are: %s", name,
+                 graph->input_count ? "" : "none");
+    for (size_t i = 0; i < TD_MIN(graph->input_count, 100); i++)
+        td_error_append(error, "%s%s", i ? ", " : "", graph->inputs[i]->name);
+    return TD_INVALID_ARGUMENT;
+}
+
+static td_status bind_feeds(const td_graph *graph, const td_run *run, td_argument *arguments,
+                            td_variable **targets, td_error *error) {
+    for (size_t i = 0; i < run->feed_count; i++) {
+        const td_feed *feed = &run->feeds[i];
+        const td_value *value = td_map_get(&graph->names, feed->name);
+        if (!value || value->producer)
+            return refuse_feed(graph, feed->name, error);
+        if (arguments[value->id].tensor)
+            return TD_FAIL(error, TD_INVALID_ARGUMENT, "'%s' is fed twice", feed->name);
+        arguments[value->id].tensor = feed->variable ? feed->variable->value : feed->value;
+        targets[value->id] = feed->variable;
+    }
+    return TD_OK;
+}
+
+static td_status bind_input(const td_program *program, const td_run *run, size_t input,
+                            td_argument *arguments, td_variable **targets, td_error *error) {
+    const td_port *port = &program->loaded.graph.desc->inputs[input];
+    if (!arguments[input].tensor && (targets[input] = td_scope_find(run->session, port->name)))
+        arguments[input].tensor = targets[input]->value;
+    const td_tensor *tensor = arguments[input].tensor;
+    if (!tensor)
+        return TD_OK;
+    TD_TRY(check_port(port, tensor, error));
+    bool is_updated = program->is_updated[input];
+    if (is_updated && !targets[input] && !run->skip_updates)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "the graph updates input '%s', so it must be fed from a variable",
+                       port->name);
+    /* A flag picks a branch, which can then be planned like the rest of the graph. */
+    arguments[input].as_constant = !is_updated && tensor->kind == TD_DENSE &&
+                                   tensor->dtype == TD_BOOL && tensor->data &&
+                                   tensor->shape.rank <= 1 && td_tensor_count(tensor) == 1;
+    return check_symbols(program, arguments, input, error);
+}
+
+td_status td_program_bind(const td_program *program, const td_run *run, td_argument *arguments,
+                          td_variable **targets, td_error *error) {
+    const td_graph *graph = &program->loaded.graph;
+    TD_TRY(bind_feeds(graph, run, arguments, targets, error));
+    for (size_t i = 0; i < graph->input_count; i++)
+        TD_TRY(bind_input(program, run, i, arguments, targets, error));
+    for (size_t i = 0; i < graph->update_count; i++) {
+        size_t id = graph->updates[i].target->id;
+        if (id < graph->input_count)
+            continue;
+        if (!(targets[id] = td_scope_find(program->variables, graph->updates[i].variable)))
+            return TD_FAIL(error, TD_NOT_FOUND, "the graph's variable '%s' was dropped",
+                           graph->updates[i].variable);
+        if (!arguments[id].tensor)
+            arguments[id].tensor = targets[id]->value;
+    }
+    arguments[td_argument_count(graph) - 1].tensor = graph->draws_random ? run->random : NULL;
+    return TD_OK;
+}
+
+td_status td_check_update(const char *name, const td_tensor *before, const td_tensor *after,
+                          td_error *error) {
+    td_shape old_shape = td_dense_shape(before), new_shape = td_dense_shape(after);
+    bool same_type = (before->kind == TD_ARRAY) == (after->kind == TD_ARRAY) &&
+                     (before->dtype == after->dtype || before->dtype == TD_NO_DTYPE);
+    if (same_type && td_shape_equal(&old_shape, &new_shape))
+        return TD_OK;
+    return TD_FAIL(error, same_type ? TD_INVALID_ARGUMENT : TD_INVALID_TYPE,
+                   "'%s' is %s%s, and cannot be updated to %s%s", name,
+                   td_dtype_name(before->dtype), td_shape_text(&old_shape).text,
+                   td_dtype_name(after->dtype), td_shape_text(&new_shape).text);
+}

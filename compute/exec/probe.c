@@ -1,0 +1,191 @@
+/* Checks a graph when it is loaded, by planning it for made-up sizes.
+ *
+ * Shape rules know only numbers. So a graph with free sizes is planned twice, with all of them
+ * small and then all large, and is refused only if both attempts fail in the same words: that fault
+ * does not depend on the sizes. The same plans tell which sizes of the outputs are fixed, and in
+ * which layout each weight is read. */
+#include "compute/core/schema.h"
+#include "compute/exec/compile.h"
+#include "compute/exec/program_state.h"
+
+#include <string.h>
+
+#define SMALL_SIZE 3
+#define LARGE_SIZE 224
+
+typedef struct {
+    td_program *program;
+    int64_t free_size;
+    td_builder builder;
+    td_status status;
+    td_error error;
+    td_layout *layouts; /* by a variable's id: the one that all its readers want, or TD_PLAIN */
+} probe;
+
+static td_tensor *made_up_offsets(td_builder *builder, int levels, int64_t segments) {
+    td_tensor *offsets[TD_MAX_LEVELS], *lod = NULL;
+    int64_t *zeros = td_build_alloc(builder, (size_t)segments + 1, sizeof *zeros);
+    for (int level = 0; level < levels; level++)
+        offsets[level] = td_int_list(builder, zeros, (size_t)segments + 1)->constant;
+    td_build_check(builder, td_tensor_array(builder->job, TD_INT64, offsets, (size_t)levels, &lod));
+    td_builder_hold(builder, lod);
+    return lod;
+}
+
+static td_tensor *made_up_input(td_builder *builder, const td_port *port, int64_t free_size) {
+    if (port->dtype == TD_NO_DTYPE || !port->has_shape || port->is_array)
+        return NULL;
+    if (port->lod_level < 0 || port->lod_level > (port->shape.rank ? TD_MAX_LEVELS : 0))
+        td_build_fail(builder, TD_INVALID_ARGUMENT, "input '%s' cannot have %d ragged levels",
+                      port->name, port->lod_level);
+    td_tensor *type = td_build_alloc(builder, 1, sizeof *type);
+    *type = (td_tensor){.dtype = port->dtype, .shape = port->shape, .levels = port->lod_level};
+    for (int axis = 0; axis < type->shape.rank; axis++)
+        if (type->shape.sizes[axis] == TD_FREE_SIZE)
+            type->shape.sizes[axis] = free_size;
+    td_build_check(builder, td_shape_check(&type->shape, builder->error));
+    if (type->levels) {
+        type->kind = TD_RAGGED;
+        type->lod = made_up_offsets(builder, type->levels, free_size);
+    }
+    return type;
+}
+
+static td_layout layout_for_all(td_builder *builder, const td_value *value) {
+    td_layout layout = td_wanted_layout(builder, value->uses[0]);
+    for (size_t i = 1; i < value->use_count && layout != TD_PLAIN; i++)
+        if (td_wanted_layout(builder, value->uses[i]) != layout)
+            return TD_PLAIN;
+    return value->is_output ? TD_PLAIN : layout;
+}
+
+static void find_layouts(td_builder *builder, probe *p) {
+    const td_graph *source = &p->program->loaded.graph;
+    p->layouts = td_build_alloc(builder, source->value_count, sizeof(td_layout));
+    for (size_t i = 0; i < builder->graph.node_count; i++) {
+        const td_node *node = builder->graph.nodes[i];
+        for (size_t k = 0; k < node->input_count; k++) {
+            const td_value *input = node->inputs[k];
+            if (!input || !input->constant || !input->name || input->uses[0].node != node)
+                continue;
+            const td_variable *variable = td_scope_find(p->program->variables, input->name);
+            const td_value *declared = td_map_get(&source->names, input->name);
+            if (variable && variable->value == input->constant)
+                p->layouts[declared->id] = layout_for_all(builder, input);
+        }
+    }
+}
+
+static void build(td_builder *builder, void *context) {
+    probe *p = context;
+    const td_graph *graph = &p->program->loaded.graph;
+    td_plan_order order = {
+        .program = p->program,
+        .arguments = td_build_alloc(builder, td_argument_count(graph), sizeof(td_argument)),
+        .unsized_if_absent = true,
+        .fetches = (const td_value **)graph->outputs,
+        .fetch_count = graph->output_count,
+    };
+    for (size_t i = 0; i < graph->input_count; i++)
+        order.arguments[i].tensor = made_up_input(builder, &graph->desc->inputs[i], p->free_size);
+    for (size_t i = 0; i < graph->variable_count; i++)
+        if (p->program->is_updated[graph->variables[i]->id])
+            order.arguments[graph->variables[i]->id].tensor =
+                td_scope_find(p->program->variables, graph->variables[i]->name)->value;
+    td_tensor state = {.dtype = TD_INT64, .shape = TD_SHAPE(2)};
+    order.arguments[td_argument_count(graph) - 1].tensor = &state;
+    td_program_emit(builder, &order);
+    td_compile_rewrite(builder, td_program_is_optimized(p->program));
+    find_layouts(builder, p);
+}
+
+static void attempt(td_job *job, td_program *program, int64_t free_size, probe *p) {
+    *p = (probe){.program = program, .free_size = free_size};
+    td_builder_init(&p->builder, job);
+    p->status = td_build(&p->builder, build, p);
+    if (p->status != TD_OK)
+        p->error = job->error;
+}
+
+static bool has_free_sizes(const td_graph_desc *desc) {
+    for (size_t i = 0; i < desc->input_count; i++) {
+        if (desc->inputs[i].lod_level)
+            return true;
+        for (int axis = 0; axis < desc->inputs[i].shape.rank; axis++)
+            if (desc->inputs[i].shape.sizes[axis] == TD_FREE_SIZE)
+                return true;
+    }
+    return false;
+}
+
+static size_t complaint_length(const td_error *error) {
+    const char *inputs = strstr(error->message, TD_INPUTS_HEADING);
+    return inputs ? (size_t)(inputs - error->message) : strlen(error->message);
+}
+
+static bool is_fatal(const probe *small, const probe *large) {
+    if (small->status != TD_INVALID_ARGUMENT)
+        return small->status != TD_OK;
+    size_t length = complaint_length(&small->error);
+    return large->status == small->status && complaint_length(&large->error) == length &&
+           memcmp(small->error.message, large->error.message, length) == 0;
+}
+
+static void infer_output(td_port *port, const td_value *small, const td_value *large) {
+    if (!small->sized || !large->sized)
+        return;
+    if (port->dtype == TD_NO_DTYPE)
+        port->dtype = small->dtype;
+    if (port->has_shape || small->shape.rank != large->shape.rank)
+        return;
+    port->has_shape = true;
+    port->shape = small->shape;
+    port->lod_level = small->levels;
+    for (int axis = 0; axis < port->shape.rank; axis++)
+        if (small->shape.sizes[axis] != large->shape.sizes[axis])
+            port->shape.sizes[axis] = TD_FREE_SIZE;
+}
+
+/* Each weight's plain copy goes as its packed one comes, so the probes must have let go of them. */
+static td_status pack(td_job *job, td_program *program, const td_layout *layouts) {
+    const td_graph *graph = &program->loaded.graph;
+    for (size_t i = 0; i < graph->variable_count; i++) {
+        td_layout layout = layouts[graph->variables[i]->id];
+        if (layout == TD_PLAIN)
+            continue;
+        td_variable *variable = td_scope_find(program->variables, graph->variables[i]->name);
+        td_tensor *packed = NULL;
+        TD_TRY(td_tensor_with_layout(job, variable->value, layout, &packed));
+        td_variable_set(variable, packed);
+        td_tensor_release(packed);
+    }
+    return TD_OK;
+}
+
+td_status td_program_probe(td_job *job, td_program *program) {
+    const td_graph *graph = &program->loaded.graph;
+    probe small, second = {0}, *large = &small;
+    attempt(job, program, SMALL_SIZE, &small);
+    if (has_free_sizes(graph->desc))
+        attempt(job, program, LARGE_SIZE, large = &second);
+    td_status status = is_fatal(&small, large) ? small.status : td_job_poll(job);
+    if (is_fatal(&small, large))
+        job->error = small.error;
+    for (size_t i = 0; i < graph->output_count && !small.status && !large->status; i++)
+        infer_output(&program->outputs[i], small.builder.graph.outputs[i],
+                     large->builder.graph.outputs[i]);
+
+    const probe *usable = large->status == TD_OK ? large : small.status == TD_OK ? &small : NULL;
+    td_arena arena = {.account = job->account};
+    const td_layout *layouts = NULL;
+    if (status == TD_OK && usable &&
+        !(layouts = td_arena_copy(&arena, usable->layouts, graph->value_count, sizeof(td_layout),
+                                  &job->error)))
+        status = TD_RESOURCE_EXHAUSTED;
+    td_builder_clear(&small.builder);
+    td_builder_clear(&second.builder);
+    if (layouts)
+        status = pack(job, program, layouts);
+    td_arena_clear(&arena);
+    return status;
+}

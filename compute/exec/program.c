@@ -1,0 +1,202 @@
+/* A program's lifetime, and the graph that it emits for a plan. */
+#include "compute/exec/program_state.h"
+
+static td_status load(td_job *job, const td_graph_desc *desc, const td_program_options *options,
+                      td_program *program) {
+    const char **names =
+        td_alloc_zeroed(job->account, options->variable_count, sizeof(char *), &job->error);
+    if (!names)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < options->variable_count; i++)
+        names[i] = options->variables[i].name;
+    td_load_options load_options = {options->trusted, {names, options->variable_count}};
+    td_status status = td_graph_load(job, desc, &load_options, &program->loaded);
+    td_free(names);
+    return status;
+}
+
+static td_status fill_variables(td_job *job, const td_graph_desc *desc,
+                                const td_program_options *options, td_program *program) {
+    TD_TRY(td_scope_create(NULL, job->account, &program->variables, &job->error));
+    for (size_t i = 0; i < desc->variable_count; i++) {
+        td_tensor *value = NULL;
+        td_status status = td_tensor_from_literal(job, &desc->variables[i].value, &value);
+        if (status == TD_OK)
+            status = td_scope_put(program->variables, desc->variables[i].name, value, &job->error);
+        td_tensor_release(value);
+        if (status != TD_OK) {
+            td_error_prepend(&job->error, "variable '%s': ", desc->variables[i].name);
+            return status;
+        }
+    }
+    for (size_t i = 0; i < options->variable_count; i++)
+        TD_TRY(td_scope_put(program->variables, options->variables[i].name,
+                            options->variables[i].value, &job->error));
+    return TD_OK;
+}
+
+static td_status link_symbols(td_job *job, td_program *program) {
+    const td_graph_desc *desc = program->loaded.graph.desc;
+    td_map seen = {.account = job->account};
+    td_status status = TD_OK;
+    for (size_t at = 0; at < desc->input_count * TD_MAX_RANK && status == TD_OK; at++) {
+        const char *symbol = desc->inputs[at / TD_MAX_RANK].symbols[at % TD_MAX_RANK];
+        bool is_named = symbol && symbol[0];
+        const size_t *first = is_named ? td_map_get(&seen, symbol) : NULL;
+        program->first_of_symbol[at] = first ? *first : at;
+        if (is_named && !first)
+            status = td_map_put(&seen, symbol, &program->first_of_symbol[at], &job->error);
+    }
+    td_map_clear(&seen);
+    return status;
+}
+
+static td_status index_graph(td_job *job, td_program *program) {
+    const td_graph *graph = &program->loaded.graph;
+    td_arena *arena = &program->loaded.arena;
+    if (!(program->outputs = td_arena_copy(arena, graph->desc->outputs, graph->output_count,
+                                           sizeof(td_port), &job->error)) ||
+        !(program->is_updated =
+              td_arena_alloc(arena, graph->value_count, sizeof(bool), &job->error)) ||
+        !(program->first_of_symbol =
+              td_arena_alloc(arena, graph->input_count * TD_MAX_RANK, sizeof(size_t), &job->error)))
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < graph->update_count; i++)
+        program->is_updated[graph->updates[i].target->id] = true;
+    return link_symbols(job, program);
+}
+
+static td_status set_up(td_job *job, const td_graph_desc *desc, const td_program_options *options,
+                        td_program *program) {
+    TD_TRY(load(job, desc, options, program));
+    TD_TRY(fill_variables(job, desc, options, program));
+    TD_TRY(index_graph(job, program));
+    TD_TRY(td_plan_cache_create(job, options->optimize, &program->loaded.graph.plans));
+    return td_program_probe(job, program);
+}
+
+td_status td_program_create(td_job *job, const td_graph_desc *desc,
+                            const td_program_options *options, td_program **program) {
+    td_program *made = td_alloc_zeroed(job->account, 1, sizeof *made, &job->error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    made->references = 1;
+    td_status status = set_up(job, desc, options, made);
+    if (status == TD_OK)
+        *program = made;
+    else
+        td_program_release(made);
+    return status;
+}
+
+td_program *td_program_retain(td_program *program) {
+    if (program)
+        atomic_fetch_add_explicit(&program->references, 1, memory_order_relaxed);
+    return program;
+}
+
+void td_program_release(td_program *program) {
+    if (!program || atomic_fetch_sub(&program->references, 1) != 1)
+        return;
+    td_plan_cache_destroy(program->loaded.graph.plans);
+    td_scope_destroy(program->variables);
+    td_loaded_clear(&program->loaded);
+    td_free(program);
+}
+
+const td_graph *td_program_graph(const td_program *program) {
+    return &program->loaded.graph;
+}
+
+bool td_program_is_optimized(const td_program *program) {
+    return td_plan_cache_optimizes(program->loaded.graph.plans);
+}
+
+const td_port *td_program_outputs(const td_program *program) {
+    return program->outputs;
+}
+
+td_scope *td_program_variables(const td_program *program) {
+    return program->variables;
+}
+
+void td_program_forget_plans(td_program *program) {
+    td_plan_cache_clear(program->loaded.graph.plans);
+}
+
+/* Marks the nodes and, by id, the values that the order depends on. */
+static void find_needed(const td_plan_order *order, bool *nodes, bool *values) {
+    const td_graph *graph = &order->program->loaded.graph;
+    for (size_t i = 0; i < order->fetch_count; i++)
+        values[order->fetches[i]->id] = true;
+    for (size_t i = 0; i < graph->update_count && !order->skip_updates; i++)
+        values[graph->updates[i].value->id] = values[graph->updates[i].target->id] = true;
+    for (size_t i = graph->node_count; i-- > 0;) {
+        const td_node *node = graph->nodes[i];
+        nodes[i] = td_node_has_effects(node) && !(node->op->flags & TD_OP_LATE);
+        for (size_t k = 0; k < node->output_count; k++)
+            nodes[i] |= node->outputs[k] && values[node->outputs[k]->id];
+        for (size_t k = 0; nodes[i] && k < td_node_operand_count(node); k++)
+            if (node->inputs[k])
+                values[node->inputs[k]->id] = true;
+    }
+}
+
+static td_value *emit_source(td_builder *builder, const td_plan_order *order, size_t index,
+                             bool is_needed) {
+    const td_graph *graph = &order->program->loaded.graph;
+    bool is_input = index < graph->input_count;
+    const char *name =
+        (is_input ? graph->inputs[index] : graph->variables[index - graph->input_count])->name;
+    td_value *value = td_argument_emit(builder, order->arguments[index]);
+    if (!value && is_needed && is_input) {
+        if (!order->unsized_if_absent)
+            td_build_fail(builder, TD_INVALID_ARGUMENT, "input '%s' is not fed", name);
+        value = td_parameter(builder, NULL);
+    } else if (!value && is_needed) {
+        const td_variable *variable = td_scope_find(order->program->variables, name);
+        if (!variable)
+            td_build_fail(builder, TD_NOT_FOUND, "the graph's variable '%s' was dropped", name);
+        value = td_constant(builder, variable->value);
+    }
+    if (value)
+        value->name = name;
+    return value;
+}
+
+static void emit_updates(td_builder *builder, const td_graph *graph, td_value *const *values) {
+    builder->graph.updates = td_build_alloc(builder, graph->update_count, sizeof(td_update));
+    builder->graph.update_count = graph->update_count;
+    for (size_t i = 0; i < graph->update_count; i++) {
+        const td_update *update = &graph->updates[i];
+        td_value *target = values[update->target->id], *value = values[update->value->id];
+        builder->graph.updates[i] = (td_update){update->variable, target, value};
+        td_tensor before = td_value_type(target), after = td_value_type(value);
+        if (target->sized && value->sized)
+            td_build_check(builder,
+                           td_check_update(update->variable, &before, &after, builder->error));
+    }
+}
+
+void td_program_emit(td_builder *builder, void *context) {
+    const td_plan_order *order = context;
+    const td_graph *graph = &order->program->loaded.graph;
+    bool *needed_nodes = td_build_alloc(builder, graph->node_count, sizeof(bool));
+    bool *needed_values = td_build_alloc(builder, graph->value_count, sizeof(bool));
+    find_needed(order, needed_nodes, needed_values);
+
+    /* Inputs and variables were numbered first, in the order of the arguments. */
+    size_t source_count = td_argument_count(graph) - 1;
+    td_value **values = td_build_alloc(builder, graph->value_count, sizeof(td_value *));
+    for (size_t id = 0; id < source_count; id++)
+        values[id] = emit_source(builder, order, id, needed_values[id]);
+    builder->random = td_argument_emit(builder, order->arguments[source_count]);
+    td_inline_into(builder, graph, values, needed_nodes);
+
+    if (!order->skip_updates)
+        emit_updates(builder, graph, values);
+    td_value **fetched = td_build_alloc(builder, order->fetch_count, sizeof(td_value *));
+    for (size_t i = 0; i < order->fetch_count; i++)
+        fetched[i] = values[order->fetches[i]->id];
+    td_set_outputs(builder, fetched, order->fetch_count);
+}

@@ -1,0 +1,53 @@
+/* What the files behind program.h share. */
+#pragma once
+
+#include "compute/exec/argument.h"
+#include "compute/exec/plan_cache.h"
+#include "compute/exec/program.h"
+#include "compute/graph/load.h"
+
+struct td_program {
+    atomic_long references;
+    td_loaded loaded;
+    td_scope *variables;
+    td_port *outputs;
+    bool *is_updated; /* by value id */
+
+    /* For each input and axis, at [input * TD_MAX_RANK + axis]: where its symbol first appears. */
+    size_t *first_of_symbol;
+};
+
+/* What one plan is built from. */
+typedef struct {
+    const td_program *program;
+
+    /* For each of the graph's inputs, then each of its variables, and last the random state. A
+     * variable that is absent here is a constant of the plan. */
+    td_argument *arguments;
+    bool unsized_if_absent; /* an input that is absent is of an unknown type, rather than a fault */
+
+    const td_value **fetches;
+    size_t fetch_count;
+    bool skip_updates;
+} td_plan_order;
+
+static inline size_t td_argument_count(const td_graph *graph) {
+    return graph->input_count + graph->variable_count + 1;
+}
+
+/* Emits what a td_plan_order needs, and sets the outputs and updates. For td_build. */
+void td_program_emit(td_builder *builder, void *order);
+
+/* Checks the new program's shapes and dtypes, infers those of its outputs, and packs its weights.
+ */
+TD_MUST_USE td_status td_program_probe(td_job *job, td_program *program);
+
+/* Finds the tensor for each input and updated variable, and checks it against what is declared.
+ * `targets`, by the same index, gets the variable that an update of it would write, if any. */
+TD_MUST_USE td_status td_program_bind(const td_program *program, const td_run *run,
+                                      td_argument *arguments, td_variable **targets,
+                                      td_error *error);
+
+/* Refuses an update that would change a variable's dtype or shape. */
+TD_MUST_USE td_status td_check_update(const char *name, const td_tensor *before,
+                                      const td_tensor *after, td_error *error);

@@ -1,0 +1,79 @@
+#include "compute/exec/subgraph.h"
+
+#include "compute/core/random_key.h"
+#include "compute/exec/argument.h"
+#include "compute/exec/execute.h"
+#include "compute/exec/plan_cache.h"
+
+typedef struct {
+    const td_graph *graph;
+    td_tensor *const *inputs, *const *captures;
+    td_tensor *random;
+} invocation;
+
+static size_t argument_count(const invocation *run) {
+    return run->graph->input_count + run->graph->capture_count + 1;
+}
+
+/* The inputs, the captures, and the random state. A captured list of integers is usually a shape or
+ * some axes, and is the same in every iteration, so the plan takes it as a constant. */
+static td_argument argument_at(const invocation *run, size_t index) {
+    if (index < run->graph->input_count)
+        return (td_argument){run->inputs[index]};
+    if (index + 1 == argument_count(run))
+        return (td_argument){run->random};
+    td_tensor *capture = run->captures[index - run->graph->input_count];
+    return (td_argument){capture, capture && capture->kind == TD_DENSE &&
+                                      capture->dtype == TD_INT64 &&
+                                      td_tensor_count(capture) <= TD_MAX_RANK};
+}
+
+static void build(td_builder *builder, void *context) {
+    const invocation *run = context;
+    const td_graph *graph = run->graph;
+    size_t count = argument_count(run);
+    td_value **values = td_build_alloc(builder, count + graph->output_count, sizeof(td_value *));
+    for (size_t i = 0; i < count; i++)
+        values[i] = td_argument_emit(builder, argument_at(run, i));
+    builder->random = values[count - 1];
+    td_inline(builder, graph, values, graph->input_count, values + graph->input_count,
+              values + count, graph->output_count);
+    td_set_outputs(builder, values + count, graph->output_count);
+}
+
+static td_status execute(td_job *job, const invocation *run, const td_plan *plan,
+                         td_tensor **outputs) {
+    size_t bound = 0;
+    td_tensor **inputs =
+        td_alloc_zeroed(job->account, 2 * argument_count(run), sizeof(td_tensor *), &job->error);
+    td_status status = inputs ? TD_OK : TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < argument_count(run) && status == TD_OK; i++)
+        status = td_argument_bind(job, argument_at(run, i), inputs, &bound);
+    if (status == TD_OK)
+        status = td_execute(job, &plan->schedule, inputs, outputs);
+    td_tensors_release(inputs, bound);
+    td_free(inputs);
+    return status;
+}
+
+td_status td_subgraph_run(const td_call *call, const td_graph *graph, int64_t iteration,
+                          td_tensor *const *inputs, td_tensor **outputs) {
+    for (size_t i = 0; i < graph->output_count; i++)
+        outputs[i] = NULL;
+    invocation run = {graph, inputs, call->inputs + call->input_count + graph->first_capture};
+    if (graph->draws_random && call->random) {
+        int64_t key[2];
+        td_derive_key(call->random->data, (uint64_t)iteration, key);
+        TD_TRY(td_tensor_from_data(call->job, TD_INT64, &TD_SHAPE(2), key, &run.random));
+    }
+    uint64_t key = (uintptr_t)graph;
+    for (size_t i = 0; i < argument_count(&run); i++)
+        key = td_argument_hash(argument_at(&run, i), key);
+    td_plan *plan = NULL;
+    td_status status = td_plan_cache_get(call->job, graph->root->plans, key, build, &run, &plan);
+    if (status == TD_OK)
+        status = execute(call->job, &run, plan, outputs);
+    td_plan_release(plan);
+    td_tensor_release(run.random);
+    return status;
+}

@@ -1,0 +1,169 @@
+/* Loop runs its body's plan once for each iteration, and stacks what the iterations put out. */
+#include "compute/exec/subgraph.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+enum { TRIP_COUNT, CONDITION, FIRST_CARRIED };
+
+/* The rows of one scan output so far, in a block that doubles. */
+typedef struct {
+    td_dtype dtype;
+    td_shape shape; /* of one iteration's */
+    char *data;
+    size_t used, capacity;
+} stack;
+
+typedef struct {
+    td_call *call;
+    const td_graph *body;
+    size_t carried_count, stack_count;
+    td_tensor **inputs, **outputs; /* of the body */
+    stack *stacks;
+    int64_t iterations;
+} loop;
+
+static td_status check_body(const td_node *node, td_error *error) {
+    const td_graph *body = td_attr_graph(node->attrs, "body");
+    size_t carried = node->input_count - FIRST_CARRIED;
+    for (size_t i = FIRST_CARRIED; i < node->input_count; i++)
+        if (!node->inputs[i])
+            return TD_FAIL(error, TD_INVALID_ARGUMENT, "a carried value is absent");
+    if (body->input_count != node->input_count)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "the body has %zu inputs, and needs the iteration, the condition and %zu "
+                       "carried values",
+                       body->input_count, carried);
+    if (body->output_count < 1 + TD_MAX(carried, node->output_count))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "the body has %zu outputs, and needs the condition and %zu more",
+                       body->output_count, TD_MAX(carried, node->output_count));
+    return TD_OK;
+}
+
+static td_status read_scalar(td_call *call, const td_tensor *tensor, td_dtype dtype,
+                             const char *what, int64_t *value) {
+    if (!tensor)
+        return TD_OK;
+    if (tensor->kind != TD_DENSE || tensor->dtype != dtype)
+        return TD_FAIL(call->error, TD_INVALID_TYPE, "the %s must be a dense %s", what,
+                       td_dtype_name(dtype));
+    if (td_tensor_count(tensor) != 1)
+        return TD_REFUSE(call, "the %s has %" PRId64 " elements, not 1", what,
+                         td_tensor_count(tensor));
+    *value = td_tensor_int(tensor, 0);
+    return TD_OK;
+}
+
+static td_status push(const loop *l, stack *onto, const td_tensor *row) {
+    td_call *call = l->call;
+    if (row->kind == TD_ARRAY || row->kind == TD_ROW_SPARSE)
+        return TD_FAIL(call->error, TD_INVALID_TYPE, "a scan output must be dense");
+    if (l->iterations == 0) {
+        onto->dtype = row->dtype;
+        onto->shape = row->shape;
+    }
+    if (row->dtype != onto->dtype || !td_shape_equal(&row->shape, &onto->shape))
+        return TD_REFUSE(call, "a scan output changes from %s%s to %s%s",
+                         td_dtype_name(onto->dtype), td_shape_text(&onto->shape).text,
+                         td_dtype_name(row->dtype), td_shape_text(&row->shape).text);
+    size_t bytes = td_tensor_bytes(row);
+    if (bytes > onto->capacity - onto->used) {
+        char *grown = td_alloc(call->job->account, 2 * (onto->used + bytes), call->error);
+        if (!grown)
+            return TD_RESOURCE_EXHAUSTED;
+        char *old = onto->data;
+        onto->data = grown;
+        onto->capacity = 2 * (onto->used + bytes);
+        td_status status = td_parallel_copy(call->job, grown, old, onto->used);
+        td_free(old);
+        TD_TRY(status);
+    }
+    onto->used += bytes;
+    return bytes ? td_parallel_copy(call->job, onto->data + onto->used - bytes, row->data, bytes)
+                 : TD_OK;
+}
+
+static td_status iterate(loop *l, int64_t *proceed) {
+    td_call *call = l->call;
+    td_tensors_release(&l->inputs[TRIP_COUNT], 1);
+    TD_TRY(td_tensor_from_data(call->job, TD_INT64, &(td_shape){0}, &l->iterations,
+                               &l->inputs[TRIP_COUNT]));
+    TD_TRY(td_subgraph_run(call, l->body, l->iterations, l->inputs, l->outputs));
+    if (td_input(call, CONDITION))
+        TD_TRY(read_scalar(call, l->outputs[0], TD_BOOL, "condition", proceed));
+    for (size_t i = 0; i < l->stack_count; i++)
+        TD_TRY(push(l, &l->stacks[i], l->outputs[1 + l->carried_count + i]));
+    td_tensors_release(l->inputs + CONDITION, 1 + l->carried_count);
+    for (size_t i = 0; i < 1 + l->carried_count; i++)
+        l->inputs[CONDITION + i] = td_tensor_retain(l->outputs[i]);
+    td_tensors_release(l->outputs, l->body->output_count);
+    l->iterations++;
+    return td_job_poll(call->job);
+}
+
+/* With no iteration, all that is known of a scan output is what the body declares. */
+static td_status give_stack(const loop *l, size_t index) {
+    td_call *call = l->call;
+    stack rows = l->stacks[index];
+    if (l->iterations == 0) {
+        const td_port *port = &l->body->desc->outputs[1 + l->carried_count + index];
+        rows.dtype = port->dtype == TD_NO_DTYPE ? TD_FLOAT32 : port->dtype;
+        rows.shape = port->shape;
+    }
+    td_shape shape = TD_SHAPE(l->iterations);
+    for (int axis = 0; axis < rows.shape.rank; axis++)
+        TD_TRY(td_shape_append(&shape, TD_MAX(rows.shape.sizes[axis], 0), call->error));
+    return td_tensor_from_data(call->job, rows.dtype, &shape, rows.data,
+                               &call->outputs[l->carried_count + index]);
+}
+
+static td_status run_iterations(loop *l) {
+    td_call *call = l->call;
+    int64_t limit = INT64_MAX, proceed = 1;
+    TD_TRY(read_scalar(call, td_input(call, TRIP_COUNT), TD_INT64, "trip count", &limit));
+    TD_TRY(read_scalar(call, td_input(call, CONDITION), TD_BOOL, "condition", &proceed));
+    for (size_t i = CONDITION; i < call->input_count; i++)
+        l->inputs[i] = td_tensor_retain(call->inputs[i]);
+    if (!l->inputs[CONDITION])
+        TD_TRY(td_tensor_from_data(call->job, TD_BOOL, &(td_shape){0}, &(uint8_t){1},
+                                   &l->inputs[CONDITION]));
+    while (proceed && l->iterations < limit)
+        TD_TRY(iterate(l, &proceed));
+    for (size_t i = 0; i < l->carried_count; i++)
+        td_give_output(call, i, td_tensor_retain(l->inputs[FIRST_CARRIED + i]));
+    for (size_t i = 0; i < l->stack_count; i++)
+        TD_TRY(give_stack(l, i));
+    return TD_OK;
+}
+
+static td_status run_loop(td_call *call) {
+    loop l = {call, td_attr_graph(call->attrs, "body"), call->input_count - FIRST_CARRIED};
+    l.stack_count = call->output_count - TD_MIN(call->output_count, l.carried_count);
+    size_t tensor_count = l.body->input_count + l.body->output_count;
+    l.stacks = td_alloc_zeroed(
+        call->job->account, 1,
+        (l.stack_count * sizeof(stack)) + (tensor_count * sizeof(td_tensor *)), call->error);
+    if (!l.stacks)
+        return TD_RESOURCE_EXHAUSTED;
+    l.inputs = (td_tensor **)(l.stacks + l.stack_count);
+    l.outputs = l.inputs + l.body->input_count;
+    td_status status = run_iterations(&l);
+    td_tensors_release(l.inputs, tensor_count);
+    for (size_t i = 0; i < l.stack_count; i++)
+        td_free(l.stacks[i].data);
+    td_free(l.stacks);
+    return status;
+}
+
+static const td_op ops[] = {
+    {"Loop",
+     {{"M", TD_ONLY(TD_INT64), TD_OPTIONAL},
+      {"cond", TD_ONLY(TD_BOOL), TD_OPTIONAL},
+      {"v_initial", .flags = TD_VARIADIC | TD_OPTIONAL, .kinds = TD_ANY_KIND}},
+     {{"v_final_and_scan_outputs", .flags = TD_VARIADIC}},
+     {{TD_REQUIRED_ATTR("body", TD_ATTR_GRAPH)}},
+     .check = check_body,
+     .run = run_loop},
+};
+TD_REGISTER_OPS(ops);

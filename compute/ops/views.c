@@ -1,0 +1,86 @@
+/* Ops that compute nothing: they name, reshape or supply a value. */
+#include "compute/graph/builder.h"
+
+#include <inttypes.h>
+
+static td_status view_shape(td_call *call) {
+    const td_tensor *x = td_input(call, 0);
+    td_ints sizes = td_attr_ints(call->attrs, "shape");
+    td_shape shape = {0};
+    for (size_t i = 0; i < sizes.count; i++)
+        TD_TRY(td_shape_append(&shape, sizes.items[i], call->error));
+    TD_TRY(td_shape_check(&shape, call->error));
+    if (td_shape_count(&shape) != td_tensor_count(x))
+        return TD_REFUSE(call, "%" PRId64 " elements do not fill shape %s", td_tensor_count(x),
+                         td_shape_text(&shape).text);
+    td_set_output(call, 0, x->dtype, &shape);
+    return TD_OK;
+}
+
+static void view_gradient(td_builder *builder, const td_node *node, td_value *const *dy,
+                          td_value **dx) {
+    dx[0] = td_reshape(builder, dy[0], node->inputs[0]->shape);
+}
+
+static void expand_identity(td_builder *builder, const td_node *node, td_value **outputs) {
+    (void)builder;
+    outputs[0] = node->inputs[0];
+}
+
+static td_value *float_list(td_builder *builder, td_floats list) {
+    float *items = td_build_alloc(builder, list.count, sizeof *items);
+    td_convert(items, TD_FLOAT32, list.items, TD_FLOAT64, list.count);
+    return td_constant_data(builder, TD_FLOAT32, TD_SHAPE((int64_t)list.count), items);
+}
+
+static void expand_constant(td_builder *builder, const td_node *node, td_value **outputs) {
+    const td_attr *value = node->attrs;
+    if (!value[0].name || value[1].name)
+        td_build_fail(builder, TD_INVALID_ARGUMENT,
+                      "it takes one of value, value_float, value_floats, value_int and value_ints");
+    if (value->type == TD_ATTR_TENSOR)
+        outputs[0] = td_constant(builder, value->loaded);
+    else if (value->type == TD_ATTR_FLOAT)
+        outputs[0] = td_scalar(builder, TD_FLOAT32, value->real);
+    else if (value->type == TD_ATTR_FLOATS)
+        outputs[0] = float_list(builder, value->floats);
+    else if (value->type == TD_ATTR_INT)
+        outputs[0] = td_constant_data(builder, TD_INT64, (td_shape){0}, &value->integer);
+    else
+        outputs[0] = td_int_list(builder, value->ints.items, value->ints.count);
+}
+
+static const td_op ops[] = {
+    {"View",
+     {{"data"}},
+     {{"reshaped"}},
+     {{TD_REQUIRED_ATTR("shape", TD_ATTR_INTS)}},
+     .flags = TD_OP_INTERNAL | TD_OP_VIEW,
+     .shape = view_shape,
+     .gradient = view_gradient},
+    {"StopGradient",
+     {{"input", .flags = TD_KEEPS_ROWS | TD_NO_GRADIENT}},
+     {{"output"}},
+     .flags = TD_OP_VIEW | TD_OP_ZERO_GRADIENT,
+     .shape = td_shape_like_input},
+    {"Identity",
+     {{"input", .flags = TD_KEEPS_ROWS, .kinds = TD_ANY_KIND}},
+     {{"output"}},
+     .flags = TD_OP_FORWARDS,
+     .expand = expand_identity},
+    {"Constant", .outputs = {{"output"}},
+     .attrs = {{TD_OPTIONAL_ATTR("value", TD_ATTR_TENSOR)},
+               {TD_OPTIONAL_ATTR("value_float", TD_ATTR_FLOAT)},
+               {TD_OPTIONAL_ATTR("value_floats", TD_ATTR_FLOATS)},
+               {TD_OPTIONAL_ATTR("value_int", TD_ATTR_INT)},
+               {TD_OPTIONAL_ATTR("value_ints", TD_ATTR_INTS)}},
+     .expand = expand_constant},
+    {"RandomKey",
+     {{"state", TD_ONLY(TD_INT64)}},
+     {{"key"}},
+     {{TD_REQUIRED_ATTR("index", TD_ATTR_INT)}},
+     .flags = TD_OP_INTERNAL,
+     .shape = td_shape_like_input,
+     .replicas = TD_DIFFERS_BY_REPLICA},
+};
+TD_REGISTER_OPS(ops);
