@@ -45,3 +45,11 @@ static inline int64_t td_winograd_points(int64_t tile) {
 static inline int64_t td_winograd_squares(const td_window *window, int64_t tile) {
     return td_divide_up(window->axes[1].output, tile) * td_divide_up(window->axes[2].output, tile);
 }
+
+/* With more channels, a worker could not hold enough squares. */
+#define TD_WINOGRAD_CHANNELS 2048
+
+/* The most squares that fit into a worker's scratch, with padding and some of their products. */
+static inline int64_t td_winograd_block(int64_t points, int64_t inputs) {
+    return (int64_t)(TD_SCRATCH_BYTES / sizeof(float)) / (points * (inputs + 144));
+}

@@ -66,6 +66,16 @@ static size_t workspace(td_call *call) {
     return (size_t)(c.parts * c.depth * c.channels) * sizeof(float);
 }
 
+/* Those of a grey image are too short to be worth a call. */
+static void copy_piece(float *to, const float *from, int64_t length) {
+    if (length < 2 || length > 4) {
+        memcpy(to, from, (size_t)length * sizeof *to);
+        return;
+    }
+    memcpy(to, from, 2 * sizeof *to);
+    memcpy(to + length - 2, from + length - 2, 2 * sizeof *to);
+}
+
 /* Makes A the transposed block of patches of `gemm->depth` pixels. */
 static void gather_patches(const correlation *c, const td_patch_block *block, int64_t group,
                            int64_t first, tile_scratch *local, td_gemm *gemm) {
@@ -79,7 +89,7 @@ static void gather_patches(const correlation *c, const td_patch_block *block, in
                       (float *)local->gemm);
     const int64_t length = block->length, count = gemm->depth * block->pieces;
     for (int64_t i = 0; i < count; i++)
-        memcpy(local->patches + (i * length), local->pieces[i], (size_t)length * sizeof(float));
+        copy_piece(local->patches + (i * length), local->pieces[i], length);
     gemm->a = local->patches;
     gemm->a_depth_stride = gemm->rows;
 }

@@ -5,13 +5,13 @@
 #include "compute/cpu/convolution.h"
 #include "compute/cpu/vector/gemm.h"
 
+#include <assert.h>
+
 enum {
     TAPS = 9,
     ROW_UNIT = 6, /* the microkernel's */
-    /* How many squares a tile takes by itself, and how many a round has. */
-    OWN_ROWS = 24,
-    SHARED_ROWS = 72,
-    GRADIENT_ROWS = 128,
+    MOST_ROWS = 60,
+    LARGE_FILTER = 1 << 20,
     MOST_COLUMNS = 64,
     FILTER_ROWS = 64,
     /* In multiply-adds. */
@@ -62,11 +62,6 @@ static td_points from_row(td_points points, int64_t row) {
 
 static td_squares squares_of(const problem *p, int64_t first, int64_t count, int64_t channels) {
     return (td_squares){&p->window, first, count, channels, 0, channels};
-}
-
-/* How many squares' transforms make a tile. */
-static int64_t transform_grain(const problem *p, int64_t channels) {
-    return 1 + (LEAST_TILE_WORK / (8 * p->points * channels));
 }
 
 /* ---- The filter ---- */
@@ -126,38 +121,15 @@ static td_layout filter_layout(td_call *call, size_t input) {
 
 /* ---- The convolution ---- */
 
-/* With many squares, each tile takes a few of them all the way, within its own cache. With few,
- * or a large filter, a round's squares are first transformed for all to share, and then each tile
- * takes some of the output channels, so that the filter is read once a round. */
+/* A tile takes some squares and some output channels all the way, within its own caches. Where two
+ * have the same squares, evaluating them twice costs less than passing them between cores. */
 typedef struct {
     problem p;
     const float *x, *filter;
     float *y;
     td_epilogue epilogue;
-    bool shares;
-    int64_t rows;         /* squares in a tile, or in a round */
-    int64_t columns;      /* output channels that are multiplied before they are interpolated */
-    int64_t first, count; /* the squares of this round */
-    td_points shared;
+    int64_t row_tiles, column_tiles, columns;
 } convolution;
-
-static convolution convolution_of(td_call *call) {
-    convolution c = {problem_of(call, &td_output(call, 0)->shape)};
-    const problem *p = &c.p;
-    int64_t filter_floats = p->points * p->inputs * p->outputs;
-    int64_t own_rows = OWN_ROWS;
-    c.shares = p->squares < 4 * own_rows || own_rows * filter_floats > MOST_TILE_WORK ||
-               floats_for(p, own_rows, p->inputs) + floats_for(p, own_rows, MOST_COLUMNS) >
-                   (int64_t)(TD_SCRATCH_BYTES / sizeof(float));
-    c.rows = c.shares ? td_even_part(p->squares, SHARED_ROWS, ROW_UNIT) : own_rows;
-    c.columns = MOST_COLUMNS;
-    return c;
-}
-
-static size_t convolve_workspace(td_call *call) {
-    convolution c = convolution_of(call);
-    return c.shares ? (size_t)floats_for(&c.p, c.rows, c.p.inputs) * sizeof(float) : 0;
-}
 
 static void multiply_and_interpolate(const convolution *c, td_points evaluated, td_squares squares,
                                      void *scratch) {
@@ -182,83 +154,106 @@ static void multiply_and_interpolate(const convolution *c, td_points evaluated, 
     p->transforms->to_output(&squares, products, &c->epilogue, c->y);
 }
 
-static td_squares output_part(const convolution *c, int64_t first, int64_t count, int64_t channel) {
-    return (td_squares){&c->p.window, first,   count,
-                        c->p.outputs, channel, TD_MIN(c->columns, c->p.outputs - channel)};
+/* Rows are cut at whole strips of the microkernel. */
+static int64_t first_square(const convolution *c, int64_t row_tile) {
+    int64_t strips = td_divide_up(c->p.squares, ROW_UNIT);
+    int64_t strip = (strips / c->row_tiles * row_tile) +
+                    TD_MAX(0, row_tile - c->row_tiles + (strips % c->row_tiles));
+    return TD_MIN(strip * ROW_UNIT, c->p.squares);
 }
 
-static void convolve_squares(void *context, int64_t first, int64_t end, void *scratch) {
+static void convolve_tile(void *context, int64_t tile, void *scratch) {
     const convolution *c = context;
     const problem *p = &c->p;
-    td_squares squares = squares_of(p, first, end - first, p->inputs);
-    td_points evaluated = points_in(scratch, squares.count, p->inputs);
+    int64_t first = first_square(c, tile % c->row_tiles);
+    int64_t count = first_square(c, (tile % c->row_tiles) + 1) - first;
+    td_squares squares = squares_of(p, first, count, p->inputs);
+    td_points evaluated = points_in(scratch, count, p->inputs);
+    assert(floats_for(p, count, p->inputs) + floats_for(p, count, MOST_COLUMNS) <=
+           (int64_t)(TD_SCRATCH_BYTES / sizeof(float)));
     p->transforms->from_input(&squares, c->x, evaluated);
-    for (int64_t channel = 0; channel < p->outputs; channel += c->columns)
-        multiply_and_interpolate(c, evaluated, output_part(c, first, squares.count, channel),
-                                 evaluated.data + floats_for(p, squares.count, p->inputs));
+    int64_t channel = tile / c->row_tiles * c->columns;
+    for (int64_t end = TD_MIN(channel + c->columns, p->outputs); channel < end;
+         channel += MOST_COLUMNS) {
+        squares = (td_squares){&p->window, first,   count,
+                               p->outputs, channel, TD_MIN(MOST_COLUMNS, end - channel)};
+        multiply_and_interpolate(c, evaluated, squares,
+                                 evaluated.data + floats_for(p, count, p->inputs));
+    }
 }
 
-static void share_inputs(void *context, int64_t first, int64_t end, void *scratch) {
-    (void)scratch;
-    const convolution *c = context;
-    td_squares squares = squares_of(&c->p, c->first + first, end - first, c->p.inputs);
-    c->p.transforms->from_input(&squares, c->x, from_row(c->shared, first));
-}
-
-static void convolve_channels(void *context, int64_t tile, void *scratch) {
-    const convolution *c = context;
-    multiply_and_interpolate(c, c->shared, output_part(c, c->first, c->count, tile * c->columns),
-                             scratch);
+/* A small filter stays in the caches however often it is read, and the squares should too. */
+static void choose_tiles(convolution *c, int64_t threads) {
+    const problem *p = &c->p;
+    int64_t filter = p->points * p->inputs * p->outputs,
+            strips = td_divide_up(p->squares, ROW_UNIT);
+    int64_t rows = TD_MIN(filter > LARGE_FILTER ? MOST_ROWS : MOST_ROWS / 2,
+                          td_winograd_block(p->points, p->inputs));
+    c->row_tiles = td_divide_up(strips, rows / ROW_UNIT);
+    if (c->row_tiles > 1 && td_round_up(c->row_tiles, threads) * 3 <= strips)
+        c->row_tiles = td_round_up(c->row_tiles, threads);
+    int64_t work = td_divide_up(p->squares, c->row_tiles) * filter;
+    int64_t column_tiles = td_divide_up(work, MOST_TILE_WORK);
+    while (c->row_tiles * column_tiles < 4 * threads &&
+           c->row_tiles * column_tiles % threads != 0 && work / column_tiles > LEAST_TILE_WORK)
+        column_tiles++;
+    c->columns = td_round_up(td_divide_up(p->outputs, column_tiles), TD_PANEL_WIDTH);
+    c->column_tiles = td_divide_up(p->outputs, c->columns);
 }
 
 static td_status convolve(td_call *call) {
-    convolution c = convolution_of(call);
-    const problem *p = &c.p;
-    c.x = td_input(call, TD_CONV_X)->data;
-    c.filter = td_input(call, TD_CONV_FILTER)->data;
-    c.y = td_output(call, 0)->data;
-    c.epilogue = td_conv_epilogue(call);
-    if (!c.shares)
-        return td_parallel_ranges(call->job, p->squares, c.rows, convolve_squares, &c);
-    int64_t threads = td_pool_threads(call->job->pool);
-    c.columns = TD_MIN(c.columns, td_round_up(td_divide_up(p->outputs, threads), TD_PANEL_WIDTH));
-    c.shared = points_in(call->workspace, c.rows, p->inputs);
-    for (; c.first < p->squares; c.first += c.count) {
-        c.count = TD_MIN(c.rows, p->squares - c.first);
-        TD_TRY(td_parallel_ranges(call->job, c.count, transform_grain(p, p->inputs), share_inputs,
-                                  &c));
-        TD_TRY(td_parallel(call->job, td_divide_up(p->outputs, c.columns), convolve_channels, &c));
-        TD_TRY(td_job_poll(call->job));
-    }
-    return TD_OK;
+    convolution c = {problem_of(call, &td_output(call, 0)->shape), td_input(call, TD_CONV_X)->data,
+                     td_input(call, TD_CONV_FILTER)->data, td_output(call, 0)->data,
+                     td_conv_epilogue(call)};
+    choose_tiles(&c, td_pool_threads(call->job->pool));
+    return td_parallel(call->job, c.row_tiles * c.column_tiles, convolve_tile, &c);
 }
 
 /* ---- The filter's gradient ---- */
 
 /* Each round evaluates the input and the output's gradient for some squares, and adds their
- * products to an [inputs, outputs] matrix at each point. */
+ * products to an [inputs, outputs] matrix at each point. The workers share each round, unless the
+ * matrices are small: then there are several parts, each with its own sums and its own rounds. */
 typedef struct {
     problem p;
     const float *x, *y_gradient;
     float *result;
-    int64_t rows, first, count;
-    int64_t inputs_per_tile;
+    int64_t parts, rows, inputs_per_tile;
+    int64_t first, count; /* the squares of this round */
+    bool accumulates;
     td_points inputs, outputs, sums;
 } correlation;
 
+enum { FEW_CHANNELS = 128, PARTS = 8, OWN_ROWS = 32, OWN_ROUNDS = 8, SHARED_ROWS = 128 };
+
 static correlation correlation_of(td_call *call) {
     correlation c = {problem_of(call, &td_input(call, 1)->shape)};
-    c.rows = td_even_part(c.p.squares, GRADIENT_ROWS, 1);
-    c.inputs_per_tile = td_even_part(c.p.inputs, 96, ROW_UNIT);
+    const problem *p = &c.p;
+    c.parts = p->inputs + p->outputs <= FEW_CHANNELS && p->squares >= (int64_t)PARTS * OWN_ROWS
+                  ? PARTS
+                  : 1;
+    c.rows = c.parts > 1 ? OWN_ROWS : td_even_part(p->squares, SHARED_ROWS, 1);
+    c.inputs_per_tile = td_even_part(p->inputs, 96, ROW_UNIT);
     return c;
+}
+
+static int64_t sum_floats(const correlation *c) {
+    return floats_for(&c->p, c->p.inputs, c->p.outputs);
 }
 
 static size_t correlate_workspace(td_call *call) {
     correlation c = correlation_of(call);
-    const problem *p = &c.p;
-    return sizeof(float) *
-           (size_t)(floats_for(p, c.rows, p->inputs) + floats_for(p, c.rows, p->outputs) +
-                    floats_for(p, p->inputs, p->outputs));
+    int64_t round = floats_for(&c.p, c.rows, c.p.inputs) + floats_for(&c.p, c.rows, c.p.outputs);
+    return sizeof(float) * (size_t)((c.parts * sum_floats(&c)) + (c.parts > 1 ? 0 : round));
+}
+
+static void place_round(correlation *c, float *memory) {
+    c->inputs = points_in(memory, c->rows, c->p.inputs);
+    c->outputs = points_in(memory + floats_for(&c->p, c->rows, c->p.inputs), c->rows, c->p.outputs);
+}
+
+static int64_t product_tiles(const correlation *c) {
+    return c->p.points * td_divide_up(c->p.inputs, c->inputs_per_tile);
 }
 
 static void evaluate_both(void *context, int64_t first, int64_t end, void *scratch) {
@@ -286,50 +281,80 @@ static void add_products(void *context, int64_t tile, void *scratch) {
                            .b_row_stride = c->outputs.row_stride,
                            .c = from_row(c->sums, input).data + (point * c->sums.point_stride),
                            .c_row_stride = c->sums.row_stride,
-                           .accumulate = c->first > 0};
+                           .accumulate = c->accumulates};
     td_gemm_run_block(c->p.isa, &block);
+}
+
+/* `context` says which squares the parts are to share out. */
+static void correlate_part(void *context, int64_t part, void *scratch) {
+    correlation c = *(const correlation *)context;
+    int64_t end = c.first + (c.count * (part + 1) / c.parts);
+    c.sums.data += part * sum_floats(&c);
+    place_round(&c, scratch);
+    for (c.first += c.count * part / c.parts; c.first < end; c.first += c.count) {
+        c.count = td_even_part(end - c.first, c.rows, 1);
+        evaluate_both(&c, 0, c.count, NULL);
+        for (int64_t tile = 0; tile < product_tiles(&c); tile++)
+            add_products(&c, tile, NULL);
+        c.accumulates = true;
+    }
+}
+
+static void add_part(float *restrict taps, const float *restrict more) {
+    for (int i = 0; i < TAPS * MOST_COLUMNS; i++)
+        taps[i] += more[i];
 }
 
 static void interpolate_filters(void *context, int64_t first, int64_t end, void *scratch) {
     const correlation *c = context;
-    float *taps = scratch;
     for (int64_t output = 0; output < c->p.outputs; output += MOST_COLUMNS) {
         int64_t count = TD_MIN(MOST_COLUMNS, c->p.outputs - output);
-        for (int64_t input = first; input < end; input++) {
+        float *taps = scratch, more[TAPS * MOST_COLUMNS] = {0};
+        for (int64_t input = first; input < end; input++, taps += TD_COUNT_OF(more)) {
             td_points from = from_row(c->sums, input);
             from.data += output;
-            c->p.transforms->to_filter(from, td_round_up(count, TD_PANEL_WIDTH),
-                                       taps + ((input - first) * TAPS * MOST_COLUMNS),
-                                       MOST_COLUMNS);
+            c->p.transforms->to_filter(from, count, taps, MOST_COLUMNS);
+            for (int64_t part = 1; part < c->parts; part++) {
+                from.data += sum_floats(c);
+                c->p.transforms->to_filter(from, count, more, MOST_COLUMNS);
+                add_part(taps, more);
+            }
         }
         td_gemm_loops(c->p.isa)->gather(c->result + (((output * c->p.inputs) + first) * TAPS),
-                                        c->p.inputs * TAPS, taps, 1, MOST_COLUMNS, count,
+                                        c->p.inputs * TAPS, scratch, 1, MOST_COLUMNS, count,
                                         (end - first) * TAPS);
     }
 }
 
+static td_status correlate_next(td_job *job, correlation *c) {
+    const problem *p = &c->p;
+    if (c->parts > 1) {
+        c->count = TD_MIN(c->parts * c->rows * OWN_ROUNDS, p->squares - c->first);
+        return td_parallel(job, c->parts, correlate_part, c);
+    }
+    c->count = TD_MIN(c->rows, p->squares - c->first);
+    place_round(c, c->sums.data + sum_floats(c));
+    int64_t grain = 1 + (LEAST_TILE_WORK / (8 * p->points * (p->inputs + p->outputs)));
+    TD_TRY(td_parallel_ranges(job, c->count, grain, evaluate_both, c));
+    return td_parallel(job, product_tiles(c), add_products, c);
+}
+
 static td_status correlate(td_call *call) {
     correlation c = correlation_of(call);
-    const problem *p = &c.p;
     c.x = td_input(call, 0)->data;
     c.y_gradient = td_input(call, 1)->data;
     c.result = td_output(call, 0)->data;
-    c.inputs = points_in(call->workspace, c.rows, p->inputs);
-    c.outputs = points_in(c.inputs.data + floats_for(p, c.rows, p->inputs), c.rows, p->outputs);
-    c.sums = points_in(c.outputs.data + floats_for(p, c.rows, p->outputs), p->inputs, p->outputs);
-    for (; c.first < p->squares; c.first += c.count) {
-        c.count = TD_MIN(c.rows, p->squares - c.first);
-        TD_TRY(td_parallel_ranges(call->job, c.count, transform_grain(p, p->inputs + p->outputs),
-                                  evaluate_both, &c));
-        TD_TRY(td_parallel(call->job, p->points * td_divide_up(p->inputs, c.inputs_per_tile),
-                           add_products, &c));
+    c.sums = points_in(call->workspace, c.p.inputs, c.p.outputs);
+    for (; c.first < c.p.squares; c.first += c.count, c.accumulates = true) {
+        TD_TRY(correlate_next(call->job, &c));
+        TD_TRY(td_job_poll(call->job));
     }
-    return td_parallel_ranges(call->job, p->inputs, TD_PANEL_WIDTH, interpolate_filters, &c);
+    return td_parallel_ranges(call->job, c.p.inputs, TD_PANEL_WIDTH, interpolate_filters, &c);
 }
 
 static const td_kernel kernels[] = {
     {"WinogradFilter", TD_ONLY(TD_FLOAT32), transform_filter, .layout = filter_layout},
-    {"WinogradConvolve", TD_ONLY(TD_FLOAT32), convolve, .workspace = convolve_workspace},
+    {"WinogradConvolve", TD_ONLY(TD_FLOAT32), convolve},
     {"WinogradFilterGradient", TD_ONLY(TD_FLOAT32), correlate, .workspace = correlate_workspace},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -10,7 +10,7 @@
 #define WEIGHT_A (1 / (2 * A * A * (A * A - B * B)))
 #define WEIGHT_B (1 / (2 * B * B * (B * B - A * A)))
 
-enum { TAPS = 3, MOST = 6 };
+enum { TAPS = 3, MOST = 6, CHUNK = 64 };
 
 /* A transform along one axis. */
 typedef void transform(int tile, const td_vec *from, td_vec *to);
@@ -92,11 +92,10 @@ TD_INLINE void interpolate_filter(int tile, const td_vec *p, td_vec *w) {
     w[2] = p[5] + (A * A * even_a) + (B * B * even_b);
 }
 
-/* A square of vectors in memory, of which only some rows and columns may exist. */
+/* A square of runs of channels, of which only some rows and columns may exist. */
 typedef struct {
     int64_t first, row_stride, column_stride;
     td_interval rows, columns;
-    int lanes;
 } grid;
 
 TD_INLINE bool has(const grid *g, int64_t row, int64_t column) {
@@ -108,52 +107,84 @@ TD_INLINE int64_t index_in(const grid *g, int64_t row, int64_t column) {
     return g->first + (row * g->row_stride) + (column * g->column_stride);
 }
 
-TD_INLINE grid whole_grid(int64_t first, int64_t row_stride, int64_t column_stride) {
-    return (grid){first, row_stride, column_stride, {0, MOST}, {0, MOST}, TD_LANES};
+TD_INLINE grid whole_grid(int64_t side, int64_t stride, int64_t first) {
+    return (grid){first, side * stride, stride, {0, side}, {0, side}};
 }
 
-/* One use of a transform on both axes, from a square of side `from_side` to one of `to_side`. */
+/* A transform from squares of side `from_side` to those of `to_side`. */
 typedef struct {
     transform *along;
     int tile, from_side, to_side;
     const float *from;
     float *to;
-    const td_finish *finish; /* or NULL */
-    const float *residual;
+    const td_epilogue *epilogue; /* or NULL */
 } pass;
 
-TD_INLINE void apply(const pass p, const grid from, const grid to) {
-    td_vec middle[MOST][MOST], line[MOST], result[MOST];
+/* The runs that a transform along one axis reads and writes. */
+typedef struct {
+    const float *from[MOST], *residual[MOST];
+    float *to[MOST];
+    bool finishes;
+    int64_t first_channel;
+} line;
+
+TD_INLINE void transform_vector(const pass p, const line *l, int64_t c, int lanes) {
+    td_vec given[MOST], result[MOST];
     TD_UNROLL
-    for (int column = 0; column < p.from_side; column++) {
-        TD_UNROLL
-        for (int row = 0; row < p.from_side; row++)
-            line[row] = has(&from, row, column)
-                            ? td_vec_load_lanes(p.from + index_in(&from, row, column), from.lanes)
-                            : td_vec_zero();
-        p.along(p.tile, line, result);
-        TD_UNROLL
-        for (int row = 0; row < p.to_side; row++)
-            middle[row][column] = result[row];
-    }
+    for (int i = 0; i < p.from_side; i++)
+        given[i] = td_vec_load_lanes(l->from[i] + c, lanes);
+    p.along(p.tile, given, result);
+    td_finish finish;
+    if (l->finishes)
+        finish = td_finish_of(p.epilogue, l->first_channel + c, lanes);
     TD_UNROLL
-    for (int row = 0; row < p.to_side; row++) {
-        p.along(p.tile, middle[row], result);
-        TD_UNROLL
-        for (int column = 0; column < p.to_side; column++) {
-            int64_t index = index_in(&to, row, column);
-            if (!has(&to, row, column))
-                continue;
-            if (p.finish)
-                td_finish_store(p.finish, result[column], p.to, p.residual, index, to.lanes);
-            else
-                td_vec_store(p.to + index, result[column]);
-        }
+    for (int i = 0; i < p.to_side; i++) {
+        if (l->finishes)
+            td_finish_store(&finish, result[i], l->to[i], l->residual[i], c, lanes);
+        else
+            td_vec_store_lanes(l->to[i] + c, result[i], lanes);
     }
 }
 
-TD_INLINE grid points_grid(int tile, td_points points, int64_t first) {
-    return whole_grid(first, (tile + 2) * points.point_stride, points.point_stride);
+TD_INLINE void transform_line(const pass p, const line *l, int64_t count) {
+    int64_t c = 0;
+    for (; c + TD_LANES <= count; c += TD_LANES)
+        transform_vector(p, l, c, TD_LANES);
+    if (c < count)
+        transform_vector(p, l, c, (int)(count - c));
+}
+
+/* Down the columns and then along the rows, for at most CHUNK channels. */
+TD_INLINE void transform_chunk(const pass p, const grid *from, const grid *to, int64_t channel,
+                               int64_t count) {
+    static const _Alignas(64) float zeros[CHUNK];
+    _Alignas(64) float middle[MOST][MOST][CHUNK], discarded[CHUNK];
+    line l = {.first_channel = channel};
+    for (int column = 0; column < p.from_side; column++) {
+        TD_UNROLL
+        for (int row = 0; row < MOST; row++) {
+            l.from[row] = has(from, row, column) ? p.from + index_in(from, row, column) : zeros;
+            l.to[row] = middle[row][column];
+        }
+        transform_line(p, &l, count);
+    }
+    l.finishes = p.epilogue != NULL;
+    const float *residual = p.epilogue ? p.epilogue->residual : NULL;
+    for (int64_t row = 0; row < to->rows.end; row++) {
+        TD_UNROLL
+        for (int column = 0; column < MOST; column++) {
+            bool exists = column < to->columns.end;
+            l.from[column] = middle[row][column];
+            l.to[column] = exists ? p.to + index_in(to, row, column) : discarded;
+            l.residual[column] = exists && residual ? residual + index_in(to, row, column) : zeros;
+        }
+        transform_line(p, &l, count);
+    }
+}
+
+TD_INLINE void transform_square(const pass p, grid from, grid to, int64_t channel, int64_t count) {
+    for (int64_t c = 0; c < count; c += CHUNK, from.first += CHUNK, to.first += CHUNK)
+        transform_chunk(p, &from, &to, channel + c, TD_MIN(CHUNK, count - c));
 }
 
 /* Where one of the squares is in the output images or, with its margin, in the input images. */
@@ -167,66 +198,35 @@ TD_INLINE grid image_grid(int tile, const td_squares *squares, int64_t index, bo
     int64_t left = (index % per_row * tile) - (of_input ? across->before : 0);
     int64_t pixel = (((index / per_row / rows * height) + top) * width) + left;
     int side = of_input ? tile + 2 : tile;
-    return (grid){(pixel * squares->channels) + squares->first_channel,
-                  width * squares->channels,
-                  squares->channels,
-                  td_steps_within(top, 1, side, height),
-                  td_steps_within(left, 1, side, width),
-                  TD_LANES};
+    return (grid){(pixel * squares->channels) + squares->first_channel, width * squares->channels,
+                  squares->channels, td_steps_within(top, 1, side, height),
+                  td_steps_within(left, 1, side, width)};
 }
 
-TD_INLINE bool is_whole(const grid *g, int side) {
-    return has(g, 0, 0) && has(g, side - 1, side - 1);
-}
-
-/* The matrices' rows have room for whole vectors. */
 TD_INLINE void evaluate_squares(const pass p, const td_squares *squares, td_points to) {
-    const int64_t columns = squares->columns;
-    for (int64_t i = 0; i < squares->count; i++) {
-        grid image = image_grid(p.tile, squares, i, p.from_side > p.tile);
-        int64_t c = 0, first = image.first, row = i * to.row_stride;
-        for (; is_whole(&image, p.from_side) && c + TD_LANES <= columns; c += TD_LANES)
-            apply(p, whole_grid(first + c, image.row_stride, image.column_stride),
-                  points_grid(p.tile, to, row + c));
-        for (; c < columns; c += TD_LANES) {
-            image.first = first + c;
-            image.lanes = (int)TD_MIN(TD_LANES, columns - c);
-            apply(p, image, points_grid(p.tile, to, row + c));
-        }
-    }
+    for (int64_t i = 0; i < squares->count; i++)
+        transform_square(p, image_grid(p.tile, squares, i, p.from_side > p.tile),
+                         whole_grid(p.to_side, to.point_stride, i * to.row_stride), 0,
+                         squares->columns);
 }
 
 TD_INLINE void to_output(int tile, const td_squares *squares, td_points from,
-                         const td_epilogue *epilogue, float *y) {
-    const int64_t columns = squares->columns;
-    td_finish finish;
-    const pass p = {interpolate_output, tile, tile + 2, tile,
-                    from.data,          y,    &finish,  epilogue->residual};
+                         const td_epilogue *shared, float *y) {
+    const td_epilogue epilogue = *shared; /* which stores cannot alias */
     for (int64_t i = 0; i < squares->count; i++) {
         grid image = image_grid(tile, squares, i, false);
-        int64_t c = 0, first = image.first, row = i * from.row_stride;
-        for (; is_whole(&image, tile) && c + TD_LANES <= columns; c += TD_LANES) {
-            finish = td_finish_of(epilogue, squares->first_channel + c, TD_LANES);
-            apply(p, points_grid(tile, from, row + c),
-                  whole_grid(first + c, image.row_stride, image.column_stride));
-        }
-        for (; c < columns; c += TD_LANES) {
-            image.first = first + c;
-            image.lanes = (int)TD_MIN(TD_LANES, columns - c);
-            finish = td_finish_of(epilogue, squares->first_channel + c, image.lanes);
-            apply(p, points_grid(tile, from, row + c), image);
-        }
-        for (int64_t line = 0; line < image.rows.end; line++)
-            td_finish_block(epilogue, y + first + (line * image.row_stride), image.column_stride,
-                            image.columns.end, columns);
+        transform_square((pass){interpolate_output, tile, tile + 2, tile, from.data, y, &epilogue},
+                         whole_grid(tile + 2, from.point_stride, i * from.row_stride), image,
+                         squares->first_channel, squares->columns);
+        for (int64_t row = 0; row < image.rows.end; row++)
+            td_finish_block(&epilogue, y + index_in(&image, row, 0), image.column_stride,
+                            image.columns.end, squares->columns);
     }
 }
 
-// clang-format off
-#define DEFINE_TRANSFORMS(tile)                                                                    \
+#define DEFINE_TRANSFORMS(tile, side)                                                              \
     static void from_input_##tile(const td_squares *squares, const float *x, td_points to) {       \
-        evaluate_squares((pass){evaluate_input, tile, (tile) + 2, (tile) + 2, x, to.data},         \
-                         squares, to);                                                             \
+        evaluate_squares((pass){evaluate_input, tile, side, side, x, to.data}, squares, to);       \
     }                                                                                              \
     static void to_output_##tile(const td_squares *squares, td_points from,                        \
                                  const td_epilogue *epilogue, float *y) {                          \
@@ -234,21 +234,20 @@ TD_INLINE void to_output(int tile, const td_squares *squares, td_points from,
     }                                                                                              \
     static void from_filter_##tile(const float *taps, int64_t stride, int64_t count,               \
                                    td_points to) {                                                 \
-        for (int64_t i = 0; i < count; i += TD_LANES)                                              \
-            apply((pass){evaluate_filter, tile, TAPS, (tile) + 2, taps, to.data},                  \
-                  whole_grid(i, TAPS * stride, stride), points_grid(tile, to, i));                 \
+        transform_square((pass){evaluate_filter, tile, TAPS, side, taps, to.data},                 \
+                         whole_grid(TAPS, stride, 0), whole_grid(side, to.point_stride, 0), 0,     \
+                         count);                                                                   \
     }                                                                                              \
     static void from_output_##tile(const td_squares *squares, const float *y, td_points to) {      \
-        evaluate_squares((pass){evaluate_output, tile, tile, (tile) + 2, y, to.data}, squares, to);\
+        evaluate_squares((pass){evaluate_output, tile, tile, side, y, to.data}, squares, to);      \
     }                                                                                              \
     static void to_filter_##tile(td_points from, int64_t count, float *taps, int64_t stride) {     \
-        for (int64_t i = 0; i < count; i += TD_LANES)                                              \
-            apply((pass){interpolate_filter, tile, (tile) + 2, TAPS, from.data, taps},             \
-                  points_grid(tile, from, i), whole_grid(i, TAPS * stride, stride));               \
+        transform_square((pass){interpolate_filter, tile, side, TAPS, from.data, taps},            \
+                         whole_grid(side, from.point_stride, 0), whole_grid(TAPS, stride, 0), 0,   \
+                         count);                                                                   \
     }
-DEFINE_TRANSFORMS(2)
-DEFINE_TRANSFORMS(4)
-// clang-format on
+DEFINE_TRANSFORMS(2, 4)
+DEFINE_TRANSFORMS(4, 6)
 
 const td_winograd_routines TD_VARIANT(td_winograd) = {
     {from_input_2, to_output_2, from_filter_2, from_output_2, to_filter_2},

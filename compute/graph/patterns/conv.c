@@ -174,9 +174,6 @@ static bool absorb_activation(td_builder *builder, const td_bound *match) {
 #define IMAGE_TRANSFORM_COST 16.0
 #define FILTER_TRANSFORM_COST 40.0
 
-/* Bounds what one tile of the kernels has to do. */
-#define MOST_CHANNELS 4096
-
 /* Of `rows` rows against `weights` elements of a filter, whose fetching mostly overlaps them. */
 static double product_cost(double rows, double weights) {
     return weights * (fmax(rows, FETCH_COST) + (fmin(rows, FETCH_COST) / 4));
@@ -193,7 +190,8 @@ static int64_t best_tile(const td_conv *conv, bool filter_is_constant) {
         double squares = (double)(conv->batch * td_winograd_squares(&conv->window, tile));
         double channels = (double)(td_round_up(conv->inputs, TD_PANEL_WIDTH) +
                                    td_round_up(conv->outputs, TD_PANEL_WIDTH));
-        double cost = product_cost(squares, points * weights) +
+        double block = fmin(squares, (double)td_winograd_block((int64_t)points, conv->inputs));
+        double cost = (product_cost(block, points * weights) * squares / block) +
                       (squares * points * channels * IMAGE_TRANSFORM_COST) +
                       (filter_is_constant ? 0 : points * weights * FILTER_TRANSFORM_COST);
         if (cost < least) {
@@ -210,7 +208,7 @@ static bool suits_winograd(const td_node *node, const td_pattern_node *self) {
     const td_shape *filter =
         td_node_is(node, "ConvolveFilterGradient") ? &result->shape : &other->shape;
     if (x->dtype != TD_FLOAT32 || x->shape.rank != 4 || td_attr_int(node->attrs, "group") != 1 ||
-        TD_MAX(filter->sizes[0], filter->sizes[1]) > MOST_CHANNELS ||
+        TD_MAX(filter->sizes[0], filter->sizes[1]) > TD_WINOGRAD_CHANNELS ||
         td_shape_count(&x->shape) == 0 || td_shape_count(&other->shape) == 0 ||
         td_shape_count(&result->shape) == 0)
         return false;
@@ -236,7 +234,7 @@ static td_conv as_plain(td_conv conv) {
 }
 
 static bool wants_tuned_cpu_kernels(const td_builder *builder) {
-    return !builder->variant && !builder->job->stream;
+    return td_may_fuse(builder, TD_FLOAT32) && !builder->job->stream;
 }
 
 static bool use_winograd(td_builder *builder, const td_bound *match) {
