@@ -78,7 +78,7 @@ TD_INLINE td_vec softplus(td_vec x) {
     X(GREATER, truth(a > b))                                                                       \
     X(GREATER_OR_EQUAL, truth(a >= b))                                                             \
     X(IS_NAN, truth(td_vec_is_nan(a)))                                                             \
-    X(IS_INF, truth(a == -INFINITY) * alpha + truth(a == INFINITY) * beta)                         \
+    X(IS_INF, truth(a == -INFINITY) * (float)!!alpha + truth(a == INFINITY) * (float)!!beta)       \
     X(NOT, truth(a == 0))                                                                          \
     X(AND, truth((a != 0) & (b != 0)))                                                             \
     X(OR, truth((a != 0) | (b != 0)))                                                              \
