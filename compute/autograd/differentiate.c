@@ -1,0 +1,221 @@
+#include "compute/autograd/differentiate.h"
+
+#include "compute/autograd/replay.h"
+#include "compute/autograd/sum.h"
+
+#include <string.h>
+
+typedef struct {
+    bool active;        /* it depends on a source, and may be a float */
+    td_value *gradient; /* the sum so far */
+} adjoint;
+
+typedef struct {
+    td_builder *builder;
+    adjoint *adjoints; /* by value id */
+    size_t capacity;
+} sweep;
+
+static void sweep_back(sweep *s, size_t first_node, td_value *const *results,
+                       td_value *const *seeds, size_t count);
+
+/* Valid until the next call. */
+static adjoint *adjoint_of(sweep *s, td_value *value) {
+    size_t id = td_value_current(value)->id;
+    if (id >= s->capacity) {
+        size_t capacity = TD_MAX(2 * s->capacity, s->builder->graph.value_count);
+        adjoint *grown = td_build_alloc(s->builder, capacity, sizeof *grown);
+        if (s->adjoints)
+            memcpy(grown, s->adjoints, s->capacity * sizeof *grown);
+        s->adjoints = grown;
+        s->capacity = capacity;
+    }
+    return &s->adjoints[id];
+}
+
+static const td_slot *input_slot(const td_node *node, size_t position) {
+    return &node->op->inputs[td_slot_of(node->op->inputs, node->input_count, position)];
+}
+
+static bool may_be_float(td_set dtypes) {
+    return dtypes == 0 || (dtypes & TD_FLOATS) != 0;
+}
+
+bool td_gradient_enters(const td_node *node, size_t position) {
+    if (position >= node->input_count)
+        return position < node->input_count + node->capture_count;
+    const td_slot *slot = input_slot(node, position);
+    return may_be_float(slot->dtypes) && !(slot->flags & (TD_NO_GRADIENT | TD_SHAPE_ONLY));
+}
+
+static bool wants_gradient(sweep *s, const td_node *node, size_t position) {
+    td_value *operand = node->inputs[position];
+    return operand && adjoint_of(s, operand)->active && td_gradient_enters(node, position);
+}
+
+static void mark_active(sweep *s, const td_node *node) {
+    bool any = false;
+    for (size_t i = 0; i < td_node_operand_count(node) && !any; i++)
+        any = wants_gradient(s, node, i);
+    if (!any || (node->op->flags & (TD_OP_ZERO_GRADIENT | TD_OP_LATE)))
+        return;
+    for (size_t i = 0; i < node->output_count; i++) {
+        td_value *output = node->outputs[i];
+        const td_slot *slot =
+            &node->op->outputs[td_slot_of(node->op->outputs, node->output_count, i)];
+        if (output)
+            adjoint_of(s, output)->active =
+                may_be_float(output->sized ? TD_ONLY(output->dtype) : slot->dtypes);
+    }
+}
+
+/* A dense value with the elements of `x`, which is known to have the type of `like` although no
+ * rule can tell until the graph runs. */
+static td_value *dense_like(td_builder *builder, td_value *x, const td_value *like) {
+    td_value *view = TD_OP_WITH(builder, "View",
+                                TD_ATTRS(TD_INTS("shape", like->shape.sizes, like->shape.rank)), x);
+    view->sized = true;
+    view->dtype = like->dtype;
+    view->shape = like->shape;
+    return view;
+}
+
+static void add_gradient(sweep *s, td_value *value, td_value *gradient) {
+    td_builder *builder = s->builder;
+    value = td_value_current(value);
+    td_value *earlier = adjoint_of(s, value)->gradient;
+    if (value->sized) {
+        if (!gradient->sized || gradient->levels)
+            gradient = dense_like(builder, gradient, gradient->sized ? gradient : value);
+        gradient = td_sum_to(builder, gradient, value->shape);
+    }
+    if (earlier && value->sized) {
+        earlier = td_cast(builder, earlier, td_summing_dtype(value->dtype));
+        gradient = td_cast(builder, gradient, earlier->dtype);
+    }
+    td_value *sum = earlier ? TD_OP(builder, "Add", earlier, gradient) : gradient;
+    adjoint_of(s, value)->gradient = sum;
+}
+
+static td_value *gradient_of(sweep *s, td_value *value) {
+    td_value *gradient = value ? adjoint_of(s, value)->gradient : NULL;
+    return gradient && value->sized ? td_cast(s->builder, gradient, value->dtype) : gradient;
+}
+
+/* What stands between a node and its rule. */
+typedef struct {
+    bool unsized;       /* only a run will tell the type of an input, or the elements of a size */
+    bool offsets;       /* only a run will tell an input's offsets */
+    bool ragged;        /* an input or output has offsets */
+    bool needs_offsets; /* the op does more with them than pass them on */
+    bool unsized_seed;
+} obstacles;
+
+static obstacles find_obstacles(const td_node *node, td_value *const *seeds) {
+    obstacles found = {.needs_offsets = node->op->offsets != NULL};
+    for (size_t i = 0; i < node->input_count; i++) {
+        const td_value *input = td_value_current(node->inputs[i]);
+        const td_slot *slot = input_slot(node, i);
+        if (!input)
+            continue;
+        found.unsized |= !input->constant && (!input->sized || (slot->flags & TD_SIZING));
+        found.offsets |= input->levels && !input->constant;
+        found.ragged |= input->levels > 0;
+        found.needs_offsets |= input->levels && slot->kinds && !(slot->kinds & TD_ONLY(TD_DENSE));
+    }
+    for (size_t i = 0; i < node->output_count; i++)
+        found.unsized_seed |= seeds[i] && !seeds[i]->sized;
+    return found;
+}
+
+static void add_gradients(sweep *s, const td_node *node, td_value *const *gradients) {
+    for (size_t i = 0; i < td_node_operand_count(node); i++)
+        if (gradients[i] && wants_gradient(s, node, i))
+            add_gradient(s, node->inputs[i], gradients[i]);
+}
+
+/* Offsets that only pass through a node make no difference to its gradients, and without them it
+ * can be planned. So a table that is indexed by ragged ids still gets a row-sparse gradient. */
+static void differentiate_without_offsets(sweep *s, const td_node *node, td_value *const *seeds) {
+    td_builder *builder = s->builder;
+    size_t first_node = builder->graph.node_count, count = td_node_operand_count(node);
+    td_value **operands = td_build_alloc(builder, count + node->output_count, sizeof(td_value *));
+    for (size_t i = 0; i < count; i++) {
+        td_value *operand = td_value_current(node->inputs[i]);
+        operands[i] = operand && operand->levels ? dense_like(builder, operand, operand) : operand;
+    }
+    td_emit_again(builder, node, operands, operands + count);
+    sweep_back(s, first_node, operands + count, seeds, node->output_count);
+}
+
+static void differentiate_node(sweep *s, const td_node *node, td_value *const *seeds) {
+    td_builder *builder = s->builder;
+    const td_op *op = node->op;
+    size_t count = td_node_operand_count(node);
+    td_value **gradients = td_build_alloc(builder, count, sizeof(td_value *));
+    obstacles found = find_obstacles(node, seeds);
+    bool is_view = (op->flags & TD_OP_VIEW) != 0;
+    bool waits = found.unsized || (found.offsets && !op->gradient) || found.unsized_seed;
+    bool possible = op->gradient || (waits && (op->expand || (found.unsized && !op->run)));
+    if (!possible)
+        td_build_fail(builder, TD_UNSUPPORTED, "%s has no gradient", op->name);
+
+    if (found.ragged && !found.needs_offsets && !found.unsized && !is_view && !op->run) {
+        differentiate_without_offsets(s, node, seeds);
+        return;
+    }
+    if (waits) {
+        bool *wanted = td_build_alloc(builder, count, sizeof *wanted);
+        for (size_t i = 0; i < count; i++)
+            wanted[i] = wants_gradient(s, node, i);
+        td_emit_replay(builder, node, wanted, seeds, gradients);
+    } else {
+        op->gradient(builder, node, seeds, gradients);
+    }
+    add_gradients(s, node, gradients);
+}
+
+static void visit(sweep *s, td_node *node) {
+    td_builder *builder = s->builder;
+    bool seeded = false;
+    for (size_t i = 0; i < node->output_count; i++)
+        seeded |= node->outputs[i] && adjoint_of(s, node->outputs[i])->gradient;
+    if (!seeded)
+        return;
+    builder->origin = node->origin;
+    builder->blamed = node;
+    builder->blamed_inputs = node->inputs;
+    td_value **seeds = td_build_alloc(builder, node->output_count, sizeof(td_value *));
+    for (size_t i = 0; i < node->output_count; i++)
+        seeds[i] = gradient_of(s, node->outputs[i]);
+    differentiate_node(s, node, seeds);
+}
+
+/* Takes the seeds back through the nodes from `first_node` on. */
+static void sweep_back(sweep *s, size_t first_node, td_value *const *results,
+                       td_value *const *seeds, size_t count) {
+    td_builder *builder = s->builder;
+    const td_node *origin = builder->origin, *blamed = builder->blamed;
+    td_value *const *blamed_inputs = builder->blamed_inputs;
+    size_t end = builder->graph.node_count;
+    for (size_t i = first_node; i < end; i++)
+        mark_active(s, builder->graph.nodes[i]);
+    for (size_t i = 0; i < count; i++)
+        if (seeds[i] && adjoint_of(s, results[i])->active)
+            add_gradient(s, results[i], seeds[i]);
+    for (size_t i = end; i-- > first_node;)
+        visit(s, builder->graph.nodes[i]);
+    builder->origin = origin;
+    builder->blamed = blamed;
+    builder->blamed_inputs = blamed_inputs;
+}
+
+void td_differentiate(td_builder *builder, const td_differentiation *task) {
+    sweep s = {.builder = builder};
+    for (size_t i = 0; i < task->source_count; i++)
+        if (task->sources[i])
+            adjoint_of(&s, task->sources[i])->active = true;
+    sweep_back(&s, 0, task->results, task->seeds, task->result_count);
+    for (size_t i = 0; i < task->source_count; i++)
+        task->gradients[i] = gradient_of(&s, task->sources[i]);
+}

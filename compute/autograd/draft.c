@@ -1,0 +1,284 @@
+#include "compute/autograd/draft.h"
+
+#include "compute/autograd/inference.h"
+#include "compute/autograd/sum.h"
+#include "compute/ops/optimizer.h"
+
+#include <string.h>
+
+enum {
+    ADDED_NODES = 4,                /* the loss, the step, and two for the random state */
+    ADDED_SCALARS = 5,              /* the variables that are no parameter's */
+    MOST_SLOTS = TD_MAX_STATES + 1, /* of a parameter, with its weights and pending gradient */
+    STEP_INPUTS = 3,
+    STEP_OUTPUTS = 1, /* before the state */
+};
+
+/* The lists of the description, while they grow. */
+typedef struct {
+    td_job *job;
+    td_error *error;
+    const td_program *source;
+    const td_trainer_options *options;
+    td_draft *draft;
+    td_port *inputs;
+    td_node_desc *nodes;
+    td_update_desc *updates;
+    td_map updated; /* the names in `updates` */
+    const char **step_inputs, **step_outputs;
+    size_t state_count;
+} drafting;
+
+static td_status make_lists(drafting *d) {
+    td_arena *arena = &d->draft->arena;
+    const td_graph *graph = td_program_graph(d->source);
+    const td_graph_desc *source = graph->desc;
+    size_t state = ADDED_SCALARS + (d->options->parameters.count * MOST_SLOTS);
+    d->inputs = td_arena_alloc(arena, source->input_count + 1, sizeof *d->inputs, d->error);
+    d->nodes = td_arena_alloc(arena, source->node_count + ADDED_NODES, sizeof *d->nodes, d->error);
+    d->updates = td_arena_alloc(arena, source->update_count + graph->variable_count + state,
+                                sizeof *d->updates, d->error);
+    d->step_inputs = td_arena_alloc(arena, STEP_INPUTS + state, sizeof(char *), d->error);
+    d->step_outputs = td_arena_alloc(arena, STEP_OUTPUTS + state, sizeof(char *), d->error);
+    d->draft->variables =
+        td_arena_alloc(arena, graph->variable_count + state, sizeof(td_binding), d->error);
+    if (!d->inputs || !d->nodes || !d->updates || !d->step_inputs || !d->step_outputs ||
+        !d->draft->variables)
+        return TD_RESOURCE_EXHAUSTED;
+    td_graph_desc *desc = &d->draft->desc;
+    *desc = *source;
+    desc->inputs = d->inputs;
+    desc->nodes = d->nodes;
+    desc->updates = d->updates;
+    desc->update_count = 0;
+    for (size_t i = 0; i < source->input_count; i++)
+        d->inputs[i] = source->inputs[i];
+    for (size_t i = 0; i < source->node_count; i++)
+        d->nodes[i] = source->nodes[i];
+    return TD_OK;
+}
+
+static td_status add_update(drafting *d, td_update_desc update) {
+    td_update_desc *added = &d->updates[d->draft->desc.update_count++];
+    *added = update;
+    return td_map_put(&d->updated, update.variable, added, d->error);
+}
+
+static const td_variable *source_variable(const drafting *d, const char *name) {
+    return td_scope_find_local(td_program_variables(d->source), name);
+}
+
+/* The source's own updates, and the running statistics that it leaves to a trainer to keep. */
+static td_status add_source_updates(drafting *d) {
+    const td_graph_desc *source = td_program_graph(d->source)->desc;
+    for (size_t i = 0; i < source->update_count; i++)
+        TD_TRY(add_update(d, source->updates[i]));
+    for (size_t i = 0; i < source->node_count; i++) {
+        td_update_desc found[2] = {0};
+        TD_TRY(td_node_keep_statistics(&d->nodes[i], i, &d->draft->arena, found, d->error));
+        for (size_t k = 0; k < TD_COUNT_OF(found) && found[k].variable; k++)
+            if (source_variable(d, found[k].variable) &&
+                !td_map_get(&d->updated, found[k].variable))
+                TD_TRY(add_update(d, found[k]));
+    }
+    return TD_OK;
+}
+
+/* Frozen variables stay as the source has them, packed or not. */
+static td_status share_variables(drafting *d) {
+    const td_graph *graph = td_program_graph(d->source);
+    for (size_t i = 0; i < graph->variable_count; i++) {
+        const char *name = graph->variables[i]->name;
+        td_tensor *value = source_variable(d, name)->value;
+        td_layout layout = td_map_get(&d->updated, name) ? TD_PLAIN : value->layout;
+        d->draft->variables[i].name = name;
+        TD_TRY(td_tensor_with_layout(d->job, value, layout, &d->draft->variables[i].value));
+    }
+    return TD_OK;
+}
+
+/* Without `data`, the elements are zero. */
+static td_status add_variable(drafting *d, const char *name, td_dtype dtype, td_shape shape,
+                              const void *data) {
+    td_binding *added = &d->draft->variables[d->draft->variable_count++];
+    added->name = name;
+    if (data)
+        return td_tensor_from_data(d->job, dtype, &shape, data, &added->value);
+    TD_TRY(td_tensor_create(d->job, dtype, &shape, &added->value));
+    memset(added->value->data, 0, td_tensor_bytes(added->value));
+    return td_job_poll(d->job);
+}
+
+/* Passes a variable through the step. */
+static td_status add_state(drafting *d, const char *name) {
+    const char *next = td_arena_printf(&d->draft->arena, d->error, "%s@next", name);
+    if (!next)
+        return TD_RESOURCE_EXHAUSTED;
+    d->step_inputs[STEP_INPUTS + d->state_count] = name;
+    d->step_outputs[STEP_OUTPUTS + d->state_count++] = next;
+    return add_update(d, (td_update_desc){name, next});
+}
+
+static td_status add_zero_state(drafting *d, const char *owner, const char *slot, td_dtype dtype,
+                                td_shape shape) {
+    const char *name = td_arena_printf(&d->draft->arena, d->error, "%s@%s", owner, slot);
+    if (!name)
+        return TD_RESOURCE_EXHAUSTED;
+    TD_TRY(add_variable(d, name, dtype, shape, NULL));
+    return add_state(d, name);
+}
+
+/* In the order that step.h gives. The optimizer's slots have PyTorch's names. */
+static td_status add_all_state(drafting *d, const td_attr *step_attrs) {
+    static const char *const slots[] = {[TD_FIRST_MOMENT] = "exp_avg",
+                                        [TD_SECOND_MOMENT] = "exp_avg_sq",
+                                        [TD_PEAK_MOMENT] = "max_exp_avg_sq"};
+    bool accumulates = d->options->accumulate > 1, sgd = td_attr_is(step_attrs, "kind", "sgd");
+    TD_TRY(add_variable(d, TD_STEP_VARIABLE, TD_INT64, (td_shape){0}, NULL));
+    TD_TRY(add_state(d, TD_STEP_VARIABLE));
+    if (accumulates) {
+        TD_TRY(add_zero_state(d, "", "pending_runs", TD_INT64, (td_shape){0}));
+        TD_TRY(add_zero_state(d, "", "pending_count", TD_FLOAT64, (td_shape){0}));
+    }
+    for (size_t i = 0; i < d->options->parameters.count; i++) {
+        const char *name = d->options->parameters.items[i];
+        const td_tensor *weights = source_variable(d, name)->value;
+        td_dtype dtype = td_summing_dtype(weights->dtype);
+        TD_TRY(add_state(d, name));
+        for (int k = TD_FIRST_MOMENT; k < td_update_states(step_attrs); k++)
+            TD_TRY(
+                add_zero_state(d, name, sgd ? "momentum_buffer" : slots[k], dtype, weights->shape));
+        if (accumulates)
+            TD_TRY(add_zero_state(d, name, "pending", dtype, weights->shape));
+    }
+    return TD_OK;
+}
+
+static const char *const *keep_names(drafting *d, td_operand_names names) {
+    return td_arena_copy(&d->draft->arena, names.names, names.count, sizeof(char *), d->error);
+}
+
+/* Copies the node's lists, which may have automatic storage. */
+static td_status add_node(drafting *d, td_node_desc node) {
+    size_t attr_count = 0;
+    while (node.attrs && node.attrs[attr_count].name)
+        attr_count++;
+    td_attr *attrs = td_arena_alloc(&d->draft->arena, attr_count + 1, sizeof *attrs, d->error);
+    for (size_t i = 0; attrs && i < attr_count; i++)
+        attrs[i] = node.attrs[i];
+    node.attrs = attrs;
+    node.inputs.names = keep_names(d, node.inputs);
+    node.outputs.names = keep_names(d, node.outputs);
+    d->nodes[d->draft->desc.node_count++] = node;
+    return attrs && node.inputs.names && node.outputs.names ? TD_OK : TD_RESOURCE_EXHAUSTED;
+}
+
+#define NAMES(...)                                                                                 \
+    ((td_operand_names){.names = (const char *[]){__VA_ARGS__},                                    \
+                        .count = TD_COUNT_OF(((const char *[]){__VA_ARGS__}))})
+
+static td_status add_step(drafting *d) {
+    const td_trainer_options *options = d->options;
+    const td_optimizer *optimizer = &options->optimizer;
+    const td_attr *attrs = TD_ATTRS(
+        TD_STRING("kind", optimizer->kind), TD_FLOAT("weight_decay", optimizer->weight_decay),
+        TD_INT("maximize", optimizer->maximize), TD_FLOAT("momentum", optimizer->momentum),
+        TD_FLOAT("dampening", optimizer->dampening), TD_INT("nesterov", optimizer->nesterov),
+        TD_FLOAT("beta1", optimizer->beta1), TD_FLOAT("beta2", optimizer->beta2),
+        TD_FLOAT("eps", optimizer->epsilon), TD_INT("amsgrad", optimizer->amsgrad),
+        TD_INT("lazy", optimizer->lazy), TD_FLOAT("clip_norm", options->clip_norm),
+        TD_INT("accumulate", options->accumulate),
+        {.name = "names", .type = TD_ATTR_STRINGS, .strings = options->parameters});
+    TD_TRY(add_variable(d, TD_RATE_VARIABLE, TD_FLOAT64, (td_shape){0}, &optimizer->learning_rate));
+    TD_TRY(add_all_state(d, attrs));
+    d->step_inputs[0] = "@sum";
+    d->step_inputs[1] = "@count";
+    d->step_inputs[2] = TD_RATE_VARIABLE;
+    d->step_outputs[0] = TD_STEP_LOSS;
+    static const td_port loss = {.name = TD_STEP_LOSS};
+    d->draft->desc.outputs = &loss;
+    d->draft->desc.output_count = 1;
+    return add_node(d, (td_node_desc){"TrainingStep",
+                                      "optimizer",
+                                      {d->step_inputs, .count = STEP_INPUTS + d->state_count},
+                                      {d->step_outputs, .count = STEP_OUTPUTS + d->state_count},
+                                      attrs});
+}
+
+/* The random state moves on in the commit, so a failed step can be repeated exactly. */
+static td_status add_random_state(drafting *d) {
+    static const int64_t stride[] = {0, 1};
+    const int64_t start[] = {d->options->seed, 0};
+    TD_TRY(add_variable(d, TD_RANDOM_VARIABLE, TD_INT64, TD_SHAPE(2), start));
+    TD_TRY(add_node(d, (td_node_desc){.op = "Constant",
+                                      .outputs = NAMES("@stride"),
+                                      .attrs = TD_ATTRS(TD_INTS("value_ints", stride, 2))}));
+    TD_TRY(add_node(d, (td_node_desc){.op = "Add",
+                                      .inputs = NAMES(TD_RANDOM_VARIABLE, "@stride"),
+                                      .outputs = NAMES("@random@next")}));
+    return add_update(d, (td_update_desc){TD_RANDOM_VARIABLE, "@random@next"});
+}
+
+/* What is known of the target, from what is known of the output. */
+static td_port describe_target(const drafting *d) {
+    const td_loss *loss = &d->options->loss;
+    const td_port *outputs = td_program_outputs(d->source);
+    td_port port = {0};
+    for (size_t i = 0; i < td_program_graph(d->source)->output_count; i++)
+        if (strcmp(outputs[i].name, loss->output) == 0)
+            port = outputs[i];
+    port.name = loss->target;
+    port.lod_level = 0;
+    if (strcmp(loss->kind, "cross_entropy") != 0)
+        return port;
+    port.dtype = TD_INT64;
+    int axis = 0;
+    port.has_shape &= td_axis_resolve(loss->axis, port.shape.rank, &axis, d->error) == TD_OK;
+    for (port.shape.rank -= port.has_shape; port.has_shape && axis < port.shape.rank; axis++) {
+        port.shape.sizes[axis] = port.shape.sizes[axis + 1];
+        port.symbols[axis] = port.symbols[axis + 1];
+    }
+    return port;
+}
+
+static td_status add_loss(drafting *d) {
+    const td_loss *loss = &d->options->loss;
+    const td_map *names = &td_program_graph(d->source)->names;
+    if (!td_map_get(names, loss->output))
+        return TD_FAIL(d->error, TD_NOT_FOUND, "loss: the graph has no value '%s'", loss->output);
+    td_node_desc node = {"TrainingLoss", "loss",
+                         NAMES(loss->output, loss->kind ? loss->target : ""),
+                         NAMES("@sum", "@count", TD_BATCH_LOSS)};
+    if (!loss->kind)
+        return add_node(d, node);
+    if (!td_map_get(names, loss->target))
+        d->inputs[d->draft->desc.input_count++] = describe_target(d);
+    node.attrs = TD_ATTRS(TD_STRING("kind", loss->kind), TD_INT("axis", loss->axis),
+                          TD_INT("ignore_index", loss->ignore_index));
+    return add_node(d, node);
+}
+
+static td_status write_draft(drafting *d) {
+    TD_TRY(make_lists(d));
+    d->draft->variable_count = td_program_graph(d->source)->variable_count;
+    TD_TRY(add_source_updates(d));
+    TD_TRY(add_loss(d));
+    TD_TRY(add_step(d));
+    TD_TRY(add_random_state(d));
+    return share_variables(d);
+}
+
+td_status td_draft_trainer(td_job *job, const td_program *source, const td_trainer_options *options,
+                           td_draft *draft) {
+    *draft = (td_draft){.arena = {.account = job->account}};
+    drafting d = {job, &job->error, source, options, draft, .updated = {.account = job->account}};
+    td_status status = write_draft(&d);
+    td_map_clear(&d.updated);
+    return status;
+}
+
+void td_draft_clear(td_draft *draft) {
+    for (size_t i = 0; i < draft->variable_count; i++)
+        td_tensor_release(draft->variables[i].value);
+    td_arena_clear(&draft->arena);
+}

@@ -1,0 +1,98 @@
+#include "compute/autograd/graph_hook.h"
+
+#include <string.h>
+
+typedef struct {
+    td_program *program;
+    int64_t random[2];
+} graph_hook;
+
+td_status td_run_refresh(td_job *job, const td_program *program, const td_run *run) {
+    for (size_t i = 0; i < run->feed_count; i++)
+        TD_TRY(td_variable_refresh(job, run->feeds[i].variable));
+    const td_graph *graph = td_program_graph(program);
+    for (size_t i = 0; i < graph->input_count; i++)
+        TD_TRY(td_variable_refresh(job, td_scope_find(run->session, graph->inputs[i]->name)));
+    return TD_OK;
+}
+
+static td_variable *source_of_input(const td_run *run, const char *name) {
+    for (size_t i = 0; i < run->feed_count; i++)
+        if (strcmp(run->feeds[i].name, name) == 0)
+            return run->feeds[i].variable;
+    return td_scope_find(run->session, name);
+}
+
+td_status td_run_note_updates(td_journal *journal, td_program *program, const td_run *run) {
+    const td_graph *graph = td_program_graph(program);
+    for (size_t i = 0; i < graph->update_count; i++) {
+        const td_update *update = &graph->updates[i];
+        td_variable *target = NULL;
+        if (update->target->id < graph->input_count)
+            target = source_of_input(run, update->variable);
+        else if (!journal->final)
+            target = td_scope_find(td_program_variables(program), update->variable);
+        if (target)
+            TD_TRY(td_journal_note(journal, target));
+    }
+    return TD_OK;
+}
+
+static td_status run_hook(td_journal *journal, graph_hook *hook, td_run *run) {
+    td_job *job = journal->job;
+    TD_TRY(td_run_refresh(job, hook->program, run));
+    TD_TRY(td_run_note_updates(journal, hook->program, run));
+    hook->random[1]++;
+    TD_TRY(td_tensor_from_data(job, TD_INT64, &TD_SHAPE(2), hook->random, &run->random));
+    td_status status = td_program_run(job, hook->program, run);
+    td_tensor_release(run->random);
+    return status;
+}
+
+static td_status call_incoming(td_journal *journal, td_scope *scope, void *context,
+                               td_tensor **gradient) {
+    (void)scope;
+    graph_hook *hook = context;
+    const td_graph_desc *desc = td_program_graph(hook->program)->desc;
+    td_tensor *result = NULL;
+    td_run run = {.feeds = &(td_feed){desc->inputs[0].name, *gradient},
+                  .feed_count = 1,
+                  .fetches = &desc->outputs[0].name,
+                  .fetch_count = 1,
+                  .results = &result};
+    TD_TRY(run_hook(journal, hook, &run));
+    td_tensor_release(*gradient);
+    *gradient = result;
+    return TD_OK;
+}
+
+static td_status call_reduced(td_journal *journal, td_scope *scope, void *context,
+                              td_tensor **gradient) {
+    (void)gradient;
+    return run_hook(journal, context, &(td_run){.session = scope});
+}
+
+static void destroy_hook(void *context) {
+    td_program_release(((graph_hook *)context)->program);
+    td_free(context);
+}
+
+td_status td_leaf_add_graph_hook(td_job *job, td_leaf *leaf, td_hook hook, td_program *program,
+                                 const td_tensor *random) {
+    const td_graph *graph = td_program_graph(program);
+    if (hook.when == TD_INCOMING && (graph->input_count != 1 || graph->output_count != 1))
+        return TD_FAIL(&job->error, TD_INVALID_ARGUMENT,
+                       "an incoming hook has one input and one output, not %zu and %zu",
+                       graph->input_count, graph->output_count);
+    graph_hook *context = td_alloc(job->account, sizeof *context, &job->error);
+    if (!context)
+        return TD_RESOURCE_EXHAUSTED;
+    *context = (graph_hook){td_program_retain(program), {td_tensor_int(random, 0), 0}};
+    hook.call = hook.when == TD_INCOMING ? call_incoming : call_reduced;
+    hook.destroy = destroy_hook;
+    hook.context = context;
+    td_status status = td_leaf_add_hook(job, leaf, &hook);
+    if (status != TD_OK)
+        destroy_hook(context);
+    return status;
+}

@@ -1,0 +1,181 @@
+#include "compute/autograd/replay.h"
+
+#include "compute/autograd/differentiate.h"
+#include "compute/core/call.h"
+#include "compute/exec/argument.h"
+#include "compute/exec/eager.h"
+
+#include <string.h>
+
+typedef struct {
+    const td_computation *computation;
+    td_tensor *const *seeds;
+    td_value **gradients;
+} replay;
+
+/* Rules would see through a row-sparse or packed operand, and its gradient would be lost. */
+static td_value *trace(td_builder *builder, td_tensor *tensor) {
+    td_shape shape = td_dense_shape(tensor);
+    td_tensor *plain = NULL;
+    td_build_check(builder, tensor->kind == TD_ROW_SPARSE
+                                ? td_op_run(builder->job, "View",
+                                            TD_ATTRS(TD_INTS("shape", shape.sizes, shape.rank)),
+                                            &tensor, 1, &plain)
+                                : td_tensor_with_layout(builder->job, tensor, TD_PLAIN, &plain));
+    td_builder_hold(builder, plain);
+    return td_traced(builder, plain);
+}
+
+static const bool *nodes_behind_seeds(td_builder *builder, const replay *work) {
+    const td_computation *computation = work->computation;
+    const td_graph *graph = computation->graph;
+    bool *needed = td_build_alloc(builder, graph->node_count, sizeof *needed);
+    for (size_t i = 0; i < computation->result_count; i++)
+        if (work->seeds[i] && computation->results[i]->producer)
+            needed[computation->results[i]->producer->id] = true;
+    for (size_t i = graph->node_count; i-- > 0;)
+        for (size_t k = 0; needed[i] && k < td_node_operand_count(graph->nodes[i]); k++) {
+            const td_value *operand = graph->nodes[i]->inputs[k];
+            if (operand && operand->producer)
+                needed[operand->producer->id] = true;
+        }
+    return needed;
+}
+
+static void emit_graph(td_builder *builder, const replay *work, td_value *const *operands,
+                       td_value **results) {
+    const td_computation *computation = work->computation;
+    const td_graph *graph = computation->graph;
+    td_value **values = td_build_alloc(builder, graph->value_count, sizeof(td_value *));
+    for (size_t i = 0; i < computation->operand_count; i++)
+        values[td_computation_operand(graph, i)->id] = operands[i];
+    td_inline_into(builder, graph, values, nodes_behind_seeds(builder, work));
+    for (size_t i = 0; i < computation->result_count; i++)
+        results[i] = values[computation->results[i]->id];
+}
+
+static void emit_backward(td_builder *builder, void *context) {
+    replay *work = context;
+    const td_computation *computation = work->computation;
+    size_t count = computation->operand_count, result_count = computation->result_count;
+    td_value **operands =
+        td_build_alloc(builder, (3 * count) + (2 * result_count), sizeof(td_value *));
+    td_value **sources = operands + count, **gradients = sources + count;
+    td_value **results = gradients + count, **seeds = results + result_count;
+    for (size_t i = 0; i < count; i++) {
+        td_tensor *operand = computation->operands[i];
+        if (computation->wanted[i] && td_dtype_in(operand->dtype, TD_FLOATS))
+            operands[i] = sources[i] = trace(builder, operand);
+        else if (operand)
+            operands[i] = td_constant(builder, operand);
+    }
+    if (computation->random)
+        builder->random = td_constant(builder, computation->random);
+    if (computation->node)
+        td_emit_again(builder, computation->node, operands, results);
+    else
+        emit_graph(builder, work, operands, results);
+    for (size_t i = 0; i < result_count; i++)
+        seeds[i] = work->seeds[i] ? td_constant(builder, work->seeds[i]) : NULL;
+    td_differentiate(
+        builder, &(td_differentiation){results, seeds, result_count, sources, gradients, count});
+    work->gradients = gradients;
+}
+
+td_status td_replay_backward(td_job *job, const td_computation *computation,
+                             td_tensor *const *seeds, td_tensor **gradients) {
+    td_builder builder;
+    td_builder_init(&builder, job);
+    builder.variant = computation->variant;
+    replay work = {.computation = computation, .seeds = seeds};
+    td_status status = td_build(&builder, emit_backward, &work);
+    if (status == TD_OK)
+        status = td_evaluate(&builder, work.gradients, computation->operand_count,
+                             computation->optimize, gradients);
+    td_builder_clear(&builder);
+    return status;
+}
+
+/* What a Replay node needs of the node that it stands for. It lives as long as their graph. The
+ * Replay node's inputs are the operands and then the seeds, less those that are absent. */
+typedef struct {
+    td_graph
+        graph;    /* empty; it lets an attribute refer to the recipe as Call's does to a function */
+    td_node node; /* a copy, which passes leave alone */
+    bool *wanted;
+    bool *present; /* by operand, and then by seed */
+} recipe;
+
+void td_emit_replay(td_builder *builder, const td_node *node, const bool *wanted,
+                    td_value *const *seeds, td_value **gradients) {
+    size_t count = td_node_operand_count(node), all = count + node->output_count;
+    recipe *saved = td_build_alloc(builder, 1, sizeof *saved);
+    td_value **copies = td_build_alloc(builder, (2 * all) + count, sizeof(td_value *));
+    td_value **inputs = copies + all, **outputs = inputs + all;
+    *saved = (recipe){.node = *node,
+                      .wanted = td_build_alloc(builder, count, sizeof(bool)),
+                      .present = td_build_alloc(builder, all, sizeof(bool))};
+    saved->node.inputs = copies;
+    saved->node.outputs = copies + count;
+    size_t input_count = 0, output_count = 0;
+    for (size_t i = 0; i < all; i++) {
+        td_value *input = i < count ? node->inputs[i] : seeds[i - count];
+        copies[i] = i < count ? input : node->outputs[i - count];
+        if ((saved->present[i] = input != NULL))
+            inputs[input_count++] = input;
+        if (i < count)
+            output_count += saved->wanted[i] = wanted[i];
+    }
+    td_attr attrs[2] = {TD_STRING("of", node->op->name)};
+    attrs->loaded = &saved->graph;
+    td_emit_many(builder, "Replay", attrs, inputs, input_count, outputs, output_count);
+    for (size_t i = 0; i < count; i++)
+        gradients[i] = wanted[i] ? *outputs++ : NULL;
+}
+
+/* A planned graph cannot do without a value, as when the branch that was taken did not use an
+ * operand. One that turns out to be no float gets float32 zeros, which its producer ignores. */
+static td_status make_zero_gradient(td_job *job, const td_tensor *operand, td_tensor **zero) {
+    td_dtype dtype = td_dtype_in(operand->dtype, TD_FLOATS) ? operand->dtype : TD_FLOAT32;
+    td_shape shape = td_dense_shape(operand);
+    TD_TRY(td_tensor_create(job, dtype, &shape, zero));
+    memset((*zero)->data, 0, td_tensor_bytes(*zero));
+    return TD_OK;
+}
+
+static td_status run_replay(td_call *call) {
+    const recipe *saved = (const recipe *)td_attr_graph(call->attrs, "of");
+    size_t count = td_node_operand_count(&saved->node), all = count + saved->node.output_count;
+    td_tensor **given =
+        td_alloc_zeroed(call->job->account, all + count, sizeof(td_tensor *), call->error);
+    if (!given)
+        return TD_RESOURCE_EXHAUSTED;
+    td_tensor **gradients = given + all;
+    for (size_t i = 0, next = 0; i < all; i++)
+        given[i] = saved->present[i] ? call->inputs[next++] : NULL;
+    td_computation computation = {.node = &saved->node,
+                                  .result_count = saved->node.output_count,
+                                  .operands = given,
+                                  .wanted = saved->wanted,
+                                  .operand_count = count};
+    td_status status = td_replay_backward(call->job, &computation, given + count, gradients);
+    for (size_t i = 0; i < count && status == TD_OK; i++)
+        if (saved->wanted[i] && !gradients[i])
+            status = make_zero_gradient(call->job, given[i], &gradients[i]);
+    for (size_t i = 0, next = 0; i < count && status == TD_OK; i++)
+        if (saved->wanted[i])
+            td_give_output(call, next++, td_tensor_retain(gradients[i]));
+    td_tensors_release(gradients, count);
+    td_free((void *)given);
+    return status;
+}
+
+static const td_op ops[] = {
+    {.name = "Replay",
+     .inputs = {{"operands", 0, TD_VARIADIC, TD_ANY_KIND}},
+     .outputs = {{"gradients", 0, TD_VARIADIC}},
+     .attrs = {{TD_REQUIRED_ATTR("of", TD_ATTR_STRING)}},
+     .flags = TD_OP_INTERNAL,
+     .run = run_replay},
+};
+TD_REGISTER_OPS(ops);

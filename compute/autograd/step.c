@@ -1,0 +1,307 @@
+#include "compute/autograd/step.h"
+
+#include "compute/autograd/differentiate.h"
+#include "compute/ops/elementwise.h"
+#include "compute/ops/operands.h"
+#include "compute/ops/optimizer.h"
+
+/* What PyTorch adds to the norm that it divides by when it clips. */
+#define CLIP_EPSILON 1e-6
+
+static td_value *sum_of_all(td_builder *builder, td_value *x) {
+    return TD_OP_WITH(builder, "ReduceSum", TD_ATTRS(TD_INT("keepdims", 0)), x);
+}
+
+/* Brings the classes to axis 1, where ONNX wants them. */
+static void arrange_classes(td_builder *builder, int axis, td_value **scores, td_value **target) {
+    td_shape shape = (*scores)->shape, rest = {0};
+    for (int other = 0; other < shape.rank; other++)
+        if (other != axis)
+            rest.sizes[rest.rank++] = shape.sizes[other];
+    if (!td_shape_equal(&rest, &(*target)->shape))
+        TD_BUILD_REFUSE(
+            builder,
+            "the target has shape %s, and scores of shape %s with their classes on axis "
+            "%d need %s",
+            td_shape_text(&(*target)->shape).text, td_shape_text(&shape).text, axis,
+            td_shape_text(&rest).text);
+    int64_t before = td_shape_product(&shape, 0, axis), classes = shape.sizes[axis];
+    int64_t after = td_shape_product(&shape, axis + 1, shape.rank);
+    *scores = td_reshape(builder, *scores,
+                         after == 1 ? TD_SHAPE(before, classes) : TD_SHAPE(before, classes, after));
+    *target = td_reshape(builder, *target, after == 1 ? TD_SHAPE(before) : TD_SHAPE(before, after));
+}
+
+static void cross_entropy(td_builder *builder, const td_node *node, td_value *scores,
+                          td_value **outputs) {
+    td_value *target = node->inputs[1];
+    int64_t ignored = td_attr_int(node->attrs, "ignore_index");
+    int axis = td_build_axis(builder, td_attr_int(node->attrs, "axis"), scores->shape.rank);
+    arrange_classes(builder, axis, &scores, &target);
+    outputs[0] = TD_OP_WITH(
+        builder, "SoftmaxCrossEntropyLoss",
+        TD_ATTRS(TD_STRING("reduction", "sum"), TD_INT("ignore_index", ignored)), scores, target);
+    td_value *skipped = TD_OP(builder, "Equal", td_cast(builder, target, TD_INT64),
+                              td_constant_data(builder, TD_INT64, (td_shape){0}, &ignored));
+    outputs[1] = sum_of_all(builder, td_cast(builder, TD_OP(builder, "Not", skipped), TD_FLOAT64));
+}
+
+static void sum_and_count(td_builder *builder, const td_node *node, td_value **outputs) {
+    td_value *output = node->inputs[0], *target = node->inputs[1];
+    output = td_widen_half(builder, output);
+    if (td_attr_is(node->attrs, "kind", "cross_entropy")) {
+        cross_entropy(builder, node, output, outputs);
+        return;
+    }
+    int64_t count = td_shape_count(&output->shape);
+    outputs[1] = td_scalar(builder, TD_FLOAT64, (double)count);
+    if (!target) {
+        if (count != 1)
+            TD_BUILD_REFUSE(builder, "a loss must have one element, not %s",
+                            td_shape_text(&output->shape).text);
+        outputs[0] = td_reshape(builder, output, (td_shape){0});
+        return;
+    }
+    /* Broadcasting [n] against [n, 1] would train on nonsense without a word. */
+    if (!td_shape_equal(&output->shape, &target->shape))
+        TD_BUILD_REFUSE(builder, "the target has shape %s, and the output %s",
+                        td_shape_text(&target->shape).text, td_shape_text(&output->shape).text);
+    td_value *miss = TD_OP(builder, "Sub", output, td_cast(builder, target, output->dtype));
+    bool squared = td_attr_is(node->attrs, "kind", "mse");
+    outputs[0] = sum_of_all(builder, squared ? TD_OP(builder, "Mul", miss, miss)
+                                             : TD_OP(builder, "Abs", miss));
+}
+
+static td_value *at_least_one(td_builder *builder, td_value *count) {
+    return TD_OP(builder, "Max", count, td_scalar(builder, TD_FLOAT64, 1));
+}
+
+/* The mean of no terms is 0, so that an empty or wholly ignored batch is no failure. */
+static td_value *mean_of(td_builder *builder, td_value *sum, td_value *count) {
+    return TD_OP(builder, "Div", sum,
+                 TD_OP(builder, "CastLike", at_least_one(builder, count), sum));
+}
+
+static void expand_loss(td_builder *builder, const td_node *node, td_value **outputs) {
+    sum_and_count(builder, node, outputs);
+    outputs[2] = mean_of(builder, outputs[0], outputs[1]);
+}
+
+/* A gradient is of the summed loss, and is divided by `count` only as it is applied. So batches,
+ * micro-batches and replicas of any sizes combine by plain addition. */
+typedef struct {
+    td_value *sum, *count;
+    td_value **gradients; /* NULL for a parameter that the loss does not depend on */
+} contribution;
+
+typedef struct {
+    td_builder *builder;
+    const td_attr *attrs;
+    td_strings names;
+    td_value *learning_rate;
+    td_value *const *state;
+    td_value **updated;
+    size_t first_parameter, stride; /* in those two */
+    size_t states;                  /* that the optimizer has of each parameter, with the weights */
+} step;
+
+static size_t place_of(const step *s, size_t parameter) {
+    return s->first_parameter + (parameter * s->stride);
+}
+
+static contribution contribution_of_batch(const step *s, td_value *sum, td_value *count) {
+    td_builder *builder = s->builder;
+    td_value **weights = td_build_alloc(builder, s->names.count, sizeof(td_value *));
+    td_value **gradients = td_build_alloc(builder, s->names.count, sizeof(td_value *));
+    for (size_t i = 0; i < s->names.count; i++)
+        weights[i] = s->state[place_of(s, i)];
+    td_value *one = TD_OP(builder, "CastLike", td_scalar(builder, TD_FLOAT64, 1), sum);
+    td_differentiate(builder, &(td_differentiation){.results = &sum,
+                                                    .seeds = &one,
+                                                    .result_count = 1,
+                                                    .sources = weights,
+                                                    .gradients = gradients,
+                                                    .source_count = s->names.count});
+    bool learns = sum->constant != NULL; /* as for an empty batch, whose loss is 0 */
+    for (size_t i = 0; i < s->names.count; i++)
+        learns |= gradients[i] != NULL;
+    if (!learns)
+        TD_BUILD_REFUSE(builder, "no gradient reaches any parameter from the loss");
+    return (contribution){sum, count, gradients};
+}
+
+static td_value *add_to_pending(const step *s, size_t place, td_value *keep, td_value *more) {
+    td_builder *builder = s->builder;
+    td_dtype dtype = s->state[place]->dtype;
+    td_value *kept = TD_OP(builder, "Mul", s->state[place], td_cast(builder, keep, dtype));
+    return s->updated[place] =
+               more ? TD_OP(builder, "Add", kept, td_cast(builder, more, dtype)) : kept;
+}
+
+/* Adds the pending micro-batches to this one, and gives 1 if that completes a batch, else 0. It is
+ * all arithmetic, so that one plan serves every run. */
+static td_value *add_pending(const step *s, contribution *batch) {
+    td_builder *builder = s->builder;
+    td_value *runs = s->state[TD_STATE_PENDING_RUNS];
+    td_value *zero = td_scalar(builder, TD_INT64, 0), *one = td_scalar(builder, TD_INT64, 1);
+    td_value *keep = TD_OP(builder, "Greater", runs, zero);
+    batch->count = add_to_pending(s, TD_STATE_PENDING_COUNT, keep, batch->count);
+    for (size_t i = 0; i < s->names.count; i++) {
+        td_value *total = add_to_pending(s, place_of(s, i) + s->states, keep, batch->gradients[i]);
+        batch->gradients[i] = batch->gradients[i] ? total : NULL;
+    }
+    int64_t last = td_attr_int(s->attrs, "accumulate") - 1;
+    td_value *early =
+        TD_OP(builder, "Less", runs, td_constant_data(builder, TD_INT64, (td_shape){0}, &last));
+    s->updated[TD_STATE_PENDING_RUNS] =
+        TD_OP(builder, "Where", early, TD_OP(builder, "Add", runs, one), zero);
+    return TD_OP(builder, "Where", early, zero, one);
+}
+
+/* Whether a zero gradient leaves a row as it is, or the client has asked to act as if it did. */
+static bool skips_untouched_rows(const step *s) {
+    return td_attr_int(s->attrs, "lazy") ||
+           (s->states == 1 && td_attr_float(s->attrs, "weight_decay") == 0);
+}
+
+/* Replaces the gradients that may stay sparse with their merged rows, and gives the ids of those.
+ */
+static td_value **merge_sparse_gradients(const step *s, td_value **gradients) {
+    td_builder *builder = s->builder;
+    td_value **ids = td_build_alloc(builder, s->names.count, sizeof(td_value *));
+    for (size_t i = 0; i < s->names.count && skips_untouched_rows(s); i++) {
+        const td_node *sparse = gradients[i] ? td_produced_by(gradients[i], "FromRows") : NULL;
+        if (!sparse)
+            continue;
+        td_value *rows = td_widen_half(builder, sparse->inputs[1]);
+        td_value *merged[2];
+        td_emit_many(builder, "MergeRows", NULL, TD_VALUES(sparse->inputs[0], rows), merged, 2);
+        ids[i] = merged[0];
+        gradients[i] = merged[1];
+    }
+    return ids;
+}
+
+/* Also fails the run, before its gate, unless the loss and the gradients are finite. */
+static td_value *checked_norm(const step *s, const contribution *batch) {
+    td_builder *builder = s->builder;
+    td_value **inputs = td_build_alloc(builder, 1 + s->names.count, sizeof(td_value *));
+    const char **names = td_build_alloc(builder, s->names.count, sizeof *names);
+    size_t count = 0;
+    inputs[0] = td_cast(builder, batch->sum, TD_FLOAT64);
+    for (size_t i = 0; i < s->names.count; i++)
+        if (batch->gradients[i]) {
+            names[count] = s->names.items[i];
+            inputs[++count] = batch->gradients[i];
+        }
+    const td_attr *attrs =
+        TD_ATTRS({.name = "names", .type = TD_ATTR_STRINGS, .strings = {names, count}});
+    return td_emit(builder, "GradientNorm", attrs, inputs, 1 + count);
+}
+
+/* What turns the gradients of the sum into the clipped gradients of the mean. */
+static td_value *gradient_scale(const step *s, td_value *count, td_value *norm) {
+    td_builder *builder = s->builder;
+    td_value *divisor = at_least_one(builder, count);
+    double limit = td_attr_float(s->attrs, "clip_norm");
+    if (limit > 0) {
+        td_value *mean_norm = TD_OP(builder, "Add", TD_OP(builder, "Div", norm, divisor),
+                                    td_scalar(builder, TD_FLOAT64, CLIP_EPSILON));
+        td_value *excess = TD_OP(builder, "Div", mean_norm, td_scalar(builder, TD_FLOAT64, limit));
+        divisor = TD_OP(builder, "Mul", divisor, at_least_one(builder, excess));
+    }
+    double sign = td_attr_int(s->attrs, "maximize") ? -1 : 1;
+    return TD_OP(builder, "Div", td_scalar(builder, TD_FLOAT64, sign), divisor);
+}
+
+/* Emits one update of the parameters in `members`. `ids` is set if its one gradient is sparse. */
+static void emit_update(const step *s, const size_t *members, size_t count, td_value *ids,
+                        td_value *const *gradients, td_value *const *factors) {
+    td_builder *builder = s->builder;
+    size_t states = count * s->states, used = states;
+    td_value **inputs =
+        td_build_alloc(builder, states + 1 + count + TD_FACTOR_COUNT, sizeof(td_value *));
+    td_value **outputs = td_build_alloc(builder, states, sizeof(td_value *));
+    for (size_t i = 0; i < states; i++)
+        inputs[i] = s->state[place_of(s, members[i / s->states]) + (i % s->states)];
+    if (ids)
+        inputs[used++] = ids;
+    for (size_t i = 0; i < count; i++)
+        inputs[used++] = gradients[members[i]];
+    for (size_t i = 0; i < TD_FACTOR_COUNT; i++)
+        inputs[used++] = factors[i];
+
+    const td_op *op = td_op_find(ids ? "OptimizerUpdateRows" : "OptimizerUpdate");
+    td_attr attrs[TD_MAX_ATTRS + 1] = {0};
+    for (size_t i = 0; op->attrs[i].attr.name; i++)
+        attrs[i] = *td_attr_find(s->attrs, op->attrs[i].attr.name);
+    td_emit_many(builder, op->name, attrs, inputs, used, outputs, states);
+    for (size_t i = 0; i < states; i++)
+        s->updated[place_of(s, members[i / s->states]) + (i % s->states)] = outputs[i];
+}
+
+static void apply(const step *s, contribution *batch, td_value *step_number) {
+    td_value **ids = merge_sparse_gradients(s, batch->gradients);
+    td_value *factors[TD_FACTOR_COUNT] = {
+        [TD_LEARNING_RATE] = s->learning_rate,
+        [TD_GRADIENT_SCALE] = gradient_scale(s, batch->count, checked_norm(s, batch)),
+        [TD_STEP_NUMBER] = step_number,
+    };
+    size_t *dense = td_build_alloc(s->builder, s->names.count, sizeof *dense), dense_count = 0;
+    for (size_t i = 0; i < s->names.count; i++) {
+        if (ids[i])
+            emit_update(s, &i, 1, ids[i], batch->gradients, factors);
+        else if (batch->gradients[i])
+            dense[dense_count++] = i;
+    }
+    if (dense_count > 0)
+        emit_update(s, dense, dense_count, NULL, batch->gradients, factors);
+}
+
+static void expand_step(td_builder *builder, const td_node *node, td_value **outputs) {
+    enum { SUM, COUNT, LEARNING_RATE, STATE };
+    bool accumulates = td_attr_int(node->attrs, "accumulate") > 1;
+    size_t states = (size_t)td_update_states(node->attrs);
+    step s = {.builder = builder,
+              .attrs = node->attrs,
+              .names = td_attr_strings(node->attrs, "names"),
+              .learning_rate = node->inputs[LEARNING_RATE],
+              .state = node->inputs + STATE,
+              .updated = outputs + 1,
+              .first_parameter = 1 + (accumulates ? TD_STATE_PENDING_COUNT : TD_STATE_STEP),
+              .stride = states + accumulates,
+              .states = states};
+    for (size_t i = 0; i < node->input_count - STATE; i++)
+        s.updated[i] = s.state[i];
+
+    /* Whatever combines replicas' contributions belongs right after this. */
+    contribution batch = contribution_of_batch(&s, node->inputs[SUM], node->inputs[COUNT]);
+    outputs[0] = mean_of(builder, batch.sum, batch.count);
+
+    td_value *due = accumulates ? add_pending(&s, &batch) : td_scalar(builder, TD_INT64, 1);
+    td_value *taken = s.updated[TD_STATE_STEP] = TD_OP(builder, "Add", s.state[TD_STATE_STEP], due);
+    apply(&s, &batch, accumulates ? TD_OP(builder, "Mul", taken, due) : taken);
+}
+
+static const td_op ops[] = {
+    {.name = "TrainingLoss",
+     .inputs = {{"output", TD_FLOATS}, {"target", TD_NUMBERS, TD_OPTIONAL}},
+     .outputs = {{"sum"}, {"count"}, {"mean"}},
+     .attrs = {{TD_OPTIONAL_ATTR("kind", TD_ATTR_STRING), .choices = "cross_entropy|mse|l1"},
+               {TD_INT("axis", 1)},
+               {TD_INT("ignore_index", 0)}},
+     .flags = TD_OP_INTERNAL,
+     .expand = expand_loss},
+
+    {.name = "TrainingStep",
+     .inputs = {{"sum"}, {"count"}, {"learning_rate"}, {"state", 0, TD_VARIADIC}},
+     .outputs = {{"loss"}, {"updated", 0, TD_VARIADIC}},
+     .attrs = {TD_OPTIMIZER_ATTRS,
+               {TD_INT("maximize", 0)},
+               {TD_FLOAT("clip_norm", 0)},
+               {TD_INT("accumulate", 1)},
+               {TD_REQUIRED_ATTR("names", TD_ATTR_STRINGS)}},
+     .flags = TD_OP_INTERNAL | TD_OP_LATE,
+     .expand = expand_step},
+};
+TD_REGISTER_OPS(ops);

@@ -1,0 +1,153 @@
+#include "compute/autograd/sum.h"
+
+#include "compute/exec/eager.h"
+
+/* So that a small sum is not merged again for each small term. */
+#define SPARE_ROWS 256
+
+struct td_sum {
+    size_t references;
+    td_sum *earlier;
+    td_tensor *term;
+    size_t length;  /* of the list from here */
+    int64_t credit; /* how many more rows may be set aside */
+    bool merged;    /* the one term is dense, or its ids ascend and are unique */
+};
+
+td_sum *td_sum_retain(td_sum *sum) {
+    if (sum)
+        sum->references++;
+    return sum;
+}
+
+void td_sum_release(td_sum *sum) {
+    while (sum && --sum->references == 0) {
+        td_sum *earlier = sum->earlier;
+        td_tensor_release(sum->term);
+        td_free(sum);
+        sum = earlier;
+    }
+}
+
+static td_status extend(td_job *job, td_sum *earlier, td_tensor *term, td_sum **sum) {
+    if (!(*sum = td_alloc(job->account, sizeof **sum, &job->error)))
+        return TD_RESOURCE_EXHAUSTED;
+    int64_t rows = term->shape.rank > 0 ? term->shape.sizes[0] : 0;
+    **sum = (td_sum){.references = 1,
+                     .earlier = td_sum_retain(earlier),
+                     .term = td_tensor_retain(term),
+                     .length = earlier ? earlier->length + 1 : 1,
+                     .credit = earlier ? earlier->credit - rows - 1 : rows + SPARE_ROWS,
+                     .merged = !earlier && term->kind == TD_DENSE};
+    return TD_OK;
+}
+
+typedef struct {
+    const td_sum *sum;
+    td_value *results[2]; /* the elements, and their ids if they are row-sparse */
+} merging;
+
+/* The elements of a tensor of any kind, as a dense constant. */
+static td_value *elements_of(td_builder *builder, const td_tensor *tensor) {
+    td_tensor *view = NULL;
+    td_build_check(builder, td_tensor_view(builder->job, tensor, &tensor->shape, &view));
+    return td_constant_taken(builder, view);
+}
+
+static void emit_merge(td_builder *builder, void *context) {
+    merging *work = context;
+    size_t end = work->sum->length, first = end;
+    td_value **ids = td_build_alloc(builder, end, sizeof(td_value *));
+    td_value **rows = td_build_alloc(builder, end, sizeof(td_value *));
+    td_value *dense = NULL;
+    for (const td_sum *sum = work->sum; sum; sum = sum->earlier) {
+        td_value *term =
+            td_cast(builder, elements_of(builder, sum->term), td_summing_dtype(sum->term->dtype));
+        if (sum->term->kind == TD_ROW_SPARSE) {
+            ids[--first] = td_constant(builder, sum->term->rows);
+            rows[first] = term;
+        } else {
+            dense = dense ? TD_OP(builder, "Add", term, dense) : term;
+        }
+    }
+    work->results[0] = dense;
+    if (first == end)
+        return;
+    const td_attr *by_row = TD_ATTRS(TD_INT("axis", 0));
+    td_value *all_ids = td_emit(builder, "Concat", by_row, ids + first, end - first);
+    td_value *all_rows = td_emit(builder, "Concat", by_row, rows + first, end - first);
+    if (dense) {
+        work->results[0] = TD_OP(builder, "AddRows", dense, all_ids, all_rows);
+        return;
+    }
+    td_value *merged[2];
+    td_emit_many(builder, "MergeRows", NULL, TD_VALUES(all_ids, all_rows), merged, 2);
+    work->results[0] = merged[1];
+    work->results[1] = merged[0];
+}
+
+/* Makes a row-sparse tensor of what MergeRows gave, without the places that it freed. */
+static td_status trim(td_job *job, const td_tensor *ids, const td_tensor *rows, int64_t height,
+                      td_tensor **value) {
+    int64_t count = td_tensor_count(ids);
+    while (count > 0 && td_tensor_int(ids, count - 1) < 0)
+        count--;
+    td_tensor *used_ids = NULL, used_rows = *rows;
+    used_rows.shape.sizes[0] = count;
+    TD_TRY(td_tensor_from_data(job, TD_INT64, &TD_SHAPE(count), ids->data, &used_ids));
+    td_status status = td_tensor_row_sparse(job, used_ids, &used_rows, height, value);
+    td_tensor_release(used_ids);
+    return status;
+}
+
+static td_status merge(td_job *job, td_sum **sum) {
+    td_builder builder;
+    td_builder_init(&builder, job);
+    merging work = {.sum = *sum};
+    td_tensor *results[2] = {0}, *value = NULL;
+    td_status status = td_build(&builder, emit_merge, &work);
+    if (status == TD_OK)
+        status = td_evaluate(&builder, work.results, 2, false, results);
+    td_builder_clear(&builder);
+    if (status == TD_OK && results[1])
+        status = trim(job, results[1], results[0], (*sum)->term->height, &value);
+    td_sum *merged = NULL;
+    if (status == TD_OK)
+        status = extend(job, NULL, value ? value : results[0], &merged);
+    td_tensors_release(results, 2);
+    td_tensor_release(value);
+    TD_TRY(status);
+    merged->merged = true;
+    td_sum_release(*sum);
+    *sum = merged;
+    return TD_OK;
+}
+
+td_status td_sum_add(td_job *job, td_sum **sum, td_tensor *term) {
+    td_sum *longer = NULL;
+    TD_TRY(extend(job, *sum, term, &longer));
+    bool due = *sum && (term->kind != TD_ROW_SPARSE || longer->credit < 0);
+    td_status status = due ? merge(job, &longer) : TD_OK;
+    td_sum_release(status == TD_OK ? *sum : longer);
+    if (status == TD_OK)
+        *sum = longer;
+    return status;
+}
+
+td_status td_sum_read(td_job *job, td_sum **sum, td_dtype dtype, td_tensor **value) {
+    if (!(*sum)->merged)
+        TD_TRY(merge(job, sum));
+    td_tensor *total = (*sum)->term, *elements = NULL, *rounded = NULL;
+    if (total->dtype == dtype) {
+        *value = td_tensor_retain(total);
+        return TD_OK;
+    }
+    TD_TRY(td_tensor_view(job, total, &total->shape, &elements));
+    td_status status = td_op_run(job, "Cast", TD_ATTRS(TD_INT("to", td_dtype_to_onnx(dtype))),
+                                 &elements, 1, total->rows ? &rounded : value);
+    if (rounded)
+        status = td_tensor_row_sparse(job, total->rows, rounded, total->height, value);
+    td_tensor_release(elements);
+    td_tensor_release(rounded);
+    return status;
+}

@@ -1,0 +1,381 @@
+#include "compute/autograd/tape.h"
+
+#include "compute/autograd/differentiate.h"
+#include "compute/autograd/replay.h"
+#include "compute/core/kernel.h"
+#include "compute/exec/argument.h"
+
+#include <string.h>
+
+/* One of a record's results; a variable that holds it has this for its `tracking`. */
+typedef struct {
+    td_record *record;
+    td_dtype dtype;
+    td_sum *contributions; /* during a backward pass */
+} outlet;
+
+/* Where the gradient of an operand goes: to one of the two, or nowhere. */
+typedef struct {
+    td_leaf *leaf;
+    outlet *outlet;
+} source;
+
+/* Its lists follow it in the same block. */
+struct td_record {
+    size_t references;
+    td_computation computation; /* emptied once it is spent */
+    td_operation *operation;
+    td_program *program;
+    source *sources;
+    outlet *outlets;
+    bool spent;
+
+    /* Chains can be long, so passes and releases keep their work in these links, not on the stack.
+     */
+    td_record *next_reached, *next_due;
+    size_t waiting; /* for how many gradients from reached records */
+};
+
+static void forget_outlet(void *tracking) {
+    td_record_release(((outlet *)tracking)->record);
+}
+
+static source source_of(const td_variable *variable) {
+    bool recorded = variable && variable->forget == forget_outlet;
+    return (source){td_leaf_of(variable), recorded ? variable->tracking : NULL};
+}
+
+bool td_variable_requires_gradient(const td_variable *variable) {
+    source found = source_of(variable);
+    return found.leaf || found.outlet;
+}
+
+/* Lets go of all that the record holds. Records that nothing else held are put on `orphans`. */
+static void empty_record(td_record *record, td_record **orphans) {
+    td_computation *computation = &record->computation;
+    for (size_t i = 0; i < computation->operand_count; i++) {
+        td_leaf_release(record->sources[i].leaf);
+        td_record *earlier = record->sources[i].outlet ? record->sources[i].outlet->record : NULL;
+        if (earlier && --earlier->references == 0) {
+            earlier->next_due = *orphans;
+            *orphans = earlier;
+        }
+    }
+    td_tensors_release(computation->operands, computation->operand_count);
+    td_tensor_release(computation->random);
+    td_operation_release(record->operation);
+    td_program_release(record->program);
+    *computation = (td_computation){0};
+    record->operation = NULL;
+    record->program = NULL;
+    record->spent = true;
+}
+
+static void free_orphans(td_record *orphans) {
+    while (orphans) {
+        td_record *record = orphans;
+        orphans = record->next_due;
+        empty_record(record, &orphans);
+        td_free(record);
+    }
+}
+
+void td_record_release(td_record *record) {
+    if (record && --record->references == 0) {
+        record->next_due = NULL;
+        free_orphans(record);
+    }
+}
+
+static td_record *make_record(td_job *job, size_t operands, size_t results, td_tensor *random) {
+    size_t bytes = sizeof(td_record) + (operands * (sizeof(source) + sizeof(td_tensor *) + 1)) +
+                   (results * (sizeof(outlet) + sizeof(td_value *)));
+    td_record *record = td_alloc_zeroed(job->account, 1, bytes, &job->error);
+    if (!record)
+        return NULL;
+    td_computation *computation = &record->computation;
+    record->references = 1;
+    record->outlets = (outlet *)(record + 1);
+    record->sources = (source *)(record->outlets + results);
+    computation->operands = (td_tensor **)(record->sources + operands);
+    computation->results = (const td_value **)(computation->operands + operands);
+    computation->wanted = (bool *)(computation->results + results);
+    computation->operand_count = operands;
+    computation->result_count = results;
+    computation->random = td_tensor_retain(random);
+    for (size_t i = 0; i < results; i++)
+        record->outlets[i].record = record;
+    return record;
+}
+
+static void set_operand(td_record *record, size_t position, td_tensor *value,
+                        const td_variable *variable) {
+    source from = record->sources[position] = source_of(variable);
+    if (from.leaf)
+        td_leaf_retain(from.leaf);
+    if (from.outlet)
+        from.outlet->record->references++;
+    record->computation.operands[position] = td_tensor_retain(value);
+    record->computation.wanted[position] = from.leaf || from.outlet;
+}
+
+td_status td_record_operation(td_job *job, td_operation *operation, td_variable *const *sources,
+                              td_tensor *const *operands, const td_eager_options *options,
+                              td_record **record) {
+    const td_node *node = td_operation_node(operation);
+    size_t count = node->input_count + node->capture_count;
+    bool wanted = false;
+    for (size_t i = 0; i < count; i++)
+        wanted |= td_variable_requires_gradient(sources[i]) && td_gradient_enters(node, i);
+    *record = NULL;
+    if (!wanted)
+        return TD_OK;
+    if (!(*record = make_record(job, count, node->output_count, options->random)))
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < count; i++)
+        set_operand(*record, i, operands[i], td_gradient_enters(node, i) ? sources[i] : NULL);
+    (*record)->operation = td_operation_retain(operation);
+    (*record)->computation.node = node;
+    if (options->variant && strcmp(options->variant, TD_REFERENCE) == 0)
+        (*record)->computation.variant = TD_REFERENCE;
+    return TD_OK;
+}
+
+/* Gives the record the graph's inputs and then its variables, as the run will find them. */
+static td_status take_run_operands(td_job *job, td_record *record, const td_run *run) {
+    const td_graph *graph = record->computation.graph;
+    td_map feeds = {.account = job->account};
+    td_status status = TD_OK;
+    for (size_t i = 0; i < run->feed_count && status == TD_OK; i++)
+        status = td_map_put(&feeds, run->feeds[i].name, (void *)&run->feeds[i], &job->error);
+    for (size_t i = 0; i < record->computation.operand_count && status == TD_OK; i++) {
+        bool is_input = i < graph->input_count;
+        const char *name = td_computation_operand(graph, i)->name;
+        const td_feed *feed = td_map_get(&feeds, name);
+        const td_scope *scope = is_input ? run->session : td_program_variables(record->program);
+        const td_variable *variable = feed ? feed->variable : td_scope_find(scope, name);
+        td_tensor *inline_value = feed ? feed->value : NULL;
+        set_operand(record, i, variable ? variable->value : inline_value, variable);
+    }
+    td_map_clear(&feeds);
+    return status;
+}
+
+td_status td_record_run(td_job *job, td_program *program, const td_run *run, td_record **record) {
+    const td_graph *graph = td_program_graph(program);
+    size_t count = graph->input_count + graph->variable_count;
+    td_record *made = make_record(job, count, run->fetch_count, run->random);
+    *record = NULL;
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    made->program = td_program_retain(program);
+    made->computation.graph = graph;
+    made->computation.optimize = td_program_is_optimized(program);
+    for (size_t i = 0; i < run->fetch_count; i++)
+        made->computation.results[i] = td_map_get(&graph->names, run->fetches[i]);
+    td_status status = take_run_operands(job, made, run);
+    if (status == TD_OK && memchr(made->computation.wanted, true, count))
+        *record = made;
+    else
+        td_record_release(made);
+    return status;
+}
+
+static bool is_recorded(const td_record *record, const td_tensor *result) {
+    return record && result && td_dtype_in(result->dtype, TD_FLOATS);
+}
+
+td_status td_record_check_store(const td_record *record, const td_tensor *result,
+                                const td_variable *variable, td_error *error) {
+    if (is_recorded(record, result) && td_leaf_of(variable))
+        return TD_FAIL(error, TD_FAILED_PRECONDITION,
+                       "'%s' is trainable, so a recorded result cannot be written to it; "
+                       "pass grad: false",
+                       variable->name);
+    return TD_OK;
+}
+
+void td_record_store(td_record *record, size_t position, td_tensor *result, td_variable *variable) {
+    td_variable_set(variable, result);
+    td_variable_written(variable);
+    if (!is_recorded(record, result))
+        return;
+    record->references++;
+    record->outlets[position].dtype = result->dtype;
+    variable->tracking = &record->outlets[position];
+    variable->forget = forget_outlet;
+}
+
+/* One backward pass. It holds a reference to each record that it has reached. */
+typedef struct {
+    td_job *job;
+    td_record *reached;
+    td_leaf *leaves; /* those with contributions */
+    size_t leaf_count;
+} pass;
+
+static td_status refuse_spent(td_job *job) {
+    return TD_FAIL(&job->error, TD_FAILED_PRECONDITION,
+                   "an earlier backward pass has freed what the loss was computed from; "
+                   "give that pass retain_graph: true");
+}
+
+/* Finds every record behind `root`, and how many gradients each must wait for. */
+static td_status reach(pass *state, td_record *root) {
+    state->reached = root;
+    root->references++;
+    root->next_reached = NULL;
+    for (td_record *record = root; record; record = record->next_reached) {
+        if (record->spent)
+            return refuse_spent(state->job);
+        for (size_t i = 0; i < record->computation.operand_count; i++) {
+            const outlet *from = record->sources[i].outlet;
+            if (from && from->record->waiting++ == 0) {
+                from->record->references++;
+                from->record->next_reached = record->next_reached;
+                record->next_reached = from->record;
+            }
+        }
+    }
+    return TD_OK;
+}
+
+static td_status contribute(pass *state, source to, td_tensor *gradient) {
+    if (to.outlet)
+        return td_sum_add(state->job, &to.outlet->contributions, gradient);
+    if (!to.leaf->variable)
+        return TD_OK;
+    bool first = !to.leaf->contributions;
+    TD_TRY(td_sum_add(state->job, &to.leaf->contributions, gradient));
+    if (first) {
+        to.leaf->next = state->leaves;
+        state->leaves = to.leaf;
+        state->leaf_count++;
+    }
+    return TD_OK;
+}
+
+static void discard(td_sum **sum) {
+    td_sum_release(*sum);
+    *sum = NULL;
+}
+
+/* Turns the gradients of a record's results into contributions to its sources. */
+static td_status pass_through(pass *state, td_record *record) {
+    td_job *job = state->job;
+    const td_computation *computation = &record->computation;
+    size_t count = computation->result_count + computation->operand_count;
+    td_tensor **seeds = td_alloc_zeroed(job->account, count, sizeof(td_tensor *), &job->error);
+    if (!seeds)
+        return TD_RESOURCE_EXHAUSTED;
+    td_tensor **gradients = seeds + computation->result_count;
+    td_status status = td_job_poll(job);
+    bool seeded = false;
+    for (size_t i = 0; i < computation->result_count && status == TD_OK; i++) {
+        outlet *result = &record->outlets[i];
+        if (result->contributions)
+            status = td_sum_read(job, &result->contributions, result->dtype, &seeds[i]);
+        discard(&result->contributions);
+        seeded |= seeds[i] != NULL;
+    }
+    if (status == TD_OK && seeded)
+        status = td_replay_backward(job, computation, seeds, gradients);
+    for (size_t i = 0; i < computation->operand_count && status == TD_OK; i++)
+        if (gradients[i])
+            status = contribute(state, record->sources[i], gradients[i]);
+    td_tensors_release(seeds, count);
+    td_free((void *)seeds);
+    return status;
+}
+
+static td_status propagate(pass *state, td_record *root) {
+    TD_TRY(reach(state, root));
+    root->next_due = NULL;
+    for (td_record *record = root; record; record = record->next_due) {
+        TD_TRY(pass_through(state, record));
+        for (size_t i = 0; i < record->computation.operand_count; i++) {
+            const outlet *from = record->sources[i].outlet;
+            if (from && --from->record->waiting == 0) {
+                from->record->next_due = record->next_due;
+                record->next_due = from->record;
+            }
+        }
+    }
+    return TD_OK;
+}
+
+static td_status deliver(const pass *state) {
+    td_job *job = state->job;
+    td_arena arena = {.account = job->account};
+    td_leaf **leaves = td_arena_alloc(&arena, state->leaf_count, sizeof(td_leaf *), &job->error);
+    td_tensor **sums = td_arena_alloc(&arena, state->leaf_count, sizeof(td_tensor *), &job->error);
+    td_status status = leaves && sums ? TD_OK : TD_RESOURCE_EXHAUSTED;
+    size_t count = 0;
+    for (td_leaf *leaf = state->leaves; leaf && status == TD_OK; leaf = leaf->next) {
+        leaves[count] = leaf;
+        status = td_sum_read(job, &leaf->contributions, leaf->dtype, &sums[count++]);
+    }
+    if (status == TD_OK)
+        status = td_leaves_accumulate(job, &(td_delivery){leaves, sums, count});
+    td_tensors_release(sums, count);
+    td_arena_clear(&arena);
+    return status;
+}
+
+static void end_pass(const pass *state, bool spend) {
+    for (td_leaf *leaf = state->leaves; leaf; leaf = leaf->next)
+        discard(&leaf->contributions);
+    td_record *orphans = NULL;
+    for (td_record *record = state->reached, *next = NULL; record; record = next) {
+        next = record->next_reached;
+        record->waiting = 0;
+        for (size_t i = 0; i < record->computation.result_count; i++)
+            discard(&record->outlets[i].contributions);
+        if (spend)
+            empty_record(record, &orphans);
+        td_record_release(record);
+    }
+    free_orphans(orphans);
+}
+
+static td_status make_seed(td_job *job, const td_variable *loss, td_tensor *given,
+                           td_tensor **seed) {
+    const td_tensor *value = loss->value;
+    if (given) {
+        *seed = td_tensor_retain(given);
+        td_status status = td_gradient_check(given, value, &job->error);
+        if (status != TD_OK)
+            td_error_prepend(&job->error, "seed: ");
+        return status;
+    }
+    td_shape shape = td_dense_shape(value);
+    if (value->kind == TD_ARRAY || td_shape_count(&shape) != 1)
+        return TD_FAIL(&job->error, TD_INVALID_ARGUMENT,
+                       "the loss '%s' has shape %s; it must have one element, or come with a seed",
+                       loss->name, td_shape_text(&shape).text);
+    TD_TRY(td_tensor_create(job, value->dtype, &shape, seed));
+    td_convert((*seed)->data, value->dtype, &(double){1}, TD_FLOAT64, 1);
+    return TD_OK;
+}
+
+td_status td_backward(td_job *job, const td_variable *loss, td_tensor *seed, bool retain) {
+    source root = source_of(loss);
+    if (!root.leaf && !root.outlet)
+        return TD_FAIL(&job->error, TD_FAILED_PRECONDITION,
+                       "'%s' was not recorded as coming from a variable that requires a gradient",
+                       loss->name);
+    if (root.outlet && root.outlet->record->spent)
+        return refuse_spent(job);
+    pass state = {.job = job};
+    td_tensor *first = NULL;
+    td_status status = make_seed(job, loss, seed, &first);
+    if (status == TD_OK)
+        status = contribute(&state, root, first);
+    td_tensor_release(first);
+    if (status == TD_OK && root.outlet)
+        status = propagate(&state, root.outlet->record);
+    if (status == TD_OK)
+        status = deliver(&state);
+    end_pass(&state, status == TD_OK && !retain);
+    return status;
+}

@@ -1,0 +1,75 @@
+/* Trainers. A trainer is a program whose every run is one step: the source graph, its loss, the
+ * loss's gradients and the optimizer, planned together and committed all or none.
+ *
+ * The program's variables are the source's, each parameter's `NAME@SLOT` state, and those named
+ * below. One job at a time. */
+#pragma once
+
+#include "compute/exec/program.h"
+
+#define TD_STEP_VARIABLE "@step"     /* int64: how many updates were applied */
+#define TD_RANDOM_VARIABLE "@random" /* int64[2]: the seed, and how many runs succeeded */
+#define TD_RATE_VARIABLE "@lr"       /* float64: a setting, and no part of the state */
+
+/* A step can fetch this: what TD_STEP_VARIABLE will be once it commits. */
+#define TD_NEXT_STEP TD_STEP_VARIABLE "@next"
+
+typedef struct td_trainer td_trainer;
+
+typedef struct {
+    const char *kind;   /* "cross_entropy", "mse" or "l1"; NULL if `output` is the loss itself */
+    const char *output; /* any value of the graph */
+    const char *target; /* an input, which is added unless the graph has it */
+    int64_t axis, ignore_index; /* for cross entropy */
+} td_loss;
+
+/* The options mean what PyTorch's do. Those of another kind must be zero. */
+typedef struct {
+    const char *kind; /* "sgd", "adam" or "adamw" */
+    double learning_rate, weight_decay;
+    bool maximize;
+    double momentum, dampening;
+    bool nesterov;
+    double beta1, beta2, epsilon;
+    bool amsgrad;
+    bool lazy; /* a row-sparse gradient updates only its rows, as with SparseAdam */
+} td_optimizer;
+
+typedef struct {
+    td_loss loss;
+    td_optimizer optimizer;
+    td_strings parameters; /* without `items`: the float weights of rank 1 or more */
+    double clip_norm;      /* of all the gradients together; 0 for no limit */
+    int64_t accumulate;    /* runs for each update */
+    int64_t seed;
+} td_trainer_options;
+
+/* It copies what it needs of the options, and shares with `source` what neither of them writes. */
+TD_MUST_USE td_status td_trainer_create(td_job *job, const td_program *source,
+                                        const td_trainer_options *options, td_trainer **trainer);
+void td_trainer_destroy(td_trainer *trainer);
+
+td_program *td_trainer_program(const td_trainer *trainer);
+td_strings td_trainer_parameters(const td_trainer *trainer);
+int64_t td_trainer_step(const td_trainer *trainer);
+
+/* The one output of a step, which is called "loss". */
+const td_port *td_trainer_loss(const td_trainer *trainer);
+
+/* The outputs of the source graph. */
+const td_port *td_trainer_outputs(const td_trainer *trainer, size_t *count);
+
+/* Takes a step, as td_program_run would, with the trainer's own random state. The fetch "loss" is
+ * the batch's loss. `learning_rate` is for this step alone, or NULL. */
+TD_MUST_USE td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
+                                     const double *learning_rate);
+
+/* Runs the source graph on the current weights, without dropout or updates. It needs the target
+ * only to fetch "loss". */
+TD_MUST_USE td_status td_trainer_evaluate(td_job *job, td_trainer *trainer, const td_run *run);
+
+/* What td_program_create needs to make that form a program of its own: a description, and the
+ * current weights in `options`. Both are in the arena, and borrow from the trainer. */
+TD_MUST_USE td_status td_trainer_inference_form(const td_trainer *trainer, td_arena *arena,
+                                                td_graph_desc *desc, td_program_options *options,
+                                                td_error *error);

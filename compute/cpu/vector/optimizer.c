@@ -1,0 +1,109 @@
+#include "compute/cpu/vector/optimizer.h"
+
+#include "compute/cpu/vector/vector.h"
+
+#include <float.h>
+
+typedef struct {
+    bool nesterov;
+    float scale, decay, shrink, rate;
+    float first_keep, first_gain, second_keep, second_gain, root_gain, epsilon;
+} narrow_rule;
+
+/* The moments of a weight that gets no gradient decay into subnormal numbers and stay there, and
+ * many processors are a hundred times slower on those. */
+TD_INLINE td_vec flush_subnormals(td_vec v) {
+    return td_vec_keep(~(td_vec_abs(v) < FLT_MIN), v);
+}
+
+TD_INLINE void update_vector(const narrow_rule *rule, int states, td_vec *state, td_vec g) {
+    td_vec w = state[TD_WEIGHTS];
+    g = (rule->scale * g) + (rule->decay * w);
+    if (states == 1) {
+        state[TD_WEIGHTS] = w - (rule->rate * g);
+        return;
+    }
+    td_vec m = (rule->first_keep * state[TD_FIRST_MOMENT]) + (rule->first_gain * g);
+    state[TD_FIRST_MOMENT] = flush_subnormals(m);
+    if (states == 2) {
+        state[TD_WEIGHTS] = w - (rule->rate * (rule->nesterov ? g + (rule->first_keep * m) : m));
+        return;
+    }
+    td_vec v = (rule->second_keep * state[TD_SECOND_MOMENT]) + (rule->second_gain * g * g);
+    state[TD_SECOND_MOMENT] = v = flush_subnormals(v);
+    if (states == TD_MAX_STATES)
+        state[TD_PEAK_MOMENT] = v = td_vec_max(state[TD_PEAK_MOMENT], v);
+    td_vec root = (rule->root_gain * td_vec_sqrt(v)) + rule->epsilon;
+    state[TD_WEIGHTS] = (rule->shrink * w) - (rule->rate * (m / root));
+}
+
+TD_INLINE void update_states(narrow_rule rule, int states, float *const *data,
+                             const float *gradient, int64_t count) {
+    td_vec state[TD_MAX_STATES];
+    int64_t at = 0;
+    for (; at + TD_LANES <= count; at += TD_LANES) {
+        TD_UNROLL
+        for (int i = 0; i < states; i++)
+            state[i] = td_vec_load(data[i] + at);
+        update_vector(&rule, states, state, td_vec_load(gradient + at));
+        TD_UNROLL
+        for (int i = 0; i < states; i++)
+            td_vec_store(data[i] + at, state[i]);
+    }
+    int rest = (int)(count - at);
+    if (rest == 0)
+        return;
+    TD_UNROLL
+    for (int i = 0; i < states; i++)
+        state[i] = td_vec_load_part(data[i] + at, rest);
+    update_vector(&rule, states, state, td_vec_load_part(gradient + at, rest));
+    TD_UNROLL
+    for (int i = 0; i < states; i++)
+        td_vec_store_part(data[i] + at, state[i], rest);
+}
+
+static void update(const td_update_rule *rule, float *const *states, const float *gradient,
+                   int64_t count) {
+    narrow_rule narrow = {.nesterov = rule->nesterov,
+                          .scale = (float)rule->scale,
+                          .decay = (float)rule->decay,
+                          .shrink = (float)rule->shrink,
+                          .rate = (float)rule->rate,
+                          .first_keep = (float)rule->first_keep,
+                          .first_gain = (float)rule->first_gain,
+                          .second_keep = (float)rule->second_keep,
+                          .second_gain = (float)(1 - rule->second_keep),
+                          .root_gain = (float)rule->root_gain,
+                          .epsilon = (float)rule->epsilon};
+    if (rule->states == 1)
+        update_states(narrow, 1, states, gradient, count);
+    else if (rule->states == 2)
+        update_states(narrow, 2, states, gradient, count);
+    else if (rule->states == 3)
+        update_states(narrow, 3, states, gradient, count);
+    else
+        update_states(narrow, TD_MAX_STATES, states, gradient, count);
+}
+
+static float sum_of_squares(const float *x, int64_t count) {
+    enum { CHAINS = 8, BLOCK = CHAINS * TD_LANES };
+    td_vec sums[CHAINS] = {0}, total = td_vec_zero();
+    int64_t at = 0;
+    for (; at + BLOCK <= count; at += BLOCK) {
+        TD_UNROLL
+        for (int64_t i = 0; i < CHAINS; i++) {
+            td_vec v = td_vec_load(x + at + (i * TD_LANES));
+            sums[i] = td_vec_fma(v, v, sums[i]);
+        }
+    }
+    for (; at < count; at += TD_LANES) {
+        td_vec v = td_vec_load_part(x + at, (int)TD_MIN(count - at, TD_LANES));
+        total = td_vec_fma(v, v, total);
+    }
+    TD_UNROLL
+    for (int i = 0; i < CHAINS; i++)
+        total += sums[i];
+    return td_vec_sum_lanes(total);
+}
+
+const td_optimizer_routines TD_VARIANT(td_optimizer_loops) = {update, sum_of_squares};

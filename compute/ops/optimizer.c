@@ -1,0 +1,97 @@
+/* The internal ops that check and apply gradients. */
+#include "compute/ops/optimizer.h"
+
+#include <math.h>
+
+int td_update_states(const td_attr *attrs) {
+    if (td_attr_is(attrs, "kind", "sgd"))
+        return 1 + (td_attr_float(attrs, "momentum") != 0);
+    return 3 + (td_attr_int(attrs, "amsgrad") != 0);
+}
+
+td_update_rule td_update_rule_of(const td_call *call, double learning_rate, double scale,
+                                 int64_t step) {
+    const td_attr *attrs = call->attrs;
+    td_update_rule rule = {.states = td_update_states(attrs),
+                           .scale = scale,
+                           .decay = td_attr_float(attrs, "weight_decay"),
+                           .shrink = 1,
+                           .rate = learning_rate};
+    if (td_attr_is(attrs, "kind", "sgd")) {
+        rule.nesterov = td_attr_int(attrs, "nesterov");
+        rule.first_keep = td_attr_float(attrs, "momentum");
+        rule.first_gain = step == 1 ? 1 : 1 - td_attr_float(attrs, "dampening");
+        return rule;
+    }
+    if (td_attr_is(attrs, "kind", "adamw")) {
+        rule.shrink = 1 - (learning_rate * rule.decay);
+        rule.decay = 0;
+    }
+    rule.first_keep = td_attr_float(attrs, "beta1");
+    rule.first_gain = 1 - rule.first_keep;
+    rule.second_keep = td_attr_float(attrs, "beta2");
+    rule.rate /= 1 - pow(rule.first_keep, (double)step);
+    rule.root_gain = 1 / sqrt(1 - pow(rule.second_keep, (double)step));
+    rule.epsilon = td_attr_float(attrs, "eps");
+    /* PyTorch's SparseAdam adds epsilon before it corrects the bias, and its Adam after. */
+    if (td_attr_int(attrs, "lazy"))
+        rule.epsilon *= rule.root_gain;
+    return rule;
+}
+
+static td_status shape_like_inputs(td_call *call) {
+    for (size_t i = 0; i < call->output_count; i++)
+        td_set_output(call, i, td_input(call, i)->dtype, &td_input(call, i)->shape);
+    return TD_OK;
+}
+
+static td_status norm_shape(td_call *call) {
+    td_set_output(call, 0, TD_FLOAT64, &(td_shape){0});
+    return TD_OK;
+}
+
+// clang-format off
+#define FACTOR_SLOTS                                                                               \
+    {"learning_rate", TD_ONLY(TD_FLOAT64)}, {"scale", TD_ONLY(TD_FLOAT64)},                        \
+    {"step", TD_ONLY(TD_INT64)}
+// clang-format on
+
+static const td_op ops[] = {
+    /* The norm of all the gradients together. It fails if the loss or a gradient is not finite, and
+     * `names` says whose each gradient is. */
+    {.name = "GradientNorm",
+     .inputs = {{"loss", TD_ONLY(TD_FLOAT64)}, {"gradients", TD_FLOATS, TD_VARIADIC | TD_OPTIONAL}},
+     .outputs = {{"norm"}},
+     .attrs = {{TD_OPTIONAL_ATTR("names", TD_ATTR_STRINGS)}},
+     .flags = TD_OP_INTERNAL | TD_OP_EFFECT,
+     .shape = norm_shape},
+
+    /* Sorts rows by id and adds up those that share one. The places that this frees come last, with
+     * the id -1 and zeros. */
+    {.name = "MergeRows",
+     .inputs = {{"ids", TD_ONLY(TD_INT64)}, {"rows", TD_ONLY(TD_FLOAT32) | TD_ONLY(TD_FLOAT64)}},
+     .outputs = {{"merged_ids"}, {"merged_rows"}},
+     .dtype_slot = 1,
+     .flags = TD_OP_INTERNAL,
+     .shape = shape_like_inputs},
+
+    {.name = "OptimizerUpdate",
+     .inputs = {{"tensors", TD_FLOATS, TD_VARIADIC}, FACTOR_SLOTS},
+     .outputs = {{"updated", 0, TD_VARIADIC}},
+     .attrs = {TD_OPTIMIZER_ATTRS},
+     .dtype_slot = 1,
+     .flags = TD_OP_INTERNAL | TD_OP_IN_PLACE,
+     .shape = shape_like_inputs},
+
+    {.name = "OptimizerUpdateRows",
+     .inputs = {{"tensors", TD_FLOATS, TD_VARIADIC},
+                {"ids", TD_ONLY(TD_INT64)},
+                {"rows", TD_FLOATS},
+                FACTOR_SLOTS},
+     .outputs = {{"updated", 0, TD_VARIADIC}},
+     .attrs = {TD_OPTIMIZER_ATTRS},
+     .dtype_slot = 3,
+     .flags = TD_OP_INTERNAL | TD_OP_IN_PLACE,
+     .shape = shape_like_inputs},
+};
+TD_REGISTER_OPS(ops);
