@@ -35,7 +35,7 @@ if(TENSORD_SANITIZE)
   add_link_options(-fsanitize=${TENSORD_SANITIZE})
 endif()
 
-foreach(part protocol compute server client tests)
+foreach(part protocol compute server client tests deploy)
   if(EXISTS ${PROJECT_SOURCE_DIR}/${part}/CMakeLists.txt AND (TENSORD_TESTS OR NOT part STREQUAL tests))
     add_subdirectory(${part})
   endif()
