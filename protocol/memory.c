@@ -165,6 +165,10 @@ void td_free(void *block) {
     td_account_release(made.account);
 }
 
+td_account *td_block_account(const void *block) {
+    return ((const header *)block)[-1].account;
+}
+
 td_status td_recharge(void *block, td_account *account, td_error *error) {
     header *made = (header *)block - 1;
     td_account *shared = account;

@@ -33,6 +33,9 @@ TD_MUST_USE void *td_alloc_zeroed(td_account *account, size_t count, size_t size
 
 void td_free(void *block);
 
+/* The account that a block is charged to. */
+td_account *td_block_account(const void *block);
+
 /* Moves a block's charge to another account, or fails and leaves it where it was. */
 TD_MUST_USE td_status td_recharge(void *block, td_account *account, td_error *error);
 

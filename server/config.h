@@ -3,14 +3,16 @@
 
 #include "protocol/arena.h"
 #include "protocol/attr.h"
+#include "server/log.h"
 
 #include <stdio.h>
 
 typedef struct {
     td_arena arena; /* owns the strings */
     td_strings listen, models;
-    const char *config, *data_dir, *token_file, *log_level;
+    const char *config, *data_dir, *token_file;
     const char *tls_cert, *tls_key, *tls_client_ca;
+    td_log_level log_level;
     size_t threads;
     size_t memory, tenant_memory, session_memory, tenant_disk, keep_versions;
     size_t max_connections, tenant_connections, tenant_sessions;

@@ -4,6 +4,7 @@
 #include "compute/core/op.h"
 #include "server/request.h"
 
+#define TD_MAX_METHODS 64
 #define TD_MAX_ARGUMENTS 16 /* with `deadline_ms` and `chain`, which every method takes */
 
 typedef enum {

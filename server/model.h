@@ -16,6 +16,11 @@ typedef struct td_model {
 /* Copies the name, and retains the program. */
 TD_MUST_USE td_status td_model_create(td_job *job, const char *name, td_program *program,
                                       td_model **model);
+
+/* The same, with a new program. */
+TD_MUST_USE td_status td_model_build(td_job *job, const char *name, const td_graph_desc *desc,
+                                     const td_program_options *options, td_model **model);
+
 td_model *td_model_retain(td_model *model);
 void td_model_release(td_model *model);
 
@@ -29,6 +34,11 @@ TD_MUST_USE td_status td_model_install(td_request *request, td_model *model);
 
 /* Whether the session had a graph of that name. */
 bool td_model_uninstall(td_session *session, const char *name);
+
+/* What td_program_create needs to make another program like the model's, with the same weights.
+ * Both are in the request's arena, and borrow from the model. */
+TD_MUST_USE td_status td_model_definition(td_request *request, const td_model *model,
+                                          td_graph_desc *desc, td_program_options *options);
 
 /* Writes `inputs`, `outputs` and what else graph.list says of a model, as entries of an open map.
  */

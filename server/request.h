@@ -29,15 +29,19 @@ typedef struct td_request {
     /* For the scheduler. */
     const struct td_method *method;
     td_caller caller;
-    enum { TD_QUEUED, TD_AWAITS_SESSION, TD_RUNNING } stage;
+    enum { TD_QUEUED, TD_AWAITS_SESSION, TD_HAS_TURN, TD_RUNNING } stage;
     td_status status;
-    bool deferred;
+    bool is_chained, deferred;
     size_t overlap_limit;
     uint64_t arrival, deadline; /* in nanoseconds; 0 for no deadline */
-    struct td_request *next;    /* on its connection */
-    struct td_request *next_waiting, *next_done;
-    td_caller *refused; /* those that came after it, and found the queue full */
-    size_t refused_count, refused_capacity;
+    struct td_request *next, *next_waiting;
+    td_errand errand;
+
+    bool is_refusal;    /* it found the queue full, */
+    td_caller *refused; /* as did these, which came straight after it */
+    size_t refused_count, refused_answered;
+
+    td_account *account; /* retained: that of its connection's session when it began to arrive */
     struct td_holding *holdings;
     td_message message;
 
@@ -46,8 +50,12 @@ typedef struct td_request {
 } td_request;
 
 /* A request to scan a message into, whose memory is charged to `account`. */
-TD_MUST_USE td_request *td_request_create(td_pool *pool, td_account *account, td_error *error);
+TD_MUST_USE td_request *td_request_create(struct td_connection *connection, td_account *account,
+                                          td_error *error);
 void td_request_destroy(td_request *request);
+
+/* Gives it a reference to the session that it is about to run in, which pays from here on. */
+void td_request_bind(td_request *request, td_session *session);
 
 /* Checks the arguments and calls the handler. On success `reply` is the whole response. */
 TD_MUST_USE td_status td_request_invoke(td_request *request);
@@ -65,6 +73,10 @@ TD_MUST_USE td_status td_request_hold_tensor(td_request *request, td_tensor *ten
 TD_MUST_USE td_status td_request_tensor(td_request *request, const td_object *object,
                                         td_tensor **tensor);
 
+/* Finds one of the session's variables, to read it. */
+TD_MUST_USE td_status td_request_variable(td_request *request, const char *name,
+                                          td_variable **variable);
+
 /* An int64[2] state for one run's random numbers. The caller owns the reference. */
 TD_MUST_USE td_status td_request_random(td_request *request, td_tensor **state);
 
@@ -73,6 +85,9 @@ TD_MUST_USE td_status td_reply_tensor(td_request *request, td_tensor *tensor);
 
 /* Writes `dtype`, `shape` and what else a value's kind has, as entries of an open map. */
 void td_reply_type_entries(td_request *request, const td_tensor *tensor);
+
+/* Writes the entry `variables`: the name and type of each in the scope. */
+TD_MUST_USE td_status td_reply_variables(td_request *request, const td_scope *scope);
 
 /* Refuses what a client may not call a variable or graph: "", or a name with '@'. */
 TD_MUST_USE td_status td_check_new_name(const char *name, td_error *error);

@@ -6,9 +6,7 @@
 
 #include "compute/core/scope.h"
 #include "protocol/map.h"
-#include "server/tenant.h"
-
-#include <uv.h>
+#include "server/server.h"
 
 #define TD_SESSION_ID_LENGTH 32
 
@@ -19,7 +17,7 @@ typedef struct {
 
 typedef struct td_session {
     /* Constant. */
-    struct td_server *server;
+    td_server *server;
     td_tenant *tenant;
     td_account *account;
     int64_t seed;
@@ -40,11 +38,12 @@ typedef struct td_session {
     size_t overlapping;
     td_waiting_line in_order, out_of_order;
     td_job emptying;
+    td_errand emptied;
 } td_session;
 
 /* A session that lives until it has been attached and then detached. */
-TD_MUST_USE td_status td_session_create(struct td_server *server, td_tenant *tenant,
-                                        td_session **session, td_error *error);
+TD_MUST_USE td_status td_session_create(td_server *server, td_tenant *tenant, td_session **session,
+                                        td_error *error);
 
 /* Gives it an id, by which the tenant's other connections find it, and a time to live. */
 TD_MUST_USE td_status td_session_share(td_session *session, uint64_t ttl_ms, td_error *error);
@@ -54,6 +53,9 @@ void td_session_detach(td_session *session);
 
 /* Frees the contents, which no request may be using. Later requests fail. */
 void td_session_end(td_session *session);
+
+/* Ends those of a tenant's sessions that only their time to live keeps. */
+void td_sessions_expire(td_tenant *tenant);
 
 /* A reference keeps the struct, and not the contents. */
 td_session *td_session_retain(td_session *session);

@@ -7,8 +7,11 @@
 #include "server/config.h"
 
 #include <pthread.h>
+#include <stdatomic.h>
 
 #define TD_DEFAULT_TENANT "default"
+
+struct td_server;
 
 typedef struct td_tenant {
     /* Constant. */
@@ -17,7 +20,9 @@ typedef struct td_tenant {
     td_account *account;
     struct td_catalog *catalog;
 
+    /* Any thread. */
     pthread_mutex_t disk_lock;
+    atomic_ullong batches, batched_requests;
 
     /* Loop thread only. */
     struct td_tenant *next;
@@ -26,8 +31,8 @@ typedef struct td_tenant {
     struct td_statistics *statistics;
 } td_tenant;
 
-TD_MUST_USE td_status td_tenant_create(const char *name, const td_config *config,
-                                       td_account *parent, td_tenant **tenant, td_error *error);
+TD_MUST_USE td_status td_tenant_create(struct td_server *server, const char *name,
+                                       td_tenant **tenant, td_error *error);
 void td_tenant_destroy(td_tenant *tenant);
 
 /* The functions below block on the disk, so a job calls them through td_job_block. Any thread. */

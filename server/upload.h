@@ -11,3 +11,6 @@ TD_MUST_USE td_status td_request_file(td_request *request, const td_object *obje
 
 /* Frees the upload that such an argument names, if it names one: call it on success. */
 void td_request_consume_file(td_request *request, const td_object *object);
+
+/* Frees all of a session's. */
+void td_uploads_clear(td_session *session);

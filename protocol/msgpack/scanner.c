@@ -36,11 +36,16 @@ void td_message_disown(void *block) {
         header->next->link = header->link;
 }
 
-void td_message_clear(td_message *message) {
+void td_message_free_blocks(td_message *message) {
     for (block_header *block = message->blocks, *next = NULL; block; block = next) {
         next = block->next;
         td_free(block);
     }
+    message->blocks = NULL;
+}
+
+void td_message_clear(td_message *message) {
+    td_message_free_blocks(message);
     td_arena_clear(&message->arena);
     *message = (td_message){.arena = message->arena};
 }

@@ -33,6 +33,9 @@ typedef struct {
 /* Frees everything. The message is empty, and usable, afterwards. */
 void td_message_clear(td_message *message);
 
+/* Frees only the large parts, after which no object may be read. The arena stays. */
+void td_message_free_blocks(td_message *message);
+
 /* The td_alloc block that a large string or binary has to itself, or NULL. */
 void *td_object_block(const td_object *object);
 

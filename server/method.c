@@ -1,0 +1,46 @@
+#include "server/method.h"
+
+#include <assert.h>
+#include <stdlib.h>
+#include <string.h>
+
+TD_DECLARE_TABLE(td_method_tables);
+
+static td_method methods[TD_MAX_METHODS];
+static size_t method_count;
+
+static int by_name(const void *a, const void *b) {
+    return strcmp(((const td_method *)a)->name, ((const td_method *)b)->name);
+}
+
+static void add_method(const td_method *row) {
+    assert(method_count < TD_MAX_METHODS);
+    td_method *method = &methods[method_count++];
+    *method = *row;
+    td_field *end = method->arguments;
+    while (end->name)
+        end++;
+    assert(end + 2 <= method->arguments + TD_MAX_ARGUMENTS);
+    end[0] = (td_field){"deadline_ms", TD_FIELD_NUMBER};
+    end[1] = (td_field){"chain", TD_FIELD_BOOLEAN};
+}
+
+__attribute__((constructor)) static void collect_methods(void) {
+    for (const td_table *table = td_method_tables_begin; table < td_method_tables_end; table++)
+        for (size_t i = 0; i < table->count; i++)
+            add_method((const td_method *)table->rows + i);
+    qsort(methods, method_count, sizeof *methods, by_name);
+}
+
+const td_method *td_method_list(size_t *count) {
+    *count = method_count;
+    return methods;
+}
+
+static int name_to_method(const void *name, const void *method) {
+    return strcmp(name, ((const td_method *)method)->name);
+}
+
+const td_method *td_method_find(const char *name) {
+    return bsearch(name, methods, method_count, sizeof *methods, name_to_method);
+}

@@ -1,0 +1,189 @@
+/* graph.load, graph.list, graph.drop, graph.publish and graph.unpublish. */
+#include "protocol/msgpack/decode.h"
+#include "protocol/onnx/onnx.h"
+#include "server/catalog.h"
+#include "server/method.h"
+#include "server/upload.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static td_status import_onnx(td_request *request, const td_object *onnx, const td_object *external,
+                             td_arena *arena, td_graph_desc *desc) {
+    size_t count = td_object_count(external);
+    td_onnx_file *files = td_arena_alloc(arena, count, sizeof *files, request->error);
+    if (!files)
+        return TD_RESOURCE_EXHAUSTED;
+    td_chunk file;
+    for (size_t i = 0; i < count; i++) {
+        TD_TRY(td_request_file(request, td_object_value(external, i), "an external file", &file));
+        files[i] = (td_onnx_file){td_object_key(external, i)->bytes, file.data, file.bytes};
+    }
+    TD_TRY(td_request_file(request, onnx, "onnx", &file));
+    return td_onnx_import(file.data, file.bytes, files, count, arena, desc, request->error);
+}
+
+static td_status build_model(td_request *request, td_arena *arena, td_model **model) {
+    const td_object *arguments = request->arguments;
+    const td_object *graph = td_object_get(arguments, "graph");
+    const td_object *onnx = td_object_get(arguments, "onnx");
+    const td_object *external = td_object_get(arguments, "external");
+    const char *name = td_get_string(arguments, "name", NULL);
+    TD_TRY(td_check_new_name(name, request->error));
+    if (!graph == !onnx || (graph && td_object_count(external) > 0))
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
+                       "graph.load needs either graph, or onnx with any external files");
+    td_graph_desc desc;
+    TD_TRY(graph ? td_decode_graph(graph, arena, &desc, request->error)
+                 : import_onnx(request, onnx, external, arena, &desc));
+    td_program_options options = {.optimize = td_get_boolean(arguments, "optimize", true)};
+    return td_model_build(&request->job, name, &desc, &options, model);
+}
+
+static td_status graph_load(td_request *request) {
+    td_arena arena = {.account = request->job.account};
+    td_model *model = NULL;
+    td_status status = build_model(request, &arena, &model);
+    td_arena_clear(&arena);
+    TD_TRY(status);
+    td_reply_model_entries(request, model);
+    status = td_reply_variables(request, td_program_variables(model->program));
+    if (status == TD_OK)
+        status = td_model_install(request, model);
+    td_model_release(model);
+    TD_TRY(status);
+
+    const td_object *external = td_object_get(request->arguments, "external");
+    td_request_consume_file(request, td_object_get(request->arguments, "onnx"));
+    for (size_t i = 0; i < td_object_count(external); i++)
+        td_request_consume_file(request, td_object_value(external, i));
+    return TD_OK;
+}
+
+static int by_text(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static td_status list_own(td_request *request) {
+    const td_map *graphs = &request->session->graphs;
+    const char **names =
+        td_arena_alloc(request->arena, graphs->count, sizeof *names, request->error);
+    if (!names)
+        return TD_RESOURCE_EXHAUSTED;
+    const td_model *model = NULL;
+    for (size_t at = 0, i = 0; (model = td_map_next(graphs, &at));)
+        names[i++] = model->name;
+    qsort((void *)names, graphs->count, sizeof *names, by_text);
+    for (size_t i = 0; i < graphs->count; i++) {
+        td_nest map = td_write_map(&request->reply);
+        td_write_string(td_key(&request->reply, "name"), names[i]);
+        td_reply_model_entries(request, td_map_get(graphs, names[i]));
+        td_write_end(&request->reply, map);
+    }
+    return TD_OK;
+}
+
+/* One that cannot be loaded is listed with the reason, so that it hides no other. */
+static td_status list_published(td_request *request) {
+    td_catalog *catalog = request->session->tenant->catalog;
+    td_writer *reply = &request->reply;
+    const char **names = NULL;
+    size_t count = 0;
+    TD_TRY(td_catalog_names(catalog, request->arena, &names, &count, request->error));
+    qsort((void *)names, count, sizeof *names, by_text);
+    for (size_t i = 0; i < count; i++) {
+        td_model *model = NULL;
+        TD_TRY(reply->status);
+        td_status status = td_catalog_find(&request->job, catalog, names[i], &model);
+        if (status == TD_NOT_FOUND)
+            continue;
+        td_nest map = td_write_map(reply);
+        td_write_string(td_key(reply, "name"), names[i]);
+        if (model) {
+            td_reply_model_entries(request, model);
+        } else {
+            td_error_prepend(request->error, "%s: ", td_status_name(status));
+            td_write_string(td_key(reply, "error"), request->error->message);
+        }
+        td_write_end(reply, map);
+        td_model_release(model);
+        TD_TRY(td_job_poll(&request->job));
+    }
+    return TD_OK;
+}
+
+static td_status graph_list(td_request *request) {
+    td_nest list = td_write_list(td_key(&request->reply, "graphs"));
+    TD_TRY(list_own(request));
+    TD_TRY(list_published(request));
+    td_write_end(&request->reply, list);
+    return TD_OK;
+}
+
+static td_status graph_drop(td_request *request) {
+    const char *name = td_get_string(request->arguments, "name", NULL);
+    if (td_model_uninstall(request->session, name))
+        return TD_OK;
+    int64_t batch_size = 0;
+    bool is_published = td_catalog_peek(request->session->tenant->catalog, name, &batch_size);
+    return TD_FAIL(request->error, TD_NOT_FOUND, "the session has no graph \"%.200s\"%s", name,
+                   is_published ? "; graph.unpublish withdraws a published one" : "");
+}
+
+/* An update of an input writes the session of whoever runs it, and so is no change to the model. */
+static td_status check_is_constant(const td_graph_desc *desc, td_error *error) {
+    for (const td_update_desc *update = desc->updates; update < desc->updates + desc->update_count;
+         update++) {
+        bool is_input = false;
+        for (size_t i = 0; i < desc->input_count && !is_input; i++)
+            is_input = strcmp(desc->inputs[i].name, update->variable) == 0;
+        if (!is_input)
+            return TD_FAIL(error, TD_FAILED_PRECONDITION,
+                           "the graph updates its variable \"%.200s\", and a published version "
+                           "never changes",
+                           update->variable);
+    }
+    return TD_OK;
+}
+
+static td_status graph_publish(td_request *request) {
+    const td_object *arguments = request->arguments;
+    td_batching batching;
+    td_model *source = NULL;
+    td_graph_desc desc;
+    td_program_options options;
+    int64_t version = 0;
+    TD_TRY(td_read_batching(td_object_get(arguments, "batch"), &batching, request->error));
+    TD_TRY(td_model_find(request, td_get_string(arguments, "graph", NULL), &source));
+    TD_TRY(td_model_definition(request, source, &desc, &options));
+    TD_TRY(check_is_constant(&desc, request->error));
+    TD_TRY(td_catalog_publish(&request->job, request->session->tenant->catalog,
+                              td_get_string(arguments, "name", NULL), &desc, &options, batching,
+                              &version));
+    /* So short a reply fits into what the writer already has, and cannot fail. */
+    td_write_integer(td_key(&request->reply, "version"), version);
+    return TD_OK;
+}
+
+static td_status graph_unpublish(td_request *request) {
+    return td_catalog_unpublish(&request->job, request->session->tenant->catalog,
+                                td_get_string(request->arguments, "name", NULL));
+}
+
+#define NAME                                                                                       \
+    { "name", TD_FIELD_STRING, .required = true }
+
+static const td_method methods[] = {
+    {"graph.load", graph_load, TD_ON_POOL,
+     .arguments = {NAME,
+                   {"graph", TD_FIELD_MAP},
+                   {"onnx", TD_FIELD_ANY},
+                   {"external", TD_FIELD_MAP},
+                   {"optimize", TD_FIELD_BOOLEAN}}},
+    {"graph.list", graph_list, TD_ON_POOL},
+    {"graph.drop", graph_drop, TD_ON_POOL, .arguments = {NAME}},
+    {"graph.publish", graph_publish, TD_ON_POOL,
+     .arguments = {{"graph", TD_FIELD_STRING, .required = true}, NAME, {"batch", TD_FIELD_MAP}}},
+    {"graph.unpublish", graph_unpublish, TD_ON_POOL, .arguments = {NAME}},
+};
+TD_REGISTER_METHODS(methods);

@@ -1,0 +1,183 @@
+/* graph.run. */
+#include "server/catalog.h"
+#include "server/connection.h"
+#include "server/method.h"
+#include "server/stores.h"
+
+/* The most feeds, and the longest name, that the loop thread looks through. */
+#define MOST_OVERLAPPING_FEEDS 1024
+#define LONGEST_PUBLISHED_NAME 256
+
+typedef struct {
+    td_request *request;
+    td_model *model;
+    td_run run;
+    const char **fetches;
+    td_store *stores; /* by fetch */
+} graph_call;
+
+static td_status read_feed(td_request *request, const td_object *value, td_feed *feed) {
+    if (td_object_has_bytes(value)) {
+        TD_TRY(td_object_check(value, TD_FIELD_STRING, "a variable's name", request->error));
+        return td_request_variable(request, value->bytes, &feed->variable);
+    }
+    TD_TRY(td_request_tensor(request, value, &feed->value));
+    return td_request_hold_tensor(request, feed->value);
+}
+
+static td_status read_feeds(graph_call *call) {
+    td_request *request = call->request;
+    const td_object *map = td_object_get(request->arguments, "feeds");
+    td_feed *feeds =
+        td_arena_alloc(request->arena, td_object_count(map), sizeof *feeds, request->error);
+    if (!(call->run.feeds = feeds))
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < td_object_count(map); i++) {
+        if (td_object_value(map, i)->type == TD_OBJECT_NIL)
+            continue;
+        td_feed *feed = &feeds[call->run.feed_count++];
+        feed->name = td_object_key(map, i)->bytes;
+        td_status status = read_feed(request, td_object_value(map, i), feed);
+        if (status != TD_OK) {
+            td_error_prepend(request->error, "feed \"%.200s\": ", feed->name);
+            return status;
+        }
+    }
+    return TD_OK;
+}
+
+/* `seen` leads from a name to its store, so that each value is fetched once. */
+static td_status add_fetch(graph_call *call, td_map *seen, const char *name, const char *variable) {
+    td_store *store = td_map_get(seen, name);
+    if (!store) {
+        store = &call->stores[call->run.fetch_count];
+        call->fetches[call->run.fetch_count++] = name;
+        TD_TRY(td_map_put(seen, name, store, call->request->error));
+    }
+    store->name = variable;
+    return TD_OK;
+}
+
+static td_status list_fetches(graph_call *call, td_map *seen) {
+    td_request *request = call->request;
+    const td_object *named = td_object_get(request->arguments, "fetch");
+    const td_object *stored = td_object_get(request->arguments, "store");
+    const td_graph_desc *desc = td_program_graph(call->model->program)->desc;
+    size_t wanted = named ? named->count : desc->output_count;
+    size_t room = wanted + td_object_count(stored);
+    td_arena *arena = request->arena;
+    if (!(call->fetches = td_arena_alloc(arena, room, sizeof(char *), request->error)) ||
+        !(call->stores = td_arena_alloc(arena, room, sizeof(td_store), request->error)) ||
+        !(call->run.results = td_arena_alloc(arena, room, sizeof(td_tensor *), request->error)))
+        return TD_RESOURCE_EXHAUSTED;
+    call->run.fetches = call->fetches;
+    for (size_t i = 0; i < wanted; i++)
+        TD_TRY(add_fetch(call, seen, named ? named->items[i].bytes : desc->outputs[i].name, NULL));
+    for (size_t i = 0; i < td_object_count(stored); i++) {
+        const td_object *variable = td_object_value(stored, i);
+        TD_TRY(td_object_check(variable, TD_FIELD_STRING, "a value of store", request->error));
+        TD_TRY(add_fetch(call, seen, td_object_key(stored, i)->bytes, variable->bytes));
+    }
+    return TD_OK;
+}
+
+static td_status read_fetches(graph_call *call) {
+    td_map seen = {.account = call->request->job.account};
+    td_status status = list_fetches(call, &seen);
+    td_map_clear(&seen);
+    return status;
+}
+
+/* The run's gate: the reply is written before anything is committed. */
+static td_status reply_outputs(td_job *job, td_run *run, td_status status) {
+    (void)job;
+    TD_TRY(status);
+    graph_call *call = run->context;
+    td_writer *reply = &call->request->reply;
+    td_nest map = td_write_map(td_key(reply, "outputs"));
+    for (size_t i = 0; i < run->fetch_count; i++)
+        if (!call->stores[i].name) {
+            td_key(reply, run->fetches[i]);
+            TD_TRY(td_reply_tensor(call->request, run->results[i]));
+        }
+    td_write_end(reply, map);
+    if (call->model->version > 0)
+        td_write_integer(td_key(reply, "version"), call->model->version);
+    return reply->status;
+}
+
+static td_status execute(graph_call *call) {
+    td_job *job = &call->request->job;
+    if (td_object_get(call->request->arguments, "lr") ||
+        td_object_get(call->request->arguments, "mode"))
+        return TD_FAIL(&job->error, TD_INVALID_ARGUMENT, "only a trainer takes lr and mode");
+    if (call->model->batcher)
+        return td_batcher_run(job, call->model->batcher, &call->run);
+    return td_program_run(job, call->model->program, &call->run);
+}
+
+static td_status graph_run(td_request *request) {
+    graph_call call = {request, .run = {.gate = reply_outputs, .context = &call}};
+    td_run *run = &call.run;
+    run->session = request->overlaps ? NULL : request->session->variables;
+    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &call.model));
+    TD_TRY(read_feeds(&call));
+    TD_TRY(read_fetches(&call));
+    if (td_program_graph(call.model->program)->draws_random) {
+        TD_TRY(td_request_random(request, &run->random));
+        TD_TRY(td_request_hold_tensor(request, run->random));
+    }
+    td_status status = td_stores_prepare(request, call.stores, run->fetch_count);
+    if (status == TD_OK)
+        status = execute(&call);
+    td_stores_finish(request, call.stores, run->results, run->fetch_count, status);
+    td_tensors_release(run->results, run->fetch_count);
+    return status;
+}
+
+static bool is_boolean(const td_object *object, bool value) {
+    return object && object->type == TD_OBJECT_BOOLEAN && object->boolean == value;
+}
+
+static bool leaves_session_alone(const td_object *arguments) {
+    const td_object *feeds = td_object_get(arguments, "feeds");
+    if (feeds && (feeds->type != TD_OBJECT_MAP || feeds->count > MOST_OVERLAPPING_FEEDS))
+        return false;
+    for (size_t i = 0; i < td_object_count(feeds); i++)
+        if (td_object_value(feeds, i)->type != TD_OBJECT_MAP)
+            return false;
+    return td_object_count(td_object_get(arguments, "store")) == 0 &&
+           !is_boolean(td_object_get(arguments, "grad"), true);
+}
+
+/* A session gets no more of the pool by overlapping than would keep the threads or two batches
+ * busy, so that it cannot crowd out others. */
+static size_t graph_run_overlap(td_request *request) {
+    const td_object *name = td_object_get(request->arguments, "graph");
+    td_session *session = request->connection->session;
+    if (!is_boolean(td_object_get(request->arguments, "ordered"), false) || !name ||
+        !td_object_has_bytes(name) || name->count > LONGEST_PUBLISHED_NAME ||
+        !leaves_session_alone(request->arguments))
+        return 0;
+    pthread_mutex_lock(&session->graphs_lock);
+    bool is_own = td_map_get(&session->graphs, name->bytes) != NULL;
+    pthread_mutex_unlock(&session->graphs_lock);
+    int64_t batch_size = 0;
+    if (is_own || !td_catalog_peek(session->tenant->catalog, name->bytes, &batch_size))
+        return 0;
+    return TD_MAX(session->server->config->threads + 1, 2 * (size_t)batch_size);
+}
+
+static const td_method methods[] = {
+    {"graph.run", graph_run, TD_ON_POOL,
+     .arguments = {{"graph", TD_FIELD_STRING, .required = true},
+                   {"feeds", TD_FIELD_MAP},
+                   {"fetch", TD_FIELD_STRINGS},
+                   {"store", TD_FIELD_MAP},
+                   {"grad", TD_FIELD_BOOLEAN},
+                   {"ordered", TD_FIELD_BOOLEAN},
+                   {"lr", TD_FIELD_NUMBER},
+                   {"mode", TD_FIELD_STRING}},
+     .overlap = graph_run_overlap},
+};
+TD_REGISTER_METHODS(methods);

@@ -1,0 +1,128 @@
+/* op.run. */
+#include "compute/exec/eager.h"
+#include "protocol/msgpack/decode.h"
+#include "server/method.h"
+#include "server/stores.h"
+
+#include <stdlib.h>
+
+typedef struct {
+    td_node_desc desc;
+    const td_object **inline_values; /* by position in `desc.inputs` */
+    const td_node *node;
+    td_tensor **operands, **results;
+    td_store *stores;
+} op_call;
+
+static td_status decode_call(td_request *request, op_call *call) {
+    const td_object *arguments = request->arguments;
+    td_node_desc *desc = &call->desc;
+    desc->op = td_get_string(arguments, "op", NULL);
+    TD_TRY(td_decode_operands(td_object_get(arguments, "inputs"), "inputs", request->arena,
+                              &desc->inputs, &call->inline_values, request->error));
+    TD_TRY(td_decode_operands(td_object_get(arguments, "outputs"), "outputs", request->arena,
+                              &desc->outputs, NULL, request->error));
+    return td_decode_attrs(td_object_get(arguments, "attrs"), request->arena, &desc->attrs,
+                           request->error);
+}
+
+static td_status resolve(td_request *request, op_call *call, const char *name,
+                         td_tensor **operand) {
+    size_t position = name[0] == '@' ? strtoul(name + 1, NULL, 10) : SIZE_MAX;
+    if (position < call->desc.inputs.count && call->inline_values[position]) {
+        const td_object *value = call->inline_values[position];
+        call->inline_values[position] = NULL;
+        TD_TRY(td_request_tensor(request, value, operand));
+        return td_request_hold_tensor(request, *operand);
+    }
+    td_variable *variable = NULL;
+    TD_TRY(td_request_variable(request, name, &variable));
+    *operand = variable->value;
+    return TD_OK;
+}
+
+static td_status bind_operands(td_request *request, op_call *call) {
+    const td_node *node = call->node;
+    size_t count = td_node_operand_count(node);
+    td_arena *arena = request->arena;
+    td_error *error = request->error;
+    call->operands = td_arena_alloc(arena, count + node->output_count, sizeof(td_tensor *), error);
+    if (!call->operands ||
+        !(call->stores = td_arena_alloc(arena, node->output_count, sizeof(td_store), error)))
+        return TD_RESOURCE_EXHAUSTED;
+    call->results = call->operands + count;
+    for (size_t i = 0; i < node->input_count + node->capture_count; i++)
+        if (node->inputs[i])
+            TD_TRY(resolve(request, call, node->inputs[i]->name, &call->operands[i]));
+    for (size_t i = 0; i < node->output_count && call->desc.outputs.count > 0; i++)
+        call->stores[i].name = node->outputs[i] ? node->outputs[i]->name : NULL;
+    return TD_OK;
+}
+
+static td_status compute(td_request *request, op_call *call) {
+    td_eager_options options = {.variant = td_get_string(request->arguments, "kernel", NULL)};
+    if (!request->on_loop)
+        TD_TRY(td_request_random(request, &options.random));
+    td_status status =
+        td_node_run(&request->job, call->node, call->operands, &options, call->results);
+    td_tensor_release(options.random);
+    return status;
+}
+
+static td_status reply_outputs(td_request *request, const op_call *call) {
+    td_writer *reply = &request->reply;
+    size_t count = call->node->output_count;
+    while (count > call->desc.outputs.count && !call->results[count - 1])
+        count--;
+    td_nest list = td_write_list(td_key(reply, "outputs"));
+    for (size_t i = 0; i < count; i++) {
+        if (!call->results[i]) {
+            td_write_nil(reply);
+        } else if (call->stores[i].name) {
+            td_nest map = td_write_map(reply);
+            td_reply_type_entries(request, call->results[i]);
+            td_write_end(reply, map);
+        } else {
+            TD_TRY(td_reply_tensor(request, call->results[i]));
+        }
+    }
+    td_write_end(reply, list);
+    return reply->status;
+}
+
+static td_status run_call(td_request *request, op_call *call) {
+    size_t count = call->node->output_count;
+    TD_TRY(bind_operands(request, call));
+    if (request->on_loop && !td_node_is_trivial(call->node, call->operands))
+        return td_request_defer(request);
+    td_status status = td_stores_prepare(request, call->stores, count);
+    if (status == TD_OK)
+        status = compute(request, call);
+    if (status == TD_OK)
+        status = reply_outputs(request, call);
+    td_stores_finish(request, call->stores, call->results, count, status);
+    td_tensors_release(call->results, count);
+    return status;
+}
+
+static td_status op_run(td_request *request) {
+    op_call call = {0};
+    td_operation *operation = NULL;
+    TD_TRY(decode_call(request, &call));
+    TD_TRY(td_operation_create(&request->job, &call.desc, &operation));
+    call.node = td_operation_node(operation);
+    td_status status = run_call(request, &call);
+    td_operation_release(operation);
+    return status;
+}
+
+static const td_method methods[] = {
+    {"op.run", op_run, TD_LOOP_FIRST,
+     .arguments = {{"op", TD_FIELD_STRING, .required = true},
+                   {"inputs", TD_FIELD_ANY},
+                   {"outputs", TD_FIELD_ANY},
+                   {"attrs", TD_FIELD_ANY},
+                   {"kernel", TD_FIELD_STRING},
+                   {"grad", TD_FIELD_BOOLEAN}}},
+};
+TD_REGISTER_METHODS(methods);

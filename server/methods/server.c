@@ -1,0 +1,94 @@
+/* server.hello, server.ping and request.cancel. */
+#include "compute/cpu/isa.h"
+#include "server/connection.h"
+#include "server/log.h"
+#include "server/method.h"
+
+#define PROTOCOL 1
+
+static td_status authenticate(td_request *request, const td_object *token) {
+    td_connection *connection = request->connection;
+    const td_tokens *tokens = connection->server->tokens;
+    if (!tokens || (!token && connection->grant.tenant))
+        return TD_OK;
+    if (!token)
+        return TD_FAIL(request->error, TD_UNAUTHENTICATED, "this server needs a token");
+    td_token_digest digest;
+    TD_TRY(td_token_hash(token->bytes, token->count, &digest, request->error));
+    const td_grant *grant = td_tokens_find(tokens, &digest);
+    if (!grant) {
+        td_address_string peer = td_address_text(&connection->peer);
+        TD_LOG(TD_WARNING, "unknown token", "peer", peer.text);
+        return TD_FAIL(request->error, TD_UNAUTHENTICATED, "the token is not known");
+    }
+    if (!connection->grant.tenant)
+        return td_connection_admit(connection, grant, request->error);
+    if (grant->tenant != connection->grant.tenant)
+        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
+                       "a connection stays with its first tenant; open another");
+    connection->grant = *grant;
+    return TD_OK;
+}
+
+static void write_limits(td_writer *reply, const td_config *config) {
+    const struct {
+        const char *name;
+        size_t value;
+    } limits[] = {
+        {"memory", config->memory},
+        {"tenant_memory", TD_MIN(config->tenant_memory, config->memory)},
+        {"session_memory",
+         TD_MIN(config->session_memory, TD_MIN(config->tenant_memory, config->memory))},
+        {"tenant_disk", config->tenant_disk},
+        {"keep_versions", config->keep_versions},
+        {"connections", config->max_connections},
+        {"tenant_connections", config->tenant_connections},
+        {"tenant_sessions", config->tenant_sessions},
+        {"queue", config->max_queue},
+        {"unread_bytes", config->max_unread},
+        {"message_bytes", config->max_message},
+        {"message_objects", TD_MAX_OBJECTS},
+        {"message_nesting", TD_MAX_NESTING},
+        {"graph_nodes", TD_MAX_GRAPH_NODES},
+        {"graph_depth", TD_MAX_GRAPH_DEPTH},
+        {"rank", TD_MAX_RANK},
+    };
+    td_nest map = td_write_map(reply);
+    for (size_t i = 0; i < TD_COUNT_OF(limits); i++)
+        td_write_unsigned(td_key(reply, limits[i].name), TD_MIN(limits[i].value, INT64_MAX));
+    td_write_end(reply, map);
+}
+
+static td_status server_hello(td_request *request) {
+    TD_TRY(authenticate(request, td_object_get(request->arguments, "token")));
+    const td_connection *connection = request->connection;
+    td_writer *reply = &request->reply;
+    request->arena->account = NULL; /* The reply is small, and a full session must get it too. */
+    td_write_string(td_key(reply, "version"), TD_VERSION);
+    td_write_integer(td_key(reply, "protocol"), PROTOCOL);
+    td_write_strings(td_key(reply, "devices"), (const char *[]){"cpu"}, 1);
+    td_write_string(td_key(reply, "isa"), td_isa_name(td_isa_chosen()));
+    td_write_unsigned(td_key(reply, "threads"), connection->server->config->threads);
+    td_write_string(td_key(reply, "tenant"), connection->grant.tenant->name);
+    td_write_boolean(td_key(reply, "admin"), connection->grant.is_admin);
+    write_limits(td_key(reply, "limits"), connection->server->config);
+    return TD_OK;
+}
+
+static td_status server_ping(td_request *request) {
+    if (request->connection->server->draining)
+        return TD_FAIL(request->error, TD_UNAVAILABLE, "the server is stopping");
+    return TD_OK;
+}
+
+static td_status request_cancel(td_request *request) {
+    td_queue_cancel(request->connection, td_get_integer(request->arguments, "id", 0));
+    return TD_OK;
+}
+
+static const td_method methods[] = {
+    {"server.hello", server_hello, TD_ON_LOOP, {{"token", TD_FIELD_BYTES}}, TD_ANYONE},
+    {"server.ping", server_ping, TD_AT_ONCE, .permission = TD_ANYONE},
+    {"request.cancel", request_cancel, TD_AT_ONCE, {{"id", TD_FIELD_INTEGER, .required = true}}},
+};
+TD_REGISTER_METHODS(methods);

@@ -1,0 +1,78 @@
+/* session.open, session.attach and session.close. */
+#include "server/connection.h"
+#include "server/method.h"
+
+#include <math.h>
+#include <string.h>
+
+#define LONGEST_TTL_S (366.0 * 24 * 60 * 60)
+
+static td_status check_device(const char *device, td_error *error) {
+    if (strcmp(device, "cpu") == 0)
+        return TD_OK;
+    bool is_gpu = strncmp(device, "cuda", strlen("cuda")) == 0;
+    return TD_FAIL(error, is_gpu ? TD_UNAVAILABLE : TD_INVALID_ARGUMENT,
+                   "this server has no device \"%.200s\"; it has cpu", device);
+}
+
+static td_status session_open(td_request *request) {
+    td_connection *connection = request->connection;
+    double ttl = td_get_number(request->arguments, "ttl_s", 0);
+    if (!(ttl >= 0 && ttl <= LONGEST_TTL_S))
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "ttl_s is from 0 to %.0f, not %g",
+                       LONGEST_TTL_S, ttl);
+    TD_TRY(check_device(td_get_string(request->arguments, "device", "cpu"), request->error));
+
+    td_session *session = NULL;
+    TD_TRY(
+        td_session_create(connection->server, connection->grant.tenant, &session, request->error));
+    td_status status = td_session_share(session, (uint64_t)ceil(ttl * 1000), request->error);
+    if (status == TD_OK) {
+        td_write_string(td_key(&request->reply, "session"), session->id);
+        status = request->reply.status;
+    }
+    if (status == TD_OK)
+        td_connection_move(connection, session);
+    else
+        td_session_end(session);
+    return status;
+}
+
+/* Another tenant's session is missing in just the same words. */
+static td_status find_shared(td_request *request, td_session **session) {
+    const char *id = td_get_string(request->arguments, "session", NULL);
+    if (!(*session = td_map_get(&request->session->tenant->shared_sessions, id)))
+        return TD_FAIL(request->error, TD_NOT_FOUND, "there is no such session, or it has expired");
+    return TD_OK;
+}
+
+static td_status session_attach(td_request *request) {
+    td_session *session = NULL;
+    TD_TRY(find_shared(request, &session));
+    td_connection_move(request->connection, session);
+    return TD_OK;
+}
+
+static td_status session_close(td_request *request) {
+    td_session *named = request->session, *fresh = NULL;
+    if (td_object_get(request->arguments, "session"))
+        TD_TRY(find_shared(request, &named));
+    if (named != request->session)
+        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
+                       "a connection closes only the session that it is in; attach to it first");
+    TD_TRY(td_session_create(named->server, named->tenant, &fresh, request->error));
+    if (td_get_boolean(request->arguments, "destroy", false))
+        td_session_end(named);
+    td_connection_move(request->connection, fresh);
+    return TD_OK;
+}
+
+static const td_method methods[] = {
+    {"session.open", session_open, TD_ON_LOOP,
+     .arguments = {{"device", TD_FIELD_STRING}, {"ttl_s", TD_FIELD_NUMBER}}},
+    {"session.attach", session_attach, TD_ON_LOOP,
+     .arguments = {{"session", TD_FIELD_STRING, .required = true}}},
+    {"session.close", session_close, TD_ON_LOOP,
+     .arguments = {{"session", TD_FIELD_STRING}, {"destroy", TD_FIELD_BOOLEAN}}},
+};
+TD_REGISTER_METHODS(methods);

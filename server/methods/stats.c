@@ -1,0 +1,128 @@
+/* server.stats. An admin sees the whole server, and anyone else only their tenant. */
+#include "compute/exec/plan.h"
+#include "server/connection.h"
+#include "server/statistics.h"
+
+typedef struct {
+    size_t sessions, connections, queued, running, unread_bytes;
+    uint64_t batches, batched_requests;
+    td_statistics answered;
+} totals;
+
+static void count_requests(totals *sum, const td_queue *queue) {
+    size_t running = queue->in_order.first && queue->in_order.first->stage == TD_RUNNING;
+    for (const td_request *request = queue->overlapping.first; request; request = request->next)
+        running += request->stage == TD_RUNNING;
+    sum->running += running;
+    sum->queued += queue->length - running;
+}
+
+/* Of one tenant, or with NULL of all. */
+static void add_up(totals *sum, const td_server *server, const td_tenant *only) {
+    for (const td_tenant *tenant = server->tenants; tenant; tenant = tenant->next)
+        if (!only || tenant == only) {
+            sum->sessions += tenant->sessions;
+            sum->batches += tenant->batches;
+            sum->batched_requests += tenant->batched_requests;
+            td_statistics_add(&sum->answered, tenant->statistics);
+        }
+    for (const td_connection *each = server->oldest; each; each = each->newer)
+        if (!only || each->grant.tenant == only) {
+            sum->connections++;
+            sum->unread_bytes += each->outbox.bytes;
+            count_requests(sum, &each->queue);
+        }
+}
+
+static void write_method(td_writer *reply, const td_method_statistics *of) {
+    td_nest map = td_write_map(reply);
+    td_write_unsigned(td_key(reply, "count"), of->count);
+    td_write_unsigned(td_key(reply, "errors"), of->errors);
+    td_write_real(td_key(reply, "seconds"), (double)of->nanoseconds * 1e-9);
+    td_nest buckets = td_write_list(td_key(reply, "buckets"));
+    for (size_t i = 0; i < TD_COUNT_OF(of->buckets); i++)
+        td_write_unsigned(reply, of->buckets[i]);
+    td_write_end(reply, buckets);
+    td_write_end(reply, map);
+}
+
+static void write_answered(td_writer *reply, const td_statistics *answered) {
+    td_nest part = td_write_list(td_key(reply, "latency_bounds_s"));
+    for (size_t i = 0; i < TD_LATENCY_BOUNDS; i++)
+        td_write_real(reply, td_latency_bounds[i]);
+    td_write_end(reply, part);
+
+    size_t count = 0;
+    const td_method *all = td_method_list(&count);
+    part = td_write_map(td_key(reply, "methods"));
+    for (size_t i = 0; i < count; i++)
+        if (answered->methods[i].count > 0)
+            write_method(td_key(reply, all[i].name), &answered->methods[i]);
+    td_write_end(reply, part);
+
+    part = td_write_map(td_key(reply, "errors"));
+    for (td_status status = TD_OK + 1; status < TD_STATUS_COUNT; status++)
+        if (answered->errors[status] > 0)
+            td_write_unsigned(td_key(reply, td_status_name(status)), answered->errors[status]);
+    td_write_end(reply, part);
+}
+
+static void write_plan_cache(td_writer *reply) {
+    td_plan_statistics plans = td_plan_cache_statistics();
+    td_nest map = td_write_map(reply);
+    td_write_unsigned(td_key(reply, "hits"), plans.hits);
+    td_write_unsigned(td_key(reply, "misses"), plans.misses);
+    td_write_unsigned(td_key(reply, "evictions"), plans.evictions);
+    td_write_unsigned(td_key(reply, "plans"), plans.plans);
+    td_write_unsigned(td_key(reply, "bytes"), plans.bytes);
+    td_write_end(reply, map);
+}
+
+static void write_admin_entries(td_writer *reply, const td_server *server) {
+    size_t resident = 0;
+    if (uv_resident_set_memory(&resident) == 0)
+        td_write_unsigned(td_key(reply, "resident_bytes"), resident);
+    td_write_unsigned(td_key(reply, "threads"), server->config->threads);
+    td_write_unsigned(td_key(reply, "pool_backlog"), td_pool_backlog(server->pool));
+    write_plan_cache(td_key(reply, "plan_cache"));
+
+    td_nest tenants = td_write_map(td_key(reply, "tenants"));
+    for (const td_tenant *tenant = server->tenants; tenant; tenant = tenant->next) {
+        td_nest map = td_write_map(td_key(reply, tenant->name));
+        td_write_unsigned(td_key(reply, "sessions"), tenant->sessions);
+        td_write_unsigned(td_key(reply, "connections"), tenant->connections);
+        td_write_unsigned(td_key(reply, "tensor_bytes"), td_account_used(tenant->account));
+        td_write_end(reply, map);
+    }
+    td_write_end(reply, tenants);
+}
+
+static td_status server_stats(td_request *request) {
+    const td_server *server = request->connection->server;
+    const td_grant *grant = &request->connection->grant;
+    td_writer *reply = &request->reply;
+    totals sum = {0};
+    add_up(&sum, server, grant->is_admin ? NULL : grant->tenant);
+    const td_account *account = grant->is_admin ? server->account : grant->tenant->account;
+    size_t limit = grant->is_admin ? TD_UNLIMITED : server->config->tenant_memory;
+
+    td_write_real(td_key(reply, "uptime_s"), (double)(uv_hrtime() - server->start_time) * 1e-9);
+    td_write_unsigned(td_key(reply, "sessions"), sum.sessions);
+    td_write_unsigned(td_key(reply, "connections"), sum.connections);
+    td_write_unsigned(td_key(reply, "tensor_bytes"), td_account_used(account));
+    td_write_unsigned(td_key(reply, "session_bytes"),
+                      td_account_used(request->connection->session->account));
+    td_write_unsigned(td_key(reply, "memory_limit_bytes"), TD_MIN(limit, server->config->memory));
+    td_write_unsigned(td_key(reply, "unread_bytes"), sum.unread_bytes);
+    td_write_unsigned(td_key(reply, "queued_requests"), sum.queued);
+    td_write_unsigned(td_key(reply, "running_requests"), sum.running);
+    td_write_unsigned(td_key(reply, "batches"), sum.batches);
+    td_write_unsigned(td_key(reply, "batched_requests"), sum.batched_requests);
+    write_answered(reply, &sum.answered);
+    if (grant->is_admin)
+        write_admin_entries(reply, server);
+    return TD_OK;
+}
+
+static const td_method methods[] = {{"server.stats", server_stats, TD_AT_ONCE}};
+TD_REGISTER_METHODS(methods);

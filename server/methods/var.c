@@ -1,0 +1,139 @@
+/* var.put, var.get, var.list and var.drop. */
+#include "compute/exec/eager.h"
+#include "server/method.h"
+#include "server/model.h"
+
+/* A value up to this size is quick to copy or free. */
+#define SMALL_VALUE ((size_t)64 << 10)
+
+/* What the argument `scope` stands for. */
+typedef struct {
+    td_scope *scope;
+    td_model *model; /* NULL for the session */
+} place;
+
+static td_status find_place(td_request *request, bool writes, place *found) {
+    const char *name = td_get_string(request->arguments, "scope", NULL);
+    *found = (place){request->session->variables};
+    if (!name)
+        return TD_OK;
+    if (request->on_loop)
+        return td_request_defer(request);
+    TD_TRY(td_model_find(request, name, &found->model));
+    if (writes && found->model->version > 0)
+        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
+                       "\"%s\" is published, and a published version never changes", name);
+    found->scope = td_program_variables(found->model->program);
+    return TD_OK;
+}
+
+static bool is_declared(const place *in, const char *name) {
+    return in->model && td_scope_find_local(in->scope, name) &&
+           td_map_get(&td_program_graph(in->model->program)->names, name);
+}
+
+static bool is_slow_to_free(const td_variable *variable) {
+    return variable && (variable->tracking || variable->value->kind == TD_ARRAY ||
+                        td_tensor_bytes(variable->value) > SMALL_VALUE);
+}
+
+static td_status check_fits_graph(const place *in, const char *name, const td_tensor *value,
+                                  td_error *error) {
+    const td_tensor *old = is_declared(in, name) ? td_scope_find(in->scope, name)->value : value;
+    if (old->dtype == value->dtype && old->kind == value->kind)
+        return TD_OK;
+    return TD_FAIL(error, TD_INVALID_TYPE, "the graph's \"%.200s\" is %s %s, not %s %s", name,
+                   td_kind_name(old->kind), td_dtype_name(old->dtype), td_kind_name(value->kind),
+                   td_dtype_name(value->dtype));
+}
+
+static td_status var_put(td_request *request) {
+    const char *name = td_get_string(request->arguments, "name", NULL);
+    place in;
+    td_tensor *value = NULL;
+    TD_TRY(td_check_new_name(name, request->error));
+    TD_TRY(find_place(request, true, &in));
+    if (request->on_loop && is_slow_to_free(td_scope_find_local(in.scope, name)))
+        return td_request_defer(request);
+    if (td_get_boolean(request->arguments, "requires_grad", false))
+        return TD_FAIL(request->error, TD_UNSUPPORTED, "this server records no gradients");
+    TD_TRY(td_request_tensor(request, td_object_get(request->arguments, "value"), &value));
+    TD_TRY(td_request_hold_tensor(request, value));
+    TD_TRY(check_fits_graph(&in, name, value, request->error));
+    TD_TRY(td_scope_put(in.scope, name, value, request->error));
+    if (in.model)
+        td_program_forget_plans(in.model->program);
+    return TD_OK;
+}
+
+static td_status take_rows(td_request *request, const td_object *list, td_tensor **value) {
+    td_job *job = &request->job;
+    td_tensor *operands[2] = {NULL}, *rows = NULL;
+    const int64_t *ids = td_object_integers(list, request->arena, request->error);
+    if (!ids)
+        return TD_RESOURCE_EXHAUSTED;
+    td_status status = td_tensor_with_layout(job, *value, TD_PLAIN, &operands[0]);
+    if (status == TD_OK)
+        status = td_tensor_from_data(job, TD_INT64, &TD_SHAPE(list->count), ids, &operands[1]);
+    if (status == TD_OK)
+        status = td_op_run(job, "Gather", NULL, operands, TD_COUNT_OF(operands), &rows);
+    td_tensors_release(operands, TD_COUNT_OF(operands));
+    TD_TRY(status);
+    return td_request_hold_tensor(request, *value = rows);
+}
+
+static td_status var_get(td_request *request) {
+    const char *name = td_get_string(request->arguments, "name", NULL);
+    const td_object *rows = td_object_get(request->arguments, "rows");
+    place in;
+    TD_TRY(find_place(request, false, &in));
+    td_variable *variable = td_scope_find(in.scope, name);
+    if (!variable)
+        TD_TRY(td_request_variable(request, name, &variable));
+    td_tensor *value = variable->value;
+    if (request->on_loop && (rows || value->kind != TD_DENSE || value->layout != TD_PLAIN))
+        return td_request_defer(request);
+    if (rows)
+        TD_TRY(take_rows(request, rows, &value));
+    td_key(&request->reply, "value");
+    return td_reply_tensor(request, value);
+}
+
+static td_status var_list(td_request *request) {
+    place in;
+    TD_TRY(find_place(request, false, &in));
+    return td_reply_variables(request, in.scope);
+}
+
+static td_status var_drop(td_request *request) {
+    const td_object *names = td_object_get(request->arguments, "names");
+    place in;
+    TD_TRY(find_place(request, true, &in));
+    for (size_t i = 0; i < names->count; i++) {
+        const char *name = names->items[i].bytes;
+        if (request->on_loop && is_slow_to_free(td_scope_find_local(in.scope, name)))
+            return td_request_defer(request);
+        if (is_declared(&in, name))
+            return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
+                           "the graph needs \"%.200s\"; graph.drop frees both", name);
+    }
+    for (size_t i = 0; i < names->count; i++)
+        td_scope_drop(in.scope, names->items[i].bytes);
+    return TD_OK;
+}
+
+static const td_method methods[] = {
+    {"var.put", var_put, TD_LOOP_FIRST,
+     .arguments = {{"name", TD_FIELD_STRING, .required = true},
+                   {"value", TD_FIELD_MAP, .required = true},
+                   {"requires_grad", TD_FIELD_BOOLEAN},
+                   {"scope", TD_FIELD_STRING}}},
+    {"var.get", var_get, TD_LOOP_FIRST,
+     .arguments = {{"name", TD_FIELD_STRING, .required = true},
+                   {"scope", TD_FIELD_STRING},
+                   {"rows", TD_FIELD_INTEGERS}}},
+    {"var.list", var_list, TD_ON_POOL, .arguments = {{"scope", TD_FIELD_STRING}}},
+    {"var.drop", var_drop, TD_LOOP_FIRST,
+     .arguments = {{"names", TD_FIELD_STRINGS, .required = true}, {"scope", TD_FIELD_STRING}}},
+};
+TD_REGISTER_METHODS(methods);

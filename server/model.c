@@ -1,0 +1,110 @@
+#include "server/model.h"
+
+#include "protocol/msgpack/encode.h"
+#include "server/batcher.h"
+#include "server/catalog.h"
+
+#include <string.h>
+
+td_status td_model_create(td_job *job, const char *name, td_program *program, td_model **model) {
+    size_t name_size = strlen(name) + 1;
+    td_model *made = td_alloc(job->account, sizeof *made + name_size, &job->error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    *made = (td_model){.references = 1,
+                       .name = memcpy(made + 1, name, name_size),
+                       .program = td_program_retain(program)};
+    *model = made;
+    return TD_OK;
+}
+
+td_status td_model_build(td_job *job, const char *name, const td_graph_desc *desc,
+                         const td_program_options *options, td_model **model) {
+    td_program *program = NULL;
+    TD_TRY(td_program_create(job, desc, options, &program));
+    td_status status = td_model_create(job, name, program, model);
+    td_program_release(program);
+    return status;
+}
+
+td_model *td_model_retain(td_model *model) {
+    if (model)
+        model->references++;
+    return model;
+}
+
+void td_model_release(td_model *model) {
+    if (!model || --model->references > 0)
+        return;
+    td_batcher_destroy(model->batcher);
+    td_program_release(model->program);
+    td_free(model);
+}
+
+static void release_held(void *model) {
+    td_model_release(model);
+}
+
+td_status td_model_find(td_request *request, const char *name, td_model **model) {
+    td_session *session = request->session;
+    *model = request->overlaps ? NULL : td_model_retain(td_map_get(&session->graphs, name));
+    if (!*model)
+        TD_TRY(td_catalog_find(&request->job, session->tenant->catalog, name, model));
+    return td_request_hold(request, *model, release_held);
+}
+
+td_status td_model_install(td_request *request, td_model *model) {
+    td_session *session = request->session;
+    TD_TRY(request->reply.status);
+    td_model *replaced = td_map_get(&session->graphs, model->name);
+    pthread_mutex_lock(&session->graphs_lock);
+    td_status status = td_map_put(&session->graphs, model->name, model, request->error);
+    pthread_mutex_unlock(&session->graphs_lock);
+    if (status == TD_OK) {
+        td_model_retain(model);
+        td_model_release(replaced);
+    }
+    return status;
+}
+
+bool td_model_uninstall(td_session *session, const char *name) {
+    pthread_mutex_lock(&session->graphs_lock);
+    td_model *model = td_map_remove(&session->graphs, name);
+    if (session->graphs.count == 0)
+        td_map_clear(&session->graphs);
+    pthread_mutex_unlock(&session->graphs_lock);
+    bool existed = model != NULL;
+    td_model_release(model);
+    return existed;
+}
+
+td_status td_model_definition(td_request *request, const td_model *model, td_graph_desc *desc,
+                              td_program_options *options) {
+    const td_graph *graph = td_program_graph(model->program);
+    td_binding *bindings =
+        td_arena_alloc(request->arena, graph->variable_count, sizeof *bindings, request->error);
+    if (!bindings)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < graph->variable_count; i++) {
+        const char *name = graph->variables[i]->name;
+        const td_scope *scope = td_program_variables(model->program);
+        bindings[i] = (td_binding){name, td_scope_find_local(scope, name)->value};
+    }
+    *desc = *graph->desc;
+    *options = (td_program_options){.optimize = td_program_is_optimized(model->program),
+                                    .variables = bindings,
+                                    .variable_count = graph->variable_count};
+    return TD_OK;
+}
+
+void td_reply_model_entries(td_request *request, const td_model *model) {
+    td_writer *reply = &request->reply;
+    const td_graph_desc *desc = td_program_graph(model->program)->desc;
+    td_encode_ports(td_key(reply, "inputs"), desc->inputs, desc->input_count);
+    td_encode_ports(td_key(reply, "outputs"), td_program_outputs(model->program),
+                    desc->output_count);
+    if (model->version > 0)
+        td_write_integer(td_key(reply, "version"), model->version);
+    if (model->batcher)
+        td_write_batching(td_key(reply, "batch"), td_batcher_settings(model->batcher));
+}

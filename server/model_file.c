@@ -1,0 +1,333 @@
+#include "server/model_file.h"
+
+#include "protocol/msgpack/decode.h"
+#include "protocol/msgpack/encode.h"
+#include "protocol/safetensors/safetensors.h"
+#include "server/log.h"
+
+#include <inttypes.h>
+#include <stdlib.h>
+#include <string.h>
+#include <unistd.h>
+
+#define FORMAT 1
+#define FOLDER "models"
+#define MODEL_SUFFIX ".safetensors"
+#define RETIRED_SUFFIX ".retired"
+#define DESCRIPTION "model"
+#define VARIABLE_PREFIX "variable."
+#define MOST_DIGITS 18
+
+typedef struct {
+    char text[48];
+} file_name;
+
+static file_name name_file(int64_t version, const char *suffix) {
+    file_name name;
+    snprintf(name.text, sizeof name.text, "%" PRId64 "%s", version, suffix);
+    return name;
+}
+
+int64_t td_parse_version(const char *text, const char **rest) {
+    size_t digits = strspn(text, "0123456789");
+    *rest = text + digits;
+    return digits > 0 && digits <= MOST_DIGITS && *text != '0' ? strtoll(text, NULL, 10) : 0;
+}
+
+td_status td_published_model_build(td_job *job, td_tenant *tenant, const char *name,
+                                   const td_graph_desc *desc, const td_program_options *options,
+                                   td_batching batching, td_model **model) {
+    td_program_options checked_before = *options;
+    checked_before.trusted = true;
+    td_model *made = NULL;
+    TD_TRY(td_model_build(job, name, desc, &checked_before, &made));
+    td_status status = TD_OK;
+    if (batching.size > 0)
+        status = td_batcher_create(job, tenant, made->program, batching, &made->batcher);
+    if (status == TD_OK)
+        *model = made;
+    else
+        td_model_release(made);
+    return status;
+}
+
+/* One version on its way to or from its file. */
+typedef struct {
+    td_tenant *tenant;
+    const char *name;
+    int64_t version;
+    td_error *error;
+    td_message message; /* whose arena holds the rest */
+    td_safetensors contents;
+    td_graph_desc desc;
+    void *block;
+} transfer;
+
+static td_status read_description(transfer *file, const td_literal *bytes, td_batching *batching) {
+    static const td_field fields[] = {{"format", TD_FIELD_INTEGER, .required = true},
+                                      {"graph", TD_FIELD_MAP, .required = true},
+                                      {"optimize", TD_FIELD_BOOLEAN},
+                                      {"batch", TD_FIELD_MAP},
+                                      {0}};
+    const td_object *root = &file->message.root;
+    TD_TRY(td_message_parse(&file->message, bytes->data, bytes->bytes, file->error));
+    const td_object *format = td_object_get(root, "format");
+    if (format && format->type == TD_OBJECT_INTEGER && format->integer != FORMAT)
+        return TD_FAIL(file->error, TD_UNSUPPORTED,
+                       "its file has format %" PRId64 ", and this server reads format %d",
+                       format->integer, FORMAT);
+    TD_TRY(td_object_check_fields(root, fields, "its description", file->error));
+    TD_TRY(td_read_batching(td_object_get(root, "batch"), batching, file->error));
+    return td_decode_graph(td_object_get(root, "graph"), &file->message.arena, &file->desc,
+                           file->error);
+}
+
+/* Saving. */
+
+static td_status write_description(transfer *file, const td_model *model, td_literal *bytes) {
+    td_writer writer = {.arena = &file->message.arena, .error = file->error};
+    td_nest map = td_write_map(&writer);
+    td_write_integer(td_key(&writer, "format"), FORMAT);
+    td_encode_graph(td_key(&writer, "graph"), &file->desc);
+    td_write_boolean(td_key(&writer, "optimize"), td_program_is_optimized(model->program));
+    if (model->batcher)
+        td_write_batching(td_key(&writer, "batch"), td_batcher_settings(model->batcher));
+    td_write_end(&writer, map);
+    TD_TRY(writer.status);
+    void *data = td_arena_alloc(writer.arena, writer.total, 1, file->error);
+    if (!data)
+        return TD_RESOURCE_EXHAUSTED;
+    td_writer_copy(&writer, data);
+    *bytes = (td_literal){TD_DENSE, TD_UINT8, TD_SHAPE((int64_t)writer.total), data, writer.total};
+
+    /* What could not be read back, such as a graph past a message's limits, is refused now. */
+    td_batching ignored;
+    return read_description(file, bytes, &ignored);
+}
+
+/* `held` has room for each variable. Those that safetensors cannot hold stay in the graph. */
+static td_status gather_contents(td_job *job, transfer *file, const td_model *model,
+                                 td_tensor **held) {
+    const td_graph *graph = td_program_graph(model->program);
+    td_arena *arena = &file->message.arena;
+    size_t room = graph->variable_count + 1, dense_count = 1, other_count = 0;
+    td_variable_desc *dense = td_arena_alloc(arena, 2 * room, sizeof *dense, file->error);
+    if (!dense)
+        return TD_RESOURCE_EXHAUSTED;
+    td_variable_desc *others = dense + room;
+    for (size_t i = 0; i < graph->variable_count; i++) {
+        const char *name = graph->variables[i]->name;
+        td_tensor *value = td_scope_find_local(td_program_variables(model->program), name)->value;
+        td_variable_desc *to =
+            value->kind == TD_DENSE ? &dense[dense_count++] : &others[other_count++];
+        TD_TRY(td_tensor_to_literal(job, value, arena, &to->value, &held[i]));
+        to->name = td_arena_printf(arena, file->error, "%s%s",
+                                   value->kind == TD_DENSE ? VARIABLE_PREFIX : "", name);
+        if (!to->name)
+            return TD_RESOURCE_EXHAUSTED;
+    }
+    file->desc = *graph->desc;
+    file->desc.variables = others;
+    file->desc.variable_count = other_count;
+    file->contents = (td_safetensors){dense, dense_count};
+    dense[0].name = DESCRIPTION;
+    return write_description(file, model, &dense[0].value);
+}
+
+static td_status write_file(void *context) {
+    transfer *file = context;
+    td_arena *arena = &file->message.arena;
+    td_chunk *chunks = NULL;
+    size_t count = 0;
+    int folder = -1;
+    TD_TRY(td_safetensors_seal(&file->contents, arena, file->error));
+    TD_TRY(td_safetensors_encode(&file->contents, arena, &chunks, &count, file->error));
+    TD_TRY(td_tenant_folder(file->tenant, FOLDER, file->name, true, &folder, file->error));
+    file_name name = name_file(file->version, MODEL_SUFFIX);
+    td_status status = td_tenant_write(file->tenant, folder, name.text, chunks, count, file->error);
+    close(folder);
+
+    /* The folder of a name that never got a version would count against the quota for ever. */
+    td_error ignored;
+    if (status != TD_OK &&
+        !td_tenant_folder(file->tenant, FOLDER, NULL, false, &folder, &ignored)) {
+        unlinkat(folder, file->name, AT_REMOVEDIR);
+        close(folder);
+    }
+    return status;
+}
+
+td_status td_model_file_save(td_job *job, td_tenant *tenant, const td_model *model) {
+    transfer file = {tenant, model->name, model->version, &job->error,
+                     .message = {.arena = {.account = job->account}}};
+    size_t count = td_program_graph(model->program)->variable_count;
+    td_tensor **held = td_arena_alloc(&file.message.arena, count, sizeof(td_tensor *), file.error);
+    if (!held)
+        return TD_RESOURCE_EXHAUSTED;
+    td_status status = gather_contents(job, &file, model, held);
+    if (status == TD_OK)
+        status = td_job_poll(job);
+    if (status == TD_OK)
+        status = td_job_block(job, write_file, &file);
+    td_tensors_release(held, count);
+    td_message_clear(&file.message);
+    return status;
+}
+
+/* Loading. */
+
+static td_status read_file(void *context) {
+    transfer *file = context;
+    td_arena *arena = &file->message.arena;
+    int folder = -1;
+    size_t bytes = 0;
+    TD_TRY(td_tenant_folder(file->tenant, FOLDER, file->name, false, &folder, file->error));
+    td_status status = td_file_read(folder, name_file(file->version, MODEL_SUFFIX).text,
+                                    arena->account, &file->block, &bytes, file->error);
+    close(folder);
+    TD_TRY(status);
+    TD_TRY(td_safetensors_parse(file->block, bytes, arena, &file->contents, file->error));
+    return td_safetensors_verify(&file->contents, file->error);
+}
+
+static td_status add_variables(transfer *file) {
+    const td_safetensors *contents = &file->contents;
+    td_graph_desc *desc = &file->desc;
+    td_variable_desc *all =
+        td_arena_alloc(&file->message.arena, desc->variable_count + contents->tensor_count,
+                       sizeof *all, file->error);
+    if (!all)
+        return TD_RESOURCE_EXHAUSTED;
+    memcpy(all, desc->variables, desc->variable_count * sizeof *all);
+    desc->variables = all;
+    for (size_t i = 0; i < contents->tensor_count; i++) {
+        const td_variable_desc *tensor = &contents->tensors[i];
+        if (strncmp(tensor->name, VARIABLE_PREFIX, strlen(VARIABLE_PREFIX)) == 0)
+            all[desc->variable_count++] =
+                (td_variable_desc){tensor->name + strlen(VARIABLE_PREFIX), tensor->value};
+    }
+    return TD_OK;
+}
+
+static td_status build_from_contents(td_job *job, transfer *file, td_model **model) {
+    const td_variable_desc *found = file->contents.tensors;
+    const td_variable_desc *end = found + file->contents.tensor_count;
+    while (found < end && strcmp(found->name, DESCRIPTION) != 0)
+        found++;
+    if (found == end)
+        return TD_FAIL(file->error, TD_DATA_LOSS, "its file describes no model");
+    td_batching batching;
+    TD_TRY(read_description(file, &found->value, &batching));
+    TD_TRY(add_variables(file));
+    td_program_options options = {.optimize =
+                                      td_get_boolean(&file->message.root, "optimize", true)};
+    TD_TRY(td_published_model_build(job, file->tenant, file->name, &file->desc, &options, batching,
+                                    model));
+    (*model)->version = file->version;
+    return TD_OK;
+}
+
+td_status td_model_file_load(td_job *job, td_tenant *tenant, const char *name, int64_t version,
+                             td_model **model) {
+    transfer file = {tenant, name, version, &job->error,
+                     .message = {.arena = {.account = job->account}}};
+    td_status status = td_job_block(job, read_file, &file);
+    if (status == TD_OK)
+        status = build_from_contents(job, &file, model);
+    td_message_clear(&file.message);
+    td_free(file.block);
+    if (status != TD_OK)
+        td_error_prepend(&job->error, "loading %s@%" PRId64 ": ", name, version);
+    bool is_damaged =
+        status == TD_INVALID_ARGUMENT || status == TD_INVALID_TYPE || status == TD_NOT_FOUND;
+    return is_damaged ? TD_DATA_LOSS : status;
+}
+
+/* Folders. */
+
+static td_status list_folder(const td_tenant *tenant, const char *name, td_arena *arena,
+                             td_strings *entries, td_error *error) {
+    int folder = -1;
+    *entries = (td_strings){0};
+    td_status status = td_tenant_folder(tenant, FOLDER, name, false, &folder, error);
+    if (status != TD_OK)
+        return status == TD_NOT_FOUND ? TD_OK : status;
+    const char **names = NULL;
+    status = td_folder_list(folder, arena, &names, &entries->count, error);
+    entries->items = names;
+    close(folder);
+    return status;
+}
+
+td_status td_model_files_names(const td_tenant *tenant, td_arena *arena, td_strings *names,
+                               td_error *error) {
+    return list_folder(tenant, NULL, arena, names, error);
+}
+
+static int64_t version_of(const char *file, const char *suffix) {
+    const char *rest = NULL;
+    int64_t version = td_parse_version(file, &rest);
+    return strcmp(rest, suffix) == 0 ? version : 0;
+}
+
+static int ascending(const void *a, const void *b) {
+    int64_t left = *(const int64_t *)a, right = *(const int64_t *)b;
+    return (left > right) - (left < right);
+}
+
+td_status td_model_files_versions(const td_tenant *tenant, const char *name, td_arena *arena,
+                                  td_ints *versions, int64_t *last, td_error *error) {
+    td_strings files;
+    TD_TRY(list_folder(tenant, name, arena, &files, error));
+    int64_t *found = td_arena_alloc(arena, files.count, sizeof *found, error), retired = 0;
+    if (!found)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < files.count; i++)
+        retired = TD_MAX(retired, version_of(files.items[i], RETIRED_SUFFIX));
+    size_t count = 0;
+    for (size_t i = 0; i < files.count; i++) {
+        found[count] = version_of(files.items[i], MODEL_SUFFIX);
+        count += found[count] > retired;
+    }
+    qsort(found, count, sizeof *found, ascending);
+    *versions = (td_ints){found, count};
+    *last = count > 0 ? found[count - 1] : retired;
+    return TD_OK;
+}
+
+td_status td_model_files_retire(const td_tenant *tenant, const char *name, int64_t last,
+                                td_error *error) {
+    int folder = -1;
+    TD_TRY(td_tenant_folder(tenant, FOLDER, name, true, &folder, error));
+    td_status status = td_file_write(folder, name_file(last, RETIRED_SUFFIX).text, NULL, 0, error);
+    close(folder);
+    return status;
+}
+
+static td_status prune(const td_tenant *tenant, const char *name, int64_t first_kept,
+                       td_arena *arena, td_error *error) {
+    td_strings files;
+    int folder = -1;
+    TD_TRY(list_folder(tenant, name, arena, &files, error));
+    TD_TRY(td_tenant_folder(tenant, FOLDER, name, false, &folder, error));
+    td_status status = TD_OK;
+    /* A mark goes only after the versions that it withdraws, and once a later number is in use. */
+    const char *suffixes[] = {MODEL_SUFFIX, RETIRED_SUFFIX};
+    for (int64_t pass = 0; pass < 2; pass++)
+        for (size_t i = 0; i < files.count && status == TD_OK; i++) {
+            int64_t version = version_of(files.items[i], suffixes[pass]);
+            if (version > 0 && version + pass < first_kept)
+                status = td_file_remove(folder, files.items[i], error);
+        }
+    close(folder);
+    return status;
+}
+
+void td_model_files_prune(const td_tenant *tenant, const char *name, int64_t first_kept) {
+    td_arena arena = {0};
+    td_error error;
+    if (prune(tenant, name, first_kept, &arena, &error) != TD_OK)
+        TD_LOG(TD_WARNING, "cannot remove old versions", "tenant", tenant->name, "model", name,
+               "error", error.message);
+    td_arena_clear(&arena);
+}

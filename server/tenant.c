@@ -1,0 +1,102 @@
+#include "server/tenant.h"
+
+#include "server/catalog.h"
+#include "server/statistics.h"
+
+#include <fts.h>
+#include <string.h>
+#include <sys/stat.h>
+
+/* What an entry of a folder counts for besides its bytes, so that empty ones are not free. */
+#define BYTES_PER_ENTRY 4096
+
+static td_status fill(td_tenant *tenant, td_server *server, td_error *error) {
+    tenant->account =
+        td_account_create("--tenant-memory", server->config->tenant_memory, server->account);
+    if (!tenant->account)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory for a tenant");
+    tenant->statistics = td_alloc_zeroed(NULL, 1, sizeof *tenant->statistics, error);
+    if (!tenant->statistics)
+        return TD_RESOURCE_EXHAUSTED;
+    return td_catalog_create(tenant, &server->preloaded, &tenant->catalog, error);
+}
+
+td_status td_tenant_create(td_server *server, const char *name, td_tenant **tenant,
+                           td_error *error) {
+    td_tenant *made = td_alloc_zeroed(NULL, 1, sizeof *made, error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    snprintf(made->name, sizeof made->name, "%s", name);
+    made->config = server->config;
+    pthread_mutex_init(&made->disk_lock, NULL);
+    td_status status = fill(made, server, error);
+    if (status == TD_OK)
+        *tenant = made;
+    else
+        td_tenant_destroy(made);
+    return status;
+}
+
+void td_tenant_destroy(td_tenant *tenant) {
+    if (!tenant)
+        return;
+    td_catalog_destroy(tenant->catalog);
+    td_map_clear(&tenant->shared_sessions);
+    td_free(tenant->statistics);
+    td_account_release(tenant->account);
+    pthread_mutex_destroy(&tenant->disk_lock);
+    td_free(tenant);
+}
+
+td_status td_tenant_folder(const td_tenant *tenant, const char *kind, const char *name, bool create,
+                           int *folder, td_error *error) {
+    if (!tenant->config->data_dir)
+        return TD_FAIL(error, TD_FAILED_PRECONDITION, "the server was started without --data-dir");
+    const char *names[] = {tenant->name, kind, name};
+    return td_folder_open(tenant->config->data_dir, names, name ? 3 : 2, create, folder, error);
+}
+
+/* Measured each time, so that an operator may delete files under a running server. */
+static td_status measure_disk(const td_tenant *tenant, size_t *bytes, td_error *error) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", tenant->config->data_dir, tenant->name);
+    FTS *walk = fts_open((char *[]){path, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+    if (!walk)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "cannot measure the tenant's files");
+    for (const FTSENT *entry = NULL; (entry = fts_read(walk));) {
+        if (entry->fts_info == FTS_F)
+            *bytes += BYTES_PER_ENTRY + (size_t)entry->fts_statp->st_size;
+        else if (entry->fts_info == FTS_D && entry->fts_level > 1)
+            *bytes += BYTES_PER_ENTRY;
+    }
+    fts_close(walk);
+    return TD_OK;
+}
+
+static td_status check_disk(const td_tenant *tenant, int folder, const char *name, size_t bytes,
+                            td_error *error) {
+    size_t used = 0, limit = tenant->config->tenant_disk;
+    TD_TRY(measure_disk(tenant, &used, error));
+    struct stat old;
+    if (fstatat(folder, name, &old, AT_SYMLINK_NOFOLLOW) == 0)
+        used -= TD_MIN(used, BYTES_PER_ENTRY + (size_t)old.st_size);
+    if (used + BYTES_PER_ENTRY + bytes > limit)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
+                       "%zu bytes more than the tenant's %zu would pass --tenant-disk of %zu bytes",
+                       bytes, used, limit);
+    return TD_OK;
+}
+
+td_status td_tenant_write(td_tenant *tenant, int folder, const char *name, const td_chunk *chunks,
+                          size_t count, td_error *error) {
+    size_t bytes = 0;
+    for (size_t i = 0; i < count; i++)
+        bytes += chunks[i].bytes;
+    TD_TRY(td_file_name_check(name, error));
+    pthread_mutex_lock(&tenant->disk_lock);
+    td_status status = check_disk(tenant, folder, name, bytes, error);
+    if (status == TD_OK)
+        status = td_file_write(folder, name, chunks, count, error);
+    pthread_mutex_unlock(&tenant->disk_lock);
+    return status;
+}
