@@ -20,14 +20,18 @@ static inline int64_t from_start(int64_t index, int64_t size) {
 /* The indices are tuples, with one for each of `sizes`. */
 static td_status check_indices(td_call *call, const td_tensor *indices, td_ints sizes,
                                bool from_end) {
-    int64_t count = td_tensor_count(indices);
-    size_t axis = 0;
-    for (int64_t position = 0; position < count; position++) {
-        int64_t index = index_at(indices, position), size = sizes.items[axis];
-        if (index >= size || index < (from_end ? -size : 0))
-            return td_refuse_index(call->error, index, size);
-        axis = axis + 1 < sizes.count ? axis + 1 : 0;
-        if ((position + 1) % (1 << 20) == 0)
+    int64_t count = td_tensor_count(indices), length = (int64_t)sizes.count;
+    for (int64_t first = 0, end = 0; first < count; first = end) {
+        end = TD_MIN(count, first + (length << 18));
+        for (int64_t axis = 0; axis < length; axis++) {
+            int64_t size = sizes.items[axis], lowest = from_end ? -size : 0;
+            for (int64_t position = first + axis; position < end; position += length) {
+                int64_t index = index_at(indices, position);
+                if (index < lowest || index >= size)
+                    return td_refuse_index(call->error, index, size);
+            }
+        }
+        if (end < count)
             TD_TRY(td_job_poll(call->job));
     }
     return TD_OK;
@@ -49,17 +53,33 @@ typedef struct {
     int64_t count, height, row_bytes;
 } gather;
 
+/* Inlined with a constant `row_bytes` where a row is one element. */
+static inline __attribute__((always_inline)) void gather_from_table(char *to, const char *table,
+                                                                    const gather *task,
+                                                                    int64_t first, int64_t end,
+                                                                    int64_t row_bytes) {
+    const td_tensor indices = {.dtype = task->indices->dtype, .data = task->indices->data};
+    for (int64_t position = first, height = task->height; position < end; position++)
+        memcpy(to + (position * row_bytes),
+               table + (from_start(index_at(&indices, position), height) * row_bytes),
+               (size_t)row_bytes);
+}
+
 static void gather_rows(void *context, int64_t first, int64_t end, void *scratch) {
     (void)scratch;
-    const gather task = *(const gather *)context;
-    const char *table = task.from + (first / task.count * task.height * task.row_bytes);
-    for (int64_t row = first, position = first % task.count; row < end; row++) {
-        int64_t id = from_start(index_at(task.indices, position), task.height);
-        copy_row(task.to + (row * task.row_bytes), table + (id * task.row_bytes), task.row_bytes);
-        if (++position == task.count) {
-            position = 0;
-            table += task.height * task.row_bytes;
-        }
+    const gather *task = context;
+    int64_t count = task->count, row_bytes = task->row_bytes;
+    for (int64_t outer = first / count; outer * count < end; outer++) {
+        char *to = task->to + (outer * count * row_bytes);
+        const char *table = task->from + (outer * task->height * row_bytes);
+        int64_t start = TD_MAX(first - (outer * count), 0),
+                stop = TD_MIN(end - (outer * count), count);
+        if (row_bytes == 4)
+            gather_from_table(to, table, task, start, stop, 4);
+        else if (row_bytes == 8)
+            gather_from_table(to, table, task, start, stop, 8);
+        else
+            gather_from_table(to, table, task, start, stop, row_bytes);
     }
 }
 
@@ -116,9 +136,9 @@ static void find_element_ids(void *context, int64_t first, int64_t end, void *sc
             stride *= task->sizes.items[axis];
         }
         int64_t stop = TD_MIN(end, position + shape->sizes[last] - (position % shape->sizes[last]));
-        int64_t size = task->sizes.items[task->axis];
-        for (; position < stop; position++, base += task->axis != last)
-            task->ids[position] =
+        int64_t size = task->sizes.items[task->axis], *restrict ids = task->ids;
+        for (int64_t step = task->axis != last; position < stop; position++, base += step)
+            ids[position] =
                 base + (from_start(index_at(task->indices, position), size) * index_stride);
     }
 }
@@ -174,18 +194,26 @@ static void put_columns(void *context, int64_t first, int64_t end, void *scratch
                  (end - first) * task.element);
 }
 
+/* The compiler turns a run of constant length into vectors. */
+#define RUN 8
 #define DEFINE_REDUCTION(name, type, formula)                                                      \
+    static inline void name##_run(type totals[restrict], const type updates[restrict],             \
+                                  int length) {                                                    \
+        for (int i = 0; i < length; i++) {                                                         \
+            type a = totals[i], b = updates[i];                                                    \
+            totals[i] = (formula);                                                                 \
+        }                                                                                          \
+    }                                                                                              \
     static void name(void *context, int64_t first, int64_t end, void *scratch) {                   \
         (void)scratch;                                                                             \
-        typedef type number;                                                                       \
         const scatter task = *(const scatter *)context;                                            \
         for (int64_t row = 0; row < task.count; row++) {                                           \
-            number *totals = (number *)task.output + (task.ids[row] * task.width);                 \
-            const number *updates = (const number *)task.updates + (row * task.width);             \
-            for (int64_t column = first; column < end; column++) {                                 \
-                number a = totals[column], b = updates[column];                                    \
-                totals[column] = (formula);                                                        \
-            }                                                                                      \
+            int64_t to = task.ids[row] * task.width, from = row * task.width, column = first;      \
+            for (; column + RUN <= end; column += RUN)                                             \
+                name##_run((type *)task.output + to + column,                                      \
+                           (const type *)task.updates + from + column, RUN);                       \
+            name##_run((type *)task.output + to + column,                                          \
+                       (const type *)task.updates + from + column, (int)(end - column));           \
         }                                                                                          \
     }
 
