@@ -34,45 +34,56 @@ static void add_up(totals *sum, const td_server *server, const td_tenant *only) 
         }
 }
 
-static void write_method(td_writer *reply, const td_method_statistics *of) {
-    td_nest map = td_write_map(reply);
-    td_write_unsigned(td_key(reply, "count"), of->count);
-    td_write_unsigned(td_key(reply, "errors"), of->errors);
-    td_write_real(td_key(reply, "seconds"), (double)of->nanoseconds * 1e-9);
-    td_nest buckets = td_write_list(td_key(reply, "buckets"));
+static void write_latency(td_writer *reply, const td_method_statistics *of) {
+    td_nest map = td_write_map(reply), list = td_write_list(td_key(reply, "bounds"));
+    for (size_t i = 0; i < TD_LATENCY_BOUNDS; i++)
+        td_write_real(reply, td_latency_bounds[i]);
+    td_write_end(reply, list);
+    list = td_write_list(td_key(reply, "counts"));
     for (size_t i = 0; i < TD_COUNT_OF(of->buckets); i++)
         td_write_unsigned(reply, of->buckets[i]);
-    td_write_end(reply, buckets);
+    td_write_end(reply, list);
+    td_write_real(td_key(reply, "sum"), (double)of->nanoseconds / 1e9);
     td_write_end(reply, map);
 }
 
-static void write_answered(td_writer *reply, const td_statistics *answered) {
-    td_nest part = td_write_list(td_key(reply, "latency_bounds_s"));
-    for (size_t i = 0; i < TD_LATENCY_BOUNDS; i++)
-        td_write_real(reply, td_latency_bounds[i]);
-    td_write_end(reply, part);
-
+static void write_methods(td_writer *reply, const td_statistics *answered) {
     size_t count = 0;
     const td_method *all = td_method_list(&count);
-    part = td_write_map(td_key(reply, "methods"));
-    for (size_t i = 0; i < count; i++)
-        if (answered->methods[i].count > 0)
-            write_method(td_key(reply, all[i].name), &answered->methods[i]);
-    td_write_end(reply, part);
+    td_nest list = td_write_list(reply);
+    for (size_t i = 0; i < count; i++) {
+        const td_method_statistics *of = &answered->methods[i];
+        if (of->count == 0)
+            continue;
+        td_nest map = td_write_map(reply);
+        td_write_string(td_key(reply, "method"), all[i].name);
+        td_write_unsigned(td_key(reply, "requests_total"), of->count);
+        td_write_unsigned(td_key(reply, "errors_total"), of->errors);
+        write_latency(td_key(reply, "latency_seconds"), of);
+        td_write_end(reply, map);
+    }
+    td_write_end(reply, list);
+}
 
-    part = td_write_map(td_key(reply, "errors"));
-    for (td_status status = TD_OK + 1; status < TD_STATUS_COUNT; status++)
-        if (answered->errors[status] > 0)
-            td_write_unsigned(td_key(reply, td_status_name(status)), answered->errors[status]);
-    td_write_end(reply, part);
+static void write_errors(td_writer *reply, const td_statistics *answered) {
+    td_nest list = td_write_list(reply);
+    for (td_status status = TD_OK + 1; status < TD_STATUS_COUNT; status++) {
+        if (answered->errors[status] == 0)
+            continue;
+        td_nest map = td_write_map(reply);
+        td_write_string(td_key(reply, "code"), td_status_name(status));
+        td_write_unsigned(td_key(reply, "requests_total"), answered->errors[status]);
+        td_write_end(reply, map);
+    }
+    td_write_end(reply, list);
 }
 
 static void write_plan_cache(td_writer *reply) {
     td_plan_statistics plans = td_plan_cache_statistics();
     td_nest map = td_write_map(reply);
-    td_write_unsigned(td_key(reply, "hits"), plans.hits);
-    td_write_unsigned(td_key(reply, "misses"), plans.misses);
-    td_write_unsigned(td_key(reply, "evictions"), plans.evictions);
+    td_write_unsigned(td_key(reply, "hits_total"), plans.hits);
+    td_write_unsigned(td_key(reply, "misses_total"), plans.misses);
+    td_write_unsigned(td_key(reply, "evictions_total"), plans.evictions);
     td_write_unsigned(td_key(reply, "plans"), plans.plans);
     td_write_unsigned(td_key(reply, "bytes"), plans.bytes);
     td_write_end(reply, map);
@@ -86,9 +97,10 @@ static void write_admin_entries(td_writer *reply, const td_server *server) {
     td_write_unsigned(td_key(reply, "pool_backlog"), td_pool_backlog(server->pool));
     write_plan_cache(td_key(reply, "plan_cache"));
 
-    td_nest tenants = td_write_map(td_key(reply, "tenants"));
+    td_nest tenants = td_write_list(td_key(reply, "tenants"));
     for (const td_tenant *tenant = server->tenants; tenant; tenant = tenant->next) {
-        td_nest map = td_write_map(td_key(reply, tenant->name));
+        td_nest map = td_write_map(reply);
+        td_write_string(td_key(reply, "tenant"), tenant->name);
         td_write_unsigned(td_key(reply, "sessions"), tenant->sessions);
         td_write_unsigned(td_key(reply, "connections"), tenant->connections);
         td_write_unsigned(td_key(reply, "tensor_bytes"), td_account_used(tenant->account));
@@ -106,7 +118,8 @@ static td_status server_stats(td_request *request) {
     const td_account *account = grant->is_admin ? server->account : grant->tenant->account;
     size_t limit = grant->is_admin ? TD_UNLIMITED : server->config->tenant_memory;
 
-    td_write_real(td_key(reply, "uptime_s"), (double)(uv_hrtime() - server->start_time) * 1e-9);
+    td_write_real(td_key(reply, "uptime_seconds"),
+                  (double)(uv_hrtime() - server->start_time) / 1e9);
     td_write_unsigned(td_key(reply, "sessions"), sum.sessions);
     td_write_unsigned(td_key(reply, "connections"), sum.connections);
     td_write_unsigned(td_key(reply, "tensor_bytes"), td_account_used(account));
@@ -116,9 +129,10 @@ static td_status server_stats(td_request *request) {
     td_write_unsigned(td_key(reply, "unread_bytes"), sum.unread_bytes);
     td_write_unsigned(td_key(reply, "queued_requests"), sum.queued);
     td_write_unsigned(td_key(reply, "running_requests"), sum.running);
-    td_write_unsigned(td_key(reply, "batches"), sum.batches);
-    td_write_unsigned(td_key(reply, "batched_requests"), sum.batched_requests);
-    write_answered(reply, &sum.answered);
+    td_write_unsigned(td_key(reply, "batches_total"), sum.batches);
+    td_write_unsigned(td_key(reply, "batched_requests_total"), sum.batched_requests);
+    write_methods(td_key(reply, "methods"), &sum.answered);
+    write_errors(td_key(reply, "errors"), &sum.answered);
     if (grant->is_admin)
         write_admin_entries(reply, server);
     return TD_OK;
