@@ -22,14 +22,15 @@ typedef struct {
     td_layout *layouts; /* by a variable's id: the one that all its readers want, or TD_PLAIN */
 } probe;
 
-static td_tensor *made_up_offsets(td_builder *builder, int levels, int64_t segments) {
-    td_tensor *offsets[TD_MAX_LEVELS], *lod = NULL;
-    int64_t *zeros = td_build_alloc(builder, (size_t)segments + 1, sizeof *zeros);
-    for (int level = 0; level < levels; level++)
-        offsets[level] = td_int_list(builder, zeros, (size_t)segments + 1)->constant;
-    td_build_check(builder, td_tensor_array(builder->job, TD_INT64, offsets, (size_t)levels, &lod));
-    td_builder_hold(builder, lod);
-    return lod;
+td_status td_made_up_offsets(td_job *job, int levels, int64_t segments, td_tensor **lod) {
+    td_tensor *offsets[TD_MAX_LEVELS];
+    TD_TRY(td_tensor_create(job, TD_INT64, &TD_SHAPE(segments + 1), &offsets[0]));
+    memset(offsets[0]->data, 0, td_tensor_bytes(offsets[0]));
+    for (int level = 1; level < levels; level++)
+        offsets[level] = offsets[0];
+    td_status status = td_tensor_array(job, TD_INT64, offsets, (size_t)levels, lod);
+    td_tensor_release(offsets[0]);
+    return status;
 }
 
 static td_tensor *made_up_input(td_builder *builder, const td_port *port, int64_t free_size) {
@@ -46,7 +47,9 @@ static td_tensor *made_up_input(td_builder *builder, const td_port *port, int64_
     td_build_check(builder, td_shape_check(&type->shape, builder->error));
     if (type->levels) {
         type->kind = TD_RAGGED;
-        type->lod = made_up_offsets(builder, type->levels, free_size);
+        td_build_check(builder,
+                       td_made_up_offsets(builder->job, type->levels, free_size, &type->lod));
+        td_builder_hold(builder, type->lod);
     }
     return type;
 }
@@ -76,6 +79,14 @@ static void find_layouts(td_builder *builder, probe *p) {
     }
 }
 
+/* For clients' patterns, which may ask for a dtype. */
+static void note_dtypes(const td_graph *graph, td_value *const *values) {
+    td_value *value = NULL;
+    for (size_t at = 0; (value = td_map_next(&graph->names, &at));)
+        if (values[value->id])
+            value->dtype = values[value->id]->dtype;
+}
+
 static void build(td_builder *builder, void *context) {
     probe *p = context;
     const td_graph *graph = &p->program->loaded.graph;
@@ -95,6 +106,7 @@ static void build(td_builder *builder, void *context) {
     td_tensor state = {.dtype = TD_INT64, .shape = TD_SHAPE(2)};
     order.arguments[td_argument_count(graph) - 1].tensor = &state;
     td_program_emit(builder, &order);
+    note_dtypes(graph, order.values);
     td_compile_rewrite(builder, td_program_is_optimized(p->program));
     find_layouts(builder, p);
 }

@@ -124,6 +124,20 @@ void td_program_forget_plans(td_program *program) {
     td_plan_cache_clear(program->loaded.graph.plans);
 }
 
+td_status td_program_bindings(const td_program *program, td_arena *arena, td_binding **bindings,
+                              size_t *count, td_error *error) {
+    const td_graph *graph = &program->loaded.graph;
+    if (!(*bindings = td_arena_alloc(arena, graph->variable_count, sizeof **bindings, error)))
+        return TD_RESOURCE_EXHAUSTED;
+    *count = 0;
+    for (size_t i = 0; i < graph->variable_count; i++) {
+        const td_variable *variable = td_scope_find(program->variables, graph->variables[i]->name);
+        if (variable)
+            (*bindings)[(*count)++] = (td_binding){variable->name, variable->value};
+    }
+    return TD_OK;
+}
+
 /* Marks the nodes and, by id, the values that the order depends on. */
 static void find_needed(const td_plan_order *order, bool *nodes, bool *values) {
     const td_graph *graph = &order->program->loaded.graph;
@@ -179,7 +193,7 @@ static void emit_updates(td_builder *builder, const td_graph *graph, td_value *c
 }
 
 void td_program_emit(td_builder *builder, void *context) {
-    const td_plan_order *order = context;
+    td_plan_order *order = context;
     const td_graph *graph = &order->program->loaded.graph;
     bool *needed_nodes = td_build_alloc(builder, graph->node_count, sizeof(bool));
     bool *needed_values = td_build_alloc(builder, graph->value_count, sizeof(bool));
@@ -187,7 +201,8 @@ void td_program_emit(td_builder *builder, void *context) {
 
     /* Inputs and variables were numbered first, in the order of the arguments. */
     size_t source_count = td_argument_count(graph) - 1;
-    td_value **values = td_build_alloc(builder, graph->value_count, sizeof(td_value *));
+    td_value **values = order->values =
+        td_build_alloc(builder, graph->value_count, sizeof(td_value *));
     for (size_t id = 0; id < source_count; id++)
         values[id] = emit_source(builder, order, id, needed_values[id]);
     builder->random = td_argument_emit(builder, order->arguments[source_count]);

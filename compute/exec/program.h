@@ -41,6 +41,11 @@ const td_port *td_program_outputs(const td_program *program);
 td_scope *td_program_variables(const td_program *program);
 void td_program_forget_plans(td_program *program);
 
+/* Its variables, borrowed, in a list in the arena: for the options of a program that shares them.
+ */
+TD_MUST_USE td_status td_program_bindings(const td_program *program, td_arena *arena,
+                                          td_binding **bindings, size_t *count, td_error *error);
+
 typedef struct {
     const char *name;      /* of an input or, to override it for this run, of a variable */
     td_tensor *value;      /* borrowed, for an inline value */
@@ -87,3 +92,7 @@ TD_MUST_USE td_status td_program_run(td_job *job, td_program *program, td_run *r
 struct td_plan;
 TD_MUST_USE td_status td_program_plan(td_job *job, td_program *program, const td_run *run,
                                       struct td_plan **plan);
+
+/* The `lod` of a ragged feed that has no elements, with that many segments on each level. */
+TD_MUST_USE td_status td_made_up_offsets(td_job *job, int levels, int64_t segments,
+                                         td_tensor **lod);

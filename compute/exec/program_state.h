@@ -29,6 +29,8 @@ typedef struct {
     const td_value **fetches;
     size_t fetch_count;
     bool skip_updates;
+
+    td_value **values; /* set by td_program_emit: what each value of the graph became, by id */
 } td_plan_order;
 
 static inline size_t td_argument_count(const td_graph *graph) {

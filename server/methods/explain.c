@@ -1,0 +1,166 @@
+/* graph.explain: the plan for a set of input shapes. */
+#include "compute/exec/plan.h"
+#include "protocol/msgpack/decode.h"
+#include "protocol/msgpack/encode.h"
+#include "server/method.h"
+#include "server/model.h"
+
+#include <string.h>
+
+/* A free size that `shapes` does not give is that of its symbol in an input that it does, or 1. */
+static int64_t free_size(const td_graph_desc *desc, const td_object *shapes, const char *symbol) {
+    for (size_t pair = 0; symbol && pair < td_object_count(shapes); pair++)
+        for (size_t i = 0; i < desc->input_count; i++) {
+            const td_object *sizes = td_object_value(shapes, pair);
+            if (!td_object_is(td_object_key(shapes, pair), desc->inputs[i].name))
+                continue;
+            for (size_t axis = 0; axis < TD_MIN(sizes->count, TD_MAX_RANK); axis++)
+                if (desc->inputs[i].symbols[axis] &&
+                    strcmp(desc->inputs[i].symbols[axis], symbol) == 0)
+                    return sizes->items[axis].integer;
+        }
+    return 1;
+}
+
+static td_status make_up_type(td_request *request, const td_graph_desc *desc, const td_port *port,
+                              td_tensor *type) {
+    const td_object *shapes = td_object_get(request->arguments, "shapes");
+    const td_object *given = td_object_get(shapes, port->name);
+    if (port->dtype == TD_NO_DTYPE || (!given && !port->has_shape && !port->is_array))
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "input '%s' declares no %s", port->name,
+                       port->dtype == TD_NO_DTYPE ? "dtype" : "shape, so `shapes` must give one");
+    *type = (td_tensor){.kind = port->is_array ? TD_ARRAY : TD_DENSE, .dtype = port->dtype};
+    if (port->is_array)
+        return TD_OK;
+    type->shape = port->shape;
+    for (int axis = 0; axis < port->shape.rank; axis++)
+        if (port->shape.sizes[axis] == TD_FREE_SIZE)
+            type->shape.sizes[axis] = free_size(desc, shapes, port->symbols[axis]);
+    if (given)
+        TD_TRY(td_decode_shape(given, &type->shape, request->error));
+    TD_TRY(td_shape_check(&type->shape, request->error));
+    if (port->lod_level == 0)
+        return TD_OK;
+    type->kind = TD_RAGGED;
+    type->levels = port->lod_level;
+    TD_TRY(td_made_up_offsets(&request->job, type->levels, 1, &type->lod));
+    return td_request_hold_tensor(request, type->lod);
+}
+
+static td_status check_shapes(td_request *request, const td_graph *graph) {
+    const td_object *shapes = td_object_get(request->arguments, "shapes");
+    for (size_t i = 0; i < td_object_count(shapes); i++) {
+        const char *name = td_object_key(shapes, i)->bytes;
+        const td_value *value = td_map_get(&graph->names, name);
+        if (!value || value->id >= graph->input_count)
+            return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "the graph has no input '%s'",
+                           name);
+        TD_TRY(td_object_check(td_object_value(shapes, i), TD_FIELD_INTEGERS, "a shape",
+                               request->error));
+    }
+    return TD_OK;
+}
+
+static td_status find_plan(td_request *request, td_program *program, td_plan **plan) {
+    typedef struct {
+        td_tensor type;
+        td_variable variable;
+    } stand_in;
+    const td_graph *graph = td_program_graph(program);
+    TD_TRY(check_shapes(request, graph));
+    td_arena *arena = request->arena;
+    td_feed *feeds = td_arena_alloc(arena, graph->input_count, sizeof *feeds, request->error);
+    stand_in *inputs = td_arena_alloc(arena, graph->input_count, sizeof *inputs, request->error);
+    const char **fetches =
+        td_arena_alloc(arena, graph->output_count, sizeof(char *), request->error);
+    if (!feeds || !inputs || !fetches)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < graph->input_count; i++) {
+        TD_TRY(make_up_type(request, graph->desc, &graph->desc->inputs[i], &inputs[i].type));
+        inputs[i].variable.value = &inputs[i].type;
+        feeds[i] = (td_feed){graph->inputs[i]->name, .variable = &inputs[i].variable};
+    }
+    for (size_t i = 0; i < graph->output_count; i++)
+        fetches[i] = graph->outputs[i]->name;
+    td_run run = {.feeds = feeds,
+                  .feed_count = graph->input_count,
+                  .fetches = fetches,
+                  .fetch_count = graph->output_count,
+                  .random = &(td_tensor){.dtype = TD_INT64, .shape = TD_SHAPE(2)}};
+    return td_program_plan(&request->job, program, &run, plan);
+}
+
+static void write_ids(td_writer *reply, td_value *const *values, size_t count) {
+    td_nest list = td_write_list(reply);
+    for (size_t i = 0; i < count; i++)
+        if (values[i])
+            td_write_unsigned(reply, values[i]->id);
+    td_write_end(reply, list);
+}
+
+static void write_step(td_writer *reply, const td_step *step, bool commits) {
+    const td_node *node = step->node;
+    td_nest map = td_write_map(reply);
+    td_write_string(td_key(reply, "op"), node->op->name);
+    td_write_string(td_key(reply, "node"), node->name);
+    td_write_string(td_key(reply, "fusion"), node->fusion);
+    td_write_string(td_key(reply, "kernel"), !step->kernel           ? "dynamic"
+                                             : step->kernel->variant ? step->kernel->variant
+                                                                     : "default");
+    td_write_string(td_key(reply, "device"), "cpu");
+    td_write_boolean(td_key(reply, "commits"), commits);
+    write_ids(td_key(reply, "inputs"), node->inputs, td_node_operand_count(node));
+    write_ids(td_key(reply, "outputs"), node->outputs, node->output_count);
+    td_nest attrs = td_write_map(td_key(reply, "attrs"));
+    for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
+        if (attr->type != TD_ATTR_GRAPH && attr->type != TD_ATTR_TENSOR)
+            td_encode_attr(td_key(reply, attr->name), attr);
+    td_write_end(reply, attrs);
+    td_write_end(reply, map);
+}
+
+static void write_value(td_writer *reply, const td_place *place) {
+    static const char *const homes[] = {
+        [TD_GIVEN] = "input", [TD_IN_ARENA] = "arena",   [TD_ALLOCATED] = "allocated",
+        [TD_VIEWED] = "view", [TD_PRODUCED] = "dynamic", [TD_COMMITTED] = "variable"};
+    const td_value *value = place->value;
+    td_nest map = td_write_map(reply);
+    td_write_unsigned(td_key(reply, "id"), value->id);
+    td_write_string(td_key(reply, "name"), value->name);
+    td_write_string(td_key(reply, "home"), value->constant ? "constant" : homes[place->home]);
+    if (place->base != value)
+        td_write_unsigned(td_key(reply, "base"), place->base->id);
+    if (value->sized) {
+        td_write_string(td_key(reply, "dtype"), td_dtype_name(value->dtype));
+        td_write_integers(td_key(reply, "shape"), value->shape.sizes, (size_t)value->shape.rank);
+        td_write_boolean(td_key(reply, "packed"), value->layout != TD_PLAIN);
+    }
+    td_write_end(reply, map);
+}
+
+static td_status explain(td_request *request) {
+    td_model *model = NULL;
+    td_plan *plan = NULL;
+    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &model));
+    TD_TRY(find_plan(request, model->program, &plan));
+    const td_schedule *schedule = &plan->schedule;
+    td_writer *reply = &request->reply;
+    td_nest steps = td_write_list(td_key(reply, "steps"));
+    for (size_t i = 0; i < schedule->step_count; i++)
+        write_step(reply, &schedule->steps[i], i >= schedule->first_commit);
+    td_write_end(reply, steps);
+    td_nest values = td_write_list(td_key(reply, "values"));
+    for (size_t id = 0; id < schedule->graph->value_count; id++)
+        write_value(reply, &schedule->places[id]);
+    td_write_end(reply, values);
+    write_ids(td_key(reply, "outputs"), schedule->graph->outputs, schedule->graph->output_count);
+    td_write_unsigned(td_key(reply, "arena_bytes"), schedule->arena_bytes);
+    td_plan_release(plan);
+    return TD_OK;
+}
+
+static const td_method methods[] = {
+    {"graph.explain", explain, TD_ON_POOL,
+     .arguments = {{"graph", TD_FIELD_STRING, true}, {"shapes", TD_FIELD_MAP}}},
+};
+TD_REGISTER_METHODS(methods);

@@ -1,0 +1,263 @@
+/* graph.match and graph.rewrite: the pattern detector, on a client's patterns. */
+#include "compute/graph/rewrite.h"
+#include "protocol/msgpack/decode.h"
+#include "server/method.h"
+#include "server/model.h"
+
+#include <string.h>
+
+/* What a pattern node asks of a candidate; NULL or TD_NO_DTYPE asks nothing. */
+typedef struct {
+    const td_object *names;
+    td_dtype dtype;
+    bool has_shape;
+    td_shape shape;
+    const td_scope *variables;
+} demands;
+
+typedef struct {
+    td_pattern pattern;
+    const char *ids[TD_PATTERN_NODES];
+    demands demands[TD_PATTERN_NODES];
+} client_pattern;
+
+static bool is_listed(const td_object *list, const char *name) {
+    for (size_t i = 0; name && i < td_object_count(list); i++)
+        if (td_object_is(&list->items[i], name))
+            return true;
+    return !list;
+}
+
+static bool op_is_wanted(const td_node *node, const td_pattern_node *self) {
+    const demands *wanted = self->details;
+    const td_value *output = node->output_count ? node->outputs[0] : NULL;
+    return is_listed(wanted->names, node->name) &&
+           (!wanted->dtype || (output && output->dtype == wanted->dtype));
+}
+
+static bool value_is_wanted(const td_value *value, const td_pattern_node *self) {
+    const demands *wanted = self->details;
+    if (!is_listed(wanted->names, value->name) || (wanted->dtype && value->dtype != wanted->dtype))
+        return false;
+    if (!wanted->has_shape)
+        return true;
+    const td_variable *variable =
+        value->name ? td_scope_find(wanted->variables, value->name) : NULL;
+    return variable && td_shape_equal(&variable->value->shape, &wanted->shape);
+}
+
+static td_status decode_role(const char *name, td_role *role, td_error *error) {
+    static const char *const names[] = {"", "input", "output", "intermediate"};
+    for (size_t i = 0; i < TD_COUNT_OF(names); i++)
+        if (strcmp(names[i], name) == 0) {
+            *role = (td_role)i;
+            return TD_OK;
+        }
+    return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                   "role must be input, output or intermediate, not '%s'", name);
+}
+
+static td_status decode_node(const td_object *object, td_pattern_node *node, demands *wanted,
+                             td_error *error) {
+    static const td_field fields[] = {
+        {"id", TD_FIELD_STRING, true}, {"kind", TD_FIELD_STRING, true},
+        {"op", TD_FIELD_STRINGS},      {"name", TD_FIELD_STRINGS},
+        {"dtype", TD_FIELD_STRING},    {"shape", TD_FIELD_INTEGERS},
+        {"role", TD_FIELD_STRING},     {0}};
+    TD_TRY(td_object_check_fields(object, fields, "a pattern node", error));
+    const td_object *dtype = td_object_get(object, "dtype"),
+                    *shape = td_object_get(object, "shape");
+    bool is_op = td_object_is(td_object_get(object, "kind"), "op");
+    wanted->names = td_object_get(object, "name");
+    wanted->has_shape = shape != NULL;
+    if (!is_op && !td_object_is(td_object_get(object, "kind"), "value"))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "a pattern node's kind must be op or value");
+    if (is_op ? shape : td_object_get(object, "op"))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s",
+                       is_op ? "an op node has no shape" : "a value node has no op");
+    if (dtype)
+        TD_TRY(td_decode_dtype(dtype, &wanted->dtype, error));
+    TD_TRY(td_decode_shape(shape, &wanted->shape, error));
+    *node = (td_pattern_node){is_op ? TD_OP_NODE : TD_VALUE_NODE, .op_is = op_is_wanted,
+                              .value_is = value_is_wanted, .details = wanted};
+    return decode_role(td_get_string(object, "role", ""), &node->role, error);
+}
+
+/* Lists the ops in the detector's form, each once. */
+static td_status join_ops(td_request *request, const td_object *ops, const char **joined) {
+    size_t count = 0;
+    const td_op *const *all = td_op_list(&count);
+    for (size_t i = 0; ops && i < ops->count; i++)
+        if (!td_op_find(ops->items[i].bytes))
+            return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "there is no op %s",
+                           ops->items[i].bytes);
+    *joined = ops ? "" : NULL;
+    for (size_t i = 0; ops && i < count; i++)
+        if (is_listed(ops, all[i]->name) &&
+            !(*joined =
+                  td_arena_printf(request->arena, request->error, "%s|%s", all[i]->name, *joined)))
+            return TD_RESOURCE_EXHAUSTED;
+    return TD_OK;
+}
+
+static int find_id(const client_pattern *decoded, const td_object *name) {
+    for (int id = 0; id < TD_PATTERN_NODES && decoded->ids[id]; id++)
+        if (td_object_is(name, decoded->ids[id]))
+            return id;
+    return -1;
+}
+
+static td_status decode_edge(const client_pattern *decoded, const td_object *object,
+                             td_pattern_edge *edge, td_error *error) {
+    TD_TRY(td_object_check(object, TD_FIELD_LIST, "an edge", error));
+    if (object->count < 2 || object->count > 3)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "an edge is [from, to] or [from, to, port]");
+    for (size_t end = 0; end < 2; end++) {
+        TD_TRY(td_object_check(&object->items[end], TD_FIELD_STRING, "an edge's end", error));
+        if (find_id(decoded, &object->items[end]) < 0)
+            return TD_FAIL(error, TD_INVALID_ARGUMENT, "the pattern has no node '%s'",
+                           object->items[end].bytes);
+    }
+    *edge = (td_pattern_edge){find_id(decoded, &object->items[0]),
+                              find_id(decoded, &object->items[1]), TD_ANY_PORT};
+    if (edge->from == edge->to)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "an edge must join an op and a value");
+    if (object->count == 2)
+        return TD_OK;
+    TD_TRY(td_object_check(&object->items[2], TD_FIELD_INTEGER, "a port", error));
+    if (object->items[2].integer < 0 || object->items[2].integer >= INT32_MAX)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "a port is a position, counted from 0");
+    edge->port = (int)object->items[2].integer;
+    return TD_OK;
+}
+
+static td_status decode_pattern(td_request *request, const td_model *model,
+                                client_pattern *decoded) {
+    static const td_field fields[] = {
+        {"nodes", TD_FIELD_LIST, true}, {"edges", TD_FIELD_LIST}, {0}};
+    const td_object *object = td_object_get(request->arguments, "pattern");
+    TD_TRY(td_object_check_fields(object, fields, "a pattern", request->error));
+    const td_object *nodes = td_object_get(object, "nodes"),
+                    *edges = td_object_get(object, "edges");
+    if (nodes->count > TD_PATTERN_NODES || td_object_count(edges) > TD_PATTERN_EDGES)
+        return TD_FAIL(request->error, TD_RESOURCE_EXHAUSTED,
+                       "the pattern is past the limit of %d nodes and %d edges", TD_PATTERN_NODES,
+                       TD_PATTERN_EDGES);
+    *decoded = (client_pattern){0};
+    for (size_t i = 0; i < nodes->count; i++) {
+        td_pattern_node *node = &decoded->pattern.nodes[i];
+        decoded->demands[i].variables = td_program_variables(model->program);
+        TD_TRY(decode_node(&nodes->items[i], node, &decoded->demands[i], request->error));
+        TD_TRY(join_ops(request, td_object_get(&nodes->items[i], "op"), &node->ops));
+        const td_object *id = td_object_get(&nodes->items[i], "id");
+        if (find_id(decoded, id) >= 0)
+            return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "pattern id '%s' is repeated",
+                           id->bytes);
+        decoded->ids[i] = id->bytes;
+    }
+    for (size_t i = 0; i < td_object_count(edges); i++)
+        TD_TRY(decode_edge(decoded, &edges->items[i], &decoded->pattern.edges[i], request->error));
+    return TD_OK;
+}
+
+/* A node without a name goes by its op and its place in the description. */
+static const char *name_of(td_request *request, const td_graph *graph, const td_node *node) {
+    return node->name ? node->name
+                      : td_arena_printf(request->arena, request->error, "%s#%td", node->op->name,
+                                        node->desc - graph->desc->nodes);
+}
+
+static td_status match(td_request *request) {
+    td_model *model = NULL;
+    client_pattern decoded;
+    td_matches matches;
+    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &model));
+    TD_TRY(decode_pattern(request, model, &decoded));
+    const td_graph *graph = td_program_graph(model->program);
+    TD_TRY(td_pattern_match(&request->job, &decoded.pattern, graph, request->arena, &matches));
+    td_writer *reply = &request->reply;
+    td_nest list = td_write_list(td_key(reply, "matches"));
+    const td_bound *bound = matches.bound;
+    for (size_t i = 0; i < matches.count; i++) {
+        td_nest map = td_write_map(reply);
+        for (int id = 0; id < td_pattern_node_count(&decoded.pattern); id++, bound++) {
+            bool is_op = decoded.pattern.nodes[id].kind == TD_OP_NODE;
+            const char *name = is_op ? name_of(request, graph, bound->node) : bound->value->name;
+            if (is_op && !name)
+                return TD_RESOURCE_EXHAUSTED;
+            td_write_string(td_key(reply, decoded.ids[id]), name);
+        }
+        td_write_end(reply, map);
+    }
+    td_write_end(reply, list);
+    return TD_OK;
+}
+
+static td_status decode_replacement(td_request *request, td_replacement *replacement) {
+    const td_object *nodes = td_object_get(request->arguments, "replacement");
+    const td_object *given = td_object_get(request->arguments, "variables");
+    replacement->node_count = td_object_count(nodes);
+    replacement->variable_count = td_object_count(given);
+    TD_TRY(td_decode_nodes(nodes, request->arena, &replacement->nodes, request->error));
+    td_variable_desc *variables =
+        td_arena_alloc(request->arena, td_object_count(given), sizeof *variables, request->error);
+    if (!(replacement->variables = variables))
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < td_object_count(given); i++) {
+        variables[i].name = td_object_key(given, i)->bytes;
+        TD_TRY(td_decode_literal(td_object_value(given, i), request->arena, &variables[i].value,
+                                 request->error));
+    }
+    return TD_OK;
+}
+
+static td_status install(td_request *request, const char *name, const td_graph_desc *desc,
+                         const td_program *source) {
+    td_program_options options = {.optimize = td_program_is_optimized(source)};
+    td_binding *shared = NULL;
+    TD_TRY(td_program_bindings(source, request->arena, &shared, &options.variable_count,
+                               request->error));
+    options.variables = shared;
+    td_program *program = NULL;
+    td_model *model = NULL;
+    TD_TRY(td_program_create(&request->job, desc, &options, &program));
+    td_status status = td_model_create(&request->job, name, program, &model);
+    if (status == TD_OK)
+        status = td_model_install(request, model);
+    td_model_release(model);
+    td_program_release(program);
+    return status;
+}
+
+static td_status rewrite(td_request *request) {
+    const char *name = td_get_string(request->arguments, "name", NULL);
+    td_model *source = NULL;
+    client_pattern decoded;
+    td_replacement replacement = {&decoded.pattern, decoded.ids};
+    TD_TRY(td_check_new_name(name, request->error));
+    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &source));
+    TD_TRY(decode_pattern(request, source, &decoded));
+    TD_TRY(decode_replacement(request, &replacement));
+    td_graph_desc desc;
+    size_t rewritten = 0;
+    TD_TRY(td_rewrite(&request->job, td_program_graph(source->program), &replacement,
+                      request->arena, &desc, &rewritten));
+    td_write_unsigned(td_key(&request->reply, "rewritten"), rewritten);
+    td_nest names = td_write_list(td_key(&request->reply, "variables"));
+    for (size_t i = 0; i < desc.variable_count; i++)
+        td_write_string(&request->reply, desc.variables[i].name);
+    td_write_end(&request->reply, names);
+    return install(request, name, &desc, source->program);
+}
+
+static const td_method methods[] = {
+    {"graph.match", match, TD_ON_POOL,
+     .arguments = {{"graph", TD_FIELD_STRING, true}, {"pattern", TD_FIELD_MAP, true}}},
+    {"graph.rewrite", rewrite, TD_ON_POOL,
+     .arguments = {{"graph", TD_FIELD_STRING, true},
+                   {"name", TD_FIELD_STRING, true},
+                   {"pattern", TD_FIELD_MAP, true},
+                   {"replacement", TD_FIELD_LIST, true},
+                   {"variables", TD_FIELD_MAP}}},
+};
+TD_REGISTER_METHODS(methods);

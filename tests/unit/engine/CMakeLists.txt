@@ -1,0 +1,1 @@
+td_add_tests(engine td_compute)

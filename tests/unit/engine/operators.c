@@ -1,0 +1,256 @@
+#include "compute/exec/program.h"
+#include "tests/unit/engine/support.h"
+
+#include <stdio.h>
+
+TestSuite(operators, .init = open_job, .fini = close_job);
+
+static struct {
+    int runs, special_runs;
+    double scale;
+    bool found_input, found_output;
+    char names[64];
+    size_t xs, k, ys, items;
+    const char *op;
+} seen;
+
+static td_status run_on_scope(td_call *call) {
+    seen.runs++;
+    seen.scale = td_attr_float(call->attrs, "scale");
+    seen.found_input = td_scope_find(scope, td_input_name(call, 0)) != NULL;
+    seen.found_output = td_scope_find(scope, td_output_name(call, 0)) != NULL;
+    return td_tensor_from_data(call->job, TD_FLOAT64, &(td_shape){0}, &seen.scale, call->outputs);
+}
+
+static td_status run_to_array(td_call *call) {
+    td_tensor *items[] = {call->inputs[0], call->inputs[0]};
+    TD_TRY(td_tensor_array(call->job, TD_FLOAT32, items, 2, call->outputs));
+    seen.items = td_output(call, 0)->item_count;
+    seen.ys = td_output_span(call, "Y").count;
+    seen.op = call->op->name;
+    seen.scale = td_attr_float(call->attrs, "scale");
+    return TD_OK;
+}
+
+static td_status scalar_outputs(td_call *call) {
+    for (size_t i = 0; i < call->output_count; i++)
+        td_set_output(call, i, TD_FLOAT32, &(td_shape){0});
+    return TD_OK;
+}
+
+static td_status one_level_fewer(td_call *call) {
+    int levels = 0;
+    TD_TRY(td_get_levels(call, 0, &levels));
+    TD_TRY(td_set_levels(call, 0, levels - 1));
+    return td_shape_like_input(call);
+}
+
+static td_status set_levels(td_call *call) {
+    TD_TRY(td_set_levels(call, 0, 1));
+    return td_shape_like_input(call);
+}
+
+static td_status copy(td_call *call) {
+    seen.runs++;
+    memcpy(td_output(call, 0)->data, td_input(call, 0)->data, td_tensor_bytes(td_output(call, 0)));
+    return TD_OK;
+}
+
+static td_status special_copy(td_call *call) {
+    seen.special_runs++;
+    seen.runs--;
+    return copy(call);
+}
+
+static td_status only_ask_for_names(td_call *call) {
+    snprintf(seen.names, sizeof seen.names, "%s %s", td_input_name(call, 0),
+             td_output_name(call, 0));
+    return TD_OK;
+}
+
+static td_status note_slots(td_call *call) {
+    seen.xs = td_input_span(call, "xs").count;
+    seen.k = td_input_span(call, "k").count;
+    seen.ys = td_output_span(call, "ys").count;
+    char *end = seen.names;
+    for (size_t i = 0; i < call->input_count; i++)
+        end += sprintf(end, "%s:%d ", td_input_name(call, i), td_input(call, i)->shape.rank);
+    for (size_t i = 0; i < call->output_count; i++)
+        end += sprintf(end, "%s ", td_output_name(call, i));
+    return TD_OK;
+}
+
+#define SCALE                                                                                      \
+    {                                                                                              \
+        { TD_FLOAT("scale", 1), .range = TD_POSITIVE }                                             \
+    }
+
+static const td_op ops[] = {
+    {"TestNoKernel", {{"X", .flags = TD_OPTIONAL}}, {{"Y"}}, SCALE, .run = run_on_scope},
+    {"TestToArray", {{"X"}}, {{"Y"}}, SCALE, .run = run_to_array},
+    {"TestCopy", {{"X"}}, {{"Y"}}, .shape = td_shape_like_input},
+    {"TestLazy", {{"X"}}, {{"Y"}}, .shape = td_shape_like_input},
+    {"TestShapeOnly", {{"X", .flags = TD_SHAPE_ONLY}}, {{"Y"}}, .shape = td_shape_like_input},
+    {"TestGetsLevels", {{"X"}}, {{"Y"}}, .shape = one_level_fewer},
+    {"TestSetsLevels", {{"X"}}, {{"Y"}}, .shape = set_levels},
+    {"TestVariadic",
+     {{"xs", .flags = TD_VARIADIC | TD_OPTIONAL}, {"k"}},
+     {{"ys", .flags = TD_VARIADIC}},
+     .shape = scalar_outputs},
+};
+TD_REGISTER_OPS(ops);
+
+static const td_kernel kernels[] = {
+    {"TestCopy", TD_ONLY(TD_FLOAT32), special_copy, "special"},
+    {"TestCopy", TD_ONLY(TD_FLOAT32), copy},
+    {"TestLazy", TD_ONLY(TD_FLOAT32), only_ask_for_names},
+    {"TestShapeOnly", TD_ONLY(TD_FLOAT32), only_ask_for_names},
+    {"TestVariadic", TD_FLOATS, note_slots},
+};
+TD_REGISTER_KERNELS(kernels);
+
+static td_status run_variant(td_node_desc desc, const char *variant) {
+    td_operation *operation = NULL;
+    TD_TRY(td_operation_create(&job, &desc, &operation));
+    td_status status = td_operation_run(&job, operation, scope, &(td_eager_options){variant});
+    td_operation_release(operation);
+    return status;
+}
+
+#define RUN(op, inputs, outputs, attrs)                                                            \
+    run_variant((td_node_desc){op, NULL, inputs, outputs, attrs}, NULL)
+#define NO_NAMES ((td_operand_names){0})
+
+Test(operators, an_op_runs_never_at_creation_and_once_per_run) {
+    put_zeros("y", TD_FLOAT32, TD_SHAPE(1));
+    td_operation *operation = NULL;
+    ASSERT_OK(td_operation_create(&job, &(td_node_desc){"TestNoKernel", .outputs = NAMES("y")},
+                                  &operation));
+    cr_assert_eq(seen.runs, 0);
+    for (int runs = 1; runs <= 2; runs++) {
+        ASSERT_OK(td_operation_run(&job, operation, scope, &(td_eager_options){0}));
+        cr_assert_eq(seen.runs, runs);
+    }
+    cr_assert(seen.found_output && !seen.found_input);
+    td_operation_release(operation);
+}
+
+Test(operators, names_resolve_when_an_op_runs) {
+    td_operation *operation = NULL;
+    ASSERT_OK(td_operation_create(&job, &(td_node_desc){"TestCopy", NULL, NAMES("x"), NAMES("y")},
+                                  &operation));
+    ASSERT_FAILS(td_operation_run(&job, operation, scope, &(td_eager_options){0}), TD_NOT_FOUND,
+                 "'x'");
+    cr_assert_null(td_scope_find(scope, "y"));
+    put_zeros("x", TD_FLOAT32, TD_SHAPE(2));
+    ASSERT_OK(td_operation_run(&job, operation, scope, &(td_eager_options){0}));
+    cr_assert_eq(td_tensor_count(td_scope_find(scope, "y")->value), 2);
+    td_operation_release(operation);
+}
+
+static td_status run_with_scale(const td_attr *attrs) {
+    return RUN("TestNoKernel", NO_NAMES, NAMES("y"), attrs);
+}
+
+Test(operators, attributes_are_defaulted_converted_and_constrained) {
+    ASSERT_OK(run_with_scale(TD_ATTRS(TD_FLOAT("scale", 3.14))));
+    cr_assert_eq(seen.scale, 3.14);
+    ASSERT_OK(run_with_scale(NULL));
+    cr_assert_eq(seen.scale, 1.0);
+    ASSERT_OK(run_with_scale(TD_ATTRS(TD_INT("scale", 2))));
+    cr_assert_eq(seen.scale, 2.0);
+    ASSERT_FAILS(run_with_scale(TD_ATTRS(TD_INT("scale", 0))), TD_INVALID_ARGUMENT, "'scale'");
+    ASSERT_FAILS(run_with_scale(TD_ATTRS(TD_STRING("scale", "x"))), TD_INVALID_TYPE, "'scale'");
+}
+
+Test(operators, a_wrong_name_is_named_along_with_the_valid_ones) {
+    ASSERT_FAILS(RUN("Cast", NAMES("x"), NAMES("y"), NULL), TD_INVALID_ARGUMENT,
+                 "attribute 'to' is required; the attributes are:");
+    ASSERT_FAILS(run_with_scale(TD_ATTRS(TD_INT("Scale", 2))), TD_INVALID_ARGUMENT,
+                 "'Scale' is unknown; the attributes are: scale");
+    ASSERT_FAILS(RUN("matmul", NAMES("x"), NAMES("y"), NULL), TD_UNSUPPORTED, "no op matmul");
+    cr_assert_not_null(strstr(job.error.message, "MatMul"));
+    td_operand_names inputs = {(const char *[]){"x"}, (const char *[]){"x"}, 1};
+    ASSERT_FAILS(RUN("TestCopy", inputs, NAMES("y"), NULL), TD_INVALID_ARGUMENT,
+                 "no input 'x'; the inputs are: X");
+}
+
+Test(operators, an_internal_op_is_unknown_to_clients) {
+    ASSERT_FAILS(RUN("AddRows", NAMES("x", "x", "x"), NAMES("y"), NULL), TD_UNSUPPORTED, "AddRows");
+}
+
+Test(operators, only_the_default_kernel_runs_unless_another_is_asked_for) {
+    put_zeros("x", TD_FLOAT32, TD_SHAPE(2));
+    td_node_desc node = {"TestCopy", NULL, NAMES("x"), NAMES("y")};
+    ASSERT_OK(run_variant(node, NULL));
+    cr_assert(seen.runs == 1 && seen.special_runs == 0);
+    ASSERT_OK(run_variant(node, "special"));
+    cr_assert(seen.runs == 1 && seen.special_runs == 1);
+}
+
+Test(operators, a_kernel_never_serves_another_dtype) {
+    put_zeros("x", TD_FLOAT64, TD_SHAPE(2));
+    ASSERT_FAILS(RUN("TestCopy", NAMES("x"), NAMES("y"), NULL), TD_UNSUPPORTED, "float64");
+}
+
+Test(operators, a_kernel_sees_variadic_operands_in_order_with_their_names) {
+    put_zeros("x0", TD_FLOAT32, TD_SHAPE(1));
+    put_zeros("x1", TD_FLOAT32, TD_SHAPE(1, 1));
+    put_zeros("x2", TD_FLOAT32, TD_SHAPE(1, 1, 1));
+    put_zeros("k0", TD_FLOAT32, (td_shape){0});
+    td_operand_names by_slot = {(const char *[]){"k0", "x0", "x1", "x2"},
+                                (const char *[]){"k", "xs", "xs", "xs"}, 4};
+    td_operand_names forms[] = {by_slot, NAMES("x0", "x1", "x2", "k0")};
+    for (size_t i = 0; i < TD_COUNT_OF(forms); i++) {
+        ASSERT_OK(RUN("TestVariadic", forms[i], NAMES("y0", "y1"), NULL));
+        cr_assert(seen.xs == 3 && seen.k == 1 && seen.ys == 2);
+        cr_assert_str_eq(seen.names, "x0:1 x1:2 x2:3 k0:0 y0 y1 ");
+    }
+}
+
+Test(operators, the_context_reports_an_array_output_the_op_and_its_attributes) {
+    put_zeros("x", TD_FLOAT32, TD_SHAPE(2));
+    ASSERT_OK(RUN("TestToArray", NAMES("x"), NAMES("y"), TD_ATTRS(TD_FLOAT("scale", 3.14))));
+    cr_assert(seen.items == 2 && seen.ys == 1 && seen.scale == 3.14);
+    cr_assert_str_eq(seen.op, "TestToArray");
+    cr_assert_eq(td_scope_find(scope, "y")->value->kind, TD_ARRAY);
+}
+
+Test(operators, a_slot_that_gives_no_single_dtype_is_named) {
+    put_zeros("single", TD_FLOAT32, TD_SHAPE(1));
+    put_zeros("double", TD_FLOAT64, TD_SHAPE(1));
+    ASSERT_OK(RUN("TestToArray", NAMES("single"), NAMES("array"), NULL));
+    ASSERT_FAILS(RUN("TestVariadic", NAMES("single"), NAMES("y"), NULL), TD_INVALID_TYPE, "xs");
+    ASSERT_FAILS(RUN("TestVariadic", NAMES("array", "single"), NAMES("y"), NULL), TD_INVALID_TYPE,
+                 "xs");
+    ASSERT_FAILS(RUN("TestVariadic", NAMES("single", "double", "single"), NAMES("y"), NULL),
+                 TD_INVALID_TYPE, "xs");
+}
+
+Test(operators, the_level_count_is_for_build_time_only) {
+    put_zeros("x", TD_FLOAT32, TD_SHAPE(2));
+    ASSERT_FAILS(RUN("TestGetsLevels", NAMES("x"), NAMES("y"), NULL), TD_FAILED_PRECONDITION,
+                 "build time only");
+    ASSERT_FAILS(RUN("TestSetsLevels", NAMES("x"), NAMES("y"), NULL), TD_FAILED_PRECONDITION,
+                 "kernels set the offsets");
+
+    td_graph_desc desc = {
+        .inputs = &(td_port){"x", TD_FLOAT32, .has_shape = true, TD_SHAPE(5), .lod_level = 2},
+        .outputs = &(td_port){"y"},
+        .nodes = &(td_node_desc){"TestGetsLevels", NULL, NAMES("x"), NAMES("y")},
+        .input_count = 1,
+        .output_count = 1,
+        .node_count = 1};
+    td_program *program = NULL;
+    ASSERT_OK(td_program_create(&job, &desc, &(td_program_options){0}, &program));
+    cr_assert_eq(td_program_outputs(program)[0].lod_level, 1);
+    td_program_release(program);
+}
+
+Test(operators, a_kernel_that_never_reads_an_input_fails_the_check) {
+    put_zeros("x", TD_FLOAT32, TD_SHAPE(2));
+    ASSERT_OK(RUN("TestCopy", NAMES("x"), NAMES("y"), NULL));
+    ASSERT_FAILS(RUN("TestLazy", NAMES("x"), NAMES("y"), NULL), TD_INTERNAL, "its input X");
+    cr_assert_str_eq(seen.names, "x y");
+    ASSERT_OK(RUN("TestShapeOnly", NAMES("x"), NAMES("y"), NULL));
+}
