@@ -1,5 +1,6 @@
 #include "server/model.h"
 
+#include "compute/autograd/trainer.h"
 #include "protocol/msgpack/encode.h"
 #include "server/batcher.h"
 #include "server/catalog.h"
@@ -37,6 +38,7 @@ void td_model_release(td_model *model) {
     if (!model || --model->references > 0)
         return;
     td_batcher_destroy(model->batcher);
+    td_trainer_destroy(model->trainer);
     td_program_release(model->program);
     td_free(model);
 }
@@ -80,6 +82,9 @@ bool td_model_uninstall(td_session *session, const char *name) {
 
 td_status td_model_definition(td_request *request, const td_model *model, td_graph_desc *desc,
                               td_program_options *options) {
+    if (model->trainer)
+        return td_trainer_inference_form(model->trainer, request->arena, desc, options,
+                                         request->error);
     const td_graph *graph = td_program_graph(model->program);
     td_binding *bindings =
         td_arena_alloc(request->arena, graph->variable_count, sizeof *bindings, request->error);
@@ -101,8 +106,11 @@ void td_reply_model_entries(td_request *request, const td_model *model) {
     td_writer *reply = &request->reply;
     const td_graph_desc *desc = td_program_graph(model->program)->desc;
     td_encode_ports(td_key(reply, "inputs"), desc->inputs, desc->input_count);
-    td_encode_ports(td_key(reply, "outputs"), td_program_outputs(model->program),
-                    desc->output_count);
+    const td_port *outputs =
+        model->trainer ? td_trainer_loss(model->trainer) : td_program_outputs(model->program);
+    td_encode_ports(td_key(reply, "outputs"), outputs, desc->output_count);
+    if (model->trainer)
+        td_write_integer(td_key(reply, "step"), td_trainer_step(model->trainer));
     if (model->version > 0)
         td_write_integer(td_key(reply, "version"), model->version);
     if (model->batcher)

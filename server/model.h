@@ -11,6 +11,7 @@ typedef struct td_model {
     td_program *program;
     int64_t version;            /* 0 unless it is published */
     struct td_batcher *batcher; /* or NULL */
+    struct td_trainer *trainer; /* or NULL; then `program` is its step */
 } td_model;
 
 /* Copies the name, and retains the program. */
@@ -35,7 +36,8 @@ TD_MUST_USE td_status td_model_install(td_request *request, td_model *model);
 /* Whether the session had a graph of that name. */
 bool td_model_uninstall(td_session *session, const char *name);
 
-/* What td_program_create needs to make another program like the model's, with the same weights.
+/* What td_program_create needs to make another program like the model's, with the same weights;
+ * of a trainer, that is the form in which it evaluates.
  * Both are in the request's arena, and borrow from the model. */
 TD_MUST_USE td_status td_model_definition(td_request *request, const td_model *model,
                                           td_graph_desc *desc, td_program_options *options);

@@ -1,5 +1,6 @@
 #include "server/request.h"
 
+#include "compute/autograd/tape.h"
 #include "protocol/msgpack/decode.h"
 #include "protocol/msgpack/encode.h"
 #include "server/connection.h"
@@ -120,7 +121,9 @@ td_status td_request_tensor(td_request *request, const td_object *object, td_ten
 td_status td_request_variable(td_request *request, const char *name, td_variable **variable) {
     if (!(*variable = td_scope_find(request->session->variables, name)))
         return TD_FAIL(request->error, TD_NOT_FOUND, "there is no variable \"%.200s\"", name);
-    return TD_OK;
+    if (request->on_loop && td_variable_is_stale(*variable))
+        return td_request_defer(request);
+    return td_variable_refresh(&request->job, *variable);
 }
 
 td_status td_request_random(td_request *request, td_tensor **state) {
@@ -160,9 +163,12 @@ td_status td_reply_variables(td_request *request, const td_scope *scope) {
     TD_TRY(td_scope_list(scope, request->arena, &variables, &count, request->error));
     td_nest list = td_write_list(td_key(reply, "variables"));
     for (size_t i = 0; i < count; i++) {
+        TD_TRY(td_variable_refresh(&request->job, variables[i]));
         td_nest map = td_write_map(reply);
         td_write_string(td_key(reply, "name"), variables[i]->name);
         td_reply_type_entries(request, variables[i]->value);
+        if (td_variable_requires_gradient(variables[i]))
+            td_write_boolean(td_key(reply, "requires_grad"), true);
         td_write_end(reply, map);
     }
     td_write_end(reply, list);

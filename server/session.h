@@ -27,6 +27,7 @@ typedef struct td_session {
     td_scope *variables;
     td_map graphs; /* of td_model; see model.h */
     td_map uploads;
+    int64_t hooks_added;
 
     pthread_mutex_t graphs_lock;       /* lets the loop thread read `graphs` */
     char id[TD_SESSION_ID_LENGTH + 1]; /* "" for a connection's own session */

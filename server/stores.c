@@ -11,11 +11,18 @@ td_status td_stores_prepare(td_request *request, td_store *stores, size_t count)
     return TD_OK;
 }
 
+td_status td_stores_check(td_request *request, const td_store *stores, td_tensor *const *results,
+                          size_t count, const td_record *record) {
+    for (size_t i = 0; i < count; i++)
+        TD_TRY(td_record_check_store(record, results[i], stores[i].variable, request->error));
+    return TD_OK;
+}
+
 td_status td_stores_finish(td_request *request, const td_store *stores, td_tensor *const *results,
-                           size_t count, td_status status) {
+                           size_t count, td_record *record, td_status status) {
     for (size_t i = 0; i < count; i++) {
         if (stores[i].variable && status == TD_OK)
-            td_variable_set(stores[i].variable, results[i]);
+            td_record_store(record, i, results[i], stores[i].variable);
         else if (stores[i].variable)
             td_scope_abandon(request->session->variables, stores[i].name);
     }

@@ -1,4 +1,6 @@
 /* graph.run. */
+#include "compute/autograd/graph_hook.h"
+#include "compute/autograd/trainer.h"
 #include "server/catalog.h"
 #include "server/connection.h"
 #include "server/method.h"
@@ -14,7 +16,33 @@ typedef struct {
     td_run run;
     const char **fetches;
     td_store *stores; /* by fetch */
+    enum { INFERS, STEPS, EVALUATES } task;
+    td_record *record;
 } graph_call;
+
+static td_status read_task(graph_call *call) {
+    const td_object *arguments = call->request->arguments, *mode = td_object_get(arguments, "mode");
+    td_error *error = call->request->error;
+    if (!call->model->trainer)
+        return mode || td_object_get(arguments, "lr")
+                   ? TD_FAIL(error, TD_INVALID_ARGUMENT, "only a trainer takes lr and mode")
+                   : TD_OK;
+    call->task = td_object_is(mode, "eval") ? EVALUATES : STEPS;
+    if (mode && call->task == STEPS && !td_object_is(mode, "train"))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "mode is train or eval, not \"%.200s\"",
+                       mode->bytes);
+    if (td_get_boolean(arguments, "grad", false))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "a trainer's run cannot be recorded");
+    return TD_OK;
+}
+
+static const td_port *default_fetches(const graph_call *call, size_t *count) {
+    if (call->task == EVALUATES)
+        return td_trainer_outputs(call->model->trainer, count);
+    const td_graph_desc *desc = td_program_graph(call->model->program)->desc;
+    *count = desc->output_count;
+    return call->task == STEPS ? td_trainer_loss(call->model->trainer) : desc->outputs;
+}
 
 static td_status read_feed(td_request *request, const td_object *value, td_feed *feed) {
     if (td_object_has_bytes(value)) {
@@ -62,9 +90,10 @@ static td_status list_fetches(graph_call *call, td_map *seen) {
     td_request *request = call->request;
     const td_object *named = td_object_get(request->arguments, "fetch");
     const td_object *stored = td_object_get(request->arguments, "store");
-    const td_graph_desc *desc = td_program_graph(call->model->program)->desc;
-    size_t wanted = named ? named->count : desc->output_count;
-    size_t room = wanted + td_object_count(stored);
+    size_t output_count = 0;
+    const td_port *outputs = default_fetches(call, &output_count);
+    size_t wanted = named ? named->count : output_count;
+    size_t room = wanted + td_object_count(stored) + 1;
     td_arena *arena = request->arena;
     if (!(call->fetches = td_arena_alloc(arena, room, sizeof(char *), request->error)) ||
         !(call->stores = td_arena_alloc(arena, room, sizeof(td_store), request->error)) ||
@@ -72,12 +101,14 @@ static td_status list_fetches(graph_call *call, td_map *seen) {
         return TD_RESOURCE_EXHAUSTED;
     call->run.fetches = call->fetches;
     for (size_t i = 0; i < wanted; i++)
-        TD_TRY(add_fetch(call, seen, named ? named->items[i].bytes : desc->outputs[i].name, NULL));
+        TD_TRY(add_fetch(call, seen, named ? named->items[i].bytes : outputs[i].name, NULL));
     for (size_t i = 0; i < td_object_count(stored); i++) {
         const td_object *variable = td_object_value(stored, i);
         TD_TRY(td_object_check(variable, TD_FIELD_STRING, "a value of store", request->error));
         TD_TRY(add_fetch(call, seen, td_object_key(stored, i)->bytes, variable->bytes));
     }
+    if (call->task == STEPS)
+        call->fetches[call->run.fetch_count++] = TD_NEXT_STEP;
     return TD_OK;
 }
 
@@ -94,13 +125,19 @@ static td_status reply_outputs(td_job *job, td_run *run, td_status status) {
     TD_TRY(status);
     graph_call *call = run->context;
     td_writer *reply = &call->request->reply;
+    size_t count = run->fetch_count - (call->task == STEPS);
+    TD_TRY(td_stores_check(call->request, call->stores, run->results, count, call->record));
     td_nest map = td_write_map(td_key(reply, "outputs"));
-    for (size_t i = 0; i < run->fetch_count; i++)
+    for (size_t i = 0; i < count; i++)
         if (!call->stores[i].name) {
-            td_key(reply, run->fetches[i]);
+            td_key(reply, call->fetches[i]);
             TD_TRY(td_reply_tensor(call->request, run->results[i]));
         }
     td_write_end(reply, map);
+    if (call->task != INFERS)
+        td_write_integer(td_key(reply, "step"), call->task == STEPS
+                                                    ? td_tensor_int(run->results[count], 0)
+                                                    : td_trainer_step(call->model->trainer));
     if (call->model->version > 0)
         td_write_integer(td_key(reply, "version"), call->model->version);
     return reply->status;
@@ -108,12 +145,31 @@ static td_status reply_outputs(td_job *job, td_run *run, td_status status) {
 
 static td_status execute(graph_call *call) {
     td_job *job = &call->request->job;
-    if (td_object_get(call->request->arguments, "lr") ||
-        td_object_get(call->request->arguments, "mode"))
-        return TD_FAIL(&job->error, TD_INVALID_ARGUMENT, "only a trainer takes lr and mode");
+    const td_object *rate = td_object_get(call->request->arguments, "lr");
+    if (call->task == STEPS)
+        return td_trainer_run(job, call->model->trainer, &call->run,
+                              rate ? &(double){td_object_number(rate)} : NULL);
+    if (call->task == EVALUATES)
+        return td_trainer_evaluate(job, call->model->trainer, &call->run);
     if (call->model->batcher)
         return td_batcher_run(job, call->model->batcher, &call->run);
     return td_program_run(job, call->model->program, &call->run);
+}
+
+/* Keeps the tape in step with what the run reads and writes. */
+static td_status execute_tracked(graph_call *call) {
+    td_job *job = &call->request->job;
+    td_program *program = call->model->program;
+    TD_TRY(td_run_refresh(job, program, &call->run));
+    if (td_get_boolean(call->request->arguments, "grad", false))
+        TD_TRY(td_record_run(job, program, &call->run, &call->record));
+    td_journal journal = {job, {.account = job->account}, .final = true};
+    td_status status = TD_OK;
+    if (call->task != EVALUATES)
+        status = td_run_note_updates(&journal, program, &call->run);
+    if (status == TD_OK)
+        status = execute(call);
+    return td_journal_close(&journal, status, td_variable_written);
 }
 
 static td_status graph_run(td_request *request) {
@@ -121,6 +177,7 @@ static td_status graph_run(td_request *request) {
     td_run *run = &call.run;
     run->session = request->overlaps ? NULL : request->session->variables;
     TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &call.model));
+    TD_TRY(read_task(&call));
     TD_TRY(read_feeds(&call));
     TD_TRY(read_fetches(&call));
     if (td_program_graph(call.model->program)->draws_random) {
@@ -129,8 +186,9 @@ static td_status graph_run(td_request *request) {
     }
     td_status status = td_stores_prepare(request, call.stores, run->fetch_count);
     if (status == TD_OK)
-        status = execute(&call);
-    td_stores_finish(request, call.stores, run->results, run->fetch_count, status);
+        status = execute_tracked(&call);
+    td_stores_finish(request, call.stores, run->results, run->fetch_count, call.record, status);
+    td_record_release(call.record);
     td_tensors_release(run->results, run->fetch_count);
     return status;
 }

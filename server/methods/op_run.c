@@ -9,9 +9,12 @@
 typedef struct {
     td_node_desc desc;
     const td_object **inline_values; /* by position in `desc.inputs` */
+    td_operation *operation;
     const td_node *node;
     td_tensor **operands, **results;
+    td_variable **sources; /* by operand; NULL for an inline value */
     td_store *stores;
+    td_record *record;
 } op_call;
 
 static td_status decode_call(td_request *request, op_call *call) {
@@ -26,8 +29,9 @@ static td_status decode_call(td_request *request, op_call *call) {
                            request->error);
 }
 
-static td_status resolve(td_request *request, op_call *call, const char *name,
-                         td_tensor **operand) {
+static td_status resolve(td_request *request, op_call *call, size_t index) {
+    const char *name = call->node->inputs[index]->name;
+    td_tensor **operand = &call->operands[index];
     size_t position = name[0] == '@' ? strtoul(name + 1, NULL, 10) : SIZE_MAX;
     if (position < call->desc.inputs.count && call->inline_values[position]) {
         const td_object *value = call->inline_values[position];
@@ -35,9 +39,8 @@ static td_status resolve(td_request *request, op_call *call, const char *name,
         TD_TRY(td_request_tensor(request, value, operand));
         return td_request_hold_tensor(request, *operand);
     }
-    td_variable *variable = NULL;
-    TD_TRY(td_request_variable(request, name, &variable));
-    *operand = variable->value;
+    TD_TRY(td_request_variable(request, name, &call->sources[index]));
+    *operand = call->sources[index]->value;
     return TD_OK;
 }
 
@@ -48,12 +51,13 @@ static td_status bind_operands(td_request *request, op_call *call) {
     td_error *error = request->error;
     call->operands = td_arena_alloc(arena, count + node->output_count, sizeof(td_tensor *), error);
     if (!call->operands ||
+        !(call->sources = td_arena_alloc(arena, count, sizeof(td_variable *), error)) ||
         !(call->stores = td_arena_alloc(arena, node->output_count, sizeof(td_store), error)))
         return TD_RESOURCE_EXHAUSTED;
     call->results = call->operands + count;
     for (size_t i = 0; i < node->input_count + node->capture_count; i++)
         if (node->inputs[i])
-            TD_TRY(resolve(request, call, node->inputs[i]->name, &call->operands[i]));
+            TD_TRY(resolve(request, call, i));
     for (size_t i = 0; i < node->output_count && call->desc.outputs.count > 0; i++)
         call->stores[i].name = node->outputs[i] ? node->outputs[i]->name : NULL;
     return TD_OK;
@@ -63,8 +67,12 @@ static td_status compute(td_request *request, op_call *call) {
     td_eager_options options = {.variant = td_get_string(request->arguments, "kernel", NULL)};
     if (!request->on_loop)
         TD_TRY(td_request_random(request, &options.random));
-    td_status status =
-        td_node_run(&request->job, call->node, call->operands, &options, call->results);
+    td_status status = TD_OK;
+    if (call->desc.outputs.count > 0 && td_get_boolean(request->arguments, "grad", true))
+        status = td_record_operation(&request->job, call->operation, call->sources, call->operands,
+                                     &options, &call->record);
+    if (status == TD_OK)
+        status = td_node_run(&request->job, call->node, call->operands, &options, call->results);
     td_tensor_release(options.random);
     return status;
 }
@@ -90,29 +98,41 @@ static td_status reply_outputs(td_request *request, const op_call *call) {
     return reply->status;
 }
 
+/* Replacing a recorded result may free a tape of any length. */
+static bool overwrites_history(const td_request *request, const op_call *call) {
+    for (size_t i = 0; i < call->node->output_count; i++)
+        if (call->stores[i].name && td_variable_requires_gradient(td_scope_find(
+                                        request->session->variables, call->stores[i].name)))
+            return true;
+    return false;
+}
+
 static td_status run_call(td_request *request, op_call *call) {
     size_t count = call->node->output_count;
     TD_TRY(bind_operands(request, call));
-    if (request->on_loop && !td_node_is_trivial(call->node, call->operands))
+    if (request->on_loop &&
+        (!td_node_is_trivial(call->node, call->operands) || overwrites_history(request, call)))
         return td_request_defer(request);
     td_status status = td_stores_prepare(request, call->stores, count);
     if (status == TD_OK)
         status = compute(request, call);
     if (status == TD_OK)
+        status = td_stores_check(request, call->stores, call->results, count, call->record);
+    if (status == TD_OK)
         status = reply_outputs(request, call);
-    td_stores_finish(request, call->stores, call->results, count, status);
+    td_stores_finish(request, call->stores, call->results, count, call->record, status);
+    td_record_release(call->record);
     td_tensors_release(call->results, count);
     return status;
 }
 
 static td_status op_run(td_request *request) {
     op_call call = {0};
-    td_operation *operation = NULL;
     TD_TRY(decode_call(request, &call));
-    TD_TRY(td_operation_create(&request->job, &call.desc, &operation));
-    call.node = td_operation_node(operation);
+    TD_TRY(td_operation_create(&request->job, &call.desc, &call.operation));
+    call.node = td_operation_node(call.operation);
     td_status status = run_call(request, &call);
-    td_operation_release(operation);
+    td_operation_release(call.operation);
     return status;
 }
 

@@ -1,4 +1,5 @@
 /* var.put, var.get, var.list and var.drop. */
+#include "compute/autograd/leaf.h"
 #include "compute/exec/eager.h"
 #include "server/method.h"
 #include "server/model.h"
@@ -40,6 +41,9 @@ static bool is_slow_to_free(const td_variable *variable) {
 static td_status check_fits_graph(const place *in, const char *name, const td_tensor *value,
                                   td_error *error) {
     const td_tensor *old = is_declared(in, name) ? td_scope_find(in->scope, name)->value : value;
+    if (in->model && in->model->trainer && !td_shape_equal(&old->shape, &value->shape))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "the trainer's \"%.200s\" has shape %s, not %s",
+                       name, td_shape_text(&old->shape).text, td_shape_text(&value->shape).text);
     if (old->dtype == value->dtype && old->kind == value->kind)
         return TD_OK;
     return TD_FAIL(error, TD_INVALID_TYPE, "the graph's \"%.200s\" is %s %s, not %s %s", name,
@@ -55,12 +59,13 @@ static td_status var_put(td_request *request) {
     TD_TRY(find_place(request, true, &in));
     if (request->on_loop && is_slow_to_free(td_scope_find_local(in.scope, name)))
         return td_request_defer(request);
-    if (td_get_boolean(request->arguments, "requires_grad", false))
-        return TD_FAIL(request->error, TD_UNSUPPORTED, "this server records no gradients");
     TD_TRY(td_request_tensor(request, td_object_get(request->arguments, "value"), &value));
     TD_TRY(td_request_hold_tensor(request, value));
     TD_TRY(check_fits_graph(&in, name, value, request->error));
-    TD_TRY(td_scope_put(in.scope, name, value, request->error));
+    TD_TRY(td_get_boolean(request->arguments, "requires_grad", false)
+               ? td_scope_put_trainable(&request->job, in.scope, name, value)
+               : td_scope_put(in.scope, name, value, request->error));
+    td_variable_written(td_scope_find_local(in.scope, name));
     if (in.model)
         td_program_forget_plans(in.model->program);
     return TD_OK;
@@ -88,8 +93,8 @@ static td_status var_get(td_request *request) {
     place in;
     TD_TRY(find_place(request, false, &in));
     td_variable *variable = td_scope_find(in.scope, name);
-    if (!variable)
-        TD_TRY(td_request_variable(request, name, &variable));
+    TD_TRY(variable && in.model ? td_variable_refresh(&request->job, variable)
+                                : td_request_variable(request, name, &variable));
     td_tensor *value = variable->value;
     if (request->on_loop && (rows || value->kind != TD_DENSE || value->layout != TD_PLAIN))
         return td_request_defer(request);
@@ -117,8 +122,10 @@ static td_status var_drop(td_request *request) {
             return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
                            "the graph needs \"%.200s\"; graph.drop frees both", name);
     }
-    for (size_t i = 0; i < names->count; i++)
+    for (size_t i = 0; i < names->count; i++) {
+        td_variable_untrack(td_scope_find_local(in.scope, names->items[i].bytes));
         td_scope_drop(in.scope, names->items[i].bytes);
+    }
     return TD_OK;
 }
 

@@ -1,0 +1,400 @@
+/* checkpoint.*: the variables of a scope, as safetensors files in the tenant's folder. */
+#include "compute/autograd/leaf.h"
+#include "compute/autograd/trainer.h"
+#include "protocol/safetensors/safetensors.h"
+#include "server/method.h"
+#include "server/model.h"
+#include "server/upload.h"
+
+#include <string.h>
+#include <unistd.h>
+
+#define FOLDER "checkpoints"
+#define SUFFIX ".safetensors"
+#define MOST_NAME_BYTES (TD_MAX_FILE_NAME - (sizeof SUFFIX - 1))
+
+/* What a request shares with the thread that waits for the disk on its behalf. */
+typedef struct {
+    td_request *request;
+    const char *name, *file; /* NULL for a file that the client sent */
+    int folder;
+    td_status (*work)(void *transfer);
+    bool creates;
+
+    void *block; /* what was read from the disk */
+    td_chunk bytes;
+    td_safetensors contents;
+} transfer;
+
+static td_status name_file(transfer *t) {
+    td_error *error = t->request->error;
+    t->name = td_get_string(t->request->arguments, "name", "");
+    if (strlen(t->name) > MOST_NAME_BYTES)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "a checkpoint's name has at most %zu bytes",
+                       MOST_NAME_BYTES);
+    TD_TRY(td_file_name_check(t->name, error));
+    t->file = td_arena_printf(t->request->arena, error, "%s" SUFFIX, t->name);
+    return t->file ? TD_OK : TD_RESOURCE_EXHAUSTED;
+}
+
+static td_status work_in_folder(void *context) {
+    transfer *t = context;
+    td_error *error = t->request->error;
+    td_status status =
+        td_tenant_folder(t->request->session->tenant, FOLDER, NULL, t->creates, &t->folder, error);
+    if (status == TD_OK) {
+        status = t->work(t);
+        close(t->folder);
+    }
+    if (status == TD_NOT_FOUND && t->name && !t->creates)
+        td_error_set(error, "there is no checkpoint '%s'", t->name);
+    return status;
+}
+
+static td_status on_disk(transfer *t, td_status (*work)(void *)) {
+    t->work = work;
+    return td_job_block(&t->request->job, work_in_folder, t);
+}
+
+/* `*model` is NULL for the session's own scope. */
+static td_status find_scope(td_request *request, td_model **model, td_scope **scope) {
+    const char *graph = td_get_string(request->arguments, "scope", NULL);
+    *model = NULL;
+    if (graph)
+        TD_TRY(td_model_find(request, graph, model));
+    *scope = *model ? td_program_variables((*model)->program) : request->session->variables;
+    return TD_OK;
+}
+
+/* Gradients are not state, and a resumed trainer keeps the learning rate that it was made with. */
+static td_status list_saved(td_request *request, const td_scope *scope, td_variable ***variables,
+                            size_t *count) {
+    size_t all = 0;
+    TD_TRY(td_scope_list(scope, request->arena, variables, &all, request->error));
+    *count = 0;
+    for (size_t i = 0; i < all; i++) {
+        td_variable *variable = (*variables)[i];
+        if (!td_variable_is_total(variable) && strcmp(variable->name, TD_RATE_VARIABLE) != 0)
+            (*variables)[(*count)++] = variable;
+    }
+    return TD_OK;
+}
+
+static bool is_ours(const char *key) {
+    return strncmp(key, TD_METADATA_PREFIX, strlen(TD_METADATA_PREFIX)) == 0;
+}
+
+static td_status gather_metadata(td_request *request, td_safetensors *contents) {
+    const td_object *map = td_object_get(request->arguments, "metadata");
+    size_t count = td_object_count(map);
+    td_metadata *list = td_arena_alloc(request->arena, count, sizeof *list, request->error);
+    if (!list)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < count; i++) {
+        const td_object *value = td_object_value(map, i);
+        TD_TRY(td_object_check(value, TD_FIELD_STRING, "a value of 'metadata'", request->error));
+        list[i] = (td_metadata){td_object_key(map, i)->bytes, value->bytes};
+        if (is_ours(list[i].key))
+            return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
+                           "the metadata '%s' has the reserved prefix '" TD_METADATA_PREFIX "'",
+                           list[i].key);
+    }
+    contents->metadata = list;
+    contents->metadata_count = count;
+    return TD_OK;
+}
+
+static td_status gather_tensors(td_request *request, const td_scope *scope,
+                                td_safetensors *contents) {
+    td_variable **variables = NULL;
+    size_t count = 0;
+    TD_TRY(list_saved(request, scope, &variables, &count));
+    td_variable_desc *list = td_arena_alloc(request->arena, count, sizeof *list, request->error);
+    if (!list)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < count; i++) {
+        td_tensor *held = NULL;
+        list[i].name = variables[i]->name;
+        TD_TRY(td_tensor_to_literal(&request->job, variables[i]->value, request->arena,
+                                    &list[i].value, &held));
+        TD_TRY(td_request_hold_tensor(request, held));
+    }
+    contents->tensors = list;
+    contents->tensor_count = count;
+    return TD_OK;
+}
+
+static td_status write_file(void *context) {
+    transfer *t = context;
+    td_request *request = t->request;
+    td_chunk *chunks = NULL;
+    size_t count = 0, bytes = 0;
+    TD_TRY(td_safetensors_seal(&t->contents, request->arena, request->error));
+    TD_TRY(td_safetensors_encode(&t->contents, request->arena, &chunks, &count, request->error));
+    for (size_t i = 0; i < count; i++)
+        bytes += chunks[i].bytes;
+    td_write_unsigned(td_key(&request->reply, "bytes"), bytes);
+    TD_TRY(request->reply.status);
+    return td_tenant_write(request->session->tenant, t->folder, t->file, chunks, count,
+                           request->error);
+}
+
+static td_status save(td_request *request) {
+    transfer t = {request, .creates = true};
+    td_model *model = NULL;
+    td_scope *scope = NULL;
+    TD_TRY(name_file(&t));
+    TD_TRY(find_scope(request, &model, &scope));
+    TD_TRY(gather_metadata(request, &t.contents));
+    TD_TRY(gather_tensors(request, scope, &t.contents));
+    return on_disk(&t, write_file);
+}
+
+static td_status parse_file(void *context) {
+    transfer *t = context;
+    td_error *error = t->request->error;
+    td_status status =
+        td_safetensors_parse(t->bytes.data, t->bytes.bytes, t->request->arena, &t->contents, error);
+    if (status == TD_OK)
+        status = td_safetensors_verify(&t->contents, error);
+    if (status == TD_DATA_LOSS)
+        td_error_prepend(error, "the checkpoint is damaged: ");
+    return status;
+}
+
+static td_status read_file(void *context) {
+    transfer *t = context;
+    TD_TRY(td_file_read(t->folder, t->file, t->request->job.account, &t->block, &t->bytes.bytes,
+                        t->request->error));
+    t->bytes.data = t->block;
+    return parse_file(t);
+}
+
+typedef struct {
+    const char **names;
+    size_t count;
+} name_list;
+
+/* A load, between matching the file against the scope and writing the first variable. */
+typedef struct {
+    td_request *request;
+    const td_safetensors *contents;
+    td_model *model;
+    td_scope *scope;
+    td_tensor **values; /* by tensor of the file; NULL for one that is left out */
+    td_variable **targets;
+    name_list missing, unexpected;
+} loading;
+
+static bool is_training_state(const char *name) {
+    return strchr(name, '@') != NULL;
+}
+
+static td_status check_fits(const td_variable_desc *tensor, const td_tensor *current,
+                            td_error *error) {
+    const td_literal *value = &tensor->value;
+    if (value->dtype != current->dtype || current->kind != TD_DENSE)
+        return TD_FAIL(error, TD_INVALID_TYPE, "'%s' is %s in the checkpoint, and %s %s here",
+                       tensor->name, td_dtype_name(value->dtype), td_kind_name(current->kind),
+                       td_dtype_name(current->dtype));
+    if (!td_shape_equal(&value->shape, &current->shape))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "'%s' has shape %s in the checkpoint, and %s here", tensor->name,
+                       td_shape_text(&value->shape).text, td_shape_text(&current->shape).text);
+    return TD_OK;
+}
+
+/* A session takes any name. A graph takes those that it has, and only a trainer takes state. */
+static td_status prepare_tensor(loading *l, size_t index) {
+    td_job *job = &l->request->job;
+    const td_variable_desc *tensor = &l->contents->tensors[index];
+    if (is_training_state(tensor->name) && !(l->model && l->model->trainer))
+        return TD_OK;
+    if (!l->model) {
+        TD_TRY(td_check_new_name(tensor->name, &job->error));
+        TD_TRY(td_scope_declare(l->scope, tensor->name, &l->targets[index], &job->error));
+        return td_tensor_from_literal(job, &tensor->value, &l->values[index]);
+    }
+    td_variable *target = td_scope_find_local(l->scope, tensor->name);
+    if (!target || strcmp(tensor->name, TD_RATE_VARIABLE) == 0) {
+        l->unexpected.names[l->unexpected.count++] = tensor->name;
+        return TD_OK;
+    }
+    td_tensor *plain = NULL;
+    l->targets[index] = target;
+    TD_TRY(check_fits(tensor, target->value, &job->error));
+    TD_TRY(td_tensor_from_literal(job, &tensor->value, &plain));
+    td_status status = td_tensor_with_layout(job, plain, target->value->layout, &l->values[index]);
+    td_tensor_release(plain);
+    return status;
+}
+
+/* A file of weights alone is complete, also for a trainer. */
+static td_status find_missing(loading *l, td_map *in_file) {
+    td_request *request = l->request;
+    bool has_state = false;
+    for (size_t i = 0; i < l->contents->tensor_count; i++) {
+        const char *name = l->contents->tensors[i].name;
+        has_state |= is_training_state(name);
+        TD_TRY(td_map_put(in_file, name, l, request->error));
+    }
+    td_variable **variables = NULL;
+    size_t count = 0;
+    TD_TRY(list_saved(request, l->scope, &variables, &count));
+    if (!(l->missing.names = td_arena_alloc(request->arena, count, sizeof(char *), request->error)))
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < count; i++) {
+        const char *name = variables[i]->name;
+        if (!td_map_get(in_file, name) && (has_state || !is_training_state(name)))
+            l->missing.names[l->missing.count++] = name;
+    }
+    return TD_OK;
+}
+
+static void describe_names(const name_list *list, const char *what, td_error *error) {
+    enum { MOST_SHOWN = 5 };
+    for (size_t i = 0; i < TD_MIN(list->count, MOST_SHOWN); i++)
+        td_error_append(error, "%s'%s'", i == 0 ? what : ", ", list->names[i]);
+    if (list->count > MOST_SHOWN)
+        td_error_append(error, " and %zu more", list->count - MOST_SHOWN);
+}
+
+static td_status check_complete(loading *l) {
+    td_request *request = l->request;
+    td_map in_file = {.account = request->job.account};
+    td_status status = l->model ? find_missing(l, &in_file) : TD_OK;
+    td_map_clear(&in_file);
+    TD_TRY(status);
+    if (l->missing.count + l->unexpected.count == 0 ||
+        !td_get_boolean(request->arguments, "strict", true))
+        return TD_OK;
+    td_error_set(request->error, "the checkpoint does not match '%s'", l->model->name);
+    describe_names(&l->missing, "; it lacks ", request->error);
+    describe_names(&l->unexpected, "; the graph has no ", request->error);
+    td_error_append(request->error, "; strict: false loads the rest");
+    return TD_INVALID_ARGUMENT;
+}
+
+static void reply_loaded(const loading *l) {
+    const td_safetensors *contents = l->contents;
+    td_writer *reply = &l->request->reply;
+    int64_t step = 0;
+    for (size_t i = 0; i < contents->tensor_count; i++) {
+        const td_literal *value = &contents->tensors[i].value;
+        if (strcmp(contents->tensors[i].name, TD_STEP_VARIABLE) == 0 && value->bytes == sizeof step)
+            memcpy(&step, value->data, sizeof step);
+    }
+    td_write_integer(td_key(reply, "step"), step);
+    td_nest metadata = td_write_map(td_key(reply, "metadata"));
+    for (size_t i = 0; i < contents->metadata_count; i++)
+        if (!is_ours(contents->metadata[i].key))
+            td_write_string(td_key(reply, contents->metadata[i].key), contents->metadata[i].value);
+    td_write_end(reply, metadata);
+    td_write_strings(td_key(reply, "missing"), l->missing.names, l->missing.count);
+    td_write_strings(td_key(reply, "unexpected"), l->unexpected.names, l->unexpected.count);
+}
+
+static td_status load_contents(loading *l) {
+    td_request *request = l->request;
+    size_t count = l->contents->tensor_count;
+    l->values = td_arena_alloc(request->arena, count, sizeof(td_tensor *), request->error);
+    l->targets = td_arena_alloc(request->arena, count, sizeof(td_variable *), request->error);
+    l->unexpected.names = td_arena_alloc(request->arena, count, sizeof(char *), request->error);
+    if (!l->values || !l->targets || !l->unexpected.names)
+        return TD_RESOURCE_EXHAUSTED;
+    td_status status = TD_OK;
+    for (size_t i = 0; i < count && status == TD_OK; i++)
+        status = prepare_tensor(l, i);
+    if (status == TD_OK)
+        status = check_complete(l);
+    if (status == TD_OK) {
+        reply_loaded(l);
+        status = request->reply.status;
+    }
+    for (size_t i = 0; i < count; i++) {
+        if (l->targets[i] && status == TD_OK) {
+            td_variable_set(l->targets[i], l->values[i]);
+            td_variable_written(l->targets[i]);
+        } else if (l->targets[i]) {
+            td_scope_abandon(l->scope, l->contents->tensors[i].name);
+        }
+    }
+    td_tensors_release(l->values, count);
+    if (status == TD_OK && l->model)
+        td_program_forget_plans(l->model->program);
+    return status;
+}
+
+static td_status load(td_request *request) {
+    const td_object *data = td_object_get(request->arguments, "data");
+    if (!data == !td_object_get(request->arguments, "name"))
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "give one of 'name' and 'data'");
+    transfer t = {request};
+    loading l = {request, &t.contents};
+    TD_TRY(find_scope(request, &l.model, &l.scope));
+    if (l.model && l.model->version)
+        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
+                       "'%s' is published, and never changes", l.model->name);
+    TD_TRY(data ? td_request_file(request, data, "'data'", &t.bytes) : name_file(&t));
+    td_status status = data ? td_job_block(&request->job, parse_file, &t) : on_disk(&t, read_file);
+    if (status == TD_OK)
+        status = load_contents(&l);
+    if (status == TD_OK && data)
+        td_request_consume_file(request, data);
+    td_free(t.block);
+    return status;
+}
+
+static td_status reply_names(void *context) {
+    const transfer *t = context;
+    td_request *request = t->request;
+    const char **files = NULL;
+    size_t count = 0, suffix = strlen(SUFFIX);
+    TD_TRY(td_folder_list(t->folder, request->arena, &files, &count, request->error));
+    for (size_t i = 0; i < count; i++) {
+        size_t length = strlen(files[i]);
+        if (length <= suffix || strcmp(files[i] + length - suffix, SUFFIX) != 0)
+            continue;
+        const char *name =
+            td_arena_string(request->arena, files[i], length - suffix, request->error);
+        if (!name)
+            return TD_RESOURCE_EXHAUSTED;
+        td_write_string(&request->reply, name);
+    }
+    return TD_OK;
+}
+
+static td_status list(td_request *request) {
+    td_nest names = td_write_list(td_key(&request->reply, "checkpoints"));
+    td_status status = on_disk(&(transfer){request}, reply_names);
+    td_write_end(&request->reply, names);
+    return status == TD_NOT_FOUND ? TD_OK : status;
+}
+
+static td_status remove_file(void *context) {
+    const transfer *t = context;
+    return td_file_remove(t->folder, t->file, t->request->error);
+}
+
+static td_status drop(td_request *request) {
+    transfer t = {request};
+    TD_TRY(name_file(&t));
+    TD_TRY(request->reply.status);
+    return on_disk(&t, remove_file);
+}
+
+static const td_method methods[] = {
+    {"checkpoint.save", save, TD_ON_POOL,
+     .arguments = {{"name", TD_FIELD_STRING, .required = true},
+                   {"scope", TD_FIELD_STRING},
+                   {"metadata", TD_FIELD_MAP}}},
+    {"checkpoint.load", load, TD_ON_POOL,
+     .arguments = {{"name", TD_FIELD_STRING},
+                   {"data", TD_FIELD_ANY},
+                   {"scope", TD_FIELD_STRING},
+                   {"strict", TD_FIELD_BOOLEAN}}},
+    {"checkpoint.list", list, TD_ON_POOL},
+    {"checkpoint.drop", drop, TD_ON_POOL,
+     .arguments = {{"name", TD_FIELD_STRING, .required = true}}},
+};
+TD_REGISTER_METHODS(methods);

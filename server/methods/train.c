@@ -1,0 +1,143 @@
+/* train.create. A trainer's steps are runs of its graph; see graph.run. */
+#include "compute/autograd/trainer.h"
+#include "server/method.h"
+#include "server/model.h"
+
+/* PyTorch's defaults. */
+#define LEARNING_RATE 1e-3
+#define BETA1 0.9
+#define BETA2 0.999
+#define EPSILON 1e-8
+#define ADAMW_DECAY 1e-2
+#define IGNORE_INDEX (-100)
+
+// clang-format off
+#define LOSS_FIELDS                                                                                \
+    {"kind", TD_FIELD_STRING, .required = true}, {"output", TD_FIELD_STRING, .required = true},    \
+    {"target", TD_FIELD_STRING}
+#define OPTIMIZER_FIELDS                                                                           \
+    {"kind", TD_FIELD_STRING, .required = true}, {"lr", TD_FIELD_NUMBER},                          \
+    {"weight_decay", TD_FIELD_NUMBER}, {"maximize", TD_FIELD_BOOLEAN}
+// clang-format on
+
+static const td_field distance_fields[] = {LOSS_FIELDS, {0}};
+static const td_field cross_entropy_fields[] = {
+    LOSS_FIELDS, {"axis", TD_FIELD_INTEGER}, {"ignore_index", TD_FIELD_INTEGER}, {0}};
+static const td_field sgd_fields[] = {OPTIMIZER_FIELDS,
+                                      {"momentum", TD_FIELD_NUMBER},
+                                      {"dampening", TD_FIELD_NUMBER},
+                                      {"nesterov", TD_FIELD_BOOLEAN},
+                                      {0}};
+static const td_field adam_fields[] = {OPTIMIZER_FIELDS,           {"betas", TD_FIELD_LIST},
+                                       {"eps", TD_FIELD_NUMBER},   {"amsgrad", TD_FIELD_BOOLEAN},
+                                       {"lazy", TD_FIELD_BOOLEAN}, {0}};
+
+static td_status read_loss(const td_object *object, td_loss *loss, td_error *error) {
+    if (object->type != TD_OBJECT_MAP) {
+        TD_TRY(td_object_check(object, TD_FIELD_STRING, "a loss that is not a map", error));
+        *loss = (td_loss){.output = object->bytes};
+        return TD_OK;
+    }
+    bool classifies = td_object_is(td_object_get(object, "kind"), "cross_entropy");
+    TD_TRY(td_object_check_fields(object, classifies ? cross_entropy_fields : distance_fields,
+                                  "the loss", error));
+    *loss = (td_loss){.kind = td_get_string(object, "kind", ""),
+                      .output = td_get_string(object, "output", ""),
+                      .target = td_get_string(object, "target", "target"),
+                      .axis = td_get_integer(object, "axis", 1),
+                      .ignore_index = td_get_integer(object, "ignore_index", IGNORE_INDEX)};
+    return td_check_new_name(loss->target, error);
+}
+
+static td_status read_betas(const td_object *betas, td_optimizer *optimizer, td_error *error) {
+    if (betas->count != 2)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "'betas' is two numbers, not %u", betas->count);
+    for (size_t i = 0; i < 2; i++)
+        TD_TRY(td_object_check(&betas->items[i], TD_FIELD_NUMBER, "each of 'betas'", error));
+    optimizer->beta1 = td_object_number(&betas->items[0]);
+    optimizer->beta2 = td_object_number(&betas->items[1]);
+    return TD_OK;
+}
+
+static td_status read_optimizer(const td_object *object, td_optimizer *optimizer, td_error *error) {
+    const td_object *kind = td_object_get(object, "kind"), *betas = td_object_get(object, "betas");
+    bool adamw = td_object_is(kind, "adamw"), adam = adamw || td_object_is(kind, "adam");
+    if (!adam && !td_object_is(kind, "sgd") && (!kind || td_object_has_bytes(kind)))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "the optimizer's 'kind' must be 'sgd', 'adam' or 'adamw'");
+    TD_TRY(td_object_check_fields(object, adam ? adam_fields : sgd_fields, "the optimizer", error));
+    *optimizer = (td_optimizer){
+        .kind = td_get_string(object, "kind", ""),
+        .learning_rate = td_get_number(object, "lr", LEARNING_RATE),
+        .weight_decay = td_get_number(object, "weight_decay", adamw ? ADAMW_DECAY : 0),
+        .maximize = td_get_boolean(object, "maximize", false),
+        .momentum = td_get_number(object, "momentum", 0),
+        .dampening = td_get_number(object, "dampening", 0),
+        .nesterov = td_get_boolean(object, "nesterov", false),
+        .beta1 = adam ? BETA1 : 0,
+        .beta2 = adam ? BETA2 : 0,
+        .epsilon = td_get_number(object, "eps", adam ? EPSILON : 0),
+        .amsgrad = td_get_boolean(object, "amsgrad", false),
+        .lazy = td_get_boolean(object, "lazy", false),
+    };
+    return betas ? read_betas(betas, optimizer, error) : TD_OK;
+}
+
+static td_status read_options(td_request *request, td_trainer_options *options) {
+    const td_object *arguments = request->arguments, *names = td_object_get(arguments, "params");
+    td_error *error = request->error;
+    td_tensor *random = NULL;
+    TD_TRY(td_request_random(request, &random));
+    int64_t any_seed = td_tensor_int(random, 0) ^ td_tensor_int(random, 1);
+    td_tensor_release(random);
+    *options = (td_trainer_options){.clip_norm = td_get_number(arguments, "clip_norm", 0),
+                                    .accumulate = td_get_integer(arguments, "accumulate", 1),
+                                    .seed = td_get_integer(arguments, "seed", any_seed)};
+    if (names) {
+        options->parameters =
+            (td_strings){td_object_strings(names, request->arena, error), names->count};
+        if (!options->parameters.items)
+            return TD_RESOURCE_EXHAUSTED;
+    }
+    TD_TRY(read_loss(td_object_get(arguments, "loss"), &options->loss, error));
+    return read_optimizer(td_object_get(arguments, "optimizer"), &options->optimizer, error);
+}
+
+static td_status create(td_request *request) {
+    const char *name = td_get_string(request->arguments, "name", "");
+    td_trainer_options options;
+    td_model *source = NULL, *model = NULL;
+    TD_TRY(td_check_new_name(name, request->error));
+    TD_TRY(read_options(request, &options));
+    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", ""), &source));
+    if (source->trainer)
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
+                       "'%s' is a trainer; publish it to train its weights anew", source->name);
+
+    td_trainer *trainer = NULL;
+    TD_TRY(td_trainer_create(&request->job, source->program, &options, &trainer));
+    td_status status = td_model_create(&request->job, name, td_trainer_program(trainer), &model);
+    if (status != TD_OK) {
+        td_trainer_destroy(trainer);
+        return status;
+    }
+    model->trainer = trainer;
+    td_strings parameters = td_trainer_parameters(trainer);
+    td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);
+    status = td_model_install(request, model);
+    td_model_release(model);
+    return status;
+}
+
+static const td_method methods[] = {
+    {"train.create", create, TD_ON_POOL,
+     .arguments = {{"name", TD_FIELD_STRING, .required = true},
+                   {"graph", TD_FIELD_STRING, .required = true},
+                   {"loss", TD_FIELD_ANY, .required = true},
+                   {"optimizer", TD_FIELD_MAP, .required = true},
+                   {"params", TD_FIELD_STRINGS},
+                   {"clip_norm", TD_FIELD_NUMBER},
+                   {"accumulate", TD_FIELD_INTEGER},
+                   {"seed", TD_FIELD_INTEGER}}},
+};
+TD_REGISTER_METHODS(methods);
