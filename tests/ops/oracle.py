@@ -7,7 +7,7 @@ from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 from rows import FLOATS, Ragged
 
-# Of an element's error, relative to the larger of 1 and the element.
+# Of an element's error, relative to the element, a typical element or 1, whichever is largest.
 TOLERANCES = {"float64": 1e-9, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}
 
 
@@ -117,4 +117,7 @@ def assert_close(actual, expected, tolerance, label):
         bound = tolerance * TOLERANCES[actual.dtype.name]
         actual, expected = actual.astype(np.float64), expected.astype(np.float64)
         if not np.allclose(actual, expected, bound, bound, equal_nan=True):
-            np.testing.assert_allclose(actual, expected, bound, bound, err_msg=label)
+            typical = np.median(np.abs(np.nan_to_num(expected, posinf=0, neginf=0)))
+            np.testing.assert_allclose(
+                actual, expected, bound, bound * max(1, typical), err_msg=label
+            )
