@@ -24,7 +24,7 @@ void td_formula_on_integers(const td_formula_run *run, bool is_unsigned);
 typedef struct {
     /* Returns false, and does nothing, if the formula has no vector form. */
     bool (*apply)(const td_formula_run *run);
-    void (*from_bools)(float *to, const uint8_t *from, size_t count);
-    void (*to_bools)(uint8_t *to, const float *from, size_t count);
+    /* Repeats one element. It may write up to TD_MAX_LANES more past the end. */
+    void (*fill)(float *to, float value, size_t count);
 } td_formula_routines;
 TD_DECLARE_ROUTINES(td_formula_routines, td_vector_formulas);

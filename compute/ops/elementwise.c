@@ -124,7 +124,7 @@ td_dtype td_chain_dtype(const td_call *call) {
     if (call->op == fused)
         return TD_FLOAT32;
     td_dtype dtype = call->inputs[call->op->dtype_slot]->dtype;
-    if (td_dtype_in(dtype, TD_FLOATS))
+    if (!td_dtype_in(dtype, TD_INTEGERS))
         return dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32;
     const td_tensor *exponent = call->inputs[call->input_count - 1];
     if (exponent && td_dtype_in(exponent->dtype, TD_FLOATS))

@@ -3,6 +3,7 @@
  * cache. */
 #include "compute/ops/elementwise.h"
 #include "compute/core/kernel.h"
+#include "compute/cpu/convert.h"
 #include "compute/cpu/formulas.h"
 
 #include <string.h>
@@ -42,47 +43,47 @@ typedef struct {
     _Atomic td_arithmetic_fault fault;
 } pass;
 
-static void convert(td_isa isa, void *to, td_dtype to_dtype, const void *from, td_dtype from_dtype,
-                    int64_t count) {
-    if (to_dtype == TD_FLOAT32 && from_dtype == TD_BOOL)
-        td_vector_formulas(isa)->from_bools(to, from, (size_t)count);
-    else if (to_dtype == TD_BOOL && from_dtype == TD_FLOAT32)
-        td_vector_formulas(isa)->to_bools(to, from, (size_t)count);
-    else
-        td_convert(to, to_dtype, from, from_dtype, (size_t)count);
-}
-
 /* `count` elements from `offset` on, or one that is repeated; in `buffer` if they need converting.
  */
 static td_formula_operand read_run(const pass *self, const source *from, int64_t offset,
                                    int64_t count, bool repeated, void *buffer) {
     td_formula_operand operand = {from->data + (offset * from->width), repeated ? 0 : SIZE_MAX};
     if (from->dtype != self->dtype) {
-        convert(self->isa, buffer, self->dtype, operand.data, from->dtype, repeated ? 1 : count);
+        td_vector_convert(self->isa)->convert(buffer, self->dtype, operand.data, from->dtype,
+                                              repeated ? 1 : (size_t)count);
         operand.data = buffer;
     }
     return operand;
 }
 
+static void fill(const pass *self, char *to, const void *element, int64_t count) {
+    if (self->dtype == TD_FLOAT32) {
+        td_vector_formulas(self->isa)->fill((float *)to, *(const float *)element, (size_t)count);
+        return;
+    }
+    for (int64_t i = 0; i < count; i++)
+        memmove(to + (i * (int64_t)sizeof(double)), element, sizeof(double));
+}
+
 /* Lays an input's part of several short rows side by side. */
 static td_formula_operand gather_rows(const pass *self, size_t input, int64_t row, int64_t count,
                                       char *buffer) {
-    int64_t length = self->row_length;
-    bool repeated = self->walk.strides[input][self->walk.rank - 1] == 0;
-    for (int64_t done = 0; done < count; done += length, row++) {
-        td_formula_run copy = {TD_FORMULA_COPY, .count = (size_t)length};
-        copy.result = buffer + (done * self->width);
-        copy.a = copy.b = copy.c =
-            read_run(self, &self->sources[input], td_broadcast_row(&self->walk, input, row), length,
-                     repeated, copy.result);
-        if (!repeated)
-            memmove(copy.result, copy.a.data, (size_t)(length * self->width));
-        else if (self->dtype == TD_FLOAT32)
-            td_formula_on_floats(&copy, self->isa);
-        else if (self->dtype == TD_FLOAT64)
-            td_formula_on_doubles(&copy);
-        else
-            td_formula_on_integers(&copy, false);
+    int rank = self->walk.rank;
+    const int64_t *strides = self->walk.strides[input];
+    int64_t length = self->row_length, period = self->walk.sizes[rank - 2];
+    int64_t offset = td_broadcast_row(&self->walk, input, row),
+            until_carry = period - (row % period);
+    bool repeated = strides[rank - 1] == 0;
+    for (char *to = buffer; to < buffer + (count * self->width); to += length * self->width) {
+        const void *from = read_run(self, &self->sources[input], offset, length, repeated, to).data;
+        if (repeated)
+            fill(self, to, from, length);
+        else if (from != to)
+            memcpy(to, from, (size_t)(length * self->width));
+        row++;
+        offset =
+            --until_carry ? offset + strides[rank - 2] : td_broadcast_row(&self->walk, input, row);
+        until_carry = until_carry ? until_carry : period;
     }
     return (td_formula_operand){buffer, SIZE_MAX};
 }
@@ -156,7 +157,8 @@ static void run_chain(pass *self, td_formula_operand *registers, int64_t at, int
         registers[next->result] = (td_formula_operand){run.result, SIZE_MAX};
     }
     if (dtype != self->dtype)
-        convert(self->isa, target, dtype, registers[last->result].data, self->dtype, count);
+        td_vector_convert(self->isa)->convert(target, dtype, registers[last->result].data,
+                                              self->dtype, (size_t)count);
 }
 
 static void run_tile(void *context, int64_t first, int64_t end, void *scratch) {
@@ -233,9 +235,10 @@ static void cast_range(void *context, int64_t first, int64_t end, void *scratch)
     (void)scratch;
     const cast *self = context;
     td_dtype to = self->to->dtype, from = self->from->dtype;
-    convert(self->isa, (char *)self->to->data + ((size_t)first * td_dtype_size(to)), to,
-            (const char *)self->from->data + ((size_t)first * td_dtype_size(from)), from,
-            end - first);
+    td_vector_convert(self->isa)->convert(
+        (char *)self->to->data + ((size_t)first * td_dtype_size(to)), to,
+        (const char *)self->from->data + ((size_t)first * td_dtype_size(from)), from,
+        (size_t)(end - first));
 }
 
 static td_status run_cast(td_call *call) {

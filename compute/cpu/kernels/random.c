@@ -1,5 +1,6 @@
 /* RandomDraw and Quantile, from which the random ops are made. */
 #include "compute/core/kernel.h"
+#include "compute/cpu/draw.h"
 #include "compute/ops/philox.h"
 
 enum { TILE = 8192 }; /* a whole number of blocks */
@@ -7,18 +8,15 @@ enum { TILE = 8192 }; /* a whole number of blocks */
 typedef struct {
     const int64_t *key;
     td_tensor *output;
+    const td_draw_routines *routines;
 } drawing;
 
 static void draw_range(void *context, int64_t first, int64_t end, void *scratch) {
     (void)scratch;
     const drawing *self = context;
     if (self->output->dtype == TD_FLOAT32) {
-        float *y = self->output->data;
-        for (int64_t at = first; at < end; at += 4) {
-            td_random_block bits = td_philox(self->key, (uint64_t)at / 4);
-            for (int i = 0; i < 4 && at + i < end; i++)
-                y[at + i] = td_uniform_float(bits, i);
-        }
+        self->routines->uniform((float *)self->output->data + first, self->key, (uint64_t)first / 4,
+                                end - first);
         return;
     }
     double *y = self->output->data;
@@ -30,7 +28,8 @@ static void draw_range(void *context, int64_t first, int64_t end, void *scratch)
 }
 
 static td_status run_draw(td_call *call) {
-    drawing self = {td_input(call, 0)->data, td_output(call, 0)};
+    drawing self = {td_input(call, 0)->data, td_output(call, 0),
+                    td_vector_draw(td_job_isa(call->job))};
     return td_parallel_ranges(call->job, td_tensor_count(self.output), TILE, draw_range, &self);
 }
 

@@ -157,24 +157,9 @@ static bool apply(const td_formula_run *run) {
     return true;
 }
 
-/* Compilers vectorise a loop of constant length, between types of unlike width, better than they
- * do a conversion of vectors. */
-enum { STRETCH = 32 };
-
-static void from_bools(float *restrict to, const uint8_t *restrict from, size_t count) {
-    for (; count >= STRETCH; count -= STRETCH, to += STRETCH, from += STRETCH)
-        for (int i = 0; i < STRETCH; i++)
-            to[i] = from[i];
-    for (size_t i = 0; i < count; i++)
-        to[i] = from[i];
+static void fill(float *to, float value, size_t count) {
+    for (size_t i = 0; i < count; i += TD_LANES)
+        td_vec_store(to + i, td_vec_splat(value));
 }
 
-static void to_bools(uint8_t *restrict to, const float *restrict from, size_t count) {
-    for (; count >= STRETCH; count -= STRETCH, to += STRETCH, from += STRETCH)
-        for (int i = 0; i < STRETCH; i++)
-            to[i] = from[i] != 0;
-    for (size_t i = 0; i < count; i++)
-        to[i] = from[i] != 0;
-}
-
-const td_formula_routines TD_VARIANT(td_vector_formulas) = {apply, from_bools, to_bools};
+const td_formula_routines TD_VARIANT(td_vector_formulas) = {apply, fill};

@@ -127,8 +127,10 @@ TD_INLINE td_vec td_vec_gelu_tanh(td_vec x) {
 /* Their derivatives, each 1 less its value at -x. */
 TD_INLINE td_vec td_vec_gelu_slope(td_vec x) {
     td_vec a = td_vec_min(td_vec_splat(6), td_vec_abs(x));
-    td_vec density = td_vec_exp2_bounded(TD_POLYNOMIAL(a * a, -0.5F * TD_LOG2_E, -1.32574806F));
-    td_vec left = td_vec_fma(-a, td_vec_keep(~(a >= 6), density), td_vec_normal_tail(a));
+    td_vec bell = td_vec_keep(a < 6, td_vec_exp2_bounded(a * (-0.5F * TD_LOG2_E) * a));
+    td_vec left = bell * TD_POLYNOMIAL(a, -8.31438865e-06F, 0.000155792775F, -0.00129542616F,
+                                       0.00646438915F, -0.0223897956F, 0.0596789867F, -0.131892189F,
+                                       0.249793351F, -0.797871113F, 0.5F);
     return td_vec_select(x < 0, left, 1 - left);
 }
 

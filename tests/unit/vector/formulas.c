@@ -100,17 +100,3 @@ Test(formulas, functions_keep_their_accuracy_over_all_floats) {
                         td_isa_name(isa));
     }
 }
-
-Test(formulas, truths_survive_the_trip_through_floats) {
-    float *ends[] = {fence(), fence()};
-    EACH_ISA(isa) EACH_LENGTH(length) {
-        float *x = noise(ends[0], length, 1);
-        uint8_t *truths = (uint8_t *)ends[1] - length;
-        for (int64_t i = 0; i < length; i += 3)
-            x[i] = 0;
-        td_vector_formulas(isa)->to_bools(truths, x, (size_t)length);
-        td_vector_formulas(isa)->from_bools(x, truths, (size_t)length);
-        for (int64_t i = 0; i < length; i++)
-            EXPECT_NEAR(x[i], i % 3 != 0, 0, 0, "%s", td_isa_name(isa));
-    }
-}
