@@ -98,6 +98,7 @@ class Case:
     gradient  the positions of the inputs to differentiate (by default the swept ones), or False.
     seeded    how many outputs, from the first, gradients flow back from (by default all floats).
     empty_oracle  False where the oracle is wrong about tensors without elements.
+    functions those of the graph; a row that has any runs only in a graph.
     """
 
     def __init__(
@@ -115,6 +116,7 @@ class Case:
         gradient=None,
         seeded=None,
         empty_oracle=True,
+        functions=None,
         **attrs,
     ):
         self.op, self.inputs, self.attrs = op, [_input(x) for x in inputs], attrs
@@ -124,7 +126,7 @@ class Case:
         self.exact, self.tolerance, self.empty_oracle = exact, tolerance, empty_oracle
         self.swept = [position for position, x in enumerate(self.inputs) if is_swept(x)]
         self.differentiated = self.swept if gradient is None else list(gradient or ())
-        self.seeded = seeded or outputs
+        self.seeded, self.functions = seeded or outputs, functions
 
     def generator(self):
         return np.random.default_rng(zlib.crc32(self.op.encode()))

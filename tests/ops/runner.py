@@ -58,6 +58,8 @@ class Runner:
         return [dtype for dtype in ALL_DTYPES if dtype in accepted]
 
     def eager(self, case, inputs, **options):
+        if case.functions:
+            return self.graph(case, inputs, optimize=False)
         request = {"op": case.op, "inputs": _operands(inputs), "attrs": case.attrs}
         if case.outputs == 1 and len(self.describe(case.op)["outputs"]) == 1:
             return [decoded(y) for y in self.call("op.run", **request, **options)["outputs"]]
@@ -96,7 +98,7 @@ class Runner:
         try:
             for name, x in feeds.items():
                 self.call("var.put", name=name, value=encoded(x), requires_grad=name in leaves)
-            if in_graph:
+            if in_graph or case.functions:
                 self._load(case, inputs, feeds, {}, optimize=True)
                 stored = {name: name for name in outputs}
                 self._run(case, {}, feeds={name: name for name in feeds}, store=stored, grad=True)
@@ -134,6 +136,7 @@ class Runner:
             "nodes": [node | {"attrs": case.attrs}],
             "outputs": outputs,
             "variables": variables,
+            "functions": case.functions,
         }
         self.call("graph.load", name="row", graph=graph, optimize=optimize)
 

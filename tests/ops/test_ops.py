@@ -166,7 +166,7 @@ def test_a_size_of_zero_gives_the_right_result_or_a_typed_error(runner, case):
                 assert [gradient.shape for gradient in gradients] == shapes
 
 
-@for_each(CASES)
+@for_each([case for case in CASES if not case.functions])
 def test_hostile_numbers_give_a_result_or_a_typed_error(runner, case):
     inputs = case.values(runner.dtypes(case)[0])
     for label, attrs, changed in hostile(case, inputs, runner.describe(case.op)["attrs"]):
