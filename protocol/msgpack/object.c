@@ -1,27 +1,5 @@
 #include "protocol/msgpack/object.h"
 
-#include <string.h>
-
-size_t td_object_count(const td_object *object) {
-    return object ? object->count : 0;
-}
-
-bool td_object_is(const td_object *object, const char *string) {
-    return object && td_object_has_bytes(object) && object->bytes[0] == string[0] &&
-           object->count == strlen(string) && memcmp(object->bytes, string, object->count) == 0;
-}
-
-const td_object *td_object_get(const td_object *map, const char *key) {
-    if (!map || map->type != TD_OBJECT_MAP)
-        return NULL;
-    for (size_t pair = 0; pair < map->count; pair++) {
-        const td_object *value = td_object_value(map, pair);
-        if (td_object_is(td_object_key(map, pair), key))
-            return value->type == TD_OBJECT_NIL ? NULL : value;
-    }
-    return NULL;
-}
-
 bool td_get_boolean(const td_object *map, const char *key, bool otherwise) {
     const td_object *value = td_object_get(map, key);
     return value ? value->boolean : otherwise;
@@ -79,13 +57,20 @@ static const char *const object_types[] = {
     [TD_OBJECT_EXTENSION] = "an extension type",
 };
 
-static td_status check_one(const td_object *object, td_field_type type, const char *part,
-                           const char *what, td_error *error) {
+static bool is_text(const td_object *object) {
+    size_t ascii = 0;
+    while ((unsigned char)object->bytes[ascii] - 1U < 0x7f)
+        ascii++;
+    return ascii == object->count ||
+           (strlen(object->bytes) == object->count && td_is_utf8(object->bytes));
+}
+
+static inline td_status check_one(const td_object *object, td_field_type type, const char *part,
+                                  const char *what, td_error *error) {
     if (!(field_types[type].accepts & (1U << object->type)))
         return TD_FAIL(error, TD_INVALID_TYPE, "%s%s must be %s, not %s", part, what,
                        field_types[type].name, object_types[object->type]);
-    if (type == TD_FIELD_STRING &&
-        (strlen(object->bytes) != object->count || !td_is_utf8(object->bytes)))
+    if (type == TD_FIELD_STRING && !is_text(object))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s%s must be UTF-8 without a NUL", part, what);
     return TD_OK;
 }

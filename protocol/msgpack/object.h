@@ -4,6 +4,8 @@
 
 #include "protocol/arena.h"
 
+#include <string.h>
+
 typedef enum {
     TD_OBJECT_NIL,
     TD_OBJECT_BOOLEAN,
@@ -43,12 +45,26 @@ static inline bool td_object_has_bytes(const td_object *object) {
     return object->type == TD_OBJECT_STRING || object->type == TD_OBJECT_BINARY;
 }
 
-/* These accept NULL, which stands for an absent object. */
-size_t td_object_count(const td_object *object);
-bool td_object_is(const td_object *object, const char *string);
+/* These accept NULL, which stands for an absent object. They are inline so that the length of a key
+ * is a constant. */
+static inline size_t td_object_count(const td_object *object) {
+    return object ? object->count : 0;
+}
+
+static inline bool td_object_is(const td_object *object, const char *string) {
+    return object && td_object_has_bytes(object) && object->bytes[0] == string[0] &&
+           object->count == strlen(string) && memcmp(object->bytes, string, strlen(string)) == 0;
+}
 
 /* NULL when `map` is no map, or the key is absent or nil. */
-const td_object *td_object_get(const td_object *map, const char *key);
+__attribute__((always_inline)) static inline const td_object *td_object_get(const td_object *map,
+                                                                            const char *key) {
+    for (size_t pair = 0; map && map->type == TD_OBJECT_MAP && pair < map->count; pair++)
+        if (td_object_is(td_object_key(map, pair), key))
+            return td_object_value(map, pair)->type == TD_OBJECT_NIL ? NULL
+                                                                     : td_object_value(map, pair);
+    return NULL;
+}
 
 /* An entry of a map whose fields were checked, or what stands in for an absent one. */
 bool td_get_boolean(const td_object *map, const char *key, bool otherwise);

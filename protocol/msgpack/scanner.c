@@ -92,38 +92,36 @@ static double real_from_bits(uint64_t bits, size_t width) {
     return width == sizeof(double) ? wide.value : narrow.value;
 }
 
-/* The object that a whole header begins, and the length of its payload. */
-static td_object read_header(const uint8_t *header, size_t *payload) {
+/* Reads the object that a whole header begins, and returns the length of its payload. */
+static size_t read_header(const uint8_t *header, td_object *object) {
     uint8_t first = header[0];
-    *payload = 0;
-    if (first < 0x80 || first >= 0xe0)
-        return (td_object){TD_OBJECT_INTEGER, .integer = first < 0x80 ? first : first - 256};
-    if (first < 0xa0)
-        return (td_object){first < 0x90 ? TD_OBJECT_MAP : TD_OBJECT_LIST, first & 0x0f};
-    if (first < 0xc0)
-        return (td_object){TD_OBJECT_STRING, (uint32_t)(*payload = first & 0x1f)};
+    if (first < 0x80 || first >= 0xe0) {
+        *object = (td_object){TD_OBJECT_INTEGER, .integer = first < 0x80 ? first : first - 256};
+        return 0;
+    }
+    if (first < 0xa0) {
+        *object = (td_object){first < 0x90 ? TD_OBJECT_MAP : TD_OBJECT_LIST, first & 0x0f};
+        return 0;
+    }
+    if (first < 0xc0) {
+        *object = (td_object){TD_OBJECT_STRING, first & 0x1f};
+        return object->count;
+    }
 
     format of = formats[first - 0xc0];
     uint64_t number = of.type == TD_OBJECT_INTEGER && header[1] >= 0x80 ? UINT64_MAX : 0;
     for (size_t i = 1; i <= of.width; i++)
         number = (number << 8) | header[i];
-    switch (of.type) {
-    case TD_OBJECT_BOOLEAN:
-        return (td_object){of.type, .boolean = first == TRUE_BYTE};
-    case TD_OBJECT_REAL:
-        return (td_object){of.type, .real = real_from_bits(number, of.width)};
-    case TD_OBJECT_INTEGER:
-    case TD_OBJECT_UNSIGNED:
-        return (td_object){number > INT64_MAX ? of.type : TD_OBJECT_INTEGER,
-                           .unsigned_integer = number};
-    case TD_OBJECT_STRING:
-    case TD_OBJECT_BINARY:
-    case TD_OBJECT_EXTENSION:
-        *payload = number + of.extra;
-        return (td_object){of.type, (uint32_t)number};
-    default:
-        return (td_object){of.type, (uint32_t)number};
-    }
+    if (of.type == TD_OBJECT_BOOLEAN)
+        *object = (td_object){of.type, .boolean = first == TRUE_BYTE};
+    else if (of.type == TD_OBJECT_REAL)
+        *object = (td_object){of.type, .real = real_from_bits(number, of.width)};
+    else if (of.type == TD_OBJECT_INTEGER || of.type == TD_OBJECT_UNSIGNED)
+        *object = (td_object){number > INT64_MAX ? of.type : TD_OBJECT_INTEGER,
+                              .unsigned_integer = number};
+    else
+        *object = (td_object){of.type, (uint32_t)number};
+    return td_object_has_bytes(object) || of.type == TD_OBJECT_EXTENSION ? number + of.extra : 0;
 }
 
 void td_scanner_start(td_scanner *scanner, td_message *message, td_message_limits limits) {
@@ -204,17 +202,15 @@ static td_status check_limits(td_scanner *scanner, size_t bytes, size_t items, b
 static td_status begin_object(td_scanner *scanner, const uint8_t *header, td_error *error) {
     if (header[0] == NEVER_USED)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "the byte 0xc1 is not MessagePack");
-    size_t payload = 0;
-    td_object object = read_header(header, &payload);
-    bool nests = object.type == TD_OBJECT_LIST || object.type == TD_OBJECT_MAP;
-    size_t items = nests ? (size_t)object.count * (object.type == TD_OBJECT_MAP ? 2 : 1) : 0;
+    td_object *place = next_place(scanner, error);
+    size_t payload = read_header(header, place);
+    bool nests = place->type == TD_OBJECT_LIST || place->type == TD_OBJECT_MAP;
+    size_t items = nests ? (size_t)place->count * (place->type == TD_OBJECT_MAP ? 2 : 1) : 0;
     TD_TRY(check_limits(scanner, header_length(header[0]) + payload, items, nests, error));
 
-    td_object *place = next_place(scanner, error);
-    *place = object;
     scanner->payload = NULL;
     scanner->payload_left = payload;
-    if (td_object_has_bytes(&object) && place != &scanner->skipped) {
+    if (td_object_has_bytes(place) && place != &scanner->skipped) {
         place->bytes = scanner->payload = allocate(scanner->message, payload + 1, error);
         if (scanner->payload)
             scanner->payload[payload] = '\0';

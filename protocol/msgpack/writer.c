@@ -26,17 +26,19 @@ static bool reserve(td_writer *writer, void **items, size_t count, size_t *capac
 }
 
 /* Makes the output `size` bytes longer, and returns where they begin. */
-static char *extend(td_writer *writer, size_t size) {
-    void *bytes = writer->bytes;
-    if (!reserve(writer, &bytes, writer->size, &writer->capacity, writer->size + size, 1))
-        return NULL;
-    writer->bytes = bytes;
+static inline char *extend(td_writer *writer, size_t size) {
+    if (size > writer->capacity - writer->size || writer->status != TD_OK) {
+        void *bytes = writer->bytes;
+        if (!reserve(writer, &bytes, writer->size, &writer->capacity, writer->size + size, 1))
+            return NULL;
+        writer->bytes = bytes;
+    }
     writer->size += size;
     writer->total += size;
     return writer->bytes + writer->size - size;
 }
 
-static int append(void *writer, const char *data, size_t size) {
+static inline int append(void *writer, const char *data, size_t size) {
     char *place = size > 0 ? extend(writer, size) : NULL;
     if (place)
         memcpy(place, data, size);
@@ -115,7 +117,10 @@ void td_write_real(td_writer *writer, double value) {
 }
 
 static void write_text(td_writer *writer, const char *text, size_t length, bool is_utf8) {
-    (is_utf8 ? msgpack_pack_str : msgpack_pack_bin)(PACKER(writer), length);
+    if (is_utf8)
+        msgpack_pack_str(PACKER(writer), length);
+    else
+        msgpack_pack_bin(PACKER(writer), length);
     append(writer, text, length);
 }
 
