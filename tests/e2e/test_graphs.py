@@ -1,0 +1,265 @@
+"""Loading, planning and running graphs: checks, state, and control flow."""
+
+import numpy as np
+import pytest
+
+import tensord
+
+
+def node(op, inputs, outputs, **attrs):
+    return {"op": op, "inputs": inputs.split(), "outputs": outputs.split(), "attrs": attrs}
+
+
+def port(name, *shape, dtype="float32"):
+    return {"name": name, "dtype": dtype, "shape": list(shape)}
+
+
+def load(client, inputs, nodes, outputs, **more):
+    graph = {"inputs": inputs, "nodes": nodes, "outputs": outputs.split(), **more}
+    return client.call("graph.load", name="g", graph=graph)
+
+
+def run(client, options=None, **feeds):
+    return client.call("graph.run", graph="g", feeds=feeds, **(options or {}))["outputs"]
+
+
+def variable(client, name, scope="g"):
+    return client.call("var.get", name=name, scope=scope)["value"]
+
+
+def floats(*values):
+    return np.array(values, "float32")
+
+
+def test_nodes_may_come_in_any_order(client):
+    load(client, [port("x", "n")], [node("Mul", "a a", "y"), node("Neg", "x", "a")], "y")
+    assert run(client, x=floats(2, 3))["y"].tolist() == [4, 9]
+
+
+@pytest.mark.parametrize(
+    ("nodes", "error", "words"),
+    [
+        ([node("Neg", "a", "y"), node("Neg", "y", "a")], tensord.InvalidArgument, "cycle"),
+        ([node("Neg", "x", "y"), node("Abs", "x", "y")], tensord.InvalidArgument, "twice"),
+        ([node("Neg", "ghost", "y")], tensord.InvalidArgument, "'ghost'"),
+        ([node("Foo", "x", "a"), node("Bar", "a", "y")], tensord.Unsupported, "Foo, Bar"),
+        ([node("MatMul", "x w", "y")], tensord.InvalidArgument, "3 and 4"),
+        ([node("Not", "x", "y")], tensord.InvalidType, "float32"),
+        ([node("Call", "x", "y", function="f")], tensord.NotFound, "'f'"),
+    ],
+)
+def test_a_fault_that_no_size_cures_is_refused_at_load(client, nodes, error, words):
+    with pytest.raises(error, match=words):
+        load(client, [port("x", "n", 3)], nodes, "y", variables={"w": np.ones((4, 5), "float32")})
+    assert client.call("graph.list")["graphs"] == []
+
+
+def test_a_graph_that_suits_only_some_sizes_loads_and_is_checked_per_run(client):
+    load(
+        client, [port("x", "n")], [node("Add", "x w", "y")], "y", variables={"w": floats(*[1] * 5)}
+    )
+    assert run(client, x=floats(1, 2, 3, 4, 5))["y"].tolist() == [2, 3, 4, 5, 6]
+    with pytest.raises(tensord.InvalidArgument, match="4 and 5"):
+        run(client, x=floats(1, 2, 3, 4))
+
+
+def test_feeds_are_checked_against_the_declared_inputs(client):
+    load(client, [port("a", "n", 2), port("b", "n")], [node("Neg", "a", "y")], "y b")
+    a = np.zeros((3, 2), "float32")
+    for feeds, error, words in [
+        ({"a": a, "b": floats(1)}, tensord.InvalidArgument, "size 'n' is 3"),
+        ({"a": a.T, "b": floats(1, 2)}, tensord.InvalidArgument, r"must have \[n,2\]"),
+        ({"a": a.astype("int8")}, tensord.InvalidType, "must be float32"),
+        ({"a": a}, tensord.InvalidArgument, "'b' is not fed"),
+        ({"a": a, "c": a}, tensord.InvalidArgument, "its inputs are: a, b"),
+    ]:
+        with pytest.raises(error, match=words):
+            run(client, **feeds)
+    assert run(client, {"fetch": ["y"]}, a=a)["y"].shape == (3, 2)
+
+
+def test_shape_arithmetic_leaves_no_step(client):
+    nodes = [
+        node("Shape", "x", "rows", end=1),
+        node("Concat", "rows rest", "shape", axis=0),
+        node("Reshape", "x shape", "flat"),
+        node("Exp", "flat", "y"),
+    ]
+    load(client, [port("x", "n", 2, 3)], nodes, "y", variables={"rest": np.array([-1])})
+    plan = client.call("graph.explain", graph="g", shapes={"x": [7, 2, 3]})
+    assert [step["op"] for step in plan["steps"]] == ["Exp"]
+    assert plan["values"][plan["outputs"][0]]["shape"] == [7, 6]
+
+
+def test_temporaries_share_an_arena(client):
+    nodes = [node("MatMul", f"v{i} w", f"v{i + 1}") for i in range(20)]
+    graph = {"inputs": [port("v0", 64, 16)], "nodes": nodes, "outputs": ["v20"]}
+    graph["variables"] = {"w": np.eye(16, dtype="float32")}
+    client.call("graph.load", name="g", graph=graph, optimize=False)
+    plan = client.call("graph.explain", graph="g")
+    assert len(plan["steps"]) == 20
+    assert plan["arena_bytes"] <= 3 * 64 * 16 * 4
+
+
+def test_shapes_that_depend_on_data_are_sized_as_they_run(client):
+    nodes = [node("NonZero", "x", "at"), node("Cast", "at", "f", to=1), node("Neg", "f", "y")]
+    load(client, [port("x", 4)], nodes, "y")
+    assert run(client, x=floats(0, 1, 0, 1))["y"].tolist() == [[-1, -3]]
+    assert run(client, x=floats(0, 0, 0, 0))["y"].shape == (1, 0)
+
+
+def test_writing_a_variable_invalidates_what_was_folded_or_packed(client):
+    rng = np.random.default_rng(0)
+    x, first, second = (rng.standard_normal((80, 80), "float32") for _ in range(3))
+    nodes = [node("MatMul", "x w", "p"), node("Neg", "s", "t"), node("Mul", "p t", "y")]
+    load(client, [port("x", "n", 80)], nodes, "y", variables={"w": first, "s": floats(2)})
+    np.testing.assert_allclose(run(client, x=x)["y"], -2 * x @ first, atol=1e-3)
+    np.testing.assert_array_equal(variable(client, "w"), first)
+    np.testing.assert_array_equal(run(client, {"fetch": ["w"]})["w"], first)
+    client.call("var.put", name="w", value=second, scope="g")
+    client.call("var.put", name="s", value=floats(3), scope="g")
+    np.testing.assert_allclose(run(client, x=x)["y"], -3 * x @ second, atol=1e-3)
+
+
+def test_updates_read_the_old_state_and_commit_all_or_none(client):
+    nodes = [node("Gather", "table i", "step"), node("Add", "a step", "sum")]
+    state = {"a": floats(1), "b": floats(5), "table": floats(10, 20)}
+    inputs = [port("i", 1, dtype="int64")]
+    load(client, inputs, nodes, "a", variables=state, updates={"a": "b", "b": "sum"})
+    assert run(client, i=np.array([1]))["a"] == 1
+    with pytest.raises(tensord.InvalidArgument, match="out of range"):
+        run(client, i=np.array([2]))
+    assert (variable(client, "a"), variable(client, "b")) == (5, 21)
+
+
+def test_an_update_cannot_change_a_shape(client):
+    with pytest.raises(tensord.InvalidArgument, match=r"float32\[1\].*float32\[2\]"):
+        load(client, [port("x", 2)], [], "x", variables={"w": floats(1)}, updates={"w": "x"})
+
+
+def test_a_sparse_update_writes_in_place_but_never_under_another_holder(client):
+    nodes = [node("Mul", "g rate", "step"), node("Sub", "w step", "next")]
+    inputs = [port("w", 4, 1), port("g", 4, 1)]
+    load(client, inputs, nodes, "step", variables={"rate": floats(2)}, updates={"w": "next"})
+    client.call("var.put", name="w", value=np.zeros((4, 1), "float32"))
+    client.call("op.run", op="Identity", inputs=["w"], outputs=["before"])
+    gradient = tensord.RowSparse(floats([1], [2], [3]), np.array([3, 0, 3]), 4)
+    for _ in range(2):
+        assert isinstance(run(client, w="w", g=gradient)["step"], tensord.RowSparse)
+    assert variable(client, "w", None).ravel().tolist() == [-8, 0, 0, -16]
+    assert not variable(client, "before", None).any()
+
+
+def test_a_store_may_replace_a_feed_with_a_new_shape(client):
+    load(client, [port("past", "n"), port("x", 1)], [node("Concat", "past x", "y", axis=0)], "y")
+    client.call("var.put", name="cache", value=floats())
+    for token in range(3):
+        assert run(client, {"store": {"y": "cache"}}, past="cache", x=floats(token)) == {}
+    assert variable(client, "cache", None).tolist() == [0, 1, 2]
+
+
+def function(inputs, nodes, outputs):
+    return {
+        "inputs": [{"name": n} for n in inputs.split()],
+        "nodes": nodes,
+        "outputs": outputs.split(),
+    }
+
+
+def test_functions_call_each_other_but_not_themselves(client):
+    functions = {
+        "fourth": function(
+            "a",
+            [node("Call", "a", "b", function="square"), node("Call", "b", "c", function="square")],
+            "c",
+        ),
+        "square": function("a", [node("Mul", "a a", "b")], "b"),
+    }
+    call = [node("Call", "x", "y", function="fourth")]
+    load(client, [port("x", "n")], call, "y", functions=functions)
+    assert run(client, x=floats(2, 3))["y"].tolist() == [16, 81]
+    functions["square"] = function("a", [node("Call", "a", "b", function="fourth")], "b")
+    with pytest.raises(tensord.InvalidArgument, match="calls itself"):
+        load(client, [port("x", "n")], call, "y", functions=functions)
+
+
+def test_calls_that_multiply_past_the_limit_are_refused(start_server):
+    functions = {"f0": function("a", [], "a")}
+    for level in range(1, 28):
+        twice = [node("Call", a, b, function=f"f{level - 1}") for a, b in ("ab", "bc")]
+        functions[f"f{level}"] = function("a", twice, "c")
+    client = start_server("--session-memory", "32M").connect()
+    with pytest.raises(tensord.ResourceExhausted):
+        load(
+            client,
+            [port("x", 1)],
+            [node("Call", "x", "y", function="f27")],
+            "y",
+            functions=functions,
+        )
+
+
+def test_if_runs_one_branch_on_the_values_around_it(client):
+    branches = {
+        "then_branch": function("", [node("Concat", "x x", "t", axis=0)], "t"),
+        "else_branch": function("", [node("Gather", "x far", "e")], "e"),
+    }
+    nodes = [
+        node("ReduceSum", "x", "s"),
+        node("Greater", "s zero", "c"),
+        node("If", "c", "y", **branches),
+    ]
+    load(client, [port("x", "n")], nodes, "y", variables={"zero": floats(0), "far": np.array([2])})
+    assert run(client, x=floats(1))["y"].tolist() == [1, 1]
+    assert run(client, x=floats(-1, -2, -3))["y"].tolist() == [-3]
+
+
+def load_collatz(client):
+    body = function(
+        "i go n",
+        [
+            node("Mod", "n two", "rest"),
+            node("Equal", "rest one", "odd"),
+            node("Mul", "n three", "tripled"),
+            node("Add", "tripled one", "up"),
+            node("Div", "n two", "down"),
+            node("Where", "odd up down", "next"),
+            node("Greater", "next one", "again"),
+        ],
+        "again next next",
+    )
+    numbers = {name: np.array(i + 1) for i, name in enumerate(["one", "two", "three"])}
+    inputs = [port("limit", dtype="int64"), port("go", dtype="bool"), port("start", dtype="int64")]
+    load(
+        client,
+        inputs,
+        [node("Loop", "limit go start", "last path", body=body)],
+        "last path",
+        variables=numbers,
+    )
+
+
+@pytest.mark.parametrize(
+    ("limit", "go", "path"),
+    [(99, True, [3, 10, 5, 16, 8, 4, 2, 1]), (2, True, [3, 10]), (99, False, [])],
+)
+def test_a_loop_ends_at_its_count_or_its_condition(client, limit, go, path):
+    load_collatz(client)
+    outputs = run(client, limit=np.array(limit), go=np.array(go), start=np.array(6))
+    assert outputs["path"].tolist() == path
+    assert outputs["last"] == [6, *path][-1]
+
+
+def test_each_iteration_and_run_draws_new_random_numbers(client):
+    body = function("i go", [node("RandomUniform", "", "r", shape=[4])], "go r")
+    nodes = [{"op": "Loop", "inputs": ["n", ""], "outputs": ["y"], "attrs": {"body": body}}]
+    load(client, [], nodes, "y", variables={"n": np.array(3)})
+    drawn = np.concatenate([run(client)["y"], run(client)["y"]])
+    assert len(np.unique(drawn)) == 24
+
+
+def test_plans_for_ever_new_shapes_take_bounded_memory(start_server):
+    client = start_server("--session-memory", "2M").connect()
+    load(client, [port("x", "n")], [node("Neg", "x", "a"), node("Exp", "a", "y")], "y")
+    for length in range(600):
+        assert run(client, x=np.zeros(length, "float32"))["y"].sum() == length
