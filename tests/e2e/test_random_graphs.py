@@ -71,7 +71,7 @@ class Maker:
         return self.op("Concat", second, first, axis=axis)
 
     def piece_reverse(self, x):
-        return self.op("Slice", x, [-1], [-99], [self.axis()], [-1])
+        return self.op("Slice", x, [-1], [-(2**62)], [self.axis()], [-1])
 
     def piece_activation(self, x):
         return self.op(self.pick(["Relu", "Tanh", "Sigmoid", "Gelu", "Neg", "Abs", "HardSwish"]), x)
