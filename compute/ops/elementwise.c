@@ -66,7 +66,8 @@ static td_status shape_of_chain(td_call *call) {
 
 static const td_op fused[] = {{
     "Elementwise",
-    .inputs = {{"inputs", 0, TD_VARIADIC | TD_KEEPS_ROWS}},
+    /* Two slots, since the one that picks the kernel cannot mix dtypes. */
+    .inputs = {{"first"}, {"others", 0, TD_VARIADIC | TD_OPTIONAL}},
     .outputs = {{"output"}},
     .attrs = {{TD_REQUIRED_ATTR("code", TD_ATTR_INTS)},
               {TD_REQUIRED_ATTR("parameters", TD_ATTR_FLOATS)},

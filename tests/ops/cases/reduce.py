@@ -98,7 +98,7 @@ REDUCTIONS = [
     Case("ReduceProd", given([[2.0, 0.0, 3.0], [0.0, 0.0, 1.0]]), [1]),
     Case("ReduceL1", (3, 9), [0]),
     Case("ReduceL2", (3, 9), [1], dtypes=(*FLOATS, "int32")),
-    Case("ReduceSumSquare", (3, 9), [1], keepdims=0),
+    Case("ReduceSumSquare", (3, 9), [1], oracle=reduction(lambda x, **how: np.sum(x * x, **how))),
     Case("ReduceLogSum", positive(3, 9), [1]),
     Case("ReduceLogSumExp", (3, 9), [1], oracle=reduction(np.logaddexp.reduce)),
     Case(
