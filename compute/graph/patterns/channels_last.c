@@ -14,6 +14,10 @@
 
 enum { OP, RESULT };
 
+static bool was_moved(const td_node *node) {
+    return node->fusion && strcmp(node->fusion, NAME) == 0;
+}
+
 /* The channels-last value that this is a transpose of, or NULL. */
 static td_value *source_of(const td_value *value) {
     const td_node *transpose = td_produced_by(value, "Transpose");
@@ -26,8 +30,7 @@ static bool is_worth_sinking(td_value *operand) {
     const td_value *source = operand ? source_of(operand) : NULL;
     if (!source || source->shape.rank > 3)
         return source != NULL;
-    const char *fusion = operand->producer->fusion;
-    return (fusion && strcmp(fusion, NAME) == 0) ||
+    return was_moved(operand->producer) ||
            (source->producer && td_attr_find(source->producer->attrs, "pads_before"));
 }
 
@@ -151,11 +154,13 @@ static mover *mover_for(const td_node *node) {
 }
 
 /* The transpose is no part of the pattern: handlers see what earlier ones have replaced, so one
- * sweep takes it through a chain of any length. */
+ * sweep takes it through a chain of any length. An op moves only once, since operands in different
+ * orders would otherwise turn it round for ever. */
 static bool can_move(const td_node *node, const td_pattern_node *self) {
     (void)self;
     return node->output_count == 1 && node->outputs[0] && node->outputs[0]->shape.rank >= 3 &&
-           node->outputs[0]->shape.rank <= TD_WINDOW_AXES + 2 && mover_for(node);
+           node->outputs[0]->shape.rank <= TD_WINDOW_AXES + 2 && !was_moved(node) &&
+           mover_for(node);
 }
 
 static bool sink(td_builder *builder, const td_bound *match) {
