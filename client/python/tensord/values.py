@@ -106,7 +106,7 @@ def natural_value(value: Any, dtype: DTypeLike | None = None) -> Value:
 
 
 def _is_torch(value: object) -> bool:
-    return hasattr(value, "detach") and hasattr(value, "numpy")
+    return hasattr(value, "detach") and hasattr(value, "numpy") and not hasattr(value, "to_wire")
 
 
 def _from_torch(tensor: Any) -> Dense:
