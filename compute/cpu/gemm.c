@@ -14,6 +14,8 @@ enum {
     BLOCK_COLUMNS = 64,
     /* With no more rows than this, packing B would cost more than multiplying by it. */
     FEW_ROWS = 4,
+    /* Lines that are no further apart than this are read in place as fast as packed ones. */
+    NARROW_STRIDE = 288,
     /* How many rows of an unpacked B are streamed side by side. */
     STREAMS = 16,
     /* A longer product is done in rounds, so that no tile runs for long. */
@@ -151,7 +153,7 @@ static void run_packing_b(const td_gemm_routines *loops, const td_gemm *gemm, fl
 
 /* A row-major B is its own whole panels. */
 static void run_streaming_b(const td_gemm_routines *loops, const td_gemm *gemm) {
-    int64_t step = gemm->b_depth_stride <= (int64_t)4 * BLOCK_COLUMNS ? BLOCK_DEPTH : STREAMS;
+    int64_t step = gemm->b_depth_stride <= NARROW_STRIDE ? BLOCK_DEPTH : STREAMS;
     for (int64_t k = 0; k < gemm->depth; k += step) {
         td_gemm part = depth_of(*gemm, k, step);
         td_gemm_block block = block_of(&part);
@@ -161,11 +163,9 @@ static void run_streaming_b(const td_gemm_routines *loops, const td_gemm *gemm) 
     }
 }
 
-/* Reading down a transposed A takes a cache line for each step, which only one panel's worth of
- * columns, or of rows, can afford. */
+/* The steps down a wide transposed A compete for a few sets of the cache. */
 static bool packs_a(const td_gemm *gemm) {
-    return gemm->a_depth_stride > TD_PANEL_WIDTH && gemm->columns > TD_PANEL_WIDTH &&
-           gemm->rows > 1;
+    return gemm->a_depth_stride > NARROW_STRIDE && gemm->columns > TD_PANEL_WIDTH && gemm->rows > 1;
 }
 
 static void run_rows(const td_gemm_routines *loops, const td_gemm *gemm, float *scratch) {
@@ -277,7 +277,7 @@ static void cut_into_tiles(tiling *t, const td_gemm *gemm, int threads) {
     double rows = (double)TD_MAX(gemm->rows, 2 * FEW_ROWS), columns = (double)gemm->columns;
     double work = rows * TD_MAX(columns, TD_PANEL_WIDTH) *
                   (double)(TD_MIN(gemm->depth, ROUND_DEPTH) + TD_PANEL_WIDTH);
-    int tiles_per_thread = packs_a(gemm) ? 2 : 4;
+    int tiles_per_thread = gemm->a_depth_stride > 1 ? 2 : 4;
     double share = work * (double)t->count / (threads > 1 ? threads * tiles_per_thread : 1);
     double pieces = work / fmin(fmax(share, LEAST_TILE_WORK), MOST_TILE_WORK);
     t->products_per_tile = (int64_t)fmax(1, 1 / pieces);

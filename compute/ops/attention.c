@@ -210,16 +210,24 @@ static td_attention arrange(td_builder *builder, const td_node *node, const head
     return attention;
 }
 
+/* Releases of ONNX disagree on whether the cap comes before the mask or after it. It follows here,
+ * as in 1.21, but spares what the mask hides, so that a hidden key never regains any weight. */
+static td_value *capped(td_builder *builder, td_value *masked, double cap) {
+    const double lowest_float16 = -65504;
+    td_value *is_hidden =
+        TD_OP(builder, "Less", masked, td_number(builder, masked, lowest_float16 / 2));
+    td_value *bounded = TD_OP(builder, "Tanh", td_times(builder, masked, 1 / cap));
+    return TD_OP(builder, "Where", is_hidden, masked, td_times(builder, bounded, cap));
+}
+
 /* Also gives the stage that `qk_matmul_output_mode` names. */
 static td_value *attend_in_stages(td_builder *builder, const td_node *node,
                                   const td_attention *attention, td_value **shown) {
     double cap = td_attr_float(node->attrs, "softcap");
     td_value *stages[4];
-    stages[0] = stages[1] = td_attention_scores(builder, attention);
-    if (cap > 0)
-        stages[1] =
-            td_times(builder, TD_OP(builder, "Tanh", td_times(builder, stages[0], 1 / cap)), cap);
-    stages[2] = td_attention_masked(builder, attention, stages[1]);
+    stages[0] = td_attention_scores(builder, attention);
+    stages[1] = td_attention_masked(builder, attention, stages[0]);
+    stages[2] = cap > 0 ? capped(builder, stages[1], cap) : stages[1];
     stages[3] = td_attention_weights(builder, attention, stages[2]);
     *shown = stages[td_attr_int(node->attrs, "qk_matmul_output_mode")];
     return td_attention_mix(builder, attention, stages[3]);

@@ -1,0 +1,280 @@
+"""What fuses into products and attention, and that the fused graph still computes the formula."""
+
+import numpy as np
+import pytest
+import tensord
+
+LOWEST = float(np.finfo(np.float32).min)
+
+
+def number(value):
+    return np.array(value, np.float32)
+
+
+class Net:
+    """A graph whose inputs and weights are seeded noise."""
+
+    def __init__(self, client):
+        self.client, self.graph, self.feeds = client, tensord.Graph(), {}
+        self.op = self.graph.op
+        self.random = np.random.default_rng(1)
+        self.weights = 0
+
+    def noise(self, shape):
+        return number(self.random.uniform(-1, 1, shape))
+
+    def feed(self, value):
+        name = f"x{len(self.feeds)}"
+        self.feeds[name] = value
+        return self.graph.input(name, value.dtype, value.shape)
+
+    def input(self, *shape):
+        return self.feed(self.noise(shape))
+
+    def weight(self, *shape):
+        self.weights += 1
+        return self.graph.variable(f"w{self.weights}", self.noise(shape))
+
+    def reshape(self, x, *shape):
+        return self.op("Reshape", x, np.array(shape))
+
+    def transpose(self, x, *perm):
+        return self.op("Transpose", x, perm=list(perm))
+
+    def plan(self, *outputs):
+        self.graph.output(**{f"y{i}": y for i, y in enumerate(outputs)})
+        self.model = self.client.load(self.graph)
+        return [step for step in self.model.explain()["steps"] if step["op"] != "View"]
+
+    def check(self, *outputs):
+        """The ops of the optimized plan, once its results have matched the graph's as written."""
+        steps = self.plan(*outputs)
+        self.plain = self.client.load(self.graph, optimize=False)
+        expected = self.plain.run(self.feeds)
+        for name, actual in self.model.run(self.feeds).items():
+            np.testing.assert_allclose(actual, expected[name], rtol=2e-5, atol=2e-5)
+        return [step["op"] for step in steps]
+
+    def gradients(self, model):
+        floats = {name: x for name, x in self.feeds.items() if x.dtype == np.float32}
+        leaves = {name: self.client.tensor(x, requires_grad=True) for name, x in floats.items()}
+        y = model.remote({**self.feeds, **leaves}, grad=True)["y0"]
+        y.backward(number(np.random.default_rng(2).uniform(-1, 1, y.shape)))
+        return [leaf.grad.numpy() for leaf in leaves.values()]
+
+    def check_gradients(self):
+        pairs = zip(self.gradients(self.model), self.gradients(self.plain), strict=True)
+        for actual, expected in pairs:
+            np.testing.assert_allclose(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.fixture
+def net(client):
+    return Net(client)
+
+
+def test_transposes_of_operands_and_result_become_strides(net):
+    a = net.transpose(net.input(2, 7, 3, 5), 0, 2, 1, 3)
+    b = net.transpose(net.input(2, 9, 3, 5), 0, 2, 3, 1)
+    assert net.check(net.transpose(a @ b, 0, 3, 1, 2)) == ["Product"]
+    net.check_gradients()
+
+
+def test_a_transpose_that_leaves_no_axis_adjacent_stays_a_copy(net):
+    a = net.transpose(net.input(4, 5, 3), 2, 0, 1)
+    assert net.check(a @ net.input(3, 5, 6)) == ["Transpose", "Product"]
+
+
+def test_slices_are_read_in_place(net):
+    a, b = net.graph.ops("Split", 2, net.input(8, 16), axis=1, num_outputs=2)
+    assert net.check(a @ b) == ["Product"]
+
+
+def test_a_transposed_weight_needs_no_step_and_reads_back_unchanged(net):
+    weight = net.noise((1000, 512))
+    y = net.input(3, 512) @ net.transpose(net.graph.variable("w", weight), 1, 0)
+    assert [step["op"] for step in net.plan(y)] == ["Product"]
+    actual = net.model.run(net.feeds)["y0"]
+    np.testing.assert_allclose(actual, net.feeds["x0"] @ weight.T, atol=1e-4)
+    np.testing.assert_array_equal(net.model["w"], weight)
+
+
+@pytest.mark.parametrize(
+    ("activation", "attrs"),
+    [
+        ("Relu", {}),
+        ("Gelu", {}),
+        ("Gelu", {"approximate": "tanh"}),
+        ("Sigmoid", {}),
+        ("Tanh", {}),
+        ("Swish", {}),
+        ("HardSwish", {}),
+        ("LeakyRelu", {"alpha": 0.2}),
+    ],
+)
+def test_scale_bias_residual_and_activation_join_the_product(net, activation, attrs):
+    y = net.op("Gemm", net.input(14, 24), net.weight(37, 24), net.weight(37), transB=1, alpha=0.5)
+    y = net.input(2, 7, 37) + net.reshape(y * net.weight(37), 2, 7, 37)
+    assert net.check(net.op(activation, y, **attrs)) == ["Product"]
+
+
+def test_a_bias_by_row_is_not_taken_for_one_by_column(net):
+    assert len(net.check(net.input(6, 4) @ net.weight(4, 6) + net.weight(6, 1))) == 2
+
+
+def test_a_product_that_is_also_an_output_keeps_its_value(net):
+    y = net.input(6, 4) @ net.weight(4, 6)
+    assert len(net.check(y, y.relu())) == 2
+
+
+def test_projections_of_one_value_are_one_step(net):
+    x = net.input(2, 5, 48)
+    outputs = [x @ net.weight(48, width) + net.weight(width) for width in (16, 100, 33)]
+    assert net.check(*outputs) == ["Projections"]
+
+
+def test_a_chain_is_reordered_where_that_pays(net):
+    steps = net.plan(net.input(90, 80) @ net.input(80, 70) @ net.input(70, 2))
+    assert steps[-1]["attrs"]["order"] == "A(BC)"
+    a, b, c = net.feeds.values()
+    np.testing.assert_allclose(net.model.run(net.feeds)["y0"], a @ b @ c, atol=1e-3)
+
+
+def test_a_chain_that_is_already_cheapest_is_left_alone(net):
+    steps = net.plan(net.input(4, 90) @ net.weight(90, 8) @ net.weight(8, 90))
+    assert [step["attrs"].get("order") for step in steps] == [None, None]
+
+
+@pytest.mark.parametrize(
+    ("shapes", "order", "cost"),
+    [
+        ([(2, 8), (8, 4)], "AB", 64),
+        ([(2, 10), (10, 0), (0, 3)], "(AB)C", 0),
+        ([(0, 10), (10, 4), (4, 3)], "(AB)C", 0),
+        ([(2, 10), (10, 4), (4, 3)], "(AB)C", 104),
+        ([(3, 4), (4, 8), (8, 2)], "A(BC)", 88),
+        ([(8, 6), (6, 3), (3, 4), (4, 5)], "(AB)(CD)", 324),
+        ([(4,), (4, 3)], "AB", 12),
+        ([(4,), (4, 3), (3, 3)], "(AB)C", 21),
+        ([(4,), (4, 3), (3, 4), (4, 5)], "((AB)C)D", 44),
+        ([(3, 6), (6,)], "AB", 18),
+        ([(2, 4), (4, 3), (3,)], "A(BC)", 20),
+        ([(2, 3), (3, 2), (2, 3), (3,)], "A(B(CD))", 18),
+        ([(4,), (4,)], "AB", 4),
+        ([(6,), (6, 4), (4,)], "(AB)C", 28),
+        ([(3,), (3, 4), (4, 2), (2,)], "((AB)C)D", 22),
+        ([(2048, 2048)] * 4, "A(B(CD))", 25769803776),
+        ([(2**22, 2**22)] * 3, "A(BC)", 2**63 - 1),
+    ],
+)
+def test_explain_shows_the_order_and_cost_of_multi_dot(net, shapes, order, cost):
+    operands = [net.graph.input(f"x{i}", "float32", shape) for i, shape in enumerate(shapes)]
+    attrs = net.plan(net.op("MultiDot", *operands))[-1]["attrs"]
+    assert (attrs["order"], attrs["cost"]) == (order, cost)
+
+
+def test_multi_dot_refuses_plain_numbers(client):
+    with pytest.raises(tensord.InvalidType):
+        client.call("op.run", op="MultiDot", inputs=[1, 2])
+
+
+BATCH, HEADS, WIDTH = 2, 3, 8
+
+
+def split_heads(net, x):
+    return net.transpose(net.reshape(x, BATCH, -1, HEADS, WIDTH), 0, 2, 1, 3)
+
+
+def merge_heads(net, x):
+    return net.reshape(net.transpose(x, 0, 2, 1, 3), BATCH, -1, HEADS * WIDTH)
+
+
+def attend(net, queries, keys, weigh):
+    q, k, v = (split_heads(net, net.input(BATCH, n, HEADS * WIDTH)) for n in (queries, keys, keys))
+    return merge_heads(net, weigh(q, net.transpose(k, 0, 1, 3, 2)) @ v)
+
+
+def softmax(net, scores):
+    return net.op("Softmax", scores, axis=-1)
+
+
+def guarded(net, scores):
+    weights = softmax(net, scores)
+    return net.op("Where", net.op("IsNaN", weights), number(0), weights)
+
+
+def causal(queries, keys):
+    return np.tri(queries, keys, max(0, keys - queries), bool)
+
+
+def padding(keys, low):
+    mask = np.zeros((BATCH, 1, 1, keys), np.float32)
+    mask[1, ..., keys // 2 + 1 :] = low
+    return mask
+
+
+SPELLINGS = {
+    "scaled scores": lambda net, q, k, m, n: softmax(net, q @ k / number(3)),
+    "scaled operands, guarded": lambda net, q, k, m, n: guarded(
+        net, (q * number(0.6)) @ (k * number(0.6)) + net.feed(padding(n, -np.inf))
+    ),
+    "padding": lambda net, q, k, m, n: softmax(net, net.feed(padding(n, LOWEST)) + q @ k),
+    "bias by head": lambda net, q, k, m, n: softmax(net, q @ k + net.input(HEADS, m, n)),
+    "filled, then added": lambda net, q, k, m, n: softmax(
+        net,
+        net.op("Where", net.feed(causal(m, n)), q @ k, number(LOWEST)) + net.feed(padding(n, -1e4)),
+    ),
+    "added, then filled": lambda net, q, k, m, n: softmax(
+        net, net.op("Where", net.feed(~causal(m, n)), number(-2), q @ k + net.input(m, 1))
+    ),
+}
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(1, 19), (13, 13), (100, 270)])
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_attention_is_one_step_however_it_is_spelled(net, spelling, queries, keys):
+    y = attend(net, queries, keys, lambda q, k: SPELLINGS[spelling](net, q, k, queries, keys))
+    assert net.check(y) == ["TiledAttention"]
+    net.check_gradients()
+
+
+@pytest.mark.parametrize("low", [LOWEST, -np.inf])
+@pytest.mark.parametrize("normalise", [softmax, guarded])
+def test_a_query_that_sees_no_key_gets_what_the_graph_says(net, normalise, low):
+    mask = number(np.where(causal(9, 9), 0, low))
+    mask[4] = low
+    y = attend(net, 9, 9, lambda q, k: normalise(net, q @ k + net.feed(mask)))
+    assert net.check(y) == ["TiledAttention"]
+
+
+def test_a_fused_projection_is_split_by_strides(net):
+    fused = net.input(BATCH, 7, 3 * HEADS * WIDTH)
+    q, k, v = (split_heads(net, x) for x in net.graph.ops("Split", 3, fused, axis=2, num_outputs=3))
+    y = merge_heads(net, softmax(net, q @ net.transpose(k, 0, 1, 3, 2)) @ v)
+    assert net.check(y) == ["TiledAttention"]
+    net.check_gradients()
+
+
+def test_heads_folded_into_the_batch_are_found(net):
+    q, k, v = (split_heads(net, net.input(BATCH, 7, HEADS * WIDTH)) for _ in range(3))
+    q, k, v = (net.reshape(x, -1, 7, WIDTH) for x in (q, k, v))
+    scores = net.reshape(q @ net.transpose(k, 0, 2, 1), BATCH, HEADS, 7, 7)
+    weights = softmax(net, net.reshape(scores + net.input(BATCH, 1, 7, 7), -1, 7, 7))
+    y = merge_heads(net, net.reshape(weights @ v, BATCH, HEADS, 7, WIDTH))
+    assert net.check(y) == ["TiledAttention"]
+    net.check_gradients()
+
+
+def test_repeated_key_heads_are_not_copied(net):
+    def repeated():
+        x = net.op("Expand", net.input(BATCH, 2, 1, 9, WIDTH), np.array([BATCH, 2, 3, 9, WIDTH]))
+        return net.reshape(x, BATCH, 6, 9, WIDTH)
+
+    scores = net.input(BATCH, 6, 5, WIDTH) @ net.transpose(repeated(), 0, 1, 3, 2)
+    assert net.check(softmax(net, scores) @ repeated()) == ["TiledAttention"]
+    net.check_gradients()
+
+
+def test_weights_that_are_also_an_output_are_still_computed(net):
+    weights = softmax(net, net.input(2, 5, 4) @ net.input(2, 4, 6))
+    assert "TiledAttention" not in net.check(weights @ net.input(2, 6, 3), weights)
