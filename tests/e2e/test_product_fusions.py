@@ -2,6 +2,7 @@
 
 import numpy as np
 import pytest
+
 import tensord
 
 LOWEST = float(np.finfo(np.float32).min)

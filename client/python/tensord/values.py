@@ -143,7 +143,7 @@ def _standard(dtype: np.dtype[Any]) -> np.dtype[Any]:
 
 def encode(value: Any) -> Any:
     """The wire's form of an object that MessagePack does not know."""
-    if isinstance(value, np.ndarray) or (_is_torch(value) and not hasattr(value, "to_wire")):
+    if isinstance(value, np.ndarray) or _is_torch(value):
         return _encode_dense(as_array(value))
     if isinstance(value, np.generic):
         return value.item()
