@@ -42,13 +42,23 @@ static const bool *nodes_behind_seeds(td_builder *builder, const replay *work) {
     return needed;
 }
 
+/* Ops on a ragged constant give dense values. This one hands its offsets on, as a feed does. */
+static td_value *as_fed(td_builder *builder, td_value *operand) {
+    if (!operand || !operand->levels)
+        return operand;
+    td_value *fed = TD_OP(builder, "WithLevels", operand, td_traced(builder, operand->constant));
+    fed->levels = operand->levels;
+    fed->lod = operand->lod;
+    return fed;
+}
+
 static void emit_graph(td_builder *builder, const replay *work, td_value *const *operands,
                        td_value **results) {
     const td_computation *computation = work->computation;
     const td_graph *graph = computation->graph;
     td_value **values = td_build_alloc(builder, graph->value_count, sizeof(td_value *));
     for (size_t i = 0; i < computation->operand_count; i++)
-        values[td_computation_operand(graph, i)->id] = operands[i];
+        values[td_computation_operand(graph, i)->id] = as_fed(builder, operands[i]);
     td_inline_into(builder, graph, values, nodes_behind_seeds(builder, work));
     for (size_t i = 0; i < computation->result_count; i++)
         results[i] = values[computation->results[i]->id];

@@ -23,7 +23,7 @@ bool td_node_is_static(const td_node *node) {
         if (!is_static(node->inputs[i]))
             return false;
     for (size_t i = 0; i < node->output_count; i++)
-        if (node->outputs[i] && !node->outputs[i]->sized)
+        if (node->outputs[i] && !is_static(node->outputs[i]))
             return false;
     return true;
 }
