@@ -2,7 +2,6 @@
 #include "compute/core/pool.h"
 
 #include <assert.h>
-#include <sched.h>
 #include <stdlib.h>
 #include <string.h>
 #include <sys/mman.h>
@@ -10,10 +9,10 @@
 
 #define SLICE_NS 2000000 /* how long a job keeps its worker while others wait */
 
-/* How long a worker looks for work before it sleeps. Waking costs tens of microseconds, so it
- * outlasts a client's turnaround, and the serial stretches of a job that is still running. */
-#define IDLE_SPIN_NS 100000
-#define BUSY_SPIN_NS 2000000
+/* How long a worker looks for work before it sleeps, since waking it costs tens of microseconds:
+ * through a client's turnaround, and through the serial stretches of a job that is running. */
+#define IDLE_SPIN_NS 60000
+#define BUSY_SPIN_NS 300000
 
 enum { RUNNING, WOKEN, PARKED };
 enum { YIELDED, WANTS_TO_PARK, FINISHED };
@@ -115,17 +114,23 @@ static bool has_work(const td_pool *pool) {
     return pool->backlog > 0 || td_pool_has_offers(pool) || pool->closing;
 }
 
+/* With no job running, one worker looks, and the rest leave their cores to the event loop and the
+ * clients. None yields instead: on a busy machine it would lose its core for milliseconds, during
+ * which it would still count as looking. */
 static bool spin_for_work(td_pool *pool) {
     uint64_t start = td_now();
     bool found = false;
     pool->looking++;
     for (unsigned spins = 1; !(found = has_work(pool)); spins++) {
         td_spin_once();
-        if (spins % 64 != 0)
+        if (spins % 32 != 0)
             continue;
         if (td_now() - start > (pool->running ? BUSY_SPIN_NS : IDLE_SPIN_NS))
             break;
-        sched_yield(); /* The event loop or a client may be waiting for this core. */
+        int looking = pool->looking;
+        if (!pool->running && looking > 1 &&
+            atomic_compare_exchange_strong(&pool->looking, &looking, looking - 1))
+            return false;
     }
     pool->looking--;
     return found;

@@ -4,6 +4,7 @@
 #include <string.h>
 
 #define ONE_OFF_THE_END ((uint64_t)1 << 32)
+#define PATIENT_SPINS 20000 /* about half a millisecond */
 #define COPY_GRAIN ((int64_t)256 << 10)
 
 static uint32_t first_of(uint64_t range) {
@@ -55,6 +56,15 @@ typedef struct {
     int64_t first, end;
 } tiles;
 
+static void wait_for_helpers(td_offer *offer, uint32_t count) {
+    for (size_t spins = 0; atomic_load_explicit(&offer->helped, memory_order_acquire) != count;
+         spins++) {
+        td_spin_once();
+        if (spins > PATIENT_SPINS)
+            sched_yield(); /* A helper may be waiting for this very core. */
+    }
+}
+
 /* Works on `left` with the other workers until it is done or the job must pause, and takes back
  * what nobody started. */
 static void share(td_job *job, tiles *left) {
@@ -79,12 +89,7 @@ static void share(td_job *job, tiles *left) {
     }
     uint64_t untaken = atomic_exchange(&offer->untaken, 0);
     uint32_t helping = count - end_of(untaken) - own_from_back;
-    for (unsigned spins = 1; atomic_load_explicit(&offer->helped, memory_order_acquire) != helping;
-         spins++) {
-        td_spin_once();
-        if (spins % 1024 == 0)
-            sched_yield(); /* The helper may have lost its core. */
-    }
+    wait_for_helpers(offer, helping);
     left->first += first_of(untaken);
     left->end = offer->base + end_of(untaken);
 }

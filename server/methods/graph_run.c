@@ -4,6 +4,7 @@
 #include "server/catalog.h"
 #include "server/connection.h"
 #include "server/method.h"
+#include "server/profile.h"
 #include "server/stores.h"
 
 /* The most feeds, and the longest name, that the loop thread looks through. */
@@ -151,7 +152,7 @@ static td_status execute(graph_call *call) {
                               rate ? &(double){td_object_number(rate)} : NULL);
     if (call->task == EVALUATES)
         return td_trainer_evaluate(job, call->model->trainer, &call->run);
-    if (call->model->batcher)
+    if (call->model->batcher && !call->run.profile)
         return td_batcher_run(job, call->model->batcher, &call->run);
     return td_program_run(job, call->model->program, &call->run);
 }
@@ -184,10 +185,15 @@ static td_status graph_run(td_request *request) {
         TD_TRY(td_request_random(request, &run->random));
         TD_TRY(td_request_hold_tensor(request, run->random));
     }
+    td_profile profile = {request->arena};
+    if (td_get_boolean(request->arguments, "profile", false))
+        run->profile = &profile;
     td_status status = td_stores_prepare(request, call.stores, run->fetch_count);
     if (status == TD_OK)
         status = execute_tracked(&call);
     td_stores_finish(request, call.stores, run->results, run->fetch_count, call.record, status);
+    if (status == TD_OK && run->profile)
+        td_reply_profile(&request->reply, run->profile);
     td_record_release(call.record);
     td_tensors_release(run->results, run->fetch_count);
     return status;
@@ -234,6 +240,7 @@ static const td_method methods[] = {
                    {"store", TD_FIELD_MAP},
                    {"grad", TD_FIELD_BOOLEAN},
                    {"ordered", TD_FIELD_BOOLEAN},
+                   {"profile", TD_FIELD_BOOLEAN},
                    {"lr", TD_FIELD_NUMBER},
                    {"mode", TD_FIELD_STRING}},
      .overlap = graph_run_overlap},

@@ -143,6 +143,9 @@ static td_status decode_pattern(td_request *request, const td_model *model,
         return TD_FAIL(request->error, TD_RESOURCE_EXHAUSTED,
                        "the pattern is past the limit of %d nodes and %d edges", TD_PATTERN_NODES,
                        TD_PATTERN_EDGES);
+    if (model->trainer)
+        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
+                       "'%s' is a trainer; use the graph that it was made from", model->name);
     *decoded = (client_pattern){0};
     for (size_t i = 0; i < nodes->count; i++) {
         td_pattern_node *node = &decoded->pattern.nodes[i];
@@ -218,14 +221,10 @@ static td_status install(td_request *request, const char *name, const td_graph_d
     TD_TRY(td_program_bindings(source, request->arena, &shared, &options.variable_count,
                                request->error));
     options.variables = shared;
-    td_program *program = NULL;
     td_model *model = NULL;
-    TD_TRY(td_program_create(&request->job, desc, &options, &program));
-    td_status status = td_model_create(&request->job, name, program, &model);
-    if (status == TD_OK)
-        status = td_model_install(request, model);
+    TD_TRY(td_model_build(&request->job, name, desc, &options, &model));
+    td_status status = td_model_install(request, model);
     td_model_release(model);
-    td_program_release(program);
     return status;
 }
 

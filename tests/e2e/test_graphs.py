@@ -263,3 +263,14 @@ def test_plans_for_ever_new_shapes_take_bounded_memory(start_server):
     load(client, [port("x", "n")], [node("Neg", "x", "a"), node("Exp", "a", "y")], "y")
     for length in range(600):
         assert run(client, x=np.zeros(length, "float32"))["y"].sum() == length
+
+
+def test_a_profile_has_an_event_for_each_step_of_the_plan(client):
+    load(client, [port("x", 3, 3)], [node("MatMul", "x x", "a"), node("Softmax", "a", "y")], "y")
+    feeds = {"x": np.eye(3, dtype="float32")}
+    events = client.call("graph.run", graph="g", feeds=feeds, profile=True)["profile"][
+        "traceEvents"
+    ]
+    steps = client.call("graph.explain", graph="g")["steps"]
+    assert [event["name"] for event in events] == [step["op"] for step in steps]
+    assert events[0]["ts"] + events[0]["dur"] <= events[1]["ts"]
