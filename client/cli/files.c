@@ -40,6 +40,7 @@ static td_status read_stream(td_cli *cli, const char *path, int file, td_chunk *
 }
 
 td_status td_read_bytes(td_cli *cli, const char *path, td_chunk *content) {
+    *content = (td_chunk){"", 0};
     int file = strcmp(path, "-") == 0 ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
     if (file < 0)
         return file_failure(cli, path);

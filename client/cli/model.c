@@ -9,6 +9,8 @@
 #include <sys/random.h>
 #include <sys/stat.h>
 
+#define PIECE_BYTES ((size_t)16 << 20)
+
 td_status td_cli_fresh_name(td_cli *cli, const char **name) {
     uint64_t random;
     if (getentropy(&random, sizeof random) != 0)
@@ -20,7 +22,7 @@ td_status td_cli_fresh_name(td_cli *cli, const char **name) {
 /* Beside the path as it was given, not beside where a link leads: in a Hugging Face cache, only the
  * links have the names that the model uses. */
 static td_status read_external_data(td_cli *cli, const char *path, td_chunk model,
-                                    tensord_value *external) {
+                                    tensord_entry **files, size_t *count) {
     td_strings locations;
     td_status status =
         td_onnx_locations(model.data, model.bytes, &cli->arena, &locations, &cli->error);
@@ -28,8 +30,8 @@ static td_status read_external_data(td_cli *cli, const char *path, td_chunk mode
         td_error_prepend(&cli->error, "%s: ", path);
         return status;
     }
-    tensord_entry *files = td_cli_alloc(cli, locations.count, sizeof *files);
-    if (!files)
+    *count = locations.count;
+    if (!(*files = td_cli_alloc(cli, *count, sizeof **files)))
         return TD_RESOURCE_EXHAUSTED;
     const char *slash = strrchr(path, '/');
     for (size_t i = 0; i < locations.count; i++) {
@@ -40,24 +42,51 @@ static td_status read_external_data(td_cli *cli, const char *path, td_chunk mode
         if (!file)
             return TD_RESOURCE_EXHAUSTED;
         TD_TRY(td_read_bytes(cli, file, &content));
-        files[i] = (tensord_entry){locations.items[i], tensord_bytes(content.data, content.bytes)};
+        (*files)[i] =
+            (tensord_entry){locations.items[i], tensord_bytes(content.data, content.bytes)};
     }
-    *external = tensord_map(files, locations.count);
+    return TD_OK;
+}
+
+/* Sends a file's bytes in pieces, and puts the upload's name in their place. */
+static td_status upload(td_cli *cli, tensord_value *file) {
+    const char *name;
+    tensord_entry *reference = td_cli_alloc(cli, 1, sizeof *reference);
+    TD_TRY(reference ? td_cli_fresh_name(cli, &name) : TD_RESOURCE_EXHAUSTED);
+    for (size_t offset = 0; offset == 0 || offset < file->count; offset += PIECE_BYTES) {
+        tensord_value piece = tensord_bytes((const char *)file->bytes + offset,
+                                            TD_MIN(file->count - offset, PIECE_BYTES));
+        TD_TRY(
+            td_cli_call(cli, "upload.write",
+                        TENSORD_MAP({"name", tensord_string(name)},
+                                    {"size", tensord_integer((int64_t)file->count)},
+                                    {"offset", tensord_integer((int64_t)offset)}, {"data", piece}),
+                        NULL));
+    }
+    *reference = (tensord_entry){"upload", tensord_string(name)};
+    *file = tensord_map(reference, 1);
     return TD_OK;
 }
 
 static td_status load_file(td_cli *cli, const char *path, td_cli_model *model) {
     td_chunk content;
-    tensord_value external;
+    tensord_entry *external;
+    size_t count;
     *model = (td_cli_model){.from_file = true};
     TD_TRY(td_read_bytes(cli, path, &content));
-    TD_TRY(read_external_data(cli, path, content, &external));
+    TD_TRY(read_external_data(cli, path, content, &external, &count));
     TD_TRY(td_cli_fresh_name(cli, &model->name));
     TD_TRY(td_cli_connect(cli));
+
+    tensord_value onnx = tensord_bytes(content.data, content.bytes);
+    size_t total = content.bytes;
+    for (size_t i = 0; i < count; i++)
+        total += external[i].value.count;
+    for (size_t i = 0; total > PIECE_BYTES && i <= count; i++)
+        TD_TRY(upload(cli, i < count ? &external[i].value : &onnx));
     return td_cli_call(cli, "graph.load",
-                       TENSORD_MAP({"name", tensord_string(model->name)},
-                                   {"onnx", tensord_bytes(content.data, content.bytes)},
-                                   {"external", external},
+                       TENSORD_MAP({"name", tensord_string(model->name)}, {"onnx", onnx},
+                                   {"external", tensord_map(external, count)},
                                    {"optimize", tensord_boolean(!cli->options.no_optimize)}),
                        &model->description);
 }

@@ -163,7 +163,7 @@ static td_status find_header(const uint8_t *file, size_t bytes, text *header, td
 static void rearrange(char *to, const char *from, const array_layout *layout) {
     const td_shape *shape = &layout->shape;
     int64_t size = (int64_t)td_dtype_size(layout->dtype);
-    int64_t strides[TD_MAX_RANK], index[TD_MAX_RANK] = {0};
+    int64_t strides[TD_MAX_RANK] = {0}, index[TD_MAX_RANK] = {0};
     for (int axis = 0; axis < shape->rank; axis++)
         strides[axis] =
             size * (layout->column_major ? td_shape_product(shape, 0, axis)

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import itertools
 import os
 import secrets
 import ssl
 from collections import deque
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -28,6 +31,7 @@ DEFAULT_ADDRESS = "127.0.0.1:7464"
 _UNORDERED = frozenset({"server.ping", "server.stats", "request.cancel"})
 _MAX_DEFERRED = 128  # well within the server's queue
 _GARBAGE_BATCH = 8
+_PIECE_BYTES = 16 << 20
 # Rank and size, as torchrun and Slurm set them.
 _LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
 
@@ -127,19 +131,19 @@ class Client:
         optimize: bool = True,
     ) -> Model:
         """Loads a `Graph`, an ONNX model's bytes, or an ONNX file with its external data."""
-        content: dict[str, Any]
+        name = name or self._new_name()
+        load = functools.partial(self.call, "graph.load", name=name, optimize=optimize)
         if isinstance(source, Graph):
-            content = {"graph": source}
-        elif isinstance(source, bytes):
-            content = {"onnx": source}
+            return Model(self, name, load(graph=source))
+        if isinstance(source, bytes):
+            model, external = memoryview(source), {}
         else:
             model = onnx_file.map_file(Path(source))
-            content = {
-                "onnx": model,
-                "external": onnx_file.external_data(model, Path(source).parent),
-            }
-        name = name or self._new_name()
-        return Model(self, name, self.call("graph.load", name=name, optimize=optimize, **content))
+            external = onnx_file.external_data(model, Path(source).parent)
+        with self._as_arguments(model, *external.values()) as (onnx, *data):
+            return Model(
+                self, name, load(onnx=onnx, external=dict(zip(external, data, strict=True)))
+            )
 
     def model(self, name: str) -> Model:
         """A graph that is already there: the session's, or a published `name` or `name@version`."""
@@ -235,6 +239,24 @@ class Client:
                 first = first or reply.error
         if first is not None:
             raise first
+
+    @contextlib.contextmanager
+    def _as_arguments(self, *files: memoryview) -> Iterator[list[Any]]:
+        """Files for one request: their bytes if they are small, or else uploads, sent in pieces."""
+        if sum(map(len, files)) <= _PIECE_BYTES:
+            yield list(files)
+            return
+        names = [self._new_name() for _ in files]
+        try:
+            for name, file in zip(names, files, strict=True):
+                for offset in range(0, len(file) or 1, _PIECE_BYTES):
+                    piece = file[offset : offset + _PIECE_BYTES]
+                    self.call("upload.write", name=name, size=len(file), offset=offset, data=piece)
+            yield [{"upload": name} for name in names]
+        except Error:
+            for name in names:  # which a request that succeeds consumes
+                self.call("upload.drop", name=name)
+            raise
 
     def _new_name(self) -> str:
         return f"{self._prefix}{next(self._serial)}"

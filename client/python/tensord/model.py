@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 import os
 from collections.abc import Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .connection import Reply
 from .errors import Error, InvalidArgument
+from .onnx_file import map_file
 from .tensor import Tensor, recording
 from .values import Array, Value, ValueLike, as_value
 
@@ -138,9 +140,14 @@ class Model:
 
     def restore(self, checkpoint: str | bytes | Path, *, strict: bool = True) -> dict[str, Any]:
         """Loads the server's checkpoint of that name, or a safetensors file's `Path` or bytes."""
-        held = checkpoint.read_bytes() if isinstance(checkpoint, Path) else checkpoint
-        source = {"name" if isinstance(held, str) else "data": held}
-        return self.client.call("checkpoint.load", scope=self.name, strict=strict, **source)
+        load = functools.partial(
+            self.client.call, "checkpoint.load", scope=self.name, strict=strict
+        )
+        if isinstance(checkpoint, str):
+            return load(name=checkpoint)
+        file = map_file(checkpoint) if isinstance(checkpoint, Path) else memoryview(checkpoint)
+        with self.client._as_arguments(file) as (data,):
+            return load(data=data)
 
     def publish(self, name: str, **options: Any) -> int:
         """Makes it the next version of `name` for the whole tenant, and returns that version."""
