@@ -136,7 +136,9 @@ static bool spin_for_work(td_pool *pool) {
     return found;
 }
 
-static void sleep_until_work(td_pool *pool) {
+static void sleep_until_work(td_worker *worker) {
+    td_pool *pool = worker->pool;
+    worker->offer.core = -1;
     pthread_mutex_lock(&pool->lock);
     pool->sleeping++;
     if (!has_work(pool))
@@ -153,7 +155,7 @@ static void *work(void *argument) {
         if (job)
             run_slice(worker, job);
         else if (!td_pool_help(worker) && !spin_for_work(pool))
-            sleep_until_work(pool);
+            sleep_until_work(worker);
     }
     td_fiber_destroy(worker->spare);
     return NULL;

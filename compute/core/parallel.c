@@ -5,6 +5,7 @@
 
 #define ONE_OFF_THE_END ((uint64_t)1 << 32)
 #define PATIENT_SPINS 20000 /* about half a millisecond */
+#define MOVE_INTERVAL_NS 1000000
 #define COPY_GRAIN ((int64_t)256 << 10)
 
 static uint32_t first_of(uint64_t range) {
@@ -35,12 +36,42 @@ bool td_pool_has_offers(const td_pool *pool) {
     return false;
 }
 
+/* Linux often wakes a helper on the core of the job that it is to help, and is slow to part the
+ * two, which halves their speed. Narrowing the affinity for a moment moves it, and pins nothing. */
+static void step_aside(td_worker *worker) {
+    const td_pool *pool = worker->pool;
+    cpu_set_t allowed;
+    uint64_t now = td_now();
+    if (now - worker->moved_at < MOVE_INTERVAL_NS ||
+        sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    worker->moved_at = now;
+    cpu_set_t vacant = allowed;
+    for (int i = 0; i < pool->threads; i++) {
+        int core = pool->workers[i].offer.core;
+        if (core >= 0 && &pool->workers[i] != worker)
+            CPU_CLR(core, &vacant);
+    }
+    if (CPU_COUNT(&vacant) > 0 && sched_setaffinity(0, sizeof vacant, &vacant) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+static void note_core(td_worker *worker) {
+    int core = sched_getcpu();
+    if (core != atomic_load_explicit(&worker->offer.core, memory_order_relaxed))
+        atomic_store_explicit(&worker->offer.core, core, memory_order_relaxed);
+}
+
 bool td_pool_help(td_worker *worker) {
     td_pool *pool = worker->pool;
     int own = (int)(worker - pool->workers);
     bool helped = false;
     for (int i = 1; i < pool->threads; i++) {
         td_offer *offer = &pool->workers[(own + i) % pool->threads].offer;
+        if (atomic_load_explicit(&offer->core, memory_order_relaxed) == sched_getcpu() &&
+            pool->running > 0)
+            step_aside(worker);
+        note_core(worker);
         /* The offer's other fields stand until each tile that was taken is counted as finished. */
         for (uint32_t tile = 0; pool->backlog == 0 && take(offer, false, &tile); helped = true) {
             offer->function(offer->context, offer->base + tile, worker->scratch);
@@ -70,6 +101,7 @@ static void wait_for_helpers(td_offer *offer, uint32_t count) {
 static void share(td_job *job, tiles *left) {
     td_offer *offer = &job->worker->offer;
     uint32_t count = (uint32_t)TD_MIN(left->end - left->first, INT32_MAX);
+    note_core(job->worker);
     offer->function = left->function;
     offer->context = left->context;
     offer->base = left->end - count;

@@ -15,6 +15,7 @@ typedef struct {
     td_tile_function *function;
     void *context;
     int64_t base;
+    atomic_int core; /* that the worker is on, as of its last offer or help; -1 while it sleeps */
 } td_offer;
 
 typedef struct td_worker {
@@ -22,6 +23,7 @@ typedef struct td_worker {
     alignas(TD_ALIGNMENT) td_pool *pool;
     pthread_t thread;
     void *scratch;
+    uint64_t moved_at;
     struct td_fiber *spare; /* from its last job, for its next */
 } td_worker;
 

@@ -118,6 +118,12 @@ td_status td_program_bind(const td_program *program, const td_run *run, td_argum
         if (!arguments[id].tensor)
             arguments[id].tensor = targets[id]->value;
     }
+    for (size_t i = 0; program->has_ragged && i < graph->variable_count; i++) {
+        const td_variable *variable = td_scope_find(program->variables, graph->variables[i]->name);
+        td_argument *argument = &arguments[graph->variables[i]->id];
+        if (!argument->tensor && variable && variable->value->kind == TD_RAGGED)
+            argument->tensor = variable->value;
+    }
     arguments[td_argument_count(graph) - 1].tensor = graph->draws_random ? run->random : NULL;
     return TD_OK;
 }

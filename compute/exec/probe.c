@@ -99,10 +99,12 @@ static void build(td_builder *builder, void *context) {
     };
     for (size_t i = 0; i < graph->input_count; i++)
         order.arguments[i].tensor = made_up_input(builder, &graph->desc->inputs[i], p->free_size);
-    for (size_t i = 0; i < graph->variable_count; i++)
-        if (p->program->is_updated[graph->variables[i]->id])
-            order.arguments[graph->variables[i]->id].tensor =
-                td_scope_find(p->program->variables, graph->variables[i]->name)->value;
+    for (size_t i = 0; i < graph->variable_count; i++) {
+        const td_value *variable = graph->variables[i];
+        td_tensor *value = td_scope_find(p->program->variables, variable->name)->value;
+        if (p->program->is_updated[variable->id] || value->kind == TD_RAGGED)
+            order.arguments[variable->id].tensor = value;
+    }
     td_tensor state = {.dtype = TD_INT64, .shape = TD_SHAPE(2)};
     order.arguments[td_argument_count(graph) - 1].tensor = &state;
     td_program_emit(builder, &order);

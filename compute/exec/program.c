@@ -72,6 +72,7 @@ static td_status set_up(td_job *job, const td_graph_desc *desc, const td_program
     TD_TRY(fill_variables(job, desc, options, program));
     TD_TRY(index_graph(job, program));
     TD_TRY(td_plan_cache_create(job, options->optimize, &program->loaded.graph.plans));
+    td_program_forget_plans(program);
     return td_program_probe(job, program);
 }
 
@@ -121,7 +122,13 @@ td_scope *td_program_variables(const td_program *program) {
 }
 
 void td_program_forget_plans(td_program *program) {
-    td_plan_cache_clear(program->loaded.graph.plans);
+    const td_graph *graph = &program->loaded.graph;
+    td_plan_cache_clear(graph->plans);
+    program->has_ragged = false;
+    for (size_t i = 0; i < graph->variable_count; i++) {
+        const td_variable *variable = td_scope_find(program->variables, graph->variables[i]->name);
+        program->has_ragged |= variable && variable->value->kind == TD_RAGGED;
+    }
 }
 
 td_status td_program_bindings(const td_program *program, td_arena *arena, td_binding **bindings,

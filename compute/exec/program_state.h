@@ -12,6 +12,7 @@ struct td_program {
     td_scope *variables;
     td_port *outputs;
     bool *is_updated; /* by value id */
+    bool has_ragged;  /* a variable is; offsets pass through parameters, but not constants */
 
     /* For each input and axis, at [input * TD_MAX_RANK + axis]: where its symbol first appears. */
     size_t *first_of_symbol;

@@ -38,6 +38,8 @@ static void expand_constant(td_builder *builder, const td_node *node, td_value *
     if (!value[0].name || value[1].name)
         td_build_fail(builder, TD_INVALID_ARGUMENT,
                       "it takes one of value, value_float, value_floats, value_int and value_ints");
+    if (value->type == TD_ATTR_TENSOR && value->literal->kind == TD_RAGGED)
+        td_build_fail(builder, TD_INVALID_TYPE, "the value cannot be ragged; use a variable");
     if (value->type == TD_ATTR_TENSOR)
         outputs[0] = td_constant(builder, value->loaded);
     else if (value->type == TD_ATTR_FLOAT)

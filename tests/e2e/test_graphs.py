@@ -274,3 +274,10 @@ def test_a_profile_has_an_event_for_each_step_of_the_plan(client):
     steps = client.call("graph.explain", graph="g")["steps"]
     assert [event["name"] for event in events] == [step["op"] for step in steps]
     assert events[0]["ts"] + events[0]["dur"] <= events[1]["ts"]
+
+
+def test_a_ragged_variable_keeps_its_offsets(client):
+    ragged = tensord.Ragged(floats([1], [2], [3]), [[0, 2, 3]])
+    nodes = [node("Neg", "r", "n"), node("RaggedPool", "n", "y")]
+    load(client, [], nodes, "y", variables={"r": ragged})
+    assert run(client)["y"].tolist() == [[-3], [-3]]
