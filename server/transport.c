@@ -98,9 +98,21 @@ static ssize_t tls_outcome(td_transport *transport, int opposite, bool *crossed)
     return -1;
 }
 
+/* OpenSSL would take a plain request for the start of a long SSLv2 record, and wait for the rest.
+ */
+static bool begins_without_tls(const td_transport *transport) {
+    unsigned char first = 0;
+    return BIO_number_read(SSL_get_rbio(transport->tls)) == 0 &&
+           recv(transport->socket, &first, 1, MSG_PEEK) == 1 && first != SSL3_RT_HANDSHAKE;
+}
+
 ssize_t td_transport_read(td_transport *transport, void *buffer, size_t size) {
     if (!transport->tls)
         return socket_outcome(recv(transport->socket, buffer, size, 0));
+    if (begins_without_tls(transport)) {
+        transport->failure = "the client does not use TLS";
+        return -1;
+    }
     size_t moved = 0;
     transport->read_awaits_room = false;
     if (SSL_read_ex(transport->tls, buffer, size, &moved))
