@@ -232,7 +232,11 @@ static td_status read_result(reply *answer, td_error *error) {
     const td_object *items = answer->message.root.items;
     if (items[2].type != TD_OBJECT_NIL)
         return refusal(&items[2], error);
-    return td_read_value(&items[3], &answer->message.arena, &answer->result, error);
+    td_status status = td_read_value(&items[3], &answer->message.arena, &answer->result, error);
+    if (status == TD_OK || status == TD_RESOURCE_EXHAUSTED)
+        return status;
+    td_error_prepend(error, "the server broke the protocol: ");
+    return TD_INTERNAL;
 }
 
 tensord_status tensord_receive(tensord_client *client, uint32_t id, tensord_value **result) {

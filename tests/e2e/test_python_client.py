@@ -1,0 +1,278 @@
+"""The Python package: values, remote tensors, the graph builder and models."""
+
+import gc
+import json
+import os
+import select
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+import onnx_models
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tensord
+
+X = np.arange(24, dtype="float32").reshape(2, 3, 4) / 4 - 2
+ROWS = X[0]
+LINEAR = ROWS @ onnx_models.WEIGHTS + onnx_models.BIAS
+
+
+def round_trip(client, value):
+    client.call("var.put", name="x", value=value)
+    return client.call("var.get", name="x")["value"]
+
+
+def echo(client, dtype):
+    graph = tensord.Graph()
+    graph.output(y=graph.input("x", dtype, ["n"]))
+    model = client.load(graph)
+    return lambda value: model(value)["y"]
+
+
+@pytest.mark.parametrize(
+    "array",
+    [
+        X.T,
+        X[:, ::-1, ::2],
+        X.astype(">f8"),
+        np.broadcast_to(np.int16(7), (2, 3)),
+        np.zeros((0, 3), "uint8"),
+        np.array(True),
+        np.float32(2.5),
+        X.astype(ml_dtypes.bfloat16),
+    ],
+    ids=lambda array: f"{array.dtype}{array.shape}",
+)
+def test_arrays_of_any_layout_come_back_equal_and_writable(client, array):
+    back = round_trip(client, array)
+    assert (back.dtype.name, back.shape) == (array.dtype.name, array.shape)
+    assert back.tolist() == array.tolist()
+    assert back.flags.writeable
+
+
+def test_the_other_kinds_of_value_come_back_as_their_classes(client):
+    sparse = round_trip(client, tensord.RowSparse(ROWS, np.array([4, 0, 4]), 5))
+    assert_array_equal(sparse.dense(), [ROWS[1], *np.zeros((3, 4)), ROWS[0] + ROWS[2]])
+    ragged = round_trip(client, tensord.Ragged.from_segments([ROWS[:1], ROWS[:0], ROWS[1:]]))
+    assert ragged.lod == [[0, 1, 1, 3]]
+    assert_array_equal(ragged.segments()[2], ROWS[1:])
+    array = round_trip(client, tensord.Array([X, ROWS]))
+    assert [item.shape for item in array] == [X.shape, ROWS.shape]
+
+
+def test_outputs_may_be_named_like_the_keys_of_a_value(client):
+    graph = tensord.Graph()
+    x = graph.input("x", "float32", [3, 4])
+    graph.output(dtype=x, shape=x, data=x, items=-x)
+    assert_array_equal(client.load(graph)(ROWS)["items"], -ROWS)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value"),
+    [
+        ("float32", [1, 2]),
+        ("float32", np.array([0.5], "float64")),
+        ("bfloat16", [0.5, 2.0]),
+        ("int64", np.array([-3], "int8")),
+        ("int8", [-128, 127]),
+        ("uint8", [0, 255]),
+        ("uint64", [1, 2**64 - 1]),
+        ("int32", [True, False]),
+        ("int64", []),
+    ],
+)
+def test_a_feed_is_converted_to_the_dtype_of_the_model(client, dtype, value):
+    result = echo(client, dtype)(value)
+    assert (result.dtype.name, result.tolist()) == (dtype, list(value))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "value", "error", "words"),
+    [
+        ("int64", [1.5], tensord.InvalidType, "float64 does not convert to int64"),
+        ("bool", [1], tensord.InvalidType, "int64 does not convert to bool"),
+        ("float32", ["1"], tensord.InvalidType, "does not convert"),
+        ("int32", np.array([2**31]), tensord.InvalidArgument, "2147483648 does not fit"),
+        ("uint8", [-1], tensord.InvalidArgument, "-1 does not fit"),
+        ("int64", [1, 2**63], tensord.InvalidArgument, "does not fit"),
+        ("int64", [2**70], tensord.InvalidArgument, "does not fit"),
+        ("int64", [[1], [2, 3]], tensord.InvalidArgument, "rectangular"),
+    ],
+)
+def test_a_feed_that_would_lose_its_meaning_is_refused(client, dtype, value, error, words):
+    with pytest.raises(error, match=f"input 'x'.*{words}"):
+        echo(client, dtype)(value)
+
+
+def test_torch_tensors_are_taken_as_they_are(client):
+    torch = pytest.importorskip("torch")
+    weights = torch.tensor(X, requires_grad=True)
+    assert_array_equal(round_trip(client, weights.permute(2, 1, 0)), X.T)
+    assert round_trip(client, weights.bfloat16()).dtype == ml_dtypes.bfloat16
+    assert echo(client, "float32")(torch.arange(3)).tolist() == [0, 1, 2]
+
+
+def test_each_error_code_has_its_class():
+    header = Path(__file__).parents[2].joinpath("protocol", "status.h").read_text()
+    codes = [line.split('"')[1] for line in header.splitlines() if line.startswith("    X(TD_")]
+    assert len(codes) > 10
+    assert [getattr(tensord, code.title().replace("_", "")).code for code in codes] == codes
+
+
+EXPRESSIONS = {
+    "arithmetic": lambda x: (1 - x) * 2 + x / 4 - 3 / (x * x + 1) + abs(-x) ** 2,
+    "array first": lambda x: ROWS + ROWS * x,
+    "product": lambda x: np.ones((5, 3), "float32") @ x @ np.ones(4, "float32"),
+    "comparison": lambda x: (x > 0) & ~(x >= 2) | (x < -1),
+    "reductions": lambda x: x.sum(1) + x.mean((0, 1)) + x.max(-1, keepdims=True)[:, 0] + x.min(),
+    "shapes": lambda x: x.transpose(1, 0, 2).reshape(3, -1).T,
+    "cast": lambda x: (x.astype("int32") + 1).argmax(1) + 1,
+    "indices": lambda x: x[1, ::-1, 1:3],
+    "ellipsis": lambda x: x[-1, ..., 0, ::2],
+    "gather": lambda x: x[:, [2, 0, 2]],
+}
+
+
+@pytest.mark.parametrize("name", EXPRESSIONS)
+def test_operators_mean_what_numpy_means_eagerly_and_in_a_graph(client, name):
+    expression = EXPRESSIONS[name]
+    expected = expression(X)
+    eager = expression(client.tensor(X))
+    assert (eager.dtype, eager.shape) == (expected.dtype, expected.shape)
+    assert_allclose(eager.numpy(), expected, rtol=1e-5, atol=1e-6)
+
+    graph = tensord.Graph()
+    graph.output(y=expression(graph.input("x", "float32", ["n", 3, 4])))
+    assert_allclose(client.load(graph)(X)["y"], expected, rtol=1e-5, atol=1e-6)
+
+
+def test_a_long_pipeline_is_right_and_frees_what_is_collected(client):
+    total = client.tensor([0.0])
+    for _ in range(3000):
+        total += 1
+    assert total.item() == 3000
+    client.tensor([1], name="kept")
+    assert {each["name"] for each in client.call("var.list")["variables"]} == {total.name, "kept"}
+
+
+def test_a_pipelined_failure_is_raised_once_and_nothing_runs_after_it(client):
+    state, scratch = client.tensor([1.0], name="state"), client.tensor(X)
+    wrong = client.tensor([1.0, 2.0]) + client.tensor([1.0, 2.0, 3.0])
+    state += 1
+    del scratch
+    with pytest.raises(tensord.InvalidArgument, match="Add"):
+        state.numpy()
+    assert state.numpy() == [1]
+    with pytest.raises(tensord.InvalidArgument, match="Add"):
+        _ = wrong.shape
+    assert [each["name"] for each in client.call("var.list")["variables"]] == ["state"]
+
+
+def test_leaving_a_with_block_raises_a_failure_that_nobody_waited_for(server):
+    with pytest.raises(tensord.Unsupported, match="Nonesuch"), server.connect() as client:
+        client.op("Nonesuch")
+
+
+def test_a_tensor_of_another_session_is_refused(server):
+    with pytest.raises(tensord.InvalidArgument, match="another session"):
+        server.connect().tensor([1.0]) + server.connect().tensor([1.0])
+
+
+def test_threads_can_share_a_client(client):
+    with ThreadPoolExecutor(4) as pool:
+        squares = pool.map(lambda n: (client.tensor(n) * n).item(), range(200))
+    assert list(squares) == [n * n for n in range(200)]
+
+
+def test_a_built_graph_keeps_state_calls_functions_and_branches(client):
+    graph = tensord.Graph()
+    double = graph.function("double")
+    double.output(twice=double.input("number", "float32", []) * 2)
+    count = graph.variable("count", 1.0)
+    grow, shrink = graph.subgraph(), graph.subgraph()
+    grow.output(grown=grow.op("Call", count, function="double"))
+    shrink.output(shrunk=count - shrink.constant(3.0))
+    after = graph.op("If", graph.input("up", "bool", []), then_branch=grow, else_branch=shrink)
+    graph.update(count, after)
+    graph.output(after=after + 0)
+    model = client.load(graph)
+    assert [model(up)["after"] for up in (True, True, False, True)] == [2, 4, 1, 2]
+    model["count"] = 10
+    assert model.weights() == {"count": 10}
+
+
+def test_a_model_takes_inputs_in_order_by_name_or_from_the_server(client, tmp_path):
+    model = client.load(onnx_models.linear(tmp_path / "linear.onnx"))
+    for outputs in (
+        model(ROWS.tolist()),
+        model(x=client.tensor(ROWS)),
+        model.submit({"x": ROWS}).result()["outputs"],
+        model.remote({"x": ROWS}),
+        client.model(model.name)(ROWS),
+    ):
+        assert_allclose(np.asarray(outputs["y"]), LINEAR, rtol=1e-5, atol=1e-6)
+    with pytest.raises(tensord.InvalidArgument, match="both in order and by name"):
+        model(ROWS, x=ROWS)
+
+
+def test_a_profile_is_a_trace_event_file(client, tmp_path):
+    model = client.load(onnx_models.linear(tmp_path / "linear.onnx"))
+    model.profile({"x": ROWS}, tmp_path / "trace.json")
+    assert json.loads((tmp_path / "trace.json").read_text())["traceEvents"]
+
+
+def test_external_data_is_found_in_a_hub_cache_of_links(client, tmp_path):
+    assert_allclose(client.load(onnx_models.in_hub_cache(tmp_path))(ROWS)["y"], LINEAR, atol=1e-6)
+
+
+@pytest.mark.parametrize("location", ["../canary", "{}/canary", "weights\0"])
+def test_a_model_cannot_make_the_client_read_outside_its_folder(client, tmp_path, location):
+    path = onnx_models.with_location(tmp_path / "model", location.format(tmp_path))
+    with pytest.raises(tensord.InvalidArgument, match="outside the model's folder"):
+        client.load(path)
+
+
+def test_missing_data_and_damaged_models_are_named(client, tmp_path):
+    path = onnx_models.with_location(tmp_path / "model", "lost.bin")
+    with pytest.raises(tensord.NotFound, match="lost.bin"):
+        client.load(path)
+    path.write_bytes(path.read_bytes()[:50])
+    with pytest.raises(tensord.InvalidArgument, match="cut short"):
+        client.load(path)
+
+
+def test_load_starts_a_private_server_that_ends_with_the_model(tmp_path):
+    model = tensord.load(onnx_models.linear(tmp_path / "linear.onnx"))
+    assert_allclose(model(ROWS)["y"], LINEAR, atol=1e-6)
+    process, folder = model.client.server.process, model.client.server.data_dir.parent
+    assert folder.stat().st_mode & 0o077 == 0
+    del model
+    gc.collect()
+    assert (process.poll(), folder.exists()) == (0, False)
+
+
+def test_a_private_server_ends_when_its_client_is_killed(tmp_path):
+    program = (
+        "import tensord; c = tensord.local(); print(c.server.process.pid, flush=True); input()"
+    )
+    environment = {
+        **os.environ,
+        "PYTHONPATH": str(Path(tensord.__file__).parents[1]),
+        "TMPDIR": str(tmp_path),
+    }
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([sys.executable, "-c", program], env=environment, **pipes) as owner:
+        server = os.pidfd_open(int(owner.stdout.readline()))
+        owner.kill()
+    assert select.select([server], [], [], 60)[0]
+    os.close(server)
+
+
+def test_a_server_that_cannot_start_says_why():
+    with pytest.raises(tensord.Unavailable, match="no option .*nonesuch"):
+        tensord.local("--nonesuch")
