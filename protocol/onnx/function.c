@@ -2,7 +2,8 @@
  * instance of its own, with the references to them filled in. The other calls share one. */
 #include "protocol/onnx/importer.h"
 
-/* Bounds the work on a small file whose functions each call the next many times. */
+/* These bound the work on a small file whose functions each call the next many times. */
+#define MAX_INSTANCES 50000
 #define MAX_INSTANTIATED_BYTES ((size_t)1 << 30)
 
 typedef struct {
@@ -79,10 +80,11 @@ static td_status instantiate(td_onnx_importer *importer, definition *function,
         return TD_FAIL(importer->error, TD_INVALID_ARGUMENT, "function '%s' calls itself",
                        call->op);
     importer->instantiated_bytes += function->bytes;
-    if (importer->instantiated_bytes > MAX_INSTANTIATED_BYTES)
+    if (importer->functions.count >= MAX_INSTANCES ||
+        importer->instantiated_bytes > MAX_INSTANTIATED_BYTES)
         return TD_FAIL(importer->error, TD_RESOURCE_EXHAUSTED,
-                       "the model's functions expand to more than the limit of %zu bytes",
-                       MAX_INSTANTIATED_BYTES);
+                       "the model's functions expand past the limit of %d instances or %zu bytes",
+                       MAX_INSTANCES, MAX_INSTANTIATED_BYTES);
     td_graph_desc *graph = td_arena_alloc(importer->arena, 1, sizeof *graph, importer->error);
     *name = call->attr_count == 0 ? call->op
                                   : td_arena_printf(importer->arena, importer->error, "%s#%zu",

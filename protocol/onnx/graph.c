@@ -154,9 +154,14 @@ static td_status read_attributes(td_onnx_importer *importer, const td_onnx_scope
                                  sizeof *node->attrs, importer->error);
     if (!node->attrs)
         return TD_RESOURCE_EXHAUSTED;
+    bool is_foreign =
+        !is_default_domain(message->domain) && !td_map_get(&importer->definitions, node->op);
     for (size_t i = 0; i < message->n_attributes; i++) {
         td_attr attr;
         td_status status = td_onnx_attribute(importer, scope, message->attributes[i], &attr);
+        /* The loader will refuse the op itself, in one list with the others that it lacks. */
+        if (status == TD_UNSUPPORTED && attr.type != TD_ATTR_GRAPH && is_foreign)
+            continue;
         if (status != TD_OK) {
             if (attr.name && attr.type != TD_ATTR_GRAPH)
                 td_error_prepend(importer->error, "%s, attribute '%s': ", node->op, attr.name);

@@ -1,0 +1,66 @@
+"""Quantization. Scales are powers of two, so that no rounding error decides a tie."""
+
+import numpy as np
+from rows import Case, Refusal, given, uniform
+
+f32, u8, i8 = np.float32, np.uint8, np.int8
+X = f32([[-1000, -1.25, 0.25, 0.75, 3.3], [1000, 1.25, -0.25, -7.9, 0]])
+
+
+def octets(*shape, dtype="uint8"):
+    return uniform(*shape, low=0 if dtype == "uint8" else -128, high=127, dtype=dtype)
+
+
+def saturated(steps, zero_point):
+    limits = np.iinfo(zero_point.dtype)
+    return np.clip(np.rint(steps) + zero_point, limits.min, limits.max).astype(zero_point.dtype)
+
+
+def by_rows_and_columns(a, a_scale, a_zero, b, b_scale, b_zero, y_scale, y_zero):
+    a = (a.astype(float) - a_zero[:, None]) * a_scale[:, None]
+    return saturated(a @ ((b.astype(float) - b_zero) * b_scale) / y_scale, y_zero)
+
+
+def strided_conv(x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias, strides):
+    windows = np.lib.stride_tricks.sliding_window_view(x - x_zero.astype(float), w.shape[2], 2)
+    sums = np.einsum("ncit,mct->nim", windows[:, :, :: strides[0]], w - w_zero.astype(float))
+    return saturated((sums + bias) * x_scale * w_scale / y_scale, y_zero).swapaxes(1, 2)
+
+
+CASES = [
+    Case("QuantizeLinear", X, f32(0.5)),
+    Case("QuantizeLinear", X, f32([0.5, 2]), i8([-3, 5]), axis=0),
+    Case("QuantizeLinear", X, f32(1 / 64), output_dtype=5),
+    Case("QuantizeLinear", X, f32([[0.5, 1, 2], [4, 2, 1]]), u8([[1, 2, 3]] * 2), block_size=2),
+    Case("QuantizeLinear", (3, 4), given(0.25), u8(9), dtypes="float16", exact=True),
+    Refusal("QuantizeLinear", X, f32([1, 2, 3]), message="y_scale has size 3"),
+    Refusal("QuantizeLinear", X, f32(1), u8(0), output_dtype=3, code="invalid_type"),
+    Refusal("QuantizeLinear", X, f32(1), output_dtype=22, code="unsupported"),
+    Case("DequantizeLinear", octets(2, 5), f32(0.3), u8(100)),
+    Case("DequantizeLinear", np.int32([[5, -70000]]), f32([0.5, 3])),
+    Case(
+        "DequantizeLinear",
+        *[i8([[1, -2, 3], [-128, 127, 0]]), (2, 2), i8([[1, 2], [-3, 127]])],
+        block_size=2,
+        oracle=lambda x, scale, zero, **_: (
+            (x - zero.astype(int)[:, [0, 0, 1]]) * scale[:, [0, 0, 1]]
+        ),
+    ),
+    Case("DynamicQuantizeLinear", f32([[-0.5, 0.3], [1.4921875, 0]]), outputs=3),
+    Case("DynamicQuantizeLinear", f32([1, 2.1, 4]), outputs=3),
+    Case("DynamicQuantizeLinear", f32([0, 0]), outputs=3),
+    Case(
+        "QLinearMatMul",
+        *[octets(2, 3, 7), f32([0.5, 0.25, 1]), u8([60, 70, 0])],
+        *[octets(7, 2, dtype="int8"), f32([0.125, 0.5]), i8([0, -4]), f32(16), u8(131)],
+        oracle=by_rows_and_columns,
+    ),
+    Refusal("QLinearMatMul", *[i8([[1]]), f32(1), i8(0)] * 2, f32(1), i8(0), code="unsupported"),
+    Case(
+        "QLinearConv",
+        *[octets(2, 3, 8), f32(0.5), u8(64), octets(4, 3, 2, dtype="int8"), f32([1, 2, 0.5, 4])],
+        *[i8(1), f32(64), u8(127), np.int32([100, -2000, 0, 5])],
+        strides=[2],
+        oracle=strided_conv,
+    ),
+]
