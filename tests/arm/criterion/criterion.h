@@ -1,5 +1,5 @@
 /* Stands in for Criterion in the kernel tests under qemu-user, which lacks the ptrace that
- * Criterion starts each test with. Tests run one after another as the program starts, and the first
+ * Criterion starts each test with. Tests run one after another in one process, and the first
  * failure ends it. */
 #pragma once
 
@@ -9,16 +9,43 @@
 #include <stdlib.h>
 #include <string.h>
 
+typedef struct {
+    void (*init)(void), (*fini)(void);
+    double timeout;
+} suite_options;
+
+/* A tentative definition, which a file's one TestSuite completes. */
+static suite_options options_of_suite;
+
+typedef struct listed_test {
+    const char *name;
+    void (*run)(void);
+    const suite_options *options;
+    const struct listed_test *next;
+} listed_test;
+
+/* Weak, so that the files of a program share one of each. */
+__attribute__((weak)) const listed_test *listed_tests;
+
 __attribute__((weak)) int main(void) {
-    return EXIT_SUCCESS;
+    for (const listed_test *test = listed_tests; test; test = test->next) {
+        fprintf(stderr, "%s\n", test->name);
+        if (test->options->init)
+            test->options->init();
+        test->run();
+        if (test->options->fini)
+            test->options->fini();
+    }
+    return listed_tests ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
-#define TestSuite(suite, ...) extern int suite##_has_no_options_here
+#define TestSuite(suite, ...) static suite_options options_of_suite = {__VA_ARGS__}
 #define Test(suite, name, ...)                                                                     \
     static void suite##_##name(void);                                                              \
-    __attribute__((constructor)) static void run_##suite##_##name(void) {                          \
-        fprintf(stderr, "%s: %s\n", #suite, #name);                                                \
-        suite##_##name();                                                                          \
+    __attribute__((constructor)) static void list_##suite##_##name(void) {                         \
+        static listed_test test = {#suite ": " #name, suite##_##name, &options_of_suite};          \
+        test.next = listed_tests;                                                                  \
+        listed_tests = &test;                                                                      \
     }                                                                                              \
     static void suite##_##name(void)
 
