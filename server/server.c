@@ -209,6 +209,7 @@ void td_server_destroy(td_server *server) {
         next = tenant->next;
         td_tenant_destroy(tenant);
     }
+    td_operation_cache_clear(&server->operations);
     td_preloaded_clear(server);
     td_tokens_destroy(server->tokens);
     td_tls_destroy(server->tls);

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "compute/core/job.h"
+#include "server/operation_cache.h"
 #include "server/tenant.h"
 
 #include <uv.h>
@@ -36,6 +37,7 @@ typedef struct td_server {
     struct td_connection *stirred; /* those to look at before the loop next sleeps */
     size_t connections, sessions;
     bool draining;
+    td_operation_cache operations;
 
     _Atomic(td_errand *) errands;
     uv_async_t errand_bell;

@@ -10,6 +10,7 @@ typedef struct {
     td_node_desc desc;
     const td_object **inline_values; /* by position in `desc.inputs` */
     td_operation *operation;
+    bool is_cached; /* then the names are those of `desc`, and not the node's */
     const td_node *node;
     td_tensor **operands, **results;
     td_variable **sources; /* by operand; NULL for an inline value */
@@ -30,7 +31,8 @@ static td_status decode_call(td_request *request, op_call *call) {
 }
 
 static td_status resolve(td_request *request, op_call *call, size_t index) {
-    const char *name = call->node->inputs[index]->name;
+    const char *name =
+        call->is_cached ? call->desc.inputs.names[index] : call->node->inputs[index]->name;
     td_tensor **operand = &call->operands[index];
     size_t position = name[0] == '@' ? strtoul(name + 1, NULL, 10) : SIZE_MAX;
     if (position < call->desc.inputs.count && call->inline_values[position]) {
@@ -59,7 +61,9 @@ static td_status bind_operands(td_request *request, op_call *call) {
         if (node->inputs[i])
             TD_TRY(resolve(request, call, i));
     for (size_t i = 0; i < node->output_count && call->desc.outputs.count > 0; i++)
-        call->stores[i].name = node->outputs[i] ? node->outputs[i]->name : NULL;
+        if (node->outputs[i])
+            call->stores[i].name =
+                call->is_cached ? call->desc.outputs.names[i] : node->outputs[i]->name;
     return TD_OK;
 }
 
@@ -129,7 +133,12 @@ static td_status run_call(td_request *request, op_call *call) {
 static td_status op_run(td_request *request) {
     op_call call = {0};
     TD_TRY(decode_call(request, &call));
-    TD_TRY(td_operation_create(&request->job, &call.desc, &call.operation));
+    td_server *server = request->session->server;
+    if (request->on_loop)
+        call.operation = td_operation_cache_get(&server->operations, server->pool, &call.desc);
+    call.is_cached = call.operation != NULL;
+    if (!call.is_cached)
+        TD_TRY(td_operation_create(&request->job, &call.desc, &call.operation));
     call.node = td_operation_node(call.operation);
     td_status status = run_call(request, &call);
     td_operation_release(call.operation);
