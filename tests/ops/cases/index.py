@@ -19,6 +19,12 @@ def along_axis(data, indices, axis):
     return np.take_along_axis(data[others], indices, axis)
 
 
+def reversed_rows(x, lengths, **_):
+    for row, length in zip(x, lengths, strict=True):
+        row[:length] = np.flip(row[:length])
+    return x
+
+
 def top(x, k, axis=-1, largest=1):
     ranks = np.unique(x, return_inverse=True)[1].reshape(x.shape)
     order = np.argsort(-ranks if largest else ranks, axis, kind="stable").take(range(k[0]), axis)
@@ -116,7 +122,7 @@ CASES = [
     Refusal("TensorScatter", (1, 4, 3), (1, 2, 3), [3], message="out of range"),
     Refusal("TensorScatter", (1, 4, 3), (1, 2, 3), [-1], message="out of range"),
     Case("ReverseSequence", (4, 3, 2), [4, 1, 2], exact=True),
-    Case("ReverseSequence", (3, 4), [0, 3, 4], batch_axis=0, time_axis=1),
+    Case("ReverseSequence", (3, 4), [0, 3, 4], batch_axis=0, time_axis=1, oracle=reversed_rows),
     Refusal("ReverseSequence", (4, 1), [5], message="out of range"),
     Refusal("ReverseSequence", (4, 1), [-1], message="out of range"),
     Case("TopK", (3, 20), [4], outputs=2, oracle=top, exact=True),

@@ -52,7 +52,7 @@ CASES = [
     Refusal("RaggedPool", (5, 2), code="invalid_type"),
     Case("RaggedSoftmax", ragged((7, 3), GAPS), oracle=softmax),
     Case("RaggedSoftmax", ragged(given([900, 901, -900]), [0, 2], [0, 2, 3]), oracle=softmax),
-    Case("RaggedPad", ragged((7, 2), GAPS), outputs=2, oracle=pad, exact=True, gradient=False),
+    Case("RaggedPad", ragged((7, 2), GAPS), outputs=2, oracle=pad, exact=True),
     Case("RaggedPad", ragged((7, 2), GAPS), 1.0, length=3, outputs=2, oracle=pad, exact=True),
     Case("RaggedPad", ragged((5,), [0, 2, 3], [0, 2, 2, 5]), length=4, oracle=pad),
     Case("RaggedPad", ragged((0, 2), [0, 0]), 1.0, length=2, oracle=pad),

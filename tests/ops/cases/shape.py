@@ -1,5 +1,5 @@
 import numpy as np
-from rows import INT64_MAX, INT64_MIN, Case, Refusal, given, ragged, sequence
+from rows import INT64_MAX, INT64_MIN, NUMBERS, Case, Refusal, given, ragged, sequence
 
 CASES = [
     Case("Identity", (2, 3), exact=True),
@@ -68,7 +68,7 @@ CASES = [
     Case("Trilu", (2, 3, 4), exact=True),
     Case("Trilu", (4, 5), -1, upper=0),
     Refusal("Trilu", (4,), message="rank 1"),
-    Case("OneHot", [[0, -1], [2, 1]], 3, given([0, 5]), axis=1),
+    Case("OneHot", [[0, -1], [2, 1]], 3, given([0, 5]), axis=1, dtypes=NUMBERS),
     Case(
         "OneHot",
         np.float32([0, 4, -4]),
