@@ -220,25 +220,30 @@ static td_status add_random_state(drafting *d) {
 }
 
 /* What is known of the target, from what is known of the output. */
-static td_port describe_target(const drafting *d) {
+static td_status describe_target(const drafting *d, td_port *port) {
     const td_loss *loss = &d->options->loss;
     const td_port *outputs = td_program_outputs(d->source);
-    td_port port = {0};
     for (size_t i = 0; i < td_program_graph(d->source)->output_count; i++)
         if (strcmp(outputs[i].name, loss->output) == 0)
-            port = outputs[i];
-    port.name = loss->target;
-    port.lod_level = 0;
+            *port = outputs[i];
+    port->name = loss->target;
+    port->lod_level = 0;
     if (strcmp(loss->kind, "cross_entropy") != 0)
-        return port;
-    port.dtype = TD_INT64;
+        return TD_OK;
+    port->dtype = TD_INT64;
+    if (!port->has_shape)
+        return TD_OK;
     int axis = 0;
-    port.has_shape &= td_axis_resolve(loss->axis, port.shape.rank, &axis, d->error) == TD_OK;
-    for (port.shape.rank -= port.has_shape; port.has_shape && axis < port.shape.rank; axis++) {
-        port.shape.sizes[axis] = port.shape.sizes[axis + 1];
-        port.symbols[axis] = port.symbols[axis + 1];
+    if (td_axis_resolve(loss->axis, port->shape.rank, &axis, d->error) != TD_OK) {
+        td_error_prepend(d->error, "loss: the classes of '%s': ", loss->output);
+        return TD_INVALID_ARGUMENT;
     }
-    return port;
+    for (port->shape.rank--; axis < port->shape.rank; axis++) {
+        port->shape.sizes[axis] = port->shape.sizes[axis + 1];
+        port->symbols[axis] = port->symbols[axis + 1];
+    }
+    port->symbols[axis] = NULL;
+    return TD_OK;
 }
 
 static td_status add_loss(drafting *d) {
@@ -252,7 +257,7 @@ static td_status add_loss(drafting *d) {
     if (!loss->kind)
         return add_node(d, node);
     if (!td_map_get(names, loss->target))
-        d->inputs[d->draft->desc.input_count++] = describe_target(d);
+        TD_TRY(describe_target(d, &d->inputs[d->draft->desc.input_count++]));
     node.attrs = TD_ATTRS(TD_STRING("kind", loss->kind), TD_INT("axis", loss->axis),
                           TD_INT("ignore_index", loss->ignore_index));
     return add_node(d, node);

@@ -57,8 +57,7 @@ static void sum_and_count(td_builder *builder, const td_node *node, td_value **o
     outputs[1] = td_scalar(builder, TD_FLOAT64, (double)count);
     if (!target) {
         if (count != 1)
-            TD_BUILD_REFUSE(builder, "a loss must have one element, not %s",
-                            td_shape_text(&output->shape).text);
+            TD_BUILD_REFUSE(builder, "a loss must have one element; reduce it, or give a kind");
         outputs[0] = td_reshape(builder, output, (td_shape){0});
         return;
     }
@@ -298,6 +297,7 @@ static const td_op ops[] = {
      .outputs = {{"loss"}, {"updated", 0, TD_VARIADIC}},
      .attrs = {TD_OPTIMIZER_ATTRS,
                {TD_INT("maximize", 0)},
+               {TD_INT("lazy", 0)},
                {TD_FLOAT("clip_norm", 0)},
                {TD_INT("accumulate", 1)},
                {TD_REQUIRED_ATTR("names", TD_ATTR_STRINGS)}},

@@ -2,6 +2,7 @@
 #include "compute/ops/optimizer.h"
 
 #include <math.h>
+#include <string.h>
 
 int td_update_states(const td_attr *attrs) {
     if (td_attr_is(attrs, "kind", "sgd"))
@@ -34,7 +35,7 @@ td_update_rule td_update_rule_of(const td_call *call, double learning_rate, doub
     rule.root_gain = 1 / sqrt(1 - pow(rule.second_keep, (double)step));
     rule.epsilon = td_attr_float(attrs, "eps");
     /* PyTorch's SparseAdam adds epsilon before it corrects the bias, and its Adam after. */
-    if (td_attr_int(attrs, "lazy"))
+    if (strcmp(call->op->name, "OptimizerUpdateRows") == 0)
         rule.epsilon *= rule.root_gain;
     return rule;
 }

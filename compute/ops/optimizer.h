@@ -14,8 +14,7 @@
 #define TD_OPTIMIZER_ATTRS                                                                         \
     {TD_STRING("kind", "sgd"), .choices = "sgd|adam|adamw"}, {TD_FLOAT("weight_decay", 0)},        \
     {TD_FLOAT("momentum", 0)}, {TD_FLOAT("dampening", 0)}, {TD_INT("nesterov", 0)},                \
-    {TD_FLOAT("beta1", 0)}, {TD_FLOAT("beta2", 0)}, {TD_FLOAT("eps", 0)}, {TD_INT("amsgrad", 0)},  \
-    {TD_INT("lazy", 0)}
+    {TD_FLOAT("beta1", 0)}, {TD_FLOAT("beta2", 0)}, {TD_FLOAT("eps", 0)}, {TD_INT("amsgrad", 0)}
 // clang-format on
 
 enum { TD_LEARNING_RATE, TD_GRADIENT_SCALE, TD_STEP_NUMBER, TD_FACTOR_COUNT };

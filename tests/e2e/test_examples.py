@@ -94,3 +94,16 @@ def test_the_quickstart_example_learns_saves_and_serves(tmp_path):
     assert float(re.search(r"Test accuracy ([\d.]+)%", printed)[1]) > 83
     assert "trousers   (it is: trousers)" in printed
     assert any(path.name.startswith("fashion") and path.is_file() for path in tmp_path.rglob("*"))
+
+
+def test_the_parameter_server_s_workers_fit_their_rows(server):
+    before, after = example("parameter_server.py", "--server", server.address).splitlines()
+    assert float(before.split()[-1]) > 900
+    assert float(after.split()[-1]) < 0.01
+
+
+def test_fine_tuning_the_real_minilm_makes_its_loss_fall(server, minilm):
+    summary, *verdicts = example("fine_tune.py", "--server", server.address).splitlines()
+    first, last = map(float, re.findall(r"\d+\.\d+", summary))
+    assert last < first / 10
+    assert [line.split()[0] for line in verdicts] == ["praise", "complaint"]
