@@ -1,0 +1,127 @@
+"""A bare MessagePack-RPC peer and a few graphs, for tests of what the real client never sends."""
+
+import socket
+import time
+
+import msgpack
+import numpy as np
+
+PATIENCE_S = 60
+
+
+def to_wire(value):
+    array = np.asarray(value, order="C")
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": array.tobytes()}
+
+
+def from_wire(value):
+    return np.frombuffer(value["data"], value["dtype"]).reshape(value["shape"])
+
+
+def pack(*message):
+    return msgpack.packb(message, default=to_wire)
+
+
+def request(request_id, method, /, **arguments):
+    return pack(0, request_id, method, [arguments])
+
+
+def code_of(error):
+    return error and error.partition(": ")[0]
+
+
+class Peer:
+    def __init__(self, server):
+        self.socket = socket.create_connection(("127.0.0.1", server.port), PATIENCE_S)
+        self.socket.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self.messages = msgpack.Unpacker(max_buffer_size=2**31 - 1)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.socket.close()
+
+    def send(self, *messages):
+        self.socket.sendall(b"".join(messages))
+
+    def receive(self):
+        """The next message, or None once the server has closed the connection."""
+        while (message := next(self.messages, None)) is None:
+            if not (data := self.socket.recv(1 << 20)):
+                return None
+            self.messages.feed(data)
+        return message
+
+    def outcomes(self, count):
+        """The id and the error code, or None, of the next replies."""
+        return [(reply[1], code_of(reply[2])) for reply in (self.receive() for _ in range(count))]
+
+    def error(self, method, /, **arguments):
+        self.send(request(0, method, **arguments))
+        return self.receive()[2]
+
+    def call(self, method, /, **arguments):
+        self.send(request(0, method, **arguments))
+        _, _, error, result = self.receive()
+        assert error is None, error
+        return result
+
+    def farewell(self):
+        """Why the server hangs up, which must be all that it has left to say."""
+        kind, name, (error,) = self.receive()
+        assert (kind, name) == (2, "error")
+        assert self.receive() is None
+        return error
+
+
+def eventually(condition):
+    give_up = time.monotonic() + PATIENCE_S
+    while not condition():
+        assert time.monotonic() < give_up, "it never came about"
+        time.sleep(0.005)
+
+
+def await_running(observer, count=1):
+    eventually(lambda: observer.call("server.stats")["running_requests"] == count)
+
+
+def node(op, inputs, outputs, **attrs):
+    return {"op": op, "inputs": inputs.split(), "outputs": outputs.split(), "attrs": attrs}
+
+
+def port(name, *shape, dtype="float32"):
+    return {"name": name, "dtype": dtype, "shape": shape}
+
+
+def linear(weights):
+    """y = x @ weights."""
+    weights = np.asarray(weights, "float32")
+    return {
+        "inputs": [port("x", "n", len(weights))],
+        "variables": {"w": weights},
+        "nodes": [node("MatMul", "x w", "y")],
+        "outputs": ["y"],
+    }
+
+
+def counter(step=1):
+    """y = trips * step, by adding `step` that many times."""
+    body = {
+        "inputs": ["trip", "going", "sum"],
+        "nodes": [node("Identity", "going", "still"), node("Add", "sum step", "more")],
+        "outputs": ["still", "more"],
+    }
+    return {
+        "inputs": [port("trips", dtype="int64")],
+        "variables": {"yes": np.array(True), "zero": np.array(0), "step": np.array(step)},
+        "nodes": [node("Loop", "trips yes zero", "y", body=body)],
+        "outputs": ["y"],
+    }
+
+
+def trips(count):
+    return {"trips": np.array(count, "int64")}
+
+
+FOREVER = trips(2**62)
