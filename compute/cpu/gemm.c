@@ -10,7 +10,7 @@ enum {
     /* A block of A stays in the second-level cache while panels of B pass through the first. */
     BLOCK_ROWS = 192,
     BLOCK_DEPTH = 512,
-    /* Of B, packed at a time. */
+    /* Of a row-major B, packed at a time, so that it is read in runs of several cache lines. */
     BLOCK_COLUMNS = 64,
     /* With no more rows than this, packing B would cost more than multiplying by it. */
     FEW_ROWS = 4,
@@ -140,8 +140,9 @@ static td_gemm_block block_of(const td_gemm *gemm) {
 }
 
 static void run_packing_b(const td_gemm_routines *loops, const td_gemm *gemm, float *panels) {
-    for (int64_t j = 0; j < gemm->columns; j += BLOCK_COLUMNS) {
-        td_gemm part = columns_of(*gemm, j, BLOCK_COLUMNS);
+    const int64_t step = gemm->b_column_stride == 1 ? BLOCK_COLUMNS : loops->tile_columns;
+    for (int64_t j = 0; j < gemm->columns; j += step) {
+        td_gemm part = columns_of(*gemm, j, step);
         loops->pack(panels, part.b, part.b_depth_stride, part.b_column_stride, part.depth,
                     part.columns);
         td_gemm_block block = block_of(&part);

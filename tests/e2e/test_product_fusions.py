@@ -279,3 +279,33 @@ def test_repeated_key_heads_are_not_copied(net):
 def test_weights_that_are_also_an_output_are_still_computed(net):
     weights = softmax(net, net.input(2, 5, 4) @ net.input(2, 4, 6))
     assert "TiledAttention" not in net.check(weights @ net.input(2, 6, 3), weights)
+
+
+def encoder_layer(net, x):
+    width = HEADS * WIDTH
+    q, k, v = (split_heads(net, x @ net.weight(width, width) + net.weight(width)) for _ in range(3))
+    scores = q @ net.transpose(k, 0, 1, 3, 2) / number(30) + net.input(BATCH, 1, 10, 10)
+    x = x + merge_heads(net, softmax(net, scores) @ v) @ net.weight(width, width)
+    x = net.op("LayerNormalization", x, net.weight(width), net.weight(width))
+    return x + net.op("Gelu", x @ net.weight(width, 40)) @ net.weight(40, width) / number(9)
+
+
+@pytest.mark.parametrize(
+    ("select", "tokens"),
+    [
+        (lambda net, y: net.op("Gather", y, np.array(0), axis=1), 1),
+        (lambda net, y: net.op("Gather", y, np.array([-1]), axis=-2), 1),
+        (lambda net, y: net.op("Slice", y, np.array([4]), np.array([7]), np.array([1])), 3),
+    ],
+)
+def test_only_the_tokens_that_are_read_are_computed(net, select, tokens):
+    net.check(select(net, encoder_layer(net, net.input(BATCH, 10, HEADS * WIDTH))))
+    net.check_gradients()
+    steps = {step["op"]: step["attrs"] for step in net.model.explain()["steps"]}
+    assert steps["TiledAttention"]["sizes"][:2] == [tokens, 10]
+    assert steps["Product"]["sizes"][0] == BATCH * tokens
+
+
+def test_a_gather_past_the_end_of_a_product_is_still_refused(net):
+    with pytest.raises(tensord.InvalidArgument, match="out of range"):
+        net.check(net.op("Gather", net.input(6, 4) @ net.weight(4, 5), np.array(6)))

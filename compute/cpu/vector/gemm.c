@@ -1,5 +1,6 @@
 #include "compute/cpu/vector/gemm.h"
 
+#include "compute/core/rounding.h"
 #include "compute/cpu/vector/functions.h"
 
 enum {
@@ -269,6 +270,18 @@ TD_INLINE void finish(int rows, int panels, tile sums, const sweep *s) {
     }
 }
 
+/* Rows of C lie too far apart for the hardware to see them coming. */
+TD_INLINE void prefetch_results(int rows, int panels, const sweep *s, const float *c) {
+    const td_epilogue *e = &s->block->epilogue;
+    TD_UNROLL
+    for (int64_t line = 0; line < (int64_t)rows * panels; line++) {
+        int64_t i = line / panels, j = line % panels * TD_PANEL_WIDTH;
+        __builtin_prefetch(c + (i * s->block->c_row_stride) + j, 1);
+        if (e->residual)
+            __builtin_prefetch(e->residual + ((s->row + i) * e->residual_stride) + s->column + j);
+    }
+}
+
 TD_INLINE void run_strips(int rows, int panels, sweep *progress, int64_t strips) {
     const td_gemm_block *block = progress->block;
     const int64_t segments = block->a_rows ? block->segments : 1;
@@ -276,6 +289,7 @@ TD_INLINE void run_strips(int rows, int panels, sweep *progress, int64_t strips)
     sweep s = *progress;
     for (; strips > 0; strips--, s.row += rows) {
         float *c = block->c + (s.row * stride) + s.column;
+        prefetch_results(rows, panels, &s, c);
         tile sums;
         if (block->accumulate) {
             EACH_SUM(i, v) sums[i][v] = td_vec_load(c + (i * stride) + (v * TD_LANES));
@@ -372,7 +386,7 @@ static void sweep_edge(sweep s) {
 }
 
 static void run_block(const td_gemm_block *block) {
-    const int64_t strips = (block->rows + TILE_ROWS - 1) / TILE_ROWS;
+    const int64_t strips = td_divide_up(block->rows, TILE_ROWS);
     const td_activation activation = block->epilogue.activation;
     for (int64_t column = 0, width; column < block->columns && strips > 0; column += width) {
         int panels = panels_for(block->rows, block->columns - column);
@@ -386,7 +400,7 @@ static void run_block(const td_gemm_block *block) {
         s.ahead = (uintptr_t)s.b;
         if (block->b_is_cold && next) {
             s.ahead = (uintptr_t)next;
-            s.ahead_step = (CACHE_LINE + strips - 1) / strips;
+            s.ahead_step = td_divide_up(CACHE_LINE, strips);
         }
         if (column + width > block->columns) {
             sweep_edge(s);

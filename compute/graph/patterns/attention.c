@@ -40,11 +40,6 @@ typedef struct {
     masking masks[TD_ATTENTION_INPUTS];
 } tracing;
 
-static bool is_private(const td_value *value) {
-    return value->use_count == 1 && !value->is_output && value->producer &&
-           td_node_is_static(value->producer);
-}
-
 static const td_node *trace_scores(tracing *t, const td_value *scores, int stages);
 
 /* Either operand may be the scores, and a bias may well be a product too. */
@@ -66,7 +61,7 @@ static const td_node *trace_addition(tracing *t, const td_node *add, int stages)
  * come before any masking, and so after it here. */
 static const td_node *trace_scores(tracing *t, const td_value *scores, int stages) {
     td_attention_geometry *g = &t->attention.geometry;
-    if (stages == 0 || !is_private(scores) ||
+    if (stages == 0 || !td_is_private(scores) ||
         td_shape_count(&scores->shape) !=
             g->loops.sizes[TD_QUERIES] * g->loops.sizes[TD_KEYS] * td_loops_batch_count(&g->loops))
         return NULL;

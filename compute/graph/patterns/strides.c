@@ -52,7 +52,12 @@ bool td_loops_follow(td_loops *loops, int operand, td_shape shape, td_walk walk)
     return true;
 }
 
-static td_strided copy_of(const td_node *node) {
+bool td_is_private(const td_value *value) {
+    return value->use_count == 1 && !value->is_output && value->producer &&
+           td_node_is_static(value->producer);
+}
+
+td_strided td_strided_of_node(const td_node *node) {
     td_tensor input = {.shape = node->inputs[0]->shape},
               output = {.shape = node->outputs[0]->shape};
     return td_strided_of(&(td_call){.op = node->op,
@@ -100,7 +105,7 @@ bool td_absorb_input(td_loops *loops, int operand, td_value **value, const td_ab
         if (td_node_is(node, "View")) {
             source = node->inputs[0];
         } else if (may_follow(node, rules)) {
-            td_strided copy = copy_of(node);
+            td_strided copy = td_strided_of_node(node);
             if (!td_loops_follow(&trial, operand, copy.shape, copy.from))
                 break;
             source = node->inputs[0];

@@ -1,9 +1,15 @@
-/* Folds the copies around a strided op (compute/ops/loops.h) into its strides. Each function leaves
- * the loops as they were if it returns false, and may split batch loops if it does not. */
+/* Folds the copies around a strided op (compute/ops/loops.h) into its strides. A function that
+ * takes loops leaves them as they were if it returns false, and may split batch loops otherwise. */
 #pragma once
 
 #include "compute/ops/loops.h"
 #include "compute/ops/strided.h"
+
+/* Whether a static node computes the value for one reader alone. */
+bool td_is_private(const td_value *value);
+
+/* The copy that a Transpose, Expand or StridedRead makes. */
+td_strided td_strided_of_node(const td_node *node);
 
 /* Makes an operand that reads a contiguous `shape` read each of its elements where `walk` does. */
 bool td_loops_follow(td_loops *loops, int operand, td_shape shape, td_walk walk);
