@@ -13,6 +13,9 @@ import pytest
 
 import tensord
 
+# No test reports to a library's makers.
+os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
+
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("TENSORD", ROOT / "build" / "tensord")).resolve()
 DEVICE = os.environ.get("TENSORD_TEST_DEVICE")
