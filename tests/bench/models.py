@@ -1,0 +1,188 @@
+"""The benchmarks' models: well-known architectures with seeded weights, exported by PyTorch."""
+
+import itertools
+import os
+import warnings
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import transformers
+from torch import nn
+
+CLASSES = 10
+CACHE = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tensord" / "models"
+
+
+class Text(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, input_ids, attention_mask):
+        return self.inner(input_ids=input_ids, attention_mask=attention_mask)[0]
+
+
+class Image(nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, x):
+        return self.inner(pixel_values=x).logits
+
+
+class MeanOfRows(nn.Embedding):
+    def forward(self, ids):
+        return super().forward(ids).mean(dim=1)
+
+
+def dense(*widths):
+    layers = []
+    for width_in, width_out in itertools.pairwise(widths):
+        layers += [nn.Linear(width_in, width_out), nn.ReLU()]
+    return nn.Sequential(*layers[:-1])
+
+
+def convolutional():
+    layers = []
+    for channels_in, channels_out in [(1, 32), (32, 64)]:
+        layers += [nn.Conv2d(channels_in, channels_out, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2)]
+    return nn.Sequential(*layers, nn.Flatten(), dense(64 * 7 * 7, 128, CLASSES))
+
+
+def from_config(auto_class, kind, **settings):
+    return auto_class.from_config(transformers.AutoConfig.for_model(kind, **settings))
+
+
+def encoder(auto_class, depth, width, heads, **more):
+    sizes = {"hidden_size": width, "intermediate_size": 4 * width, "num_attention_heads": heads}
+    return Text(from_config(auto_class, "bert", num_hidden_layers=depth, **sizes, **more))
+
+
+def classifier(kind, **settings):
+    auto_class = transformers.AutoModelForImageClassification
+    return Image(from_config(auto_class, kind, num_labels=1000, **settings))
+
+
+def sentences(batch, length):
+    lengths = torch.where(torch.arange(batch) % 2 == 0, length, length * 3 // 4)
+    mask = (torch.arange(length) < lengths[:, None]).long()
+    return {"input_ids": torch.randint(1000, (batch, length)), "attention_mask": mask}
+
+
+def floats(*shape):
+    return lambda batch: {"x": torch.randn(batch, *shape)}
+
+
+@dataclass
+class Workload:
+    name: str
+    construct: Callable[[], nn.Module]
+    feeds: Callable[..., dict[str, torch.Tensor]]
+    example: tuple[int, ...] = (2,)
+
+    def module(self):
+        """In evaluation mode. No two parameters are equal, or the exporter would merge them."""
+        torch.manual_seed(1)
+        module = self.construct().eval()
+        for parameter in module.parameters():
+            parameter.data.add_(torch.randn(parameter.shape), alpha=0.01)
+        return module
+
+    def onnx(self, *, for_training=False):
+        path = CACHE / torch.__version__ / f"{self.name}{'-training' * for_training}" / "model.onnx"
+        if not path.exists():
+            path.parent.mkdir(parents=True, exist_ok=True)
+            feeds = self.feeds(*self.example)
+            free = dict.fromkeys(range(len(self.example)), torch.export.Dim.DYNAMIC)
+            with warnings.catch_warnings(action="ignore"):
+                torch.onnx.export(
+                    self.module(),
+                    tuple(feeds.values()),
+                    path,
+                    input_names=list(feeds),
+                    output_names=["y"],
+                    dynamic_shapes=[free] * len(feeds),
+                    optimize=not for_training,
+                    verbose=False,
+                )
+        return path
+
+
+BASE = transformers.AutoModel
+PHOTOS = floats(3, 224, 224)
+WORKLOADS = {
+    workload.name: workload
+    for workload in [
+        Workload("mlp", lambda: dense(784, 256, 128, CLASSES), floats(784)),
+        Workload("cnn", convolutional, floats(1, 28, 28)),
+        Workload("minilm", lambda: encoder(BASE, 6, 384, 12), sentences, (2, 16)),
+        Workload(
+            "bert-tiny",
+            lambda: encoder(
+                transformers.AutoModelForSequenceClassification,
+                2,
+                128,
+                2,
+                vocab_size=8000,
+                num_labels=CLASSES,
+            ),
+            sentences,
+            (2, 16),
+        ),
+        Workload(
+            "gpt2",
+            lambda: Text(from_config(BASE, "gpt2", n_layer=6, use_cache=False)),
+            sentences,
+            (2, 16),
+        ),
+        Workload(
+            "resnet18",
+            lambda: classifier(
+                "resnet", layer_type="basic", depths=[2, 2, 2, 2], hidden_sizes=[64, 128, 256, 512]
+            ),
+            PHOTOS,
+        ),
+        Workload(
+            "mobilenet-v2", lambda: classifier("mobilenet_v2", initializer_range=0.15), PHOTOS
+        ),
+        Workload(
+            "recommender",
+            lambda: nn.Sequential(MeanOfRows(10**6, 32, sparse=True), dense(32, 64, CLASSES)),
+            lambda batch, count: {"ids": torch.randint(10**6, (batch, count))},
+            (2, 16),
+        ),
+    ]
+}
+
+INFERENCE = [
+    ("minilm", 1, 16),
+    ("minilm", 1, 128),
+    ("minilm", 8, 128),
+    ("gpt2", 1, 64),
+    ("resnet18", 1),
+    ("mobilenet-v2", 1),
+    ("mlp", 1),
+    ("mlp", 256),
+]
+TRAINING = [("mlp", 64), ("cnn", 64), ("bert-tiny", 16, 64), ("recommender", 256, 20)]
+
+
+def optimizer_for(name):
+    return {"kind": "sgd", "lr": 0.1} if name == "recommender" else {"kind": "adam", "lr": 1e-4}
+
+
+def torch_optimizer(module, optimizer):
+    if optimizer["kind"] == "sgd":
+        return torch.optim.SGD(module.parameters(), optimizer["lr"])
+    return torch.optim.Adam(module.parameters(), optimizer["lr"], fused=True)
+
+
+def label(name, *size):
+    return f"{name} {'×'.join(map(str, size))}"  # noqa: RUF001
+
+
+def to_numpy(feeds):
+    return {name: tensor.numpy() for name, tensor in feeds.items()}
