@@ -1,5 +1,4 @@
 /* Resize. Each axis is resampled in turn, by a table of the inputs that each output blends. */
-#include "compute/core/call.h"
 #include "compute/ops/expansion.h"
 #include "compute/ops/window.h"
 
@@ -250,33 +249,7 @@ static void expand_resize(td_builder *builder, const td_node *node, td_value **o
     outputs[0] = x->dtype == dtype ? x : td_round_to(builder, x, dtype);
 }
 
-/* Along `axis`, y[i] is the sum over t of weights[i, t] * x[indices[i, t]]. Given `size`, it is the
- * adjoint instead: x[i] * weights[i, t] is added to y[indices[i, t]], and y has that size. */
-static td_status blend_shape(td_call *call) {
-    td_shape shape = td_input(call, 0)->shape;
-    int64_t size = td_attr_int(call->attrs, "size");
-    shape.sizes[td_attr_int(call->attrs, "axis")] =
-        size > 0 ? size : td_input(call, 1)->shape.sizes[0];
-    td_set_output(call, 0, td_input(call, 0)->dtype, &shape);
-    return TD_OK;
-}
-
-static void blend_gradient(td_builder *builder, const td_node *node, td_value *const *gradients,
-                           td_value **input_gradients) {
-    int64_t axis = td_attr_int(node->attrs, "axis");
-    int64_t size = td_attr_int(node->attrs, "size") > 0 ? 0 : node->inputs[0]->shape.sizes[axis];
-    input_gradients[0] =
-        TD_OP_WITH(builder, "Blend", TD_ATTRS(TD_INT("axis", axis), TD_INT("size", size)),
-                   gradients[0], node->inputs[1], node->inputs[2]);
-}
-
 static const td_op ops[] = {
-    {"Blend",
-     .inputs = {{"x", TD_FLOATS},
-                {"indices", TD_ONLY(TD_INT64)},
-                {"weights", TD_FLOATS, TD_SAME_DTYPE | TD_NO_GRADIENT}},
-     .outputs = {{"y"}}, .attrs = {{TD_REQUIRED_ATTR("axis", TD_ATTR_INT)}, {TD_INT("size", 0)}},
-     .flags = TD_OP_INTERNAL, .shape = blend_shape, .gradient = blend_gradient},
     {"Resize",
      .inputs = {{"X"},
                 {"roi", TD_FLOATS, TD_OPTIONAL | TD_SIZING | TD_NO_GRADIENT},

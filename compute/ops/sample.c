@@ -1,5 +1,5 @@
 /* Ops that read an image between its pixels or by patches, or make the grids for that. They expand
- * into gathers of whole channels-last pixels, so gradients reach the coordinates too. */
+ * into blends of whole channels-last pixels, and gradients reach the coordinates too. */
 #include "compute/ops/expansion.h"
 #include "compute/ops/window.h"
 
@@ -16,15 +16,8 @@ typedef struct {
 
 /* One of the pixels along an axis that each sample reads. */
 typedef struct {
-    td_value *index;  /* within the axis */
-    td_value *weight; /* or NULL for 1 */
-    td_value *inside; /* or NULL if it always is */
+    td_value *index, *weight;
 } tap;
-
-/* `op` of both, or the one that is not NULL. */
-static td_value *combine(td_builder *builder, const char *op, td_value *a, td_value *b) {
-    return a && b ? TD_OP(builder, op, a, b) : a ? a : b;
-}
 
 static td_value *reflect(td_builder *builder, td_value *index, int64_t size, bool at_edges) {
     double period = (double)TD_MAX(1, at_edges ? 2 * size : 2 * (size - 1));
@@ -32,12 +25,15 @@ static td_value *reflect(td_builder *builder, td_value *index, int64_t size, boo
     return TD_OP(builder, "Min", index, td_affine(builder, index, -1, period - at_edges));
 }
 
-static tap tap_at(td_builder *builder, td_value *place, int64_t size, padding outside) {
+static tap tap_at(td_builder *builder, td_value *place, td_value *weight, int64_t size,
+                  padding outside) {
     td_value *index = td_cast(builder, place, TD_INT64);
     if (outside == REFLECT_AT_EDGES || outside == REFLECT_AT_CENTRES)
-        return (tap){reflect(builder, index, size, outside == REFLECT_AT_EDGES)};
+        return (tap){reflect(builder, index, size, outside == REFLECT_AT_EDGES), weight};
     td_value *clipped = td_clip(builder, index, 0, (double)size - 1);
-    return (tap){clipped, NULL, outside == ZEROS ? TD_OP(builder, "Equal", clipped, index) : NULL};
+    if (outside == ZEROS)
+        weight = td_masked(builder, TD_OP(builder, "Equal", clipped, index), weight);
+    return (tap){clipped, weight};
 }
 
 /* Keys' cubic, at a distance of at most 1 if `near`, and else between 1 and 2. */
@@ -53,7 +49,8 @@ static td_value *cubic(td_builder *builder, td_value *distance, bool near) {
 
 static void find_taps(td_builder *builder, sampler how, td_value *place, int64_t size, tap *taps) {
     if (how.taps == 1) {
-        taps[0] = tap_at(builder, TD_OP(builder, "Round", place), size, how.outside);
+        taps[0] = tap_at(builder, TD_OP(builder, "Round", place),
+                         td_filled(builder, place->dtype, place->shape, 1), size, how.outside);
         return;
     }
     td_value *below = TD_OP(builder, "Floor", place);
@@ -62,9 +59,9 @@ static void find_taps(td_builder *builder, sampler how, td_value *place, int64_t
         int offset = i + 1 - (how.taps / 2);
         td_value *distance = offset > 0 ? td_affine(builder, fraction, -1, offset)
                                         : td_affine(builder, fraction, 1, -offset);
-        taps[i] = tap_at(builder, td_affine(builder, below, 1, offset), size, how.outside);
-        taps[i].weight = how.taps == 2 ? td_affine(builder, distance, -1, 1)
-                                       : cubic(builder, distance, offset == 0 || offset == 1);
+        td_value *weight = how.taps == 2 ? td_affine(builder, distance, -1, 1)
+                                         : cubic(builder, distance, offset == 0 || offset == 1);
+        taps[i] = tap_at(builder, td_affine(builder, below, 1, offset), weight, size, how.outside);
     }
 }
 
@@ -84,26 +81,26 @@ static td_value *sample(td_builder *builder, sampler how, td_value *x, td_value 
     }
     td_value *rows = td_reshape(builder, td_channels_last(builder, x),
                                 TD_SHAPE(shape.sizes[0] * pixels, shape.sizes[1]));
-    td_value *images = td_along(builder, td_count_up(builder, shape.sizes[0]), 0, 2), *sum = NULL;
-    td_shape per_pixel = TD_SHAPE(shape.sizes[0], places[0]->shape.sizes[1], 1);
-
+    td_value *images = td_along(builder, td_count_up(builder, shape.sizes[0]), 0, 2);
+    int64_t count = places[0]->shape.sizes[1];
+    td_shape column = TD_SHAPE(shape.sizes[0] * count, 1);
+    td_value **indices = td_build_alloc(builder, 2 * (size_t)reads, sizeof(td_value *));
+    td_value **weights = indices + reads;
     for (int read = 0; read < reads; read++) {
         tap all = {images};
         for (int axis = 0, rest = read; axis < axes; axis++, rest /= how.taps) {
             const tap *one = &taps[axis][rest % how.taps];
             all.index = TD_OP(builder, "Add", one->index,
-                              td_affine(builder, all.index, (double)shape.sizes[axis + 2], 0));
-            all.weight = combine(builder, "Mul", all.weight, one->weight);
-            all.inside = combine(builder, "And", all.inside, one->inside);
+                              td_times(builder, all.index, (double)shape.sizes[axis + 2]));
+            all.weight = all.weight ? TD_OP(builder, "Mul", all.weight, one->weight) : one->weight;
         }
-        td_value *term = TD_OP(builder, "Gather", rows, all.index);
-        if (all.weight)
-            term = TD_OP(builder, "Mul", term, td_reshape(builder, all.weight, per_pixel));
-        if (all.inside)
-            term = td_masked(builder, td_reshape(builder, all.inside, per_pixel), term);
-        sum = combine(builder, "Add", sum, term);
+        indices[read] = td_reshape(builder, all.index, column);
+        weights[read] = td_reshape(builder, all.weight, column);
     }
-    return sum;
+    td_value *y = TD_OP_WITH(builder, "Blend", TD_ATTRS(TD_INT("axis", 0)), rows,
+                             td_concat(builder, 1, indices, (size_t)reads),
+                             td_concat(builder, 1, weights, (size_t)reads));
+    return td_reshape(builder, y, TD_SHAPE(shape.sizes[0], count, shape.sizes[1]));
 }
 
 static void expand_grid_sample(td_builder *builder, const td_node *node, td_value **outputs) {

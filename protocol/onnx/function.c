@@ -2,13 +2,11 @@
  * instance of its own, with the references to them filled in. The other calls share one. */
 #include "protocol/onnx/importer.h"
 
-/* These bound the work on a small file whose functions each call the next many times. */
+/* Stops a small file whose functions each call the next many times. */
 #define MAX_INSTANCES 50000
-#define MAX_INSTANTIATED_BYTES ((size_t)1 << 30)
 
 typedef struct {
     const Td__Onnx__Function *message;
-    size_t bytes;
     const char *shared_instance; /* its name, once it is made */
     bool in_progress;
 } definition;
@@ -22,7 +20,7 @@ td_status td_onnx_define_function(td_onnx_importer *importer, td_onnx_bytes byte
     if (td_map_get(&importer->definitions, name))
         return TD_FAIL(importer->error, TD_INVALID_ARGUMENT, "function '%s' is defined twice",
                        name);
-    definition *function = td_arena_copy(importer->arena, &(definition){message, bytes.len}, 1,
+    definition *function = td_arena_copy(importer->arena, &(definition){message}, 1,
                                          sizeof *function, importer->error);
     if (!function)
         return TD_RESOURCE_EXHAUSTED;
@@ -79,12 +77,10 @@ static td_status instantiate(td_onnx_importer *importer, definition *function,
     if (function->in_progress)
         return TD_FAIL(importer->error, TD_INVALID_ARGUMENT, "function '%s' calls itself",
                        call->op);
-    importer->instantiated_bytes += function->bytes;
-    if (importer->functions.count >= MAX_INSTANCES ||
-        importer->instantiated_bytes > MAX_INSTANTIATED_BYTES)
+    if (importer->functions.count >= MAX_INSTANCES)
         return TD_FAIL(importer->error, TD_RESOURCE_EXHAUSTED,
-                       "the model's functions expand past the limit of %d instances or %zu bytes",
-                       MAX_INSTANCES, MAX_INSTANTIATED_BYTES);
+                       "the model's functions need more than the limit of %d instances",
+                       MAX_INSTANCES);
     td_graph_desc *graph = td_arena_alloc(importer->arena, 1, sizeof *graph, importer->error);
     *name = call->attr_count == 0 ? call->op
                                   : td_arena_printf(importer->arena, importer->error, "%s#%zu",

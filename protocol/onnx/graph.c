@@ -175,6 +175,7 @@ static td_status read_attributes(td_onnx_importer *importer, const td_onnx_scope
 
 static td_status read_node(td_onnx_importer *importer, const td_onnx_scope *scope,
                            const Td__Onnx__Node *message, td_onnx_list *nodes) {
+    TD_TRY(td_onnx_check_budget(importer, 0));
     td_onnx_draft node = {.input_count = message->n_inputs, .output_count = message->n_outputs};
     TD_TRY(td_onnx_qualified_name(importer, message->domain, message->op, message->overload,
                                   &node.op));

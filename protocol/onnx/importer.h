@@ -17,6 +17,7 @@ typedef struct {
 typedef struct {
     td_arena *arena;
     td_error *error;
+    size_t budget; /* the most that the arena may come to hold */
 
     td_map files;           /* td_onnx_file, by location */
     bool listing;           /* external data is not read: its locations are collected instead */
@@ -25,11 +26,13 @@ typedef struct {
     int64_t model_opset;
     td_map definitions;     /* the model's functions, by qualified name */
     td_onnx_list functions; /* of td_function_desc: the instances made of those so far */
-    size_t instantiated_bytes, node_count, names_made;
+    size_t node_count, names_made;
     int depth;
 } td_onnx_importer;
 
 /* message.c */
+
+TD_MUST_USE td_status td_onnx_check_budget(td_onnx_importer *importer, size_t more);
 
 /* Stores a message of the descriptor's type in `*(Type **)message`. */
 TD_MUST_USE td_status td_onnx_unpack(td_onnx_importer *importer,

@@ -9,9 +9,23 @@ typedef struct {
     bool exhausted;
 } allocation;
 
+td_status td_onnx_check_budget(td_onnx_importer *importer, size_t more) {
+    if (importer->arena->bytes + more <= importer->budget)
+        return TD_OK;
+    return TD_FAIL(importer->error, TD_RESOURCE_EXHAUSTED,
+                   "the model unpacks to more than %zu bytes, the limit for a file of its size",
+                   importer->budget);
+}
+
+static void *allocate_within_budget(td_onnx_importer *importer, size_t bytes) {
+    return td_onnx_check_budget(importer, bytes) == TD_OK
+               ? td_arena_alloc(importer->arena, 1, bytes, importer->error)
+               : NULL;
+}
+
 static void *allocate(void *context, size_t bytes) {
     allocation *state = context;
-    void *block = td_arena_alloc(state->importer->arena, 1, bytes, state->importer->error);
+    void *block = allocate_within_budget(state->importer, bytes);
     state->exhausted |= !block;
     return block;
 }
@@ -114,7 +128,7 @@ td_status td_onnx_append(td_onnx_importer *importer, td_onnx_list *list, const v
                          size_t size) {
     if (list->count == list->capacity) {
         size_t capacity = (2 * list->capacity) + 1;
-        void *items = td_arena_alloc(importer->arena, capacity, size, importer->error);
+        void *items = allocate_within_budget(importer, capacity * size);
         if (!items)
             return TD_RESOURCE_EXHAUSTED;
         if (list->count > 0)

@@ -3,6 +3,10 @@
 
 enum { GRAPH_FIELD = 7 };
 
+/* Two bytes of a file can stand for hundreds in memory, though in no real model do most of them. */
+#define BUDGET_FOR_ANY_FILE ((size_t)256 << 20)
+#define BUDGET_PER_BYTE 32
+
 static td_status read_model(td_onnx_importer *importer, td_onnx_bytes bytes, td_graph_desc *graph) {
     Td__Onnx__Model *model;
     td_onnx_list graphs = {0};
@@ -26,6 +30,7 @@ static td_status read_model(td_onnx_importer *importer, td_onnx_bytes bytes, td_
 static td_status import(td_onnx_importer *importer, const void *model, size_t bytes,
                         const td_onnx_file *files, size_t file_count, td_graph_desc *graph) {
     importer->files.account = importer->definitions.account = importer->arena->account;
+    importer->budget = importer->arena->bytes + BUDGET_FOR_ANY_FILE + (BUDGET_PER_BYTE * bytes);
     td_status status = TD_OK;
     for (size_t i = 0; status == TD_OK && i < file_count; i++)
         status =

@@ -209,6 +209,7 @@ static td_status scatter(td_onnx_importer *importer, const td_literal *values,
     if (!data)
         return TD_RESOURCE_EXHAUSTED;
     dense->data = data;
+    importer->budget += dense->bytes;
     td_shape space = flat ? TD_SHAPE(td_shape_count(&dense->shape)) : dense->shape;
     int64_t size = (int64_t)td_dtype_size(dense->dtype);
     for (int64_t element = 0; element < count; element++) {

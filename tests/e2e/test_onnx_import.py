@@ -303,6 +303,12 @@ def test_another_kind_of_file_is_refused(client, content):
         load(client, content)
 
 
+def test_a_file_of_empty_parts_cannot_fill_memory(client):
+    graph = b"\x5a\x00" * 2**20  # unnamed inputs
+    with pytest.raises(tensord.ResourceExhausted, match="a file of its size"):
+        load(client, b"\x3a\x80\x80\x80\x01" + graph)
+
+
 def test_a_damaged_model_runs_or_gets_a_typed_error(client):
     leak = function("Leak <k> (a) => (b)", "b = LeakyRelu<alpha: float = @k>(a)", 10)
     branch = "g () => (float[?] r) { r = Softmax<axis = 2>(c) }"

@@ -1,4 +1,4 @@
-/* Blend, which Resize expands into, and the two ops of RoiAlign. Their float32 and reference
+/* Blend and Spread, and the two ops of RoiAlign. Their float32 and reference
  * kernels differ only in how they mix two rows. */
 #include "compute/core/kernel.h"
 #include "compute/core/rounding.h"
@@ -72,7 +72,7 @@ static double weight_of(const blend *b, int64_t entry) {
                                             : ((const double *)b->weights)[entry];
 }
 
-/* An item is a block of an output row. Taps come in pairs. */
+/* An item is a block of an output row. */
 static void blend_rows(void *context, int64_t first, int64_t end, void *scratch) {
     (void)scratch;
     const blend *b = context;
@@ -80,14 +80,17 @@ static void blend_rows(void *context, int64_t first, int64_t end, void *scratch)
         int64_t row = item / b->blocks;
         int64_t base = row / b->outputs * b->inputs, entry = row % b->outputs * b->taps;
         rows r = some_columns(b->rows, item % b->blocks, b->width);
-        r.mix(output_row(&r, row), input_row(&r, base + b->indices[entry]), weight_of(b, entry),
-              input_row(&r, base + b->indices[entry + 1]), weight_of(b, entry + 1), r.count);
-        for (int64_t tap = 2; tap < b->taps; tap++)
+        if (b->taps == 1)
+            clear_row(&r, row);
+        else
+            r.mix(output_row(&r, row), input_row(&r, base + b->indices[entry]), weight_of(b, entry),
+                  input_row(&r, base + b->indices[entry + 1]), weight_of(b, entry + 1), r.count);
+        for (int64_t tap = b->taps == 1 ? 0 : 2; tap < b->taps; tap++)
             add_row(&r, row, base + b->indices[entry + tap], weight_of(b, entry + tap));
     }
 }
 
-/* The same for rows of one float. */
+/* The same for rows of one float, and taps that come in pairs. */
 static void blend_floats(void *context, int64_t first, int64_t end, void *scratch) {
     (void)scratch;
     const blend *b = context;
@@ -125,7 +128,7 @@ static void spread_rows(void *context, int64_t first, int64_t end, void *scratch
 static td_status run_blend(td_call *call) {
     const td_shape *x = &td_input(call, 0)->shape, *y = &td_output(call, 0)->shape;
     int axis = (int)td_attr_int(call->attrs, "axis");
-    bool spreads = td_attr_int(call->attrs, "size") > 0;
+    bool spreads = td_attr_find(call->attrs, "size") != NULL;
     int64_t outer = td_shape_product(x, 0, axis), length = td_shape_product(x, axis + 1, x->rank);
     blend b = {.rows = rows_of(call, length),
                .inputs = x->sizes[axis],
@@ -137,9 +140,9 @@ static td_status run_blend(td_call *call) {
     b.blocks = td_divide_up(length, b.width);
     int64_t grain = PRODUCTS_PER_TILE / b.width / b.taps;
     if (spreads)
-        return td_parallel_ranges(call->job, outer * b.blocks, TD_MAX(1, grain / b.inputs),
-                                  spread_rows, &b);
-    bool scalar = length == 1 && b.rows.element == sizeof(float);
+        return td_parallel_ranges(call->job, outer * b.blocks,
+                                  TD_MAX(1, grain / (b.inputs + b.outputs)), spread_rows, &b);
+    bool scalar = length == 1 && b.rows.element == sizeof(float) && b.taps % 2 == 0;
     return td_parallel_ranges(call->job, outer * b.outputs * b.blocks, TD_MAX(1, grain),
                               scalar ? blend_floats : blend_rows, &b);
 }
@@ -247,7 +250,11 @@ static td_status read_regions(td_call *call, const td_shape *image, regions *g) 
 static td_status run_region_pool(td_call *call) {
     regions g;
     TD_TRY(read_regions(call, &td_input(call, 0)->shape, &g));
-    return td_parallel_ranges(call->job, td_shape_product(&td_output(call, 0)->shape, 0, 3), 16,
+    int64_t samples = g.sampling_ratio > 0
+                          ? g.sampling_ratio * g.sampling_ratio
+                          : td_divide_up(g.size[0], g.bins[0]) * td_divide_up(g.size[1], g.bins[1]);
+    return td_parallel_ranges(call->job, td_shape_product(&td_output(call, 0)->shape, 0, 3),
+                              PRODUCTS_PER_TILE / samples / TD_MAX(g.rows.length, TD_MAX_LANES),
                               pool_bins, &g);
 }
 
@@ -266,6 +273,8 @@ static td_status run_region_spread(td_call *call) {
 static const td_kernel kernels[] = {
     {"Blend", TD_ONLY(TD_FLOAT32), run_blend},
     {"Blend", TD_FLOATS, run_blend, TD_REFERENCE, TD_FLOAT64},
+    {"Spread", TD_ONLY(TD_FLOAT32), run_blend},
+    {"Spread", TD_FLOATS, run_blend, TD_REFERENCE, TD_FLOAT64},
     {"RegionPool", TD_ONLY(TD_FLOAT32), run_region_pool},
     {"RegionPool", TD_FLOATS, run_region_pool, TD_REFERENCE, TD_FLOAT64},
     {"RegionSpread", TD_ONLY(TD_FLOAT32), run_region_spread},

@@ -8,6 +8,7 @@
 #include <string.h>
 
 #define GATES_PER_TILE 16384
+#define SMALL_STEP 500000 /* multiply-adds that are not worth sharing between threads */
 
 /* Pointers are to the first step's rows, and `at` counts the rows before the step at hand. */
 typedef struct {
@@ -49,9 +50,23 @@ static td_cell_step step_at(const time_loop *loop, int64_t row, int64_t recurren
 }
 
 static td_status for_each_sequence(td_job *job, time_loop *loop, td_range_function *function) {
-    TD_TRY(td_job_poll(job));
     return td_parallel_ranges(job, loop->batch, TD_MAX(1, GATES_PER_TILE / loop->width), function,
                               loop);
+}
+
+static td_status multiply(td_job *job, const td_gemm *gemm, int64_t step) {
+    bool is_small = gemm->rows * gemm->columns <= SMALL_STEP / gemm->depth;
+    if (!is_small || step % 32 == 0)
+        TD_TRY(td_job_poll(job));
+    if (!is_small)
+        return td_gemm_run(job, gemm);
+    td_gemm_run_block(td_job_isa(job),
+                      &(td_gemm_block){gemm->rows, gemm->columns, gemm->depth, gemm->a,
+                                       gemm->a_row_stride, 1, .b = gemm->b,
+                                       .b_panel_stride = gemm->b_panel_stride, .c = gemm->c,
+                                       .c_row_stride = gemm->c_row_stride,
+                                       .accumulate = gemm->accumulate, .epilogue = gemm->epilogue});
+    return TD_OK;
 }
 
 static size_t packed_bytes(td_call *call, td_layout layout) {
@@ -109,7 +124,7 @@ static td_status run_forward(td_call *call) {
     TD_TRY(use_weights(call, TD_PANELS_FIRST, &gemm));
     for (; loop.at < loop.steps * loop.batch; loop.at += loop.batch) {
         gemm.a = row_of(loop.hidden, loop.at, loop.size);
-        TD_TRY(td_gemm_run(call->job, &gemm));
+        TD_TRY(multiply(call->job, &gemm, loop.at / loop.batch));
         TD_TRY(for_each_sequence(call->job, &loop, step_forward));
     }
     return TD_OK;
@@ -156,7 +171,7 @@ static td_status run_backward(td_call *call) {
     for (loop.at = (loop.steps - 1) * loop.batch; loop.at >= 0; loop.at -= loop.batch) {
         TD_TRY(for_each_sequence(call->job, &loop, step_backward));
         gemm.a = row_of(d.recurrent, loop.at, loop.width);
-        TD_TRY(td_gemm_run(call->job, &gemm));
+        TD_TRY(multiply(call->job, &gemm, loop.at / loop.batch));
     }
     for (int64_t i = 0; i < count; i++) {
         d.hidden[i] += d.given_hidden[i];
