@@ -163,20 +163,27 @@ static bool skips_untouched_rows(const step *s) {
            (s->states == 1 && td_attr_float(s->attrs, "weight_decay") == 0);
 }
 
-/* Replaces the gradients that may stay sparse with their merged rows, and gives the ids of those.
- */
-static td_value **merge_sparse_gradients(const step *s, td_value **gradients) {
+/* Plain SGD can take the rows of an id one by one, unless that would round each to a half, or
+ * their norm is wanted. */
+static bool needs_merged_rows(const step *s, const td_value *rows) {
+    return s->states > 1 || td_dtype_in(rows->dtype, TD_HALVES) ||
+           td_attr_float(s->attrs, "clip_norm") > 0;
+}
+
+/* Replaces the gradients that may stay sparse with their rows, and gives the ids of those. */
+static td_value **split_sparse_gradients(const step *s, td_value **gradients) {
     td_builder *builder = s->builder;
     td_value **ids = td_build_alloc(builder, s->names.count, sizeof(td_value *));
     for (size_t i = 0; i < s->names.count && skips_untouched_rows(s); i++) {
-        const td_node *sparse = gradients[i] ? td_produced_by(gradients[i], "FromRows") : NULL;
+        const td_node *sparse = td_produced_by(gradients[i], "FromRows");
         if (!sparse)
             continue;
-        td_value *rows = td_widen_half(builder, sparse->inputs[1]);
-        td_value *merged[2];
-        td_emit_many(builder, "MergeRows", NULL, TD_VALUES(sparse->inputs[0], rows), merged, 2);
-        ids[i] = merged[0];
-        gradients[i] = merged[1];
+        td_value *parts[2] = {sparse->inputs[0], sparse->inputs[1]};
+        if (needs_merged_rows(s, parts[1]))
+            td_emit_many(builder, "MergeRows", NULL,
+                         TD_VALUES(parts[0], td_widen_half(builder, parts[1])), parts, 2);
+        ids[i] = parts[0];
+        gradients[i] = parts[1];
     }
     return ids;
 }
@@ -240,7 +247,7 @@ static void emit_update(const step *s, const size_t *members, size_t count, td_v
 }
 
 static void apply(const step *s, contribution *batch, td_value *step_number) {
-    td_value **ids = merge_sparse_gradients(s, batch->gradients);
+    td_value **ids = split_sparse_gradients(s, batch->gradients);
     td_value *factors[TD_FACTOR_COUNT] = {
         [TD_LEARNING_RATE] = s->learning_rate,
         [TD_GRADIENT_SCALE] = gradient_scale(s, batch->count, checked_norm(s, batch)),

@@ -2,7 +2,8 @@
  *
  * OptimizerUpdate takes each parameter followed by its state, then every gradient, and then the
  * factors; its outputs are the new parameters and state. OptimizerUpdateRows takes one parameter
- * and its state, the merged ids and rows of its gradient, and the factors.
+ * and its state, the ids and rows of its gradient, and the factors. It applies the rows one by
+ * one, up to the first id that is negative.
  *
  * The factors are scalar tensors, so that a captured plan can be replayed: the learning rate, what
  * the gradients are multiplied by, and the number of the step from 1, or 0 to change nothing. */

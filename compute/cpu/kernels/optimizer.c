@@ -129,30 +129,40 @@ typedef struct {
     const td_call *call;
     const td_optimizer_routines *loops;
     td_update_rule rule;
-    tiling tiles;
+    tiling tiles;   /* of dense gradients */
+    int64_t shares; /* of a table: a power of 2 */
 } update_work;
 
-/* Updates at most a tile of one parameter's states from `first` on. */
-static void update_elements(const update_work *work, td_tensor *const *states, int64_t first,
-                            const td_tensor *gradient, stretch part, double *scratch) {
-    const void *slopes = element_at(gradient, part.first);
-    if (states[TD_WEIGHTS]->dtype == TD_FLOAT32 && gradient->dtype == TD_FLOAT32) {
-        float *data[TD_MAX_STATES];
-        for (int i = 0; i < work->rule.states; i++)
-            data[i] = (float *)states[i]->data + first;
-        work->loops->update(&work->rule, data, slopes, part.count);
-        return;
-    }
-    size_t count = (size_t)part.count;
+static void update_converted(const td_update_rule *rule, td_tensor *const *states,
+                             const td_tensor *gradient, td_update_run run, int64_t length,
+                             double *scratch) {
+    size_t count = (size_t)length;
     double *wide[TD_MAX_STATES];
     for (int i = 0; i < TD_MAX_STATES; i++)
         wide[i] = scratch + ((i + 1) * TILE_ELEMENTS);
-    td_convert(scratch, TD_FLOAT64, slopes, gradient->dtype, count);
-    for (int i = 0; i < work->rule.states; i++)
-        td_convert(wide[i], TD_FLOAT64, element_at(states[i], first), states[i]->dtype, count);
-    update_doubles(&work->rule, wide, scratch, part.count);
-    for (int i = 0; i < work->rule.states; i++)
-        td_convert(element_at(states[i], first), states[i]->dtype, wide[i], TD_FLOAT64, count);
+    td_convert(scratch, TD_FLOAT64, element_at(gradient, run.gradient), gradient->dtype, count);
+    for (int i = 0; i < rule->states; i++)
+        td_convert(wide[i], TD_FLOAT64, element_at(states[i], run.state), states[i]->dtype, count);
+    update_doubles(rule, wide, scratch, length);
+    for (int i = 0; i < rule->states; i++)
+        td_convert(element_at(states[i], run.state), states[i]->dtype, wide[i], TD_FLOAT64, count);
+}
+
+static void update_runs(const update_work *work, td_tensor *const *states,
+                        const td_tensor *gradient, const td_update_run *runs, int64_t count,
+                        int64_t length, void *scratch) {
+    if (states[TD_WEIGHTS]->dtype == TD_FLOAT32 && gradient->dtype == TD_FLOAT32) {
+        float *data[TD_MAX_STATES];
+        for (int i = 0; i < work->rule.states; i++)
+            data[i] = states[i]->data;
+        work->loops->update(&work->rule, data, gradient->data, runs, count, length);
+        return;
+    }
+    for (const td_update_run *run = runs; run < runs + count; run++)
+        for (int64_t at = 0; at < length; at += TILE_ELEMENTS)
+            update_converted(&work->rule, states, gradient,
+                             (td_update_run){run->state + at, run->gradient + at},
+                             TD_MIN(length - at, TILE_ELEMENTS), scratch);
 }
 
 /* Leaves each state in its output, to be updated there, and says whether there is a step to take.
@@ -179,7 +189,8 @@ static void update_tile(void *context, int64_t tile, void *scratch) {
     const update_work *work = context;
     stretch part = stretch_of(&work->tiles, tile);
     td_tensor *const *states = work->call->outputs + (part.gradient * (size_t)work->rule.states);
-    update_elements(work, states, part.first, work->tiles.gradients[part.gradient], part, scratch);
+    update_runs(work, states, work->tiles.gradients[part.gradient],
+                &(td_update_run){part.first, part.first}, 1, part.count, scratch);
 }
 
 static td_status update(td_call *call) {
@@ -195,31 +206,38 @@ static int64_t row_width(const td_tensor *rows) {
     return td_shape_product(&rows->shape, 1, rows->shape.rank);
 }
 
-static int64_t rows_per_tile(const td_tensor *rows) {
-    return TD_MAX(TILE_ELEMENTS / TD_MAX(row_width(rows), 16), 1);
-}
-
-static void update_row_range(void *context, int64_t first, int64_t end, void *scratch) {
+/* Each share of the table takes its own rows, in the order given, so ids may repeat. */
+static void update_share(void *context, int64_t share, void *scratch) {
+    enum { BATCH = 1024, NEIGHBOURS = 16 };
     const update_work *work = context;
     const td_call *call = work->call;
-    const int64_t *ids = call->inputs[call->output_count]->data;
     const td_tensor *rows = call->inputs[call->output_count + 1];
-    int64_t width = row_width(rows);
-    for (int64_t row = first; row < end && ids[row] >= 0; row++)
-        for (int64_t at = 0; at < width; at += TILE_ELEMENTS) {
-            stretch part = {.first = (row * width) + at,
-                            .count = TD_MIN(width - at, TILE_ELEMENTS)};
-            update_elements(work, call->outputs, (ids[row] * width) + at, rows, part, scratch);
+    const int64_t *ids = call->inputs[call->output_count]->data;
+    int64_t width = row_width(rows), end = rows->shape.sizes[0];
+    td_update_run runs[BATCH];
+    for (int64_t row = 0; row < end && ids[row] >= 0;) {
+        int64_t count = 0;
+        for (; row < end && ids[row] >= 0 && count < BATCH; row++) {
+            runs[count] = (td_update_run){ids[row] * width, row * width};
+            count += ((ids[row] / NEIGHBOURS) & (work->shares - 1)) == share;
         }
+        update_runs(work, call->outputs, rows, runs, count, width, scratch);
+    }
 }
 
 static td_status update_rows(td_call *call) {
+    enum { MOST_SHARES = 64 };
     update_work work;
     bool due = false;
     TD_TRY(begin_update(call, &work, &due));
-    int64_t count = td_tensor_count(td_input(call, call->output_count));
-    int64_t grain = rows_per_tile(td_input(call, call->output_count + 1));
-    return td_parallel_ranges(call->job, due ? count : 0, grain, update_row_range, &work);
+    int64_t rows = td_tensor_count(td_input(call, call->output_count));
+    int64_t elements = rows * row_width(td_input(call, call->output_count + 1));
+    /* Every share reads all the ids, so there are no more than the threads can use. */
+    int64_t most =
+        TD_MIN(TD_MIN(td_pool_threads(call->job->pool), MOST_SHARES), elements / TILE_ELEMENTS);
+    for (work.shares = 1; work.shares < most;)
+        work.shares *= 2;
+    return td_parallel(call->job, due ? work.shares : 0, update_share, &work);
 }
 
 typedef struct {
@@ -244,11 +262,11 @@ static td_status sort_by_id(td_job *job, placed_row *items, placed_row *spare, i
     for (int shift = 0; used_bits >> shift > 0; shift += DIGIT_BITS) {
         int64_t places[DIGITS + 1] = {0};
         for (int64_t i = 0; i < count; i++)
-            places[((items[i].id >> shift) % DIGITS) + 1]++;
+            places[((items[i].id >> shift) & (DIGITS - 1)) + 1]++;
         for (int digit = 0; digit < DIGITS; digit++)
             places[digit + 1] += places[digit];
         for (int64_t i = 0; i < count; i++)
-            spare[places[(items[i].id >> shift) % DIGITS]++] = items[i];
+            spare[places[(items[i].id >> shift) & (DIGITS - 1)]++] = items[i];
         placed_row *filled = spare;
         spare = items;
         items = filled;
@@ -270,19 +288,23 @@ static void add_elements(td_dtype dtype, void *restrict to, const void *restrict
 
 static void merge_row_range(void *context, int64_t first, int64_t end, void *scratch) {
     (void)scratch;
+    enum { ROWS_AHEAD = 12 };
     const merge_work *work = context;
-    int64_t width = row_width(work->rows);
+    const char *rows = work->rows->data;
+    int64_t width = row_width(work->rows), count = work->rows->shape.sizes[0];
     size_t bytes = (size_t)width * td_dtype_size(work->rows->dtype);
     for (int64_t row = first; row < end; row++) {
-        void *sum = element_at(work->merged, row * width);
+        char *sum = (char *)work->merged->data + ((size_t)row * bytes);
         int64_t at = work->starts[row], stop = work->starts[row + 1];
+        if (at + ROWS_AHEAD < count)
+            __builtin_prefetch(rows + ((size_t)work->sorted[at + ROWS_AHEAD].row * bytes));
         if (at == stop)
             memset(sum, 0, bytes);
         else
-            memcpy(sum, element_at(work->rows, work->sorted[at++].row * width), bytes);
+            memcpy(sum, rows + ((size_t)work->sorted[at++].row * bytes), bytes);
         for (; at < stop; at++)
-            add_elements(work->rows->dtype, sum,
-                         element_at(work->rows, work->sorted[at].row * width), width);
+            add_elements(work->rows->dtype, sum, rows + ((size_t)work->sorted[at].row * bytes),
+                         width);
     }
 }
 
@@ -307,7 +329,8 @@ static td_status merge_rows(td_call *call) {
             at++;
     }
     starts[count] = count;
-    return td_parallel_ranges(call->job, count, rows_per_tile(work.rows), merge_row_range, &work);
+    int64_t grain = TD_MAX(TILE_ELEMENTS / TD_MAX(row_width(work.rows), 16), 1);
+    return td_parallel_ranges(call->job, count, grain, merge_row_range, &work);
 }
 
 static const td_kernel kernels[] = {

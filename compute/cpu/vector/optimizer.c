@@ -4,6 +4,8 @@
 
 #include <float.h>
 
+enum { RUNS_AHEAD = 12, LINE_ELEMENTS = 16, PREFETCHED_ELEMENTS = 4 * LINE_ELEMENTS };
+
 typedef struct {
     bool nesterov;
     float scale, decay, shrink, rate;
@@ -37,33 +39,51 @@ TD_INLINE void update_vector(const narrow_rule *rule, int states, td_vec *state,
     state[TD_WEIGHTS] = (rule->shrink * w) - (rule->rate * (m / root));
 }
 
-TD_INLINE void update_states(narrow_rule rule, int states, float *const *data,
-                             const float *gradient, int64_t count) {
+TD_INLINE void update_run(const narrow_rule *rule, int states, float *const *data, int64_t first,
+                          const float *gradient, int64_t length) {
     td_vec state[TD_MAX_STATES];
     int64_t at = 0;
-    for (; at + TD_LANES <= count; at += TD_LANES) {
+    for (; at + TD_LANES <= length; at += TD_LANES) {
         TD_UNROLL
         for (int i = 0; i < states; i++)
-            state[i] = td_vec_load(data[i] + at);
-        update_vector(&rule, states, state, td_vec_load(gradient + at));
+            state[i] = td_vec_load(data[i] + first + at);
+        update_vector(rule, states, state, td_vec_load(gradient + at));
         TD_UNROLL
         for (int i = 0; i < states; i++)
-            td_vec_store(data[i] + at, state[i]);
+            td_vec_store(data[i] + first + at, state[i]);
     }
-    int rest = (int)(count - at);
+    int rest = (int)(length - at);
     if (rest == 0)
         return;
     TD_UNROLL
     for (int i = 0; i < states; i++)
-        state[i] = td_vec_load_part(data[i] + at, rest);
-    update_vector(&rule, states, state, td_vec_load_part(gradient + at, rest));
+        state[i] = td_vec_load_part(data[i] + first + at, rest);
+    update_vector(rule, states, state, td_vec_load_part(gradient + at, rest));
     TD_UNROLL
     for (int i = 0; i < states; i++)
-        td_vec_store_part(data[i] + at, state[i], rest);
+        td_vec_store_part(data[i] + first + at, state[i], rest);
+}
+
+/* The processor cannot guess the next row of a table, though it can follow a long one. */
+TD_INLINE void prefetch_run(const float *start, int64_t length) {
+    for (int64_t at = 0; at < TD_MIN(length, PREFETCHED_ELEMENTS); at += LINE_ELEMENTS)
+        __builtin_prefetch(start + at);
+}
+
+TD_INLINE void update_runs(narrow_rule rule, int states, float *const *data, const float *gradient,
+                           const td_update_run *runs, int64_t count, int64_t length) {
+    for (int64_t run = 0; run < count; run++) {
+        if (run + RUNS_AHEAD < count) {
+            prefetch_run(gradient + runs[run + RUNS_AHEAD].gradient, length);
+            for (int i = 0; i < states; i++)
+                prefetch_run(data[i] + runs[run + RUNS_AHEAD].state, length);
+        }
+        update_run(&rule, states, data, runs[run].state, gradient + runs[run].gradient, length);
+    }
 }
 
 static void update(const td_update_rule *rule, float *const *states, const float *gradient,
-                   int64_t count) {
+                   const td_update_run *runs, int64_t count, int64_t length) {
     narrow_rule narrow = {.nesterov = rule->nesterov,
                           .scale = (float)rule->scale,
                           .decay = (float)rule->decay,
@@ -76,13 +96,13 @@ static void update(const td_update_rule *rule, float *const *states, const float
                           .root_gain = (float)rule->root_gain,
                           .epsilon = (float)rule->epsilon};
     if (rule->states == 1)
-        update_states(narrow, 1, states, gradient, count);
+        update_runs(narrow, 1, states, gradient, runs, count, length);
     else if (rule->states == 2)
-        update_states(narrow, 2, states, gradient, count);
+        update_runs(narrow, 2, states, gradient, runs, count, length);
     else if (rule->states == 3)
-        update_states(narrow, 3, states, gradient, count);
+        update_runs(narrow, 3, states, gradient, runs, count, length);
     else
-        update_states(narrow, TD_MAX_STATES, states, gradient, count);
+        update_runs(narrow, TD_MAX_STATES, states, gradient, runs, count, length);
 }
 
 static float sum_of_squares(const float *x, int64_t count) {

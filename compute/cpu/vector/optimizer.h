@@ -4,10 +4,15 @@
 #include "compute/cpu/isa.h"
 #include "compute/ops/optimizer.h"
 
+/* Where a run of elements starts, in a parameter's states and in its gradient. */
 typedef struct {
-    /* Updates `count` elements of each of the rule's states in place. */
+    int64_t state, gradient;
+} td_update_run;
+
+typedef struct {
+    /* Updates `length` elements of each run, in order and in place. */
     void (*update)(const td_update_rule *rule, float *const *states, const float *gradient,
-                   int64_t count);
+                   const td_update_run *runs, int64_t count, int64_t length);
     float (*sum_of_squares)(const float *x, int64_t count);
 } td_optimizer_routines;
 
