@@ -35,7 +35,7 @@ ADAPTED = [
 
 
 def add_adapters(model: tensord.Model) -> tensord.Model:
-    """Each match gets its own copy of both variables. With `lora_up` at zero, nothing changes yet."""
+    """Each match gets its own copy of both variables. With `lora_up` zero, nothing changes yet."""
     down = np.random.default_rng(0).normal(0, WIDTH**-0.5, (WIDTH, RANK)).astype("float32")
     up = np.zeros((RANK, WIDTH), "float32")
     return model.rewrite(PROJECTION, ADAPTED, variables={"lora_down": down, "lora_up": up})

@@ -1,4 +1,4 @@
-"""The server's own costs: the wire beside a bare socket, start-up, idling, and memory for a model."""
+"""The server's own costs: the wire beside a bare socket, start-up, idling, and memory."""
 
 import socket
 import statistics

@@ -107,3 +107,9 @@ def test_fine_tuning_the_real_minilm_makes_its_loss_fall(server, minilm):
     first, last = map(float, re.findall(r"\d+\.\d+", summary))
     assert last < first / 10
     assert [line.split()[0] for line in verdicts] == ["praise", "complaint"]
+
+
+def test_lora_trains_only_its_adapters_and_the_loss_falls(server, minilm):
+    summary, first, *_, last = example("lora.py", "--server", server.address).splitlines()
+    assert summary.startswith("training 48 adapters")
+    assert float(last.split()[-1]) < float(first.split()[-1]) / 4
