@@ -48,9 +48,25 @@ static int column_width(const plan_view *plan, const char *key) {
     return (int)TD_MIN(width, 40);
 }
 
+/* With the sizes that the plan is for, which the server chooses where no --shape does. */
+static void print_inputs(const plan_view *plan) {
+    const tensord_value *value;
+    for (size_t i = 0; (value = tensord_at(plan->values, i)); i++) {
+        if (strcmp(td_text_at(value, "home"), "input") != 0)
+            continue;
+        printf("%%%ld ", id_of(tensord_get(value, "id")));
+        print_type(stdout, value);
+        fputs(" is ", stdout);
+        td_print_text(stdout, td_text_at(value, "name"));
+        putchar('\n');
+    }
+    putchar('\n');
+}
+
 static void print_table(const plan_view *plan, const tensord_value *result) {
     static const char *const columns[] = {"op", "kernel", "device", "fusion"};
     int widths[TD_COUNT_OF(columns)];
+    print_inputs(plan);
     fputs("step  ", stdout);
     for (size_t c = 0; c < TD_COUNT_OF(columns); c++)
         printf("%-*s  ", widths[c] = column_width(plan, columns[c]), columns[c]);

@@ -72,6 +72,15 @@ def test_a_stock_go_codec_runs_an_op_and_a_graph_and_reads_an_error(server):
     assert scores == "scores: [5 0]"
 
 
+def test_a_served_model_follows_its_drifting_data(server):
+    printed = example("online_learning.py", "--server", server.address)
+    rounds = re.findall(r"version (\d+) is right (\d+)%.* first version (\d+)%", printed)
+    versions, latest, first = zip(*([int(number) for number in row] for row in rounds))
+    assert list(versions) == sorted(set(versions))
+    assert min(latest) >= 85
+    assert first[-1] < 65
+
+
 def test_the_c_example_learns_a_circle(server, build):
     right = re.search(r"(\d+) of 128", output_of(build / "example-train", server.address))[1]
     assert int(right) >= 120

@@ -191,6 +191,7 @@ def test_explain_shows_the_plan_as_a_table_a_drawing_and_json(tensorctl):
     steps = json.loads(tensorctl("explain", "linear.onnx", "--shape", "x=7x4", "--json"))["steps"]
     table = tensorctl("explain", "linear.onnx", "--shape", "[7, 4]")
     assert steps[-1]["op"] in table
+    assert "float32[7,4] is x" in table
     assert "float32[7,3]" in table
     assert f"{len(steps)} steps" in table
     drawing = tensorctl("explain", "linear.onnx", "--input", "x.npy", "--dot")
@@ -261,6 +262,7 @@ def test_stats_prints_a_table_json_and_prometheus_text(tensorctl):
         assert buckets == sorted(buckets)
 
 
+@pytest.mark.threaded
 def test_bench_counts_requests_and_leaves_nothing_published(tensorctl, client):
     before = client.call("graph.list")
     options = ["--shape", "x=2,4", "--connections", "3", "--duration", "0.2", "--json"]
