@@ -48,7 +48,7 @@ TD_SLOPE(log_softmax_gradient,
 static const td_op ops[] = {
     {"Softmax", ALONG_AXIS, .expand = expand_softmax},
     {"LogSoftmax", ALONG_AXIS, .expand = expand_softmax},
-    {"Hardmax", ALONG_AXIS, .expand = expand_hardmax},
+    {"Hardmax", ALONG_AXIS, .expand = expand_hardmax, .flags = TD_OP_ZERO_GRADIENT},
     {"SoftmaxRows", ROWS, .gradient = softmax_gradient},
     {"LogSoftmaxRows", ROWS, .gradient = log_softmax_gradient},
     {"SoftmaxGradient", TD_BINARY("dY", "Y", "dX", TD_FLOATS), .flags = TD_OP_INTERNAL,

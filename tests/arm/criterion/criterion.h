@@ -1,6 +1,5 @@
 /* Stands in for Criterion in the kernel tests under qemu-user, which lacks the ptrace that
- * Criterion starts each test with. Tests run one after another in one process, and the first
- * failure ends it. */
+ * Criterion starts each test with. Here a plain fork gives each its own process. */
 #pragma once
 
 #include <math.h>
@@ -8,6 +7,8 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 typedef struct {
     void (*init)(void), (*fini)(void);
@@ -27,16 +28,28 @@ typedef struct listed_test {
 /* Weak, so that the files of a program share one of each. */
 __attribute__((weak)) const listed_test *listed_tests;
 
-__attribute__((weak)) int main(void) {
-    for (const listed_test *test = listed_tests; test; test = test->next) {
-        fprintf(stderr, "%s\n", test->name);
+static inline bool passes(const listed_test *test) {
+    pid_t child = fork();
+    if (child == 0) {
         if (test->options->init)
             test->options->init();
         test->run();
         if (test->options->fini)
             test->options->fini();
+        _Exit(EXIT_SUCCESS);
     }
-    return listed_tests ? EXIT_SUCCESS : EXIT_FAILURE;
+    int status = 0;
+    return child > 0 && waitpid(child, &status, 0) == child && status == 0;
+}
+
+__attribute__((weak)) int main(void) {
+    bool all_passed = listed_tests != NULL;
+    for (const listed_test *test = listed_tests; test; test = test->next) {
+        bool passed = passes(test);
+        fprintf(stderr, "%s %s\n", passed ? "passed" : "FAILED", test->name);
+        all_passed &= passed;
+    }
+    return all_passed ? EXIT_SUCCESS : EXIT_FAILURE;
 }
 
 #define TestSuite(suite, ...) static suite_options options_of_suite = {__VA_ARGS__}
