@@ -280,18 +280,17 @@ static void clean_up(td_job *job, edit *of, version *dropped, const char *event)
     free_versions(dropped);
 }
 
-/* The session would otherwise go on paying for weights that it has dropped. */
-static void charge_weights_to_tenant(const td_model *model, td_account *tenant) {
-    const td_graph *graph = td_program_graph(model->program);
-    for (size_t i = 0; i < graph->variable_count; i++) {
-        const td_scope *scope = td_program_variables(model->program);
-        const td_storage *storage = td_scope_find(scope, graph->variables[i]->name)->value->storage;
-        td_error error;
-        if (storage && storage->block &&
-            td_account_within(td_block_account(storage->block), tenant) &&
-            td_recharge(storage->block, tenant, &error) != TD_OK)
-            return;
+/* The session would otherwise go on paying for weights that it has dropped. Those of --model stay
+ * the server's. */
+static td_status charge_weights_to_tenant(const td_program_options *options, td_account *tenant,
+                                          td_error *error) {
+    for (size_t i = 0; i < options->variable_count; i++) {
+        td_storage *storage = options->variables[i].value->storage;
+        void *block = storage && storage->block ? storage->block : storage;
+        if (block && td_account_within(td_block_account(block), tenant))
+            TD_TRY(td_recharge(block, tenant, error));
     }
+    return TD_OK;
 }
 
 static void install(td_job *job, edit *of, entry *into, version *made) {
@@ -324,8 +323,8 @@ static td_status make_version(td_job *job, const edit *of, version *made) {
                                     &made->model));
     made->model->version = made->number;
     TD_TRY(has_disk(of->catalog) ? td_model_file_save(job, tenant, made->model) : td_job_poll(job));
-    charge_weights_to_tenant(made->model, tenant->account);
-    return TD_OK;
+    /* The tenant's account has them already, through the session's, so this cannot fail. */
+    return charge_weights_to_tenant(of->options, tenant->account, of->error);
 }
 
 static td_status publish(td_job *job, void *context) {

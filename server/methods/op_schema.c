@@ -100,6 +100,9 @@ static void write_kernels(td_writer *reply, const td_op *op) {
 static bool has_gradient(const td_op *op) {
     if (op->gradient || !op->expand)
         return op->gradient != NULL;
+    for (size_t i = 0; i < TD_MAX_ATTRS; i++)
+        if (op->attrs[i].attr.type == TD_ATTR_GRAPH)
+            return true;
     for (const td_slot *slot = op->inputs; slot < op->inputs + td_slot_count(op->inputs); slot++)
         if ((slot->dtypes == 0 || (slot->dtypes & TD_FLOATS)) &&
             !(slot->flags & (TD_NO_GRADIENT | TD_SHAPE_ONLY | TD_SIZING)))

@@ -163,7 +163,9 @@ def test_a_token_file_reads_the_same_however_it_was_saved(guarded, token_file):
         ("red a-secret\n".encode("utf-16"), "UTF-16"),
     ],
 )
-def test_a_bad_token_file_stops_the_start_without_showing_a_secret(guarded, token_file, text, words):
+def test_a_bad_token_file_stops_the_start_without_showing_a_secret(
+    guarded, token_file, text, words
+):
     token_file.write_bytes(text)
     with pytest.raises(tensord.Unavailable, match=words) as refusal:
         guarded()
@@ -229,7 +231,9 @@ def test_a_client_certificate_is_required_if_its_authority_is_given(encrypted, i
             ping(*credentials)
 
 
-def test_sighup_brings_in_a_new_certificate_and_keeps_old_connections(encrypted, identity, tmp_path):
+def test_sighup_brings_in_a_new_certificate_and_keeps_old_connections(
+    encrypted, identity, tmp_path
+):
     server = encrypted()
     trusts_old = ssl.create_default_context(cafile=identity[0])
     earlier = server.connect(tls=trusts_old)

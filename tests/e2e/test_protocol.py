@@ -350,7 +350,10 @@ def test_graphs_are_loaded_listed_replaced_and_dropped(client):
 def test_a_run_fetches_any_value_and_stores_what_it_is_told_to(client):
     graph = {
         "inputs": [port("cache", "n"), port("token", 1)],
-        "nodes": [node("ReduceSum", "longer", "y"), node("Concat", "cache token", "longer", axis=0)],
+        "nodes": [
+            node("ReduceSum", "longer", "y"),
+            node("Concat", "cache token", "longer", axis=0),
+        ],
         "outputs": ["y", "longer"],
     }
     client.call("graph.load", name="g", graph=graph)

@@ -5,7 +5,18 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from wire import FOREVER, Peer, await_running, counter, eventually, linear, node, port, request, trips
+from wire import (
+    FOREVER,
+    Peer,
+    await_running,
+    counter,
+    eventually,
+    linear,
+    node,
+    port,
+    request,
+    trips,
+)
 
 import tensord
 
@@ -99,7 +110,9 @@ def test_an_unordered_run_overtakes_its_connections_queue(own):
     publish(own.connect(), counter())
     with Peer(own) as peer:
         peer.send(request(1, "graph.run", graph="m", feeds=FOREVER))
-        peer.send(request(2, "graph.run", graph="m", feeds=trips(1), ordered=False, store={"y": "y"}))
+        peer.send(
+            request(2, "graph.run", graph="m", feeds=trips(1), ordered=False, store={"y": "y"})
+        )
         peer.send(request(3, "graph.run", graph="m", feeds=FOREVER, ordered=False, deadline_ms=200))
         peer.send(request(4, "graph.run", graph="m", feeds=trips(1), ordered=False))
         assert set(peer.outcomes(2)) == {(4, None), (3, "deadline_exceeded")}
@@ -239,7 +252,9 @@ PATIENT = {"size": 4, "delay_ms": 10_000}
 
 
 def look_up(server, ids, **arguments):
-    return server.connect().submit("graph.run", graph="m", feeds={"ids": np.array(ids)}, **arguments)
+    return server.connect().submit(
+        "graph.run", graph="m", feeds={"ids": np.array(ids)}, **arguments
+    )
 
 
 def batches(client):

@@ -77,13 +77,19 @@ def test_a_notification_is_answered_only_if_it_fails(peer):
     ids=lambda value: value if isinstance(value, str) else "",
 )
 def test_a_malformed_request_with_an_id_is_answered_and_the_connection_goes_on(peer, message, code):
-    peer.send(message, PING)
+    peer.send(message, request(7, "var.list"))
     assert peer.outcomes(2) == [(1, code), (7, None)]
 
 
 @pytest.mark.parametrize(
     "garbage",
-    [b"\xc1", b"GET / HTTP/1.1\r\n\r\n", pack(), pack(1, 1, None, {}), pack(0, "id", "op.list", [])],
+    [
+        b"\xc1",
+        b"GET / HTTP/1.1\r\n\r\n",
+        pack(),
+        pack(1, 1, None, {}),
+        pack(0, "id", "op.list", []),
+    ],
 )
 def test_broken_framing_ends_the_connection_after_the_requests_before_it(peer, garbage):
     peer.send(request(1, "var.list"), garbage, PING)
@@ -130,9 +136,13 @@ def test_a_graph_as_deep_as_the_engine_takes_fits_into_a_message(peer):
         other = {"nodes": [node("Abs", "x", f"z{level}")], "outputs": [f"z{level}"]}
         branch = node("If", "c", f"y{level}", then_branch=graph, else_branch=other)
         graph = {"nodes": [branch], "outputs": [f"y{level}"]}
-    peer.call("graph.load", name="g", graph=graph | {"inputs": [port("x"), port("c", dtype="bool")]})
+    peer.call(
+        "graph.load", name="g", graph=graph | {"inputs": [port("x"), port("c", dtype="bool")]}
+    )
     peer.call("graph.publish", graph="g", name="deep")
-    outputs = peer.call("graph.run", graph="deep", feeds={"x": np.ones((), "f"), "c": np.array(True)})
+    outputs = peer.call(
+        "graph.run", graph="deep", feeds={"x": np.ones((), "f"), "c": np.array(True)}
+    )
     assert [from_wire(value) for value in outputs["outputs"].values()] == [-1]
     peer.call("graph.unpublish", name="deep")
 
@@ -191,7 +201,9 @@ def test_every_argument_of_every_method_survives_every_kind_of_value(start_serve
             peer.call("var.put", name="x", value=np.ones(2, "float32"))
             peer.call("graph.load", name="g", graph=linear(np.eye(2)))
             usual = {key: USUAL_VALUES[key] for key in arguments if key in USUAL_VALUES}
-            assert code_of(peer.error(method, **usual, unheard_of=1)) == "invalid_argument"
+            if method == "graph.load":
+                usual["graph"] = linear(np.eye(2))
+            assert code_of(peer.error(method, unheard_of=1, **usual)) == "invalid_argument"
             for argument in arguments:
                 foreign = peer.error(method, **usual | {argument: msgpack.ExtType(1, b"")})
                 assert code_of(foreign) == "invalid_type", (method, argument, foreign)
