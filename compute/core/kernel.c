@@ -1,5 +1,6 @@
 #include "compute/core/kernel.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -143,6 +144,7 @@ static td_status convert(td_job *job, const td_tensor *to, const td_tensor *from
 
 static td_status run_converted(const td_kernel *kernel, td_call *call) {
     td_tensor *stand_ins = call->workspace;
+    assert(stand_ins);
     td_tensor **operands = (td_tensor **)(stand_ins + operand_count(call));
     char *free_space = (char *)call->workspace + stand_in_bytes(call);
     for (size_t i = 0; i < operand_count(call); i++) {

@@ -78,7 +78,8 @@ bool td_merge_duplicates(td_builder *builder) {
         size *= 2;
     tables seen = {.mask = size - 1};
     seen.nodes = td_alloc_zeroed(builder->job->account, 2 * size, sizeof(void *), builder->error);
-    td_build_check(builder, seen.nodes ? TD_OK : TD_RESOURCE_EXHAUSTED);
+    if (!seen.nodes)
+        td_build_fail(builder, TD_RESOURCE_EXHAUSTED, "%s", builder->error->message);
     seen.constants = (td_value **)(seen.nodes + size);
     for (size_t i = 0; i < graph->node_count; i++)
         merge_node(&seen, graph->nodes[i]);

@@ -107,35 +107,36 @@ static size_t next_position(const td_node *node, int port, size_t start) {
     return start < TD_MIN(end, node->input_count) ? start : SIZE_MAX;
 }
 
-static size_t position_of(const td_node *node, int port, const td_value *value) {
+static size_t position_of(search *s, const td_node *node, int port, const td_value *value) {
     size_t at = next_position(node, port, 0);
     while (at != SIZE_MAX && node->inputs[at] != value)
-        at = next_position(node, port, at + 1);
+        at = spend(s) ? next_position(node, port, at + 1) : SIZE_MAX;
     return at;
 }
 
-static bool edge_holds(const search *s, td_pattern_edge edge) {
+static bool edge_holds(search *s, td_pattern_edge edge) {
     td_bound from = s->bound[edge.from], to = s->bound[edge.to];
     if (!from.node || !to.node)
         return true;
     if (is_op(s, edge.from))
         return to.value->producer == from.node &&
                (edge.port == TD_ANY_PORT || to.value->position == (size_t)edge.port);
-    return position_of(to.node, edge.port, from.value) != SIZE_MAX;
+    return position_of(s, to.node, edge.port, from.value) != SIZE_MAX;
 }
 
 /* Edges into one op need an input each, so `x` can stand for two of them only in Add(x, x). */
-static bool has_enough_inputs(const search *s, td_pattern_edge edge) {
+static bool has_enough_inputs(search *s, td_pattern_edge edge) {
     const td_node *node = s->bound[edge.to].node;
     const td_value *value = s->bound[edge.from].value;
     size_t wanted = 0;
     for (int i = 0; i < s->prepared->edge_count; i++)
         wanted += s->pattern->edges[i].to == edge.to &&
                   s->bound[s->pattern->edges[i].from].value == value;
-    for (size_t i = 0; i < node->input_count && wanted > 1; i++)
-        if (node->inputs[i] == value && i != position_of(node, TD_ANY_PORT, value))
-            wanted--;
-    return wanted <= 1;
+    if (wanted == 1)
+        return true;
+    for (size_t i = 0; i < node->input_count && wanted > 0 && spend(s); i++)
+        wanted -= node->inputs[i] == value;
+    return wanted == 0;
 }
 
 static int binding_of(const search *s, const void *element) {
@@ -296,7 +297,7 @@ static void try_inputs(search *s, int depth, const td_node *node, int port) {
          at = next_position(node, port, at + 1)) {
         td_value *input = node->inputs[at];
         if (input && (written == SIZE_MAX || input != node->inputs[written]) &&
-            position_of(node, port, input) == at)
+            position_of(s, node, port, input) == at)
             try_binding(s, depth, (td_bound){.value = input});
     }
 }
