@@ -85,20 +85,13 @@ td_status td_model_definition(td_request *request, const td_model *model, td_gra
     if (model->trainer)
         return td_trainer_inference_form(model->trainer, request->arena, desc, options,
                                          request->error);
-    const td_graph *graph = td_program_graph(model->program);
-    td_binding *bindings =
-        td_arena_alloc(request->arena, graph->variable_count, sizeof *bindings, request->error);
-    if (!bindings)
-        return TD_RESOURCE_EXHAUSTED;
-    for (size_t i = 0; i < graph->variable_count; i++) {
-        const char *name = graph->variables[i]->name;
-        const td_scope *scope = td_program_variables(model->program);
-        bindings[i] = (td_binding){name, td_scope_find_local(scope, name)->value};
-    }
-    *desc = *graph->desc;
+    td_binding *bindings = NULL;
+    size_t count = 0;
+    TD_TRY(td_program_bindings(model->program, request->arena, &bindings, &count, request->error));
+    *desc = *td_program_graph(model->program)->desc;
     *options = (td_program_options){.optimize = td_program_is_optimized(model->program),
                                     .variables = bindings,
-                                    .variable_count = graph->variable_count};
+                                    .variable_count = count};
     return TD_OK;
 }
 

@@ -1,0 +1,1 @@
+td_add_tests(msgpack td_msgpack)

@@ -1,0 +1,1 @@
+td_add_tests(server td_server td_compute)

@@ -1,0 +1,72 @@
+#include "tests/unit/server/harness.h"
+
+#include "server/connection.h"
+
+#include <poll.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/ioctl.h>
+#include <unistd.h>
+
+#define NS_PER_MS 1000000
+
+void td_harness_start(td_harness *harness, const char *const *flags, size_t count) {
+    td_error error = {"no socket pair"};
+    int ends[2];
+    td_log_set_level(TD_ERROR);
+    if (td_config_read(&harness->config, flags, count, &error) != TD_OK ||
+        td_server_create(&harness->config, &harness->server, &error) != TD_OK ||
+        socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) != 0) {
+        fprintf(stderr, "cannot start a server: %s\n", error.message);
+        abort();
+    }
+    harness->socket = ends[0];
+    td_connection_open(harness->server, ends[1], NULL, &(td_address){.any.sa_family = AF_UNIX});
+}
+
+static bool is_busy(const td_connection *connection) {
+    int unread = 0;
+    if (!connection || connection->state >= TD_LINGERING)
+        return false;
+    ioctl(connection->transport.socket, FIONREAD, &unread);
+    return unread > 0 || connection->is_stirred || connection->outbox.bytes > 0 ||
+           !td_queue_is_empty(&connection->queue);
+}
+
+static size_t take_replies(int socket, char *replies, size_t room, size_t total) {
+    char piece[4096];
+    for (ssize_t size = 0; (size = read(socket, piece, sizeof piece)) > 0; total += (size_t)size)
+        if (total < room)
+            memcpy(replies + total, piece, TD_MIN((size_t)size, room - total));
+    return total;
+}
+
+size_t td_harness_exchange(td_harness *harness, const void *bytes, size_t size, char *replies,
+                           size_t room, uint64_t patience_ms) {
+    td_server *server = harness->server;
+    size_t sent = 0, received = 0;
+    for (uint64_t end = uv_hrtime() + (patience_ms * NS_PER_MS); uv_hrtime() < end;) {
+        ssize_t written =
+            send(harness->socket, (const char *)bytes + sent, size - sent, MSG_NOSIGNAL);
+        sent += written > 0 ? (size_t)written : 0;
+        uv_run(&server->loop, UV_RUN_NOWAIT);
+        td_connections_settle(server);
+        received = take_replies(harness->socket, replies, room, received);
+        bool is_open = server->oldest && server->oldest->state == TD_OPEN;
+        if (!is_busy(server->oldest) && (sent == size || !is_open))
+            break;
+        if (sent == size)
+            poll(&(struct pollfd){uv_backend_fd(&server->loop), POLLIN}, 1, 1);
+    }
+    return received;
+}
+
+size_t td_harness_stop(td_harness *harness) {
+    td_account *account = td_account_retain(harness->server->account);
+    close(harness->socket);
+    td_server_destroy(harness->server);
+    td_config_clear(&harness->config);
+    size_t leaked = td_account_used(account);
+    td_account_release(account);
+    return leaked;
+}
