@@ -69,15 +69,17 @@ static void mark_active(sweep *s, const td_node *node) {
     }
 }
 
-/* A dense value with the elements of `x`, which is known to have the type of `like` although no
- * rule can tell until the graph runs. */
-static td_value *dense_like(td_builder *builder, td_value *x, const td_value *like) {
-    td_value *view = TD_OP_WITH(builder, "View",
-                                TD_ATTRS(TD_INTS("shape", like->shape.sizes, like->shape.rank)), x);
+td_value *td_known_to_be(td_builder *builder, td_value *x, td_dtype dtype, td_shape shape) {
+    td_value *view =
+        TD_OP_WITH(builder, "View", TD_ATTRS(TD_INTS("shape", shape.sizes, shape.rank)), x);
     view->sized = true;
-    view->dtype = like->dtype;
-    view->shape = like->shape;
+    view->dtype = dtype;
+    view->shape = shape;
     return view;
+}
+
+static td_value *dense_like(td_builder *builder, td_value *x, const td_value *like) {
+    return td_known_to_be(builder, x, like->dtype, like->shape);
 }
 
 static void add_gradient(sweep *s, td_value *value, td_value *gradient) {

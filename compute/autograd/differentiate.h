@@ -19,5 +19,9 @@ typedef struct {
  * rule. Call it within td_build, on nodes that are in order. */
 void td_differentiate(td_builder *builder, const td_differentiation *task);
 
+/* A sized, dense value with the elements of `x`, whose type the caller knows although no rule can
+ * tell it until the graph runs. What reads it can then be planned. */
+td_value *td_known_to_be(td_builder *builder, td_value *x, td_dtype dtype, td_shape shape);
+
 /* Whether a gradient can flow into one of a node's inputs or captures, if that is a float. */
 bool td_gradient_enters(const td_node *node, size_t position);

@@ -108,6 +108,12 @@ static size_t place_of(const step *s, size_t parameter) {
     return s->first_parameter + (parameter * s->stride);
 }
 
+/* The update stays in place even when the sizes of the forward pass depend on its data. */
+static td_value *planned_scalar(td_builder *builder, td_value *x) {
+    x = td_cast(builder, x, TD_FLOAT64);
+    return x->sized ? x : td_known_to_be(builder, x, TD_FLOAT64, (td_shape){0});
+}
+
 static contribution contribution_of_batch(const step *s, td_value *sum, td_value *count) {
     td_builder *builder = s->builder;
     td_value **weights = td_build_alloc(builder, s->names.count, sizeof(td_value *));
@@ -126,7 +132,7 @@ static contribution contribution_of_batch(const step *s, td_value *sum, td_value
         learns |= gradients[i] != NULL;
     if (!learns)
         TD_BUILD_REFUSE(builder, "no gradient reaches any parameter from the loss");
-    return (contribution){sum, count, gradients};
+    return (contribution){sum, planned_scalar(builder, count), gradients};
 }
 
 static td_value *add_to_pending(const step *s, size_t place, td_value *keep, td_value *more) {
@@ -194,7 +200,7 @@ static td_value *checked_norm(const step *s, const contribution *batch) {
     td_value **inputs = td_build_alloc(builder, 1 + s->names.count, sizeof(td_value *));
     const char **names = td_build_alloc(builder, s->names.count, sizeof *names);
     size_t count = 0;
-    inputs[0] = td_cast(builder, batch->sum, TD_FLOAT64);
+    inputs[0] = planned_scalar(builder, batch->sum);
     for (size_t i = 0; i < s->names.count; i++)
         if (batch->gradients[i]) {
             names[count] = s->names.items[i];

@@ -143,6 +143,13 @@ def test_an_op_without_a_gradient_says_so_by_name(client):
         client.call("grad.backward", loss=loss.name)
 
 
+def test_no_gradient_passes_through_an_array(client):
+    items = client.op("Identity", client.op("SequenceConstruct", leaf(client, "x", 1)))
+    for loss in (items, client.op("SequenceAt", items, np.int64(0))):
+        with pytest.raises(tensord.Unsupported, match=r"Sequence\w+ has no gradient"):
+            client.call("grad.backward", loss=loss.name, seed=np.float32(1))
+
+
 def branching():
     """y is w * x**2 where x sums to more than 0, and else 3 * x; both through a Call."""
     graph = Graph()

@@ -77,6 +77,28 @@ def test_classes_can_lie_on_the_last_axis_and_any_index_can_be_ignored(client):
     np.testing.assert_array_equal(trainer["scores"], before)
 
 
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_a_mask_of_infinities_survives_as_a_parameter(client, dtype):
+    def masked(graph, y):
+        return y + graph.variable("mask", [0, -np.inf, 0], dtype)
+
+    trainer = client.load(linear(masked, dtype)).trainer("cross_entropy", ADAM)
+    assert trainer.step(BATCH) > trainer.step(BATCH)
+    assert trainer["mask"][1] == -np.inf
+
+
+def test_publishing_takes_a_snapshot_of_the_form_that_evaluates(start_server):
+    client = start_server().connect()
+    trainer = client.load(linear(dropout)).trainer("cross_entropy", SGD)
+    trainer.step(BATCH)
+    expected = BATCH["x"] @ trainer["w"] + trainer["b"]
+    trainer.publish("snapshot")
+    trainer.step(BATCH)
+    published = client.model("snapshot")
+    assert (list(published.inputs), sorted(published.variables())) == (["x"], ["b", "w"])
+    np.testing.assert_allclose(published(BATCH["x"])["y"], expected, rtol=1e-6)
+
+
 def test_an_input_can_be_the_target(client):
     graph = Graph()
     graph.output(y=graph.input("x", "float32", ["n"]) * graph.variable("w", np.float32([3])))
@@ -211,6 +233,7 @@ def test_a_step_passes_through_shapes_that_depend_on_data(client):
     trainer = client.load(graph).trainer("loss", {"kind": "sgd", "lr": 1})
     assert trainer.step({"x": [1, -1, 2, -5]}) == 5
     assert trainer["w"].tolist() == [-1, 1, -7, 1]
+    assert [s["op"] for s in trainer.explain()["steps"] if s["commits"]] == ["OptimizerUpdate"]
 
 
 def bag_of_words(height, ragged):

@@ -110,7 +110,8 @@ static void update_doubles(const td_update_rule *rule, double *const *states,
                            const double *gradient, int64_t count) {
     double *w = states[TD_WEIGHTS], *m = states[TD_FIRST_MOMENT], *v = states[TD_SECOND_MOMENT];
     for (int64_t i = 0; i < count; i++) {
-        double g = (rule->scale * gradient[i]) + (rule->decay * w[i]), direction = g;
+        double g = (rule->scale * gradient[i]) + (rule->decay != 0 ? rule->decay * w[i] : 0);
+        double direction = g;
         if (rule->states > TD_FIRST_MOMENT) {
             m[i] = (rule->first_keep * m[i]) + (rule->first_gain * g);
             direction = rule->nesterov ? g + (rule->first_keep * m[i]) : m[i];

@@ -20,7 +20,9 @@ TD_INLINE td_vec flush_subnormals(td_vec v) {
 
 TD_INLINE void update_vector(const narrow_rule *rule, int states, td_vec *state, td_vec g) {
     td_vec w = state[TD_WEIGHTS];
-    g = (rule->scale * g) + (rule->decay * w);
+    g *= rule->scale;
+    if (rule->decay != 0) /* A mask may hold infinities, which 0 would turn into NaN. */
+        g += rule->decay * w;
     if (states == 1) {
         state[TD_WEIGHTS] = w - (rule->rate * g);
         return;
