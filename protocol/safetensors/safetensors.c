@@ -181,7 +181,8 @@ static json_t *describe_tensor(const td_literal *tensor, size_t offset) {
     for (int axis = 0; axis < tensor->shape.rank; axis++)
         json_array_append_new(shape, json_integer(tensor->shape.sizes[axis]));
     return json_pack("{s:s, s:o, s:[II]}", "dtype", dtype_names[tensor->dtype], "shape", shape,
-                     "data_offsets", (json_int_t)offset, (json_int_t)(offset + tensor->bytes));
+                     "data_offsets", (json_int_t)offset,
+                     (json_int_t)offset + (json_int_t)tensor->bytes);
 }
 
 static td_status describe(const td_safetensors *contents, json_t *header, td_chunk *chunks,
