@@ -1,40 +1,17 @@
 /* What only the engine can show: hooks as callbacks, and running out of memory at every turn. */
 #include "compute/autograd/tape.h"
+#include "tests/unit/engine/support.h"
 
-#include <criterion/criterion.h>
-
-static td_pool *pool;
-static td_account *account;
-static td_job job;
-static td_scope *scope;
-
-#define OK(call) cr_assert_eq(call, TD_OK, "%s", job.error.message)
-
-static void set_up(void) {
-    td_error error;
-    cr_assert_eq(td_pool_create(1, &pool, &error), TD_OK);
-    account = td_account_create("the test", TD_UNLIMITED, NULL);
-    td_job_init(&job, pool, account);
-    OK(td_scope_create(NULL, account, &scope, &job.error));
-}
-
-static void tear_down(void) {
-    td_scope_destroy(scope);
-    cr_expect_eq(td_account_used(account), 0);
-    td_account_release(account);
-    td_pool_destroy(pool);
-}
-
-TestSuite(accumulator, .init = set_up, .fini = tear_down);
+TestSuite(accumulator, .init = open_job, .fini = close_job);
 
 static td_tensor *dense(float value) {
     td_tensor *tensor = NULL;
-    OK(td_tensor_from_data(&job, TD_FLOAT32, &TD_SHAPE(1, 1), &value, &tensor));
+    ASSERT_OK(td_tensor_from_data(&job, TD_FLOAT32, &TD_SHAPE(1, 1), &value, &tensor));
     return tensor;
 }
 
 static td_leaf *put_leaf(const char *name, td_tensor *value) {
-    OK(td_scope_put_trainable(&job, scope, name, value));
+    ASSERT_OK(td_scope_put_trainable(&job, scope, name, value));
     td_tensor_release(value);
     return td_leaf_of(td_scope_find(scope, name));
 }
@@ -42,12 +19,12 @@ static td_leaf *put_leaf(const char *name, td_tensor *value) {
 static double value_of(const char *name) {
     td_variable *variable = td_scope_find(scope, name);
     cr_assert_not_null(variable, "%s", name);
-    OK(td_variable_refresh(&job, variable));
+    ASSERT_OK(td_variable_refresh(&job, variable));
     return td_tensor_double(variable->value, 0);
 }
 
 static void give(td_leaf *leaf, td_tensor *gradient) {
-    OK(td_leaves_accumulate(&job, &(td_delivery){&leaf, &gradient, 1}));
+    ASSERT_OK(td_leaves_accumulate(&job, &(td_delivery){&leaf, &gradient, 1}));
     td_tensor_release(gradient);
 }
 
@@ -70,8 +47,8 @@ static td_status assign(td_journal *journal, td_scope *within, void *context,
 }
 
 static void add_assigning_hook(td_leaf *leaf, assignment *wanted) {
-    OK(td_leaf_add_hook(&job, leaf,
-                        &(td_hook){.when = TD_REDUCED, .call = assign, .context = wanted}));
+    ASSERT_OK(td_leaf_add_hook(&job, leaf,
+                               &(td_hook){.when = TD_REDUCED, .call = assign, .context = wanted}));
 }
 
 Test(accumulator, reduced_hooks_can_be_fired_alone) {
@@ -84,7 +61,7 @@ Test(accumulator, reduced_hooks_can_be_fired_alone) {
     cr_assert_eq(value_of("x"), 36);
 
     add_assigning_hook(x, &(assignment){"other", 100});
-    OK(td_leaf_fire(&job, x));
+    ASSERT_OK(td_leaf_fire(&job, x));
     cr_assert_eq(value_of("x@GRAD"), 40);
     cr_assert_eq(value_of("other"), 100);
 }
@@ -94,8 +71,8 @@ static long allocations_of_sparse_additions(td_leaf *leaf, int64_t first_id, int
     td_memory_fail_after(PLENTY);
     for (int64_t id = first_id; id < first_id + count; id++) {
         td_tensor *parts[2] = {NULL, dense(1)}, *gradient = NULL;
-        OK(td_tensor_from_data(&job, TD_INT64, &TD_SHAPE(1), &id, &parts[0]));
-        OK(td_tensor_row_sparse(&job, parts[0], parts[1], leaf->shape.sizes[0], &gradient));
+        ASSERT_OK(td_tensor_from_data(&job, TD_INT64, &TD_SHAPE(1), &id, &parts[0]));
+        ASSERT_OK(td_tensor_row_sparse(&job, parts[0], parts[1], leaf->shape.sizes[0], &gradient));
         td_tensors_release(parts, 2);
         give(leaf, gradient);
     }
@@ -105,7 +82,7 @@ static long allocations_of_sparse_additions(td_leaf *leaf, int64_t first_id, int
 /* Merging is what allocates; were each addition merged into the total, it would show here. */
 Test(accumulator, a_small_sparse_addition_is_not_merged_into_a_large_total) {
     td_tensor *table = NULL;
-    OK(td_tensor_create(&job, TD_FLOAT32, &TD_SHAPE(1000000, 1), &table));
+    ASSERT_OK(td_tensor_create(&job, TD_FLOAT32, &TD_SHAPE(1000000, 1), &table));
     td_leaf *x = put_leaf("x", table);
     allocations_of_sparse_additions(x, 0, 1);
     long unmerged = allocations_of_sparse_additions(x, 1, 1);
@@ -117,15 +94,17 @@ Test(accumulator, a_small_sparse_addition_is_not_merged_into_a_large_total) {
 }
 
 static void record_product(const char *a, const char *b, const char *product) {
-    td_node_desc desc = {"Mul", .inputs = {(const char *[]){a, b}, .count = 2}};
+    td_node_desc desc = {"Mul", .inputs = NAMES(a, b)};
     td_variable *sources[] = {td_scope_find(scope, a), td_scope_find(scope, b)}, *target = NULL;
     td_tensor *operands[] = {sources[0]->value, sources[1]->value}, *result = NULL;
     td_operation *operation = NULL;
     td_record *record = NULL;
-    OK(td_operation_create(&job, &desc, &operation));
-    OK(td_record_operation(&job, operation, sources, operands, &(td_eager_options){0}, &record));
-    OK(td_node_run(&job, td_operation_node(operation), operands, &(td_eager_options){0}, &result));
-    OK(td_scope_declare(scope, product, &target, &job.error));
+    ASSERT_OK(td_operation_create(&job, &desc, &operation));
+    ASSERT_OK(
+        td_record_operation(&job, operation, sources, operands, &(td_eager_options){0}, &record));
+    ASSERT_OK(
+        td_node_run(&job, td_operation_node(operation), operands, &(td_eager_options){0}, &result));
+    ASSERT_OK(td_scope_declare(scope, product, &target, &job.error));
     td_record_store(record, 0, result, target);
     td_tensor_release(result);
     td_record_release(record);

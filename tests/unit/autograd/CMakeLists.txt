@@ -1,1 +1,0 @@
-td_add_tests(autograd td_compute)
