@@ -2,7 +2,7 @@
 #include "compute/autograd/tape.h"
 #include "tests/unit/engine/support.h"
 
-TestSuite(accumulator, .init = open_job, .fini = close_job);
+TestSuite(accumulator, .init = open_job);
 
 static td_tensor *dense(float value) {
     td_tensor *tensor = NULL;
@@ -64,6 +64,7 @@ Test(accumulator, reduced_hooks_can_be_fired_alone) {
     ASSERT_OK(td_leaf_fire(&job, x));
     cr_assert_eq(value_of("x@GRAD"), 40);
     cr_assert_eq(value_of("other"), 100);
+    close_job();
 }
 
 static long allocations_of_sparse_additions(td_leaf *leaf, int64_t first_id, int64_t count) {
@@ -91,6 +92,7 @@ Test(accumulator, a_small_sparse_addition_is_not_merged_into_a_large_total) {
     cr_assert_eq(allocations_of_sparse_additions(x, 10000, 1000), 1000 * unmerged);
     cr_assert_eq(value_of("x@GRAD"), 1);
     cr_assert_eq(td_scope_find(scope, "x@GRAD")->value->shape.sizes[0], 11000);
+    close_job();
 }
 
 static void record_product(const char *a, const char *b, const char *product) {
@@ -132,4 +134,5 @@ Test(accumulator, a_backward_pass_that_runs_out_of_memory_anywhere_changes_nothi
     cr_assert_gt(refusals, 10);
     cr_assert(value_of("x@GRAD") == 31 && value_of("y@GRAD") == 9);
     cr_assert(value_of("x") == 36 && value_of("y") == 100);
+    close_job();
 }

@@ -2,7 +2,7 @@
 #include "compute/autograd/trainer.h"
 #include "tests/unit/engine/support.h"
 
-TestSuite(trainer, .init = open_job, .fini = close_job);
+TestSuite(trainer, .init = open_job);
 
 /* y = table[ids] + bias, which has a sparse and a dense parameter. */
 static td_program *make_source(void) {
@@ -76,4 +76,5 @@ Test(trainer, running_out_of_memory_anywhere_leaks_nothing_and_takes_no_step) {
     td_tensor_release(loss);
     td_trainer_destroy(trainer);
     td_program_release(source);
+    close_job();
 }
