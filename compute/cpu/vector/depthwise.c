@@ -2,101 +2,200 @@
 
 #include "compute/cpu/vector/finish.h"
 
-enum { PANEL_VECTORS = TD_PANEL_WIDTH / TD_LANES, SUMS = 8, RUN = SUMS / PANEL_VECTORS };
+enum {
+    PANEL_VECTORS = TD_PANEL_WIDTH / TD_LANES,
+    SUMS = 8,
+    RUN = SUMS / PANEL_VECTORS,
+    WIDEST = 7
+};
 
-/* Adjacent outputs that read the same taps. */
+/* One row of outputs, and the lines of the input and of the filter that it meets. */
 typedef struct {
-    const td_window *window;
-    td_footprint footprint;
-    const float *x, *filter, *residual;
+    const td_window_axis *axis;
+    const float *x, *filter;
+    int64_t planes, lines;
+    int64_t x_plane_stride, x_line_stride, filter_plane_stride, filter_line_stride;
+    int64_t channels, taps, y_stride;
     float *y;
-    int64_t channels, x_stride, y_stride;
-    const td_epilogue *epilogue;
+    td_epilogue epilogue;
+} row;
+
+/* Some adjacent outputs. Of the steps along the line from `start` on, those `inside` are input. */
+typedef struct {
+    int64_t y, start;
+    td_interval inside;
 } run;
 
-TD_INLINE void add_line(int pixels, int vectors, int lanes, td_vec *sums, const run *r,
-                        const float *x, const float *filter) {
-    int64_t tap_step = r->footprint.step[2] * r->channels;
-    for (int64_t tap = 0; tap < r->footprint.count[2]; tap++) {
+/* What a copy of the loops is specialised for. If `kernel` is set, windows overlap and have no
+ * gaps, so that each input is loaded once for all the outputs that it counts in. */
+typedef struct {
+    int pixels, kernel, stride;
+    int vectors, lanes;
+} form;
+
+TD_INLINE void add_sliding(form f, td_vec *sums, const row *r, run at, const float *x,
+                           const float *filter) {
+    TD_UNROLL
+    for (int64_t v = 0; v < f.vectors; v++) {
+        td_vec weights[WIDEST];
         TD_UNROLL
-        for (int64_t v = 0; v < vectors; v++) {
+        for (int64_t tap = 0; tap < f.kernel; tap++)
+            weights[tap] = td_vec_load(filter + (tap * TD_PANEL_WIDTH) + (v * TD_LANES));
+        TD_UNROLL
+        for (int step = 0; step < ((f.pixels - 1) * f.stride) + f.kernel; step++) {
+            bool may_be_padding =
+                step < f.kernel / 2 || step >= (f.pixels - 1) * f.stride + f.kernel / 2 + 1;
+            if (may_be_padding && (step < at.inside.first || step >= at.inside.end))
+                continue;
+            td_vec input =
+                td_vec_load_lanes(x + ((at.start + step) * r->channels) + (v * TD_LANES), f.lanes);
+            TD_UNROLL
+            for (int i = 0; i < f.pixels; i++) {
+                int tap = step - (i * f.stride);
+                if (tap >= 0 && tap < f.kernel)
+                    sums[(i * f.vectors) + v] =
+                        td_vec_fma(input, weights[tap], sums[(i * f.vectors) + v]);
+            }
+        }
+    }
+}
+
+TD_INLINE void add_taps(form f, td_vec *sums, const row *r, run at, const float *x,
+                        const float *filter) {
+    for (int64_t tap = at.inside.first; tap < at.inside.end; tap++) {
+        TD_UNROLL
+        for (int64_t v = 0; v < f.vectors; v++) {
             td_vec weight = td_vec_load(filter + (tap * TD_PANEL_WIDTH) + (v * TD_LANES));
             TD_UNROLL
-            for (int64_t i = 0; i < pixels; i++) {
-                const float *from = x + (tap * tap_step) + (i * r->x_stride) + (v * TD_LANES);
-                td_vec *sum = &sums[(i * vectors) + v];
-                *sum = td_vec_fma(td_vec_load_lanes(from, lanes), weight, *sum);
+            for (int64_t i = 0; i < f.pixels; i++) {
+                int64_t pixel = at.start + (tap * r->axis->dilation) + (i * r->axis->stride);
+                td_vec input =
+                    td_vec_load_lanes(x + (pixel * r->channels) + (v * TD_LANES), f.lanes);
+                sums[(i * f.vectors) + v] = td_vec_fma(input, weight, sums[(i * f.vectors) + v]);
             }
         }
     }
 }
 
 /* Some vectors of channels, all in one panel. */
-TD_INLINE void convolve_channels(int pixels, int vectors, int lanes, const run *r, int64_t channel,
+TD_INLINE void convolve_channels(form f, const row *r, run at, int64_t channel,
                                  const float *filter) {
-    const td_footprint *footprint = &r->footprint;
-    const td_window_axis *axes = r->window->axes;
-    td_vec sums[SUMS] = {0};
-    for (int64_t plane = 0; plane < footprint->count[0]; plane++)
-        for (int64_t line = 0; line < footprint->count[1]; line++) {
-            int64_t pixel = (plane * footprint->step[0]) + (line * footprint->step[1]);
-            int64_t tap = ((plane * axes[1].kernel) + line) * axes[2].kernel;
-            add_line(pixels, vectors, lanes, sums, r, r->x + (pixel * r->channels) + channel,
-                     filter + (tap * TD_PANEL_WIDTH));
+    td_vec sums[SUMS];
+    TD_UNROLL
+    for (int i = 0; i < SUMS; i++)
+        sums[i] = td_vec_zero();
+    for (int64_t plane = 0; plane < r->planes; plane++)
+        for (int64_t line = 0; line < r->lines; line++) {
+            const float *x =
+                r->x + (plane * r->x_plane_stride) + (line * r->x_line_stride) + channel;
+            const float *taps =
+                filter + (plane * r->filter_plane_stride) + (line * r->filter_line_stride);
+            if (f.kernel)
+                add_sliding(f, sums, r, at, x, taps);
+            else
+                add_taps(f, sums, r, at, x, taps);
         }
     TD_UNROLL
-    for (int64_t v = 0; v < vectors; v++, channel += TD_LANES) {
-        td_finish finish = td_finish_of(r->epilogue, channel, lanes);
+    for (int64_t v = 0; v < f.vectors; v++, channel += TD_LANES) {
+        td_finish finish = td_finish_of(&r->epilogue, channel, f.lanes);
         TD_UNROLL
-        for (int64_t i = 0; i < pixels; i++)
-            td_finish_store(&finish, sums[(i * vectors) + v], r->y, r->residual,
-                            (i * r->y_stride) + channel, lanes);
+        for (int64_t i = 0; i < f.pixels; i++)
+            td_finish_store(&finish, sums[(i * f.vectors) + v], r->y, r->epilogue.residual,
+                            at.y + (i * r->y_stride) + channel, f.lanes);
     }
 }
 
-TD_INLINE void convolve_run(int pixels, const run *r) {
-    int64_t taps = td_window_taps(r->window), channel = 0;
-    for (; channel + TD_PANEL_WIDTH <= r->channels; channel += TD_PANEL_WIDTH)
-        convolve_channels(pixels, PANEL_VECTORS, TD_LANES, r, channel,
-                          r->filter + (channel * taps));
-    const float *last_panel = r->filter + (channel * taps);
-    for (; channel < r->channels; channel += TD_LANES, last_panel += TD_LANES)
-        convolve_channels(pixels, 1, (int)TD_MIN(TD_LANES, r->channels - channel), r, channel,
-                          last_panel);
+TD_INLINE void convolve_run(int pixels, int kernel, int stride, const row *shared, run at) {
+    const row r = *shared; /* which stores cannot alias */
+    int64_t channel = 0;
+    for (; channel + TD_PANEL_WIDTH <= r.channels; channel += TD_PANEL_WIDTH)
+        convolve_channels((form){pixels, kernel, stride, PANEL_VECTORS, TD_LANES}, &r, at, channel,
+                          r.filter + (channel * r.taps));
+    const float *last_panel = r.filter + (channel * r.taps);
+    for (; channel < r.channels; channel += TD_LANES, last_panel += TD_LANES)
+        convolve_channels(
+            (form){pixels, kernel, stride, 1, (int)TD_MIN(TD_LANES, r.channels - channel)}, &r, at,
+            channel, last_panel);
+}
+
+typedef void run_function(const row *r, run at);
+
+#define DEFINE_RUN(name, pixels, kernel, stride)                                                   \
+    static void name(const row *r, run at) {                                                       \
+        convolve_run(pixels, kernel, stride, r, at);                                               \
+    }
+DEFINE_RUN(run_of_one, 1, 0, 0)
+DEFINE_RUN(run_of_any, RUN, 0, 0)
+DEFINE_RUN(run_3_by_1, RUN, 3, 1)
+DEFINE_RUN(run_3_by_2, RUN, 3, 2)
+DEFINE_RUN(run_5_by_1, RUN, 5, 1)
+DEFINE_RUN(run_5_by_2, RUN, 5, 2)
+DEFINE_RUN(run_7_by_1, RUN, 7, 1)
+
+static run_function *sliding_run(const td_window_axis *axis) {
+    static run_function *const runs[WIDEST + 1][3] = {[3] = {NULL, run_3_by_1, run_3_by_2},
+                                                      [5] = {NULL, run_5_by_1, run_5_by_2},
+                                                      [7] = {NULL, run_7_by_1}};
+    bool listed = axis->dilation == 1 && axis->kernel <= WIDEST && axis->stride <= 2;
+    return listed ? runs[axis->kernel][axis->stride] : NULL;
+}
+
+/* Does RUN outputs from `output` on, unless they have too much padding. */
+static bool try_whole_run(const row *r, int64_t output, int64_t y) {
+    const td_window_axis *axis = r->axis;
+    int64_t start = td_window_start(axis, output);
+    int64_t reach = ((RUN - 1) * axis->stride) + td_window_span(axis);
+    run_function *sliding = sliding_run(axis);
+    int64_t margin = sliding ? axis->kernel / 2 : 0;
+    if (start < -margin || start + reach > axis->input + margin)
+        return false;
+    if (sliding)
+        sliding(r, (run){y, start, {-start, axis->input - start}});
+    else
+        run_of_any(r, (run){y, start, {0, axis->kernel}});
+    return true;
+}
+
+static row row_of(const td_conv *conv, const float *x, const float *filter, td_pixel pixel) {
+    td_window whole_lines = conv->window;
+    const td_window_axis *axes = conv->window.axes;
+    whole_lines.axes[2] = (td_window_axis){axes[2].input, 1, axes[2].kernel, 1, 1};
+    pixel.at[2] = 0;
+    td_footprint footprint = td_window_footprint(&whole_lines, pixel.at);
+    td_tap first = td_first_tap(&footprint);
+    row r = {&axes[2], x, filter, .channels = conv->groups, .taps = td_window_taps(&conv->window)};
+    if (!first.valid)
+        return r;
+    r.x += ((pixel.image * td_window_inputs(&conv->window)) + first.pixel) * r.channels;
+    r.filter += td_tap_index(&conv->window, &footprint, &first) * TD_PANEL_WIDTH;
+    r.planes = footprint.count[0];
+    r.lines = footprint.count[1];
+    r.x_plane_stride = footprint.step[0] * r.channels;
+    r.x_line_stride = footprint.step[1] * r.channels;
+    r.filter_line_stride = axes[2].kernel * TD_PANEL_WIDTH;
+    r.filter_plane_stride = axes[1].kernel * r.filter_line_stride;
+    return r;
 }
 
 static void convolve(const td_conv *conv, const float *x, const float *filter, td_pixel pixel,
                      int64_t count, float *y, int64_t y_stride, const td_epilogue *epilogue) {
-    const td_window *window = &conv->window;
-    const td_window_axis *axis = &window->axes[2];
-    int64_t channels = conv->groups, image = pixel.image * td_window_inputs(window);
-    for (int64_t done = 0, pixels = 0; done < count; done += pixels, pixel.at[2] += pixels) {
-        run r = {window,   td_window_footprint(window, pixel.at),
-                 x,        filter,
-                 NULL,     y + (done * y_stride),
-                 channels, 0,
-                 y_stride, epilogue};
-        if (epilogue->residual)
-            r.residual = epilogue->residual + (done * y_stride);
-        td_tap first = td_first_tap(&r.footprint);
-        if (first.valid) {
-            r.x += (image + first.pixel) * channels;
-            r.filter += td_tap_index(window, &r.footprint, &first) * TD_PANEL_WIDTH;
-        } else {
-            r.footprint.count[0] = 0;
+    row r = row_of(conv, x, filter, pixel);
+    r.y = y;
+    r.y_stride = y_stride;
+    r.epilogue = *epilogue;
+    for (int64_t done = 0; done < count;) {
+        /* The last run may go over some outputs again. */
+        int64_t first = TD_MIN(done, count - RUN);
+        if (first >= 0 && done + 1 < count &&
+            try_whole_run(&r, pixel.at[2] + first, first * y_stride)) {
+            done = first + RUN;
+            continue;
         }
-        int64_t start = td_window_start(axis, pixel.at[2]);
-        bool inside = start >= 0 && done + RUN <= count &&
-                      start + ((RUN - 1) * axis->stride) + td_window_span(axis) <= axis->input;
-        pixels = inside ? RUN : 1;
-        if (inside) {
-            r.x_stride = axis->stride * channels;
-            convolve_run(RUN, &r);
-        } else {
-            convolve_run(1, &r);
-        }
+        int64_t start = td_window_start(r.axis, pixel.at[2] + done);
+        td_interval taps = td_steps_within(start, r.axis->dilation, r.axis->kernel, r.axis->input);
+        run_of_one(&r, (run){done++ * y_stride, start, taps});
     }
-    td_finish_block(epilogue, y, y_stride, count, channels);
+    td_finish_block(epilogue, y, y_stride, count, r.channels);
 }
 
 /* sums[c] += x[i * x_stride + c] * y[i * y_stride + c], over `count` values of i. */
