@@ -95,6 +95,19 @@ td_status td_filter_pack(td_job *job, const td_conv *conv, const td_filter *filt
     return td_parallel_ranges(job, td_filter_packed_count(conv) / item, grain, pack_range, &work);
 }
 
+size_t td_filter_workspace(const td_conv *conv, const td_tensor *filter) {
+    return filter->layout == TD_PLAIN ? (size_t)td_filter_packed_count(conv) * sizeof(float) : 0;
+}
+
+td_status td_filter_in_panels(td_job *job, const td_conv *conv, const td_tensor *filter,
+                              void *workspace, const float **panels) {
+    *panels = filter->layout == TD_PLAIN ? workspace : filter->data;
+    if (filter->layout != TD_PLAIN)
+        return TD_OK;
+    td_filter plain = td_filter_of(conv, filter->data);
+    return td_filter_pack(job, conv, &plain, workspace);
+}
+
 typedef struct {
     const td_convolution *whole;
     td_isa isa;

@@ -21,6 +21,11 @@ int64_t td_filter_packed_count(const td_conv *conv);
 TD_MUST_USE td_status td_filter_pack(td_job *job, const td_conv *conv, const td_filter *filter,
                                      float *packed);
 
+/* Finds the panels of a tensor, which are made in `workspace` if it is plain. */
+size_t td_filter_workspace(const td_conv *conv, const td_tensor *filter);
+TD_MUST_USE td_status td_filter_in_panels(td_job *job, const td_conv *conv, const td_tensor *filter,
+                                          void *workspace, const float **panels);
+
 typedef struct {
     td_conv conv;
     const float *x, *packed_filter;

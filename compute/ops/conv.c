@@ -204,6 +204,14 @@ static const td_op ops[] = {
      .outputs = {{"dW"}}, .attrs = {TD_WINDOW_ATTRS, GROUP}, .flags = TD_OP_INTERNAL,
      .shape = filter_shape, .gradient = filter_second_gradient},
 
+    {"PointwiseDepthwise",
+     .inputs = {FUSED_OPERANDS,
+                {"first_W", TD_FLOATS, TD_SAME_DTYPE},
+                {"first_B", TD_FLOATS, TD_SAME_DTYPE | TD_OPTIONAL},
+                {"first_scale", TD_FLOATS, TD_SAME_DTYPE | TD_OPTIONAL}},
+     .outputs = {{"Y"}}, .attrs = {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS},
+     .flags = TD_OP_INTERNAL, .shape = convolved_shape},
+
     /* If `transposed`, it makes the filter of the Convolve that equals a ConvolveTransposed. */
     {"WinogradFilter", .inputs = {{"W", TD_ONLY(TD_FLOAT32)}}, .outputs = {{"U"}},
      .attrs = {{TD_REQUIRED_ATTR("tile", TD_ATTR_INT)}, {TD_INT("transposed", 0)}},

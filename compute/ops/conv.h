@@ -6,6 +6,7 @@
  *   ConvolveFilterGradient(X, dY)    reads both, and writes a filter
  *   WinogradConvolve(X, U)           a 3 x 3 Convolve, with U = WinogradFilter(W)
  *   WinogradFilterGradient(X, dY)    a 3 x 3 ConvolveFilterGradient
+ *   PointwiseDepthwise(X, W, ...)    a depthwise Convolve of a 1 x 1 one with the same activation
  *
  * Those that write images have the epilogue of compute/ops/epilogue.h. Until the graph is fused,
  * only its shift is used. */
@@ -14,7 +15,11 @@
 #include "compute/ops/epilogue.h"
 #include "compute/ops/window.h"
 
-enum { TD_CONV_X, TD_CONV_FILTER, TD_CONV_SHIFT, TD_CONV_SCALE, TD_CONV_RESIDUAL, TD_CONV_INPUTS };
+enum { TD_CONV_X, TD_CONV_FILTER, TD_CONV_SHIFT, TD_CONV_SCALE, TD_CONV_RESIDUAL };
+enum { TD_POINTWISE_FILTER = TD_CONV_RESIDUAL + 1, TD_POINTWISE_SHIFT, TD_POINTWISE_SCALE };
+
+/* In the lines of input that one line of a PointwiseDepthwise's output reads. */
+#define TD_MOST_BAND_PIXELS 2048
 
 typedef struct {
     td_window window;

@@ -25,20 +25,13 @@ static td_layout filter_layout(td_call *call, size_t input) {
 
 static size_t convolve_workspace(td_call *call) {
     td_conv conv = conv_of(call);
-    if (td_input(call, TD_CONV_FILTER)->layout != TD_PLAIN)
-        return 0;
-    return (size_t)td_filter_packed_count(&conv) * sizeof(float);
+    return td_filter_workspace(&conv, td_input(call, TD_CONV_FILTER));
 }
 
 static td_status convolve(td_call *call) {
     td_convolution convolution = convolution_of(call);
-    const td_tensor *weights = td_input(call, TD_CONV_FILTER);
-    if (weights->layout == TD_PLAIN) {
-        td_filter filter = td_filter_of(&convolution.conv, weights->data);
-        TD_TRY(td_filter_pack(call->job, &convolution.conv, &filter, call->workspace));
-    } else {
-        convolution.packed_filter = weights->data;
-    }
+    TD_TRY(td_filter_in_panels(call->job, &convolution.conv, td_input(call, TD_CONV_FILTER),
+                               call->workspace, &convolution.packed_filter));
     return td_convolve(call->job, &convolution);
 }
 

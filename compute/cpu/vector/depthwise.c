@@ -105,55 +105,64 @@ TD_INLINE void convolve_channels(form f, const row *r, run at, int64_t channel,
     }
 }
 
-TD_INLINE void convolve_run(int pixels, int kernel, int stride, const row *shared, run at) {
-    const row r = *shared; /* which stores cannot alias */
+TD_INLINE void convolve_run(int pixels, int kernel, int stride, const row *r, run at) {
     int64_t channel = 0;
-    for (; channel + TD_PANEL_WIDTH <= r.channels; channel += TD_PANEL_WIDTH)
-        convolve_channels((form){pixels, kernel, stride, PANEL_VECTORS, TD_LANES}, &r, at, channel,
-                          r.filter + (channel * r.taps));
-    const float *last_panel = r.filter + (channel * r.taps);
-    for (; channel < r.channels; channel += TD_LANES, last_panel += TD_LANES)
+    for (; channel + TD_PANEL_WIDTH <= r->channels; channel += TD_PANEL_WIDTH)
+        convolve_channels((form){pixels, kernel, stride, PANEL_VECTORS, TD_LANES}, r, at, channel,
+                          r->filter + (channel * r->taps));
+    const float *last_panel = r->filter + (channel * r->taps);
+    for (; channel < r->channels; channel += TD_LANES, last_panel += TD_LANES)
         convolve_channels(
-            (form){pixels, kernel, stride, 1, (int)TD_MIN(TD_LANES, r.channels - channel)}, &r, at,
+            (form){pixels, kernel, stride, 1, (int)TD_MIN(TD_LANES, r->channels - channel)}, r, at,
             channel, last_panel);
 }
 
-typedef void run_function(const row *r, run at);
-
-#define DEFINE_RUN(name, pixels, kernel, stride)                                                   \
-    static void name(const row *r, run at) {                                                       \
-        convolve_run(pixels, kernel, stride, r, at);                                               \
-    }
-DEFINE_RUN(run_of_one, 1, 0, 0)
-DEFINE_RUN(run_of_any, RUN, 0, 0)
-DEFINE_RUN(run_3_by_1, RUN, 3, 1)
-DEFINE_RUN(run_3_by_2, RUN, 3, 2)
-DEFINE_RUN(run_5_by_1, RUN, 5, 1)
-DEFINE_RUN(run_5_by_2, RUN, 5, 2)
-DEFINE_RUN(run_7_by_1, RUN, 7, 1)
-
-static run_function *sliding_run(const td_window_axis *axis) {
-    static run_function *const runs[WIDEST + 1][3] = {[3] = {NULL, run_3_by_1, run_3_by_2},
-                                                      [5] = {NULL, run_5_by_1, run_5_by_2},
-                                                      [7] = {NULL, run_7_by_1}};
-    bool listed = axis->dilation == 1 && axis->kernel <= WIDEST && axis->stride <= 2;
-    return listed ? runs[axis->kernel][axis->stride] : NULL;
+__attribute__((noinline)) static void convolve_one(const row *r, int64_t output, int64_t y) {
+    int64_t start = td_window_start(r->axis, output);
+    td_interval taps = td_steps_within(start, r->axis->dilation, r->axis->kernel, r->axis->input);
+    convolve_run(1, 0, 0, r, (run){y, start, taps});
 }
 
-/* Does RUN outputs from `output` on, unless they have too much padding. */
-static bool try_whole_run(const row *r, int64_t output, int64_t y) {
-    const td_window_axis *axis = r->axis;
-    int64_t start = td_window_start(axis, output);
-    int64_t reach = ((RUN - 1) * axis->stride) + td_window_span(axis);
-    run_function *sliding = sliding_run(axis);
-    int64_t margin = sliding ? axis->kernel / 2 : 0;
-    if (start < -margin || start + reach > axis->input + margin)
-        return false;
-    if (sliding)
-        sliding(r, (run){y, start, {-start, axis->input - start}});
-    else
-        run_of_any(r, (run){y, start, {0, axis->kernel}});
-    return true;
+/* In runs of RUN outputs wherever those have little enough padding. The last one may go over some
+ * outputs again. */
+TD_INLINE void convolve_row(int kernel, int stride, const row *shared, int64_t output,
+                            int64_t count) {
+    const row r = *shared; /* which stores cannot alias */
+    const td_window_axis axis = *r.axis;
+    const int64_t reach = ((RUN - 1) * axis.stride) + td_window_span(&axis), margin = kernel / 2;
+    for (int64_t done = 0; done < count;) {
+        int64_t first = TD_MIN(done, count - RUN), start = td_window_start(&axis, output + first);
+        if (first < 0 || done + 1 == count || start < -margin ||
+            start + reach > axis.input + margin) {
+            convolve_one(shared, output + done, done * r.y_stride);
+            done++;
+            continue;
+        }
+        td_interval inside = {kernel ? -start : 0, kernel ? axis.input - start : axis.kernel};
+        convolve_run(RUN, kernel, stride, &r, (run){first * r.y_stride, start, inside});
+        done = first + RUN;
+    }
+}
+
+typedef void row_function(const row *r, int64_t output, int64_t count);
+
+#define DEFINE_ROW(name, kernel, stride)                                                           \
+    static void name(const row *r, int64_t output, int64_t count) {                                \
+        convolve_row(kernel, stride, r, output, count);                                            \
+    }
+DEFINE_ROW(row_of_any, 0, 0)
+DEFINE_ROW(row_3_by_1, 3, 1)
+DEFINE_ROW(row_3_by_2, 3, 2)
+DEFINE_ROW(row_5_by_1, 5, 1)
+DEFINE_ROW(row_5_by_2, 5, 2)
+DEFINE_ROW(row_7_by_1, 7, 1)
+
+static row_function *function_for(const td_window_axis *axis) {
+    static row_function *const sliding[WIDEST + 1][2] = {
+        [3] = {row_3_by_1, row_3_by_2}, [5] = {row_5_by_1, row_5_by_2}, [7] = {row_7_by_1}};
+    bool slides = axis->dilation == 1 && axis->kernel <= WIDEST && axis->stride <= 2 &&
+                  sliding[axis->kernel][axis->stride - 1];
+    return slides ? sliding[axis->kernel][axis->stride - 1] : row_of_any;
 }
 
 static row row_of(const td_conv *conv, const float *x, const float *filter, td_pixel pixel) {
@@ -183,18 +192,7 @@ static void convolve(const td_conv *conv, const float *x, const float *filter, t
     r.y = y;
     r.y_stride = y_stride;
     r.epilogue = *epilogue;
-    for (int64_t done = 0; done < count;) {
-        /* The last run may go over some outputs again. */
-        int64_t first = TD_MIN(done, count - RUN);
-        if (first >= 0 && done + 1 < count &&
-            try_whole_run(&r, pixel.at[2] + first, first * y_stride)) {
-            done = first + RUN;
-            continue;
-        }
-        int64_t start = td_window_start(r.axis, pixel.at[2] + done);
-        td_interval taps = td_steps_within(start, r.axis->dilation, r.axis->kernel, r.axis->input);
-        run_of_one(&r, (run){done++ * y_stride, start, taps});
-    }
+    function_for(r.axis)(&r, pixel.at[2], count);
     td_finish_block(epilogue, y, y_stride, count, r.channels);
 }
 

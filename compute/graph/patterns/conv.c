@@ -166,6 +166,58 @@ static bool absorb_activation(td_builder *builder, const td_bound *match) {
     return true;
 }
 
+/* ---- A 1 x 1 convolution before a depthwise one ---- */
+
+/* Bounds what a tile has to do. */
+#define MOST_POINTWISE_INPUTS 1024
+
+static bool wants_tuned_cpu_kernels(const td_builder *builder) {
+    return td_may_fuse(builder, TD_FLOAT32) && !builder->job->stream;
+}
+
+static td_conv conv_of(const td_node *node) {
+    return td_conv_of(node->attrs, &node->inputs[TD_CONV_X]->shape,
+                      &node->inputs[TD_CONV_FILTER]->shape);
+}
+
+static bool is_pointwise(const td_node *node, const td_pattern_node *self) {
+    (void)self;
+    td_conv conv = conv_of(node);
+    return conv.groups == 1 && td_window_is_pointwise(&conv.window) &&
+           conv.inputs <= MOST_POINTWISE_INPUTS &&
+           td_shape_count(&node->inputs[TD_CONV_X]->shape) > 0 && !node->inputs[TD_CONV_RESIDUAL];
+}
+
+/* The window must be low, and mostly on the image, or too many lines would be made twice. */
+static bool is_depthwise_in_bands(const td_node *node, const td_pattern_node *self) {
+    (void)self;
+    td_conv conv = conv_of(node);
+    const td_window_axis *down = &conv.window.axes[1], *across = down + 1;
+    return td_conv_is_depthwise(&conv) && node->outputs[0]->dtype == TD_FLOAT32 &&
+           conv.window.rank == 2 &&
+           across->input <= TD_MOST_BAND_PIXELS / (2 * td_window_span(down)) &&
+           down->output <= down->input && across->output <= across->input &&
+           across->kernel <= across->input + 2;
+}
+
+static bool activate_alike(const td_bound *match) {
+    td_activation first = td_activation_read(match[FIRST].node->attrs);
+    td_activation second = td_activation_read(match[SECOND].node->attrs);
+    return first.kind == second.kind && first.low == second.low && first.high == second.high;
+}
+
+static bool merge_pair(td_builder *builder, const td_bound *match) {
+    td_value *const *first = match[FIRST].node->inputs, *const *second = match[SECOND].node->inputs;
+    if (!wants_tuned_cpu_kernels(builder))
+        return false;
+    td_value_replace(match[RESULT].value,
+                     TD_OP_WITH(builder, "PointwiseDepthwise", match[SECOND].node->attrs,
+                                first[TD_CONV_X], second[TD_CONV_FILTER], second[TD_CONV_SHIFT],
+                                second[TD_CONV_SCALE], second[TD_CONV_RESIDUAL],
+                                first[TD_CONV_FILTER], first[TD_CONV_SHIFT], first[TD_CONV_SCALE]));
+    return true;
+}
+
 /* ---- Winograd's method ---- */
 
 /* Costs are counted in multiply-adds at the processor's peak. These are for each element that is
@@ -233,16 +285,11 @@ static td_conv as_plain(td_conv conv) {
     return td_conv_with_channels_swapped(conv);
 }
 
-static bool wants_tuned_cpu_kernels(const td_builder *builder) {
-    return td_may_fuse(builder, TD_FLOAT32) && !builder->job->stream;
-}
-
 static bool use_winograd(td_builder *builder, const td_bound *match) {
     const td_node *node = match[SECOND].node;
     td_value *const *inputs = node->inputs, *filter = inputs[TD_CONV_FILTER];
     bool transposed = td_node_is(node, "ConvolveTransposed");
-    td_conv conv = td_conv_of(node->attrs, &inputs[TD_CONV_X]->shape, &filter->shape);
-    conv = transposed ? as_plain(conv) : conv;
+    td_conv conv = transposed ? as_plain(conv_of(node)) : conv_of(node);
     int64_t tile = best_tile(&conv, filter->constant != NULL);
     if (tile == 0 || !wants_tuned_cpu_kernels(builder))
         return false;
@@ -307,6 +354,8 @@ static const td_pattern patterns[] = {
      EPILOGUE("Add", NULL)},
     {"conv and activation", TD_FUSE, .handle = absorb_activation, EPILOGUE(NULL, is_activation)},
 
+    {"pointwise and depthwise", TD_FUSE, .rank = 1, .accept = activate_alike, .handle = merge_pair,
+     .nodes = {TWO("Convolve", is_pointwise, "Convolve", is_depthwise_in_bands)}, IN_A_ROW},
     {"winograd", TD_FUSE, .rank = 1, .handle = use_winograd,
      .nodes = {ONE(CONVOLUTIONS, suits_winograd)}, .edges = {{SECOND, RESULT, 0}}},
     {"winograd gradient", TD_FUSE, .rank = 1, .handle = use_winograd_for_gradient,

@@ -204,6 +204,38 @@ Test(conv, filter_gradient_matches_the_formula) {
     }
 }
 
+static const sizes AFTER_POINTWISE[] = {
+    {2, 40, 1, 1, {{7, 3, 1, 1, 1, 1}, {7, 3, 1, 1, 1, 1}}},
+    {1, 19, 1, 1, {{45, 3, 2, 1, 0, 1}, {160, 3, 2, 1, 1, 1}}},
+    {1, 100, 1, 1, {{16, 5, 1, 2, 7, 1}, {9, 2, 1, 1, 0, 0}}},
+    {1, 3, 1, 1, {{40, 1, 3, 1, 50, 25}, {4, 3, 1, 1, 1, 1}}},
+};
+
+Test(conv, a_merged_pointwise_and_depthwise_pair_matches_the_two_formulas) {
+    for (size_t row = 0; row < TD_COUNT_OF(AFTER_POINTWISE); row++) {
+        const sizes *s = &AFTER_POINTWISE[row];
+        td_conv second = conv_of(s);
+        td_conv first = conv_of(&(sizes){
+            s->batch, 1, 5, s->groups, {{s->axes[0][0], 1, 1, 1}, {s->axes[1][0], 1, 1, 1}}});
+        td_tensor *x = input_of(&first), *widening = filter_of(&first),
+                  *filter = filter_of(&second);
+        td_tensor *shift = noise(TD_SHAPE(s->groups)), *scale = noise(TD_SHAPE(s->groups));
+        td_tensor *residual = output_of(&second);
+        const td_attr *attrs =
+            attrs_of(&second, TD_ATTRS(TD_INT("group", s->groups), ACTIVATION(row)));
+        td_tensor *between = RUN("Convolve", attrs_of(&first, TD_ATTRS(ACTIVATION(row))), wide(x),
+                                 wide(widening), wide(scale), wide(shift));
+        td_tensor *expected =
+            RUN("Convolve", attrs, between, wide(filter), wide(shift), wide(scale), wide(residual));
+        EACH_ISA {
+            expect_close(RUN("PointwiseDepthwise", attrs, x, row % 2 ? packed(filter) : filter,
+                             shift, scale, residual, row / 2 ? packed(widening) : widening, scale,
+                             shift),
+                         expected, row);
+        }
+    }
+}
+
 static const sizes THREE_BY_THREE[] = {
     {1, 1, 16, 16, {{8, 3, 1, 1, 1, 1}, {8, 3, 1, 1, 1, 1}}},
     {2, 1, 19, 70, {{7, 3, 1, 1, 1, 1}, {9, 3, 1, 1, 1, 1}}},

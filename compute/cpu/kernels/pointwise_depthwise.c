@@ -1,0 +1,135 @@
+/* The kernel of PointwiseDepthwise. The image between the two convolutions is the largest of a
+ * mobile network, so a tile makes only the lines and channels that it needs, in its own cache. */
+#include "compute/core/kernel.h"
+#include "compute/cpu/convolution.h"
+#include "compute/cpu/vector/depthwise.h"
+
+enum { CACHED_FLOATS = 1 << 16, LEAST_COLUMNS = 32, LEAST_LINES = 7, TILES_PER_THREAD = 4 };
+_Static_assert(TD_MOST_BAND_PIXELS *LEAST_COLUMNS * sizeof(float) <= TD_SCRATCH_BYTES,
+               "a tile's scratch is too small");
+
+typedef struct {
+    td_isa isa;
+    td_conv depthwise;
+    int64_t inputs;
+    const float *x, *pointwise_filter, *depthwise_filter;
+    float *y;
+    td_epilogue first, second;
+    int64_t lines, columns; /* of a tile's output */
+    int64_t bands, column_tiles;
+} pair;
+
+static void convolve_tile(void *context, int64_t tile, void *scratch) {
+    const pair *p = context;
+    const td_window_axis *down = &p->depthwise.window.axes[1], *across = down + 1;
+    int64_t channels = p->depthwise.groups, channel = tile % p->column_tiles * p->columns;
+    int64_t image = tile / p->column_tiles / p->bands;
+    int64_t first = tile / p->column_tiles % p->bands * p->lines;
+    int64_t end = TD_MIN(first + p->lines, down->output);
+    int64_t top = TD_MIN(TD_MAX(td_window_start(down, first), 0), down->input);
+    int64_t bottom = TD_MIN(td_window_start(down, end - 1) + td_window_span(down), down->input);
+
+    td_conv part = p->depthwise;
+    part.groups = TD_MIN(p->columns, channels - channel);
+    part.window.axes[1].input = TD_MAX(bottom - top, 0);
+    part.window.axes[1].before += top;
+    td_gemm_block product = {.rows = part.window.axes[1].input * across->input,
+                             .columns = part.groups,
+                             .depth = p->inputs,
+                             .a =
+                                 p->x + (((image * down->input) + top) * across->input * p->inputs),
+                             .a_row_stride = p->inputs,
+                             .a_depth_stride = 1,
+                             .b = p->pointwise_filter + (channel * p->inputs),
+                             .b_panel_stride = p->inputs * TD_PANEL_WIDTH,
+                             .b_is_cold = true,
+                             .c = scratch,
+                             .c_row_stride = part.groups,
+                             .epilogue = td_epilogue_at(p->first, 0, channel)};
+    td_gemm_run_block(p->isa, &product);
+
+    const float *filter = p->depthwise_filter + (channel * td_window_taps(&part.window));
+    for (int64_t line = first; line < end; line++) {
+        int64_t pixel = ((image * down->output) + line) * across->output;
+        td_epilogue epilogue = td_epilogue_at(p->second, pixel, channel);
+        td_depthwise(p->isa)->convolve(&part, scratch, filter, (td_pixel){.at = {0, line, 0}},
+                                       across->output, p->y + (pixel * channels) + channel,
+                                       channels, &epilogue);
+    }
+}
+
+/* Neighbouring bands make the lines that they share twice, so bands are as tall as will fit.
+ * But the convolutions around this one share out pixels, and data should stay with its core. */
+static void choose_tiles(pair *p, int64_t threads) {
+    const td_window_axis *down = &p->depthwise.window.axes[1], *across = down + 1;
+    int64_t channels = p->depthwise.groups, span = td_window_span(down);
+    int64_t room = CACHED_FLOATS / LEAST_COLUMNS / across->input;
+    p->bands = td_divide_up(down->output, TD_MAX(1, ((room - span) / down->stride) + 1));
+    if (p->bands > 1 || down->output >= 2 * LEAST_LINES)
+        p->bands = td_round_up(p->bands, 2);
+    p->lines = td_divide_up(down->output, p->bands);
+    p->bands = td_divide_up(down->output, p->lines);
+    int64_t pixels = TD_MIN(((p->lines - 1) * down->stride) + span, down->input) * across->input;
+    int64_t wanted = td_divide_up(threads * TILES_PER_THREAD, p->depthwise.batch * p->bands);
+    int64_t most = TD_MIN(CACHED_FLOATS / pixels / TD_PANEL_WIDTH * TD_PANEL_WIDTH,
+                          td_round_up(td_divide_up(channels, wanted), TD_PANEL_WIDTH));
+    p->columns = td_even_part(channels, TD_MAX(most, LEAST_COLUMNS), TD_PANEL_WIDTH);
+    p->column_tiles = td_divide_up(channels, p->columns);
+}
+
+static const float *elements(td_call *call, size_t position) {
+    const td_tensor *tensor = td_input(call, position);
+    return tensor ? tensor->data : NULL;
+}
+
+static td_conv depthwise_of(td_call *call) {
+    return td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
+                      &td_input(call, TD_CONV_FILTER)->shape);
+}
+
+static td_conv pointwise_of(td_call *call) {
+    const int64_t *sizes = td_input(call, TD_POINTWISE_FILTER)->shape.sizes;
+    td_conv conv = {.groups = 1, .inputs = sizes[1], .outputs = sizes[0]};
+    for (int i = 0; i < TD_WINDOW_AXES; i++)
+        conv.window.axes[i].kernel = 1;
+    return conv;
+}
+
+static td_layout filter_layout(td_call *call, size_t input) {
+    (void)call;
+    return input == TD_CONV_FILTER || input == TD_POINTWISE_FILTER ? TD_PANELS_FIRST : TD_PLAIN;
+}
+
+static size_t workspace(td_call *call) {
+    td_conv depthwise = depthwise_of(call), pointwise = pointwise_of(call);
+    return td_filter_workspace(&depthwise, td_input(call, TD_CONV_FILTER)) +
+           td_filter_workspace(&pointwise, td_input(call, TD_POINTWISE_FILTER));
+}
+
+static td_status run(td_call *call) {
+    td_conv pointwise = pointwise_of(call);
+    pair p = {td_job_isa(call->job),
+              depthwise_of(call),
+              pointwise.inputs,
+              elements(call, TD_CONV_X),
+              .y = td_output(call, 0)->data,
+              .second = td_conv_epilogue(call)};
+    p.first = (td_epilogue){.scale = elements(call, TD_POINTWISE_SCALE),
+                            .shift = elements(call, TD_POINTWISE_SHIFT),
+                            .activation = p.second.activation};
+    const td_tensor *filter = td_input(call, TD_CONV_FILTER);
+    char *space = call->workspace;
+    TD_TRY(td_filter_in_panels(call->job, &p.depthwise, filter, space, &p.depthwise_filter));
+    if (filter->layout == TD_PLAIN)
+        space += td_filter_workspace(&p.depthwise, filter);
+    TD_TRY(td_filter_in_panels(call->job, &pointwise, td_input(call, TD_POINTWISE_FILTER), space,
+                               &p.pointwise_filter));
+    choose_tiles(&p, td_pool_threads(call->job->pool));
+    return td_parallel(call->job, p.depthwise.batch * p.bands * p.column_tiles, convolve_tile, &p);
+}
+
+static const td_kernel kernels[] = {
+    {"PointwiseDepthwise", TD_ONLY(TD_FLOAT32), run, .workspace = workspace,
+     .layout = filter_layout},
+};
+TD_REGISTER_KERNELS(kernels);
