@@ -170,6 +170,12 @@ static td_status indices_shape(td_call *call) {
     return TD_OK;
 }
 
+static td_status winners_shape(td_call *call) {
+    set_pooled_output(call, TD_FLOAT32);
+    td_set_output(call, 1, TD_INT32, &td_output(call, 0)->shape);
+    return TD_OK;
+}
+
 static td_status unpooled_shape(td_call *call) {
     const td_tensor *y = td_input(call, 0);
     td_window window = td_window_of(call->attrs);
@@ -244,6 +250,13 @@ static const td_op ops[] = {
      .inputs = {{"dY", TD_FLOATS}, {"X", TD_FLOATS, TD_SAME_DTYPE | TD_NO_GRADIENT}},
      .outputs = {{"dX"}}, .attrs = {TD_WINDOW_ATTRS}, .flags = TD_OP_INTERNAL,
      .shape = unpooled_shape, .gradient = max_second_gradient},
+    /* A fused WindowMax and its gradient, which need not keep the input between them. A winner is
+     * the number of a pixel in its image. */
+    {"WindowWinners", .inputs = {{"X", TD_ONLY(TD_FLOAT32)}}, .outputs = {{"Y"}, {"winners"}},
+     .attrs = {TD_WINDOW_ATTRS}, .flags = TD_OP_INTERNAL, .shape = winners_shape},
+    {"WindowWinnersGradient",
+     .inputs = {{"dY", TD_ONLY(TD_FLOAT32)}, {"winners", TD_ONLY(TD_INT32)}}, .outputs = {{"dX"}},
+     .attrs = {TD_WINDOW_ATTRS}, .flags = TD_OP_INTERNAL, .shape = unpooled_shape},
     {"WindowMean", ONE_TO_ONE,
      .attrs = {TD_WINDOW_ATTRS, {TD_REQUIRED_ATTR("divisor", TD_ATTR_INT)}},
      .flags = TD_OP_INTERNAL, .shape = pooled_shape, .gradient = mean_gradient,

@@ -153,6 +153,7 @@ static void pool_range(void *context, int64_t first, int64_t end, void *scratch)
 static td_status pool(td_call *call, td_pool_routine *routine) {
     pool_work work = {pooling_of(call), routine};
     work.pooling.x = td_input(call, 0)->data;
+    work.pooling.winners = td_output(call, 1) ? td_output(call, 1)->data : NULL;
     return td_parallel_ranges(call->job,
                               td_tensor_count(td_output(call, 0)) / work.pooling.channels,
                               windows_within(&work.pooling, READS_PER_TILE), pool_range, &work);
@@ -181,7 +182,7 @@ static void unpool_slab(void *context, int64_t first, int64_t end, void *scratch
     const unpool_work *work = context;
     const td_window_axis *axis = work->axis;
     td_interval owned = {first * work->slice_inputs, end * work->slice_inputs};
-    if (work->round == 0)
+    if (work->round == 0 && work->pooling.adds)
         memset((char *)work->pooling.result + (owned.first * work->pixel_bytes), 0,
                (size_t)((owned.end - owned.first) * work->pixel_bytes));
     int64_t from = first_reaching(axis, first / axis->input, first, td_window_span(axis) - 1);
@@ -191,12 +192,21 @@ static void unpool_slab(void *context, int64_t first, int64_t end, void *scratch
         work->routine(&work->pooling, from, TD_MIN(to, from + work->quota), owned);
 }
 
+static bool covers_once(const td_window *window) {
+    for (const td_window_axis *axis = window->axes; axis < window->axes + TD_WINDOW_AXES; axis++)
+        if (axis->kernel != axis->stride || axis->dilation != 1 ||
+            td_window_start(axis, axis->output) < axis->input)
+            return false;
+    return true;
+}
+
 static td_status unpool(td_call *call, td_unpool_routine *routine) {
-    const td_tensor *given = td_input(call, 0), *x = td_input(call, 1);
+    const td_tensor *given = td_input(call, 0), *second = td_input(call, 1);
     unpool_work work = {pooling_of(call), routine};
     work.pooling.y_gradient = given->data;
-    work.pooling.x = x ? x->data : NULL;
+    work.pooling.x = work.pooling.winners = second ? second->data : NULL;
     const td_window *window = &work.pooling.window;
+    work.pooling.adds = given->dtype == TD_FLOAT64 || !covers_once(window);
     const td_window_axis *axis = window->axes;
     while (axis < &window->axes[TD_WINDOW_AXES - 1] && axis->input == 1 && axis->output == 1)
         axis++;
@@ -240,6 +250,14 @@ static td_status run_mean_gradient(td_call *call) {
     return unpool(call, routines_for(call)->mean_gradient);
 }
 
+static td_status run_winners(td_call *call) {
+    return pool(call, routines_for(call)->winners);
+}
+
+static td_status run_winners_gradient(td_call *call) {
+    return unpool(call, routines_for(call)->winners_gradient);
+}
+
 #define NARROW_FLOATS (TD_HALVES | TD_ONLY(TD_FLOAT32))
 
 static const td_kernel kernels[] = {
@@ -248,6 +266,8 @@ static const td_kernel kernels[] = {
     {"WindowMaxIndices", TD_FLOATS, run_indices, TD_REFERENCE, TD_FLOAT64},
     {"WindowMaxGradient", NARROW_FLOATS, run_max_gradient, .computes_in = TD_FLOAT32},
     {"WindowMaxGradient", TD_FLOATS, run_max_gradient, TD_REFERENCE, TD_FLOAT64},
+    {"WindowWinners", TD_ONLY(TD_FLOAT32), run_winners},
+    {"WindowWinnersGradient", TD_ONLY(TD_FLOAT32), run_winners_gradient},
     {"WindowMean", NARROW_FLOATS, run_mean, .computes_in = TD_FLOAT32},
     {"WindowMean", TD_FLOATS, run_mean, TD_REFERENCE, TD_FLOAT64},
     {"WindowMeanGradient", NARROW_FLOATS, run_mean_gradient, .computes_in = TD_FLOAT32},

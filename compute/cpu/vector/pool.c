@@ -65,6 +65,31 @@ TD_INLINE void take_max(const td_pooling *pooling, const site *at, width w) {
     }
 }
 
+/* The winners' numbers travel as the bits of floats. */
+TD_INLINE td_vec number_of(int64_t pixel) {
+    return (td_vec)((td_ivec){0} + (int32_t)pixel);
+}
+
+TD_INLINE void take_winners(const td_pooling *pooling, const site *at, width w) {
+    td_vec largest[WIDE], numbers[WIDE];
+    FOR_EACH_VECTOR (v, w) {
+        largest[v] = td_vec_splat(-INFINITY);
+        numbers[v] = number_of(at->footprint.first_pixel);
+    }
+    TD_FOR_EACH_TAP (tap, &at->footprint) {
+        FOR_EACH_VECTOR (v, w) {
+            td_vec x = load(pooling->x, input_index(at, &tap), v, w);
+            td_ivec loses = (x <= largest[v]) | td_vec_is_nan(largest[v]);
+            largest[v] = td_vec_select(loses, largest[v], x);
+            numbers[v] = td_vec_select(loses, numbers[v], number_of(tap.pixel));
+        }
+    }
+    FOR_EACH_VECTOR (v, w) {
+        store(pooling->result, at->y, v, w, largest[v]);
+        store(pooling->winners, at->y, v, w, numbers[v]);
+    }
+}
+
 TD_INLINE void take_mean(const td_pooling *pooling, const site *at, width w) {
     td_vec sums[WIDE] = {0};
     TD_FOR_EACH_TAP (tap, &at->footprint) {
@@ -79,7 +104,9 @@ TD_INLINE void take_mean(const td_pooling *pooling, const site *at, width w) {
 
 TD_INLINE void add_to_input(const td_pooling *pooling, int64_t index, int v, width w,
                             td_vec share) {
-    store(pooling->result, index, v, w, load(pooling->result, index, v, w) + share);
+    if (pooling->adds)
+        share += load(pooling->result, index, v, w);
+    store(pooling->result, index, v, w, share);
 }
 
 TD_INLINE void spread_max(const td_pooling *pooling, const site *at, width w) {
@@ -96,6 +123,22 @@ TD_INLINE void spread_max(const td_pooling *pooling, const site *at, width w) {
             if (is_owned(at, &tap))
                 add_to_input(pooling, index, v, w, td_vec_keep(wins, unclaimed[v]));
             unclaimed[v] = td_vec_keep(~wins, unclaimed[v]);
+        }
+    }
+}
+
+TD_INLINE void spread_to_winners(const td_pooling *pooling, const site *at, width w) {
+    td_vec given[WIDE], numbers[WIDE];
+    FOR_EACH_VECTOR (v, w) {
+        given[v] = load(pooling->y_gradient, at->y, v, w);
+        numbers[v] = load(pooling->winners, at->y, v, w);
+    }
+    TD_FOR_EACH_TAP (tap, &at->footprint) {
+        if (!is_owned(at, &tap))
+            continue;
+        FOR_EACH_VECTOR (v, w) {
+            td_ivec wins = (td_ivec)numbers[v] == (int32_t)tap.pixel;
+            add_to_input(pooling, input_index(at, &tap), v, w, td_vec_keep(wins, given[v]));
         }
     }
 }
@@ -154,4 +197,14 @@ static void mean_gradient(const td_pooling *pooling, int64_t first, int64_t end,
     visit_windows(pooling, first, end, owned, spread_mean);
 }
 
-const td_pooling_routines TD_VARIANT(td_poolings) = {max, mean, max_gradient, mean_gradient};
+static void find_winners(const td_pooling *pooling, int64_t first, int64_t end) {
+    visit_windows(pooling, first, end, (td_interval){0}, take_winners);
+}
+
+static void winners_gradient(const td_pooling *pooling, int64_t first, int64_t end,
+                             td_interval owned) {
+    visit_windows(pooling, first, end, owned, spread_to_winners);
+}
+
+const td_pooling_routines TD_VARIANT(td_poolings) = {max,           mean,         max_gradient,
+                                                     mean_gradient, find_winners, winners_gradient};

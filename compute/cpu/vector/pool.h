@@ -9,17 +9,20 @@ typedef struct {
     int64_t channels;
     td_divisor divisor;
     const void *x, *y_gradient; /* whichever the op has */
-    void *result;
+    void *result, *winners;
+    bool adds; /* to the input's gradient, since some pixels are in two windows or in none */
 } td_pooling;
 
 typedef void td_pool_routine(const td_pooling *pooling, int64_t first, int64_t end);
 
-/* Adds to those pixels of the input's gradient that are `owned`, counted over the batch. */
+/* Writes those pixels of the input's gradient that are `owned`, counted over the batch. */
 typedef void td_unpool_routine(const td_pooling *pooling, int64_t first, int64_t end,
                                td_interval owned);
 
 typedef struct {
     td_pool_routine *max, *mean;
     td_unpool_routine *max_gradient, *mean_gradient;
+    td_pool_routine *winners;
+    td_unpool_routine *winners_gradient;
 } td_pooling_routines;
 TD_DECLARE_ROUTINES(td_pooling_routines, td_poolings);

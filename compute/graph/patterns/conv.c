@@ -54,26 +54,6 @@ static bool absorb_channels_first_pad(td_builder *builder, const td_bound *match
     return td_makes_channels_last(match[TRANSPOSE].node) && absorb_pad(builder, match, true);
 }
 
-/* ---- Relu before a max pool ---- */
-
-/* A window that is all padding would give 0 rather than minus infinity. */
-static bool has_no_empty_window(const td_node *pool, const td_pattern_node *self) {
-    (void)self;
-    td_window window = td_window_of(pool->attrs);
-    for (const td_window_axis *axis = window.axes; axis < window.axes + TD_WINDOW_AXES; axis++)
-        if (axis->dilation > axis->input || TD_MAX(axis->before, axis->after) >= axis->kernel)
-            return false;
-    return true;
-}
-
-/* The two commute, and after the pool the Relu and its gradient have less to do. */
-static bool pool_first(td_builder *builder, const td_bound *match) {
-    td_value *pooled =
-        TD_OP_WITH(builder, "WindowMax", match[SECOND].node->attrs, match[FIRST].node->inputs[0]);
-    td_value_replace(match[RESULT].value, TD_OP(builder, "Relu", pooled));
-    return true;
-}
-
 /* ---- The epilogue ---- */
 
 static bool lacks_activation(const td_node *conv, const td_pattern_node *self) {
@@ -171,10 +151,6 @@ static bool absorb_activation(td_builder *builder, const td_bound *match) {
 /* Bounds what a tile has to do. */
 #define MOST_POINTWISE_INPUTS 1024
 
-static bool wants_tuned_cpu_kernels(const td_builder *builder) {
-    return td_may_fuse(builder, TD_FLOAT32) && !builder->job->stream;
-}
-
 static td_conv conv_of(const td_node *node) {
     return td_conv_of(node->attrs, &node->inputs[TD_CONV_X]->shape,
                       &node->inputs[TD_CONV_FILTER]->shape);
@@ -208,7 +184,7 @@ static bool activate_alike(const td_bound *match) {
 
 static bool merge_pair(td_builder *builder, const td_bound *match) {
     td_value *const *first = match[FIRST].node->inputs, *const *second = match[SECOND].node->inputs;
-    if (!wants_tuned_cpu_kernels(builder))
+    if (!td_targets_tuned_cpu(builder))
         return false;
     td_value_replace(match[RESULT].value,
                      TD_OP_WITH(builder, "PointwiseDepthwise", match[SECOND].node->attrs,
@@ -291,7 +267,7 @@ static bool use_winograd(td_builder *builder, const td_bound *match) {
     bool transposed = td_node_is(node, "ConvolveTransposed");
     td_conv conv = transposed ? as_plain(conv_of(node)) : conv_of(node);
     int64_t tile = best_tile(&conv, filter->constant != NULL);
-    if (tile == 0 || !wants_tuned_cpu_kernels(builder))
+    if (tile == 0 || !td_targets_tuned_cpu(builder))
         return false;
     filter = TD_OP_WITH(builder, "WinogradFilter",
                         TD_ATTRS(TD_INT("tile", tile), TD_INT("transposed", transposed)), filter);
@@ -311,7 +287,7 @@ static bool use_winograd_for_gradient(td_builder *builder, const td_bound *match
     const td_node *node = match[SECOND].node;
     td_conv conv = td_conv_of(node->attrs, &node->inputs[0]->shape, &match[RESULT].value->shape);
     int64_t tile = best_tile(&conv, false);
-    if (tile == 0 || !wants_tuned_cpu_kernels(builder))
+    if (tile == 0 || !td_targets_tuned_cpu(builder))
         return false;
     const td_attr *attrs = td_window_attrs(builder, &conv.window, TD_ATTRS(TD_INT("tile", tile)));
     td_value_replace(match[RESULT].value, TD_OP_WITH(builder, "WinogradFilterGradient", attrs,
@@ -343,8 +319,6 @@ static const td_pattern patterns[] = {
                {TRANSPOSE, TRANSPOSED, 0},
                {TRANSPOSED, SECOND, 0},
                {SECOND, RESULT, 0}}},
-    {"pool before relu", TD_SIMPLIFY, .handle = pool_first,
-     .nodes = {TWO("Relu", NULL, "WindowMax", has_no_empty_window)}, IN_A_ROW},
 
     {"conv and scale", TD_FUSE, .accept = can_scale, .handle = absorb_scale,
      EPILOGUE("Mul|Div", NULL)},

@@ -284,6 +284,7 @@ Test(conv, winograd_filter_gradient_matches_the_formula) {
 }
 
 static const sizes POOLS[] = {
+    {2, 1, 45, 45, {{30, 2, 2, 1, 0, 0}, {29, 3, 3, 1, 1, 0}}},
     {3, 1, 32, 32, {{8, 2, 2, 1, 0, 0}, {9, 2, 2, 1, 0, 0}}},
     {2, 1, 83, 83, {{41, 3, 2, 1, 1, 1}, {40, 3, 2, 1, 1, 1}}},
     {1, 1, 3, 3, {{30000, 4, 3, 2, 9, 2}}},
@@ -317,6 +318,39 @@ static void check_pool(const char *op, const char *gradient_op, const td_attr *o
 Test(conv, max_pool_and_its_gradient_match_the_formula) {
     for (size_t row = 0; row < TD_COUNT_OF(POOLS); row++)
         check_pool("WindowMax", "WindowMaxGradient", NULL, row);
+}
+
+typedef struct {
+    const td_attr *attrs;
+    td_tensor *x, *given;
+    td_value *results[2];
+} winners_graph;
+
+static void build_winners(td_builder *b, void *context) {
+    winners_graph *g = context;
+    td_emit_many(b, "WindowWinners", g->attrs, TD_VALUES(td_constant(b, g->x)), g->results, 2);
+    g->results[1] =
+        TD_OP_WITH(b, "WindowWinnersGradient", g->attrs, td_constant(b, g->given), g->results[1]);
+}
+
+Test(conv, a_pool_that_notes_its_winners_gives_the_same_gradient) {
+    for (size_t row = 0; row < TD_COUNT_OF(POOLS); row++) {
+        td_conv conv = conv_of(&POOLS[row]);
+        winners_graph g = {attrs_of(&conv, NULL), input_of(&conv), output_of(&conv)};
+        td_tensor *y = RUN("WindowMax", g.attrs, wide(g.x));
+        td_tensor *gradient = RUN("WindowMaxGradient", g.attrs, wide(g.given), wide(g.x));
+        EACH_ISA {
+            td_builder own;
+            td_tensor *results[2];
+            td_builder_init(&own, &job);
+            SUCCEED(td_build(&own, build_winners, &g));
+            SUCCEED(td_evaluate(&own, g.results, 2, false, results));
+            td_builder_clear(&own);
+            expect_close(results[0], y, row);
+            expect_close(results[1], gradient, row);
+            td_tensors_release(results, 2);
+        }
+    }
 }
 
 Test(conv, average_pool_and_its_gradient_match_the_formula) {
