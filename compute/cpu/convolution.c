@@ -36,8 +36,8 @@ td_filter td_filter_of(const td_conv *conv, const float *elements) {
 }
 
 static td_conv as_packed(td_conv conv) {
-    if (td_conv_is_depthwise(&conv)) {
-        conv.outputs = conv.groups;
+    if (td_runs_along_channels(&conv)) {
+        conv.outputs *= conv.groups;
         conv.groups = 1;
     }
     return conv;
@@ -61,7 +61,21 @@ typedef struct {
     td_conv conv;
     td_filter filter;
     float *packed;
+    bool narrow;
 } packing;
+
+static void pack_narrow_groups(const packing *work, const float *tap, int64_t output,
+                               float *panel) {
+    const td_filter *filter = &work->filter;
+    int64_t group = work->conv.inputs;
+    for (int64_t j = 0; j < TD_PANEL_WIDTH; j++, output++) {
+        int64_t offset =
+            (output / group * filter->group_stride) + (output % group * filter->output_stride);
+        for (int64_t input = 0; input < group; input++)
+            panel[(input * TD_PANEL_WIDTH) + j] =
+                output < work->conv.outputs ? tap[offset + (input * filter->input_stride)] : 0;
+    }
+}
 
 /* An item is one tap of one panel. */
 static void pack_range(void *context, int64_t first, int64_t end, void *scratch) {
@@ -72,21 +86,24 @@ static void pack_range(void *context, int64_t first, int64_t end, void *scratch)
     int64_t taps = td_window_taps(&conv->window), panels = panel_count(conv);
     for (int64_t item = first; item < end; item++) {
         int64_t output = item / taps % panels * TD_PANEL_WIDTH, tap[TD_WINDOW_AXES];
-        int64_t offset =
-            (item / taps / panels * filter->group_stride) + (output * filter->output_stride);
+        int64_t offset = item / taps / panels * filter->group_stride;
         td_tap_at(&conv->window, item % taps, tap);
         for (int i = 0; i < TD_WINDOW_AXES; i++)
             offset += tap[i] * filter->tap_strides[i];
-        td_gemm_pack(work->isa, work->packed + (item * conv->inputs * TD_PANEL_WIDTH),
-                     filter->first + offset, filter->input_stride, filter->output_stride,
-                     conv->inputs, TD_MIN(TD_PANEL_WIDTH, conv->outputs - output));
+        float *panel = work->packed + (item * conv->inputs * TD_PANEL_WIDTH);
+        if (work->narrow) {
+            pack_narrow_groups(work, filter->first + offset, output, panel);
+            continue;
+        }
+        td_gemm_pack(work->isa, panel, filter->first + offset + (output * filter->output_stride),
+                     filter->input_stride, filter->output_stride, conv->inputs,
+                     TD_MIN(TD_PANEL_WIDTH, conv->outputs - output));
     }
 }
 
 td_status td_filter_pack(td_job *job, const td_conv *conv, const td_filter *filter, float *packed) {
-    packing work = {td_job_isa(job), as_packed(*conv), *filter, packed};
-    if (td_conv_is_depthwise(conv))
-        work.filter.output_stride = filter->group_stride;
+    packing work = {td_job_isa(job), as_packed(*conv), *filter, packed,
+                    td_runs_along_channels(conv)};
     int64_t item = conv->inputs * TD_PANEL_WIDTH, taps = td_window_taps(&conv->window);
     if (item == 0)
         return TD_OK;
@@ -264,8 +281,9 @@ td_status td_convolve(td_job *job, const td_convolution *convolution) {
     tiling t = {&whole, td_job_isa(job),
                 td_patches_of(&conv->window, conv->inputs, conv->groups * conv->inputs),
                 conv->batch * td_window_outputs(&conv->window), conv->groups * conv->outputs};
-    if (td_conv_is_depthwise(conv)) {
-        int64_t work = (td_window_taps(&conv->window) + 1) * TD_MAX(t.channels, TD_PANEL_WIDTH);
+    if (td_runs_along_channels(conv)) {
+        int64_t work = ((td_window_taps(&conv->window) * conv->inputs) + 1) *
+                       TD_MAX(t.channels, TD_PANEL_WIDTH);
         int64_t pixels = 1 + (LEAST_TILE_WORK / 2 / work), row = conv->window.axes[2].output;
         return td_parallel_ranges(job, t.pixels,
                                   2 * pixels >= row ? td_round_up(pixels, row) : pixels,

@@ -1,6 +1,7 @@
 /* The float32 kernels of Convolve and ConvolveTransposed. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/convolution.h"
+#include "compute/cpu/vector/depthwise.h"
 
 static td_conv conv_of(td_call *call) {
     return td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
@@ -15,11 +16,11 @@ static td_convolution convolution_of(td_call *call) {
                             .epilogue = td_conv_epilogue(call)};
 }
 
-/* A tensor's panels serve only if none of them straddles two groups. */
+/* A tensor's panels serve only if none of them straddles two groups that are multiplied apart. */
 static td_layout filter_layout(td_call *call, size_t input) {
     td_conv conv = conv_of(call);
     bool aligned =
-        conv.groups == 1 || conv.outputs % TD_PANEL_WIDTH == 0 || td_conv_is_depthwise(&conv);
+        conv.groups == 1 || conv.outputs % TD_PANEL_WIDTH == 0 || td_runs_along_channels(&conv);
     return input == TD_CONV_FILTER && aligned ? TD_PANELS_FIRST : TD_PLAIN;
 }
 

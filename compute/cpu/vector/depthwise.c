@@ -15,7 +15,7 @@ typedef struct {
     const float *x, *filter;
     int64_t planes, lines;
     int64_t x_plane_stride, x_line_stride, filter_plane_stride, filter_line_stride;
-    int64_t channels, taps, y_stride;
+    int64_t channels, group, depth, y_stride;
     float *y;
     td_epilogue epilogue;
 } row;
@@ -29,7 +29,7 @@ typedef struct {
 /* What a copy of the loops is specialised for. If `kernel` is set, windows overlap and have no
  * gaps, so that each input is loaded once for all the outputs that it counts in. */
 typedef struct {
-    int pixels, kernel, stride;
+    int pixels, kernel, stride, group;
     int vectors, lanes;
 } form;
 
@@ -60,17 +60,28 @@ TD_INLINE void add_sliding(form f, td_vec *sums, const row *r, run at, const flo
     }
 }
 
+/* For each lane of vector `v` of a panel, that member of its group. */
+TD_INLINE td_vec load_members(form f, const float *panel, int64_t v, int member) {
+    if (f.group >= TD_LANES)
+        return td_vec_splat(panel[(v * TD_LANES / f.group * f.group) + member]);
+    td_vec all = td_vec_load_lanes(panel + (v * TD_LANES), f.lanes);
+#define MEMBER(lane, source) (source)[(lane) / f.group * f.group + member]
+    return (td_vec){TD_EACH_LANE(MEMBER, all)};
+#undef MEMBER
+}
+
 TD_INLINE void add_taps(form f, td_vec *sums, const row *r, run at, const float *x,
                         const float *filter) {
     for (int64_t tap = at.inside.first; tap < at.inside.end; tap++) {
         TD_UNROLL
-        for (int64_t v = 0; v < f.vectors; v++) {
-            td_vec weight = td_vec_load(filter + (tap * TD_PANEL_WIDTH) + (v * TD_LANES));
+        for (int step = 0; step < f.group * f.vectors; step++) {
+            int64_t member = step / f.vectors, v = step % f.vectors;
+            td_vec weight = td_vec_load(filter + (((tap * f.group) + member) * TD_PANEL_WIDTH) +
+                                        (v * TD_LANES));
             TD_UNROLL
             for (int64_t i = 0; i < f.pixels; i++) {
                 int64_t pixel = at.start + (tap * r->axis->dilation) + (i * r->axis->stride);
-                td_vec input =
-                    td_vec_load_lanes(x + (pixel * r->channels) + (v * TD_LANES), f.lanes);
+                td_vec input = load_members(f, x + (pixel * r->channels), v, (int)member);
                 sums[(i * f.vectors) + v] = td_vec_fma(input, weight, sums[(i * f.vectors) + v]);
             }
         }
@@ -105,27 +116,35 @@ TD_INLINE void convolve_channels(form f, const row *r, run at, int64_t channel,
     }
 }
 
-TD_INLINE void convolve_run(int pixels, int kernel, int stride, const row *r, run at) {
+TD_INLINE void convolve_run(form f, const row *r, run at) {
+    f.vectors = PANEL_VECTORS;
+    f.lanes = TD_LANES;
     int64_t channel = 0;
     for (; channel + TD_PANEL_WIDTH <= r->channels; channel += TD_PANEL_WIDTH)
-        convolve_channels((form){pixels, kernel, stride, PANEL_VECTORS, TD_LANES}, r, at, channel,
-                          r->filter + (channel * r->taps));
-    const float *last_panel = r->filter + (channel * r->taps);
-    for (; channel < r->channels; channel += TD_LANES, last_panel += TD_LANES)
-        convolve_channels(
-            (form){pixels, kernel, stride, 1, (int)TD_MIN(TD_LANES, r->channels - channel)}, r, at,
-            channel, last_panel);
+        convolve_channels(f, r, at, channel, r->filter + (channel * r->depth));
+    const float *last_panel = r->filter + (channel * r->depth);
+    for (f.vectors = 1; f.group == 1 && channel < r->channels;
+         channel += TD_LANES, last_panel += TD_LANES) {
+        f.lanes = (int)TD_MIN(TD_LANES, r->channels - channel);
+        convolve_channels(f, r, at, channel, last_panel);
+    }
 }
 
 __attribute__((noinline)) static void convolve_one(const row *r, int64_t output, int64_t y) {
     int64_t start = td_window_start(r->axis, output);
     td_interval taps = td_steps_within(start, r->axis->dilation, r->axis->kernel, r->axis->input);
-    convolve_run(1, 0, 0, r, (run){y, start, taps});
+    run at = {y, start, taps};
+    if (r->group == 1)
+        convolve_run((form){.pixels = 1, .group = 1}, r, at);
+    else if (r->group == 4)
+        convolve_run((form){.pixels = 1, .group = 4}, r, at);
+    else
+        convolve_run((form){.pixels = 1, .group = 8}, r, at);
 }
 
 /* In runs of RUN outputs wherever those have little enough padding. The last one may go over some
  * outputs again. */
-TD_INLINE void convolve_row(int kernel, int stride, const row *shared, int64_t output,
+TD_INLINE void convolve_row(int kernel, int stride, int group, const row *shared, int64_t output,
                             int64_t count) {
     const row r = *shared; /* which stores cannot alias */
     const td_window_axis axis = *r.axis;
@@ -139,25 +158,30 @@ TD_INLINE void convolve_row(int kernel, int stride, const row *shared, int64_t o
             continue;
         }
         td_interval inside = {kernel ? -start : 0, kernel ? axis.input - start : axis.kernel};
-        convolve_run(RUN, kernel, stride, &r, (run){first * r.y_stride, start, inside});
+        convolve_run((form){RUN, kernel, stride, group}, &r,
+                     (run){first * r.y_stride, start, inside});
         done = first + RUN;
     }
 }
 
 typedef void row_function(const row *r, int64_t output, int64_t count);
 
-#define DEFINE_ROW(name, kernel, stride)                                                           \
+#define DEFINE_ROW(name, kernel, stride, group)                                                    \
     static void name(const row *r, int64_t output, int64_t count) {                                \
-        convolve_row(kernel, stride, r, output, count);                                            \
+        convolve_row(kernel, stride, group, r, output, count);                                     \
     }
-DEFINE_ROW(row_of_any, 0, 0)
-DEFINE_ROW(row_3_by_1, 3, 1)
-DEFINE_ROW(row_3_by_2, 3, 2)
-DEFINE_ROW(row_5_by_1, 5, 1)
-DEFINE_ROW(row_5_by_2, 5, 2)
-DEFINE_ROW(row_7_by_1, 7, 1)
+DEFINE_ROW(row_of_any, 0, 0, 1)
+DEFINE_ROW(row_of_fours, 0, 0, 4)
+DEFINE_ROW(row_of_eights, 0, 0, 8)
+DEFINE_ROW(row_3_by_1, 3, 1, 1)
+DEFINE_ROW(row_3_by_2, 3, 2, 1)
+DEFINE_ROW(row_5_by_1, 5, 1, 1)
+DEFINE_ROW(row_5_by_2, 5, 2, 1)
+DEFINE_ROW(row_7_by_1, 7, 1, 1)
 
-static row_function *function_for(const td_window_axis *axis) {
+static row_function *function_for(const td_window_axis *axis, int64_t group) {
+    if (group > 1)
+        return group == 4 ? row_of_fours : row_of_eights;
     static row_function *const sliding[WIDEST + 1][2] = {
         [3] = {row_3_by_1, row_3_by_2}, [5] = {row_5_by_1, row_5_by_2}, [7] = {row_7_by_1}};
     bool slides = axis->dilation == 1 && axis->kernel <= WIDEST && axis->stride <= 2 &&
@@ -172,16 +196,21 @@ static row row_of(const td_conv *conv, const float *x, const float *filter, td_p
     pixel.at[2] = 0;
     td_footprint footprint = td_window_footprint(&whole_lines, pixel.at);
     td_tap first = td_first_tap(&footprint);
-    row r = {&axes[2], x, filter, .channels = conv->groups, .taps = td_window_taps(&conv->window)};
+    row r = {&axes[2],
+             x,
+             filter,
+             .channels = conv->groups * conv->inputs,
+             .group = conv->inputs,
+             .depth = td_window_taps(&conv->window) * conv->inputs};
     if (!first.valid)
         return r;
     r.x += ((pixel.image * td_window_inputs(&conv->window)) + first.pixel) * r.channels;
-    r.filter += td_tap_index(&conv->window, &footprint, &first) * TD_PANEL_WIDTH;
+    r.filter += td_tap_index(&conv->window, &footprint, &first) * r.group * TD_PANEL_WIDTH;
     r.planes = footprint.count[0];
     r.lines = footprint.count[1];
     r.x_plane_stride = footprint.step[0] * r.channels;
     r.x_line_stride = footprint.step[1] * r.channels;
-    r.filter_line_stride = axes[2].kernel * TD_PANEL_WIDTH;
+    r.filter_line_stride = axes[2].kernel * r.group * TD_PANEL_WIDTH;
     r.filter_plane_stride = axes[1].kernel * r.filter_line_stride;
     return r;
 }
@@ -192,7 +221,7 @@ static void convolve(const td_conv *conv, const float *x, const float *filter, t
     r.y = y;
     r.y_stride = y_stride;
     r.epilogue = *epilogue;
-    function_for(r.axis)(&r, pixel.at[2], count);
+    function_for(r.axis, r.group)(&r, pixel.at[2], count);
     td_finish_block(epilogue, y, y_stride, count, r.channels);
 }
 

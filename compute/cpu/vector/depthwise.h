@@ -5,6 +5,13 @@
 #include "compute/cpu/gemm.h"
 #include "compute/ops/conv.h"
 
+/* Groups of 4 or 8 are too narrow for a product, so `convolve` takes them too. */
+static inline bool td_runs_along_channels(const td_conv *conv) {
+    return td_conv_is_depthwise(conv) ||
+           (conv->inputs == conv->outputs && (conv->inputs == 4 || conv->inputs == 8) &&
+            conv->groups * conv->inputs % TD_PANEL_WIDTH == 0);
+}
+
 typedef struct {
     /* The filter is in panels. `y` and the epilogue are those of the first pixel. */
     void (*convolve)(const td_conv *conv, const float *x, const float *filter, td_pixel pixel,
