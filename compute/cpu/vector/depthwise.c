@@ -241,8 +241,8 @@ TD_INLINE void add_products(int vectors, int lanes, float *sums, const float *x,
         td_vec_store_lanes(sums, td_vec_load_lanes(sums, lanes) + partial[v], lanes);
 }
 
-static void add_filter_gradient(const td_conv *conv, const float *x, const float *y_gradient,
-                                td_pixel pixel, int64_t count, float *sums) {
+static void add_channels(const td_conv *conv, const float *x, const float *y_gradient,
+                         td_pixel pixel, int64_t count, float *sums, td_interval block) {
     const td_window *window = &conv->window;
     const td_window_axis *axis = &window->axes[2];
     const int64_t channels = conv->groups, taps = td_window_taps(window);
@@ -253,19 +253,28 @@ static void add_filter_gradient(const td_conv *conv, const float *x, const float
         int64_t line = td_line_under(window, &pixel, tap);
         int64_t start = td_window_start(axis, pixel.at[2]) + (tap[2] * axis->dilation);
         td_interval inside = td_steps_within(start, axis->stride, count, axis->input);
-        int64_t length = inside.end - inside.first, c = 0;
+        int64_t length = inside.end - inside.first, c = block.first;
         if (line < 0 || length == 0)
             continue;
         const float *from =
             x + (((line * axis->input) + start + (inside.first * axis->stride)) * channels);
         const float *given = y_gradient + (inside.first * channels);
         int64_t stride = length > 1 ? axis->stride * channels : 0;
-        for (; c + wide <= channels; c += wide)
+        for (; c + wide <= block.end; c += wide)
             add_products(4, TD_LANES, sums + c, from + c, stride, given + c, channels, length);
-        for (; c < channels; c += TD_LANES)
+        for (; c < block.end; c += TD_LANES)
             add_products(1, (int)TD_MIN(TD_LANES, channels - c), sums + c, from + c, stride,
                          given + c, channels, length);
     }
+}
+
+/* Every tap goes over the same pixels, so it takes as many channels as keep those in the cache. */
+static void add_filter_gradient(const td_conv *conv, const float *x, const float *y_gradient,
+                                td_pixel pixel, int64_t count, float *sums) {
+    int64_t step = td_round_up(td_divide_up(1536, count), (int64_t)4 * TD_LANES);
+    for (int64_t first = 0; first < conv->groups; first += step)
+        add_channels(conv, x, y_gradient, pixel, count, sums,
+                     (td_interval){first, TD_MIN(first + step, conv->groups)});
 }
 
 const td_depthwise_routines TD_VARIANT(td_depthwise) = {convolve, add_filter_gradient};
