@@ -167,7 +167,7 @@ def test_a_pipelined_failure_is_raised_once_and_nothing_runs_after_it(client):
     del scratch
     with pytest.raises(tensord.InvalidArgument, match="Add"):
         state.numpy()
-    assert state.numpy() == [1]
+    assert (state.item(), state.shape) == (1, (1,))
     with pytest.raises(tensord.InvalidArgument, match="Add"):
         _ = wrong.shape
     assert [each["name"] for each in client.call("var.list")["variables"]] == ["state"]

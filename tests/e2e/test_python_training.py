@@ -98,3 +98,9 @@ def test_weights_load_from_a_plain_safetensors_file(model, tmp_path):
 def test_columns_of_different_lengths_are_refused(model):
     with pytest.raises(tensord.InvalidArgument, match="'x': 50, 'target': 49"):
         model.trainer("cross_entropy", ADAM).fit({"x": X, "target": DATA["target"][1:]})
+
+
+def test_a_resumed_fit_counts_micro_batches(model):
+    trainer = model.trainer("cross_entropy", ADAM, accumulate=2)
+    trainer.fit(DATA, epochs=1, batch_size=10, progress=False)
+    assert len(trainer.fit(DATA, epochs=3, batch_size=10, progress=False, resume=True)) == 10

@@ -125,7 +125,13 @@ class Connection:
                 except KeyboardInterrupt:
                     reply.cancel()
                     raise
-                self._read()
+                try:
+                    self._read()
+                except BaseException:
+                    self._fail(
+                        errors.Unavailable("a reply was interrupted while it was being read")
+                    )
+                    raise
 
     def close(self) -> None:
         """Requests that are still in flight fail."""

@@ -160,8 +160,9 @@ class Tensor(Operand):
         return self
 
     def _update(self, op: str, *inputs: Any, grad: bool | None = False) -> None:
-        reply = self.client._defer("op.run", op=op, inputs=inputs, outputs=[self.name], grad=grad)
-        self._origin, self._shape = (reply, 0), None
+        operands = [self.client._input(operand) for operand in inputs]
+        self.client._defer("op.run", op=op, inputs=operands, outputs=[self.name], grad=grad)
+        self._origin = self._shape = None  # the write may broadcast, or fail
 
     def _apply(self, op: str, inputs: Sequence[Any], dtype: str | None, /, **attrs: Any) -> Tensor:
         result = self.client.op(op, *inputs, **attrs)

@@ -76,7 +76,8 @@ class Trainer(Model):
             raise InvalidArgument("epochs and batch_size must be at least 1")
         per_epoch = -(-rows // batch_size)
         total = epochs * per_epoch
-        start = self.steps if resume else 0
+        # The count of runs, which with `accumulate` is not that of steps.
+        start = int(as_array(self["@random"])[1]) if resume else 0
         losses: list[float] = []
         with contextlib.closing(Progress(total)) as bar:
             batches = itertools.islice(_batches(rows, batch_size, epochs, seed), start, None)
