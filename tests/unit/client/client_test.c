@@ -30,7 +30,15 @@ static void stop(void) {
     cr_assert(td_private_server_stop());
 }
 
-TestSuite(client, .init = start, .fini = stop);
+/* Not a suite's .fini, in which Criterion does not count a failed assertion. */
+#define SERVER_TEST(name)                                                                          \
+    static void name(void);                                                                        \
+    Test(client, name) {                                                                           \
+        start();                                                                                   \
+        name();                                                                                    \
+        stop();                                                                                    \
+    }                                                                                              \
+    static void name(void)
 
 static tensord_value op(tensord_entry entries[2], const char *name, tensord_value inputs) {
     entries[0] = (tensord_entry){"op", TEXT(name)};
@@ -52,7 +60,7 @@ static const tensord_tensor *round_trip(const tensord_tensor *tensor) {
     return tensord_as_tensor(tensord_get(result, "value"));
 }
 
-Test(client, a_call_gives_a_tensor_that_outlives_the_client) {
+SERVER_TEST(a_call_gives_a_tensor_that_outlives_the_client) {
     float x[] = {1, -2, 3, -4, 5, -6};
     SUCCEEDS(tensord_call(client, "op.run", OP("Relu", TENSORD_DENSE(TENSORD_FLOAT32, x, 2, 3)),
                           &result));
@@ -63,7 +71,7 @@ Test(client, a_call_gives_a_tensor_that_outlives_the_client) {
     cr_assert_arr_eq(y->data, ((float[]){1, 0, 3, 0, 5, 0}), sizeof x);
 }
 
-Test(client, row_sparse_ragged_and_empty_tensors_come_back_as_they_went) {
+SERVER_TEST(row_sparse_ragged_and_empty_tensors_come_back_as_they_went) {
     double data[] = {1, 2, 3};
     int64_t rows[] = {7, 0, 4}, offsets[] = {0, 1, 1, 3};
     const tensord_tensor *got =
@@ -80,14 +88,14 @@ Test(client, row_sparse_ragged_and_empty_tensors_come_back_as_they_went) {
     cr_assert(got->rank == 2 && got->shape[1] == 5 && tensord_element_count(got) == 0);
 }
 
-Test(client, a_refusal_has_its_code_and_leaves_the_connection_usable) {
+SERVER_TEST(a_refusal_has_its_code_and_leaves_the_connection_usable) {
     FAILS(tensord_call(client, "var.get", TENSORD_MAP({"name", TEXT("absent")}), &result),
           TENSORD_NOT_FOUND, "absent");
     cr_assert_null(result);
     SUCCEEDS(tensord_call(client, "server.ping", tensord_nil(), NULL));
 }
 
-Test(client, bad_arguments_are_refused_before_anything_is_sent) {
+SERVER_TEST(bad_arguments_are_refused_before_anything_is_sent) {
     float x[1] = {0};
     tensord_value cycle = {TENSORD_TYPE_LIST, 1, .items = &cycle};
     FAILS(tensord_call(client, "op.run", OP("Relu", cycle), NULL), TENSORD_INVALID_ARGUMENT,
@@ -102,7 +110,7 @@ Test(client, bad_arguments_are_refused_before_anything_is_sent) {
     SUCCEEDS(tensord_call(client, "server.ping", tensord_nil(), NULL));
 }
 
-Test(client, pipelined_replies_are_received_once_each_in_any_order) {
+SERVER_TEST(pipelined_replies_are_received_once_each_in_any_order) {
     uint32_t ids[100];
     for (int32_t i = 0; i < 100; i++)
         SUCCEEDS(tensord_send(client, "op.run", OP("Neg", TENSORD_DENSE(TENSORD_INT32, &i, 1)),
@@ -116,7 +124,7 @@ Test(client, pipelined_replies_are_received_once_each_in_any_order) {
     FAILS(tensord_receive(client, ids[0], NULL), TENSORD_NOT_FOUND, "not in flight");
 }
 
-Test(client, sending_more_than_the_server_will_hold_unread_does_not_deadlock) {
+SERVER_TEST(sending_more_than_the_server_will_hold_unread_does_not_deadlock) {
     enum { BYTES = 8 << 20, REQUESTS = 24 };
     uint8_t *bytes = malloc(BYTES);
     uint32_t ids[REQUESTS];
@@ -135,7 +143,7 @@ Test(client, sending_more_than_the_server_will_hold_unread_does_not_deadlock) {
     free(bytes);
 }
 
-Test(client, an_endless_request_can_be_cancelled) {
+SERVER_TEST(an_endless_request_can_be_cancelled) {
     tensord_value names = TENSORD_LIST(TEXT("go"), TEXT("x"));
     tensord_value ports =
         TENSORD_LIST(TENSORD_MAP({"name", TEXT("i")}), TENSORD_MAP({"name", TEXT("go")}),
@@ -153,7 +161,7 @@ Test(client, an_endless_request_can_be_cancelled) {
     SUCCEEDS(tensord_call(client, "var.list", tensord_nil(), NULL));
 }
 
-Test(client, a_server_that_is_gone_is_unavailable_and_raises_no_signal) {
+SERVER_TEST(a_server_that_is_gone_is_unavailable_and_raises_no_signal) {
     cr_assert(td_private_server_stop());
     for (int attempt = 0; attempt < 2; attempt++)
         FAILS(tensord_call(client, "server.ping", tensord_nil(), NULL), TENSORD_UNAVAILABLE, "");
