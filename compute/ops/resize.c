@@ -222,7 +222,7 @@ static td_value *resample(td_builder *builder, const td_node *node, method how,
 static void expand_resize(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[X];
     td_dtype dtype = x->dtype;
-    resize_axis axes[TD_MAX_RANK + 1];
+    resize_axis axes[TD_MAX_RANK + 1] = {0};
     read_geometry(builder, node, axes);
     td_shape shape = {x->shape.rank};
     for (int i = 0; i < shape.rank; i++)

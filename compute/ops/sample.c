@@ -65,9 +65,10 @@ static void find_taps(td_builder *builder, sampler how, td_value *place, int64_t
     }
 }
 
-/* Samples [N, C, spatial...] at `places`, an [N, Q] of pixel coordinates for each spatial axis,
- * into [N, Q, C]. */
-static td_value *sample(td_builder *builder, sampler how, td_value *x, td_value *const *places) {
+/* Samples [N, C, spatial...] at `places`, an [N, count] of pixel coordinates for each spatial axis,
+ * into [N, count, C]. */
+static td_value *sample(td_builder *builder, sampler how, td_value *x, td_value *const *places,
+                        int64_t count) {
     const td_shape shape = x->shape;
     int axes = shape.rank - 2, reads = 1;
     int64_t pixels = td_shape_product(&shape, 2, shape.rank);
@@ -82,7 +83,6 @@ static td_value *sample(td_builder *builder, sampler how, td_value *x, td_value 
     td_value *rows = td_reshape(builder, td_channels_last(builder, x),
                                 TD_SHAPE(shape.sizes[0] * pixels, shape.sizes[1]));
     td_value *images = td_along(builder, td_count_up(builder, shape.sizes[0]), 0, 2);
-    int64_t count = places[0]->shape.sizes[1];
     td_shape column = TD_SHAPE(shape.sizes[0] * count, 1);
     td_value **indices = td_build_alloc(builder, 2 * (size_t)reads, sizeof(td_value *));
     td_value **weights = indices + reads;
@@ -124,7 +124,7 @@ static void expand_grid_sample(td_builder *builder, const td_node *node, td_valu
     td_dtype dtype = x->dtype, working = td_working_dtype(dtype);
     td_shape flat = TD_SHAPE(shape.sizes[0], td_shape_product(&shape, 1, rank - 1));
     grid = td_cast(builder, grid, working);
-    td_value *places[TD_MAX_RANK];
+    td_value *places[TD_MAX_RANK] = {0};
     for (int axis = 0; axis < axes; axis++) {
         /* The grid lists the innermost axis first, and spans [-1, 1] on each. */
         td_value *part = td_slice(builder, grid, rank - 1, axes - 1 - axis, axes - axis);
@@ -132,7 +132,7 @@ static void expand_grid_sample(td_builder *builder, const td_node *node, td_valu
         double size = (double)x->shape.sizes[axis + 2];
         places[axis] = td_affine(builder, from_edge, (size - corners) / 2, corners ? 0 : -0.5);
     }
-    td_value *y = sample(builder, how, td_cast(builder, x, working), places);
+    td_value *y = sample(builder, how, td_cast(builder, x, working), places, flat.sizes[1]);
     shape.sizes[rank - 1] = x->shape.sizes[1];
     outputs[0] = td_cast(builder, td_channels_first(builder, td_reshape(builder, y, shape)), dtype);
 }
@@ -235,7 +235,7 @@ static void expand_col2im(td_builder *builder, const td_node *node, td_value **o
     /* Each block is added into the padded image, whose channels and batch are innermost. */
     int rank = window.rank;
     td_shape padded = {rank + 1};
-    td_value *places[TD_WINDOW_AXES];
+    td_value *places[TD_WINDOW_AXES] = {0};
     for (int axis = 0; axis < rank; axis++) {
         const td_window_axis *along = spatial_axis(&window, axis);
         padded.sizes[axis] = along->before + along->input + along->after;
@@ -280,7 +280,7 @@ static td_value *deformed_patches(td_builder *builder, const td_node *node, cons
 
     td_value *offsets = td_reshape(builder, td_cast(builder, node->inputs[OFFSET], working), moves);
     td_shape flat = TD_SHAPE(batch * groups, taps * count);
-    td_value *places[TD_WINDOW_AXES];
+    td_value *places[TD_WINDOW_AXES] = {0};
     for (int axis = 0; axis < window->rank; axis++) {
         td_value *regular = td_affine(builder, tap_places(builder, window, axis), 1,
                                       -(double)spatial_axis(window, axis)->before);
@@ -292,7 +292,7 @@ static td_value *deformed_patches(td_builder *builder, const td_node *node, cons
     image.sizes[0] *= groups;
     image.sizes[1] /= groups;
     td_value *x = td_reshape(builder, td_cast(builder, node->inputs[X], working), image);
-    td_value *patches = sample(builder, (sampler){2, ZEROS}, x, places);
+    td_value *patches = sample(builder, (sampler){2, ZEROS}, x, places, flat.sizes[1]);
     if (node->inputs[MASK])
         patches = TD_OP(builder, "Mul", patches,
                         td_reshape(builder, td_cast(builder, node->inputs[MASK], working),

@@ -32,7 +32,7 @@ def assert_runs_as_onnxruntime(client, op, x, weights, **attrs):
     np.testing.assert_allclose(client.load(model).run({"x": x})["y"], expected, 1e-4, 1e-4)
 
 
-@pytest.mark.parametrize(("steps", "batch", "size"), [(200_000, 1, 8), (70, 37, 150)])
+@pytest.mark.parametrize(("steps", "batch", "size"), [(200_000, 1, 8), (70, 101, 50), (9, 37, 370)])
 @pytest.mark.parametrize(("op", "gates"), [("RNN", 1), ("GRU", 3), ("LSTM", 4)])
 def test_a_recurrent_layer_runs_more_steps_than_could_be_unrolled(
     client, op, gates, steps, batch, size
@@ -41,6 +41,23 @@ def test_a_recurrent_layer_runs_more_steps_than_could_be_unrolled(
     attrs = {"linear_before_reset": 1} if op == "GRU" else {}
     x = random(steps, batch, 3)
     assert_runs_as_onnxruntime(client, op, x, weights, hidden_size=size, **attrs)
+
+
+@pytest.mark.parametrize(("steps", "batch", "size"), [(40, 50, 100), (5, 7, 220)])
+@pytest.mark.parametrize(("op", "gates"), [("GRU", 3), ("LSTM", 4)])
+def test_a_large_layer_has_the_gradients_of_the_unrolled_one(client, op, gates, steps, batch, size):
+    shapes = [(steps, batch, 3), (1, gates * size, 3), (1, gates * size, size)]
+    attrs = {"linear_before_reset": 1} if op == "GRU" else {}
+    gradients = []
+    for dtype in (np.float32, np.float64):
+        leaves = [
+            client.tensor(random(*shape).astype(dtype) / 4, requires_grad=True) for shape in shapes
+        ]
+        y = client.op(op, *leaves, **attrs)
+        client.op("ReduceSumSquare", y, keepdims=0).backward()
+        gradients.append([np.asarray(leaf.grad) for leaf in leaves])
+    for by_kernel, unrolled in zip(*gradients):
+        np.testing.assert_allclose(by_kernel, unrolled, 0, 1e-4 * abs(unrolled).max())
 
 
 @pytest.mark.parametrize("shape", [(2, 3, 150, 170), (1, 1, 3, 20_000), (1, 300, 9, 7)])

@@ -150,7 +150,7 @@ static td_status run_blend(td_call *call) {
 typedef struct {
     rows rows; /* of pixels, and of bins */
     const td_tensor *rois, *images;
-    int64_t size[2], bins[2], sampling_ratio;
+    int64_t count, size[2], bins[2], sampling_ratio;
     double scale;
     bool half_pixel;
     enum { AVERAGE, MAXIMUM, SPREAD } action;
@@ -232,13 +232,14 @@ static td_status read_regions(td_call *call, const td_shape *image, regions *g) 
         (regions){.rows = rows_of(call, image->sizes[3]),
                   .rois = td_input(call, 1),
                   .images = td_input(call, 2),
+                  .count = td_input(call, 2)->shape.sizes[0],
                   .size = {image->sizes[1], image->sizes[2]},
                   .bins = {td_attr_int(attrs, "output_height"), td_attr_int(attrs, "output_width")},
                   .sampling_ratio = td_attr_int(attrs, "sampling_ratio"),
                   .scale = td_attr_float(attrs, "spatial_scale"),
                   .half_pixel = td_attr_is(attrs, "coordinate_transformation_mode", "half_pixel"),
                   .action = td_attr_is(attrs, "mode", "avg") ? AVERAGE : MAXIMUM};
-    for (int64_t i = 0; i < td_tensor_count(g->images); i++) {
+    for (int64_t i = 0; i < g->count; i++) {
         int64_t index = td_tensor_int(g->images, i);
         if (index < 0 || index >= image->sizes[0])
             return TD_REFUSE(call, "batch index %" PRId64 " is out of range for %" PRId64 " images",
@@ -264,7 +265,7 @@ static td_status run_region_spread(td_call *call) {
     TD_TRY(read_regions(call, &y->shape, &g));
     g.action = SPREAD;
     memset(y->data, 0, td_tensor_bytes(y));
-    for (; g.region < td_tensor_count(g.images); g.region++)
+    for (; g.region < g.count; g.region++)
         TD_TRY(td_parallel(call->job, td_divide_up(g.rows.length, COLUMNS_PER_TILE / 2),
                            spread_region, &g));
     return TD_OK;

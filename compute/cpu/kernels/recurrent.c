@@ -2,23 +2,33 @@
  */
 #include "compute/core/kernel.h"
 #include "compute/core/panels.h"
+#include "compute/core/rounding.h"
 #include "compute/cpu/gemm.h"
 #include "compute/cpu/vector/cells.h"
 
 #include <string.h>
 
 #define GATES_PER_TILE 16384
-#define SMALL_STEP 500000 /* multiply-adds that are not worth sharing between threads */
+#define MOST_GROUPED 48 /* sequences in one tile */
+
+/* In multiply-adds. */
+#define CACHED_WEIGHTS 131072 /* of one sequence's step, if the weights fit a core's own cache */
+#define WORK_PER_TILE 20000000
 
 /* Pointers are to the first step's rows, and `at` counts the rows before the step at hand. */
 typedef struct {
-    const td_cell_routines *routines;
     td_cell cell;
     int64_t steps, batch, size, width, at;
     const float *projected;
     float *recurrent; /* going forward, only of the step at hand */
     float *hidden, *cells;
     td_cell_gradients d;
+
+    td_isa isa;
+    bool backward;
+    td_gemm product;              /* its A is the first step's */
+    td_range_function *run_cells; /* on some sequences of the step at hand */
+    int64_t done, chunk;          /* steps so far, and how many the tiles run now */
 } time_loop;
 
 static float *data_of(const td_tensor *tensor) {
@@ -31,7 +41,7 @@ static float *row_of(const float *rows, int64_t row, int64_t length) {
 
 static time_loop describe(td_call *call) {
     const td_tensor *projected = td_input(call, TD_PROJECTED);
-    return (time_loop){.routines = td_cells(td_job_isa(call->job)),
+    return (time_loop){.isa = td_job_isa(call->job),
                        .cell = (td_cell)td_attr_int(call->attrs, "gates"),
                        .steps = projected->shape.sizes[0],
                        .batch = projected->shape.sizes[1],
@@ -49,23 +59,63 @@ static td_cell_step step_at(const time_loop *loop, int64_t row, int64_t recurren
                           row_of(loop->cells, row, loop->size)};
 }
 
-static td_status for_each_sequence(td_job *job, time_loop *loop, td_range_function *function) {
-    return td_parallel_ranges(job, loop->batch, TD_MAX(1, GATES_PER_TILE / loop->width), function,
-                              loop);
+static void move_to(time_loop *loop, int64_t turn) {
+    loop->at = (loop->backward ? loop->steps - 1 - turn : turn) * loop->batch;
 }
 
-static td_status multiply(td_job *job, const td_gemm *gemm, int64_t step) {
-    bool is_small = gemm->rows * gemm->columns <= SMALL_STEP / gemm->depth;
-    if (!is_small || step % 32 == 0)
+static void run_group(void *context, int64_t first, int64_t end, void *scratch) {
+    time_loop loop = *(time_loop *)context;
+    const td_gemm *all = &loop.product;
+    td_gemm_block block = {end - first,
+                           all->columns,
+                           all->depth,
+                           .a_row_stride = all->depth,
+                           .a_depth_stride = 1,
+                           .b = all->b,
+                           .b_panel_stride = all->b_panel_stride,
+                           .c = row_of(all->c, first, all->columns),
+                           .c_row_stride = all->columns,
+                           .accumulate = all->accumulate,
+                           .epilogue = all->epilogue};
+    for (int64_t turn = loop.done; turn < loop.done + loop.chunk; turn++) {
+        move_to(&loop, turn);
+        block.a = row_of(all->a, loop.at + first, all->depth);
+        if (loop.backward)
+            loop.run_cells(&loop, first, end, scratch);
+        td_gemm_run_block(loop.isa, &block);
+        if (!loop.backward)
+            loop.run_cells(&loop, first, end, scratch);
+    }
+}
+
+/* Sequences are independent, so a thread takes some through many steps without meeting the rest. */
+static td_status share_sequences(td_job *job, time_loop *loop) {
+    int64_t group = td_even_part(
+        loop->batch, TD_MIN(MOST_GROUPED, td_divide_up(loop->batch, td_pool_threads(job->pool))),
+        1);
+    int64_t longest = WORK_PER_TILE / group / TD_MAX(loop->width * loop->size, 4096);
+    for (; loop->done < loop->steps; loop->done += loop->chunk) {
+        loop->chunk = TD_MIN(longest, loop->steps - loop->done);
         TD_TRY(td_job_poll(job));
-    if (!is_small)
-        return td_gemm_run(job, gemm);
-    td_gemm_run_block(td_job_isa(job),
-                      &(td_gemm_block){gemm->rows, gemm->columns, gemm->depth, gemm->a,
-                                       gemm->a_row_stride, 1, .b = gemm->b,
-                                       .b_panel_stride = gemm->b_panel_stride, .c = gemm->c,
-                                       .c_row_stride = gemm->c_row_stride,
-                                       .accumulate = gemm->accumulate, .epilogue = gemm->epilogue});
+        TD_TRY(td_parallel_ranges(job, loop->batch, group, run_group, loop));
+    }
+    return TD_OK;
+}
+
+/* With more weights than that, each thread is better off with its own part of them. */
+static td_status share_steps(td_job *job, time_loop *loop) {
+    int64_t grain = GATES_PER_TILE / loop->width;
+    for (; loop->done < loop->steps; loop->done++) {
+        move_to(loop, loop->done);
+        td_gemm product = loop->product;
+        product.a = row_of(product.a, loop->at, product.depth);
+        TD_TRY(td_job_poll(job));
+        if (loop->backward)
+            TD_TRY(td_parallel_ranges(job, loop->batch, grain, loop->run_cells, loop));
+        TD_TRY(td_gemm_run(job, &product));
+        if (!loop->backward)
+            TD_TRY(td_parallel_ranges(job, loop->batch, grain, loop->run_cells, loop));
+    }
     return TD_OK;
 }
 
@@ -75,16 +125,20 @@ static size_t packed_bytes(td_call *call, td_layout layout) {
 
 /* Every step reads the weights, so those that are not constant are packed first, into the start of
  * the workspace. */
-static td_status use_weights(td_call *call, td_layout layout, td_gemm *gemm) {
+static td_status run_steps(td_call *call, td_layout layout, time_loop *loop) {
     const td_tensor *weights = td_input(call, TD_WEIGHTS);
     td_tensor packed = {
         .dtype = TD_FLOAT32, .layout = layout, .shape = weights->shape, .data = call->workspace};
-    gemm->b = weights->layout == layout ? weights->data : packed.data;
-    gemm->b_panel_stride = gemm->depth * TD_PANEL_WIDTH;
-    gemm->a_row_stride = gemm->depth;
-    gemm->a_depth_stride = 1;
-    gemm->c_row_stride = gemm->columns;
-    return weights->layout == layout ? TD_OK : td_panels_convert(call->job, weights, &packed);
+    if (weights->layout != layout)
+        TD_TRY(td_panels_convert(call->job, weights, &packed));
+    td_gemm *product = &loop->product;
+    product->b = weights->layout == layout ? weights->data : packed.data;
+    product->b_panel_stride = product->depth * TD_PANEL_WIDTH;
+    product->a_row_stride = product->depth;
+    product->a_depth_stride = 1;
+    product->c_row_stride = product->columns;
+    return loop->width * loop->size <= CACHED_WEIGHTS ? share_sequences(call->job, loop)
+                                                      : share_steps(call->job, loop);
 }
 
 static void step_forward(void *context, int64_t first, int64_t end, void *scratch) {
@@ -93,8 +147,8 @@ static void step_forward(void *context, int64_t first, int64_t end, void *scratc
     for (int64_t sequence = first; sequence < end; sequence++) {
         int64_t row = loop->at + sequence, next = row + loop->batch;
         td_cell_step step = step_at(loop, row, sequence);
-        loop->routines->forward(&step, row_of(loop->hidden, next, loop->size),
-                                row_of(loop->cells, next, loop->size));
+        td_cells(loop->isa)->forward(&step, row_of(loop->hidden, next, loop->size),
+                                     row_of(loop->cells, next, loop->size));
     }
 }
 
@@ -119,15 +173,11 @@ static td_status run_forward(td_call *call) {
         TD_TRY(td_parallel_copy(call->job, td_output(call, i)->data, first->data,
                                 td_tensor_bytes(first)));
     }
-    td_gemm gemm = {loop.batch, loop.width, loop.size, .c = loop.recurrent,
-                    .epilogue.shift = td_input(call, TD_BIAS)->data};
-    TD_TRY(use_weights(call, TD_PANELS_FIRST, &gemm));
-    for (; loop.at < loop.steps * loop.batch; loop.at += loop.batch) {
-        gemm.a = row_of(loop.hidden, loop.at, loop.size);
-        TD_TRY(multiply(call->job, &gemm, loop.at / loop.batch));
-        TD_TRY(for_each_sequence(call->job, &loop, step_forward));
-    }
-    return TD_OK;
+    loop.product = (td_gemm){loop.batch,          loop.width,
+                             loop.size,           loop.hidden,
+                             .c = loop.recurrent, .epilogue.shift = td_input(call, TD_BIAS)->data};
+    loop.run_cells = step_forward;
+    return run_steps(call, TD_PANELS_FIRST, &loop);
 }
 
 static void step_backward(void *context, int64_t first, int64_t end, void *scratch) {
@@ -142,7 +192,7 @@ static void step_backward(void *context, int64_t first, int64_t end, void *scrat
             row_of(all->hidden, sequence, loop->size),   row_of(all->cell, sequence, loop->size),
             row_of(all->projected, row, loop->width),    row_of(all->recurrent, row, loop->width),
         };
-        loop->routines->backward(&step, &d);
+        td_cells(loop->isa)->backward(&step, &d);
     }
 }
 
@@ -156,23 +206,21 @@ static td_status run_backward(td_call *call) {
     loop.hidden = data_of(td_input(call, TD_HIDDEN));
     loop.cells = data_of(td_input(call, TD_CELL));
     td_cell_gradients d = loop.d = (td_cell_gradients){
-        data_of(td_input(call, TD_D_HIDDEN)),
+        td_input(call, TD_D_HIDDEN)->data,
         data_of(td_input(call, TD_D_CELL)),
-        data_of(td_output(call, TD_D_FIRST_HIDDEN)),
-        data_of(td_output(call, TD_D_FIRST_CELL)),
-        data_of(td_output(call, TD_D_PROJECTED)),
+        td_output(call, TD_D_FIRST_HIDDEN)->data,
+        td_output(call, TD_D_FIRST_CELL)->data,
+        td_output(call, TD_D_PROJECTED)->data,
         data_of(td_output(call, loop.cell == TD_GRU ? TD_D_RECURRENT : TD_D_PROJECTED)),
     };
     int64_t count = loop.batch * loop.size;
     memset(d.hidden, 0, (size_t)count * sizeof(float));
     memset(d.cell, 0, (size_t)count * sizeof(float));
-    td_gemm gemm = {loop.batch, loop.size, loop.width, .c = d.hidden, .accumulate = true};
-    TD_TRY(use_weights(call, TD_PANELS_LAST, &gemm));
-    for (loop.at = (loop.steps - 1) * loop.batch; loop.at >= 0; loop.at -= loop.batch) {
-        TD_TRY(for_each_sequence(call->job, &loop, step_backward));
-        gemm.a = row_of(d.recurrent, loop.at, loop.width);
-        TD_TRY(multiply(call->job, &gemm, loop.at / loop.batch));
-    }
+    loop.product = (td_gemm){loop.batch,  loop.size,     loop.width,
+                             d.recurrent, .c = d.hidden, .accumulate = true};
+    loop.run_cells = step_backward;
+    loop.backward = true;
+    TD_TRY(run_steps(call, TD_PANELS_LAST, &loop));
     for (int64_t i = 0; i < count; i++) {
         d.hidden[i] += d.given_hidden[i];
         d.cell[i] += d.given_cell ? d.given_cell[i] : 0;
