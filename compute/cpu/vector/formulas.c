@@ -27,9 +27,31 @@ TD_INLINE td_vec exp_less_one(td_vec x) {
 }
 
 /* The second term makes up for what rounding 1 + x lost. */
+TD_INLINE td_vec log_one_plus(td_vec x) {
+    td_vec sum = x + 1, lost = (x - (sum - 1)) / sum;
+    td_vec y = td_vec_log(sum) + td_vec_keep(~td_vec_is_nan(lost), lost);
+    return td_vec_select(x == 0, x, y);
+}
+
 TD_INLINE td_vec softplus(td_vec x) {
-    td_vec small = td_vec_exp(-td_vec_abs(x)), sum = small + 1;
-    return td_vec_max(td_vec_zero(), x) + (td_vec_log(sum) + ((small - (sum - 1)) / sum));
+    return td_vec_max(td_vec_zero(), x) + log_one_plus(td_vec_exp(-td_vec_abs(x)));
+}
+
+/* The sine, or a quarter turn ahead of it the cosine, to an absolute 2e-7. Pi / 2 is in three
+ * parts, whose multiples are exact only up to a bound; past it, the C library takes over. */
+TD_INLINE td_vec sine(td_vec x, bool ahead) {
+    td_vec rounded = ((x * (float)M_1_PI) + (ahead ? 0.5F : 0)) + TD_ROUNDER;
+    td_vec quarters = ((rounded - TD_ROUNDER) * 2) - (float)ahead;
+    td_vec r =
+        x - (quarters * 1.5703125F) - (quarters * 4.83751297e-4F) - (quarters * 7.54978995e-8F);
+    td_vec y = r * TD_POLYNOMIAL(r * r, 2.60536081e-06F, -0.000198094232F, 0.00833306368F,
+                                 -0.166666597F, 1);
+    y = (td_vec)((td_uvec)y ^ ((td_uvec)rounded << 31));
+    td_ivec is_far = td_vec_abs(x) > 8192;
+    if (td_vec_any(is_far))
+        for (int lane = 0; lane < TD_LANES; lane++)
+            y[lane] = !is_far[lane] ? y[lane] : ahead ? cosf(x[lane]) : sinf(x[lane]);
+    return y;
 }
 
 // clang-format off
@@ -53,6 +75,9 @@ TD_INLINE td_vec softplus(td_vec x) {
     X(EXP, td_vec_exp(a))                                                                          \
     X(EXPM1, exp_less_one(a))                                                                      \
     X(LOG, td_vec_log(a))                                                                          \
+    X(LOG1P, log_one_plus(a))                                                                      \
+    X(SIN, sine(a, false))                                                                         \
+    X(COS, sine(a, true))                                                                          \
     X(ERF, td_vec_erf(a))                                                                          \
     X(TANH, td_vec_tanh(a))                                                                        \
     X(RELU, td_vec_max(td_vec_zero(), a))                                                          \
