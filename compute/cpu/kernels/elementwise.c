@@ -243,7 +243,8 @@ static void cast_range(void *context, int64_t first, int64_t end, void *scratch)
 
 static td_status run_cast(td_call *call) {
     cast self = {td_input(call, 0), td_output(call, 0), td_job_isa(call->job)};
-    return td_parallel_ranges(call->job, td_tensor_count(self.to), TILE, cast_range, &self);
+    return td_parallel_ranges(call->job, td_tensor_count(call->outputs[0]), TILE, cast_range,
+                              &self);
 }
 
 // clang-format off

@@ -30,7 +30,8 @@ static void draw_range(void *context, int64_t first, int64_t end, void *scratch)
 static td_status run_draw(td_call *call) {
     drawing self = {td_input(call, 0)->data, td_output(call, 0),
                     td_vector_draw(td_job_isa(call->job))};
-    return td_parallel_ranges(call->job, td_tensor_count(self.output), TILE, draw_range, &self);
+    return td_parallel_ranges(call->job, td_tensor_count(call->outputs[0]), TILE, draw_range,
+                              &self);
 }
 
 typedef struct {

@@ -75,6 +75,12 @@ TD_INLINE td_ivec td_vec_first_lanes(int count) {
     return td_vec_lane_numbers() < count;
 }
 
+#if defined(TD_VEC_AVX512)
+TD_INLINE __mmask16 td_vec_first_bits(int count) {
+    return _mm512_cmplt_epi32_mask((__m512i)td_vec_lane_numbers(), _mm512_set1_epi32(count));
+}
+#endif
+
 TD_INLINE td_vec td_vec_load(const float *from) {
     td_vec v;
     memcpy(&v, from, sizeof v);
@@ -89,7 +95,7 @@ TD_INLINE void td_vec_store(float *to, td_vec v) {
 /* The first `count` lanes, from 0 to TD_LANES of them; the rest are 0. */
 TD_INLINE td_vec td_vec_load_part(const float *from, int count) {
 #if defined(TD_VEC_AVX512)
-    return _mm512_maskz_loadu_ps((__mmask16)((1U << count) - 1), from);
+    return _mm512_maskz_loadu_ps(td_vec_first_bits(count), from);
 #elif defined(TD_VEC_AVX2)
     return _mm256_maskload_ps(from, (__m256i)td_vec_first_lanes(count));
 #else
@@ -104,7 +110,7 @@ TD_INLINE td_vec td_vec_load_part(const float *from, int count) {
 
 TD_INLINE void td_vec_store_part(float *to, td_vec v, int count) {
 #if defined(TD_VEC_AVX512)
-    _mm512_mask_storeu_ps(to, (__mmask16)((1U << count) - 1), v);
+    _mm512_mask_storeu_ps(to, td_vec_first_bits(count), v);
 #elif defined(TD_VEC_AVX2)
     /* AMD's masked store is microcoded, and slower than these branches. */
     if (count == TD_LANES) {
