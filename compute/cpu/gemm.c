@@ -169,7 +169,9 @@ static bool packs_a(const td_gemm *gemm) {
     return gemm->a_depth_stride > NARROW_STRIDE && gemm->columns > TD_PANEL_WIDTH && gemm->rows > 1;
 }
 
-static void run_rows(const td_gemm_routines *loops, const td_gemm *gemm, float *scratch) {
+/* `b_next` is the packed panel that this thread is likely to need afterwards, or NULL. */
+static void run_rows(const td_gemm_routines *loops, const td_gemm *gemm, const float *b_next,
+                     float *scratch) {
     int64_t step = td_even_part(gemm->depth, BLOCK_DEPTH, TD_PANEL_WIDTH);
     for (int64_t k = 0; k < gemm->depth; k += step) {
         td_gemm part = depth_of(*gemm, k, step);
@@ -188,12 +190,13 @@ static void run_rows(const td_gemm_routines *loops, const td_gemm *gemm, float *
         }
         td_gemm_block block = block_of(&part);
         block.b_is_cold = true;
-        block.b_next = k + step < gemm->depth ? part.b + (step * TD_PANEL_WIDTH) : NULL;
+        block.b_next = k + step < gemm->depth ? part.b + (step * TD_PANEL_WIDTH) : b_next;
         loops->run_block(&block);
     }
 }
 
-static void run_part(const td_gemm_routines *loops, td_gemm gemm, bool by_dots, float *scratch) {
+static void run_part(const td_gemm_routines *loops, td_gemm gemm, bool by_dots, const float *b_next,
+                     float *scratch) {
     if (gemm.depth == 0) {
         for (int64_t i = 0; i < gemm.rows && !gemm.accumulate; i++)
             memset(gemm.c + (i * gemm.c_row_stride), 0, (size_t)gemm.columns * sizeof *gemm.c);
@@ -216,13 +219,13 @@ static void run_part(const td_gemm_routines *loops, td_gemm gemm, bool by_dots, 
     int64_t step = td_even_part(gemm.rows, BLOCK_ROWS, loops->tile_rows);
     for (int64_t i = 0; i < gemm.rows; i += step) {
         td_gemm part = rows_of(gemm, i, step);
-        run_rows(loops, &part, scratch);
+        run_rows(loops, &part, b_next, scratch);
     }
 }
 
 void td_gemm_run_serial(td_isa isa, const td_gemm *gemm, void *scratch) {
     td_gemm whole = upright(*gemm);
-    run_part(td_gemm_loops(isa), whole, suits_dots(&whole), scratch);
+    run_part(td_gemm_loops(isa), whole, suits_dots(&whole), NULL, scratch);
 }
 
 /* ---- On the pool ---- */
@@ -237,7 +240,7 @@ typedef struct {
     int64_t first_depth; /* of this round */
 
     /* A tile is either several whole products, or one cell of a grid over a product. */
-    int64_t products_per_tile, row_tiles, column_tiles;
+    int64_t products_per_tile, row_tiles, column_tiles, tiles;
 } tiling;
 
 /* Piece `index` of `size`, cut at multiples of `unit` into `count` that are nearly equal. */
@@ -248,6 +251,10 @@ static int64_t piece_start(int64_t size, int64_t unit, int64_t count, int64_t in
 
 static void run_tile(void *context, int64_t tile, void *scratch) {
     const tiling *t = context;
+    /* Helpers take tiles from the end. Reversing the later half has them move forwards through B
+     * too, so that each tile can prefetch for the next. */
+    if (2 * tile >= t->tiles)
+        tile = td_divide_up(t->tiles, 2) + (t->tiles - 1 - tile);
     int64_t column_tile = tile % t->column_tiles, row_tile = tile / t->column_tiles % t->row_tiles;
     int64_t first = tile / t->column_tiles / t->row_tiles * t->products_per_tile;
     for (int64_t index = first; index < TD_MIN(t->count, first + t->products_per_tile); index++) {
@@ -266,8 +273,10 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
         if (top == bottom || left == right)
             continue;
         gemm = depth_of(gemm, t->first_depth, ROUND_DEPTH);
+        bool goes_on = gemm.b_panel_stride && right < gemm.columns;
+        const float *b_next = goes_on ? columns_of(gemm, right, 1).b : NULL;
         gemm = columns_of(rows_of(gemm, top, bottom - top), left, right - left);
-        run_part(t->loops, gemm, by_dots, scratch);
+        run_part(t->loops, gemm, by_dots, b_next, scratch);
     }
 }
 
@@ -304,9 +313,9 @@ td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
     whole = upright(whole);
     tiling t = {td_gemm_loops(td_job_isa(job)), like, locate, context, count};
     cut_into_tiles(&t, &whole, td_pool_threads(job->pool));
-    int64_t tiles = td_divide_up(count, t.products_per_tile) * t.row_tiles * t.column_tiles;
+    t.tiles = td_divide_up(count, t.products_per_tile) * t.row_tiles * t.column_tiles;
     for (;;) {
-        TD_TRY(td_parallel(job, tiles, run_tile, &t));
+        TD_TRY(td_parallel(job, t.tiles, run_tile, &t));
         if ((t.first_depth += ROUND_DEPTH) >= like->depth)
             return TD_OK;
         TD_TRY(td_job_poll(job));

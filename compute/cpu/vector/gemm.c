@@ -9,8 +9,14 @@ enum {
     TILE_VECTORS = TD_VEC_REGISTERS * 3 / 4,
     TILE_ROWS = TD_MIN(6, TILE_VECTORS / PANEL_VECTORS),
     MOST_PANELS = 4,
+    CHAINS = 4,
     CACHE_LINE = 64,
 };
+
+/* Where vector `v` is, counting through lines of a panel's width that are `stride` apart. */
+TD_INLINE int64_t panel_offset(int64_t v, int64_t stride) {
+    return (v / PANEL_VECTORS * stride) + (v % PANEL_VECTORS * TD_LANES);
+}
 
 /* ---- The epilogue, on sums in memory ---- */
 
@@ -42,26 +48,32 @@ TD_INLINE td_vec activate(td_activation_kind kind, td_activation activation, td_
     return x;
 }
 
-/* The formulas are long chains, so several run side by side. */
+/* The formulas are long chains, so the vectors of a few rows go through them side by side. */
+TD_INLINE void activate_rows(td_activation_kind kind, td_activation activation, float *c,
+                             int64_t stride, int rows, int64_t columns) {
+    for (float *at = c; at < c + columns; at += TD_PANEL_WIDTH) {
+        td_vec y[CHAINS];
+        TD_UNROLL
+        for (int64_t v = 0; v < (int64_t)rows * PANEL_VECTORS; v++)
+            y[v] = activate(kind, activation, td_vec_load(at + panel_offset(v, stride)));
+        TD_UNROLL
+        for (int64_t v = 0; v < (int64_t)rows * PANEL_VECTORS; v++)
+            td_vec_store(at + panel_offset(v, stride), y[v]);
+    }
+}
+
 TD_INLINE void activate_as(td_activation_kind kind, td_activation activation, float *c,
                            int64_t stride, int64_t rows, int64_t columns) {
-    int64_t whole = columns - (columns % TD_PANEL_WIDTH);
-    for (float *row = c; row < c + (rows * stride); row += stride) {
-        for (float *at = row; at < row + whole; at += TD_PANEL_WIDTH) {
-            td_vec y[PANEL_VECTORS];
-            TD_UNROLL
-            for (int64_t v = 0; v < PANEL_VECTORS; v++)
-                y[v] = activate(kind, activation, td_vec_load(at + (v * TD_LANES)));
-            TD_UNROLL
-            for (int64_t v = 0; v < PANEL_VECTORS; v++)
-                td_vec_store(at + (v * TD_LANES), y[v]);
-        }
-        for (int64_t j = whole; j < columns; j += TD_LANES) {
+    const int group = CHAINS / PANEL_VECTORS;
+    const int64_t whole = columns - (columns % TD_PANEL_WIDTH), grouped = rows - (rows % group);
+    for (int64_t i = 0; i < grouped; i += group)
+        activate_rows(kind, activation, c + (i * stride), stride, group, whole);
+    for (int64_t i = whole < columns ? 0 : grouped; i < rows; i++)
+        for (int64_t j = i < grouped ? whole : 0; j < columns; j += TD_LANES) {
             int count = (int)TD_MIN(TD_LANES, columns - j);
-            td_vec y = activate(kind, activation, td_vec_load_part(row + j, count));
-            td_vec_store_part(row + j, y, count);
+            float *at = c + (i * stride) + j;
+            td_vec_store_part(at, activate(kind, activation, td_vec_load_part(at, count)), count);
         }
-    }
 }
 
 static void activate_block(td_activation activation, float *c, int64_t stride, int64_t rows,
@@ -99,8 +111,7 @@ static void apply_epilogue(const td_epilogue *epilogue, float *c, int64_t stride
                 y += td_vec_load_part(e.residual + (i * e.residual_stride) + j, count);
             td_vec_store_part(c + (i * stride) + j, y, count);
         }
-    /* A lone row may come with any stride. */
-    activate_block(e.activation, c, TD_MAX(stride, columns), rows, columns);
+    activate_block(e.activation, c, stride, rows, columns);
 }
 
 /* ---- Packing ---- */
@@ -213,7 +224,7 @@ static void add_dots(float *sums, const float *x, const float *y, int64_t stride
 
 /* ---- The microkernel ---- */
 
-/* The way of a few adjacent panels down the rows of A. */
+/* The way of a few adjacent panels down the rows of A, a strip of rows at a time. */
 typedef struct {
     const td_gemm_block *block;
     int64_t column, row;
@@ -226,88 +237,124 @@ typedef struct {
 
 typedef td_vec tile[TILE_ROWS][MOST_PANELS * PANEL_VECTORS];
 
-#define EACH_SUM(i, v)                                                                             \
-    TD_UNROLL for (int64_t i = 0; i < rows; i++)                                                   \
-        TD_UNROLL for (int64_t v = 0; v < (int64_t)panels * PANEL_VECTORS; v++)
+// clang-format off
+#define EACH_ROW(i) TD_UNROLL for (int i = 0; i < rows; i++)
+#define EACH_VECTOR(v) TD_UNROLL for (int64_t v = 0; v < (int64_t)panels * PANEL_VECTORS; v++)
 
-TD_INLINE void multiply(int rows, int panels, tile sums, const float *const *a, const float *b,
-                        sweep *s) {
-    const int64_t a_step = s->block->a_rows ? 1 : s->block->a_depth_stride;
+/* Does `action` for each of the tile's sums, with `at` its place in a matrix. */
+#define ACROSS(at, first, stride, action)                                                          \
+    do {                                                                                           \
+        __auto_type row_ = (first);                                                                \
+        const int64_t stride_ = (stride);                                                          \
+        EACH_ROW(i) {                                                                              \
+            row_ += i ? stride_ : 0;                                                               \
+            EACH_VECTOR(v) { __auto_type at = row_ + (v * TD_LANES); action; }                     \
+        }                                                                                          \
+    } while (0)
+// clang-format on
+
+TD_INLINE void multiply(int rows, int panels, tile sums, const float *const *a, int64_t a_step,
+                        const float *b, sweep *s) {
     const int64_t b_step = s->b_row_stride, panel_stride = s->block->b_panel_stride;
+    const uintptr_t ahead_step = s->ahead_step;
     uintptr_t ahead = s->ahead;
     for (int64_t left = s->block->depth, k = 0; left > 0; left--, k += a_step, b += b_step) {
         td_vec across[MOST_PANELS * PANEL_VECTORS];
-        TD_UNROLL
-        for (int64_t v = 0; v < (int64_t)panels * PANEL_VECTORS; v++)
-            across[v] = td_vec_load(b + (v / PANEL_VECTORS * panel_stride) +
-                                    (v % PANEL_VECTORS * TD_LANES));
+        EACH_VECTOR(v) {
+            across[v] = td_vec_load(b + panel_offset(v, panel_stride));
+        }
         TD_UNROLL
         for (int panel = 0; panel < panels; panel++)
             __builtin_prefetch((const void *)(ahead + (panel * panel_stride * sizeof *b)), 0, 2);
-        ahead += s->ahead_step;
-        EACH_SUM(i, v) sums[i][v] = td_vec_fma(td_vec_splat(a[i][k]), across[v], sums[i][v]);
+        ahead += ahead_step;
+        EACH_ROW(i) {
+            EACH_VECTOR(v) {
+                sums[i][v] = td_vec_fma(td_vec_splat(a[i][k]), across[v], sums[i][v]);
+            }
+        }
     }
     s->ahead = ahead;
 }
 
-/* All of the epilogue that is cheap enough to repeat in each copy of the microkernel. */
-TD_INLINE void finish(int rows, int panels, tile sums, const sweep *s) {
-    const td_epilogue *e = &s->block->epilogue;
-    if (e->scale) {
-        EACH_SUM(i, v)
-        sums[i][v] = scaled(sums[i][v], td_vec_load(e->scale + s->column + (v * TD_LANES)));
-    }
-    if (e->shift) {
-        EACH_SUM(i, v) sums[i][v] += td_vec_load(e->shift + s->column + (v * TD_LANES));
-    }
-    if (e->residual) {
-        const float *residual = e->residual + (s->row * e->residual_stride) + s->column;
-        EACH_SUM(i, v)
-        sums[i][v] += td_vec_load(residual + (i * e->residual_stride) + (v * TD_LANES));
-    }
-    if (e->activation.kind == TD_ACTIVATE_CLIP) {
-        EACH_SUM(i, v) sums[i][v] = clip(sums[i][v], e->activation);
-    }
+/* Makes the compiler read everything again. Addresses that it worked out ahead would take the
+ * registers that the inner loop needs, and more time than they save. */
+TD_INLINE void forget_addresses(void) {
+    __asm__ volatile("" ::: "memory");
 }
 
-/* Rows of C lie too far apart for the hardware to see them coming. */
-TD_INLINE void prefetch_results(int rows, int panels, const sweep *s, const float *c) {
-    const td_epilogue *e = &s->block->epilogue;
-    TD_UNROLL
-    for (int64_t line = 0; line < (int64_t)rows * panels; line++) {
-        int64_t i = line / panels, j = line % panels * TD_PANEL_WIDTH;
-        __builtin_prefetch(c + (i * s->block->c_row_stride) + j, 1);
-        if (e->residual)
-            __builtin_prefetch(e->residual + ((s->row + i) * e->residual_stride) + s->column + j);
-    }
-}
-
-TD_INLINE void run_strips(int rows, int panels, sweep *progress, int64_t strips) {
-    const td_gemm_block *block = progress->block;
-    const int64_t segments = block->a_rows ? block->segments : 1;
-    const int64_t stride = block->c_row_stride;
-    sweep s = *progress;
-    for (; strips > 0; strips--, s.row += rows) {
-        float *c = block->c + (s.row * stride) + s.column;
-        prefetch_results(rows, panels, &s, c);
-        tile sums;
-        if (block->accumulate) {
-            EACH_SUM(i, v) sums[i][v] = td_vec_load(c + (i * stride) + (v * TD_LANES));
+TD_INLINE void multiply_strip(int rows, int panels, tile sums, sweep *s) {
+    int64_t segment = 0;
+    do {
+        const td_gemm_block *block = s->block;
+        const float *a[TILE_ROWS], *b = s->b;
+        int64_t a_step = 1;
+        if (block->a_rows) {
+            EACH_ROW(i) {
+                a[i] = block->a_rows[((s->row + i) * block->segments) + segment];
+            }
+            b += segment * block->depth * s->b_row_stride;
         } else {
-            EACH_SUM(i, v) sums[i][v] = td_vec_zero();
+            EACH_ROW(i) {
+                a[i] =
+                    i ? a[i - 1] + block->a_row_stride : block->a + (s->row * block->a_row_stride);
+            }
+            a_step = block->a_depth_stride;
         }
-        for (int64_t segment = 0; segment < segments; segment++) {
-            const float *a[TILE_ROWS];
-            TD_UNROLL
-            for (int i = 0; i < rows; i++)
-                a[i] = block->a_rows ? block->a_rows[((s.row + i) * segments) + segment]
-                                     : block->a + ((s.row + i) * block->a_row_stride);
-            multiply(rows, panels, sums, a, s.b + (segment * block->depth * s.b_row_stride), &s);
+        multiply(rows, panels, sums, a, a_step, b, s);
+        forget_addresses();
+    } while (s->block->a_rows && ++segment < s->block->segments);
+}
+
+TD_INLINE void prefetch_line(const float *at, int64_t vector) {
+    if (vector % PANEL_VECTORS == 0)
+        __builtin_prefetch(at);
+}
+
+TD_INLINE float *results(const sweep *s) {
+    return s->block->c + (s->row * s->block->c_row_stride) + s->column;
+}
+
+TD_INLINE const float *residuals(const sweep *s) {
+    const td_epilogue *e = &s->block->epilogue;
+    return e->residual + (s->row * e->residual_stride) + s->column;
+}
+
+/* Rows of C and of the residual lie too far apart for the hardware to see them coming. */
+TD_INLINE void start_strip(int rows, int panels, tile sums, const sweep *s) {
+    const td_gemm_block *block = s->block;
+    if (block->accumulate)
+        ACROSS(at, results(s), block->c_row_stride, sums[i][v] = td_vec_load(at));
+    else
+        ACROSS(at, results(s), block->c_row_stride,
+               (sums[i][v] = td_vec_zero(), prefetch_line(at, v)));
+    if (block->epilogue.residual)
+        ACROSS(at, residuals(s), block->epilogue.residual_stride, prefetch_line(at, v));
+}
+
+/* With all of the epilogue that is cheap enough to repeat in each copy of the microkernel. */
+TD_INLINE void finish_strip(int rows, int panels, tile sums, sweep *s) {
+    const td_epilogue *e = &s->block->epilogue;
+    if (e->scale)
+        ACROSS(at, e->scale + s->column, 0, sums[i][v] = scaled(sums[i][v], td_vec_load(at)));
+    if (e->shift)
+        ACROSS(at, e->shift + s->column, 0, sums[i][v] += td_vec_load(at));
+    if (e->residual)
+        ACROSS(at, residuals(s), e->residual_stride, sums[i][v] += td_vec_load(at));
+    if (e->activation.kind == TD_ACTIVATE_CLIP)
+        EACH_ROW(i) {
+            EACH_VECTOR(v) {
+                sums[i][v] = clip(sums[i][v], e->activation);
+            }
         }
-        finish(rows, panels, sums, &s);
-        EACH_SUM(i, v) td_vec_store(c + (i * stride) + (v * TD_LANES), sums[i][v]);
-    }
-    *progress = s;
+    ACROSS(at, results(s), s->block->c_row_stride, td_vec_store(at, sums[i][v]));
+    s->row += rows;
+}
+
+TD_INLINE void run_strip(int rows, int panels, sweep *s) {
+    tile sums;
+    start_strip(rows, panels, sums, s);
+    multiply_strip(rows, panels, sums, s);
+    finish_strip(rows, panels, sums, s);
 }
 
 /* Few rows take several panels at once, so that enough sums are in flight. */
@@ -321,15 +368,15 @@ TD_INLINE void run_strips(int rows, int panels, sweep *progress, int64_t strips)
     EACH_WIDTH(X, 2) EACH_WIDTH(X, 3) EACH_WIDTH(X, 4) EACH_WIDTH(X, 5) EACH_WIDTH(X, 6)
 
 #define DEFINE(rows, panels)                                                                       \
-    static void strips_##rows##_by_##panels(sweep *s, int64_t strips) {                            \
+    static void strip_##rows##_by_##panels(sweep *s) {                                             \
         if (FITS(rows, panels))                                                                    \
-            run_strips(rows, panels, s, strips);                                                   \
+            run_strip(rows, panels, s);                                                            \
     }
 EACH_TILE(DEFINE)
 #undef DEFINE
 
-static void (*const microkernels[][MOST_PANELS + 1])(sweep *s, int64_t strips) = {
-#define ROW(rows, panels) [rows][panels] = strips_##rows##_by_##panels,
+static void (*const microkernels[][MOST_PANELS + 1])(sweep *s) = {
+#define ROW(rows, panels) [rows][panels] = strip_##rows##_by_##panels,
     EACH_TILE(ROW)
 #undef ROW
 };
@@ -346,15 +393,15 @@ static int panels_for(int64_t rows, int64_t columns) {
 static void sweep_rows(sweep *s, int panels) {
     int64_t strips = s->block->rows / TILE_ROWS, rest = s->block->rows % TILE_ROWS;
     bool shares = strips > 0 && rest > 0 && rest <= TILE_ROWS / 3;
-    if (strips > shares)
-        microkernels[TILE_ROWS][panels](s, strips - shares);
+    for (int64_t strip = shares; strip < strips; strip++)
+        microkernels[TILE_ROWS][panels](s);
     if (shares) {
         int64_t half = (TILE_ROWS + rest) / 2;
-        microkernels[half][panels](s, 1);
+        microkernels[half][panels](s);
         rest += TILE_ROWS - half;
     }
     if (rest)
-        microkernels[rest][panels](s, 1);
+        microkernels[rest][panels](s);
 }
 
 /* A panel that C has only part of is computed whole, on the stack. */
@@ -408,8 +455,7 @@ static void run_block(const td_gemm_block *block) {
         }
         sweep_rows(&s, panels);
         if (activation.kind != TD_ACTIVATE_CLIP)
-            activate_block(activation, block->c + column, TD_MAX(block->c_row_stride, width),
-                           block->rows, width);
+            activate_block(activation, block->c + column, block->c_row_stride, block->rows, width);
     }
 }
 
