@@ -2,13 +2,18 @@
 #include "compute/ops/product.h"
 
 #include "compute/core/call.h"
+#include "compute/core/rounding.h"
 #include "compute/ops/elementwise.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 
 #define PRODUCT_DTYPES (TD_FLOATS | TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64))
 #define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
+
+/* That MatMulInteger cuts its depth into. */
+#define MOST_PARTS 32
 
 /* The shapes of a matmul, with vectors as matrices. */
 typedef struct {
@@ -149,18 +154,44 @@ static td_status matmul_integer_shape(td_call *call) {
     return set_matmul_output(call, TD_INT32);
 }
 
-static td_value *centered(td_builder *builder, const td_node *node, size_t position) {
-    td_value *x = td_cast(builder, node->inputs[position], TD_INT32);
-    td_value *zero = node->inputs[2 + position];
+/* Part of an operand's depth, less its zero point. */
+static td_value *centered(td_builder *builder, const td_node *node, int position, td_dtype dtype,
+                          int64_t first, int64_t end) {
+    td_value *x = node->inputs[position], *zero = node->inputs[2 + position];
+    const int axis = position == 0 || x->shape.rank == 1 ? -1 : -2;
+    td_value *part = td_cast(builder, td_slice(builder, x, axis, first, end), dtype);
     if (!zero)
-        return x;
+        return part;
     zero = td_reshape(builder, zero, zero_point_shape(zero->shape, &x->shape, position == 0));
-    return TD_OP(builder, "Sub", x, td_cast(builder, zero, TD_INT32));
+    if (zero->shape.rank >= -axis && zero->shape.sizes[zero->shape.rank + axis] > 1)
+        zero = td_slice(builder, zero, axis, first, end);
+    return TD_OP(builder, "Sub", part, td_cast(builder, zero, dtype));
 }
 
+static int64_t greatest_magnitude(const td_node *node, int position) {
+    const td_value *zero = node->inputs[2 + position];
+    double point = 0, lowest = node->inputs[position]->dtype == TD_INT8 ? INT8_MIN : 0;
+    if (zero && !td_is_scalar(zero, &point))
+        return UINT8_MAX;
+    return (int64_t)fmax(point - lowest, lowest + UINT8_MAX - point);
+}
+
+/* Float32 has the fast kernels, and is exact on integers up to 2^24. So the depth is cut into parts
+ * whose sums cannot pass that, unless there would be too many. */
 static void expand_matmul_integer(td_builder *builder, const td_node *node, td_value **outputs) {
-    td_value *a = centered(builder, node, 0);
-    outputs[0] = td_matmul(builder, a, centered(builder, node, 1));
+    const td_shape *a = &node->inputs[0]->shape;
+    const int64_t depth = a->sizes[a->rank - 1];
+    const int64_t exact_depth =
+        (1 << FLT_MANT_DIG) / (greatest_magnitude(node, 0) * greatest_magnitude(node, 1));
+    const bool in_floats = depth <= MOST_PARTS * exact_depth;
+    const td_dtype dtype = in_floats ? TD_FLOAT32 : TD_INT32;
+    const int64_t step = td_even_part(depth, in_floats ? exact_depth : depth, 1);
+    for (int64_t k = 0; k == 0 || k < depth; k += step) {
+        td_value *left = centered(builder, node, 0, dtype, k, k + step);
+        td_value *right = centered(builder, node, 1, dtype, k, k + step);
+        td_value *sum = td_cast(builder, td_matmul(builder, left, right), TD_INT32);
+        outputs[0] = k ? TD_OP(builder, "Add", outputs[0], sum) : sum;
+    }
 }
 
 static const td_op ops[] = {

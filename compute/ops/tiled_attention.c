@@ -1,9 +1,10 @@
 #include "compute/ops/attention.h"
 
-#include "compute/core/kernel.h"
+#include "compute/core/call.h"
 #include "compute/ops/elementwise.h"
 #include "compute/ops/operands.h"
 #include "compute/ops/product.h"
+#include "compute/ops/reduce.h"
 #include "compute/ops/strided.h"
 
 #include <math.h>
@@ -58,7 +59,8 @@ bool td_attention_is_regular(const td_loops *loops) {
         if (loops->sizes[TD_KEYS] > 1 && loops->operands[operand].strides[TD_KEYS] > 1)
             return false;
     return td_loops_are_adjacent(loops, TD_ATTENDED, TD_VALUE_WIDTH) &&
-           !td_loops_are_empty(loops) && loops->count - loops->fixed + 2 <= TD_MAX_RANK &&
+           loops->sizes[TD_KEYS] <= TD_MAX_ROW && !td_loops_are_empty(loops) &&
+           loops->count - loops->fixed + 2 <= TD_MAX_RANK &&
            TD_MAX(loops->sizes[TD_KEY_WIDTH], loops->sizes[TD_VALUE_WIDTH]) <= TD_MAX_HEAD_WIDTH;
 }
 

@@ -1,5 +1,7 @@
 """What fuses into products and attention, and that the fused graph still computes the formula."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -15,10 +17,10 @@ def number(value):
 class Net:
     """A graph whose inputs and weights are seeded noise."""
 
-    def __init__(self, client):
+    def __init__(self, client, seed=1):
         self.client, self.graph, self.feeds = client, tensord.Graph(), {}
         self.op = self.graph.op
-        self.random = np.random.default_rng(1)
+        self.random = np.random.default_rng(seed)
         self.weights = 0
 
     def noise(self, shape):
@@ -309,3 +311,66 @@ def test_only_the_tokens_that_are_read_are_computed(net, select, tokens):
 def test_a_gather_past_the_end_of_a_product_is_still_refused(net):
     with pytest.raises(tensord.InvalidArgument, match="out of range"):
         net.check(net.op("Gather", net.input(6, 4) @ net.weight(4, 5), np.array(6)))
+
+
+def scrambled(net, shape, depth=3):
+    """A value of this shape that came through a few random copies."""
+    random, rank = net.random, len(shape)
+    kind = random.choice(["input", "weight", "transpose", "transpose", "view", "slice", "expand"])
+    axis = random.integers(rank)
+    if kind == "weight":
+        return net.weight(*shape)
+    if kind == "input" or depth == 0:
+        return net.input(*shape)
+    if kind == "transpose":
+        perm = random.permutation(rank)
+        source = scrambled(net, [shape[i] for i in np.argsort(perm)], depth - 1)
+        return net.transpose(source, *perm.tolist())
+    if kind == "view":
+        regrouped = [int(size) for size in random.permutation(shape)]
+        if rank > 2 and random.random() < 0.5:
+            regrouped[:2] = [regrouped[0] * regrouped[1]]
+        return net.reshape(scrambled(net, regrouped, depth - 1), *shape)
+    source = list(shape)
+    if kind == "expand":
+        source[axis] = 1
+        return net.op("Expand", scrambled(net, source, depth - 1), np.array(shape))
+    start, step = random.integers(3), random.integers(1, 3)
+    source[axis] = int(start + step * shape[axis])
+    bounds = (np.array([n]) for n in (start, source[axis], axis, step))
+    return net.op("Slice", scrambled(net, source, depth - 1), *bounds)
+
+
+@pytest.mark.parametrize("attends", [False, True])
+def test_random_copies_around_a_product_change_no_result(client, attends):
+    for seed in range(150):
+        net = Net(client, seed)
+        *batch, rows, depth, columns = net.random.choice([1, 2, 3, 4, 6], 5).tolist()
+
+        def operand(*matrix, net=net, batch=batch):
+            return scrambled(
+                net, [n if net.random.random() < 0.8 else 1 for n in batch] + [*matrix]
+            )
+
+        y = scrambled(net, [*batch, rows, depth]) @ operand(depth, columns)
+        if attends:
+            y = softmax(net, y + operand(rows, columns)) @ operand(columns, depth)
+        elif seed % 2:
+            y = (y + net.weight(columns)).relu()
+        net.check(net.transpose(y, *net.random.permutation(4).tolist()))
+        if net.feeds:
+            net.check_gradients()
+
+
+def test_float64_products_start_no_threads(start_server):
+    server = start_server()
+    client = server.connect()
+    a = np.random.default_rng(1).uniform(-1, 1, (300, 300))
+    client.call("op.run", op="Add", inputs=[a, a])
+    process = Path(f"/proc/{server.process.pid}")
+    threads = len(list(process.glob("task/*")))
+    assert "openblas" not in (process / "maps").read_text()
+    (product,) = client.call("op.run", op="MatMul", inputs=[a, a])["outputs"]
+    np.testing.assert_allclose(product, a @ a, atol=1e-12)
+    assert "openblas" in (process / "maps").read_text()
+    assert len(list(process.glob("task/*"))) == threads

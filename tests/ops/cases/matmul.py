@@ -110,6 +110,17 @@ CASES = [
         np.uint8([1, 255]),
         oracle=integer_product,
     ),
+    *(
+        Case(
+            "MatMulInteger",
+            uniform(2, depth, low=251, high=255, dtype="uint8"),
+            uniform(depth, 3, low=-128, high=-125, dtype="int8"),
+            None,
+            zero,
+            oracle=integer_product,
+        )
+        for depth, zero in ((1999, None), (777, np.int8([127, 0, 126])), (20001, np.int8(127)))
+    ),
     Refusal(
         "MatMulInteger",
         as_bytes("int8", 3, 4),
@@ -135,12 +146,12 @@ CASES = [
     Refusal("MultiDot", *[np.ones((2, 2), np.int32)] * 2, code="invalid_type"),
     Refusal("MultiDot", (2, 2), np.ones((2, 2), np.float64), code="invalid_type"),
     Case("Attention", *HEADS),
-    Case("Attention", *HEADS, (2, 1, 3, 5), scale=0.25),
-    Case("Attention", *HEADS, (3, 4)),
+    Case("Attention", *HEADS, (2, 1, 3, 5), scale=0.25, empty_oracle=False),
+    Case("Attention", *HEADS, (3, 4), empty_oracle=False),
     Case("Attention", *HEADS, HIDES_A_ROW, oracle=attention),
     Case("Attention", *HEADS, is_causal=1),
     Case("Attention", *HEADS, left_window_size=1, right_window_size=2, oracle=attention),
-    Case("Attention", *GROUPED, (4, 3, 5), is_causal=1),
+    Case("Attention", *GROUPED, (4, 3, 5), is_causal=1, empty_oracle=False),
     Case("Attention", (2, 3, 16), (2, 5, 8), (2, 5, 6), q_num_heads=4, kv_num_heads=2),
     Case("Attention", *HEADS, None, *PAST, is_causal=1, outputs=3),
     Case("Attention", *HEADS, None, None, None, [2, 5], is_causal=1, oracle=attention),
@@ -154,8 +165,16 @@ CASES = [
         oracle=attention,
     ),
     *(
-        Case("Attention", *GROUPED, (3, 7), *PAST, qk_matmul_output_mode=m, outputs=4)
-        for m in (2, 3)
+        Case(
+            "Attention",
+            *GROUPED,
+            (3, 7),
+            *PAST,
+            qk_matmul_output_mode=m,
+            outputs=4,
+            empty_oracle=False,
+        )
+        for m in (1, 2, 3)
     ),
     Case("Attention", *LONG, dtypes="float32", gradient=False),
     Case(
