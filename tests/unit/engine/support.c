@@ -1,5 +1,8 @@
 #include "tests/unit/engine/support.h"
 
+#include <stdio.h>
+#include <stdlib.h>
+
 td_job job;
 td_scope *scope;
 
@@ -16,7 +19,10 @@ void close_job(void) {
     size_t leaked = td_account_used(job.account);
     td_account_release(job.account);
     td_pool_destroy(job.pool);
-    cr_assert_eq(leaked, 0, "%zu bytes were never freed", leaked);
+    if (leaked > 0) { /* Criterion does not count a failed assertion in a fixture's teardown. */
+        fprintf(stderr, "%zu bytes were never freed\n", leaked);
+        abort();
+    }
 }
 
 td_tensor *put_zeros(const char *name, td_dtype dtype, td_shape shape) {
