@@ -22,10 +22,9 @@ __attribute__((constructor)) static void forbid_threads(void) {
 
 static void load(void) {
     void *library = dlopen(LIBRARY, RTLD_NOW | RTLD_LOCAL);
-    __typeof__(openblas_get_parallel) *parallel = NULL;
-    if (library && (parallel = dlsym(library, "openblas_get_parallel")))
-        dgemm = dlsym(library, "cblas_dgemm");
-    if (dgemm)
+    __typeof__(openblas_get_parallel) *parallel =
+        library ? dlsym(library, "openblas_get_parallel") : NULL;
+    if (parallel && (dgemm = dlsym(library, "cblas_dgemm")))
         needs_lock = parallel() == OPENBLAS_SEQUENTIAL;
     else
         td_error_set(&load_error, "%s", dlerror());

@@ -51,7 +51,7 @@ static td_status size_matmul(const td_shape *a, const td_shape *b, matmul_shapes
 }
 
 td_value *td_matmul(td_builder *builder, td_value *a, td_value *b) {
-    matmul_shapes s;
+    matmul_shapes s = {0};
     td_build_check(builder, size_matmul(&a->shape, &b->shape, &s, builder->error));
     int batch = s.y.rank - 2;
     int64_t depth = s.a.sizes[s.a.rank - 1];

@@ -15,7 +15,7 @@ td_product td_product_of(const td_node *node) {
     td_product product = {.loops = td_product_loops(node->attrs),
                           .shape = node->outputs[0]->shape,
                           .activation = td_activation_read(node->attrs)};
-    for (size_t i = 0; i < node->input_count; i++)
+    for (size_t i = 0; i < TD_PRODUCT_INPUTS; i++)
         product.inputs[i] = node->inputs[i];
     if (td_attr_find(node->attrs, "order")) {
         product.order = td_attr_string(node->attrs, "order");

@@ -7,6 +7,7 @@
 #include "compute/cpu/blas.h"
 #include "compute/cpu/gemm.h"
 
+#include <assert.h>
 #include <limits.h>
 #include <string.h>
 
@@ -48,6 +49,7 @@ static product read_product(td_call *call) {
                  .residual = td_input(call, TD_PRODUCT_RESIDUAL),
                  .y = td_output(call, 0),
                  .activation = td_activation_read(call->attrs)};
+    assert(p.a && p.b && p.y);
     if (td_loops_are_empty(&p.loops)) {
         /* Y is not empty, so it is sums of no terms. */
         p.loops = (td_loops){TD_PRODUCT_LOOPS, TD_PRODUCT_LOOPS, {td_tensor_count(p.y), 1, 0}};

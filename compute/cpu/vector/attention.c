@@ -75,7 +75,7 @@ TD_INLINE float origin(float greatest) {
 static void exponentiate(const td_score_block *block, td_running_softmax *running, float *mixed,
                          int64_t width) {
     const td_score_block b = *block;
-    float greatest[TD_SCORE_ROWS];
+    float greatest[TD_SCORE_ROWS] = {0};
     for (int64_t row = 0; row < b.rows; row++) {
         td_vec lanes = b.choice ? mask_row(&b, true, row) : mask_row(&b, false, row);
         greatest[row] = td_vec_max_lanes(td_vec_max(lanes, td_vec_splat(running[row].greatest)));

@@ -2,6 +2,7 @@
 
 #include "compute/core/rounding.h"
 #include "compute/cpu/vector/functions.h"
+#include "compute/cpu/vector/transpose.h"
 
 enum {
     PANEL_VECTORS = TD_PANEL_WIDTH / TD_LANES,
@@ -116,46 +117,14 @@ static void apply_epilogue(const td_epilogue *epilogue, float *c, int64_t stride
 
 /* ---- Packing ---- */
 
-static void transpose_edge(float *to, int64_t to_stride, const float *from, int64_t from_stride,
-                           int rows, int columns) {
-    td_vec square[TD_LANES];
-    TD_UNROLL
-    for (int j = 0; j < TD_LANES; j++)
-        square[j] = j < columns ? td_vec_load_part(from + (j * from_stride), rows) : td_vec_zero();
-    td_vec_transpose(square);
-    for (int i = 0; i < rows; i++)
-        td_vec_store_part(to + (i * to_stride), square[i], columns);
-}
-
-/* to[i * to_stride + j] = from[i + j * from_stride] */
-static void transpose(float *to, int64_t to_stride, const float *from, int64_t from_stride,
-                      int64_t rows, int64_t columns) {
-    for (int64_t first = 0; first < columns; first += TD_PANEL_WIDTH)
-        for (int64_t i = 0; i < rows; i += TD_LANES)
-            for (int64_t j = first; j < TD_MIN(columns, first + TD_PANEL_WIDTH); j += TD_LANES) {
-                const float *source = from + i + (j * from_stride);
-                float *target = to + (i * to_stride) + j;
-                if (i + TD_LANES > rows || j + TD_LANES > columns) {
-                    transpose_edge(target, to_stride, source, from_stride,
-                                   (int)TD_MIN(TD_LANES, rows - i),
-                                   (int)TD_MIN(TD_LANES, columns - j));
-                    continue;
-                }
-                td_vec square[TD_LANES];
-                TD_UNROLL
-                for (int lane = 0; lane < TD_LANES; lane++)
-                    square[lane] = td_vec_load(source + (lane * from_stride));
-                td_vec_transpose(square);
-                TD_UNROLL
-                for (int lane = 0; lane < TD_LANES; lane++)
-                    td_vec_store(target + (lane * to_stride), square[lane]);
-            }
-}
-
 static void gather(float *to, int64_t to_stride, const float *from, int64_t row_stride,
                    int64_t column_stride, int64_t rows, int64_t columns) {
     if (row_stride == 1 && column_stride != 1) {
-        transpose(to, to_stride, from, column_stride, rows, columns);
+        /* A panel's width at a time: whole cache lines out, and few streams in. */
+        for (int64_t j = 0; j < columns; j += TD_PANEL_WIDTH)
+            TD_VARIANT(td_transposition)
+                .block(to + j, to_stride, from + (j * column_stride), column_stride, rows,
+                       TD_MIN(TD_PANEL_WIDTH, columns - j));
         return;
     }
     for (int64_t i = 0; i < rows; i++, to += to_stride, from += row_stride) {
@@ -407,7 +376,7 @@ static void sweep_rows(sweep *s, int panels) {
 /* A panel that C has only part of is computed whole, on the stack. */
 static void sweep_edge(sweep s) {
     enum { ROWS = 8 * TILE_ROWS };
-    _Alignas(CACHE_LINE) float sums[ROWS * TD_PANEL_WIDTH];
+    _Alignas(CACHE_LINE) float sums[ROWS * TD_PANEL_WIDTH] = {0};
     const td_gemm_block *block = s.block;
     const int64_t column = s.column, width = block->columns - column;
     td_gemm_block part = *block;
@@ -423,7 +392,7 @@ static void sweep_edge(sweep s) {
         else
             part.a = block->a + (row * block->a_row_stride);
         if (block->accumulate)
-            pack(sums, c, block->c_row_stride, 1, part.rows, width);
+            gather(sums, TD_PANEL_WIDTH, c, block->c_row_stride, 1, part.rows, width);
         s.row = s.column = 0;
         sweep_rows(&s, 1);
         td_epilogue epilogue = td_epilogue_at(block->epilogue, row, column);

@@ -305,16 +305,15 @@ static bool ends_a_chain(const td_bound *match) {
     td_matrix factors[2], inner[2];
     if (!td_dtype_in(result->dtype, TD_FLOATS & ~TD_HALVES))
         return false;
-    if (result->use_count == 1 && as_matrices(result->uses[0].node, factors) &&
-        is_link(&factors[result->uses[0].position], inner))
-        return false;
-    return as_matrices(match[READER].node, factors);
+    return result->use_count != 1 || !as_matrices(result->uses[0].node, factors) ||
+           !is_link(&factors[result->uses[0].position == TD_B], inner);
 }
 
 static bool reorder_chain(td_builder *builder, const td_bound *match) {
     gathering found = {0};
     td_matrix factors[2];
-    as_matrices(match[READER].node, factors);
+    if (!as_matrices(match[READER].node, factors))
+        return false;
     estimate now = gather_chain(&found, factors);
     td_product_chain chain = td_plan_product_chain(builder, found.matrices, found.count);
     if (chain.cost >= now.cost || estimate_chain(&chain, 0, found.count - 1).time > 0.8 * now.time)
