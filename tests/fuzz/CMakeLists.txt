@@ -15,3 +15,12 @@ target_sources(fuzz-requests PRIVATE ../unit/server/harness.c)
 td_add_fuzzer(onnx td_onnx td_compute)
 td_add_fuzzer(safetensors td_safetensors)
 td_add_fuzzer(npy td_npy)
+
+# Unrolled and then instrumented, a vector file takes clang minutes to optimise, and its branches
+# tell a fuzzer nothing. The sanitizers still watch it.
+if(TENSORD_SANITIZE MATCHES fuzzer)
+  get_property(variants DIRECTORY ${PROJECT_SOURCE_DIR}/compute/cpu/vector PROPERTY BUILDSYSTEM_TARGETS)
+  foreach(variant ${variants})
+    target_compile_options(${variant} PRIVATE -g0 -O0 -fno-sanitize=fuzzer-no-link)
+  endforeach()
+endif()
