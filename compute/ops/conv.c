@@ -1,9 +1,10 @@
 /* Convolutions. */
 #include "compute/ops/conv.h"
 
-#include "compute/core/call.h"
+#include "compute/ops/elementwise.h"
 #include "compute/ops/operands.h"
 
+#include <float.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -59,7 +60,10 @@ static td_value *convolve(td_builder *builder, const td_node *node, bool transpo
     if (bias && !td_shape_equal(&bias->shape, &TD_SHAPE(channels)))
         TD_BUILD_REFUSE(builder, "the bias is %s, but there are %" PRId64 " output channels",
                         td_shape_text(&bias->shape).text, channels);
-    const td_attr *attrs = td_window_attrs(builder, &window, TD_ATTRS(TD_INT("group", groups)));
+    const td_attr *attrs = td_window_attrs(
+        builder, &window,
+        td_node_is(node, "ConvInteger") ? TD_ATTRS(TD_INT("group", groups), TD_INT("exact", 1))
+                                        : TD_ATTRS(TD_INT("group", groups)));
     td_value *y = TD_OP_WITH(builder, transposed ? "ConvolveTransposed" : "Convolve", attrs,
                              td_channels_last(builder, x), filter, bias);
     return td_channels_first(builder, y);
@@ -73,10 +77,9 @@ static void expand_conv_transpose(td_builder *builder, const td_node *node, td_v
     outputs[0] = convolve(builder, node, true, node->inputs[0], node->inputs[1], node->inputs[2]);
 }
 
-/* In float64, where sums of such products are exact. */
 static td_value *less_zero_point(td_builder *builder, td_value *x, td_value *zero_point,
                                  const char *name, bool may_vary) {
-    td_value *wide = td_cast(builder, x, TD_FLOAT64);
+    td_value *wide = td_cast(builder, x, TD_FLOAT32);
     if (!zero_point)
         return wide;
     if (zero_point->dtype != x->dtype)
@@ -91,7 +94,37 @@ static td_value *less_zero_point(td_builder *builder, td_value *x, td_value *zer
                         td_shape_text(&zero_point->shape).text,
                         may_vary ? " or have one element per output channel" : "");
     return TD_OP(builder, "Sub", wide,
-                 td_reshape(builder, td_cast(builder, zero_point, TD_FLOAT64), shape));
+                 td_reshape(builder, td_cast(builder, zero_point, TD_FLOAT32), shape));
+}
+
+static td_value *integer_sums(td_builder *builder, const td_node *node, td_dtype dtype, td_value *x,
+                              td_value *filter) {
+    td_value *sums = convolve(builder, node, false, td_cast(builder, x, dtype),
+                              td_cast(builder, filter, dtype), NULL);
+    return td_cast(builder, sums, TD_INT32);
+}
+
+/* Sums of integers are exact in float32 up to 2^24, so the filter is taken in digits that are small
+ * enough for its depth. */
+static td_value *convolve_by_digits(td_builder *builder, const td_node *node, td_value *x,
+                                    td_value *filter) {
+    int64_t depth = td_shape_product(&filter->shape, 1, filter->shape.rank), base = 256;
+    while (depth * UINT8_MAX > (1 << FLT_MANT_DIG) / base && base > 2)
+        base /= 2;
+    if (base == 2)
+        return integer_sums(builder, node, TD_FLOAT64, x, filter);
+    td_value *total = NULL;
+    for (int64_t place = 1; place < 256; place *= base) {
+        td_value *digit = filter;
+        if (place * base < 256) {
+            filter = TD_OP(builder, "Floor", td_times(builder, filter, 1 / (double)base));
+            digit = TD_OP(builder, "Sub", digit, td_times(builder, filter, (double)base));
+        }
+        td_value *sums =
+            td_times(builder, integer_sums(builder, node, TD_FLOAT32, x, digit), (double)place);
+        total = total ? TD_OP(builder, "Add", total, sums) : sums;
+    }
+    return total;
 }
 
 static void expand_conv_integer(td_builder *builder, const td_node *node, td_value **outputs) {
@@ -99,7 +132,7 @@ static void expand_conv_integer(td_builder *builder, const td_node *node, td_val
     td_value *const *inputs = node->inputs;
     td_value *x = less_zero_point(builder, inputs[0], inputs[2], "x_zero_point", false);
     td_value *filter = less_zero_point(builder, inputs[1], inputs[3], "w_zero_point", true);
-    outputs[0] = td_cast(builder, convolve(builder, node, false, x, filter, NULL), TD_INT32);
+    outputs[0] = convolve_by_digits(builder, node, x, filter);
 }
 
 static td_status convolved_shape(td_call *call) {
@@ -131,12 +164,12 @@ static td_status filter_shape(td_call *call) {
 
 /* For each point, the [inputs, outputs] matrix in panels. */
 static td_status winograd_filter_shape(td_call *call) {
-    const int64_t *sizes = td_input(call, 0)->shape.sizes;
+    const td_shape *filter = &td_input(call, 0)->shape;
     bool transposed = td_attr_int(call->attrs, "transposed");
-    int64_t panels = td_divide_up(sizes[transposed], TD_PANEL_WIDTH);
+    int64_t panels = td_divide_up(filter->sizes[transposed], TD_PANEL_WIDTH);
     td_set_output(call, 0, TD_FLOAT32,
                   &TD_SHAPE(td_winograd_points(td_attr_int(call->attrs, "tile")), panels,
-                            sizes[!transposed], TD_PANEL_WIDTH));
+                            filter->sizes[!transposed], TD_PANEL_WIDTH));
     return TD_OK;
 }
 
@@ -194,9 +227,11 @@ static const td_op ops[] = {
                 {"w_zero_point", BYTES, TD_OPTIONAL}},
      .outputs = {{"y"}}, .attrs = {PUBLIC_ATTRS}, .expand = expand_conv_integer},
 
+    /* If `exact`, it must add up plain products, which rules out Winograd's method. */
     {"Convolve", .inputs = {FUSED_OPERANDS}, .outputs = {{"Y"}},
-     .attrs = {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS}, .flags = TD_OP_INTERNAL,
-     .shape = convolved_shape, .gradient = convolve_gradient},
+     .attrs =
+         {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS, {TD_OPTIONAL_ATTR("exact", TD_ATTR_INT)}},
+     .flags = TD_OP_INTERNAL, .shape = convolved_shape, .gradient = convolve_gradient},
     {"ConvolveTransposed", .inputs = {FUSED_OPERANDS}, .outputs = {{"Y"}},
      .attrs = {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS}, .flags = TD_OP_INTERNAL,
      .shape = transposed_shape, .gradient = convolve_gradient},

@@ -131,7 +131,7 @@ td_status td_window_parse(const td_attr *attrs, const td_shape *x, td_ints kerne
 td_status td_window_parse_transposed(const td_attr *attrs, const td_shape *x, td_ints kernel,
                                      td_window *window, td_error *error) {
     TD_TRY(parse_attributes(attrs, x, kernel, window, error));
-    int64_t extra[TD_WINDOW_AXES];
+    int64_t extra[TD_WINDOW_AXES] = {0};
     TD_TRY(read_list(attrs, "output_padding", window->rank, 0, extra, error));
     td_ints wanted = td_attr_ints(attrs, "output_shape");
     if (wanted.count == (size_t)x->rank)

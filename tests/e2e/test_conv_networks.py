@@ -7,6 +7,8 @@ import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
+import tensord
+
 
 class Network:
     """An ONNX model of one input, "x", with seeded weights that keep activations near 1."""
@@ -168,6 +170,19 @@ def test_images_stay_channels_last_through_slices_and_joins(client):
 
 def test_a_transpose_after_convolutions_in_time_cancels(client):
     assert steps(client, speech) == {"Transpose": 1, "Convolve": 2}
+
+
+@pytest.mark.parametrize("channels", [28, 64, 512, 2000])
+def test_integer_convolution_is_exact_at_any_depth(client, channels):
+    random = np.random.default_rng(channels)
+    x = random.integers(240, 256, (1, channels, 10, 10), np.uint8)
+    w = random.integers(0, 12, (16, channels, 3, 3), np.uint8)
+    graph = tensord.Graph()
+    image = graph.input("x", "uint8", x.shape)
+    graph.output(y=graph.op("ConvInteger", image, w, None, np.uint8(255)))
+    patches = np.lib.stride_tricks.sliding_window_view(x.astype(np.int64), (3, 3), (2, 3))
+    expected = np.einsum("nchwij,mcij->nmhw", patches, w.astype(np.int64) - 255)
+    np.testing.assert_array_equal(client.load(graph)(x)["y"], expected)
 
 
 def test_a_sum_that_has_two_readers_is_not_merged_away(client):

@@ -41,8 +41,17 @@ static size_t transposed_workspace(td_call *call) {
     return (size_t)td_filter_packed_count(&conv) * sizeof(float);
 }
 
-static int64_t greatest_common_divisor(int64_t a, int64_t b) {
-    return b == 0 ? a : greatest_common_divisor(b, a % b);
+/* The greatest common divisor, and the factor that takes `a` to it modulo `b`. */
+static int64_t extended_euclid(int64_t a, int64_t b, int64_t *factor) {
+    *factor = 1;
+    for (int64_t next_factor = 0; b != 0;) {
+        int64_t rest = a % b, rest_factor = *factor - (a / b * next_factor);
+        a = b;
+        b = rest;
+        *factor = next_factor;
+        next_factor = rest_factor;
+    }
+    return a;
 }
 
 /* The results of a transposed convolution at `phase`, `phase + stride` and so on along an axis all
@@ -53,22 +62,21 @@ typedef struct {
 } axis_phase;
 
 static axis_phase phase_along(const td_window_axis *axis, int64_t phase) {
-    int64_t common = greatest_common_divisor(axis->stride, axis->dilation);
-    int64_t period = axis->stride / common;
+    int64_t inverse, common = extended_euclid(axis->dilation, axis->stride, &inverse);
+    int64_t period = axis->stride / common, offset = (axis->before + phase) % axis->stride;
     axis_phase result = {.axis = {.input = axis->output,
                                   .output = td_divide_up(axis->input - phase, axis->stride),
                                   .stride = 1,
                                   .dilation = axis->dilation / common}};
-    for (int64_t tap = axis->kernel - 1; tap >= TD_MAX(0, axis->kernel - period); tap--) {
-        int64_t lead = (tap * axis->dilation) - axis->before - phase;
-        if (lead % axis->stride != 0)
-            continue;
-        result.axis.kernel = (tap / period) + 1;
-        result.axis.before = lead / axis->stride;
-        result.first_tap = tap;
-        result.tap_step = tap < period ? 0 : -period;
-        break;
-    }
+    /* The first tap for which tap * dilation is `offset`, modulo the stride. */
+    int64_t lowest = offset / common * ((inverse % period) + period) % period;
+    if (offset % common != 0 || lowest >= axis->kernel)
+        return result;
+    result.axis.kernel = td_divide_up(axis->kernel - lowest, period);
+    result.first_tap = lowest + ((result.axis.kernel - 1) * period);
+    result.tap_step = result.axis.kernel > 1 ? -period : 0;
+    result.axis.before =
+        ((result.first_tap * axis->dilation) - axis->before - phase) / axis->stride;
     return result;
 }
 

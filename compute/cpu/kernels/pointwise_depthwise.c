@@ -88,8 +88,9 @@ static td_conv depthwise_of(td_call *call) {
 }
 
 static td_conv pointwise_of(td_call *call) {
-    const int64_t *sizes = td_input(call, TD_POINTWISE_FILTER)->shape.sizes;
-    td_conv conv = {.groups = 1, .inputs = sizes[1], .outputs = sizes[0]};
+    td_conv conv = {.groups = 1,
+                    .inputs = td_channel_count(&td_input(call, TD_CONV_X)->shape),
+                    .outputs = td_attr_int(call->attrs, "group")};
     for (int i = 0; i < TD_WINDOW_AXES; i++)
         conv.window.axes[i].kernel = 1;
     return conv;
