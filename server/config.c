@@ -1,5 +1,6 @@
 #include "server/config.h"
 
+#include "server/host.h"
 #include "server/text_file.h"
 
 #include <ctype.h>
@@ -10,6 +11,7 @@
 #include <uv.h>
 
 #define MOST_THREADS 1024
+#define MEMORY_SHARE 0.8
 #define LARGEST_COUNT 1000000000
 
 typedef enum { SWITCH, TEXT, TEXTS, COUNT, SIZE, SECONDS, LEVEL } option_type;
@@ -264,29 +266,14 @@ static td_status take_line(void *context, char *line, td_error *error) {
     return set(context, row, *value || assigns ? value : NULL, error);
 }
 
-/* The cores that the cgroup's bandwidth amounts to, or MOST_THREADS. */
-static size_t cgroup_cores(void) {
-    char line[64] = "", *end = NULL;
-    FILE *file = fopen("/sys/fs/cgroup/cpu.max", "re");
-    if (file) {
-        if (!fgets(line, sizeof line, file))
-            line[0] = '\0';
-        fclose(file);
-    }
-    double quota = strtod(line, &end), period = strtod(end, NULL);
-    return quota > 0 && period > 0 ? (size_t)fmin(ceil(quota / period), MOST_THREADS)
-                                   : MOST_THREADS;
-}
-
 static void fit_to_host(td_config *config) {
-    if (config->threads == 0) {
-        size_t by_affinity = uv_available_parallelism(), by_cgroup = cgroup_cores();
-        config->threads = TD_MIN(by_affinity, by_cgroup);
-    }
-    if (config->memory == 0) {
-        uint64_t total = uv_get_total_memory(), allowed = uv_get_constrained_memory();
-        config->memory = (allowed > 0 ? TD_MIN(total, allowed) : total) / 5 * 4;
-    }
+    td_allowance allowed = td_cgroup_allowance("");
+    if (config->threads == 0)
+        config->threads =
+            (size_t)fmin(fmin(uv_available_parallelism(), ceil(allowed.cores)), MOST_THREADS);
+    if (config->memory == 0)
+        config->memory =
+            (size_t)(fmin((double)uv_get_total_memory(), allowed.bytes) * MEMORY_SHARE);
 }
 
 static td_status check(const td_config *config, td_error *error) {

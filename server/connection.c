@@ -50,6 +50,7 @@ void td_connection_drop(td_connection *connection) {
     const char *failure = connection->transport.failure;
     log_event(connection, failure ? TD_WARNING : TD_DEBUG, "disconnected", failure ? failure : "");
     connection->state = TD_DROPPED;
+    connection->server->seats_taken -= connection->has_seat;
     uv_timer_stop(&connection->watchdog);
     uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
     td_transport_close(&connection->transport);
@@ -59,9 +60,10 @@ void td_connection_drop(td_connection *connection) {
 
 static void on_watchdog(uv_timer_t *watchdog) {
     td_connection *connection = watchdog->data;
-    if (connection->state == TD_OPEN && !connection->grant.tenant) {
+    if (connection->state == TD_OPEN && !connection->grant.tenant &&
+        td_transport_is_established(&connection->transport)) {
         td_connection_dismiss(connection, TD_UNAUTHENTICATED,
-                              "no token came with server.hello within --hello-timeout");
+                              "no token came within --hello-timeout");
         return;
     }
     if (connection->is_stalled)
@@ -226,6 +228,19 @@ static td_status scan(td_connection *connection, const char *bytes, size_t size,
     return TD_OK;
 }
 
+/* Without tokens, whoever gets through any TLS handshake is the default tenant's admin. */
+static void admit_if_anonymous(td_connection *connection) {
+    td_server *server = connection->server;
+    if (connection->grant.tenant || server->tokens || connection->state != TD_OPEN ||
+        !td_transport_is_established(&connection->transport))
+        return;
+    td_error error;
+    td_grant everything = {.tenant = server->tenants, .is_admin = true};
+    td_status status = td_connection_admit(connection, &everything, &error);
+    if (status != TD_OK)
+        td_connection_hang_up(connection, status, error.message);
+}
+
 static void receive(td_connection *connection) {
     for (size_t total = 0; total < BYTES_AT_ONCE;) {
         void *place = NULL;
@@ -237,6 +252,8 @@ static void receive(td_connection *connection) {
         ssize_t size = td_transport_read(&connection->transport, place, room);
         if (size < 0)
             td_connection_drop(connection);
+        else
+            admit_if_anonymous(connection);
         if (size <= 0)
             return;
         td_error error;
@@ -340,7 +357,7 @@ void td_connection_recheck_token(td_connection *connection) {
 /* The oldest stranger gives way, so that strangers cannot keep clients out. */
 static bool make_room(td_server *server) {
     for (td_connection *old = server->oldest; old; old = old->newer)
-        if (!old->grant.tenant && old->state < TD_DROPPED) {
+        if (!old->grant.tenant && old->has_seat && old->state < TD_DROPPED) {
             td_connection_drop(old);
             return true;
         }
@@ -378,7 +395,9 @@ void td_connection_open(td_server *server, int socket, struct ssl_ctx_st *tls,
         td_free(connection);
         return;
     }
-    bool fits = server->connections < server->config->max_connections || make_room(server);
+    size_t limit = server->config->max_connections;
+    connection->has_seat = server->seats_taken < limit || make_room(server);
+    server->seats_taken += connection->has_seat;
     connection->older = server->newest;
     *(server->newest ? &server->newest->newer : &server->oldest) = connection;
     server->newest = connection;
@@ -386,16 +405,11 @@ void td_connection_open(td_server *server, int socket, struct ssl_ctx_st *tls,
     log_event(connection, TD_DEBUG, "connected", "");
     td_connection_stir(connection);
 
-    td_status status = TD_OK;
-    if (!fits)
-        status =
-            TD_FAIL(&error, TD_RESOURCE_EXHAUSTED, "the server has reached --max-connections (%zu)",
-                    server->config->max_connections);
-    else if (server->tokens)
-        uv_timer_start(&connection->watchdog, on_watchdog, server->config->hello_timeout_ms, 0);
-    else
-        status = td_connection_admit(
-            connection, &(td_grant){.tenant = server->tenants, .is_admin = true}, &error);
-    if (status != TD_OK)
-        td_connection_hang_up(connection, status, error.message);
+    uv_timer_start(&connection->watchdog, on_watchdog, server->config->hello_timeout_ms, 0);
+    if (connection->has_seat) {
+        admit_if_anonymous(connection);
+    } else {
+        td_error_set(&error, "the server has reached --max-connections (%zu)", limit);
+        td_connection_hang_up(connection, TD_RESOURCE_EXHAUSTED, error.message);
+    }
 }

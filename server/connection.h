@@ -31,7 +31,7 @@ typedef struct td_connection {
         TD_CLOSING,   /* it waits for libuv to let go of its handles */
     } state;
     struct td_connection *older, *newer, *next_stirred;
-    bool is_stirred, is_stalled, is_dismissed;
+    bool has_seat, is_stirred, is_stalled, is_dismissed;
     int events, open_handles;
     size_t stranger_messages;
     td_transport transport;

@@ -35,7 +35,8 @@ typedef struct td_server {
     struct td_listener *listeners;
     struct td_connection *oldest, *newest;
     struct td_connection *stirred; /* those to look at before the loop next sleeps */
-    size_t connections, sessions;
+    size_t connections, sessions;  /* in memory */
+    size_t seats_taken;            /* the connections that count towards --max-connections */
     bool draining;
     td_operation_cache operations;
 

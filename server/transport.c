@@ -80,6 +80,10 @@ void td_transport_close(td_transport *transport) {
     *transport = (td_transport){.socket = -1};
 }
 
+bool td_transport_is_established(const td_transport *transport) {
+    return !transport->tls || SSL_is_init_finished(transport->tls);
+}
+
 static ssize_t socket_outcome(ssize_t moved) {
     if (moved > 0)
         return moved;

@@ -27,6 +27,9 @@ TD_MUST_USE td_status td_transport_open(td_transport *transport, int socket, str
                                         td_error *error);
 void td_transport_close(td_transport *transport);
 
+/* Whether any TLS handshake is over. */
+bool td_transport_is_established(const td_transport *transport);
+
 /* Both return the bytes moved: 0 if it would block, and -1 if the connection is over. So that TLS
  * keeps nothing back that a poll would miss, read 16 KiB or more. */
 ssize_t td_transport_read(td_transport *transport, void *buffer, size_t size);

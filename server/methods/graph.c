@@ -131,18 +131,14 @@ static td_status graph_drop(td_request *request) {
 }
 
 /* An update of an input writes the session of whoever runs it, and so is no change to the model. */
-static td_status check_is_constant(const td_graph_desc *desc, td_error *error) {
-    for (const td_update_desc *update = desc->updates; update < desc->updates + desc->update_count;
-         update++) {
-        bool is_input = false;
-        for (size_t i = 0; i < desc->input_count && !is_input; i++)
-            is_input = strcmp(desc->inputs[i].name, update->variable) == 0;
-        if (!is_input)
+static td_status check_is_constant(const td_model *source, const td_graph_desc *desc,
+                                   td_error *error) {
+    for (size_t i = 0; i < desc->update_count; i++)
+        if (td_scope_find_local(td_program_variables(source->program), desc->updates[i].variable))
             return TD_FAIL(error, TD_FAILED_PRECONDITION,
                            "the graph updates its variable \"%.200s\", and a published version "
                            "never changes",
-                           update->variable);
-    }
+                           desc->updates[i].variable);
     return TD_OK;
 }
 
@@ -156,7 +152,7 @@ static td_status graph_publish(td_request *request) {
     TD_TRY(td_read_batching(td_object_get(arguments, "batch"), &batching, request->error));
     TD_TRY(td_model_find(request, td_get_string(arguments, "graph", NULL), &source));
     TD_TRY(td_model_definition(request, source, &desc, &options));
-    TD_TRY(check_is_constant(&desc, request->error));
+    TD_TRY(check_is_constant(source, &desc, request->error));
     TD_TRY(td_catalog_publish(&request->job, request->session->tenant->catalog,
                               td_get_string(arguments, "name", NULL), &desc, &options, batching,
                               &version));

@@ -11,6 +11,8 @@
 #define MOST_OVERLAPPING_FEEDS 1024
 #define LONGEST_PUBLISHED_NAME 256
 
+#define MOST_IN_BATCHES 256 /* of one session's runs at once */
+
 typedef struct {
     td_request *request;
     td_model *model;
@@ -229,7 +231,8 @@ static size_t graph_run_overlap(td_request *request) {
     int64_t batch_size = 0;
     if (is_own || !td_catalog_peek(session->tenant->catalog, name->bytes, &batch_size))
         return 0;
-    return TD_MAX(session->server->config->threads + 1, 2 * (size_t)batch_size);
+    return TD_MAX(session->server->config->threads + 1,
+                  TD_MIN(2 * (size_t)batch_size, MOST_IN_BATCHES));
 }
 
 static const td_method methods[] = {

@@ -217,6 +217,11 @@ def test_a_tls_port_does_not_speak_plain_text(encrypted):
     eventually(lambda: "disconnected" in server.log)
 
 
+def test_a_handshake_that_never_begins_is_given_up(encrypted):
+    with Peer(encrypted("--hello-timeout", 0.01)) as peer:
+        assert peer.receive() is None
+
+
 def test_a_client_certificate_is_required_if_its_authority_is_given(encrypted, identity, tmp_path):
     known, unknown = certify(tmp_path, "known"), certify(tmp_path, "unknown")
     server = encrypted("--tls-client-ca", known[0])

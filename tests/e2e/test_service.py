@@ -204,8 +204,10 @@ def test_a_client_that_never_reads_is_closed(start_server):
 
 def test_connections_and_sessions_past_their_caps_are_refused_by_name(start_server):
     server = start_server("--max-connections", 2, "--tenant-sessions", 1)
-    with Peer(server) as first, Peer(server) as second, Peer(server) as third:
-        assert "--max-connections" in third.farewell()
+    with Peer(server) as first, Peer(server) as second:
+        with Peer(server) as third, Peer(server) as fourth:
+            assert "--max-connections" in third.farewell()
+            assert "--max-connections" in fourth.farewell()
         first.call("session.open")
         assert "--tenant-sessions" in second.error("session.open")
 

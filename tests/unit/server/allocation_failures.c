@@ -5,7 +5,6 @@
 #include "tests/unit/server/harness.h"
 
 #include <criterion/criterion.h>
-#include <ftw.h>
 #include <jansson.h>
 #include <stdlib.h>
 
@@ -100,11 +99,6 @@ static bool are_equal(const transcript *a, const transcript *b) {
     return a->size == b->size && memcmp(a->bytes, b->bytes, a->size) == 0;
 }
 
-static int remove_entry(const char *path, const struct stat *about, int type, struct FTW *walk) {
-    (void)about, (void)type, (void)walk;
-    return remove(path);
-}
-
 /* What the probes see after the request, or nothing if the connection was lost. */
 typedef struct {
     bool was_reached;
@@ -112,9 +106,8 @@ typedef struct {
 } outcome;
 
 static outcome attempt(const scenario *of, bool sends, long failing) {
-    char folder[] = "/tmp/tensord-test-XXXXXX";
-    cr_assert_not_null(mkdtemp(folder));
-    const char *flags[] = {"--threads", "1", "--data-dir", folder};
+    td_scratch_folder folder = td_scratch_folder_create();
+    const char *flags[] = {"--threads", "1", "--data-dir", folder.path};
     td_harness harness;
     td_harness_start(&harness, flags, TD_COUNT_OF(flags));
     for (const char *const *call = of->setup; *call; call++) {
@@ -127,7 +120,7 @@ static outcome attempt(const scenario *of, bool sends, long failing) {
         result.was_reached = exchange(&harness, of->request, failing, &result.reply);
     result.state = probe(&harness, of);
     cr_assert_eq(td_harness_stop(&harness), 0, "failing allocation %ld leaks", failing);
-    nftw(folder, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
+    td_scratch_folder_remove(&folder);
     return result;
 }
 

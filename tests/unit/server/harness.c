@@ -2,6 +2,7 @@
 
 #include "server/connection.h"
 
+#include <ftw.h>
 #include <poll.h>
 #include <stdlib.h>
 #include <string.h>
@@ -69,4 +70,20 @@ size_t td_harness_stop(td_harness *harness) {
     size_t leaked = td_account_used(account);
     td_account_release(account);
     return leaked;
+}
+
+td_scratch_folder td_scratch_folder_create(void) {
+    td_scratch_folder folder = {"/tmp/tensord-test-XXXXXX"};
+    if (!mkdtemp(folder.path))
+        abort();
+    return folder;
+}
+
+static int remove_entry(const char *path, const struct stat *about, int type, struct FTW *walk) {
+    (void)about, (void)type, (void)walk;
+    return remove(path);
+}
+
+void td_scratch_folder_remove(const td_scratch_folder *folder) {
+    nftw(folder->path, remove_entry, 8, FTW_DEPTH | FTW_PHYS);
 }

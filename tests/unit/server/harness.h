@@ -19,3 +19,10 @@ size_t td_harness_exchange(td_harness *harness, const void *bytes, size_t size, 
 
 /* Disconnects and stops the server. Returns the bytes that are then still charged: a leak. */
 size_t td_harness_stop(td_harness *harness);
+
+/* A new folder under /tmp, and the removal of one with all that it holds. */
+typedef struct {
+    char path[32];
+} td_scratch_folder;
+td_scratch_folder td_scratch_folder_create(void);
+void td_scratch_folder_remove(const td_scratch_folder *folder);
