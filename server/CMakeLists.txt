@@ -11,4 +11,6 @@ target_link_libraries(td_server PUBLIC td_compute td_msgpack td_onnx td_safetens
 
 add_executable(tensord main.c)
 target_link_libraries(tensord PRIVATE td_server td_compute)
+# The CUDA module calls back into the engine.
+set_target_properties(tensord PROPERTIES ENABLE_EXPORTS ON)
 install(TARGETS tensord)

@@ -3,6 +3,7 @@
  * needs, so a member that is cancelled simply leaves. */
 #include "server/batcher.h"
 
+#include "compute/core/device.h"
 #include "compute/exec/eager.h"
 
 #include <inttypes.h>
@@ -21,6 +22,7 @@ typedef struct batch {
     enum { OPEN, CLOSED, COMPUTED, FAILED } state;
     size_t references, count;
     int64_t rows;
+    uint64_t device;     /* the td_stream_key of every member */
     td_job **jobs;       /* by member; NULL for one that has left */
     td_tensor **feeds;   /* by input, and then by member */
     td_tensor **results; /* by output; NULL for one that nobody wants */
@@ -160,7 +162,7 @@ static bool is_alike(const batch *open, const member *me) {
         if (theirs->dtype != mine->dtype || !td_shape_equal(&shape, &mine->shape))
             return false;
     }
-    return true;
+    return open->device == td_stream_key(me->job->stream);
 }
 
 static void close_locked(batch *open) {
@@ -188,6 +190,7 @@ static batch *open_locked(td_batcher *batcher, td_job *job) {
         return NULL;
     }
     made->batcher = batcher;
+    made->device = td_stream_key(job->stream);
     made->arena = arena;
     made->next_open = batcher->open;
     return batcher->open = made;
@@ -277,9 +280,12 @@ static td_status run_joined(member *leader, td_tensor *const *joined) {
     TD_TRY(td_program_run(leader->job, of->batcher->program, &run));
 
     bool splits = true;
-    for (size_t output = 0, next = 0; output < desc->output_count; output++)
+    for (size_t output = 0, next = 0; output < desc->output_count && splits; output++)
         if (of->wanted[output])
-            splits &= has_row_for_each(of->results[output] = results[next++], of->rows);
+            splits = td_tensor_with_layout(leader->job, results[next++], TD_PLAIN,
+                                           &of->results[output]) == TD_OK &&
+                     has_row_for_each(of->results[output], of->rows);
+    td_tensors_release(results, run.fetch_count);
     return splits ? TD_OK : TD_FAILED_PRECONDITION;
 }
 

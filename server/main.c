@@ -1,4 +1,5 @@
 /* tensord: reads its settings, and ties the server to the process's signals. */
+#include "compute/core/device.h"
 #include "compute/cpu/isa.h"
 #include "server/listener.h"
 #include "server/log.h"
@@ -92,7 +93,9 @@ int main(int count, char **words) {
     } else {
         td_log_set_level(config.log_level);
         prepare_process();
+        td_devices_start();
         exit_status = serve(&config, &error) == TD_OK ? EXIT_SUCCESS : EXIT_FAILURE;
+        td_devices_stop();
     }
     if (exit_status != EXIT_SUCCESS)
         fprintf(stderr, "tensord: %s\n", error.message);

@@ -38,7 +38,7 @@ td_status td_published_model_build(td_job *job, td_tenant *tenant, const char *n
                                    const td_graph_desc *desc, const td_program_options *options,
                                    td_batching batching, td_model **model) {
     td_program_options checked_before = *options;
-    checked_before.trusted = true;
+    checked_before.trusted = checked_before.for_any_device = true;
     td_model *made = NULL;
     TD_TRY(td_model_build(job, name, desc, &checked_before, &made));
     td_status status = TD_OK;

@@ -58,6 +58,31 @@ static td_status check_reply(const td_writer *reply) {
     return TD_OK;
 }
 
+/* A stream serves one job at a time, so a request that overlaps others has its own. */
+static td_status handle_on_device(td_request *request) {
+    td_session *session = request->session;
+    td_job *job = &request->job;
+    if (request->on_loop)
+        return td_request_defer(request);
+    if (request->overlaps || !(job->stream = session->stream))
+        TD_TRY(td_stream_open(job, session->device, session->tf32));
+    if (!request->overlaps)
+        session->stream = job->stream;
+    td_status status = job->stream->module->check_health(request->error);
+    if (status == TD_OK)
+        status = request->method->handle(request);
+    if (request->overlaps)
+        td_stream_close(job->stream);
+    job->stream = NULL;
+    return status;
+}
+
+static bool needs_device(const td_request *request) {
+    td_place_to_run where = request->method->where;
+    return request->session && request->session->device != TD_NO_DEVICE && where != TD_ON_LOOP &&
+           where != TD_AT_ONCE;
+}
+
 td_status td_request_invoke(td_request *request) {
     const td_method *method = request->method;
     td_writer *reply = &request->reply;
@@ -67,7 +92,7 @@ td_status td_request_invoke(td_request *request) {
     td_nest response = td_write_response(reply, request->caller), result = td_write_map(reply);
     TD_TRY(reply->status);
 
-    td_status status = method->handle(request);
+    td_status status = needs_device(request) ? handle_on_device(request) : method->handle(request);
     if (status == TD_OK) {
         td_write_end(reply, result);
         td_write_end(reply, response);

@@ -25,6 +25,7 @@ td_status td_session_create(td_server *server, td_tenant *tenant, td_session **s
     made->tenant = tenant;
     made->account = made->graphs.account = made->uploads.account = account;
     made->seed = seed;
+    made->device = TD_NO_DEVICE;
     made->references = 1;
     pthread_mutex_init(&made->graphs_lock, NULL);
     uv_timer_init(&server->loop, &made->expiry);
@@ -89,6 +90,8 @@ static void empty(td_session *session) {
     td_uploads_clear(session);
     td_scope_destroy(session->variables);
     session->variables = NULL;
+    td_stream_close(session->stream);
+    session->stream = NULL;
 }
 
 static td_status empty_in_job(td_job *job) {

@@ -4,6 +4,7 @@
  * here, belong to the loop thread. */
 #pragma once
 
+#include "compute/core/device.h"
 #include "compute/core/scope.h"
 #include "protocol/map.h"
 #include "server/server.h"
@@ -21,9 +22,12 @@ typedef struct td_session {
     td_tenant *tenant;
     td_account *account;
     int64_t seed;
+    int device; /* or TD_NO_DEVICE */
+    bool tf32;
     atomic_llong draws; /* any thread */
 
     /* The contents; see `empty` in session.c. */
+    td_stream *stream; /* on a GPU, from the first request that needs it */
     td_scope *variables;
     td_map graphs; /* of td_model; see model.h */
     td_map uploads;

@@ -90,7 +90,8 @@ static td_status share_variables(drafting *d) {
     for (size_t i = 0; i < graph->variable_count; i++) {
         const char *name = graph->variables[i]->name;
         td_tensor *value = source_variable(d, name)->value;
-        td_layout layout = td_map_get(&d->updated, name) ? TD_PLAIN : value->layout;
+        td_layout layout =
+            td_map_get(&d->updated, name) ? td_unpacked_layout(value) : value->layout;
         d->draft->variables[i].name = name;
         TD_TRY(td_tensor_with_layout(d->job, value, layout, &d->draft->variables[i].value));
     }
@@ -187,7 +188,7 @@ static td_status add_step(drafting *d) {
         TD_FLOAT("beta1", optimizer->beta1), TD_FLOAT("beta2", optimizer->beta2),
         TD_FLOAT("eps", optimizer->epsilon), TD_INT("amsgrad", optimizer->amsgrad),
         TD_INT("lazy", optimizer->lazy), TD_FLOAT("clip_norm", options->clip_norm),
-        TD_INT("accumulate", options->accumulate),
+        TD_INT("accumulate", options->accumulate), TD_INT("bfloat16", options->bfloat16),
         {.name = "names", .type = TD_ATTR_STRINGS, .strings = options->parameters});
     TD_TRY(add_variable(d, TD_RATE_VARIABLE, TD_FLOAT64, (td_shape){0}, &optimizer->learning_rate));
     TD_TRY(add_all_state(d, attrs));

@@ -17,11 +17,12 @@ typedef struct {
 static td_value *trace(td_builder *builder, td_tensor *tensor) {
     td_shape shape = td_dense_shape(tensor);
     td_tensor *plain = NULL;
-    td_build_check(builder, tensor->kind == TD_ROW_SPARSE
-                                ? td_op_run(builder->job, "View",
-                                            TD_ATTRS(TD_INTS("shape", shape.sizes, shape.rank)),
-                                            &tensor, 1, &plain)
-                                : td_tensor_with_layout(builder->job, tensor, TD_PLAIN, &plain));
+    td_build_check(
+        builder,
+        tensor->kind == TD_ROW_SPARSE
+            ? td_op_run(builder->job, "View", TD_ATTRS(TD_INTS("shape", shape.sizes, shape.rank)),
+                        &tensor, 1, &plain)
+            : td_tensor_with_layout(builder->job, tensor, td_unpacked_layout(tensor), &plain));
     td_builder_hold(builder, plain);
     return td_traced(builder, plain);
 }

@@ -286,6 +286,9 @@ static void expand_step(td_builder *builder, const td_node *node, td_value **out
     for (size_t i = 0; i < node->input_count - STATE; i++)
         s.updated[i] = s.state[i];
 
+    if (td_attr_int(node->attrs, "bfloat16"))
+        builder->product_dtype = TD_BFLOAT16;
+
     /* Whatever combines replicas' contributions belongs right after this. */
     contribution batch = contribution_of_batch(&s, node->inputs[SUM], node->inputs[COUNT]);
     outputs[0] = mean_of(builder, batch.sum, batch.count);
@@ -313,6 +316,7 @@ static const td_op ops[] = {
                {TD_INT("lazy", 0)},
                {TD_FLOAT("clip_norm", 0)},
                {TD_INT("accumulate", 1)},
+               {TD_INT("bfloat16", 0)},
                {TD_REQUIRED_ATTR("names", TD_ATTR_STRINGS)}},
      .flags = TD_OP_INTERNAL | TD_OP_LATE,
      .expand = expand_step},

@@ -87,15 +87,19 @@ static void emit_merge(td_builder *builder, void *context) {
 }
 
 /* Makes a row-sparse tensor of what MergeRows gave, without the places that it freed. */
-static td_status trim(td_job *job, const td_tensor *ids, const td_tensor *rows, int64_t height,
+static td_status trim(td_job *job, td_tensor *all_ids, const td_tensor *rows, int64_t height,
                       td_tensor **value) {
+    td_tensor *ids = NULL;
+    TD_TRY(td_tensor_with_layout(job, all_ids, TD_PLAIN, &ids));
     int64_t count = td_tensor_count(ids);
     while (count > 0 && td_tensor_int(ids, count - 1) < 0)
         count--;
     td_tensor *used_ids = NULL, used_rows = *rows;
     used_rows.shape.sizes[0] = count;
-    TD_TRY(td_tensor_from_data(job, TD_INT64, &TD_SHAPE(count), ids->data, &used_ids));
-    td_status status = td_tensor_row_sparse(job, used_ids, &used_rows, height, value);
+    td_status status = td_tensor_from_data(job, TD_INT64, &TD_SHAPE(count), ids->data, &used_ids);
+    if (status == TD_OK)
+        status = td_tensor_row_sparse(job, used_ids, &used_rows, height, value);
+    td_tensor_release(ids);
     td_tensor_release(used_ids);
     return status;
 }

@@ -103,6 +103,9 @@ static td_status build(td_job *job, td_trainer *trainer, const td_program *sourc
 td_status td_trainer_create(td_job *job, const td_program *source,
                             const td_trainer_options *options, td_trainer **trainer) {
     TD_TRY(check_options(options, &job->error));
+    if (options->bfloat16 && !td_program_is_optimized(source))
+        return TD_FAIL(&job->error, TD_UNSUPPORTED,
+                       "'compute_dtype' needs a graph that was loaded with optimize: true");
     td_trainer *made = td_alloc(job->account, sizeof *made, &job->error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
@@ -226,7 +229,8 @@ static td_status make_evaluator(td_job *job, td_trainer *trainer, td_arena *aren
     bool *written = td_arena_alloc(arena, graph->value_count, sizeof *written, error);
     if (!inputs || !frozen || !written)
         return TD_RESOURCE_EXHAUSTED;
-    td_program_options options = {td_program_is_optimized(trainer->program), true, frozen};
+    td_program_options options = {td_program_is_optimized(trainer->program), true,
+                                  .variables = frozen};
     td_graph_desc desc = *graph->desc;
     for (size_t i = 0; i < graph->input_count; i++)
         inputs[i] = desc.inputs[i];

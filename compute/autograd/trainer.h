@@ -42,6 +42,7 @@ typedef struct {
     double clip_norm;      /* of all the gradients together; 0 for no limit */
     int64_t accumulate;    /* runs for each update */
     int64_t seed;
+    bool bfloat16; /* a step's float32 products and convolutions are computed in that */
 } td_trainer_options;
 
 /* It copies what it needs of the options, and shares with `source` what neither of them writes. */

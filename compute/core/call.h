@@ -17,10 +17,10 @@ struct td_call {
     size_t capture_count; /* values that the node's subgraphs read; they follow the inputs */
     const td_node *node;  /* for td_input_name and td_output_name; or NULL */
 
-    void *workspace;         /* aligned and uninitialised, of the size that the kernel asked for */
-    const td_tensor *random; /* for `run`: an int64[2] key if a subgraph draws random numbers */
-    bool building;           /* a graph is being built, rather than run */
-    uint64_t inputs_read;    /* a bit for each of the first 64 */
+    void *workspace;      /* aligned and uninitialised, of the size that the kernel asked for */
+    td_tensor *random;    /* for `run`: an int64[2] key if a subgraph draws random numbers */
+    bool building;        /* a graph is being built, rather than run */
+    uint64_t inputs_read; /* a bit for each of the first 64 */
 };
 
 /* The input or output at a position; NULL when it is absent. In a shape rule, an input's `data` is

@@ -42,24 +42,22 @@ bool td_op_has_kernels(const td_op *op) {
     return count > 0;
 }
 
-static td_status kernel_dtype(const td_call *call, td_dtype *dtype) {
+td_dtype td_kernel_dtype(const td_call *call) {
     const td_op *op = call->op;
-    const td_slot *slot = &op->inputs[op->dtype_slot];
     const td_tensor *tensor = td_output(call, 0);
-    if (slot->name) {
+    if (op->inputs[op->dtype_slot].name) {
         td_span span = td_slot_span(op->inputs, call->input_count, op->dtype_slot);
         tensor = span.count ? call->inputs[span.first] : NULL;
     }
-    if (!tensor || tensor->dtype == TD_NO_DTYPE)
-        return TD_FAIL(call->error, TD_INVALID_TYPE, "slot %s gives the dtype, but is empty",
-                       slot->name ? slot->name : op->outputs[0].name);
-    *dtype = tensor->dtype;
-    return TD_OK;
+    return tensor ? tensor->dtype : TD_NO_DTYPE;
 }
 
 td_status td_kernel_choose(td_call *call, const char *variant, const td_kernel **kernel) {
-    td_dtype dtype = TD_NO_DTYPE;
-    TD_TRY(kernel_dtype(call, &dtype));
+    td_dtype dtype = td_kernel_dtype(call);
+    const char *slot = call->op->inputs[call->op->dtype_slot].name;
+    if (dtype == TD_NO_DTYPE)
+        return TD_FAIL(call->error, TD_INVALID_TYPE, "slot %s gives the dtype, but is empty",
+                       slot ? slot : call->op->outputs[0].name);
     if (!(*kernel = td_kernel_find(call->op, TD_CPU, dtype, variant)))
         return TD_FAIL(call->error, TD_UNSUPPORTED, "there is no kernel for %s",
                        td_dtype_name(dtype));

@@ -49,7 +49,9 @@ const td_kernel *const *td_kernel_list(const td_op *op, size_t *count);
 
 bool td_op_has_kernels(const td_op *op);
 
-/* Picks the kernel for a call whose outputs are sized, or says why there is none. */
+/* The dtype that picks a call's kernel; TD_NO_DTYPE if its slot is empty. */
+td_dtype td_kernel_dtype(const td_call *call);
+/* Picks the CPU's kernel for a call whose outputs are sized, or says why there is none. */
 TD_MUST_USE td_status td_kernel_choose(td_call *call, const char *variant,
                                        const td_kernel **kernel);
 

@@ -1,7 +1,9 @@
 #include "compute/core/tensor.h"
 
+#include "compute/core/device_tensor.h"
 #include "compute/core/panels.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -12,6 +14,8 @@ _Static_assert(sizeof(td_storage) <= STORAGE_HEADER, "the header must not reach 
 static void release_storage(td_storage *storage) {
     if (!storage || atomic_fetch_sub(&storage->references, 1) != 1)
         return;
+    if (storage->on_device)
+        td_storage_free_on_device(storage);
     td_free(storage->block);
     td_free(storage);
 }
@@ -44,8 +48,9 @@ bool td_tensor_is_exclusive(const td_tensor *tensor) {
 }
 
 size_t td_tensor_bytes(const td_tensor *tensor) {
-    int64_t count = tensor->layout == TD_PLAIN ? td_tensor_count(tensor)
-                                               : td_panels_count(&tensor->shape, tensor->layout);
+    int64_t count = tensor->layout == TD_PLAIN || tensor->layout == TD_ON_DEVICE
+                        ? td_tensor_count(tensor)
+                        : td_panels_count(&tensor->shape, tensor->layout);
     return (size_t)count * td_dtype_size(tensor->dtype);
 }
 
@@ -66,7 +71,8 @@ static td_status create(td_job *job, td_dtype dtype, const td_shape *shape, td_l
         return TD_RESOURCE_EXHAUSTED;
     made->layout = layout;
     size_t bytes = td_tensor_bytes(made);
-    td_storage *storage = td_alloc(job->account, STORAGE_HEADER + (block ? 0 : bytes), &job->error);
+    td_storage *storage = td_alloc(
+        job->account, STORAGE_HEADER + (block || layout == TD_ON_DEVICE ? 0 : bytes), &job->error);
     if (!storage) {
         td_free(made);
         return TD_RESOURCE_EXHAUSTED;
@@ -82,7 +88,25 @@ td_status td_tensor_create(td_job *job, td_dtype dtype, const td_shape *shape, t
     return create(job, dtype, shape, TD_PLAIN, NULL, tensor);
 }
 
+/* Passes a status on, and gives up the tensor if that is a failure. */
+static td_status keep_if_ok(td_status status, td_tensor **tensor) {
+    if (status != TD_OK)
+        td_tensors_release(tensor, 1);
+    return status;
+}
+
+static td_status create_on_device(td_job *job, const td_tensor *type, const void *contents,
+                                  td_tensor **tensor) {
+    TD_TRY(create(job, type->dtype, &type->shape, TD_ON_DEVICE, NULL, tensor));
+    td_storage *storage = (*tensor)->storage;
+    td_status status = td_storage_allocate_on_device(job, storage, contents);
+    (*tensor)->data = storage->on_device ? storage->on_device->address : NULL;
+    return keep_if_ok(status, tensor);
+}
+
 td_status td_tensor_create_like(td_job *job, const td_tensor *type, td_tensor **tensor) {
+    if (type->layout == TD_ON_DEVICE)
+        return create_on_device(job, type, NULL, tensor);
     return create(job, type->dtype, &type->shape, type->layout, NULL, tensor);
 }
 
@@ -103,13 +127,6 @@ td_status td_tensor_adopt(td_job *job, td_dtype dtype, const td_shape *shape, vo
     return TD_OK;
 }
 
-/* Passes a status on, and gives up the tensor if that is a failure. */
-static td_status keep_if_ok(td_status status, td_tensor **tensor) {
-    if (status != TD_OK)
-        td_tensors_release(tensor, 1);
-    return status;
-}
-
 static td_status fill(td_job *job, const void *data, td_tensor **tensor) {
     return keep_if_ok(td_parallel_copy(job, (*tensor)->data, data, td_tensor_bytes(*tensor)),
                       tensor);
@@ -125,7 +142,11 @@ td_status td_tensor_from_data(td_job *job, td_dtype dtype, const td_shape *shape
 
 td_status td_tensor_copy(td_job *job, const td_tensor *source, td_tensor **tensor) {
     TD_TRY(td_tensor_create_like(job, source, tensor));
-    return fill(job, source->data, tensor);
+    if (source->layout != TD_ON_DEVICE)
+        return fill(job, source->data, tensor);
+    return keep_if_ok(
+        job->stream->module->copy(job, (*tensor)->data, source->data, td_tensor_bytes(source)),
+        tensor);
 }
 
 td_status td_tensor_view(td_job *job, const td_tensor *source, const td_shape *shape,
@@ -148,7 +169,8 @@ static td_ints ints_of(const td_tensor *tensor) {
 td_status td_tensor_row_sparse(td_job *job, td_tensor *rows, const td_tensor *values,
                                int64_t height, td_tensor **tensor) {
     TD_TRY(td_rows_check(ints_of(rows), height, &job->error));
-    TD_TRY(td_tensor_view(job, values, &values->shape, tensor));
+    TD_TRY(values->layout == TD_ON_DEVICE ? td_tensor_download(job, values, tensor)
+                                          : td_tensor_view(job, values, &values->shape, tensor));
     (*tensor)->kind = TD_ROW_SPARSE;
     (*tensor)->rows = td_tensor_retain(rows);
     (*tensor)->height = height;
@@ -169,8 +191,10 @@ static td_status create_array(td_job *job, td_dtype dtype, size_t count, td_tens
 td_status td_tensor_array(td_job *job, td_dtype dtype, td_tensor *const *items, size_t count,
                           td_tensor **tensor) {
     TD_TRY(create_array(job, dtype, count, tensor));
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; i < count; i++) {
+        assert(items[i]->layout != TD_ON_DEVICE);
         (*tensor)->items[(*tensor)->item_count++] = td_tensor_retain(items[i]);
+    }
     return TD_OK;
 }
 
@@ -215,7 +239,7 @@ td_status td_tensor_from_literal(td_job *job, const td_literal *literal, td_tens
 
 td_status td_tensor_with_layout(td_job *job, td_tensor *source, td_layout layout,
                                 td_tensor **tensor) {
-    if (source->layout == layout) {
+    if (source->layout == layout || (layout == TD_ON_DEVICE && !td_tensor_is_movable(source))) {
         *tensor = td_tensor_retain(source);
         return TD_OK;
     }
@@ -225,6 +249,13 @@ td_status td_tensor_with_layout(td_job *job, td_tensor *source, td_layout layout
         td_status status = td_tensor_with_layout(job, plain, layout, tensor);
         td_tensor_release(plain);
         return status;
+    }
+    if (source->layout == TD_ON_DEVICE)
+        return td_tensor_download(job, source, tensor);
+    if (layout == TD_ON_DEVICE) {
+        TD_TRY(create_on_device(job, source, source->data, tensor));
+        td_tensor_share_offsets(*tensor, source, source->levels);
+        return TD_OK;
     }
     TD_TRY(create(job, source->dtype, &source->shape, layout, NULL, tensor));
     return keep_if_ok(td_panels_convert(job, source, *tensor), tensor);

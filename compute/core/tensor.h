@@ -13,6 +13,9 @@ typedef enum {
     TD_PLAIN,        /* row-major */
     TD_PANELS_LAST,  /* of a [K, N] tensor */
     TD_PANELS_FIRST, /* of an [N, C, spatial...] tensor; K runs over (spatial..., C), C fastest */
+    /* Row-major, in the memory of the job's GPU, so host code must not follow `data`. Row-sparse
+     * tensors, arrays and ragged offsets stay on the host. */
+    TD_ON_DEVICE,
 } td_layout;
 #define TD_PANEL_WIDTH 16
 
@@ -21,6 +24,7 @@ typedef struct td_storage {
     atomic_long references;
     void *block; /* from td_alloc, and freed with the storage; NULL when the data follows inline */
     size_t bytes;
+    struct td_device_block *on_device; /* or NULL */
 } td_storage;
 
 typedef struct td_tensor {
@@ -83,8 +87,21 @@ TD_MUST_USE td_status td_tensor_copy(td_job *job, const td_tensor *source, td_te
 TD_MUST_USE td_status td_tensor_with_layout(td_job *job, td_tensor *source, td_layout layout,
                                             td_tensor **tensor);
 
+/* The layout for a session to keep a tensor in: on the job's GPU, if it has one, unless the tensor
+ * is so small that the host is likelier to read it. */
+td_layout td_resting_layout(const td_job *job, const td_tensor *tensor);
+
+/* TD_PLAIN for one that is packed, and otherwise its own layout. */
+static inline td_layout td_unpacked_layout(const td_tensor *tensor) {
+    return tensor->layout == TD_ON_DEVICE ? TD_ON_DEVICE : TD_PLAIN;
+}
+
+static inline bool td_tensor_is_movable(const td_tensor *tensor) {
+    return tensor->kind == TD_DENSE || tensor->kind == TD_RAGGED;
+}
+
 /* Describes a tensor for an encoder. `*held` is a reference to what the literal points into, which
- * is an unpacked copy if the tensor is packed; lists go into the arena. */
+ * is a plain copy if the tensor is not plain; lists go into the arena. */
 TD_MUST_USE td_status td_tensor_to_literal(td_job *job, td_tensor *tensor, td_arena *arena,
                                            td_literal *literal, td_tensor **held);
 

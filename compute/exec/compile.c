@@ -1,5 +1,7 @@
 #include "compute/exec/compile.h"
 
+#include "compute/exec/capture.h"
+#include "compute/exec/on_device.h"
 #include "compute/graph/passes.h"
 
 td_status td_plan_create(td_job *job, td_plan **plan) {
@@ -20,6 +22,7 @@ td_plan *td_plan_retain(td_plan *plan) {
 void td_plan_release(td_plan *plan) {
     if (!plan || atomic_fetch_sub(&plan->references, 1) != 1)
         return;
+    td_captures_clear(plan->schedule.captures);
     td_builder_clear(&plan->built);
     td_free(plan);
 }
@@ -57,6 +60,8 @@ void td_compile(td_builder *builder, bool optimize, td_plan_cache *cache, td_sch
     td_compile_rewrite(builder, optimize);
     td_compile_constants(builder, cache);
     td_compile_schedule(builder, optimize, schedule);
+    if (cache && builder->job->stream)
+        td_captures_allow(builder, schedule);
 }
 
 const td_kernel *td_kernel_for(td_builder *builder, const td_node *node) {
@@ -64,6 +69,8 @@ const td_kernel *td_kernel_for(td_builder *builder, const td_node *node) {
     if (td_node_is_static(node) && !(node->op->flags & TD_OP_VIEW)) {
         td_call call = td_node_call(builder, node);
         td_build_check(builder, td_kernel_choose(&call, builder->variant, &kernel));
+        if (builder->job->stream)
+            kernel = td_device_kernel(kernel, &call, builder->variant);
     }
     return kernel;
 }

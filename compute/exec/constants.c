@@ -3,6 +3,7 @@
 #include "compute/core/schema.h"
 #include "compute/exec/compile.h"
 #include "compute/exec/eager.h"
+#include "compute/exec/on_device.h"
 
 #define KEYED_BY_CONTENT 256 /* bytes; a larger tensor is known by its address */
 #define MOST_GROWTH 8
@@ -14,8 +15,9 @@ static uint64_t hash_constant(const td_tensor *tensor, uint64_t so_far) {
     so_far = td_hash(tensor->shape.sizes, (size_t)tensor->shape.rank * sizeof(int64_t),
                      so_far + tensor->dtype + ((uint64_t)tensor->layout << 8));
     size_t bytes = td_tensor_bytes(tensor);
-    return bytes <= KEYED_BY_CONTENT ? td_hash(tensor->data, bytes, so_far)
-                                     : td_hash(&tensor->data, sizeof tensor->data, so_far);
+    return bytes <= KEYED_BY_CONTENT && tensor->layout != TD_ON_DEVICE
+               ? td_hash(tensor->data, bytes, so_far)
+               : td_hash(&tensor->data, sizeof tensor->data, so_far);
 }
 
 static size_t bytes_of(td_value *const *values, size_t count) {
@@ -43,7 +45,8 @@ static bool is_worth_deriving(const td_node *node) {
 
 static void derive_output(td_builder *builder, td_plan_cache *cache, const td_node *node) {
     td_tensor **inputs = td_build_alloc(builder, node->input_count, sizeof(td_tensor *));
-    uint64_t key = td_attrs_hash(node->attrs, node->op_index);
+    uint64_t key =
+        td_attrs_hash(node->attrs, node->op_index + (td_stream_key(builder->job->stream) << 32));
     for (size_t i = 0; i < node->input_count; i++) {
         inputs[i] = node->inputs[i] ? node->inputs[i]->constant : NULL;
         key = hash_constant(inputs[i], key);
@@ -58,6 +61,7 @@ static void derive_output(td_builder *builder, td_plan_cache *cache, const td_no
     }
     td_builder_hold(builder, result);
     node->outputs[0]->constant = result;
+    node->outputs[0]->layout = result->layout;
     node->outputs[0]->producer = NULL;
 }
 
@@ -65,7 +69,8 @@ static td_value *in_layout(td_builder *builder, td_plan_cache *cache, td_value *
                            td_layout layout) {
     if (value->layout == layout)
         return value;
-    uint64_t key = hash_constant(value->constant, ~(uint64_t)layout);
+    uint64_t key =
+        hash_constant(value->constant, ~(layout + (td_stream_key(builder->job->stream) << 32)));
     td_tensor *result = cache ? td_derived_find(cache, key) : NULL;
     if (!result) {
         td_build_check(builder,
@@ -78,8 +83,16 @@ static td_value *in_layout(td_builder *builder, td_plan_cache *cache, td_value *
     return converted;
 }
 
+static td_layout wanted_on_device(td_builder *builder, td_use use) {
+    const td_kernel *kernel = td_kernel_for(builder, use.node);
+    bool falls_back = kernel && kernel->backend == TD_CPU;
+    return !falls_back && td_device_reads(use.node, use.position) ? TD_ON_DEVICE : TD_PLAIN;
+}
+
 td_layout td_wanted_layout(td_builder *builder, td_use use) {
     const td_value *value = use.node->inputs[use.position];
+    if (builder->job->stream)
+        return wanted_on_device(builder, use);
     if (value->dtype != TD_FLOAT32 || value->shape.rank < 2 || td_shape_count(&value->shape) == 0)
         return TD_PLAIN;
     const td_kernel *kernel = td_kernel_for(builder, use.node);
@@ -92,13 +105,18 @@ td_layout td_wanted_layout(td_builder *builder, td_use use) {
 static void convert_operands(td_builder *builder, td_plan_cache *cache, td_node *node) {
     for (size_t i = 0; i < td_node_operand_count(node); i++) {
         td_value *input = node->inputs[i];
-        if (!input || !input->constant || (!cache && input->layout == TD_PLAIN))
+        if (!input || !input->constant ||
+            (!cache && input->layout == TD_PLAIN && !builder->job->stream))
             continue;
         /* A step without a kernel hands its operands on as they are. */
         if (td_node_is_static(node))
             node->inputs[i] =
                 in_layout(builder, cache, input, td_wanted_layout(builder, (td_use){node, i}));
     }
+}
+
+static td_value *unpacked(td_builder *builder, td_plan_cache *cache, td_value *value) {
+    return value->layout == TD_ON_DEVICE ? value : in_layout(builder, cache, value, TD_PLAIN);
 }
 
 void td_compile_constants(td_builder *builder, td_plan_cache *cache) {
@@ -111,8 +129,8 @@ void td_compile_constants(td_builder *builder, td_plan_cache *cache) {
     }
     for (size_t i = 0; i < graph->output_count; i++)
         if (graph->outputs[i])
-            graph->outputs[i] = in_layout(builder, cache, graph->outputs[i], TD_PLAIN);
+            graph->outputs[i] = unpacked(builder, cache, graph->outputs[i]);
     for (size_t i = 0; i < graph->update_count; i++)
-        graph->updates[i].value = in_layout(builder, cache, graph->updates[i].value, TD_PLAIN);
+        graph->updates[i].value = unpacked(builder, cache, graph->updates[i].value);
     td_builder_tidy(builder);
 }

@@ -3,6 +3,7 @@
 #include "compute/core/schema.h"
 #include "compute/exec/compile.h"
 #include "compute/exec/execute.h"
+#include "compute/exec/on_device.h"
 
 #define FEW_OPERANDS 8
 #define TRIVIAL_ELEMENTS 1024
@@ -87,6 +88,8 @@ static td_status size_and_run(const td_node *node, td_call *call, const char *va
         return td_tensor_view(call->job, call->inputs[0], &types[0].shape, results);
     const td_kernel *kernel = NULL;
     TD_TRY(td_kernel_choose(&sized, variant, &kernel));
+    if (call->job->stream)
+        return td_device_run_allocating(td_device_kernel(kernel, &sized, variant), &sized, results);
     return td_kernel_run_allocating(kernel, &sized, results);
 }
 
@@ -121,11 +124,20 @@ static td_status run_plain(const td_node *node, td_call *call, const char *varia
     return node->op->run ? run_own_way(node, call) : run_kernel(node, call, variant);
 }
 
+/* A kernel or a view takes what is on a GPU as it is, unless the host must read it to size them. */
+static bool must_be_plain(const td_node *node, const td_tensor *input, size_t position) {
+    if (position >= node->input_count || !input || input->layout == TD_PLAIN)
+        return false;
+    const td_slot *slots = node->op->inputs;
+    return input->layout != TD_ON_DEVICE || node->op->run ||
+           (slots[td_slot_of(slots, node->input_count, position)].flags & TD_SIZING);
+}
+
 /* Captures stay packed: a subgraph's plan knows what to do with them. */
 static td_status run_unpacked(const td_node *node, td_call *call, const char *variant) {
     size_t count = call->input_count + call->capture_count, packed = 0;
     for (size_t i = 0; i < call->input_count; i++)
-        packed += call->inputs[i] && call->inputs[i]->layout != TD_PLAIN;
+        packed += must_be_plain(node, call->inputs[i], i);
     if (packed == 0)
         return run_plain(node, call, variant);
     td_tensor **plain =
@@ -135,7 +147,8 @@ static td_status run_unpacked(const td_node *node, td_call *call, const char *va
         if (call->inputs[i])
             status = td_tensor_with_layout(
                 call->job, call->inputs[i],
-                i < call->input_count ? TD_PLAIN : call->inputs[i]->layout, &plain[i]);
+                must_be_plain(node, call->inputs[i], i) ? TD_PLAIN : call->inputs[i]->layout,
+                &plain[i]);
     td_call unpacked = *call;
     unpacked.inputs = plain;
     if (status == TD_OK)
@@ -174,10 +187,8 @@ static td_status pass_offsets_on(td_call *call) {
     return TD_OK;
 }
 
-td_status td_node_run(td_job *job, const td_node *node, td_tensor *const *operands,
-                      const td_eager_options *options, td_tensor **outputs) {
-    for (size_t i = 0; i < node->output_count; i++)
-        outputs[i] = NULL;
+static td_status run_node(td_job *job, const td_node *node, td_tensor *const *operands,
+                          const td_eager_options *options, td_tensor **outputs) {
     td_call call = {.op = node->op,
                     .attrs = node->attrs,
                     .job = job,
@@ -196,6 +207,24 @@ td_status td_node_run(td_job *job, const td_node *node, td_tensor *const *operan
         status = pass_offsets_on(&call);
     if (status != TD_OK)
         td_tensors_release(outputs, node->output_count);
+    return status;
+}
+
+td_status td_node_run(td_job *job, const td_node *node, td_tensor *const *operands,
+                      const td_eager_options *options, td_tensor **outputs) {
+    for (size_t i = 0; i < node->output_count; i++)
+        outputs[i] = NULL;
+    if (!job->stream)
+        return run_node(job, node, operands, options, outputs);
+    size_t count = td_node_operand_count(node);
+    td_tensor **moved = td_alloc_zeroed(job->account, count, sizeof(td_tensor *), &job->error);
+    if (!moved)
+        return TD_RESOURCE_EXHAUSTED;
+    td_status status = td_device_take_operands(job, node, operands, moved);
+    if (status == TD_OK)
+        status = run_node(job, node, moved, options, outputs);
+    td_tensors_release(moved, count);
+    td_free(moved);
     return status;
 }
 

@@ -1,6 +1,7 @@
 #include "compute/exec/execute.h"
 
 #include "compute/exec/eager.h"
+#include "compute/exec/on_device.h"
 
 #include <assert.h>
 #include <string.h>
@@ -9,10 +10,15 @@ static const td_place *place_of(const td_execution *run, const td_value *value) 
     return &run->schedule->places[value->id];
 }
 
+static td_layout arena_layout(const td_execution *run) {
+    return run->job->stream ? TD_ON_DEVICE : TD_PLAIN;
+}
+
 static td_status allocate(td_execution *run, const td_value *value) {
     if (place_of(run, value)->home != TD_ALLOCATED || run->tensors[value->id])
         return TD_OK;
-    return td_tensor_create(run->job, value->dtype, &value->shape, &run->tensors[value->id]);
+    td_tensor type = {.dtype = value->dtype, .layout = arena_layout(run), .shape = value->shape};
+    return td_tensor_create_like(run->job, &type, &run->tensors[value->id]);
 }
 
 static td_status allocate_frame(td_execution *run) {
@@ -20,7 +26,8 @@ static td_status allocate_frame(td_execution *run) {
     size_t pointers = schedule->graph->value_count + schedule->most_operands;
     size_t frame = (pointers * sizeof(td_tensor *)) + (schedule->most_operands * sizeof(td_tensor));
     frame = (frame + TD_ALIGNMENT - 1) / TD_ALIGNMENT * TD_ALIGNMENT;
-    char *block = td_alloc(run->job->account, frame + schedule->arena_bytes, &run->job->error);
+    size_t arena_bytes = run->job->stream ? 0 : schedule->arena_bytes;
+    char *block = td_alloc(run->job->account, frame + arena_bytes, &run->job->error);
     if (!block)
         return TD_RESOURCE_EXHAUSTED;
     run->tensors = memset(block, 0, pointers * sizeof(td_tensor *));
@@ -30,17 +37,23 @@ static td_status allocate_frame(td_execution *run) {
     return TD_OK;
 }
 
-td_status td_execution_begin(td_job *job, const td_schedule *schedule, td_tensor *const *inputs,
-                             td_profile *profile, td_execution *run) {
+static td_status begin_on_host(td_execution *run, td_tensor *const *inputs) {
+    const td_schedule *schedule = run->schedule;
     const td_graph *graph = schedule->graph;
-    *run = (td_execution){.job = job, .schedule = schedule, .profile = profile};
-    TD_TRY(allocate_frame(run));
     for (size_t i = 0; i < graph->input_count; i++)
-        TD_TRY(td_tensor_with_layout(job, inputs[i], graph->inputs[i]->layout,
+        TD_TRY(td_tensor_with_layout(run->job, inputs[i], graph->inputs[i]->layout,
                                      &run->tensors[graph->inputs[i]->id]));
     for (size_t id = 0; id < graph->value_count; id++)
         if (schedule->places[id].last_step == SIZE_MAX)
             TD_TRY(allocate(run, schedule->places[id].value));
+    return TD_OK;
+}
+
+td_status td_execution_begin(td_job *job, const td_schedule *schedule, td_tensor *const *inputs,
+                             td_profile *profile, td_execution *run) {
+    *run = (td_execution){.job = job, .schedule = schedule, .profile = profile};
+    TD_TRY(allocate_frame(run));
+    TD_TRY(job->stream ? td_device_begin(run, inputs) : begin_on_host(run, inputs));
     if (profile) {
         profile->count = 0;
         profile->steps =
@@ -65,6 +78,7 @@ static td_tensor *operand(td_execution *run, const td_value *value, td_tensor *h
     const td_value *base = place_of(run, value)->base;
     const td_tensor *memory = own_tensor(run, base);
     *header = (td_tensor){.dtype = value->dtype,
+                          .layout = memory ? memory->layout : arena_layout(run),
                           .shape = value->shape,
                           .data = memory ? memory->data : run->arena + place_of(run, base)->offset};
     return header;
@@ -99,7 +113,8 @@ static td_status run_kernel(td_execution *run, const td_step *step) {
                     .output_count = node->output_count,
                     .node = node,
                     .workspace = run->arena + step->workspace};
-    td_status status = td_kernel_run(step->kernel, &call);
+    td_status status =
+        run->job->stream ? td_device_run(step->kernel, &call) : td_kernel_run(step->kernel, &call);
     if (status != TD_OK && status != run->job->stop)
         td_node_blame(node, call.error);
     return status;
@@ -137,7 +152,7 @@ static void release_dead(td_execution *run, td_value *const *values, size_t coun
         }
 }
 
-static td_status run_step(td_execution *run, size_t index) {
+td_status td_execution_step(td_execution *run, size_t index) {
     const td_step *step = &run->schedule->steps[index];
     const td_node *node = step->node;
     uint64_t start = run->profile ? td_now() : 0;
@@ -151,9 +166,11 @@ static td_status run_step(td_execution *run, size_t index) {
 }
 
 td_status td_execution_compute(td_execution *run) {
+    if (run->job->stream)
+        return td_device_compute(run);
     for (size_t i = 0; i < run->schedule->first_commit; i++) {
         TD_TRY(td_job_poll(run->job));
-        TD_TRY(run_step(run, i));
+        TD_TRY(td_execution_step(run, i));
     }
     return TD_OK;
 }
@@ -190,13 +207,16 @@ void td_execution_commit(td_execution *run) {
     bool was_committing = run->job->committing;
     run->job->committing = true;
     for (size_t i = run->schedule->first_commit; i < run->schedule->step_count; i++) {
-        td_status status = run_step(run, i);
-        assert(status == TD_OK && "an in-place kernel cannot fail");
+        td_status status = td_execution_step(run, i);
+        /* After a GPU's fatal fault its state is lost anyway, which the next request is told. */
+        assert((status == TD_OK || run->job->stream) && "an in-place kernel cannot fail");
     }
     run->job->committing = was_committing;
 }
 
 void td_execution_end(td_execution *run) {
+    if (run->tensors && run->job->stream)
+        td_device_end(run);
     if (run->tensors)
         td_tensors_release(run->tensors, run->schedule->graph->value_count);
     td_free(run->tensors);
@@ -209,6 +229,8 @@ td_status td_execute(td_job *job, const td_schedule *schedule, td_tensor *const 
     td_status status = td_execution_begin(job, schedule, inputs, NULL, &run);
     if (status == TD_OK)
         status = td_execution_compute(&run);
+    if (status == TD_OK && job->stream)
+        status = td_device_verdict(job);
     if (status == TD_OK)
         status = td_execution_outputs(&run, outputs);
     td_execution_end(&run);

@@ -13,6 +13,8 @@ typedef struct {
     td_tensor **operands;
     td_tensor *headers; /* stand in, during a step, for the operands that have none */
     char *arena;
+    td_tensor *device_arena;    /* on a GPU, a reference to what `arena` points into */
+    struct td_capture *capture; /* or NULL */
 } td_execution;
 
 /* Retains `inputs`, one for each of the graph's, and allocates the arena and the outputs. Whatever
@@ -21,6 +23,8 @@ TD_MUST_USE td_status td_execution_begin(td_job *job, const td_schedule *schedul
                                          td_tensor *const *inputs, td_profile *profile,
                                          td_execution *execution);
 
+/* Runs, or on a GPU queues, one step. */
+TD_MUST_USE td_status td_execution_step(td_execution *execution, size_t index);
 /* Runs the steps that write no state. */
 TD_MUST_USE td_status td_execution_compute(td_execution *execution);
 

@@ -11,6 +11,10 @@ typedef struct {
     size_t workspace;        /* its offset in the arena */
 } td_step;
 
+static inline bool td_step_is_on_device(const td_step *step) {
+    return step->kernel && step->kernel->backend != TD_CPU;
+}
+
 /* Where a value is while the plan runs. */
 typedef struct {
     enum {
@@ -35,6 +39,9 @@ typedef struct {
     size_t most_operands; /* inputs and outputs, of any step */
     const char *variant;
     bool optimized;
+    /* On a GPU: the stream that all its constants belong to, or NULL if they are of several. */
+    const struct td_stream *stream;
+    struct td_captures *captures; /* or NULL; see capture.h */
 } td_schedule;
 
 typedef struct td_plan {

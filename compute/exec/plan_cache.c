@@ -1,5 +1,6 @@
 #include "compute/exec/plan_cache.h"
 
+#include "compute/core/device.h"
 #include "compute/exec/compile.h"
 
 #include <pthread.h>
@@ -170,6 +171,7 @@ static void build_and_compile(td_builder *builder, void *context) {
 td_status td_plan_cache_get(td_job *job, td_plan_cache *cache, uint64_t key,
                             void (*build)(td_builder *, void *context), void *context,
                             td_plan **plan) {
+    key += td_stream_key(job->stream);
     if ((*plan = find(cache, key)))
         return TD_OK;
     td_account *own = job->account;
@@ -199,6 +201,9 @@ td_tensor *td_derived_find(td_plan_cache *cache, uint64_t key) {
 
 void td_derived_add(td_job *job, td_plan_cache *cache, uint64_t key, td_tensor *const *sources,
                     size_t source_count, td_tensor *tensor) {
+    /* Other streams may read it as soon as it is here. */
+    if (tensor->layout == TD_ON_DEVICE && job->stream->module->wait(job) != TD_OK)
+        return;
     derived *item =
         td_alloc(cache->account, sizeof *item + (source_count * sizeof(td_tensor *)), &job->error);
     if (!item)

@@ -164,10 +164,11 @@ static void infer_output(td_port *port, const td_value *small, const td_value *l
 static td_status pack(td_job *job, td_program *program, const td_layout *layouts) {
     const td_graph *graph = &program->loaded.graph;
     for (size_t i = 0; i < graph->variable_count; i++) {
-        td_layout layout = layouts[graph->variables[i]->id];
+        td_variable *variable = td_scope_find(program->variables, graph->variables[i]->name);
+        td_layout layout = job->stream ? td_resting_layout(job, variable->value)
+                                       : layouts[graph->variables[i]->id];
         if (layout == TD_PLAIN)
             continue;
-        td_variable *variable = td_scope_find(program->variables, graph->variables[i]->name);
         td_tensor *packed = NULL;
         TD_TRY(td_tensor_with_layout(job, variable->value, layout, &packed));
         td_variable_set(variable, packed);

@@ -15,6 +15,18 @@ static td_status load(td_job *job, const td_graph_desc *desc, const td_program_o
     return status;
 }
 
+static td_status share_variable(td_job *job, const td_program_options *options,
+                                const td_binding *given, td_scope *scope) {
+    td_layout layout = given->value->layout;
+    td_tensor *value = NULL;
+    TD_TRY(td_tensor_with_layout(
+        job, given->value, layout == TD_ON_DEVICE && options->for_any_device ? TD_PLAIN : layout,
+        &value));
+    td_status status = td_scope_put(scope, given->name, value, &job->error);
+    td_tensor_release(value);
+    return status;
+}
+
 static td_status fill_variables(td_job *job, const td_graph_desc *desc,
                                 const td_program_options *options, td_program *program) {
     TD_TRY(td_scope_create(NULL, job->account, &program->variables, &job->error));
@@ -30,8 +42,7 @@ static td_status fill_variables(td_job *job, const td_graph_desc *desc,
         }
     }
     for (size_t i = 0; i < options->variable_count; i++)
-        TD_TRY(td_scope_put(program->variables, options->variables[i].name,
-                            options->variables[i].value, &job->error));
+        TD_TRY(share_variable(job, options, &options->variables[i], program->variables));
     return TD_OK;
 }
 
@@ -73,7 +84,11 @@ static td_status set_up(td_job *job, const td_graph_desc *desc, const td_program
     TD_TRY(index_graph(job, program));
     TD_TRY(td_plan_cache_create(job, options->optimize, &program->loaded.graph.plans));
     td_program_forget_plans(program);
-    return td_program_probe(job, program);
+    struct td_stream *stream = job->stream;
+    job->stream = options->for_any_device ? NULL : stream;
+    td_status status = td_program_probe(job, program);
+    job->stream = stream;
+    return status;
 }
 
 td_status td_program_create(td_job *job, const td_graph_desc *desc,

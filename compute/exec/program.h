@@ -18,6 +18,7 @@ typedef struct {
     bool optimize;
     bool trusted; /* the engine wrote the description: it may use internal ops and '@' in names */
 
+    bool for_any_device; /* its variables stay on the host, whichever device the job has */
     /* Variables besides the description's, shared with the caller rather than copied. */
     const td_binding *variables;
     size_t variable_count;

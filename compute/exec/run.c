@@ -1,5 +1,6 @@
 /* One run of a program: plan, compute, gate, commit. */
 #include "compute/exec/execute.h"
+#include "compute/exec/on_device.h"
 #include "compute/exec/program_state.h"
 
 typedef struct {
@@ -97,6 +98,8 @@ static td_status compute(td_job *job, const td_program *program, td_run *run, ru
     TD_TRY(td_execution_compute(&r->execution));
     TD_TRY(td_execution_outputs(&r->execution, run->results));
     TD_TRY(prepare_updates(r));
+    if (job->stream)
+        TD_TRY(td_device_deliver(&r->execution, run->results, r->updated));
     return td_job_poll(job);
 }
 

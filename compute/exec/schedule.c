@@ -1,4 +1,5 @@
 /* Orders a graph's steps, and decides where each of its values lives. */
+#include "compute/core/device.h"
 #include "compute/exec/compile.h"
 #include "compute/exec/offsets.h"
 
@@ -37,6 +38,10 @@ static void assign_id(td_value *value, void *graph) {
 static void start_place(td_value *value, void *schedule) {
     td_place *place = &((td_schedule *)schedule)->places[value->id];
     const td_node *producer = value->producer;
+    const td_storage *storage = value->constant ? value->constant->storage : NULL;
+    if (storage && storage->on_device &&
+        storage->on_device->stream != ((td_schedule *)schedule)->stream)
+        ((td_schedule *)schedule)->stream = NULL;
     *place = (td_place){.home = TD_GIVEN, .value = value, .base = value};
     if (producer && !td_node_is_static(producer)) {
         place->home = TD_PRODUCED;
@@ -204,7 +209,8 @@ static void place_step(td_builder *builder, placer *p, size_t index) {
         place->offset =
             input ? input->offset : td_offsets_take(&p->offsets, bytes_of(place->value));
     }
-    if (step->kernel) {
+    /* A kernel that a GPU falls back on brings its own workspace. */
+    if (builder->job->stream ? td_step_is_on_device(step) : step->kernel != NULL) {
         td_call call = td_node_call(builder, node);
         size_t bytes = td_kernel_workspace(step->kernel, &call);
         step->workspace = td_offsets_take(&p->offsets, bytes);
@@ -224,6 +230,7 @@ void td_compile_schedule(td_builder *builder, bool optimized, td_schedule *sched
         .places = td_build_alloc(builder, graph->value_count, sizeof(td_place)),
         .variant = builder->variant,
         .optimized = optimized,
+        .stream = builder->job->stream,
     };
     visit_values(graph, start_place, schedule);
     order_steps(builder, schedule);

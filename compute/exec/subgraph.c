@@ -24,7 +24,7 @@ static td_argument argument_at(const invocation *run, size_t index) {
         return (td_argument){run->random};
     td_tensor *capture = run->captures[index - run->graph->input_count];
     return (td_argument){capture, capture && capture->kind == TD_DENSE &&
-                                      capture->dtype == TD_INT64 &&
+                                      capture->dtype == TD_INT64 && capture->layout == TD_PLAIN &&
                                       td_tensor_count(capture) <= TD_MAX_RANK};
 }
 
@@ -56,6 +56,20 @@ static td_status execute(td_job *job, const invocation *run, const td_plan *plan
     return status;
 }
 
+static td_status bring_to_host(td_job *job, td_tensor **tensors, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        td_tensor *plain = NULL;
+        td_status status = td_tensor_with_layout(job, tensors[i], TD_PLAIN, &plain);
+        if (status != TD_OK) {
+            td_tensors_release(tensors, count);
+            return status;
+        }
+        td_tensor_release(tensors[i]);
+        tensors[i] = plain;
+    }
+    return TD_OK;
+}
+
 td_status td_subgraph_run(const td_call *call, const td_graph *graph, int64_t iteration,
                           td_tensor *const *inputs, td_tensor **outputs) {
     for (size_t i = 0; i < graph->output_count; i++)
@@ -63,7 +77,10 @@ td_status td_subgraph_run(const td_call *call, const td_graph *graph, int64_t it
     invocation run = {graph, inputs, call->inputs + call->input_count + graph->first_capture};
     if (graph->draws_random && call->random) {
         int64_t key[2];
-        td_derive_key(call->random->data, (uint64_t)iteration, key);
+        td_tensor *state = NULL;
+        TD_TRY(td_tensor_with_layout(call->job, call->random, TD_PLAIN, &state));
+        td_derive_key(state->data, (uint64_t)iteration, key);
+        td_tensor_release(state);
         TD_TRY(td_tensor_from_data(call->job, TD_INT64, &TD_SHAPE(2), key, &run.random));
     }
     uint64_t key = (uintptr_t)graph;
@@ -73,6 +90,8 @@ td_status td_subgraph_run(const td_call *call, const td_graph *graph, int64_t it
     td_status status = td_plan_cache_get(call->job, graph->root->plans, key, build, &run, &plan);
     if (status == TD_OK)
         status = execute(call->job, &run, plan, outputs);
+    if (status == TD_OK && call->job->stream)
+        status = bring_to_host(call->job, outputs, graph->output_count);
     td_plan_release(plan);
     td_tensor_release(run.random);
     return status;

@@ -165,7 +165,7 @@ td_value *td_int_list(td_builder *builder, const int64_t *items, size_t count) {
 
 bool td_is_scalar(const td_value *value, double *scalar) {
     if (!value || !value->constant || value->traced || !value->sized ||
-        td_shape_count(&value->shape) != 1)
+        value->layout == TD_ON_DEVICE || td_shape_count(&value->shape) != 1)
         return false;
     *scalar = td_tensor_double(value->constant, 0);
     return true;

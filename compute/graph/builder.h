@@ -21,6 +21,8 @@ struct td_builder {
     const char *variant; /* the kernels to prefer, or NULL */
     td_value *random;    /* the int64[2] state that td_random_key draws from, or NULL */
 
+    td_dtype product_dtype; /* what float32 products are narrowed to, or TD_NO_DTYPE */
+
     /* Given to new nodes; see td_builder_emit_for. */
     const td_node *origin;
     const char *fusion;

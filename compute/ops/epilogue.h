@@ -49,7 +49,7 @@ bool td_activation_of(const td_node *node, td_activation *activation);
 const td_attr *td_attrs_with_activation(td_builder *builder, const td_attr *attrs,
                                         td_activation activation);
 
-/* Whether the tuned float32 kernels will serve this dtype. Only they have fused forms. */
+/* Whether the CPU's tuned float32 kernels will serve this dtype. Only they have fused forms. */
 bool td_may_fuse(const td_builder *builder, td_dtype dtype);
 
 /* The formula, for reference kernels. */

@@ -1,7 +1,6 @@
 /* The internal ops that check and apply gradients. */
 #include "compute/ops/optimizer.h"
 
-#include <math.h>
 #include <string.h>
 
 int td_update_states(const td_attr *attrs) {
@@ -10,34 +9,18 @@ int td_update_states(const td_attr *attrs) {
     return 3 + (td_attr_int(attrs, "amsgrad") != 0);
 }
 
-td_update_rule td_update_rule_of(const td_call *call, double learning_rate, double scale,
-                                 int64_t step) {
+td_update_settings td_update_settings_of(const td_call *call) {
     const td_attr *attrs = call->attrs;
-    td_update_rule rule = {.states = td_update_states(attrs),
-                           .scale = scale,
-                           .decay = td_attr_float(attrs, "weight_decay"),
-                           .shrink = 1,
-                           .rate = learning_rate};
-    if (td_attr_is(attrs, "kind", "sgd")) {
-        rule.nesterov = td_attr_int(attrs, "nesterov");
-        rule.first_keep = td_attr_float(attrs, "momentum");
-        rule.first_gain = step == 1 ? 1 : 1 - td_attr_float(attrs, "dampening");
-        return rule;
-    }
-    if (td_attr_is(attrs, "kind", "adamw")) {
-        rule.shrink = 1 - (learning_rate * rule.decay);
-        rule.decay = 0;
-    }
-    rule.first_keep = td_attr_float(attrs, "beta1");
-    rule.first_gain = 1 - rule.first_keep;
-    rule.second_keep = td_attr_float(attrs, "beta2");
-    rule.rate /= 1 - pow(rule.first_keep, (double)step);
-    rule.root_gain = 1 / sqrt(1 - pow(rule.second_keep, (double)step));
-    rule.epsilon = td_attr_float(attrs, "eps");
-    /* PyTorch's SparseAdam adds epsilon before it corrects the bias, and its Adam after. */
-    if (strcmp(call->op->name, "OptimizerUpdateRows") == 0)
-        rule.epsilon *= rule.root_gain;
-    return rule;
+    return (td_update_settings){.states = td_update_states(attrs),
+                                .nesterov = td_attr_int(attrs, "nesterov"),
+                                .decoupled = td_attr_is(attrs, "kind", "adamw"),
+                                .sparse = strcmp(call->op->name, "OptimizerUpdateRows") == 0,
+                                .weight_decay = td_attr_float(attrs, "weight_decay"),
+                                .momentum = td_attr_float(attrs, "momentum"),
+                                .dampening = td_attr_float(attrs, "dampening"),
+                                .beta1 = td_attr_float(attrs, "beta1"),
+                                .beta2 = td_attr_float(attrs, "beta2"),
+                                .epsilon = td_attr_float(attrs, "eps")};
 }
 
 static td_status shape_like_inputs(td_call *call) {

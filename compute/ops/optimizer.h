@@ -10,6 +10,7 @@
 #pragma once
 
 #include "compute/core/call.h"
+#include "compute/ops/update_rule.h"
 
 // clang-format off
 #define TD_OPTIMIZER_ATTRS                                                                         \
@@ -20,24 +21,7 @@
 
 enum { TD_LEARNING_RATE, TD_GRADIENT_SCALE, TD_STEP_NUMBER, TD_FACTOR_COUNT };
 
-/* Places in a parameter's run of operands. SGD's momentum is its first moment. */
-enum { TD_WEIGHTS, TD_FIRST_MOMENT, TD_SECOND_MOMENT, TD_PEAK_MOMENT, TD_MAX_STATES };
-
-/* One step's arithmetic, for weights w, a gradient g, and moments m and v:
- *
- *     g = scale * g + decay * w        m = first_keep * m + first_gain * g
- *     SGD:  w -= rate * (m, or g without momentum, or g + first_keep * m for Nesterov)
- *     Adam: v = second_keep * v + (1 - second_keep) * g * g
- *           w = shrink * w - rate * m / (root_gain * sqrt(v or its peak) + epsilon) */
-typedef struct {
-    int states; /* with the weights; it also tells SGD from Adam, and that from AMSGrad */
-    bool nesterov;
-    double scale, decay, shrink, rate;
-    double first_keep, first_gain, second_keep, root_gain, epsilon;
-} td_update_rule;
-
 /* How many operands each parameter has, given the attributes of either op. */
 int td_update_states(const td_attr *attrs);
 
-td_update_rule td_update_rule_of(const td_call *call, double learning_rate, double scale,
-                                 int64_t step);
+td_update_settings td_update_settings_of(const td_call *call);

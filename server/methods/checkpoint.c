@@ -204,6 +204,17 @@ static td_status check_fits(const td_variable_desc *tensor, const td_tensor *cur
     return TD_OK;
 }
 
+/* In the layout of the value that it replaces, if that is given. */
+static td_status read_tensor(td_job *job, const td_literal *literal, const td_tensor *replaced,
+                             td_tensor **tensor) {
+    td_tensor *plain = NULL;
+    TD_TRY(td_tensor_from_literal(job, literal, &plain));
+    td_status status = td_tensor_with_layout(
+        job, plain, replaced ? replaced->layout : td_resting_layout(job, plain), tensor);
+    td_tensor_release(plain);
+    return status;
+}
+
 /* A session takes any name. A graph takes those that it has, and only a trainer takes state. */
 static td_status prepare_tensor(loading *l, size_t index) {
     td_job *job = &l->request->job;
@@ -213,20 +224,16 @@ static td_status prepare_tensor(loading *l, size_t index) {
     if (!l->model) {
         TD_TRY(td_check_new_name(tensor->name, &job->error));
         TD_TRY(td_scope_declare(l->scope, tensor->name, &l->targets[index], &job->error));
-        return td_tensor_from_literal(job, &tensor->value, &l->values[index]);
+        return read_tensor(job, &tensor->value, NULL, &l->values[index]);
     }
     td_variable *target = td_scope_find_local(l->scope, tensor->name);
     if (!target || strcmp(tensor->name, TD_RATE_VARIABLE) == 0) {
         l->unexpected.names[l->unexpected.count++] = tensor->name;
         return TD_OK;
     }
-    td_tensor *plain = NULL;
     l->targets[index] = target;
     TD_TRY(check_fits(tensor, target->value, &job->error));
-    TD_TRY(td_tensor_from_literal(job, &tensor->value, &plain));
-    td_status status = td_tensor_with_layout(job, plain, target->value->layout, &l->values[index]);
-    td_tensor_release(plain);
-    return status;
+    return read_tensor(job, &tensor->value, target->value, &l->values[index]);
 }
 
 /* A file of weights alone is complete, also for a trainer. */

@@ -98,7 +98,20 @@ static void write_ids(td_writer *reply, td_value *const *values, size_t count) {
     td_write_end(reply, list);
 }
 
-static void write_step(td_writer *reply, const td_step *step, bool commits) {
+/* A step that is sized as it runs picks its kernels then, as an eager op does. */
+static bool runs_on_host(const td_step *step) {
+    const td_op *op = step->node->op;
+    if (step->kernel)
+        return !td_step_is_on_device(step);
+    size_t count = 0;
+    const td_kernel *const *kernels = td_kernel_list(op, &count);
+    bool on_host = op->run || (count > 0 && !op->expand);
+    for (size_t i = 0; i < count; i++)
+        on_host &= kernels[i]->backend == TD_CPU;
+    return on_host;
+}
+
+static void write_step(td_writer *reply, const td_step *step, int device, bool commits) {
     const td_node *node = step->node;
     td_nest map = td_write_map(reply);
     td_write_string(td_key(reply, "op"), node->op->name);
@@ -107,7 +120,8 @@ static void write_step(td_writer *reply, const td_step *step, bool commits) {
     td_write_string(td_key(reply, "kernel"), !step->kernel           ? "dynamic"
                                              : step->kernel->variant ? step->kernel->variant
                                                                      : "default");
-    td_write_string(td_key(reply, "device"), "cpu");
+    td_write_string(td_key(reply, "device"),
+                    td_device_name(runs_on_host(step) ? TD_NO_DEVICE : device).text);
     td_write_boolean(td_key(reply, "commits"), commits);
     write_ids(td_key(reply, "inputs"), node->inputs, td_node_operand_count(node));
     write_ids(td_key(reply, "outputs"), node->outputs, node->output_count);
@@ -133,7 +147,8 @@ static void write_value(td_writer *reply, const td_place *place) {
     if (value->sized) {
         td_write_string(td_key(reply, "dtype"), td_dtype_name(value->dtype));
         td_write_integers(td_key(reply, "shape"), value->shape.sizes, (size_t)value->shape.rank);
-        td_write_boolean(td_key(reply, "packed"), value->layout != TD_PLAIN);
+        td_write_boolean(td_key(reply, "packed"),
+                         value->layout != TD_PLAIN && value->layout != TD_ON_DEVICE);
     }
     td_write_end(reply, map);
 }
@@ -147,7 +162,8 @@ static td_status explain(td_request *request) {
     td_writer *reply = &request->reply;
     td_nest steps = td_write_list(td_key(reply, "steps"));
     for (size_t i = 0; i < schedule->step_count; i++)
-        write_step(reply, &schedule->steps[i], i >= schedule->first_commit);
+        write_step(reply, &schedule->steps[i], request->session->device,
+                   i >= schedule->first_commit);
     td_write_end(reply, steps);
     td_nest values = td_write_list(td_key(reply, "values"));
     for (size_t id = 0; id < schedule->graph->value_count; id++)

@@ -59,6 +59,13 @@ static void write_limits(td_writer *reply, const td_config *config) {
     td_write_end(reply, map);
 }
 
+static void write_devices(td_writer *reply) {
+    td_nest list = td_write_list(reply);
+    for (int device = TD_NO_DEVICE; device < td_device_count(); device++)
+        td_write_string(reply, td_device_name(device).text);
+    td_write_end(reply, list);
+}
+
 static td_status server_hello(td_request *request) {
     TD_TRY(authenticate(request, td_object_get(request->arguments, "token")));
     const td_connection *connection = request->connection;
@@ -66,7 +73,7 @@ static td_status server_hello(td_request *request) {
     request->arena->account = NULL; /* The reply is small, and a full session must get it too. */
     td_write_string(td_key(reply, "version"), TD_VERSION);
     td_write_integer(td_key(reply, "protocol"), PROTOCOL);
-    td_write_strings(td_key(reply, "devices"), (const char *[]){"cpu"}, 1);
+    write_devices(td_key(reply, "devices"));
     td_write_string(td_key(reply, "isa"), td_isa_name(td_isa_chosen()));
     td_write_unsigned(td_key(reply, "threads"), connection->server->config->threads);
     td_write_string(td_key(reply, "tenant"), connection->grant.tenant->name);

@@ -3,17 +3,8 @@
 #include "server/method.h"
 
 #include <math.h>
-#include <string.h>
 
 #define LONGEST_TTL_S (366.0 * 24 * 60 * 60)
-
-static td_status check_device(const char *device, td_error *error) {
-    if (strcmp(device, "cpu") == 0)
-        return TD_OK;
-    bool is_gpu = strncmp(device, "cuda", strlen("cuda")) == 0;
-    return TD_FAIL(error, is_gpu ? TD_UNAVAILABLE : TD_INVALID_ARGUMENT,
-                   "this server has no device \"%.200s\"; it has cpu", device);
-}
 
 static td_status session_open(td_request *request) {
     td_connection *connection = request->connection;
@@ -21,11 +12,18 @@ static td_status session_open(td_request *request) {
     if (!(ttl >= 0 && ttl <= LONGEST_TTL_S))
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "ttl_s is from 0 to %.0f, not %g",
                        LONGEST_TTL_S, ttl);
-    TD_TRY(check_device(td_get_string(request->arguments, "device", "cpu"), request->error));
+    int device = TD_NO_DEVICE;
+    bool tf32 = td_get_boolean(request->arguments, "tf32", false);
+    TD_TRY(td_device_find(td_get_string(request->arguments, "device", "cpu"), &device,
+                          request->error));
+    if (tf32 && device == TD_NO_DEVICE)
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "tf32 is for sessions on a GPU");
 
     td_session *session = NULL;
     TD_TRY(
         td_session_create(connection->server, connection->grant.tenant, &session, request->error));
+    session->device = device;
+    session->tf32 = tf32;
     td_status status = td_session_share(session, (uint64_t)ceil(ttl * 1000), request->error);
     if (status == TD_OK) {
         td_write_string(td_key(&request->reply, "session"), session->id);
@@ -69,7 +67,9 @@ static td_status session_close(td_request *request) {
 
 static const td_method methods[] = {
     {"session.open", session_open, TD_ON_LOOP,
-     .arguments = {{"device", TD_FIELD_STRING}, {"ttl_s", TD_FIELD_NUMBER}}},
+     .arguments = {{"device", TD_FIELD_STRING},
+                   {"ttl_s", TD_FIELD_NUMBER},
+                   {"tf32", TD_FIELD_BOOLEAN}}},
     {"session.attach", session_attach, TD_ON_LOOP,
      .arguments = {{"session", TD_FIELD_STRING, .required = true}}},
     {"session.close", session_close, TD_ON_LOOP,

@@ -93,6 +93,11 @@ static td_status read_options(td_request *request, td_trainer_options *options) 
     *options = (td_trainer_options){.clip_norm = td_get_number(arguments, "clip_norm", 0),
                                     .accumulate = td_get_integer(arguments, "accumulate", 1),
                                     .seed = td_get_integer(arguments, "seed", any_seed)};
+    const td_object *dtype = td_object_get(arguments, "compute_dtype");
+    options->bfloat16 = td_object_is(dtype, "bfloat16");
+    if (dtype && !options->bfloat16 && !td_object_is(dtype, "float32"))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "'compute_dtype' is float32 or bfloat16, not \"%.200s\"", dtype->bytes);
     if (names) {
         options->parameters =
             (td_strings){td_object_strings(names, request->arena, error), names->count};
@@ -138,6 +143,7 @@ static const td_method methods[] = {
                    {"params", TD_FIELD_STRINGS},
                    {"clip_norm", TD_FIELD_NUMBER},
                    {"accumulate", TD_FIELD_INTEGER},
-                   {"seed", TD_FIELD_INTEGER}}},
+                   {"seed", TD_FIELD_INTEGER},
+                   {"compute_dtype", TD_FIELD_STRING}}},
 };
 TD_REGISTER_METHODS(methods);

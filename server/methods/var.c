@@ -62,6 +62,10 @@ static td_status var_put(td_request *request) {
     TD_TRY(td_request_tensor(request, td_object_get(request->arguments, "value"), &value));
     TD_TRY(td_request_hold_tensor(request, value));
     TD_TRY(check_fits_graph(&in, name, value, request->error));
+    if (td_resting_layout(&request->job, value) == TD_ON_DEVICE) {
+        TD_TRY(td_tensor_with_layout(&request->job, value, TD_ON_DEVICE, &value));
+        TD_TRY(td_request_hold_tensor(request, value));
+    }
     TD_TRY(td_get_boolean(request->arguments, "requires_grad", false)
                ? td_scope_put_trainable(&request->job, in.scope, name, value)
                : td_scope_put(in.scope, name, value, request->error));
@@ -77,7 +81,7 @@ static td_status take_rows(td_request *request, const td_object *list, td_tensor
     const int64_t *ids = td_object_integers(list, request->arena, request->error);
     if (!ids)
         return TD_RESOURCE_EXHAUSTED;
-    td_status status = td_tensor_with_layout(job, *value, TD_PLAIN, &operands[0]);
+    td_status status = td_tensor_with_layout(job, *value, td_unpacked_layout(*value), &operands[0]);
     if (status == TD_OK)
         status = td_tensor_from_data(job, TD_INT64, &TD_SHAPE(list->count), ids, &operands[1]);
     if (status == TD_OK)

@@ -155,9 +155,12 @@ class Client:
         self.synchronize()
         return self.call("server.stats")
 
-    def open_session(self, *, device: str | None = None, ttl_s: float | None = None) -> str:
+    def open_session(
+        self, *, device: str | None = None, ttl_s: float | None = None, tf32: bool | None = None
+    ) -> str:
         """Moves to a new session, and returns the string by which others can attach to it."""
-        self.session = str(self.call("session.open", device=device, ttl_s=ttl_s)["session"])
+        opened = self.call("session.open", device=device, ttl_s=ttl_s, tf32=tf32)
+        self.session = str(opened["session"])
         return self.session
 
     def attach(self, session: str) -> None:

@@ -179,10 +179,12 @@ static td_status begin_update(td_call *call, update_work *work, bool *due) {
     double learning_rate = td_tensor_double(td_input(call, factors + TD_LEARNING_RATE), 0);
     double scale = td_tensor_double(td_input(call, factors + TD_GRADIENT_SCALE), 0);
     int64_t step = td_tensor_int(td_input(call, factors + TD_STEP_NUMBER), 0);
+    td_update_settings settings = td_update_settings_of(call);
     *due = step > 0;
-    *work = (update_work){.call = call,
-                          .loops = td_optimizer_loops(td_job_isa(call->job)),
-                          .rule = td_update_rule_of(call, learning_rate, scale, TD_MAX(step, 1))};
+    *work =
+        (update_work){.call = call,
+                      .loops = td_optimizer_loops(td_job_isa(call->job)),
+                      .rule = td_update_rule_for(&settings, learning_rate, scale, TD_MAX(step, 1))};
     return TD_OK;
 }
 

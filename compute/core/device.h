@@ -1,0 +1,93 @@
+/* What the engine asks of a GPU back end, which is a module that is loaded at start-up.
+ *
+ * A job with a stream queues its work there, and waits only for what the host must see. A tensor
+ * whose layout is TD_ON_DEVICE belongs to that stream's order. Functions that take a job are called
+ * on it, one job at a time for each stream, and may park it. The others make no call to the GPU's
+ * driver, so any thread may call them, the event loop's too. */
+#pragma once
+
+#include "compute/core/op.h"
+
+typedef struct td_device_module td_device_module;
+typedef struct td_recording td_recording;
+
+/* The start of a back end's own stream. Its address stays valid after it is closed. */
+typedef struct td_stream {
+    const td_device_module *module;
+    int device;
+    bool tf32;       /* float32 products may round their operands to TensorFloat-32 */
+    bool may_refuse; /* work was queued that checks its operands, and `verdict` is due */
+} td_stream;
+
+/* The start of a back end's own record of one allocation. */
+typedef struct td_device_block {
+    td_stream *stream;
+    void *address; /* aligned to 256 bytes */
+    bool reused;   /* a recording writes it again on each run */
+} td_device_block;
+
+struct td_device_module {
+    const char *version; /* TD_VERSION */
+    const td_table *kernels, *kernels_end;
+
+    /* Counts the devices, and fails if there is none. */
+    td_status (*start)(int *count, td_error *error);
+    void (*stop)(void);
+
+    td_status (*open)(td_job *job, int device, td_stream **stream);
+    void (*close)(td_stream *stream);
+    /* Fails, asking for a restart, once any device has had a fatal fault. */
+    td_status (*check_health)(td_error *error);
+
+    /* `contents`, in host memory, may be NULL. The caller does the accounting. */
+    td_status (*allocate)(td_job *job, size_t bytes, const void *contents, td_device_block **block);
+    /* Takes effect after all that has been queued on the block's own stream. */
+    void (*free)(td_device_block *block);
+
+    /* Each queues a copy. `upload` is done with `from` when it returns. `download` is done with
+     * `to` only after `wait`, which must follow whatever the status. */
+    td_status (*upload)(td_job *job, void *to, const void *from, size_t bytes);
+    td_status (*download)(td_job *job, void *to, const void *from, size_t bytes);
+    td_status (*copy)(td_job *job, void *to, const void *from, size_t bytes);
+    /* Returns when the stream is idle, even if the job is stopped meanwhile. */
+    td_status (*wait)(td_job *job);
+    /* Waits if `may_refuse`, and reports the first operand that a kernel has refused since the last
+     * verdict. `*culprit` is then the `node` of that kernel's call. */
+    td_status (*verdict)(td_job *job, td_error *error, const td_node **culprit);
+
+    /* Records the kernels that `queue` runs, rather than running them. It may do nothing else: no
+     * allocation, copy or wait, and it may not yield. A recording is for this stream only. */
+    td_status (*record)(td_job *job, td_status (*queue)(void *context), void *context,
+                        td_recording **recording);
+    td_status (*replay)(td_job *job, td_recording *recording);
+    void (*forget)(td_recording *recording);
+};
+
+/* The symbol under which a module exports its td_device_module. */
+#define TD_DEVICE_MODULE_SYMBOL "td_cuda_module"
+
+/* Loads the CUDA module if the host has a driver, before any job runs. Whatever is missing, the
+ * engine goes on without GPUs. TENSORD_CUDA_MODULE names another module to load in its place. */
+void td_devices_start(void);
+/* After the last job. */
+void td_devices_stop(void);
+int td_device_count(void);
+
+#define TD_NO_DEVICE (-1)
+/* Turns "cpu" into TD_NO_DEVICE and "cuda:N" into N, or says what is missing for that device. */
+TD_MUST_USE td_status td_device_find(const char *name, int *device, td_error *error);
+
+typedef struct {
+    char text[24];
+} td_device_string;
+td_device_string td_device_name(int device);
+
+/* Gives the job a stream, which the caller comes to own. */
+TD_MUST_USE td_status td_stream_open(td_job *job, int device, bool tf32);
+/* Accepts NULL. Tensors may outlive their stream. */
+void td_stream_close(td_stream *stream);
+
+/* Differs between streams that cannot share plans, and is 0 on the CPU. */
+static inline uint64_t td_stream_key(const td_stream *stream) {
+    return stream ? 1 + (2 * (uint64_t)stream->device) + stream->tf32 : 0;
+}
