@@ -117,11 +117,6 @@ static td_value *scale_along(td_builder *builder, td_value *scale, int axes_afte
 
 static void expand_quantized_matmul(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *const *in = node->inputs;
-    /* The standard's text saturates an int8 result, but its test data wraps it. */
-    if (in[Y_ZERO_POINT]->dtype == TD_INT8)
-        td_build_fail(builder, TD_UNSUPPORTED,
-                      "an int8 result is not supported; quantize to uint8, or use QuantizeLinear "
-                      "and DequantizeLinear around MatMul");
     td_value *sums =
         TD_OP(builder, "MatMulInteger", in[A], in[B], in[A_ZERO_POINT], in[B_ZERO_POINT]);
     outputs[0] =

@@ -3,6 +3,7 @@
 A case may be refused as unsupported, but never answered wrongly.
 """
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +16,8 @@ import tensord
 DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
 # The standard's expected values for these come from NumPy's generator, which it does not prescribe.
 UNREPEATABLE = ("test_bernoulli", "test_training_dropout")
+# These expect -236 to wrap to 20, where the op's definition saturates it to -128.
+CONTRADICTORY = re.compile(r"test_qlinearmatmul_\dD_int8")
 TOLERANCES = {"float16": 4e-3, "bfloat16": 2e-2, "float32": 1e-4, "float64": 1e-4}
 
 
@@ -71,6 +74,8 @@ def test_no_case_is_wrong_and_none_is_lost(client, suite, passed_before):
     passed, wrong = 0, []
     for folder in sorted((DATA / suite).iterdir()):
         if folder.name.startswith(UNREPEATABLE) and "zero_ratio" not in folder.name:
+            continue
+        if CONTRADICTORY.match(folder.name):
             continue
         try:
             run_case(client, folder)

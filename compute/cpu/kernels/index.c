@@ -7,6 +7,7 @@
 
 #define TILE_BYTES ((int64_t)128 << 10)
 #define TILE_INDICES 16384
+#define ROWS_AHEAD 12
 
 static inline int64_t index_at(const td_tensor *indices, int64_t position) {
     return indices->dtype == TD_INT64 ? ((const int64_t *)indices->data)[position]
@@ -59,10 +60,16 @@ static inline __attribute__((always_inline)) void gather_from_table(char *to, co
                                                                     int64_t first, int64_t end,
                                                                     int64_t row_bytes) {
     const td_tensor indices = {.dtype = task->indices->dtype, .data = task->indices->data};
-    for (int64_t position = first, height = task->height; position < end; position++)
+    for (int64_t position = first, height = task->height; position < end; position++) {
+        if (row_bytes >= TD_ALIGNMENT && position + ROWS_AHEAD < end) {
+            int64_t ahead = from_start(index_at(&indices, position + ROWS_AHEAD), height);
+            for (int64_t line = 0; line < TD_MIN(row_bytes, 4 * TD_ALIGNMENT); line += TD_ALIGNMENT)
+                __builtin_prefetch(table + (ahead * row_bytes) + line);
+        }
         memcpy(to + (position * row_bytes),
                table + (from_start(index_at(&indices, position), height) * row_bytes),
                (size_t)row_bytes);
+    }
 }
 
 static void gather_rows(void *context, int64_t first, int64_t end, void *scratch) {

@@ -55,7 +55,11 @@ CASES = [
         *[octets(7, 2, dtype="int8"), f32([0.125, 0.5]), i8([0, -4]), f32(16), u8(131)],
         oracle=by_rows_and_columns,
     ),
-    Refusal("QLinearMatMul", *[i8([[1]]), f32(1), i8(0)] * 2, f32(1), i8(0), code="unsupported"),
+    Case(
+        "QLinearMatMul",
+        *[i8([[20], [-20], [3]]), f32(1), i8(0), i8([[12]]), f32(1), i8(0), f32(1), i8(0)],
+        oracle=lambda *_: i8([[127], [-128], [36]]),
+    ),
     Case(
         "QLinearConv",
         *[octets(2, 3, 8), f32(0.5), u8(64), octets(4, 3, 2, dtype="int8"), f32([1, 2, 0.5, 4])],
