@@ -6,15 +6,11 @@
  * `is_unsigned` says that they hold the bits of a uint64. A truth is 0 or 1 in both. */
 #pragma once
 
+#include "compute/core/portable.h"
+
 #include <math.h>
 #include <stdbool.h>
 #include <stdint.h>
-
-#ifdef __CUDACC__
-#define TD_PORTABLE static inline __host__ __device__
-#else
-#define TD_PORTABLE static inline
-#endif
 
 /* These keep a NaN of either operand. */
 #define TD_LARGER(x, y) ((x) > (y) || isnan(x) ? (x) : (y))

@@ -50,7 +50,10 @@ def test_every_op_has_a_case(runner):
 def test_every_gradient_has_a_case(runner):
     differentiable = {op for op in runner.ops() if runner.describe(op)["gradient"]}
     differentiable -= {case.op for case in CASES if case.check}  # their runs differ
-    missing = sorted(differentiable - {case.op for case in CASES if has_gradient_test(case)})
+    for case in filter(has_gradient_test, CASES):
+        called = (case.functions or {}).values()
+        differentiable -= {case.op, *(node["op"] for graph in called for node in graph["nodes"])}
+    missing = sorted(differentiable)
     assert not missing, " ".join(missing)
 
 

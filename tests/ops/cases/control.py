@@ -31,7 +31,27 @@ DOUBLE = body(
 )
 FUNCTIONS = {"f": body("a b", "y", ("Mul", "a b", "product"), ("Add", "product a", "y"))}
 
+# An If's float operands are those that its branches capture, so it is differentiated within a Call.
+CHOICE = body("pick a b", "y", ("If", "pick", "y"))
+CHOICE["nodes"][0]["attrs"] = {
+    "then_branch": body("", "product", ("Mul", "a b", "product")),
+    "else_branch": body("", "difference", ("Sub", "b a", "difference")),
+}
+
 CASES = [
+    *(
+        Case(
+            "Call",
+            pick,
+            (2, 3),
+            (3,),
+            function="f",
+            functions={"f": CHOICE},
+            dtypes=FLOATS,
+            oracle=lambda pick, a, b, function: a * b if pick else b - a,
+        )
+        for pick in (True, False)
+    ),
     Case("If", True, **BRANCHES, oracle=lambda *_, **__: np.array([1, 2])),
     Case("If", False, **BRANCHES, oracle=lambda *_, **__: np.array([3])),
     Refusal("If", [True, False], **BRANCHES),
