@@ -32,6 +32,10 @@ typedef struct td_method {
     td_field arguments[TD_MAX_ARGUMENTS + 1];
     td_permission permission;
 
+    /* Its job is often short and always polls often, so it may begin on the loop thread; see
+     * td_job_begin_here. */
+    bool is_brisk;
+
     /* Optional. Asked on the loop thread, with arguments that are not yet checked: how many such
      * requests of one session may run at once, outside its order. 0 keeps this one in order. */
     size_t (*overlap)(td_request *request);

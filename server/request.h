@@ -33,7 +33,7 @@ typedef struct td_request {
     td_status status;
     bool is_chained, deferred;
     size_t overlap_limit;
-    uint64_t arrival, deadline; /* in nanoseconds; 0 for no deadline */
+    uint64_t arrival, job_start, deadline; /* in nanoseconds; 0 for no deadline */
     struct td_request *next, *next_waiting;
     td_errand errand;
 

@@ -15,6 +15,12 @@
  */
 #define FREE_REQUESTS 4
 
+/* How long the loop thread runs jobs itself in one turn, and what it leaves to workers at once. */
+#define LOOP_JOBS_NS 1500000
+#define SLOW_JOB_NS 2500000
+#define BRISK_MESSAGE ((size_t)1 << 20)
+#define BRISK_OBJECTS_BYTES ((size_t)128 << 10)
+
 #define NS_PER_MS 1000000
 
 static void append(td_request_list *list, td_request *request) {
@@ -141,6 +147,7 @@ static td_status work(td_job *job) {
 static void on_job_back(td_errand *errand) {
     td_request *request = TD_OWNER(errand, td_request, errand);
     td_server_note_work(request->connection->server);
+    request->session->is_slow = uv_hrtime() - request->job_start > SLOW_JOB_NS;
     complete(request);
 }
 
@@ -153,7 +160,31 @@ static void on_job_done(td_job *job, td_status status) {
 static void submit(td_request *request) {
     request->stage = TD_RUNNING;
     request->on_loop = false;
+    request->job_start = uv_hrtime();
     td_job_submit(&request->job, work, on_job_done);
+}
+
+static bool is_brisk(const td_request *request) {
+    return request->method->is_brisk && !request->session->is_slow && !request->job.stream &&
+           !request->job.group && request->message.bytes <= BRISK_MESSAGE &&
+           request->arena->bytes <= BRISK_OBJECTS_BYTES;
+}
+
+/* Waking a worker, and then the loop, takes longer than many a small model does. */
+static void begin_here_or_submit(td_request *request) {
+    td_server *server = request->connection->server;
+    uint64_t now = uv_hrtime();
+    if (server->jobs_until == 0)
+        server->jobs_until = now + LOOP_JOBS_NS;
+    if (!is_brisk(request) || now >= server->jobs_until) {
+        submit(request);
+        return;
+    }
+    request->stage = TD_RUNNING;
+    request->on_loop = false;
+    request->job_start = now;
+    if (td_job_begin_here(&request->job, work, on_job_done, server->jobs_until, &request->status))
+        complete(request);
 }
 
 static td_status invoke_on_loop(td_request *request) {
@@ -182,7 +213,7 @@ static void run_in_order(td_request *request) {
             return;
         }
     }
-    submit(request);
+    begin_here_or_submit(request);
 }
 
 /* Stopping. */

@@ -46,6 +46,7 @@ static bool has_drained(const td_server *server) {
 static void before_sleep(uv_prepare_t *handle) {
     td_server *server = handle->loop->data;
     td_connections_settle(server);
+    server->jobs_until = 0;
     if (has_drained(server))
         uv_stop(&server->loop);
 }

@@ -40,6 +40,7 @@ typedef struct td_session {
     size_t references, connections;
     bool ended;
     bool busy;
+    bool is_slow; /* its last job took so long that beginning on the loop thread gains nothing */
     size_t overlapping;
     td_waiting_line in_order, out_of_order;
     td_job emptying;

@@ -45,10 +45,10 @@ static td_job *dequeue(td_pool *pool) {
 }
 
 void td_pool_rouse(td_pool *pool, int64_t count) {
-    if (pool->sleeping == 0)
+    if (pool->sleeping <= pool->has_guest)
         return;
     pthread_mutex_lock(&pool->lock);
-    for (int64_t i = TD_MIN(count, pool->sleeping); i > 0; i--)
+    for (int64_t i = TD_MIN(count, pool->sleeping - pool->has_guest); i > 0; i--)
         pthread_cond_signal(&pool->work_arrived);
     pthread_mutex_unlock(&pool->lock);
 }
@@ -68,14 +68,13 @@ static void run_jobs(td_fiber *fiber) {
     }
 }
 
-static void finish(td_worker *worker, td_job *job) {
+static void take_stack_back(td_worker *worker, td_job *job) {
     if (worker->spare)
         td_fiber_destroy(job->fiber);
     else
         worker->spare = job->fiber;
     job->fiber = NULL;
     job->worker = NULL;
-    job->done(job, job->status);
 }
 
 /* A job counts as parked only once it is off its stack, so that no other worker resumes it early.
@@ -89,25 +88,34 @@ static void set_aside(td_pool *pool, td_job *job) {
     pthread_mutex_unlock(&pool->lock);
 }
 
-static void run_slice(td_worker *worker, td_job *job) {
+/* True if the job has finished; otherwise the caller sets it aside. */
+static bool run_slice(td_worker *worker, td_job *job, uint64_t end) {
     if (!job->fiber) {
         job->fiber = worker->spare ? worker->spare : td_fiber_create(run_jobs);
         worker->spare = NULL;
     }
     if (!job->fiber) {
-        job->done(job, TD_FAIL(&job->error, TD_RESOURCE_EXHAUSTED,
-                               "the system has no memory for a job's stack"));
-        return;
+        job->status = TD_FAIL(&job->error, TD_RESOURCE_EXHAUSTED,
+                              "the system has no memory for a job's stack");
+        return true;
     }
     job->worker = worker;
-    job->slice_end = td_now() + SLICE_NS;
+    job->slice_end = end;
     worker->pool->running++;
     td_fiber_resume(job->fiber, job);
     worker->pool->running--;
     if (job->left_because == FINISHED)
-        finish(worker, job);
-    else
-        set_aside(worker->pool, job);
+        take_stack_back(worker, job);
+    return job->left_because == FINISHED;
+}
+
+static td_worker *guest_of(td_pool *pool) {
+    return &pool->workers[pool->threads];
+}
+
+/* Whether a guest has taken the core of one of the workers, and none has made way yet. */
+static bool is_crowded(const td_pool *pool) {
+    return pool->has_guest && pool->sleeping == 0 && pool->backlog == 0;
 }
 
 static bool has_work(const td_pool *pool) {
@@ -140,8 +148,9 @@ static void sleep_until_work(td_worker *worker) {
     td_pool *pool = worker->pool;
     worker->offer.core = -1;
     pthread_mutex_lock(&pool->lock);
+    bool makes_way = is_crowded(pool);
     pool->sleeping++;
-    if (!has_work(pool))
+    if (makes_way || !has_work(pool))
         pthread_cond_wait(&pool->work_arrived, &pool->lock);
     pool->sleeping--;
     pthread_mutex_unlock(&pool->lock);
@@ -152,9 +161,11 @@ static void *work(void *argument) {
     td_pool *pool = worker->pool;
     while (!pool->closing) {
         td_job *job = dequeue(pool);
-        if (job)
-            run_slice(worker, job);
-        else if (!td_pool_help(worker) && !spin_for_work(pool))
+        if (job && run_slice(worker, job, td_now() + SLICE_NS))
+            job->done(job, job->status);
+        else if (job)
+            set_aside(pool, job);
+        else if (is_crowded(pool) || (!td_pool_help(worker) && !spin_for_work(pool)))
             sleep_until_work(worker);
     }
     td_fiber_destroy(worker->spare);
@@ -166,7 +177,7 @@ static size_t scratch_bytes(int threads) {
 }
 
 td_status td_pool_create(int threads, td_pool **pool, td_error *error) {
-    size_t bytes = sizeof(td_pool) + ((size_t)threads * sizeof(td_worker));
+    size_t bytes = sizeof(td_pool) + ((size_t)(threads + 1) * sizeof(td_worker));
     td_pool *made = aligned_alloc(alignof(td_pool), bytes);
     char *scratch = mmap(NULL, scratch_bytes(threads), PROT_READ | PROT_WRITE,
                          MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
@@ -178,6 +189,7 @@ td_status td_pool_create(int threads, td_pool **pool, td_error *error) {
     memset(made, 0, bytes);
     made->threads = threads;
     made->scratch = scratch;
+    *guest_of(made) = (td_worker){.offer = {.core = -1}, .pool = made, .scratch = scratch};
     pthread_mutex_init(&made->lock, NULL);
     pthread_cond_init(&made->work_arrived, NULL);
     for (; made->started < threads; made->started++) {
@@ -201,6 +213,7 @@ void td_pool_destroy(td_pool *pool) {
     td_pool_rouse(pool, pool->threads);
     for (int i = 0; i < pool->started; i++)
         pthread_join(pool->workers[i].thread, NULL);
+    td_fiber_destroy(guest_of(pool)->spare);
     pthread_cond_destroy(&pool->work_arrived);
     pthread_mutex_destroy(&pool->lock);
     munmap(pool->scratch, scratch_bytes(pool->threads));
@@ -229,6 +242,32 @@ void td_job_submit(td_job *job, td_status (*function)(td_job *job),
     pthread_mutex_lock(&pool->lock);
     enqueue_locked(pool, job);
     pthread_mutex_unlock(&pool->lock);
+}
+
+bool td_job_begin_here(td_job *job, td_status (*function)(td_job *job),
+                       void (*done)(td_job *job, td_status status), uint64_t until,
+                       td_status *status) {
+    td_pool *pool = job->pool;
+    if (pool->running > 0 || pool->backlog > 0) {
+        td_job_submit(job, function, done);
+        return false;
+    }
+    job->work = function;
+    job->done = done;
+    pool->has_guest = true;
+    bool finished = run_slice(guest_of(pool), job, until);
+    pool->has_guest = false;
+    guest_of(pool)->offer.core = -1;
+    if (finished)
+        *status = job->status;
+    else
+        set_aside(pool, job);
+    return finished;
+}
+
+void td_job_move_to_worker(td_job *job) {
+    if (job->fiber && job->worker == guest_of(job->pool))
+        leave(job, YIELDED);
 }
 
 static void wake_locked(td_job *job) {
@@ -276,7 +315,9 @@ static bool is_stopped(td_job *job) {
 }
 
 static bool must_give_way(td_job *job) {
-    return job->fiber && atomic_load_explicit(&job->pool->backlog, memory_order_relaxed) > 0 &&
+    return job->fiber &&
+           (atomic_load_explicit(&job->pool->backlog, memory_order_relaxed) > 0 ||
+            job->worker == guest_of(job->pool)) &&
            td_now() > job->slice_end;
 }
 

@@ -58,6 +58,16 @@ void td_job_init(td_job *job, td_pool *pool, td_account *account);
 void td_job_submit(td_job *job, td_status (*work)(td_job *job),
                    void (*done)(td_job *job, td_status status));
 
+/* The same, but if the pool is idle the job begins on the calling thread, which spares a short one
+ * two wake-ups. It moves to a worker at its first poll after `until`, or when it parks. True if it
+ * has finished: `done` is then not called. For the thread that may use unsubmitted jobs. */
+bool td_job_begin_here(td_job *job, td_status (*work)(td_job *job),
+                       void (*done)(td_job *job, td_status status), uint64_t until,
+                       td_status *status);
+
+/* Moves a job that began on its caller's thread to a worker, ahead of work that seldom polls. */
+void td_job_move_to_worker(td_job *job);
+
 /* Asks the job to end with TD_CANCELLED or TD_DEADLINE_EXCEEDED, and wakes it. The first reason
  * stands. Any thread, as long as the job's memory is valid. */
 void td_job_stop(td_job *job, td_status reason);

@@ -28,7 +28,7 @@ static bool take(td_offer *offer, bool from_front, uint32_t *tile) {
 }
 
 bool td_pool_has_offers(const td_pool *pool) {
-    for (int i = 0; i < pool->threads; i++) {
+    for (int i = 0; i <= pool->threads; i++) {
         uint64_t range = pool->workers[i].offer.untaken;
         if (first_of(range) != end_of(range))
             return true;
@@ -47,7 +47,7 @@ static void step_aside(td_worker *worker) {
         return;
     worker->moved_at = now;
     cpu_set_t vacant = allowed;
-    for (int i = 0; i < pool->threads; i++) {
+    for (int i = 0; i <= pool->threads; i++) {
         int core = pool->workers[i].offer.core;
         if (core >= 0 && &pool->workers[i] != worker)
             CPU_CLR(core, &vacant);
@@ -66,8 +66,8 @@ bool td_pool_help(td_worker *worker) {
     td_pool *pool = worker->pool;
     int own = (int)(worker - pool->workers);
     bool helped = false;
-    for (int i = 1; i < pool->threads; i++) {
-        td_offer *offer = &pool->workers[(own + i) % pool->threads].offer;
+    for (int i = 1; i <= pool->threads; i++) {
+        td_offer *offer = &pool->workers[(own + i) % (pool->threads + 1)].offer;
         if (atomic_load_explicit(&offer->core, memory_order_relaxed) == sched_getcpu() &&
             pool->running > 0)
             step_aside(worker);

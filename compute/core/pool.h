@@ -36,7 +36,8 @@ struct td_pool {
     atomic_bool closing;
     void *scratch; /* for jobs that were not submitted; the workers' follows it */
     int threads, started;
-    td_worker workers[];
+    atomic_bool has_guest; /* a thread from outside runs a job, and one worker rests for it */
+    td_worker workers[];   /* one for each thread, and then the guest's */
 };
 
 /* Runs tiles of other workers' jobs until none is left or a job waits; true if it ran any. */

@@ -174,6 +174,7 @@ td_status td_plan_cache_get(td_job *job, td_plan_cache *cache, uint64_t key,
     key += td_stream_key(job->stream);
     if ((*plan = find(cache, key)))
         return TD_OK;
+    td_job_move_to_worker(job);
     td_account *own = job->account;
     job->account = cache->account;
     order wanted = {cache, NULL, build, context};

@@ -246,6 +246,6 @@ static const td_method methods[] = {
                    {"profile", TD_FIELD_BOOLEAN},
                    {"lr", TD_FIELD_NUMBER},
                    {"mode", TD_FIELD_STRING}},
-     .overlap = graph_run_overlap},
+     .is_brisk = true, .overlap = graph_run_overlap},
 };
 TD_REGISTER_METHODS(methods);

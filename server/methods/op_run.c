@@ -114,9 +114,11 @@ static bool overwrites_history(const td_request *request, const op_call *call) {
 static td_status run_call(td_request *request, op_call *call) {
     size_t count = call->node->output_count;
     TD_TRY(bind_operands(request, call));
-    if (request->on_loop &&
-        (!td_node_is_trivial(call->node, call->operands) || overwrites_history(request, call)))
+    bool is_slow_to_store = overwrites_history(request, call);
+    if (request->on_loop && (is_slow_to_store || !td_node_is_trivial(call->node, call->operands)))
         return td_request_defer(request);
+    if (is_slow_to_store)
+        td_job_move_to_worker(&request->job);
     td_status status = td_stores_prepare(request, call->stores, count);
     if (status == TD_OK)
         status = compute(request, call);
@@ -152,6 +154,7 @@ static const td_method methods[] = {
                    {"outputs", TD_FIELD_ANY},
                    {"attrs", TD_FIELD_ANY},
                    {"kernel", TD_FIELD_STRING},
-                   {"grad", TD_FIELD_BOOLEAN}}},
+                   {"grad", TD_FIELD_BOOLEAN}},
+     .is_brisk = true},
 };
 TD_REGISTER_METHODS(methods);

@@ -1,6 +1,7 @@
 #include "compute/core/job.h"
 
 #include <criterion/criterion.h>
+#include <pthread.h>
 #include <semaphore.h>
 
 #define TILES 5000
@@ -112,4 +113,46 @@ Test(jobs, a_parked_job_holds_no_thread) {
     cr_assert_neq(sem_trywait(&parked.finished), 0);
     td_job_signal(&parked.job, &parked.flag);
     cr_assert_eq(finish(&parked), TD_OK);
+}
+
+static pthread_t (*volatile current_thread)(void) = pthread_self; /* which is not to be cached */
+static pthread_t threads_seen[2];
+
+static bool begin_here(task *t, td_status (*work)(td_job *job), uint64_t until) {
+    td_job_init(&t->job, pool, NULL);
+    sem_init(&t->finished, 0, 0);
+    return td_job_begin_here(&t->job, work, done, until, &t->status);
+}
+
+static td_status note_threads_around_move(td_job *job) {
+    threads_seen[0] = current_thread();
+    td_job_move_to_worker(job);
+    threads_seen[1] = current_thread();
+    return TD_OK;
+}
+
+Test(jobs, a_job_that_begins_here_finishes_here_if_it_has_the_time) {
+    static task t;
+    open_pool(3);
+    cr_assert(begin_here(&t, visit_all_ten_times, UINT64_MAX));
+    cr_assert(t.status == TD_OK && sem_trywait(&t.finished) != 0);
+    for (size_t tile = 0; tile < TILES; tile++)
+        cr_assert_eq(t.visits[tile], 10);
+}
+
+Test(jobs, a_job_that_begins_here_goes_on_in_the_pool_when_its_time_is_up) {
+    static task t;
+    open_pool(2);
+    cr_assert_not(begin_here(&t, run_for_ever, td_now() + 1000000));
+    td_job_stop(&t.job, TD_CANCELLED);
+    cr_assert_eq(finish(&t), TD_CANCELLED);
+}
+
+Test(jobs, a_job_that_begins_here_can_move_to_a_worker) {
+    static task t;
+    open_pool(1);
+    cr_assert_not(begin_here(&t, note_threads_around_move, UINT64_MAX));
+    cr_assert_eq(finish(&t), TD_OK);
+    cr_assert(pthread_equal(threads_seen[0], pthread_self()));
+    cr_assert_not(pthread_equal(threads_seen[1], pthread_self()));
 }
