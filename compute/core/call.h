@@ -33,6 +33,12 @@ static inline const td_tensor *td_input(td_call *call, size_t position) {
     return call->inputs[position];
 }
 
+/* The elements of an optional input, or NULL. */
+static inline const void *td_input_data(td_call *call, size_t position) {
+    const td_tensor *input = td_input(call, position);
+    return input ? input->data : NULL;
+}
+
 static inline td_tensor *td_output(const td_call *call, size_t position) {
     return position < call->output_count ? call->outputs[position] : NULL;
 }

@@ -16,11 +16,9 @@ enum {
 };
 
 td_epilogue td_conv_epilogue(td_call *call) {
-    const td_tensor *scale = td_input(call, TD_CONV_SCALE), *shift = td_input(call, TD_CONV_SHIFT);
-    const td_tensor *residual = td_input(call, TD_CONV_RESIDUAL);
-    return (td_epilogue){.scale = scale ? scale->data : NULL,
-                         .shift = shift ? shift->data : NULL,
-                         .residual = residual ? residual->data : NULL,
+    return (td_epilogue){.scale = td_input_data(call, TD_CONV_SCALE),
+                         .shift = td_input_data(call, TD_CONV_SHIFT),
+                         .residual = td_input_data(call, TD_CONV_RESIDUAL),
                          .residual_stride = td_channel_count(&td_output(call, 0)->shape),
                          .activation = td_activation_read(call->attrs)};
 }

@@ -138,16 +138,10 @@ static void expand_conv_integer(td_builder *builder, const td_node *node, td_val
 static td_status convolved_shape(td_call *call) {
     const td_tensor *x = td_input(call, TD_CONV_X), *filter = td_input(call, TD_CONV_FILTER);
     td_conv conv = td_conv_of(call->attrs, &x->shape, &filter->shape);
-    td_shape y = td_window_output_shape(&conv.window, conv.batch, conv.groups * conv.outputs);
+    td_shape y = strcmp(call->op->name, "ConvolveTransposed") == 0
+                     ? td_window_input_shape(&conv.window, conv.batch, conv.groups * conv.inputs)
+                     : td_window_output_shape(&conv.window, conv.batch, conv.groups * conv.outputs);
     td_set_output(call, 0, x->dtype, &y);
-    return TD_OK;
-}
-
-static td_status transposed_shape(td_call *call) {
-    const td_tensor *y = td_input(call, TD_CONV_X), *filter = td_input(call, TD_CONV_FILTER);
-    td_conv conv = td_conv_of(call->attrs, &y->shape, &filter->shape);
-    td_shape x = td_window_input_shape(&conv.window, conv.batch, conv.groups * conv.inputs);
-    td_set_output(call, 0, y->dtype, &x);
     return TD_OK;
 }
 
@@ -234,7 +228,7 @@ static const td_op ops[] = {
      .flags = TD_OP_INTERNAL, .shape = convolved_shape, .gradient = convolve_gradient},
     {"ConvolveTransposed", .inputs = {FUSED_OPERANDS}, .outputs = {{"Y"}},
      .attrs = {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS}, .flags = TD_OP_INTERNAL,
-     .shape = transposed_shape, .gradient = convolve_gradient},
+     .shape = convolved_shape, .gradient = convolve_gradient},
     {"ConvolveFilterGradient", .inputs = {{"X", TD_FLOATS}, {"dY", TD_FLOATS, TD_SAME_DTYPE}},
      .outputs = {{"dW"}}, .attrs = {TD_WINDOW_ATTRS, GROUP}, .flags = TD_OP_INTERNAL,
      .shape = filter_shape, .gradient = filter_second_gradient},

@@ -111,11 +111,6 @@ static void evaluate_range(void *context, int64_t first, int64_t end, void *scra
     }
 }
 
-static const double *elements(td_call *call, size_t position) {
-    const td_tensor *tensor = td_input(call, position);
-    return tensor ? tensor->data : NULL;
-}
-
 static td_status evaluate(td_call *call, formula *f, int64_t products) {
     td_tensor *result = td_output(call, 0);
     f->result = result->data;
@@ -127,30 +122,30 @@ static td_status evaluate(td_call *call, formula *f, int64_t products) {
 static formula with_filter(td_call *call) {
     return (formula){.conv = td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
                                         &td_input(call, TD_CONV_FILTER)->shape),
-                     .filter = elements(call, TD_CONV_FILTER),
-                     .scale = elements(call, TD_CONV_SCALE),
-                     .shift = elements(call, TD_CONV_SHIFT),
-                     .residual = elements(call, TD_CONV_RESIDUAL),
+                     .filter = td_input_data(call, TD_CONV_FILTER),
+                     .scale = td_input_data(call, TD_CONV_SCALE),
+                     .shift = td_input_data(call, TD_CONV_SHIFT),
+                     .residual = td_input_data(call, TD_CONV_RESIDUAL),
                      .activation = td_activation_read(call->attrs)};
 }
 
 static td_status convolve(td_call *call) {
     formula f = with_filter(call);
     f.sum = convolved;
-    f.x = elements(call, TD_CONV_X);
+    f.x = td_input_data(call, TD_CONV_X);
     return evaluate(call, &f, td_window_taps(&f.conv.window) * f.conv.inputs);
 }
 
 static td_status convolve_transposed(td_call *call) {
     formula f = with_filter(call);
     f.sum = spread;
-    f.y = elements(call, TD_CONV_X);
+    f.y = td_input_data(call, TD_CONV_X);
     return evaluate(call, &f, td_window_taps(&f.conv.window) * (f.conv.outputs + 16));
 }
 
 static td_status filter_gradient(td_call *call) {
     formula f = {td_conv_of(call->attrs, &td_input(call, 0)->shape, &td_output(call, 0)->shape),
-                 correlated, elements(call, 0), elements(call, 1)};
+                 correlated, td_input_data(call, 0), td_input_data(call, 1)};
     return evaluate(call, &f, 16 * f.conv.batch * td_window_outputs(&f.conv.window));
 }
 

@@ -77,11 +77,6 @@ static void choose_tiles(pair *p, int64_t threads) {
     p->column_tiles = td_divide_up(channels, p->columns);
 }
 
-static const float *elements(td_call *call, size_t position) {
-    const td_tensor *tensor = td_input(call, position);
-    return tensor ? tensor->data : NULL;
-}
-
 static td_conv depthwise_of(td_call *call) {
     return td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
                       &td_input(call, TD_CONV_FILTER)->shape);
@@ -112,11 +107,11 @@ static td_status run(td_call *call) {
     pair p = {td_job_isa(call->job),
               depthwise_of(call),
               pointwise.inputs,
-              elements(call, TD_CONV_X),
+              td_input_data(call, TD_CONV_X),
               .y = td_output(call, 0)->data,
               .second = td_conv_epilogue(call)};
-    p.first = (td_epilogue){.scale = elements(call, TD_POINTWISE_SCALE),
-                            .shift = elements(call, TD_POINTWISE_SHIFT),
+    p.first = (td_epilogue){.scale = td_input_data(call, TD_POINTWISE_SCALE),
+                            .shift = td_input_data(call, TD_POINTWISE_SHIFT),
                             .activation = p.second.activation};
     const td_tensor *filter = td_input(call, TD_CONV_FILTER);
     char *space = call->workspace;

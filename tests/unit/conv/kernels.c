@@ -16,7 +16,7 @@ static size_t made_count;
 
 td_isa __wrap_td_job_isa(const td_job *asking) { // NOLINT(bugprone-reserved-identifier)
     (void)asking;
-    return isa;
+    return TD_MIN(isa, td_isa_best());
 }
 
 static void start(void) {
