@@ -20,9 +20,10 @@ enum {
     STREAMS = 16,
     /* A longer product is done in rounds, so that no tile runs for long. */
     ROUND_DEPTH = 16384,
-    /* A long product with no more sums than this is split along its depth, in SPLIT_PARTS. */
-    SPLIT_SUMS = 256,
-    SPLIT_PARTS = 16,
+    /* Limits on cutting the depth into parts. */
+    MOST_PARTS = 16,
+    LEAST_PART_DEPTH = 256,
+    MOST_PARTIAL_SUMS = 1 << 18,
 };
 
 /* In multiply-adds. */
@@ -270,7 +271,7 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
         unit = t->loops->tile_columns;
         int64_t left = piece_start(gemm.columns, unit, t->column_tiles, column_tile);
         int64_t right = piece_start(gemm.columns, unit, t->column_tiles, column_tile + 1);
-        if (top == bottom || left == right)
+        if (top == bottom || left == right || t->first_depth > gemm.depth)
             continue;
         gemm = depth_of(gemm, t->first_depth, ROUND_DEPTH);
         bool goes_on = gemm.b_panel_stride && right < gemm.columns;
@@ -322,45 +323,72 @@ td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
     }
 }
 
+td_status td_gemm_run(td_job *job, const td_gemm *gemm) {
+    return td_gemm_run_batch(job, gemm, 1, NULL, NULL);
+}
+
+/* ---- Split along the depth ---- */
+
+/* A tiny C makes too few tiles. With a transposed A, as in a weight's gradient, a small one is
+ * enough: every tile would read most of both operands, whereas a part reads only its own rows. */
+static int64_t depth_parts(const td_gemm *gemm) {
+    const int64_t sums = gemm->rows * gemm->columns;
+    const bool is_tiny = sums <= (int64_t)TD_PANEL_WIDTH * TD_PANEL_WIDTH;
+    if (!(is_tiny || gemm->a_depth_stride > 1) ||
+        gemm->depth < 2 * TD_MAX(gemm->rows, gemm->columns) ||
+        (double)sums * (double)gemm->depth < 8 * LEAST_TILE_WORK)
+        return 1;
+    int64_t parts = 1;
+    while (parts < MOST_PARTS && 2 * parts * LEAST_PART_DEPTH <= gemm->depth &&
+           2 * parts * sums <= MOST_PARTIAL_SUMS)
+        parts *= 2;
+    return parts;
+}
+
+size_t td_gemm_split_bytes(const td_gemm *gemm) {
+    int64_t parts = depth_parts(gemm);
+    return parts > 1 ? (size_t)(parts * gemm->rows * gemm->columns) * sizeof(float) : 0;
+}
+
 typedef struct {
     td_isa isa;
-    td_gemm round;
-    float sums[SPLIT_PARTS][SPLIT_SUMS];
+    const td_gemm *whole;
+    int64_t parts, part_depth;
+    float *sums;
 } splitting;
 
-static void run_split(void *context, int64_t index, void *scratch) {
-    splitting *s = context;
-    td_gemm part = depth_of(s->round, index * (ROUND_DEPTH / 4), ROUND_DEPTH / 4);
-    part.c = s->sums[index];
-    part.c_row_stride = part.columns;
-    part.accumulate = false;
-    part.epilogue = (td_epilogue){0};
-    td_gemm_run_serial(s->isa, &part, scratch);
+static void locate_part(const void *context, int64_t index, td_gemm *part) {
+    const splitting *s = context;
+    *part = depth_of(*s->whole, index * s->part_depth, s->part_depth);
+    part->c = s->sums + (index * part->rows * part->columns);
+    part->c_row_stride = part->columns;
+    part->accumulate = false;
+    part->epilogue = (td_epilogue){0};
 }
 
-static td_status run_split_in_depth(td_job *job, const td_gemm *gemm) {
-    const int64_t part_depth = ROUND_DEPTH / 4;
-    splitting s = {.isa = td_job_isa(job)};
-    for (int64_t k = 0; k < gemm->depth; k += SPLIT_PARTS * part_depth) {
-        s.round = depth_of(*gemm, k, SPLIT_PARTS * part_depth);
-        int64_t parts = td_divide_up(s.round.depth, part_depth);
-        TD_TRY(td_job_poll(job));
-        TD_TRY(td_parallel(job, parts, run_split, &s));
-        for (int64_t sum = 0; sum < gemm->rows * gemm->columns; sum++) {
-            float *c = gemm->c + (sum / gemm->columns * gemm->c_row_stride) + (sum % gemm->columns);
-            float total = s.round.accumulate ? *c : 0;
-            for (int64_t part = 0; part < parts; part++)
-                total += s.sums[part][sum];
-            *c = total;
-        }
+static void add_parts(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    const splitting *s = context;
+    const td_gemm_routines *loops = td_gemm_loops(s->isa);
+    const td_gemm g = rows_of(*s->whole, first, end - first);
+    for (int64_t part = 0; part < s->parts; part++) {
+        const float *sums = s->sums + (((part * s->whole->rows) + first) * g.columns);
+        if (part == 0 && !g.accumulate)
+            loops->gather(g.c, g.c_row_stride, sums, g.columns, 1, g.rows, g.columns);
+        else
+            loops->apply_epilogue(&(td_epilogue){.residual = sums, .residual_stride = g.columns},
+                                  g.c, g.c_row_stride, g.rows, g.columns);
     }
-    td_epilogue_apply(s.isa, &gemm->epilogue, gemm->c, gemm->c_row_stride, gemm->rows,
-                      gemm->columns);
-    return TD_OK;
+    loops->apply_epilogue(&g.epilogue, g.c, g.c_row_stride, g.rows, g.columns);
 }
 
-td_status td_gemm_run(td_job *job, const td_gemm *gemm) {
-    if (gemm->rows * gemm->columns <= SPLIT_SUMS && gemm->depth > ROUND_DEPTH / 2)
-        return run_split_in_depth(job, gemm);
-    return td_gemm_run_batch(job, gemm, 1, NULL, NULL);
+td_status td_gemm_run_split(td_job *job, const td_gemm *gemm, void *workspace) {
+    splitting s = {td_job_isa(job), gemm, depth_parts(gemm), .sums = workspace};
+    if (s.parts == 1)
+        return td_gemm_run(job, gemm);
+    s.part_depth = td_divide_up(gemm->depth, s.parts);
+    td_gemm like;
+    locate_part(&s, 0, &like);
+    TD_TRY(td_gemm_run_batch(job, &like, s.parts, locate_part, &s));
+    return td_parallel_ranges(job, gemm->rows, 4096 / gemm->columns, add_parts, &s);
 }

@@ -97,7 +97,12 @@ void td_gemm_run_serial(td_isa isa, const td_gemm *gemm, void *scratch);
 /* On the pool. */
 TD_MUST_USE td_status td_gemm_run(td_job *job, const td_gemm *gemm);
 
-/* `count` products of the rows and depth of `like`, and of no more columns, on the pool. `locate`
+/* The same, but a deep product with few sums is cut along its depth, by its shape alone. The parts
+ * go into a workspace of td_gemm_split_bytes, which may be 0. */
+size_t td_gemm_split_bytes(const td_gemm *gemm);
+TD_MUST_USE td_status td_gemm_run_split(td_job *job, const td_gemm *gemm, void *workspace);
+
+/* `count` products of the rows of `like`, and of no more columns or depth, on the pool. `locate`
  * is given a copy of `like`, on any worker, and makes it product `index`. */
 typedef void td_gemm_locator(const void *context, int64_t index, td_gemm *gemm);
 TD_MUST_USE td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,

@@ -18,6 +18,7 @@ typedef struct {
     const td_tensor *a, *b, *scale, *shift, *residual;
     td_tensor *y;
     td_activation activation;
+    void *workspace;
 
     /* The term of `sums` in hand. */
     int64_t offsets[TD_LOOP_OPERANDS];
@@ -48,7 +49,8 @@ static product read_product(td_call *call) {
                  .shift = td_input(call, TD_PRODUCT_SHIFT),
                  .residual = td_input(call, TD_PRODUCT_RESIDUAL),
                  .y = td_output(call, 0),
-                 .activation = td_activation_read(call->attrs)};
+                 .activation = td_activation_read(call->attrs),
+                 .workspace = call->workspace};
     assert(p.a && p.b && p.y);
     if (td_loops_are_empty(&p.loops)) {
         /* Y is not empty, so it is sums of no terms. */
@@ -124,11 +126,17 @@ static td_status run_gemm_term(td_job *job, const product *p) {
     if (count > 1)
         return td_gemm_run_batch(job, &gemm, count, locate_gemm, p);
     locate_gemm(p, 0, &gemm);
-    return td_gemm_run(job, &gemm);
+    return td_gemm_run_split(job, &gemm, p->workspace);
 }
 
 static td_status run_float32(td_call *call) {
     return run_terms(call, run_gemm_term);
+}
+
+static size_t product_workspace(td_call *call) {
+    product p = read_product(call);
+    td_gemm gemm = gemm_of(&p.loops);
+    return td_loops_batch_count(&p.loops) == 1 ? td_gemm_split_bytes(&gemm) : 0;
 }
 
 static td_layout product_layout(td_call *call, size_t input) {
@@ -315,7 +323,8 @@ static td_status run_float64(td_call *call) {
 #define TUNED (TD_ONLY(TD_FLOAT32) | TD_HALVES)
 
 static const td_kernel kernels[] = {
-    {"Product", TUNED, run_float32, .computes_in = TD_FLOAT32, .layout = product_layout},
+    {"Product", TUNED, run_float32, .computes_in = TD_FLOAT32, .workspace = product_workspace,
+     .layout = product_layout},
     {"Product", TD_ONLY(TD_FLOAT64), run_float64},
     {"Product", TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64), run_plain},
     {"Product", TD_FLOATS, run_plain, TD_REFERENCE, .computes_in = TD_FLOAT64},

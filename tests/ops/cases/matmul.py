@@ -91,6 +91,7 @@ CASES = [
     Case("Gemm", (4, 3), (5, 4), (3, 5), transA=1, transB=1, alpha=0.5, beta=-0.25, dtypes=FLOATS),
     Case("Gemm", (3, 4), (4, 5), (), alpha=0.5, dtypes=("int32", "int64")),
     Case("Gemm", (19, 33), (35, 33), (35,), transB=1, dtypes=WIDE),
+    Case("Gemm", small(900, 50), small(900, 60), (60,), transA=1, gradient=False),
     Refusal("Gemm", (2, 3, 4), (4, 5), message="must be matrices"),
     Refusal("Gemm", (3, 4), (4, 5), (2, 3, 5), message="does not broadcast"),
     Refusal("Gemm", (3, 4), (4, 5), transB=1, message="inner sizes 4 and 5 differ"),

@@ -142,13 +142,15 @@ static void run_on_pool(int threads, const td_gemm *gemm) {
     td_job job;
     cr_assert_eq(td_pool_create(threads, &pool, &error), TD_OK);
     td_job_init(&job, pool, NULL);
-    cr_assert_eq(td_gemm_run(&job, gemm), TD_OK);
+    void *workspace = malloc(TD_MAX(td_gemm_split_bytes(gemm), 1));
+    cr_assert_eq(td_gemm_run_split(&job, gemm, workspace), TD_OK);
+    free(workspace);
     td_pool_destroy(pool);
 }
 
 Test(gemm, gives_the_same_right_bits_for_any_number_of_threads) {
-    static const int64_t sizes[][3] = {
-        {100, 150, 70}, {1, 700, 300}, {700, 1, 300}, {3, 5, 70001}, {9, 33, 16500}};
+    static const int64_t sizes[][3] = {{100, 150, 70}, {1, 700, 300},  {700, 1, 300},
+                                       {3, 5, 262150}, {70, 40, 1001}, {9, 33, 16500}};
     for (size_t s = 0; s < TD_COUNT_OF(sizes); s++)
         for (storage b = 0; b <= PACKED; b++) {
             td_isa isa = td_isa_chosen();
