@@ -1,21 +1,32 @@
 /* Checks a graph when it is loaded, by planning it for made-up sizes.
  *
  * Shape rules know only numbers. So a graph with free sizes is planned twice, with all of them
- * small and then all large, and is refused only if both attempts fail in the same words: that fault
- * does not depend on the sizes. The same plans tell which sizes of the outputs are fixed, and in
- * which layout each weight is read. */
+ * small and then all large. It is refused only if both attempts fail in the same words, and no
+ * odder choice of sizes gets any further. The same plans tell which sizes of the outputs are fixed,
+ * and in which layout each weight is read. */
 #include "compute/core/schema.h"
 #include "compute/exec/compile.h"
 #include "compute/exec/program_state.h"
 
 #include <string.h>
 
-#define SMALL_SIZE 3
-#define LARGE_SIZE 224
+/* A free size is `first`, plus `stride` for each axis of the inputs before its symbol's first. */
+typedef struct {
+    int64_t first, stride;
+} sizing;
+
+#define DISTINCT_SIZES 200
+
+static const sizing small_sizes = {3}, large_sizes = {224};
+
+/* What those two miss: broadcasts and squeezes, sizes that must differ, and long slices. */
+static const sizing odd_sizes[] = {{1}, {2, 1}, {DISTINCT_SIZES + 1, -1}, {1680}};
 
 typedef struct {
     td_program *program;
-    int64_t free_size;
+    sizing sizes;
+    bool finds_layouts;
+    td_plan_order order;
     td_builder builder;
     td_status status;
     td_error error;
@@ -33,7 +44,13 @@ td_status td_made_up_offsets(td_job *job, int levels, int64_t segments, td_tenso
     return status;
 }
 
-static td_tensor *made_up_input(td_builder *builder, const td_port *port, int64_t free_size) {
+static int64_t free_size(const probe *p, size_t input, int axis) {
+    size_t place = p->program->first_of_symbol[(input * TD_MAX_RANK) + (size_t)axis];
+    return p->sizes.first + (p->sizes.stride * (int64_t)(place % DISTINCT_SIZES));
+}
+
+static td_tensor *made_up_input(td_builder *builder, const probe *p, size_t input) {
+    const td_port *port = &p->program->loaded.graph.desc->inputs[input];
     if (port->dtype == TD_NO_DTYPE || !port->has_shape || port->is_array)
         return NULL;
     if (port->lod_level < 0 || port->lod_level > (port->shape.rank ? TD_MAX_LEVELS : 0))
@@ -43,12 +60,12 @@ static td_tensor *made_up_input(td_builder *builder, const td_port *port, int64_
     *type = (td_tensor){.dtype = port->dtype, .shape = port->shape, .levels = port->lod_level};
     for (int axis = 0; axis < type->shape.rank; axis++)
         if (type->shape.sizes[axis] == TD_FREE_SIZE)
-            type->shape.sizes[axis] = free_size;
+            type->shape.sizes[axis] = free_size(p, input, axis);
     td_build_check(builder, td_shape_check(&type->shape, builder->error));
     if (type->levels) {
         type->kind = TD_RAGGED;
         td_build_check(builder,
-                       td_made_up_offsets(builder->job, type->levels, free_size, &type->lod));
+                       td_made_up_offsets(builder->job, type->levels, p->sizes.first, &type->lod));
         td_builder_hold(builder, type->lod);
     }
     return type;
@@ -90,7 +107,8 @@ static void note_dtypes(const td_graph *graph, td_value *const *values) {
 static void build(td_builder *builder, void *context) {
     probe *p = context;
     const td_graph *graph = &p->program->loaded.graph;
-    td_plan_order order = {
+    td_plan_order *order = &p->order;
+    *order = (td_plan_order){
         .program = p->program,
         .arguments = td_build_alloc(builder, td_argument_count(graph), sizeof(td_argument)),
         .unsized_if_absent = true,
@@ -98,23 +116,24 @@ static void build(td_builder *builder, void *context) {
         .fetch_count = graph->output_count,
     };
     for (size_t i = 0; i < graph->input_count; i++)
-        order.arguments[i].tensor = made_up_input(builder, &graph->desc->inputs[i], p->free_size);
+        order->arguments[i].tensor = made_up_input(builder, p, i);
     for (size_t i = 0; i < graph->variable_count; i++) {
         const td_value *variable = graph->variables[i];
         td_tensor *value = td_scope_find(p->program->variables, variable->name)->value;
         if (p->program->is_updated[variable->id] || value->kind == TD_RAGGED)
-            order.arguments[variable->id].tensor = value;
+            order->arguments[variable->id].tensor = value;
     }
     td_tensor state = {.dtype = TD_INT64, .shape = TD_SHAPE(2)};
-    order.arguments[td_argument_count(graph) - 1].tensor = &state;
-    td_program_emit(builder, &order);
-    note_dtypes(graph, order.values);
+    order->arguments[td_argument_count(graph) - 1].tensor = &state;
+    td_program_emit(builder, order);
+    if (!p->finds_layouts)
+        return;
+    note_dtypes(graph, order->values);
     td_compile_rewrite(builder, td_program_is_optimized(p->program));
     find_layouts(builder, p);
 }
 
-static void attempt(td_job *job, td_program *program, int64_t free_size, probe *p) {
-    *p = (probe){.program = program, .free_size = free_size};
+static void attempt(td_job *job, probe *p) {
     td_builder_init(&p->builder, job);
     p->status = td_build(&p->builder, build, p);
     if (p->status != TD_OK)
@@ -137,7 +156,7 @@ static size_t complaint_length(const td_error *error) {
     return inputs ? (size_t)(inputs - error->message) : strlen(error->message);
 }
 
-static bool is_fatal(const probe *small, const probe *large) {
+static bool fail_alike(const probe *small, const probe *large) {
     if (small->status != TD_INVALID_ARGUMENT)
         return small->status != TD_OK;
     size_t length = complaint_length(&small->error);
@@ -145,19 +164,72 @@ static bool is_fatal(const probe *small, const probe *large) {
            memcmp(small->error.message, large->error.message, length) == 0;
 }
 
-static void infer_output(td_port *port, const td_value *small, const td_value *large) {
-    if (!small->sized || !large->sized)
-        return;
-    if (port->dtype == TD_NO_DTYPE)
-        port->dtype = small->dtype;
-    if (port->has_shape || small->shape.rank != large->shape.rank)
-        return;
-    port->has_shape = true;
-    port->shape = small->shape;
-    port->lod_level = small->levels;
+/* How many of the graph's values were emitted. */
+static size_t progress(const probe *p) {
+    size_t count = 0;
+    for (size_t id = 0; p->order.values && id < p->program->loaded.graph.value_count; id++)
+        count += p->order.values[id] != NULL;
+    return count;
+}
+
+static bool other_sizes_cure(td_job *job, const probe *failed) {
+    bool cured = false;
+    for (size_t i = 0; i < TD_COUNT_OF(odd_sizes) && !cured; i++) {
+        probe odd = {failed->program, odd_sizes[i]};
+        attempt(job, &odd);
+        cured = progress(&odd) > progress(failed);
+        td_builder_clear(&odd.builder);
+    }
+    return cured;
+}
+
+/* Takes out of an inferred port what does not hold for `value`. */
+static void loosen(td_port *port, const td_value *value) {
+    if (!value->sized || value->shape.rank != port->shape.rank) {
+        port->has_shape = false;
+        port->shape = (td_shape){0};
+    }
     for (int axis = 0; axis < port->shape.rank; axis++)
-        if (small->shape.sizes[axis] != large->shape.sizes[axis])
+        if (port->shape.sizes[axis] != value->shape.sizes[axis])
             port->shape.sizes[axis] = TD_FREE_SIZE;
+}
+
+/* Returns whether an inferred shape still claims a size. */
+static bool loosen_outputs(const probe *p) {
+    const td_graph_desc *desc = p->program->loaded.graph.desc;
+    bool claims = false;
+    for (size_t i = 0; i < desc->output_count; i++) {
+        td_port *port = &p->program->outputs[i];
+        if (desc->outputs[i].has_shape)
+            continue;
+        if (p->status == TD_OK)
+            loosen(port, p->builder.graph.outputs[i]);
+        for (int axis = 0; axis < port->shape.rank; axis++)
+            claims |= port->shape.sizes[axis] != TD_FREE_SIZE;
+    }
+    return claims;
+}
+
+static void infer_outputs(td_job *job, const probe *small, const probe *large) {
+    td_program *program = small->program;
+    for (size_t i = 0; i < program->loaded.graph.output_count; i++) {
+        td_port *port = &program->outputs[i];
+        const td_value *value = small->builder.graph.outputs[i];
+        if (value->sized && port->dtype == TD_NO_DTYPE)
+            port->dtype = value->dtype;
+        if (value->sized && !port->has_shape) {
+            port->has_shape = true;
+            port->shape = value->shape;
+            port->lod_level = value->levels;
+        }
+    }
+    bool doubtful = small != large && loosen_outputs(large);
+    for (size_t i = 0; i < TD_COUNT_OF(odd_sizes) && doubtful; i++) {
+        probe odd = {program, odd_sizes[i]};
+        attempt(job, &odd);
+        doubtful = loosen_outputs(&odd);
+        td_builder_clear(&odd.builder);
+    }
 }
 
 /* Each weight's plain copy goes as its packed one comes, so the probes must have let go of them. */
@@ -179,16 +251,18 @@ static td_status pack(td_job *job, td_program *program, const td_layout *layouts
 
 td_status td_program_probe(td_job *job, td_program *program) {
     const td_graph *graph = &program->loaded.graph;
-    probe small, second = {0}, *large = &small;
-    attempt(job, program, SMALL_SIZE, &small);
-    if (has_free_sizes(graph->desc))
-        attempt(job, program, LARGE_SIZE, large = &second);
-    td_status status = is_fatal(&small, large) ? small.status : td_job_poll(job);
-    if (is_fatal(&small, large))
+    probe small = {program, small_sizes, true}, second = {program, large_sizes, true};
+    probe *large = has_free_sizes(graph->desc) ? &second : &small;
+    attempt(job, &small);
+    if (large != &small)
+        attempt(job, large);
+    bool is_fatal =
+        fail_alike(&small, large) && (large == &small || !other_sizes_cure(job, &small));
+    if (small.status == TD_OK && large->status == TD_OK)
+        infer_outputs(job, &small, large);
+    if (is_fatal)
         job->error = small.error;
-    for (size_t i = 0; i < graph->output_count && !small.status && !large->status; i++)
-        infer_output(&program->outputs[i], small.builder.graph.outputs[i],
-                     large->builder.graph.outputs[i]);
+    td_status status = is_fatal ? small.status : td_job_poll(job);
 
     const probe *usable = large->status == TD_OK ? large : small.status == TD_OK ? &small : NULL;
     td_arena arena = {.account = job->account};
