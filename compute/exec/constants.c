@@ -8,6 +8,7 @@
 #define KEYED_BY_CONTENT 256 /* bytes; a larger tensor is known by its address */
 #define MOST_GROWTH 8
 #define MOST_SHRINKAGE 8
+#define MOST_INPUTS_WITH_LAYOUTS 64
 
 static uint64_t hash_constant(const td_tensor *tensor, uint64_t so_far) {
     if (!tensor)
@@ -95,6 +96,8 @@ td_layout td_wanted_layout(td_builder *builder, td_use use) {
         return wanted_on_device(builder, use);
     if (value->dtype != TD_FLOAT32 || value->shape.rank < 2 || td_shape_count(&value->shape) == 0)
         return TD_PLAIN;
+    if (use.node->input_count > MOST_INPUTS_WITH_LAYOUTS)
+        return TD_PLAIN; /* Asking about each item of a long list would take quadratic time. */
     const td_kernel *kernel = td_kernel_for(builder, use.node);
     if (!kernel || !kernel->layout)
         return TD_PLAIN;
@@ -103,13 +106,12 @@ td_layout td_wanted_layout(td_builder *builder, td_use use) {
 }
 
 static void convert_operands(td_builder *builder, td_plan_cache *cache, td_node *node) {
+    if (!td_node_is_static(node))
+        return; /* A step without a kernel hands its operands on as they are. */
     for (size_t i = 0; i < td_node_operand_count(node); i++) {
         td_value *input = node->inputs[i];
-        if (!input || !input->constant ||
-            (!cache && input->layout == TD_PLAIN && !builder->job->stream))
-            continue;
-        /* A step without a kernel hands its operands on as they are. */
-        if (td_node_is_static(node))
+        if (input && input->constant &&
+            (cache || input->layout != TD_PLAIN || builder->job->stream))
             node->inputs[i] =
                 in_layout(builder, cache, input, td_wanted_layout(builder, (td_use){node, i}));
     }

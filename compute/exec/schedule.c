@@ -36,20 +36,24 @@ static void assign_id(td_value *value, void *graph) {
 }
 
 static void start_place(td_value *value, void *schedule) {
-    td_place *place = &((td_schedule *)schedule)->places[value->id];
-    const td_node *producer = value->producer;
     const td_storage *storage = value->constant ? value->constant->storage : NULL;
     if (storage && storage->on_device &&
         storage->on_device->stream != ((td_schedule *)schedule)->stream)
         ((td_schedule *)schedule)->stream = NULL;
-    *place = (td_place){.home = TD_GIVEN, .value = value, .base = value};
-    if (producer && !td_node_is_static(producer)) {
-        place->home = TD_PRODUCED;
-    } else if (producer && (producer->op->flags & TD_OP_VIEW)) {
-        place->home = TD_VIEWED;
-        place->base = ((td_schedule *)schedule)->places[producer->inputs[0]->id].base;
-    } else if (producer) {
-        place->home = TD_IN_ARENA;
+    ((td_schedule *)schedule)->places[value->id] =
+        (td_place){.home = TD_GIVEN, .value = value, .base = value};
+}
+
+static void start_outputs(td_schedule *schedule, const td_node *node) {
+    bool is_static = td_node_is_static(node);
+    bool is_view = is_static && (node->op->flags & TD_OP_VIEW);
+    for (size_t i = 0; i < node->output_count; i++) {
+        if (!node->outputs[i])
+            continue;
+        td_place *place = &schedule->places[node->outputs[i]->id];
+        place->home = is_view ? TD_VIEWED : is_static ? TD_IN_ARENA : TD_PRODUCED;
+        if (is_view)
+            place->base = schedule->places[node->inputs[0]->id].base;
     }
 }
 
@@ -233,6 +237,8 @@ void td_compile_schedule(td_builder *builder, bool optimized, td_schedule *sched
         .stream = builder->job->stream,
     };
     visit_values(graph, start_place, schedule);
+    for (size_t i = 0; i < graph->node_count; i++)
+        start_outputs(schedule, graph->nodes[i]);
     order_steps(builder, schedule);
     find_lifetimes(schedule);
     placer p = {schedule, .vacated = td_build_alloc(builder, graph->value_count, sizeof(bool))};

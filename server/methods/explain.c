@@ -7,25 +7,22 @@
 
 #include <string.h>
 
+/* What the argument `shapes` says. */
+typedef struct {
+    const td_object **by_input;
+    td_map by_symbol; /* to one of the sizes */
+} given_shapes;
+
 /* A free size that `shapes` does not give is that of its symbol in an input that it does, or 1. */
-static int64_t free_size(const td_graph_desc *desc, const td_object *shapes, const char *symbol) {
-    for (size_t pair = 0; symbol && pair < td_object_count(shapes); pair++)
-        for (size_t i = 0; i < desc->input_count; i++) {
-            const td_object *sizes = td_object_value(shapes, pair);
-            if (!td_object_is(td_object_key(shapes, pair), desc->inputs[i].name))
-                continue;
-            for (size_t axis = 0; axis < TD_MIN(sizes->count, TD_MAX_RANK); axis++)
-                if (desc->inputs[i].symbols[axis] &&
-                    strcmp(desc->inputs[i].symbols[axis], symbol) == 0)
-                    return sizes->items[axis].integer;
-        }
-    return 1;
+static int64_t free_size(const given_shapes *shapes, const char *symbol) {
+    const td_object *size = symbol ? td_map_get(&shapes->by_symbol, symbol) : NULL;
+    return size ? size->integer : 1;
 }
 
-static td_status make_up_type(td_request *request, const td_graph_desc *desc, const td_port *port,
-                              td_tensor *type) {
-    const td_object *shapes = td_object_get(request->arguments, "shapes");
-    const td_object *given = td_object_get(shapes, port->name);
+static td_status make_up_type(td_request *request, const given_shapes *shapes,
+                              const td_graph_desc *desc, size_t input, td_tensor *type) {
+    const td_port *port = &desc->inputs[input];
+    const td_object *given = shapes->by_input[input];
     if (port->dtype == TD_NO_DTYPE || (!given && !port->has_shape && !port->is_array))
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "input '%s' declares no %s", port->name,
                        port->dtype == TD_NO_DTYPE ? "dtype" : "shape, so `shapes` must give one");
@@ -35,7 +32,7 @@ static td_status make_up_type(td_request *request, const td_graph_desc *desc, co
     type->shape = port->shape;
     for (int axis = 0; axis < port->shape.rank; axis++)
         if (port->shape.sizes[axis] == TD_FREE_SIZE)
-            type->shape.sizes[axis] = free_size(desc, shapes, port->symbols[axis]);
+            type->shape.sizes[axis] = free_size(shapes, port->symbols[axis]);
     if (given)
         TD_TRY(td_decode_shape(given, &type->shape, request->error));
     TD_TRY(td_shape_check(&type->shape, request->error));
@@ -47,7 +44,11 @@ static td_status make_up_type(td_request *request, const td_graph_desc *desc, co
     return td_request_hold_tensor(request, type->lod);
 }
 
-static td_status check_shapes(td_request *request, const td_graph *graph) {
+static td_status read_shapes(td_request *request, const td_graph *graph, given_shapes *given) {
+    given->by_input =
+        td_arena_alloc(request->arena, graph->input_count, sizeof(td_object *), request->error);
+    if (!given->by_input)
+        return TD_RESOURCE_EXHAUSTED;
     const td_object *shapes = td_object_get(request->arguments, "shapes");
     for (size_t i = 0; i < td_object_count(shapes); i++) {
         const char *name = td_object_key(shapes, i)->bytes;
@@ -55,19 +56,24 @@ static td_status check_shapes(td_request *request, const td_graph *graph) {
         if (!value || value->id >= graph->input_count)
             return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "the graph has no input '%s'",
                            name);
-        TD_TRY(td_object_check(td_object_value(shapes, i), TD_FIELD_INTEGERS, "a shape",
-                               request->error));
+        const td_object *sizes = given->by_input[value->id] = td_object_value(shapes, i);
+        TD_TRY(td_object_check(sizes, TD_FIELD_INTEGERS, "a shape", request->error));
+        const char *const *symbols = graph->desc->inputs[value->id].symbols;
+        for (size_t axis = 0; axis < TD_MIN(sizes->count, TD_MAX_RANK); axis++)
+            if (symbols[axis])
+                TD_TRY(td_map_put(&given->by_symbol, symbols[axis], (void *)&sizes->items[axis],
+                                  request->error));
     }
     return TD_OK;
 }
 
-static td_status find_plan(td_request *request, td_program *program, td_plan **plan) {
+static td_status plan_for(td_request *request, td_program *program, const given_shapes *shapes,
+                          td_plan **plan) {
     typedef struct {
         td_tensor type;
         td_variable variable;
     } stand_in;
     const td_graph *graph = td_program_graph(program);
-    TD_TRY(check_shapes(request, graph));
     td_arena *arena = request->arena;
     td_feed *feeds = td_arena_alloc(arena, graph->input_count, sizeof *feeds, request->error);
     stand_in *inputs = td_arena_alloc(arena, graph->input_count, sizeof *inputs, request->error);
@@ -76,7 +82,7 @@ static td_status find_plan(td_request *request, td_program *program, td_plan **p
     if (!feeds || !inputs || !fetches)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->input_count; i++) {
-        TD_TRY(make_up_type(request, graph->desc, &graph->desc->inputs[i], &inputs[i].type));
+        TD_TRY(make_up_type(request, shapes, graph->desc, i, &inputs[i].type));
         inputs[i].variable.value = &inputs[i].type;
         feeds[i] = (td_feed){graph->inputs[i]->name, .variable = &inputs[i].variable};
     }
@@ -88,6 +94,15 @@ static td_status find_plan(td_request *request, td_program *program, td_plan **p
                   .fetch_count = graph->output_count,
                   .random = &(td_tensor){.dtype = TD_INT64, .shape = TD_SHAPE(2)}};
     return td_program_plan(&request->job, program, &run, plan);
+}
+
+static td_status find_plan(td_request *request, td_program *program, td_plan **plan) {
+    given_shapes shapes = {.by_symbol = {.account = request->job.account}};
+    td_status status = read_shapes(request, td_program_graph(program), &shapes);
+    if (status == TD_OK)
+        status = plan_for(request, program, &shapes, plan);
+    td_map_clear(&shapes.by_symbol);
+    return status;
 }
 
 static void write_ids(td_writer *reply, td_value *const *values, size_t count) {
