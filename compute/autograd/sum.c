@@ -44,7 +44,7 @@ static td_status extend(td_job *job, td_sum *earlier, td_tensor *term, td_sum **
 
 typedef struct {
     const td_sum *sum;
-    td_value *results[2]; /* the elements, and their ids if they are row-sparse */
+    td_value *result;
 } merging;
 
 /* The elements of a tensor of any kind, as a dense constant. */
@@ -70,55 +70,34 @@ static void emit_merge(td_builder *builder, void *context) {
             dense = dense ? TD_OP(builder, "Add", term, dense) : term;
         }
     }
-    work->results[0] = dense;
+    work->result = dense;
     if (first == end)
         return;
     const td_attr *by_row = TD_ATTRS(TD_INT("axis", 0));
     td_value *all_ids = td_emit(builder, "Concat", by_row, ids + first, end - first);
     td_value *all_rows = td_emit(builder, "Concat", by_row, rows + first, end - first);
     if (dense) {
-        work->results[0] = TD_OP(builder, "AddRows", dense, all_ids, all_rows);
+        work->result = TD_OP(builder, "AddRows", dense, all_ids, all_rows);
         return;
     }
     td_value *merged[2];
     td_emit_many(builder, "MergeRows", NULL, TD_VALUES(all_ids, all_rows), merged, 2);
-    work->results[0] = merged[1];
-    work->results[1] = merged[0];
-}
-
-/* Makes a row-sparse tensor of what MergeRows gave, without the places that it freed. */
-static td_status trim(td_job *job, td_tensor *all_ids, const td_tensor *rows, int64_t height,
-                      td_tensor **value) {
-    td_tensor *ids = NULL;
-    TD_TRY(td_tensor_with_layout(job, all_ids, TD_PLAIN, &ids));
-    int64_t count = td_tensor_count(ids);
-    while (count > 0 && td_tensor_int(ids, count - 1) < 0)
-        count--;
-    td_tensor *used_ids = NULL, used_rows = *rows;
-    used_rows.shape.sizes[0] = count;
-    td_status status = td_tensor_from_data(job, TD_INT64, &TD_SHAPE(count), ids->data, &used_ids);
-    if (status == TD_OK)
-        status = td_tensor_row_sparse(job, used_ids, &used_rows, height, value);
-    td_tensor_release(ids);
-    td_tensor_release(used_ids);
-    return status;
+    work->result = td_emit(builder, "AsRowSparse",
+                           TD_ATTRS(TD_INT("height", work->sum->term->height)), merged, 2);
 }
 
 static td_status merge(td_job *job, td_sum **sum) {
     td_builder builder;
     td_builder_init(&builder, job);
     merging work = {.sum = *sum};
-    td_tensor *results[2] = {0}, *value = NULL;
+    td_tensor *value = NULL;
     td_status status = td_build(&builder, emit_merge, &work);
     if (status == TD_OK)
-        status = td_evaluate(&builder, work.results, 2, false, results);
+        status = td_evaluate(&builder, &work.result, 1, false, &value);
     td_builder_clear(&builder);
-    if (status == TD_OK && results[1])
-        status = trim(job, results[1], results[0], (*sum)->term->height, &value);
     td_sum *merged = NULL;
     if (status == TD_OK)
-        status = extend(job, NULL, value ? value : results[0], &merged);
-    td_tensors_release(results, 2);
+        status = extend(job, NULL, value, &merged);
     td_tensor_release(value);
     TD_TRY(status);
     merged->merged = true;

@@ -36,7 +36,7 @@ static void keep_outputs_sparse(td_builder *builder) {
         if (!node)
             continue;
         td_builder_emit_for(builder, node, NULL);
-        graph->outputs[i] = td_emit(builder, "AsRowSparse", node->attrs, node->inputs, 2);
+        graph->outputs[i] = td_as_row_sparse(builder, node);
         changed = true;
     }
     if (changed)

@@ -150,6 +150,9 @@ td_value *td_constant_taken(td_builder *builder, td_tensor *tensor);
  * sparse; NULL if there is none. */
 td_value *td_keep_sparse(td_builder *builder, const td_node *node);
 
+/* A FromRows node's value as a row-sparse tensor. The ids of a sum ascend and are unique. */
+td_value *td_as_row_sparse(td_builder *builder, const td_node *from_rows);
+
 /* What a shape rule or a kernel's hooks see of a node. Its memory is reused by the next call. */
 td_call td_node_call(td_builder *builder, const td_node *node);
 

@@ -15,7 +15,7 @@ static td_value *values_of(const td_value *value) {
 }
 
 static td_value *with_values(td_builder *builder, const td_value *like, td_value *values) {
-    return td_from_rows(builder, rows_of(like), values, like->shape.sizes[0]);
+    return TD_OP_WITH(builder, "FromRows", like->producer->attrs, rows_of(like), values);
 }
 
 /* Whether `factor` is the same for every row of `x`, and leaves its shape alone. */
@@ -66,8 +66,12 @@ static td_value *add_or_subtract(td_builder *builder, const td_node *node) {
     td_value *addend = subtracts ? TD_OP(builder, "Neg", values_of(b)) : values_of(b);
     if (!sparse(a))
         return TD_OP(builder, "AddRows", a, rows_of(b), addend);
-    td_value *rows = join(builder, rows_of(a), rows_of(b));
-    return td_from_rows(builder, rows, join(builder, values_of(a), addend), a->shape.sizes[0]);
+    bool same_rows = rows_of(a) == rows_of(b);
+    td_value *rows = same_rows ? rows_of(a) : join(builder, rows_of(a), rows_of(b));
+    td_value *values = same_rows ? TD_OP(builder, "Add", values_of(a), addend)
+                                 : join(builder, values_of(a), addend);
+    const td_attr *attrs = TD_ATTRS(TD_INT("height", a->shape.sizes[0]), TD_INT("is_sum", 1));
+    return TD_OP_WITH(builder, "FromRows", attrs, rows, values);
 }
 
 static const struct {
@@ -77,6 +81,18 @@ static const struct {
     {"Add", add_or_subtract}, {"Sub", add_or_subtract}, {"Mul", scale},
     {"Div", scale},           {"Neg", negate},          {"Cast", cast},
 };
+
+td_value *td_as_row_sparse(td_builder *builder, const td_node *from_rows) {
+    td_value *parts[2] = {from_rows->inputs[0], from_rows->inputs[1]};
+    td_dtype dtype = from_rows->outputs[0]->dtype;
+    if (td_attr_int(from_rows->attrs, "is_sum")) {
+        td_value *wide = td_cast(builder, parts[1], dtype == TD_FLOAT64 ? dtype : TD_FLOAT32);
+        td_emit_many(builder, "MergeRows", NULL, TD_VALUES(parts[0], wide), parts, 2);
+        parts[1] = td_cast(builder, parts[1], dtype);
+    }
+    const td_attr *attrs = TD_ATTRS(TD_INT("height", td_attr_int(from_rows->attrs, "height")));
+    return td_emit(builder, "AsRowSparse", attrs, parts, 2);
+}
 
 td_value *td_keep_sparse(td_builder *builder, const td_node *node) {
     bool any = false;

@@ -23,16 +23,26 @@ static void add_rows_gradient(td_builder *builder, const td_node *node, td_value
     dx[2] = TD_OP(builder, "Gather", dy[0], node->inputs[1]);
 }
 
+/* Leaves out the places at the end that MergeRows has freed. */
 static td_status run_as_row_sparse(td_call *call) {
-    return td_tensor_row_sparse(call->job, call->inputs[0], td_input(call, 1),
-                                td_attr_int(call->attrs, "height"), &call->outputs[0]);
+    const td_tensor *ids = td_input(call, 0);
+    td_tensor *used_ids = NULL, used_rows = *td_input(call, 1);
+    int64_t count = td_tensor_count(ids);
+    while (count > 0 && td_tensor_int(ids, count - 1) < 0)
+        count--;
+    used_rows.shape.sizes[0] = count;
+    TD_TRY(td_tensor_from_data(call->job, TD_INT64, &TD_SHAPE(count), ids->data, &used_ids));
+    td_status status = td_tensor_row_sparse(call->job, used_ids, &used_rows,
+                                            td_attr_int(call->attrs, "height"), &call->outputs[0]);
+    td_tensor_release(used_ids);
+    return status;
 }
 
 static const td_op ops[] = {
     {"FromRows",
      {{"rows", TD_ONLY(TD_INT64)}, {"values"}},
      {{"dense"}},
-     {{TD_REQUIRED_ATTR("height", TD_ATTR_INT), TD_NOT_NEGATIVE}},
+     {{TD_REQUIRED_ATTR("height", TD_ATTR_INT), TD_NOT_NEGATIVE}, {TD_INT("is_sum", 0)}},
      .dtype_slot = 1,
      .flags = TD_OP_INTERNAL,
      .shape = from_rows_shape,

@@ -4,6 +4,8 @@
 #include "server/method.h"
 #include "server/model.h"
 
+#include <stdlib.h>
+
 /* A value up to this size is quick to copy or free. */
 #define SMALL_VALUE ((size_t)64 << 10)
 
@@ -29,8 +31,9 @@ static td_status find_place(td_request *request, bool writes, place *found) {
 }
 
 static bool is_declared(const place *in, const char *name) {
-    return in->model && td_scope_find_local(in->scope, name) &&
-           td_map_get(&td_program_graph(in->model->program)->names, name);
+    const td_graph *graph = in->model ? td_program_graph(in->model->program) : NULL;
+    const td_value *value = graph ? td_map_get(&graph->names, name) : NULL;
+    return value && !value->producer && value->id >= graph->input_count;
 }
 
 static bool is_slow_to_free(const td_variable *variable) {
@@ -75,13 +78,50 @@ static td_status var_put(td_request *request) {
     return TD_OK;
 }
 
+static int compare_ids(const void *a, const void *b) {
+    int64_t left = *(const int64_t *)a, right = *(const int64_t *)b;
+    return (left > right) - (left < right);
+}
+
+/* A place of `id` in the sorted list, the same each time; or the list's length. */
+static int64_t place_of(int64_t id, td_ints sorted) {
+    const int64_t *found = bsearch(&id, sorted.items, sorted.count, sizeof id, compare_ids);
+    return found ? found - sorted.items : (int64_t)sorted.count;
+}
+
+/* Renumbers `ids` and a row-sparse value's rows to a height of `count` + 1, so that gathering them
+ * takes no memory for the other rows. */
+static td_status shorten(td_request *request, const td_tensor *value, int64_t *ids, size_t count,
+                         td_tensor **shorter) {
+    td_job *job = &request->job;
+    for (size_t i = 0; i < count; i++)
+        ids[i] += ids[i] < 0 && ids[i] >= -value->height ? value->height : 0;
+    TD_TRY(td_rows_check((td_ints){ids, count}, value->height, request->error));
+    int64_t *sorted = td_arena_copy(request->arena, ids, count, sizeof *ids, request->error);
+    if (!sorted)
+        return TD_RESOURCE_EXHAUSTED;
+    qsort(sorted, count, sizeof *sorted, compare_ids);
+    for (size_t i = 0; i < count; i++)
+        ids[i] = place_of(ids[i], (td_ints){sorted, count});
+    td_tensor *rows = NULL;
+    TD_TRY(td_tensor_create(job, TD_INT64, &value->rows->shape, &rows));
+    TD_TRY(td_request_hold_tensor(request, rows));
+    for (int64_t i = 0; i < td_tensor_count(rows); i++)
+        ((int64_t *)rows->data)[i] =
+            place_of(td_tensor_int(value->rows, i), (td_ints){sorted, count});
+    return td_tensor_row_sparse(job, rows, value, (int64_t)count + 1, shorter);
+}
+
 static td_status take_rows(td_request *request, const td_object *list, td_tensor **value) {
     td_job *job = &request->job;
     td_tensor *operands[2] = {NULL}, *rows = NULL;
-    const int64_t *ids = td_object_integers(list, request->arena, request->error);
+    int64_t *ids = td_object_integers(list, request->arena, request->error);
     if (!ids)
         return TD_RESOURCE_EXHAUSTED;
-    td_status status = td_tensor_with_layout(job, *value, td_unpacked_layout(*value), &operands[0]);
+    td_status status =
+        (*value)->kind == TD_ROW_SPARSE
+            ? shorten(request, *value, ids, list->count, &operands[0])
+            : td_tensor_with_layout(job, *value, td_unpacked_layout(*value), &operands[0]);
     if (status == TD_OK)
         status = td_tensor_from_data(job, TD_INT64, &TD_SHAPE(list->count), ids, &operands[1]);
     if (status == TD_OK)
