@@ -14,6 +14,7 @@ typedef struct {
     td_builder *builder;
     adjoint *adjoints; /* by value id */
     size_t capacity;
+    bool looks_ahead;
 } sweep;
 
 static void sweep_back(sweep *s, size_t first_node, td_value *const *results,
@@ -150,6 +151,56 @@ static void differentiate_without_offsets(sweep *s, const td_node *node, td_valu
     sweep_back(s, first_node, operands + count, seeds, node->output_count);
 }
 
+typedef struct {
+    const td_node *node;
+    const td_graph *branch;
+    const bool *wanted;
+    td_value *const *seeds;
+} rehearsal;
+
+static td_value *parameter_like(td_builder *builder, const td_value *value) {
+    td_tensor type = td_value_type(value);
+    return td_parameter(builder, value->sized ? &type : NULL);
+}
+
+static void differentiate_branch(td_builder *builder, void *context) {
+    const rehearsal *work = context;
+    size_t first = work->node->input_count + work->branch->first_capture;
+    size_t count = work->branch->capture_count, result_count = work->node->output_count;
+    td_value **captures = td_build_alloc(builder, count + (2 * result_count), sizeof(td_value *));
+    td_value **results = captures + count, **seeds = results + result_count;
+    sweep s = {.builder = builder, .looks_ahead = true};
+    for (size_t i = 0; i < count; i++) {
+        const td_value *outer = td_value_current(work->node->inputs[first + i]);
+        bool wanted = work->wanted[first + i];
+        captures[i] = outer->constant && !wanted ? td_constant(builder, outer->constant)
+                                                 : parameter_like(builder, outer);
+        adjoint_of(&s, captures[i])->active = wanted;
+    }
+    td_inline(builder, work->branch, NULL, 0, captures, results, result_count);
+    for (size_t i = 0; i < result_count; i++)
+        seeds[i] = work->seeds[i] ? parameter_like(builder, results[i]) : NULL;
+    sweep_back(&s, 0, results, seeds, result_count);
+}
+
+/* Differentiates each branch of an If aside. Other faults may be why a branch is not taken, so they
+ * are left to the run that takes it; as is all of an If whose condition the client feeds. */
+static void check_branches(td_builder *builder, const td_node *node, const bool *wanted,
+                           td_value *const *seeds) {
+    if (!td_node_is(node, "If") || !td_value_current(node->inputs[0])->producer)
+        return;
+    for (const td_attr *attr = node->attrs; attr->name; attr++) {
+        td_builder aside;
+        td_builder_init(&aside, builder->job);
+        aside.emitted = builder->emitted;
+        td_status status = td_build(&aside, differentiate_branch,
+                                    &(rehearsal){node, td_graph_of(attr), wanted, seeds});
+        builder->emitted = aside.emitted;
+        td_builder_clear(&aside);
+        td_build_check(builder, status == TD_UNSUPPORTED ? status : td_job_poll(builder->job));
+    }
+}
+
 static void differentiate_node(sweep *s, const td_node *node, td_value *const *seeds) {
     td_builder *builder = s->builder;
     const td_op *op = node->op;
@@ -170,6 +221,8 @@ static void differentiate_node(sweep *s, const td_node *node, td_value *const *s
         bool *wanted = td_build_alloc(builder, count, sizeof *wanted);
         for (size_t i = 0; i < count; i++)
             wanted[i] = wants_gradient(s, node, i);
+        if (s->looks_ahead)
+            check_branches(builder, node, wanted, seeds);
         td_emit_replay(builder, node, wanted, seeds, gradients);
     } else {
         op->gradient(builder, node, seeds, gradients);
@@ -213,7 +266,7 @@ static void sweep_back(sweep *s, size_t first_node, td_value *const *results,
 }
 
 void td_differentiate(td_builder *builder, const td_differentiation *task) {
-    sweep s = {.builder = builder};
+    sweep s = {.builder = builder, .looks_ahead = task->looks_ahead};
     for (size_t i = 0; i < task->source_count; i++)
         if (task->sources[i])
             adjoint_of(&s, task->sources[i])->active = true;

@@ -13,6 +13,9 @@ typedef struct {
     td_value *const *sources;
     td_value **gradients; /* gets that of each source, or NULL where none arrives */
     size_t source_count;
+
+    /* Also fail for an op without a rule in a branch that data may choose later. */
+    bool looks_ahead;
 } td_differentiation;
 
 /* Emits the gradients. It fails, naming the op, if one would have to pass through an op that has no

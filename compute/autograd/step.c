@@ -126,7 +126,8 @@ static contribution contribution_of_batch(const step *s, td_value *sum, td_value
                                                     .result_count = 1,
                                                     .sources = weights,
                                                     .gradients = gradients,
-                                                    .source_count = s->names.count});
+                                                    .source_count = s->names.count,
+                                                    .looks_ahead = true});
     bool learns = sum->constant != NULL; /* as for an empty batch, whose loss is 0 */
     for (size_t i = 0; i < s->names.count; i++)
         learns |= gradients[i] != NULL;

@@ -28,9 +28,13 @@ static const td_field sgd_fields[] = {OPTIMIZER_FIELDS,
                                       {"dampening", TD_FIELD_NUMBER},
                                       {"nesterov", TD_FIELD_BOOLEAN},
                                       {0}};
-static const td_field adam_fields[] = {OPTIMIZER_FIELDS,           {"betas", TD_FIELD_LIST},
-                                       {"eps", TD_FIELD_NUMBER},   {"amsgrad", TD_FIELD_BOOLEAN},
-                                       {"lazy", TD_FIELD_BOOLEAN}, {0}};
+static const td_field adam_fields[] = {OPTIMIZER_FIELDS,
+                                       {"betas", TD_FIELD_LIST},
+                                       {"eps", TD_FIELD_NUMBER},
+                                       {"amsgrad", TD_FIELD_BOOLEAN},
+                                       {"lazy", TD_FIELD_BOOLEAN},
+                                       {"decoupled_weight_decay", TD_FIELD_BOOLEAN},
+                                       {0}};
 
 static td_status read_loss(const td_object *object, td_loss *loss, td_error *error) {
     if (object->type != TD_OBJECT_MAP) {
@@ -80,6 +84,8 @@ static td_status read_optimizer(const td_object *object, td_optimizer *optimizer
         .amsgrad = td_get_boolean(object, "amsgrad", false),
         .lazy = td_get_boolean(object, "lazy", false),
     };
+    if (td_get_boolean(object, "decoupled_weight_decay", false))
+        optimizer->kind = "adamw";
     return betas ? read_betas(betas, optimizer, error) : TD_OK;
 }
 

@@ -225,6 +225,41 @@ def test_a_step_passes_through_a_branch_that_is_chosen_as_it_runs(client):
     assert (trainer.step({"x": [-1]}), trainer["a"], trainer["b"]) == (-9, -3, 9)
 
 
+def loop_in_a_branch(condition):
+    graph = Graph()
+    x, w = graph.input("x", "float32", [1]), graph.variable("w", np.float32([2]))
+    yes, no = graph.subgraph(), graph.subgraph()
+    body = {"inputs": ["trip", "going", "v"], "nodes": [], "outputs": ["going", "v"]}
+    yes.output(first=yes.op("Mul", x, w))
+    no.output(second=no.op("Loop", np.int64(2), np.True_, w, body=body))
+    graph.output(loss=graph.op("If", condition(graph, x), then_branch=yes, else_branch=no).sum())
+    return graph
+
+
+def test_an_op_without_a_gradient_in_a_branch_that_data_may_choose_is_refused_at_once(client):
+    model = client.load(loop_in_a_branch(lambda graph, x: x.sum() > 0))
+    with pytest.raises(tensord.Unsupported, match="Loop has no gradient"):
+        model.trainer("loss", SGD)
+
+
+def test_a_branch_that_the_client_never_picks_needs_no_gradient(client):
+    model = client.load(loop_in_a_branch(lambda graph, x: graph.input("trains", "bool", [])))
+    trainer = model.trainer("loss", SGD)
+    assert trainer.step({"x": [3], "trains": True}) == 6
+    with pytest.raises(tensord.Unsupported, match="Loop has no gradient"):
+        trainer.step({"x": [3], "trains": False})
+
+
+def test_adam_with_decoupled_weight_decay_is_adamw(client):
+    model, decay = client.load(linear()), {"weight_decay": 0.5}
+    weights = []
+    for options in ({"decoupled_weight_decay": True}, {"kind": "adamw"}, {}):
+        trainer = model.trainer("cross_entropy", {**ADAM, **decay, **options})
+        trainer.step(BATCH)
+        weights.append(trainer["w"].tolist())
+    assert weights[0] == weights[1] != weights[2]
+
+
 def test_a_step_passes_through_shapes_that_depend_on_data(client):
     graph = Graph()
     x = graph.input("x", "float32", [4])
