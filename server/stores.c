@@ -1,6 +1,21 @@
 #include "server/stores.h"
 
+static td_status check_distinct(td_request *request, td_store *stores, size_t count) {
+    td_map seen = {.account = request->job.account};
+    td_status status = TD_OK;
+    for (td_store *store = stores; store < stores + count && status == TD_OK; store++)
+        if (store->name && td_map_get(&seen, store->name))
+            status = TD_FAIL(request->error, TD_INVALID_ARGUMENT,
+                             "two results cannot both be stored in \"%.200s\"", store->name);
+        else if (store->name)
+            status = td_map_put(&seen, store->name, store, request->error);
+    td_map_clear(&seen);
+    return status;
+}
+
 td_status td_stores_prepare(td_request *request, td_store *stores, size_t count) {
+    if (count > 1)
+        TD_TRY(check_distinct(request, stores, count));
     for (td_store *store = stores; store < stores + count; store++) {
         if (!store->name)
             continue;

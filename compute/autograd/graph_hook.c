@@ -12,30 +12,53 @@ td_status td_run_refresh(td_job *job, const td_program *program, const td_run *r
         TD_TRY(td_variable_refresh(job, run->feeds[i].variable));
     const td_graph *graph = td_program_graph(program);
     for (size_t i = 0; i < graph->input_count; i++)
-        TD_TRY(td_variable_refresh(job, td_scope_find(run->session, graph->inputs[i]->name)));
+        TD_TRY(td_variable_refresh(job, td_program_look_up(program, run, graph->inputs[i]->name)));
     return TD_OK;
 }
 
-static td_variable *source_of_input(const td_run *run, const char *name) {
-    for (size_t i = 0; i < run->feed_count; i++)
-        if (strcmp(run->feeds[i].name, name) == 0)
-            return run->feeds[i].variable;
-    return td_scope_find(run->session, name);
+typedef struct {
+    td_map feeds;   /* by name */
+    td_map written; /* from the name of a session's variable to the update that writes it */
+} input_updates;
+
+static td_status note_input(td_journal *journal, const td_program *program, const td_run *run,
+                            const td_update *update, input_updates *seen) {
+    td_error *error = &journal->job->error;
+    const td_feed *feed = td_map_get(&seen->feeds, update->variable);
+    td_variable *target =
+        feed ? feed->variable : td_program_look_up(program, run, update->variable);
+    if (!target)
+        return TD_OK;
+    if (target == td_scope_find(run->session, target->name)) {
+        const td_update *earlier = td_map_get(&seen->written, target->name);
+        if (earlier)
+            return TD_FAIL(
+                error, TD_INVALID_ARGUMENT,
+                "the graph updates inputs '%s' and '%s', so both cannot be fed from '%s'",
+                earlier->variable, update->variable, target->name);
+        TD_TRY(td_map_put(&seen->written, target->name, (void *)update, error));
+    }
+    return td_journal_note(journal, target);
 }
 
 td_status td_run_note_updates(td_journal *journal, td_program *program, const td_run *run) {
     const td_graph *graph = td_program_graph(program);
-    for (size_t i = 0; i < graph->update_count; i++) {
+    td_job *job = journal->job;
+    input_updates seen = {{.account = job->account}, {.account = job->account}};
+    td_status status = TD_OK;
+    for (size_t i = 0; graph->update_count && i < run->feed_count && status == TD_OK; i++)
+        status = td_map_put(&seen.feeds, run->feeds[i].name, (void *)&run->feeds[i], &job->error);
+    for (size_t i = 0; i < graph->update_count && status == TD_OK; i++) {
         const td_update *update = &graph->updates[i];
-        td_variable *target = NULL;
         if (update->target->id < graph->input_count)
-            target = source_of_input(run, update->variable);
+            status = note_input(journal, program, run, update, &seen);
         else if (!journal->final)
-            target = td_scope_find(td_program_variables(program), update->variable);
-        if (target)
-            TD_TRY(td_journal_note(journal, target));
+            status = td_journal_note(
+                journal, td_scope_find(td_program_variables(program), update->variable));
     }
-    return TD_OK;
+    td_map_clear(&seen.feeds);
+    td_map_clear(&seen.written);
+    return status;
 }
 
 static td_status run_hook(td_journal *journal, graph_hook *hook, td_run *run) {

@@ -141,6 +141,13 @@ td_status td_record_operation(td_job *job, td_operation *operation, td_variable 
     return TD_OK;
 }
 
+static td_status refuse_recorded_write(const td_variable *variable, td_error *error) {
+    return TD_FAIL(error, TD_FAILED_PRECONDITION,
+                   "'%s' is trainable, so a recorded result cannot be written to it; "
+                   "pass grad: false",
+                   variable->name);
+}
+
 /* Gives the record the graph's inputs and then its variables, as the run will find them. */
 static td_status take_run_operands(td_job *job, td_record *record, const td_run *run) {
     const td_graph *graph = record->computation.graph;
@@ -149,16 +156,25 @@ static td_status take_run_operands(td_job *job, td_record *record, const td_run 
     for (size_t i = 0; i < run->feed_count && status == TD_OK; i++)
         status = td_map_put(&feeds, run->feeds[i].name, (void *)&run->feeds[i], &job->error);
     for (size_t i = 0; i < record->computation.operand_count && status == TD_OK; i++) {
-        bool is_input = i < graph->input_count;
         const char *name = td_computation_operand(graph, i)->name;
         const td_feed *feed = td_map_get(&feeds, name);
-        const td_scope *scope = is_input ? run->session : td_program_variables(record->program);
-        const td_variable *variable = feed ? feed->variable : td_scope_find(scope, name);
+        const td_variable *variable =
+            feed ? feed->variable : td_program_look_up(record->program, run, name);
         td_tensor *inline_value = feed ? feed->value : NULL;
         set_operand(record, i, variable ? variable->value : inline_value, variable);
     }
     td_map_clear(&feeds);
     return status;
+}
+
+static td_status check_updates(const td_record *record, td_error *error) {
+    const td_graph *graph = record->computation.graph;
+    for (size_t i = 0; i < graph->update_count; i++) {
+        const td_leaf *leaf = record->sources[graph->updates[i].target->id].leaf;
+        if (leaf)
+            return refuse_recorded_write(leaf->variable, error);
+    }
+    return TD_OK;
 }
 
 td_status td_record_run(td_job *job, td_program *program, const td_run *run, td_record **record) {
@@ -174,6 +190,8 @@ td_status td_record_run(td_job *job, td_program *program, const td_run *run, td_
     for (size_t i = 0; i < run->fetch_count; i++)
         made->computation.results[i] = td_map_get(&graph->names, run->fetches[i]);
     td_status status = take_run_operands(job, made, run);
+    if (status == TD_OK)
+        status = check_updates(made, &job->error);
     if (status == TD_OK && memchr(made->computation.wanted, true, count))
         *record = made;
     else
@@ -187,12 +205,8 @@ static bool is_recorded(const td_record *record, const td_tensor *result) {
 
 td_status td_record_check_store(const td_record *record, const td_tensor *result,
                                 const td_variable *variable, td_error *error) {
-    if (is_recorded(record, result) && td_leaf_of(variable))
-        return TD_FAIL(error, TD_FAILED_PRECONDITION,
-                       "'%s' is trainable, so a recorded result cannot be written to it; "
-                       "pass grad: false",
-                       variable->name);
-    return TD_OK;
+    bool refused = is_recorded(record, result) && td_leaf_of(variable);
+    return refused ? refuse_recorded_write(variable, error) : TD_OK;
 }
 
 void td_record_store(td_record *record, size_t position, td_tensor *result, td_variable *variable) {

@@ -81,10 +81,15 @@ static td_status bind_feeds(const td_graph *graph, const td_run *run, td_argumen
     return TD_OK;
 }
 
+td_variable *td_program_look_up(const td_program *program, const td_run *run, const char *input) {
+    td_variable *own = td_scope_find(program->variables, input);
+    return own ? own : td_scope_find(run->session, input);
+}
+
 static td_status bind_input(const td_program *program, const td_run *run, size_t input,
                             td_argument *arguments, td_variable **targets, td_error *error) {
     const td_port *port = &program->loaded.graph.desc->inputs[input];
-    if (!arguments[input].tensor && (targets[input] = td_scope_find(run->session, port->name)))
+    if (!arguments[input].tensor && (targets[input] = td_program_look_up(program, run, port->name)))
         arguments[input].tensor = targets[input]->value;
     const td_tensor *tensor = arguments[input].tensor;
     if (!tensor)

@@ -85,6 +85,9 @@ typedef struct td_run {
     td_tensor **results; /* room for a reference to each fetch; all NULL on failure */
 } td_run;
 
+/* The variable that an input reads if it is not fed: the program's, or else the session's. */
+td_variable *td_program_look_up(const td_program *program, const td_run *run, const char *input);
+
 /* Computes without writing any state, passes the gate, and commits the updates, which cannot fail
  * or be stopped. Storage that anything else still holds is copied before it is written. */
 TD_MUST_USE td_status td_program_run(td_job *job, td_program *program, td_run *run);

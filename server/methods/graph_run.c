@@ -107,6 +107,8 @@ static td_status list_fetches(graph_call *call, td_map *seen) {
         TD_TRY(add_fetch(call, seen, named ? named->items[i].bytes : outputs[i].name, NULL));
     for (size_t i = 0; i < td_object_count(stored); i++) {
         const td_object *variable = td_object_value(stored, i);
+        if (variable->type == TD_OBJECT_NIL)
+            continue;
         TD_TRY(td_object_check(variable, TD_FIELD_STRING, "a value of store", request->error));
         TD_TRY(add_fetch(call, seen, td_object_key(stored, i)->bytes, variable->bytes));
     }

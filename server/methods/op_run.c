@@ -1,10 +1,12 @@
 /* op.run. */
+#include "compute/core/kernel.h"
 #include "compute/exec/eager.h"
 #include "protocol/msgpack/decode.h"
 #include "server/method.h"
 #include "server/stores.h"
 
 #include <stdlib.h>
+#include <string.h>
 
 typedef struct {
     td_node_desc desc;
@@ -67,8 +69,25 @@ static td_status bind_operands(td_request *request, op_call *call) {
     return TD_OK;
 }
 
+/* A variant applies to whatever the op expands to, so any op's will do. */
+static td_status check_variant(const char *variant, td_error *error) {
+    if (!variant || strcmp(variant, "default") == 0)
+        return TD_OK;
+    size_t op_count = 0, count = 0;
+    const td_op *const *ops = td_op_list(&op_count);
+    for (size_t i = 0; i < op_count; i++) {
+        const td_kernel *const *kernels = td_kernel_list(ops[i], &count);
+        for (size_t k = 0; k < count; k++)
+            if (kernels[k]->variant && strcmp(kernels[k]->variant, variant) == 0)
+                return TD_OK;
+    }
+    return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                   "there is no kernel \"%.200s\"; try default or " TD_REFERENCE, variant);
+}
+
 static td_status compute(td_request *request, op_call *call) {
     td_eager_options options = {.variant = td_get_string(request->arguments, "kernel", NULL)};
+    TD_TRY(check_variant(options.variant, request->error));
     if (!request->on_loop)
         TD_TRY(td_request_random(request, &options.random));
     td_status status = TD_OK;

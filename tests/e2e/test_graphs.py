@@ -63,6 +63,128 @@ def test_a_graph_that_suits_only_some_sizes_loads_and_is_checked_per_run(client)
         run(client, x=floats(1, 2, 3, 4))
 
 
+def ints(*values):
+    return np.array(values, "int64")
+
+
+SIZE_GAP = [node("Shape", "a", "n"), node("Shape", "b", "m"), node("Sub", "n m", "gap")]
+BOUNDS = {"zero": ints(0), "two": ints(2), "far": ints(300), "farther": ints(302)}
+
+
+@pytest.mark.parametrize(
+    ("nodes", "sizes", "expected"),
+    [
+        ([*SIZE_GAP, node("Div", "n gap", "y")], (6, 4), [3]),
+        ([node("Slice", "a zero two", "t"), node("Squeeze", "t zero", "y")], (1, 1), 0),
+        (
+            [
+                node("Squeeze", "a", "t"),
+                node("Unsqueeze", "t zero", "u"),
+                node("Concat", "u b", "y", axis=0),
+            ],
+            (1, 1),
+            [0, 0],
+        ),
+        (
+            [node("Slice", "a far farther", "t"), node("Reshape", "t two", "y")],
+            (400, 1),
+            [300, 301],
+        ),
+    ],
+)
+def test_a_fault_that_most_sizes_share_is_left_to_the_run(client, nodes, sizes, expected):
+    load(client, [port("a", "a"), port("b", "b")], nodes, "y", variables=BOUNDS)
+    a, b = (np.arange(size, dtype="float32") for size in sizes)
+    assert run(client, a=a, b=b)["y"].tolist() == expected
+
+
+def test_an_output_is_listed_with_only_the_sizes_that_never_change(client):
+    nodes = [
+        node("Shape", "a", "n", end=1),
+        node("Shape", "b", "m", end=1),
+        node("Neg", "a", "same"),
+        node("Slice", "a zero two", "head"),
+        node("Slice", "a far farther", "late"),
+        node("Slice", "a m n", "tail"),
+    ]
+    inputs = [port("a", "a", 5), port("b", "b", 5)]
+    loaded = load(client, inputs, nodes, "same head late tail", variables=BOUNDS)
+    assert [output["shape"] for output in loaded["outputs"]] == [[None, 5]] * 4
+
+
+def test_an_input_that_is_not_fed_is_found_in_the_graph_and_then_the_session(client):
+    load(client, [port("x", 1)], [node("Neg", "x", "y")], "y")
+    client.call("var.put", name="x", value=floats(1))
+    client.call("var.put", name="x", value=floats(2), scope="g")
+    assert (run(client, x=floats(3))["y"], run(client)["y"]) == (-3, -2)
+    client.call("var.drop", names=["x"], scope="g")
+    assert run(client)["y"] == -1
+
+
+def test_one_request_cannot_write_a_variable_twice(client):
+    nodes = [node("Add", "a b", "sum"), node("Mul", "a b", "product")]
+    load(client, [port("a", 1), port("b", 1)], nodes, "sum", updates={"a": "sum", "b": "product"})
+    for name in "uv":
+        client.call("var.put", name=name, value=floats(3))
+    with pytest.raises(tensord.InvalidArgument, match="both cannot be fed from 'v'"):
+        run(client, a="v", b="v")
+    with pytest.raises(tensord.InvalidArgument, match="both be stored"):
+        run(client, {"store": {"sum": "v", "product": "v"}}, a="u", b="v")
+    with pytest.raises(tensord.InvalidArgument, match="both be stored"):
+        client.call("op.run", op="Dropout", inputs=["u"], outputs=["v", "v"])
+    assert (variable(client, "u", None), variable(client, "v", None)) == (3, 3)
+    assert run(client, {"store": {"sum": None}}, a="u", b="v")["sum"] == 6
+
+
+def test_a_recorded_run_cannot_update_a_trainable_variable(client):
+    load(client, [port("w", 1)], [node("Neg", "w", "y")], "y", updates={"w": "y"})
+    client.call("var.put", name="w", value=floats(3), requires_grad=True)
+    with pytest.raises(tensord.FailedPrecondition, match="'w' is trainable"):
+        run(client, {"grad": True})
+    assert run(client)["y"] == -3
+
+
+def test_an_unknown_kernel_is_refused(client):
+    with pytest.raises(tensord.InvalidArgument, match="refrence"):
+        client.call("op.run", op="Neg", inputs=[floats(1)], kernel="refrence")
+
+
+TALL = 2**40
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+def test_a_sum_of_row_sparse_values_has_ascending_and_unique_ids(client, dtype):
+    a = tensord.RowSparse(np.array([[1], [2]], dtype), rows=[3, 1], height=TALL)
+    b = tensord.RowSparse(np.array([[10], [20], [5]], dtype), rows=[1, 1, 0], height=TALL)
+    (total,) = client.call("op.run", op="Add", inputs=[a, b])["outputs"]
+    assert (list(total.rows), total.data.tolist()) == ([0, 1, 3], [[5], [32], [1]])
+    assert total.data.dtype == dtype
+
+
+def test_adding_a_row_sparse_value_to_itself_adds_no_rows(client):
+    nodes = [node("Add", f"x{i} x{i}", f"x{i + 1}") for i in range(60)]
+    load(client, [port("x0", TALL)], nodes, "x60")
+    x = tensord.RowSparse(floats(1), rows=[7], height=TALL)
+    assert run(client, x0=x)["x60"].data.tolist() == [2**60]
+
+
+def test_rows_of_a_row_sparse_variable_are_read_without_the_rest(client):
+    value = tensord.RowSparse(floats(1, 2, 4, 8), rows=[9, 3, TALL - 1, 3], height=TALL)
+    client.call("var.put", name="v", value=value)
+    rows = client.call("var.get", name="v", rows=[3, 5, -1, 3])["value"]
+    assert rows.tolist() == [10, 0, 4, 10]
+    with pytest.raises(tensord.InvalidArgument, match=str(TALL)):
+        client.call("var.get", name="v", rows=[TALL])
+
+
+def test_a_graph_with_very_many_ports_is_explained(client):
+    names = [f"x{i}" for i in range(10_000)]
+    nodes = [node("Concat", " ".join(names), "y", axis=0)]
+    load(client, [port(name, name) for name in names], nodes, "y")
+    plan = client.call("graph.explain", graph="g", shapes=dict.fromkeys(names[1:], (2,)))
+    assert plan["values"][plan["outputs"][0]]["shape"] == [19_999]
+
+
 def test_feeds_are_checked_against_the_declared_inputs(client):
     load(client, [port("a", "n", 2), port("b", "n")], [node("Neg", "a", "y")], "y b")
     a = np.zeros((3, 2), "float32")
