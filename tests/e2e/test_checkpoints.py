@@ -2,7 +2,9 @@
 
 import json
 import resource
+import shlex
 import struct
+import subprocess
 import time
 from pathlib import Path
 
@@ -219,7 +221,7 @@ def test_no_name_or_link_reaches_outside_the_folder(start_server, tmp_path):
     assert canary.read_bytes() == contents
 
 
-def test_a_disk_that_fills_during_a_save_leaves_the_old_file_whole(start_server):
+def test_a_file_size_limit_during_a_save_leaves_the_old_file_whole(start_server):
     server = start_server()
     client = server.connect()
     client.tensor(np.ones(10), name="w")
@@ -231,6 +233,30 @@ def test_a_disk_that_fills_during_a_save_leaves_the_old_file_whole(start_server)
     assert [path.name for path in folder_of(server).iterdir()] == ["run.safetensors"]
     client.call("checkpoint.load", name="run")
     assert client.variable("w").numpy().tolist() == [1] * 10
+
+
+def test_a_disk_that_fills_during_a_save_leaves_the_old_file_whole(build, tmp_path):
+    disk, launcher = tmp_path / "disk", tmp_path / "on-a-small-disk"
+    disk.mkdir()
+    mount = f'mount -t tmpfs -o size=1m tmpfs {shlex.quote(str(disk))} && exec "$@"'
+    enter = shlex.join(["unshare", "--map-root-user", "--mount", "sh", "-c", mount, "sh"])
+    if subprocess.run(["sh", "-c", f"{enter} true"], check=False).returncode != 0:
+        pytest.skip("this user cannot mount a tmpfs in a namespace of its own")
+    launcher.write_text(f'#!/bin/sh\nexec {enter} {shlex.quote(str(build / "tensord"))} "$@"\n')
+    launcher.chmod(0o700)
+    with (
+        tensord.Server("--data-dir", disk, binary=launcher) as server,
+        tensord.connect(server.address) as client,
+    ):
+        client.tensor(np.ones(10), name="w")
+        client.call("checkpoint.save", name="run")
+        client.tensor(np.zeros(1 << 18), name="w")
+        with pytest.raises(tensord.ResourceExhausted, match="No space"):
+            client.call("checkpoint.save", name="run")
+        client.call("checkpoint.load", name="run")
+        assert client.variable("w").numpy().tolist() == [1] * 10
+        client.tensor(np.zeros(100_000), name="w")  # which fits only if the failed draft is gone
+        client.call("checkpoint.save", name="other")
 
 
 def test_a_kill_during_a_save_leaves_a_whole_file(start_server, tmp_path):
