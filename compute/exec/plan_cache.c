@@ -142,6 +142,15 @@ static td_plan *find(td_plan_cache *cache, uint64_t key) {
     return plan;
 }
 
+bool td_plan_cache_holds(const td_plan_cache *cache, uint64_t key) {
+    bool found = false;
+    pthread_mutex_lock(&lock);
+    for (size_t i = 0; i < cache->count && !found; i++)
+        found = cache->entries[i].key == key;
+    pthread_mutex_unlock(&lock);
+    return found;
+}
+
 static void add(td_plan_cache *cache, uint64_t key, td_plan *plan) {
     pthread_mutex_lock(&lock);
     if (cache->count == TD_PLANS_PER_CACHE) {

@@ -20,6 +20,9 @@ TD_MUST_USE td_status td_plan_cache_get(td_job *job, td_plan_cache *cache, uint6
                                         void (*build)(td_builder *, void *context), void *context,
                                         td_plan **plan);
 
+/* Whether it has the plan for `key` on the CPU. Asking does not count as a use. */
+bool td_plan_cache_holds(const td_plan_cache *cache, uint64_t key);
+
 /* A new reference, or NULL. */
 td_tensor *td_derived_find(td_plan_cache *cache, uint64_t key);
 

@@ -65,7 +65,9 @@ static td_status link_symbols(td_job *job, td_program *program) {
 static td_status index_graph(td_job *job, td_program *program) {
     const td_graph *graph = &program->loaded.graph;
     td_arena *arena = &program->loaded.arena;
-    if (!(program->outputs = td_arena_copy(arena, graph->desc->outputs, graph->output_count,
+    size_t trend_bytes = sizeof(td_trend) + (graph->input_count * sizeof(td_shape));
+    if (!(program->trend = td_arena_alloc(arena, 1, trend_bytes, &job->error)) ||
+        !(program->outputs = td_arena_copy(arena, graph->desc->outputs, graph->output_count,
                                            sizeof(td_port), &job->error)) ||
         !(program->is_updated =
               td_arena_alloc(arena, graph->value_count, sizeof(bool), &job->error)) ||
@@ -158,6 +160,15 @@ td_status td_program_bindings(const td_program *program, td_arena *arena, td_bin
             (*bindings)[(*count)++] = (td_binding){variable->name, variable->value};
     }
     return TD_OK;
+}
+
+uint64_t td_plan_key(const td_plan_order *order) {
+    uint64_t key =
+        td_hash(order->fetches, order->fetch_count * sizeof(td_value *), order->skip_updates);
+    for (size_t i = 0; i < td_argument_count(&order->program->loaded.graph); i++)
+        if (order->arguments[i].tensor)
+            key = td_argument_hash(order->arguments[i], key + i);
+    return key;
 }
 
 /* Marks the nodes and, by id, the values that the order depends on. */

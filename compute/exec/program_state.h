@@ -6,11 +6,20 @@
 #include "compute/exec/program.h"
 #include "compute/graph/load.h"
 
+/* What forecast.c remembers of a program's runs. Whoever sets `in_use` may use what follows it. */
+typedef struct {
+    _Atomic uint64_t last_key;
+    atomic_bool in_use;
+    uint64_t guessed_key;
+    td_shape shapes[]; /* of the last run's inputs */
+} td_trend;
+
 struct td_program {
     atomic_long references;
     td_loaded loaded;
     td_scope *variables;
     td_port *outputs;
+    td_trend *trend;
     bool *is_updated; /* by value id */
     bool has_ragged;  /* a variable is; offsets pass through parameters, but not constants */
 
@@ -37,6 +46,9 @@ typedef struct {
 static inline size_t td_argument_count(const td_graph *graph) {
     return graph->input_count + graph->variable_count + 1;
 }
+
+/* A hash of all that the order's plan depends on. */
+uint64_t td_plan_key(const td_plan_order *order);
 
 /* Emits what a td_plan_order needs, and sets the outputs and updates. For td_build. */
 void td_program_emit(td_builder *builder, void *order);

@@ -1,5 +1,6 @@
 /* One run of a program: plan, compute, gate, commit. */
 #include "compute/exec/execute.h"
+#include "compute/exec/forecast.h"
 #include "compute/exec/on_device.h"
 #include "compute/exec/program_state.h"
 
@@ -7,6 +8,7 @@ typedef struct {
     td_job *job;
     const td_graph *graph;
     td_plan_order order;
+    uint64_t key;
     td_variable **targets; /* by argument */
     td_tensor **inputs;    /* of the plan */
     td_tensor **updated;   /* a reference to the new value for each update */
@@ -41,12 +43,8 @@ static td_status find_plan(td_job *job, const td_program *program, const td_run 
         if (!(r->order.fetches[i] = td_map_get(&graph->names, run->fetches[i])))
             return TD_FAIL(&job->error, TD_NOT_FOUND, "the graph has no value '%s'",
                            run->fetches[i]);
-    uint64_t key =
-        td_hash(r->order.fetches, run->fetch_count * sizeof(td_value *), run->skip_updates);
-    for (size_t i = 0; i < td_argument_count(graph); i++)
-        if (r->order.arguments[i].tensor)
-            key = td_argument_hash(r->order.arguments[i], key + i);
-    return td_plan_cache_get(job, graph->plans, key, td_program_emit, &r->order, &r->plan);
+    r->key = td_plan_key(&r->order);
+    return td_plan_cache_get(job, graph->plans, r->key, td_program_emit, &r->order, &r->plan);
 }
 
 td_status td_program_plan(td_job *job, td_program *program, const td_run *run, td_plan **plan) {
@@ -95,7 +93,10 @@ static td_status prepare_updates(running *r) {
 static td_status compute(td_job *job, const td_program *program, td_run *run, running *r) {
     TD_TRY(find_plan(job, program, run, r));
     TD_TRY(begin(r, run->profile));
-    TD_TRY(td_execution_compute(&r->execution));
+    td_forecast *forecast = td_forecast_begin(job, &r->order, r->key);
+    td_status status = td_execution_compute(&r->execution);
+    td_forecast_end(forecast);
+    TD_TRY(status);
     TD_TRY(td_execution_outputs(&r->execution, run->results));
     TD_TRY(prepare_updates(r));
     if (job->stream)
