@@ -48,7 +48,7 @@ class Model:
 
     def submit(self, feeds: Feeds, **options: Any) -> Reply:
         """Starts a run without waiting; its `result()["outputs"]` are the outputs."""
-        return self.client.submit("graph.run", graph=self.name, feeds=self._feeds(feeds), **options)
+        return self.client.submit("graph.run", **self._arguments(feeds, **options))
 
     def remote(self, feeds: Feeds, *, grad: bool = False) -> dict[str, Tensor]:
         """Starts a run whose outputs stay on the server, recorded for `backward` if `grad`."""
@@ -167,7 +167,21 @@ class Model:
         return {**in_order, **feeds}
 
     def _run(self, feeds: Feeds, **options: Any) -> dict[str, Any]:
-        return self.client.call("graph.run", graph=self.name, feeds=self._feeds(feeds), **options)
+        return self.client.call("graph.run", **self._arguments(feeds, **options))
+
+    def _arguments(
+        self, feeds: Feeds, store: Mapping[str, Tensor | str] | None = None, **options: Any
+    ) -> dict[str, Any]:
+        arguments = {"graph": self.name, "feeds": self._feeds(feeds), **options}
+        if store is not None:
+            arguments["store"] = {name: self._target(each) for name, each in store.items()}
+        return arguments
+
+    def _target(self, variable: Tensor | str) -> str:
+        if not isinstance(variable, Tensor):
+            return variable
+        variable._dtype = variable._shape = variable._origin = None  # the run decides them
+        return self.client._name_of(variable)
 
     def _feeds(self, feeds: Feeds) -> dict[str, Any]:
         return {name: self._feed(name, value) for name, value in feeds.items()}
