@@ -2,7 +2,7 @@
  *
  * Shape rules know only numbers. So a graph with free sizes is planned twice, with all of them
  * small and then all large. It is refused only if both attempts fail in the same words, and no
- * odder choice of sizes gets any further. The same plans tell which sizes of the outputs are fixed,
+ * odder choice of sizes changes that. The same plans tell which sizes of the outputs are fixed,
  * and in which layout each weight is read. */
 #include "compute/core/schema.h"
 #include "compute/exec/compile.h"
@@ -172,15 +172,18 @@ static size_t progress(const probe *p) {
     return count;
 }
 
-static bool other_sizes_cure(td_job *job, const probe *failed) {
-    bool cured = false;
-    for (size_t i = 0; i < TD_COUNT_OF(odd_sizes) && !cured; i++) {
+/* Whether other sizes get past the node that failed, or at least change its complaint. */
+static bool depends_on_sizes(td_job *job, const probe *failed) {
+    bool depends = false;
+    for (size_t i = 0; i < TD_COUNT_OF(odd_sizes) && !depends; i++) {
         probe odd = {failed->program, odd_sizes[i]};
         attempt(job, &odd);
-        cured = progress(&odd) > progress(failed);
+        size_t reached = progress(&odd), needed = progress(failed);
+        depends = reached > needed ||
+                  (reached == needed && odd.status == failed->status && !fail_alike(failed, &odd));
         td_builder_clear(&odd.builder);
     }
-    return cured;
+    return depends;
 }
 
 /* Takes out of an inferred port what does not hold for `value`. */
@@ -257,7 +260,7 @@ td_status td_program_probe(td_job *job, td_program *program) {
     if (large != &small)
         attempt(job, large);
     bool is_fatal =
-        fail_alike(&small, large) && (large == &small || !other_sizes_cure(job, &small));
+        fail_alike(&small, large) && (large == &small || !depends_on_sizes(job, &small));
     if (small.status == TD_OK && large->status == TD_OK)
         infer_outputs(job, &small, large);
     if (is_fatal)

@@ -75,6 +75,16 @@ BOUNDS = {"zero": ints(0), "two": ints(2), "far": ints(300), "farther": ints(302
     ("nodes", "sizes", "expected"),
     [
         ([*SIZE_GAP, node("Div", "n gap", "y")], (6, 4), [3]),
+        (
+            [
+                *SIZE_GAP,
+                node("Expand", "two gap", "t"),
+                node("Reshape", "t far", "u"),
+                node("Size", "u", "y"),
+            ],
+            (301, 1),
+            300,
+        ),
         ([node("Slice", "a zero two", "t"), node("Squeeze", "t zero", "y")], (1, 1), 0),
         (
             [
