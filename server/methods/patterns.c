@@ -4,15 +4,19 @@
 #include "server/method.h"
 #include "server/model.h"
 
+#include <stdio.h>
+#include <stdlib.h>
 #include <string.h>
+
+#define LONGEST_STAND_IN 96
 
 /* What a pattern node asks of a candidate; NULL or TD_NO_DTYPE asks nothing. */
 typedef struct {
-    const td_object *names;
+    td_strings names; /* sorted */
     td_dtype dtype;
     bool has_shape;
     td_shape shape;
-    const td_scope *variables;
+    const td_program *program;
 } demands;
 
 typedef struct {
@@ -21,17 +25,42 @@ typedef struct {
     demands demands[TD_PATTERN_NODES];
 } client_pattern;
 
-static bool is_listed(const td_object *list, const char *name) {
-    for (size_t i = 0; name && i < td_object_count(list); i++)
-        if (td_object_is(&list->items[i], name))
-            return true;
-    return !list;
+static int compare_names(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static td_status sort_names(td_request *request, const td_object *list, td_strings *sorted) {
+    if (!list)
+        return TD_OK;
+    const char **names = td_object_strings(list, request->arena, request->error);
+    if (!names)
+        return TD_RESOURCE_EXHAUSTED;
+    qsort((void *)names, list->count, sizeof *names, compare_names);
+    *sorted = (td_strings){names, list->count};
+    return TD_OK;
+}
+
+static bool is_listed(td_strings sorted, const char *name) {
+    return !sorted.items || (name && bsearch((const void *)&name, (const void *)sorted.items,
+                                             sorted.count, sizeof name, compare_names));
+}
+
+/* A node without a name goes by its op and its place in the description. */
+static const char *name_of(const td_program *program, const td_node *node,
+                           char stand_in[LONGEST_STAND_IN]) {
+    if (node->name)
+        return node->name;
+    snprintf(stand_in, LONGEST_STAND_IN, "%s#%td", node->op->name,
+             node->desc - td_program_graph(program)->desc->nodes);
+    return stand_in;
 }
 
 static bool op_is_wanted(const td_node *node, const td_pattern_node *self) {
     const demands *wanted = self->details;
     const td_value *output = node->output_count ? node->outputs[0] : NULL;
-    return is_listed(wanted->names, node->name) &&
+    char stand_in[LONGEST_STAND_IN];
+    return (!wanted->names.items ||
+            is_listed(wanted->names, name_of(wanted->program, node, stand_in))) &&
            (!wanted->dtype || (output && output->dtype == wanted->dtype));
 }
 
@@ -42,7 +71,7 @@ static bool value_is_wanted(const td_value *value, const td_pattern_node *self) 
     if (!wanted->has_shape)
         return true;
     const td_variable *variable =
-        value->name ? td_scope_find(wanted->variables, value->name) : NULL;
+        value->name ? td_scope_find(td_program_variables(wanted->program), value->name) : NULL;
     return variable && td_shape_equal(&variable->value->shape, &wanted->shape);
 }
 
@@ -68,7 +97,6 @@ static td_status decode_node(const td_object *object, td_pattern_node *node, dem
     const td_object *dtype = td_object_get(object, "dtype"),
                     *shape = td_object_get(object, "shape");
     bool is_op = td_object_is(td_object_get(object, "kind"), "op");
-    wanted->names = td_object_get(object, "name");
     wanted->has_shape = shape != NULL;
     if (!is_op && !td_object_is(td_object_get(object, "kind"), "value"))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "a pattern node's kind must be op or value");
@@ -91,9 +119,11 @@ static td_status join_ops(td_request *request, const td_object *ops, const char 
         if (!td_op_find(ops->items[i].bytes))
             return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "there is no op %s",
                            ops->items[i].bytes);
+    td_strings sorted = {0};
+    TD_TRY(sort_names(request, ops, &sorted));
     *joined = ops ? "" : NULL;
     for (size_t i = 0; ops && i < count; i++)
-        if (is_listed(ops, all[i]->name) &&
+        if (is_listed(sorted, all[i]->name) &&
             !(*joined =
                   td_arena_printf(request->arena, request->error, "%s|%s", all[i]->name, *joined)))
             return TD_RESOURCE_EXHAUSTED;
@@ -149,8 +179,10 @@ static td_status decode_pattern(td_request *request, const td_model *model,
     *decoded = (client_pattern){0};
     for (size_t i = 0; i < nodes->count; i++) {
         td_pattern_node *node = &decoded->pattern.nodes[i];
-        decoded->demands[i].variables = td_program_variables(model->program);
+        decoded->demands[i].program = model->program;
         TD_TRY(decode_node(&nodes->items[i], node, &decoded->demands[i], request->error));
+        TD_TRY(sort_names(request, td_object_get(&nodes->items[i], "name"),
+                          &decoded->demands[i].names));
         TD_TRY(join_ops(request, td_object_get(&nodes->items[i], "op"), &node->ops));
         const td_object *id = td_object_get(&nodes->items[i], "id");
         if (find_id(decoded, id) >= 0)
@@ -161,13 +193,6 @@ static td_status decode_pattern(td_request *request, const td_model *model,
     for (size_t i = 0; i < td_object_count(edges); i++)
         TD_TRY(decode_edge(decoded, &edges->items[i], &decoded->pattern.edges[i], request->error));
     return TD_OK;
-}
-
-/* A node without a name goes by its op and its place in the description. */
-static const char *name_of(td_request *request, const td_graph *graph, const td_node *node) {
-    return node->name ? node->name
-                      : td_arena_printf(request->arena, request->error, "%s#%td", node->op->name,
-                                        node->desc - graph->desc->nodes);
 }
 
 static td_status match(td_request *request) {
@@ -185,9 +210,9 @@ static td_status match(td_request *request) {
         td_nest map = td_write_map(reply);
         for (int id = 0; id < td_pattern_node_count(&decoded.pattern); id++, bound++) {
             bool is_op = decoded.pattern.nodes[id].kind == TD_OP_NODE;
-            const char *name = is_op ? name_of(request, graph, bound->node) : bound->value->name;
-            if (is_op && !name)
-                return TD_RESOURCE_EXHAUSTED;
+            char stand_in[LONGEST_STAND_IN];
+            const char *name =
+                is_op ? name_of(model->program, bound->node, stand_in) : bound->value->name;
             td_write_string(td_key(reply, decoded.ids[id]), name);
         }
         td_write_end(reply, map);

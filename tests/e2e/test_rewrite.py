@@ -106,3 +106,11 @@ def test_a_replacement_is_checked_like_any_graph(client, model, replacement, err
 def test_a_malformed_pattern_is_refused(model, pattern, words):
     with pytest.raises(tensord.InvalidArgument, match=words):
         model.match(pattern)
+
+
+def test_a_pattern_can_name_an_unnamed_node_as_a_match_does(client):
+    graph = tensord.Graph()
+    graph.output(y=abs(abs(abs(graph.input("x", "float32", [1])))))
+    names = ["Abs#2", "Neg#1", "Abs#0"]
+    matches = client.load(graph).match({"nodes": [{"id": "n", "kind": "op", "name": names}]})
+    assert matches == [{"n": "Abs#0"}, {"n": "Abs#2"}]
