@@ -134,6 +134,14 @@ const td_port *td_program_outputs(const td_program *program) {
     return program->outputs;
 }
 
+void td_program_forget_shapes(td_program *program) {
+    const td_graph_desc *desc = program->loaded.graph.desc;
+    for (size_t i = 0; i < desc->output_count; i++) {
+        program->outputs[i].has_shape = desc->outputs[i].has_shape;
+        program->outputs[i].shape = desc->outputs[i].shape;
+    }
+}
+
 td_scope *td_program_variables(const td_program *program) {
     return program->variables;
 }

@@ -37,6 +37,9 @@ bool td_program_is_optimized(const td_program *program);
 /* One for each of the graph's outputs: what it declares, or else what loading could infer. */
 const td_port *td_program_outputs(const td_program *program);
 
+/* Goes back to the shapes that the outputs declare, as when a variable has taken another shape. */
+void td_program_forget_shapes(td_program *program);
+
 /* Plans treat a variable that the graph does not update as a constant. So after writing to this
  * scope, call td_program_forget_plans. Values may be packed; see td_tensor_with_layout. */
 td_scope *td_program_variables(const td_program *program);

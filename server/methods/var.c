@@ -69,12 +69,16 @@ static td_status var_put(td_request *request) {
         TD_TRY(td_tensor_with_layout(&request->job, value, TD_ON_DEVICE, &value));
         TD_TRY(td_request_hold_tensor(request, value));
     }
+    bool reshapes = is_declared(&in, name) &&
+                    !td_shape_equal(&td_scope_find(in.scope, name)->value->shape, &value->shape);
     TD_TRY(td_get_boolean(request->arguments, "requires_grad", false)
                ? td_scope_put_trainable(&request->job, in.scope, name, value)
                : td_scope_put(in.scope, name, value, request->error));
     td_variable_written(td_scope_find_local(in.scope, name));
     if (in.model)
         td_program_forget_plans(in.model->program);
+    if (in.model && reshapes)
+        td_program_forget_shapes(in.model->program);
     return TD_OK;
 }
 

@@ -250,6 +250,12 @@ def test_a_branch_that_the_client_never_picks_needs_no_gradient(client):
         trainer.step({"x": [3], "trains": False})
 
 
+def test_a_model_whose_last_layer_was_replaced_trains_on_targets_of_the_new_shape(client):
+    model = client.load(linear())
+    model["w"], model["b"] = np.zeros((2, 5)), np.zeros(5)
+    assert model.trainer("mse", SGD).step({"x": [[1, 2]], "target": np.ones((1, 5))}) == 1
+
+
 def test_adam_with_decoupled_weight_decay_is_adamw(client):
     model, decay = client.load(linear()), {"weight_decay": 0.5}
     weights = []
