@@ -276,3 +276,13 @@ def test_a_private_server_ends_when_its_client_is_killed(tmp_path):
 def test_a_server_that_cannot_start_says_why():
     with pytest.raises(tensord.Unavailable, match="no option .*nonesuch"):
         tensord.local("--nonesuch")
+
+
+def test_backward_slices_and_empty_axes_mean_what_they_do_in_numpy(client):
+    array = np.arange(3)
+    tensor, bounds = client.tensor(array), (None, -9, -3, -2, -1, 0, 1, 9)
+    for key in (
+        slice(start, stop, step) for start in bounds for stop in bounds for step in (-1, -2)
+    ):
+        assert tensor[key].numpy().tolist() == array[key].tolist(), key
+    assert tensor.sum(()).numpy().tolist() == array.sum(()).tolist()

@@ -52,7 +52,7 @@ class Operand(ABC):
 
     def _reduce(self, op: str, axis: Axes, keepdims: bool) -> Self:
         axes = [] if axis is None else [_integers(axis)]
-        return self._unary(op, *axes, keepdims=int(keepdims))
+        return self._unary(op, *axes, keepdims=int(keepdims), noop_with_empty_axes=len(axes))
 
     def __add__(self, other: Any) -> Self:
         return self._binary("Add", other)
@@ -205,6 +205,10 @@ class Operand(ABC):
         if item == slice(None):
             return self
         step = 1 if item.step is None else item.step
+        if step < 0 and item.start is not None and item.start < -1:
+            # Such a start may lie before the first element, which Slice would then include.
+            mirrored = slice(~item.start, None if item.stop is None else ~item.stop, -step)
+            return self._select(axis, slice(None, None, -1))._select(axis, mirrored)
         start = (0 if step > 0 else _LAST) if item.start is None else item.start
         stop = (_LAST if step > 0 else -_LAST) if item.stop is None else item.stop
         return self._unary("Slice", *map(_integers, (start, stop, axis, step)))
