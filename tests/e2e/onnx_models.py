@@ -46,6 +46,20 @@ def identity(path, dtype, shape, outputs=("y",)):
     )
 
 
+def decoder(path):
+    """Has the ports of a language model with a cache, which grows by a token in each run."""
+    return save(
+        path,
+        [
+            helper.make_node("Gather", ["table", "input_ids"], ["logits"]),
+            helper.make_node("Concat", ["past.0", "key"], ["present.0"], axis=2),
+        ],
+        [port("input_ids", "int64", [1, "length"]), port("past.0", "float32", [1, 12, "seen", 64])],
+        [port("logits", "float32", None), port("present.0", "float32", None)],
+        {"table": np.eye(8, dtype="float32"), "key": np.ones((1, 12, 1, 64), "float32")},
+    )
+
+
 def in_hub_cache(folder):
     """The linear model as a Hugging Face cache holds it: links to files of other names."""
     blobs, snapshot = folder / "blobs", folder / "snapshots" / "main"

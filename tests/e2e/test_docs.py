@@ -43,6 +43,7 @@ class Reader:
         for name, array in [("in", features), ("images", features), ("labels", labels)]:
             np.save(name, array)
         onnx_models.linear(Path("model.onnx"))
+        onnx_models.decoder(Path("decoder.onnx"))
         client.load("model.onnx", name="encoder").publish("classifier")
         Path("tokens").write_text(f"team {'0' * 64}\n")
         self.names = {"tensord": tensord, "np": np}
