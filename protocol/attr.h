@@ -36,12 +36,10 @@ typedef struct {
         td_ints ints;
         td_floats floats;
         td_strings strings;
-        struct {
-            const td_literal *literal;
-            const struct td_graph_desc *graph;
-            void *loaded; /* the engine's form of the literal or graph, once it has one */
-        };
+        const td_literal *literal;
+        const struct td_graph_desc *graph;
     };
+    void *loaded; /* the engine's form of the literal, graph or function, once it has one */
 } td_attr;
 
 /* TD_ATTRS(TD_INT("axis", 1), TD_INTS("perm", perm, 3)) is a list with automatic storage. */

@@ -165,9 +165,9 @@ static void submit(td_request *request) {
 }
 
 static bool is_brisk(const td_request *request) {
-    return request->method->is_brisk && !request->session->is_slow && !request->job.stream &&
-           !request->job.group && request->message.bytes <= BRISK_MESSAGE &&
-           request->arena->bytes <= BRISK_OBJECTS_BYTES;
+    return request->method->is_brisk && !request->session->is_slow &&
+           request->session->device == TD_NO_DEVICE && !request->job.group &&
+           request->message.bytes <= BRISK_MESSAGE && request->arena->bytes <= BRISK_OBJECTS_BYTES;
 }
 
 /* Waking a worker, and then the loop, takes longer than many a small model does. */
