@@ -11,7 +11,7 @@ endfunction()
 
 td_add_fuzzer(scanner td_msgpack PkgConfig::MSGPACK)
 td_add_fuzzer(requests td_server td_compute)
-target_sources(fuzz-requests PRIVATE ../unit/server/harness.c)
+target_sources(fuzz-requests PRIVATE mutator.c ../unit/server/harness.c)
 td_add_fuzzer(onnx td_onnx td_compute)
 td_add_fuzzer(safetensors td_safetensors)
 td_add_fuzzer(npy td_npy)

@@ -11,18 +11,38 @@
 
 #define NS_PER_MS 1000000
 
-void td_harness_start(td_harness *harness, const char *const *flags, size_t count) {
-    td_error error = {"no socket pair"};
+static void give_up(const char *reason) {
+    fprintf(stderr, "cannot start a server: %s\n", reason);
+    abort();
+}
+
+static void connect_pair(td_harness *harness) {
     int ends[2];
-    td_log_set_level(TD_ERROR);
-    if (td_config_read(&harness->config, flags, count, &error) != TD_OK ||
-        td_server_create(&harness->config, &harness->server, &error) != TD_OK ||
-        socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) != 0) {
-        fprintf(stderr, "cannot start a server: %s\n", error.message);
-        abort();
-    }
+    if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) != 0)
+        give_up("no socket pair");
     harness->socket = ends[0];
     td_connection_open(harness->server, ends[1], NULL, &(td_address){.any.sa_family = AF_UNIX});
+}
+
+void td_harness_start(td_harness *harness, const char *const *flags, size_t count) {
+    td_error error;
+    td_log_set_level(TD_ERROR);
+    if (td_config_read(&harness->config, flags, count, &error) != TD_OK ||
+        td_server_create(&harness->config, &harness->server, &error) != TD_OK)
+        give_up(error.message);
+    connect_pair(harness);
+}
+
+size_t td_harness_reconnect(td_harness *harness) {
+    td_server *server = harness->server;
+    close(harness->socket);
+    while (server->connections > 0 || server->sessions > 0) {
+        td_sessions_expire(server->tenants);
+        uv_run(&server->loop, UV_RUN_ONCE);
+    }
+    size_t left = td_account_used(server->account);
+    connect_pair(harness);
+    return left;
 }
 
 static bool is_busy(const td_connection *connection) {

@@ -17,6 +17,10 @@ void td_harness_start(td_harness *harness, const char *const *flags, size_t coun
 size_t td_harness_exchange(td_harness *harness, const void *bytes, size_t size, char *replies,
                            size_t room, uint64_t patience_ms);
 
+/* Disconnects, waits for all sessions to end, and connects again. Returns the bytes that were still
+ * charged in between. */
+size_t td_harness_reconnect(td_harness *harness);
+
 /* Disconnects and stops the server. Returns the bytes that are then still charged: a leak. */
 size_t td_harness_stop(td_harness *harness);
 
