@@ -103,7 +103,7 @@ td_device_string td_device_name(int device) {
 }
 
 td_status td_stream_open(td_job *job, int device, bool tf32) {
-    TD_TRY(module->open(job, device, &job->stream));
+    TD_TRY(module->open(job, device));
     job->stream->tf32 = tf32;
     return TD_OK;
 }

@@ -34,7 +34,7 @@ struct td_device_module {
     td_status (*start)(int *count, td_error *error);
     void (*stop)(void);
 
-    td_status (*open)(td_job *job, int device, td_stream **stream);
+    td_status (*open)(td_job *job, int device); /* sets the job's stream */
     void (*close)(td_stream *stream);
     /* Fails, asking for a restart, once any device has had a fatal fault. */
     td_status (*check_health)(td_error *error);

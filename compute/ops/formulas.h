@@ -37,6 +37,7 @@
     X(MAXIMUM, TD_LARGER(a, b))                                                                    \
     X(MINIMUM, TD_SMALLER(a, b))                                                                   \
     X(CLIP, TD_SMALLER(TD_LARGER(a, b), c))                                                        \
+    X(CLAMP, TD_SMALLER(TD_LARGER(a, alpha), beta))                                                \
     X(NEG, -a)                                                                                     \
     X(ABS, fabs(a))                                                                                \
     X(SIGN, isnan(a) ? a : (real)((a > 0) - (a < 0)))                                              \

@@ -271,19 +271,3 @@ bool td_makes_channels_last(const td_node *transpose) {
 bool td_restores_channels_first(const td_node *transpose) {
     return moves_channels(transpose, false);
 }
-
-double td_window_divisor(const td_window *window, const int64_t output[TD_WINDOW_AXES],
-                         td_divisor divisor) {
-    double count = 1;
-    for (int i = 0; i < TD_WINDOW_AXES && divisor != TD_DIVIDE_BY_ONE; i++) {
-        const td_window_axis *axis = &window->axes[i];
-        int64_t start = td_window_start(axis, output[i]), size = axis->input;
-        if (divisor == TD_DIVIDE_BY_INPUTS_AND_PADS) {
-            start += axis->before;
-            size += axis->before + axis->after;
-        }
-        td_interval taps = td_steps_within(start, axis->dilation, axis->kernel, size);
-        count *= (double)(taps.end - taps.first);
-    }
-    return TD_MAX(count, 1);
-}

@@ -7,23 +7,7 @@
 
 #include "compute/core/rounding.h"
 #include "compute/graph/builder.h"
-
-#define TD_WINDOW_AXES 3
-
-/* Bounds a kernel's size, a stride, a dilation and a pad, so that their products cannot overflow.
- */
-#define TD_WINDOW_LIMIT INT32_MAX
-
-/* Tap t of output o reads input `o * stride + t * dilation - before`, if there is one. */
-typedef struct {
-    int64_t input, output, kernel, stride, dilation;
-    int64_t before, after; /* the padding */
-} td_window_axis;
-
-typedef struct {
-    int rank; /* of the images; the window's first TD_WINDOW_AXES - rank axes have one element */
-    td_window_axis axes[TD_WINDOW_AXES];
-} td_window;
+#include "compute/ops/window_geometry.h"
 
 /* The attributes that public ops have in common, and all those of an internal op's window. */
 // clang-format off
@@ -79,25 +63,6 @@ bool td_restores_channels_first(const td_node *transpose);
 
 static inline int64_t td_channel_count(const td_shape *channels_last) {
     return channels_last->sizes[channels_last->rank - 1];
-}
-
-typedef struct {
-    int64_t first, end;
-} td_interval;
-
-/* The i in [0, count) for which `start + i * step` is in [0, size). */
-static inline td_interval td_steps_within(int64_t start, int64_t step, int64_t count,
-                                          int64_t size) {
-    td_interval steps = {0, count};
-    if (start < 0)
-        steps.first = TD_MIN(count, (step - 1 - start) / step);
-    if (start + ((count - 1) * step) >= size)
-        steps.end = TD_MAX(steps.first, (size - start + step - 1) / step);
-    return steps;
-}
-
-static inline int64_t td_window_start(const td_window_axis *axis, int64_t output) {
-    return (output * axis->stride) - axis->before;
 }
 
 /* From the first tap to the last. */
@@ -219,13 +184,3 @@ static inline int64_t td_line_under(const td_window *window, const td_pixel *pix
     }
     return line;
 }
-
-/* What WindowMean divides a window's sum by. */
-typedef enum {
-    TD_DIVIDE_BY_ONE,
-    TD_DIVIDE_BY_INPUTS,
-    TD_DIVIDE_BY_INPUTS_AND_PADS,
-} td_divisor;
-
-double td_window_divisor(const td_window *window, const int64_t output[TD_WINDOW_AXES],
-                         td_divisor divisor);

@@ -1,0 +1,55 @@
+/* Ranges and random numbers, which are the CPU's own. */
+#include "compute/core/random_key.h"
+#include "compute/cuda/kernels/elements.cuh"
+#include "compute/ops/philox.h"
+
+namespace td {
+namespace {
+
+struct range : td_range_work {
+    bool is_real;
+    __device__ void operator()(int64_t i) const {
+        if (is_real)
+            store(output, i, real_start + ((double)i * real_step));
+        else
+            store(output, i, (int64_t)(start + ((uint64_t)i * step)));
+    }
+};
+
+struct derivation : td_random_work {
+    __device__ void operator()(int64_t) const {
+        td_derive_key(key, (uint64_t)count, (int64_t *)output.data);
+    }
+};
+
+struct draw : td_random_work {
+    __device__ void operator()(int64_t block) const {
+        td_random_block bits = td_philox(key, (uint64_t)block);
+        if (output.dtype == TD_FLOAT64) {
+            for (int i = 0; i < 2 && (2 * block) + i < count; i++)
+                ((double *)output.data)[(2 * block) + i] = td_uniform_double(bits, i);
+            return;
+        }
+        quad<float> numbers;
+        TD_FOR_EACH_LANE (i)
+            numbers.at[i] = td_uniform_float(bits.words[i]);
+        store_quad(output, block * LANES, (int)TD_MIN(count - (block * LANES), LANES), numbers);
+    }
+};
+
+} // namespace
+} // namespace td
+
+cudaError_t td_launch_range(const td_range_work *work, cudaStream_t lane) {
+    return td::for_each(td::range{*work, td_dtype_in(work->output.dtype, TD_FLOATS)}, work->count,
+                        lane);
+}
+
+cudaError_t td_launch_key(const td_random_work *work, cudaStream_t lane) {
+    return td::for_each(td::derivation{*work}, 1, lane);
+}
+
+cudaError_t td_launch_draw(const td_random_work *work, cudaStream_t lane) {
+    int per_block = work->output.dtype == TD_FLOAT64 ? 2 : td::LANES;
+    return td::for_each(td::draw{*work}, (work->count + per_block - 1) / per_block, lane);
+}

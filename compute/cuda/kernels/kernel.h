@@ -1,0 +1,68 @@
+/* What the host halves of kernels share. One of them only queues work on its stream's `lane`: it
+ * never waits, allocates or polls, so that it can be recorded. */
+#pragma once
+
+#include "compute/core/kernel.h"
+#include "compute/cuda/stream.h"
+#include "compute/ops/epilogue.h"
+#include "compute/ops/loops.h"
+
+#define TD_REGISTER_CUDA_KERNELS(array) TD_REGISTER(td_cuda_tables, array)
+/* A row of such an array. */
+#define TD_CUDA_KERNEL(op, dtypes, ...)                                                            \
+    { op, dtypes, __VA_ARGS__, .backend = TD_CUDA }
+
+/* Queues a launcher's work, or returns from the calling function. */
+#define TD_LAUNCH(call, launcher, work)                                                            \
+    do {                                                                                           \
+        TD_TRY(td_cuda_enter((call)->job));                                                        \
+        TD_CUDA_TRY((call)->error, launcher, work, td_cuda_stream_of((call)->job)->lane);          \
+    } while (0)
+
+static inline td_elements td_elements_of(const td_tensor *tensor) {
+    return tensor ? (td_elements){tensor->data, tensor->dtype} : (td_elements){0};
+}
+
+static inline td_elements td_elements_from(td_elements all, int64_t first) {
+    if (all.data)
+        all.data = (char *)all.data + (first * (int64_t)td_dtype_size(all.dtype));
+    return all;
+}
+
+/* For a kernel that may refuse its operands. The job then waits for it before it succeeds. */
+static inline td_alarm td_alarm_for(const td_call *call) {
+    call->job->stream->may_refuse = true;
+    return (td_alarm){td_cuda_stream_of(call->job)->refusal, call->node};
+}
+
+static inline void td_grid_append(td_grid *grid, int64_t size, int64_t first, int64_t second,
+                                  int64_t third) {
+    grid->strides[0][grid->rank] = first;
+    grid->strides[1][grid->rank] = second;
+    grid->strides[2][grid->rank] = third;
+    grid->sizes[grid->rank++] = size;
+}
+
+/* movement.c: sets each element to the one at `element`, or without that to zero. */
+TD_MUST_USE td_status td_cuda_fill(td_call *call, td_tensor *tensor, const void *element);
+
+/* elementwise.c: applies compute/ops/epilogue.h in place. Any of the tensors may be NULL. */
+TD_MUST_USE td_status td_cuda_finish(td_call *call, td_tensor *y, const td_tensor *scale,
+                                     const td_tensor *shift, const td_tensor *residual,
+                                     td_activation activation);
+
+/* product.c: the loops of compute/ops/product.h, over operands of one dtype. */
+typedef struct {
+    td_loops loops;
+    td_elements operands[3];
+    bool accumulate;
+    void *workspace;
+} td_multiplication;
+size_t td_cuda_multiplication_workspace(const td_loops *loops);
+TD_MUST_USE td_status td_cuda_multiply(td_call *call, const td_multiplication *product);
+
+/* sparse.c: sorts the ids of a call's rows into `room`, for a table of `height`. */
+size_t td_cuda_sort_workspace(const td_tensor *ids);
+TD_MUST_USE td_status td_cuda_sort_rows(td_call *call, const td_tensor *ids,
+                                        const td_tensor *values, int64_t height, void *room,
+                                        td_sorted_rows *rows);

@@ -1,0 +1,261 @@
+/* Products on cuBLAS. What it cannot describe, such as integers, goes to a plain kernel. */
+#include "compute/ops/product.h"
+#include "compute/cuda/kernels/kernel.h"
+
+#include <assert.h>
+#include <limits.h>
+
+#define MOST_CALLS 256
+#define WORKSPACE_ALIGNMENT 256
+/* The most is what NVIDIA advises for Hopper. It mainly holds partial copies of the result. */
+#define LEAST_WORKSPACE ((int64_t)4 << 20)
+#define MOST_WORKSPACE ((int64_t)32 << 20)
+#define WORKSPACE_PER_OUTPUT 64
+/* cuBLAS cannot see the addresses in a list, and takes it that they are so aligned. */
+#define LISTED_ALIGNMENT 16
+
+/* An operand as a column-major matrix, or the transpose of one. */
+typedef struct {
+    int operand;
+    cublasOperation_t operation;
+    int leading;
+} matrix;
+
+/* result [m, n] = left [m, k] * right [k, n], for each of `batch`, summed over `terms`. */
+typedef struct {
+    int m, n, k;
+    matrix left, right, result;
+    td_grid batch, terms;
+} gemm;
+
+static void append_loop(td_grid *grid, const td_loops *loops, int loop) {
+    const td_access *of = loops->operands;
+    int64_t size = loops->sizes[loop];
+    bool merges = grid->rank > 0;
+    for (int operand = TD_A; operand <= TD_Y && merges; operand++)
+        merges = grid->strides[operand][grid->rank - 1] == of[operand].strides[loop] * size;
+    if (size == 1)
+        return;
+    if (merges)
+        size *= grid->sizes[--grid->rank];
+    td_grid_append(grid, size, of[TD_A].strides[loop], of[TD_B].strides[loop],
+                   of[TD_Y].strides[loop]);
+}
+
+static void split_batch(const td_loops *loops, td_grid *batch, td_grid *terms) {
+    for (int loop = loops->fixed; loop < loops->count; loop++)
+        append_loop(loops->operands[TD_Y].strides[loop] ? batch : terms, loops, loop);
+}
+
+static bool describe_as(const td_loops *loops, int operand, int down, int across,
+                        cublasOperation_t operation, matrix *described) {
+    int64_t height = loops->sizes[down];
+    int64_t leading = loops->sizes[across] == 1 ? height : loops->operands[operand].strides[across];
+    *described = (matrix){operand, operation, (int)TD_MIN(leading, INT_MAX)};
+    return td_loops_are_adjacent(loops, operand, down) && leading >= height && leading <= INT_MAX;
+}
+
+static bool describe(const td_loops *loops, int operand, int down, int across, matrix *described) {
+    return describe_as(loops, operand, down, across, CUBLAS_OP_N, described) ||
+           describe_as(loops, operand, across, down, CUBLAS_OP_T, described);
+}
+
+/* `m` is the loop along which the result is adjacent. */
+static bool arrange_along(const td_loops *loops, int m, gemm *call) {
+    int n = TD_ROWS + TD_COLUMNS - m;
+    call->m = (int)loops->sizes[m];
+    call->n = (int)loops->sizes[n];
+    call->k = (int)loops->sizes[TD_DEPTH];
+    return describe_as(loops, TD_Y, m, n, CUBLAS_OP_N, &call->result) &&
+           describe(loops, m == TD_ROWS ? TD_A : TD_B, m, TD_DEPTH, &call->left) &&
+           describe(loops, m == TD_ROWS ? TD_B : TD_A, TD_DEPTH, n, &call->right);
+}
+
+static bool arrange(const td_loops *loops, gemm *call) {
+    *call = (gemm){0};
+    if (td_loops_are_empty(loops))
+        return false;
+    for (int loop = 0; loop < loops->fixed; loop++)
+        if (loops->sizes[loop] > INT_MAX)
+            return false;
+    split_batch(loops, &call->batch, &call->terms);
+    return td_grid_count(&call->batch) <= INT_MAX &&
+           (arrange_along(loops, TD_COLUMNS, call) || arrange_along(loops, TD_ROWS, call));
+}
+
+static int64_t library_bytes(const gemm *call) {
+    int64_t outputs = (int64_t)call->m * call->n * td_grid_count(&call->batch);
+    return TD_MIN(TD_MAX(outputs * WORKSPACE_PER_OUTPUT, LEAST_WORKSPACE), MOST_WORKSPACE);
+}
+
+size_t td_cuda_multiplication_workspace(const td_loops *loops) {
+    gemm call;
+    if (!arrange(loops, &call))
+        return 0;
+    size_t addresses = call.batch.rank > 1 ? 3 * (size_t)td_grid_count(&call.batch) : 0;
+    return WORKSPACE_ALIGNMENT + (size_t)library_bytes(&call) + (addresses * sizeof(void *));
+}
+
+static td_elements start_of(const td_multiplication *product, int operand) {
+    return td_elements_from(product->operands[operand], product->loops.operands[operand].offset);
+}
+
+static td_status multiply_plainly(td_call *call, const td_multiplication *product) {
+    const td_loops *loops = &product->loops;
+    td_product_work work = {start_of(product, TD_A),
+                            start_of(product, TD_B),
+                            start_of(product, TD_Y),
+                            .depth = td_loops_are_empty(loops) ? 0 : loops->sizes[TD_DEPTH],
+                            .a_step = loops->operands[TD_A].strides[TD_DEPTH],
+                            .b_step = loops->operands[TD_B].strides[TD_DEPTH],
+                            .accumulate = product->accumulate};
+    split_batch(loops, &work.outputs, &work.terms);
+    append_loop(&work.outputs, loops, TD_ROWS);
+    append_loop(&work.outputs, loops, TD_COLUMNS);
+    TD_LAUNCH(call, td_launch_product, &work);
+    return TD_OK;
+}
+
+/* Moves the operands to one point of a grid. */
+static void advance(td_elements *operands, const td_grid *grid, int64_t index) {
+    for (int axis = grid->rank - 1; axis >= 0; index /= grid->sizes[axis--])
+        for (int operand = TD_A; operand <= TD_Y; operand++)
+            operands[operand] = td_elements_from(
+                operands[operand], index % grid->sizes[axis] * grid->strides[operand][axis]);
+}
+
+static bool can_list(const gemm *shape, const td_elements *operands) {
+    uint64_t size = td_dtype_size(operands[TD_Y].dtype), bits = 0;
+    for (int operand = TD_A; operand <= TD_Y; operand++) {
+        bits |= (uintptr_t)operands[operand].data;
+        for (int axis = 0; axis < shape->batch.rank; axis++)
+            bits |= (uint64_t)shape->batch.strides[operand][axis] * size;
+        for (int axis = 0; axis < shape->terms.rank; axis++)
+            bits |= (uint64_t)shape->terms.strides[operand][axis] * size;
+    }
+    return shape->batch.rank > 1 && bits % LISTED_ALIGNMENT == 0;
+}
+
+/* Leaves the longest loop of the batch, which one strided call covers, and returns the others. */
+static td_grid keep_longest(td_grid *batch) {
+    td_grid all = *batch, others = {0};
+    int longest = 0;
+    for (int axis = 1; axis < all.rank; axis++)
+        longest = all.sizes[axis] > all.sizes[longest] ? axis : longest;
+    *batch = (td_grid){0};
+    for (int axis = 0; axis < all.rank; axis++)
+        td_grid_append(axis == longest ? batch : &others, all.sizes[axis], all.strides[TD_A][axis],
+                       all.strides[TD_B][axis], all.strides[TD_Y][axis]);
+    return others;
+}
+
+static td_status list_addresses(td_call *call, const gemm *shape, const td_elements *operands,
+                                char **addresses) {
+    td_addresses_work work = {addresses, .batch = shape->batch};
+    for (int operand = TD_A; operand <= TD_Y; operand++) {
+        work.bases[operand] = operands[operand].data;
+        for (int axis = 0; axis < work.batch.rank; axis++)
+            work.batch.strides[operand][axis] *= (int64_t)td_dtype_size(operands[operand].dtype);
+    }
+    TD_LAUNCH(call, td_launch_addresses, &work);
+    return TD_OK;
+}
+
+static td_status call_library(td_call *call, const gemm *g, const td_elements *operands,
+                              bool accumulate, char **addresses) {
+    static const cudaDataType types[] = {[TD_FLOAT16] = CUDA_R_16F,
+                                         [TD_BFLOAT16] = CUDA_R_16BF,
+                                         [TD_FLOAT32] = CUDA_R_32F,
+                                         [TD_FLOAT64] = CUDA_R_64F};
+    static const float floats[] = {0, 1};
+    static const double doubles[] = {0, 1};
+    const td_cuda_stream *stream = td_cuda_stream_of(call->job);
+    cudaDataType type = types[operands[TD_Y].dtype];
+    bool is_double = type == CUDA_R_64F;
+    const void *alpha = is_double ? (const void *)&doubles[1] : &floats[1];
+    const void *beta = is_double ? (const void *)&doubles[accumulate] : &floats[accumulate];
+    cublasComputeType_t precision = is_double ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
+    if (type == CUDA_R_32F && stream->base.tf32)
+        precision = CUBLAS_COMPUTE_32F_FAST_TF32;
+    int count = (int)td_grid_count(&g->batch), left = g->left.operand, right = g->right.operand;
+
+    if (g->batch.rank == 0) {
+        TD_BLAS_TRY(call->error, cublasGemmEx, stream->blas, g->left.operation, g->right.operation,
+                    g->m, g->n, g->k, alpha, operands[left].data, type, g->left.leading,
+                    operands[right].data, type, g->right.leading, beta, operands[TD_Y].data, type,
+                    g->result.leading, precision, CUBLAS_GEMM_DEFAULT);
+    } else if (g->batch.rank == 1) {
+        TD_BLAS_TRY(call->error, cublasGemmStridedBatchedEx, stream->blas, g->left.operation,
+                    g->right.operation, g->m, g->n, g->k, alpha, operands[left].data, type,
+                    g->left.leading, g->batch.strides[left][0], operands[right].data, type,
+                    g->right.leading, g->batch.strides[right][0], beta, operands[TD_Y].data, type,
+                    g->result.leading, g->batch.strides[TD_Y][0], count, precision,
+                    CUBLAS_GEMM_DEFAULT);
+    } else {
+        TD_TRY(list_addresses(call, g, operands, addresses));
+        void **lists = (void **)addresses;
+        TD_BLAS_TRY(call->error, cublasGemmBatchedEx, stream->blas, g->left.operation,
+                    g->right.operation, g->m, g->n, g->k, alpha,
+                    (const void *const *)lists + ((size_t)left * count), type, g->left.leading,
+                    (const void *const *)lists + ((size_t)right * count), type, g->right.leading,
+                    beta, lists + ((size_t)TD_Y * count), type, g->result.leading, count, precision,
+                    CUBLAS_GEMM_DEFAULT);
+    }
+    return TD_OK;
+}
+
+td_status td_cuda_multiply(td_call *call, const td_multiplication *product) {
+    td_elements starts[] = {start_of(product, TD_A), start_of(product, TD_B),
+                            start_of(product, TD_Y)};
+    gemm shape;
+    if (!td_dtype_in(starts[TD_Y].dtype, TD_FLOATS) || !arrange(&product->loops, &shape))
+        return multiply_plainly(call, product);
+    char *workspace = product->workspace;
+    workspace += -(uintptr_t)workspace % WORKSPACE_ALIGNMENT;
+    size_t bytes = (size_t)library_bytes(&shape);
+    td_grid others = can_list(&shape, starts) ? (td_grid){0} : keep_longest(&shape.batch);
+    int64_t parts = td_grid_count(&others), terms = td_grid_count(&shape.terms);
+    if (parts > MOST_CALLS / terms)
+        return multiply_plainly(call, product);
+
+    /* The workspace is the step's own, so a recording keeps it. Setting the stream discards it. */
+    const td_cuda_stream *stream = td_cuda_stream_of(call->job);
+    TD_TRY(td_cuda_enter(call->job));
+    TD_BLAS_TRY(call->error, cublasSetStream, stream->blas, stream->lane);
+    TD_BLAS_TRY(call->error, cublasSetWorkspace, stream->blas, workspace, bytes);
+    for (int64_t i = 0; i < parts * terms; i++) {
+        td_elements operands[] = {starts[TD_A], starts[TD_B], starts[TD_Y]};
+        advance(operands, &others, i / terms);
+        advance(operands, &shape.terms, i % terms);
+        TD_TRY(call_library(call, &shape, operands, product->accumulate || i % terms > 0,
+                            (char **)(workspace + bytes)));
+    }
+    return TD_OK;
+}
+
+static td_loops loops_of(const td_call *call) {
+    td_loops loops = td_product_loops(call->attrs);
+    return td_loops_are_empty(&loops) ? loops : td_product_merged(loops);
+}
+
+static size_t product_workspace(td_call *call) {
+    td_loops loops = loops_of(call);
+    return td_cuda_multiplication_workspace(&loops);
+}
+
+static td_status run_product(td_call *call) {
+    assert(!td_input(call, TD_PRODUCT_SHIFT) && "on a GPU, chains take the place of epilogues");
+    td_multiplication product = {loops_of(call),
+                                 {td_elements_of(td_input(call, TD_A)),
+                                  td_elements_of(td_input(call, TD_B)),
+                                  td_elements_of(td_output(call, 0))},
+                                 .workspace = call->workspace};
+    return td_loops_are_empty(&product.loops) ? td_cuda_fill(call, td_output(call, 0), NULL)
+                                              : td_cuda_multiply(call, &product);
+}
+
+static const td_kernel kernels[] = {
+    TD_CUDA_KERNEL("Product", TD_FLOATS | TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64),
+                   run_product, .workspace = product_workspace),
+};
+TD_REGISTER_CUDA_KERNELS(kernels);

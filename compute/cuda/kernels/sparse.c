@@ -1,0 +1,84 @@
+/* The ops that fold rows into a table by id. They sort the ids, since those may repeat. */
+#include "compute/cuda/kernels/kernel.h"
+
+size_t td_cuda_sort_workspace(const td_tensor *ids) {
+    return 2 * (size_t)td_tensor_count(ids) * sizeof(td_placed_row);
+}
+
+td_status td_cuda_sort_rows(td_call *call, const td_tensor *ids, const td_tensor *values,
+                            int64_t height, void *room, td_sorted_rows *rows) {
+    *rows = (td_sorted_rows){room, td_elements_of(values), td_tensor_count(ids),
+                             td_shape_product(&values->shape, 1, values->shape.rank), height};
+    td_sort_work work = {ids->data, .room = room, .count = rows->count};
+    TD_LAUNCH(call, td_launch_sort, &work);
+    return TD_OK;
+}
+
+/* The ids and the rows are the last two inputs. */
+static size_t scatter_workspace(td_call *call) {
+    return td_cuda_sort_workspace(td_input(call, call->input_count - 2));
+}
+
+static td_status scatter(td_call *call, td_fold fold) {
+    td_tensor *table = td_output(call, 0);
+    td_scatter_work work = {.table = td_elements_of(table), .fold = fold};
+    TD_TRY(td_cuda_sort_rows(call, td_input(call, call->input_count - 2),
+                             td_input(call, call->input_count - 1), table->shape.sizes[0],
+                             call->workspace, &work.rows));
+    TD_LAUNCH(call, td_launch_scatter, &work);
+    return TD_OK;
+}
+
+static td_status scatter_over_input(td_call *call, td_fold fold) {
+    const td_tensor *table = td_input(call, 0);
+    TD_TRY(td_cuda_copy(call->job, td_output(call, 0)->data, table->data, td_tensor_bytes(table)));
+    return scatter(call, fold);
+}
+
+static td_status from_rows(td_call *call) {
+    TD_TRY(td_cuda_fill(call, td_output(call, 0), NULL));
+    return scatter(call, TD_FOLD_SUM);
+}
+
+static td_status add_rows(td_call *call) {
+    return scatter_over_input(call, TD_FOLD_SUM);
+}
+
+static td_status scatter_rows(td_call *call) {
+    static const char *const names[] = {[TD_FOLD_SUM] = "add",
+                                        [TD_FOLD_MAX] = "max",
+                                        [TD_FOLD_MIN] = "min",
+                                        [TD_FOLD_PRODUCT] = "mul"};
+    td_fold fold = TD_FOLD_SUM;
+    while (fold < TD_FOLD_LAST && !td_attr_is(call->attrs, "reduction", names[fold]))
+        fold++;
+    return scatter_over_input(call, fold);
+}
+
+static size_t merge_workspace(td_call *call) {
+    return 2 * scatter_workspace(call);
+}
+
+/* A second sort brings each id's first row to the front, and so numbers the merged rows. */
+static td_status merge_rows(td_call *call) {
+    td_merge_work work = {.ids = td_output(call, 0)->data,
+                          .merged = td_elements_of(td_output(call, 1))};
+    TD_TRY(td_cuda_sort_rows(call, td_input(call, 0), td_input(call, 1), INT64_MAX, call->workspace,
+                             &work.rows));
+    td_sort_work firsts = {.sorted = work.rows.sorted,
+                           .room = (td_placed_row *)call->workspace + (2 * work.rows.count),
+                           .count = work.rows.count};
+    TD_LAUNCH(call, td_launch_sort, &firsts);
+    work.firsts = firsts.room;
+    TD_LAUNCH(call, td_launch_merge, &work);
+    return TD_OK;
+}
+
+static const td_kernel kernels[] = {
+    TD_CUDA_KERNEL("FromRows", TD_ALL_DTYPES, from_rows, .workspace = scatter_workspace),
+    TD_CUDA_KERNEL("AddRows", TD_ALL_DTYPES, add_rows, .workspace = scatter_workspace),
+    TD_CUDA_KERNEL("ScatterRows", TD_ALL_DTYPES, scatter_rows, .workspace = scatter_workspace),
+    TD_CUDA_KERNEL("MergeRows", TD_ONLY(TD_FLOAT32) | TD_ONLY(TD_FLOAT64), merge_rows,
+                   .workspace = merge_workspace),
+};
+TD_REGISTER_CUDA_KERNELS(kernels);
