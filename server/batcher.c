@@ -6,6 +6,7 @@
 #include "compute/core/device.h"
 #include "compute/exec/eager.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <string.h>
 #include <time.h>
@@ -157,6 +158,7 @@ static td_tensor **feeds_of(const batch *of, size_t input) {
 static bool is_alike(const batch *open, const member *me) {
     for (size_t input = 0; input < open->batcher->desc->input_count; input++) {
         const td_tensor *theirs = feeds_of(open, input)[0], *mine = me->feeds[input];
+        assert(theirs && mine);
         td_shape shape = theirs->shape;
         shape.sizes[0] = me->rows;
         if (theirs->dtype != mine->dtype || !td_shape_equal(&shape, &mine->shape))

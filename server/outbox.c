@@ -33,13 +33,13 @@ static parcel *add_parcel(td_outbox *outbox, size_t capacity, td_account *accoun
             return NULL;
     }
     *made = (parcel){.capacity = capacity};
-    *(outbox->first ? &outbox->last->next : &outbox->first) = made;
+    *(outbox->last ? &outbox->last->next : &outbox->first) = made;
     return outbox->last = made;
 }
 
 td_status td_outbox_copy(td_outbox *outbox, const td_writer *message, td_account *account,
                          td_error *error) {
-    parcel *last = outbox->first ? outbox->last : NULL;
+    parcel *last = outbox->last;
     if (!last || message->total > last->capacity - last->size) {
         size_t usual = last ? PARCEL_BYTES : FIRST_PARCEL_BYTES;
         if (!(last = add_parcel(outbox, TD_MAX(usual, message->total), account, error)))
@@ -71,7 +71,8 @@ td_status td_outbox_take(td_outbox *outbox, td_request *request, td_account *acc
 static void remove_first(td_outbox *outbox) {
     parcel *first = outbox->first;
     outbox->first = first->next;
-    outbox->overdrawn &= outbox->first != NULL;
+    if (!outbox->first)
+        *outbox = (td_outbox){0};
     td_request_destroy(first->request);
     td_free(first);
 }
@@ -127,5 +128,4 @@ ssize_t td_outbox_send(td_outbox *outbox, td_transport *transport) {
 void td_outbox_clear(td_outbox *outbox) {
     while (outbox->first)
         remove_first(outbox);
-    outbox->bytes = 0;
 }

@@ -25,7 +25,7 @@
 
 static void append(td_request_list *list, td_request *request) {
     request->next = NULL;
-    *(list->first ? &list->last->next : &list->first) = request;
+    *(list->last ? &list->last->next : &list->first) = request;
     list->last = request;
 }
 
@@ -46,7 +46,7 @@ static void join_line(td_request *request) {
     td_waiting_line *line = line_of(request);
     request->stage = TD_AWAITS_SESSION;
     request->next_waiting = NULL;
-    *(line->first ? &line->last->next_waiting : &line->first) = request;
+    *(line->last ? &line->last->next_waiting : &line->first) = request;
     line->last = request;
 }
 
@@ -385,7 +385,7 @@ static td_status add_refused(td_request *refusal, td_caller caller, td_error *er
 /* A refusal too is answered in its turn. A run of them is kept as one request and a list of ids. */
 static td_status refuse(td_request *request, td_error *error) {
     td_queue *queue = &request->connection->queue;
-    td_request *last = queue->in_order.first ? queue->in_order.last : NULL;
+    td_request *last = queue->in_order.last;
     td_status status = TD_OK;
     if (queue->refusals == TD_MAX_REFUSALS) {
         status = TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "%s, and sent %zu more",
@@ -415,8 +415,8 @@ static void answer_at_once(td_request *request) {
 
 static size_t overlap_limit(td_request *request) {
     const td_session *session = request->connection->session;
-    bool may = request->status == TD_OK && request->method->overlap && !request->is_chained &&
-               session && !session->ended;
+    bool may = request->status == TD_OK && request->method && request->method->overlap &&
+               !request->is_chained && session && !session->ended;
     return may ? request->method->overlap(request) : 0;
 }
 

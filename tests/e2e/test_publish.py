@@ -78,21 +78,22 @@ def test_a_graph_that_would_change_is_not_published(own):
 
 
 @pytest.mark.parametrize("withdraw", [False, True], ids=["replaced", "unpublished"])
-def test_a_run_keeps_its_version_when_that_goes_meanwhile(own, withdraw):
-    author, user = own.connect(), own.connect()
+@pytest.mark.parametrize("feeds", [trips(10_000), FOREVER], ids=["long", "endless"])
+def test_a_run_keeps_its_version_when_that_goes_meanwhile(own, withdraw, feeds):
+    author = own.connect()
     publish(author, counter(step=1))
-    running = user.submit("graph.run", graph="m", feeds=FOREVER)
-    await_running(author)
-    finishing = own.connect().submit("graph.run", graph="m@1", feeds=trips(50_000))
-    eventually(lambda: author.call("server.stats")["plan_cache"]["hits_total"] > 0)
+    running = own.connect().submit("graph.run", graph="m", feeds=feeds)
+    eventually(lambda: author.call("server.stats")["plan_cache"]["plans"] > 0)
     if withdraw:
         author.call("graph.unpublish", name="m")
     assert publish(author, counter(step=2)) == 2
     assert author.call("graph.run", graph="m", feeds=trips(3))["outputs"] == {"y": 6}
-    assert finishing.result() == {"outputs": {"y": 50_000}, "version": 1}
-    running.cancel()
-    with pytest.raises(tensord.Cancelled):
-        running.result()
+    if feeds is FOREVER:
+        running.cancel()
+        with pytest.raises(tensord.Cancelled):
+            running.result()
+    else:
+        assert running.result() == {"outputs": {"y": 10_000}, "version": 1}
 
 
 def test_runs_see_one_whole_version_while_versions_change(own):

@@ -88,7 +88,7 @@ def test_stops_swept_across_completion_give_one_reply_and_all_or_nothing(server)
         for i, count in enumerate(np.geomspace(2, 300_000, 150).astype(int).tolist()):
             peer.send(request(i, "graph.run", **run, feeds=trips(count), deadline_ms=i % 2 or None))
             if i % 2 == 0:
-                select.select([peer.socket], [], [], 0.001)
+                select.select([peer.socket], [], [], 0.001 if i else 60)
             peer.send(request(-1, "request.cancel", id=-5 if i % 2 else i))
             peer.send(request(-2, "var.get", name="y"))
             replies = {reply[1]: reply for reply in (peer.receive() for _ in range(3))}
