@@ -63,9 +63,9 @@ def test_a_cancel_reaches_only_its_own_connection(server):
 
 
 def test_a_deadline_stops_a_huge_product(client):
-    client.call("op.run", op="Expand", inputs=[np.float32(1), np.array([8192] * 2)], outputs=["a"])
+    client.call("op.run", op="Expand", inputs=[np.float32(1), np.array([4096] * 2)], outputs=["a"])
     with pytest.raises(tensord.DeadlineExceeded):
-        client.call("op.run", op="MatMul", inputs=["a", "a"], outputs=["a"], deadline_ms=20)
+        client.call("op.run", op="MatMul", inputs=["a", "a"], outputs=["a"], deadline_ms=3)
     assert client.call("var.get", name="a", rows=[0])["value"].max() == 1
 
 
