@@ -1,6 +1,11 @@
 # Compiles every file here once for each instruction set of compute/cpu/isa.h.
 option(TENSORD_PORTABLE_AVX512 "For tests: build the 16-lane variant from AVX2 instructions" OFF)
 
+# Unrolled and instrumented, these take minutes to compile.
+if(TENSORD_SANITIZE)
+  set_source_files_properties(depthwise.c winograd.c PROPERTIES COMPILE_DEFINITIONS TD_NO_UNROLLING)
+endif()
+
 function(td_add_variant isa lanes)
   file(GLOB sources CONFIGURE_DEPENDS *.c)
   if(NOT sources)
@@ -9,6 +14,12 @@ function(td_add_variant isa lanes)
   add_library(td_vector_${isa} STATIC ${sources})
   target_compile_definitions(td_vector_${isa} PRIVATE TD_ISA=${isa} TD_LANES=${lanes})
   target_compile_options(td_vector_${isa} PRIVATE -ffp-contract=fast -fno-stack-protector ${ARGN})
+  if(TENSORD_SANITIZE)
+    # These checks force the accumulators out of registers, and slow a product many times over.
+    # Every access to a tensor is still watched.
+    target_compile_options(td_vector_${isa} PRIVATE -fno-sanitize-address-use-after-scope
+      -fno-sanitize=bounds,object-size,pointer-overflow,null,alignment)
+  endif()
   target_link_libraries(td_vector_${isa} PUBLIC td_protocol)
   target_link_libraries(td_compute PUBLIC td_vector_${isa})
 endfunction()

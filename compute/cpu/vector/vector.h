@@ -32,7 +32,9 @@
 #define TD_INLINE static inline __attribute__((always_inline))
 
 /* Before a loop of at most 32 constant trips, so that the arrays it indexes stay in registers. */
-#if defined(__clang__)
+#if defined(TD_NO_UNROLLING)
+#define TD_UNROLL
+#elif defined(__clang__)
 #define TD_UNROLL _Pragma("unroll")
 #else
 #define TD_UNROLL _Pragma("GCC unroll 32")
