@@ -44,7 +44,20 @@ static td_status load_module(const char *path, td_error *error) {
     return TD_OK;
 }
 
-/* The driver is looked for first, since the module brings hundreds of megabytes of libraries. */
+static td_status start_driver(td_error *error) {
+    enum { NO_DEVICE = 100 }; /* CUDA_ERROR_NO_DEVICE; the module explains any other failure */
+    void *driver = dlopen(DRIVER_LIBRARY, RTLD_NOW | RTLD_LOCAL);
+    int (*initialise)(unsigned flags) = driver ? dlsym(driver, "cuInit") : NULL;
+    if (!initialise)
+        return TD_FAIL(error, TD_UNAVAILABLE, "the host has no NVIDIA driver (%s)", dlerror());
+    /* Streams share this many queues, and by default only 8. */
+    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
+    if (initialise(0) == NO_DEVICE)
+        return TD_FAIL(error, TD_UNAVAILABLE, "the NVIDIA driver finds no GPU");
+    return TD_OK;
+}
+
+/* The driver is asked first, since the module brings hundreds of megabytes of libraries. */
 static td_status load(td_error *error) {
     const char *chosen = getenv("TENSORD_CUDA_MODULE");
     if (chosen && *chosen)
@@ -54,8 +67,7 @@ static td_status load(td_error *error) {
         return TD_FAIL(error, TD_UNAVAILABLE,
                        "the server was built without the CUDA toolkit (there is no " MODULE_FILE
                        ")");
-    if (!dlopen(DRIVER_LIBRARY, RTLD_NOW | RTLD_LOCAL))
-        return TD_FAIL(error, TD_UNAVAILABLE, "the host has no NVIDIA driver (%s)", dlerror());
+    TD_TRY(start_driver(error));
     return load_module(path, error);
 }
 

@@ -21,8 +21,6 @@ static device devices[MOST_DEVICES];
 static pthread_mutex_t idle_lock = PTHREAD_MUTEX_INITIALIZER;
 
 static td_status start(int *count, td_error *error) {
-    /* Streams share this many queues, and by default only 8. */
-    setenv("CUDA_DEVICE_MAX_CONNECTIONS", "32", false);
     cudaError_t result = cudaGetDeviceCount(count);
     if (result == cudaErrorNoDevice || (result == cudaSuccess && *count == 0))
         return TD_FAIL(error, TD_UNAVAILABLE, "the NVIDIA driver finds no GPU");

@@ -225,6 +225,7 @@ def test_a_failing_hook_takes_back_totals_and_what_earlier_hooks_wrote(client):
     assert [get(client, name).item() for name in ("x", "x@GRAD", "y@GRAD")] == [-3, 0, 3]
 
 
+@pytest.mark.cpu_only
 def test_a_sparse_update_in_a_hook_needs_no_room_for_a_second_table(start_server):
     client = start_server("--session-memory", "48M").connect()
     shape = (1_000_000, 8)

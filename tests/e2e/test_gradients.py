@@ -208,6 +208,7 @@ def chain(client, length):
         client.call("var.drop", names=names[max(first, 1) : first + 200])
 
 
+@pytest.mark.cpu_only
 def test_a_chain_of_100_000_ops_neither_overflows_the_stack_nor_leaks(start_server):
     client = start_server().connect()
     leaf(client, "x", 1).backward()

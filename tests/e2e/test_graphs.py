@@ -223,6 +223,7 @@ def test_shape_arithmetic_leaves_no_step(client):
     assert plan["values"][plan["outputs"][0]]["shape"] == [7, 6]
 
 
+@pytest.mark.cpu_only
 def test_temporaries_share_an_arena(client):
     nodes = [node("MatMul", f"v{i} w", f"v{i + 1}") for i in range(20)]
     graph = {"inputs": [port("v0", 64, 16)], "nodes": nodes, "outputs": ["v20"]}

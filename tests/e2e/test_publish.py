@@ -79,6 +79,7 @@ def test_a_graph_that_would_change_is_not_published(own):
 
 @pytest.mark.parametrize("withdraw", [False, True], ids=["replaced", "unpublished"])
 @pytest.mark.parametrize("feeds", [trips(10_000), FOREVER], ids=["long", "endless"])
+@pytest.mark.cpu_only
 def test_a_run_keeps_its_version_when_that_goes_meanwhile(own, withdraw, feeds):
     author = own.connect()
     publish(author, counter(step=1))

@@ -330,6 +330,7 @@ def test_half_weights_have_float32_state(client, dtype):
     assert (half["w"].dtype.name, half["w@exp_avg"].dtype.name) == (dtype, "float32")
 
 
+@pytest.mark.cpu_only
 def test_evaluating_and_stepping_in_turn_copy_no_weights(start_server):
     client = start_server().connect()
     graph = Graph()
@@ -345,6 +346,7 @@ def test_evaluating_and_stepping_in_turn_copy_no_weights(start_server):
     assert client.stats()["tensor_bytes"] < before + 1024 * 1024
 
 
+@pytest.mark.cpu_only
 def test_memory_is_flat_over_10_000_steps(start_server):
     client = start_server().connect()
     trainer = client.load(linear(dropout)).trainer("cross_entropy", ADAM, clip_norm=1)

@@ -59,7 +59,8 @@ struct ruling : td_rule_work {
 
 template <class T>
 __device__ void step(const td_update_rule &rule, T g, T &w, T &m, T &v, T &peak) {
-    T direction = g = ((T)rule.scale * g) + ((T)rule.decay * w);
+    /* Without decay, an infinite weight must not make the gradient NaN. */
+    T direction = g = ((T)rule.scale * g) + (rule.decay != 0 ? (T)rule.decay * w : 0);
     if (rule.states > TD_FIRST_MOMENT) {
         m = ((T)rule.first_keep * m) + ((T)rule.first_gain * g);
         direction = rule.nesterov ? g + ((T)rule.first_keep * m) : m;
