@@ -1,10 +1,10 @@
 # The GPU back end: a module that the server loads, so that it needs no CUDA library to start.
 option(TENSORD_CUDA "Build the GPU module if the CUDA toolkit is found" ON)
-if(TENSORD_CUDA)
+if(TENSORD_CUDA AND NOT TENSORD_SANITIZE)
   find_package(CUDAToolkit 13 QUIET GLOBAL)
 endif()
-if(NOT TENSORD_CUDA OR NOT TARGET CUDA::cublas)
-  message(STATUS "No CUDA 13 toolkit, or TENSORD_CUDA is off: the server will be for the CPU only")
+if(NOT TARGET CUDA::cublas)
+  message(STATUS "No GPU module: it needs the CUDA 13 toolkit, TENSORD_CUDA and no sanitizer")
   return()
 endif()
 
@@ -17,10 +17,6 @@ file(GLOB host_sources CONFIGURE_DEPENDS *.c kernels/*.c)
 add_library(td_cuda_host OBJECT ${host_sources})
 target_include_directories(td_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 
-# Sanitized builds test the stand-in, and are spared nvcc.
-if(TENSORD_SANITIZE)
-  return()
-endif()
 file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu)
 add_library(tensord-cuda MODULE ${kernels})
 target_link_libraries(tensord-cuda PRIVATE td_cuda_host CUDA::cudart CUDA::cublas)

@@ -158,6 +158,7 @@ def test_a_residual_network_is_only_convolutions_and_pools(server):
     }
 
 
+@pytest.mark.cpu_only
 def test_pads_and_norms_merge_into_a_mobile_network(client):
     counts = steps(client, mobile)
     assert (counts["Transpose"], counts["StridedWrite"], counts["Add"]) == (1, 0, 0)

@@ -10,7 +10,7 @@ def standin(build):
     """The environment of a server that runs on the stand-in."""
     module = build / "tensord-cuda-standin.so"
     if not module.exists():
-        pytest.skip("the stand-in is built only where the CUDA toolkit is found")
+        pytest.skip("the stand-in is built only with the CUDA toolkit, and without sanitizers")
     return {"TENSORD_CUDA_MODULE": str(module)}
 
 
