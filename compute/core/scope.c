@@ -106,6 +106,8 @@ td_status td_scope_put(td_scope *scope, const char *name, td_tensor *value, td_e
 
 void td_scope_drop(td_scope *scope, const char *name) {
     destroy_variable(td_map_remove(&scope->variables, name));
+    if (scope->variables.count == 0)
+        td_map_clear(&scope->variables);
 }
 
 static int by_name(const void *a, const void *b) {

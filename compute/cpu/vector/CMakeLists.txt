@@ -1,9 +1,10 @@
 # Compiles every file here once for each instruction set of compute/cpu/isa.h.
 option(TENSORD_PORTABLE_AVX512 "For tests: build the 16-lane variant from AVX2 instructions" OFF)
 
-# Unrolled and instrumented, these take minutes to compile.
-if(TENSORD_SANITIZE)
+# Instrumented, the convolutions take minutes to compile if unrolled, and the GEMM to run below -O2.
+if(TENSORD_SANITIZE AND NOT TENSORD_SANITIZE MATCHES fuzzer)
   set_source_files_properties(depthwise.c winograd.c PROPERTIES COMPILE_DEFINITIONS TD_NO_UNROLLING)
+  set_source_files_properties(gemm.c PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 
 function(td_add_variant isa lanes)

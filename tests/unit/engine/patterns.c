@@ -163,7 +163,7 @@ Test(patterns, only_commutative_ops_match_either_way_round) {
 #define LONG 100000
 
 static void load_long(bool chained) {
-    static char names[LONG][8];
+    static char names[LONG][24];
     static const char *list[LONG + 1] = {"x"};
     static td_node_desc nodes[LONG];
     for (size_t i = 0; i < LONG; i++) {

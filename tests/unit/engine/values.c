@@ -93,7 +93,7 @@ Test(values, a_charge_counts_against_every_ancestor) {
 }
 
 Test(values, a_map_finds_what_is_left_after_removals) {
-    static char keys[1000][8];
+    static char keys[1000][12];
     td_map map = {.account = job.account};
     for (int i = 0; i < 1000; i++) {
         snprintf(keys[i], sizeof keys[i], "%d", i);
