@@ -120,7 +120,7 @@ static td_status fall_back(const td_kernel *kernel, const td_call *call, td_tens
         }
     td_status status = run_on_host(kernel, &sized, results);
     for (size_t i = 0; i < call->output_count && status == TD_OK; i++)
-        if (results[i])
+        if (call->outputs[i] && results[i])
             status = call->job->stream->module->upload(
                 call->job, call->outputs[i]->data, results[i]->data, td_tensor_bytes(results[i]));
     td_tensors_release(results, call->output_count);

@@ -122,6 +122,7 @@ def test_an_unordered_run_overtakes_its_connections_queue(own):
         assert peer.outcomes(3) == [(5, None), (1, "cancelled"), (2, None)]
 
 
+@pytest.mark.cpu_only
 def test_sessions_share_one_copy_of_the_weights_which_the_tenant_pays_for(own):
     weights, author = np.ones((1024, 1024), "float32"), own.connect(device=None)
     publish(author, linear(weights))

@@ -23,10 +23,7 @@ file(CONFIGURE OUTPUT kernels.cc CONTENT "${unit}")
 set(checks -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 
 add_library(tensord-cuda-standin MODULE ${CMAKE_CURRENT_BINARY_DIR}/kernels.cc)
-target_compile_options(tensord-cuda-standin PRIVATE -O1)
-if(NOT TENSORD_SANITIZE)
-  target_compile_options(tensord-cuda-standin PRIVATE ${checks})
-endif()
+target_compile_options(tensord-cuda-standin PRIVATE -O1 ${checks})
 target_link_libraries(tensord-cuda-standin PRIVATE td_standin td_cuda_host)
 set_target_properties(tensord-cuda-standin PROPERTIES PREFIX "")
 
