@@ -3,7 +3,6 @@
 import collections
 
 import numpy as np
-import onnxruntime
 import pytest
 from onnx import helper, numpy_helper
 
@@ -120,6 +119,7 @@ NETWORKS = pytest.mark.parametrize("layers", [residual, mobile, hourglass, speec
 @pytest.mark.parametrize("optimize", [True, False])
 def test_results_match_onnxruntime(client, layers, optimize):
     net = Network(layers)
+    onnxruntime = pytest.importorskip("onnxruntime")  # which deploy/bundle has no room for
     [expected] = onnxruntime.InferenceSession(net.onnx()).run(None, {"x": net.x})
     assert_close(client.load(net.onnx(), optimize=optimize)(net.x)["y"], expected, 1e-5)
 
