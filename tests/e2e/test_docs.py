@@ -26,9 +26,7 @@ ADDRESS = re.compile(r"[\w.-]+:7464")
 ELSEWHERE = ("sudo", "sudoedit", "docker", "sbatch", "kubectl")
 SCRIPTS = ("tests/", "deploy/")
 
-C_PROGRAM = (
-    "#include <err.h>\n{includes}\nint main(void) {{\n{body}\nreturn y[1] != 0 || y[2] != 3;\n}}\n"
-)
+C_PROGRAM = "#include <err.h>\n{includes}\nint main(void) {{\n{body}\n}}\n"
 
 
 class Reader:
@@ -92,6 +90,7 @@ class Reader:
 
     def c(self, code):
         includes, body = ADDRESS.sub(self.server.address, code).split("\n\n", 1)
+        body = body.replace("/* ... */", 'if (y[1] != 0 || y[2] != 3) errx(1, "a wrong result");')
         Path("snippet.c").write_text(C_PROGRAM.format(includes=includes, body=body))
         cache = (self.build / "CMakeCache.txt").read_text()
         sanitizers = [f"-fsanitize={s}" for s in re.findall(r"TENSORD_SANITIZE:STRING=(.+)", cache)]

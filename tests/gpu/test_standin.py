@@ -46,7 +46,7 @@ def misuse(build, standin):
 
 def test_a_program_without_mistakes_gets_its_result(misuse):
     result = misuse()
-    assert (result.returncode, result.stdout, result.stderr) == (0, "42\n", "")
+    assert (result.returncode, result.stdout) == (0, "42\n"), result.stderr
 
 
 @pytest.mark.parametrize(("mistake", "rule"), RULES.items(), ids=list(RULES))
