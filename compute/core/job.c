@@ -11,7 +11,7 @@
 
 /* How long a worker looks for work before it sleeps, since waking it costs tens of microseconds:
  * through a client's turnaround, and through the serial stretches of a job that is running. */
-#define IDLE_SPIN_NS 60000
+#define IDLE_SPIN_NS 250000
 #define BUSY_SPIN_NS 300000
 
 enum { RUNNING, WOKEN, PARKED };
@@ -47,10 +47,13 @@ static td_job *dequeue(td_pool *pool) {
 void td_pool_rouse(td_pool *pool, int64_t count) {
     if (pool->sleeping <= pool->has_guest)
         return;
+    /* Once the lock is had, all that count as sleeping wait; signalled under it, they would block.
+     */
     pthread_mutex_lock(&pool->lock);
-    for (int64_t i = TD_MIN(count, pool->sleeping - pool->has_guest); i > 0; i--)
-        pthread_cond_signal(&pool->work_arrived);
+    count = TD_MIN(count, pool->sleeping - pool->has_guest);
     pthread_mutex_unlock(&pool->lock);
+    for (; count > 0; count--)
+        pthread_cond_signal(&pool->work_arrived);
 }
 
 static void leave(td_job *job, int reason) {

@@ -51,8 +51,8 @@ static void copy_block(const blocked_copy *copy, char *to, const char *from, ext
     int64_t element = copy->element;
     if (columns.from == 1 && columns.to == 1 && columns.size > 3) {
         for (int64_t row = 0; row < rows.size; row++)
-            memcpy(to + (row * rows.to * element), from + (row * rows.from * element),
-                   (size_t)(columns.size * element));
+            td_copy_run(to + (row * rows.to * element), from + (row * rows.from * element),
+                        columns.size * element);
     } else if (element == 4 && rows.from == 1 && columns.to == 1 && columns.from > 1) {
         td_transposition(copy->isa)->block((void *)to, rows.to, (const void *)from, columns.from,
                                            rows.size, columns.size);

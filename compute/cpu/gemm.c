@@ -294,6 +294,10 @@ static void cut_into_tiles(tiling *t, const td_gemm *gemm, int threads) {
     t->products_per_tile = (int64_t)fmax(1, 1 / pieces);
     double b_over_a = packs_a(gemm) ? 1 : 8;
     t->row_tiles = llround(fmin(fmax(1, sqrt(pieces * rows / columns / b_over_a)), ceil(pieces)));
+    /* B is gone through for each block of rows anyway, so those cuts are free. They also leave each
+     * core the rows that it had in the step before, and will have in the next. */
+    double free_cuts = fmin(floor(rows / (BLOCK_ROWS * 2.0 / 3)), round(pieces));
+    t->row_tiles = TD_MAX(t->row_tiles, (int64_t)free_cuts);
     int64_t most_columns = td_divide_up(gemm->columns, t->loops->tile_columns);
     t->row_tiles = TD_MAX(t->row_tiles, llround(pieces / (double)most_columns));
     t->row_tiles = TD_MIN(t->row_tiles, td_divide_up(gemm->rows, t->loops->tile_rows));

@@ -2,6 +2,7 @@
 #include "compute/ops/index.h"
 
 #include "compute/core/kernel.h"
+#include "compute/cpu/copy.h"
 
 #include <string.h>
 
@@ -66,9 +67,9 @@ static inline __attribute__((always_inline)) void gather_from_table(char *to, co
             for (int64_t line = 0; line < TD_MIN(row_bytes, 4 * TD_ALIGNMENT); line += TD_ALIGNMENT)
                 __builtin_prefetch(table + (ahead * row_bytes) + line);
         }
-        memcpy(to + (position * row_bytes),
-               table + (from_start(index_at(&indices, position), height) * row_bytes),
-               (size_t)row_bytes);
+        td_copy_run(to + (position * row_bytes),
+                    table + (from_start(index_at(&indices, position), height) * row_bytes),
+                    row_bytes);
     }
 }
 
@@ -162,6 +163,12 @@ static td_status run_element_ids(td_call *call) {
 static void find_tuple_ids(void *context, int64_t first, int64_t end, void *scratch) {
     (void)scratch;
     const id_task task = *(const id_task *)context;
+    if (task.sizes.count == 1 && task.axis == 0 && task.indices->dtype == TD_INT64) {
+        const int64_t *indices = task.indices->data, size = task.sizes.items[0];
+        for (int64_t i = first; i < end; i++)
+            task.ids[i] = from_start(indices[i], size);
+        return;
+    }
     int64_t position = first * ((int64_t)task.sizes.count - task.axis);
     for (int64_t tuple = first; tuple < end; tuple++) {
         int64_t id = task.axis > 0 ? tuple / task.tuples_per_sample : 0;
