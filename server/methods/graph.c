@@ -5,8 +5,11 @@
 #include "server/method.h"
 #include "server/upload.h"
 
+#include <malloc.h>
 #include <stdlib.h>
 #include <string.h>
+
+#define LARGE_MODEL_BYTES ((size_t)8 << 20)
 
 static td_status import_onnx(td_request *request, const td_object *onnx, const td_object *external,
                              td_arena *arena, td_graph_desc *desc) {
@@ -40,10 +43,19 @@ static td_status build_model(td_request *request, td_arena *arena, td_model **mo
     return td_model_build(&request->job, name, &desc, &options, model);
 }
 
+/* A large load leaves several times the model's size in freed blocks that nothing will reuse. */
+static void return_freed_memory(void) {
+    td_memory_trim();
+    td_memory_trim();
+    malloc_trim(0);
+}
+
 static td_status graph_load(td_request *request) {
     td_arena arena = {.account = request->job.account};
     td_model *model = NULL;
+    size_t before = td_account_used(request->job.account);
     td_status status = build_model(request, &arena, &model);
+    bool is_large = td_account_used(request->job.account) > before + LARGE_MODEL_BYTES;
     td_arena_clear(&arena);
     TD_TRY(status);
     td_reply_model_entries(request, model);
@@ -57,6 +69,8 @@ static td_status graph_load(td_request *request) {
     td_request_consume_file(request, td_object_get(request->arguments, "onnx"));
     for (size_t i = 0; i < td_object_count(external); i++)
         td_request_consume_file(request, td_object_value(external, i));
+    if (is_large)
+        return_freed_memory();
     return TD_OK;
 }
 
