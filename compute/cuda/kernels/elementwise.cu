@@ -18,11 +18,19 @@ __device__ __forceinline__ real evaluate(td_formula formula, real a, real b, rea
     }
 }
 
+/* A GPU's pow may miss a whole result by a few units in the last place: 3 to the power 1 can fall
+ * just short of 3, and would then be stored in an integer as 2. */
+template <class real> __device__ real settle_on_whole(real power) {
+    real whole = rint(power), slack = (real)(sizeof(real) == sizeof(double) ? 0x1p-51 : 0x1p-21);
+    return fabs(power - whole) <= slack * fabs(whole) ? whole : power;
+}
+
 /* One copy of the long formulas serves all lanes. */
 template <class real>
 __device__ __noinline__ real evaluate_any(td_formula formula, real a, real b, real c, real alpha,
                                           real beta) {
-    return evaluate(formula, a, b, c, alpha, beta);
+    real y = evaluate(formula, a, b, c, alpha, beta);
+    return formula == TD_FORMULA_POW ? settle_on_whole(y) : y;
 }
 
 __device__ __noinline__ int64_t evaluate_integer(td_formula formula, int64_t a, int64_t b,
