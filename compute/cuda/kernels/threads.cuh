@@ -103,8 +103,10 @@ __device__ inline bool leads_team() {
     return threadIdx.x == 0;
 }
 
+/* The record is across the bus, where an atomic for each of many bad elements would take long. */
 __device__ inline void refuse(td_alarm alarm, td_refusal_kind kind, int64_t value, int64_t limit) {
-    if (atomicCAS(&alarm.record->kind, TD_NOT_REFUSED, kind) != TD_NOT_REFUSED)
+    if (*(volatile int *)&alarm.record->kind != TD_NOT_REFUSED ||
+        atomicCAS(&alarm.record->kind, TD_NOT_REFUSED, kind) != TD_NOT_REFUSED)
         return;
     alarm.record->node = alarm.node;
     alarm.record->value = value;
