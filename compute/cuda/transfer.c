@@ -27,6 +27,7 @@ static td_status await_event(td_job *job, cudaEvent_t event) {
         cudaError_t result = cudaEventQuery(event);
         if (result != cudaErrorNotReady)
             return td_cuda_check(&job->error, "cudaEventQuery", result);
+        cudaGetLastError(); /* That was no failure, and must not pass for a later call's. */
     } while (td_pool_backlog(job->pool) == 0 && td_now() < end);
     waiting wait = {job, event};
     td_status status = td_job_block(job, block_on_event, &wait);
