@@ -1,4 +1,4 @@
-"""Runs clang-tidy once on each of the product's C files in a build, one process per core."""
+"""Runs clang-tidy once on each of the project's C files in a build, one process per core."""
 
 import json
 import os
@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PRODUCT = [ROOT / part for part in ("protocol", "compute", "server", "client")]
+PARTS = [ROOT / part for part in ("protocol", "compute", "server", "client", "tests")]
 
 
 def main() -> int:
@@ -19,7 +19,7 @@ def main() -> int:
         entry["file"]: entry
         for entry in json.loads((build / "compile_commands.json").read_text())
         if entry["file"].endswith(".c")
-        and any(Path(entry["file"]).is_relative_to(part) for part in only or PRODUCT)
+        and any(Path(entry["file"]).is_relative_to(part) for part in only or PARTS)
     }
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "compile_commands.json").write_text(json.dumps(list(commands.values())))

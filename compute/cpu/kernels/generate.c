@@ -25,8 +25,9 @@ static void fill_range(void *context, int64_t first, int64_t end, void *scratch)
 }
 
 static td_status run_range(td_call *call) {
-    range task = {td_input(call, 0), td_input(call, 2), td_output(call, 0)};
-    return td_parallel_ranges(call->job, td_tensor_count(task.output), 16384, fill_range, &task);
+    td_tensor *output = td_output(call, 0);
+    range task = {td_input(call, 0), td_input(call, 2), output};
+    return td_parallel_ranges(call->job, td_tensor_count(output), 16384, fill_range, &task);
 }
 
 static const td_kernel kernels[] = {

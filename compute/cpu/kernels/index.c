@@ -183,10 +183,11 @@ static void find_tuple_ids(void *context, int64_t first, int64_t end, void *scra
 static td_status run_tuple_ids(td_call *call) {
     td_tensor *ids = td_output(call, 0);
     int batch = (int)td_attr_int(call->attrs, "batch_dims");
-    id_task task = {ids->data, td_input(call, 0), td_attr_ints(call->attrs, "shape"), batch,
+    const td_tensor *indices = td_input(call, 0);
+    id_task task = {ids->data, indices, td_attr_ints(call->attrs, "shape"), batch,
                     td_shape_product(&ids->shape, batch, ids->shape.rank)};
     if (task.sizes.count > (size_t)batch)
-        TD_TRY(check_indices(call, task.indices,
+        TD_TRY(check_indices(call, indices,
                              (td_ints){task.sizes.items + batch, task.sizes.count - (size_t)batch},
                              true));
     return td_parallel_ranges(call->job, td_tensor_count(ids), TILE_INDICES, find_tuple_ids, &task);
