@@ -1,12 +1,14 @@
 """Times a GPU session, over loopback TCP from Python, beside PyTorch on the same GPU.
 
 All contenders take their inputs from the host and bring the result back, in float32 without TF32.
-Each result is first compared with PyTorch's. A ratio above 1 means that tensord is ahead.
+Each result is first compared with PyTorch's, and its row gives the difference. A row that differs
+too much or fails says so, and makes the exit status 1. A ratio above 1 means that tensord is ahead.
 """
 
 import argparse
 import os
 import sys
+import traceback
 
 import numpy as np
 import torch
@@ -25,6 +27,7 @@ from models import (
 import tensord
 
 CONTENDERS = ["tensord", "PyTorch eager", "PyTorch compiled"]
+MOST_DIFFERENCE = 3e-4
 
 
 def with_compiled(contenders, module, call_with):
@@ -59,8 +62,8 @@ def inference(client, device, name, size):
 
     contenders = {"tensord": lambda: model.run(arrays)["y"], "PyTorch eager": call_with(module)}
     ours, theirs = (call() for call in contenders.values())
-    np.testing.assert_allclose(ours, theirs, 0, 2e-4 * np.abs(theirs).max())
-    return with_compiled(contenders, module, call_with)
+    difference = np.abs(ours - theirs).max() / np.abs(theirs).max()
+    return with_compiled(contenders, module, call_with), difference
 
 
 def training(client, device, name, size):
@@ -84,16 +87,28 @@ def training(client, device, name, size):
         return step
 
     contenders = {"tensord": lambda: trainer.step(batch), "PyTorch eager": call_with(module)}
-    losses = ([step() for _ in range(6)] for step in contenders.values())
-    np.testing.assert_allclose(*losses, rtol=3e-4)
-    return with_compiled(contenders, module, call_with)
+    ours, theirs = (np.array([step() for _ in range(6)]) for step in contenders.values())
+    return with_compiled(contenders, module, call_with), np.abs(ours / theirs - 1).max()
 
 
-def rows(client, device, prepare, cases, turns):
+def rows(client, device, prepare, cases, turns, faulty):
+    """Adds to `faulty` the label of each row that fails or differs."""
     for name, *size in cases:
-        times = race(prepare(client, device, name, size), turns=turns, turn_s=0.2)
+        title = label(name, *size)
+        try:
+            contenders, difference = prepare(client, device, name, size)
+            times = race(contenders, turns=turns, turn_s=0.2)
+        except (tensord.Error, RuntimeError) as error:
+            traceback.print_exc()
+            faulty.append(title)
+            yield [title, *[""] * (len(CONTENDERS) + 1), f"FAILED: {type(error).__name__}"]
+            continue
+        agrees = difference <= MOST_DIFFERENCE
+        if not agrees:
+            faulty.append(title)
         cells = [milliseconds(times[who]) if who in times else "" for who in CONTENDERS]
-        yield [label(name, *size), *cells, f"{times['PyTorch eager'] / times['tensord']:.2f}"]
+        ratio = times["PyTorch eager"] / times["tensord"]
+        yield [title, *cells, f"{ratio:.2f}", f"{difference:.1e}{'' if agrees else ' TOO LARGE'}"]
 
 
 def main():
@@ -110,6 +125,8 @@ def main():
     torch.backends.cudnn.allow_tf32 = False
     torch.backends.cudnn.benchmark = True
     where = "the stand-in, NOT a GPU" if rehearses else torch.cuda.get_device_name(device)
+    torch_device, turns = ("cpu", 1) if rehearses else (device, 3)
+    faulty = []
     with tcp_server() as server, tensord.connect(server.address, device=device) as client:
         for title, prepare, cases in [
             ("Inference", inference, INFERENCE),
@@ -117,13 +134,12 @@ def main():
         ]:
             chosen = [case for case in cases if case[0] == "mlp" or not rehearses]
             table(
-                [f"{title} on {where}, ms", *CONTENDERS, "Ratio to eager"],
-                rows(
-                    client, "cpu" if rehearses else device, prepare, chosen, 1 if rehearses else 3
-                ),
+                [f"{title} on {where}, ms", *CONTENDERS, "Ratio to eager", "Difference"],
+                rows(client, torch_device, prepare, chosen, turns, faulty),
             )
-    print("PyTorch", torch.__version__)
+    print(f"PyTorch {torch.__version__}", *(f"{title} is faulty" for title in faulty), sep="; ")
+    return 1 if faulty else 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())

@@ -1,10 +1,15 @@
-"""Runs the op table's rows and some training steps on a server under the given command."""
+"""Runs the op table's rows and some training steps on a server under the given command, if any."""
 
 import contextlib
 import importlib
 import os
+import signal
+import socket
+import struct
 import subprocess
 import sys
+import tempfile
+import time
 from pathlib import Path
 
 sys.path.append(str(Path(__file__).parents[1] / "ops"))
@@ -30,16 +35,32 @@ def exercise(client):
             trainer.step(batch(seed, 300))
 
 
+def await_server(path, tool):
+    """The id of the process that comes to listen there, which may be any descendant of the tool."""
+    while tool.poll() is None:
+        with socket.socket(socket.AF_UNIX) as probe:
+            if probe.connect_ex(path) == 0:
+                credentials = probe.getsockopt(socket.SOL_SOCKET, socket.SO_PEERCRED, 12)
+                return struct.unpack("3i", credentials)[0]
+        time.sleep(0.1)
+    sys.exit("the server did not start")
+
+
 def main():
-    command = [*sys.argv[1:], os.environ["TENSORD"], "--exit-with-stdin", "--listen", "127.0.0.1:0"]
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True
-    ) as server:
-        ready = next(line for line in server.stdout if line.startswith("listening on "))
-        with tensord.connect(ready.split()[-1], device=os.environ["TENSORD_TEST_DEVICE"]) as client:
-            exercise(client)
-        print(server.communicate()[0].strip())
-    return server.returncode
+    """It does not count on the tool to pass on a signal or the standard streams."""
+    with tempfile.TemporaryDirectory() as folder:
+        path = f"{folder}/socket"
+        command = [*sys.argv[1:], os.environ["TENSORD"], "--listen", f"unix:{path}"]
+        with subprocess.Popen(command) as tool:
+            server = await_server(path, tool)
+            try:
+                device = os.environ["TENSORD_TEST_DEVICE"]
+                with tensord.connect(f"unix:{path}", device=device) as client:
+                    exercise(client)
+            finally:
+                with contextlib.suppress(ProcessLookupError):
+                    os.kill(server, signal.SIGTERM)
+    return tool.returncode
 
 
 if __name__ == "__main__":
