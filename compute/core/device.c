@@ -115,12 +115,21 @@ td_device_string td_device_name(int device) {
 }
 
 td_status td_stream_open(td_job *job, int device, bool tf32) {
-    TD_TRY(module->open(job, device));
+    TD_TRY(td_account_charge(job->account, module->stream_bytes, &job->error));
+    td_status status = module->open(job, device);
+    if (status != TD_OK) {
+        td_account_refund(job->account, module->stream_bytes);
+        return status;
+    }
+    job->stream->account = td_account_retain(job->account);
     job->stream->tf32 = tf32;
     return TD_OK;
 }
 
 void td_stream_close(td_stream *stream) {
-    if (stream)
-        stream->module->close(stream);
+    if (!stream)
+        return;
+    td_account_refund(stream->account, module->stream_bytes);
+    td_account_release(stream->account);
+    module->close(stream);
 }

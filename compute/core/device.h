@@ -10,25 +10,35 @@
 
 typedef struct td_device_module td_device_module;
 typedef struct td_recording td_recording;
+struct td_kernel;
 
 /* The start of a back end's own stream. Its address stays valid after it is closed. */
 typedef struct td_stream {
     const td_device_module *module;
     int device;
-    bool tf32;       /* float32 products may round their operands to TensorFloat-32 */
-    bool may_refuse; /* work was queued that checks its operands, and `verdict` is due */
+    bool tf32;           /* float32 products may round their operands to TensorFloat-32 */
+    bool may_refuse;     /* work was queued that checks its operands, and `verdict` is due */
+    td_account *account; /* a reference; charged for the stream while it is open */
 } td_stream;
+
+/* Bounds of integers that came from the host, until a kernel overwrites them. */
+typedef struct {
+    bool is_known;
+    int64_t least, most;
+} td_integer_range;
 
 /* The start of a back end's own record of one allocation. */
 typedef struct td_device_block {
     td_stream *stream;
     void *address; /* aligned to 256 bytes */
     bool reused;   /* a recording writes it again on each run */
+    td_integer_range range;
 } td_device_block;
 
 struct td_device_module {
     const char *version; /* TD_VERSION */
     const td_table *kernels, *kernels_end;
+    size_t stream_bytes; /* of host memory, that an open stream holds */
 
     /* Counts the devices, and fails if there is none. */
     td_status (*start)(int *count, td_error *error);
@@ -44,6 +54,8 @@ struct td_device_module {
     /* Takes effect after all that has been queued on the block's own stream. */
     void (*free)(td_device_block *block);
 
+    /* td_kernel_run, for one of the module's kernels. It does not park. */
+    td_status (*queue)(const struct td_kernel *kernel, td_call *call);
     /* Each queues a copy. `upload` is done with `from` when it returns. `download` is done with
      * `to` only after `wait`, which must follow whatever the status. */
     td_status (*upload)(td_job *job, void *to, const void *from, size_t bytes);
@@ -82,7 +94,7 @@ typedef struct {
 } td_device_string;
 td_device_string td_device_name(int device);
 
-/* Gives the job a stream, which the caller comes to own. */
+/* Gives the job a stream, which the caller comes to own, at the cost of the job's account. */
 TD_MUST_USE td_status td_stream_open(td_job *job, int device, bool tf32);
 /* Accepts NULL. Tensors may outlive their stream. */
 void td_stream_close(td_stream *stream);

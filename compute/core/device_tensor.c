@@ -3,6 +3,8 @@
 /* The host reads scalars, sizes and lists of ids while it plans, and folds small tensors. */
 #define MOST_FLOAT_BYTES_AT_HOME 256
 #define MOST_BYTES_AT_HOME ((size_t)32 << 10)
+/* More would take longer to look through than the wait that it may save. */
+#define MOST_SURVEYED ((int64_t)1 << 18)
 
 td_status td_storage_allocate_on_device(td_job *job, td_storage *storage, const void *contents) {
     if (storage->bytes == 0)
@@ -19,6 +21,24 @@ td_status td_storage_allocate_on_device(td_job *job, td_storage *storage, const 
 void td_storage_free_on_device(td_storage *storage) {
     storage->on_device->stream->module->free(storage->on_device);
     td_account_refund(td_block_account(storage), storage->bytes);
+}
+
+void td_tensor_note_range(td_tensor *tensor, const td_tensor *source) {
+    enum { PART = 256 };
+    int64_t count = td_tensor_count(source), size = (int64_t)td_dtype_size(source->dtype);
+    if (!td_dtype_in(source->dtype, TD_INTEGERS) || count == 0 || count > MOST_SURVEYED)
+        return;
+    td_integer_range range = {true, INT64_MAX, INT64_MIN};
+    for (int64_t first = 0; first < count; first += PART) {
+        int64_t values[PART], length = TD_MIN(count - first, PART);
+        td_convert(values, TD_INT64, (const char *)source->data + (first * size), source->dtype,
+                   (size_t)length);
+        for (int64_t i = 0; i < length; i++) {
+            range.least = TD_MIN(range.least, values[i]);
+            range.most = TD_MAX(range.most, values[i]);
+        }
+    }
+    tensor->storage->on_device->range = range;
 }
 
 td_status td_tensor_begin_download(td_job *job, const td_tensor *source, td_tensor **tensor) {

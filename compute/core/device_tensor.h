@@ -9,6 +9,10 @@ TD_MUST_USE td_status td_storage_allocate_on_device(td_job *job, td_storage *sto
                                                     const void *contents);
 void td_storage_free_on_device(td_storage *storage);
 
+/* Gives a tensor that was just uploaded from `source` the range of its elements, if they are
+ * integers and not too many. */
+void td_tensor_note_range(td_tensor *tensor, const td_tensor *source);
+
 /* A plain tensor like `source`, whose elements are there after the stream's next `wait`. That must
  * come, whatever the status, before `*tensor` is released; it may be set also on failure. */
 TD_MUST_USE td_status td_tensor_begin_download(td_job *job, const td_tensor *source,

@@ -254,6 +254,7 @@ td_status td_tensor_with_layout(td_job *job, td_tensor *source, td_layout layout
         return td_tensor_download(job, source, tensor);
     if (layout == TD_ON_DEVICE) {
         TD_TRY(create_on_device(job, source, source->data, tensor));
+        td_tensor_note_range(*tensor, source);
         td_tensor_share_offsets(*tensor, source, source->levels);
         return TD_OK;
     }

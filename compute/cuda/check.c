@@ -1,5 +1,5 @@
 /* Tells CUDA's failures apart. After some of them, only a new process can use a GPU again. */
-#include "compute/cuda/stream.h"
+#include "compute/cuda/janitor.h"
 
 static _Atomic cudaError_t fatal_fault = cudaSuccess;
 
@@ -62,5 +62,6 @@ td_status td_blas_check(td_error *error, const char *call, cublasStatus_t result
 
 td_status td_cuda_enter(td_job *job) {
     td_cuda_stream_of(job)->queued++;
+    td_janitor_disturb();
     return td_cuda_check(&job->error, "cudaSetDevice", cudaSetDevice(job->stream->device));
 }

@@ -14,15 +14,35 @@ static pthread_t thread;
 static td_litter *pile;
 static int quiet_rounds = QUIET_ROUNDS;
 static bool stopping;
+static atomic_bool disturbed; /* since the last round */
+
+static void begin_rounds(void) {
+    if (quiet_rounds == QUIET_ROUNDS)
+        pthread_cond_signal(&bell);
+    quiet_rounds = 0;
+}
 
 void td_janitor_leave(td_litter *litter) {
     pthread_mutex_lock(&lock);
     litter->next = pile;
     pile = litter;
-    if (quiet_rounds == QUIET_ROUNDS)
-        pthread_cond_signal(&bell);
-    quiet_rounds = 0;
+    begin_rounds();
     pthread_mutex_unlock(&lock);
+}
+
+void td_janitor_rouse(void) {
+    pthread_mutex_lock(&lock);
+    begin_rounds();
+    pthread_mutex_unlock(&lock);
+}
+
+bool td_janitor_is_disturbed(void) {
+    return atomic_load_explicit(&disturbed, memory_order_relaxed);
+}
+
+void td_janitor_disturb(void) {
+    if (!td_janitor_is_disturbed())
+        atomic_store_explicit(&disturbed, true, memory_order_relaxed);
 }
 
 /* Nobody waits for the outcome, but a fatal one is noted for the requests that follow. */
@@ -54,12 +74,17 @@ static void *make_rounds(void *unused) {
         uint64_t end = td_now() + ROUND_NS;
         struct timespec time = {(time_t)(end / NS_PER_SECOND), (long)(end % NS_PER_SECOND)};
         pthread_cond_clockwait(&bell, &lock, CLOCK_MONOTONIC, &time);
-        bool is_last = ++quiet_rounds == QUIET_ROUNDS;
+        quiet_rounds = atomic_exchange(&disturbed, false) ? 0 : quiet_rounds + 1;
+        bool is_last = quiet_rounds == QUIET_ROUNDS;
         pthread_mutex_unlock(&lock);
         td_janitor_sweep();
-        if (is_last)
+        if (is_last) {
             td_cuda_trim_pools();
+            td_cuda_trim_streams();
+        }
         pthread_mutex_lock(&lock);
+        if (td_janitor_is_disturbed())
+            quiet_rounds = 0;
     }
     pthread_mutex_unlock(&lock);
     return unused;

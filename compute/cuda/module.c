@@ -1,24 +1,19 @@
-/* The module's entry, its devices and its pool of streams. A device is left alone until a session
- * first uses it, since a context takes hundreds of megabytes there. */
+/* The module's entry and its devices. A device is left alone until a session first uses it, since a
+ * context takes hundreds of megabytes there. */
 #include "compute/cuda/janitor.h"
 
 #include <pthread.h>
-#include <stdlib.h>
-
-#define MOST_DEVICES 64
 
 typedef struct {
     pthread_mutex_t starting;
-    _Atomic(cudaMemPool_t) pool; /* set once the device is ready */
-    td_cuda_stream *idle;
+    _Atomic(cudaMemPool_t) pool;
+    bool is_ready;
 } device;
 
 TD_DECLARE_TABLE(td_cuda_tables);
-extern const td_device_module td_cuda_module;
 
 td_entry_point *td_entry_points;
-static device devices[MOST_DEVICES];
-static pthread_mutex_t idle_lock = PTHREAD_MUTEX_INITIALIZER;
+static device devices[TD_MOST_DEVICES];
 
 static td_status start(int *count, td_error *error) {
     cudaError_t result = cudaGetDeviceCount(count);
@@ -27,112 +22,62 @@ static td_status start(int *count, td_error *error) {
     if (result != cudaSuccess)
         return TD_FAIL(error, TD_UNAVAILABLE, "the NVIDIA driver cannot be used: %s",
                        cudaGetErrorString(result));
-    *count = TD_MIN(*count, MOST_DEVICES);
+    *count = TD_MIN(*count, TD_MOST_DEVICES);
     for (int i = 0; i < *count; i++)
         pthread_mutex_init(&devices[i].starting, NULL);
     return td_janitor_start(error);
 }
 
-void td_cuda_trim_pools(void) {
-    for (int i = 0; i < MOST_DEVICES; i++) {
-        td_error unheard;
-        if (devices[i].pool &&
-            td_cuda_check(&unheard, "cudaSetDevice", cudaSetDevice(i)) == TD_OK &&
-            td_cuda_check(&unheard, "trimming", cudaMemPoolTrimTo(devices[i].pool, 0)) != TD_OK)
-            return;
-    }
+static td_status trim_pool(int index, td_error *error) {
+    TD_CUDA_TRY(error, cudaSetDevice, index);
+    TD_TRY(td_cuda_observe_streams(index, error));
+    TD_CUDA_TRY(error, cudaMemPoolTrimTo, devices[index].pool, 0);
+    return TD_OK;
 }
 
-/* A kernel that is loaded on first use may have to wait for every other session's work. */
-static td_status start_device(int index, td_error *error) {
+void td_cuda_trim_pools(void) {
+    td_error unheard;
+    for (int i = 0; i < TD_MOST_DEVICES; i++)
+        if (devices[i].pool)
+            trim_pool(i, &unheard);
+}
+
+/* A kernel that is loaded on first use may have to wait for every other session's work. So they are
+ * loaded now, while the device has no other. */
+static td_status start_device(td_job *job, device *own) {
+    td_error *error = &job->error;
     for (const td_entry_point *entry = td_entry_points; entry; entry = entry->next) {
         struct cudaFuncAttributes attributes;
         TD_CUDA_TRY(error, cudaFuncGetAttributes, &attributes, entry->kernel);
     }
-    cudaMemPool_t pool = NULL;
-    TD_TRY(td_cuda_create_pool(index, &pool, error));
-    devices[index].pool = pool;
+    cudaMemPool_t pool = own->pool;
+    if (!pool)
+        TD_TRY(td_cuda_create_pool(job->stream->device, &pool, error));
+    own->pool = pool;
+    TD_TRY(td_blas_start(job, pool));
+    own->is_ready = true;
     return TD_OK;
 }
 
-static td_status create_lane(cudaStream_t *lane, td_error *error) {
-    if (!*lane)
-        TD_CUDA_TRY(error, cudaStreamCreateWithFlags, lane, cudaStreamNonBlocking);
-    return TD_OK;
-}
-
-static td_status create_event(cudaEvent_t *event, td_error *error) {
-    if (!*event)
-        TD_CUDA_TRY(error, cudaEventCreateWithFlags, event,
-                    cudaEventBlockingSync | cudaEventDisableTiming);
-    return TD_OK;
-}
-
-static td_status create_pinned(td_cuda_stream *stream, td_error *error) {
-    if (stream->refusal)
-        return TD_OK;
-    void *pinned = NULL;
-    size_t bytes = TD_STAGING_BUFFERS * TD_STAGING_BYTES;
-    TD_CUDA_TRY(error, cudaHostAlloc, &pinned, bytes + sizeof(td_refusal), cudaHostAllocMapped);
-    for (size_t i = 0; i < TD_STAGING_BUFFERS; i++)
-        stream->staging[i].memory = (char *)pinned + (i * TD_STAGING_BYTES);
-    stream->refusal = (td_refusal *)((char *)pinned + bytes);
-    *stream->refusal = (td_refusal){0};
-    return TD_OK;
-}
-
-/* Makes what the job's stream lacks. One that is left unfinished goes back to the pool as it is. */
-static td_status furnish(void *context) {
-    td_job *job = context;
-    td_cuda_stream *stream = td_cuda_stream_of(job);
-    td_error *error = &job->error;
-    device *own = &devices[stream->base.device];
-    TD_TRY(td_cuda_enter(job));
+td_status td_cuda_start_device(td_job *job, cudaMemPool_t *pool) {
+    device *own = &devices[job->stream->device];
     pthread_mutex_lock(&own->starting);
-    td_status status = own->pool ? TD_OK : start_device(stream->base.device, error);
+    td_status status = own->is_ready ? TD_OK : start_device(job, own);
     pthread_mutex_unlock(&own->starting);
-    TD_TRY(status);
-
-    stream->pool = own->pool;
-    TD_TRY(create_lane(&stream->work, error));
-    TD_TRY(create_lane(&stream->uploads, error));
-    TD_TRY(create_lane(&stream->captures, error));
-    TD_TRY(create_event(&stream->mark, error));
-    for (size_t i = 0; i < TD_STAGING_BUFFERS; i++)
-        TD_TRY(create_event(&stream->staging[i].drained, error));
-    TD_TRY(create_pinned(stream, error));
-    if (!stream->blas)
-        TD_BLAS_TRY(error, cublasCreate, &stream->blas);
-    TD_BLAS_TRY(error, cublasSetMathMode, stream->blas,
-                CUBLAS_DEFAULT_MATH | CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION);
-    stream->lane = stream->work;
-    return TD_OK;
+    *pool = own->pool;
+    return status;
 }
 
-static void close_stream(td_stream *base) {
-    td_cuda_stream *stream = (td_cuda_stream *)base;
-    pthread_mutex_lock(&idle_lock);
-    stream->next_idle = devices[base->device].idle;
-    devices[base->device].idle = stream;
-    pthread_mutex_unlock(&idle_lock);
-}
-
-static td_status open_stream(td_job *job, int index) {
-    TD_TRY(td_cuda_check_health(&job->error));
-    pthread_mutex_lock(&idle_lock);
-    td_cuda_stream *stream = devices[index].idle;
-    if (stream)
-        devices[index].idle = stream->next_idle;
-    pthread_mutex_unlock(&idle_lock);
-    if (!stream && !(stream = calloc(1, sizeof *stream)))
-        return TD_FAIL(&job->error, TD_RESOURCE_EXHAUSTED, "the system has no memory for a stream");
-    stream->base.module = &td_cuda_module;
-    stream->base.device = index;
-    job->stream = &stream->base;
-    td_status status = stream->lane ? TD_OK : td_job_block(job, furnish, job);
-    if (status != TD_OK)
-        close_stream(&stream->base);
-    job->stream = status == TD_OK ? &stream->base : NULL;
+/* A recording is replayed on other operands, so it keeps every check. */
+static td_status queue(const td_kernel *kernel, td_call *call) {
+    td_cuda_stream *stream = td_cuda_stream_of(call->job);
+    bool might_refuse = stream->base.may_refuse;
+    stream->blas = td_blas_borrow(stream->base.device);
+    td_status status = td_kernel_run(kernel, call);
+    td_blas_return(stream->base.device, stream->blas);
+    stream->blas = NULL;
+    if (stream->base.may_refuse && !might_refuse && stream->lane == stream->work)
+        stream->base.may_refuse = !td_cuda_will_accept(call);
     return status;
 }
 
@@ -140,13 +85,15 @@ const td_device_module td_cuda_module = {
     .version = TD_VERSION,
     .kernels = td_cuda_tables_begin,
     .kernels_end = td_cuda_tables_end,
+    .stream_bytes = TD_PINNED_BYTES,
     .start = start,
     .stop = td_janitor_stop,
-    .open = open_stream,
-    .close = close_stream,
+    .open = td_cuda_open,
+    .close = td_cuda_close,
     .check_health = td_cuda_check_health,
     .allocate = td_cuda_allocate,
     .free = td_cuda_free,
+    .queue = queue,
     .upload = td_cuda_upload,
     .download = td_cuda_download,
     .copy = td_cuda_copy,

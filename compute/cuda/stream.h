@@ -2,12 +2,15 @@
 #pragma once
 
 #include "compute/core/device.h"
+#include "compute/core/kernel.h"
 #include "compute/cuda/launch.h"
 
 #include <cublas_v2.h>
 
+#define TD_MOST_DEVICES 64
 #define TD_STAGING_BUFFERS 4
 #define TD_STAGING_BYTES ((size_t)1 << 20)
+#define TD_PINNED_BYTES (TD_STAGING_BUFFERS * TD_STAGING_BYTES)
 #define TD_LANDINGS 16
 
 /* Pinned memory that transfers pass through, filled from its start and then recycled whole. */
@@ -25,7 +28,6 @@ typedef struct {
     size_t landing_count;
 } td_staging;
 
-/* Streams are pooled for good, since destroying a cuBLAS handle would stall the whole device. */
 typedef struct td_cuda_stream {
     td_stream base;
     cudaMemPool_t pool; /* the device's */
@@ -34,13 +36,14 @@ typedef struct td_cuda_stream {
     /* Capturing here leaves `work` open to other threads, which free its tensors. */
     cudaStream_t captures;
     cudaStream_t lane; /* where kernels go now: `work` or `captures` */
+    atomic_bool has_lanes;
     cudaEvent_t mark;
-    cublasHandle_t blas;
+    cublasHandle_t blas; /* lent to it while a kernel is being queued */
     td_refusal *refusal; /* in pinned memory, which kernels write directly */
     size_t queued;       /* calls since it was last idle */
     td_staging staging[TD_STAGING_BUFFERS];
     size_t filling;
-    struct td_cuda_stream *next_idle;
+    struct td_cuda_stream *next_closed;
 } td_cuda_stream;
 
 static inline td_cuda_stream *td_cuda_stream_of(const td_job *job) {
@@ -57,6 +60,26 @@ td_status td_cuda_check_health(td_error *error);
 /* Comes before queueing anything, and again after whatever may have moved the job to another
  * thread. */
 TD_MUST_USE td_status td_cuda_enter(td_job *job);
+
+/* module.c. Readies the device of the job's stream, unless that has been done. It blocks. */
+extern const td_device_module td_cuda_module;
+TD_MUST_USE td_status td_cuda_start_device(td_job *job, cudaMemPool_t *pool);
+
+/* stream.c. The first two leave alone what is already there. */
+TD_MUST_USE td_status td_cuda_create_lane(cudaStream_t *lane, td_error *error);
+TD_MUST_USE td_status td_cuda_create_event(cudaEvent_t *event, td_error *error);
+td_status td_cuda_open(td_job *job, int device);
+void td_cuda_close(td_stream *base);
+/* Lets the current device's pool know which frees are complete. */
+TD_MUST_USE td_status td_cuda_observe_streams(int device, td_error *error);
+
+/* blas.c */
+TD_MUST_USE td_status td_blas_start(td_job *job, cudaMemPool_t pool);
+cublasHandle_t td_blas_borrow(int device);
+void td_blas_return(int device, cublasHandle_t handle);
+
+/* acceptance.c */
+bool td_cuda_will_accept(td_call *call);
 
 /* memory.c */
 TD_MUST_USE td_status td_cuda_create_pool(int device, cudaMemPool_t *pool, td_error *error);

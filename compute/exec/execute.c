@@ -80,7 +80,8 @@ static td_tensor *operand(td_execution *run, const td_value *value, td_tensor *h
     *header = (td_tensor){.dtype = value->dtype,
                           .layout = memory ? memory->layout : arena_layout(run),
                           .shape = value->shape,
-                          .data = memory ? memory->data : run->arena + place_of(run, base)->offset};
+                          .data = memory ? memory->data : run->arena + place_of(run, base)->offset,
+                          .storage = memory ? memory->storage : NULL};
     return header;
 }
 
@@ -203,15 +204,21 @@ td_status td_execution_claim(td_execution *run, const td_value *target,
     return TD_OK;
 }
 
-void td_execution_commit(td_execution *run) {
-    bool was_committing = run->job->committing;
-    run->job->committing = true;
-    for (size_t i = run->schedule->first_commit; i < run->schedule->step_count; i++) {
-        td_status status = td_execution_step(run, i);
-        /* After a GPU's fatal fault its state is lost anyway, which the next request is told. */
-        assert((status == TD_OK || run->job->stream) && "an in-place kernel cannot fail");
-    }
-    run->job->committing = was_committing;
+td_status td_execution_commit(td_execution *run) {
+    td_job *job = run->job;
+    const td_schedule *schedule = run->schedule;
+    bool was_committing = job->committing;
+    job->committing = true;
+    td_status status = TD_OK;
+    for (size_t i = schedule->first_commit; i < schedule->step_count && status == TD_OK; i++)
+        status = td_execution_step(run, i);
+    job->committing = was_committing;
+    if (status == TD_OK)
+        return TD_OK;
+    assert(job->stream && "an in-place kernel cannot fail on the CPU");
+    TD_TRY(job->stream->module->check_health(&job->error));
+    td_error_prepend(&job->error, "the run's variables may be partly updated: ");
+    return TD_DATA_LOSS;
 }
 
 void td_execution_end(td_execution *run) {

@@ -40,8 +40,9 @@ TD_MUST_USE td_status td_execution_outputs(td_execution *execution, td_tensor **
 TD_MUST_USE td_status td_execution_claim(td_execution *execution, const td_value *target,
                                          const td_variable *variable);
 
-/* Runs the remaining steps, whose targets were all claimed. */
-void td_execution_commit(td_execution *execution);
+/* Runs the remaining steps, whose targets were all claimed. Only a GPU that does not take a launch
+ * can make it fail, with TD_DATA_LOSS or, if the fault is fatal, TD_UNAVAILABLE. */
+TD_MUST_USE td_status td_execution_commit(td_execution *execution);
 
 void td_execution_end(td_execution *execution);
 

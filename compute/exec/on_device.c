@@ -55,7 +55,7 @@ static td_status queue_kernel(const td_kernel *kernel, td_call *call) {
     for (size_t i = 0; i < call->input_count; i++)
         assert(!call->inputs[i] || !td_device_reads(call->node, i) ||
                call->inputs[i]->layout == TD_ON_DEVICE);
-    return td_kernel_run(kernel, call);
+    return call->job->stream->module->queue(kernel, call);
 }
 
 static td_status allocate_and_queue(const td_kernel *kernel, td_call *call, td_tensor *const *types,
@@ -127,7 +127,17 @@ static td_status fall_back(const td_kernel *kernel, const td_call *call, td_tens
     return status;
 }
 
+/* A commit writes over a variable, which may have come from the host. */
+static void forget_ranges(const td_call *call) {
+    for (size_t i = 0; i < call->output_count; i++) {
+        const td_storage *storage = call->outputs[i] ? call->outputs[i]->storage : NULL;
+        if (storage && storage->on_device)
+            storage->on_device->range.is_known = false;
+    }
+}
+
 td_status td_device_run(const td_kernel *kernel, td_call *call) {
+    forget_ranges(call);
     if (kernel->backend != TD_CPU)
         return queue_kernel(kernel, call);
     td_tensor *types = td_alloc_zeroed(call->job->account, call->output_count,

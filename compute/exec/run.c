@@ -113,8 +113,9 @@ td_status td_program_run(td_job *job, td_program *program, td_run *run) {
         td_status verdict = run->gate(job, run, status);
         status = status == TD_OK ? verdict : status;
     }
+    if (status == TD_OK)
+        status = td_execution_commit(&r.execution);
     if (status == TD_OK) {
-        td_execution_commit(&r.execution);
         for (size_t i = 0; i < r.plan->schedule.graph->update_count; i++)
             td_variable_set(target_of(&r, i), r.updated[i]);
     } else {

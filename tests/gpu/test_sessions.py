@@ -1,5 +1,6 @@
 """What a session on a GPU does besides computing: devices, waits, recordings, memory and faults."""
 
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -40,6 +41,13 @@ def traced(server, action):
     return Counter(line.removeprefix("trace: ") for line in lines if line.startswith("trace: "))
 
 
+def eventually(holds):
+    deadline = time.monotonic() + 60
+    while not holds():
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
 @pytest.fixture
 def tracing(start_server, standin):
     return start_server(env=standin | {"STANDIN_TRACE": "1"})
@@ -75,6 +83,7 @@ def test_a_missing_gpu_is_named(start_server, standin):
 def test_eager_ops_do_not_wait_for_each_other(tracing):
     client = tracing.connect(device="cuda:1")
     x = client.tensor(np.ones((40, 40), "float32"))
+    client.call("var.list")  # The first request warms cuBLAS up.
 
     def compute():
         y = x
@@ -84,6 +93,42 @@ def test_eager_ops_do_not_wait_for_each_other(tracing):
 
     calls = traced(tracing, compute)
     assert (calls["gemm"], calls["wait"]) == (10, 1)
+
+
+TABLE = np.arange(60 * 40).reshape(60, 40)
+CHECKED = {
+    "Gather": ([[3, -60, 59]], [[3, 60]]),
+    "GatherElements": ([[[0] * 40, [-1] * 40]], [[[-61] * 40]]),
+    "GatherND": ([[[1, 2], [39, -40]]], [[[59, 40]]]),
+    "Div": ([7], [[7] * 39 + [0]]),
+    "Mod": ([-7], [0]),
+    "Pow": ([2], [-1]),
+}
+
+
+@pytest.mark.parametrize("op", CHECKED)
+def test_operands_from_the_host_are_checked_without_a_wait(tracing, op):
+    gpu, cpu = (tracing.connect(device=device) for device in ["cuda:1", "cpu"])
+    good, bad = (np.array(operand) for (operand,) in CHECKED[op])
+
+    def run(client, operand):
+        client.call("op.run", op=op, inputs=["table", operand], outputs=["y"])
+
+    messages = []
+    for client in gpu, cpu:
+        client.call("var.put", name="table", value=TABLE)
+        assert traced(tracing, lambda c=client: run(c, good))["wait"] == 0
+        with pytest.raises(tensord.InvalidArgument) as refusal:
+            run(client, bad)
+        messages.append(str(refusal.value).split("; inputs")[0])
+    assert messages[0] == messages[1]
+    assert_array_equal(*(client.call("var.get", name="y")["value"] for client in (gpu, cpu)))
+
+
+def test_indices_that_the_gpu_computed_are_checked_there(gpu):
+    table, ids = gpu.tensor(TABLE), gpu.tensor(np.array([1, 59]))
+    with pytest.raises(tensord.InvalidArgument, match="index 60 is out of range"):
+        gpu.op("Gather", table, ids + 1).numpy()
 
 
 def test_a_plan_that_recurs_is_one_replay_and_one_wait(tracing):
@@ -235,6 +280,60 @@ def test_running_out_of_memory_is_an_error_like_any_other(
     client.call("var.drop", names=["first"])
     fill("second")
     assert client.call("var.get", name="second", rows=[7])["value"].tolist() == [2]
+
+
+def use_gpu(client):
+    assert (client.tensor(np.ones((9, 9), "float32")) @ np.ones((9, 9), "float32")).numpy()[
+        0, 0
+    ] == 9
+
+
+def test_a_stream_counts_against_the_quota_while_it_is_open(start_server, standin):
+    server = start_server("--memory", "14M", env=standin)
+    clients = [server.connect(device="cuda:1") for _ in range(4)]
+    for client in clients[:3]:
+        client.call("var.list")
+    with pytest.raises(tensord.ResourceExhausted, match="--memory"):
+        clients[3].call("var.list")
+    clients[0].call("session.close", destroy=True)
+    eventually(lambda: clients[0].call("server.stats")["tensor_bytes"] < 10 << 20)
+    clients[3].call("var.list")
+
+
+def test_a_device_has_at_most_1024_streams(start_server, standin):
+    server = start_server("--tenant-sessions", 2000, "--memory", "8G", env=standin)
+    client = server.connect(device="cpu")
+    for _ in range(1024):
+        client.call("session.open", device="cuda:1", ttl_s=600)
+        client.call("var.list")
+    with pytest.raises(tensord.ResourceExhausted, match="1024 sessions"):
+        server.connect(device="cuda:1").call("var.list")
+    use_gpu(server.connect(device="cuda:0"))
+
+
+def test_sessions_share_warm_handles_and_give_pinned_memory_back(start_server, standin):
+    server = start_server("--threads", 2, env=standin | {"STANDIN_TRACE": "1"})
+    clients = [server.connect(device="cuda:1") for _ in range(6)]
+    first = traced(server, lambda: clients[0].call("var.list"))
+    assert (first["handle"], first["gemm"]) == (2, 30)
+    others = traced(server, lambda: [use_gpu(client) for client in clients])
+    assert (others["handle"], others["gemm"], others["pin"]) == (0, 6, 5)
+    for client in clients[1:]:
+        client.call("session.close", destroy=True)
+    eventually(lambda: server.log.count("trace: unpin") == 3)
+    again = traced(server, lambda: [use_gpu(server.connect(device="cuda:1")) for _ in range(5)])
+    assert (again["pin"], again["pin little"]) == (3, 0)
+
+
+def test_a_launch_that_fails_in_the_commit_is_reported(tracing, start_server, standin):
+    def first_step(server):
+        trainer = server.connect(device="cuda:1").load(network()).trainer("cross_entropy", ADAM)
+        trainer.step(batch(0))
+
+    calls = traced(tracing, lambda: first_step(tracing))
+    last = calls["launch"] + calls["gemm"]
+    with pytest.raises(tensord.DataLoss, match=r"partly updated.*out of memory"):
+        first_step(start_server(env=standin | {"STANDIN_REFUSE_AT": str(last)}))
 
 
 def test_after_a_fatal_fault_only_cpu_sessions_go_on(start_server, standin):

@@ -147,6 +147,7 @@ using namespace standin;
 
 cublasStatus_t cublasCreate(cublasHandle_t *handle) {
     require_no_capture();
+    trace("handle");
     *handle = new cublasContext{current_device()};
     return CUBLAS_STATUS_SUCCESS;
 }

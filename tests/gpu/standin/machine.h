@@ -7,8 +7,9 @@
  *   STANDIN_DEVICES    how many devices there are
  *   STANDIN_MEMORY     bytes of memory on each
  *   STANDIN_FAULT_AT   the number of the kernel that has a fatal fault, from 1
+ *   STANDIN_REFUSE_AT  the number of the launch or product that is refused, which is not fatal
  *   STANDIN_NO_GRAPHS  makes every capture fail
- *   STANDIN_TRACE      prints each launch, replay and wait
+ *   STANDIN_TRACE      prints each launch, replay and wait, and what is pinned or unpinned
  */
 #pragma once
 
@@ -58,6 +59,8 @@ const CUstream_st *running_stream();
 void require_no_capture();
 
 /* Queues the work, or adds it to the stream's capture. */
+cudaError_t append(cudaStream_t stream, work what);
+/* The same for a kernel. */
 cudaError_t enqueue(cudaStream_t stream, work what);
 
 /* Whether the bytes lie within one allocation that has not been passed to cudaFreeAsync. */

@@ -177,7 +177,7 @@ cudaError_t cudaMallocFromPoolAsync(void **address, size_t bytes, cudaMemPool_t 
     block = {pool, pages, pages + page_bytes - round_up(bytes, ALIGNMENT), page_bytes, bytes};
     pool->used += bytes;
     *address = block.start;
-    return enqueue(stream, [&block] { block.state = allocation::ALIVE; });
+    return append(stream, [&block] { block.state = allocation::ALIVE; });
 }
 
 cudaError_t cudaFreeAsync(void *address, cudaStream_t stream) {
@@ -188,7 +188,7 @@ cudaError_t cudaFreeAsync(void *address, cudaStream_t stream) {
             "that is no allocation, or it was freed before");
     block->free_is_queued = true;
     block->pool->used -= block->bytes;
-    return enqueue(stream, [block] { release(*block); });
+    return append(stream, [block] { release(*block); });
 }
 
 cudaError_t cudaHostAlloc(void **address, size_t bytes, unsigned) {
@@ -198,7 +198,25 @@ cudaError_t cudaHostAlloc(void **address, size_t bytes, unsigned) {
     if (*address == MAP_FAILED)
         return outcome(cudaErrorMemoryAllocation);
     pinned[(const char *)*address] = bytes;
+    trace(bytes >= DIRTIED_BYTES ? "pin" : "pin little");
     return outcome();
+}
+
+cudaError_t cudaFreeHost(void *address) {
+    auto held = lock();
+    require_no_capture();
+    auto found = pinned.find((const char *)address);
+    require(found != pinned.end(), "that is no allocation, or it was freed before");
+    munmap(address, found->second);
+    pinned.erase(found);
+    trace("unpin");
+    return outcome();
+}
+
+cudaError_t cudaMemsetAsync(void *address, int byte, size_t bytes, cudaStream_t stream) {
+    auto held = lock();
+    require(is_device_memory(address, bytes), "a fill is not within an allocation");
+    return append(stream, [=] { memset(address, byte, bytes); });
 }
 
 cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpyKind kind,
@@ -208,5 +226,5 @@ cudaError_t cudaMemcpyAsync(void *to, const void *from, size_t bytes, cudaMemcpy
             "a copy's target is not pinned, or not within an allocation");
     require(kind == cudaMemcpyHostToDevice ? is_pinned(from, bytes) : is_device_memory(from, bytes),
             "a copy's source is not pinned, or not within an allocation");
-    return enqueue(stream, [=] { memcpy(to, from, bytes); });
+    return append(stream, [=] { memcpy(to, from, bytes); });
 }

@@ -80,7 +80,7 @@ void require_no_capture() {
     require(!capturing, "this call is forbidden while its thread captures");
 }
 
-cudaError_t enqueue(cudaStream_t stream, work what) {
+cudaError_t append(cudaStream_t stream, work what) {
     require(stream, "the default stream would wait for every session");
     require(stream->device == device, "the stream is not of this thread's current device");
     require(!stream->capture || stream == capturing, "another thread is capturing the stream");
@@ -91,6 +91,12 @@ cudaError_t enqueue(cudaStream_t stream, work what) {
         stream->queued++;
     }
     return outcome();
+}
+
+cudaError_t enqueue(cudaStream_t stream, work what) {
+    static long kernels, refused = setting("STANDIN_REFUSE_AT", 0);
+    return ++kernels == refused ? outcome(cudaErrorMemoryAllocation)
+                                : append(stream, std::move(what));
 }
 
 } // namespace standin
@@ -135,6 +141,18 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
     return outcome();
 }
 
+cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
+    auto held = lock();
+    require_no_capture();
+    require(stream && !stream->capture, "a stream cannot be waited for while it is captured");
+    drain(stream, stream->queued);
+    return outcome();
+}
+
+cudaError_t cudaStreamQuery(cudaStream_t stream) {
+    return cudaStreamSynchronize(stream);
+}
+
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
     auto held = lock();
     require(flags & cudaEventBlockingSync, "waiting for this event would spin");
@@ -169,7 +187,7 @@ cudaError_t cudaEventQuery(cudaEvent_t event) {
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {
     auto held = lock();
-    return enqueue(stream, [recorded = *event] {
+    return append(stream, [recorded = *event] {
         if (recorded.stream)
             drain(recorded.stream, recorded.after);
     });
@@ -205,7 +223,7 @@ cudaError_t cudaGraphInstantiate(cudaGraphExec_t *made, cudaGraph_t graph, unsig
 cudaError_t cudaGraphLaunch(cudaGraphExec_t launched, cudaStream_t stream) {
     auto held = lock();
     trace("replay");
-    return enqueue(stream, [graph = launched->graph] {
+    return append(stream, [graph = launched->graph] {
         for (const work &node : graph->nodes)
             node();
     });
