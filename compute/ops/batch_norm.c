@@ -57,7 +57,8 @@ static void expand_batch_norm(td_builder *builder, const td_node *node, td_value
     td_value *x = td_widen_half(builder, node->inputs[X]);
     td_dtype dtype = x->dtype;
     td_value *scale, *shift = td_cast(builder, node->inputs[BIAS], dtype);
-    if (td_attr_int(node->attrs, "training_mode")) {
+    /* An empty batch has no statistics, and leaves the running ones alone, as in PyTorch. */
+    if (td_attr_int(node->attrs, "training_mode") && td_shape_count(&x->shape) > 0) {
         td_value *mean = channel_means(builder, x, channels);
         x = TD_OP(builder, "Sub", x, per_channel(builder, mean, x));
         td_value *variance = channel_means(builder, TD_OP(builder, "Mul", x, x), channels);
