@@ -1,0 +1,21 @@
+/* Replica analysis: which values of a loaded graph are certainly the same, bit for bit, on all
+ * replicas of a group, however often the graph runs. */
+#pragma once
+
+#include "compute/graph/graph.h"
+
+/* Both lists are by value id. */
+typedef struct {
+    bool *differs;
+    /* The operand, or for a variable the update, that made a value differ; NULL at a source. */
+    const td_value **causes;
+} td_replica_labels;
+
+/* The variables in `own` differ from the start. It fails with TD_INVALID_ARGUMENT if some replicas
+ * could reach a collective that others skip. The labels are in the arena. */
+TD_MUST_USE td_status td_analyze_replicas(td_job *job, const td_graph *graph, td_strings own,
+                                          td_arena *arena, td_replica_labels *labels);
+
+/* The names of the values that lead from a source of difference to `value`, in the arena. */
+TD_MUST_USE td_status td_divergence_path(const td_replica_labels *labels, const td_value *value,
+                                         td_arena *arena, td_strings *path, td_error *error);
