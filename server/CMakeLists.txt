@@ -14,3 +14,7 @@ target_link_libraries(tensord PRIVATE td_server td_compute)
 # The CUDA module calls back into the engine.
 set_target_properties(tensord PROPERTIES ENABLE_EXPORTS ON)
 install(TARGETS tensord)
+
+if(NOT CMAKE_CROSSCOMPILING)
+  add_subdirectory(gloo)
+endif()

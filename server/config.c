@@ -1,5 +1,6 @@
 #include "server/config.h"
 
+#include "compute/collective/peers.h"
 #include "server/host.h"
 #include "server/text_file.h"
 
@@ -36,6 +37,8 @@ static const option options[] = {
     {"token-file", "FILE", TEXT, AT(token_file), NULL, "lines of TENANT TOKEN [admin]"},
     {"allow-anonymous", "", SWITCH, AT(allow_anonymous), NULL,
      "listen beyond loopback without tokens"},
+    {"peers", "NETWORKS", TEXT, AT(peers), NULL,
+     "what groups may reach, as in 10.0.0.0/24,10.1.0.7"},
     {"tls-cert", "FILE", TEXT, AT(tls_cert), NULL, "PEM certificate chain; TCP then needs TLS"},
     {"tls-key", "FILE", TEXT, AT(tls_key), NULL, "its PEM private key"},
     {"tls-client-ca", "FILE", TEXT, AT(tls_client_ca), NULL,
@@ -283,7 +286,7 @@ static td_status check(const td_config *config, td_error *error) {
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "tls-cert and tls-key need each other");
     if (config->tls_client_ca && !config->tls_cert)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "tls-client-ca needs tls-cert and tls-key");
-    return TD_OK;
+    return config->peers ? td_peers_check(config->peers, error) : TD_OK;
 }
 
 td_status td_config_read(td_config *config, const char *const *flags, size_t count,

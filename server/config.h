@@ -10,7 +10,7 @@
 typedef struct {
     td_arena arena; /* owns the strings */
     td_strings listen, models;
-    const char *config, *data_dir, *token_file;
+    const char *config, *data_dir, *token_file, *peers;
     const char *tls_cert, *tls_key, *tls_client_ca;
     td_log_level log_level;
     size_t threads;

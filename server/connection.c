@@ -101,6 +101,7 @@ static void release(td_connection *connection) {
         connection->grant.tenant->connections--;
         td_session_detach(connection->session);
     }
+    td_free(connection->token);
     connection->state = TD_CLOSING;
     uv_close((uv_handle_t *)&connection->watchdog, on_handle_closed);
     uv_close((uv_handle_t *)&connection->queue.timer, on_handle_closed);

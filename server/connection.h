@@ -19,6 +19,7 @@ typedef struct td_connection {
     td_address peer;
     td_grant grant;      /* without a tenant until it is authenticated */
     td_session *session; /* likewise */
+    char *token;         /* that it presented, or NULL; a group's leader asks for it too */
     td_queue queue;
 
     /* The rest is private. */

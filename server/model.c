@@ -28,6 +28,15 @@ td_status td_model_build(td_job *job, const char *name, const td_graph_desc *des
     return status;
 }
 
+void td_model_written(td_model *model) {
+    td_program_forget_plans(model->program);
+    model->replica.is_equal = false;
+}
+
+bool td_model_is_shared(const td_model *model, const td_request *request) {
+    return request->overlaps || td_map_get(&request->session->graphs, model->name) != model;
+}
+
 td_model *td_model_retain(td_model *model) {
     if (model)
         model->references++;

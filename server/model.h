@@ -5,6 +5,15 @@
 #include "compute/exec/program.h"
 #include "server/request.h"
 
+/* What server/replica_run.c remembers of a model. */
+typedef struct {
+    uint64_t epoch; /* of the group that its plans are for; 0 for none */
+    int64_t runs;   /* in that group */
+    bool is_equal;  /* its variables are the other members' */
+    bool is_proved; /* to keep them so, but for those of `own_hash` */
+    uint64_t own_hash, fingerprint;
+} td_replica_state;
+
 typedef struct td_model {
     atomic_long references;
     const char *name;
@@ -12,6 +21,7 @@ typedef struct td_model {
     int64_t version;            /* 0 unless it is published */
     struct td_batcher *batcher; /* or NULL */
     struct td_trainer *trainer; /* or NULL; then `program` is its step */
+    td_replica_state replica;
 } td_model;
 
 /* Copies the name, and retains the program. */
@@ -21,6 +31,12 @@ TD_MUST_USE td_status td_model_create(td_job *job, const char *name, td_program 
 /* The same, with a new program. */
 TD_MUST_USE td_status td_model_build(td_job *job, const char *name, const td_graph_desc *desc,
                                      const td_program_options *options, td_model **model);
+
+/* To be called after its variables were written from outside a run. */
+void td_model_written(td_model *model);
+
+/* Whether it is published or preloaded, rather than the session's own. */
+bool td_model_is_shared(const td_model *model, const td_request *request);
 
 td_model *td_model_retain(td_model *model);
 void td_model_release(td_model *model);

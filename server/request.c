@@ -92,6 +92,8 @@ td_status td_request_invoke(td_request *request) {
     td_nest response = td_write_response(reply, request->caller), result = td_write_map(reply);
     TD_TRY(reply->status);
 
+    if (method->where != TD_AT_ONCE && request->session && !request->overlaps)
+        request->job.group = request->session->group;
     td_status status = needs_device(request) ? handle_on_device(request) : method->handle(request);
     if (status == TD_OK) {
         td_write_end(reply, result);

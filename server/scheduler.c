@@ -166,7 +166,8 @@ static void submit(td_request *request) {
 
 static bool is_brisk(const td_request *request) {
     return request->method->is_brisk && !request->session->is_slow &&
-           request->session->device == TD_NO_DEVICE && !request->job.group &&
+           request->session->device == TD_NO_DEVICE &&
+           (request->overlaps || !request->session->group) &&
            request->message.bytes <= BRISK_MESSAGE && request->arena->bytes <= BRISK_OBJECTS_BYTES;
 }
 

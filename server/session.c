@@ -1,5 +1,6 @@
 #include "server/session.h"
 
+#include "compute/collective/group.h"
 #include "server/model.h"
 #include "server/upload.h"
 
@@ -88,6 +89,8 @@ static void empty(td_session *session) {
         td_model_release(model);
     td_map_clear(&session->graphs);
     td_uploads_clear(session);
+    td_group_destroy(session->group);
+    session->group = NULL;
     td_scope_destroy(session->variables);
     session->variables = NULL;
     td_stream_close(session->stream);

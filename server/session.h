@@ -27,7 +27,8 @@ typedef struct td_session {
     atomic_llong draws; /* any thread */
 
     /* The contents; see `empty` in session.c. */
-    td_stream *stream; /* on a GPU, from the first request that needs it */
+    td_stream *stream;      /* on a GPU, from the first request that needs it */
+    struct td_group *group; /* or NULL */
     td_scope *variables;
     td_map graphs; /* of td_model; see model.h */
     td_map uploads;

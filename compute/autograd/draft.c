@@ -7,7 +7,7 @@
 #include <string.h>
 
 enum {
-    ADDED_NODES = 4,                /* the loss, the step, and two for the random state */
+    ADDED_NODES = 5,                /* loss, statistics, step, and two for the random state */
     ADDED_SCALARS = 5,              /* the variables that are no parameter's */
     MOST_SLOTS = TD_MAX_STATES + 1, /* of a parameter, with its weights and pending gradient */
     STEP_INPUTS = 3,
@@ -27,6 +27,8 @@ typedef struct {
     td_map updated; /* the names in `updates` */
     const char **step_inputs, **step_outputs;
     size_t state_count;
+    td_update_desc **statistics; /* the updates that keep running statistics */
+    size_t statistic_count;
 } drafting;
 
 static td_status make_lists(drafting *d) {
@@ -42,8 +44,9 @@ static td_status make_lists(drafting *d) {
     d->step_outputs = td_arena_alloc(arena, STEP_OUTPUTS + state, sizeof(char *), d->error);
     d->draft->variables =
         td_arena_alloc(arena, graph->variable_count + state, sizeof(td_binding), d->error);
-    if (!d->inputs || !d->nodes || !d->updates || !d->step_inputs || !d->step_outputs ||
-        !d->draft->variables)
+    d->statistics = td_arena_alloc(arena, graph->variable_count, sizeof(void *), d->error);
+    if (!d->statistics || !d->inputs || !d->nodes || !d->updates || !d->step_inputs ||
+        !d->step_outputs || !d->draft->variables)
         return TD_RESOURCE_EXHAUSTED;
     td_graph_desc *desc = &d->draft->desc;
     *desc = *source;
@@ -68,6 +71,15 @@ static const td_variable *source_variable(const drafting *d, const char *name) {
     return td_scope_find_local(td_program_variables(d->source), name);
 }
 
+static td_status keep_statistic(drafting *d, td_update_desc found) {
+    if (!td_map_get(&d->updated, found.variable))
+        TD_TRY(add_update(d, found));
+    td_update_desc *update = td_map_get(&d->updated, found.variable);
+    if (strcmp(update->value, found.value) == 0)
+        d->statistics[d->statistic_count++] = update;
+    return TD_OK;
+}
+
 /* The source's own updates, and the running statistics that it leaves to a trainer to keep. */
 static td_status add_source_updates(drafting *d) {
     const td_graph_desc *source = td_program_graph(d->source)->desc;
@@ -77,9 +89,8 @@ static td_status add_source_updates(drafting *d) {
         td_update_desc found[2] = {0};
         TD_TRY(td_node_keep_statistics(&d->nodes[i], i, &d->draft->arena, found, d->error));
         for (size_t k = 0; k < TD_COUNT_OF(found) && found[k].variable; k++)
-            if (source_variable(d, found[k].variable) &&
-                !td_map_get(&d->updated, found[k].variable))
-                TD_TRY(add_update(d, found[k]));
+            if (source_variable(d, found[k].variable))
+                TD_TRY(keep_statistic(d, found[k]));
     }
     return TD_OK;
 }
@@ -220,6 +231,31 @@ static td_status add_random_state(drafting *d) {
     return add_update(d, (td_update_desc){TD_RANDOM_VARIABLE, "@random@next"});
 }
 
+/* In a group, running statistics are the mean of the replicas'. */
+static td_status average_statistics(drafting *d) {
+    size_t count = d->statistic_count;
+    if (count == 0)
+        return TD_OK;
+    const char **inputs =
+        td_arena_alloc(&d->draft->arena, 1 + (3 * count), sizeof(char *), d->error);
+    if (!inputs)
+        return TD_RESOURCE_EXHAUSTED;
+    const char **means = inputs + 1 + (2 * count);
+    inputs[0] = "@count";
+    for (size_t i = 0; i < count; i++) {
+        td_update_desc *update = d->statistics[i];
+        inputs[1 + i] = update->variable;
+        inputs[1 + count + i] = update->value;
+        update->value = means[i] =
+            td_arena_printf(&d->draft->arena, d->error, "%s@mean", update->variable);
+        if (!means[i])
+            return TD_RESOURCE_EXHAUSTED;
+    }
+    return add_node(d, (td_node_desc){.op = "MeanStatistics",
+                                      .inputs = {.names = inputs, .count = 1 + (2 * count)},
+                                      .outputs = {.names = means, .count = count}});
+}
+
 /* What is known of the target, from what is known of the output. */
 static td_status describe_target(const drafting *d, td_port *port) {
     const td_loss *loss = &d->options->loss;
@@ -269,6 +305,7 @@ static td_status write_draft(drafting *d) {
     d->draft->variable_count = td_program_graph(d->source)->variable_count;
     TD_TRY(add_source_updates(d));
     TD_TRY(add_loss(d));
+    TD_TRY(average_statistics(d));
     TD_TRY(add_step(d));
     TD_TRY(add_random_state(d));
     return share_variables(d);

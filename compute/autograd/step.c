@@ -1,5 +1,6 @@
 #include "compute/autograd/step.h"
 
+#include "compute/autograd/data_parallel.h"
 #include "compute/autograd/differentiate.h"
 #include "compute/ops/elementwise.h"
 #include "compute/ops/operands.h"
@@ -131,7 +132,7 @@ static contribution contribution_of_batch(const step *s, td_value *sum, td_value
     bool learns = sum->constant != NULL; /* as for an empty batch, whose loss is 0 */
     for (size_t i = 0; i < s->names.count; i++)
         learns |= gradients[i] != NULL;
-    if (!learns)
+    if (!learns && !builder->job->group) /* Another replica's batch may reach them. */
         TD_BUILD_REFUSE(builder, "no gradient reaches any parameter from the loss");
     return (contribution){sum, planned_scalar(builder, count), gradients};
 }
@@ -271,6 +272,18 @@ static void apply(const step *s, contribution *batch, td_value *step_number) {
         emit_update(s, dense, dense_count, NULL, batch->gradients, factors);
 }
 
+/* `declared` is the state as the loaded graph has it. */
+static void add_other_replicas(const step *s, td_value *const *declared, contribution *batch) {
+    td_shared_parameter *parameters =
+        td_build_alloc(s->builder, s->names.count, sizeof *parameters);
+    for (size_t i = 0; i < s->names.count; i++)
+        parameters[i] = (td_shared_parameter){s->state[place_of(s, i)], declared[place_of(s, i)],
+                                              &batch->gradients[i]};
+    bool takes_rows = skips_untouched_rows(s) && td_attr_int(s->attrs, "accumulate") == 1;
+    td_sum_over_group(s->builder, &(td_group_sums){&batch->sum, &batch->count, parameters,
+                                                   s->names.count, takes_rows});
+}
+
 static void expand_step(td_builder *builder, const td_node *node, td_value **outputs) {
     enum { SUM, COUNT, LEARNING_RATE, STATE };
     bool accumulates = td_attr_int(node->attrs, "accumulate") > 1;
@@ -290,8 +303,9 @@ static void expand_step(td_builder *builder, const td_node *node, td_value **out
     if (td_attr_int(node->attrs, "bfloat16"))
         builder->product_dtype = TD_BFLOAT16;
 
-    /* Whatever combines replicas' contributions belongs right after this. */
     contribution batch = contribution_of_batch(&s, node->inputs[SUM], node->inputs[COUNT]);
+    if (builder->job->group)
+        add_other_replicas(&s, node->origin->inputs + STATE, &batch);
     outputs[0] = mean_of(builder, batch.sum, batch.count);
 
     td_value *due = accumulates ? add_pending(&s, &batch) : td_scalar(builder, TD_INT64, 1);
@@ -320,6 +334,7 @@ static const td_op ops[] = {
                {TD_INT("bfloat16", 0)},
                {TD_REQUIRED_ATTR("names", TD_ATTR_STRINGS)}},
      .flags = TD_OP_INTERNAL | TD_OP_LATE,
-     .expand = expand_step},
+     .expand = expand_step,
+     .replicas = TD_EQUAL_ON_ALL_REPLICAS},
 };
 TD_REGISTER_OPS(ops);

@@ -3,6 +3,7 @@
 #include "compute/autograd/draft.h"
 #include "compute/autograd/inference.h"
 #include "compute/autograd/parameters.h"
+#include "compute/collective/group.h"
 
 #include <inttypes.h>
 #include <math.h>
@@ -175,6 +176,20 @@ static td_status run_with(td_job *job, td_program *program, const td_run *run, c
     return status;
 }
 
+/* Replicas hold the same random state, and each draws from a seed of its own. */
+static td_status own_random_state(td_job *job, const td_trainer *trainer, td_tensor **state) {
+    td_tensor *shared = value_of(trainer, TD_RANDOM_VARIABLE);
+    if (!job->group) {
+        *state = td_tensor_retain(shared);
+        return TD_OK;
+    }
+    const uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+    uint64_t words[] = {(uint64_t)td_tensor_int(shared, 0) +
+                            (golden_ratio * (uint64_t)job->group->rank),
+                        (uint64_t)td_tensor_int(shared, 1)};
+    return td_tensor_from_data(job, TD_INT64, &TD_SHAPE(2), words, state);
+}
+
 td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
                          const double *learning_rate) {
     for (size_t i = 0; i < run->feed_count; i++)
@@ -188,9 +203,10 @@ td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
         TD_TRY(td_tensor_from_data(job, TD_FLOAT64, &(td_shape){0}, learning_rate, &rate.value));
     }
     td_run step = *run;
-    step.random = td_tensor_retain(value_of(trainer, TD_RANDOM_VARIABLE));
-    td_status status =
-        run_with(job, trainer->program, &step, &rate, learning_rate != NULL, TD_STEP_LOSS);
+    step.random = NULL;
+    td_status status = own_random_state(job, trainer, &step.random);
+    if (status == TD_OK)
+        status = run_with(job, trainer->program, &step, &rate, learning_rate != NULL, TD_STEP_LOSS);
     td_tensor_release(step.random);
     td_tensor_release(rate.value);
     return status;

@@ -98,6 +98,8 @@ enum {
     TD_OP_ZERO_GRADIENT = 1 << 7,
     /* Its expansion only passes operands on, so they may be unsized or ragged, as Call's. */
     TD_OP_FORWARDS = 1 << 8,
+    /* It starts work that goes on meanwhile, so it runs as early as its inputs allow. */
+    TD_OP_URGENT = 1 << 9,
 };
 
 /* An op is computed in one of three ways:

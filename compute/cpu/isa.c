@@ -1,4 +1,5 @@
 #include "compute/cpu/isa.h"
+#include "compute/collective/group.h"
 
 #include <ctype.h>
 #include <stdlib.h>
@@ -84,6 +85,5 @@ td_isa td_isa_chosen(void) {
 }
 
 td_isa td_job_isa(const td_job *job) {
-    (void)job;
-    return chosen;
+    return job && job->group ? (td_isa)job->group->isa : chosen;
 }

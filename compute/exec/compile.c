@@ -43,6 +43,29 @@ static void keep_outputs_sparse(td_builder *builder) {
         td_builder_tidy(builder);
 }
 
+/* Brings each urgent node forward, with all that it needs and the effects that come before it. */
+static void hasten_urgent_nodes(td_builder *builder) {
+    const td_graph *graph = &builder->graph;
+    size_t end = graph->node_count, next_effect = SIZE_MAX;
+    while (end > 0 && !(graph->nodes[end - 1]->op->flags & TD_OP_URGENT))
+        end--;
+    if (end == 0)
+        return;
+    for (size_t i = 0; i < graph->node_count; i++)
+        graph->nodes[i]->order = graph->nodes[i]->op->flags & TD_OP_URGENT ? i : SIZE_MAX;
+    for (size_t i = end; i-- > 0;) {
+        td_node *node = graph->nodes[i];
+        if (td_node_has_effects(node))
+            node->order = next_effect = TD_MIN(node->order, next_effect);
+        for (size_t k = 0; k < td_node_operand_count(node); k++) {
+            td_node *needed = node->inputs[k] ? node->inputs[k]->producer : NULL;
+            if (needed)
+                needed->order = TD_MIN(needed->order, node->order);
+        }
+    }
+    td_builder_tidy(builder);
+}
+
 void td_compile_rewrite(td_builder *builder, bool optimize) {
     if (optimize)
         td_run_passes(builder, TD_SIMPLIFY);
@@ -54,6 +77,7 @@ void td_compile_rewrite(td_builder *builder, bool optimize) {
     keep_outputs_sparse(builder);
     if (optimize)
         td_run_passes(builder, TD_FUSE);
+    hasten_urgent_nodes(builder);
 }
 
 void td_compile(td_builder *builder, bool optimize, td_plan_cache *cache, td_schedule *schedule) {

@@ -92,7 +92,8 @@ static bool can_plan_aside(const td_job *job) {
 
 td_forecast *td_forecast_begin(td_job *job, const td_plan_order *order, uint64_t key) {
     td_trend *trend = order->program->trend;
-    if (key == trend->last_key || !can_plan_aside(job) || atomic_exchange(&trend->in_use, true))
+    if (key == trend->last_key || !can_plan_aside(job) || job->group ||
+        atomic_exchange(&trend->in_use, true))
         return NULL;
     td_forecast *next = follow(trend, job, order, key);
     trend->last_key = key;

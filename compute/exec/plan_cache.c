@@ -1,5 +1,6 @@
 #include "compute/exec/plan_cache.h"
 
+#include "compute/collective/group.h"
 #include "compute/core/device.h"
 #include "compute/exec/compile.h"
 
@@ -180,7 +181,7 @@ static void build_and_compile(td_builder *builder, void *context) {
 td_status td_plan_cache_get(td_job *job, td_plan_cache *cache, uint64_t key,
                             void (*build)(td_builder *, void *context), void *context,
                             td_plan **plan) {
-    key += td_stream_key(job->stream);
+    key += td_stream_key(job->stream) + (job->group ? job->group->epoch : 0);
     if ((*plan = find(cache, key)))
         return TD_OK;
     td_job_move_to_worker(job);

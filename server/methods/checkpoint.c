@@ -328,7 +328,7 @@ static td_status load_contents(loading *l) {
     }
     td_tensors_release(l->values, count);
     if (status == TD_OK && l->model)
-        td_program_forget_plans(l->model->program);
+        td_model_written(l->model);
     return status;
 }
 

@@ -1,10 +1,12 @@
 /* graph.run. */
 #include "compute/autograd/graph_hook.h"
 #include "compute/autograd/trainer.h"
+#include "compute/collective/group.h"
 #include "server/catalog.h"
 #include "server/connection.h"
 #include "server/method.h"
 #include "server/profile.h"
+#include "server/replica_run.h"
 #include "server/stores.h"
 
 /* The most feeds, and the longest name, that the loop thread looks through. */
@@ -21,6 +23,7 @@ typedef struct {
     td_store *stores; /* by fetch */
     enum { INFERS, STEPS, EVALUATES } task;
     td_record *record;
+    bool is_joint; /* with the rest of the session's group */
 } graph_call;
 
 static td_status read_task(graph_call *call) {
@@ -124,10 +127,7 @@ static td_status read_fetches(graph_call *call) {
     return status;
 }
 
-/* The run's gate: the reply is written before anything is committed. */
-static td_status reply_outputs(td_job *job, td_run *run, td_status status) {
-    (void)job;
-    TD_TRY(status);
+static td_status reply_outputs(const td_run *run) {
     graph_call *call = run->context;
     td_writer *reply = &call->request->reply;
     size_t count = run->fetch_count - (call->task == STEPS);
@@ -146,6 +146,14 @@ static td_status reply_outputs(td_job *job, td_run *run, td_status status) {
     if (call->model->version > 0)
         td_write_integer(td_key(reply, "version"), call->model->version);
     return reply->status;
+}
+
+/* The reply is written, and a group has voted, before anything is committed. */
+static td_status gate(td_job *job, td_run *run, td_status status) {
+    const graph_call *call = run->context;
+    if (status == TD_OK)
+        status = reply_outputs(run);
+    return call->is_joint ? td_group_vote(job, status) : status;
 }
 
 static td_status execute(graph_call *call) {
@@ -177,30 +185,39 @@ static td_status execute_tracked(graph_call *call) {
     return td_journal_close(&journal, status, td_variable_written);
 }
 
-static td_status graph_run(td_request *request) {
-    graph_call call = {request, .run = {.gate = reply_outputs, .context = &call}};
-    td_run *run = &call.run;
-    run->session = request->overlaps ? NULL : request->session->variables;
-    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &call.model));
-    TD_TRY(read_task(&call));
-    TD_TRY(read_feeds(&call));
-    TD_TRY(read_fetches(&call));
-    if (td_program_graph(call.model->program)->draws_random) {
+static td_status run_model(graph_call *call) {
+    td_request *request = call->request;
+    td_run *run = &call->run;
+    TD_TRY(td_replica_run_begin(request, call->model, call->task == EVALUATES, &call->is_joint));
+    TD_TRY(read_feeds(call));
+    if (call->is_joint)
+        TD_TRY(td_replica_run_feed(request, call->model, run));
+    TD_TRY(read_fetches(call));
+    if (td_program_graph(call->model->program)->draws_random) {
         TD_TRY(td_request_random(request, &run->random));
         TD_TRY(td_request_hold_tensor(request, run->random));
     }
     td_profile profile = {request->arena};
     if (td_get_boolean(request->arguments, "profile", false))
         run->profile = &profile;
-    td_status status = td_stores_prepare(request, call.stores, run->fetch_count);
+    td_status status = td_stores_prepare(request, call->stores, run->fetch_count);
     if (status == TD_OK)
-        status = execute_tracked(&call);
-    td_stores_finish(request, call.stores, run->results, run->fetch_count, call.record, status);
+        status = execute_tracked(call);
+    td_stores_finish(request, call->stores, run->results, run->fetch_count, call->record, status);
     if (status == TD_OK && run->profile)
         td_reply_profile(&request->reply, run->profile);
-    td_record_release(call.record);
+    td_record_release(call->record);
     td_tensors_release(run->results, run->fetch_count);
     return status;
+}
+
+static td_status graph_run(td_request *request) {
+    graph_call call = {request, .run = {.gate = gate, .context = &call}};
+    call.run.session = request->overlaps ? NULL : request->session->variables;
+    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &call.model));
+    TD_TRY(read_task(&call));
+    td_status status = run_model(&call);
+    return call.is_joint ? td_group_vote(&request->job, status) : status;
 }
 
 static bool is_boolean(const td_object *object, bool value) {
@@ -246,6 +263,7 @@ static const td_method methods[] = {
                    {"grad", TD_FIELD_BOOLEAN},
                    {"ordered", TD_FIELD_BOOLEAN},
                    {"profile", TD_FIELD_BOOLEAN},
+                   {"per_replica", TD_FIELD_STRINGS},
                    {"lr", TD_FIELD_NUMBER},
                    {"mode", TD_FIELD_STRING}},
      .is_brisk = true, .overlap = graph_run_overlap},

@@ -6,6 +6,16 @@
 
 #define PROTOCOL 1
 
+/* It is one of the token file's, so its length is bounded. */
+static td_status keep_token(td_connection *connection, const td_object *token, td_error *error) {
+    char *copy = td_alloc_zeroed(NULL, token->count + 1, 1, error);
+    if (!copy)
+        return TD_RESOURCE_EXHAUSTED;
+    td_free(connection->token);
+    connection->token = memcpy(copy, token->bytes, token->count);
+    return TD_OK;
+}
+
 static td_status authenticate(td_request *request, const td_object *token) {
     td_connection *connection = request->connection;
     const td_tokens *tokens = connection->server->tokens;
@@ -21,11 +31,12 @@ static td_status authenticate(td_request *request, const td_object *token) {
         TD_LOG(TD_WARNING, "unknown token", "peer", peer.text);
         return TD_FAIL(request->error, TD_UNAUTHENTICATED, "the token is not known");
     }
-    if (!connection->grant.tenant)
-        return td_connection_admit(connection, grant, request->error);
-    if (grant->tenant != connection->grant.tenant)
+    if (connection->grant.tenant && grant->tenant != connection->grant.tenant)
         return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
                        "a connection stays with its first tenant; open another");
+    TD_TRY(keep_token(connection, token, request->error));
+    if (!connection->grant.tenant)
+        return td_connection_admit(connection, grant, request->error);
     connection->grant = *grant;
     return TD_OK;
 }

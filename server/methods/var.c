@@ -76,7 +76,7 @@ static td_status var_put(td_request *request) {
                : td_scope_put(in.scope, name, value, request->error));
     td_variable_written(td_scope_find_local(in.scope, name));
     if (in.model)
-        td_program_forget_plans(in.model->program);
+        td_model_written(in.model);
     if (in.model && reshapes)
         td_program_forget_shapes(in.model->program);
     return TD_OK;

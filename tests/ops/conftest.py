@@ -27,9 +27,23 @@ def _runner_on(launch_server):
 
 
 @pytest.fixture
-def runner(_runner_on):
+def _in_group(request):
+    """Puts a runner into a group of one, for as long as the test of a collective lasts."""
+    case = request.getfixturevalue("case") if "case" in request.fixturenames else None
+
+    def prepare(server, runner):
+        if case and case.op in ("AllReduce", "AllGather", "ReduceScatter", "Broadcast"):
+            runner.call("group.join", name="alone", rank=0, size=1, leader=server.address)
+            request.addfinalizer(lambda: runner.call("group.leave"))
+        return runner
+
+    return prepare
+
+
+@pytest.fixture
+def runner(_runner_on, _in_group):
     server, runner = _runner_on(None)
-    yield runner
+    yield _in_group(server, runner)
     try:
         runner.call("server.ping")
     except (tensord.Error, TimeoutError):
@@ -45,6 +59,6 @@ def _slower_isas(_runner_on):
 
 
 @pytest.fixture
-def other_isas(_runner_on, _slower_isas):
+def other_isas(_runner_on, _slower_isas, _in_group):
     """A runner for each instruction set that the host has beside its best."""
-    return {isa: _runner_on(isa)[1] for isa in _slower_isas}
+    return {isa: _in_group(*_runner_on(isa)) for isa in _slower_isas}

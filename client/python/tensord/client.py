@@ -44,6 +44,7 @@ class Client:
         self.session: str | None = None  # set by `open_session` and `attach`
         self.server: Server | None = None  # the private server, which closes with the client
         self._connection = connection
+        self._joins = 0
         self._prefix = f"%{secrets.token_hex(4)}."  # connections may share a session
         self._serial = itertools.count()
         # Requests that nobody waits for, each with the names that it drops.
@@ -176,6 +177,7 @@ class Client:
         rank: int | None = None,
         size: int | None = None,
         timeout_ms: int | None = None,
+        checksum_every: int | None = None,
     ) -> None:
         """Joins a replica group at rank 0's server, and waits for the other members.
 
@@ -185,9 +187,16 @@ class Client:
             found = _launcher_rank_and_size()
             rank, size = found[0] if rank is None else rank, found[1] if size is None else size
         self.call(
-            "group.join", name=name, leader=leader, rank=rank, size=size, timeout_ms=timeout_ms
+            "group.join",
+            name=name,
+            leader=leader,
+            rank=rank,
+            size=size,
+            timeout_ms=timeout_ms,
+            checksum_every=checksum_every,
         )
         self.rank, self.replicas = rank, size
+        self._joins += 1
 
     def leave(self) -> None:
         self.call("group.leave")

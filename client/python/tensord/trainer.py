@@ -76,17 +76,27 @@ class Trainer(Model):
             raise InvalidArgument("epochs and batch_size must be at least 1")
         per_epoch = -(-rows // batch_size)
         total = epochs * per_epoch
-        # The count of runs, which with `accumulate` is not that of steps.
-        start = int(as_array(self["@random"])[1]) if resume else 0
+        earlier = 0 if resume else self._runs()
+        start = self._runs() - earlier
         losses: list[float] = []
         with contextlib.closing(Progress(total)) as bar:
             batches = itertools.islice(_batches(rows, batch_size, epochs, seed), start, None)
             for done, chosen in enumerate(batches, start):
+                if done < start:
+                    continue
                 rate = None if lr is None else lr(done / total)
+                group = self.client._joins
                 losses.append(self._step_on(columns, chosen, rate, regroup))
+                if (resume and len(losses) == 1) or group != self.client._joins:
+                    # The step took the state of the replica that was furthest on.
+                    start = self._runs() - earlier
                 if progress:
                     bar.advance(done + 1, f"epoch {done // per_epoch + 1}/{epochs}", losses[-1])
         return losses
+
+    def _runs(self) -> int:
+        """With `accumulate`, this is not the count of steps."""
+        return int(as_array(self["@random"])[1])
 
     def _step_on(
         self,

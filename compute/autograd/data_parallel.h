@@ -1,0 +1,22 @@
+/* How a step's replicas add up their batches. Which collectives there are, and in what order,
+ * depends on the trainer alone and never on a batch, so members with different plans still match.
+ */
+#pragma once
+
+#include "compute/graph/builder.h"
+
+typedef struct {
+    td_value *weights;
+    const td_value *declared; /* the same in the loaded graph */
+    td_value **gradient;      /* NULL there if this replica has none */
+} td_shared_parameter;
+
+typedef struct {
+    td_value **sum, **count; /* of the loss's terms */
+    const td_shared_parameter *parameters;
+    size_t parameter_count;
+    bool takes_rows; /* the update can use a row-sparse gradient as it is */
+} td_group_sums;
+
+/* Replaces each value with its sum over the job's group. */
+void td_sum_over_group(td_builder *builder, const td_group_sums *sums);

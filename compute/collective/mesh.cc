@@ -1,0 +1,201 @@
+extern "C" {
+#include "compute/collective/mesh.h"
+#include "protocol/dtype.h"
+#include "protocol/status.h"
+}
+
+#include <cstdio>
+#include <cstring>
+#include <gloo/allgather.h>
+#include <gloo/allreduce.h>
+#include <gloo/broadcast.h>
+#include <gloo/transport/tcp/address.h>
+#include <gloo/transport/tcp/device.h>
+#include <sched.h>
+#include <sys/mman.h>
+#include <system_error>
+
+namespace {
+
+using clock = std::chrono::steady_clock;
+using std::chrono::milliseconds;
+
+/* Gloo's own collectives keep their slots above this. */
+constexpr uint64_t header_slot = 1;
+
+struct Mesh : gloo::Context {
+    explicit Mesh(const td_enrolment &enrolment) : Context(enrolment.rank, enrolment.size) {
+        /* Its I/O thread inherits this. Otherwise it preempts the thread that has just woken it,
+         * and spins for a whole time slice on a lock which that one holds. */
+        sched_param priority{};
+        sched_setscheduler(0, SCHED_BATCH, &priority);
+        device_ = gloo::transport::tcp::CreateDevice(enrolment.host);
+        sched_setscheduler(0, SCHED_OTHER, &priority);
+        setTimeout(milliseconds(enrolment.timeout_ms));
+        transportContext_ = device_->createContext(rank, size);
+        transportContext_->setTimeout(getTimeout());
+    }
+
+    const gloo::transport::tcp::Address &listen(int peer) {
+        return dynamic_cast<const gloo::transport::tcp::Address &>(
+            transportContext_->createPair(peer)->address());
+    }
+};
+
+Mesh *mesh;       /* never destroyed, since that could wait for a member that is gone */
+int awaited = -1; /* the member that a failure would be due to, where that is known */
+
+template <typename Action> bool attempt(td_answer *answer, Action action) {
+    try {
+        action();
+        awaited = -1;
+        return true;
+    } catch (const std::exception &failure) {
+        const char *cause = failure.what(), *after_place = std::strstr(failure.what(), "] ");
+        cause = after_place ? after_place + 2 : cause;
+        answer->status = TD_UNAVAILABLE;
+        if (awaited >= 0)
+            std::snprintf(answer->message, sizeof answer->message, "lost rank %d: %s", awaited,
+                          cause);
+        else
+            std::snprintf(answer->message, sizeof answer->message, "lost a member: %s", cause);
+        return false;
+    }
+}
+
+void *map_window(size_t bytes, off_t from) {
+    void *memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, TD_WINDOW_FD, from);
+    if (memory == MAP_FAILED)
+        throw std::system_error(errno, std::generic_category());
+    return memory;
+}
+
+char *elements_of(const td_order &order) {
+    static void *elements;
+    static size_t mapped;
+    if (mapped != order.window_bytes) {
+        if (elements)
+            munmap(elements, mapped);
+        elements = map_window(mapped = order.window_bytes, TD_HEADERS_BYTES);
+    }
+    return static_cast<char *>(elements) + order.offset;
+}
+
+/* Goes on after a failure, so that the members that are left still get this one's header. */
+template <typename Action> void for_each_other(Action action) {
+    std::exception_ptr failure;
+    for (int peer = 0; peer < mesh->size; peer++)
+        try {
+            if (peer != mesh->rank)
+                action(peer);
+        } catch (const std::exception &) {
+            awaited = failure ? awaited : peer;
+            failure = failure ? failure : std::current_exception();
+        }
+    if (failure)
+        std::rethrow_exception(failure);
+}
+
+/* Member by member, rather than by an all-gather, to know which one is missing. */
+const td_header *swap_headers(const td_header &own) {
+    static auto *headers = static_cast<td_header *>(map_window(TD_HEADERS_BYTES, 0));
+    static std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> sent, received;
+    for (int peer = (int)sent.size(); peer < mesh->size; peer++) {
+        sent.push_back(mesh->createUnboundBuffer(&headers[mesh->rank], sizeof *headers));
+        received.push_back(mesh->createUnboundBuffer(&headers[peer], sizeof *headers));
+    }
+    headers[mesh->rank] = own;
+    for_each_other([](int peer) {
+        received[peer]->recv(peer, header_slot);
+        sent[peer]->send(peer, header_slot);
+    });
+    auto deadline = clock::now() + mesh->getTimeout();
+    auto left = [&] {
+        return std::max(std::chrono::ceil<milliseconds>(deadline - clock::now()), milliseconds(1));
+    };
+    for_each_other([&](int peer) {
+        received[peer]->waitRecv(left());
+        sent[peer]->waitSend(left());
+    });
+    return headers;
+}
+
+bool is_discord(const td_header *headers) {
+    return std::any_of(headers, headers + mesh->size, [&](const td_header &header) {
+        return header.status != TD_OK ||
+               std::memcmp(&header.terms, &headers->terms, sizeof header.terms) != 0;
+    });
+}
+
+template <typename T, typename Combine> gloo::AllreduceOptions::Func combining(Combine combine) {
+    return [combine](void *to, const void *left, const void *right, size_t count) {
+        for (size_t i = 0; i < count; i++)
+            static_cast<T *>(to)[i] =
+                combine(static_cast<const T *>(left)[i], static_cast<const T *>(right)[i]);
+    };
+}
+
+/* A NaN wins, whichever side it is on. */
+template <typename T> void all_reduce(const td_order &order, char *elements) {
+    gloo::AllreduceOptions options({std::shared_ptr<void>(), mesh});
+    options.setOutput(reinterpret_cast<T *>(elements), order.bytes / sizeof(T));
+    int64_t reduction = order.header.terms.option;
+    options.setReduceFunction(reduction == TD_SUM ? combining<T>([](T a, T b) { return a + b; })
+                              : reduction == TD_LEAST
+                                  ? combining<T>([](T a, T b) { return a < b || a != a ? a : b; })
+                                  : combining<T>([](T a, T b) { return a > b || a != a ? a : b; }));
+    gloo::allreduce(options);
+}
+
+void move_elements(const td_order &order, char *elements) {
+    const td_terms &terms = order.header.terms;
+    std::shared_ptr<gloo::Context> context(std::shared_ptr<void>(), mesh);
+    if (terms.collective == TD_ALL_GATHER) {
+        gloo::AllgatherOptions options(context);
+        options.setOutput(elements, order.bytes * mesh->size);
+        gloo::allgather(options);
+    } else if (terms.collective == TD_BROADCAST) {
+        gloo::BroadcastOptions options(context);
+        options.setOutput(elements, order.bytes);
+        options.setRoot((int)terms.option);
+        gloo::broadcast(options);
+    } else if (terms.dtype == TD_FLOAT32) {
+        all_reduce<float>(order, elements);
+    } else if (terms.dtype == TD_FLOAT64) {
+        all_reduce<double>(order, elements);
+    } else if (terms.dtype == TD_INT64 && terms.option != TD_SUM) {
+        all_reduce<int64_t>(order, elements);
+    } else {
+        all_reduce<uint64_t>(order, elements); /* Sums of either sign wrap. */
+    }
+}
+
+} // namespace
+
+bool td_mesh_open(const td_enrolment *enrolment, td_answer *answer) {
+    return attempt(answer, [&] { mesh = new Mesh(*enrolment); });
+}
+
+bool td_mesh_listen(int rank, sockaddr_storage *address, td_answer *answer) {
+    return attempt(answer, [&] { *address = mesh->listen(rank).getSockaddr(); });
+}
+
+bool td_mesh_connect(int rank, const sockaddr_storage *address, td_answer *answer) {
+    awaited = rank;
+    return attempt(answer, [&] {
+        mesh->getPair(rank)->connect(gloo::transport::tcp::Address(*address).bytes());
+    });
+}
+
+bool td_mesh_carry_out(const td_order *order, td_answer *answer) {
+    return order->discords != answer->discords || attempt(answer, [&] {
+               if (is_discord(swap_headers(order->header)))
+                   answer->discords++;
+               else if (order->bytes > 0 && mesh->size > 1)
+                   move_elements(*order, elements_of(*order));
+           });
+}
+
+bool td_mesh_knows_who_is_lost(void) {
+    return awaited >= 0;
+}

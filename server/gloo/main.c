@@ -1,0 +1,156 @@
+/* tensord-gloo: one member's end of a replica group. A server starts it; see
+ * compute/collective/orders.h. */
+#include "client/c/tensord.h"
+#include "compute/collective/mesh.h"
+#include "compute/collective/peers.h"
+#include "protocol/status.h"
+
+#include <poll.h>
+#include <pthread.h>
+#include <signal.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/random.h>
+#include <sys/resource.h>
+#include <time.h>
+#include <unistd.h>
+
+#define RETRY_MS 50 /* while the leader is not yet up */
+
+/* What a member tells another, through the leader. */
+typedef struct {
+    char version[24];
+    uint64_t nonce;
+    int64_t isa;
+    struct sockaddr_storage address; /* where it listens for that one */
+} card;
+
+#define REFUSE(answer, code, ...)                                                                  \
+    ((answer)->status = (code), snprintf((answer)->message, sizeof(answer)->message, __VA_ARGS__), \
+     false)
+
+/* Gloo cannot be interrupted, so this ends the process when its server goes. */
+static void *watch_server(void *unused) {
+    (void)unused;
+    while (poll(&(struct pollfd){TD_ORDERS_FD, POLLRDHUP}, 1, -1) <= 0)
+        continue;
+    _exit(EXIT_SUCCESS);
+}
+
+static int64_t now_ms(void) {
+    struct timespec now;
+    clock_gettime(CLOCK_MONOTONIC, &now);
+    return (now.tv_sec * 1000) + (now.tv_nsec / 1000000);
+}
+
+static const char *unless_empty(const char *text) {
+    return *text ? text : NULL;
+}
+
+static tensord_status reach_leader(const td_enrolment *self, int64_t deadline,
+                                   tensord_client **client) {
+    tensord_options options = {.address = self->leader,
+                               .token = unless_empty(self->token),
+                               .server_name = unless_empty(self->leader_host),
+                               .ca_file = unless_empty(self->authorities),
+                               .cert_file = unless_empty(self->certificate),
+                               .key_file = unless_empty(self->key)};
+    for (;;) {
+        tensord_status status = tensord_connect(&options, client);
+        if (status != TENSORD_UNAVAILABLE || now_ms() + RETRY_MS >= deadline)
+            return status;
+        tensord_close(*client);
+        poll(NULL, 0, RETRY_MS);
+    }
+}
+
+static bool meet(const td_enrolment *self, const card *own, tensord_value **result,
+                 td_answer *answer) {
+    int64_t deadline = now_ms() + self->timeout_ms;
+    tensord_client *client = NULL;
+    tensord_status status = reach_leader(self, deadline, &client);
+    int64_t left = deadline - now_ms();
+    if (status == TENSORD_OK)
+        status = tensord_call(
+            client, "group.meet",
+            TENSORD_MAP({"name", tensord_string(self->name)}, {"rank", tensord_integer(self->rank)},
+                        {"size", tensord_integer(self->size)},
+                        {"cards", tensord_bytes(own, (size_t)self->size * sizeof *own)},
+                        {"deadline_ms", tensord_integer(TD_MAX(left, 1))}),
+            result);
+    if (status == TENSORD_DEADLINE_EXCEEDED || status == TENSORD_CANCELLED)
+        status = TENSORD_UNAVAILABLE;
+    const char *name = tensord_status_name(status);
+    bool met = status == TENSORD_OK ||
+               REFUSE(answer, td_status_from_name(name, strlen(name)), "the leader at %s: %.300s",
+                      self->leader, tensord_message(client));
+    tensord_close(client);
+    return met;
+}
+
+static bool connect_to(const td_enrolment *self, int rank, const card *theirs, td_answer *answer) {
+    const struct sockaddr_storage *address = &theirs->address;
+    if (strncmp(theirs->version, TD_VERSION, sizeof theirs->version) != 0)
+        return REFUSE(answer, TD_FAILED_PRECONDITION, "rank %d runs version %.24s, not " TD_VERSION,
+                      rank, theirs->version);
+    if (!td_peers_allow(self->peers, (const struct sockaddr *)address))
+        return REFUSE(answer, TD_PERMISSION_DENIED, "--peers does not allow rank %d's address",
+                      rank);
+    return td_mesh_connect(rank, address, answer);
+}
+
+static bool write_cards(const td_enrolment *self, card *cards, td_answer *answer) {
+    uint64_t nonce = 0;
+    if (getrandom(&nonce, sizeof nonce, 0) != sizeof nonce)
+        return REFUSE(answer, TD_INTERNAL, "the system has no random numbers");
+    bool listens = td_mesh_open(self, answer);
+    for (int rank = 0; listens && rank < self->size; rank++) {
+        cards[rank] = (card){TD_VERSION, nonce, self->isa};
+        listens = rank == self->rank || td_mesh_listen(rank, &cards[rank].address, answer);
+    }
+    return listens;
+}
+
+static bool enrol(const td_enrolment *self, td_answer *answer) {
+    static card own[TD_MAX_REPLICAS];
+    tensord_value *result = NULL;
+    if (!write_cards(self, own, answer) || !meet(self, own, &result, answer))
+        return false;
+    const tensord_tensor *cards = tensord_as_tensor(tensord_get(result, "cards"));
+    bool connected = (cards && tensord_element_count(cards) == (size_t)self->size * sizeof *own) ||
+                     REFUSE(answer, TD_DATA_LOSS, "the leader's answer is malformed");
+    answer->isa = self->isa;
+    for (int rank = 0; connected && rank < self->size; rank++) {
+        card theirs;
+        memcpy(&theirs, (const char *)cards->data + ((size_t)rank * sizeof theirs), sizeof theirs);
+        answer->epoch = (answer->epoch ^ theirs.nonce) | 1;
+        answer->isa = (int32_t)TD_MAX(0, TD_MIN(answer->isa, theirs.isa));
+        connected = rank == self->rank || connect_to(self, rank, &theirs, answer);
+    }
+    tensord_free(result);
+    return connected;
+}
+
+int main(void) {
+    td_enrolment self;
+    pthread_t watcher;
+    signal(SIGPIPE, SIG_IGN);
+    signal(SIGINT, SIG_IGN); /* A terminal signals the server too, which then drains. */
+    signal(SIGTERM, SIG_IGN);
+    setrlimit(RLIMIT_CORE, &(struct rlimit){0}); /* Anyone who reaches Gloo can make it abort. */
+    if (recv(TD_ORDERS_FD, &self, sizeof self, 0) != sizeof self ||
+        pthread_create(&watcher, NULL, watch_server, NULL) != 0) {
+        fputs("tensord-gloo is for tensord to start\n", stderr);
+        return EXIT_FAILURE;
+    }
+    td_answer answer = {0};
+    td_order order;
+    bool works = enrol(&self, &answer);
+    while (send(TD_ORDERS_FD, &answer, sizeof answer, 0) == sizeof answer && works &&
+           recv(TD_ORDERS_FD, &order, sizeof order, 0) == sizeof order)
+        works = td_mesh_carry_out(&order, &answer);
+    if (td_mesh_knows_who_is_lost())
+        pthread_join(watcher, NULL);
+    _exit(works ? EXIT_SUCCESS : EXIT_FAILURE); /* Gloo's destructors would wait for the others. */
+}
