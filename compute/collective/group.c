@@ -2,6 +2,7 @@
  */
 #include "compute/collective/group.h"
 
+#include "compute/collective/devices.h"
 #include "compute/collective/helper.h"
 #include "compute/collective/window.h"
 
@@ -17,7 +18,11 @@ static td_status enrol(td_job *job, td_group *group, const td_enrolment *enrolme
     TD_TRY(td_helper_await(job, group->helper, ticket, group->timeout_ms, &answer));
     group->isa = answer.isa;
     group->epoch = answer.epoch;
-    return TD_OK;
+    td_group *earlier = job->group;
+    job->group = group;
+    td_status status = td_group_connect_devices(job, enrolment->host);
+    job->group = earlier;
+    return status;
 }
 
 td_status td_group_join(td_job *job, const td_enrolment *enrolment, td_group **group) {
@@ -192,24 +197,54 @@ td_status td_transfer_open(td_job *job, td_transfer *transfer) {
 }
 
 td_status td_transfer_start(td_job *job, td_transfer *transfer) {
+    const td_mover *mover = transfer->mover;
     td_order order = {.header.terms = transfer->terms};
-    if (!transfer->mover->launch) {
+    if (!mover->launch) {
         order.offset = transfer->offset;
         order.bytes = transfer->bytes;
     }
     transfer->ticket = place(job->group, &order);
-    if (!transfer->mover->launch)
+    if (!mover->launch)
         return TD_OK;
     TD_TRY(await_order(job, transfer->ticket, transfer));
-    td_status status = transfer->mover->launch(job, transfer);
+    job->group->is_unconfirmed = true;
+    td_status status = mover->launch(job, transfer);
     return status == TD_OK ? TD_OK : dissolve(job, transfer, status);
+}
+
+/* Tells the others, without waiting long for them. If one is lost, tensord-gloo can say which. */
+static td_status give_up(td_job *job, td_transfer *transfer, td_status status) {
+    td_group *group = job->group;
+    td_order order = {.header = {.terms.collective = TD_COMPARE, .words = {true}}};
+    td_error own = job->error;
+    td_answer answer;
+    if (td_helper_await(job, group->helper, place(group, &order), 0, &answer) == TD_OK ||
+        !td_helper_has_reported(group->helper))
+        job->error = own;
+    return dissolve(job, transfer, status);
+}
+
+/* A member whose mover gives up can leave the others with wrong elements, and no error. */
+static td_status confirm(td_job *job, td_transfer *transfer) {
+    td_group *group = job->group;
+    td_order order = {.header.terms.collective = TD_COMPARE};
+    TD_TRY(await_order(job, place(group, &order), transfer));
+    for (int rank = 0; rank < group->size; rank++)
+        if (*td_group_words(group, rank))
+            return dissolve(job, transfer,
+                            TD_FAIL(&job->error, TD_UNAVAILABLE,
+                                    "the GPU of rank %d did not finish a collective", rank));
+    group->is_unconfirmed = false;
+    return TD_OK;
 }
 
 td_status td_transfer_await(td_job *job, td_transfer *transfer) {
     if (!transfer->mover->wait)
         return await_order(job, transfer->ticket, transfer);
     td_status status = transfer->mover->wait(job, transfer);
-    return status == TD_OK ? TD_OK : dissolve(job, transfer, status);
+    if (status != TD_OK)
+        return give_up(job, transfer, status);
+    return job->group->is_unconfirmed ? confirm(job, transfer) : TD_OK;
 }
 
 void td_transfer_close(td_transfer *transfer) {

@@ -25,6 +25,7 @@ typedef struct td_group {
     struct td_window *window; /* NULL once it is dissolved */
     struct td_helper *helper;
     uint64_t sequence, discords;
+    bool is_unconfirmed; /* the device mover has launched since members last said all was well */
     td_transfer buckets[TD_MAX_BUCKETS];
     char cause[512];
 } td_group;

@@ -36,8 +36,8 @@ struct td_mover {
                      size_t bytes);
 
     /* `launch` comes once all members have agreed to the terms, and does not wait for the elements.
-     * `wait` does, within the group's timeout. Both are NULL for the window, whose elements
-     * tensord-gloo moves itself. */
+     * `wait` does, for all that were launched, within the group's timeout. Both are NULL for the
+     * window, whose elements tensord-gloo moves itself. */
     td_status (*launch)(td_job *job, td_transfer *transfer);
     td_status (*wait)(td_job *job, td_transfer *transfer);
 

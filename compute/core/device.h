@@ -38,7 +38,8 @@ typedef struct td_device_block {
 struct td_device_module {
     const char *version; /* TD_VERSION */
     const td_table *kernels, *kernels_end;
-    size_t stream_bytes; /* of host memory, that an open stream holds */
+    const struct td_device_network *network; /* for groups, or NULL */
+    size_t stream_bytes;                     /* of host memory, that an open stream holds */
 
     /* Counts the devices, and fails if there is none. */
     td_status (*start)(int *count, td_error *error);
@@ -54,7 +55,7 @@ struct td_device_module {
     /* Takes effect after all that has been queued on the block's own stream. */
     void (*free)(td_device_block *block);
 
-    /* td_kernel_run, for one of the module's kernels. It does not park. */
+    /* td_kernel_run, for one of the module's kernels. Only a collective's parks. */
     td_status (*queue)(const struct td_kernel *kernel, td_call *call);
     /* Each queues a copy. `upload` is done with `from` when it returns. `download` is done with
      * `to` only after `wait`, which must follow whatever the status. */

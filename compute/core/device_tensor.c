@@ -23,6 +23,13 @@ void td_storage_free_on_device(td_storage *storage) {
     td_account_refund(td_block_account(storage), storage->bytes);
 }
 
+td_status td_device_create_bytes(td_job *job, size_t bytes, td_tensor **tensor) {
+    td_tensor type = {.dtype = TD_UINT8, .layout = TD_ON_DEVICE, .shape = TD_SHAPE((int64_t)bytes)};
+    if (bytes > TD_MAX_ELEMENTS)
+        return TD_FAIL(&job->error, TD_RESOURCE_EXHAUSTED, "no GPU has %zu bytes", bytes);
+    return td_tensor_create_like(job, &type, tensor);
+}
+
 void td_tensor_note_range(td_tensor *tensor, const td_tensor *source) {
     enum { PART = 256 };
     int64_t count = td_tensor_count(source), size = (int64_t)td_dtype_size(source->dtype);

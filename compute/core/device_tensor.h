@@ -9,6 +9,9 @@ TD_MUST_USE td_status td_storage_allocate_on_device(td_job *job, td_storage *sto
                                                     const void *contents);
 void td_storage_free_on_device(td_storage *storage);
 
+/* A uint8 tensor on the device, to work in. */
+TD_MUST_USE td_status td_device_create_bytes(td_job *job, size_t bytes, td_tensor **tensor);
+
 /* Gives a tensor that was just uploaded from `source` the range of its elements, if they are
  * integers and not too many. */
 void td_tensor_note_range(td_tensor *tensor, const td_tensor *source);

@@ -17,6 +17,16 @@ file(GLOB host_sources CONFIGURE_DEPENDS *.c kernels/*.c)
 add_library(td_cuda_host OBJECT ${host_sources})
 target_include_directories(td_cuda_host SYSTEM PUBLIC ${CUDAToolkit_INCLUDE_DIRS})
 
+# Only the header: the library is loaded when a GPU first joins a group.
+find_path(NCCL_INCLUDE_DIR nccl.h HINTS ${CUDAToolkit_INCLUDE_DIRS})
+if(NCCL_INCLUDE_DIR)
+  file(GLOB nccl_sources CONFIGURE_DEPENDS nccl/*.c)
+  target_sources(td_cuda_host PRIVATE ${nccl_sources})
+  target_include_directories(td_cuda_host SYSTEM PUBLIC ${NCCL_INCLUDE_DIR})
+else()
+  message(STATUS "No groups of GPUs: they need nccl.h")
+endif()
+
 file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu)
 add_library(tensord-cuda MODULE ${kernels})
 target_link_libraries(tensord-cuda PRIVATE td_cuda_host CUDA::cudart CUDA::cublas)

@@ -1,5 +1,6 @@
 /* The module's entry and its devices. A device is left alone until a session first uses it, since a
  * context takes hundreds of megabytes there. */
+#include "compute/collective/devices.h"
 #include "compute/cuda/janitor.h"
 
 #include <pthread.h>
@@ -11,6 +12,8 @@ typedef struct {
 } device;
 
 TD_DECLARE_TABLE(td_cuda_tables);
+/* At NULL in a build without nccl/. */
+extern const td_device_network td_nccl_network __attribute__((weak));
 
 td_entry_point *td_entry_points;
 static device devices[TD_MOST_DEVICES];
@@ -25,7 +28,15 @@ static td_status start(int *count, td_error *error) {
     *count = TD_MIN(*count, TD_MOST_DEVICES);
     for (int i = 0; i < *count; i++)
         pthread_mutex_init(&devices[i].starting, NULL);
+    if (td_cuda_module.network)
+        td_cuda_module.network->start();
     return td_janitor_start(error);
+}
+
+static void stop(void) {
+    if (td_cuda_module.network)
+        td_cuda_module.network->stop();
+    td_janitor_stop();
 }
 
 static td_status trim_pool(int index, td_error *error) {
@@ -70,6 +81,8 @@ td_status td_cuda_start_device(td_job *job, cudaMemPool_t *pool) {
 
 /* A recording is replayed on other operands, so it keeps every check. */
 static td_status queue(const td_kernel *kernel, td_call *call) {
+    if (call->op->flags & TD_OP_EFFECT)
+        return td_kernel_run(kernel, call); /* A collective parks, so it may not hold a handle. */
     td_cuda_stream *stream = td_cuda_stream_of(call->job);
     bool might_refuse = stream->base.may_refuse;
     stream->blas = td_blas_borrow(stream->base.device);
@@ -85,9 +98,10 @@ const td_device_module td_cuda_module = {
     .version = TD_VERSION,
     .kernels = td_cuda_tables_begin,
     .kernels_end = td_cuda_tables_end,
+    .network = &td_nccl_network,
     .stream_bytes = TD_PINNED_BYTES,
     .start = start,
-    .stop = td_janitor_stop,
+    .stop = stop,
     .open = td_cuda_open,
     .close = td_cuda_close,
     .check_health = td_cuda_check_health,

@@ -94,6 +94,8 @@ td_status td_cuda_upload(td_job *job, void *to, const void *from, size_t bytes);
 td_status td_cuda_download(td_job *job, void *to, const void *from, size_t bytes);
 td_status td_cuda_copy(td_job *job, void *to, const void *from, size_t bytes);
 td_status td_cuda_wait(td_job *job);
+/* Returns once the event has come, even if the job is stopped meanwhile. */
+TD_MUST_USE td_status td_cuda_await_event(td_job *job, cudaEvent_t event);
 
 /* refusal.c */
 td_status td_cuda_verdict(td_job *job, td_error *error, const td_node **culprit);

@@ -21,7 +21,7 @@ static td_status block_on_event(void *context) {
 }
 
 /* An event also tells of a fault, which a host function in the stream would not. */
-static td_status await_event(td_job *job, cudaEvent_t event) {
+td_status td_cuda_await_event(td_job *job, cudaEvent_t event) {
     uint64_t end = td_now() + SPIN_NS;
     do {
         cudaError_t result = cudaEventQuery(event);
@@ -52,7 +52,7 @@ static td_status find_room(td_job *job, cudaStream_t lane, size_t bytes, td_stag
         size_t next = (stream->filling + 1) % TD_STAGING_BUFFERS;
         buffer = &stream->staging[next];
         if (buffer->used > 0) {
-            TD_TRY(await_event(job, buffer->drained));
+            TD_TRY(td_cuda_await_event(job, buffer->drained));
             empty(buffer, true);
             TD_TRY(td_cuda_enter(job));
         }
@@ -117,7 +117,7 @@ static td_status await_work(td_job *job) {
     td_cuda_stream *stream = td_cuda_stream_of(job);
     TD_TRY(td_cuda_enter(job));
     TD_CUDA_TRY(&job->error, cudaEventRecord, stream->mark, stream->work);
-    return await_event(job, stream->mark);
+    return td_cuda_await_event(job, stream->mark);
 }
 
 td_status td_cuda_wait(td_job *job) {

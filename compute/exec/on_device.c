@@ -42,13 +42,6 @@ td_status td_device_take_operands(td_job *job, const td_node *node, td_tensor *c
     return TD_OK;
 }
 
-static td_status create_bytes(td_job *job, size_t bytes, td_tensor **tensor) {
-    td_tensor type = {.dtype = TD_UINT8, .layout = TD_ON_DEVICE, .shape = TD_SHAPE((int64_t)bytes)};
-    if (bytes > TD_MAX_ELEMENTS)
-        return TD_FAIL(&job->error, TD_RESOURCE_EXHAUSTED, "no GPU has %zu bytes", bytes);
-    return td_tensor_create_like(job, &type, tensor);
-}
-
 /* ---- One kernel ---- */
 
 static td_status queue_kernel(const td_kernel *kernel, td_call *call) {
@@ -65,7 +58,7 @@ static td_status allocate_and_queue(const td_kernel *kernel, td_call *call, td_t
             types[i]->layout = TD_ON_DEVICE;
             TD_TRY(td_tensor_create_like(call->job, types[i], &call->outputs[i]));
         }
-    TD_TRY(create_bytes(call->job, td_kernel_workspace(kernel, call), workspace));
+    TD_TRY(td_device_create_bytes(call->job, td_kernel_workspace(kernel, call), workspace));
     call->workspace = (*workspace)->data;
     TD_TRY(queue_kernel(kernel, call));
     const td_node *culprit = NULL;
@@ -158,7 +151,7 @@ td_status td_device_create_memory(td_job *job, const td_schedule *schedule, td_t
         if (place->home == TD_ALLOCATED && place->last_step == SIZE_MAX)
             TD_TRY(td_tensor_create_like(job, &type, &tensors[id]));
     }
-    return create_bytes(job, schedule->arena_bytes, arena);
+    return td_device_create_bytes(job, schedule->arena_bytes, arena);
 }
 
 td_status td_device_begin(td_execution *run, td_tensor *const *inputs) {

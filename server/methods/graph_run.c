@@ -217,6 +217,8 @@ static td_status graph_run(td_request *request) {
     TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &call.model));
     TD_TRY(read_task(&call));
     td_status status = run_model(&call);
+    if (call.is_joint && status == TD_DATA_LOSS)
+        call.model->replica.is_equal = false; /* A GPU's commit can fail after the vote. */
     return call.is_joint ? td_group_vote(&request->job, status) : status;
 }
 

@@ -10,6 +10,9 @@ add_compile_options(
   "$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers;-fno-strict-aliasing>")
 
 file(GLOB sources CONFIGURE_DEPENDS standin/*.cc)
+if(NOT NCCL_INCLUDE_DIR)
+  list(FILTER sources EXCLUDE REGEX "nccl[.]cc$")
+endif()
 add_library(td_standin OBJECT ${sources})
 target_include_directories(td_standin SYSTEM PUBLIC
   $<TARGET_PROPERTY:td_cuda_host,INTERFACE_INCLUDE_DIRECTORIES>)
@@ -25,6 +28,8 @@ set(checks -fsanitize=alignment -fsanitize-undefined-trap-on-error)
 add_library(tensord-cuda-standin MODULE ${CMAKE_CURRENT_BINARY_DIR}/kernels.cc)
 target_compile_options(tensord-cuda-standin PRIVATE -O1 ${checks})
 target_link_libraries(tensord-cuda-standin PRIVATE td_standin td_cuda_host)
+# Under this name, the module finds itself when it loads NCCL.
+target_link_options(tensord-cuda-standin PRIVATE LINKER:-soname,libnccl.so.2)
 set_target_properties(tensord-cuda-standin PROPERTIES PREFIX "")
 
 add_executable(standin-misuse misuse.cc ${PROJECT_SOURCE_DIR}/compute/core/fiber.c)

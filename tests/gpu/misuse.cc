@@ -3,6 +3,9 @@
 #include "tests/gpu/standin/language.h"
 
 #include <cublas_v2.h>
+#if __has_include(<nccl.h>)
+#include <nccl.h>
+#endif
 
 #include <cstdio>
 #include <string>
@@ -99,6 +102,52 @@ void capture() {
     cudaGraphDestroy(captured);
 }
 
+#ifdef NCCL_VERSION_CODE
+void see_through(ncclComm_t communicator) {
+    for (ncclResult_t state = ncclInProgress; state == ncclInProgress;)
+        ncclCommGetAsyncError(communicator, &state);
+}
+
+ncclComm_t join_alone() {
+    setenv("NCCL_SOCKET_IFNAME", mistake == "nccl on any interface" ? "lo" : "=lo", true);
+    setenv("NCCL_RAS_ENABLE", mistake == "nccl status service" ? "1" : "0", true);
+    ncclUniqueId id;
+    ncclComm_t communicator;
+    ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
+    config.blocking = mistake == "nccl blocking";
+    ncclGetUniqueId(&id);
+    ncclCommInitRankConfig(&communicator, 1, id, 0, &config);
+    if (mistake != "nccl not ready")
+        see_through(communicator);
+    return communicator;
+}
+
+/* Brings numbers[4] to the host by way of a sum over a group of one, into numbers[1]. */
+void pass_through_group() {
+    ncclComm_t communicator = join_alone();
+    if (mistake == "nccl second group")
+        join_alone();
+    if (mistake == "nccl captured")
+        cudaStreamBeginCapture(stream, cudaStreamCaptureModeThreadLocal);
+    ncclAllReduce(mistake == "nccl host elements" ? pinned : numbers + 4, numbers + 1, 1,
+                  ncclFloat32, ncclSum, communicator, stream);
+    if (mistake == "nccl other thread")
+        std::thread(see_through, communicator).join();
+    if (mistake != "nccl not polled")
+        see_through(communicator);
+    cudaMemcpyAsync(pinned + 2, numbers + 1, sizeof(float), cudaMemcpyDeviceToHost, stream);
+    cudaEventRecord(event, stream);
+    if (mistake != "nccl aborted")
+        cudaEventSynchronize(event);
+    ncclCommAbort(communicator);
+}
+#else
+void pass_through_group() {
+    puts("no nccl.h");
+    exit(0);
+}
+#endif
+
 } // namespace
 
 int main(int count, char **words) {
@@ -118,7 +167,9 @@ int main(int count, char **words) {
     if (mistake == "wrong device")
         cudaSetDevice(1);
     cudaGraphLaunch(graph, stream);
-    if (mistake != "use after free")
+    if (mistake.rfind("nccl", 0) == 0)
+        pass_through_group();
+    else if (mistake != "use after free")
         cudaMemcpyAsync(pinned + 2, numbers + 4, sizeof(float), cudaMemcpyDeviceToHost, stream);
     cudaEventRecord(event, stream);
     if (mistake != "missing wait")

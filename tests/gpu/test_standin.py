@@ -23,6 +23,14 @@ RULES = {
     "large overrun": "an access past the end",
     "leading dimension": "leading dimension",
     "misaligned workspace": "aligned to 256",
+    "nccl blocking": "would wait for ever",
+    "nccl captured": "capture a collective together",
+    "nccl host elements": "not within an allocation",
+    "nccl not ready": "is in progress",
+    "nccl on any interface": "pick an interface",
+    "nccl other thread": "for one thread",
+    "nccl second group": "two groups on one GPU",
+    "nccl status service": "status service",
     "no shared memory": "without shared memory",
     "pageable copy": "not pinned",
     "reduced precision": "rounded to 16 bits",
@@ -39,13 +47,17 @@ RULES = {
 def misuse(build, standin):
     def run(*mistake):
         command = [build / "standin-misuse", *mistake]
-        return subprocess.run(command, capture_output=True, text=True, check=False)
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
+        if result.stdout == "no nccl.h\n":
+            pytest.skip("the build found no nccl.h")
+        return result
 
     return run
 
 
-def test_a_program_without_mistakes_gets_its_result(misuse):
-    result = misuse()
+@pytest.mark.parametrize("way", ["", "nccl"])
+def test_a_program_without_mistakes_gets_its_result(misuse, way):
+    result = misuse(way)
     assert (result.returncode, result.stdout) == (0, "42\n"), result.stderr
 
 
@@ -63,3 +75,8 @@ def test_a_misaligned_vector_traps(misuse):
 @pytest.mark.parametrize(("mistake", "seen"), [("missing wait", 0), ("buffer reused early", 32)])
 def test_work_is_deferred_until_something_waits(misuse, mistake, seen):
     assert misuse(mistake).stdout == f"{seen}\n"
+
+
+@pytest.mark.parametrize("mistake", ["nccl not polled", "nccl aborted"])
+def test_an_unfinished_collective_leaves_wrong_elements(misuse, mistake):
+    assert misuse(mistake).stdout == "0\n"

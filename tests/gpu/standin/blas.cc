@@ -152,6 +152,11 @@ cublasStatus_t cublasCreate(cublasHandle_t *handle) {
     return CUBLAS_STATUS_SUCCESS;
 }
 
+cublasStatus_t cublasGetProperty(libraryPropertyType which, int *value) {
+    *value = which == MAJOR_VERSION ? CUBLAS_VER_MAJOR : 0;
+    return CUBLAS_STATUS_SUCCESS;
+}
+
 const char *cublasGetStatusString(cublasStatus_t) {
     return "the product failed";
 }

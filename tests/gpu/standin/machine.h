@@ -1,13 +1,17 @@
-/* A stand-in for the parts of the CUDA runtime and cuBLAS that the module calls, with two devices.
+/* A stand-in for the parts of the CUDA runtime, cuBLAS and NCCL that the module calls, with two
+ * devices.
  *
  * Work runs only when something waits for it, on the waiting thread. Device memory is unreadable
  * except to that work. A call that breaks one of CUDA's rules, or one that we have set ourselves,
  * prints "CUDA stand-in: ..." and aborts.
  *
  *   STANDIN_DEVICES    how many devices there are
+ *   STANDIN_SMS        how many multiprocessors each has
  *   STANDIN_MEMORY     bytes of memory on each
  *   STANDIN_FAULT_AT   the number of the kernel that has a fatal fault, from 1
  *   STANDIN_REFUSE_AT  the number of the launch or product that is refused, which is not fatal
+ *   STANDIN_STALL_AT   the number of the collective that never gets going
+ *   STANDIN_NCCL       NCCL's version
  *   STANDIN_NO_GRAPHS  makes every capture fail
  *   STANDIN_TRACE      prints each launch, replay and wait, and what is pinned or unpinned
  */
@@ -62,6 +66,11 @@ void require_no_capture();
 cudaError_t append(cudaStream_t stream, work what);
 /* The same for a kernel. */
 cudaError_t enqueue(cudaStream_t stream, work what);
+
+/* Runs the stream's work up to a count of it, and says whether it got there. */
+bool drain(cudaStream_t stream, uint64_t until);
+/* For work that waits for another rank: it stays at the head of its stream, and is run again. */
+void stall();
 
 /* Whether the bytes lie within one allocation that has not been passed to cudaFreeAsync. */
 bool is_device_memory(const void *address, size_t bytes);

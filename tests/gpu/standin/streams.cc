@@ -4,6 +4,7 @@
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <unistd.h>
 
 struct CUevent_st {
     int device;
@@ -24,19 +25,49 @@ thread_local cudaError_t last_error;
 thread_local const CUstream_st *running, *capturing;
 cudaError_t fatal_fault;
 
-void drain(cudaStream_t stream, uint64_t until) {
+thread_local bool stalled;
+
+cudaError_t try_to_reach(cudaStream_t stream, uint64_t until) {
+    auto held = lock();
+    require_no_capture();
+    require(!stream || !stream->capture, "a stream cannot be waited for while it is captured");
+    return !stream || drain(stream, until) ? outcome() : cudaErrorNotReady;
+}
+
+cudaError_t reach(cudaStream_t stream, uint64_t until) {
+    cudaError_t result = cudaSuccess;
+    while ((result = try_to_reach(stream, until)) == cudaErrorNotReady)
+        usleep(500);
+    return result;
+}
+
+template <class T> T read_locked(const T &value) {
+    auto held = lock();
+    return value;
+}
+
+} // namespace
+
+bool drain(cudaStream_t stream, uint64_t until) {
     const CUstream_st *outer = running;
-    for (running = stream; stream->finished < until && !fatal_fault; stream->finished++) {
-        work next = std::move(stream->queue.front());
-        stream->queue.pop_front();
-        next();
+    running = stream;
+    stalled = false;
+    while (stream->finished < until && !fatal_fault && !stalled) {
+        stream->queue.front()();
+        if (!stalled) {
+            stream->queue.pop_front();
+            stream->finished++;
+        }
     }
     running = outer;
     if (!outer)
         seal_memory();
+    return !stalled;
 }
 
-} // namespace
+void stall() {
+    stalled = true;
+}
 
 std::unique_lock<std::recursive_mutex> lock() {
     static std::recursive_mutex mutex;
@@ -114,6 +145,13 @@ cudaError_t cudaSetDevice(int wanted) {
     return cudaSuccess;
 }
 
+cudaError_t cudaGetDeviceProperties(cudaDeviceProp *properties, int) {
+    *properties = {};
+    properties->major = 9;
+    properties->multiProcessorCount = (int)setting("STANDIN_SMS", 132);
+    return cudaSuccess;
+}
+
 cudaError_t cudaGetLastError() {
     auto held = lock();
     cudaError_t last = fatal_fault ? fatal_fault : last_error;
@@ -142,15 +180,18 @@ cudaError_t cudaStreamCreateWithFlags(cudaStream_t *stream, unsigned flags) {
 }
 
 cudaError_t cudaStreamSynchronize(cudaStream_t stream) {
-    auto held = lock();
-    require_no_capture();
-    require(stream && !stream->capture, "a stream cannot be waited for while it is captured");
-    drain(stream, stream->queued);
-    return outcome();
+    require(stream, "the default stream would wait for every session");
+    return reach(stream, read_locked(stream->queued));
 }
 
 cudaError_t cudaStreamQuery(cudaStream_t stream) {
-    return cudaStreamSynchronize(stream);
+    require(stream, "the default stream would wait for every session");
+    return try_to_reach(stream, read_locked(stream->queued));
+}
+
+cudaError_t cudaLaunchHostFunc(cudaStream_t stream, cudaHostFn_t function, void *argument) {
+    auto held = lock();
+    return append(stream, [=] { function(argument); });
 }
 
 cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
@@ -171,18 +212,19 @@ cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
 }
 
 cudaError_t cudaEventSynchronize(cudaEvent_t event) {
-    auto held = lock();
-    require_no_capture();
+    CUevent_st recorded = read_locked(*event);
     trace("wait");
-    if (event->stream)
-        drain(event->stream, event->after);
-    return outcome();
+    return reach(recorded.stream, recorded.after);
 }
 
 cudaError_t cudaEventQuery(cudaEvent_t event) {
     auto held = lock();
     require_no_capture();
-    return event->queries_left-- > 0 ? cudaErrorNotReady : cudaEventSynchronize(event);
+    cudaError_t result =
+        event->queries_left-- > 0 ? cudaErrorNotReady : try_to_reach(event->stream, event->after);
+    if (result != cudaErrorNotReady)
+        trace("wait");
+    return result;
 }
 
 cudaError_t cudaStreamWaitEvent(cudaStream_t stream, cudaEvent_t event, unsigned) {

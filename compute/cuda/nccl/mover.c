@@ -1,0 +1,150 @@
+/* Moves a group's elements between GPUs: each transfer is one NCCL collective, in place. */
+#include "compute/collective/devices.h"
+#include "compute/collective/group.h"
+#include "compute/core/device_tensor.h"
+#include "compute/cuda/kernels/kernel.h"
+#include "compute/cuda/nccl/channel.h"
+
+#include <stdio.h>
+#include <string.h>
+
+_Static_assert(sizeof(ncclUniqueId) == sizeof(td_note), "an invitation is NCCL's id");
+
+typedef struct {
+    td_mover base;
+    td_channel *channel;
+    int rank;
+} nccl_mover;
+
+static td_channel *channel_of(const td_mover *mover) {
+    return ((const nccl_mover *)mover)->channel;
+}
+
+static char *buffer_of(const td_transfer *transfer) {
+    return ((const td_parcel *)transfer->record)->buffer->data;
+}
+
+static td_status reserve(td_job *job, td_transfer *transfer) {
+    td_parcel *parcel = td_alloc_zeroed(job->account, 1, sizeof *parcel, &job->error);
+    if (!parcel)
+        return TD_RESOURCE_EXHAUSTED;
+    td_status status = td_device_create_bytes(job, transfer->room, &parcel->buffer);
+    if (status == TD_OK)
+        transfer->record = parcel;
+    else
+        td_free(parcel);
+    return status;
+}
+
+static td_status put(td_job *job, const td_transfer *transfer, size_t offset, const void *from,
+                     size_t bytes) {
+    return bytes ? td_cuda_copy(job, buffer_of(transfer) + offset, from, bytes) : TD_OK;
+}
+
+static td_status get(td_job *job, const td_transfer *transfer, size_t offset, void *to,
+                     size_t bytes) {
+    return bytes ? td_cuda_copy(job, to, buffer_of(transfer) + offset, bytes) : TD_OK;
+}
+
+static ncclResult_t call_library(const void *context, ncclComm_t communicator, cudaStream_t lane) {
+    static const ncclDataType_t types[] = {[TD_FLOAT32] = ncclFloat32,
+                                           [TD_FLOAT64] = ncclFloat64,
+                                           [TD_INT64] = ncclInt64,
+                                           [TD_UINT64] = ncclUint64};
+    static const ncclRedOp_t reductions[] = {
+        [TD_SUM] = ncclSum, [TD_LEAST] = ncclMin, [TD_GREATEST] = ncclMax};
+    const td_transfer *transfer = context;
+    const td_terms *terms = &transfer->terms;
+    char *buffer = buffer_of(transfer);
+    size_t bytes = transfer->bytes, rank = (size_t)((const nccl_mover *)transfer->mover)->rank;
+    if (terms->collective == TD_ALL_REDUCE)
+        return td_nccl.AllReduce(buffer, buffer, bytes / td_dtype_size((td_dtype)terms->dtype),
+                                 types[terms->dtype], reductions[terms->option], communicator,
+                                 lane);
+    if (terms->collective == TD_ALL_GATHER)
+        return td_nccl.AllGather(buffer + (rank * bytes), buffer, bytes, ncclUint8, communicator,
+                                 lane);
+    return td_nccl.Broadcast(buffer, buffer, bytes, ncclUint8, (int)terms->option, communicator,
+                             lane);
+}
+
+static td_status launch(td_job *job, td_transfer *transfer) {
+    if (transfer->bytes == 0)
+        return TD_OK;
+    return td_channel_launch(job, channel_of(transfer->mover), transfer->record, call_library,
+                             transfer);
+}
+
+static td_status wait_for_all(td_job *job, td_transfer *transfer) {
+    return td_channel_wait(job, channel_of(transfer->mover));
+}
+
+static void release(td_transfer *transfer) {
+    td_channel_discard(channel_of(transfer->mover), transfer->record);
+}
+
+static void destroy(td_mover *mover) {
+    td_channel_close(channel_of(mover));
+    td_free(mover);
+}
+
+/* cuBLAS gives the same bits only in one version, on one architecture with as many SMs. */
+static td_status describe(td_job *job, td_note *traits) {
+    struct cudaDeviceProp gpu;
+    int major = 0, minor = 0, patch = 0;
+    TD_CUDA_TRY(&job->error, cudaGetDeviceProperties, &gpu, job->stream->device);
+    TD_BLAS_TRY(&job->error, cublasGetProperty, MAJOR_VERSION, &major);
+    TD_BLAS_TRY(&job->error, cublasGetProperty, MINOR_VERSION, &minor);
+    TD_BLAS_TRY(&job->error, cublasGetProperty, PATCH_LEVEL, &patch);
+    snprintf(traits->text, sizeof traits->text,
+             "a GPU (sm_%d%d, %d SMs, cuBLAS %d.%d.%d, NCCL %d%s)", gpu.major, gpu.minor,
+             gpu.multiProcessorCount, major, minor, patch, td_nccl.version,
+             job->stream->tf32 ? ", tf32" : "");
+    return TD_OK;
+}
+
+static td_status open_mover(td_job *job, const char *host, td_note *traits) {
+    nccl_mover *made = td_alloc(job->account, sizeof *made, &job->error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    *made = (nccl_mover){{reserve, put, get, launch, wait_for_all, release, destroy},
+                         .rank = job->group->rank};
+    td_status status = td_channel_open(job, host, &made->channel);
+    if (status != TD_OK) {
+        td_free(made);
+        return status;
+    }
+    job->group->device_mover = &made->base;
+    return describe(job, traits);
+}
+
+static td_status invite(td_job *job, td_note *invitation) {
+    ncclUniqueId id;
+    TD_TRY(td_channel_invite(job, channel_of(job->group->device_mover), &id));
+    memcpy(invitation, &id, sizeof id);
+    return TD_OK;
+}
+
+static td_status accept_invitation(td_job *job, const td_note *invitation) {
+    ncclUniqueId id;
+    memcpy(&id, invitation, sizeof id);
+    return td_channel_connect(job, channel_of(job->group->device_mover), &id);
+}
+
+const td_device_network td_nccl_network = {td_nccl_prepare_environment, td_channels_stop,
+                                           open_mover, invite, accept_invitation};
+
+/* The CPU's kernels only hand their tensors to the group, which picks the mover by where they are.
+ */
+static td_status hand_to_group(td_call *call) {
+    return td_kernel_find(call->op, TD_CPU, td_kernel_dtype(call), NULL)->run(call);
+}
+
+static const td_kernel kernels[] = {
+    TD_CUDA_KERNEL("AllReduceMany", TD_ALL_DTYPES, hand_to_group),
+    TD_CUDA_KERNEL("StartSum", TD_ALL_DTYPES, hand_to_group),
+    TD_CUDA_KERNEL("AwaitSum", TD_ALL_DTYPES, hand_to_group),
+    TD_CUDA_KERNEL("AllGather", TD_ALL_DTYPES, hand_to_group),
+    TD_CUDA_KERNEL("Broadcast", TD_ALL_DTYPES, hand_to_group),
+};
+TD_REGISTER_CUDA_KERNELS(kernels);
