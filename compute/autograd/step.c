@@ -173,8 +173,8 @@ static bool skips_untouched_rows(const step *s) {
 
 /* Plain SGD can take the rows of an id one by one, unless that would round each to a half, or
  * their norm is wanted. */
-static bool needs_merged_rows(const step *s, const td_value *rows) {
-    return s->states > 1 || td_dtype_in(rows->dtype, TD_HALVES) ||
+static bool needs_merged_rows(const step *s, const td_value *weights) {
+    return s->states > 1 || td_dtype_in(weights->dtype, TD_HALVES) ||
            td_attr_float(s->attrs, "clip_norm") > 0;
 }
 
@@ -187,7 +187,7 @@ static td_value **split_sparse_gradients(const step *s, td_value **gradients) {
         if (!sparse)
             continue;
         td_value *parts[2] = {sparse->inputs[0], sparse->inputs[1]};
-        if (needs_merged_rows(s, parts[1]))
+        if (needs_merged_rows(s, s->state[place_of(s, i)]))
             td_emit_many(builder, "MergeRows", NULL,
                          TD_VALUES(parts[0], td_widen_half(builder, parts[1])), parts, 2);
         ids[i] = parts[0];

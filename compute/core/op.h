@@ -29,6 +29,9 @@ enum {
     TD_KEEPS_ROWS = 1 << 5,
     /* No gradient flows into it, although it may be a float. */
     TD_NO_GRADIENT = 1 << 6,
+    /* Only the kernel looks at its type, so the op is planned, and can wait for the commit, even
+     * while this is unsized. Its workspace is then sized as it runs. */
+    TD_ANY_SIZE = 1 << 7,
 };
 
 typedef struct {

@@ -94,7 +94,20 @@ td_status td_execution_tensor(td_execution *run, const td_value *value, td_tenso
     return TD_OK;
 }
 
-static td_status run_kernel(td_execution *run, const td_step *step) {
+static td_status find_spare(td_execution *run, const td_kernel *kernel, td_call *call) {
+    size_t bytes = td_kernel_workspace(kernel, call);
+    if (!run->spare || td_tensor_bytes(run->spare) < bytes) {
+        td_tensor type = {
+            .dtype = TD_UINT8, .layout = arena_layout(run), .shape = TD_SHAPE((int64_t)bytes)};
+        td_tensors_release(&run->spare, 1);
+        TD_TRY(td_tensor_create_like(run->job, &type, &run->spare));
+    }
+    call->workspace = run->spare->data;
+    return TD_OK;
+}
+
+/* Allocates what the step still lacks. */
+static td_status prepare_call(td_execution *run, const td_step *step, td_call *call) {
     const td_node *node = step->node;
     td_tensor **outputs = run->operands + node->input_count;
     for (size_t i = 0; i < node->input_count; i++)
@@ -104,20 +117,26 @@ static td_status run_kernel(td_execution *run, const td_step *step) {
             TD_TRY(allocate(run, node->outputs[i]));
         outputs[i] = operand(run, node->outputs[i], &run->headers[node->input_count + i]);
     }
-    td_call call = {.op = node->op,
-                    .attrs = node->attrs,
-                    .job = run->job,
-                    .error = &run->job->error,
-                    .inputs = run->operands,
-                    .outputs = outputs,
-                    .input_count = node->input_count,
-                    .output_count = node->output_count,
-                    .node = node,
-                    .workspace = run->arena + step->workspace};
+    *call = (td_call){.op = node->op,
+                      .attrs = node->attrs,
+                      .job = run->job,
+                      .error = &run->job->error,
+                      .inputs = run->operands,
+                      .outputs = outputs,
+                      .input_count = node->input_count,
+                      .output_count = node->output_count,
+                      .node = node,
+                      .workspace = run->arena + step->workspace};
+    return step->is_open ? find_spare(run, step->kernel, call) : TD_OK;
+}
+
+static td_status run_kernel(td_execution *run, const td_step *step) {
+    td_call call;
+    TD_TRY(prepare_call(run, step, &call));
     td_status status =
         run->job->stream ? td_device_run(step->kernel, &call) : td_kernel_run(step->kernel, &call);
     if (status != TD_OK && status != run->job->stop)
-        td_node_blame(node, call.error);
+        td_node_blame(step->node, call.error);
     return status;
 }
 
@@ -166,13 +185,21 @@ td_status td_execution_step(td_execution *run, size_t index) {
     return TD_OK;
 }
 
-td_status td_execution_compute(td_execution *run) {
-    if (run->job->stream)
-        return td_device_compute(run);
+static td_status compute_on_host(td_execution *run) {
     for (size_t i = 0; i < run->schedule->first_commit; i++) {
         TD_TRY(td_job_poll(run->job));
         TD_TRY(td_execution_step(run, i));
     }
+    return TD_OK;
+}
+
+td_status td_execution_compute(td_execution *run) {
+    const td_schedule *schedule = run->schedule;
+    TD_TRY(run->job->stream ? td_device_compute(run) : compute_on_host(run));
+    td_call call; /* The commit cannot allocate. */
+    for (size_t i = schedule->first_commit; i < schedule->step_count; i++)
+        if (schedule->steps[i].is_open)
+            TD_TRY(prepare_call(run, &schedule->steps[i], &call));
     return TD_OK;
 }
 
@@ -226,6 +253,7 @@ void td_execution_end(td_execution *run) {
         td_device_end(run);
     if (run->tensors)
         td_tensors_release(run->tensors, run->schedule->graph->value_count);
+    td_tensors_release(&run->spare, 1);
     td_free(run->tensors);
     run->tensors = NULL;
 }

@@ -13,6 +13,7 @@ typedef struct {
     td_tensor **operands;
     td_tensor *headers; /* stand in, during a step, for the operands that have none */
     char *arena;
+    td_tensor *spare;           /* a reference to the workspace of the open steps, or NULL */
     td_tensor *device_arena;    /* on a GPU, a reference to what `arena` points into */
     struct td_capture *capture; /* or NULL */
 } td_execution;

@@ -9,6 +9,7 @@ typedef struct {
     const td_node *node;
     const td_kernel *kernel; /* NULL for a step that sizes and allocates its outputs as it runs */
     size_t workspace;        /* its offset in the arena */
+    bool is_open;            /* an input is TD_ANY_SIZE, so its workspace is not in the arena */
 } td_step;
 
 static inline bool td_step_is_on_device(const td_step *step) {

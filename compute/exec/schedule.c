@@ -214,7 +214,10 @@ static void place_step(td_builder *builder, placer *p, size_t index) {
             input ? input->offset : td_offsets_take(&p->offsets, bytes_of(place->value));
     }
     /* A kernel that a GPU falls back on brings its own workspace. */
-    if (builder->job->stream ? td_step_is_on_device(step) : step->kernel != NULL) {
+    bool needs_workspace = builder->job->stream ? td_step_is_on_device(step) : step->kernel != NULL;
+    for (size_t i = 0; i < node->input_count && needs_workspace; i++)
+        step->is_open |= td_node_leaves_open(node, i);
+    if (needs_workspace && !step->is_open) {
         td_call call = td_node_call(builder, node);
         size_t bytes = td_kernel_workspace(step->kernel, &call);
         step->workspace = td_offsets_take(&p->offsets, bytes);

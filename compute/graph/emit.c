@@ -50,7 +50,7 @@ static readiness inspect(td_builder *builder, td_node *node) {
         td_value *input = node->inputs[i];
         if (!input)
             continue;
-        typed &= input->sized || input->constant;
+        typed &= input->sized || input->constant || td_node_leaves_open(node, i);
         bool has_offsets = input->levels && !input->constant;
         ragged |= has_offsets;
         /* An op that takes only ragged values is expanded in terms of their offsets. */

@@ -16,11 +16,17 @@ static bool is_static(const td_value *value) {
     return !value || (value->sized && (value->levels == 0 || value->constant));
 }
 
+bool td_node_leaves_open(const td_node *node, size_t position) {
+    const td_slot *slots = node->op->inputs;
+    return node->inputs[position] && !node->inputs[position]->sized &&
+           (slots[td_slot_of(slots, node->input_count, position)].flags & TD_ANY_SIZE);
+}
+
 bool td_node_is_static(const td_node *node) {
     if (node->op->run)
         return false;
     for (size_t i = 0; i < node->input_count; i++)
-        if (!is_static(node->inputs[i]))
+        if (!is_static(node->inputs[i]) && !td_node_leaves_open(node, i))
             return false;
     for (size_t i = 0; i < node->output_count; i++)
         if (node->outputs[i] && !is_static(node->outputs[i]))

@@ -102,7 +102,10 @@ bool td_node_is(const td_node *node, const char *op);
 /* The node that produces `value` if it is of that op, else NULL. */
 td_node *td_produced_by(const td_value *value, const char *op);
 
-/* Whether every operand is sized and dense, so that it can be planned and fused. */
+/* Whether that input is unsized, in a slot that allows it. */
+bool td_node_leaves_open(const td_node *node, size_t position);
+
+/* Whether every other operand is sized and dense, so that it can be planned and fused. */
 bool td_node_is_static(const td_node *node);
 
 /* Whether it must run although nothing reads its outputs. */

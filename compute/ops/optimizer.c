@@ -44,7 +44,8 @@ static const td_op ops[] = {
     /* The norm of all the gradients together. It fails if the loss or a gradient is not finite, and
      * `names` says whose each gradient is. */
     {.name = "GradientNorm",
-     .inputs = {{"loss", TD_ONLY(TD_FLOAT64)}, {"gradients", TD_FLOATS, TD_VARIADIC | TD_OPTIONAL}},
+     .inputs = {{"loss", TD_ONLY(TD_FLOAT64)},
+                {"gradients", TD_FLOATS, TD_VARIADIC | TD_OPTIONAL | TD_ANY_SIZE}},
      .outputs = {{"norm"}},
      .attrs = {{TD_OPTIONAL_ATTR("names", TD_ATTR_STRINGS)}},
      .flags = TD_OP_INTERNAL | TD_OP_EFFECT,
@@ -69,8 +70,8 @@ static const td_op ops[] = {
 
     {.name = "OptimizerUpdateRows",
      .inputs = {{"tensors", TD_FLOATS, TD_VARIADIC},
-                {"ids", TD_ONLY(TD_INT64)},
-                {"rows", TD_FLOATS},
+                {"ids", TD_ONLY(TD_INT64), TD_ANY_SIZE},
+                {"rows", TD_FLOATS, TD_ANY_SIZE},
                 FACTOR_SLOTS},
      .outputs = {{"updated", 0, TD_VARIADIC}},
      .attrs = {TD_OPTIMIZER_ATTRS},
