@@ -30,7 +30,7 @@ td_status td_model_build(td_job *job, const char *name, const td_graph_desc *des
 
 void td_model_written(td_model *model) {
     td_program_forget_plans(model->program);
-    model->replica.is_equal = false;
+    model->replica.is_equal = model->replica.is_proved = false;
 }
 
 bool td_model_is_shared(const td_model *model, const td_request *request) {

@@ -8,7 +8,7 @@
 /* What server/replica_run.c remembers of a model. */
 typedef struct {
     uint64_t epoch; /* of the group that its plans are for; 0 for none */
-    int64_t runs;   /* in that group */
+    int64_t runs;   /* since its variables were last made equal */
     bool is_equal;  /* its variables are the other members' */
     bool is_proved; /* to keep them so, but for those of `own_hash` */
     uint64_t own_hash, fingerprint;

@@ -90,13 +90,14 @@ static td_status prove(const joint_run *r) {
         return TD_OK;
     if (r->job->group->size > 1) {
         td_replica_labels labels;
-        TD_TRY(td_analyze_replicas(r->job, r->graph, r->own, r->request->arena, &labels));
+        TD_TRY(td_analyze_replicas(r->job, r->graph, td_program_variables(r->model->program),
+                                   r->own, r->request->arena, &labels));
         for (size_t i = 0; i < r->graph->variable_count; i++)
             if (labels.causes[r->graph->variables[i]->id])
                 return refuse_divergence(r, &labels, r->graph->variables[i]);
     }
-    *state = (td_replica_state){state->epoch, .is_proved = true, .own_hash = r->own_hash,
-                                .fingerprint = fingerprint_of(r)};
+    *state = (td_replica_state){state->epoch, state->runs, .is_proved = true,
+                                .own_hash = r->own_hash, .fingerprint = fingerprint_of(r)};
     return TD_OK;
 }
 
@@ -141,8 +142,9 @@ static td_status take_variables(const joint_run *r, int source) {
         for (size_t i = 0; i < count; i++)
             if (copies[i] && source != r->job->group->rank)
                 td_variable_set(variable_at(r, i), copies[i]);
-        td_model_written(r->model);
+        td_program_forget_plans(r->model->program);
         r->model->replica.is_equal = true;
+        r->model->replica.runs = 1;
         r->job->group->has_voted = false;
     }
     td_tensors_release(copies, copies ? count : 0);
@@ -222,8 +224,8 @@ td_status td_replica_run_begin(td_request *request, td_model *model, bool evalua
     }
     if (!job->group || evaluates)
         return TD_OK;
-    *is_joint = involves_others(r.graph) || (r.graph->variable_count > 0 && !model->replica.runs &&
-                                             !td_group_is_dissolved(job->group));
+    *is_joint = involves_others(r.graph) ||
+                (r.graph->variable_count > 0 && !td_group_is_dissolved(job->group));
     job->group->has_voted = false;
     return *is_joint ? open_run(&r) : TD_OK;
 }

@@ -5,24 +5,32 @@
 #include <string.h>
 
 #define NODES_BETWEEN_POLLS 4096
+#define MOST_TRACED 64 /* steps from a flag back to its constant */
 
 typedef struct {
     td_job *job;
+    const td_scope *variables;
     size_t visited;
 } analysis;
 
 /* One use of a graph. */
-typedef struct {
+typedef struct frame {
     const td_graph *graph;
     bool *differs;
-    const td_value **causes;  /* only for the outermost */
-    const td_node *uncertain; /* an enclosing node that not all replicas may take alike */
+    const td_value **causes;   /* only for the outermost */
+    const td_node *uncertain;  /* an enclosing node that not all replicas may take alike */
+    const struct frame *outer; /* or NULL */
+    const td_node *holder;     /* of this graph, in the outer one */
 } frame;
 
 static td_status walk(analysis *a, const frame *f);
 
 static bool differs(const frame *f, const td_value *value) {
     return value && f->differs[value->id];
+}
+
+static bool is_input(const td_graph *graph, const td_value *value) {
+    return value->id < graph->input_count && graph->inputs[value->id] == value;
 }
 
 /* Whether that is news. */
@@ -44,7 +52,7 @@ static const td_value *differing_operand(const frame *f, const td_node *node) {
 /* The caller frees `inner->differs`. */
 static td_status enter(analysis *a, const frame *outer, const td_node *node, const td_graph *graph,
                        frame *inner) {
-    *inner = (frame){graph, .uncertain = outer->uncertain};
+    *inner = (frame){graph, .uncertain = outer->uncertain, .outer = outer, .holder = node};
     inner->differs = td_alloc_zeroed(a->job->account, graph->value_count, 1, &a->job->error);
     if (!inner->differs)
         return TD_RESOURCE_EXHAUSTED;
@@ -128,11 +136,57 @@ static td_status walk_subgraph(analysis *a, const frame *f, const td_node *node,
     return status;
 }
 
-static td_replica_rule rule_of(const td_node *node) {
+/* What an input or a capture stands for in the outer graph, if it is always one value there. */
+static const td_value *outer_value(const frame *f, const td_value *value) {
+    const td_graph *graph = f->graph;
+    for (size_t i = 0; i < graph->capture_count; i++)
+        if (graph->captures[i] == value)
+            return f->holder->inputs[f->holder->input_count + graph->first_capture + i];
+    bool is_argument = td_node_is(f->holder, "Call") && is_input(graph, value) &&
+                       value->id < f->holder->input_count;
+    return is_argument ? f->holder->inputs[value->id] : NULL;
+}
+
+static const td_tensor *unchanging_variable(const analysis *a, const frame *f,
+                                            const td_value *value) {
+    const td_variable *variable = td_scope_find_local(a->variables, value->name);
+    for (size_t i = 0; i < f->graph->update_count; i++)
+        if (f->graph->updates[i].target == value)
+            return NULL;
+    return variable && !is_input(f->graph, value) ? variable->value : NULL;
+}
+
+/* The elements that a value has in every run, or NULL. */
+static const td_tensor *fixed_value(const analysis *a, const frame *f, const td_value *value) {
+    for (int steps = 0; value && steps < MOST_TRACED; steps++) {
+        if (value->constant)
+            return value->constant;
+        if (td_produced_by(value, "Constant"))
+            return td_attr_tensor(value->producer->attrs, "value");
+        if (value->producer) {
+            value = td_produced_by(value, "Identity") ? value->producer->inputs[0] : NULL;
+        } else if (f->outer) {
+            value = outer_value(f, value);
+            f = f->outer;
+        } else {
+            return unchanging_variable(a, f, value);
+        }
+    }
+    return NULL;
+}
+
+static bool is_false(const td_tensor *flag) {
+    return flag && flag->kind == TD_DENSE && flag->layout == TD_PLAIN && flag->dtype == TD_BOOL &&
+           td_tensor_count(flag) == 1 && td_tensor_int(flag, 0) == 0;
+}
+
+static td_replica_rule rule_of(const analysis *a, const frame *f, const td_node *node) {
     enum { TRAINING_MODE = 2 };
-    if (td_node_is(node, "Dropout") && !node->inputs[TRAINING_MODE])
-        return TD_EQUAL_IF_INPUTS_ARE;
-    return node->op->replicas;
+    if (!td_node_is(node, "Dropout"))
+        return node->op->replicas;
+    const td_value *trains = node->inputs[TRAINING_MODE];
+    return !trains || is_false(fixed_value(a, f, trains)) ? TD_EQUAL_IF_INPUTS_ARE
+                                                          : node->op->replicas;
 }
 
 static td_status label(analysis *a, const frame *f, const td_node *node) {
@@ -150,7 +204,7 @@ static td_status label(analysis *a, const frame *f, const td_node *node) {
             TD_TRY(walk_subgraph(a, f, node, td_graph_of(attr)));
             nests = true;
         }
-    td_replica_rule rule = rule_of(node);
+    td_replica_rule rule = rule_of(a, f, node);
     const td_value *cause = differing_operand(f, node);
     if (!nests && (rule == TD_DIFFERS_BY_REPLICA || (rule == TD_EQUAL_IF_INPUTS_ARE && cause)))
         for (size_t i = 0; i < node->output_count; i++)
@@ -182,17 +236,13 @@ static td_status mark_sources(const frame *f, td_strings own, td_error *error) {
     return TD_OK;
 }
 
-static bool is_input(const td_graph *graph, const td_value *value) {
-    return value->id < graph->input_count && graph->inputs[value->id] == value;
-}
-
-td_status td_analyze_replicas(td_job *job, const td_graph *graph, td_strings own, td_arena *arena,
-                              td_replica_labels *labels) {
+td_status td_analyze_replicas(td_job *job, const td_graph *graph, const td_scope *variables,
+                              td_strings own, td_arena *arena, td_replica_labels *labels) {
     labels->differs = td_arena_alloc(arena, graph->value_count, sizeof(bool), &job->error);
     labels->causes = td_arena_alloc(arena, graph->value_count, sizeof(td_value *), &job->error);
     if (!labels->differs || !labels->causes)
         return TD_RESOURCE_EXHAUSTED;
-    analysis a = {job};
+    analysis a = {job, variables};
     frame f = {graph, labels->differs, labels->causes};
     TD_TRY(mark_sources(&f, own, &job->error));
     for (bool changed = true; changed;) {

@@ -2,6 +2,7 @@
  * replicas of a group, however often the graph runs. */
 #pragma once
 
+#include "compute/core/scope.h"
 #include "compute/graph/graph.h"
 
 /* Both lists are by value id. */
@@ -11,9 +12,11 @@ typedef struct {
     const td_value **causes;
 } td_replica_labels;
 
-/* The variables in `own` differ from the start. It fails with TD_INVALID_ARGUMENT if some replicas
+/* The labels hold until one of the graph's `variables` is written from outside. Those in `own`
+ * differ from the start. It fails with TD_INVALID_ARGUMENT if some replicas
  * could reach a collective that others skip. The labels are in the arena. */
-TD_MUST_USE td_status td_analyze_replicas(td_job *job, const td_graph *graph, td_strings own,
+TD_MUST_USE td_status td_analyze_replicas(td_job *job, const td_graph *graph,
+                                          const td_scope *variables, td_strings own,
                                           td_arena *arena, td_replica_labels *labels);
 
 /* The names of the values that lead from a source of difference to `value`, in the arena. */

@@ -79,7 +79,8 @@ static td_status analyze_replicas(td_request *request) {
     TD_TRY(td_read_per_replica(request, &own));
     const td_graph *graph = td_program_graph(model->program);
     if (size > 1)
-        TD_TRY(td_analyze_replicas(&request->job, graph, own, request->arena, &labels));
+        TD_TRY(td_analyze_replicas(&request->job, graph, td_program_variables(model->program), own,
+                                   request->arena, &labels));
     else if (!(labels.differs = td_arena_alloc(request->arena, graph->value_count, sizeof(bool),
                                                request->error)) ||
              !(labels.causes = td_arena_alloc(request->arena, graph->value_count,

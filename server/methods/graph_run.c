@@ -188,7 +188,9 @@ static td_status execute_tracked(graph_call *call) {
 static td_status run_model(graph_call *call) {
     td_request *request = call->request;
     td_run *run = &call->run;
+    td_status task = read_task(call); /* A group must hear of its failure too. */
     TD_TRY(td_replica_run_begin(request, call->model, call->task == EVALUATES, &call->is_joint));
+    TD_TRY(task);
     TD_TRY(read_feeds(call));
     if (call->is_joint)
         TD_TRY(td_replica_run_feed(request, call->model, run));
@@ -215,7 +217,6 @@ static td_status graph_run(td_request *request) {
     graph_call call = {request, .run = {.gate = gate, .context = &call}};
     call.run.session = request->overlaps ? NULL : request->session->variables;
     TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &call.model));
-    TD_TRY(read_task(&call));
     td_status status = run_model(&call);
     if (call.is_joint && status == TD_DATA_LOSS)
         call.model->replica.is_equal = false; /* A GPU's commit can fail after the vote. */

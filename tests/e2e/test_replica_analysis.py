@@ -143,6 +143,44 @@ def test_a_random_op_differs_without_any_input(client):
     assert differing(client, graph) == {"r"}
 
 
+@pytest.mark.parametrize("trains", [False, True])
+@pytest.mark.parametrize("source", ["constant", "variable", "argument", "updated"])
+def test_a_dropout_differs_only_if_it_may_be_training(client, source, trains):
+    body = [constant("ratio", np.float32(0.5)), node("Dropout", "w ratio flag", "y")]
+    graph = {"variables": {"w": ONES}, "nodes": body, "outputs": ["y"]}
+    if source == "constant":
+        body.append(constant("flag", trains))
+    else:
+        graph["variables"]["flag"] = np.array(trains)
+    if source == "argument":
+        inputs = [{"name": "w"}, {"name": "flag"}]
+        graph["functions"] = {"f": {"inputs": inputs, "nodes": body, "outputs": ["y"]}}
+        graph["nodes"] = [node("Call", "w flag", "y", function="f")]
+    if source == "updated":
+        body.append(node("Not", "flag", "flipped"))
+        graph["updates"] = {"flag": "flipped"}
+    assert differing(client, graph) == ({"y"} if trains or source == "updated" else set())
+
+
+def test_a_write_on_one_member_is_undone_or_proved_anew_by_the_next_run(server):
+    clients, run = group_on(server, 2), {"graph": "g"}
+    graph = {
+        "variables": {"w": ONES, "ratio": np.array(0.5, "float32"), "flag": np.array(False)},
+        "nodes": [node("Dropout", "w ratio flag", "y")],
+        "outputs": ["y"],
+    }
+    call_all(clients, "graph.load", {"name": "g", "graph": graph})
+    call_all(clients, "graph.run", run)
+    clients[1].call("var.put", scope="g", name="w", value=ONES * 2)
+    assert [r["outputs"]["y"][0] for r in call_all(clients, "graph.run", run)] == [1, 1]
+
+    call_all(clients, "graph.load", {"name": "g", "graph": graph | {"updates": {"w": "y"}}})
+    call_all(clients, "graph.run", run)
+    clients[0].call("var.put", scope="g", name="flag", value=np.array(True))
+    errors = submit_all(clients, "graph.run", run)
+    assert [type(error) for error in errors] == [tensord.FailedPrecondition] * 2
+
+
 def test_a_group_refuses_a_diverging_variable_unless_it_is_declared(server):
     clients = group_on(server, 2)
     call_all(clients, "graph.load", {"name": "g", "graph": summing()})

@@ -307,10 +307,11 @@ static void multiply_by_blas(const block *m) {
         multiply_doubles(m);
 }
 
-/* A small product is done before the library has checked its arguments. */
+/* A small product is done before the library has checked its arguments. And the library picks its
+ * kernels by the processor, so replicas could get different bits from it. */
 static td_status run_float64_term(td_job *job, const product *p) {
     const int64_t *sizes = p->loops.sizes;
-    if (td_product_cost(sizes[TD_ROWS], sizes[TD_DEPTH], sizes[TD_COLUMNS]) < 512)
+    if (td_product_cost(sizes[TD_ROWS], sizes[TD_DEPTH], sizes[TD_COLUMNS]) < 512 || job->group)
         return run_plain_term(job, p);
     TD_TRY(td_blas_load(&job->error));
     return run_in_blocks(job, p, (method){multiply_by_blas, 192, 1024});
