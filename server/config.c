@@ -51,6 +51,7 @@ static const option options[] = {
     {"max-connections", "N", COUNT, AT(max_connections), "16384", "of the server"},
     {"tenant-connections", "N", COUNT, AT(tenant_connections), "8192", "of each tenant"},
     {"tenant-sessions", "N", COUNT, AT(tenant_sessions), "8192", "opened by each tenant"},
+    {"tenant-members", "N", COUNT, AT(tenant_members), "256", "sessions of a tenant in groups"},
     {"max-queue", "N", COUNT, AT(max_queue), "4096", "unanswered requests of a connection"},
     {"max-message", "SIZE", SIZE, AT(max_message), "4G", "bytes of one request"},
     {"max-unread", "SIZE", SIZE, AT(max_unread), "64M", "unread replies that pause a connection"},

@@ -82,6 +82,13 @@ void td_session_release(td_session *session) {
         uv_close((uv_handle_t *)&session->expiry, free_session);
 }
 
+void td_session_leave_group(td_session *session) {
+    if (session->group)
+        session->tenant->members--;
+    td_group_destroy(session->group);
+    session->group = NULL;
+}
+
 /* Frees the contents, on any thread. */
 static void empty(td_session *session) {
     td_model *model = NULL;
@@ -89,8 +96,7 @@ static void empty(td_session *session) {
         td_model_release(model);
     td_map_clear(&session->graphs);
     td_uploads_clear(session);
-    td_group_destroy(session->group);
-    session->group = NULL;
+    td_session_leave_group(session);
     td_scope_destroy(session->variables);
     session->variables = NULL;
     td_stream_close(session->stream);
@@ -122,7 +128,7 @@ void td_session_end(td_session *session) {
     session->tenant->sessions--;
     uv_timer_stop(&session->expiry);
     td_map_remove(&session->tenant->shared_sessions, session->id);
-    if (td_account_used(session->account) <= QUICK_TO_FREE) {
+    if (td_account_used(session->account) <= QUICK_TO_FREE && !session->group) {
         on_emptied(&session->emptied);
         return;
     }

@@ -61,6 +61,9 @@ void td_session_detach(td_session *session);
 /* Frees the contents, which no request may be using. Later requests fail. */
 void td_session_end(td_session *session);
 
+/* For the request that has the session's turn. It waits for a process to end. */
+void td_session_leave_group(td_session *session);
+
 /* Ends those of a tenant's sessions that only their time to live keeps. */
 void td_sessions_expire(td_tenant *tenant);
 

@@ -23,6 +23,7 @@ typedef struct td_tenant {
     /* Any thread. */
     pthread_mutex_t disk_lock;
     atomic_ullong batches, batched_requests;
+    atomic_size_t members; /* its sessions that are in a group, or are joining one */
 
     /* Loop thread only. */
     struct td_tenant *next;

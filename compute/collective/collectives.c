@@ -5,6 +5,9 @@
 #include <string.h>
 #include <xxhash.h>
 
+/* Of a broadcast, which may be of a table that is far larger than any gradient. */
+#define LARGEST_PIECE ((size_t)4 << 20)
+
 /* With a buffer that holds the tensors one after another. */
 static td_transfer transfer_of(td_collective collective, int64_t option, td_tensor *const *tensors,
                                size_t count) {
@@ -62,10 +65,31 @@ td_status td_group_await_sum(td_job *job, size_t bucket, td_tensor *const *outpu
     return finish(job, transfer, TD_OK, outputs, count);
 }
 
+static td_status broadcast_piece(td_job *job, td_transfer *piece, size_t offset,
+                                 const td_tensor *input, const td_tensor *output) {
+    TD_TRY(td_transfer_open(job, piece));
+    bool is_root = job->group->rank == piece->terms.option;
+    if (is_root)
+        TD_TRY(piece->mover->put(job, piece, 0, (char *)input->data + offset, piece->bytes));
+    TD_TRY(td_transfer_start(job, piece));
+    TD_TRY(td_transfer_await(job, piece));
+    if (is_root && input == output)
+        return TD_OK;
+    return piece->mover->get(job, piece, 0, (char *)output->data + offset, piece->bytes);
+}
+
 td_status td_group_broadcast(td_job *job, int root, td_tensor *input, td_tensor *output) {
-    td_transfer transfer = transfer_of(TD_BROADCAST, root, &output, 1);
-    bool is_root = job->group && job->group->rank == root;
-    return finish(job, &transfer, start(job, &transfer, &input, is_root), &output, 1);
+    const td_transfer whole = transfer_of(TD_BROADCAST, root, &output, 1);
+    td_status status = TD_OK;
+    size_t done = 0;
+    do {
+        td_transfer piece = whole;
+        piece.room = piece.bytes = TD_MIN(whole.bytes - done, LARGEST_PIECE);
+        status = broadcast_piece(job, &piece, done, input, output);
+        td_transfer_close(&piece);
+        done += piece.bytes;
+    } while (status == TD_OK && done < whole.bytes);
+    return status;
 }
 
 /* Members' shares of the buffer are equal, so each has room for the most rows that any has. */
@@ -138,7 +162,10 @@ static td_status share_plain(td_job *job, int root, td_tensor *plain, td_tensor 
         return TD_FAIL(&job->error, TD_DATA_LOSS, "rank %d sent a malformed type", root);
     td_shape shape = {.rank = (int)type[RANK]};
     memcpy(shape.sizes, type + SIZES, sizeof shape.sizes);
-    TD_TRY(td_tensor_create(job, (td_dtype)type[DTYPE], &shape, copy));
+    if (job->group->rank == root)
+        *copy = td_tensor_retain(plain);
+    else
+        TD_TRY(td_tensor_create(job, (td_dtype)type[DTYPE], &shape, copy));
     return td_group_broadcast(job, root, plain, *copy);
 }
 

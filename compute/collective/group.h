@@ -70,11 +70,11 @@ TD_MUST_USE td_status td_group_gather_rows(td_job *job, const int64_t *rows,
                                            td_tensor *const *inputs, td_tensor *const *outputs,
                                            size_t count);
 
-/* Only the root's `input` is read. */
+/* Only the root's `input` is read, and it may be `output` too. */
 TD_MUST_USE td_status td_group_broadcast(td_job *job, int root, td_tensor *input,
                                          td_tensor *output);
 
-/* Gives a reference to a plain copy of the root's dense tensor, whatever its type and layout. */
+/* Gives a reference to the root's dense tensor, or a copy, that is plain and of the root's type. */
 TD_MUST_USE td_status td_group_share(td_job *job, int root, td_tensor *tensor, td_tensor **copy);
 
 /* The rest is for this folder: the life of a transfer, whose terms and sizes the caller sets. Only

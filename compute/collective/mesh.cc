@@ -12,6 +12,7 @@ extern "C" {
 #include <gloo/transport/tcp/address.h>
 #include <gloo/transport/tcp/device.h>
 #include <sched.h>
+#include <string>
 #include <sys/mman.h>
 #include <system_error>
 
@@ -43,24 +44,24 @@ struct Mesh : gloo::Context {
 };
 
 Mesh *mesh;       /* never destroyed, since that could wait for a member that is gone */
-int awaited = -1; /* the member that a failure would be due to, where that is known */
+std::string lost; /* the members that a failure was due to, where that is known */
 
 template <typename Action> bool attempt(td_answer *answer, Action action) {
     try {
         action();
-        awaited = -1;
         return true;
     } catch (const std::exception &failure) {
-        const char *cause = failure.what(), *after_place = std::strstr(failure.what(), "] ");
-        cause = after_place ? after_place + 2 : cause;
+        const char *after_place = std::strstr(failure.what(), "] ");
         answer->status = TD_UNAVAILABLE;
-        if (awaited >= 0)
-            std::snprintf(answer->message, sizeof answer->message, "lost rank %d: %s", awaited,
-                          cause);
-        else
-            std::snprintf(answer->message, sizeof answer->message, "lost a member: %s", cause);
+        std::snprintf(answer->message, sizeof answer->message, "lost %.200s: %.280s",
+                      lost.empty() ? "a member" : lost.c_str(),
+                      after_place ? after_place + 2 : failure.what());
         return false;
     }
+}
+
+void note_lost(int rank) {
+    lost += (lost.empty() ? "rank " : ", rank ") + std::to_string(rank);
 }
 
 void *map_window(size_t bytes, off_t from) {
@@ -89,7 +90,7 @@ template <typename Action> void for_each_other(Action action) {
             if (peer != mesh->rank)
                 action(peer);
         } catch (const std::exception &) {
-            awaited = failure ? awaited : peer;
+            note_lost(peer);
             failure = failure ? failure : std::current_exception();
         }
     if (failure)
@@ -181,9 +182,13 @@ bool td_mesh_listen(int rank, sockaddr_storage *address, td_answer *answer) {
 }
 
 bool td_mesh_connect(int rank, const sockaddr_storage *address, td_answer *answer) {
-    awaited = rank;
     return attempt(answer, [&] {
-        mesh->getPair(rank)->connect(gloo::transport::tcp::Address(*address).bytes());
+        try {
+            mesh->getPair(rank)->connect(gloo::transport::tcp::Address(*address).bytes());
+        } catch (const std::exception &) {
+            note_lost(rank);
+            throw;
+        }
     });
 }
 
@@ -197,5 +202,5 @@ bool td_mesh_carry_out(const td_order *order, td_answer *answer) {
 }
 
 bool td_mesh_knows_who_is_lost(void) {
-    return awaited >= 0;
+    return !lost.empty();
 }

@@ -4,6 +4,7 @@ find_library(GLOO gloo REQUIRED)
 
 set(collective ${PROJECT_SOURCE_DIR}/compute/collective)
 add_executable(tensord-gloo main.c ${collective}/mesh.cc ${collective}/peers.c)
+target_compile_definitions(tensord-gloo PRIVATE TD_PROCESSOR="${CMAKE_SYSTEM_PROCESSOR}")
 target_compile_features(tensord-gloo PRIVATE cxx_std_17)
 target_compile_options(tensord-gloo PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra>)
 # To vectorise the reductions.

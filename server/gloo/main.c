@@ -16,11 +16,12 @@
 #include <time.h>
 #include <unistd.h>
 
+#define BUILD TD_VERSION " on " TD_PROCESSOR
 #define RETRY_MS 50 /* while the leader is not yet up */
 
 /* What a member tells another, through the leader. */
 typedef struct {
-    char version[24];
+    char build[48]; /* members with another could compute other bits */
     uint64_t nonce;
     int64_t isa;
     struct sockaddr_storage address; /* where it listens for that one */
@@ -91,9 +92,9 @@ static bool meet(const td_enrolment *self, const card *own, tensord_value **resu
 
 static bool connect_to(const td_enrolment *self, int rank, const card *theirs, td_answer *answer) {
     const struct sockaddr_storage *address = &theirs->address;
-    if (strncmp(theirs->version, TD_VERSION, sizeof theirs->version) != 0)
-        return REFUSE(answer, TD_FAILED_PRECONDITION, "rank %d runs version %.24s, not " TD_VERSION,
-                      rank, theirs->version);
+    if (strncmp(theirs->build, BUILD, sizeof theirs->build) != 0)
+        return REFUSE(answer, TD_FAILED_PRECONDITION, "rank %d runs version %.48s, not " BUILD,
+                      rank, theirs->build);
     if (!td_peers_allow(self->peers, (const struct sockaddr *)address))
         return REFUSE(answer, TD_PERMISSION_DENIED, "--peers does not allow rank %d's address",
                       rank);
@@ -106,7 +107,7 @@ static bool write_cards(const td_enrolment *self, card *cards, td_answer *answer
         return REFUSE(answer, TD_INTERNAL, "the system has no random numbers");
     bool listens = td_mesh_open(self, answer);
     for (int rank = 0; listens && rank < self->size; rank++) {
-        cards[rank] = (card){TD_VERSION, nonce, self->isa};
+        cards[rank] = (card){BUILD, nonce, self->isa};
         listens = rank == self->rank || td_mesh_listen(rank, &cards[rank].address, answer);
     }
     return listens;

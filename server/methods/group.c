@@ -101,8 +101,8 @@ static td_status find_addresses(void *context) {
         return TD_FAIL(a->error, TD_INVALID_ARGUMENT, "leader is a HOST:PORT, not a Unix socket");
     TD_TRY(td_address_resolve(a->leader, &leader, a->error));
     if (!td_peers_allow(a->enrolment.peers, &leader.any))
-        return TD_FAIL(a->error, TD_PERMISSION_DENIED, "--peers does not allow the leader at %s",
-                       td_address_text(&leader).text);
+        return TD_FAIL(a->error, TD_PERMISSION_DENIED,
+                       "--peers does not allow the leader at %.300s", a->leader);
     TD_TRY(COPY_TEXT(a->enrolment.leader, "leader", td_address_text(&leader).text, a->error));
     TD_TRY(find_route(&leader, &own, a->error));
     TD_TRY(name_host(&own, a->enrolment.host, a->error));
@@ -129,9 +129,23 @@ static td_status read_application(td_request *request, application *a) {
 }
 
 static td_status group_leave(td_request *request) {
-    td_group_destroy(request->session->group);
-    request->session->group = request->job.group = NULL;
+    td_session_leave_group(request->session);
+    request->job.group = NULL;
     return TD_OK;
+}
+
+/* A session whose group is dissolved keeps its place in the count. */
+static td_status join_within_limit(td_request *request, const td_enrolment *enrolment,
+                                   td_group **group) {
+    td_tenant *tenant = request->session->tenant;
+    size_t added = !request->session->group, limit = tenant->config->tenant_members;
+    td_status status = atomic_fetch_add(&tenant->members, added) >= limit && added
+                           ? TD_FAIL(request->error, TD_RESOURCE_EXHAUSTED,
+                                     "the tenant has reached --tenant-members (%zu)", limit)
+                           : td_group_join(&request->job, enrolment, group);
+    if (status != TD_OK)
+        tenant->members -= added;
+    return status;
 }
 
 static td_status group_join(td_request *request) {
@@ -143,7 +157,7 @@ static td_status group_join(td_request *request) {
                      request->error};
     td_group *group = NULL;
     TD_TRY(read_application(request, &a));
-    TD_TRY(td_group_join(&request->job, &a.enrolment, &group));
+    TD_TRY(join_within_limit(request, &a.enrolment, &group));
     group->checksum_every = td_get_integer(request->arguments, "checksum_every", 0);
     td_group_destroy(session->group);
     session->group = request->job.group = group;

@@ -55,6 +55,7 @@ static void write_limits(td_writer *reply, const td_config *config) {
         {"connections", config->max_connections},
         {"tenant_connections", config->tenant_connections},
         {"tenant_sessions", config->tenant_sessions},
+        {"tenant_members", config->tenant_members},
         {"queue", config->max_queue},
         {"unread_bytes", config->max_unread},
         {"message_bytes", config->max_message},

@@ -6,6 +6,7 @@ import subprocess
 
 import numpy as np
 import pytest
+from replicas import join
 from wire import FOREVER, Peer, await_running, code_of, counter, eventually, linear, request
 
 import tensord
@@ -188,6 +189,20 @@ def certify(folder, name):
     files = ["-out", certificate, "-keyout", key]
     subprocess.run([*command.split(), *subject, *files], check=True, capture_output=True)
     return certificate, key
+
+
+def test_members_of_a_group_meet_over_tls_and_trust_only_their_authorities(start_server, tmp_path):
+    def member(certificate, key):
+        flags = "--tls-cert", certificate, "--tls-key", key, "--tls-client-ca", certificate
+        server = start_server(*flags)
+        return server, server.connect(ca_file=certificate, cert_file=certificate, key_file=key)
+
+    ours = certify(tmp_path, "ours")
+    (leader, first), (_, second) = member(*ours), member(*ours)
+    _, stranger = member(*certify(tmp_path, "theirs"))
+    with pytest.raises(tensord.Error, match="certificate"):
+        stranger.join("g", leader.address, rank=0, size=1, timeout_ms=300)
+    join([first, second], leader.address)
 
 
 @pytest.fixture

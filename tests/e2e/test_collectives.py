@@ -1,5 +1,7 @@
 """Joining a group, and the collectives between its members."""
 
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
+
 import numpy as np
 import pytest
 from replicas import call_all, group_on, join, node, normal, outcome, port, submit_all
@@ -33,9 +35,8 @@ def test_each_collective_gives_what_numpy_does_on_a_server_with_one_thread(start
         np.testing.assert_array_equal(sent, [values[2]] * 3)
 
 
-@pytest.mark.threaded
-@pytest.mark.parametrize("count", [0, 1, 2_500_001])
-def test_values_that_are_empty_or_larger_than_the_shared_window_arrive_whole(server, count):
+@pytest.mark.parametrize("count", [0, 1, 1_100_001])
+def test_values_that_are_empty_or_outgrow_the_shared_memory_arrive_whole(server, count):
     clients, values = group_on(server, 2), normal(0, 2, count)
     for op, expected in [
         ("AllReduce", values[0] + values[1]),
@@ -66,6 +67,32 @@ def test_a_gradient_is_that_of_the_sum_of_all_members_losses(server, op, attrs, 
     slopes = [np.sum((np.array(forward(x + h)) - forward(x - h)) * seeds) / 2e-6 for h in nudges]
     gradients = [result["value"] for result in call_all(clients, "var.get", {"name": "x@GRAD"})]
     np.testing.assert_allclose(np.ravel(gradients), slopes, atol=1e-7)
+
+
+def test_a_reduced_hook_can_all_reduce_a_gradient(server):
+    clients = group_on(server, 2)
+    averaging = {
+        "inputs": [port("x@GRAD", 1)],
+        "nodes": [node("AllReduce", "x@GRAD", "mean", reduce="mean")],
+        "updates": {"x@GRAD": "mean"},
+    }
+    call_all(clients, "var.put", {"name": "x", "value": np.float32([0]), "requires_grad": True})
+    call_all(clients, "graph.load", {"name": "g", "graph": averaging})
+    call_all(clients, "grad.hook", {"name": "x", "graph": "g", "when": "reduced"})
+    call_all(clients, "grad.accumulate", lambda r: {"name": "x", "value": np.float32([10 + r * 4])})
+    assert [r["value"][0] for r in call_all(clients, "var.get", {"name": "x@GRAD"})] == [12, 12]
+
+
+def test_shared_memory_is_charged_and_given_back_once_it_is_not_needed(start_server):
+    server = start_server("--session-memory", "32M")
+    [client], large = group_on(server, 1), np.zeros(2 << 20, "float32")
+    collective([client], "AllReduce", [large])
+    ballast = {"name": "ballast", "value": np.zeros(23 << 20, "uint8")}
+    with pytest.raises(tensord.ResourceExhausted):
+        client.call("var.put", **ballast)
+    for _ in range(256):
+        collective([client], "AllReduce", [large[:1]])
+    client.call("var.put", **ballast)
 
 
 def test_a_graph_loaded_before_joining_follows_the_size_of_each_group(server):
@@ -120,6 +147,7 @@ def test_a_join_with_a_bad_argument_is_refused(server, client, bad):
         client.call("group.join", **good | bad)
 
 
+@pytest.mark.threaded
 def test_a_join_names_the_ranks_that_never_came_and_can_be_cancelled(server, client):
     group = {"name": "short", "rank": 1, "size": 3, "leader": server.address}
     with pytest.raises(tensord.Unavailable, match="missing: rank 0 rank 2"):
@@ -143,6 +171,52 @@ def test_a_group_admits_only_its_own_tenant(start_server, tmp_path):
     with pytest.raises(tensord.Unauthenticated):
         start_server().connect().call("group.join", **group, rank=1)
     join([clients[0], server.connect(token=ours)], server.address)
+
+
+def test_a_tenant_has_only_so_many_members(start_server):
+    server = start_server("--tenant-members", 2)
+    clients, third = group_on(server, 2), server.connect()
+    with pytest.raises(tensord.ResourceExhausted, match="--tenant-members"):
+        join([third], server.address)
+    clients[0].call("group.leave")
+    join([third], server.address)
+
+
+def test_a_meeting_hands_each_member_its_cards_and_refuses_those_that_do_not_fit(server):
+    first, rival, second = (server.connect() for _ in range(3))
+    meeting = {"name": "cards", "size": 2, "rank": 1, "cards": b"cd"}
+    rivals = [
+        each.submit("group.meet", **meeting | {"rank": 0, "cards": b"ab"})
+        for each in (first, rival)
+    ]
+    with ThreadPoolExecutor(2) as pool:
+        [refused], [waiting] = wait(
+            [pool.submit(outcome, each) for each in rivals], None, FIRST_COMPLETED
+        )
+        assert isinstance(refused.result(), tensord.AlreadyExists)
+        for odd in [
+            {"cards": b""},
+            {"cards": b"cde"},
+            {"cards": bytes(600)},
+            {"size": 3, "cards": b"cde"},
+        ]:
+            with pytest.raises(tensord.InvalidArgument):
+                second.call("group.meet", **meeting | odd)
+        assert second.call("group.meet", **meeting)["cards"].tobytes() == b"bd"
+        assert waiting.result()["cards"].tobytes() == b"ac"
+
+
+@pytest.mark.parametrize("names", [("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS")])
+def test_the_python_client_takes_its_place_from_the_launcher(server, client, monkeypatch, names):
+    monkeypatch.delenv("RANK", raising=False)
+    monkeypatch.setenv(names[0], "1")
+    monkeypatch.setenv(names[1], "2")
+    leader = server.connect().submit(
+        "group.join", name="job", rank=0, size=2, leader=server.address
+    )
+    client.join("job", server.address)
+    leader.result()
+    assert (client.rank, client.replicas) == (1, 2)
 
 
 def test_members_use_the_best_kernels_that_all_of_them_have(start_server):

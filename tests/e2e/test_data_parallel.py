@@ -1,5 +1,8 @@
 """Trainers in a group, held against one trainer on the joined batch."""
 
+import itertools
+import re
+
 import numpy as np
 import pytest
 from replicas import (
@@ -44,10 +47,54 @@ def assert_trains_as_one(server, graph, batches, shares, optimizer=None, **optio
             np.testing.assert_allclose(state[name], expected, 0, 1e-5, err_msg=name)
 
 
-@pytest.mark.threaded
 @pytest.mark.parametrize("shares", [(4, 4), (2, 2, 2, 2), (5, 3, 0)])
 def test_replicas_match_one_process_after_twenty_steps(server, shares):
     assert_trains_as_one(server, perceptron(), map(batch, range(20)), shares)
+
+
+def deep_perceptron():
+    """Its gradients fill three buckets."""
+    widths = [6, 512, 512, 512, 3]
+    graph = {"inputs": [port("x", "n", 6)], "variables": {}, "nodes": [], "outputs": ["y"]}
+    for layer, (wide, high) in enumerate(itertools.pairwise(widths)):
+        graph["variables"][f"w{layer}"] = normal(layer, wide, high) / np.float32(wide**0.5)
+        source, product = f"t{layer - 1}" if layer else "x", "y" if high == 3 else f"h{layer}"
+        graph["nodes"].append(node("MatMul", f"{source} w{layer}", product))
+        graph["nodes"].append(node("Tanh", product, f"t{layer}"))
+    return graph
+
+
+def test_gradients_in_several_buckets_match_one_process(server):
+    assert_trains_as_one(server, deep_perceptron(), map(batch, range(3)), (5, 3, 0), SGD)
+
+
+def test_buckets_start_while_the_backward_pass_has_products_left(server):
+    clients = trainers(server, 2, deep_perceptron())
+    run = {"graph": "trainer", "feeds": batch(0), "profile": True}
+    ops = [
+        step["name"] for step in call_all(clients, "graph.run", run)[0]["profile"]["traceEvents"]
+    ]
+    kept = "".join({"Product": "p", "StartSum": "s", "AwaitSum": "a"}.get(op, "") for op in ops)
+    assert re.fullmatch("p+sp+sp+saaa", kept)
+
+
+@pytest.mark.threaded
+def test_a_member_that_fails_before_or_among_the_buckets_leaves_the_group_in_step(server):
+    graph = deep_perceptron()
+    graph["inputs"].append(port("index", dtype="int64"))
+    graph["nodes"].append(node("Gather", "x index", "row"))
+    clients = trainers(server, 3, graph, SGD)
+
+    def run(**feeds):
+        return {"graph": "trainer", "feeds": batch(0) | feeds, "fetch": ["loss", "row"]}
+
+    good = run(index=np.array(0))
+    faults = [run(index=np.array(0), target=np.full(8, 3)), run(index=np.array(99))]
+    for step, fault in enumerate(faults, 1):
+        errors = submit_all(clients, "graph.run", lambda rank, f=fault: f if rank == 1 else good)
+        assert ["rank 1 failed" in error.message for error in errors] == [True, False, True]
+        assert [result["step"] for result in call_all(clients, "graph.run", good)] == [step] * 3
+    assert_identical(clients)
 
 
 def test_ignored_targets_clipping_and_micro_batches_count_the_whole_group(server):
@@ -57,19 +104,34 @@ def test_ignored_targets_clipping_and_micro_batches_count_the_whole_group(server
     assert_trains_as_one(server, perceptron(), batches, (4, 4), SGD, clip_norm=0.1, accumulate=2)
 
 
+def embedding(height):
+    return {
+        "inputs": [port("x", "n", dtype="int64")],
+        "variables": {"table": normal(0, height, 4), "b": normal(1, 4, 3)},
+        "nodes": [node("Gather", "table x", "e"), node("MatMul", "e b", "y")],
+        "outputs": ["y"],
+    }
+
+
 @pytest.mark.parametrize(
     "optimizer", [SGD, {"kind": "adam", "lr": 0.01}, {"kind": "adam", "lr": 0.01, "lazy": True}]
 )
 def test_rows_of_a_table_are_summed_although_a_replica_has_none(server, optimizer):
-    graph = {
-        "inputs": [port("x", "n", dtype="int64")],
-        "variables": {"table": normal(0, 20000, 4), "b": normal(1, 4, 3)},
-        "nodes": [node("Gather", "table x", "e"), node("MatMul", "e b", "y")],
-        "outputs": ["y"],
-    }
     ids = np.random.default_rng(0).integers(6, size=(5, 8)) * 3000
     batches = [batch(seed) | {"x": x} for seed, x in enumerate(ids)]
-    assert_trains_as_one(server, graph, batches, (5, 0, 3), optimizer)
+    assert_trains_as_one(server, embedding(20000), batches, (5, 0, 3), optimizer)
+
+
+@pytest.mark.cpu_only
+def test_rows_are_applied_in_place_so_a_step_needs_no_room_for_a_second_table(start_server):
+    clients = trainers(start_server("--session-memory", "56M"), 2, embedding(1_000_000), SGD)
+    step = step_on(batch(0) | {"x": np.arange(8)}, (5, 3))
+    call_all(clients, "graph.drop", {"name": "model"})
+    call_all(clients, "graph.run", step)
+    call_all(clients, "var.put", {"name": "ballast", "value": np.zeros(22 << 20, "uint8")})
+    with pytest.raises(tensord.ResourceExhausted):
+        clients[0].call("var.put", name="table", value=np.zeros((1_000_000, 4), "float32"))
+    assert [result["step"] for result in call_all(clients, "graph.run", step)] == [2, 2]
 
 
 def test_a_parameter_that_one_replica_does_not_use_stays_identical(server):
@@ -94,6 +156,27 @@ def test_a_parameter_that_one_replica_does_not_use_stays_identical(server):
         )
     assert_identical(clients)
     assert state_of(clients[0])["c"].all()
+
+
+def test_a_table_that_one_replica_does_not_use_stays_identical(server):
+    graph = embedding(20000)
+    graph["inputs"].append(port("looks", dtype="bool"))
+    graph["variables"]["other"] = normal(2, 20000, 4)
+    branches = {
+        side: {"nodes": [node("Gather", f"{table} x", "rows")], "outputs": ["rows"]}
+        for side, table in [("then_branch", "table"), ("else_branch", "other")]
+    }
+    graph["nodes"][0] = node("If", "looks", "e", **branches)
+    clients, feeds = trainers(server, 2, graph, SGD), batch(0) | {"x": np.arange(8)}
+    call_all(
+        clients,
+        "graph.run",
+        lambda r: {"graph": "trainer", "feeds": feeds | {"looks": np.array(r > 0)}},
+    )
+    assert_identical(clients)
+    for name in ("table", "other"):
+        moved = (state_of(clients[0])[name] != graph["variables"][name]).any(axis=1)
+        assert list(np.flatnonzero(moved)) == list(range(8))
 
 
 def test_running_statistics_are_the_groups(server):
@@ -148,8 +231,9 @@ def test_the_first_step_starts_from_the_replica_that_is_furthest_on(server):
         {"feeds": batch(0) | {"x": np.full((8, 6), np.nan, "float32")}},
         {"feeds": {"x": "missing"}},
         {"lr": 0.5},
+        {"mode": "guess"},
     ],
-    ids=["shape", "class", "nan", "name", "lr"],
+    ids=["shape", "class", "nan", "name", "lr", "mode"],
 )
 def test_a_step_that_fails_on_one_rank_fails_on_all_and_the_group_goes_on(server, fault):
     clients = trainers(server, 2, perceptron(), group={"checksum_every": 1})

@@ -10,6 +10,7 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 from replicas import (
     assert_identical,
@@ -18,15 +19,17 @@ from replicas import (
     call_all,
     join,
     make_trainer,
+    node,
     outcome,
     perceptron,
+    port,
     step_on,
     submit_all,
 )
 
 import tensord
 
-TIMEOUT_MS = 1500
+TIMEOUT_MS = 2000
 
 
 def train_three(clients, leader):
@@ -39,7 +42,7 @@ def train_three(clients, leader):
 def assert_survivors_go_on(survivors, leader, before, lost):
     errors = submit_all(survivors, "graph.run", step_on(batch(1), (3, 3)))
     assert [type(error) for error in errors] == [tensord.Unavailable] * 2
-    assert any(f"rank {lost}" in error.message for error in errors)
+    assert all(f"lost rank {lost}:" in error.message for error in errors), errors
     assert [bits_of(client) for client in survivors] == [before] * 2
     results = call_all(join(survivors, leader), "graph.run", step_on(batch(1), (4, 4)))
     assert [result["step"] for result in results] == [2, 2]
@@ -78,41 +81,96 @@ def test_survivors_keep_a_whole_step_and_go_on_in_a_new_group(start_server, fate
         victim.process.send_signal(signal.SIGCONT)
 
 
+def test_a_survivor_that_comes_late_is_told_who_was_lost(start_server):
+    servers = [start_server("--threads", 1) for _ in range(3)]
+    clients = [server.connect() for server in servers]
+    train_three(clients, servers[0].address)
+    servers[2].kill()
+    replies = []
+    for client in clients[:2]:
+        time.sleep(0.2)
+        replies.append(client.submit("graph.run", graph="trainer", feeds=batch(1)))
+    assert [outcome(reply).message[:12] for reply in replies] == ["lost rank 2:"] * 2
+
+
+@pytest.mark.parametrize("fate", [signal.SIGKILL, signal.SIGSTOP])
+def test_a_step_is_not_taken_if_a_member_is_lost_after_it_sent_its_gradients(start_server, fate):
+    graph = perceptron()
+    graph["inputs"].append(port("trips", dtype="int64"))
+    body = {
+        "inputs": [{"name": name} for name in ("i", "go", "v")],
+        "nodes": [node("Neg", "v", "next")],
+        "outputs": ["go", "next"],
+    }
+    graph["nodes"].append(node("Loop", "", "spun", body=body) | {"inputs": ["trips", "", "x"]})
+    servers = [start_server("--threads", 1) for _ in range(2)]
+    clients = join(
+        [server.connect() for server in servers], servers[0].address, timeout_ms=TIMEOUT_MS
+    )
+
+    def run(trips):
+        return {
+            "graph": "trainer",
+            "feeds": batch(0) | {"trips": np.array(trips)},
+            "fetch": ["spun"],
+        }
+
+    for client in clients:
+        make_trainer(client, graph)
+    call_all(clients, "graph.run", run(1))
+    before = bits_of(clients[0])
+    clients[1].submit("graph.run", **run(2**62))
+    reply = clients[0].submit("graph.run", **run(1))
+    time.sleep(0.2)
+    servers[1].process.send_signal(fate)
+    error = outcome(reply)
+    servers[1].kill()
+    assert isinstance(error, tensord.Unavailable)
+    assert "lost rank 1" in error.message
+    assert bits_of(clients[0]) == before
+    assert join(clients[:1], servers[0].address)[0].call("graph.run", **run(1))["step"] == 2
+
+
 def listening_port(process):
     for _ in range(1000):
         with contextlib.suppress(OSError):
             sockets = {str(link.readlink()) for link in Path(f"/proc/{process}/fd").iterdir()}
             for row in map(str.split, Path(f"/proc/{process}/net/tcp").read_text().splitlines()):
                 if row[3] == "0A" and f"socket:[{row[9]}]" in sockets:
-                    host, port = row[1].split(":")
+                    host, number = row[1].split(":")
                     assert host == "0100007F", "it listens beyond loopback"
-                    return int(port, 16)
+                    return int(number, 16)
         time.sleep(0.01)
     raise TimeoutError
 
 
-@pytest.mark.parametrize("fate", ["killed", "stopped", "stray bytes"])
+@pytest.mark.parametrize("fate", ["killed", "stopped", "helper killed", "stray bytes"])
 def test_a_member_lost_while_joining_ends_no_server_and_the_other_can_regroup(start_server, fate):
     servers = [start_server(), start_server()]
     clients = [server.connect() for server in servers]
     group = {"name": "g", "size": 2, "leader": servers[0].address, "timeout_ms": TIMEOUT_MS}
     early = clients[1].submit("group.join", **group, rank=1)
     helper = helper_of(servers[1])
-    port = listening_port(helper)
+    number = listening_port(helper)
     if fate == "stray bytes":
-        with socket.create_connection(("127.0.0.1", port)) as stray:
+        with socket.create_connection(("127.0.0.1", number)) as stray:
             stray.sendall(b"\xff" * 64)
+    elif fate == "helper killed":
+        os.kill(helper, signal.SIGKILL)
     else:
-        os.kill(helper, signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
-    clients[0].submit("group.join", **group, rank=0)
+        servers[1].process.send_signal(signal.SIGKILL if fate == "killed" else signal.SIGSTOP)
+    joined = outcome(clients[0].submit("group.join", **group, rank=0))
     reduce = {"op": "AllReduce", "inputs": [batch(0)["x"]]}
-    errors = submit_all(clients, "op.run", reduce)
-    outcome(early)
-    if fate != "stray bytes":  # Those reach a port that only one of the two members uses.
-        assert {type(error) for error in errors} <= {
-            tensord.Unavailable,
-            tensord.FailedPrecondition,
-        }
+    if fate == "stray bytes":  # Of a pair's two ports, Gloo uses only one.
+        outcome(early)
+        submit_all(clients, "op.run", reduce)
+    else:
+        failure = joined if joined != {} else outcome(clients[0].submit("op.run", **reduce))
+        assert isinstance(failure, tensord.Unavailable)
+        assert "rank 1" in failure.message
+    if fate in ("killed", "stopped"):
+        servers[1].kill()
+        clients[1] = servers[0].connect()
     call_all(clients, "group.leave", {})
     for result in call_all(join(clients, servers[0].address), "op.run", reduce):
         assert (result["outputs"][0] == 2 * batch(0)["x"]).all()

@@ -188,6 +188,7 @@ USUAL_VALUES = {
     **{"graph": "g", "op": "Neg", "inputs": ["x"], "names": ["y"], "when": "incoming", "id": 1},
     **{"value": np.ones(2, "float32"), "optimizer": {"kind": "sgd", "lr": 1}, "session": "s"},
     **{"pattern": {"nodes": [], "edges": []}, "replacement": [], "size": 1, "hook": 1},
+    **{"rank": 0, "cards": b"x"},
 }
 
 
@@ -195,19 +196,23 @@ def test_every_argument_of_every_method_survives_every_kind_of_value(start_serve
     server = start_server()
     with Peer(server) as peer:
         for method, arguments in schemas(peer).items():
-            if method == "group.join":  # it would connect to whatever its arguments name
-                continue
             peer.call("session.close")
             peer.call("var.put", name="x", value=np.ones(2, "float32"))
             peer.call("graph.load", name="g", graph=linear(np.eye(2)))
             usual = {key: USUAL_VALUES[key] for key in arguments if key in USUAL_VALUES}
             if method == "graph.load":
                 usual["graph"] = linear(np.eye(2))
+            if method == "group.join":
+                usual["leader"] = server.address
             assert code_of(peer.error(method, unheard_of=1, **usual)) == "invalid_argument"
             for argument in arguments:
                 foreign = peer.error(method, **usual | {argument: msgpack.ExtType(1, b"")})
                 assert code_of(foreign) == "invalid_type", (method, argument, foreign)
                 for value in ODD_VALUES:
+                    if argument == "leader" and isinstance(value, str | bytes):
+                        continue  # The server would connect to whatever that names.
+                    if method == "group.join":
+                        peer.call("group.leave")
                     error = peer.error(method, **usual | {argument: value}) or ""
                     assert code_of(error) != "internal", (method, argument, value, error)
                     assert str(server.data_dir) not in error

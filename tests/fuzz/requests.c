@@ -11,7 +11,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     /* The server must reach nothing outside this process: it gets no data folder, and no request
      * to join a group, which would connect to whatever address the input happened to spell. */
     static const char *const flags[] = {"--threads", "1", "--memory", "64M"};
-    if (memmem(bytes, size, "group.", strlen("group.")))
+    if (memmem(bytes, size, "group.join", strlen("group.join")))
         return 0;
     static td_harness harness;
     if (!harness.server)

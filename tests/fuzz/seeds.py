@@ -66,6 +66,12 @@ def conversations():
     )
     yield session(
         load,
+        ("graph.analyze_replicas", {"graph": "g", "size": 2, "per_replica": ["w"]}),
+        ("group.meet", {"name": "job", "rank": 0, "size": 1, "cards": b"card"}),
+        ("group.leave", {}),
+    )
+    yield session(
+        load,
         ("graph.publish", {"graph": "g", "name": "m", "batch": {"size": 4, "delay_ms": 5}}),
         *[("graph.run", {"graph": "m@1", "feeds": {"x": X}, "ordered": False})] * 2,
         ("graph.list", {}),

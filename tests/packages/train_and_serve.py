@@ -16,6 +16,7 @@ graph = tensord.Graph()
 graph.output(y=graph.input("x", "float32", ["n", 3]) @ graph.variable("w", [0.0, 0.0, 0.0]))
 with tensord.connect(sys.argv[1]) as client:
     assert client.call("server.hello")["version"] == metadata.version("tensord")
+    client.join("alone", sys.argv[1], rank=0, size=1)  # which takes the installed tensord-gloo
     trainer = client.load(graph).trainer("mse", {"kind": "sgd", "lr": 0.1})
     trainer.fit({"x": x, "target": x @ [1, 2, 3]}, epochs=10, progress=False)
     version = trainer.publish("line")
