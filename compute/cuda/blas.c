@@ -69,13 +69,12 @@ static td_status multiply_each_way(cublasHandle_t handle, arithmetic kind, char 
 }
 
 /* cuBLAS loads its tables and kernels at the first product of each kind. */
-static td_status warm(const shelf *own, cudaStream_t lane, char *memory, td_error *error) {
+static td_status warm(cublasHandle_t handle, cudaStream_t lane, char *memory, td_error *error) {
     static const arithmetic kinds[] = {{CUDA_R_32F, CUBLAS_COMPUTE_32F},
                                        {CUDA_R_32F, CUBLAS_COMPUTE_32F_FAST_TF32},
                                        {CUDA_R_16F, CUBLAS_COMPUTE_32F},
                                        {CUDA_R_16BF, CUBLAS_COMPUTE_32F},
                                        {CUDA_R_64F, CUBLAS_COMPUTE_64F}};
-    cublasHandle_t handle = own->handles[0];
     TD_CUDA_TRY(error, cudaMemsetAsync, memory, 0, WARM_MATRIX_BYTES, lane);
     TD_BLAS_TRY(error, cublasSetStream, handle, lane);
     TD_BLAS_TRY(error, cublasSetWorkspace, handle, memory + (2 * WARM_MATRIX_BYTES),
@@ -101,7 +100,9 @@ td_status td_blas_start(td_job *job, cudaMemPool_t pool) {
     void *memory = NULL;
     TD_CUDA_TRY(error, cudaMallocFromPoolAsync, &memory,
                 (2 * WARM_MATRIX_BYTES) + WARM_WORKSPACE_BYTES, pool, stream->work);
-    td_status status = warm(own, stream->work, memory, error);
+    td_status status = TD_OK;
+    for (int i = 0; i < own->count && status == TD_OK; i++)
+        status = warm(own->handles[i], stream->work, memory, error);
     TD_CUDA_TRY(error, cudaFreeAsync, memory, stream->work);
     TD_CUDA_TRY(error, cudaStreamSynchronize, stream->work);
     return status;

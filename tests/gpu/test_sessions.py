@@ -315,7 +315,7 @@ def test_sessions_share_warm_handles_and_give_pinned_memory_back(start_server, s
     server = start_server("--threads", 2, env=standin | {"STANDIN_TRACE": "1"})
     clients = [server.connect(device="cuda:1") for _ in range(6)]
     first = traced(server, lambda: clients[0].call("var.list"))
-    assert (first["handle"], first["gemm"]) == (2, 30)
+    assert (first["handle"], first["gemm"]) == (2, 60)
     others = traced(server, lambda: [use_gpu(client) for client in clients])
     assert (others["handle"], others["gemm"], others["pin"]) == (0, 6, 5)
     for client in clients[1:]:
