@@ -23,7 +23,8 @@ import tensord
 
 def exercise(client):
     runner, cases = Runner(client), Path(sys.path[-1], "cases")
-    for path in sorted(cases.glob("*.py")):
+    # The collectives need a group, and have no kernels of ours.
+    for path in sorted(set(cases.glob("*.py")) - {cases / "collective.py"}):
         for case in importlib.import_module(f"cases.{path.stem}").CASES:
             dtypes = runner.dtypes(case)
             inputs = case.values("float32" if "float32" in dtypes else dtypes[0])
