@@ -12,6 +12,8 @@ enum {
     MOST_PANELS = 4,
     CHAINS = 4,
     CACHE_LINE = 64,
+    /* As many prefetches as can be in flight without holding up the loads. */
+    LINES_AT_ONCE = 8,
 };
 
 /* Where vector `v` is, counting through lines of a panel's width that are `stride` apart. */
@@ -202,6 +204,7 @@ typedef struct {
     /* What to prefetch: an address in the first of as many panels, and how far it moves for each
      * step in depth, so that the fetches are spread over the whole sweep. */
     uintptr_t ahead, ahead_step;
+    int64_t run_length; /* steps in depth between prefetches */
 } sweep;
 
 typedef td_vec tile[TILE_ROWS][MOST_PANELS * PANEL_VECTORS];
@@ -222,27 +225,42 @@ typedef td_vec tile[TILE_ROWS][MOST_PANELS * PANEL_VECTORS];
     } while (0)
 // clang-format on
 
+/* Fetches the lines that so many steps in depth move `ahead` past. */
+TD_INLINE void fetch_ahead(int panels, int64_t steps, sweep *s) {
+    const uintptr_t panel_bytes = (uintptr_t)s->block->b_panel_stride * sizeof(float);
+    const uintptr_t end = s->ahead + (steps * s->ahead_step);
+    for (uintptr_t line = s->ahead; line < end; line += CACHE_LINE) {
+        TD_UNROLL
+        for (int panel = 0; panel < panels; panel++)
+            __builtin_prefetch((const void *)(line + (panel * panel_bytes)), 0, 2);
+    }
+    s->ahead = end;
+}
+
+/* A core that another thread shares issues instructions at half its rate, and that then bounds the
+ * inner loop. So it holds nothing but loads and multiply-adds, and prefetches come between runs. */
 TD_INLINE void multiply(int rows, int panels, tile sums, const float *const *a, int64_t a_step,
                         const float *b, sweep *s) {
     const int64_t b_step = s->b_row_stride, panel_stride = s->block->b_panel_stride;
-    const uintptr_t ahead_step = s->ahead_step;
-    uintptr_t ahead = s->ahead;
-    for (int64_t left = s->block->depth, k = 0; left > 0; left--, k += a_step, b += b_step) {
-        td_vec across[MOST_PANELS * PANEL_VECTORS];
-        EACH_VECTOR(v) {
-            across[v] = td_vec_load(b + panel_offset(v, panel_stride));
-        }
-        TD_UNROLL
-        for (int panel = 0; panel < panels; panel++)
-            __builtin_prefetch((const void *)(ahead + (panel * panel_stride * sizeof *b)), 0, 2);
-        ahead += ahead_step;
-        EACH_ROW(i) {
+    for (int64_t left = s->block->depth, k = 0; left > 0;) {
+        int64_t steps = TD_MIN(left, s->run_length);
+        left -= steps;
+        fetch_ahead(panels, steps, s);
+        const float *end = b + (steps * b_step);
+        do {
+            td_vec across[MOST_PANELS * PANEL_VECTORS];
             EACH_VECTOR(v) {
-                sums[i][v] = td_vec_fma(td_vec_splat(a[i][k]), across[v], sums[i][v]);
+                across[v] = td_vec_load(b + panel_offset(v, panel_stride));
             }
-        }
+            EACH_ROW(i) {
+                EACH_VECTOR(v) {
+                    sums[i][v] = td_vec_fma(td_vec_splat(a[i][k]), across[v], sums[i][v]);
+                }
+            }
+            k += a_step;
+            b += b_step;
+        } while (b != end);
     }
-    s->ahead = ahead;
 }
 
 /* Makes the compiler read everything again. Addresses that it worked out ahead would take the
@@ -413,10 +431,11 @@ static void run_block(const td_gemm_block *block) {
                    .b_row_stride = block->b_row_stride ? block->b_row_stride : TD_PANEL_WIDTH};
         const float *next = column + width < block->columns ? s.b + (panels * block->b_panel_stride)
                                                             : block->b_next;
-        s.ahead = (uintptr_t)s.b;
+        s.run_length = block->depth;
         if (block->b_is_cold && next) {
             s.ahead = (uintptr_t)next;
             s.ahead_step = td_divide_up(CACHE_LINE, strips);
+            s.run_length = strips * LINES_AT_ONCE / panels;
         }
         if (column + width > block->columns) {
             sweep_edge(s);
