@@ -1,5 +1,6 @@
 #include "compute/core/tensor.h"
 
+#include "compute/core/array.h"
 #include "compute/core/device_tensor.h"
 #include "compute/core/panels.h"
 
@@ -32,7 +33,10 @@ void td_tensor_release(td_tensor *tensor) {
     release_storage(tensor->storage);
     td_tensor_release(tensor->rows);
     td_tensor_release(tensor->lod);
-    td_tensors_release(tensor->items, tensor->item_count);
+    if (tensor->shared_items)
+        td_array_release_shared(tensor);
+    else
+        td_tensors_release(tensor->items, tensor->item_count);
     td_free(tensor);
 }
 
@@ -41,10 +45,6 @@ void td_tensors_release(td_tensor **tensors, size_t count) {
         td_tensor_release(tensors[i]);
         tensors[i] = NULL;
     }
-}
-
-bool td_tensor_is_exclusive(const td_tensor *tensor) {
-    return tensor->references == 1 && tensor->storage && tensor->storage->references == 1;
 }
 
 size_t td_tensor_bytes(const td_tensor *tensor) {

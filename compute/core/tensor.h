@@ -44,6 +44,7 @@ typedef struct td_tensor {
 
     struct td_tensor **items; /* TD_ARRAY */
     size_t item_count;
+    struct td_shared_items *shared_items; /* what `items` lies in, or NULL; see array.h */
 } td_tensor;
 
 /* Each constructor charges the job's account, and gives the caller one reference. */
@@ -111,9 +112,6 @@ void td_tensor_release(td_tensor *tensor);
 
 /* Releases each tensor and sets it to NULL. */
 void td_tensors_release(td_tensor **tensors, size_t count);
-
-/* Whether the caller's reference is the only way to reach the elements, so that it may write. */
-bool td_tensor_is_exclusive(const td_tensor *tensor);
 
 /* Gives a tensor that the caller has just made the outermost `levels` of the offsets of `source`.
  * With 0 levels it stays dense. */

@@ -105,3 +105,23 @@ def test_a_scan_takes_any_number_of_steps(client):
 def test_a_scan_past_the_node_limit_is_refused(client):
     with pytest.raises(tensord.ResourceExhausted, match="limit"):
         client.load(decaying_sum(["steps", 4])).run({"x": np.zeros((1_000_001, 4), np.float32)})
+
+
+def test_arrays_that_grow_from_one_array_each_keep_their_own_items(client):
+    def appended(array, number):
+        return client.op("SequenceInsert", array, np.full(1000, number))
+
+    def numbers(array):
+        return [item[0] for item in array.get()]
+
+    trunk = [client.op("SequenceEmpty", dtype=TensorProto.INT64)]
+    for number in range(9):
+        trunk.append(appended(trunk[-1], number))
+    branches = [appended(array, -1) for array in trunk]
+    for length, (array, branch) in enumerate(zip(trunk, branches, strict=True)):
+        assert (numbers(array), numbers(branch)) == ([*range(length)], [*range(length), -1])
+
+    del branches, branch
+    before = client.stats()["session_bytes"]
+    assert numbers(appended(trunk[-1], 9)) == [*range(10)]
+    assert client.stats()["session_bytes"] < before + 1000

@@ -1,10 +1,9 @@
 /* ONNX's sequence ops, on arrays. An array shares its items with the arrays made from it. */
+#include "compute/core/array.h"
 #include "compute/exec/eager.h"
 #include "compute/ops/index.h"
 #include "compute/ops/operands.h"
 #include "compute/ops/strided.h"
-
-#include "compute/core/call.h"
 
 #include <inttypes.h>
 
@@ -71,7 +70,9 @@ static td_status run_insert(td_call *call) {
                        td_dtype_name(item->dtype), td_dtype_name(array->dtype));
     int64_t position = 0;
     TD_TRY(read_position(call, 2, (int64_t)array->item_count, &position));
-    return give_changed(call, (size_t)position, item);
+    return (size_t)position == array->item_count
+               ? td_array_append(call->job, array, item, &call->outputs[0])
+               : give_changed(call, (size_t)position, item);
 }
 
 static td_status run_erase(td_call *call) {
