@@ -79,7 +79,10 @@ td_status td_index_nodes(const td_graph *graph, bool static_only, td_arena *aren
     size_t op_count = 0;
     td_op_list(&op_count);
     assert(op_count <= (size_t)64 * TD_OP_SET_WORDS);
-    *index = (td_node_index){.graph = graph, .static_only = static_only};
+    *index = (td_node_index){.graph = graph};
+    if (static_only && !(index->eligibility = td_arena_alloc(arena, graph->node_count,
+                                                             sizeof *index->eligibility, error)))
+        return TD_RESOURCE_EXHAUSTED;
     if (!(index->nodes = td_arena_alloc(arena, graph->node_count, sizeof(td_node *), error)) ||
         !(index->first = td_arena_alloc(arena, op_count + 2, sizeof(size_t), error)))
         return TD_RESOURCE_EXHAUSTED;

@@ -253,12 +253,21 @@ static void record(search *s) {
     s->found[s->found_count++] = match;
 }
 
+/* The answer is kept, since a node with many operands is reached from each of them. */
+static bool is_eligible(const td_node_index *index, const td_node *node) {
+    if (!index->eligibility)
+        return true;
+    if (index->eligibility[node->id] == TD_UNASKED)
+        index->eligibility[node->id] = td_node_is_static(node) ? TD_ELIGIBLE : TD_INELIGIBLE;
+    return index->eligibility[node->id] == TD_ELIGIBLE;
+}
+
 static bool may_bind(const search *s, int id, td_bound candidate) {
     const td_pattern_node *wanted = &s->pattern->nodes[id];
     if (is_op(s, id)) {
         size_t op = candidate.node->op_index;
         if (!((s->prepared->ops[id][op / 64] >> (op % 64)) & 1) ||
-            (s->index->static_only && !td_node_is_static(candidate.node)))
+            !is_eligible(s->index, candidate.node))
             return false;
     }
     int other = binding_of(s, candidate.node);

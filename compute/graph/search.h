@@ -22,7 +22,8 @@ typedef struct {
     td_node **nodes;
     size_t *first;
     uint64_t present[TD_OP_SET_WORDS];
-    bool static_only;
+    /* By node id, found out when it is first asked; NULL if every node may match. */
+    enum td_eligibility { TD_UNASKED, TD_ELIGIBLE, TD_INELIGIBLE } * eligibility;
 } td_node_index;
 
 /* With `static_only`, other nodes never match. */

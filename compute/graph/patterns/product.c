@@ -192,10 +192,12 @@ static bool are_siblings(const td_node *a, const td_loops *of_a, const td_node *
 static bool shares_its_left_operand(const td_node *node, const td_pattern_node *self) {
     (void)self;
     const td_value *a = node->inputs[TD_A];
-    for (size_t i = 0; i < TD_MIN(a->use_count, MOST_READERS); i++)
-        if (a->uses[i].node != node && a->uses[i].node->op == node->op)
-            return true;
-    return false;
+    bool is_searched = false, has_sibling = false;
+    for (size_t i = 0; i < TD_MIN(a->use_count, MOST_READERS); i++) {
+        is_searched |= a->uses[i].node == node;
+        has_sibling |= a->uses[i].node != node && a->uses[i].node->op == node->op;
+    }
+    return is_searched && has_sibling;
 }
 
 static bool join_siblings(td_builder *builder, const td_bound *match) {
