@@ -3,9 +3,10 @@
 
 #include "compute/core/call.h"
 #include "compute/ops/expansion.h"
+#include "compute/ops/ranking.h"
 #include "compute/ops/window.h"
 
-#include <stdlib.h>
+#define SCORES_PER_POLL 16384
 
 enum { X, ROIS, BATCH_INDICES, LIKE };
 
@@ -52,22 +53,21 @@ static void region_pool_gradient(td_builder *builder, const td_node *node,
 }
 
 typedef struct {
-    float low[2], high[2], area, score;
-    int64_t index;
+    float low[2], high[2], area;
 } box;
 
 typedef struct {
-    td_job *job;
     bool by_centre, has_least_score;
     int64_t most_per_class;
     float most_overlap, least_score;
-    box *boxes;        /* room for all of an image */
+    td_ranking candidates; /* with room for all of an image */
+    box *kept;
     int64_t *selected; /* (image, class, box) for each */
     int64_t selected_count;
 } suppression;
 
-static box box_of(const suppression *s, const float *numbers, float score, int64_t index) {
-    box result = {.area = 1, .score = score, .index = index};
+static box box_of(const suppression *s, const float *numbers) {
+    box result = {.area = 1};
     for (int axis = 0; axis < 2; axis++) {
         float a = numbers[axis], b = numbers[axis + 2];
         result.low[axis] = s->by_centre ? a - (b / 2) : TD_MIN(a, b);
@@ -77,13 +77,6 @@ static box box_of(const suppression *s, const float *numbers, float score, int64
     return result;
 }
 
-static int best_first(const void *left, const void *right) {
-    const box *a = left, *b = right;
-    if (a->score != b->score)
-        return a->score > b->score ? -1 : 1;
-    return (a->index > b->index) - (a->index < b->index);
-}
-
 static bool overlaps(const box *a, const box *b, float most) {
     float width = TD_MIN(a->high[0], b->high[0]) - TD_MAX(a->low[0], b->low[0]);
     float height = TD_MIN(a->high[1], b->high[1]) - TD_MAX(a->low[1], b->low[1]);
@@ -91,26 +84,41 @@ static bool overlaps(const box *a, const box *b, float most) {
            width * height / (a->area + b->area - (width * height)) > most;
 }
 
+/* The best is at the heap's top. Indices are negated, so that the first wins a tie. */
+static td_status rank_candidates(suppression *s, const float *scores, int64_t count) {
+    td_ranking *heap = &s->candidates;
+    heap->count = 0;
+    for (int64_t i = 0; i < count; i++) {
+        if (i % SCORES_PER_POLL == 0)
+            TD_TRY(td_job_poll(heap->job));
+        if (s->has_least_score ? scores[i] > s->least_score : !isnan(scores[i])) {
+            td_ranked *entry = &heap->entries[heap->count++];
+            td_order_keys(&entry->key, &scores[i], TD_FLOAT32, 1);
+            entry->index = -i;
+        }
+    }
+    return td_ranking_heap(heap);
+}
+
 static td_status select_of_class(suppression *s, const float *numbers, const float *scores,
                                  int64_t count, int64_t image, int64_t class) {
-    int64_t candidates = 0, kept = 0;
-    for (int64_t i = 0; i < count; i++)
-        if (s->has_least_score ? scores[i] > s->least_score : !isnan(scores[i]))
-            s->boxes[candidates++] = box_of(s, numbers + (4 * i), scores[i], i);
-    qsort(s->boxes, (size_t)candidates, sizeof(box), best_first);
-    for (int64_t i = 0; i < candidates && kept < s->most_per_class; i++) {
-        if (i % 64 == 0)
-            TD_TRY(td_job_poll(s->job));
-        int64_t rival = 0;
-        while (rival < kept && !overlaps(&s->boxes[rival], &s->boxes[i], s->most_overlap))
+    td_ranking *heap = &s->candidates;
+    TD_TRY(rank_candidates(s, scores, count));
+    for (int64_t kept = 0; heap->count > 0 && kept < s->most_per_class;) {
+        int64_t index = -heap->entries[0].index, rival = 0;
+        heap->count--;
+        TD_TRY(td_ranking_replace_top(heap, heap->entries[heap->count]));
+        box best = box_of(s, numbers + (4 * index));
+        while (rival < kept && !overlaps(&s->kept[rival], &best, s->most_overlap))
             rival++;
+        TD_TRY(td_ranking_spend(heap, rival));
         if (rival < kept)
             continue;
-        s->boxes[kept++] = s->boxes[i];
+        s->kept[kept++] = best;
         int64_t *row = s->selected + (3 * s->selected_count++);
         row[0] = image;
         row[1] = class;
-        row[2] = s->boxes[i].index;
+        row[2] = index;
     }
     return TD_OK;
 }
@@ -134,7 +142,7 @@ static td_status read_suppression(td_call *call, suppression *s) {
     if (!(limits[MOST_OVERLAP] >= 0 && limits[MOST_OVERLAP] <= 1))
         return TD_REFUSE(call, "iou_threshold is %g and must be in [0, 1]", limits[MOST_OVERLAP]);
     *s = (suppression){
-        .job = call->job,
+        .candidates = {.job = call->job},
         .by_centre = td_attr_int(call->attrs, "center_point_box"),
         .has_least_score = td_input(call, LEAST_SCORE) != NULL,
         .most_per_class = (int64_t)fmin(fmax(limits[MOST_PER_CLASS], 0), (double)boxes->sizes[1]),
@@ -149,9 +157,10 @@ static td_status select_boxes(td_call *call, suppression *s) {
     int64_t classes = scores->shape.sizes[1], count = scores->shape.sizes[2];
     int64_t lists = s->most_per_class > 0 ? scores->shape.sizes[0] * classes : 0;
     td_account *account = call->job->account;
-    if (!(s->boxes = td_alloc(account, (size_t)(lists ? count : 0) * sizeof(box), call->error)) ||
-        !(s->selected = td_alloc(account, (size_t)(lists * s->most_per_class) * 3 * sizeof(int64_t),
-                                 call->error)))
+    size_t room = lists ? (size_t)count : 0, most = lists ? (size_t)s->most_per_class : 0;
+    if (!(s->candidates.entries = td_alloc(account, room * sizeof(td_ranked), call->error)) ||
+        !(s->kept = td_alloc(account, most * sizeof(box), call->error)) ||
+        !(s->selected = td_alloc(account, (size_t)lists * most * 3 * sizeof(int64_t), call->error)))
         return TD_RESOURCE_EXHAUSTED;
     for (int64_t list = 0; list < lists; list++)
         TD_TRY(select_of_class(s, (const float *)boxes->data + (list / classes * count * 4),
@@ -168,7 +177,8 @@ static td_status run_non_max_suppression(td_call *call) {
     suppression s;
     TD_TRY(read_suppression(call, &s));
     td_status status = select_boxes(call, &s);
-    td_free(s.boxes);
+    td_free(s.candidates.entries);
+    td_free(s.kept);
     td_free(s.selected);
     return status;
 }

@@ -6,10 +6,19 @@
 
 #define CHUNK 65536
 
+/* Uninitialised, since clearing so much at once would keep a cancel waiting. */
+static void *words(td_builder *builder, int64_t count, int64_t each) {
+    td_tensor *room = NULL;
+    td_build_check(builder,
+                   td_tensor_create(builder->job, TD_INT64, &TD_SHAPE(count, each), &room));
+    td_builder_hold(builder, room);
+    return room->data;
+}
+
 /* The keys of X, with a row for each index of the axis. */
 static const uint64_t *key_rows(td_builder *builder, const td_tensor *x, int64_t outer,
                                 int64_t size, int64_t inner) {
-    uint64_t *keys = td_build_alloc(builder, (size_t)td_tensor_count(x), sizeof *keys);
+    uint64_t *keys = words(builder, td_tensor_count(x), 1);
     size_t element = td_dtype_size(x->dtype);
     td_ranking pace = {.job = builder->job};
     for (int64_t done = 0, total = td_tensor_count(x), run = 0; done < total; done += run) {
@@ -27,10 +36,12 @@ static const uint64_t *key_rows(td_builder *builder, const td_tensor *x, int64_t
 /* For each row, the first that equals it; and the rows in order. */
 static int64_t *first_equals(td_builder *builder, td_ranking *order) {
     int64_t width = order->width;
-    int64_t *firsts = td_build_alloc(builder, (size_t)order->count, sizeof *firsts);
-    order->entries = td_build_alloc(builder, (size_t)order->count, sizeof *order->entries);
-    for (int64_t row = 0; row < order->count; row++)
+    int64_t *firsts = words(builder, order->count, 1);
+    order->entries = words(builder, order->count, sizeof(td_ranked) / sizeof(int64_t));
+    for (int64_t row = 0; row < order->count; row++) {
         order->entries[row] = (td_ranked){width > 0 ? order->rows[row * width] : 0, row};
+        td_build_check(builder, td_ranking_spend(order, 4));
+    }
     td_build_check(builder, td_ranking_heap(order));
     td_build_check(builder, td_ranking_sort(order));
     for (int64_t i = 0, first = 0; i < order->count; i++) {
@@ -58,13 +69,15 @@ static void expand_unique(td_builder *builder, const td_node *node, td_value **o
                         .job = builder->job};
     const int64_t *firsts = first_equals(builder, &order);
 
-    int64_t *indices = td_build_alloc(builder, 3 * (size_t)size, sizeof *indices);
+    int64_t *indices = words(builder, size, 3);
     int64_t *inverse = indices + size, *counts = inverse + size, distinct = 0;
     bool sorted = td_attr_int(node->attrs, "sorted");
     for (int64_t i = 0; i < size; i++) { /* in either order, a row's first equal comes before it */
         int64_t row = sorted ? order.entries[i].index : i;
-        if (firsts[row] == row)
+        if (firsts[row] == row) {
             indices[distinct] = row;
+            counts[distinct] = 0;
+        }
         inverse[row] = firsts[row] == row ? distinct++ : inverse[firsts[row]];
         counts[inverse[row]]++;
         td_build_check(builder, td_ranking_spend(&order, 4));
