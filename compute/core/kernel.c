@@ -4,8 +4,6 @@
 #include <stdlib.h>
 #include <string.h>
 
-#define CONVERSION_GRAIN 32768
-
 static bool checking_inputs;
 
 __attribute__((constructor)) static void read_environment(void) {
@@ -123,21 +121,10 @@ size_t td_kernel_workspace(const td_kernel *kernel, td_call *call) {
     return bytes;
 }
 
-typedef struct {
-    const td_tensor *to, *from;
-} conversion;
-
-static void convert_range(void *context, int64_t first, int64_t end, void *scratch) {
-    (void)scratch;
-    const td_tensor *to = ((conversion *)context)->to, *from = ((conversion *)context)->from;
-    td_convert((char *)to->data + ((size_t)first * td_dtype_size(to->dtype)), to->dtype,
-               (char *)from->data + ((size_t)first * td_dtype_size(from->dtype)), from->dtype,
-               (size_t)(end - first));
-}
-
-static td_status convert(td_job *job, const td_tensor *to, const td_tensor *from) {
-    return td_parallel_ranges(job, from->data ? td_tensor_count(from) : 0, CONVERSION_GRAIN,
-                              convert_range, &(conversion){to, from});
+static td_status convert(td_job *job, td_tensor *to, td_tensor *from) {
+    td_call cast = {td_op_find("Cast"), .job = job,       .error = &job->error, .inputs = &from,
+                    .outputs = &to,     .input_count = 1, .output_count = 1};
+    return from->data ? td_kernel_find(cast.op, TD_CPU, from->dtype, NULL)->run(&cast) : TD_OK;
 }
 
 static td_status run_converted(const td_kernel *kernel, td_call *call) {
@@ -146,7 +133,7 @@ static td_status run_converted(const td_kernel *kernel, td_call *call) {
     td_tensor **operands = (td_tensor **)(stand_ins + operand_count(call));
     char *free_space = (char *)call->workspace + stand_in_bytes(call);
     for (size_t i = 0; i < operand_count(call); i++) {
-        const td_tensor *real = operands[i] = operand(call, i);
+        td_tensor *real = operands[i] = operand(call, i);
         if (!is_converted(kernel, call, i))
             continue;
         operands[i] = &stand_ins[i];
