@@ -50,7 +50,8 @@ static td_status size_matmul(const td_shape *a, const td_shape *b, matmul_shapes
     return td_shape_check(y, error);
 }
 
-td_value *td_matmul(td_builder *builder, td_value *a, td_value *b) {
+/* NumPy's matmul of sized values whose shapes fit, less the op's checks. */
+static td_value *matmul(td_builder *builder, td_value *a, td_value *b) {
     matmul_shapes s = {0};
     td_build_check(builder, size_matmul(&a->shape, &b->shape, &s, builder->error));
     int batch = s.y.rank - 2;
@@ -76,7 +77,7 @@ static td_status matmul_shape(td_call *call) {
 }
 
 static void expand_matmul(td_builder *builder, const td_node *node, td_value **outputs) {
-    outputs[0] = td_matmul(builder, node->inputs[0], node->inputs[1]);
+    outputs[0] = matmul(builder, node->inputs[0], node->inputs[1]);
 }
 
 static bool broadcasts_to(const td_shape *from, const td_shape *to) {
@@ -189,7 +190,7 @@ static void expand_matmul_integer(td_builder *builder, const td_node *node, td_v
     for (int64_t k = 0; k == 0 || k < depth; k += step) {
         td_value *left = centered(builder, node, 0, dtype, k, k + step);
         td_value *right = centered(builder, node, 1, dtype, k, k + step);
-        td_value *sum = td_cast(builder, td_matmul(builder, left, right), TD_INT32);
+        td_value *sum = td_cast(builder, matmul(builder, left, right), TD_INT32);
         outputs[0] = k ? TD_OP(builder, "Add", outputs[0], sum) : sum;
     }
 }

@@ -56,8 +56,9 @@ bool td_fits_row(const td_value *value, const td_value *x, int axis) {
            td_shape_product(&value->shape, own_axis, value->shape.rank) == length;
 }
 
-td_value *td_normalize(td_builder *builder, td_value *x, td_value *scale, td_value *bias, int axis,
-                       double epsilon, bool centered) {
+/* Normalises `x` from `axis` on. `scale` and `bias` may be NULL, or broadcast to `x` in any way. */
+static td_value *normalize(td_builder *builder, td_value *x, td_value *scale, td_value *bias,
+                           int axis, double epsilon, bool centered) {
     const char *op = centered ? "LayerNorm" : "RmsNorm";
     const td_attr *attrs = TD_ATTRS(TD_INT("axis", axis), TD_FLOAT("epsilon", epsilon));
     bool is_short = td_shape_product(&x->shape, axis, x->shape.rank) <= TD_MAX_ROW;
@@ -106,7 +107,7 @@ static void expand_layer(td_builder *b, const td_node *node, td_value **outputs)
     td_value *const *in = node->inputs;
     int axis = checked_axis(b, node);
     td_dtype stash = stash_type_of(b, node);
-    outputs[0] = td_normalize(b, in[0], in[1], in[2], axis, epsilon_of(node), true);
+    outputs[0] = normalize(b, in[0], in[1], in[2], axis, epsilon_of(node), true);
     if (!wants_output(node, 1) && !wants_output(node, 2))
         return;
     td_value *x = td_widen_half(b, in[0]), *mean = mean_from(b, x, axis);
@@ -122,7 +123,7 @@ static void expand_rms(td_builder *b, const td_node *node, td_value **outputs) {
     (void)stash_type_of(b, node);
     if (x->dtype != scale->dtype && x->dtype != TD_FLOAT64)
         x = td_cast(b, x, scale->dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32);
-    td_value *y = td_normalize(b, x, scale, NULL, axis, epsilon_of(node), false);
+    td_value *y = normalize(b, x, scale, NULL, axis, epsilon_of(node), false);
     outputs[0] = td_cast(b, y, scale->dtype);
 }
 
@@ -155,7 +156,7 @@ static void expand_groups(td_builder *b, const td_node *node, td_value **outputs
         groups = lines.length;
     int64_t group_size = groups ? lines.length / groups * lines.inner : 0;
     td_value *y = td_reshape(b, td_widen_half(b, x), TD_SHAPE(lines.outer, groups, group_size));
-    y = td_reshape(b, td_normalize(b, y, NULL, NULL, 2, epsilon_of(node), true), x->shape);
+    y = td_reshape(b, normalize(b, y, NULL, NULL, 2, epsilon_of(node), true), x->shape);
 
     td_shape column = {.rank = x->shape.rank - 1, .sizes = {lines.length}};
     for (int axis = 1; axis < column.rank; axis++)

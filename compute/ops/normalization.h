@@ -23,7 +23,3 @@ static inline int64_t td_norm_part_rows(int64_t length) {
 
 /* Whether a value that broadcasts to `x` is absent, or can be its Scale or Bias. */
 bool td_fits_row(const td_value *value, const td_value *x, int axis);
-
-/* Normalises `x` from `axis` on. `scale` and `bias` may be NULL, or broadcast to `x` in any way. */
-td_value *td_normalize(td_builder *builder, td_value *x, td_value *scale, td_value *bias, int axis,
-                       double epsilon, bool centered);

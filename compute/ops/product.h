@@ -41,9 +41,6 @@ td_loops td_product_merged(td_loops loops);
 /* The panel layout that B may be packed into, given merged loops, or TD_PLAIN. */
 td_layout td_product_packing(const td_loops *merged, const td_shape *b);
 
-/* NumPy's matmul of sized values whose shapes fit, less the op's checks. */
-td_value *td_matmul(td_builder *builder, td_value *a, td_value *b);
-
 /* Projections takes A, a weight for each output, and then as many shifts or none. Its loops are
  * those of one of its products, and have no batch. The weights are whole matrices, all [depth,
  * columns] or all [columns, depth], and each output is [rows, columns]. */

@@ -100,7 +100,7 @@ void td_encode_attr(td_writer *writer, const td_attr *attr) {
     }
 }
 
-void td_encode_attrs(td_writer *writer, const td_attr *attrs) {
+static void encode_attrs(td_writer *writer, const td_attr *attrs) {
     td_nest map = td_write_map(writer);
     for (const td_attr *attr = attrs; attr && attr->name; attr++)
         td_encode_attr(td_key(writer, attr->name), attr);
@@ -130,7 +130,7 @@ static void encode_node(td_writer *writer, const td_node_desc *node) {
     encode_operands(td_key(writer, "inputs"), &node->inputs);
     encode_operands(td_key(writer, "outputs"), &node->outputs);
     if (node->attrs && node->attrs->name)
-        td_encode_attrs(td_key(writer, "attrs"), node->attrs);
+        encode_attrs(td_key(writer, "attrs"), node->attrs);
     td_write_end(writer, map);
 }
 

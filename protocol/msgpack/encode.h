@@ -10,8 +10,7 @@ void td_encode_literal(td_writer *writer, const td_literal *literal);
 /* A list of {name, dtype?, shape?, ...}. A free size is its symbol, or nil if it has none. */
 void td_encode_ports(td_writer *writer, const td_port *ports, size_t count);
 
-/* An attribute's value, and a map of all in a list. */
+/* An attribute's value. */
 void td_encode_attr(td_writer *writer, const td_attr *attr);
-void td_encode_attrs(td_writer *writer, const td_attr *attrs);
 
 void td_encode_graph(td_writer *writer, const td_graph_desc *graph);

@@ -47,7 +47,8 @@ bool td_cubic_in(const td_value *value, const td_value *x, td_cubic *cubic) {
     return td_dtype_in(x->dtype, TD_FLOATS) && read_cubic(value, x, DEEPEST, cubic);
 }
 
-bool td_cubic_is(td_cubic cubic, td_cubic wanted, td_dtype dtype) {
+/* Whether the coefficients agree as closely as constants that were written in that dtype can. */
+static bool agree(td_cubic cubic, td_cubic wanted, td_dtype dtype) {
     double tolerance = dtype == TD_FLOAT64 ? 1e-14 : dtype == TD_FLOAT32 ? 1e-5 : 8e-3;
     for (int i = 0; i < TERMS; i++)
         if (!(fabs(cubic.of_power[i] - wanted.of_power[i]) <= tolerance * fabs(wanted.of_power[i])))
@@ -57,5 +58,5 @@ bool td_cubic_is(td_cubic cubic, td_cubic wanted, td_dtype dtype) {
 
 bool td_is_cubic(const td_value *value, const td_value *x, td_cubic wanted) {
     td_cubic cubic;
-    return td_cubic_in(value, x, &cubic) && td_cubic_is(cubic, wanted, x->dtype);
+    return td_cubic_in(value, x, &cubic) && agree(cubic, wanted, x->dtype);
 }

@@ -12,10 +12,8 @@ typedef struct {
  * it of degree 3 at most. A scalar constant is one of degree 0. */
 bool td_cubic_in(const td_value *value, const td_value *x, td_cubic *cubic);
 
-/* Whether the coefficients agree as closely as constants that were written in that dtype can. */
-bool td_cubic_is(td_cubic cubic, td_cubic wanted, td_dtype dtype);
-
-/* Both together. */
+/* The same, and whether its coefficients are those wanted, as closely as the dtype of `x` can tell.
+ */
 bool td_is_cubic(const td_value *value, const td_value *x, td_cubic wanted);
 
 /* The input of a node with two, other than `known`. */
