@@ -14,12 +14,16 @@
 #define TD_STRANGER_LIMITS ((td_message_limits){.bytes = 4096, .objects = 64, .nesting = 8})
 #define TD_STRANGER_MESSAGES 64
 
+/* So many unknown tokens end a connection, even one that has presented a good one. */
+#define TD_MAX_UNKNOWN_TOKENS 8
+
 typedef struct td_connection {
     td_server *server;
     td_address peer;
     td_grant grant;      /* without a tenant until it is authenticated */
     td_session *session; /* likewise */
     char *token;         /* that it presented, or NULL; a group's leader asks for it too */
+    int unknown_tokens;
     td_queue queue;
 
     /* The rest is private. */

@@ -1,5 +1,6 @@
 #include "server/tokens.h"
 
+#include "server/log.h"
 #include "server/text_file.h"
 
 #include <openssl/crypto.h>
@@ -9,10 +10,11 @@
 
 #define MOST_TOKENS 10000
 #define LONGEST_TOKEN 1024
+#define SHORTEST_SAFE_TOKEN 16
 
 struct td_tokens {
     td_server *server;
-    size_t count;
+    size_t count, short_count;
     td_grant grants[MOST_TOKENS];
 };
 
@@ -61,6 +63,7 @@ static td_status take_line(void *context, char *line, td_error *error) {
     if (earlier && (earlier->tenant != grant.tenant || earlier->is_admin != grant.is_admin))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "an earlier line gives this token other rights");
     tokens->grants[tokens->count++] = grant;
+    tokens->short_count += strlen(token) < SHORTEST_SAFE_TOKEN;
     return TD_OK;
 }
 
@@ -69,11 +72,13 @@ td_status td_tokens_read(td_server *server, td_tokens **tokens, td_error *error)
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
     made->server = server;
-    made->count = 0;
+    made->count = made->short_count = 0;
     const char *path = server->config->token_file;
     td_status status = td_text_file_read(path, take_line, made, error);
     if (status == TD_OK && made->count == 0)
         status = TD_FAIL(error, TD_INVALID_ARGUMENT, "%s holds no token", path);
+    if (status == TD_OK && made->short_count > 0)
+        TD_LOG(TD_WARNING, "a token is short enough to guess", "file", path);
     if (status == TD_OK)
         *tokens = made;
     else

@@ -16,6 +16,17 @@ static td_status keep_token(td_connection *connection, const td_object *token, t
     return TD_OK;
 }
 
+static td_status refuse_unknown(td_connection *connection, td_error *error) {
+    td_address_string peer = td_address_text(&connection->peer);
+    TD_LOG(TD_WARNING, "unknown token", "peer", peer.text);
+    if (++connection->unknown_tokens == TD_MAX_UNKNOWN_TOKENS) {
+        td_error_set(error, "the connection has presented %d unknown tokens",
+                     TD_MAX_UNKNOWN_TOKENS);
+        td_connection_hang_up(connection, TD_UNAUTHENTICATED, error->message);
+    }
+    return TD_FAIL(error, TD_UNAUTHENTICATED, "the token is not known");
+}
+
 static td_status authenticate(td_request *request, const td_object *token) {
     td_connection *connection = request->connection;
     const td_tokens *tokens = connection->server->tokens;
@@ -23,14 +34,14 @@ static td_status authenticate(td_request *request, const td_object *token) {
         return TD_OK;
     if (!token)
         return TD_FAIL(request->error, TD_UNAUTHENTICATED, "this server needs a token");
+    if (connection->unknown_tokens >=
+        TD_MAX_UNKNOWN_TOKENS) /* for those that were queued by then */
+        return TD_FAIL(request->error, TD_UNAUTHENTICATED, "the connection may try no more tokens");
     td_token_digest digest;
     TD_TRY(td_token_hash(token->bytes, token->count, &digest, request->error));
     const td_grant *grant = td_tokens_find(tokens, &digest);
-    if (!grant) {
-        td_address_string peer = td_address_text(&connection->peer);
-        TD_LOG(TD_WARNING, "unknown token", "peer", peer.text);
-        return TD_FAIL(request->error, TD_UNAUTHENTICATED, "the token is not known");
-    }
+    if (!grant)
+        return refuse_unknown(connection, request->error);
     if (connection->grant.tenant && grant->tenant != connection->grant.tenant)
         return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
                        "a connection stays with its first tenant; open another");

@@ -46,6 +46,21 @@ def test_without_a_token_a_connection_can_only_ping_and_say_hello(guarded):
     assert "secret" not in server.log
 
 
+@pytest.mark.parametrize("own_token", [None, "red-secret"])
+def test_a_connection_that_guesses_at_tokens_is_closed(guarded, own_token):
+    with Peer(guarded()) as peer:
+        peer.error("server.hello", token=own_token)
+        peer.send(*(request(i, "server.hello", token=f"guess{i}") for i in range(20)))
+        assert peer.outcomes(8) == [(i, "unauthenticated") for i in range(8)]
+        assert "8 unknown tokens" in peer.farewell()
+
+
+@pytest.mark.parametrize("length", [15, 16])
+def test_a_short_token_is_warned_of(guarded, token_file, length):
+    token_file.write_text(f"red {'z' * length}\n")
+    assert ("short enough to guess" in guarded().log) == (length < 16)
+
+
 def test_a_large_request_may_follow_the_hello_without_waiting_for_it(guarded):
     with Peer(guarded()) as peer:
         hello = request(1, "server.hello", token="red-secret")
