@@ -3,7 +3,7 @@
 #include "compute/autograd/trainer.h"
 #include "protocol/safetensors/safetensors.h"
 #include "server/method.h"
-#include "server/model.h"
+#include "server/named_scope.h"
 #include "server/upload.h"
 
 #include <string.h>
@@ -54,16 +54,6 @@ static td_status work_in_folder(void *context) {
 static td_status on_disk(transfer *t, td_status (*work)(void *)) {
     t->work = work;
     return td_job_block(&t->request->job, work_in_folder, t);
-}
-
-/* `*model` is NULL for the session's own scope. */
-static td_status find_scope(td_request *request, td_model **model, td_scope **scope) {
-    const char *graph = td_get_string(request->arguments, "scope", NULL);
-    *model = NULL;
-    if (graph)
-        TD_TRY(td_model_find(request, graph, model));
-    *scope = *model ? td_program_variables((*model)->program) : request->session->variables;
-    return TD_OK;
 }
 
 /* Gradients are not state, and a resumed trainer keeps the learning rate that it was made with. */
@@ -141,12 +131,11 @@ static td_status write_file(void *context) {
 
 static td_status save(td_request *request) {
     transfer t = {request, .creates = true};
-    td_model *model = NULL;
-    td_scope *scope = NULL;
+    td_named_scope from;
     TD_TRY(name_file(&t));
-    TD_TRY(find_scope(request, &model, &scope));
+    TD_TRY(td_request_scope(request, false, &from));
     TD_TRY(gather_metadata(request, &t.contents));
-    TD_TRY(gather_tensors(request, scope, &t.contents));
+    TD_TRY(gather_tensors(request, from.scope, &t.contents));
     return on_disk(&t, write_file);
 }
 
@@ -337,11 +326,9 @@ static td_status load(td_request *request) {
     if (!data == !td_object_get(request->arguments, "name"))
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "give one of 'name' and 'data'");
     transfer t = {request};
-    loading l = {request, &t.contents};
-    TD_TRY(find_scope(request, &l.model, &l.scope));
-    if (l.model && l.model->version)
-        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
-                       "'%s' is published, and never changes", l.model->name);
+    td_named_scope into;
+    TD_TRY(td_request_scope(request, true, &into));
+    loading l = {request, &t.contents, into.model, into.scope};
     TD_TRY(data ? td_request_file(request, data, "'data'", &t.bytes) : name_file(&t));
     td_status status = data ? td_job_block(&request->job, parse_file, &t) : on_disk(&t, read_file);
     if (status == TD_OK)

@@ -2,35 +2,14 @@
 #include "compute/autograd/leaf.h"
 #include "compute/exec/eager.h"
 #include "server/method.h"
-#include "server/model.h"
+#include "server/named_scope.h"
 
 #include <stdlib.h>
 
 /* A value up to this size is quick to copy or free. */
 #define SMALL_VALUE ((size_t)64 << 10)
 
-/* What the argument `scope` stands for. */
-typedef struct {
-    td_scope *scope;
-    td_model *model; /* NULL for the session */
-} place;
-
-static td_status find_place(td_request *request, bool writes, place *found) {
-    const char *name = td_get_string(request->arguments, "scope", NULL);
-    *found = (place){request->session->variables};
-    if (!name)
-        return TD_OK;
-    if (request->on_loop)
-        return td_request_defer(request);
-    TD_TRY(td_model_find(request, name, &found->model));
-    if (writes && found->model->version > 0)
-        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
-                       "\"%s\" is published, and a published version never changes", name);
-    found->scope = td_program_variables(found->model->program);
-    return TD_OK;
-}
-
-static bool is_declared(const place *in, const char *name) {
+static bool is_declared(const td_named_scope *in, const char *name) {
     const td_graph *graph = in->model ? td_program_graph(in->model->program) : NULL;
     const td_value *value = graph ? td_map_get(&graph->names, name) : NULL;
     return value && !value->producer && value->id >= graph->input_count;
@@ -41,8 +20,8 @@ static bool is_slow_to_free(const td_variable *variable) {
                         td_tensor_bytes(variable->value) > SMALL_VALUE);
 }
 
-static td_status check_fits_graph(const place *in, const char *name, const td_tensor *value,
-                                  td_error *error) {
+static td_status check_fits_graph(const td_named_scope *in, const char *name,
+                                  const td_tensor *value, td_error *error) {
     const td_tensor *old = is_declared(in, name) ? td_scope_find(in->scope, name)->value : value;
     if (in->model && in->model->trainer && !td_shape_equal(&old->shape, &value->shape))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "the trainer's \"%.200s\" has shape %s, not %s",
@@ -56,10 +35,10 @@ static td_status check_fits_graph(const place *in, const char *name, const td_te
 
 static td_status var_put(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", NULL);
-    place in;
+    td_named_scope in;
     td_tensor *value = NULL;
     TD_TRY(td_check_new_name(name, request->error));
-    TD_TRY(find_place(request, true, &in));
+    TD_TRY(td_request_scope(request, true, &in));
     if (request->on_loop && is_slow_to_free(td_scope_find_local(in.scope, name)))
         return td_request_defer(request);
     TD_TRY(td_request_tensor(request, td_object_get(request->arguments, "value"), &value));
@@ -138,8 +117,8 @@ static td_status take_rows(td_request *request, const td_object *list, td_tensor
 static td_status var_get(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", NULL);
     const td_object *rows = td_object_get(request->arguments, "rows");
-    place in;
-    TD_TRY(find_place(request, false, &in));
+    td_named_scope in;
+    TD_TRY(td_request_scope(request, false, &in));
     td_variable *variable = td_scope_find(in.scope, name);
     TD_TRY(variable && in.model ? td_variable_refresh(&request->job, variable)
                                 : td_request_variable(request, name, &variable));
@@ -153,15 +132,15 @@ static td_status var_get(td_request *request) {
 }
 
 static td_status var_list(td_request *request) {
-    place in;
-    TD_TRY(find_place(request, false, &in));
+    td_named_scope in;
+    TD_TRY(td_request_scope(request, false, &in));
     return td_reply_variables(request, in.scope);
 }
 
 static td_status var_drop(td_request *request) {
     const td_object *names = td_object_get(request->arguments, "names");
-    place in;
-    TD_TRY(find_place(request, true, &in));
+    td_named_scope in;
+    TD_TRY(td_request_scope(request, true, &in));
     for (size_t i = 0; i < names->count; i++) {
         const char *name = names->items[i].bytes;
         if (request->on_loop && is_slow_to_free(td_scope_find_local(in.scope, name)))
