@@ -2,7 +2,6 @@
 
 #include "server/job_lock.h"
 #include "server/log.h"
-#include "server/model_file.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -193,6 +192,7 @@ static td_status change(td_job *job, td_catalog *catalog,
 
 typedef struct {
     td_catalog *catalog;
+    td_model_outline *outline; /* to read in place of the whole, or NULL */
     reference wanted;
     td_model *model;
 } lookup;
@@ -201,6 +201,9 @@ static td_status load(td_job *job, void *context) {
     lookup *of = context;
     td_catalog *catalog = of->catalog;
     version *found = find_version(catalog, &of->wanted);
+    if (found && !found->model && of->outline)
+        return td_model_file_outline(job, catalog->tenant, of->wanted.name, found->number,
+                                     of->outline);
     if (found && !found->model) {
         td_model *model = NULL;
         TD_TRY(td_model_file_load(job, catalog->tenant, of->wanted.name, found->number, &model));
@@ -213,8 +216,9 @@ static td_status load(td_job *job, void *context) {
     return TD_OK;
 }
 
-td_status td_catalog_find(td_job *job, td_catalog *catalog, const char *name, td_model **model) {
-    lookup of = {catalog};
+td_status td_catalog_browse(td_job *job, td_catalog *catalog, const char *name, td_model **model,
+                            td_model_outline *outline) {
+    lookup of = {catalog, outline};
     pthread_mutex_lock(&catalog->lock);
     bool exists = parse_reference(name, &of.wanted) && look_up(catalog, &of.wanted, &of.model);
     td_model_retain(of.model);
@@ -222,7 +226,13 @@ td_status td_catalog_find(td_job *job, td_catalog *catalog, const char *name, td
     if (exists && !of.model)
         TD_TRY(change(job, catalog, load, &of));
     *model = of.model;
-    return *model ? TD_OK : refuse_missing(catalog, name, of.wanted.number > 0, &job->error);
+    if (*model || (outline && outline->version > 0))
+        return TD_OK;
+    return refuse_missing(catalog, name, of.wanted.number > 0, &job->error);
+}
+
+td_status td_catalog_find(td_job *job, td_catalog *catalog, const char *name, td_model **model) {
+    return td_catalog_browse(job, catalog, name, model, NULL);
 }
 
 static td_status copy_names(const td_catalog *catalog, td_arena *arena, const char **names,

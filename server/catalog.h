@@ -5,8 +5,7 @@
  * drops the version before from memory, once the runs that hold it are over. */
 #pragma once
 
-#include "server/batcher.h"
-#include "server/model.h"
+#include "server/model_file.h"
 
 typedef struct td_catalog td_catalog;
 
@@ -19,8 +18,12 @@ void td_catalog_destroy(td_catalog *catalog);
 TD_MUST_USE td_status td_catalog_find(td_job *job, td_catalog *catalog, const char *name,
                                       td_model **model);
 
-/* The same, at once: whether it exists, and its batch size, or 0 if it has none or is not loaded.
- */
+/* The same, but one that is only on the disk stays there: then `*model` is NULL, and the outline,
+ * which must be zeroed, is filled instead. */
+TD_MUST_USE td_status td_catalog_browse(td_job *job, td_catalog *catalog, const char *name,
+                                        td_model **model, td_model_outline *outline);
+
+/* At once: whether it exists, and its batch size, or 0 if it has none or is not loaded. */
 bool td_catalog_peek(td_catalog *catalog, const char *name, int64_t *batch_size);
 
 /* The names that can be run, in no order, copied into the arena. */

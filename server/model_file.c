@@ -5,6 +5,7 @@
 #include "protocol/safetensors/safetensors.h"
 #include "server/log.h"
 
+#include <fcntl.h>
 #include <inttypes.h>
 #include <stdlib.h>
 #include <string.h>
@@ -57,20 +58,21 @@ typedef struct {
     const char *name;
     int64_t version;
     td_error *error;
-    td_message message; /* whose arena holds the rest */
+    td_message *message; /* whose arena holds the rest */
     td_safetensors contents;
+    td_chunk description; /* for an outline, in place of `contents` */
     td_graph_desc desc;
     void *block;
 } transfer;
 
-static td_status read_description(transfer *file, const td_literal *bytes, td_batching *batching) {
+static td_status read_description(transfer *file, td_chunk bytes, td_batching *batching) {
     static const td_field fields[] = {{"format", TD_FIELD_INTEGER, .required = true},
                                       {"graph", TD_FIELD_MAP, .required = true},
                                       {"optimize", TD_FIELD_BOOLEAN},
                                       {"batch", TD_FIELD_MAP},
                                       {0}};
-    const td_object *root = &file->message.root;
-    TD_TRY(td_message_parse(&file->message, bytes->data, bytes->bytes, file->error));
+    const td_object *root = &file->message->root;
+    TD_TRY(td_message_parse(file->message, bytes.data, bytes.bytes, file->error));
     const td_object *format = td_object_get(root, "format");
     if (format && format->type == TD_OBJECT_INTEGER && format->integer != FORMAT)
         return TD_FAIL(file->error, TD_UNSUPPORTED,
@@ -78,14 +80,14 @@ static td_status read_description(transfer *file, const td_literal *bytes, td_ba
                        format->integer, FORMAT);
     TD_TRY(td_object_check_fields(root, fields, "its description", file->error));
     TD_TRY(td_read_batching(td_object_get(root, "batch"), batching, file->error));
-    return td_decode_graph(td_object_get(root, "graph"), &file->message.arena, &file->desc,
+    return td_decode_graph(td_object_get(root, "graph"), &file->message->arena, &file->desc,
                            file->error);
 }
 
 /* Saving. */
 
 static td_status write_description(transfer *file, const td_model *model, td_literal *bytes) {
-    td_writer writer = {.arena = &file->message.arena, .error = file->error};
+    td_writer writer = {.arena = &file->message->arena, .error = file->error};
     td_nest map = td_write_map(&writer);
     td_write_integer(td_key(&writer, "format"), FORMAT);
     td_encode_graph(td_key(&writer, "graph"), &file->desc);
@@ -102,14 +104,14 @@ static td_status write_description(transfer *file, const td_model *model, td_lit
 
     /* What could not be read back, such as a graph past a message's limits, is refused now. */
     td_batching ignored;
-    return read_description(file, bytes, &ignored);
+    return read_description(file, (td_chunk){data, writer.total}, &ignored);
 }
 
 /* `held` has room for each variable. Those that safetensors cannot hold stay in the graph. */
 static td_status gather_contents(td_job *job, transfer *file, const td_model *model,
                                  td_tensor **held) {
     const td_graph *graph = td_program_graph(model->program);
-    td_arena *arena = &file->message.arena;
+    td_arena *arena = &file->message->arena;
     size_t room = graph->variable_count + 1, dense_count = 1, other_count = 0;
     td_variable_desc *dense = td_arena_alloc(arena, 2 * room, sizeof *dense, file->error);
     if (!dense)
@@ -127,6 +129,7 @@ static td_status gather_contents(td_job *job, transfer *file, const td_model *mo
             return TD_RESOURCE_EXHAUSTED;
     }
     file->desc = *graph->desc;
+    file->desc.outputs = td_program_outputs(model->program); /* with the types that were inferred */
     file->desc.variables = others;
     file->desc.variable_count = other_count;
     file->contents = (td_safetensors){dense, dense_count};
@@ -136,7 +139,7 @@ static td_status gather_contents(td_job *job, transfer *file, const td_model *mo
 
 static td_status write_file(void *context) {
     transfer *file = context;
-    td_arena *arena = &file->message.arena;
+    td_arena *arena = &file->message->arena;
     td_chunk *chunks = NULL;
     size_t count = 0;
     int folder = -1;
@@ -144,7 +147,13 @@ static td_status write_file(void *context) {
     TD_TRY(td_safetensors_encode(&file->contents, arena, &chunks, &count, file->error));
     TD_TRY(td_tenant_folder(file->tenant, FOLDER, file->name, true, &folder, file->error));
     file_name name = name_file(file->version, MODEL_SUFFIX);
-    td_status status = td_tenant_write(file->tenant, folder, name.text, chunks, count, file->error);
+    td_status status =
+        faccessat(folder, name.text, F_OK, AT_SYMLINK_NOFOLLOW) == 0
+            ? TD_FAIL(file->error, TD_ALREADY_EXISTS,
+                      "something else has written %s@%" PRId64 " into the data folder since the "
+                      "server started; a restart takes it up",
+                      file->name, file->version)
+            : td_tenant_write(file->tenant, folder, name.text, chunks, count, file->error);
     close(folder);
 
     /* The folder of a name that never got a version would count against the quota for ever. */
@@ -158,10 +167,10 @@ static td_status write_file(void *context) {
 }
 
 td_status td_model_file_save(td_job *job, td_tenant *tenant, const td_model *model) {
-    transfer file = {tenant, model->name, model->version, &job->error,
-                     .message = {.arena = {.account = job->account}}};
+    td_message message = {.arena = {.account = job->account}};
+    transfer file = {tenant, model->name, model->version, &job->error, &message};
     size_t count = td_program_graph(model->program)->variable_count;
-    td_tensor **held = td_arena_alloc(&file.message.arena, count, sizeof(td_tensor *), file.error);
+    td_tensor **held = td_arena_alloc(&message.arena, count, sizeof(td_tensor *), file.error);
     if (!held)
         return TD_RESOURCE_EXHAUSTED;
     td_status status = gather_contents(job, &file, model, held);
@@ -170,7 +179,7 @@ td_status td_model_file_save(td_job *job, td_tenant *tenant, const td_model *mod
     if (status == TD_OK)
         status = td_job_block(job, write_file, &file);
     td_tensors_release(held, count);
-    td_message_clear(&file.message);
+    td_message_clear(&message);
     return status;
 }
 
@@ -178,7 +187,7 @@ td_status td_model_file_save(td_job *job, td_tenant *tenant, const td_model *mod
 
 static td_status read_file(void *context) {
     transfer *file = context;
-    td_arena *arena = &file->message.arena;
+    td_arena *arena = &file->message->arena;
     int folder = -1;
     size_t bytes = 0;
     TD_TRY(td_tenant_folder(file->tenant, FOLDER, file->name, false, &folder, file->error));
@@ -194,7 +203,7 @@ static td_status add_variables(transfer *file) {
     const td_safetensors *contents = &file->contents;
     td_graph_desc *desc = &file->desc;
     td_variable_desc *all =
-        td_arena_alloc(&file->message.arena, desc->variable_count + contents->tensor_count,
+        td_arena_alloc(&file->message->arena, desc->variable_count + contents->tensor_count,
                        sizeof *all, file->error);
     if (!all)
         return TD_RESOURCE_EXHAUSTED;
@@ -217,30 +226,57 @@ static td_status build_from_contents(td_job *job, transfer *file, td_model **mod
     if (found == end)
         return TD_FAIL(file->error, TD_DATA_LOSS, "its file describes no model");
     td_batching batching;
-    TD_TRY(read_description(file, &found->value, &batching));
+    TD_TRY(read_description(file, (td_chunk){found->value.data, found->value.bytes}, &batching));
     TD_TRY(add_variables(file));
     td_program_options options = {.optimize =
-                                      td_get_boolean(&file->message.root, "optimize", true)};
+                                      td_get_boolean(&file->message->root, "optimize", true)};
     TD_TRY(td_published_model_build(job, file->tenant, file->name, &file->desc, &options, batching,
                                     model));
     (*model)->version = file->version;
     return TD_OK;
 }
 
-td_status td_model_file_load(td_job *job, td_tenant *tenant, const char *name, int64_t version,
-                             td_model **model) {
-    transfer file = {tenant, name, version, &job->error,
-                     .message = {.arena = {.account = job->account}}};
-    td_status status = td_job_block(job, read_file, &file);
-    if (status == TD_OK)
-        status = build_from_contents(job, &file, model);
-    td_message_clear(&file.message);
-    td_free(file.block);
+/* The file was sound when it was written, so whatever is wrong with it now is damage. */
+static td_status blame_file(const transfer *file, td_status status) {
     if (status != TD_OK)
-        td_error_prepend(&job->error, "loading %s@%" PRId64 ": ", name, version);
+        td_error_prepend(file->error, "loading %s@%" PRId64 ": ", file->name, file->version);
     bool is_damaged =
         status == TD_INVALID_ARGUMENT || status == TD_INVALID_TYPE || status == TD_NOT_FOUND;
     return is_damaged ? TD_DATA_LOSS : status;
+}
+
+td_status td_model_file_load(td_job *job, td_tenant *tenant, const char *name, int64_t version,
+                             td_model **model) {
+    td_message message = {.arena = {.account = job->account}};
+    transfer file = {tenant, name, version, &job->error, &message};
+    td_status status = td_job_block(job, read_file, &file);
+    if (status == TD_OK)
+        status = build_from_contents(job, &file, model);
+    td_message_clear(&message);
+    td_free(file.block);
+    return blame_file(&file, status);
+}
+
+static td_status read_outline(void *context) {
+    transfer *file = context;
+    int folder = -1;
+    TD_TRY(td_tenant_folder(file->tenant, FOLDER, file->name, false, &folder, file->error));
+    td_status status =
+        td_safetensors_read_one(folder, name_file(file->version, MODEL_SUFFIX).text, DESCRIPTION,
+                                &file->message->arena, &file->description, file->error);
+    close(folder);
+    return status;
+}
+
+td_status td_model_file_outline(td_job *job, td_tenant *tenant, const char *name, int64_t version,
+                                td_model_outline *outline) {
+    *outline = (td_model_outline){version, .message = {.arena = {.account = job->account}}};
+    transfer file = {tenant, name, version, &job->error, &outline->message};
+    td_status status = td_job_block(job, read_outline, &file);
+    if (status == TD_OK)
+        status = read_description(&file, file.description, &outline->batching);
+    outline->desc = file.desc;
+    return blame_file(&file, status);
 }
 
 /* Folders. */

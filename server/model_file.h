@@ -15,6 +15,18 @@ TD_MUST_USE td_status td_model_file_save(td_job *job, td_tenant *tenant, const t
 TD_MUST_USE td_status td_model_file_load(td_job *job, td_tenant *tenant, const char *name,
                                          int64_t version, td_model **model);
 
+/* What graph.list says of a version that is only on the disk. */
+typedef struct {
+    int64_t version;
+    td_graph_desc desc; /* without its weights */
+    td_batching batching;
+    td_message message; /* holds the rest; for td_message_clear, whatever the status */
+} td_model_outline;
+
+/* Reads no weights, and so does not find damage to them. It parks too. */
+TD_MUST_USE td_status td_model_file_outline(td_job *job, td_tenant *tenant, const char *name,
+                                            int64_t version, td_model_outline *outline);
+
 /* Makes a version that is only in memory so far. It shares the weights in `options`. */
 TD_MUST_USE td_status td_published_model_build(td_job *job, td_tenant *tenant, const char *name,
                                                const td_graph_desc *desc,

@@ -145,16 +145,17 @@ tensord_value tensord_tensor_value(const tensord_tensor *tensor);
 #ifndef __cplusplus
 /* Shorthands, whose storage lasts to the end of the enclosing block. TENSORD_DENSE takes the sizes
  * of one or more axes. */
-#define TENSORD_COUNT(type, ...) (sizeof((const type[]){__VA_ARGS__}) / sizeof(type))
+#define TENSORD_COUNT_(type, ...) (sizeof((const type[]){__VA_ARGS__}) / sizeof(type))
 #define TENSORD_LIST(...)                                                                          \
-    tensord_list((const tensord_value[]){__VA_ARGS__}, TENSORD_COUNT(tensord_value, __VA_ARGS__))
+    tensord_list((const tensord_value[]){__VA_ARGS__}, TENSORD_COUNT_(tensord_value, __VA_ARGS__))
 #define TENSORD_MAP(...)                                                                           \
-    tensord_map((const tensord_entry[]){__VA_ARGS__}, TENSORD_COUNT(tensord_entry, __VA_ARGS__))
+    tensord_map((const tensord_entry[]){__VA_ARGS__}, TENSORD_COUNT_(tensord_entry, __VA_ARGS__))
 #define TENSORD_DENSE(element_type, elements, ...)                                                 \
-    tensord_tensor_value(&(const tensord_tensor){.dtype = (element_type),                          \
-                                                 .rank = (int)TENSORD_COUNT(int64_t, __VA_ARGS__), \
-                                                 .shape = {__VA_ARGS__},                           \
-                                                 .data = (elements)})
+    tensord_tensor_value(                                                                          \
+        &(const tensord_tensor){.dtype = (element_type),                                           \
+                                .rank = (int)TENSORD_COUNT_(int64_t, __VA_ARGS__),                 \
+                                .shape = {__VA_ARGS__},                                            \
+                                .data = (elements)})
 #endif
 
 /* These accept NULL, and give NULL (or 0, or NaN) for what is absent or of another type, so that
@@ -188,6 +189,8 @@ typedef struct {
     /* How long the server may stay silent before the connection counts as lost; by default, for
      * ever. To bound one request, pass it the argument `deadline_ms`. */
     int timeout_ms;
+
+    void *reserved[8]; /* leave it zero: later versions take their options from it */
 } tensord_options;
 
 /* Sets `*client` even when it fails, so that tensord_message can say why; close it either way. */

@@ -60,10 +60,10 @@ td_status td_cli_connect(td_cli *cli) {
     cli->endpoint = (tensord_options){
         .address = options->server,
         .tls = options->tls,
-        .ca_file = options->ca,
+        .ca_file = options->ca_file,
         .server_name = options->server_name,
-        .cert_file = options->cert,
-        .key_file = options->key,
+        .cert_file = options->cert_file,
+        .key_file = options->key_file,
         .timeout_ms = (int)fmin(ceil(options->timeout * 1000), INT_MAX),
     };
     TD_TRY(options->server ? find_token(cli)

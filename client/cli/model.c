@@ -92,18 +92,12 @@ static td_status load_file(td_cli *cli, const char *path, td_cli_model *model) {
 }
 
 td_status td_cli_model_find(td_cli *cli, const char *name, td_cli_model *model) {
-    const tensord_value *listing, *graph;
-    TD_TRY(td_cli_call(cli, "graph.list", tensord_nil(), &listing));
-    size_t length = strcspn(name, "@");
-    for (size_t i = 0; (graph = tensord_at(tensord_get(listing, "graphs"), i)); i++) {
-        const char *listed = td_text_at(graph, "name");
-        if (strlen(listed) == length && strncmp(listed, name, length) == 0) {
-            *model = (td_cli_model){name, graph};
-            return TD_OK;
-        }
-    }
-    return TD_FAIL(&cli->error, TD_NOT_FOUND, "%s is neither a file nor a model on the server",
-                   name);
+    *model = (td_cli_model){name};
+    td_status status = td_cli_call(
+        cli, "graph.describe", TENSORD_MAP({"graph", tensord_string(name)}), &model->description);
+    if (status == TD_NOT_FOUND)
+        td_error_prepend(&cli->error, "%s is neither a file nor a model on the server: ", name);
+    return status;
 }
 
 td_status td_cli_model_open(td_cli *cli, td_cli_model *model) {

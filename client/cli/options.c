@@ -77,9 +77,9 @@ static const option_row rows[] = {
     {"server", "ADDRESS", TEXT, AT(server), ALL, "HOST:PORT or unix:PATH ($TENSORD_SERVER)"},
     {"token-file", "FILE", TEXT, AT(token_file), ALL, "A file that holds a token ($TENSORD_TOKEN)"},
     {"tls", "", SWITCH, AT(tls), ALL, "Use TLS, trusting the system's authorities"},
-    {"ca", "FILE", TEXT, AT(ca), ALL, "Use TLS, trusting this authority"},
-    {"cert", "FILE", TEXT, AT(cert), ALL, "Use TLS, with this client certificate"},
-    {"key", "FILE", TEXT, AT(key), ALL, "The certificate's key"},
+    {"ca-file", "FILE", TEXT, AT(ca_file), ALL, "Use TLS, trusting this authority"},
+    {"cert-file", "FILE", TEXT, AT(cert_file), ALL, "Use TLS, with this client certificate"},
+    {"key-file", "FILE", TEXT, AT(key_file), ALL, "The certificate's key"},
     {"server-name", "NAME", TEXT, AT(server_name), ALL, "The name to verify (the address's host)"},
     {"timeout", "SECONDS", POSITIVE, AT(timeout), ALL, "Give up on a silent server"},
     {"device", "DEVICE", TEXT, AT(device), WORK, "Open the session there, such as cuda:0"},
@@ -191,8 +191,8 @@ static td_status check_combination(const td_options *options, td_error *error) {
         conflict = "--threads and --data-dir are for a private server, not for --server";
     else if (!options->server && options->command == TD_HEALTH)
         conflict = "health needs --server";
-    else if (!options->server && (options->token_file || options->tls || options->ca ||
-                                  options->cert || options->key || options->server_name))
+    else if (!options->server && (options->token_file || options->tls || options->ca_file ||
+                                  options->cert_file || options->key_file || options->server_name))
         conflict = "a token or TLS needs --server";
     if (conflict)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s", conflict);

@@ -25,7 +25,8 @@ typedef struct {
     bool done; /* it only asked for help or the version, which has been printed */
     td_words operands;
 
-    const char *server, *token_file, *ca, *cert, *key, *server_name, *device, *session;
+    const char *server, *token_file, *ca_file, *cert_file, *key_file, *server_name, *device,
+        *session;
     bool tls;
     double timeout;
     const char *threads, *data_dir;

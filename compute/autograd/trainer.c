@@ -5,8 +5,8 @@
 #include "compute/autograd/parameters.h"
 #include "compute/collective/group.h"
 
+#include <float.h>
 #include <inttypes.h>
-#include <math.h>
 #include <string.h>
 
 #define LOSS_NAME "loss"
@@ -23,10 +23,11 @@ struct td_trainer {
     size_t input_count, output_count, node_count, variable_count;
 };
 
+/* Updates are computed in float32, where anything larger is infinite. */
 static td_status check_not_negative(const char *name, double value, td_error *error) {
-    if (!(value >= 0) || isinf(value))
-        return TD_FAIL(error, TD_INVALID_ARGUMENT, "'%s' must be finite and not negative, not %g",
-                       name, value);
+    if (!(value >= 0 && value <= FLT_MAX))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "'%s' must be from 0 to %g, not %g", name,
+                       FLT_MAX, value);
     return TD_OK;
 }
 

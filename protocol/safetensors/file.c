@@ -166,38 +166,70 @@ td_status td_file_write(int folder, const char *name, const td_chunk *chunks, si
     return status;
 }
 
-static td_status read_open_file(int file, const char *name, td_account *account, void **block,
-                                size_t *bytes, td_error *error) {
-    struct stat about;
-    if (fstat(file, &about) != 0)
+static td_status open_regular(int folder, const char *name, int *file, size_t *size,
+                              td_error *error) {
+    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
+    *file = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (*file < 0)
         return fail_with_errno(error, "read", name);
-    if (!S_ISREG(about.st_mode))
-        return TD_FAIL(error, TD_FAILED_PRECONDITION, "'%s' is not a regular file", name);
-    size_t size = (size_t)about.st_size, done = 0;
-    char *data = td_alloc(account, size, error);
+    struct stat about;
+    td_status status = TD_OK;
+    if (fstat(*file, &about) != 0)
+        status = fail_with_errno(error, "read", name);
+    else if (!S_ISREG(about.st_mode))
+        status = TD_FAIL(error, TD_FAILED_PRECONDITION, "'%s' is not a regular file", name);
+    else
+        *size = (size_t)about.st_size;
+    if (status != TD_OK)
+        close(*file);
+    return status;
+}
+
+static td_status refuse_cut(const char *name, td_error *error) {
+    return TD_FAIL(error, TD_DATA_LOSS, "'%s' is cut short", name);
+}
+
+/* `data` is NULL if it could not be allocated. */
+static td_status read_at(int file, const char *name, size_t offset, char *data, size_t bytes,
+                         td_error *error) {
     if (!data)
         return TD_RESOURCE_EXHAUSTED;
-    for (ssize_t got = 1; got != 0 && done < size; done += (size_t)TD_MAX(got, 0)) {
-        got = read(file, data + done, size - done);
-        if (got < 0 && errno != EINTR) {
-            td_status status = fail_with_errno(error, "read", name);
-            td_free(data);
-            return status;
-        }
+    for (size_t done = 0; done < bytes;) {
+        ssize_t got = pread(file, data + done, bytes - done, (off_t)(offset + done));
+        if (got == 0)
+            return refuse_cut(name, error);
+        if (got < 0 && errno != EINTR)
+            return fail_with_errno(error, "read", name);
+        done += (size_t)TD_MAX(got, 0);
     }
-    *block = data;
-    *bytes = done;
     return TD_OK;
 }
 
 td_status td_file_read(int folder, const char *name, td_account *account, void **block,
                        size_t *bytes, td_error *error) {
-    /* Without O_NONBLOCK, opening a pipe would wait for a writer. */
-    int file = openat(folder, name, O_RDONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
-    if (file < 0)
-        return fail_with_errno(error, "read", name);
-    td_status status = read_open_file(file, name, account, block, bytes, error);
+    int file = -1;
+    TD_TRY(open_regular(folder, name, &file, bytes, error));
+    char *data = td_alloc(account, *bytes, error);
+    td_status status = read_at(file, name, 0, data, *bytes, error);
     close(file);
+    if (status == TD_OK)
+        *block = data;
+    else
+        td_free(data);
+    return status;
+}
+
+td_status td_file_read_part(int folder, const char *name, size_t offset, size_t bytes,
+                            td_arena *arena, td_chunk *part, td_error *error) {
+    int file = -1;
+    size_t size = 0;
+    TD_TRY(open_regular(folder, name, &file, &size, error));
+    bool is_within = offset <= size && bytes <= size - offset;
+    char *data = is_within ? td_arena_alloc(arena, bytes, 1, error) : NULL;
+    td_status status =
+        is_within ? read_at(file, name, offset, data, bytes, error) : refuse_cut(name, error);
+    close(file);
+    *part = (td_chunk){data, bytes};
     return status;
 }
 

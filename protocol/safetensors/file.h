@@ -36,5 +36,9 @@ TD_MUST_USE td_status td_file_write(int folder, const char *name, const td_chunk
 TD_MUST_USE td_status td_file_read(int folder, const char *name, td_account *account, void **block,
                                    size_t *bytes, td_error *error);
 
+/* Reads `bytes` from `offset` on into the arena. A file that ends before them is TD_DATA_LOSS. */
+TD_MUST_USE td_status td_file_read_part(int folder, const char *name, size_t offset, size_t bytes,
+                                        td_arena *arena, td_chunk *part, td_error *error);
+
 /* Removes a file durably, with whatever an interrupted write of it left behind. */
 TD_MUST_USE td_status td_file_remove(int folder, const char *name, td_error *error);

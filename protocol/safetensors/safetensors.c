@@ -140,6 +140,28 @@ static td_status parse_header(json_t *header, td_chunk elements, td_arena *arena
     return check_coverage(list, contents->tensor_count, elements, error);
 }
 
+static td_status check_header_length(uint64_t length, td_error *error) {
+    if (length > TD_MAX_SAFETENSORS_HEADER)
+        return DAMAGED(error, "the header is past the limit of %zu bytes",
+                       TD_MAX_SAFETENSORS_HEADER);
+    return TD_OK;
+}
+
+/* On success, the header is for drop_header. */
+static td_status load_header(td_chunk text, td_account *account, json_t **header, td_error *error) {
+    TD_TRY(td_account_charge(account, text.bytes * JANSSON_BYTES_PER_BYTE, error));
+    json_error_t fault;
+    if ((*header = json_loadb(text.data, text.bytes, JSON_REJECT_DUPLICATES, &fault)))
+        return TD_OK;
+    td_account_refund(account, text.bytes * JANSSON_BYTES_PER_BYTE);
+    return DAMAGED(error, "the header is not JSON: %s", fault.text);
+}
+
+static void drop_header(td_chunk text, td_account *account, json_t *header) {
+    json_decref(header);
+    td_account_refund(account, text.bytes * JANSSON_BYTES_PER_BYTE);
+}
+
 td_status td_safetensors_parse(const void *file, size_t bytes, td_arena *arena,
                                td_safetensors *contents, td_error *error) {
     *contents = (td_safetensors){0};
@@ -149,20 +171,33 @@ td_status td_safetensors_parse(const void *file, size_t bytes, td_arena *arena,
     memcpy(&length, file, LENGTH_BYTES);
     if (length > bytes - LENGTH_BYTES)
         return DAMAGED(error, "the header is longer than the file: it is cut, or not safetensors");
-    if (length > TD_MAX_SAFETENSORS_HEADER)
-        return DAMAGED(error, "the header is past the limit of %zu bytes",
-                       TD_MAX_SAFETENSORS_HEADER);
-    const char *text = (const char *)file + LENGTH_BYTES;
-    td_chunk elements = {text + length, bytes - LENGTH_BYTES - length};
-
-    TD_TRY(td_account_charge(arena->account, length * JANSSON_BYTES_PER_BYTE, error));
-    json_error_t fault;
-    json_t *header = json_loadb(text, length, JSON_REJECT_DUPLICATES, &fault);
-    td_status status = header ? parse_header(header, elements, arena, contents, error)
-                              : DAMAGED(error, "the header is not JSON: %s", fault.text);
-    json_decref(header);
-    td_account_refund(arena->account, length * JANSSON_BYTES_PER_BYTE);
+    TD_TRY(check_header_length(length, error));
+    td_chunk text = {(const char *)file + LENGTH_BYTES, length};
+    td_chunk elements = {(const char *)text.data + length, bytes - LENGTH_BYTES - length};
+    json_t *header = NULL;
+    TD_TRY(load_header(text, arena->account, &header, error));
+    td_status status = parse_header(header, elements, arena, contents, error);
+    drop_header(text, arena->account, header);
     return status;
+}
+
+td_status td_safetensors_read_one(int folder, const char *file, const char *tensor, td_arena *arena,
+                                  td_chunk *elements, td_error *error) {
+    uint64_t length = 0;
+    td_chunk text;
+    json_t *header = NULL;
+    TD_TRY(td_file_read_part(folder, file, 0, LENGTH_BYTES, arena, &text, error));
+    memcpy(&length, text.data, LENGTH_BYTES);
+    TD_TRY(check_header_length(length, error));
+    TD_TRY(td_file_read_part(folder, file, LENGTH_BYTES, length, arena, &text, error));
+    TD_TRY(load_header(text, arena->account, &header, error));
+    json_int_t begin = 0, end = 0;
+    int failure = json_unpack(header, "{s:{s:[II!]}}", tensor, "data_offsets", &begin, &end);
+    drop_header(text, arena->account, header);
+    if (failure || begin < 0 || end < begin)
+        return DAMAGED(error, "the header has no place for a tensor '%s'", tensor);
+    return td_file_read_part(folder, file, LENGTH_BYTES + length + (size_t)begin,
+                             (size_t)(end - begin), arena, elements, error);
 }
 
 /* Takes over `value`, which is NULL if it could not be made. */

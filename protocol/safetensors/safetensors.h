@@ -24,6 +24,11 @@ typedef struct {
 TD_MUST_USE td_status td_safetensors_parse(const void *file, size_t bytes, td_arena *arena,
                                            td_safetensors *contents, td_error *error);
 
+/* Reads one tensor's elements from a file on the disk, into the arena. It reads nothing else but
+ * the header, and so checks no seal. A file without that tensor is TD_DATA_LOSS. */
+TD_MUST_USE td_status td_safetensors_read_one(int folder, const char *file, const char *tensor,
+                                              td_arena *arena, td_chunk *elements, td_error *error);
+
 /* The file as chunks for td_file_write: a header in the arena, and the tensors' own elements. */
 TD_MUST_USE td_status td_safetensors_encode(const td_safetensors *contents, td_arena *arena,
                                             td_chunk **chunks, size_t *count, td_error *error);

@@ -1,4 +1,4 @@
-/* graph.load, graph.list, graph.drop, graph.publish and graph.unpublish. */
+/* graph.load, graph.drop, graph.publish and graph.unpublish. */
 #include "protocol/msgpack/decode.h"
 #include "protocol/onnx/onnx.h"
 #include "server/catalog.h"
@@ -6,8 +6,6 @@
 #include "server/upload.h"
 
 #include <malloc.h>
-#include <stdlib.h>
-#include <string.h>
 
 #define LARGE_MODEL_BYTES ((size_t)8 << 20)
 
@@ -74,66 +72,6 @@ static td_status graph_load(td_request *request) {
     return TD_OK;
 }
 
-static int by_text(const void *a, const void *b) {
-    return strcmp(*(const char *const *)a, *(const char *const *)b);
-}
-
-static td_status list_own(td_request *request) {
-    const td_map *graphs = &request->session->graphs;
-    const char **names =
-        td_arena_alloc(request->arena, graphs->count, sizeof *names, request->error);
-    if (!names)
-        return TD_RESOURCE_EXHAUSTED;
-    const td_model *model = NULL;
-    for (size_t at = 0, i = 0; (model = td_map_next(graphs, &at));)
-        names[i++] = model->name;
-    qsort((void *)names, graphs->count, sizeof *names, by_text);
-    for (size_t i = 0; i < graphs->count; i++) {
-        td_nest map = td_write_map(&request->reply);
-        td_write_string(td_key(&request->reply, "name"), names[i]);
-        td_reply_model_entries(request, td_map_get(graphs, names[i]));
-        td_write_end(&request->reply, map);
-    }
-    return TD_OK;
-}
-
-/* One that cannot be loaded is listed with the reason, so that it hides no other. */
-static td_status list_published(td_request *request) {
-    td_catalog *catalog = request->session->tenant->catalog;
-    td_writer *reply = &request->reply;
-    const char **names = NULL;
-    size_t count = 0;
-    TD_TRY(td_catalog_names(catalog, request->arena, &names, &count, request->error));
-    qsort((void *)names, count, sizeof *names, by_text);
-    for (size_t i = 0; i < count; i++) {
-        td_model *model = NULL;
-        TD_TRY(reply->status);
-        td_status status = td_catalog_find(&request->job, catalog, names[i], &model);
-        if (status == TD_NOT_FOUND)
-            continue;
-        td_nest map = td_write_map(reply);
-        td_write_string(td_key(reply, "name"), names[i]);
-        if (model) {
-            td_reply_model_entries(request, model);
-        } else {
-            td_error_prepend(request->error, "%s: ", td_status_name(status));
-            td_write_string(td_key(reply, "error"), request->error->message);
-        }
-        td_write_end(reply, map);
-        td_model_release(model);
-        TD_TRY(td_job_poll(&request->job));
-    }
-    return TD_OK;
-}
-
-static td_status graph_list(td_request *request) {
-    td_nest list = td_write_list(td_key(&request->reply, "graphs"));
-    TD_TRY(list_own(request));
-    TD_TRY(list_published(request));
-    td_write_end(&request->reply, list);
-    return TD_OK;
-}
-
 static td_status graph_drop(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", NULL);
     if (td_model_uninstall(request->session, name))
@@ -190,7 +128,6 @@ static const td_method methods[] = {
                    {"onnx", TD_FIELD_ANY},
                    {"external", TD_FIELD_MAP},
                    {"optimize", TD_FIELD_BOOLEAN}}},
-    {"graph.list", graph_list, TD_ON_POOL},
     {"graph.drop", graph_drop, TD_ON_POOL, .arguments = {NAME}},
     {"graph.publish", graph_publish, TD_ON_POOL,
      .arguments = {{"graph", TD_FIELD_STRING, .required = true}, NAME, {"batch", TD_FIELD_MAP}}},

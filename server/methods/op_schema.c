@@ -88,7 +88,7 @@ static void write_kernels(td_writer *reply, const td_op *op) {
     for (size_t i = 0; i < count; i++) {
         td_nest map = td_write_map(reply);
         td_write_string(td_key(reply, "device"), kernels[i]->backend == TD_CPU ? "cpu" : "cuda");
-        td_write_string(td_key(reply, "variant"),
+        td_write_string(td_key(reply, "name"),
                         kernels[i]->variant ? kernels[i]->variant : "default");
         write_dtypes(reply, kernels[i]->dtypes);
         td_write_end(reply, map);

@@ -28,9 +28,7 @@ def ask(request, build, tmp_path):
         return "ok"
 
     def in_c(address, token=None, tls=False, **options):
-        flags = [
-            f"--{key.removesuffix('_file').replace('_', '-')}={options[key]}" for key in options
-        ]
+        flags = [f"--{key.replace('_', '-')}={options[key]}" for key in options]
         if token is not None:
             (tmp_path / "token").write_bytes(f"\ufeff {token}\r\n\r\n".encode())
             flags.append(f"--token-file={tmp_path / 'token'}")
@@ -129,7 +127,9 @@ def test_c_moves_large_tensors_through_tls(start_server, pki, build, tmp_path):
         "--output",
         tmp_path,
     ]
-    subprocess.run([*command, "--server", server.address, "--ca", pki / "server.pem"], check=True)
+    subprocess.run(
+        [*command, "--server", server.address, "--ca-file", pki / "server.pem"], check=True
+    )
     assert np.array_equal(np.load(tmp_path / "y.npy"), array)
 
 

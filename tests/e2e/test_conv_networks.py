@@ -128,7 +128,7 @@ def weight_changes(client, net, optimize):
     model = client.load(net.onnx(), optimize=optimize)
     names = [w.name for w in net.weights if len(w.dims) > 2]
     trainer = model.trainer("mse", {"kind": "sgd", "lr": 1.0}, params=names)
-    trainer.run({"x": net.x, "target": np.ones_like(model(net.x)["y"])})
+    trainer.step({"x": net.x, "target": np.ones_like(model(net.x)["y"])})
     return {name: trainer[name] - model[name] for name in names}
 
 

@@ -21,7 +21,7 @@ def steps_of(client, formula, x=X):
     graph.output(**{f"y{position}": y for position, y in enumerate(results)})
     outputs = []
     for optimize in (False, True):
-        client.call("graph.load", name="fused", graph=graph.to_wire(), optimize=optimize)
+        client.call("graph.load", name="fused", graph=graph, optimize=optimize)
         outputs.append(client.call("graph.run", graph="fused", feeds={"x": x})["outputs"])
     bound = 1e-5 if x.itemsize > 2 else 1e-2
     for name, plain in outputs[0].items():

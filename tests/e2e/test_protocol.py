@@ -327,7 +327,7 @@ def test_ops_describe_themselves_and_internal_ones_stay_hidden(client):
     ]
     assert described["Concat"]["inputs"][0]["variadic"]
     assert (gelu["attrs"][0]["default"], gelu["attrs"][0]["choices"]) == ("none", ["none", "tanh"])
-    assert "reference" in [kernel["variant"] for kernel in described["Add"]["kernels"]]
+    assert "reference" in [kernel["name"] for kernel in described["Add"]["kernels"]]
     assert described["Reshape"]["expands"]
     assert [described[op]["gradient"] for op in ("Add", "MatMul", "Not")] == [True, True, False]
 

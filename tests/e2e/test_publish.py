@@ -149,6 +149,39 @@ def test_models_and_their_numbers_survive_a_kill(start_server, tmp_path):
     assert (publish(client, linear([[4]])), publish(client, linear([[4]]), "gone")) == (3, 2)
 
 
+def test_listing_loads_no_model_and_using_one_loads_no_other(start_server, tmp_path):
+    weights = np.ones((256, 1024), "float32")
+    server = start_server("--data-dir", tmp_path)
+    for name in "abc":
+        publish(server.connect(), linear(weights), name, batch={"size": 4})
+    listed = server.connect().call("graph.list")
+    server.stop()
+
+    client = start_server("--data-dir", tmp_path).connect()
+    assert client.call("graph.list") == listed
+    assert client.stats()["tensor_bytes"] < 0.1 * weights.nbytes
+    assert client.model("b")(weights[:1, :256])["y"].max() == 256
+    assert client.stats()["tensor_bytes"] < 1.5 * weights.nbytes
+
+
+def test_each_version_is_described_as_it_is(own):
+    client = own.connect()
+    publish(client, linear(np.ones((2, 3))))
+    publish(client, linear(np.ones((4, 5))))
+    assert [client.model(name).inputs["x"]["shape"][1] for name in ("m@1", "m")] == [2, 4]
+    with pytest.raises(tensord.NotFound):
+        client.model("m@3")
+
+
+def test_a_second_server_on_the_folder_cannot_overwrite_a_version(start_server, tmp_path):
+    first, second = (start_server("--data-dir", tmp_path).connect() for _ in range(2))
+    publish(first, linear([[2]]))
+    with pytest.raises(tensord.AlreadyExists, match="m@1"):
+        publish(second, linear([[3]]))
+    publish(first, linear([[4]]))
+    assert scale_of(first, "m@1") == (1, 2)
+
+
 def test_every_part_of_a_graph_survives_the_disk(own):
     ragged = tensord.Ragged(np.arange(3, dtype="float32"), [[0, 1, 3]])
     leak = {"inputs": ["a"], "nodes": [node("LeakyRelu", "a", "b", alpha=2.0)], "outputs": ["b"]}
@@ -197,7 +230,10 @@ def test_a_damaged_file_is_data_loss_and_harms_no_other_version(start_server, tm
     client = start_server("--data-dir", tmp_path).connect()
     with pytest.raises(tensord.DataLoss, match="m@2"):
         scale_of(client)
-    assert client.call("graph.list")["graphs"][0]["error"].startswith("data_loss")
+    whole = file.read_bytes()
+    for damaged in (whole[:-1], whole[:20], b"", whole.replace(b'"model"', b'"modem"')):
+        file.write_bytes(damaged)
+        assert client.call("graph.list")["graphs"][0]["error"].startswith("data_loss")
     assert scale_of(client, "m@1") == (1, 2)
     assert publish(client, linear([[5]])) == 3
 

@@ -41,13 +41,26 @@ def test_a_trainer_adds_a_target_gives_a_loss_and_leaves_its_source_alone(client
     losses = [trainer.step(BATCH) for _ in range(3)]
     assert losses[0] > losses[1] > losses[2]
     assert state(model) == before
-    assert client.model(trainer.name).steps == 3
+    found = client.model(trainer.name)
+    assert (found.steps, found.params) == (3, trainer.params)
+
+
+def test_a_trainer_in_python_trains_only_when_it_is_told_to(client, tmp_path):
+    trainer = client.load(linear()).trainer("cross_entropy", SGD)
+    before = state(trainer)
+    trainer.run(BATCH)
+    trainer.submit(BATCH).result()
+    trainer.profile(BATCH, tmp_path / "trace.json")
+    loss = trainer.remote(BATCH)["loss"].item()
+    assert state(trainer) == before
+    assert trainer.run(BATCH, mode="train")["loss"] == pytest.approx(loss)
+    assert trainer.steps == 1
 
 
 def test_a_step_can_fetch_and_store_what_its_forward_pass_computed(client):
     model = client.load(linear())
     trainer = model.trainer("cross_entropy", SGD)
-    result = trainer.run(BATCH, fetch=["y"], store={"loss": "kept"})
+    result = trainer.run(BATCH, mode="train", fetch=["y"], store={"loss": "kept"})
     np.testing.assert_allclose(result["y"], model(BATCH["x"])["y"])
     expected = -log_softmax(result["y"])[[0, 1], BATCH["target"]].mean()
     assert client.variable("kept").item() == pytest.approx(expected)
@@ -137,7 +150,7 @@ def test_a_step_that_is_stopped_at_any_moment_is_whole_or_absent(client):
     client.synchronize()
     refused = 0
     for deadline_ms in [*range(1, 12), None]:
-        reply = stopped.submit(batch, deadline_ms=deadline_ms)
+        reply = stopped.submit(batch, mode="train", deadline_ms=deadline_ms)
         if deadline_ms in (3, 6, 9):
             reply.cancel()
         try:
@@ -178,7 +191,7 @@ def test_evaluation_uses_the_current_weights_without_dropout_target_or_update(cl
         before = state(trainer)
         expected = BATCH["x"] @ trainer["w"] + bias
         np.testing.assert_allclose(trainer(x=BATCH["x"])["y"], expected, rtol=1e-6)
-        loss = trainer.run(BATCH, mode="eval", fetch=["loss"])["loss"]
+        loss = trainer.run(BATCH, fetch=["loss"])["loss"]
         assert loss == pytest.approx(-log_softmax(expected)[[0, 1], [0, 2]].mean(), rel=1e-4)
         assert state(trainer) == before
 
@@ -352,7 +365,7 @@ def test_memory_is_flat_over_10_000_steps(start_server):
     trainer = client.load(linear(dropout)).trainer("cross_entropy", ADAM, clip_norm=1)
     feeds, live = {name: client.tensor(value) for name, value in BATCH.items()}, []
     for _ in range(50):
-        for reply in [trainer.submit(feeds, lr=0.001) for _ in range(200)]:
+        for reply in [trainer.submit(feeds, mode="train", lr=0.001) for _ in range(200)]:
             reply.result()
         live.append(client.stats()["tensor_bytes"])
     assert trainer["@step"] == 10_000
@@ -414,13 +427,13 @@ def test_bad_arguments_are_refused_by_name(client, arguments, error, message):
 def test_options_of_a_step_are_checked(client):
     model = client.load(linear())
     trainer = model.trainer("cross_entropy", SGD)
-    for options in ({"lr": float("inf")}, {"mode": "test"}, {"grad": True}):
+    for options in ({"lr": float("inf")}, {"lr": 1e300}, {"mode": "test"}, {"grad": True}):
         with pytest.raises(tensord.InvalidArgument):
-            trainer.run(BATCH, **options)
+            trainer.run(BATCH, **{"mode": "train"} | options)
     with pytest.raises(tensord.InvalidArgument, match="trainer"):
         model.run({"x": BATCH["x"]}, lr=0.1)
     with pytest.raises(tensord.InvalidArgument):
         trainer["w"] = np.zeros((3, 3))
     with pytest.raises(tensord.InvalidArgument):
-        trainer.run(BATCH | {"w": np.zeros((2, 3), "f4")})
+        trainer.step(BATCH | {"w": np.zeros((2, 3), "f4")})
     assert trainer["@step"] == 0

@@ -75,6 +75,7 @@ def conversations():
         ("graph.publish", {"graph": "g", "name": "m", "batch": {"size": 4, "delay_ms": 5}}),
         *[("graph.run", {"graph": "m@1", "feeds": {"x": X}, "ordered": False})] * 2,
         ("graph.list", {}),
+        ("graph.describe", {"graph": "m"}),
         ("graph.unpublish", {"name": "m"}),
     )
     yield session(

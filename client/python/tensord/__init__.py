@@ -3,6 +3,8 @@
 with tensord.local() as client:  # or tensord.connect("host:7464", token=...)
     model = client.load("model.onnx")
     print(model(x=[[1.0, 2.0]]))
+
+What is public is imported from here. The modules below may change.
 """
 
 from .client import Client, connect, load, local

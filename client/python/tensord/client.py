@@ -18,7 +18,7 @@ from numpy.typing import DTypeLike
 
 from . import onnx_file
 from .connection import Connection, Reply
-from .errors import Error, InvalidArgument, NotFound
+from .errors import Error, InvalidArgument
 from .graph import Graph
 from .model import Model
 from .server import Server
@@ -148,7 +148,7 @@ class Client:
 
     def model(self, name: str) -> Model:
         """A graph that is already there: the session's, or a published `name` or `name@version`."""
-        description = self._describe_graph(name)
+        description = self.call("graph.describe", graph=name)
         return (Trainer if "step" in description else Model)(self, name, description)
 
     def stats(self) -> dict[str, Any]:
@@ -287,14 +287,6 @@ class Client:
             return ""
         return self._name_of(operand) if isinstance(operand, Tensor) else natural_value(operand)
 
-    def _describe_graph(self, name: str) -> dict[str, Any]:
-        graphs = self.call("graph.list")["graphs"]
-        for wanted in (name, name.rpartition("@")[0]):
-            for graph in graphs:
-                if graph["name"] == wanted:
-                    return dict(graph)
-        raise NotFound(f"no graph is named {name!r}")
-
 
 def _with_scalar_tensors(arguments: dict[str, Any]) -> dict[str, Any]:
     """A NumPy scalar is a tensor of rank 0 where a value belongs, and a number elsewhere."""
@@ -339,6 +331,8 @@ def connect(
     """
     if device is not None and session is not None:
         raise InvalidArgument("a session that is already open has its device")
+    if key_file is not None and cert_file is None:
+        raise InvalidArgument("key_file needs cert_file")
     context = tls if isinstance(tls, ssl.SSLContext) else None
     if context is None and (tls or ca_file or cert_file or server_name):
         context = ssl.create_default_context(cafile=ca_file)

@@ -31,7 +31,7 @@ class Symbol(Operand):
     def __bool__(self) -> bool:
         raise TypeError("a graph's value is not known until the graph runs; use the op If")
 
-    def to_wire(self) -> str:
+    def _to_wire(self) -> str:
         return self.name
 
     def _apply(self, op: str, inputs: Sequence[Any], dtype: str | None, /, **attrs: Any) -> Symbol:
@@ -132,7 +132,7 @@ class Graph:
         inner._depth = self._depth + 1
         return inner
 
-    def to_wire(self) -> dict[str, Any]:
+    def _to_wire(self) -> dict[str, Any]:
         return {
             "inputs": self._inputs,
             "nodes": self._nodes,

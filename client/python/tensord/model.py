@@ -53,8 +53,8 @@ class Model:
     def remote(self, feeds: Feeds, *, grad: bool = False) -> dict[str, Tensor]:
         """Starts a run whose outputs stay on the server, recorded for `backward` if `grad`."""
         outputs = {name: self.client._new_tensor() for name in self.outputs}
-        arguments = {"feeds": self._feeds(feeds), "store": outputs}
-        self.client._defer("graph.run", graph=self.name, grad=grad and recording.get(), **arguments)
+        arguments = self._arguments(feeds, store=outputs, grad=grad and recording.get())
+        self.client._defer("graph.run", **arguments)
         return outputs
 
     def profile(self, feeds: Feeds, path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
@@ -104,7 +104,7 @@ class Model:
         if isinstance(loss, str) and loss not in self.outputs and loss in _LOSSES:
             loss = {"kind": loss, "output": next(iter(self.outputs), None)}
         name = name or self.client._new_name()
-        created = self.client.call(
+        self.client.call(
             "train.create",
             name=name,
             graph=self.name,
@@ -113,7 +113,7 @@ class Model:
             params=None if params is None else list(params),
             **options,
         )
-        return Trainer(self.client, name, self.client._describe_graph(name), created["params"])
+        return Trainer(self.client, name, self.client.call("graph.describe", graph=name))
 
     def match(self, pattern: Mapping[str, Any]) -> list[dict[str, str]]:
         """Where a pattern occurs: for each match, the node or value that each id stands for."""

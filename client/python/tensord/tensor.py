@@ -60,7 +60,7 @@ class Tensor(Operand):
     def __repr__(self) -> str:
         return f"<tensord.Tensor {self.name}>"
 
-    def to_wire(self) -> str:
+    def _to_wire(self) -> str:
         return self.name
 
     def _describe(self) -> dict[str, Any]:

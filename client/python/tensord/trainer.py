@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -14,7 +14,7 @@ from .errors import InvalidArgument, Unavailable
 from .model import Feeds, Model
 from .progress import Progress
 from .tensor import Tensor
-from .values import Dense, ValueLike, as_array
+from .values import Dense, as_array
 
 if TYPE_CHECKING:
     from pathlib import Path
@@ -23,26 +23,20 @@ if TYPE_CHECKING:
 
 
 class Trainer(Model):
-    """Made by `Model.trainer`. `step` trains; a call evaluates with the current weights."""
+    """Made by `Model.trainer`. `step` and `fit` train.
 
-    def __init__(
-        self, client: Client, name: str, description: Mapping[str, Any], params: Sequence[str] = ()
-    ) -> None:
+    A call, `run`, `submit`, `remote` and `profile` evaluate with the current weights: dropout is
+    off and nothing is updated, unless they are given `mode="train"`.
+    """
+
+    def __init__(self, client: Client, name: str, description: Mapping[str, Any]) -> None:
         super().__init__(client, name, description)
-        self.params = list(params)
-        self.steps = int(description.get("step", 0))
+        self.params: list[str] = description["params"]
+        self.steps = int(description["step"])
 
     def step(self, feeds: Feeds, *, lr: float | None = None, **options: Any) -> float:
         """Trains on one batch, and returns its loss. A step that fails changes nothing."""
-        result = self._run(feeds, lr=lr, **options)
-        self.steps = result["step"]
-        return float(result["outputs"]["loss"].item())
-
-    def __call__(
-        self, /, *values: Tensor | ValueLike, **feeds: Tensor | ValueLike
-    ) -> dict[str, Any]:
-        """The model's outputs, with dropout off and nothing updated."""
-        return self.run(self._bind(values, feeds), mode="eval")
+        return float(self.run(feeds, mode="train", lr=lr, **options)["loss"].item())
 
     def restore(self, checkpoint: str | bytes | Path, *, strict: bool = True) -> dict[str, Any]:
         loaded = super().restore(checkpoint, strict=strict)
@@ -93,6 +87,16 @@ class Trainer(Model):
                 if progress:
                     bar.advance(done + 1, f"epoch {done // per_epoch + 1}/{epochs}", losses[-1])
         return losses
+
+    def _arguments(
+        self, feeds: Feeds, store: Mapping[str, Tensor | str] | None = None, **options: Any
+    ) -> dict[str, Any]:
+        return super()._arguments(feeds, store, **{"mode": "eval", **options})
+
+    def _run(self, feeds: Feeds, **options: Any) -> dict[str, Any]:
+        result = super()._run(feeds, **options)
+        self.steps = result["step"]
+        return result
 
     def _runs(self) -> int:
         """With `accumulate`, this is not the count of steps."""

@@ -106,7 +106,7 @@ def natural_value(value: Any, dtype: DTypeLike | None = None) -> Value:
 
 
 def _is_torch(value: object) -> bool:
-    return hasattr(value, "detach") and hasattr(value, "numpy") and not hasattr(value, "to_wire")
+    return hasattr(value, "detach") and hasattr(value, "numpy") and not hasattr(value, "_to_wire")
 
 
 def _from_torch(tensor: Any) -> Dense:
@@ -155,8 +155,8 @@ def encode(value: Any) -> Any:
         return {**_encode_dense(as_array(value.data)), "lod": lod}
     if isinstance(value, Array):
         return {"items": [_encode_dense(as_array(item)) for item in value]}
-    if hasattr(value, "to_wire"):
-        return value.to_wire()
+    if hasattr(value, "_to_wire"):
+        return value._to_wire()
     if isinstance(value, int):
         raise InvalidArgument(f"{value} does not fit into 64 bits")
     raise InvalidType(f"cannot send a {type(value).__name__}")

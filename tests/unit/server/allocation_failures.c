@@ -205,6 +205,9 @@ SCENARIO(a_loop, {PUT_X},
          "op.run {'op':'Loop','inputs':[{'dtype':'int64','data':[2]},'','x'],'outputs':['x'],"
          "'attrs':{'body':{'inputs':['i','c','a'],'outputs':['c','b'],"
          "'nodes':[{'op':'Add','inputs':['a','a'],'outputs':['b']}]}}}", {GET("x")})
+SCENARIO(appending_to_an_array, {PUT_X, "op.run {'op':'SequenceEmpty','outputs':['s']}"},
+         "op.run {'op':'SequenceInsert','inputs':['s','x'],'outputs':['s']}", {"var.list"})
+SCENARIO(describing, {LOAD, CREATE_TRAINER}, "graph.describe {'graph':'t'}")
 SCENARIO(explaining, {LOAD}, "graph.explain {'graph':'g'}")
 SCENARIO(matching, {LOAD}, "graph.match {'graph':'g'," PATTERN "}")
 SCENARIO(publishing, {LOAD, PUBLISH}, PUBLISH, {GET_IN("m@1", "w"), GET_IN("m@2", "w")})

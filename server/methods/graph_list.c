@@ -1,0 +1,103 @@
+/* graph.list and graph.describe. */
+#include "compute/autograd/trainer.h"
+#include "protocol/msgpack/encode.h"
+#include "server/catalog.h"
+#include "server/method.h"
+
+#include <stdlib.h>
+#include <string.h>
+
+static int by_text(const void *a, const void *b) {
+    return strcmp(*(const char *const *)a, *(const char *const *)b);
+}
+
+static td_status list_own(td_request *request) {
+    const td_map *graphs = &request->session->graphs;
+    const char **names =
+        td_arena_alloc(request->arena, graphs->count, sizeof *names, request->error);
+    if (!names)
+        return TD_RESOURCE_EXHAUSTED;
+    const td_model *model = NULL;
+    for (size_t at = 0, i = 0; (model = td_map_next(graphs, &at));)
+        names[i++] = model->name;
+    qsort((void *)names, graphs->count, sizeof *names, by_text);
+    for (size_t i = 0; i < graphs->count; i++) {
+        td_nest map = td_write_map(&request->reply);
+        td_write_string(td_key(&request->reply, "name"), names[i]);
+        td_reply_model_entries(request, td_map_get(graphs, names[i]));
+        td_write_end(&request->reply, map);
+    }
+    return TD_OK;
+}
+
+/* As td_reply_model_entries would, had the model been loaded. */
+static void write_outline(td_writer *reply, const td_model_outline *outline) {
+    td_encode_ports(td_key(reply, "inputs"), outline->desc.inputs, outline->desc.input_count);
+    td_encode_ports(td_key(reply, "outputs"), outline->desc.outputs, outline->desc.output_count);
+    td_write_integer(td_key(reply, "version"), outline->version);
+    if (outline->batching.size > 0)
+        td_write_batching(td_key(reply, "batch"), outline->batching);
+}
+
+/* One whose file cannot be read is listed with the reason, so that it hides no other. */
+static void list_one_published(td_request *request, td_catalog *catalog, const char *name) {
+    td_writer *reply = &request->reply;
+    td_model *model = NULL;
+    td_model_outline outline = {0};
+    td_status status = td_catalog_browse(&request->job, catalog, name, &model, &outline);
+    if (status != TD_NOT_FOUND) {
+        td_nest map = td_write_map(reply);
+        td_write_string(td_key(reply, "name"), name);
+        if (model) {
+            td_reply_model_entries(request, model);
+        } else if (status == TD_OK) {
+            write_outline(reply, &outline);
+        } else {
+            td_error_prepend(request->error, "%s: ", td_status_name(status));
+            td_write_string(td_key(reply, "error"), request->error->message);
+        }
+        td_write_end(reply, map);
+    }
+    td_model_release(model);
+    td_message_clear(&outline.message);
+}
+
+static td_status list_published(td_request *request) {
+    td_catalog *catalog = request->session->tenant->catalog;
+    const char **names = NULL;
+    size_t count = 0;
+    TD_TRY(td_catalog_names(catalog, request->arena, &names, &count, request->error));
+    qsort((void *)names, count, sizeof *names, by_text);
+    for (size_t i = 0; i < count; i++) {
+        TD_TRY(request->reply.status);
+        list_one_published(request, catalog, names[i]);
+        TD_TRY(td_job_poll(&request->job));
+    }
+    return TD_OK;
+}
+
+static td_status graph_list(td_request *request) {
+    td_nest list = td_write_list(td_key(&request->reply, "graphs"));
+    TD_TRY(list_own(request));
+    TD_TRY(list_published(request));
+    td_write_end(&request->reply, list);
+    return TD_OK;
+}
+
+static td_status graph_describe(td_request *request) {
+    td_model *model = NULL;
+    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &model));
+    td_reply_model_entries(request, model);
+    if (model->trainer) {
+        td_strings parameters = td_trainer_parameters(model->trainer);
+        td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);
+    }
+    return TD_OK;
+}
+
+static const td_method methods[] = {
+    {"graph.list", graph_list, TD_ON_POOL},
+    {"graph.describe", graph_describe, TD_ON_POOL,
+     .arguments = {{"graph", TD_FIELD_STRING, .required = true}}},
+};
+TD_REGISTER_METHODS(methods);
