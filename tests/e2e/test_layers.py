@@ -6,8 +6,19 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 
 # A folder may include those before it. A subfolder that is not listed counts as its parent.
-SERVER = """protocol compute/core compute/collective compute/graph compute/ops
-    compute/graph/patterns compute/exec compute/autograd compute/cpu compute/cuda server""".split()
+SERVER = [
+    "protocol",
+    "compute/core",
+    "compute/collective",
+    "compute/graph",
+    "compute/ops",
+    "compute/graph/patterns",
+    "compute/exec",
+    "compute/autograd",
+    "compute/cpu",
+    "compute/cuda",
+    "server",
+]
 CLIENT = ["protocol", "client/c", "client/cli"]
 
 
