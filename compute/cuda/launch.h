@@ -93,7 +93,8 @@ typedef struct {
     void *to;
     const void *from; /* NULL for zeros */
     int unit;
-    td_grid grid; /* over `to` and `from` */
+    int from_unit; /* if it is the smaller, each such unit is repeated to fill one of `to` */
+    td_grid grid;  /* over `to` and `from` */
 } td_move_work;
 cudaError_t td_launch_move(const td_move_work *work, cudaStream_t lane);
 
@@ -178,7 +179,7 @@ cudaError_t td_launch_labels(const td_labels_work *work, cudaStream_t lane);
 /* With `dy`, it gives gradients: `y` is then x's, and `statistics` has room for two per row. */
 typedef struct {
     td_elements x, scale, bias, y, dy, scale_sums, bias_sums;
-    double *statistics;
+    void *statistics;
     int64_t rows, length, part_rows;
     double epsilon;
     bool centered;
@@ -207,9 +208,10 @@ cudaError_t td_launch_addresses(const td_addresses_work *work, cudaStream_t lane
 /* ---- window.cu ---- */
 
 typedef enum {
-    TD_TO_PATCHES,   /* x -> [output pixels, channels, taps] */
+    TD_TO_PATCHES,   /* x -> [output pixels, groups, taps, channels] */
     TD_FROM_PATCHES, /* its transpose */
-    TD_DEPTHWISE,    /* x and the filter `other` -> y */
+    TD_DEPTHWISE,    /* x and the filter `other`, as [taps, channels] -> y */
+    TD_DEPTHWISE_TRANSPOSED,
     TD_POOL_MAX,
     TD_POOL_MEAN,
     TD_POOL_MAX_GRADIENT, /* dy and x, as `other` -> dx */
@@ -221,7 +223,7 @@ typedef struct {
     td_window window;
     td_divisor divisor;
     td_elements from, other, to;
-    int64_t batch, channels;
+    int64_t batch, groups, channels; /* in each group; only patches have more than one */
 } td_window_work;
 cudaError_t td_launch_window(const td_window_work *work, cudaStream_t lane);
 
@@ -242,18 +244,25 @@ typedef struct {
 } td_sort_work;
 cudaError_t td_launch_sort(const td_sort_work *work, cudaStream_t lane);
 
-/* Rows of `values`, with their ids in order. Those outside [0, height) are skipped. */
+/* Rows of `values`, with their ids in order. Those outside [0, height) are skipped.
+ *
+ * So that no thread has to fold all the rows of a frequent id, each aligned batch of rows that
+ * share one is folded beforehand, into its row of `batches`. */
 typedef struct {
     const td_placed_row *sorted;
     td_elements values;
     int64_t count, width, height;
+    td_fold fold;
+    int batch_bits;
+    void *batches; /* TD_BATCH_BYTES for every four columns; NULL if there are none */
 } td_sorted_rows;
+enum { TD_BATCH_BYTES = 4 * sizeof(double) };
+cudaError_t td_launch_batches(const td_sorted_rows *rows, cudaStream_t lane);
 
-/* Folds rows into a table, in the order that they were given. */
+/* Folds rows into a table. */
 typedef struct {
     td_sorted_rows rows;
     td_elements table;
-    td_fold fold;
 } td_scatter_work;
 cudaError_t td_launch_scatter(const td_scatter_work *work, cudaStream_t lane);
 

@@ -221,10 +221,14 @@ static const td_op ops[] = {
                 {"w_zero_point", BYTES, TD_OPTIONAL}},
      .outputs = {{"y"}}, .attrs = {PUBLIC_ATTRS}, .expand = expand_conv_integer},
 
-    /* If `exact`, it must add up plain products, which rules out Winograd's method. */
+    /* If `exact`, it must add up plain products, which rules out Winograd's method. With
+     * `taps_first`, which is for GPUs, the matrices of td_conv_filter_stack come transposed. */
     {"Convolve", .inputs = {FUSED_OPERANDS}, .outputs = {{"Y"}},
-     .attrs =
-         {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS, {TD_OPTIONAL_ATTR("exact", TD_ATTR_INT)}},
+     .attrs = {TD_WINDOW_ATTRS,
+               GROUP,
+               TD_ACTIVATION_ATTRS,
+               {TD_OPTIONAL_ATTR("exact", TD_ATTR_INT)},
+               {TD_OPTIONAL_ATTR("taps_first", TD_ATTR_INT)}},
      .flags = TD_OP_INTERNAL, .shape = convolved_shape, .gradient = convolve_gradient},
     {"ConvolveTransposed", .inputs = {FUSED_OPERANDS}, .outputs = {{"Y"}},
      .attrs = {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS}, .flags = TD_OP_INTERNAL,

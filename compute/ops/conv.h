@@ -34,6 +34,13 @@ static inline bool td_conv_is_depthwise(const td_conv *conv) {
     return conv->groups > 1 && conv->inputs == 1 && conv->outputs == 1;
 }
 
+/* The filter as a stack of [channels, taps] matrices, which a GPU reads transposed. */
+static inline td_shape td_conv_filter_stack(const td_conv *conv) {
+    int64_t taps = td_window_taps(&conv->window);
+    return td_conv_is_depthwise(conv) ? TD_SHAPE(1, conv->groups, taps)
+                                      : TD_SHAPE(conv->groups * conv->outputs, conv->inputs, taps);
+}
+
 static inline td_conv td_conv_with_channels_swapped(td_conv conv) {
     int64_t inputs = conv.inputs;
     conv.inputs = conv.outputs;

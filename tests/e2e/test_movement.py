@@ -169,6 +169,7 @@ def test_rows_longer_than_a_tile_are_gathered_whole(client):
 
 
 @pytest.mark.threaded
+@pytest.mark.cpu_only  # A GPU adds the rows of a frequent id in batches.
 def test_scattered_sums_have_the_same_bits_on_any_number_of_threads(start_server):
     generator = np.random.default_rng(0)
     ids, updates = generator.integers(-4, 4, (300, 1)), generator.normal(size=(300, 5000))

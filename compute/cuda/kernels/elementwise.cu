@@ -46,12 +46,14 @@ __device__ __noinline__ int64_t evaluate_integer(td_formula formula, int64_t a, 
 }
 
 template <class T> struct chain : td_chain_work {
-    __device__ quad<T> read(int input, int64_t row, int64_t column, int count) const {
+    __device__ quad<T> read(int input, int64_t row, columns own) const {
         const int64_t *steps = strides[input];
-        int64_t offset = column * steps[rank - 1];
+        int64_t offset = own.first * steps[rank - 1];
+        TD_ROLLED
         for (int axis = rank - 2; axis >= 0; axis--)
             offset += (axis > 0 ? split_off(row, sizes[axis]) : row) * steps[axis];
-        return load_quad<T>(inputs[input], offset, steps[rank - 1] ? count : 1);
+        return steps[rank - 1] ? load_quad<T, ANY>(inputs[input], offset, own.count)
+                               : repeated(load<T, ANY>(inputs[input], offset));
     }
 
     __device__ T apply_to_integers(td_formula formula, T a, T b, T c) const {
@@ -94,15 +96,14 @@ template <class T> struct chain : td_chain_work {
 
     __device__ void operator()(int64_t row) const {
         int64_t width = sizes[rank - 1];
-        int64_t column = split_off(row, (width + LANES - 1) / LANES) * LANES;
-        int count = (int)TD_MIN(width - column, LANES);
+        columns own = split_off_quad(row, width);
         quad<T> result = {}, registers[TD_LINKS];
         TD_ROLLED
         for (const td_link *link = links; link < links + length; link++) {
             auto operand = [&](int from) {
                 return from == TD_FROM_PREVIOUS  ? result
                        : from > TD_FROM_PREVIOUS ? registers[from - TD_FROM_REGISTER]
-                                                 : read(from, row, column, count);
+                                                 : read(from, row, own);
             };
             const int8_t *from = link->operands;
             quad<T> a = operand(from[0]), b = from[1] == from[0] ? a : operand(from[1]);
@@ -110,7 +111,7 @@ template <class T> struct chain : td_chain_work {
             if (link->kept_in >= 0)
                 registers[link->kept_in] = result;
         }
-        store_quad(output, (row * width) + column, count, result);
+        store_quad<ANY>(output, (row * width) + own.first, own.count, result);
     }
 };
 
@@ -118,7 +119,7 @@ template <class T> struct chain : td_chain_work {
 } // namespace td
 
 cudaError_t td_launch_chain(const td_chain_work *work, cudaStream_t lane) {
-    int64_t count = (work->sizes[work->rank - 1] + td::LANES - 1) / td::LANES;
+    int64_t count = td::quads_in(work->sizes[work->rank - 1]);
     for (int axis = 0; axis < work->rank - 1; axis++)
         count *= work->sizes[axis];
     return td::in_type(work->domain, [&](auto zero) {

@@ -8,11 +8,15 @@ namespace {
 
 struct range : td_range_work {
     bool is_real;
-    __device__ void operator()(int64_t i) const {
+    __device__ void operator()(int64_t place) const {
+        columns own = quad_at(place, count);
+        quad<int64_t> steps = {own.first, own.first + 1, own.first + 2, own.first + 3};
+        auto real = [&](int64_t i) { return real_start + ((double)i * real_step); };
+        auto whole = [&](int64_t i) { return (int64_t)(start + ((uint64_t)i * step)); };
         if (is_real)
-            store(output, i, real_start + ((double)i * real_step));
+            store_quad(output, own.first, own.count, each_lane(real, steps));
         else
-            store(output, i, (int64_t)(start + ((uint64_t)i * step)));
+            store_quad(output, own.first, own.count, each_lane(whole, steps));
     }
 };
 
@@ -33,7 +37,7 @@ struct draw : td_random_work {
         quad<float> numbers;
         TD_FOR_EACH_LANE (i)
             numbers.at[i] = td_uniform_float(bits.words[i]);
-        store_quad(output, block * LANES, (int)TD_MIN(count - (block * LANES), LANES), numbers);
+        store_quad(output, block * LANES, quad_at(block, count).count, numbers);
     }
 };
 
@@ -41,8 +45,8 @@ struct draw : td_random_work {
 } // namespace td
 
 cudaError_t td_launch_range(const td_range_work *work, cudaStream_t lane) {
-    return td::for_each(td::range{*work, td_dtype_in(work->output.dtype, TD_FLOATS)}, work->count,
-                        lane);
+    return td::for_each(td::range{*work, td_dtype_in(work->output.dtype, TD_FLOATS)},
+                        td::quads_in(work->count), lane);
 }
 
 cudaError_t td_launch_key(const td_random_work *work, cudaStream_t lane) {
@@ -51,5 +55,5 @@ cudaError_t td_launch_key(const td_random_work *work, cudaStream_t lane) {
 
 cudaError_t td_launch_draw(const td_random_work *work, cudaStream_t lane) {
     int per_block = work->output.dtype == TD_FLOAT64 ? 2 : td::LANES;
-    return td::for_each(td::draw{*work}, (work->count + per_block - 1) / per_block, lane);
+    return td::for_each(td::draw{*work}, td::divide_up(work->count, per_block), lane);
 }

@@ -6,6 +6,7 @@
 #include "compute/cuda/stream.h"
 #include "compute/ops/epilogue.h"
 #include "compute/ops/loops.h"
+#include "compute/ops/strided.h"
 
 #define TD_REGISTER_CUDA_KERNELS(array) TD_REGISTER(td_cuda_tables, array)
 /* A row of such an array. */
@@ -43,7 +44,10 @@ static inline void td_grid_append(td_grid *grid, int64_t size, int64_t first, in
     grid->sizes[grid->rank++] = size;
 }
 
-/* movement.c: sets each element to the one at `element`, or without that to zero. */
+/* movement.c */
+TD_MUST_USE td_status td_cuda_move(td_call *call, td_elements to, td_elements from,
+                                   td_strided copy);
+/* Sets each element to the one at `element`, or without that to zero. */
 TD_MUST_USE td_status td_cuda_fill(td_call *call, td_tensor *tensor, const void *element);
 
 /* elementwise.c: applies compute/ops/epilogue.h in place. Any of the tensors may be NULL. */
@@ -61,8 +65,9 @@ typedef struct {
 size_t td_cuda_multiplication_workspace(const td_loops *loops);
 TD_MUST_USE td_status td_cuda_multiply(td_call *call, const td_multiplication *product);
 
-/* sparse.c: sorts the ids of a call's rows into `room`, for a table of `height`. */
-size_t td_cuda_sort_workspace(const td_tensor *ids);
+/* sparse.c: sorts the ids of a call's rows, for a table of `height`, and prepares their folding.
+ * `room` is aligned to 16 bytes, and the workspace's size is a multiple of that. */
+size_t td_cuda_sort_workspace(const td_tensor *values);
 TD_MUST_USE td_status td_cuda_sort_rows(td_call *call, const td_tensor *ids,
-                                        const td_tensor *values, int64_t height, void *room,
-                                        td_sorted_rows *rows);
+                                        const td_tensor *values, int64_t height, td_fold fold,
+                                        void *room, td_sorted_rows *rows);

@@ -1,6 +1,5 @@
 /* The ops of compute/ops/strided.h, Gather, and the ids of compute/ops/index.h. */
 #include "compute/cuda/kernels/kernel.h"
-#include "compute/ops/strided.h"
 
 #define WIDEST_UNIT 16
 
@@ -9,41 +8,45 @@ static int widest_unit(uint64_t bits) {
     return 1 << __builtin_ctzll(bits | WIDEST_UNIT);
 }
 
-static td_status move(td_call *call, td_elements to, td_elements from, td_strided copy) {
+td_status td_cuda_move(td_call *call, td_elements to, td_elements from, td_strided copy) {
     if (td_shape_count(&copy.shape) == 0)
         return TD_OK;
     td_strided_simplify(&copy);
     int64_t size = (int64_t)td_dtype_size(to.dtype);
     td_move_work work = {td_elements_from(to, copy.to.offset).data,
                          td_elements_from(from, copy.from.offset).data};
-    /* Elements that are adjacent on both sides make a run, which moves in wider units. */
+    /* Adjacent elements make a run, which moves in wider units, if their sources are adjacent too
+     * or are all one element. */
     int rank = copy.shape.rank;
+    bool is_adjacent = rank > 0 && copy.to.strides[rank - 1] == 1;
+    bool repeats = is_adjacent && copy.from.strides[rank - 1] == 0;
     int64_t run = size;
-    if (rank > 0 && copy.to.strides[rank - 1] == 1 &&
-        (copy.from.strides[rank - 1] == 1 || !from.data))
+    if (repeats || (is_adjacent && copy.from.strides[rank - 1] == 1))
         run *= copy.shape.sizes[--rank];
-    uint64_t bits = (uintptr_t)work.to | (uintptr_t)work.from | (uint64_t)run;
-    for (int axis = 0; axis < rank; axis++)
-        bits |=
-            (uint64_t)(copy.to.strides[axis] * size) | (uint64_t)(copy.from.strides[axis] * size);
-    work.unit = widest_unit(bits);
+    uint64_t to_bits = (uintptr_t)work.to | (uint64_t)run, from_bits = (uintptr_t)work.from;
+    for (int axis = 0; axis < rank; axis++) {
+        to_bits |= (uint64_t)(copy.to.strides[axis] * size);
+        from_bits |= (uint64_t)(copy.from.strides[axis] * size);
+    }
+    work.unit = widest_unit(repeats ? to_bits : to_bits | from_bits);
+    work.from_unit = repeats ? (int)size : work.unit;
     for (int axis = 0; axis < rank; axis++)
         td_grid_append(&work.grid, copy.shape.sizes[axis], copy.to.strides[axis] * size / work.unit,
-                       copy.from.strides[axis] * size / work.unit, 0);
+                       copy.from.strides[axis] * size / work.from_unit, 0);
     if (run > work.unit)
-        td_grid_append(&work.grid, run / work.unit, 1, 1, 0);
+        td_grid_append(&work.grid, run / work.unit, 1, !repeats, 0);
     TD_LAUNCH(call, td_launch_move, &work);
     return TD_OK;
 }
 
 td_status td_cuda_fill(td_call *call, td_tensor *tensor, const void *element) {
-    return move(call, td_elements_of(tensor), (td_elements){(void *)element, tensor->dtype},
-                (td_strided){TD_SHAPE(td_tensor_count(tensor)), .to.strides = {1}});
+    return td_cuda_move(call, td_elements_of(tensor), (td_elements){(void *)element, tensor->dtype},
+                        (td_strided){TD_SHAPE(td_tensor_count(tensor)), .to.strides = {1}});
 }
 
 static td_status run_move(td_call *call) {
-    return move(call, td_elements_of(td_output(call, 0)), td_elements_of(td_input(call, 0)),
-                td_strided_of(call));
+    return td_cuda_move(call, td_elements_of(td_output(call, 0)), td_elements_of(td_input(call, 0)),
+                        td_strided_of(call));
 }
 
 static td_status run_write(td_call *call) {
@@ -54,8 +57,9 @@ static td_status run_write(td_call *call) {
 static td_status run_concat(td_call *call) {
     int64_t start = 0;
     for (size_t i = 0; i < call->input_count; i++)
-        TD_TRY(move(call, td_elements_of(td_output(call, 0)), td_elements_of(td_input(call, i)),
-                    td_strided_of_part(call, i, &start)));
+        TD_TRY(td_cuda_move(call, td_elements_of(td_output(call, 0)),
+                            td_elements_of(td_input(call, i)),
+                            td_strided_of_part(call, i, &start)));
     return TD_OK;
 }
 

@@ -1,33 +1,123 @@
-/* Strided copies, gathers, and the ids behind indexing. */
+/* Strided copies, transposes, gathers, and the ids behind indexing. */
 #include "compute/cuda/kernels/elements.cuh"
 
 namespace td {
 namespace {
 
-template <class Unit>
-__device__ void move_as(void *to, int64_t target, const void *from, int64_t source) {
-    ((Unit *)to)[target] = from ? ((const Unit *)from)[source] : Unit{};
+/* A unit of fewer than 16 bytes is repeated to fill them. */
+__device__ uint4 read_unit(int unit, const void *from, int64_t source) {
+    if (!from)
+        return {};
+    if (unit == 16)
+        return ((const uint4 *)from)[source];
+    if (unit == 8) {
+        uint2 pair = ((const uint2 *)from)[source];
+        return {pair.x, pair.y, pair.x, pair.y};
+    }
+    uint32_t word = unit == 4   ? ((const uint32_t *)from)[source]
+                    : unit == 2 ? ((const uint16_t *)from)[source] * 0x00010001U
+                                : ((const uint8_t *)from)[source] * 0x01010101U;
+    return {word, word, word, word};
 }
 
-__device__ void move_unit(int unit, void *to, int64_t target, const void *from, int64_t source) {
+__device__ void write_unit(int unit, void *to, int64_t target, uint4 bits) {
     if (unit == 16)
-        move_as<uint4>(to, target, from, source);
+        ((uint4 *)to)[target] = bits;
     else if (unit == 8)
-        move_as<uint64_t>(to, target, from, source);
+        ((uint2 *)to)[target] = {bits.x, bits.y};
     else if (unit == 4)
-        move_as<uint32_t>(to, target, from, source);
+        ((uint32_t *)to)[target] = bits.x;
     else if (unit == 2)
-        move_as<uint16_t>(to, target, from, source);
+        ((uint16_t *)to)[target] = (uint16_t)bits.x;
     else
-        move_as<uint8_t>(to, target, from, source);
+        ((uint8_t *)to)[target] = (uint8_t)bits.x;
 }
 
 struct mover : td_move_work {
     __device__ void operator()(int64_t item) const {
         offsets at = locate(grid, item);
-        move_unit(unit, to, at.of[0], from, at.of[1]);
+        write_unit(unit, to, at.of[0], read_unit(from_unit, from, at.of[1]));
     }
 };
+
+/* Tiles are square, 32 units a side, unless a matrix is narrower than that. */
+constexpr int TILE_BITS = 10, TILE = 1 << TILE_BITS, LEAST_SIDE_BITS = 2;
+constexpr int64_t WORTH_TILING = TILE / 4;
+
+/* An axis along which one side of a copy is adjacent. */
+struct tiled_axis {
+    int64_t size, other_stride;
+    int bits; /* of a tile's extent */
+
+    __device__ int64_t split_off_tile(int64_t &index) const {
+        return split_off(index, ((size - 1) >> bits) + 1) << bits;
+    }
+};
+
+/* Reads rows of a tile and writes its columns. A row in shared memory has one unit of padding, so
+ * that a column lies in different banks. `grid` has the other axes. */
+template <class Unit> struct transposer : td_move_work {
+    tiled_axis read, written;
+
+    /* Calls `visit(line, place on it, count)` if the tile has such a quad within the matrix. */
+    template <class Visit>
+    __device__ static void at_step(int step, int bits, int64_t length, int64_t lines, Visit visit) {
+        int line = (step * LANES) >> bits, place = (step * LANES) - (line << bits);
+        if (line < lines && place < length)
+            visit(line, place, (int)TD_MIN(length - place, LANES));
+    }
+
+    __device__ void operator()(int64_t item, team crew) const {
+        int64_t row = written.split_off_tile(item), column = read.split_off_tile(item);
+        offsets at = locate(grid, item);
+        Unit *target = (Unit *)to + at.of[0] + (column * read.other_stride) + row;
+        const Unit *source = (const Unit *)from + at.of[1] + (row * written.other_stride) + column;
+        int64_t height = written.size - row, width = read.size - column;
+        int pitch = (1 << read.bits) + 1;
+        auto fill = [&](Unit *tile, int step) {
+            at_step(step, read.bits, width, height, [&](int down, int across, int count) {
+                quad<Unit> units =
+                    read_quad(source + (down * written.other_stride) + across, count);
+                TD_FOR_EACH_LANE (i)
+                    tile[(down * pitch) + across + i] = units.at[i];
+            });
+        };
+        auto drain = [&](const Unit *tile, int step) {
+            at_step(step, written.bits, height, width, [&](int across, int down, int count) {
+                quad<Unit> units;
+                TD_FOR_EACH_LANE (i)
+                    units.at[i] = tile[((down + (i < count ? i : 0)) * pitch) + across];
+                write_quad(target + (across * read.other_stride) + down, count, units);
+            });
+        };
+        crew.relay<Unit>(TILE / LANES, fill, drain);
+    }
+};
+
+/* The innermost axis along which an operand is adjacent, or -1. */
+int adjacent_axis(const td_grid &grid, int operand) {
+    int axis = grid.rank - 1;
+    while (axis >= 0 && grid.strides[operand][axis] != 1)
+        axis--;
+    return axis;
+}
+
+template <class Unit>
+cudaError_t transpose(const td_move_work &work, int read, int written, cudaStream_t lane) {
+    const td_grid &all = work.grid;
+    transposer<Unit> body = {work,
+                             {all.sizes[read], all.strides[0][read]},
+                             {all.sizes[written], all.strides[1][written]}};
+    body.grid.sizes[read] = body.grid.sizes[written] = 1;
+    tiled_axis &narrow = body.read.size < body.written.size ? body.read : body.written;
+    body.read.bits = body.written.bits = TILE_BITS / 2;
+    while (narrow.bits > LEAST_SIDE_BITS && narrow.size <= 1 << (narrow.bits - 1))
+        narrow.bits--;
+    (&narrow == &body.read ? body.written : body.read).bits = TILE_BITS - narrow.bits;
+    int64_t tiles = td_grid_count(&body.grid) * divide_up(body.read.size, 1 << body.read.bits) *
+                    divide_up(body.written.size, 1 << body.written.bits);
+    return for_each_tile(body, tiles, (TILE + (1U << body.written.bits)) * sizeof(Unit), lane);
+}
 
 /* Counted from the start, or -1 once it is refused. */
 __device__ int64_t checked_index(td_elements indices, int64_t place, int64_t size, bool from_end,
@@ -43,14 +133,15 @@ struct gatherer : td_gather_work {
     __device__ void operator()(int64_t item) const {
         int64_t table = item, column = split_off(table, width), place = split_off(table, count);
         int64_t row = checked_index(indices, place, height, true, alarm);
-        move_unit(unit, to, item, row < 0 ? nullptr : from,
-                  (((table * height) + row) * width) + column);
+        int64_t source = (((table * height) + row) * width) + column;
+        write_unit(unit, to, item, read_unit(unit, row < 0 ? nullptr : from, source));
     }
 };
 
 struct identifier : td_ids_work {
     __device__ void operator()(int64_t item) const {
         int64_t id = locate(places, item).of[0];
+        TD_ROLLED
         for (int axis = 0; axis < tuple.rank; axis++) {
             int64_t index = checked_index(indices, (item * tuple.rank) + axis, tuple.sizes[axis],
                                           from_end, alarm);
@@ -64,7 +155,16 @@ struct identifier : td_ids_work {
 } // namespace td
 
 cudaError_t td_launch_move(const td_move_work *work, cudaStream_t lane) {
-    return td::for_each(td::mover{*work}, td_grid_count(&work->grid), lane);
+    const td_grid &grid = work->grid;
+    int read = td::adjacent_axis(grid, 1), written = td::adjacent_axis(grid, 0);
+    if (read < 0 || written < 0 || read == written || work->from_unit != work->unit ||
+        work->unit == 16 || grid.sizes[read] * grid.sizes[written] < td::WORTH_TILING)
+        return td::for_each(td::mover{*work}, td_grid_count(&grid), lane);
+    auto transpose = work->unit == 8   ? td::transpose<uint64_t>
+                     : work->unit == 4 ? td::transpose<uint32_t>
+                     : work->unit == 2 ? td::transpose<uint16_t>
+                                       : td::transpose<uint8_t>;
+    return transpose(*work, read, written, lane);
 }
 
 cudaError_t td_launch_gather(const td_gather_work *work, cudaStream_t lane) {

@@ -4,6 +4,8 @@
 #include "compute/core/rounding.h"
 #include "compute/cuda/kernels/kernel.h"
 
+#define RULE_BYTES ((size_t)td_round_up(sizeof(td_update_rule), TD_ALIGNMENT))
+
 static void add_gradient(td_gradient_list *list, const td_tensor *gradient, int64_t tile_size) {
     int place = list->count++;
     list->gradients[place] = td_elements_of(gradient);
@@ -50,7 +52,7 @@ static td_status begin_update(td_call *call) {
 
 static size_t update_workspace(td_call *call) {
     (void)call;
-    return sizeof(td_update_rule);
+    return RULE_BYTES;
 }
 
 static bool is_double(const td_call *call, size_t output) {
@@ -77,7 +79,7 @@ static td_status update(td_call *call) {
 }
 
 static size_t rows_workspace(td_call *call) {
-    return sizeof(td_update_rule) + td_cuda_sort_workspace(td_input(call, call->output_count));
+    return RULE_BYTES + td_cuda_sort_workspace(td_input(call, call->output_count + 1));
 }
 
 static td_status update_rows(td_call *call) {
@@ -87,8 +89,8 @@ static td_status update_rows(td_call *call) {
         work.states[i] = td_elements_of(td_output(call, i));
     TD_TRY(td_cuda_sort_rows(call, td_input(call, call->output_count),
                              td_input(call, call->output_count + 1),
-                             td_output(call, TD_WEIGHTS)->shape.sizes[0],
-                             (td_update_rule *)call->workspace + 1, &work.rows));
+                             td_output(call, TD_WEIGHTS)->shape.sizes[0], TD_FOLD_SUM,
+                             (char *)call->workspace + RULE_BYTES, &work.rows));
     TD_LAUNCH(call, td_launch_update_rows, &work);
     return TD_OK;
 }

@@ -20,24 +20,33 @@ __device__ stretch stretch_of(const td_gradient_list &list, int64_t tile, int ti
 
 /* In double, where the squares of finite float32 numbers cannot overflow. */
 struct squares : td_squares_work {
-    __device__ void operator()(int64_t tile) const {
+    __device__ void operator()(int64_t tile, team crew) const {
         stretch part = stretch_of(list, tile, TD_NORM_TILE);
-        double sum = sum_together<double>(part.count, [&](int64_t i) {
-            double value = load<double>(list.gradients[part.tensor], part.first + i);
-            return value * value;
+        double sum = 0;
+        crew.share_out(quads_in(part.count), [&](int64_t place) {
+            columns own = quad_at(place, part.count);
+            quad<double> values =
+                load_quad<double>(list.gradients[part.tensor], part.first + own.first, own.count);
+            TD_FOR_EACH_LANE (i)
+                sum += i < own.count ? values.at[i] * values.at[i] : 0;
         });
-        if (leads_team())
+        sum = crew.sum(sum);
+        if (crew.leads())
             sums[tile] = {sum, first_gradient + part.tensor};
     }
 };
 
 struct total : td_total_work {
-    __device__ void operator()(int64_t) const {
-        double sum = sum_together<double>(count, [&](int64_t i) { return sums[i].squares; });
-        int64_t first_bad = fold_together(
-            count, count - 1, [&](int64_t i) { return isfinite(sums[i].squares) ? count - 1 : i; },
-            [](int64_t a, int64_t b) { return TD_MIN(a, b); });
-        if (!leads_team())
+    __device__ void operator()(int64_t, team crew) const {
+        double sum = 0;
+        int64_t first_bad = count - 1;
+        crew.share_out(count, [&](int64_t i) {
+            sum += sums[i].squares;
+            first_bad = isfinite(sums[i].squares) ? first_bad : TD_MIN(first_bad, i);
+        });
+        sum = crew.sum(sum);
+        first_bad = crew.join(first_bad, [](int64_t a, int64_t b) { return TD_MIN(a, b); });
+        if (!crew.leads())
             return;
         int64_t bits;
         memcpy(&bits, loss, sizeof bits);
@@ -73,20 +82,17 @@ __device__ void step(const td_update_rule &rule, T g, T &w, T &m, T &v, T &peak)
     w = ((T)rule.shrink * w) - ((T)rule.rate * direction);
 }
 
-/* Loads the states' elements from `first` on, lets `change` step them, and stores them. */
-template <class T, class Change>
-__device__ void change_states(const td_update_rule &rule, const td_elements *states, int64_t first,
-                              int count, Change change) {
+template <class T>
+__device__ void step_quad(td_update_rule rule, const td_elements *states, int64_t first, int count,
+                          quad<T> gradient) {
     quad<T> held[TD_MAX_STATES] = {};
     TD_UNROLLED
     for (int i = 0; i < TD_MAX_STATES; i++) {
         if (i < rule.states)
             held[i] = load_quad<T>(states[i], first, count);
     }
-    change([&](int lane, T gradient) {
-        step(rule, gradient, held[0].at[lane], held[1].at[lane], held[2].at[lane],
-             held[3].at[lane]);
-    });
+    TD_FOR_EACH_LANE (i)
+        step(rule, gradient.at[i], held[0].at[i], held[1].at[i], held[2].at[i], held[3].at[i]);
     TD_UNROLLED
     for (int i = 0; i < TD_MAX_STATES; i++) {
         if (i < rule.states)
@@ -97,26 +103,19 @@ __device__ void change_states(const td_update_rule &rule, const td_elements *sta
 template <class T> struct update : td_update_work {
     static_assert(TD_UPDATE_TILE == LANES);
     __device__ void operator()(int64_t tile) const {
-        td_update_rule now = *rule;
         stretch part = stretch_of(list, tile, TD_UPDATE_TILE);
-        quad<T> gradient = load_quad<T>(list.gradients[part.tensor], part.first, part.count);
-        change_states<T>(now, states[part.tensor], part.first, part.count, [&](auto step_lane) {
-            TD_FOR_EACH_LANE (i)
-                step_lane(i, gradient.at[i]);
-        });
+        step_quad(*rule, states[part.tensor], part.first, part.count,
+                  load_quad<T>(list.gradients[part.tensor], part.first, part.count));
     }
 };
 
+/* Ids repeat only under a rule that is linear, for which one step by their rows' sum will do. */
 template <class T> struct update_rows : td_update_rows_work {
     __device__ void operator()(int64_t place) const {
-        td_update_rule now = *rule;
-        int64_t column = split_off(place, rows.width);
-        if (!begins_id(rows, place))
-            return;
-        int64_t target = ((int64_t)rows.sorted[place].id * rows.width) + column;
-        change_states<T>(now, states, target, 1, [&](auto step_lane) {
-            each_of_id<T>(rows, place, column, [&](T gradient) { step_lane(0, gradient); });
-        });
+        columns own = split_off_quad(place, rows.width);
+        if (begins_id(rows, place))
+            step_quad(*rule, states, ((int64_t)rows.sorted[place].id * rows.width) + own.first,
+                      own.count, fold_id<T>(rows, place, own, {}));
     }
 };
 
@@ -125,11 +124,11 @@ template <class T> struct update_rows : td_update_rows_work {
 
 cudaError_t td_launch_squares(const td_squares_work *work, cudaStream_t lane) {
     return td::for_each_in_teams(td::squares{*work}, work->list.first_tiles[work->list.count],
-                                 TD_NORM_TILE, lane);
+                                 td::quads_in(TD_NORM_TILE), 1, lane);
 }
 
 cudaError_t td_launch_total(const td_total_work *work, cudaStream_t lane) {
-    return td::for_each_in_teams(td::total{*work}, 1, work->count, lane);
+    return td::for_each_in_teams(td::total{*work}, 1, work->count, 1, lane);
 }
 
 cudaError_t td_launch_rule(const td_rule_work *work, cudaStream_t lane) {
@@ -146,6 +145,6 @@ cudaError_t td_launch_update(const td_update_work *work, cudaStream_t lane) {
 cudaError_t td_launch_update_rows(const td_update_rows_work *work, cudaStream_t lane) {
     return td::in_real_type(work->states[TD_WEIGHTS].dtype, [&](auto zero) {
         return td::for_each(td::update_rows<decltype(zero)>{*work},
-                            work->rows.count * work->rows.width, lane);
+                            work->rows.count * td::quads_in(work->rows.width), lane);
     });
 }

@@ -8,6 +8,7 @@ template <class T> struct plain_product : td_product_work {
     __device__ void operator()(int64_t item) const {
         offsets at = locate(outputs, item);
         T sum = accumulate ? load<T>(y, at.of[2]) : 0;
+        TD_ROLLED
         for (int64_t term = 0, count = depth ? td_grid_count(&terms) : 0; term < count; term++) {
             offsets more = locate(terms, term);
             for (int64_t k = 0; k < depth; k++)
@@ -19,10 +20,11 @@ template <class T> struct plain_product : td_product_work {
 };
 
 struct address_list : td_addresses_work {
+    int64_t count;
     __device__ void operator()(int64_t member) const {
         offsets at = locate(batch, member);
         for (int operand = 0; operand < 3; operand++)
-            addresses[(operand * td_grid_count(&batch)) + member] = bases[operand] + at.of[operand];
+            addresses[(operand * count) + member] = bases[operand] + at.of[operand];
     }
 };
 
@@ -40,5 +42,6 @@ cudaError_t td_launch_product(const td_product_work *work, cudaStream_t lane) {
 }
 
 cudaError_t td_launch_addresses(const td_addresses_work *work, cudaStream_t lane) {
-    return td::for_each(td::address_list{*work}, td_grid_count(&work->batch), lane);
+    int64_t count = td_grid_count(&work->batch);
+    return td::for_each(td::address_list{*work, count}, count, lane);
 }

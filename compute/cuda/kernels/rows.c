@@ -3,11 +3,11 @@
 #include "compute/cuda/kernels/kernel.h"
 #include "compute/ops/normalization.h"
 
-/* What one team, or one thread on a column, folds in a round. */
-enum { TEAM_PART = 4096, COLUMN_PART = 64 };
+/* What one team folds in a round, of a row or of a column. */
+enum { ROW_PART = 8192, COLUMN_PART = 1024 };
 
 static void split(td_reduce_work *round) {
-    round->part_length = round->inner == 1 ? TEAM_PART : COLUMN_PART;
+    round->part_length = round->inner == 1 ? ROW_PART : COLUMN_PART;
     round->parts = TD_MAX(1, td_divide_up(round->length, round->part_length));
 }
 
@@ -28,7 +28,8 @@ static td_reduce_work first_round(td_call *call) {
 }
 
 static size_t partial_bytes(const td_reduce_work *round) {
-    return (size_t)(round->outer * round->parts * round->inner) * sizeof(double);
+    int64_t count = round->outer * round->parts * round->inner;
+    return (size_t)td_round_up(count * (int64_t)sizeof(double), TD_ALIGNMENT);
 }
 
 static size_t reduce_workspace(td_call *call) {

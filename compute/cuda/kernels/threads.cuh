@@ -1,24 +1,98 @@
-/* The two ways in which a kernel's body is spread over threads, and the only code in which threads
- * work together. A body is a description from launch.h with a call operator. */
+/* The ways in which a kernel's body is spread over threads, and the only code in which threads work
+ * together. A body is a description from launch.h with a call operator. */
 #pragma once
 
 #include "compute/cuda/launch.h"
 
-extern __shared__ double td_warp_results[];
+extern __shared__ double td_shared_memory[];
+
+#ifdef __CUDACC__
+#define TD_UNROLLED _Pragma("unroll")
+#define TD_ROLLED _Pragma("unroll 1")
+#else
+#define TD_UNROLLED
+#define TD_ROLLED
+#endif
 
 namespace td {
 
-constexpr int BLOCK = 256, WARP = 32;
+constexpr unsigned BLOCK = 256, WARP = 32;
+constexpr unsigned MOST_DEPTH = 64; /* of a block, along z */
 constexpr int64_t MOST_BLOCKS = 1 << 20;
+
+__host__ __device__ constexpr int64_t divide_up(int64_t size, int64_t divisor) {
+    return (size + divisor - 1) / divisor;
+}
+
+/* The threads that share an item. They lie along a block's y, so teams that are abreast on its x
+ * interleave within a warp. A block has several such sets, along z, only if each fits in a warp.
+ *
+ * All the threads of a launch must call `join` and `relay` equally often. So a team past the last
+ * item runs the body for that one again, but is given no work and has no leader. */
+struct team {
+    bool is_needed;
+
+    __device__ bool leads() const {
+        return is_needed && threadIdx.y == 0;
+    }
+
+    template <class Action> __device__ void share_out(int64_t steps, Action action) const {
+        TD_ROLLED
+        for (int64_t i = is_needed ? threadIdx.y : steps; i < steps; i += blockDim.y)
+            action(i);
+    }
+
+    /* Combines a value from each member, in an order that depends only on the team's shape. All get
+     * the result. */
+    template <class T, class Combine> __device__ T join(T own, Combine combine) const {
+        unsigned abreast = blockDim.x, span = abreast * blockDim.y;
+        TD_ROLLED
+        for (unsigned distance = abreast; distance < TD_MIN(span, WARP); distance *= 2)
+            own = combine(own, __shfl_xor_sync(0xFFFFFFFFU, own, (int)distance));
+        if (span <= WARP)
+            return own;
+        T *by_warp = (T *)td_shared_memory + threadIdx.x;
+        unsigned thread = (threadIdx.y * abreast) + threadIdx.x;
+        if (thread % WARP < abreast)
+            by_warp[thread / WARP * abreast] = own;
+        __syncthreads();
+        own = by_warp[0];
+        TD_ROLLED
+        for (unsigned warp = 1; warp < span / WARP; warp++)
+            own = combine(own, by_warp[warp * abreast]);
+        __syncthreads();
+        return own;
+    }
+
+    template <class T> __device__ T sum(T own) const {
+        return join(own, [](T a, T b) { return a + b; });
+    }
+
+    /* Shares out `fill(tile, step)`, and when that is done `drain(tile, step)`. Only for the teams
+     * of for_each_tile. */
+    template <class T, class Fill, class Drain>
+    __device__ void relay(int steps, Fill fill, Drain drain) const {
+        share_out(steps, [&](int64_t step) { fill((T *)td_shared_memory, (int)step); });
+        __syncthreads();
+        share_out(steps, [&](int64_t step) { drain((const T *)td_shared_memory, (int)step); });
+        __syncthreads();
+    }
+};
 
 template <class Body> struct job {
     Body body;
     int64_t count;
 };
 
+/* Left to itself, as it is by 0, nvcc may spill registers to fit more blocks on a multiprocessor.
+ */
+template <class Body> constexpr int BLOCKS_TO_FIT = 0;
+
 template <class Body>
-__global__ void __launch_bounds__(BLOCK) run_items(const __grid_constant__ job<Body> all) {
+__global__ void __launch_bounds__(BLOCK, BLOCKS_TO_FIT<Body>)
+    run_items(const __grid_constant__ job<Body> all) {
     int64_t step = (int64_t)gridDim.x * blockDim.x;
+    TD_ROLLED
     for (int64_t item = (int64_t)blockIdx.x * blockDim.x + threadIdx.x; item < all.count;
          item += step)
         all.body(item);
@@ -26,8 +100,12 @@ __global__ void __launch_bounds__(BLOCK) run_items(const __grid_constant__ job<B
 
 template <class Body>
 __global__ void __launch_bounds__(BLOCK) run_teams(const __grid_constant__ job<Body> all) {
-    for (int64_t item = blockIdx.x; item < all.count; item += gridDim.x)
-        all.body(item);
+    int64_t teams = blockDim.x * blockDim.z;
+    TD_ROLLED
+    for (int64_t first = blockIdx.x * teams; first < all.count; first += gridDim.x * teams) {
+        int64_t item = first + (threadIdx.z * blockDim.x) + threadIdx.x;
+        all.body(TD_MIN(item, all.count - 1), team{item < all.count});
+    }
 }
 
 struct listing : td_entry_point {
@@ -40,67 +118,48 @@ template <class Body> listing listed_for_items((const void *)run_items<Body>);
 template <class Body> listing listed_for_teams((const void *)run_teams<Body>);
 
 template <class Body>
-cudaError_t launch(void (*kernel)(job<Body>), job<Body> all, int64_t blocks, int threads,
-                   size_t shared_bytes, cudaStream_t lane) {
+cudaError_t launch(void (*kernel)(job<Body>), job<Body> all, dim3 block, size_t shared_bytes,
+                   cudaStream_t lane) {
     static_assert(sizeof all <= 4096, "a kernel's arguments are limited");
     if (all.count == 0)
         return cudaSuccess;
+    int64_t blocks = TD_MIN(divide_up(all.count, block.x * block.z), MOST_BLOCKS);
     void *arguments[] = {&all};
-    return cudaLaunchKernel(kernel, dim3((unsigned)TD_MIN(blocks, MOST_BLOCKS)), dim3(threads),
-                            arguments, shared_bytes, lane);
+    return cudaLaunchKernel(kernel, dim3((unsigned)blocks), block, arguments, shared_bytes, lane);
 }
 
 /* A thread for each item, so neighbouring items should touch neighbouring memory. */
 template <class Body> cudaError_t for_each(const Body &body, int64_t count, cudaStream_t lane) {
     (void)listed_for_items<Body>.kernel;
-    return launch<Body>(run_items<Body>, {body, count}, (count + BLOCK - 1) / BLOCK, BLOCK, 0,
-                        lane);
+    return launch<Body>(run_items<Body>, {body, count}, dim3(BLOCK), 0, lane);
 }
 
-/* A team for each item, sized for about `length` elements. Its threads all run the body, and share
- * out its loops with the two functions below. */
+/* A team for each item, sized for about `steps`. With `columns` of 1, neighbouring steps should
+ * touch neighbouring memory; otherwise that many neighbouring items should, at each step. */
 template <class Body>
-cudaError_t for_each_in_teams(const Body &body, int64_t count, int64_t length, cudaStream_t lane) {
+cudaError_t for_each_in_teams(const Body &body, int64_t count, int64_t steps, int64_t columns,
+                              cudaStream_t lane) {
     (void)listed_for_teams<Body>.kernel;
-    int threads = WARP;
-    while (threads < BLOCK && threads * 4 < length)
-        threads *= 2;
-    return launch<Body>(run_teams<Body>, {body, count}, count, threads,
-                        BLOCK / WARP * sizeof(double), lane);
+    constexpr unsigned MOST_ABREAST = 8; /* of 16 bytes each, which make a line of the cache */
+    dim3 block;
+    auto threads = [&] { return block.x * block.y * block.z; };
+    while (block.x < TD_MIN(columns, MOST_ABREAST))
+        block.x *= 2;
+    while (threads() < BLOCK && block.y * (threads() < WARP ? 1 : 2) < steps)
+        block.y *= 2;
+    if (threads() <= WARP)
+        while (threads() < WARP ||
+               (threads() < BLOCK / 2 && block.z < MOST_DEPTH && block.x * block.z < count))
+            block.z *= 2;
+    return launch<Body>(run_teams<Body>, {body, count}, block,
+                        BLOCK / WARP * block.x * sizeof(double), lane);
 }
 
-template <class Action> __device__ void share_out(int64_t length, Action action) {
-    for (int64_t i = threadIdx.x; i < length; i += blockDim.x)
-        action(i);
-}
-
-/* Every thread of the team must call it, and all get the result. `start` must change nothing. */
-template <class T, class Term, class Combine>
-__device__ T fold_together(int64_t length, T start, Term term, Combine combine) {
-    T result = start;
-    share_out(length, [&](int64_t i) { result = combine(result, (T)term(i)); });
-    for (int distance = warpSize / 2; distance > 0; distance /= 2)
-        result = combine(result, __shfl_xor_sync(0xFFFFFFFFU, result, distance));
-    unsigned warps = blockDim.x / warpSize;
-    if (warps == 1)
-        return result;
-    T *results = (T *)td_warp_results;
-    if (threadIdx.x % warpSize == 0)
-        results[threadIdx.x / warpSize] = result;
-    __syncthreads();
-    result = results[0];
-    for (unsigned warp = 1; warp < warps; warp++)
-        result = combine(result, results[warp]);
-    __syncthreads();
-    return result;
-}
-
-template <class T, class Term> __device__ T sum_together(int64_t length, Term term) {
-    return fold_together(length, (T)0, term, [](T a, T b) { return a + b; });
-}
-
-__device__ inline bool leads_team() {
-    return threadIdx.x == 0;
+/* A whole block as the team for each item, with a tile of shared memory. */
+template <class Body>
+cudaError_t for_each_tile(const Body &body, int64_t count, size_t tile_bytes, cudaStream_t lane) {
+    (void)listed_for_teams<Body>.kernel;
+    return launch<Body>(run_teams<Body>, {body, count}, dim3(1, BLOCK), tile_bytes, lane);
 }
 
 /* The record is across the bus, where an atomic for each of many bad elements would take long. */

@@ -1,5 +1,6 @@
-/* Pools, and convolutions as products with patches: [output pixels, input channels, taps], whose
- * rows are in the filter's own order. Patches are made for some images at a time. */
+/* Pools, and convolutions as products with patches: [output pixels, groups, taps, input channels].
+ * Channels come last there as in the images, so the filter is reordered to match. Patches are made
+ * for some images at a time. */
 #include "compute/cuda/kernels/kernel.h"
 #include "compute/ops/conv.h"
 #include "compute/ops/product.h"
@@ -16,6 +17,7 @@ typedef struct {
     bool is_direct;           /* it needs no product */
     int64_t images;           /* at a time */
     size_t patch_bytes;       /* 0 if `x` is its own patches */
+    size_t filter_bytes;      /* of its reordered copy; 0 if it needs none */
 } convolution;
 
 static convolution read_convolution(td_call *call, direction way) {
@@ -30,7 +32,11 @@ static convolution read_convolution(td_call *call, direction way) {
                                                         : second),
                      td_elements_of(filter),
                      .is_empty = td_tensor_count(first) == 0 || td_tensor_count(second) == 0};
-    c.is_direct = way == FORWARD && td_conv_is_depthwise(&c.conv);
+    c.is_direct = way != FILTER_GRADIENT && td_conv_is_depthwise(&c.conv);
+    if (!c.is_empty && td_window_taps(&c.conv.window) > 1 && (c.is_direct || c.conv.inputs > 1) &&
+        !td_attr_int(call->attrs, "taps_first"))
+        c.filter_bytes = (size_t)td_round_up(
+            td_tensor_count(filter) * (int64_t)td_dtype_size(filter->dtype), TD_ALIGNMENT);
     c.images = c.conv.batch;
     if (c.is_empty || c.is_direct || td_window_is_pointwise(&c.conv.window))
         return c;
@@ -78,37 +84,47 @@ static td_multiplication multiplication_of(const convolution *c, int64_t images,
 static size_t workspace(td_call *call, direction way) {
     convolution c = read_convolution(call, way);
     if (c.is_empty || c.is_direct || c.patch_bytes == TD_MAX_WORKSPACE)
-        return c.patch_bytes;
+        return c.filter_bytes + c.patch_bytes;
     /* The last images may be too few for what ruled cuBLAS out for the others. */
     td_multiplication most = multiplication_of(&c, c.images, c.x, c.y);
     td_multiplication rest = multiplication_of(&c, c.conv.batch % c.images, c.x, c.y);
-    return c.patch_bytes + TD_MAX(td_cuda_multiplication_workspace(&most.loops),
-                                  td_cuda_multiplication_workspace(&rest.loops));
+    return c.filter_bytes + c.patch_bytes +
+           TD_MAX(td_cuda_multiplication_workspace(&most.loops),
+                  td_cuda_multiplication_workspace(&rest.loops));
+}
+
+static td_status convolve_directly(td_call *call, const convolution *c) {
+    bool forward = c->direction == FORWARD;
+    td_window_work work = {forward ? TD_DEPTHWISE : TD_DEPTHWISE_TRANSPOSED,
+                           c->conv.window,
+                           .from = forward ? c->x : c->y,
+                           .other = c->filter,
+                           .to = forward ? c->y : c->x,
+                           .batch = c->conv.batch,
+                           .groups = 1,
+                           .channels = c->conv.groups};
+    TD_LAUNCH(call, td_launch_window, &work);
+    return TD_OK;
 }
 
 static td_status convolve_images(td_call *call, const convolution *c, int64_t first,
                                  int64_t count) {
     const td_conv *conv = &c->conv;
-    int64_t channels = conv->groups * conv->inputs;
-    td_elements x = td_elements_from(c->x, first * td_window_inputs(&conv->window) * channels);
+    td_elements x = td_elements_from(c->x, first * td_window_inputs(&conv->window) * conv->groups *
+                                               conv->inputs);
     td_elements y = td_elements_from(c->y, first * td_window_outputs(&conv->window) * conv->groups *
                                                conv->outputs);
-    td_elements patches = c->patch_bytes ? (td_elements){call->workspace, x.dtype} : x;
-    td_window_work work = {TD_TO_PATCHES, conv->window,   .from = x,
-                           .to = patches, .batch = count, .channels = channels};
-    if (c->is_direct) {
-        work.formula = TD_DEPTHWISE;
-        work.other = c->filter;
-        work.to = y;
-    }
-    if (c->is_direct || (c->patch_bytes && c->direction != TRANSPOSED))
+    char *room = (char *)call->workspace + c->filter_bytes;
+    td_elements patches = c->patch_bytes ? (td_elements){room, x.dtype} : x;
+    td_window_work work = {TD_TO_PATCHES,           conv->window,   .from = x,
+                           .to = patches,           .batch = count, .groups = conv->groups,
+                           .channels = conv->inputs};
+    if (c->patch_bytes && c->direction != TRANSPOSED)
         TD_LAUNCH(call, td_launch_window, &work);
-    if (c->is_direct)
-        return TD_OK;
 
     td_multiplication product = multiplication_of(c, count, patches, y);
     product.accumulate = c->direction == FILTER_GRADIENT && first > 0;
-    product.workspace = (char *)call->workspace + c->patch_bytes;
+    product.workspace = room + c->patch_bytes;
     TD_TRY(td_cuda_multiply(call, &product));
     if (c->patch_bytes && c->direction == TRANSPOSED) {
         work.formula = TD_FROM_PATCHES;
@@ -119,12 +135,36 @@ static td_status convolve_images(td_call *call, const convolution *c, int64_t fi
     return TD_OK;
 }
 
+/* Transposes each of `count` matrices. */
+static td_status transpose(td_call *call, td_elements to, td_elements from, int64_t count,
+                           int64_t height, int64_t width) {
+    return td_cuda_move(call, to, from,
+                        (td_strided){TD_SHAPE(count, width, height),
+                                     .from.strides = {height * width, 1, width},
+                                     .to.strides = {height * width, height, 1}});
+}
+
+static td_status sum_products(td_call *call, convolution c) {
+    const td_conv *conv = &c.conv;
+    td_elements given = c.filter;
+    td_shape stack = td_conv_filter_stack(conv);
+    int64_t rows = stack.sizes[0], channels = stack.sizes[1], taps = stack.sizes[2];
+    if (c.filter_bytes)
+        c.filter.data = call->workspace;
+    if (c.filter_bytes && c.direction != FILTER_GRADIENT)
+        TD_TRY(transpose(call, c.filter, given, rows, channels, taps));
+    if (c.is_direct)
+        return convolve_directly(call, &c);
+    for (int64_t first = 0; first < conv->batch; first += c.images)
+        TD_TRY(convolve_images(call, &c, first, TD_MIN(c.images, conv->batch - first)));
+    if (c.filter_bytes && c.direction == FILTER_GRADIENT)
+        TD_TRY(transpose(call, given, c.filter, rows, taps, channels));
+    return TD_OK;
+}
+
 static td_status convolve(td_call *call, direction way) {
     convolution c = read_convolution(call, way);
-    if (c.is_empty)
-        TD_TRY(td_cuda_fill(call, td_output(call, 0), NULL));
-    for (int64_t first = 0; first < c.conv.batch && !c.is_empty; first += c.images)
-        TD_TRY(convolve_images(call, &c, first, TD_MIN(c.images, c.conv.batch - first)));
+    TD_TRY(c.is_empty ? td_cuda_fill(call, td_output(call, 0), NULL) : sum_products(call, c));
     return td_cuda_finish(call, td_output(call, 0), td_input(call, TD_CONV_SCALE),
                           td_input(call, TD_CONV_SHIFT), td_input(call, TD_CONV_RESIDUAL),
                           td_activation_read(call->attrs));
@@ -150,8 +190,9 @@ static td_status pool(td_call *call, td_window_formula formula) {
                            td_elements_of(td_input(call, 0)),
                            td_elements_of(td_input(call, 1)),
                            td_elements_of(result),
-                           result->shape.sizes[0],
-                           td_channel_count(&result->shape)};
+                           .batch = result->shape.sizes[0],
+                           .groups = 1,
+                           .channels = td_channel_count(&result->shape)};
     TD_LAUNCH(call, td_launch_window, &work);
     return TD_OK;
 }

@@ -296,6 +296,36 @@ static bool use_winograd_for_gradient(td_builder *builder, const td_bound *match
     return true;
 }
 
+/* ---- A GPU's order of the filter ---- */
+
+static bool has_constant_filter(const td_node *node, const td_pattern_node *self) {
+    (void)self;
+    return node->inputs[TD_CONV_FILTER]->constant && !node->inputs[TD_CONV_X]->constant &&
+           !td_attr_int(node->attrs, "taps_first");
+}
+
+/* The kernel would otherwise transpose the filter in every run. */
+static bool put_taps_first(td_builder *builder, const td_bound *match) {
+    const td_node *node = match[SECOND].node;
+    td_value *const *inputs = node->inputs, *filter = inputs[TD_CONV_FILTER];
+    td_conv conv = conv_of(node);
+    td_shape stack = td_conv_filter_stack(&conv);
+    if (!builder->job->stream || builder->variant || stack.sizes[1] < 2 || stack.sizes[2] < 2)
+        return false;
+    td_value *turned =
+        td_transpose(builder, td_reshape(builder, filter, stack), (int64_t[]){0, 2, 1});
+    const td_attr *attrs = td_attrs_with_activation(
+        builder,
+        td_window_attrs(builder, &conv.window,
+                        TD_ATTRS(TD_INT("group", conv.groups), TD_INT("taps_first", 1))),
+        td_activation_read(node->attrs));
+    td_value_replace(match[RESULT].value,
+                     TD_OP_WITH(builder, "Convolve", attrs, inputs[TD_CONV_X],
+                                td_reshape(builder, turned, filter->shape), inputs[TD_CONV_SHIFT],
+                                inputs[TD_CONV_SCALE], inputs[TD_CONV_RESIDUAL]));
+    return true;
+}
+
 #define CONVOLUTIONS "Convolve|ConvolveTransposed"
 #define ONE(ops, predicate)                                                                        \
     [SECOND] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, ops, predicate}, [RESULT] = {TD_VALUE_NODE,      \
@@ -331,6 +361,8 @@ static const td_pattern patterns[] = {
 
     {"pointwise and depthwise", TD_FUSE, .rank = 1, .accept = activate_alike, .handle = merge_pair,
      .nodes = {TWO("Convolve", is_pointwise, "Convolve", is_depthwise_in_bands)}, IN_A_ROW},
+    {"taps first", TD_FUSE, .rank = 1, .handle = put_taps_first,
+     .nodes = {ONE("Convolve", has_constant_filter)}, .edges = {{SECOND, RESULT, 0}}},
     {"winograd", TD_FUSE, .rank = 1, .handle = use_winograd,
      .nodes = {ONE(CONVOLUTIONS, suits_winograd)}, .edges = {{SECOND, RESULT, 0}}},
     {"winograd gradient", TD_FUSE, .rank = 1, .handle = use_winograd_for_gradient,

@@ -16,22 +16,26 @@
 
 extern uint3 threadIdx, blockIdx;
 extern dim3 blockDim, gridDim;
-extern int warpSize;
+constexpr int warpSize = 32;
 
 namespace standin {
 cudaError_t launch(std::function<void()> thread, dim3 grid, dim3 block, size_t shared_bytes,
                    cudaStream_t stream);
-uint64_t exchange_in_warp(uint64_t bits, int lane_mask);
+uint64_t exchange_in_warp(unsigned members, uint64_t bits, int lane_mask);
 } // namespace standin
 
 void __syncthreads();
 
-template <class T> T __shfl_xor_sync(unsigned, T value, int lane_mask) {
+template <class T> T __shfl_xor_sync(unsigned members, T value, int lane_mask) {
     uint64_t bits = 0;
     memcpy(&bits, &value, sizeof value);
-    bits = standin::exchange_in_warp(bits, lane_mask);
+    bits = standin::exchange_in_warp(members, bits, lane_mask);
     memcpy(&value, &bits, sizeof value);
     return value;
+}
+
+template <class T> void __stwb(T *address, T value) {
+    *address = value;
 }
 
 inline int atomicCAS(int *address, int expected, int wanted) {

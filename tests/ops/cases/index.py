@@ -115,6 +115,20 @@ CASES = [
         oracle=scatter_rows,
         dtypes="float32",
     ),
+    # Ids so frequent that their rows are folded in batches, and more than a few merges sort.
+    *(
+        Case(
+            "ScatterND",
+            (3, width),
+            ids(count, 1, size=3),
+            (count, width),
+            reduction=reduction,
+            oracle=scatter_rows,
+            dtypes=("float32", "int32"),
+            gradient=False,
+        )
+        for count, width, reduction in [(1025, 5, "add"), (130, 8, "min"), (64, 3, "max")]
+    ),
     Refusal("ScatterND", (3, 2), [[INT64_MAX]], (1, 2), message="out of range"),
     Case("TensorScatter", (2, 3, 5, 2), (2, 3, 2, 2), [3, 0], exact=True),
     Case("TensorScatter", (2, 4, 3), (2, 3, 3), [3, 6], mode="circular", axis=1),

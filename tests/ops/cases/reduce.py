@@ -82,6 +82,10 @@ REDUCTIONS = [
     # In several parts, and several strips.
     Case("ReduceSum", (2, 17000), [1], dtypes=("float32", "int64"), tolerance=4),
     Case("ReduceSum", (67, 1030), [0], dtypes="float32"),
+    # Around the widths of a vector, a warp and a block. Odd ones leave later rows unaligned.
+    *(Case("ReduceSum", (5, n), [1], dtypes="float32") for n in (4, 127, 128, 129, 8192, 8193)),
+    *(Case("ReduceMin", (3, 9, n), [1], dtypes=("float32", "int8")) for n in (3, 4, 5, 32, 33)),
+    Case("ReduceSum", (2, 1025, 8), [1], dtypes=("float32", "bfloat16")),
     Case("ReduceMean", (2, 700, 3), [1], dtypes=PLAIN_FLOATS),
     Case("ReduceMean", (2, 3, 7, 7), [2, 3], oracle=reduction(np.mean)),
     Case("ReduceMean", (3, 5), keepdims=0, oracle=reduction(np.mean)),
@@ -126,6 +130,8 @@ REDUCTIONS = [
 
 SOFTMAXES = [
     Case("Softmax", (3, 19)),
+    *(Case("Softmax", (5, n), dtypes="float32") for n in (3, 4, 5, 128, 257, 2049)),
+    Case("Softmax", (131, 8)),
     Case("Softmax", (2, 5, 3), axis=1),
     Case("Softmax", given([[1000.0, 999.0, -math.inf], [-math.inf] * 3]), gradient=False),
     Case("LogSoftmax", (3, 19), oracle=log_softmax),
@@ -138,6 +144,8 @@ SOFTMAXES = [
 NORMS = [
     Case("LayerNormalization", (2, 3, 19), (19,), (19,), oracle=layer_norm),
     Case("LayerNormalization", (70, 260), (260,), (260,), dtypes=PLAIN_FLOATS, oracle=layer_norm),
+    Case("LayerNormalization", (67, 4), (4,), (4,), oracle=layer_norm),
+    Case("LayerNormalization", (33, 257), (257,), (257,), dtypes="float32", oracle=layer_norm),
     Case("LayerNormalization", (2, 3, 4), (4,), axis=1, epsilon=0.25, oracle=layer_norm),
     Case(
         "LayerNormalization",

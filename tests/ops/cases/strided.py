@@ -20,6 +20,12 @@ CASES = [
         for perm in itertools.permutations(range(3))
     ),
     Case("Transpose", (257, 191), perm=[1, 0], dtypes=SIZES, exact=True),
+    # Around the side of a tile, and tiles that are narrow on either side.
+    *(
+        Case("Transpose", (2, *matrix), perm=[0, 2, 1], dtypes=SIZES, exact=True)
+        for matrix in [(31, 33), (32, 32), (36, 64), (2, 257), (129, 8), (16, 17)]
+    ),
+    Case("Transpose", (19, 20, 2), perm=[1, 0, 2], dtypes=SIZES, exact=True),
     Case("Transpose", (2, 3, 70, 70), perm=[0, 2, 3, 1], dtypes="float32", exact=True),
     Case("Transpose", (2, 70, 70, 3), perm=[0, 3, 1, 2], dtypes="float32", exact=True),
     Case("Transpose", (2,) * 12, perm=[3, 11, 0, 9, 1, 7, 5, 10, 2, 8, 6, 4], dtypes="float32"),
@@ -28,6 +34,7 @@ CASES = [
     Refusal("Transpose", (2, 3), perm=[0, 2]),
     Refusal("Transpose", (2, 3), perm=[0], message="rank is 2"),
     Case("Expand", (3, 1), [2, 1, 37], exact=True),
+    *(Case("Expand", (3, 1), [3, n], dtypes=SIZES, exact=True) for n in (2, 4, 16)),
     Case("Expand", (2, 1, 5), [4, 1], dtypes=SIZES),
     Case("Expand", (2, 3), [1, 2, 3], dtypes=SIZES),
     Case("Expand", (), [70001], dtypes=SIZES, exact=True, tolerance=10),
