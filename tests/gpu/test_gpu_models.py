@@ -6,6 +6,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
+from test_sessions import traced
+
+import tensord
+
+sys.path.append(str(Path(__file__).parents[1] / "e2e"))
+
+from test_product_fusions import SPELLINGS, Net, attend
 
 
 @pytest.fixture(scope="module")
@@ -60,3 +67,37 @@ def test_no_step_falls_back_forward_or_backward(workloads, gpu, cpu, device, kin
     for model, values in [(on_gpu, feeds), (trainers[0], batch)]:
         steps = model.explain({name: x.shape for name, x in values.items()})["steps"]
         assert {(step["device"], step["kernel"]) for step in steps} == {(device, "default")}
+
+
+@pytest.mark.parametrize("spelling", SPELLINGS)
+def test_attention_reads_its_heads_where_they_are(gpu, spelling):
+    net = Net(gpu)
+    ops = net.check(attend(net, 13, 13, lambda q, k: SPELLINGS[spelling](net, q, k, 13, 13)))
+    assert ops[0] == ops[-1] == "Product"
+    net.check_gradients()
+
+
+def test_constant_filters_are_reordered_once(workloads, gpu):
+    steps = gpu.load(workloads["cnn"].onnx()).explain({"x": (3, 1, 28, 28)})["steps"]
+    # The first has one channel, and so only one order.
+    assert [s["attrs"].get("taps_first") for s in steps if s["op"] == "Convolve"] == [None, 1]
+
+
+def test_a_weights_gradient_takes_no_more_products_for_a_larger_batch(start_server, standin):
+    server = start_server(env=standin | {"STANDIN_TRACE": "1"})
+    random = np.random.default_rng(0)
+    weight = random.normal(size=(8, 64)).astype("float32")
+
+    def step(device, size):
+        graph = tensord.Graph()
+        y = graph.input("x", "float32", ["n", 64, 8]) @ graph.variable("w", weight)
+        graph.output(y=graph.op("Transpose", y, perm=[0, 2, 1]))
+        model = server.connect(device=device).load(graph)
+        trainer = model.trainer("cross_entropy", {"kind": "sgd", "lr": 1.0})
+        x = np.sin(np.arange(size * 512, dtype="float32")).reshape(size, 64, 8)
+        batch = {"x": x, "target": np.ones((size, 64), "int64")}
+        return traced(server, lambda: trainer.step(batch))["gemm"], model["w"]
+
+    (few, _), (many, on_gpu) = step("cuda:1", 4), step("cuda:1", 9)
+    assert few == many == 2
+    assert_allclose(on_gpu, step("cpu", 9)[1], atol=1e-5)

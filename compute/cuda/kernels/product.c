@@ -1,11 +1,14 @@
 /* Products on cuBLAS. What it cannot describe, such as integers, goes to a plain kernel. */
 #include "compute/ops/product.h"
+#include "compute/core/rounding.h"
 #include "compute/cuda/kernels/kernel.h"
 
 #include <assert.h>
 #include <limits.h>
 
 #define MOST_CALLS 256
+#define FEWEST_PACKED_TERMS 4
+#define MOST_PACKED ((int64_t)1 << 28) /* elements of one operand */
 #define WORKSPACE_ALIGNMENT 256
 /* The most is what NVIDIA advises for Hopper. It mainly holds partial copies of the result. */
 #define LEAST_WORKSPACE ((int64_t)4 << 20)
@@ -238,20 +241,90 @@ static td_loops loops_of(const td_call *call) {
     return td_loops_are_empty(&loops) ? loops : td_product_merged(loops);
 }
 
-static size_t product_workspace(td_call *call) {
+/* Dense copies of A and B, in which the loops that are summed over have become part of the depth.
+ * One call to cuBLAS then takes the place of one for each term. */
+typedef struct {
+    td_loops loops;
+    td_strided copies[2];
+    size_t bytes[2]; /* 0 if the operands are better left as they are */
+} packing;
+
+/* Returns the elements in the copy of one operand. `own` is the loop that the other lacks. */
+static int64_t pack_operand(const td_loops *loops, int operand, int own, packing *packed) {
+    const int64_t *given = loops->operands[operand].strides, *y = loops->operands[TD_Y].strides;
+    int order[TD_MAX_LOOPS], rank = 0;
+    for (int loop = loops->fixed; loop < loops->count; loop++)
+        if (y[loop] && given[loop])
+            order[rank++] = loop;
+    for (int loop = loops->fixed; loop < loops->count; loop++)
+        if (!y[loop])
+            order[rank++] = loop;
+    order[rank++] = TD_DEPTH;
+    order[rank++] = own;
+
+    td_strided *copy = &packed->copies[operand];
+    *copy = (td_strided){{rank}, .from.offset = loops->operands[operand].offset};
+    td_access *access = &packed->loops.operands[operand];
+    *access = (td_access){0};
+    int64_t count = 1;
+    for (int axis = rank - 1; axis >= 0; axis--) {
+        int loop = order[axis];
+        copy->shape.sizes[axis] = loops->sizes[loop];
+        copy->from.strides[axis] = given[loop];
+        copy->to.strides[axis] = access->strides[loop] = count;
+        if (__builtin_mul_overflow(count, loops->sizes[loop], &count))
+            return INT64_MAX;
+    }
+    return count;
+}
+
+static packing plan_packing(td_call *call) {
     td_loops loops = loops_of(call);
-    return td_cuda_multiplication_workspace(&loops);
+    td_dtype dtype = td_input(call, TD_A)->dtype;
+    packing packed = {loops}, unpacked = {loops};
+    if (td_loops_are_empty(&loops) || !td_dtype_in(dtype, TD_FLOATS) || loops.count > TD_MAX_RANK)
+        return unpacked;
+    for (int operand = TD_A; operand <= TD_B; operand++) {
+        int64_t count =
+            pack_operand(&loops, operand, operand == TD_A ? TD_ROWS : TD_COLUMNS, &packed);
+        if (count > MOST_PACKED)
+            return unpacked;
+        packed.bytes[operand] =
+            (size_t)td_round_up(count * (int64_t)td_dtype_size(dtype), TD_ALIGNMENT);
+    }
+    int64_t terms = 1;
+    for (int loop = loops.fixed; loop < loops.count; loop++)
+        if (!loops.operands[TD_Y].strides[loop]) {
+            terms *= loops.sizes[loop];
+            packed.loops.sizes[loop] = 1;
+        }
+    packed.loops.sizes[TD_DEPTH] *= terms;
+    return terms >= FEWEST_PACKED_TERMS ? packed : unpacked;
+}
+
+static size_t product_workspace(td_call *call) {
+    packing packed = plan_packing(call);
+    return packed.bytes[TD_A] + packed.bytes[TD_B] +
+           td_cuda_multiplication_workspace(&packed.loops);
 }
 
 static td_status run_product(td_call *call) {
     assert(!td_input(call, TD_PRODUCT_SHIFT) && "on a GPU, chains take the place of epilogues");
-    td_multiplication product = {loops_of(call),
+    packing packed = plan_packing(call);
+    td_multiplication product = {packed.loops,
                                  {td_elements_of(td_input(call, TD_A)),
                                   td_elements_of(td_input(call, TD_B)),
                                   td_elements_of(td_output(call, 0))},
                                  .workspace = call->workspace};
-    return td_loops_are_empty(&product.loops) ? td_cuda_fill(call, td_output(call, 0), NULL)
-                                              : td_cuda_multiply(call, &product);
+    if (td_loops_are_empty(&packed.loops))
+        return td_cuda_fill(call, td_output(call, 0), NULL);
+    for (int operand = TD_A; operand <= TD_B && packed.bytes[operand]; operand++) {
+        td_elements given = product.operands[operand];
+        product.operands[operand].data = product.workspace;
+        TD_TRY(td_cuda_move(call, product.operands[operand], given, packed.copies[operand]));
+        product.workspace = (char *)product.workspace + packed.bytes[operand];
+    }
+    return td_cuda_multiply(call, &product);
 }
 
 static const td_kernel kernels[] = {

@@ -168,6 +168,23 @@ static bool place_masks(tracing *t) {
     return true;
 }
 
+/* A GPU has no tiled kernel, but its products can still do without the copies and the scaling of
+ * their operands. Unscaled scores might overflow a float16. */
+static bool respell(td_builder *builder, td_value *old, td_attention *attention) {
+    if (old->dtype == TD_FLOAT16 || !td_attention_is_regular(&attention->geometry.loops))
+        return false;
+    const td_attention before = *attention;
+    absorb_operands(attention, false);
+    if (attention->inputs[TD_Q] == before.inputs[TD_Q] &&
+        attention->inputs[TD_K] == before.inputs[TD_K])
+        return false;
+    td_value *scores =
+        td_attention_masked(builder, attention, td_attention_scores(builder, attention));
+    td_value *weights = td_attention_weights(builder, attention, scores);
+    td_value_replace(old, td_attention_mix(builder, attention, weights));
+    return true;
+}
+
 static bool recognise(td_builder *builder, const td_bound *match, td_guard guard) {
     const td_node *softmax = match[FIRST].node, *mixing = match[LAST].node;
     const td_shape *shape = &softmax->outputs[0]->shape;
@@ -186,8 +203,11 @@ static bool recognise(td_builder *builder, const td_bound *match, td_guard guard
     const td_node *scoring = trace_scores(&t, softmax->inputs[0], MOST_STAGES);
     /* Constant keys or values are weights, which products of their own can pack. */
     if (!scoring || scoring->inputs[TD_B]->constant || mixing->inputs[TD_B]->constant ||
-        !join_products(&t.attention, scoring, mixing) || !place_masks(&t) ||
-        !td_attention_can_tile(builder, &t.attention))
+        !join_products(&t.attention, scoring, mixing) || !place_masks(&t))
+        return false;
+    if (builder->job->stream)
+        return respell(builder, match[RESULT].value, &t.attention);
+    if (!td_attention_can_tile(builder, &t.attention))
         return false;
     absorb_operands(&t.attention, false);
     td_value *outputs[2];

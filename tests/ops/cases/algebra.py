@@ -17,6 +17,8 @@ def gelu_tanh(x):
 CASES = [
     einsum("bij, bjk -> bik", (2, 3, 4), (2, 4, 5), dtypes=None),
     einsum("bhqd,bhkd->bqhk", (2, 3, 4, 5), (2, 3, 6, 5)),
+    # The gradient of the second sums over a batch that cannot be merged with the depth.
+    einsum("bik,kj->bji", (5, 3, 4), (4, 6)),
     einsum("cBa", (2, 3, 4)),
     einsum("ij->", (3, 4)),
     einsum("...ii->...i", (2, 3, 3)),
