@@ -133,7 +133,9 @@ static td_status fetch_variable(const joint_run *r, int source, size_t index, td
 static td_status take_variables(const joint_run *r, int source) {
     size_t count = r->graph->variable_count;
     td_tensor **copies = td_arena_alloc(r->request->arena, count, sizeof *copies, &r->job->error);
-    td_status status = copies ? TD_OK : TD_RESOURCE_EXHAUSTED;
+    if (!copies)
+        return TD_RESOURCE_EXHAUSTED;
+    td_status status = TD_OK;
     for (size_t i = 0; i < count && status == TD_OK; i++)
         if (!is_own(r, i))
             status = fetch_variable(r, source, i, &copies[i]);
@@ -147,7 +149,7 @@ static td_status take_variables(const joint_run *r, int source) {
         r->model->replica.runs = 1;
         r->job->group->has_voted = false;
     }
-    td_tensors_release(copies, copies ? count : 0);
+    td_tensors_release(copies, count);
     return status;
 }
 
