@@ -1,6 +1,5 @@
 #include "protocol/arena.h"
 
-#include <sanitizer/asan_interface.h>
 #include <stdalign.h>
 #include <stdarg.h>
 #include <stdio.h>
@@ -9,9 +8,11 @@
 #define FIRST_BLOCK 896 /* small enough for malloc's per-thread cache */
 #define LARGEST_SHARED_BLOCK ((size_t)64 << 10)
 
+_Static_assert(TD_ARENA_ALIGNMENT >= alignof(max_align_t), "any scalar can go into an arena");
+
 typedef struct td_arena_block {
     struct td_arena_block *next;
-    alignas(max_align_t) char data[];
+    alignas(TD_ARENA_ALIGNMENT) char data[];
 } block;
 
 static char *add_block(td_arena *arena, size_t bytes, td_error *error) {
@@ -25,38 +26,37 @@ static char *add_block(td_arena *arena, size_t bytes, td_error *error) {
     return made->data;
 }
 
-static void *reserve(td_arena *arena, size_t count, size_t size, td_error *error) {
-    size_t bytes = 0;
-    if (__builtin_mul_overflow(count, size, &bytes) || bytes > SIZE_MAX / 2)
-        bytes = SIZE_MAX / 2;
-    size_t padded = (TD_MAX(bytes, 1) + alignof(max_align_t) - 1) & -alignof(max_align_t);
-    char *memory = arena->next;
-    if (padded <= arena->room) {
-        arena->next += padded;
-        arena->room -= padded;
-    } else {
-        size_t shared = TD_MIN(TD_MAX(3 * arena->bytes, FIRST_BLOCK), LARGEST_SHARED_BLOCK);
-        bool alone = padded > shared / 2;
-        if (!(memory = add_block(arena, alone ? padded : shared, error)))
-            return NULL;
-        if (!alone) {
-            arena->next = memory + padded;
-            arena->room = shared - padded;
-        }
+void *td_arena_reserve_in_new_block(td_arena *arena, size_t bytes, td_error *error) {
+    size_t padded = (TD_MIN(bytes, SIZE_MAX / 2) + TD_ARENA_ALIGNMENT - 1) & -TD_ARENA_ALIGNMENT;
+    size_t shared = TD_MIN(TD_MAX(3 * arena->bytes, FIRST_BLOCK), LARGEST_SHARED_BLOCK);
+    bool alone = padded > shared / 2;
+    char *memory = add_block(arena, alone ? padded : shared, error);
+    if (!memory)
+        return NULL;
+    if (!alone) {
+        arena->next = memory + padded;
+        arena->room = shared - padded;
     }
     ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
     return memory;
 }
 
+static size_t saturated_product(size_t count, size_t size) {
+    size_t bytes = 0;
+    return __builtin_mul_overflow(count, size, &bytes) ? SIZE_MAX : bytes;
+}
+
 void *td_arena_alloc(td_arena *arena, size_t count, size_t size, td_error *error) {
-    void *memory = reserve(arena, count, size, error);
-    return memory ? memset(memory, 0, count * size) : NULL;
+    size_t bytes = saturated_product(count, size);
+    void *memory = td_arena_reserve(arena, bytes, error);
+    return memory ? memset(memory, 0, bytes) : NULL;
 }
 
 void *td_arena_copy(td_arena *arena, const void *items, size_t count, size_t size,
                     td_error *error) {
-    void *memory = reserve(arena, count, size, error);
-    return memory && count ? memcpy(memory, items, count * size) : memory;
+    size_t bytes = saturated_product(count, size);
+    void *memory = td_arena_reserve(arena, bytes, error);
+    return memory && count ? memcpy(memory, items, bytes) : memory;
 }
 
 char *td_arena_string(td_arena *arena, const char *text, size_t length, td_error *error) {
@@ -69,7 +69,7 @@ char *td_arena_printf(td_arena *arena, td_error *error, const char *format, ...)
     va_start(arguments, format);
     size_t size = (size_t)vsnprintf(NULL, 0, format, arguments) + 1;
     va_end(arguments);
-    char *text = reserve(arena, size, 1, error);
+    char *text = td_arena_reserve(arena, size, error);
     if (text) {
         va_start(arguments, format);
         vsnprintf(text, size, format, arguments);

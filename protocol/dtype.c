@@ -5,17 +5,13 @@
 
 static const struct {
     const char *name;
-    size_t size;
+    size_t name_length;
     int onnx;
-} dtypes[TD_DTYPE_COUNT] = {[TD_NO_DTYPE] = {"none", 1, 0},
-#define ROW(dtype, name, type, onnx) [dtype] = {(name), sizeof(type), (onnx)},
+} dtypes[TD_DTYPE_COUNT] = {[TD_NO_DTYPE] = {"none"},
+#define ROW(dtype, name, type, onnx) [dtype] = {(name), sizeof(name) - 1, (onnx)},
                             TD_DTYPES(ROW)
 #undef ROW
 };
-
-size_t td_dtype_size(td_dtype dtype) {
-    return dtypes[dtype].size;
-}
 
 const char *td_dtype_name(td_dtype dtype) {
     return dtypes[dtype].name;
@@ -27,7 +23,7 @@ int td_dtype_to_onnx(td_dtype dtype) {
 
 td_dtype td_dtype_from_name(const char *name, size_t length) {
     for (int dtype = TD_DTYPE_COUNT - 1; dtype > TD_NO_DTYPE; dtype--)
-        if (strlen(dtypes[dtype].name) == length && memcmp(dtypes[dtype].name, name, length) == 0)
+        if (dtypes[dtype].name_length == length && memcmp(dtypes[dtype].name, name, length) == 0)
             return (td_dtype)dtype;
     return TD_NO_DTYPE;
 }
@@ -180,8 +176,8 @@ void td_convert(void *to, td_dtype to_dtype, const void *from, td_dtype from_dty
     bool through_double = td_dtype_in(to_dtype, TD_FLOATS) || td_dtype_in(from_dtype, TD_FLOATS);
     for (size_t done = 0; done < count; done += CHUNK) {
         size_t length = count - done < CHUNK ? count - done : CHUNK;
-        const void *source = (const char *)from + (done * dtypes[from_dtype].size);
-        void *target = (char *)to + (done * dtypes[to_dtype].size);
+        const void *source = (const char *)from + (done * td_dtype_size(from_dtype));
+        void *target = (char *)to + (done * td_dtype_size(to_dtype));
         if (through_double) {
             double reals[CHUNK];
             read_reals(reals, source, from_dtype, length);

@@ -47,7 +47,13 @@ static inline bool td_dtype_in(td_dtype dtype, td_set set) {
     return (TD_ONLY(dtype) & set) != 0;
 }
 
-size_t td_dtype_size(td_dtype dtype);
+static inline size_t td_dtype_size(td_dtype dtype) {
+#define TD_SIZE_OF(dtype, name, type, onnx) sizeof(type),
+    static const uint8_t sizes[TD_DTYPE_COUNT] = {1, TD_DTYPES(TD_SIZE_OF)};
+#undef TD_SIZE_OF
+    return sizes[dtype];
+}
+
 const char *td_dtype_name(td_dtype dtype);
 int td_dtype_to_onnx(td_dtype dtype);
 

@@ -3,13 +3,16 @@
 #include <assert.h>
 #include <string.h>
 #include <sys/random.h>
+
+#define XXH_INLINE_ALL
 #include <xxhash.h>
 
 /* Open addressing with linear probing, in a table that is at most half full. */
 
 static uint64_t seed;
 
-__attribute__((constructor)) static void choose_seed(void) {
+/* Early, so that other constructors can fill maps. */
+__attribute__((constructor(101))) static void choose_seed(void) {
     ssize_t drawn = getrandom(&seed, sizeof seed, 0);
     assert(drawn == sizeof seed);
 }
@@ -27,7 +30,8 @@ static td_map_entry *locate(const td_map *map, const char *key, uint64_t hash) {
     }
 }
 
-void *td_map_get(const td_map *map, const char *key) {
+/* Flattened, so that the hash of a short key is a few instructions in line. */
+__attribute__((flatten)) void *td_map_get(const td_map *map, const char *key) {
     return map->count ? locate(map, key, td_hash(key, strlen(key), 0))->value : NULL;
 }
 

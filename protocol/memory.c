@@ -85,7 +85,7 @@ static bool charge_one(td_account *account, size_t bytes) {
 }
 
 /* Charges `account` and its ancestors below `end`, or returns the one that is full. */
-static td_account *try_charge(td_account *account, const td_account *end, size_t bytes) {
+static inline td_account *try_charge(td_account *account, const td_account *end, size_t bytes) {
     for (td_account *level = account; level != end; level = level->parent)
         if (!charge_one(level, bytes)) {
             refund_below(account, level, bytes);
@@ -94,17 +94,21 @@ static td_account *try_charge(td_account *account, const td_account *end, size_t
     return NULL;
 }
 
-static td_status charge_below(td_account *account, const td_account *end, size_t bytes,
-                              td_error *error) {
-    td_account *full = try_charge(account, end, bytes);
-    if (full && reclaimer && bytes <= full->limit) {
+TD_COLD static td_status reclaim_and_charge(td_account *full, td_account *account,
+                                            const td_account *end, size_t bytes, td_error *error) {
+    if (reclaimer && bytes <= full->limit) {
         reclaimer(full);
-        full = try_charge(account, end, bytes);
+        if (!(full = try_charge(account, end, bytes)))
+            return TD_OK;
     }
-    if (!full)
-        return TD_OK;
     return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "%zu more bytes would pass %s of %zu bytes", bytes,
                    full->name, full->limit);
+}
+
+static inline td_status charge_below(td_account *account, const td_account *end, size_t bytes,
+                                     td_error *error) {
+    td_account *full = try_charge(account, end, bytes);
+    return full ? reclaim_and_charge(full, account, end, bytes, error) : TD_OK;
 }
 
 td_status td_account_charge(td_account *account, size_t bytes, td_error *error) {

@@ -3,17 +3,18 @@
 #include <inttypes.h>
 #include <stdio.h>
 
+TD_COLD static td_status refuse(const td_shape *shape, const char *fault, td_error *error) {
+    return TD_FAIL(error, TD_INVALID_ARGUMENT, "shape %s %s", td_shape_text(shape).text, fault);
+}
+
 td_status td_shape_check(const td_shape *shape, td_error *error) {
     int64_t product = 1;
     for (int axis = 0; axis < shape->rank; axis++) {
         int64_t size = shape->sizes[axis];
         if (size < 0)
-            return TD_FAIL(error, TD_INVALID_ARGUMENT, "shape %s has a negative size",
-                           td_shape_text(shape).text);
+            return refuse(shape, "has a negative size", error);
         if (__builtin_mul_overflow(product, size ? size : 1, &product) || product > TD_MAX_ELEMENTS)
-            return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                           "shape %s is past the limit of 2^48 elements",
-                           td_shape_text(shape).text);
+            return refuse(shape, "is past the limit of 2^48 elements", error);
     }
     return TD_OK;
 }
@@ -40,15 +41,16 @@ static int64_t size_from_end(const td_shape *shape, int back) {
 
 td_status td_shape_broadcast(const td_shape *a, const td_shape *b, td_shape *result,
                              td_error *error) {
-    td_shape shape = {.rank = TD_MAX(a->rank, b->rank)};
-    for (int back = 1; back <= shape.rank; back++) {
+    /* From the last axis, so that an operand's size is read before the result's replaces it. */
+    int rank = TD_MAX(a->rank, b->rank);
+    for (int back = 1; back <= rank; back++) {
         int64_t left = size_from_end(a, back), right = size_from_end(b, back);
         if (left != right && left != 1 && right != 1)
             return TD_FAIL(error, TD_INVALID_ARGUMENT,
                            "sizes %" PRId64 " and %" PRId64 " do not broadcast", left, right);
-        shape.sizes[shape.rank - back] = left == 1 ? right : left;
+        result->sizes[rank - back] = left == 1 ? right : left;
     }
-    *result = shape;
+    result->rank = rank;
     return td_shape_check(result, error);
 }
 

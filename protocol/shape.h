@@ -39,7 +39,7 @@ static inline int64_t td_shape_count(const td_shape *shape) {
 
 bool td_shape_equal(const td_shape *a, const td_shape *b);
 
-/* NumPy's broadcasting. `result` may be one of the operands. */
+/* NumPy's broadcasting. `result` may be one of the operands, and a failure spoils it. */
 TD_MUST_USE td_status td_shape_broadcast(const td_shape *a, const td_shape *b, td_shape *result,
                                          td_error *error);
 

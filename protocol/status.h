@@ -6,6 +6,10 @@
 
 #define TD_MUST_USE __attribute__((warn_unused_result))
 #define TD_PRINTF(string, first) __attribute__((format(printf, string, first)))
+/* For a function off the usual path, whose frame and registers its caller should not pay for; and
+ * for one that, besides, is seldom called or only reports a failure. */
+#define TD_OUT_OF_LINE __attribute__((noinline))
+#define TD_COLD __attribute__((cold, noinline))
 #define TD_COUNT_OF(array) (sizeof(array) / sizeof((array)[0]))
 #define TD_MIN(a, b) ((a) < (b) ? (a) : (b))
 #define TD_MAX(a, b) ((a) > (b) ? (a) : (b))
@@ -47,9 +51,9 @@ td_status td_status_from_name(const char *name, size_t length);
 
 bool td_is_utf8(const char *text);
 
-void td_error_set(td_error *error, const char *format, ...) TD_PRINTF(2, 3);
-void td_error_append(td_error *error, const char *format, ...) TD_PRINTF(2, 3);
-void td_error_prepend(td_error *error, const char *format, ...) TD_PRINTF(2, 3);
+TD_COLD void td_error_set(td_error *error, const char *format, ...) TD_PRINTF(2, 3);
+TD_COLD void td_error_append(td_error *error, const char *format, ...) TD_PRINTF(2, 3);
+TD_COLD void td_error_prepend(td_error *error, const char *format, ...) TD_PRINTF(2, 3);
 
 /* Sets the message and yields the status: `return TD_FAIL(error, TD_NOT_FOUND, "no %s", name);` */
 #define TD_FAIL(error, status, ...) (td_error_set((error), __VA_ARGS__), (status))

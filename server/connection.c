@@ -202,7 +202,8 @@ static td_status begin_message(td_connection *connection, td_error *error) {
     return TD_OK;
 }
 
-static td_status refuse_framing(td_connection *connection, td_status status, td_error *error) {
+TD_COLD static td_status refuse_framing(td_connection *connection, td_status status,
+                                        td_error *error) {
     const td_request *request = connection->incoming;
     *error = *request->error;
     if (!connection->grant.tenant)
@@ -213,6 +214,7 @@ static td_status refuse_framing(td_connection *connection, td_status status, td_
 }
 
 static td_status scan(td_connection *connection, const char *bytes, size_t size, td_error *error) {
+    uint64_t now = uv_hrtime();
     for (size_t used = 0; size > 0 && connection->state == TD_OPEN; bytes += used, size -= used) {
         if (!connection->incoming)
             TD_TRY(begin_message(connection, error));
@@ -223,6 +225,7 @@ static td_status scan(td_connection *connection, const char *bytes, size_t size,
             return refuse_framing(connection, status, error);
         if (connection->scanner.done) {
             connection->incoming = NULL;
+            request->arrival = now;
             TD_TRY(td_queue_add(request, error));
         }
     }

@@ -10,18 +10,21 @@ enum { REQUEST, RESPONSE, NOTIFICATION };
 #define LONGEST_DEADLINE_MS 1e12
 #define LONGEST_METHOD_NAME 64
 
+TD_COLD static td_status refuse_method(const char *name, td_error *error) {
+    size_t count = 0;
+    const td_method *methods = td_method_list(&count);
+    td_error_set(error, "there is no method \"%s\"; there are", name);
+    for (size_t i = 0; i < count; i++)
+        td_error_append(error, "%s %s", i > 0 ? "," : "", methods[i].name);
+    return TD_NOT_FOUND;
+}
+
 static td_status find_method(td_request *request, const td_object *name) {
     if (name->count > LONGEST_METHOD_NAME && td_object_has_bytes(name))
         return TD_FAIL(request->error, TD_NOT_FOUND, "no method has so long a name");
     TD_TRY(td_object_check(name, TD_FIELD_STRING, "the method", request->error));
-    if ((request->method = td_method_find(name->bytes)))
-        return TD_OK;
-    size_t count = 0;
-    const td_method *methods = td_method_list(&count);
-    td_error_set(request->error, "there is no method \"%s\"; there are", name->bytes);
-    for (size_t i = 0; i < count; i++)
-        td_error_append(request->error, "%s %s", i > 0 ? "," : "", methods[i].name);
-    return TD_NOT_FOUND;
+    request->method = td_method_find(name->bytes);
+    return request->method ? TD_OK : refuse_method(name->bytes, request->error);
 }
 
 static td_status find_arguments(td_request *request, const td_object *list) {

@@ -9,6 +9,10 @@ TD_DECLARE_TABLE(td_method_tables);
 static td_method methods[TD_MAX_METHODS];
 static size_t method_count;
 
+/* So large that it never has to grow. */
+static td_map_entry entries[2 * TD_MAX_METHODS];
+static td_map names = {.entries = entries, .capacity = TD_COUNT_OF(entries)};
+
 static int by_name(const void *a, const void *b) {
     return strcmp(((const td_method *)a)->name, ((const td_method *)b)->name);
 }
@@ -30,6 +34,11 @@ __attribute__((constructor)) static void collect_methods(void) {
         for (size_t i = 0; i < table->count; i++)
             add_method((const td_method *)table->rows + i);
     qsort(methods, method_count, sizeof *methods, by_name);
+    for (td_method *method = methods; method < methods + method_count; method++) {
+        td_error error;
+        td_status status = td_map_put(&names, method->name, method, &error);
+        assert(status == TD_OK);
+    }
 }
 
 const td_method *td_method_list(size_t *count) {
@@ -37,10 +46,6 @@ const td_method *td_method_list(size_t *count) {
     return methods;
 }
 
-static int name_to_method(const void *name, const void *method) {
-    return strcmp(name, ((const td_method *)method)->name);
-}
-
 const td_method *td_method_find(const char *name) {
-    return bsearch(name, methods, method_count, sizeof *methods, name_to_method);
+    return td_map_get(&names, name);
 }

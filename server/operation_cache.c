@@ -26,25 +26,28 @@ static size_t place_of(const td_node_desc *desc) {
     return hash % TD_CACHED_OPERATIONS;
 }
 
+TD_COLD static bool replace(td_operation **place, td_pool *pool, const td_node_desc *desc) {
+    td_node_desc anonymous = *desc;
+    anonymous.inputs.names = input_names;
+    anonymous.outputs.names = output_names;
+    td_operation *made = NULL;
+    td_job job;
+    td_job_init(&job, pool, NULL);
+    if (td_operation_create(&job, &anonymous, &made) != TD_OK)
+        return false;
+    td_operation_release(*place);
+    *place = made;
+    return true;
+}
+
 td_operation *td_operation_cache_get(td_operation_cache *cache, td_pool *pool,
                                      const td_node_desc *desc) {
     if ((desc->attrs && desc->attrs->name) || !is_plain(&desc->inputs, TD_COUNT_OF(input_names)) ||
         !is_plain(&desc->outputs, TD_COUNT_OF(output_names)))
         return NULL;
     td_operation **place = &cache->operations[place_of(desc)];
-    if (!*place || !is_alike(td_operation_node(*place)->desc, desc)) {
-        td_node_desc anonymous = *desc;
-        anonymous.inputs.names = input_names;
-        anonymous.outputs.names = output_names;
-        td_operation *made = NULL;
-        td_job job;
-        td_job_init(&job, pool, NULL);
-        if (td_operation_create(&job, &anonymous, &made) != TD_OK)
-            return NULL;
-        td_operation_release(*place);
-        *place = made;
-    }
-    return td_operation_retain(*place);
+    bool is_there = *place && is_alike(td_operation_node(*place)->desc, desc);
+    return is_there || replace(place, pool, desc) ? td_operation_retain(*place) : NULL;
 }
 
 void td_operation_cache_clear(td_operation_cache *cache) {

@@ -15,8 +15,27 @@ typedef struct td_holding {
     void (*release)(void *object);
 } td_holding;
 
+/* A request is too large for malloc's per-thread cache, so the server keeps the last one freed. */
+static td_request *take_memory(td_server *server, td_error *error) {
+    td_request *spare = server->spare_request;
+    if (!spare)
+        return td_alloc(NULL, sizeof *spare, error);
+    server->spare_request = NULL;
+    ASAN_UNPOISON_MEMORY_REGION(spare, sizeof *spare);
+    return spare;
+}
+
+static void give_memory_back(td_server *server, td_request *request) {
+    if (server->spare_request || td_block_account(request)) {
+        td_free(request);
+        return;
+    }
+    ASAN_POISON_MEMORY_REGION(request, sizeof *request);
+    server->spare_request = request;
+}
+
 td_request *td_request_create(td_connection *connection, td_account *account, td_error *error) {
-    td_request *request = td_alloc(NULL, sizeof *request, error);
+    td_request *request = take_memory(connection->server, error);
     if (!request)
         return NULL;
     memset(request, 0, offsetof(td_request, job));
@@ -42,7 +61,7 @@ void td_request_destroy(td_request *request) {
     release_holdings(request);
     td_message_clear(&request->message);
     td_account_release(request->account);
-    td_free(request);
+    give_memory_back(request->connection->server, request);
 }
 
 void td_request_bind(td_request *request, td_session *session) {
@@ -59,7 +78,7 @@ static td_status check_reply(const td_writer *reply) {
 }
 
 /* A stream serves one job at a time, so a request that overlaps others has its own. */
-static td_status handle_on_device(td_request *request) {
+TD_OUT_OF_LINE static td_status handle_on_device(td_request *request) {
     td_session *session = request->session;
     td_job *job = &request->job;
     if (request->on_loop)
@@ -148,9 +167,10 @@ td_status td_request_tensor(td_request *request, const td_object *object, td_ten
 td_status td_request_variable(td_request *request, const char *name, td_variable **variable) {
     if (!(*variable = td_scope_find(request->session->variables, name)))
         return TD_FAIL(request->error, TD_NOT_FOUND, "there is no variable \"%.200s\"", name);
-    if (request->on_loop && td_variable_is_stale(*variable))
-        return td_request_defer(request);
-    return td_variable_refresh(&request->job, *variable);
+    if (!td_variable_is_stale(*variable))
+        return TD_OK;
+    return request->on_loop ? td_request_defer(request)
+                            : td_variable_refresh(&request->job, *variable);
 }
 
 td_status td_request_random(td_request *request, td_tensor **state) {

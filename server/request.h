@@ -46,7 +46,7 @@ typedef struct td_request {
     td_message message;
 
     td_job job;
-    alignas(max_align_t) char room[2048]; /* the arena's start, which no quota can refuse */
+    alignas(TD_ARENA_ALIGNMENT) char room[2048]; /* the arena's start, which no quota can refuse */
 } td_request;
 
 /* A request to scan a message into, whose memory is charged to `account`. */

@@ -62,18 +62,20 @@ static void leave_line(td_request *request) {
 
 /* Answering. */
 
+TD_COLD static void log_failure(const td_request *request, const td_tenant *tenant) {
+    bool is_our_fault = request->status == TD_INTERNAL || request->status == TD_DATA_LOSS;
+    TD_LOG(is_our_fault ? TD_ERROR : TD_DEBUG, "request failed", "tenant",
+           tenant ? tenant->name : "", "method", request->method ? request->method->name : "",
+           "code", td_status_name(request->status), "error", request->error->message);
+}
+
 static void record(td_request *request) {
     td_tenant *tenant = request->connection->grant.tenant;
-    const char *method = request->method ? request->method->name : "";
     if (tenant)
         td_statistics_record(tenant->statistics, request->method, request->status,
                              uv_hrtime() - request->arrival);
-    if (request->status != TD_OK) {
-        bool is_our_fault = request->status == TD_INTERNAL || request->status == TD_DATA_LOSS;
-        TD_LOG(is_our_fault ? TD_ERROR : TD_DEBUG, "request failed", "tenant",
-               tenant ? tenant->name : "", "method", method, "code",
-               td_status_name(request->status), "error", request->error->message);
-    }
+    if (request->status != TD_OK)
+        log_failure(request, tenant);
 }
 
 static void answer(td_request *request) {
@@ -219,7 +221,7 @@ static void run_in_order(td_request *request) {
 
 /* Stopping. */
 
-static void stop(td_request *request, td_status reason) {
+TD_COLD static void stop(td_request *request, td_status reason) {
     if (request->stage == TD_RUNNING) {
         td_job_stop(&request->job, reason);
         return;
@@ -336,7 +338,7 @@ static void start(td_request *request) {
 }
 
 /* Answers one of the callers that a refusal stands for, other than the last. */
-static void answer_refused(td_request *refusal) {
+TD_COLD static void answer_refused(td_request *refusal) {
     record(refusal);
     td_connection_reply_error(refusal->connection, refusal->caller, refusal->status,
                               refusal->error->message);
@@ -384,7 +386,7 @@ static td_status add_refused(td_request *refusal, td_caller caller, td_error *er
 }
 
 /* A refusal too is answered in its turn. A run of them is kept as one request and a list of ids. */
-static td_status refuse(td_request *request, td_error *error) {
+TD_COLD static td_status refuse(td_request *request, td_error *error) {
     td_queue *queue = &request->connection->queue;
     td_request *last = queue->in_order.last;
     td_status status = TD_OK;
@@ -423,7 +425,6 @@ static size_t overlap_limit(td_request *request) {
 
 td_status td_queue_add(td_request *request, td_error *error) {
     td_connection *connection = request->connection;
-    request->arrival = uv_hrtime();
     td_status status = td_envelope_open(request, error);
     if (status != TD_OK) {
         td_request_destroy(request);

@@ -211,6 +211,7 @@ void td_server_destroy(td_server *server) {
         td_tenant_destroy(tenant);
     }
     td_operation_cache_clear(&server->operations);
+    td_free(server->spare_request);
     td_preloaded_clear(server);
     td_tokens_destroy(server->tokens);
     td_tls_destroy(server->tls);

@@ -40,6 +40,7 @@ typedef struct td_server {
     bool draining;
     uint64_t jobs_until; /* when the loop thread stops running jobs in this turn; 0 before one */
     td_operation_cache operations;
+    struct td_request *spare_request; /* uncharged memory for the next, or NULL */
 
     _Atomic(td_errand *) errands;
     uv_async_t errand_bell;

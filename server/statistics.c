@@ -12,7 +12,8 @@ void td_statistics_record(td_statistics *statistics, const td_method *method, td
         return;
     size_t count = 0, bucket = 0;
     td_method_statistics *of = &statistics->methods[method - td_method_list(&count)];
-    while (bucket < TD_LATENCY_BOUNDS && (double)nanoseconds > td_latency_bounds[bucket] * 1e9)
+    double seconds = (double)nanoseconds / 1e9;
+    while (bucket < TD_LATENCY_BOUNDS && seconds > td_latency_bounds[bucket])
         bucket++;
     of->count++;
     of->errors += status != TD_OK;

@@ -1,6 +1,7 @@
 #include "server/stores.h"
 
-static td_status check_distinct(td_request *request, td_store *stores, size_t count) {
+TD_OUT_OF_LINE static td_status check_distinct(td_request *request, td_store *stores,
+                                               size_t count) {
     td_map seen = {.account = request->job.account};
     td_status status = TD_OK;
     for (td_store *store = stores; store < stores + count && status == TD_OK; store++)
@@ -28,7 +29,7 @@ td_status td_stores_prepare(td_request *request, td_store *stores, size_t count)
 
 td_status td_stores_check(td_request *request, const td_store *stores, td_tensor *const *results,
                           size_t count, const td_record *record) {
-    for (size_t i = 0; i < count; i++)
+    for (size_t i = 0; record && i < count; i++)
         TD_TRY(td_record_check_store(record, results[i], stores[i].variable, request->error));
     return TD_OK;
 }

@@ -46,6 +46,8 @@ static source source_of(const td_variable *variable) {
 }
 
 bool td_variable_requires_gradient(const td_variable *variable) {
+    if (!variable || !variable->tracking)
+        return false;
     source found = source_of(variable);
     return found.leaf || found.outlet;
 }

@@ -28,8 +28,10 @@ int td_slot_of(const td_slot *slots, size_t count, size_t position) {
 }
 
 td_span td_slot_span(const td_slot *slots, size_t count, int slot) {
-    int variadic = td_variadic_slot(slots);
-    if (variadic < 0 || slot < variadic)
+    int variadic = 0;
+    while (variadic <= slot && !(slots[variadic].flags & TD_VARIADIC))
+        variadic++;
+    if (variadic > slot)
         return (td_span){(size_t)slot, 1};
     size_t many = count + 1 - (size_t)td_slot_count(slots);
     return slot == variadic ? (td_span){(size_t)slot, many} : (td_span){(size_t)slot + many - 1, 1};

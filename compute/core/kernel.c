@@ -24,6 +24,8 @@ const td_kernel *td_kernel_find(const td_op *op, td_backend backend, td_dtype dt
         const td_kernel *kernel = kernels[i];
         if (kernel->backend != backend || !td_dtype_in(dtype, kernel->dtypes))
             continue;
+        if (!kernel->variant && !variant)
+            return kernel;
         if (!kernel->variant)
             usual = usual ? usual : kernel;
         else if (variant && strcmp(kernel->variant, variant) == 0)
@@ -106,7 +108,7 @@ static bool has_nothing_to_do(const td_call *call) {
 }
 
 size_t td_kernel_workspace(const td_kernel *kernel, td_call *call) {
-    if (has_nothing_to_do(call))
+    if ((!kernel->workspace && !kernel->computes_in) || has_nothing_to_do(call))
         return 0;
     size_t bytes = kernel->workspace ? kernel->workspace(call) : 0;
     bytes = TD_MIN(bytes, TD_MAX_WORKSPACE);
@@ -127,7 +129,7 @@ static td_status convert(td_job *job, td_tensor *to, td_tensor *from) {
     return from->data ? td_kernel_find(cast.op, TD_CPU, from->dtype, NULL)->run(&cast) : TD_OK;
 }
 
-static td_status run_converted(const td_kernel *kernel, td_call *call) {
+TD_OUT_OF_LINE static td_status run_converted(const td_kernel *kernel, td_call *call) {
     td_tensor *stand_ins = call->workspace;
     assert(stand_ins);
     td_tensor **operands = (td_tensor **)(stand_ins + operand_count(call));
@@ -167,7 +169,7 @@ static td_status run_converted(const td_kernel *kernel, td_call *call) {
     return status;
 }
 
-static td_status check_inputs_read(const td_call *call) {
+TD_COLD static td_status check_inputs_read(const td_call *call) {
     for (size_t i = 0; i < TD_MIN(call->input_count, 64); i++) {
         const td_slot *slot = &call->op->inputs[td_slot_of(call->op->inputs, call->input_count, i)];
         if (call->inputs[i] && !((call->inputs_read >> i) & 1) &&

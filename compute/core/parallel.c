@@ -126,14 +126,17 @@ static void share(td_job *job, tiles *left) {
     left->end = offer->base + end_of(untaken);
 }
 
+static void *scratch_of(const td_job *job) {
+    return job->worker ? job->worker->scratch : job->pool->scratch;
+}
+
 td_status td_parallel(td_job *job, int64_t count, td_tile_function *function, void *context) {
     tiles left = {function, context, 0, count};
     while (left.first < left.end) {
         if (job->worker && job->pool->threads > 1 && left.end - left.first > 1)
             share(job, &left);
         else
-            function(context, left.first++,
-                     job->worker ? job->worker->scratch : job->pool->scratch);
+            function(context, left.first++, scratch_of(job));
         if (left.first < left.end)
             TD_TRY(td_job_poll(job));
     }
@@ -154,9 +157,13 @@ static void run_range(void *context, int64_t tile, void *scratch) {
 
 td_status td_parallel_ranges(td_job *job, int64_t count, int64_t grain, td_range_function *function,
                              void *context) {
-    ranges all = {function, context, count, TD_MAX(grain, 1)};
-    int64_t tile_count = count <= all.grain ? count > 0 : ((count - 1) / all.grain) + 1;
-    return td_parallel(job, tile_count, run_range, &all);
+    grain = TD_MAX(grain, 1);
+    if (count > grain)
+        return td_parallel(job, ((count - 1) / grain) + 1, run_range,
+                           &(ranges){function, context, count, grain});
+    if (count > 0)
+        function(context, 0, count, scratch_of(job));
+    return TD_OK;
 }
 
 typedef struct {

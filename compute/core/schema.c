@@ -26,7 +26,7 @@ bool td_slot_takes(const td_slot *slot, td_kind kind) {
     return (kinds & TD_ONLY(kind)) != 0;
 }
 
-static td_status refuse_dtype(const td_slot *slot, td_dtype dtype, td_error *error) {
+TD_COLD static td_status refuse_dtype(const td_slot *slot, td_dtype dtype, td_error *error) {
     td_error_set(error, "input %s is %s, and must be one of:", slot->name, td_dtype_name(dtype));
     for (int allowed = TD_NO_DTYPE + 1; allowed < TD_DTYPE_COUNT; allowed++)
         if (td_dtype_in((td_dtype)allowed, slot->dtypes))

@@ -6,14 +6,24 @@
 
 #include <assert.h>
 #include <inttypes.h>
+#include <stdalign.h>
 #include <string.h>
 
-/* A storage's elements follow it in the same block, at the next aligned address. */
-#define STORAGE_HEADER TD_ALIGNMENT
-_Static_assert(sizeof(td_storage) <= STORAGE_HEADER, "the header must not reach the elements");
+/* A storage shares its block with the tensor that it was made for, and with the elements. */
+typedef struct {
+    td_storage storage;
+    td_tensor tensor;
+    alignas(TD_ALIGNMENT) char elements[];
+} storage_block;
+
+/* Whoever has the only reference is spared an atomic write, since nobody can take another. */
+static bool release_is_last(atomic_long *references) {
+    return atomic_load_explicit(references, memory_order_acquire) == 1 ||
+           atomic_fetch_sub(references, 1) == 1;
+}
 
 static void release_storage(td_storage *storage) {
-    if (!storage || atomic_fetch_sub(&storage->references, 1) != 1)
+    if (!storage || !release_is_last(&storage->references))
         return;
     if (storage->on_device)
         td_storage_free_on_device(storage);
@@ -27,17 +37,22 @@ td_tensor *td_tensor_retain(td_tensor *tensor) {
     return tensor;
 }
 
-void td_tensor_release(td_tensor *tensor) {
-    if (!tensor || atomic_fetch_sub(&tensor->references, 1) != 1)
-        return;
-    release_storage(tensor->storage);
+TD_OUT_OF_LINE static void destroy(td_tensor *tensor) {
+    td_storage *storage = tensor->storage;
     td_tensor_release(tensor->rows);
     td_tensor_release(tensor->lod);
     if (tensor->shared_items)
         td_array_release_shared(tensor);
     else
         td_tensors_release(tensor->items, tensor->item_count);
-    td_free(tensor);
+    if (!storage || tensor != &((storage_block *)storage)->tensor)
+        td_free(tensor);
+    release_storage(storage);
+}
+
+void td_tensor_release(td_tensor *tensor) {
+    if (tensor && release_is_last(&tensor->references))
+        destroy(tensor);
 }
 
 void td_tensors_release(td_tensor **tensors, size_t count) {
@@ -47,11 +62,14 @@ void td_tensors_release(td_tensor **tensors, size_t count) {
     }
 }
 
+static size_t bytes_of(td_dtype dtype, const td_shape *shape, td_layout layout) {
+    bool is_packed = layout != TD_PLAIN && layout != TD_ON_DEVICE;
+    int64_t count = is_packed ? td_panels_count(shape, layout) : td_shape_count(shape);
+    return (size_t)count * td_dtype_size(dtype);
+}
+
 size_t td_tensor_bytes(const td_tensor *tensor) {
-    int64_t count = tensor->layout == TD_PLAIN || tensor->layout == TD_ON_DEVICE
-                        ? td_tensor_count(tensor)
-                        : td_panels_count(&tensor->shape, tensor->layout);
-    return (size_t)count * td_dtype_size(tensor->dtype);
+    return bytes_of(tensor->dtype, &tensor->shape, tensor->layout);
 }
 
 /* A tensor without storage, followed by room for `item_count` items. */
@@ -66,21 +84,19 @@ static td_tensor *allocate(td_job *job, td_dtype dtype, const td_shape *shape, s
 static td_status create(td_job *job, td_dtype dtype, const td_shape *shape, td_layout layout,
                         void *block, td_tensor **tensor) {
     TD_TRY(td_shape_check(shape, &job->error));
-    td_tensor *made = allocate(job, dtype, shape, 0);
+    size_t bytes = bytes_of(dtype, shape, layout);
+    storage_block *made = td_alloc(
+        job->account, sizeof *made + (block || layout == TD_ON_DEVICE ? 0 : bytes), &job->error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    made->layout = layout;
-    size_t bytes = td_tensor_bytes(made);
-    td_storage *storage = td_alloc(
-        job->account, STORAGE_HEADER + (block || layout == TD_ON_DEVICE ? 0 : bytes), &job->error);
-    if (!storage) {
-        td_free(made);
-        return TD_RESOURCE_EXHAUSTED;
-    }
-    *storage = (td_storage){.references = 1, .block = block, .bytes = bytes};
-    made->storage = storage;
-    made->data = (char *)storage + STORAGE_HEADER;
-    *tensor = made;
+    made->storage = (td_storage){.references = 1, .block = block, .bytes = bytes};
+    made->tensor = (td_tensor){.references = 1,
+                               .dtype = dtype,
+                               .layout = layout,
+                               .shape = *shape,
+                               .data = made->elements,
+                               .storage = &made->storage};
+    *tensor = &made->tensor;
     return TD_OK;
 }
 

@@ -49,8 +49,10 @@ static void rebuild(td_builder *builder, void *context) {
     td_emit_again(builder, wanted->node, operands, wanted->outputs);
 }
 
-static td_status run_through_builder(td_job *job, const td_node *node, td_tensor *const *operands,
-                                     const td_eager_options *options, td_tensor **outputs) {
+TD_OUT_OF_LINE static td_status run_through_builder(td_job *job, const td_node *node,
+                                                    td_tensor *const *operands,
+                                                    const td_eager_options *options,
+                                                    td_tensor **outputs) {
     td_builder builder;
     td_builder_init(&builder, job);
     builder.variant = options->variant;
@@ -64,14 +66,14 @@ static td_status run_through_builder(td_job *job, const td_node *node, td_tensor
     return status;
 }
 
-/* Whether the op's kernel or `run` can take the operands as they are. */
-static bool runs_directly(const td_node *node, td_tensor *const *operands) {
+/* Whether the op's kernel or `run` can take the row-sparse operands as they are. */
+static bool takes_rows(const td_node *node, td_tensor *const *operands) {
     const td_slot *slots = node->op->inputs;
     for (size_t i = 0; i < node->input_count; i++)
         if (operands[i] && operands[i]->kind == TD_ROW_SPARSE &&
             !td_slot_takes(&slots[td_slot_of(slots, node->input_count, i)], TD_ROW_SPARSE))
             return false;
-    return !node->op->expand;
+    return true;
 }
 
 static td_status size_and_run(const td_node *node, td_call *call, const char *variant,
@@ -125,7 +127,7 @@ static td_status run_plain(const td_node *node, td_call *call, const char *varia
 }
 
 /* A kernel or a view takes what is on a GPU as it is, unless the host must read it to size them. */
-static bool must_be_plain(const td_node *node, const td_tensor *input, size_t position) {
+static inline bool must_be_plain(const td_node *node, const td_tensor *input, size_t position) {
     if (position >= node->input_count || !input || input->layout == TD_PLAIN)
         return false;
     const td_slot *slots = node->op->inputs;
@@ -133,13 +135,17 @@ static bool must_be_plain(const td_node *node, const td_tensor *input, size_t po
            (slots[td_slot_of(slots, node->input_count, position)].flags & TD_SIZING);
 }
 
-/* Captures stay packed: a subgraph's plan knows what to do with them. */
-static td_status run_unpacked(const td_node *node, td_call *call, const char *variant) {
-    size_t count = call->input_count + call->capture_count, packed = 0;
+static bool takes_inputs_as_they_are(const td_node *node, const td_call *call) {
     for (size_t i = 0; i < call->input_count; i++)
-        packed += must_be_plain(node, call->inputs[i], i);
-    if (packed == 0)
-        return run_plain(node, call, variant);
+        if (must_be_plain(node, call->inputs[i], i))
+            return false;
+    return true;
+}
+
+/* Captures stay packed: a subgraph's plan knows what to do with them. */
+TD_OUT_OF_LINE static td_status run_unpacked(const td_node *node, td_call *call,
+                                             const char *variant) {
+    size_t count = call->input_count + call->capture_count;
     td_tensor **plain =
         td_alloc_zeroed(call->job->account, count, sizeof(td_tensor *), call->error);
     td_status status = plain ? TD_OK : TD_RESOURCE_EXHAUSTED;
@@ -159,7 +165,8 @@ static td_status run_unpacked(const td_node *node, td_call *call, const char *va
 }
 
 static td_status run_directly(const td_node *node, td_call *call, const char *variant) {
-    td_status status = run_unpacked(node, call, variant);
+    td_status status = takes_inputs_as_they_are(node, call) ? run_plain(node, call, variant)
+                                                            : run_unpacked(node, call, variant);
     if (status == TD_OK || status == call->job->stop)
         return status;
     td_node_blame(node, call->error);
@@ -169,11 +176,8 @@ static td_status run_directly(const td_node *node, td_call *call, const char *va
 }
 
 static td_status pass_offsets_on(td_call *call) {
-    bool any_ragged = false;
-    for (size_t i = 0; i < call->input_count; i++)
-        any_ragged |= call->inputs[i] && call->inputs[i]->kind == TD_RAGGED;
     td_tensor *output = td_output(call, 0);
-    if (!any_ragged || !output || output->kind == TD_ARRAY || output->kind == TD_ROW_SPARSE)
+    if (!output || output->kind == TD_ARRAY || output->kind == TD_ROW_SPARSE)
         return TD_OK;
     const td_tensor *source = td_call_kept_rows(call, &output->shape);
     if (!source && !call->op->offsets)
@@ -185,6 +189,13 @@ static td_status pass_offsets_on(td_call *call) {
     else
         td_tensor_share_offsets(call->outputs[0], source, source->levels);
     return TD_OK;
+}
+
+static td_set kinds_among(td_tensor *const *inputs, size_t count) {
+    td_set kinds = 0;
+    for (size_t i = 0; i < count; i++)
+        kinds |= inputs[i] ? TD_ONLY(inputs[i]->kind) : 0;
+    return kinds;
 }
 
 static td_status run_node(td_job *job, const td_node *node, td_tensor *const *operands,
@@ -200,10 +211,12 @@ static td_status run_node(td_job *job, const td_node *node, td_tensor *const *op
                     .capture_count = node->capture_count,
                     .node = node,
                     .random = options->random};
-    td_status status = runs_directly(node, operands)
-                           ? run_directly(node, &call, options->variant)
-                           : run_through_builder(job, node, operands, options, outputs);
-    if (status == TD_OK)
+    td_set kinds = kinds_among(operands, node->input_count);
+    bool needs_builder =
+        node->op->expand || ((kinds & TD_ONLY(TD_ROW_SPARSE)) && !takes_rows(node, operands));
+    td_status status = needs_builder ? run_through_builder(job, node, operands, options, outputs)
+                                     : run_directly(node, &call, options->variant);
+    if (status == TD_OK && (kinds & TD_ONLY(TD_RAGGED)))
         status = pass_offsets_on(&call);
     if (status != TD_OK)
         td_tensors_release(outputs, node->output_count);
@@ -228,25 +241,37 @@ td_status td_node_run(td_job *job, const td_node *node, td_tensor *const *operan
     return status;
 }
 
+/* How many elements the inputs span when they are broadcast; 0 if they cannot be. */
+TD_OUT_OF_LINE static int64_t span_of(td_tensor *const *inputs, size_t count) {
+    td_shape span = {0};
+    td_error ignored;
+    for (size_t i = 0; i < count; i++)
+        if (inputs[i] && td_shape_broadcast(&span, &inputs[i]->shape, &span, &ignored) != TD_OK)
+            return 0;
+    return td_shape_count(&span);
+}
+
 /* Small operands bound the work only if the outputs are no larger than what the inputs span. */
 bool td_node_is_trivial(const td_node *node, td_tensor *const *operands) {
     const td_op *op = node->op;
     if (op->run || op->expand || (op->flags & TD_OP_EFFECT) || op->attrs[0].attr.name ||
         node->input_count > FEW_OPERANDS)
         return false;
-    td_shape span = {0};
-    td_error ignored;
+    const td_shape *common = NULL;
+    bool are_alike = true;
     for (size_t i = 0; i < node->input_count; i++) {
         const td_tensor *input = operands[i];
         if (!input)
             continue;
         if (input->kind != TD_DENSE ||
-            (op->inputs[td_slot_of(op->inputs, node->input_count, i)].flags & TD_SIZING) ||
-            td_shape_broadcast(&span, &input->shape, &span, &ignored) != TD_OK ||
-            td_tensor_count(input) > TRIVIAL_ELEMENTS)
+            (op->inputs[td_slot_of(op->inputs, node->input_count, i)].flags & TD_SIZING))
             return false;
+        are_alike &= !common || td_shape_equal(common, &input->shape);
+        common = &input->shape;
     }
-    return td_shape_count(&span) <= TRIVIAL_ELEMENTS && td_shape_count(&span) > 0;
+    int64_t span =
+        common && are_alike ? td_shape_count(common) : span_of(operands, node->input_count);
+    return span > 0 && span <= TRIVIAL_ELEMENTS;
 }
 
 typedef struct {

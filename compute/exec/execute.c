@@ -158,9 +158,9 @@ static td_status run_unsized(td_execution *run, const td_node *node) {
     return TD_OK;
 }
 
-static void release_if_dead(td_execution *run, const td_value *value, size_t step) {
+static inline void release_if_dead(td_execution *run, const td_value *value, size_t step) {
     const td_place *place = place_of(run, value);
-    if (place->last_step == step && place->home != TD_GIVEN)
+    if (run->tensors[value->id] && place->last_step == step && place->home != TD_GIVEN)
         td_tensors_release(&run->tensors[value->id], 1);
 }
 

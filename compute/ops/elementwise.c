@@ -13,7 +13,8 @@ bool td_op_is_elementwise(const td_op *op) {
 static td_status broadcast_inputs(td_call *call, td_dtype dtype) {
     td_shape shape = td_input(call, 0)->shape;
     for (size_t i = 1; i < call->input_count; i++)
-        TD_TRY(td_shape_broadcast(&shape, &td_input(call, i)->shape, &shape, call->error));
+        if (!td_shape_equal(&shape, &td_input(call, i)->shape))
+            TD_TRY(td_shape_broadcast(&shape, &td_input(call, i)->shape, &shape, call->error));
     td_set_output(call, 0, dtype, &shape);
     return TD_OK;
 }
@@ -39,9 +40,10 @@ td_status td_attr_dtype(const td_attr *attrs, const char *name, td_set allowed, 
     return TD_OK;
 }
 
-static td_instruction instruction_for(const td_op *op, const td_attr *attrs, unsigned present) {
+static void set_instruction(td_instruction *instruction, const td_op *op, const td_attr *attrs,
+                            unsigned present) {
     const td_elementwise *details = op->details;
-    td_instruction instruction = {
+    *instruction = (td_instruction){
         .formula = details->formula,
         .result = TD_CHAIN_INPUTS,
         .operands = {0, present & 2 ? 1 : 0, present & 4 ? 2 : 0},
@@ -49,15 +51,16 @@ static td_instruction instruction_for(const td_op *op, const td_attr *attrs, uns
         .beta = details->beta ? td_attr_float(attrs, details->beta) : 0,
     };
     if (details->refine)
-        details->refine(&instruction, attrs, present);
-    return instruction;
+        details->refine(instruction, attrs, present);
 }
 
 td_instruction td_instruction_of(const td_node *node) {
     unsigned present = 0;
     for (size_t i = 0; i < node->input_count; i++)
         present |= node->inputs[i] ? 1U << i : 0;
-    return instruction_for(node->op, node->attrs, present);
+    td_instruction instruction;
+    set_instruction(&instruction, node->op, node->attrs, present);
+    return instruction;
 }
 
 static td_status shape_of_chain(td_call *call) {
@@ -103,7 +106,7 @@ void td_chain_of(const td_call *call, td_chain *chain) {
         for (size_t i = 0; i < call->input_count; i++)
             present |= call->inputs[i] ? 1U << i : 0;
         chain->length = 1;
-        chain->code[0] = instruction_for(call->op, call->attrs, present);
+        set_instruction(chain->code, call->op, call->attrs, present);
         return;
     }
     td_ints code = td_attr_ints(call->attrs, "code");

@@ -101,27 +101,59 @@ typedef struct {
     size_t count;
 } operand_list;
 
-/* Appends one operand, or a list of them. */
-static td_status add_operands(operand_list *list, const char *slot, const td_object *object,
-                              const char *what, td_arena *arena, td_error *error) {
-    bool many = object->type == TD_OBJECT_LIST;
-    for (size_t i = 0; i < (many ? object->count : 1); i++) {
-        const td_object *operand = many ? &object->items[i] : object;
-        size_t at = list->count++;
-        if (list->slots)
-            list->slots[at] = slot;
-        if (operand->type == TD_OBJECT_NIL) {
-            list->names[at] = "";
-        } else if (operand->type == TD_OBJECT_MAP && list->values) {
-            list->values[at] = operand;
-            if (!(list->names[at] = td_arena_printf(arena, error, "@%zu", at)))
-                return TD_RESOURCE_EXHAUSTED;
-        } else if (!td_object_has_bytes(operand)) {
-            return TD_FAIL(error, TD_INVALID_TYPE, "each of %s must be a name%s", what,
-                           list->values ? " or a value" : "");
-        } else {
-            TD_TRY(td_object_check(operand, TD_FIELD_STRING, "a name", error));
-            list->names[at] = operand->bytes;
+static inline td_status add_operand(operand_list *list, const td_object *operand, const char *what,
+                                    td_arena *arena, td_error *error) {
+    size_t at = list->count++;
+    if (list->values)
+        list->values[at] = operand->type == TD_OBJECT_MAP ? operand : NULL;
+    if (td_object_has_bytes(operand)) {
+        list->names[at] = operand->bytes;
+        return td_object_check(operand, TD_FIELD_STRING, "a name", error);
+    }
+    if (operand->type == TD_OBJECT_NIL)
+        list->names[at] = "";
+    else if (operand->type != TD_OBJECT_MAP || !list->values)
+        return TD_FAIL(error, TD_INVALID_TYPE, "each of %s must be a name%s", what,
+                       list->values ? " or a value" : "");
+    else if (!(list->names[at] = td_arena_printf(arena, error, "@%zu", at)))
+        return TD_RESOURCE_EXHAUSTED;
+    return TD_OK;
+}
+
+static inline td_status make_list(operand_list *list, size_t room, bool takes_values,
+                                  td_arena *arena, td_error *error) {
+    *list = (operand_list){.names = td_arena_reserve(arena, room * sizeof(char *), error)};
+    if (list->names && takes_values)
+        list->values = td_arena_reserve(arena, room * sizeof(td_object *), error);
+    return list->names && (list->values || !takes_values) ? TD_OK : TD_RESOURCE_EXHAUSTED;
+}
+
+static td_status decode_in_order(const td_object *object, const char *what, bool takes_values,
+                                 td_arena *arena, operand_list *list, td_error *error) {
+    size_t count = td_object_count(object);
+    TD_TRY(make_list(list, count, takes_values, arena, error));
+    for (size_t i = 0; i < count; i++)
+        TD_TRY(add_operand(list, &object->items[i], what, arena, error));
+    return TD_OK;
+}
+
+/* Each slot has one operand, or a list of them. */
+TD_OUT_OF_LINE static td_status decode_by_slot(const td_object *map, const char *what,
+                                               bool takes_values, td_arena *arena,
+                                               operand_list *list, td_error *error) {
+    size_t room = map->count;
+    for (size_t pair = 0; pair < map->count; pair++)
+        if (td_object_value(map, pair)->type == TD_OBJECT_LIST)
+            room += td_object_value(map, pair)->count;
+    TD_TRY(make_list(list, room, takes_values, arena, error));
+    if (!(list->slots = td_arena_reserve(arena, room * sizeof(char *), error)))
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t pair = 0; pair < map->count; pair++) {
+        const td_object *given = td_object_value(map, pair);
+        bool many = given->type == TD_OBJECT_LIST;
+        for (size_t i = 0; i < (many ? given->count : 1); i++) {
+            list->slots[list->count] = td_object_key(map, pair)->bytes;
+            TD_TRY(add_operand(list, many ? &given->items[i] : given, what, arena, error));
         }
     }
     return TD_OK;
@@ -129,24 +161,14 @@ static td_status add_operands(operand_list *list, const char *slot, const td_obj
 
 td_status td_decode_operands(const td_object *object, const char *what, td_arena *arena,
                              td_operand_names *names, const td_object ***values, td_error *error) {
-    bool by_slot = object && object->type == TD_OBJECT_MAP;
-    if (object)
-        TD_TRY(td_object_check(object, by_slot ? TD_FIELD_MAP : TD_FIELD_LIST, what, error));
-    size_t room = td_object_count(object);
-    for (size_t pair = 0; by_slot && pair < object->count; pair++)
-        if (td_object_value(object, pair)->type == TD_OBJECT_LIST)
-            room += td_object_value(object, pair)->count;
-
-    operand_list list = {.names = td_arena_alloc(arena, room, sizeof(char *), error)};
-    if (!list.names ||
-        (by_slot && !(list.slots = td_arena_alloc(arena, room, sizeof(char *), error))) ||
-        (values && !(list.values = td_arena_alloc(arena, room, sizeof(td_object *), error))))
-        return TD_RESOURCE_EXHAUSTED;
-    for (size_t pair = 0; by_slot && pair < object->count; pair++)
-        TD_TRY(add_operands(&list, td_object_key(object, pair)->bytes,
-                            td_object_value(object, pair), what, arena, error));
-    if (object && !by_slot)
-        TD_TRY(add_operands(&list, NULL, object, what, arena, error));
+    operand_list list;
+    if (!object || object->type == TD_OBJECT_LIST) {
+        TD_TRY(decode_in_order(object, what, values != NULL, arena, &list, error));
+    } else {
+        TD_TRY(td_object_check(object, object->type == TD_OBJECT_MAP ? TD_FIELD_MAP : TD_FIELD_LIST,
+                               what, error));
+        TD_TRY(decode_by_slot(object, what, values != NULL, arena, &list, error));
+    }
     *names = (td_operand_names){list.names, list.slots, list.count};
     if (values)
         *values = list.values;

@@ -1,25 +1,5 @@
 #include "protocol/msgpack/object.h"
 
-bool td_get_boolean(const td_object *map, const char *key, bool otherwise) {
-    const td_object *value = td_object_get(map, key);
-    return value ? value->boolean : otherwise;
-}
-
-int64_t td_get_integer(const td_object *map, const char *key, int64_t otherwise) {
-    const td_object *value = td_object_get(map, key);
-    return value ? value->integer : otherwise;
-}
-
-double td_get_number(const td_object *map, const char *key, double otherwise) {
-    const td_object *value = td_object_get(map, key);
-    return value ? td_object_number(value) : otherwise;
-}
-
-const char *td_get_string(const td_object *map, const char *key, const char *otherwise) {
-    const td_object *value = td_object_get(map, key);
-    return value ? value->bytes : otherwise;
-}
-
 double td_object_number(const td_object *object) {
     if (object->type == TD_OBJECT_UNSIGNED)
         return (double)object->unsigned_integer;
@@ -57,40 +37,73 @@ static const char *const object_types[] = {
     [TD_OBJECT_EXTENSION] = "an extension type",
 };
 
-static bool is_text(const td_object *object) {
-    size_t ascii = 0;
-    while ((unsigned char)object->bytes[ascii] - 1U < 0x7f)
-        ascii++;
-    return ascii == object->count ||
-           (strlen(object->bytes) == object->count && td_is_utf8(object->bytes));
+static inline bool is_ascii_without_nul(const td_object *object) {
+    size_t length = 0;
+    while ((signed char)object->bytes[length] > 0)
+        length++;
+    return length == object->count;
+}
+
+TD_COLD static td_status refuse_type(const td_object *object, td_field_type type, const char *what,
+                                     td_error *error, const char *part) {
+    return TD_FAIL(error, TD_INVALID_TYPE, "%s%s must be %s, not %s", part, what,
+                   field_types[type].name, object_types[object->type]);
+}
+
+TD_OUT_OF_LINE static td_status check_unicode(const td_object *object, const char *what,
+                                              td_error *error, const char *part) {
+    if (strlen(object->bytes) == object->count && td_is_utf8(object->bytes))
+        return TD_OK;
+    return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s%s must be UTF-8 without a NUL", part, what);
 }
 
 static inline td_status check_one(const td_object *object, td_field_type type, const char *part,
                                   const char *what, td_error *error) {
     if (!(field_types[type].accepts & (1U << object->type)))
-        return TD_FAIL(error, TD_INVALID_TYPE, "%s%s must be %s, not %s", part, what,
-                       field_types[type].name, object_types[object->type]);
-    if (type == TD_FIELD_STRING && !is_text(object))
-        return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s%s must be UTF-8 without a NUL", part, what);
+        return refuse_type(object, type, what, error, part);
+    if (type == TD_FIELD_STRING && !is_ascii_without_nul(object))
+        return check_unicode(object, what, error, part);
     return TD_OK;
+}
+
+TD_OUT_OF_LINE static td_status check_with_items(const td_object *object, td_field_type type,
+                                                 const char *what, td_error *error) {
+    TD_TRY(check_one(object, type, "", what, error));
+    for (size_t i = 0; i < object->count; i++)
+        if (type == TD_FIELD_MAP)
+            TD_TRY(check_one(td_object_key(object, i), TD_FIELD_STRING, "a key of ", what, error));
+        else if (type == TD_FIELD_STRINGS)
+            TD_TRY(check_one(&object->items[i], TD_FIELD_STRING, "an item of ", what, error));
+        else
+            TD_TRY(check_one(&object->items[i], TD_FIELD_INTEGER, "an item of ", what, error));
+    return TD_OK;
+}
+
+static inline td_status check(const td_object *object, td_field_type type, const char *what,
+                              td_error *error) {
+    bool has_typed_items =
+        type == TD_FIELD_MAP || type == TD_FIELD_STRINGS || type == TD_FIELD_INTEGERS;
+    return has_typed_items ? check_with_items(object, type, what, error)
+                           : check_one(object, type, "", what, error);
 }
 
 td_status td_object_check(const td_object *object, td_field_type type, const char *what,
                           td_error *error) {
-    TD_TRY(check_one(object, type, "", what, error));
-    if (type == TD_FIELD_MAP)
-        for (size_t i = 0; i < object->count; i++)
-            TD_TRY(check_one(td_object_key(object, i), TD_FIELD_STRING, "a key of ", what, error));
-    if (type == TD_FIELD_STRINGS || type == TD_FIELD_INTEGERS) {
-        td_field_type item = type == TD_FIELD_STRINGS ? TD_FIELD_STRING : TD_FIELD_INTEGER;
-        for (size_t i = 0; i < object->count; i++)
-            TD_TRY(check_one(&object->items[i], item, "an item of ", what, error));
-    }
-    return TD_OK;
+    return check(object, type, what, error);
 }
 
-static td_status refuse_key(const td_object *key, const td_field *fields, const char *what,
-                            td_error *error) {
+static const td_field *find_field(const td_field *fields, const td_object *key) {
+    if (!td_object_has_bytes(key))
+        return NULL;
+    for (const td_field *field = fields; field->name; field++)
+        for (size_t i = 0; field->name[i] == key->bytes[i]; i++)
+            if (!field->name[i])
+                return i == key->count ? field : NULL;
+    return NULL;
+}
+
+TD_COLD static td_status refuse_key(const td_object *key, const td_field *fields, const char *what,
+                                    td_error *error) {
     TD_TRY(check_one(key, TD_FIELD_STRING, "a key of ", what, error));
     td_error_set(error, "%s has no \"%.200s\"; it takes %s", what, key->bytes,
                  fields->name ? "" : "nothing");
@@ -106,10 +119,8 @@ td_status td_object_check_fields(const td_object *map, const td_field *fields, c
     uint64_t seen = 0, given = 0;
     for (size_t pair = 0; pair < td_object_count(map); pair++) {
         const td_object *key = td_object_key(map, pair), *value = td_object_value(map, pair);
-        const td_field *field = fields;
-        while (field->name && !td_object_is(key, field->name))
-            field++;
-        if (!field->name)
+        const td_field *field = find_field(fields, key);
+        if (!field)
             return refuse_key(key, fields, what, error);
         uint64_t bit = (uint64_t)1 << (field - fields);
         if (seen & bit)
@@ -118,7 +129,7 @@ td_status td_object_check_fields(const td_object *map, const td_field *fields, c
         if (value->type == TD_OBJECT_NIL)
             continue;
         given |= bit;
-        TD_TRY(td_object_check(value, field->type, field->name, error));
+        TD_TRY(check(value, field->type, field->name, error));
     }
     for (const td_field *field = fields; field->name; field++, given >>= 1)
         if (field->required && !(given & 1))

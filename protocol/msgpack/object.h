@@ -45,35 +45,53 @@ static inline bool td_object_has_bytes(const td_object *object) {
     return object->type == TD_OBJECT_STRING || object->type == TD_OBJECT_BINARY;
 }
 
-/* These accept NULL, which stands for an absent object. They are inline so that the length of a key
- * is a constant. */
+/* Always inline, so that a literal key is compared as a word or two of a known length. */
+#define TD_KEYED __attribute__((always_inline)) static inline
+
+/* These accept NULL, which stands for an absent object. */
 static inline size_t td_object_count(const td_object *object) {
     return object ? object->count : 0;
 }
 
-static inline bool td_object_is(const td_object *object, const char *string) {
-    return object && td_object_has_bytes(object) && object->bytes[0] == string[0] &&
-           object->count == strlen(string) && memcmp(object->bytes, string, strlen(string)) == 0;
+TD_KEYED bool td_object_is(const td_object *object, const char *string) {
+    return object && object->count == strlen(string) && td_object_has_bytes(object) &&
+           memcmp(object->bytes, string, strlen(string)) == 0;
 }
 
 /* NULL when `map` is no map, or the key is absent or nil. */
-__attribute__((always_inline)) static inline const td_object *td_object_get(const td_object *map,
-                                                                            const char *key) {
-    for (size_t pair = 0; map && map->type == TD_OBJECT_MAP && pair < map->count; pair++)
-        if (td_object_is(td_object_key(map, pair), key))
-            return td_object_value(map, pair)->type == TD_OBJECT_NIL ? NULL
-                                                                     : td_object_value(map, pair);
+TD_KEYED const td_object *td_object_get(const td_object *map, const char *key) {
+    if (!map || map->type != TD_OBJECT_MAP)
+        return NULL;
+    const td_object *pair = map->items;
+    for (uint32_t left = map->count; left > 0; left--, pair += 2)
+        if (td_object_is(&pair[0], key))
+            return pair[1].type == TD_OBJECT_NIL ? NULL : &pair[1];
     return NULL;
 }
 
-/* An entry of a map whose fields were checked, or what stands in for an absent one. */
-bool td_get_boolean(const td_object *map, const char *key, bool otherwise);
-int64_t td_get_integer(const td_object *map, const char *key, int64_t otherwise);
-double td_get_number(const td_object *map, const char *key, double otherwise);
-const char *td_get_string(const td_object *map, const char *key, const char *otherwise);
-
 /* The value of an integer or a float. */
 double td_object_number(const td_object *object);
+
+/* An entry of a map whose fields were checked, or what stands in for an absent one. */
+TD_KEYED bool td_get_boolean(const td_object *map, const char *key, bool otherwise) {
+    const td_object *value = td_object_get(map, key);
+    return value ? value->boolean : otherwise;
+}
+
+TD_KEYED int64_t td_get_integer(const td_object *map, const char *key, int64_t otherwise) {
+    const td_object *value = td_object_get(map, key);
+    return value ? value->integer : otherwise;
+}
+
+TD_KEYED double td_get_number(const td_object *map, const char *key, double otherwise) {
+    const td_object *value = td_object_get(map, key);
+    return value ? td_object_number(value) : otherwise;
+}
+
+TD_KEYED const char *td_get_string(const td_object *map, const char *key, const char *otherwise) {
+    const td_object *value = td_object_get(map, key);
+    return value ? value->bytes : otherwise;
+}
 
 typedef enum {
     TD_FIELD_ANY,

@@ -6,14 +6,14 @@
 #define FIRST_CAPACITY 64
 #define GROWTH 8
 
+#define SHORT_BYTES 16
+
 /* Takes the first TD_ALIGNMENT bytes of its block. */
 typedef struct td_message_block {
     struct td_message_block *next, **link;
 } block_header;
 
-static void *allocate(td_message *message, size_t bytes, td_error *error) {
-    if (bytes < TD_BLOCK_BYTES)
-        return td_arena_alloc(&message->arena, bytes, 1, error);
+static void *add_block(td_message *message, size_t bytes, td_error *error) {
     block_header *block = td_alloc(message->arena.account, TD_ALIGNMENT + bytes, error);
     if (!block)
         return NULL;
@@ -22,6 +22,11 @@ static void *allocate(td_message *message, size_t bytes, td_error *error) {
         block->next->link = &block->next;
     message->blocks = block;
     return (char *)block + TD_ALIGNMENT;
+}
+
+static inline void *allocate(td_message *message, size_t bytes, td_error *error) {
+    return bytes < TD_BLOCK_BYTES ? td_arena_reserve(&message->arena, bytes, error)
+                                  : add_block(message, bytes, error);
 }
 
 void *td_object_block(const td_object *object) {
@@ -92,169 +97,240 @@ static double real_from_bits(uint64_t bits, size_t width) {
     return width == sizeof(double) ? wide.value : narrow.value;
 }
 
-/* Reads the object that a whole header begins, and returns the length of its payload. */
-static size_t read_header(const uint8_t *header, td_object *object) {
-    uint8_t first = header[0];
-    if (first < 0x80 || first >= 0xe0) {
-        *object = (td_object){TD_OBJECT_INTEGER, .integer = first < 0x80 ? first : first - 256};
-        return 0;
-    }
-    if (first < 0xa0) {
-        *object = (td_object){first < 0x90 ? TD_OBJECT_MAP : TD_OBJECT_LIST, first & 0x0f};
-        return 0;
-    }
-    if (first < 0xc0) {
-        *object = (td_object){TD_OBJECT_STRING, first & 0x1f};
-        return object->count;
-    }
-
-    format of = formats[first - 0xc0];
-    uint64_t number = of.type == TD_OBJECT_INTEGER && header[1] >= 0x80 ? UINT64_MAX : 0;
-    for (size_t i = 1; i <= of.width; i++)
-        number = (number << 8) | header[i];
-    if (of.type == TD_OBJECT_BOOLEAN)
-        *object = (td_object){of.type, .boolean = first == TRUE_BYTE};
-    else if (of.type == TD_OBJECT_REAL)
-        *object = (td_object){of.type, .real = real_from_bits(number, of.width)};
-    else if (of.type == TD_OBJECT_INTEGER || of.type == TD_OBJECT_UNSIGNED)
-        *object = (td_object){number > INT64_MAX ? of.type : TD_OBJECT_INTEGER,
-                              .unsigned_integer = number};
-    else
-        *object = (td_object){of.type, (uint32_t)number};
-    return td_object_has_bytes(object) || of.type == TD_OBJECT_EXTENSION ? number + of.extra : 0;
-}
-
 void td_scanner_start(td_scanner *scanner, td_message *message, td_message_limits limits) {
-    memset(scanner, 0, offsetof(td_scanner, levels));
+    scanner->done = false;
     scanner->message = message;
     scanner->limits = limits;
     scanner->limits.nesting = TD_MIN(limits.nesting, TD_MAX_NESTING);
-    scanner->objects = scanner->outstanding = 1;
+    scanner->objects = message->bytes = 1;
+    scanner->header_size = scanner->payload_left = 0;
+    scanner->payload = NULL;
+    scanner->level = scanner->levels;
+    scanner->deepest = scanner->levels + scanner->limits.nesting;
+    *scanner->level = (td_scanner_level){NULL, &message->root, &message->root + 1, .left = 1};
 }
 
 /* From here on the message is only followed to its end. */
-static void run_out_of_memory(td_scanner *scanner) {
+TD_COLD static void run_out_of_memory(td_scanner *scanner) {
     td_object *root = &scanner->message->root;
     scanner->message->status = TD_RESOURCE_EXHAUSTED;
-    if (scanner->depth > 0 && root->type == TD_OBJECT_LIST)
-        root->count = (uint32_t)scanner->levels[0].filled;
+    if (scanner->level > scanner->levels && root->type == TD_OBJECT_LIST)
+        root->count -= (uint32_t)scanner->levels[1].left;
     else
         *root = (td_object){TD_OBJECT_NIL};
+    for (td_scanner_level *level = scanner->levels; level <= scanner->level; level++)
+        level->end = level->next;
 }
 
-static bool grow(td_scanner *scanner, td_scanner_level *level, td_error *error) {
-    size_t capacity = TD_MIN(level->count, TD_MAX(FIRST_CAPACITY, level->capacity * GROWTH));
+/* Gives the innermost container empty room for `capacity` items. */
+static inline bool make_room(td_scanner *scanner, size_t capacity, td_error *error) {
     td_object *items = allocate(scanner->message, capacity * sizeof *items, error);
-    if (!items)
+    if (!items) {
+        run_out_of_memory(scanner);
         return false;
-    if (level->filled > 0)
-        memcpy(items, level->items, level->filled * sizeof *items);
-    if (level->capacity * sizeof *items >= TD_BLOCK_BYTES) {
-        void *block = (char *)level->items - TD_ALIGNMENT;
+    }
+    td_scanner_level *level = scanner->level;
+    level->container->items = level->next = items;
+    level->end = items + capacity;
+    return true;
+}
+
+TD_COLD static bool grow(td_scanner *scanner, td_error *error) {
+    if (scanner->message->status != TD_OK)
+        return false;
+    td_scanner_level *level = scanner->level;
+    const td_object *before = level->container->items;
+    size_t filled = (size_t)(level->next - before);
+    if (!make_room(scanner, TD_MIN(filled + level->left, filled * GROWTH), error))
+        return false;
+    level->next = mempcpy(level->next, before, filled * sizeof *before);
+    if (filled * sizeof *before >= TD_BLOCK_BYTES) {
+        void *block = (char *)before - TD_ALIGNMENT;
         td_message_disown(block);
         td_free(block);
     }
-    level->container->items = level->items = items;
-    level->capacity = capacity;
     return true;
 }
 
 static td_object *next_place(td_scanner *scanner, td_error *error) {
-    if (scanner->message->status != TD_OK)
-        return &scanner->skipped;
-    if (scanner->depth == 0)
-        return &scanner->message->root;
-    td_scanner_level *level = &scanner->levels[scanner->depth - 1];
-    if (level->filled < level->capacity || grow(scanner, level, error))
-        return &level->items[level->filled];
-    run_out_of_memory(scanner);
-    return &scanner->skipped;
+    td_scanner_level *level = scanner->level;
+    return level->next != level->end || grow(scanner, error) ? level->next++ : &scanner->skipped;
 }
 
 /* Counts an object as whole, and with it each container that it was the last of. */
-static void end_object(td_scanner *scanner) {
-    for (; scanner->depth > 0; scanner->depth--) {
-        td_scanner_level *level = &scanner->levels[scanner->depth - 1];
-        if (++level->filled < level->count)
+static inline void end_object(td_scanner *scanner) {
+    for (; --scanner->level->left == 0; scanner->level--)
+        if (scanner->level == scanner->levels) {
+            scanner->done = true;
             return;
-    }
-    scanner->done = true;
+        }
 }
 
-static td_status check_limits(td_scanner *scanner, size_t bytes, size_t items, bool nests,
-                              td_error *error) {
+/* An object's first byte was counted when its container promised it; this counts the rest. */
+static inline td_status count_bytes(td_scanner *scanner, size_t bytes, td_error *error) {
+    if ((scanner->message->bytes += bytes) > scanner->limits.bytes)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
+                       "the message passes the limit message_bytes (%zu)", scanner->limits.bytes);
+    return TD_OK;
+}
+
+static td_status begin_items(td_scanner *scanner, td_object *container, td_error *error) {
     const td_message_limits *limits = &scanner->limits;
-    scanner->message->bytes += bytes;
-    scanner->objects += items;
-    scanner->outstanding += items - 1;
-    if (scanner->objects > limits->objects)
+    size_t count = (size_t)container->count * (container->type == TD_OBJECT_MAP ? 2 : 1);
+    if ((scanner->objects += count) > limits->objects)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
                        "the message passes the limit message_objects (%zu)", limits->objects);
-    if (scanner->message->bytes + scanner->outstanding > limits->bytes)
-        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
-                       "the message passes the limit message_bytes (%zu)", limits->bytes);
-    if (nests && scanner->depth == limits->nesting)
+    TD_TRY(count_bytes(scanner, count, error));
+    if (scanner->level == scanner->deepest)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
                        "the message passes the limit message_nesting (%d)", limits->nesting);
+    if (count == 0) {
+        end_object(scanner);
+        return TD_OK;
+    }
+    *++scanner->level = (td_scanner_level){container, .left = count};
+    if (container != &scanner->skipped)
+        make_room(scanner, TD_MIN(count, FIRST_CAPACITY), error);
     return TD_OK;
 }
 
-static td_status begin_object(td_scanner *scanner, const uint8_t *header, td_error *error) {
-    if (header[0] == NEVER_USED)
+/* The bytes that a call has yet to take. */
+typedef struct {
+    const uint8_t *next, *end;
+} input;
+
+static size_t size_of(const input *from) {
+    return (size_t)(from->end - from->next);
+}
+
+/* Takes what has come of the `left` bytes that go to `place`, or nowhere if that is NULL. */
+static inline void take_payload(td_scanner *scanner, char *place, size_t left, input *from) {
+    size_t size = TD_MIN(left, size_of(from));
+    if (place && place != (const char *)from->next)
+        memcpy(place, from->next, size);
+    from->next += size;
+    scanner->payload_left = left - size;
+    if (size == left)
+        end_object(scanner);
+    else
+        scanner->payload = place ? place + size : NULL;
+}
+
+static inline td_status begin_bytes(td_scanner *scanner, td_object *object, input *from,
+                                    td_error *error) {
+    size_t size = object->count;
+    TD_TRY(count_bytes(scanner, size, error));
+    td_arena *arena = &scanner->message->arena;
+    bool is_kept = object != &scanner->skipped;
+    /* Most are short names, and a copy of a fixed length needs no call. */
+    if (is_kept && size < SHORT_BYTES && size_of(from) >= SHORT_BYTES &&
+        arena->room >= SHORT_BYTES) {
+        char *bytes = memcpy(td_arena_reserve(arena, SHORT_BYTES, error), from->next, SHORT_BYTES);
+        bytes[size] = '\0';
+        object->bytes = bytes;
+        from->next += size;
+        end_object(scanner);
+        return TD_OK;
+    }
+    char *bytes = is_kept ? allocate(scanner->message, size + 1, error) : NULL;
+    if ((object->bytes = bytes))
+        bytes[size] = '\0';
+    else if (is_kept)
+        run_out_of_memory(scanner);
+    take_payload(scanner, bytes, size, from);
+    return TD_OK;
+}
+
+/* Reads a whole header whose first byte is in `formats`. An extension's integer is the length of
+ * its payload. */
+static td_object read_format(const uint8_t *header) {
+    format of = formats[header[0] - 0xc0];
+    uint64_t number = of.type == TD_OBJECT_INTEGER && header[1] >= 0x80 ? UINT64_MAX : 0;
+    for (size_t i = 1; i <= of.width; i++)
+        number = (number << 8) | header[i];
+    switch (of.type) {
+    case TD_OBJECT_BOOLEAN:
+        return (td_object){of.type, .boolean = header[0] == TRUE_BYTE};
+    case TD_OBJECT_REAL:
+        return (td_object){of.type, .real = real_from_bits(number, of.width)};
+    case TD_OBJECT_INTEGER:
+    case TD_OBJECT_UNSIGNED:
+        return (td_object){number > INT64_MAX ? of.type : TD_OBJECT_INTEGER,
+                           .unsigned_integer = number};
+    case TD_OBJECT_EXTENSION:
+        return (td_object){of.type, (uint32_t)number, .unsigned_integer = number + of.extra};
+    default:
+        return (td_object){of.type, (uint32_t)number};
+    }
+}
+
+/* Takes the rest of a header whose first byte is in `formats`. */
+static td_status take_format(td_scanner *scanner, td_object *object, input *from, td_error *error) {
+    const uint8_t *header = from->next - 1;
+    if (*header == NEVER_USED)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "the byte 0xc1 is not MessagePack");
-    td_object *place = next_place(scanner, error);
-    size_t payload = read_header(header, place);
-    bool nests = place->type == TD_OBJECT_LIST || place->type == TD_OBJECT_MAP;
-    size_t items = nests ? (size_t)place->count * (place->type == TD_OBJECT_MAP ? 2 : 1) : 0;
-    TD_TRY(check_limits(scanner, header_length(header[0]) + payload, items, nests, error));
+    size_t rest = header_length(*header) - 1;
+    *object = read_format(header);
+    from->next += rest;
+    return count_bytes(scanner, rest, error);
+}
 
-    scanner->payload = NULL;
-    scanner->payload_left = payload;
-    if (td_object_has_bytes(place) && place != &scanner->skipped) {
-        place->bytes = scanner->payload = allocate(scanner->message, payload + 1, error);
-        if (scanner->payload)
-            scanner->payload[payload] = '\0';
-        else
-            run_out_of_memory(scanner);
-    }
-    if (items > 0)
-        scanner->levels[scanner->depth++] = (td_scanner_level){place, .count = items};
-    else if (payload == 0)
+/* Begins the object whose whole header is next, and takes what has come of its payload. */
+static td_status begin_object(td_scanner *scanner, input *from, td_error *error) {
+    uint8_t first = *from->next++;
+    td_object *object = next_place(scanner, error);
+    if (first >= 0xa0 && first < 0xc0)
+        *object = (td_object){TD_OBJECT_STRING, first & 0x1f};
+    else if (first >= 0x80 && first < 0xa0)
+        *object = (td_object){first < 0x90 ? TD_OBJECT_MAP : TD_OBJECT_LIST, first & 0x0f};
+    else if (first < 0x80 || first >= 0xe0)
+        *object = (td_object){TD_OBJECT_INTEGER, .integer = first < 0x80 ? first : first - 256};
+    else
+        TD_TRY(take_format(scanner, object, from, error));
+
+    if (td_object_has_bytes(object))
+        return begin_bytes(scanner, object, from, error);
+    if (object->type == TD_OBJECT_LIST || object->type == TD_OBJECT_MAP)
+        return begin_items(scanner, object, error);
+    if (object->type == TD_OBJECT_EXTENSION) {
+        TD_TRY(count_bytes(scanner, object->unsigned_integer, error));
+        take_payload(scanner, NULL, object->unsigned_integer, from);
+    } else {
         end_object(scanner);
+    }
     return TD_OK;
 }
 
-static size_t take_payload(td_scanner *scanner, const uint8_t *bytes, size_t size) {
-    size = TD_MIN(size, scanner->payload_left);
-    if (scanner->payload) {
-        if (scanner->payload != (const char *)bytes)
-            memcpy(scanner->payload, bytes, size);
-        scanner->payload += size;
-    }
-    scanner->payload_left -= size;
-    if (scanner->payload_left == 0)
-        end_object(scanner);
-    return size;
+/* Scans until the message is whole, the bytes end, or they end within a header. */
+static td_status scan(td_scanner *scanner, input *all, td_error *error) {
+    input from = *all;
+    while (from.next < from.end && !scanner->done && header_length(*from.next) <= size_of(&from))
+        TD_TRY(begin_object(scanner, &from, error));
+    *all = from;
+    return TD_OK;
+}
+
+/* Keeps a byte of a header that comes in pieces, and scans the header once it is whole. */
+TD_COLD static td_status collect_header(td_scanner *scanner, uint8_t byte, td_error *error) {
+    scanner->header[scanner->header_size++] = byte;
+    if (scanner->header_size < header_length(scanner->header[0]))
+        return TD_OK;
+    input header = {scanner->header, scanner->header + scanner->header_size};
+    scanner->header_size = 0;
+    return scan(scanner, &header, error);
 }
 
 td_status td_scanner_feed(td_scanner *scanner, const void *bytes, size_t size, size_t *used,
                           td_error *error) {
-    const uint8_t *input = bytes;
     for (*used = 0; *used < size && !scanner->done;) {
-        const uint8_t *next = input + *used;
-        if (scanner->payload_left > 0) {
-            *used += take_payload(scanner, next, size - *used);
-        } else if (scanner->header_size == 0 && header_length(*next) <= size - *used) {
-            *used += header_length(*next);
-            TD_TRY(begin_object(scanner, next, error));
-        } else {
-            ++*used;
-            scanner->header[scanner->header_size++] = *next;
-            if (scanner->header_size == header_length(scanner->header[0])) {
-                scanner->header_size = 0;
-                TD_TRY(begin_object(scanner, scanner->header, error));
-            }
-        }
+        input from = {(const uint8_t *)bytes + *used, (const uint8_t *)bytes + size};
+        if (scanner->payload_left > 0)
+            take_payload(scanner, scanner->payload, scanner->payload_left, &from);
+        else if (scanner->header_size > 0 || header_length(*from.next) > size_of(&from))
+            TD_TRY(collect_header(scanner, *from.next++, error));
+        else
+            TD_TRY(scan(scanner, &from, error));
+        *used = size - size_of(&from);
     }
     return TD_OK;
 }
@@ -271,7 +347,7 @@ td_status td_message_parse(td_message *message, const void *bytes, size_t size, 
     td_scanner_start(&scanner, message, limits);
     size_t used = 0;
     td_status status = td_scanner_feed(&scanner, bytes, size, &used, error);
-    if (message->bytes + scanner.outstanding > size || (status == TD_OK && !scanner.done))
+    if (message->bytes > size || scanner.objects > size || (status == TD_OK && !scanner.done))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "the message is cut short");
     if (status == TD_OK && used < size)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "%zu bytes follow the message", size - used);

@@ -26,7 +26,7 @@ typedef struct {
     /* TD_RESOURCE_EXHAUSTED if the account had no room for it. The stream is still in step, and
      * `root` keeps those of its leading items that were whole. */
     td_status status;
-    size_t bytes; /* on the wire */
+    size_t bytes; /* on the wire; until it is whole, the fewest that its headers allow */
     struct td_message_block *blocks;
 } td_message;
 
@@ -44,8 +44,8 @@ void td_message_disown(void *block);
 
 typedef struct {
     td_object *container;
-    td_object *items;
-    size_t count, filled, capacity;
+    td_object *next, *end; /* of the room for its items */
+    size_t left;           /* items that are not yet whole */
 } td_scanner_level;
 
 typedef struct {
@@ -54,15 +54,14 @@ typedef struct {
     /* The rest is private. */
     td_message *message;
     td_message_limits limits;
-    size_t objects;     /* seen, or promised by a header */
-    size_t outstanding; /* promised and not yet begun */
+    size_t objects; /* seen, or promised by a header */
     uint8_t header[9];
     size_t header_size;
     char *payload;
     size_t payload_left;
     td_object skipped;
-    int depth;
-    td_scanner_level levels[TD_MAX_NESTING];
+    td_scanner_level *level, *deepest;
+    td_scanner_level levels[1 + TD_MAX_NESTING]; /* the first holds the root */
 } td_scanner;
 
 /* Begins the next message, into an empty td_message. */

@@ -3,39 +3,45 @@
 #include <msgpack/pack.h>
 #include <string.h>
 
-#define FIRST_CAPACITY 128
+#define FIRST_CAPACITY 256
 #define SHORTEST_REFERENCE 4096
 #define LONGEST_HEADER 5
+#define MOST_IN_FIRST_BYTE 15 /* the count that a list's or map's first byte can hold */
+#define EMPTY_MAP '\x80'
+#define EMPTY_STRING '\xa0'
+#define LONGEST_SHORT_STRING 31 /* whose first byte holds its length */
 
-/* Moves `*items`, of which `count` are in use, to a place for `needed` or more. */
-static bool reserve(td_writer *writer, void **items, size_t count, size_t *capacity, size_t needed,
-                    size_t size) {
-    if (writer->status != TD_OK || needed <= *capacity)
-        return writer->status == TD_OK;
+/* Moves `items`, of which `count` are in use, to a place for `needed` or more. */
+static void *grow(td_writer *writer, const void *items, size_t count, size_t *capacity,
+                  size_t needed, size_t size) {
+    if (writer->status != TD_OK)
+        return NULL;
     size_t room = TD_MAX(needed, TD_MAX(FIRST_CAPACITY / size, 2 * *capacity));
-    void *moved = td_arena_alloc(writer->arena, room, size, writer->error);
+    void *moved = td_arena_reserve(writer->arena, room * size, writer->error);
     if (!moved) {
         writer->status = TD_RESOURCE_EXHAUSTED;
-        return false;
+        return NULL;
     }
-    if (count > 0)
-        memcpy(moved, *items, count * size);
-    *items = moved;
     *capacity = room;
-    return true;
+    return count > 0 ? memcpy(moved, items, count * size) : moved;
+}
+
+TD_OUT_OF_LINE static bool grow_bytes(td_writer *writer, size_t more) {
+    char *moved =
+        grow(writer, writer->bytes, writer->size, &writer->capacity, writer->size + more, 1);
+    if (moved)
+        writer->bytes = moved;
+    return moved != NULL;
 }
 
 /* Makes the output `size` bytes longer, and returns where they begin. */
 static inline char *extend(td_writer *writer, size_t size) {
-    if (size > writer->capacity - writer->size || writer->status != TD_OK) {
-        void *bytes = writer->bytes;
-        if (!reserve(writer, &bytes, writer->size, &writer->capacity, writer->size + size, 1))
-            return NULL;
-        writer->bytes = bytes;
-    }
+    if (size > writer->capacity - writer->size && !grow_bytes(writer, size))
+        return NULL;
+    char *place = writer->bytes + writer->size;
     writer->size += size;
     writer->total += size;
-    return writer->bytes + writer->size - size;
+    return place;
 }
 
 static inline int append(void *writer, const char *data, size_t size) {
@@ -48,20 +54,21 @@ static inline int append(void *writer, const char *data, size_t size) {
 /* Counts one more object, and gives the packer that writes it. */
 #define PACKER(writer) ((writer)->items++, (writer)->objects++, &(msgpack_packer){(writer), append})
 
-static td_nest open_nest(td_writer *writer, bool is_map) {
-    size_t offset = writer->size;
-    td_write_nil(writer); /* holds the place of the header */
-    td_nest nest = {.offset = offset, .outer_items = writer->items, .is_map = is_map};
+/* A nest begins with the header of an empty one, which its end corrects. */
+static td_nest enter(td_writer *writer) {
+    td_nest nest = {.offset = writer->size - 1, .outer_items = writer->items};
     writer->items = 0;
     return nest;
 }
 
 td_nest td_write_list(td_writer *writer) {
-    return open_nest(writer, false);
+    msgpack_pack_array(PACKER(writer), 0);
+    return enter(writer);
 }
 
 td_nest td_write_map(td_writer *writer) {
-    return open_nest(writer, true);
+    msgpack_pack_map(PACKER(writer), 0);
+    return enter(writer);
 }
 
 typedef struct {
@@ -75,25 +82,31 @@ static int set_header(void *context, const char *data, size_t size) {
     return 0;
 }
 
-void td_write_end(td_writer *writer, td_nest nest) {
+TD_COLD static void widen_header(td_writer *writer, size_t offset, bool is_map, size_t count) {
     nest_header header = {.size = 1};
-    msgpack_packer packer = {&header, set_header};
-    if (nest.is_map)
-        msgpack_pack_map(&packer, writer->items / 2);
-    else
-        msgpack_pack_array(&packer, writer->items);
-    writer->items = nest.outer_items;
-
-    size_t shift = header.size - 1, body = writer->size - nest.offset - 1;
+    (is_map ? msgpack_pack_map : msgpack_pack_array)(&(msgpack_packer){&header, set_header}, count);
+    size_t shift = header.size - 1, body = writer->size - offset - 1;
     if (!extend(writer, shift))
         return;
-    char *place = writer->bytes + nest.offset;
-    if (shift > 0) {
-        memmove(place + header.size, place + 1, body);
-        for (size_t i = writer->reference_count; i-- && writer->references[i].offset > nest.offset;)
-            writer->references[i].offset += shift;
-    }
+    char *place = writer->bytes + offset;
+    memmove(place + header.size, place + 1, body);
     memcpy(place, header.bytes, header.size);
+    for (size_t i = writer->reference_count; i-- && writer->references[i].offset > offset;)
+        writer->references[i].offset += shift;
+}
+
+void td_write_end(td_writer *writer, td_nest nest) {
+    size_t items = writer->items;
+    writer->items = nest.outer_items;
+    if (writer->status != TD_OK)
+        return;
+    char *first = &writer->bytes[nest.offset];
+    bool is_map = *first == EMPTY_MAP;
+    size_t count = is_map ? items / 2 : items;
+    if (count <= MOST_IN_FIRST_BYTE)
+        *first = (char)(*first | (char)count);
+    else
+        widen_header(writer, nest.offset, is_map, count);
 }
 
 void td_write_nil(td_writer *writer) {
@@ -124,11 +137,34 @@ static void write_text(td_writer *writer, const char *text, size_t length, bool 
     append(writer, text, length);
 }
 
+/* Checks, measures and copies in one pass. False, with nothing written, if the text is long or not
+ * ASCII, or if there is little room. */
+static bool write_short_text(td_writer *writer, const char *text) {
+    if (writer->capacity - writer->size <= 1 + LONGEST_SHORT_STRING)
+        return false;
+    char *header = writer->bytes + writer->size;
+    size_t length = 0;
+    for (; (signed char)text[length] > 0 && length < LONGEST_SHORT_STRING; length++)
+        header[1 + length] = text[length];
+    if (text[length])
+        return false;
+    *header = (char)(EMPTY_STRING | (char)length);
+    writer->size += 1 + length;
+    writer->total += 1 + length;
+    writer->items++;
+    writer->objects++;
+    return true;
+}
+
+TD_OUT_OF_LINE static void write_any_text(td_writer *writer, const char *text) {
+    write_text(writer, text, strlen(text), td_is_utf8(text));
+}
+
 void td_write_string(td_writer *writer, const char *text) {
-    if (text)
-        write_text(writer, text, strlen(text), td_is_utf8(text));
-    else
+    if (!text)
         td_write_nil(writer);
+    else if (!write_short_text(writer, text))
+        write_any_text(writer, text);
 }
 
 td_writer *td_key(td_writer *writer, const char *key) {
@@ -159,11 +195,14 @@ void td_write_bytes(td_writer *writer, const void *data, size_t size) {
         append(writer, data, size);
         return;
     }
-    void *references = writer->references;
-    if (!reserve(writer, &references, writer->reference_count, &writer->reference_capacity,
-                 writer->reference_count + 1, sizeof(td_reference)))
-        return;
-    writer->references = references;
+    size_t count = writer->reference_count;
+    if (count == writer->reference_capacity) {
+        td_reference *moved = grow(writer, writer->references, count, &writer->reference_capacity,
+                                   count + 1, sizeof *moved);
+        if (!moved)
+            return;
+        writer->references = moved;
+    }
     writer->references[writer->reference_count++] = (td_reference){writer->size, data, size};
     writer->total += size;
 }
@@ -190,8 +229,9 @@ void td_write_object(td_writer *writer, const td_object *object) {
         break;
     case TD_OBJECT_LIST:
     case TD_OBJECT_MAP: {
-        td_nest nest = open_nest(writer, object->type == TD_OBJECT_MAP);
-        for (size_t i = 0; i < (size_t)object->count * (nest.is_map ? 2 : 1); i++)
+        bool is_map = object->type == TD_OBJECT_MAP;
+        td_nest nest = is_map ? td_write_map(writer) : td_write_list(writer);
+        for (size_t i = 0; i < (size_t)object->count * (is_map ? 2 : 1); i++)
             td_write_object(writer, &object->items[i]);
         td_write_end(writer, nest);
         break;
@@ -215,8 +255,13 @@ struct iovec td_writer_piece(const td_writer *writer, size_t index) {
 }
 
 void td_writer_copy(const td_writer *writer, void *to) {
-    for (size_t i = 0; i < td_writer_piece_count(writer); i++) {
-        struct iovec piece = td_writer_piece(writer, i);
-        to = mempcpy(to, piece.iov_base, piece.iov_len);
+    size_t copied = 0;
+    for (size_t i = 0; i < writer->reference_count; i++) {
+        const td_reference *reference = &writer->references[i];
+        to = mempcpy(to, writer->bytes + copied, reference->offset - copied);
+        to = mempcpy(to, reference->data, reference->size);
+        copied = reference->offset;
     }
+    if (copied < writer->size)
+        memcpy(to, writer->bytes + copied, writer->size - copied);
 }

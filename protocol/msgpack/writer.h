@@ -1,4 +1,4 @@
-/* Writes MessagePack into an arena. A failure sticks, and later calls do nothing, so the caller
+/* Writes MessagePack into an arena. A failure sticks, and later calls do no harm, so the caller
  * looks at `status` once, at the end. One thread at a time. */
 #pragma once
 
@@ -31,7 +31,6 @@ typedef struct {
 /* An open list or map. */
 typedef struct {
     size_t offset, outer_items;
-    bool is_map;
 } td_nest;
 
 /* What is written until td_write_end are the items, or keys and values by turns. */

@@ -51,13 +51,14 @@ static td_status resolve(td_request *request, op_call *call, size_t index) {
 static td_status bind_operands(td_request *request, op_call *call) {
     const td_node *node = call->node;
     size_t count = td_node_operand_count(node);
-    td_arena *arena = request->arena;
-    td_error *error = request->error;
-    call->operands = td_arena_alloc(arena, count + node->output_count, sizeof(td_tensor *), error);
-    if (!call->operands ||
-        !(call->sources = td_arena_alloc(arena, count, sizeof(td_variable *), error)) ||
-        !(call->stores = td_arena_alloc(arena, node->output_count, sizeof(td_store), error)))
+    size_t pointers = (2 * count) + node->output_count;
+    call->stores = td_arena_alloc(
+        request->arena, 1, (node->output_count * sizeof(td_store)) + (pointers * sizeof(void *)),
+        request->error);
+    if (!call->stores)
         return TD_RESOURCE_EXHAUSTED;
+    call->sources = (td_variable **)(call->stores + node->output_count);
+    call->operands = (td_tensor **)(call->sources + count);
     call->results = call->operands + count;
     for (size_t i = 0; i < node->input_count + node->capture_count; i++)
         if (node->inputs[i])
@@ -70,8 +71,8 @@ static td_status bind_operands(td_request *request, op_call *call) {
 }
 
 /* A variant applies to whatever the op expands to, so any op's will do. */
-static td_status check_variant(const char *variant, td_error *error) {
-    if (!variant || strcmp(variant, "default") == 0)
+TD_COLD static td_status check_variant(const char *variant, td_error *error) {
+    if (strcmp(variant, "default") == 0)
         return TD_OK;
     size_t op_count = 0, count = 0;
     const td_op *const *ops = td_op_list(&op_count);
@@ -87,7 +88,8 @@ static td_status check_variant(const char *variant, td_error *error) {
 
 static td_status compute(td_request *request, op_call *call) {
     td_eager_options options = {.variant = td_get_string(request->arguments, "kernel", NULL)};
-    TD_TRY(check_variant(options.variant, request->error));
+    if (options.variant)
+        TD_TRY(check_variant(options.variant, request->error));
     if (!request->on_loop)
         TD_TRY(td_request_random(request, &options.random));
     td_status status = TD_OK;
@@ -122,23 +124,25 @@ static td_status reply_outputs(td_request *request, const op_call *call) {
 }
 
 /* Replacing a recorded result may free a tape of any length. */
-static bool overwrites_history(const td_request *request, const op_call *call) {
-    for (size_t i = 0; i < call->node->output_count; i++)
-        if (call->stores[i].name && td_variable_requires_gradient(td_scope_find(
-                                        request->session->variables, call->stores[i].name)))
-            return true;
-    return false;
+static td_status leave_loop_if_storing_is_slow(td_request *request, const op_call *call) {
+    for (size_t i = 0; i < call->node->output_count; i++) {
+        if (!td_variable_requires_gradient(call->stores[i].variable))
+            continue;
+        if (request->on_loop)
+            return td_request_defer(request);
+        td_job_move_to_worker(&request->job);
+    }
+    return TD_OK;
 }
 
 static td_status run_call(td_request *request, op_call *call) {
     size_t count = call->node->output_count;
     TD_TRY(bind_operands(request, call));
-    bool is_slow_to_store = overwrites_history(request, call);
-    if (request->on_loop && (is_slow_to_store || !td_node_is_trivial(call->node, call->operands)))
+    if (request->on_loop && !td_node_is_trivial(call->node, call->operands))
         return td_request_defer(request);
-    if (is_slow_to_store)
-        td_job_move_to_worker(&request->job);
     td_status status = td_stores_prepare(request, call->stores, count);
+    if (status == TD_OK)
+        status = leave_loop_if_storing_is_slow(request, call);
     if (status == TD_OK)
         status = compute(request, call);
     if (status == TD_OK)

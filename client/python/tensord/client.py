@@ -29,6 +29,7 @@ from .values import ValueLike, natural_value
 DEFAULT_ADDRESS = "127.0.0.1:7464"
 
 _UNORDERED = frozenset({"server.ping", "server.stats", "request.cancel"})
+_NUMPY_SCALARS = (np.number, np.bool_)
 _MAX_DEFERRED = 128  # well within the server's queue
 _GARBAGE_BATCH = 8
 _PIECE_BYTES = 16 << 20
@@ -290,17 +291,18 @@ class Client:
 
 def _with_scalar_tensors(arguments: dict[str, Any]) -> dict[str, Any]:
     """A NumPy scalar is a tensor of rank 0 where a value belongs, and a number elsewhere."""
-
-    def tensors(item: Any) -> Any:
-        if type(item) is list:
-            return [tensors(each) for each in item]
-        if type(item) is dict and "dtype" not in item:
-            return {key: tensors(each) for key, each in item.items()}
-        return np.asarray(item) if isinstance(item, np.number | np.bool_) else item
-
-    for key in arguments.keys() & {"value", "seed", "inputs", "feeds"}:
-        arguments[key] = tensors(arguments[key])
+    for key in ("value", "seed", "inputs", "feeds"):
+        if key in arguments:
+            arguments[key] = _scalars_as_tensors(arguments[key])
     return arguments
+
+
+def _scalars_as_tensors(item: Any) -> Any:
+    if type(item) is list:
+        return [_scalars_as_tensors(each) for each in item]
+    if type(item) is dict and "dtype" not in item:
+        return {key: _scalars_as_tensors(each) for key, each in item.items()}
+    return np.asarray(item) if isinstance(item, _NUMPY_SCALARS) else item
 
 
 def _launcher_rank_and_size() -> tuple[int, int]:

@@ -39,7 +39,7 @@ class Model:
         self, /, *values: Tensor | ValueLike, **feeds: Tensor | ValueLike
     ) -> dict[str, Any]:
         """Runs the model on inputs given in order or by name, and gives its outputs by name."""
-        return self.run(self._bind(values, feeds))
+        return self.run(self._bind(values, feeds) if values else feeds)
 
     def run(self, feeds: Feeds, **options: Any) -> dict[str, Any]:
         """Like a call, with the options of `graph.run`: `fetch`, `store`, `deadline_ms`, ..."""

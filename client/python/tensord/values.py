@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections import UserList
 from collections.abc import Iterable, Sequence
@@ -59,11 +60,16 @@ ValueLike: TypeAlias = ArrayLike | RowSparse | Ragged | Array
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """Like `np.dtype`, and knows "bfloat16"."""
-    if isinstance(dtype, str) and dtype == "bfloat16":
+    return _dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+
+
+@functools.lru_cache
+def _dtype_named(name: str) -> np.dtype[Any]:
+    if name == "bfloat16":
         import ml_dtypes  # optional, and needed for nothing else
 
-        dtype = ml_dtypes.bfloat16
-    return np.dtype(dtype)
+        return np.dtype(ml_dtypes.bfloat16)
+    return np.dtype(name)
 
 
 def as_array(value: Any, dtype: DTypeLike | None = None) -> Dense:
@@ -87,6 +93,8 @@ def as_array(value: Any, dtype: DTypeLike | None = None) -> Dense:
 
 def as_value(value: Any, dtype: DTypeLike | None = None) -> Value:
     """`as_array` for any kind of value."""
+    if isinstance(value, np.ndarray):
+        return as_array(value, dtype)
     if isinstance(value, RowSparse):
         return RowSparse(as_array(value.data, dtype), value.rows, value.height)
     if isinstance(value, Ragged):
@@ -162,13 +170,18 @@ def encode(value: Any) -> Any:
     raise InvalidType(f"cannot send a {type(value).__name__}")
 
 
+@functools.lru_cache  # NumPy takes longer to name a dtype than a small array takes to encode
+def _wire_name(dtype: np.dtype[Any]) -> str:
+    if _standard(dtype).kind not in "biuf":
+        raise InvalidType(f"cannot send an array of {dtype}")
+    return dtype.name
+
+
 def _encode_dense(array: Dense) -> dict[str, Any]:
-    if _standard(array.dtype).kind not in "biuf":
-        raise InvalidType(f"cannot send an array of {array.dtype}")
+    name = _wire_name(array.dtype)
     if array.dtype.byteorder == ">":
         array = array.astype(array.dtype.newbyteorder("<"))
-    data = np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
-    return {"dtype": array.dtype.name, "shape": array.shape, "data": data}
+    return {"dtype": name, "shape": array.shape, "data": array.ravel().view(np.uint8).data}
 
 
 def decode(result: Any) -> Any:

@@ -31,7 +31,7 @@ typedef struct {
 
 typedef struct {
     td_chain chain;
-    td_broadcast_walk walk;
+    td_broadcast_walk walk; /* set only if a source is PERIODIC or STRIDED */
     source sources[TD_CHAIN_INPUTS];
     size_t source_count;
     td_tensor *output;
@@ -45,8 +45,8 @@ typedef struct {
 
 /* `count` elements from `offset` on, or one that is repeated; in `buffer` if they need converting.
  */
-static td_formula_operand read_run(const pass *self, const source *from, int64_t offset,
-                                   int64_t count, bool repeated, void *buffer) {
+static inline td_formula_operand read_run(const pass *self, const source *from, int64_t offset,
+                                          int64_t count, bool repeated, void *buffer) {
     td_formula_operand operand = {from->data + (offset * from->width), repeated ? 0 : SIZE_MAX};
     if (from->dtype != self->dtype) {
         td_vector_convert(self->isa)->convert(buffer, self->dtype, operand.data, from->dtype,
@@ -161,12 +161,18 @@ static void run_chain(pass *self, td_formula_operand *registers, int64_t at, int
                                               self->dtype, (size_t)count);
 }
 
+/* The most elements that a block at `at` may have. */
+static int64_t block_length(const pass *self, int64_t at) {
+    if (self->rows_per_block)
+        return self->rows_per_block * self->row_length;
+    return TD_MIN(BLOCK, self->row_length - (at < self->row_length ? at : at % self->row_length));
+}
+
 static void run_tile(void *context, int64_t first, int64_t end, void *scratch) {
     pass *self = context;
     td_formula_operand registers[TD_CHAIN_REGISTERS];
     for (int64_t at = first, count; at < end; at += count) {
-        count = self->rows_per_block ? self->rows_per_block * self->row_length
-                                     : TD_MIN(BLOCK, self->row_length - (at % self->row_length));
+        count = block_length(self, at);
         count = TD_MIN(count, end - at);
         for (size_t i = 0; i < self->source_count; i++)
             load(self, i, at, count, at == first, &registers[i],
@@ -175,36 +181,49 @@ static void run_tile(void *context, int64_t first, int64_t end, void *scratch) {
     }
 }
 
-static source source_of(const pass *self, const td_tensor *input, const int64_t *strides,
-                        int64_t output_count) {
+static source source_of(const td_tensor *input, int64_t output_count) {
     if (!input)
         return (source){.kind = ABSENT};
-    source found = {input->data, input->dtype, (int64_t)td_dtype_size(input->dtype), STRIDED};
     int64_t count = td_tensor_count(input);
+    source found = {input->data, input->dtype, (int64_t)td_dtype_size(input->dtype), STRIDED};
     if (count == 1)
         found.kind = SINGLE;
     else if (count == output_count)
         found.kind = WHOLE;
-    else if (count == self->row_length && strides[self->walk.rank - 1] == 1)
-        found.kind = PERIODIC;
     return found;
+}
+
+/* Cuts the output into the rows that its strided inputs need. */
+static void find_rows(pass *self, const td_call *call) {
+    td_broadcast_walk_of(call, &self->walk);
+    int last = self->walk.rank - 1;
+    self->row_length = self->walk.sizes[last];
+    self->rows_per_block = self->row_length > BLOCK / 4 ? 0 : BLOCK / self->row_length;
+    for (size_t i = 0; i < self->source_count; i++)
+        if (self->sources[i].kind == STRIDED && self->walk.strides[i][last] == 1 &&
+            td_tensor_count(call->inputs[i]) == self->row_length)
+            self->sources[i].kind = PERIODIC;
 }
 
 static td_status run_in(td_call *call, td_dtype dtype) {
     pass self; /* not cleared, which would cost a small call more than all its work */
     td_chain_of(call, &self.chain);
-    td_broadcast_walk_of(call, &self.walk);
     self.output = td_output(call, 0);
     self.dtype = dtype;
     self.width = (int64_t)td_dtype_size(dtype);
     self.isa = td_job_isa(call->job);
-    self.row_length = self.walk.sizes[self.walk.rank - 1];
-    self.rows_per_block = self.row_length > BLOCK / 4 ? 0 : BLOCK / self.row_length;
     atomic_init(&self.fault, TD_NO_FAULT);
     int64_t count = td_tensor_count(self.output);
+    self.row_length = count;
+    self.rows_per_block = 0;
     self.source_count = call->input_count;
-    for (size_t i = 0; i < call->input_count; i++)
-        self.sources[i] = source_of(&self, td_input(call, i), self.walk.strides[i], count);
+    bool any_strided = false;
+    for (size_t i = 0; i < call->input_count; i++) {
+        self.sources[i] = source_of(td_input(call, i), count);
+        any_strided |= self.sources[i].kind == STRIDED;
+    }
+    if (any_strided)
+        find_rows(&self, call);
 
     int64_t grain = self.rows_per_block ? TILE - (TILE % self.row_length) : TILE;
     TD_TRY(td_parallel_ranges(call->job, count, grain, run_tile, &self));

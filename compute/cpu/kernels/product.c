@@ -41,35 +41,38 @@ static void transpose(product *p) {
     p->b = a;
 }
 
-static product read_product(td_call *call) {
-    product p = {.loops = td_product_loops(call->attrs),
-                 .a = td_input(call, TD_A),
-                 .b = td_input(call, TD_B),
-                 .scale = td_input(call, TD_PRODUCT_SCALE),
-                 .shift = td_input(call, TD_PRODUCT_SHIFT),
-                 .residual = td_input(call, TD_PRODUCT_RESIDUAL),
-                 .y = td_output(call, 0),
-                 .activation = td_activation_read(call->attrs),
-                 .workspace = call->workspace};
-    assert(p.a && p.b && p.y);
-    if (td_loops_are_empty(&p.loops)) {
+/* Field by field, since loops are large: each needless copy or clearing shows in a small product.
+ */
+static void read_product(td_call *call, product *p) {
+    p->loops = td_product_loops(call->attrs);
+    p->a = td_input(call, TD_A);
+    p->b = td_input(call, TD_B);
+    p->scale = td_input(call, TD_PRODUCT_SCALE);
+    p->shift = td_input(call, TD_PRODUCT_SHIFT);
+    p->residual = td_input(call, TD_PRODUCT_RESIDUAL);
+    p->y = td_output(call, 0);
+    p->activation = td_activation_read(call->attrs);
+    p->workspace = call->workspace;
+    assert(p->a && p->b && p->y);
+    if (td_loops_are_empty(&p->loops)) {
         /* Y is not empty, so it is sums of no terms. */
-        p.loops = (td_loops){TD_PRODUCT_LOOPS, TD_PRODUCT_LOOPS, {td_tensor_count(p.y), 1, 0}};
-        p.loops.operands[TD_Y].strides[TD_ROWS] = 1;
+        p->loops = (td_loops){TD_PRODUCT_LOOPS, TD_PRODUCT_LOOPS, {td_tensor_count(p->y), 1, 0}};
+        p->loops.operands[TD_Y].strides[TD_ROWS] = 1;
     }
-    p.loops = td_product_merged(p.loops);
-    if (!td_loops_are_adjacent(&p.loops, TD_Y, TD_COLUMNS))
-        transpose(&p);
-    p.sums = p.loops;
-    for (int loop = p.loops.count - 1; loop >= p.loops.fixed; loop--)
-        td_loops_remove(p.loops.operands[TD_Y].strides[loop] ? &p.sums : &p.loops, loop);
+    if (p->loops.count > p->loops.fixed)
+        p->loops = td_product_merged(p->loops);
+    if (!td_loops_are_adjacent(&p->loops, TD_Y, TD_COLUMNS))
+        transpose(p);
+    p->sums = p->loops;
+    for (int loop = p->loops.count - 1; loop >= p->loops.fixed; loop--)
+        td_loops_remove(p->loops.operands[TD_Y].strides[loop] ? &p->sums : &p->loops, loop);
     for (int operand = TD_A; operand <= TD_Y; operand++)
-        p.loops.operands[operand].offset = 0;
-    return p;
+        p->loops.operands[operand].offset = 0;
 }
 
 static td_status run_terms(td_call *call, td_status (*run_term)(td_job *job, const product *p)) {
-    product p = read_product(call);
+    product p;
+    read_product(call, &p);
     for (int64_t term = 0, count = td_loops_batch_count(&p.sums); term < count; term++) {
         td_loops_locate(&p.sums, term, p.offsets);
         p.is_first = term == 0;
@@ -134,7 +137,8 @@ static td_status run_float32(td_call *call) {
 }
 
 static size_t product_workspace(td_call *call) {
-    product p = read_product(call);
+    product p;
+    read_product(call, &p);
     td_gemm gemm = gemm_of(&p.loops);
     return td_loops_batch_count(&p.loops) == 1 ? td_gemm_split_bytes(&gemm) : 0;
 }

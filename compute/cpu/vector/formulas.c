@@ -165,7 +165,8 @@ static bool apply(const td_formula_run *run) {
     int rest = (int)(run->count % TD_LANES);
     size_t whole = run->count - (size_t)rest;
     part.count = whole;
-    loop(&part);
+    if (whole > 0)
+        loop(&part);
     if (rest == 0)
         return true;
 

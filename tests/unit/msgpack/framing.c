@@ -129,3 +129,39 @@ Test(framing, text_that_is_not_utf8_is_written_as_a_binary) {
     td_writer_copy(&writer, output);
     cr_assert_arr_eq(output, "\x93\xa2\xc3\xa9\xc4\x01\xe9\xc0", 8);
 }
+
+Test(framing, text_of_any_length_comes_back_whole_whatever_follows_it) {
+    for (size_t length = 0; length < 40; length++) {
+        char text[41] = {0}, output[512];
+        memset(text, 'x', length);
+        td_arena arena = {0};
+        td_writer writer = {.arena = &arena, .error = &error};
+        td_write_strings(&writer, (const char *[]){text, text, text}, 3);
+        cr_assert_eq(writer.total, 1 + (3 * (length + (length < 32 ? 1 : 2))));
+        td_writer_copy(&writer, output);
+        const td_object *list = parse(output, writer.total);
+        for (size_t i = 0; i < 3; i++) {
+            cr_assert(list->items[i].type == TD_OBJECT_STRING && list->items[i].count == length);
+            cr_assert_str_eq(list->items[i].bytes, text);
+        }
+        td_arena_clear(&arena);
+    }
+}
+
+Test(framing, a_key_that_only_begins_with_a_fields_name_is_refused) {
+    static const td_field fields[] = {{"op", TD_FIELD_ANY}, {0}};
+    cr_assert_eq(td_object_check_fields(parse(BYTES("\x81\xa2op\x01")), fields, "it", &error),
+                 TD_OK);
+    cr_assert_eq(td_object_check_fields(parse(BYTES("\x81\xa3ops\x01")), fields, "it", &error),
+                 TD_INVALID_ARGUMENT);
+    cr_assert_eq(td_object_check_fields(parse(BYTES("\x81\xa4op\0s\x01")), fields, "it", &error),
+                 TD_INVALID_ARGUMENT);
+}
+
+Test(framing, a_list_that_outgrows_the_account_leaves_the_items_before_it) {
+    static char bytes[10007] = "\x94\0\x2a\xdc\x27\x10"; /* 10,000 zeros, and then a 0 */
+    message.arena.account = td_account_create("the test", 50000, NULL);
+    cr_assert(scan(TD_WIDEST_LIMITS, bytes, sizeof bytes) == TD_OK && scanner.done);
+    cr_assert(message.status == TD_RESOURCE_EXHAUSTED && message.bytes == sizeof bytes);
+    cr_assert(message.root.count == 2 && message.root.items[1].integer == 42);
+}
