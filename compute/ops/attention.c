@@ -210,14 +210,20 @@ static td_attention arrange(td_builder *builder, const td_node *node, const head
     return attention;
 }
 
-/* Releases of ONNX disagree on whether the cap comes before the mask or after it. It follows here,
- * as in 1.21, but spares what the mask hides, so that a hidden key never regains any weight. */
-static td_value *capped(td_builder *builder, td_value *masked, double cap) {
+static td_value *capped(td_builder *builder, td_value *scores, double cap) {
+    if (!(cap > 0))
+        return scores;
+    return td_times(builder, TD_OP(builder, "Tanh", td_times(builder, scores, 1 / cap)), cap);
+}
+
+/* It spares what the mask hides, so that a hidden key never regains any weight. */
+static td_value *capped_after_mask(td_builder *builder, td_value *masked, double cap) {
+    if (!(cap > 0))
+        return masked;
     const double lowest_float16 = -65504;
     td_value *is_hidden =
         TD_OP(builder, "Less", masked, td_number(builder, masked, lowest_float16 / 2));
-    td_value *bounded = TD_OP(builder, "Tanh", td_times(builder, masked, 1 / cap));
-    return TD_OP(builder, "Where", is_hidden, masked, td_times(builder, bounded, cap));
+    return TD_OP(builder, "Where", is_hidden, masked, capped(builder, masked, cap));
 }
 
 /* Also gives the stage that `qk_matmul_output_mode` names. */
@@ -226,8 +232,13 @@ static td_value *attend_in_stages(td_builder *builder, const td_node *node,
     double cap = td_attr_float(node->attrs, "softcap");
     td_value *stages[4];
     stages[0] = td_attention_scores(builder, attention);
-    stages[1] = td_attention_masked(builder, attention, stages[0]);
-    stages[2] = cap > 0 ? capped(builder, stages[1], cap) : stages[1];
+    if (td_attr_int(node->attrs, "mask_before_softcap")) {
+        stages[1] = td_attention_masked(builder, attention, stages[0]);
+        stages[2] = capped_after_mask(builder, stages[1], cap);
+    } else {
+        stages[1] = capped(builder, stages[0], cap);
+        stages[2] = td_attention_masked(builder, attention, stages[1]);
+    }
     stages[3] = td_attention_weights(builder, attention, stages[2]);
     *shown = stages[td_attr_int(node->attrs, "qk_matmul_output_mode")];
     return td_attention_mix(builder, attention, stages[3]);
@@ -295,7 +306,8 @@ static const td_op ops[] = {
                {TD_OPTIONAL_ATTR("softmax_precision", TD_ATTR_INT)},
                {TD_INT("qk_matmul_output_mode", 0), .range = TD_NOT_NEGATIVE},
                {TD_INT("left_window_size", -1)},
-               {TD_INT("right_window_size", -1)}},
+               {TD_INT("right_window_size", -1)},
+               {TD_INT("mask_before_softcap", 0), .range = TD_FLAG}},
      .expand = expand_attention},
 };
 TD_REGISTER_OPS(ops);

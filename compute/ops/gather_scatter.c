@@ -3,6 +3,7 @@
 #include "compute/ops/operands.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 /* Places in a tensor: each id picks one index of its first `depth` axes, and all of the rest. */
 typedef struct {
@@ -33,15 +34,49 @@ static td_value *gathered(td_builder *builder, td_value *data, selection places)
     return td_reshape(builder, rows, selected_shape(builder, data, places));
 }
 
+/* Each term is divided before it is added, so no sum that matters can overflow. */
+static td_value *floored_means(td_builder *builder, td_value *data, td_value *ids,
+                               td_value *updates, td_value *counts) {
+    const td_attr *truncated = TD_ATTRS(TD_INT("fmod", 1));
+    td_value *shares = TD_OP(builder, "Gather", counts, ids);
+    td_value *whole = td_scatter_rows(builder, TD_OP(builder, "Div", data, counts), ids,
+                                      TD_OP(builder, "Div", updates, shares), "add");
+    td_value *left =
+        td_scatter_rows(builder, TD_OP_WITH(builder, "Mod", truncated, data, counts), ids,
+                        TD_OP_WITH(builder, "Mod", truncated, updates, shares), "add");
+    left = TD_OP(builder, "Sub", left, TD_OP(builder, "Mod", left, counts));
+    return TD_OP(builder, "Add", whole, TD_OP(builder, "Div", left, counts));
+}
+
+/* The mean of each row of `data` and the updates to it. */
+static td_value *averaged_rows(td_builder *builder, td_value *data, td_value *ids,
+                               td_value *updates) {
+    const td_dtype dtype = data->dtype;
+    if (dtype == TD_BOOL)
+        td_build_fail(builder, TD_INVALID_TYPE, "the reduction mean cannot take bool");
+    const bool is_float = td_dtype_in(dtype, TD_FLOATS);
+    const td_dtype wide = is_float ? TD_FLOAT64 : dtype == TD_UINT64 ? TD_UINT64 : TD_INT64;
+    td_value *counts = td_scatter_rows(
+        builder, td_filled(builder, wide, TD_SHAPE(data->shape.sizes[0], 1), 1), ids,
+        td_filled(builder, wide, TD_SHAPE(updates->shape.sizes[0], 1), 1), "add");
+    data = td_cast(builder, data, wide);
+    updates = td_cast(builder, updates, wide);
+    td_value *means = is_float ? TD_OP(builder, "Div",
+                                       td_scatter_rows(builder, data, ids, updates, "add"), counts)
+                               : floored_means(builder, data, ids, updates, counts);
+    return td_cast(builder, means, dtype);
+}
+
 static td_value *scattered(td_builder *builder, td_value *data, selection places, td_value *updates,
                            const char *reduction) {
     td_shape shape = selected_shape(builder, data, places);
     if (!td_shape_equal(&updates->shape, &shape))
         TD_BUILD_REFUSE(builder, "the updates have shape %s, but the places to update %s",
                         td_shape_text(&updates->shape).text, td_shape_text(&shape).text);
-    td_value *rows =
-        td_scatter_rows(builder, as_rows(builder, data, places.depth), as_list(builder, places.ids),
-                        as_rows(builder, updates, places.ids->shape.rank), reduction);
+    td_value *rows = as_rows(builder, data, places.depth), *ids = as_list(builder, places.ids);
+    updates = as_rows(builder, updates, places.ids->shape.rank);
+    rows = strcmp(reduction, "mean") == 0 ? averaged_rows(builder, rows, ids, updates)
+                                          : td_scatter_rows(builder, rows, ids, updates, reduction);
     return td_reshape(builder, rows, data->shape);
 }
 
@@ -169,7 +204,7 @@ static void expand_reverse_sequence(td_builder *builder, const td_node *node, td
     outputs[0] = gathered(builder, x, along_axis(builder, x, sources, time, false));
 }
 
-#define REDUCTION TD_STRING("reduction", "none"), .choices = "none|add|mul|max|min"
+#define REDUCTION TD_STRING("reduction", "none"), .choices = "none|add|mul|max|min|mean"
 
 static const td_op ops[] = {
     {"GatherElements", .inputs = {{"data"}, {"indices", TD_INDICES}}, .outputs = {{"output"}},

@@ -3,7 +3,7 @@
 
 #include "compute/core/call.h"
 #include "compute/core/rounding.h"
-#include "compute/ops/elementwise.h"
+#include "compute/ops/expansion.h"
 
 #include <float.h>
 #include <inttypes.h>
@@ -86,20 +86,29 @@ static bool broadcasts_to(const td_shape *from, const td_shape *to) {
     return td_shape_broadcast(from, to, &both, &ignored) == TD_OK && td_shape_equal(&both, to);
 }
 
-static td_matrix gemm_operand(const td_shape *shape, const td_attr *attrs, const char *flag) {
-    bool transposed = td_attr_int(attrs, flag) != 0;
-    return td_matrix_of(NULL, shape->sizes[transposed], shape->sizes[!transposed], transposed);
+static bool is_transposed(const td_shape *shape, const td_attr *attrs, const char *flag) {
+    return shape->rank > 1 && td_attr_int(attrs, flag) != 0;
+}
+
+/* The shape of A or B once its flag has swapped the last two axes. */
+static td_shape gemm_operand(const td_shape *stored, const td_attr *attrs, const char *flag) {
+    td_shape shape = *stored;
+    if (is_transposed(stored, attrs, flag)) {
+        shape.sizes[shape.rank - 1] = stored->sizes[shape.rank - 2];
+        shape.sizes[shape.rank - 2] = stored->sizes[shape.rank - 1];
+    }
+    return shape;
 }
 
 static td_status gemm_shape(td_call *call) {
     const td_tensor *a = td_input(call, 0), *b = td_input(call, 1), *c = td_input(call, 2);
-    if (a->shape.rank != 2 || b->shape.rank != 2)
-        return TD_REFUSE(call, "A and B must be matrices, but have ranks %d and %d", a->shape.rank,
-                         b->shape.rank);
-    td_matrix left = gemm_operand(&a->shape, call->attrs, "transA");
-    td_matrix right = gemm_operand(&b->shape, call->attrs, "transB");
-    TD_TRY(check_inner_sizes(left.columns, right.rows, call->error));
-    td_shape shape = TD_SHAPE(left.rows, right.columns);
+    if (a->shape.rank == 0 || b->shape.rank != 2)
+        return TD_REFUSE(call, "A needs rank 1 or more and B rank 2, but they have %d and %d",
+                         a->shape.rank, b->shape.rank);
+    td_shape shape = gemm_operand(&a->shape, call->attrs, "transA");
+    td_shape right = gemm_operand(&b->shape, call->attrs, "transB");
+    TD_TRY(check_inner_sizes(shape.sizes[shape.rank - 1], right.sizes[0], call->error));
+    shape.sizes[shape.rank - 1] = right.sizes[1];
     if (c && !broadcasts_to(&c->shape, &shape))
         return TD_REFUSE(call, "C, of shape %s, does not broadcast to %s",
                          td_shape_text(&c->shape).text, td_shape_text(&shape).text);
@@ -111,24 +120,75 @@ static bool is_natural(double x) {
     return x >= 0 && x == floor(x);
 }
 
+/* All of a Gemm's operand as one matrix, whose rows are its leading axes. Strides can transpose
+ * only a single matrix. */
+static td_matrix gemm_matrix(td_builder *builder, td_value *x, const td_attr *attrs,
+                             const char *flag) {
+    const td_shape shape = gemm_operand(&x->shape, attrs, flag);
+    const int last = shape.rank - 1;
+    const bool transposed = is_transposed(&shape, attrs, flag);
+    if (transposed && shape.rank > 2)
+        x = td_move_axis(builder, x, last, last - 1);
+    return td_matrix_of(x, td_shape_product(&shape, 0, last), shape.sizes[last],
+                        transposed && shape.rank == 2);
+}
+
+static td_value *gemm_product(td_builder *builder, const td_node *node) {
+    td_matrix a = gemm_matrix(builder, node->inputs[0], node->attrs, "transA");
+    td_matrix b = gemm_matrix(builder, node->inputs[1], node->attrs, "transB");
+    td_product product = td_product_of_matrices(a, b);
+    product.shape = gemm_operand(&node->inputs[0]->shape, node->attrs, "transA");
+    product.shape.sizes[product.shape.rank - 1] = b.columns;
+    return td_emit_product(builder, &product);
+}
+
 static void expand_gemm(td_builder *builder, const td_node *node, td_value **outputs) {
-    td_matrix a = gemm_operand(&node->inputs[0]->shape, node->attrs, "transA");
-    td_matrix b = gemm_operand(&node->inputs[1]->shape, node->attrs, "transB");
-    a.value = node->inputs[0];
-    b.value = node->inputs[1];
     double alpha = td_attr_float(node->attrs, "alpha"), beta = td_attr_float(node->attrs, "beta");
     td_value *c = beta != 0 ? node->inputs[2] : NULL;
 
     /* Integers are scaled by a fraction in float64, and the sum is truncated. */
-    td_dtype dtype = a.value->dtype;
+    td_dtype dtype = node->inputs[0]->dtype;
     bool exact = td_dtype_in(dtype, TD_FLOATS) || (is_natural(alpha) && (!c || is_natural(beta)));
     td_dtype wide = exact ? dtype : TD_FLOAT64;
-    td_product product = td_product_of_matrices(a, b);
-    td_value *y =
-        td_times(builder, td_cast(builder, td_emit_product(builder, &product), wide), alpha);
+    td_value *y = td_times(builder, td_cast(builder, gemm_product(builder, node), wide), alpha);
     if (c)
         y = TD_OP(builder, "Add", y, td_times(builder, td_cast(builder, c, wide), beta));
     outputs[0] = td_cast(builder, y, dtype);
+}
+
+enum { TOKENS, WEIGHTS, GROUP_INDICES, GROUP_BIAS };
+
+/* Which groups are chosen is not known while planning. So a few choices each get a copy of their
+ * matrix, and for more, each token meets every group and the results are picked. */
+static td_value *grouped_products(td_builder *builder, const td_node *node) {
+    td_value *x = node->inputs[TOKENS], *w = node->inputs[WEIGHTS];
+    td_value *ids = node->inputs[GROUP_INDICES];
+    const int64_t tokens = ids->shape.sizes[0], choices = ids->shape.sizes[1];
+    const bool few = tokens * choices < w->shape.sizes[0];
+    if (few) {
+        w = TD_OP(builder, "Gather", w, ids);
+        x = td_reshape(builder, x, TD_SHAPE(tokens, 1, 1, x->shape.sizes[1]));
+    }
+    if (td_attr_int(node->attrs, "transB"))
+        w = td_move_axis(builder, w, w->shape.rank - 1, w->shape.rank - 2);
+    td_value *y = matmul(builder, x, w);
+    if (few)
+        return td_reshape(builder, y, TD_SHAPE(tokens, choices, y->shape.sizes[3]));
+    return TD_OP_WITH(builder, "GatherND", TD_ATTRS(TD_INT("batch_dims", 1)),
+                      td_move_axis(builder, y, 0, 1),
+                      td_reshape(builder, ids, TD_SHAPE(tokens, choices, 1)));
+}
+
+static void expand_grouped_matmul(td_builder *builder, const td_node *node, td_value **outputs) {
+    td_require_rank(builder, node, TOKENS, 2);
+    td_require_rank(builder, node, WEIGHTS, 3);
+    td_value *ids = node->inputs[GROUP_INDICES], *bias = node->inputs[GROUP_BIAS];
+    td_require_shape(builder, node, GROUP_INDICES,
+                     TD_SHAPE(node->inputs[TOKENS]->shape.sizes[0], ids->shape.sizes[1]));
+    td_value *y = grouped_products(builder, node);
+    td_require_shape(builder, node, GROUP_BIAS,
+                     TD_SHAPE(node->inputs[WEIGHTS]->shape.sizes[0], y->shape.sizes[2]));
+    outputs[0] = bias ? TD_OP(builder, "Add", y, TD_OP(builder, "Gather", bias, ids)) : y;
 }
 
 /* A vector of zero points has one for each row of A, or each column of B. */
@@ -212,6 +272,14 @@ static const td_op ops[] = {
                {TD_INT("transB", 0)}},
      .shape = gemm_shape,
      .expand = expand_gemm},
+    {.name = "GroupedMatMul",
+     .inputs = {{"input", TD_FLOATS},
+                {"weights", TD_FLOATS, TD_SAME_DTYPE},
+                {"group_indices", TD_INDICES},
+                {"bias", TD_FLOATS, TD_OPTIONAL | TD_SAME_DTYPE}},
+     .outputs = {{"output"}},
+     .attrs = {{TD_INT("transB", 0)}},
+     .expand = expand_grouped_matmul},
     {.name = "MatMulInteger",
      .inputs = {{"A", BYTES},
                 {"B", BYTES},

@@ -81,9 +81,9 @@ static void expand_dynamic_quantize(td_builder *builder, const td_node *node, td
         td_with_number(builder, "Min", TD_OP_WITH(builder, "ReduceMin", to_scalar, x), 0);
     td_value *high =
         td_with_number(builder, "Max", TD_OP_WITH(builder, "ReduceMax", to_scalar, x), 0);
-    td_value *range = TD_OP(builder, "Where", TD_OP(builder, "Equal", high, low),
-                            td_scalar(builder, x->dtype, 1), TD_OP(builder, "Sub", high, low));
-    td_value *scale = td_with_number(builder, "Div", range, UINT8_MAX);
+    td_value *step = td_with_number(builder, "Div", TD_OP(builder, "Sub", high, low), UINT8_MAX);
+    td_value *scale = TD_OP(builder, "Where", TD_OP(builder, "Equal", high, low),
+                            td_scalar(builder, x->dtype, 1), step);
     td_value *zero_point =
         td_round_to(builder, TD_OP(builder, "Div", TD_OP(builder, "Neg", low), scale), TD_UINT8);
     outputs[0] = quantize(builder, TD_OP(builder, "Div", x, scale), zero_point, TD_UINT8);

@@ -108,8 +108,8 @@ static mapping mapping_of(const td_node *node, const resize_axis *axis) {
     if (!transforms(node, "tf_crop_and_resize"))
         return centres;
     double first = axis->start * (in - 1), last = axis->end * (in - 1);
-    return axis->output > 1 ? (mapping){last - first, first * (out - 1), out - 1}
-                            : (mapping){0, first + last, 2};
+    double gaps = (double)axis->output - 1;
+    return gaps > 0 ? (mapping){last - first, first * gaps, gaps} : (mapping){0, first + last, 2};
 }
 
 static double place_of(mapping map, int64_t output) {

@@ -1,8 +1,20 @@
 import numpy as np
-from rows import FLOATS, INT64_MAX, INT64_MIN, Case, Ragged, Refusal, given, ragged, uniform
+from rows import (
+    FLOATS,
+    INT64_MAX,
+    INT64_MIN,
+    NUMBERS,
+    Case,
+    Ragged,
+    Refusal,
+    given,
+    ragged,
+    uniform,
+)
 
 REDUCTIONS = ("none", "add", "mul", "max", "min")
 NAN = float("nan")
+EXTREMES = np.array([INT64_MIN, INT64_MAX])
 
 
 def scatter_rows(data, indices, updates, reduction):
@@ -12,6 +24,15 @@ def scatter_rows(data, indices, updates, reduction):
     else:
         combine[reduction].at(data, indices[:, 0], updates)
     return data
+
+
+def scatter_means(data, indices, updates, reduction):
+    """Integers are summed as Python's, which cannot overflow."""
+    counts = 1 + np.bincount(indices[:, 0], minlength=len(data))[:, None]
+    if data.dtype.kind == "f":
+        return scatter_rows(data, indices, updates, "add") / counts
+    sums = scatter_rows(data.astype(object), indices, updates.astype(object), "add")
+    return (sums // counts.astype(object)).astype(data.dtype)
 
 
 def along_axis(data, indices, axis):
@@ -129,6 +150,14 @@ CASES = [
         )
         for count, width, reduction in [(1025, 5, "add"), (130, 8, "min"), (64, 3, "max")]
     ),
+    *(
+        Case("ScatterND", x, [[1], [0], [1]], y, reduction="mean", oracle=scatter_means, **options)
+        for x, y, options in [
+            ((4, 9), (3, 9), {"dtypes": NUMBERS}),
+            (np.tile(EXTREMES, (3, 1)), np.tile(EXTREMES - np.sign(EXTREMES), (3, 1)), {}),
+        ]
+    ),
+    Refusal("ScatterND", [True], [[0]], [False], reduction="mean", code="invalid_type"),
     Refusal("ScatterND", (3, 2), [[INT64_MAX]], (1, 2), message="out of range"),
     Case("TensorScatter", (2, 3, 5, 2), (2, 3, 2, 2), [3, 0], exact=True),
     Case("TensorScatter", (2, 4, 3), (2, 3, 3), [3, 6], mode="circular", axis=1),

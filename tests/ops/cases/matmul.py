@@ -8,6 +8,15 @@ def multi_dot(*operands):
     return np.linalg.multi_dot(operands)
 
 
+def gemm(a, b, c=0, transA=0, transB=0):
+    return (a.swapaxes(-1, -2) if transA and a.ndim > 1 else a) @ (b.T if transB else b) + c
+
+
+def grouped_product(x, weights, ids, bias=None, transB=0):
+    y = np.einsum("mk,msnk->msn" if transB else "mk,mskn->msn", x, weights[ids])
+    return y if bias is None else y + bias[ids]
+
+
 def as_bytes(dtype, *shape):
     info = np.iinfo(dtype)
     return uniform(*shape, low=info.min, high=info.max, dtype=dtype)
@@ -26,18 +35,23 @@ def attention(q, k, v, mask=None, past_key=None, past_value=None, lengths=None, 
     scores = q @ k.swapaxes(2, 3) / np.sqrt(max(1, q.shape[3]))
     seen, distances = np.ones(scores.shape, bool), keys - queries
     if mask is not None and mask.dtype == bool:
-        seen &= mask
-    elif mask is not None:
-        scores = scores + mask
-    if cap := attrs.get("softcap"):
-        scores = cap * np.tanh(scores / cap)
+        seen, mask = seen & mask, None
+    cap = attrs.get("softcap")
+    steps = [
+        lambda x: cap * np.tanh(x / cap) if cap else x,
+        lambda x: x if mask is None else x + mask,
+    ]
+    stages = [scores]
+    for step in steps[:: -1 if attrs.get("mask_before_softcap") else 1]:
+        stages.append(step(stages[-1]))
     if lengths is not None:
         seen &= keys < lengths[:, None, None, None]
         distances = distances - (lengths[:, None, None, None] - len(queries))
     seen &= distances >= -attrs.get("left_window_size", np.inf)
     seen &= distances <= (0 if attrs.get("is_causal") else attrs.get("right_window_size", np.inf))
-    weights = np.where(seen, np.exp(scores), 0)
-    return weights @ v / np.maximum(weights.sum(3, keepdims=True), 1e-300)
+    weights = np.where(seen, np.exp(stages[-1]), 0)
+    y = weights @ v / np.maximum(weights.sum(3, keepdims=True), 1e-300)
+    return y, k, v, stages[attrs.get("qk_matmul_output_mode", 0)]
 
 
 def small(*shape):
@@ -92,9 +106,23 @@ CASES = [
     Case("Gemm", (3, 4), (4, 5), (), alpha=0.5, dtypes=("int32", "int64")),
     Case("Gemm", (19, 33), (35, 33), (35,), transB=1, dtypes=WIDE),
     Case("Gemm", small(900, 50), small(900, 60), (60,), transA=1, gradient=False),
-    Refusal("Gemm", (2, 3, 4), (4, 5), message="must be matrices"),
+    Case("Gemm", (4,), (4, 5), (5,), transA=1, oracle=gemm),
+    Case("Gemm", (2, 3, 4), (5, 4), (3, 1), transB=1, oracle=gemm),
+    Case("Gemm", (2, 1, 4, 3), (4, 5), transA=1, oracle=gemm),
+    Refusal("Gemm", (3, 4), (2, 4, 5), message="they have 2 and 3"),
+    Refusal("Gemm", (), (4, 5), message="they have 0 and 2"),
     Refusal("Gemm", (3, 4), (4, 5), (2, 3, 5), message="does not broadcast"),
     Refusal("Gemm", (3, 4), (4, 5), transB=1, message="inner sizes 4 and 5 differ"),
+    *(
+        Case("GroupedMatMul", (len(ids), 4), *rest, transB=flag, oracle=grouped_product)
+        for ids in ([[2, 0]], [[1, 1], [0, 2], [2, 1]])
+        for flag, rest in enumerate([((3, 4, 5), ids, (3, 5)), ((3, 5, 4), np.int32(ids))])
+    ),
+    Refusal("GroupedMatMul", (1, 4), (2, 4, 5), [[2]], message="out of range"),
+    Refusal("GroupedMatMul", (1, 4), (2, 4, 5), [[0, 1, 2]], message="out of range"),
+    Refusal("GroupedMatMul", (2, 4), (2, 4, 5), [[0]], message="group_indices has size 1"),
+    Refusal("GroupedMatMul", (1, 3), (2, 4, 5), [[0]], message="inner sizes 3 and 4 differ"),
+    Refusal("GroupedMatMul", (1, 4), (2, 4, 5), [[0]], (2, 1), message="bias has size 1"),
     Case("MatMulInteger", as_bytes("uint8", 2, 3, 4), as_bytes("int8", 4, 5)),
     Case(
         "MatMulInteger",
@@ -175,8 +203,24 @@ CASES = [
             outputs=4,
             empty_oracle=False,
         )
-        for m in (1, 2, 3)
+        for m in (2, 3)
     ),
+    *(
+        Case(
+            "Attention",
+            *HEADS,
+            (3, 5),
+            softcap=1.5,
+            qk_matmul_output_mode=mode,
+            mask_before_softcap=order,
+            outputs=4,
+            oracle=attention,
+            empty_oracle=False,
+        )
+        for mode in (1, 2)
+        for order in (0, 1)
+    ),
+    Case("Attention", *HEADS, HIDES_A_ROW, softcap=1.5, mask_before_softcap=1, oracle=attention),
     Case("Attention", *LONG, dtypes="float32", gradient=False),
     Case(
         "Attention",

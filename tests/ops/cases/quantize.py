@@ -27,7 +27,43 @@ def strided_conv(x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias, 
     return saturated((sums + bias) * x_scale * w_scale / y_scale, y_zero).swapaxes(1, 2)
 
 
+def packed(codes, bits=0, radix=0, group_size=1, axis=-1, output_type=2):
+    """Each row as one of Python's integers, which is then cut into words."""
+    radix, word = radix or 2**bits, np.dtype("uint8" if output_type == 2 else "uint32")
+    width = (radix**group_size - 1).bit_length()
+
+    def pack_row(row):
+        places = [divmod(i, group_size) for i in range(len(row))]
+        whole = sum(int(x) * radix**j << g * width for x, (g, j) in zip(row, places, strict=True))
+        groups = -(-len(row) // group_size)
+        words = -(-groups * width // (8 * word.itemsize))
+        return np.frombuffer(whole.to_bytes(words * word.itemsize, "little"), word)
+
+    return np.apply_along_axis(pack_row, axis, codes)
+
+
+def there_and_back(shape, output_type=2, **attrs):
+    radix = attrs.get("radix") or 2 ** attrs["bits"]
+    codes = np.random.default_rng(0).integers(radix, size=shape, dtype=u8)
+    words = packed(codes, output_type=output_type, **attrs)
+    count = shape[attrs.get("axis", -1)]
+    yield Case("Pack", codes, output_type=output_type, oracle=packed, **attrs)
+    yield Case("Unpack", words, count, oracle=lambda *_, **__: codes, **attrs)
+
+
 CASES = [
+    *there_and_back((2, 7), bits=4),
+    *there_and_back((3,), bits=8),
+    *there_and_back((2, 0), bits=3),
+    *there_and_back((2, 11, 3), bits=3, axis=1),
+    *there_and_back((9, 2), bits=6, axis=0, output_type=12),
+    *there_and_back((2, 12), radix=3, group_size=5),
+    *there_and_back((2, 9), radix=256, group_size=4, output_type=12),
+    *there_and_back((2, 80), radix=3, group_size=39),
+    Refusal("Pack", u8([1]), bits=2, radix=3, message="either bits"),
+    Refusal("Pack", u8([1]), radix=2, group_size=63, message="do not fit"),
+    Refusal("Pack", u8([1]), bits=2, output_type=1, code="invalid_type"),
+    Refusal("Unpack", u8([1]), 3, bits=3, message="3 codes take 2 words"),
     Case("QuantizeLinear", X, f32(0.5)),
     Case("QuantizeLinear", X, f32([0.5, 2]), i8([-3, 5]), axis=0),
     Case("QuantizeLinear", X, f32(1 / 64), output_dtype=5),
@@ -48,7 +84,7 @@ CASES = [
     ),
     Case("DynamicQuantizeLinear", f32([[-0.5, 0.3], [1.4921875, 0]]), outputs=3),
     Case("DynamicQuantizeLinear", f32([1, 2.1, 4]), outputs=3),
-    Case("DynamicQuantizeLinear", f32([0, 0]), outputs=3),
+    Case("DynamicQuantizeLinear", f32([0, 0]), outputs=3, oracle=lambda x: (u8(x), f32(1), u8(0))),
     Case(
         "QLinearMatMul",
         *[octets(2, 3, 7), f32([0.5, 0.25, 1]), u8([60, 70, 0])],

@@ -109,6 +109,16 @@ CASES = [
         coordinate_transformation_mode="tf_crop_and_resize",
         extrapolation_value=10.0,
     ),
+    # The last output lies on the region's end, although 5 times 0.75 is not whole.
+    resize(
+        (5,),
+        [0.75],
+        roi=np.float64([0, 1]),
+        mode="linear",
+        coordinate_transformation_mode="tf_crop_and_resize",
+        oracle=lambda x, *_, **__: x[::2],
+        empty_oracle=False,
+    ),
     *[
         resize((2, channels, 3, 5), [1.0, 1, 2, 2], mode=mode, oracle=doubled)
         for channels, mode in [(19, "nearest"), (19, "linear"), (3, "linear")]
