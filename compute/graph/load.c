@@ -175,8 +175,8 @@ static td_status load_inputs(loader *l, frame *f, td_node *node) {
 /* A required output that has no name is still computed. */
 static td_status define_outputs(loader *l, frame *f, td_node *node, td_strings names) {
     const td_slot *slots = node->op->outputs;
-    node->output_count = names.count;
     ALLOCATE(l, node->outputs, names.count, sizeof(td_value *));
+    node->output_count = names.count;
     for (size_t i = 0; i < names.count; i++) {
         const char *name = names.items && names.items[i][0] ? names.items[i] : NULL;
         unsigned flags = slots[td_slot_of(slots, names.count, i)].flags;

@@ -141,8 +141,9 @@ static void fail_each_allocation(const scenario *of) {
             cr_assert(are_equal(&got.state, &before.state), "allocation %ld changes it", failing);
         }
     }
-    /* Only without the memory to receive the request, or to send its reply, may it hang up. */
-    cr_assert_eq(lost, 2);
+    /* It may hang up only without the memory to send the reply, or to receive its first request:
+     * a later one takes over the memory of the one before. */
+    cr_assert_eq(lost, of->setup[0] ? 1 : 2);
 }
 
 #define MATRIX "{'dtype':'float32','shape':[2,2],'data':[1,2,3,4]}"
