@@ -183,7 +183,7 @@ def test_fit_regroups_when_asked_and_takes_every_step(start_server):
         client = servers[rank].connect()
         client.join("first", servers[0].address, rank=rank, size=2)
         make_trainer(client, perceptron())
-        trainer = tensord.Trainer(client, "trainer", {"inputs": [], "outputs": []})
+        trainer = tensord.Trainer(client, "trainer", client.call("graph.describe", graph="trainer"))
 
         def rate(done):
             if rank == 1 and done >= 0.5:
