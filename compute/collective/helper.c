@@ -4,13 +4,12 @@
 #include <fcntl.h>
 #include <limits.h>
 #include <poll.h>
-#include <pthread.h>
+#include <sched.h>
 #include <signal.h>
 #include <spawn.h>
 #include <stdio.h>
 #include <string.h>
 #include <sys/socket.h>
-#include <sys/timerfd.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -25,42 +24,22 @@
 /* About what the process takes besides the window, which is charged apart. */
 #define PROCESS_BYTES ((size_t)4 << 20)
 
+/* Most answers come within this. Sleeping for one costs two more wake-ups, on a core that has gone
+ * idle meanwhile, and a small step has three answers to wait for. */
+#define EAGER_NS 2000000
+
+/* How often a thread that waits looks whether its job was stopped. */
+#define LOOK_MS 50
+
+#define NS_PER_MS 1000000
+
 struct td_helper {
     pid_t process;
-    int socket, timer;
-    pthread_t watcher;
-    bool is_watched;
-    uint64_t sent;
-
-    pthread_mutex_t lock; /* guards the rest */
-    td_job *waiting;
+    int socket;
+    uint64_t sent, answered;
+    td_answer answer; /* the latest */
     enum { WORKING, LATE, GONE } state;
-    uint64_t answered;
-    td_answer answer;
 };
-
-/* Turns what the process says, or its silence, into a wake-up. */
-static void *watch(void *argument) {
-    td_helper *helper = argument;
-    struct pollfd events[] = {{helper->socket, POLLIN}, {helper->timer, POLLIN}};
-    for (bool works = true; works;) {
-        if (poll(events, TD_COUNT_OF(events), -1) <= 0)
-            continue;
-        td_answer answer;
-        bool heard =
-            events[0].revents && recv(helper->socket, &answer, sizeof answer, 0) == sizeof answer;
-        works = heard && answer.status == TD_OK;
-        pthread_mutex_lock(&helper->lock);
-        if (heard)
-            helper->answer = answer;
-        helper->answered += works;
-        helper->state = works ? WORKING : events[0].revents ? GONE : LATE;
-        if (helper->waiting)
-            td_job_wake(helper->waiting);
-        pthread_mutex_unlock(&helper->lock);
-    }
-    return NULL;
-}
 
 /* The program lies beside the server's. Gives an errno. */
 static int spawn(td_helper *helper, int socket, int window) {
@@ -81,14 +60,11 @@ static int spawn(td_helper *helper, int socket, int window) {
 
 static int launch(td_helper *helper, int window) {
     int ends[2];
-    if (helper->timer < 0 || socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
+    if (socketpair(AF_UNIX, SOCK_SEQPACKET | SOCK_CLOEXEC, 0, ends) != 0)
         return errno;
     helper->socket = ends[0];
     int failure = spawn(helper, ends[1], window);
     close(ends[1]);
-    if (!failure)
-        failure = pthread_create(&helper->watcher, NULL, watch, helper);
-    helper->is_watched = !failure;
     return failure;
 }
 
@@ -99,9 +75,7 @@ td_status td_helper_start(td_job *job, int window, td_helper **helper) {
         td_account_refund(job->account, PROCESS_BYTES);
         return TD_RESOURCE_EXHAUSTED;
     }
-    pthread_mutex_init(&made->lock, NULL);
     made->socket = -1;
-    made->timer = timerfd_create(CLOCK_MONOTONIC, TFD_CLOEXEC);
     int failure = launch(made, window);
     if (failure) {
         td_helper_destroy(made);
@@ -120,70 +94,84 @@ void td_helper_destroy(td_helper *helper) {
         while (waitpid(helper->process, NULL, 0) < 0 && errno == EINTR)
             continue;
     }
-    if (helper->is_watched)
-        pthread_join(helper->watcher, NULL);
     if (helper->socket >= 0)
         close(helper->socket);
-    if (helper->timer >= 0)
-        close(helper->timer);
-    pthread_mutex_destroy(&helper->lock);
     td_account_refund(td_block_account(helper), PROCESS_BYTES);
     td_free(helper);
 }
 
-/* If it cannot be sent, the watcher sees a process that is gone, or late. */
+/* If it cannot be sent, the wait for its answer finds a process that is gone, or late. */
 uint64_t td_helper_send(td_helper *helper, const void *packet, size_t size) {
     send(helper->socket, packet, size, MSG_NOSIGNAL | MSG_DONTWAIT);
     return helper->sent++;
 }
 
-/* 0 turns it off. */
-static void set_timer(const td_helper *helper, int64_t milliseconds) {
-    struct itimerspec once = {.it_value = {milliseconds / 1000, milliseconds % 1000 * 1000000}};
-    timerfd_settime(helper->timer, 0, &once, NULL);
+/* Whether there was news: an answer, or the process's end. */
+static bool take_answer(td_helper *helper) {
+    td_answer answer;
+    ssize_t size = recv(helper->socket, &answer, sizeof answer, MSG_DONTWAIT);
+    if (size < 0 && errno == EAGAIN)
+        return false;
+    if (size == sizeof answer)
+        helper->answer = answer;
+    if (size == sizeof answer && answer.status == TD_OK)
+        helper->answered++;
+    else
+        helper->state = GONE;
+    return true;
 }
 
-/* The lock is held before and after, though not in between. */
-static void await_next_answer(td_job *job, td_helper *helper, int64_t timeout_ms) {
-    uint64_t answered = helper->answered;
-    helper->waiting = job;
-    set_timer(helper, timeout_ms + TIMEOUT_MARGIN_MS);
-    for (bool hurried = false; helper->state == WORKING && helper->answered == answered;) {
-        pthread_mutex_unlock(&helper->lock);
-        if (job->stop != TD_OK && !hurried) {
-            set_timer(helper, STOP_GRACE_MS);
-            hurried = true;
-        }
-        td_job_park(job);
-        pthread_mutex_lock(&helper->lock);
+typedef struct {
+    const td_job *job;
+    int socket;
+    uint64_t deadline;
+} vigil;
+
+static td_status sleep_until_readable(void *context) {
+    vigil *v = context;
+    for (uint64_t now = td_now(); now < v->deadline; now = td_now()) {
+        if (v->job->stop != TD_OK)
+            v->deadline = TD_MIN(v->deadline, now + ((uint64_t)STOP_GRACE_MS * NS_PER_MS));
+        if (poll(&(struct pollfd){v->socket, POLLIN}, 1, LOOK_MS) > 0)
+            break;
     }
-    set_timer(helper, 0);
-    helper->waiting = NULL;
+    return TD_OK;
+}
+
+static td_status await_next_answer(td_job *job, td_helper *helper, int64_t timeout_ms) {
+    uint64_t start = td_now();
+    while (!take_answer(helper)) {
+        if (td_pool_backlog(job->pool) == 0 && td_now() - start < EAGER_NS) {
+            sched_yield(); /* The process may need this very core. */
+            continue;
+        }
+        vigil v = {job, helper->socket,
+                   start + ((uint64_t)(timeout_ms + TIMEOUT_MARGIN_MS) * NS_PER_MS)};
+        TD_TRY(td_job_block(job, sleep_until_readable, &v));
+        if (!take_answer(helper))
+            helper->state = LATE;
+        break;
+    }
+    return TD_OK;
 }
 
 td_status td_helper_await(td_job *job, td_helper *helper, uint64_t ticket, int64_t timeout_ms,
                           td_answer *answer) {
-    pthread_mutex_lock(&helper->lock);
     while (helper->state == WORKING && helper->answered <= ticket)
-        await_next_answer(job, helper, timeout_ms);
-    bool is_answered = helper->answered > ticket, is_late = helper->state == LATE;
+        TD_TRY(await_next_answer(job, helper, timeout_ms));
     *answer = helper->answer;
-    pthread_mutex_unlock(&helper->lock);
-
-    if (is_answered)
+    if (helper->answered > ticket)
         return TD_OK;
     TD_TRY(td_job_poll(job));
     if (answer->status > TD_OK && answer->status < TD_STATUS_COUNT)
         return TD_FAIL(&job->error, (td_status)answer->status, "%.*s", (int)sizeof answer->message,
                        answer->message);
     return TD_FAIL(&job->error, TD_UNAVAILABLE, "%s",
-                   is_late ? "the other members did not answer within the group's timeout"
-                           : "this member's " PROGRAM " process has ended");
+                   helper->state == LATE
+                       ? "the other members did not answer within the group's timeout"
+                       : "this member's " PROGRAM " process has ended");
 }
 
-bool td_helper_has_reported(td_helper *helper) {
-    pthread_mutex_lock(&helper->lock);
-    bool has_reported = helper->answer.status != TD_OK;
-    pthread_mutex_unlock(&helper->lock);
-    return has_reported;
+bool td_helper_has_reported(const td_helper *helper) {
+    return helper->answer.status != TD_OK;
 }

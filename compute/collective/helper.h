@@ -16,11 +16,11 @@ void td_helper_destroy(td_helper *helper);
 /* Queues a packet, and gives the ticket by which to await its answer. */
 uint64_t td_helper_send(td_helper *helper, const void *packet, size_t size);
 
-/* Parks until that packet is answered, and gives the latest answer. The timeout applies to each
- * packet in turn, and a job that is stopped waits only a little longer. After a failure the helper
- * takes no more packets. */
+/* Waits until that packet is answered, parked unless that is soon, and gives the latest answer. The
+ * timeout applies to each packet in turn, and a job that is stopped waits only a little longer.
+ * After a failure the helper takes no more packets. */
 TD_MUST_USE td_status td_helper_await(td_job *job, td_helper *helper, uint64_t ticket,
                                       int64_t timeout_ms, td_answer *answer);
 
 /* Whether the process has said itself what went wrong; it then knows when to end. */
-bool td_helper_has_reported(td_helper *helper);
+bool td_helper_has_reported(const td_helper *helper);

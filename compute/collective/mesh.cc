@@ -24,6 +24,9 @@ using std::chrono::milliseconds;
 /* Gloo's own collectives keep their slots above this. */
 constexpr uint64_t header_slot = 1;
 
+/* Halving takes fewer messages than the ring, which in turn overlaps them with its sums. */
+constexpr size_t most_halved_bytes = 4 << 20;
+
 struct Mesh : gloo::Context {
     explicit Mesh(const td_enrolment &enrolment) : Context(enrolment.rank, enrolment.size) {
         /* Its I/O thread inherits this. Otherwise it preempts the thread that has just woken it,
@@ -140,6 +143,8 @@ template <typename T, typename Combine> gloo::AllreduceOptions::Func combining(C
 template <typename T> void all_reduce(const td_order &order, char *elements) {
     gloo::AllreduceOptions options({std::shared_ptr<void>(), mesh});
     options.setOutput(reinterpret_cast<T *>(elements), order.bytes / sizeof(T));
+    if (order.bytes <= most_halved_bytes && (mesh->size & (mesh->size - 1)) == 0)
+        options.setAlgorithm(gloo::AllreduceOptions::Algorithm::BCUBE);
     int64_t reduction = order.header.terms.option;
     options.setReduceFunction(reduction == TD_SUM ? combining<T>([](T a, T b) { return a + b; })
                               : reduction == TD_LEAST

@@ -5,6 +5,7 @@
 #include "compute/collective/peers.h"
 #include "protocol/status.h"
 
+#include <malloc.h>
 #include <poll.h>
 #include <pthread.h>
 #include <signal.h>
@@ -17,6 +18,7 @@
 #include <unistd.h>
 
 #define BUILD TD_VERSION " on " TD_PROCESSOR
+#define KEPT_BYTES (4 << 20)
 #define RETRY_MS 50 /* while the leader is not yet up */
 
 /* What a member tells another, through the leader. */
@@ -139,6 +141,9 @@ int main(void) {
     signal(SIGPIPE, SIG_IGN);
     signal(SIGINT, SIG_IGN); /* A terminal signals the server too, which then drains. */
     signal(SIGTERM, SIG_IGN);
+    /* Gloo allocates for each collective, and fresh pages cost more than the sum does. */
+    mallopt(M_MMAP_THRESHOLD, KEPT_BYTES);
+    mallopt(M_TRIM_THRESHOLD, 2 * KEPT_BYTES);
     setrlimit(RLIMIT_CORE, &(struct rlimit){0}); /* Anyone who reaches Gloo can make it abort. */
     if (recv(TD_ORDERS_FD, &self, sizeof self, 0) != sizeof self ||
         pthread_create(&watcher, NULL, watch_server, NULL) != 0) {
