@@ -181,7 +181,7 @@ class Connection:
 
     def _dispatch(self, message: object) -> None:
         match message:
-            case [1, request_id, None, {} as result]:
+            case [1, int(request_id), None, {} as result]:
                 reply = self._awaited[request_id]
                 try:
                     reply._finish(values.decode(result), None)

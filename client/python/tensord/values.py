@@ -60,7 +60,8 @@ ValueLike: TypeAlias = ArrayLike | RowSparse | Ragged | Array
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """Like `np.dtype`, and knows "bfloat16"."""
-    return _dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+    found: np.dtype[Any] = _dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
+    return found
 
 
 @functools.lru_cache

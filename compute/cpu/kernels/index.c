@@ -152,12 +152,13 @@ static void find_element_ids(void *context, int64_t first, int64_t end, void *sc
 }
 
 static td_status run_element_ids(td_call *call) {
-    id_task task = {td_output(call, 0)->data, td_input(call, 0), td_attr_ints(call->attrs, "shape"),
+    const td_tensor *indices = td_input(call, 0);
+    id_task task = {td_output(call, 0)->data, indices, td_attr_ints(call->attrs, "shape"),
                     (int)td_attr_int(call->attrs, "axis")};
-    TD_TRY(check_indices(call, task.indices, (td_ints){task.sizes.items + task.axis, 1},
+    TD_TRY(check_indices(call, indices, (td_ints){task.sizes.items + task.axis, 1},
                          td_attr_int(call->attrs, "from_end")));
-    return td_parallel_ranges(call->job, td_tensor_count(task.indices), TILE_INDICES,
-                              find_element_ids, &task);
+    return td_parallel_ranges(call->job, td_tensor_count(indices), TILE_INDICES, find_element_ids,
+                              &task);
 }
 
 static void find_tuple_ids(void *context, int64_t first, int64_t end, void *scratch) {

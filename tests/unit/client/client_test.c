@@ -193,11 +193,11 @@ Test(values, the_public_enumerations_have_the_names_of_the_protocol) {
         TENSORD_BOOL,     TENSORD_INT8,    TENSORD_INT16,  TENSORD_INT32,  TENSORD_INT64,
         TENSORD_UINT8,    TENSORD_UINT16,  TENSORD_UINT32, TENSORD_UINT64, TENSORD_FLOAT16,
         TENSORD_BFLOAT16, TENSORD_FLOAT32, TENSORD_FLOAT64};
-    char names[512] = "";
+    static const char *const names[] = {"bool",     "int8",    "int16",  "int32",  "int64",
+                                        "uint8",    "uint16",  "uint32", "uint64", "float16",
+                                        "bfloat16", "float32", "float64"};
     for (size_t i = 0; i < TD_COUNT_OF(dtypes); i++)
-        strcat(strcat(names, tensord_dtype_name(dtypes[i])), " ");
-    cr_assert_str_eq(names, "bool int8 int16 int32 int64 uint8 uint16 uint32 uint64 float16 "
-                            "bfloat16 float32 float64 ");
+        cr_assert_str_eq(tensord_dtype_name(dtypes[i]), names[i]);
     cr_assert_str_eq(tensord_status_name(TENSORD_DEADLINE_EXCEEDED), "deadline_exceeded");
     cr_assert_null(tensord_status_name(99));
 }

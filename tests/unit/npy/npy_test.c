@@ -18,8 +18,7 @@ TestSuite(npy, .fini = clear_arena);
 static size_t compose(char *file, const char *header, const void *data, size_t bytes) {
     size_t length = strlen(header);
     memcpy(file, (char[]){'\x93', 'N', 'U', 'M', 'P', 'Y', 1, 0, (char)length, 0}, 10);
-    memcpy(file + 10, header, length);
-    memcpy(file + 10 + length, data, bytes);
+    memcpy(stpcpy(file + 10, header), data, bytes);
     return 10 + length + bytes;
 }
 
