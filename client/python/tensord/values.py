@@ -60,8 +60,7 @@ ValueLike: TypeAlias = ArrayLike | RowSparse | Ragged | Array
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
     """Like `np.dtype`, and knows "bfloat16"."""
-    found: np.dtype[Any] = _dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
-    return found
+    return _dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
 
 
 @functools.lru_cache
@@ -69,7 +68,8 @@ def _dtype_named(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
         import ml_dtypes  # optional, and needed for nothing else
 
-        return np.dtype(ml_dtypes.bfloat16)
+        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
+        return bfloat16
     return np.dtype(name)
 
 
