@@ -391,6 +391,7 @@ def test_each_iteration_and_run_draws_new_random_numbers(client):
     assert len(np.unique(drawn)) == 24
 
 
+@pytest.mark.cpu_only
 def test_plans_for_ever_new_shapes_take_bounded_memory(start_server):
     client = start_server("--session-memory", "2M").connect()
     load(client, [port("x", "n")], [node("Neg", "x", "a"), node("Exp", "a", "y")], "y")

@@ -149,6 +149,7 @@ def test_models_and_their_numbers_survive_a_kill(start_server, tmp_path):
     assert (publish(client, linear([[4]])), publish(client, linear([[4]]), "gone")) == (3, 2)
 
 
+@pytest.mark.cpu_only
 def test_listing_loads_no_model_and_using_one_loads_no_other(start_server, tmp_path):
     weights = np.ones((256, 1024), "float32")
     server = start_server("--data-dir", tmp_path)
