@@ -1,6 +1,7 @@
 #include "compute/core/kernel.h"
 
 #include <assert.h>
+#include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -192,22 +193,26 @@ static td_status allocate_and_run(const td_kernel *kernel, td_call *call, td_ten
     for (size_t i = 0; i < call->output_count; i++)
         if (types[i])
             TD_TRY(td_tensor_create_like(call->job, types[i], &call->outputs[i]));
+    /* Not NULL, to which a kernel could not add even an offset of zero. */
+    alignas(TD_ALIGNMENT) static char no_workspace;
     size_t bytes = td_kernel_workspace(kernel, call);
-    if (bytes && !(call->workspace = td_alloc(call->job->account, bytes, call->error)))
+    void *allocated = NULL;
+    if (bytes && !(allocated = td_alloc(call->job->account, bytes, call->error)))
         return TD_RESOURCE_EXHAUSTED;
-    return td_kernel_run(kernel, call);
+    call->workspace = bytes ? allocated : &no_workspace;
+    td_status status = td_kernel_run(kernel, call);
+    td_free(allocated);
+    return status;
 }
 
 td_status td_kernel_run_allocating(const td_kernel *kernel, const td_call *sized,
                                    td_tensor **results) {
     td_call call = *sized;
     call.outputs = results;
-    call.workspace = NULL;
     call.building = false;
     for (size_t i = 0; i < call.output_count; i++)
         results[i] = NULL;
     td_status status = allocate_and_run(kernel, &call, sized->outputs);
-    td_free(call.workspace);
     if (status != TD_OK)
         td_tensors_release(results, call.output_count);
     return status;

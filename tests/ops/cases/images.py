@@ -222,6 +222,8 @@ CASES = [
     Transposed((1, 5, 3, 6), (5, 1, 4, 4), (5,), group=5, strides=[2, 2], pads=[1] * 4),
     Transposed((1, 1, 3, 3), (1, 2, 3, 3), strides=[3, 2], output_shape=[10, 6]),
     Transposed((1, 1, 3, 3), (1, 2, 3, 3), strides=[2, 2], auto_pad="SAME_UPPER"),
+    Transposed((1, 1, 3), (1, 0, 3)),
+    Transposed((1, 0, 3), (0, 2, 3), (2,)),
     Refusal("ConvTranspose", IMAGE, FILTER, message="2 channels, but the filter takes 3"),
     Refusal("ConvTranspose", (1, 1, 2), (1, 1, 2), pads=[2, 2], message="pads are more"),
     Case("ConvInteger", IMAGE, FILTER, oracle=conv_integer, exact=True),
