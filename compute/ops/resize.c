@@ -94,13 +94,14 @@ typedef struct {
 
 static mapping mapping_of(const td_node *node, const resize_axis *axis) {
     double in = (double)axis->input, out = in * axis->scaled / axis->unscaled;
+    double gaps = (double)axis->output - 1;
     mapping centres = {axis->unscaled, (axis->unscaled - axis->scaled) / 2, axis->scaled};
     if (transforms(node, "asymmetric"))
         return (mapping){axis->unscaled, 0, axis->scaled};
     if (transforms(node, "tf_half_pixel_for_nn"))
         return (mapping){axis->unscaled, axis->unscaled / 2, axis->scaled};
     if (transforms(node, "align_corners"))
-        return axis->output > 1 ? (mapping){in - 1, 0, out - 1} : (mapping){0, 0, 1};
+        return gaps > 0 ? (mapping){in - 1, 0, gaps} : (mapping){0, 0, 1};
     if (transforms(node, "pytorch_half_pixel") && axis->output == 1)
         return (mapping){0, 0, 1};
     if (transforms(node, "half_pixel_symmetric"))
@@ -108,7 +109,6 @@ static mapping mapping_of(const td_node *node, const resize_axis *axis) {
     if (!transforms(node, "tf_crop_and_resize"))
         return centres;
     double first = axis->start * (in - 1), last = axis->end * (in - 1);
-    double gaps = (double)axis->output - 1;
     return gaps > 0 ? (mapping){last - first, first * gaps, gaps} : (mapping){0, first + last, 2};
 }
 
