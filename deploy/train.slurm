@@ -16,11 +16,14 @@ export TENSORD_TOKEN TENSORD_LEADER TENSORD_SERVER=127.0.0.1:$port
 
 on_each_node() {
     set -euo pipefail
-    local folder
+    local folder data=${TENSORD_DATA_DIR:-$PWD/tensord}
+    mkdir -p "$data"
     folder=$(mktemp -d)
     echo "job $TENSORD_TOKEN" >"$folder/tokens"
-    coproc tensord --listen "0.0.0.0:${TENSORD_SERVER##*:}" --peers "$PEERS" --exit-with-stdin \
-        --token-file "$folder/tokens" --data-dir "${TENSORD_DATA_DIR:-$PWD/tensord}/$SLURM_PROCID"
+    coproc { # Without the braces, bash garbles this as it exports the function.
+        exec tensord --listen "0.0.0.0:${TENSORD_SERVER##*:}" --peers "$PEERS" --exit-with-stdin \
+            --token-file "$folder/tokens" --data-dir "$data/$SLURM_PROCID"
+    }
     read -r <&"${COPROC[0]}" # It listens.
     rm -r "$folder"
     "$@"
