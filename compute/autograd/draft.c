@@ -203,8 +203,8 @@ static td_status add_step(drafting *d) {
         {.name = "names", .type = TD_ATTR_STRINGS, .strings = options->parameters});
     TD_TRY(add_variable(d, TD_RATE_VARIABLE, TD_FLOAT64, (td_shape){0}, &optimizer->learning_rate));
     TD_TRY(add_all_state(d, attrs));
-    d->step_inputs[0] = "@sum";
-    d->step_inputs[1] = "@count";
+    d->step_inputs[0] = TD_LOSS_SUM;
+    d->step_inputs[1] = TD_LOSS_COUNT;
     d->step_inputs[2] = TD_RATE_VARIABLE;
     d->step_outputs[0] = TD_STEP_LOSS;
     static const td_port loss = {.name = TD_STEP_LOSS};
@@ -241,7 +241,7 @@ static td_status average_statistics(drafting *d) {
     if (!inputs)
         return TD_RESOURCE_EXHAUSTED;
     const char **means = inputs + 1 + (2 * count);
-    inputs[0] = "@count";
+    inputs[0] = TD_LOSS_COUNT;
     for (size_t i = 0; i < count; i++) {
         td_update_desc *update = d->statistics[i];
         inputs[1 + i] = update->variable;
@@ -290,7 +290,7 @@ static td_status add_loss(drafting *d) {
         return TD_FAIL(d->error, TD_NOT_FOUND, "loss: the graph has no value '%s'", loss->output);
     td_node_desc node = {"TrainingLoss", "loss",
                          NAMES(loss->output, loss->kind ? loss->target : ""),
-                         NAMES("@sum", "@count", TD_BATCH_LOSS)};
+                         NAMES(TD_LOSS_SUM, TD_LOSS_COUNT, TD_BATCH_LOSS)};
     if (!loss->kind)
         return add_node(d, node);
     if (!td_map_get(names, loss->target))

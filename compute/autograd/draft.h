@@ -5,6 +5,8 @@
 
 #define TD_STEP_LOSS "@loss"  /* of a step */
 #define TD_BATCH_LOSS "@mean" /* of one batch, without a step */
+#define TD_LOSS_SUM "@sum"
+#define TD_LOSS_COUNT "@count"
 
 /* The source's inputs, nodes, updates and variables come first in each list, and the node that
  * computes TD_BATCH_LOSS is the next. All of it is in the arena, or borrowed from the source and

@@ -17,6 +17,8 @@ struct td_trainer {
     td_program *evaluator; /* made when it is first needed */
     td_strings parameters;
     td_port loss;
+    td_port *shares; /* what a replica's batch adds to a step; NULL if the model must always run */
+    size_t share_count;
 
     /* Of the source graph. */
     td_port *outputs;
@@ -79,6 +81,24 @@ static td_status remember_source(td_trainer *trainer, const td_program *source, 
     return TD_OK;
 }
 
+/* The loss's sum and count, and the new running statistics, which that count weighs. */
+static td_status list_shares(td_trainer *trainer, td_error *error) {
+    const td_graph *graph = td_program_graph(trainer->program);
+    td_port *shares =
+        td_arena_alloc(&trainer->arena, 2 + graph->update_count, sizeof *shares, error);
+    if (!(trainer->shares = shares))
+        return TD_RESOURCE_EXHAUSTED;
+    *shares++ = (td_port){TD_LOSS_SUM, trainer->loss.dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32};
+    *shares++ = (td_port){TD_LOSS_COUNT, TD_FLOAT64};
+    for (size_t i = 0; i < graph->node_count; i++) {
+        const td_node *node = graph->nodes[i];
+        for (size_t k = 0; td_node_is(node, "MeanStatistics") && k < node->output_count; k++)
+            *shares++ = (td_port){node->inputs[1 + node->output_count + k]->name, TD_FLOAT64};
+    }
+    trainer->share_count = (size_t)(shares - trainer->shares);
+    return TD_OK;
+}
+
 static td_status build(td_job *job, td_trainer *trainer, const td_program *source,
                        td_trainer_options options) {
     TD_TRY(remember_source(trainer, source, &job->error));
@@ -99,7 +119,7 @@ static td_status build(td_job *job, td_trainer *trainer, const td_program *sourc
     TD_TRY(status);
     trainer->loss = (td_port){
         .name = LOSS_NAME, .dtype = td_program_outputs(trainer->program)->dtype, .has_shape = true};
-    return TD_OK;
+    return td_program_graph(source)->has_effects ? TD_OK : list_shares(trainer, &job->error);
 }
 
 td_status td_trainer_create(td_job *job, const td_program *source,
@@ -191,6 +211,28 @@ static td_status own_random_state(td_job *job, const td_trainer *trainer, td_ten
     return td_tensor_from_data(job, TD_INT64, &TD_SHAPE(2), words, state);
 }
 
+static const td_tensor *fed_value(const td_run *run, const char *name) {
+    for (const td_feed *feed = run->feeds; feed < run->feeds + run->feed_count; feed++)
+        if (strcmp(feed->name, name) == 0)
+            return feed->variable ? feed->variable->value : feed->value;
+    return NULL;
+}
+
+/* Whether there are inputs whose first axis is free, and all of them are fed no rows. */
+static bool has_empty_batch(const td_trainer *trainer, const td_run *run) {
+    const td_graph_desc *desc = td_program_graph(trainer->program)->desc;
+    bool is_empty = false;
+    for (const td_port *port = desc->inputs; port < desc->inputs + desc->input_count; port++) {
+        if (port->has_shape && (port->shape.rank == 0 || port->shape.sizes[0] != TD_FREE_SIZE))
+            continue;
+        const td_tensor *value = fed_value(run, port->name);
+        if (!value || value->kind != TD_DENSE || (value->shape.rank && value->shape.sizes[0] > 0))
+            return false;
+        is_empty |= value->shape.rank > 0;
+    }
+    return is_empty;
+}
+
 td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
                          const double *learning_rate) {
     for (size_t i = 0; i < run->feed_count; i++)
@@ -205,6 +247,10 @@ td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
     }
     td_run step = *run;
     step.random = NULL;
+    if (job->group && has_empty_batch(trainer, run)) { /* which many models cannot take */
+        step.zeros = trainer->shares;
+        step.zero_count = trainer->share_count;
+    }
     td_status status = own_random_state(job, trainer, &step.random);
     if (status == TD_OK)
         status = run_with(job, trainer->program, &step, &rate, learning_rate != NULL, TD_STEP_LOSS);

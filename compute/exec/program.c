@@ -170,17 +170,26 @@ td_status td_program_bindings(const td_program *program, td_arena *arena, td_bin
     return TD_OK;
 }
 
+static size_t id_of_zero(const td_plan_order *order, size_t index) {
+    const td_value *value =
+        td_map_get(&order->program->loaded.graph.names, order->zeros[index].name);
+    return value->id;
+}
+
 uint64_t td_plan_key(const td_plan_order *order) {
     uint64_t key =
         td_hash(order->fetches, order->fetch_count * sizeof(td_value *), order->skip_updates);
     for (size_t i = 0; i < td_argument_count(&order->program->loaded.graph); i++)
         if (order->arguments[i].tensor)
             key = td_argument_hash(order->arguments[i], key + i);
+    for (size_t i = 0; i < order->zero_count; i++)
+        key = td_hash(&order->zeros[i].dtype, sizeof(td_dtype), key + id_of_zero(order, i));
     return key;
 }
 
-/* Marks the nodes and, by id, the values that the order depends on. */
-static void find_needed(const td_plan_order *order, bool *nodes, bool *values) {
+/* Marks the nodes and, by id, the values that the order depends on, besides those `given`. */
+static void find_needed(const td_plan_order *order, td_value *const *given, bool *nodes,
+                        bool *values) {
     const td_graph *graph = &order->program->loaded.graph;
     for (size_t i = 0; i < order->fetch_count; i++)
         values[order->fetches[i]->id] = true;
@@ -190,7 +199,8 @@ static void find_needed(const td_plan_order *order, bool *nodes, bool *values) {
         const td_node *node = graph->nodes[i];
         nodes[i] = td_node_has_effects(node) && !(node->op->flags & TD_OP_LATE);
         for (size_t k = 0; k < node->output_count; k++)
-            nodes[i] |= node->outputs[k] && values[node->outputs[k]->id];
+            nodes[i] |=
+                node->outputs[k] && values[node->outputs[k]->id] && !given[node->outputs[k]->id];
         for (size_t k = 0; nodes[i] && k < td_node_operand_count(node); k++)
             if (node->inputs[k])
                 values[node->inputs[k]->id] = true;
@@ -238,12 +248,14 @@ void td_program_emit(td_builder *builder, void *context) {
     const td_graph *graph = &order->program->loaded.graph;
     bool *needed_nodes = td_build_alloc(builder, graph->node_count, sizeof(bool));
     bool *needed_values = td_build_alloc(builder, graph->value_count, sizeof(bool));
-    find_needed(order, needed_nodes, needed_values);
+    td_value **values = order->values =
+        td_build_alloc(builder, graph->value_count, sizeof(td_value *));
+    for (size_t i = 0; i < order->zero_count; i++)
+        values[id_of_zero(order, i)] = td_scalar(builder, order->zeros[i].dtype, 0);
+    find_needed(order, values, needed_nodes, needed_values);
 
     /* Inputs and variables were numbered first, in the order of the arguments. */
     size_t source_count = td_argument_count(graph) - 1;
-    td_value **values = order->values =
-        td_build_alloc(builder, graph->value_count, sizeof(td_value *));
     for (size_t id = 0; id < source_count; id++)
         values[id] = emit_source(builder, order, id, needed_values[id]);
     builder->random = td_argument_emit(builder, order->arguments[source_count]);

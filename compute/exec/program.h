@@ -78,6 +78,10 @@ typedef struct td_run {
     bool skip_updates;   /* compute the fetches alone */
     td_profile *profile; /* or NULL */
 
+    /* Values of the graph that this run does not compute, but takes to be a scalar 0. */
+    const td_port *zeros;
+    size_t zero_count;
+
     /* The last word before the commit, or NULL. It is called once, with the status so far, even if
      * that is a failure; on TD_OK `results` are set. Whatever else must succeed together with the
      * run, such as making room for stores or a group's vote, belongs here. It must not take a

@@ -39,6 +39,8 @@ typedef struct {
     const td_value **fetches;
     size_t fetch_count;
     bool skip_updates;
+    const td_port *zeros;
+    size_t zero_count;
 
     td_value **values; /* set by td_program_emit: what each value of the graph became, by id */
 } td_plan_order;

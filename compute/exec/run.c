@@ -36,7 +36,9 @@ static td_status find_plan(td_job *job, const td_program *program, const td_run 
                    .graph = graph,
                    .order = {.program = program,
                              .fetch_count = run->fetch_count,
-                             .skip_updates = run->skip_updates}};
+                             .skip_updates = run->skip_updates,
+                             .zeros = run->zeros,
+                             .zero_count = run->zero_count}};
     TD_TRY(allocate_lists(r, run));
     TD_TRY(td_program_bind(program, run, r->order.arguments, r->targets, &job->error));
     for (size_t i = 0; i < run->fetch_count; i++)

@@ -64,13 +64,13 @@ def perceptron(seed=0):
     }
 
 
-def make_trainer(client, graph, optimizer=None, **options):
+def make_trainer(client, graph, optimizer=None, loss=None, **options):
     client.call("graph.load", name="model", graph=graph)
     client.call(
         "train.create",
         name="trainer",
         graph="model",
-        loss={"kind": "cross_entropy", "output": "y"},
+        loss=loss or {"kind": "cross_entropy", "output": "y"},
         optimizer=optimizer or {"kind": "adam", "lr": 0.01},
         **options,
     )

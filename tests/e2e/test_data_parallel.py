@@ -52,6 +52,20 @@ def test_replicas_match_one_process_after_twenty_steps(server, shares):
     assert_trains_as_one(server, perceptron(), map(batch, range(20)), shares)
 
 
+def test_a_replica_without_rows_skips_a_model_that_cannot_take_none(server):
+    graph = perceptron()
+    graph["variables"]["sizes"] = np.array([0, -1])
+    graph["nodes"][:1] = [node("Reshape", "x sizes", "flat"), node("MatMul", "flat a", "h")]
+    assert_trains_as_one(server, graph, map(batch, range(3)), (5, 0, 3))
+
+
+def test_a_replica_without_rows_adds_nothing_to_the_graphs_own_loss(server):
+    graph = perceptron()
+    graph["nodes"] += [node("Mul", "y y", "squares"), node("ReduceMean", "squares", "cost")]
+    batches = [{"x": batch(seed)["x"]} for seed in range(3)]
+    assert_trains_as_one(server, graph, batches, (4, 0, 4), loss="cost")
+
+
 def deep_perceptron():
     """Its gradients fill three buckets."""
     widths = [6, 512, 512, 512, 3]
@@ -245,6 +259,16 @@ def test_a_step_that_fails_on_one_rank_fails_on_all_and_the_group_goes_on(server
     assert errors[0].code == errors[1].code != "unavailable"
     assert [bits_of(client) for client in clients] == [before] * 2
     assert [result["step"] for result in call_all(clients, "graph.run", usual)] == [2, 2]
+
+
+def test_a_step_that_is_refused_before_it_begins_can_be_sent_again(server):
+    first, second = clients = trainers(server, 2, perceptron())
+    waiting = first.submit("graph.run", graph="trainer", feeds=batch(0))
+    with pytest.raises(tensord.NotFound):
+        second.call("graph.run", graph="trianer", feeds=batch(0))
+    assert second.call("graph.run", graph="trainer", feeds=batch(0))["step"] == 1
+    assert waiting.result()["step"] == 1
+    assert_identical(clients)
 
 
 def test_the_checksum_catches_a_drift_that_analysis_cannot(server):
