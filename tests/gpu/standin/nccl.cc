@@ -73,9 +73,10 @@ template <class T> void reduce(const table &at, int reduction, char *to, size_t 
         T result = ((const T *)at.seats[0].piece)[i];
         for (int rank = 1; rank < at.size; rank++) {
             T term = ((const T *)at.seats[rank].piece)[i];
-            result = reduction == ncclMin   ? std::min(result, term)
-                     : reduction == ncclMax ? std::max(result, term)
-                                            : result + term;
+            if (reduction == ncclSum)
+                result += term;
+            else if (result != result || (reduction == ncclMin ? term < result : term > result))
+                result = term; /* A NaN loses, as in fmin and fmax. */
         }
         ((T *)to)[i] = result;
     }
