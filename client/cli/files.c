@@ -123,6 +123,24 @@ td_status td_read_npy(td_cli *cli, const char *path, tensord_dtype dtype, tensor
     return status;
 }
 
+td_status td_check_writable(td_cli *cli, const char *path) {
+    int file = open(path, O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666);
+    if (file >= 0) {
+        close(file);
+        unlink(path);
+        return TD_OK;
+    }
+    if (errno != EEXIST)
+        return file_failure(cli, path);
+    /* Opening what is there could end a pipe. ENOENT is a link to a file that is yet to be made. */
+    struct stat about;
+    if (stat(path, &about) == 0 && S_ISDIR(about.st_mode))
+        errno = EISDIR;
+    else if (access(path, W_OK) == 0 || errno == ENOENT)
+        return TD_OK;
+    return file_failure(cli, path);
+}
+
 td_status td_write_chunks(td_cli *cli, const char *path, const td_chunk *chunks, size_t count) {
     FILE *file = fopen(path, "wbe");
     if (!file)

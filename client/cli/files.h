@@ -15,6 +15,9 @@ TD_MUST_USE td_status td_read_text(td_cli *cli, const char *path, const char **t
 TD_MUST_USE td_status td_read_npy(td_cli *cli, const char *path, tensord_dtype dtype,
                                   tensord_tensor *tensor);
 
+/* Fails as td_write_chunks would fail to open `path`, but leaves it as it is. */
+TD_MUST_USE td_status td_check_writable(td_cli *cli, const char *path);
+
 TD_MUST_USE td_status td_write_chunks(td_cli *cli, const char *path, const td_chunk *chunks,
                                       size_t count);
 

@@ -33,6 +33,11 @@ typedef struct {
     int64_t loss_count;
 } training;
 
+static bool is_kind_of_loss(const char *text) {
+    return strcmp(text, "cross_entropy") == 0 || strcmp(text, "mse") == 0 ||
+           strcmp(text, "l1") == 0;
+}
+
 static td_status choose_loss(td_cli *cli, const td_cli_model *model, tensord_value *loss) {
     const char *text = cli->options.loss ?: "cross_entropy";
     if (strchr(text, '{'))
@@ -42,6 +47,14 @@ static td_status choose_loss(td_cli *cli, const td_cli_model *model, tensord_val
     for (size_t i = 0; (output = tensord_at(outputs, i)); i++)
         if (strcmp(td_text_at(output, "name"), text) == 0)
             return TD_OK;
+    if (!is_kind_of_loss(text)) {
+        td_error_set(
+            &cli->error,
+            "--loss '%s' is not cross_entropy, mse, l1, JSON, or one of the outputs:", text);
+        for (size_t i = 0; (output = tensord_at(outputs, i)); i++)
+            td_error_append(&cli->error, " %s", td_text_at(output, "name"));
+        return TD_INVALID_ARGUMENT;
+    }
     tensord_entry *entries = td_cli_alloc(cli, 2, sizeof *entries);
     if (!entries)
         return TD_RESOURCE_EXHAUSTED;
@@ -155,6 +168,20 @@ static td_status name_checkpoint(training *run) {
                            : TD_RESOURCE_EXHAUSTED;
 }
 
+/* In terms of tensorctl's options, which the server's own refusal knows nothing of. */
+static td_status check_complete(const training *run, const tensord_value *loaded) {
+    const char *missing = tensord_as_string(tensord_at(tensord_get(loaded, "missing"), 0));
+    const char *name =
+        missing ?: tensord_as_string(tensord_at(tensord_get(loaded, "unexpected"), 0));
+    if (!name)
+        return TD_OK;
+    return TD_FAIL(&run->cli->error, TD_FAILED_PRECONDITION,
+                   "the checkpoint '%s' was trained with another %s (it %s '%s'): resume with the "
+                   "same, or name another with --checkpoint",
+                   run->checkpoint, strchr(name, '@') ? "--optimizer or --param" : "model",
+                   missing ? "lacks" : "has", name);
+}
+
 static td_status resume(training *run) {
     td_cli *cli = run->cli;
     const tensord_value *result, *listed;
@@ -172,8 +199,10 @@ static td_status resume(training *run) {
 
     TD_TRY(td_cli_call(cli, "checkpoint.load",
                        TENSORD_MAP({"name", tensord_string(run->checkpoint)},
-                                   {"scope", tensord_string(run->trainer.name)}),
+                                   {"scope", tensord_string(run->trainer.name)},
+                                   {"strict", tensord_boolean(false)}),
                        &result));
+    TD_TRY(check_complete(run, result));
     const char *schedule = td_text_at(tensord_get(result, "metadata"), SCHEDULE_KEY);
     if (*schedule && strcmp(schedule, run->schedule) != 0)
         return TD_FAIL(&cli->error, TD_FAILED_PRECONDITION,
@@ -323,6 +352,8 @@ td_status td_command_train(td_cli *cli) {
         options->data_dir = DEFAULT_DATA_DIR;
     TD_TRY(name_checkpoint(&run));
     TD_TRY(create_trainer(&run));
+    if (options->output)
+        TD_TRY(td_check_writable(cli, options->output));
     TD_TRY(read_data(&run));
     td_catch_interrupts();
     TD_TRY(resume(&run));

@@ -319,3 +319,31 @@ def test_an_interrupted_training_saves_first(tensorctl, build):
 def test_train_refuses_files_of_different_lengths(tensorctl):
     np.save("target.npy", np.zeros(49, int))
     assert "x has 50 rows, but target has 49" in tensorctl(*TRAIN, status=1)
+
+
+def test_train_lists_the_losses_that_there_are(tensorctl):
+    complaint = tensorctl(*TRAIN, "--loss=foo", status=1)
+    assert "'foo' is not cross_entropy, mse, l1, JSON, or one of the outputs: y" in complaint
+
+
+@pytest.mark.parametrize(("first", "second"), [("adam", "sgd"), ("sgd", "adam")])
+def test_train_refuses_to_resume_with_another_optimizer(tensorctl, first, second):
+    tensorctl(*TRAIN, "--optimizer", first, private=True)
+    complaint = tensorctl(*TRAIN, "--optimizer", second, "--resume", private=True, status=1)
+    assert "'linear' was trained with another --optimizer" in complaint
+    assert "strict" not in complaint
+
+
+@pytest.mark.parametrize("path", ["missing/weights", "."])
+def test_train_finds_a_bad_output_before_it_trains(tensorctl, path):
+    complaint = tensorctl(*TRAIN, "--output", path, private=True, status=1)
+    assert f"{path}: " in complaint
+    assert "epoch" not in complaint
+
+
+def test_a_failed_training_leaves_its_output_as_it_was(tensorctl, tmp_path):
+    np.save("target.npy", np.full(50, 7))
+    (tmp_path / "old").write_text("weights")
+    for path in ("old", "new"):
+        assert "step 1" in tensorctl(*TRAIN, "--output", path, private=True, status=1)
+    assert ((tmp_path / "old").read_text(), (tmp_path / "new").exists()) == ("weights", False)
