@@ -1,8 +1,10 @@
 """The Python package: values, remote tensors, the graph builder and models."""
 
 import gc
+import itertools
 import json
 import os
+import re
 import select
 import subprocess
 import sys
@@ -286,3 +288,101 @@ def test_backward_slices_and_empty_axes_mean_what_they_do_in_numpy(client):
     ):
         assert tensor[key].numpy().tolist() == array[key].tolist(), key
     assert tensor.sum(()).numpy().tolist() == array.sum(()).tolist()
+
+
+def scaled_op(client, dtype, factor):
+    """The client does not know the dtype of what `op` gives."""
+    graph = tensord.Graph()
+    graph.output(y=graph.op("Identity", graph.input("x", dtype, [2])) * factor)
+    return client.load(graph)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor"),
+    [
+        ("float64", 0.1),
+        ("float16", 0.5),
+        ("bfloat16", 257),
+        ("int8", -3),
+        ("int64", [2**60 + 1, 0]),
+    ],
+)
+def test_a_constant_takes_the_dtype_of_an_op_and_adds_no_step(client, dtype, factor):
+    model = scaled_op(client, dtype, factor)
+    expected = np.array([1, 2], dtype) * np.array(factor).astype(dtype)
+    assert model([1, 2])["y"].tolist() == expected.tolist()
+    assert len(model.explain()["steps"]) == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "factor", "error", "words"),
+    [
+        ("int64", 0.5, tensord.InvalidType, "float constant does not convert"),
+        ("int8", 128, tensord.InvalidArgument, "integer constant does not fit"),
+        ("uint8", [1, 511], tensord.InvalidArgument, "integer constant does not fit"),
+        ("bool", 2, tensord.InvalidType, "integer constant does not fit"),
+        ("uint64", -1, tensord.InvalidArgument, "integer constant does not fit"),
+    ],
+)
+def test_a_constant_that_the_dtype_of_an_op_cannot_hold_is_refused(
+    client, dtype, factor, error, words
+):
+    with pytest.raises(error, match=words):
+        scaled_op(client, dtype, factor)([1, 2])
+
+
+def test_an_index_gives_what_numpy_gives_or_is_refused(client):
+    array = np.arange(120).reshape(2, 3, 4, 5)
+    tensor, refused = client.tensor(array), []
+    for key in itertools.product([0, slice(None), ..., [1, 0]], repeat=3):
+        if key.count(...) > 1 or key.count([1, 0]) > 1:
+            continue
+        try:
+            assert tensor[key].numpy().tolist() == array[key].tolist(), key
+        except tensord.Unsupported:
+            refused.append(key)
+    assert refused == [(0, slice(None), [1, 0]), (0, ..., [1, 0])]
+
+
+def test_an_op_may_have_several_outputs(client):
+    halves = client.op_outputs("Split", 2, [1, 2, 3, 4], num_outputs=2)
+    assert [half.numpy().tolist() for half in halves] == [[1, 2], [3, 4]]
+
+
+def test_a_model_takes_a_dict_of_inputs_and_one_name_to_fetch(client, tmp_path):
+    model = client.load(onnx_models.linear(tmp_path / "linear.onnx"))
+    assert_allclose(model({"x": ROWS})["y"], LINEAR, atol=1e-6)
+    assert list(model.run({"x": ROWS}, fetch="product")) == ["product"]
+    assert list(model.remote({"x": ROWS}, fetch="product")) == ["product"]
+    with pytest.raises(tensord.InvalidArgument, match="both in a dict and by name"):
+        model({"x": ROWS}, x=ROWS)
+    with pytest.raises(tensord.InvalidType, match="feeds are a dict"):
+        model.run(ROWS)
+
+
+def test_a_model_takes_only_its_own_variables_in_their_shapes(client, tmp_path):
+    model = client.load(onnx_models.linear(tmp_path / "linear.onnx"))
+    with pytest.raises(tensord.NotFound, match="no variable 'bias'"):
+        model["bias"] = np.ones(3)
+    with pytest.raises(tensord.InvalidArgument, match=r"\(3,\), not \(7,\)"):
+        model["b"] = np.ones(7)
+    assert ("b" in model, "bias" in model) == (True, False)
+    assert_allclose(model(ROWS)["y"], LINEAR, atol=1e-6)
+
+
+def test_the_members_that_the_docs_call_public_exist(client, server):
+    page = Path(__file__).parents[2].joinpath("docs", "clients.md").read_text()
+    table = page.partition("### What is public")[2].partition("\n## ")[0]
+    graph = tensord.Graph()
+    x = graph.input("x", "float32", [1])
+    graph.output(y=x * graph.variable("w", [1.0]))
+    model = client.load(graph)
+    others = [model.trainer("mse", "sgd"), client.tensor(1), client.submit("server.ping")]
+    others += [tensord.Error(""), tensord.RowSparse(X, [], 0), tensord.Ragged(X, [])]
+    samples = {type(each).__name__: each for each in (client, graph, x, model, *others)}
+    rows = re.findall(r"^\| `(.+?)` \| (.+) \|$", table, re.MULTILINE)
+    assert rows
+    for classes, members in rows:
+        for name in classes.split("`, `"):
+            sample = server if name == "Server" else samples[name]
+            assert set(re.findall(r"`(\w+)`", members)) <= set(dir(sample)), name

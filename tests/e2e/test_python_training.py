@@ -1,5 +1,7 @@
 """Gradients and the trainer, as the Python package presents them."""
 
+import dataclasses
+
 import numpy as np
 import onnx_models
 import pytest
@@ -104,3 +106,109 @@ def test_a_resumed_fit_counts_micro_batches(model):
     trainer = model.trainer("cross_entropy", ADAM, accumulate=2)
     trainer.fit(DATA, epochs=1, batch_size=10, progress=False)
     assert len(trainer.fit(DATA, epochs=3, batch_size=10, progress=False, resume=True)) == 10
+
+
+def test_assign_refuses_another_dtype_or_shape_and_leaves_the_tensor_trainable(client):
+    w = client.tensor([1.0, 2.0], requires_grad=True)
+    for value in (0, [1, 2, 3], w.sum()):
+        with pytest.raises(tensord.InvalidArgument, match=r"to a tensor of shape \(2,\)"):
+            w.assign(value)
+    with pytest.raises(tensord.InvalidType, match="int64 to a tensor of float32"):
+        w.assign(client.tensor([1, 2]))
+    w.assign(w + 1)
+    (w * w).sum().backward()
+    assert w.grad.numpy().tolist() == [4, 6]
+
+
+def test_assign_takes_values_that_are_not_dense(client):
+    for value in (tensord.RowSparse(X[:2], [4, 0], 5), tensord.Ragged(X[:2], [[0, 1, 2]])):
+        tensor = client.tensor(value)
+        tensor.assign(dataclasses.replace(value, data=X[2:4]))
+        assert_array_equal(tensor.get().data, X[2:4])
+
+
+def test_any_handle_knows_whether_a_gradient_flows_to_it(client):
+    w = client.tensor([1.0], requires_grad=True, name="w")
+    handles = (w, client.variable("w"), w * 2, w.detach(), client.tensor([1.0]))
+    assert [each.requires_grad for each in handles] == [True, True, True, False, False]
+
+
+@pytest.mark.parametrize("options", [{"fetch": ["y"]}, {"store": {"loss": "kept"}}])
+def test_a_step_that_could_not_return_its_loss_is_not_taken(model, options):
+    trainer = model.trainer("cross_entropy", ADAM)
+    with pytest.raises(tensord.InvalidArgument, match="use run"):
+        trainer.step(DATA, **options)
+    assert trainer.steps == 0
+
+
+def test_remote_gives_what_a_run_of_a_trainer_gives(client, model):
+    made = model.trainer("cross_entropy", ADAM)
+    for trainer in (made, client.model(made.name)):
+        assert_array_equal(trainer.remote({"x": X})["y"].numpy(), trainer(X)["y"])
+        assert list(trainer.remote(DATA)) == ["y"]
+        before = trainer.run(DATA, fetch="loss")["loss"]
+        assert trainer.remote(DATA, mode="train")["loss"].item() == pytest.approx(before)
+    assert made.steps == 2
+
+
+def test_steps_is_the_count_of_the_server(model):
+    trainer = model.trainer("cross_entropy", ADAM)
+    trainer.submit(DATA, mode="train")
+    assert trainer.steps == 1
+    trainer.restore(safetensors.numpy.save(model.weights()))
+    assert trainer.steps == 1
+
+
+def test_a_kind_a_name_and_a_rate_stand_for_a_map_a_list_and_a_schedule(model):
+    short = model.trainer("cross_entropy", "adam", params="w")
+    long = model.trainer("cross_entropy", ADAM, params=["w"])
+    assert short.fit(DATA, lr=ADAM["lr"], progress=False) == long.fit(DATA, progress=False)
+
+
+def test_save_says_that_it_writes_no_local_file(model, tmp_path):
+    with pytest.raises(tensord.InvalidType, match="on the server, not a path"):
+        model.save(tmp_path / "weights.safetensors")
+
+
+def test_a_gradient_flows_past_constants_beside_an_op(client):
+    graph = tensord.Graph()
+    w = graph.variable("w", [0.0])
+    graph.output(total=(graph.op("Identity", w) * 0.5 * -3 * 2).sum())
+    trainer = client.load(graph).trainer("total", {"kind": "sgd", "lr": 1})
+    trainer.step({})
+    assert trainer["w"].tolist() == [3]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("training", [False, True])
+def test_the_documented_exports_train_as_pytorch_does(client, tmp_path, training):
+    torch = pytest.importorskip("torch")
+
+    class Net(torch.nn.Sequential):
+        """Tied weights, norms that start equal, a scalar parameter and a buffer."""
+
+        def __init__(self, nn):
+            norms = [kind(4) for kind in (nn.LayerNorm, nn.BatchNorm1d) * 2]
+            super().__init__(nn.Embedding(9, 4), *norms, nn.Linear(4, 9, bias=False))
+            self[-1].weight = self[0].weight
+            self.scale = nn.Parameter(torch.tensor(0.5))
+            self.register_buffer("fixed", torch.rand(9))
+
+        def forward(self, x):
+            return super().forward(x) * self.scale * self.fixed
+
+    torch.manual_seed(0)
+    module, (x, target) = Net(torch.nn).train(training), torch.randint(9, (2, 12))
+    older = {"dynamo": False, "training": torch.onnx.TrainingMode.TRAINING}
+    options = {**older, "do_constant_folding": False} if training else {"optimize": False}
+    torch.onnx.export(module, (x,), tmp_path / "net.onnx", input_names=["x"], **options)
+    model = client.load(tmp_path / "net.onnx")
+    params = dict(module.named_parameters(remove_duplicate=False)).keys() & model.variables()
+    trainer = model.trainer("cross_entropy", {"kind": "sgd", "lr": 0.1}, params=sorted(params))
+    optimizer = torch.optim.SGD(module.parameters(), 0.1)
+    for _ in range(5):
+        loss = torch.nn.functional.cross_entropy(module(x), target)
+        assert trainer.step({"x": x, "target": target}) == pytest.approx(loss.item(), rel=1e-5)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()

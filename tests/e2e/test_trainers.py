@@ -51,7 +51,7 @@ def test_a_trainer_in_python_trains_only_when_it_is_told_to(client, tmp_path):
     trainer.run(BATCH)
     trainer.submit(BATCH).result()
     trainer.profile(BATCH, tmp_path / "trace.json")
-    loss = trainer.remote(BATCH)["loss"].item()
+    loss = trainer.remote(BATCH, fetch="loss")["loss"].item()
     assert state(trainer) == before
     assert trainer.run(BATCH, mode="train")["loss"] == pytest.approx(loss)
     assert trainer.steps == 1
@@ -265,7 +265,8 @@ def test_a_branch_that_the_client_never_picks_needs_no_gradient(client):
 
 def test_a_model_whose_last_layer_was_replaced_trains_on_targets_of_the_new_shape(client):
     model = client.load(linear())
-    model["w"], model["b"] = np.zeros((2, 5)), np.zeros(5)
+    for name, shape in {"w": (2, 5), "b": 5}.items():
+        client.call("var.put", scope=model.name, name=name, value=np.zeros(shape, "float32"))
     assert model.trainer("mse", SGD).step({"x": [[1, 2]], "target": np.ones((1, 5))}) == 1
 
 

@@ -102,9 +102,9 @@ class Client:
 
     def op(self, op: str, /, *inputs: Tensor | ValueLike | None, **attrs: Any) -> Tensor:
         """Starts an op and gives its first output. `None` skips an optional input."""
-        return self.ops(op, 1, *inputs, **attrs)[0]
+        return self.op_outputs(op, 1, *inputs, **attrs)[0]
 
-    def ops(
+    def op_outputs(
         self, op: str, count: int, /, *inputs: Tensor | ValueLike | None, **attrs: Any
     ) -> list[Tensor]:
         """Starts an op with `count` outputs."""
@@ -275,7 +275,9 @@ class Client:
         return f"{self._prefix}{next(self._serial)}"
 
     def _new_tensor(self) -> Tensor:
-        return Tensor(self, self._new_name(), owned=True)
+        tensor = Tensor(self, self._new_name())
+        tensor._owned = True
+        return tensor
 
     def _name_of(self, tensor: Tensor) -> str:
         shared = self.session is not None and self.session == tensor.client.session

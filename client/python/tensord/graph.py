@@ -11,10 +11,11 @@ from numpy.typing import DTypeLike
 
 from .errors import AlreadyExists
 from .operand import Operand
-from .values import Value, ValueLike, as_array, as_dtype, natural_value
+from .values import Dense, Value, ValueLike, as_array, as_dtype, natural_value
 
 # Shared by all graphs, since a subgraph sees the names of the graph around it.
 _serial = itertools.count()
+_FITS_EVERY_NUMBER = 127
 
 
 class Symbol(Operand):
@@ -46,7 +47,28 @@ class Symbol(Operand):
             return other
         if self._dtype is not None:
             return as_array(other, self._dtype)
-        return self.graph.op("CastLike", np.asarray(other), self)
+        return self._cast_by_server(as_array(other))
+
+    def _cast_by_server(self, constant: Dense) -> Symbol:
+        """Only the server knows what dtype an op gives, so nodes make the checks of `as_array`.
+
+        They read nothing but constants, and are folded away. Round takes only floats.
+        """
+        graph = self.graph
+        cast = graph.op("CastLike", constant, self)
+        if constant.dtype.kind == "b":
+            return cast
+        if constant.dtype.kind not in "iu":
+            reason = "a float constant does not convert to its operand's dtype; cast the operand"
+            return graph.op("CastLike", constant, graph._check(reason, "Round", cast))
+        reason = "an integer constant does not fit into its operand's dtype; cast the operand"
+        if ((constant >= 0) & (constant <= _FITS_EVERY_NUMBER)).all():
+            return graph._check(reason, "Abs", cast)  # which refuses only bool
+        # Wrapping around takes an integer much further from its value than rounding does.
+        exact = constant.astype(np.float64)
+        wraps = abs(cast.astype("float64") - exact) > abs(exact) / 4
+        only_row = graph.op("Unsqueeze", cast, [0])
+        return graph._check(reason, "Gather", only_row, wraps.astype("int64").max())
 
 
 class Graph:
@@ -98,9 +120,9 @@ class Graph:
 
     def op(self, op: str, /, *inputs: Symbol | ValueLike | None, **attrs: Any) -> Symbol:
         """Appends a node and gives its first output. `None` skips an optional input."""
-        return self.ops(op, 1, *inputs, **attrs)[0]
+        return self.op_outputs(op, 1, *inputs, **attrs)[0]
 
-    def ops(
+    def op_outputs(
         self, op: str, count: int, /, *inputs: Symbol | ValueLike | None, **attrs: Any
     ) -> list[Symbol]:
         """Appends a node with `count` outputs."""
@@ -131,6 +153,12 @@ class Graph:
         inner = Graph()
         inner._depth = self._depth + 1
         return inner
+
+    def _check(self, reason: str, op: str, /, *inputs: Symbol) -> Symbol:
+        """Appends a node whose failure means `reason`, which the server's message then quotes."""
+        result = self.op(op, *inputs)
+        self._nodes[-1]["name"] = f"{reason} ({result.name})"
+        return result
 
     def _to_wire(self) -> dict[str, Any]:
         return {

@@ -9,8 +9,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from .connection import Reply
-from .errors import Error, InvalidArgument
+from .errors import Error, InvalidArgument, InvalidType, NotFound
 from .onnx_file import map_file
 from .tensor import Tensor, recording
 from .values import Array, Value, ValueLike, as_value
@@ -36,9 +38,9 @@ class Model:
         return f"<tensord.{type(self).__name__} {self.name}{ports}>"
 
     def __call__(
-        self, /, *values: Tensor | ValueLike, **feeds: Tensor | ValueLike
+        self, /, *values: Tensor | ValueLike | Feeds, **feeds: Tensor | ValueLike
     ) -> dict[str, Any]:
-        """Runs the model on inputs given in order or by name, and gives its outputs by name."""
+        """Runs the model on inputs in order, by name or in a dict, and gives a dict of outputs."""
         return self.run(self._bind(values, feeds) if values else feeds)
 
     def run(self, feeds: Feeds, **options: Any) -> dict[str, Any]:
@@ -50,10 +52,19 @@ class Model:
         """Starts a run without waiting; its `result()["outputs"]` are the outputs."""
         return self.client.submit("graph.run", **self._arguments(feeds, **options))
 
-    def remote(self, feeds: Feeds, *, grad: bool = False) -> dict[str, Tensor]:
+    def remote(
+        self,
+        feeds: Feeds,
+        *,
+        fetch: str | Sequence[str] | None = None,
+        grad: bool = False,
+        **options: Any,
+    ) -> dict[str, Tensor]:
         """Starts a run whose outputs stay on the server, recorded for `backward` if `grad`."""
-        outputs = {name: self.client._new_tensor() for name in self.outputs}
-        arguments = self._arguments(feeds, store=outputs, grad=grad and recording.get())
+        names = self._default_fetch(feeds, options) if fetch is None else _names(fetch)
+        outputs = {name: self.client._new_tensor() for name in names}
+        grad = grad and recording.get()
+        arguments = self._arguments(feeds, store=outputs, fetch=names, grad=grad, **options)
         self.client._defer("graph.run", **arguments)
         return outputs
 
@@ -78,8 +89,21 @@ class Model:
         return value
 
     def __setitem__(self, name: str, value: ValueLike) -> None:
-        dtype = self.variables().get(name, {}).get("dtype")
-        self.client.call("var.put", name=name, scope=self.name, value=as_value(value, dtype))
+        """Overwrites a variable that the graph has. A dense one keeps its shape."""
+        variable = self.variables().get(name)
+        if variable is None:
+            raise NotFound(f"the model has no variable {name!r}; variables() lists them")
+        new = as_value(value, variable.get("dtype"))
+        if isinstance(new, np.ndarray) and "kind" not in variable:
+            shape = tuple(variable["shape"])
+            if new.shape != shape:
+                raise InvalidArgument(f"the variable {name!r} has shape {shape}, not {new.shape}")
+        self.client.call("var.put", name=name, scope=self.name, value=new)
+
+    def __contains__(self, name: object) -> bool:
+        return name in self.variables()
+
+    __iter__ = None  # without it, Python would ask for the variables 0, 1, ...
 
     def weights(self) -> dict[str, Value]:
         """Downloads every variable, less gradients and optimizer state."""
@@ -88,16 +112,17 @@ class Model:
     def trainer(
         self,
         loss: str | Mapping[str, Any],
-        optimizer: Mapping[str, Any],
+        optimizer: str | Mapping[str, Any],
         *,
-        params: Sequence[str] | None = None,
+        params: str | Sequence[str] | None = None,
         name: str | None = None,
         **options: Any,
     ) -> Trainer:
         """A trainer with its own copy of the weights that it trains.
 
         `loss` is the name of a scalar output, or "cross_entropy", "mse" or "l1" on the first
-        output, or the protocol's map. `optimizer` is, for example, `{"kind": "adam", "lr": 1e-3}`.
+        output, or the protocol's map. `optimizer` is a kind, or a map such as
+        `{"kind": "adam", "lr": 1e-3}`.
         """
         from .trainer import Trainer
 
@@ -109,11 +134,13 @@ class Model:
             name=name,
             graph=self.name,
             loss=loss if isinstance(loss, str) else dict(loss),
-            optimizer=dict(optimizer),
-            params=None if params is None else list(params),
+            optimizer={"kind": optimizer} if isinstance(optimizer, str) else dict(optimizer),
+            params=None if params is None else _names(params),
             **options,
         )
-        return Trainer(self.client, name, self.client.call("graph.describe", graph=name))
+        trainer = Trainer(self.client, name, self.client.call("graph.describe", graph=name))
+        trainer._evaluated = list(self.outputs)
+        return trainer
 
     def match(self, pattern: Mapping[str, Any]) -> list[dict[str, str]]:
         """Where a pattern occurs: for each match, the node or value that each id stands for."""
@@ -135,6 +162,11 @@ class Model:
 
     def save(self, checkpoint: str, metadata: Mapping[str, str] | None = None) -> int:
         """Writes a checkpoint on the server, and returns its size in bytes."""
+        if isinstance(checkpoint, os.PathLike):
+            raise InvalidType(
+                "save takes the name of a checkpoint on the server, not a path; for a local file, "
+                "use safetensors.numpy.save_file(model.weights(), path)"
+            )
         arguments = {"scope": self.name, "metadata": metadata and dict(metadata)}
         return int(self.client.call("checkpoint.save", name=checkpoint, **arguments)["bytes"])
 
@@ -158,13 +190,21 @@ class Model:
         """Frees the graph now, instead of with its session."""
         self.client.call("graph.drop", name=self.name)
 
-    def _bind(self, values: Sequence[Tensor | ValueLike], feeds: Feeds) -> Feeds:
+    def _bind(self, values: Sequence[Any], feeds: Feeds) -> Feeds:
+        if len(values) == 1 and isinstance(values[0], Mapping):
+            if twice := sorted(values[0].keys() & feeds.keys()):
+                raise InvalidArgument(f"the inputs {twice} are given both in a dict and by name")
+            return {**values[0], **feeds}
         if len(values) > len(self.inputs):
             raise InvalidArgument(f"{len(values)} values for the inputs {list(self.inputs)}")
         in_order = dict(zip(self.inputs, values, strict=False))
         if twice := sorted(in_order.keys() & feeds.keys()):
             raise InvalidArgument(f"the inputs {twice} are given both in order and by name")
         return {**in_order, **feeds}
+
+    def _default_fetch(self, feeds: Feeds, options: Mapping[str, Any]) -> list[str]:
+        """The names of what `run` would give."""
+        return list(self.outputs)
 
     def _run(self, feeds: Feeds, **options: Any) -> dict[str, Any]:
         return self.client.call("graph.run", **self._arguments(feeds, **options))
@@ -173,6 +213,8 @@ class Model:
         self, feeds: Feeds, store: Mapping[str, Tensor | str] | None = None, **options: Any
     ) -> dict[str, Any]:
         arguments = {"graph": self.name, "feeds": self._feeds(feeds), **options}
+        if options.get("fetch") is not None:
+            arguments["fetch"] = _names(options["fetch"])
         if store is not None:
             arguments["store"] = {name: self._target(each) for name, each in store.items()}
         return arguments
@@ -184,6 +226,8 @@ class Model:
         return self.client._name_of(variable)
 
     def _feeds(self, feeds: Feeds) -> dict[str, Any]:
+        if not hasattr(feeds, "items"):
+            raise InvalidType(f"feeds are a dict with the keys {list(self.inputs)}")
         return {name: self._feed(name, value) for name, value in feeds.items()}
 
     def _feed(self, name: str, value: Any) -> Any:
@@ -199,6 +243,10 @@ class Model:
 
 
 _LOSSES = ("cross_entropy", "mse", "l1")
+
+
+def _names(names: str | Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
 def _ports(ports: Sequence[Any]) -> dict[str, dict[str, Any]]:

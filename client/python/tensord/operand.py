@@ -28,6 +28,15 @@ def _integers(*numbers: int | Sequence[int]) -> Any:
     return np.array(numbers, np.int64).reshape(-1)
 
 
+def _moves_axes_in_numpy(keys: Sequence[Any]) -> bool:
+    """NumPy puts an array's axes first unless the array and all integers stand side by side."""
+    picks = [at for at, item in enumerate(keys) if item is not ... and not isinstance(item, slice)]
+    arrays = [at for at in picks if not isinstance(keys[at], int | np.integer | None)]
+    if not arrays or picks[-1] - picks[0] == len(picks) - 1:
+        return False
+    return picks.index(arrays[0]) != arrays[0]  # or else they come first anyway
+
+
 class Operand(ABC):
     """What a remote tensor and a value in a graph under construction have in common."""
 
@@ -191,6 +200,11 @@ class Operand(ABC):
         order += [(at - len(keys), keys[at]) for at in range(gap + 1, len(keys))]
         if sum(not isinstance(item, int | np.integer | slice) for _, item in order) > 1:
             raise Unsupported("an index can hold one array, and one '...'")
+        if _moves_axes_in_numpy(keys):
+            raise Unsupported(
+                "NumPy and PyTorch order the axes differently when a slice parts an integer from "
+                "an array; index in two steps, as in x[0][:, [1, 2]]"
+            )
         result = self
         for axis, item in order:
             result = result._select(axis, item)

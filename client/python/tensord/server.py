@@ -45,7 +45,7 @@ class Server:
         self.data_dir = Path(_values_of("--data-dir", arguments)[-1])
         with (self._folder / "log").open("wb") as log:
             # In a session of its own, so that Ctrl-C cancels a request and not the server.
-            self.process = subprocess.Popen(
+            self.process = subprocess.Popen(  # for the tests; not public
                 [program, "--exit-with-stdin", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .errors import InvalidType, NotFound
+from .errors import InvalidArgument, InvalidType, NotFound
 from .operand import Operand
 from .values import Array, Dense, Ragged, RowSparse, Value, ValueLike, as_dtype, as_value
 
@@ -39,10 +39,10 @@ class Tensor(Operand):
     freed when it is collected.
     """
 
-    def __init__(self, client: Client, name: str, *, owned: bool = False) -> None:
+    def __init__(self, client: Client, name: str) -> None:
         self.client = client
         self.name = name
-        self._owned = owned
+        self._owned = False
         self._dtype: str | None = None
         self._shape: tuple[int, ...] | None = None
         self._origin: tuple[Reply, int] | None = None  # the reply that describes it, and where
@@ -63,12 +63,15 @@ class Tensor(Operand):
     def _to_wire(self) -> str:
         return self.name
 
+    def _look_up(self) -> dict[str, Any]:
+        for variable in self.client.call("var.list")["variables"]:
+            if variable["name"] == self.name:
+                return dict(variable)
+        raise NotFound(f"the session has no variable {self.name!r}")
+
     def _describe(self) -> dict[str, Any]:
         if self._origin is None:
-            for variable in self.client.call("var.list")["variables"]:
-                if variable["name"] == self.name:
-                    return dict(variable)
-            raise NotFound(f"the session has no variable {self.name!r}")
+            return self._look_up()
         self.client.synchronize()
         reply, index = self._origin
         description = reply.result()["outputs"][index]
@@ -89,8 +92,8 @@ class Tensor(Operand):
 
     @property
     def requires_grad(self) -> bool:
-        """Whether it was made with `requires_grad=True`, and so accumulates a gradient."""
-        return self._leaf
+        """Whether it is trainable, or was recorded from what is. It asks the server."""
+        return bool(self._look_up().get("requires_grad"))
 
     def get(self) -> Value:
         """Downloads the value, of whichever kind."""
@@ -137,8 +140,21 @@ class Tensor(Operand):
         self.client._defer("grad.zero", names=[self.name])
 
     def assign(self, value: Tensor | ValueLike) -> None:
-        """Overwrites the value with one of the same dtype and shape, without recording that."""
-        self._update("Identity", self._like(value))
+        """Overwrites the value with one of the same dtype and shape, without recording that.
+
+        It waits for the shapes that it compares.
+        """
+        new, shape = self._like(value), self.shape
+        if isinstance(new, Tensor) and new.dtype != self.dtype:
+            raise InvalidType(f"cannot assign {new.dtype} to a tensor of {self.dtype}")
+        if isinstance(new, Array):
+            raise InvalidType("cannot assign an array of tensors to a tensor")
+        given = new.data.shape if isinstance(new, RowSparse | Ragged) else new.shape
+        if given != shape:
+            raise InvalidArgument(f"cannot assign shape {given} to a tensor of shape {shape}")
+        self._update("Identity", new)
+        if self._owned:
+            self._shape = shape
 
     def __iadd__(self, other: Any) -> Tensor:
         return self._in_place("Add", other)

@@ -17,8 +17,6 @@ from .tensor import Tensor
 from .values import Dense, as_array
 
 if TYPE_CHECKING:
-    from pathlib import Path
-
     from .client import Client
 
 
@@ -32,16 +30,20 @@ class Trainer(Model):
     def __init__(self, client: Client, name: str, description: Mapping[str, Any]) -> None:
         super().__init__(client, name, description)
         self.params: list[str] = description["params"]
-        self.steps = int(description["step"])
+        self._evaluated: list[str] | None = None  # the outputs of the graph that it trains
+
+    @property
+    def steps(self) -> int:
+        """The number of updates so far. It asks the server."""
+        return int(self.client.call("graph.describe", graph=self.name)["step"])
 
     def step(self, feeds: Feeds, *, lr: float | None = None, **options: Any) -> float:
         """Trains on one batch, and returns its loss. A step that fails changes nothing."""
+        if options.get("fetch") is not None or "loss" in (options.get("store") or ()):
+            raise InvalidArgument(
+                'step returns the loss; to fetch, or to store the loss, use run(mode="train")'
+            )
         return float(self.run(feeds, mode="train", lr=lr, **options)["loss"].item())
-
-    def restore(self, checkpoint: str | bytes | Path, *, strict: bool = True) -> dict[str, Any]:
-        loaded = super().restore(checkpoint, strict=strict)
-        self.steps = loaded.get("step") or 0
-        return loaded
 
     def fit(
         self,
@@ -49,7 +51,7 @@ class Trainer(Model):
         *,
         epochs: int = 1,
         batch_size: int = 32,
-        lr: Callable[[float], float] | None = None,
+        lr: float | Callable[[float], float] | None = None,
         seed: int | None = 0,
         resume: bool = False,
         progress: bool = True,
@@ -57,9 +59,10 @@ class Trainer(Model):
     ) -> list[float]:
         """Trains on the rows of `data`, an array for each input, and returns each step's loss.
 
-        `lr` maps the fraction of the training that is done to a learning rate. Rows are shuffled
-        anew each epoch, unless `seed` is None. With `resume`, the batches that this trainer's
-        steps have already covered are skipped, so a restored run goes on as if it had not stopped.
+        `lr` is a learning rate, or maps the fraction of the training that is done to one. Rows are
+        shuffled anew each epoch, unless `seed` is None. With `resume`, the batches that this
+        trainer's steps have already covered are skipped, so a restored run goes on as if it had
+        not stopped.
 
         In a group, every replica passes the same data and takes its share of each batch. When the
         group fails, `regroup` is called to join a new one, and training goes on from its state.
@@ -78,7 +81,7 @@ class Trainer(Model):
             for done, chosen in enumerate(batches, start):
                 if done < start:
                     continue
-                rate = None if lr is None else lr(done / total)
+                rate = lr(done / total) if callable(lr) else lr
                 group = self.client._joins
                 losses.append(self._step_on(columns, chosen, rate, regroup))
                 if (resume and len(losses) == 1) or group != self.client._joins:
@@ -93,10 +96,12 @@ class Trainer(Model):
     ) -> dict[str, Any]:
         return super()._arguments(feeds, store, **{"mode": "eval", **options})
 
-    def _run(self, feeds: Feeds, **options: Any) -> dict[str, Any]:
-        result = super()._run(feeds, **options)
-        self.steps = result["step"]
-        return result
+    def _default_fetch(self, feeds: Feeds, options: Mapping[str, Any]) -> list[str]:
+        if options.get("mode", "eval") != "eval":
+            return ["loss"]
+        if self._evaluated is None:  # `graph.describe` lists only the outputs of a step
+            self._evaluated = list(self.run(feeds, **options))
+        return self._evaluated
 
     def _runs(self) -> int:
         """With `accumulate`, this is not the count of steps."""
