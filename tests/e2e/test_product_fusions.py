@@ -89,7 +89,7 @@ def test_a_transpose_that_leaves_no_axis_adjacent_stays_a_copy(net):
 
 
 def test_slices_are_read_in_place(net):
-    a, b = net.graph.ops("Split", 2, net.input(8, 16), axis=1, num_outputs=2)
+    a, b = net.graph.op_outputs("Split", 2, net.input(8, 16), axis=1, num_outputs=2)
     assert net.check(a @ b) == ["Product"]
 
 
@@ -252,7 +252,9 @@ def test_a_query_that_sees_no_key_gets_what_the_graph_says(net, normalise, low):
 
 def test_a_fused_projection_is_split_by_strides(net):
     fused = net.input(BATCH, 7, 3 * HEADS * WIDTH)
-    q, k, v = (split_heads(net, x) for x in net.graph.ops("Split", 3, fused, axis=2, num_outputs=3))
+    q, k, v = (
+        split_heads(net, x) for x in net.graph.op_outputs("Split", 3, fused, axis=2, num_outputs=3)
+    )
     y = merge_heads(net, softmax(net, q @ net.transpose(k, 0, 1, 3, 2)) @ v)
     assert net.check(y) == ["TiledAttention"]
     net.check_gradients()

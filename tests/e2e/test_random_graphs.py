@@ -67,7 +67,7 @@ class Maker:
 
     def piece_swap_halves(self, x):
         axis = self.axis()
-        first, second = self.graph.ops("Split", 2, x, [1, self.size - 1], axis=axis)
+        first, second = self.graph.op_outputs("Split", 2, x, [1, self.size - 1], axis=axis)
         return self.op("Concat", second, first, axis=axis)
 
     def piece_reverse(self, x):
