@@ -30,6 +30,12 @@ struct td_capture {
     segment *segments; /* by their first step */
 };
 
+static _Atomic uint64_t capture_count, failed_capture_count, replay_count;
+
+td_capture_statistics td_capture_totals(void) {
+    return (td_capture_statistics){capture_count, failed_capture_count, replay_count};
+}
+
 void td_captures_allow(td_builder *builder, td_schedule *schedule) {
     for (size_t i = 0; i < schedule->step_count; i++)
         if (!schedule->steps[i].kernel)
@@ -193,9 +199,14 @@ static void record(td_execution *run, size_t first) {
          i++, steps.count++)
         capture->segments[i].tried = true;
     segment *part = &capture->segments[first];
-    if (steps.count >= FEWEST_RECORDED_STEPS &&
-        capture->module->record(run->job, queue_steps, &steps, &part->recording) == TD_OK)
-        part->count = steps.count;
+    if (steps.count < FEWEST_RECORDED_STEPS)
+        return;
+    if (capture->module->record(run->job, queue_steps, &steps, &part->recording) != TD_OK) {
+        failed_capture_count++;
+        return;
+    }
+    capture_count++;
+    part->count = steps.count;
 }
 
 td_status td_capture_replay(td_execution *run, size_t first, size_t *count) {
@@ -203,5 +214,8 @@ td_status td_capture_replay(td_execution *run, size_t first, size_t *count) {
     if (!part->tried)
         record(run, first);
     *count = part->count;
-    return part->count ? run->capture->module->replay(run->job, part->recording) : TD_OK;
+    if (part->count == 0)
+        return TD_OK;
+    replay_count++;
+    return run->capture->module->replay(run->job, part->recording);
 }

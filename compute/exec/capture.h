@@ -20,6 +20,13 @@ typedef struct td_captures {
     } slots[TD_CAPTURES_PER_PLAN];
 } td_captures;
 
+typedef struct {
+    uint64_t captures, failed_captures, replays;
+} td_capture_statistics;
+
+/* Totals of the whole process. Any thread. */
+td_capture_statistics td_capture_totals(void);
+
 /* Lets a plan that is about to be cached be captured, if all its steps have kernels. */
 void td_captures_allow(td_builder *builder, td_schedule *schedule);
 /* Accepts NULL. */

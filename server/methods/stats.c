@@ -1,4 +1,6 @@
 /* server.stats. An admin sees the whole server, and anyone else only their tenant. */
+#include "compute/core/device.h"
+#include "compute/exec/capture.h"
 #include "compute/exec/plan.h"
 #include "server/connection.h"
 #include "server/statistics.h"
@@ -89,6 +91,15 @@ static void write_plan_cache(td_writer *reply) {
     td_write_end(reply, map);
 }
 
+static void write_cuda_graphs(td_writer *reply) {
+    td_capture_statistics graphs = td_capture_totals();
+    td_nest map = td_write_map(reply);
+    td_write_unsigned(td_key(reply, "captures_total"), graphs.captures);
+    td_write_unsigned(td_key(reply, "failed_captures_total"), graphs.failed_captures);
+    td_write_unsigned(td_key(reply, "replays_total"), graphs.replays);
+    td_write_end(reply, map);
+}
+
 static void write_admin_entries(td_writer *reply, const td_server *server) {
     size_t resident = 0;
     if (uv_resident_set_memory(&resident) == 0)
@@ -96,6 +107,8 @@ static void write_admin_entries(td_writer *reply, const td_server *server) {
     td_write_unsigned(td_key(reply, "threads"), server->config->threads);
     td_write_unsigned(td_key(reply, "pool_backlog"), td_pool_backlog(server->pool));
     write_plan_cache(td_key(reply, "plan_cache"));
+    if (td_device_count() > 0)
+        write_cuda_graphs(td_key(reply, "cuda_graphs"));
 
     td_nest tenants = td_write_list(td_key(reply, "tenants"));
     for (const td_tenant *tenant = server->tenants; tenant; tenant = tenant->next) {

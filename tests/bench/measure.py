@@ -11,7 +11,7 @@ import tensord
 CORES = len(os.sched_getaffinity(0))
 
 
-def race(contenders, turns=5, turn_s=0.3):
+def race(contenders, turns=5, turn_s=0.3, pause_s=0.2):
     """The median seconds per call of each function, by name.
 
     They take turns, so that a noisy stretch costs all of them alike, and pause in between, so that
@@ -19,7 +19,7 @@ def race(contenders, turns=5, turn_s=0.3):
     """
     times = {name: [] for name in contenders}
     for _, (name, call) in itertools.product(range(turns), contenders.items()):
-        time.sleep(0.2)
+        time.sleep(pause_s)
         call()
         marks = [time.perf_counter()]
         while marks[-1] - marks[0] < turn_s:

@@ -91,15 +91,18 @@ class Workload:
             parameter.data.add_(torch.randn(parameter.shape), alpha=0.01)
         return module
 
-    def onnx(self, *, for_training=False):
-        path = CACHE / torch.__version__ / f"{self.name}{'-training' * for_training}" / "model.onnx"
+    def onnx(self, *, for_training=False, half=False, cache=CACHE):
+        folder = f"{self.name}{'-training' * for_training}{'-half' * half}"
+        path = cache / torch.__version__ / folder / "model.onnx"
         if not path.exists():
             path.parent.mkdir(parents=True, exist_ok=True)
-            feeds = self.feeds(*self.example)
+            module, feeds = self.module(), self.feeds(*self.example)
+            if half:
+                module, feeds = module.half(), to_half(feeds)
             free = dict.fromkeys(range(len(self.example)), torch.export.Dim.DYNAMIC)
             with warnings.catch_warnings(action="ignore"):
                 torch.onnx.export(
-                    self.module(),
+                    module,
                     tuple(feeds.values()),
                     path,
                     input_names=list(feeds),
@@ -132,6 +135,15 @@ WORKLOADS = {
             sentences,
             (2, 16),
         ),
+        Workload(
+            "bert-base",
+            lambda: encoder(
+                transformers.AutoModelForSequenceClassification, 12, 768, 12, num_labels=CLASSES
+            ),
+            sentences,
+            (2, 16),
+        ),
+        Workload("resnet50", lambda: classifier("resnet"), PHOTOS),
         Workload(
             "gpt2",
             lambda: Text(from_config(BASE, "gpt2", n_layer=6, use_cache=False)),
@@ -182,6 +194,10 @@ def torch_optimizer(module, optimizer):
 
 def label(name, *size):
     return f"{name} {'×'.join(map(str, size))}"  # noqa: RUF001
+
+
+def to_half(feeds):
+    return {name: x.half() if x.is_floating_point() else x for name, x in feeds.items()}
 
 
 def to_numpy(feeds):

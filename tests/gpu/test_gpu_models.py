@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from test_sessions import traced
+from test_sessions import cuda_graphs, traced
 
 import tensord
 
@@ -67,6 +67,9 @@ def test_no_step_falls_back_forward_or_backward(workloads, gpu, cpu, device, kin
     for model, values in [(on_gpu, feeds), (trainers[0], batch)]:
         steps = model.explain({name: x.shape for name, x in values.items()})["steps"]
         assert {(step["device"], step["kernel"]) for step in steps} == {(device, "default")}
+    captures, failed_captures, replays = cuda_graphs(gpu)
+    assert failed_captures == 0
+    assert replays > captures >= 2
 
 
 @pytest.mark.parametrize("spelling", SPELLINGS)

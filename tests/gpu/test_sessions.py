@@ -41,6 +41,12 @@ def traced(server, action):
     return Counter(line.removeprefix("trace: ") for line in lines if line.startswith("trace: "))
 
 
+def cuda_graphs(client):
+    """The server's counts of captures, failed captures and replays."""
+    counts = client.call("server.stats")["cuda_graphs"]
+    return counts["captures_total"], counts["failed_captures_total"], counts["replays_total"]
+
+
 def eventually(holds):
     deadline = time.monotonic() + 60
     while not holds():
@@ -154,9 +160,18 @@ def test_a_step_that_recurs_waits_once(tracing):
 
 def test_a_plan_that_cannot_be_captured_still_runs(start_server, standin):
     server = start_server(env=standin | {"STANDIN_NO_GRAPHS": "1"})
-    model = server.connect(device="cuda:1").load(network())
+    client = server.connect(device="cuda:1")
+    model = client.load(network())
     for seed in range(5):
         assert_allclose(model(batch(seed)["ids"])["y"], expected(batch(seed)["ids"]), atol=1e-5)
+    assert cuda_graphs(client) == (0, 1, 0)
+
+
+def test_a_plan_is_captured_on_its_third_run_and_then_replayed(gpu):
+    model = gpu.load(network())
+    for seed in range(6):
+        assert_allclose(model(batch(seed)["ids"])["y"], expected(batch(seed)["ids"]), atol=1e-5)
+    assert cuda_graphs(gpu) == (1, 0, 4)
 
 
 def test_replays_follow_their_inputs_and_leave_stored_results_alone(gpu):
