@@ -232,6 +232,7 @@ static td_value *attend_in_stages(td_builder *builder, const td_node *node,
     double cap = td_attr_float(node->attrs, "softcap");
     td_value *stages[4];
     stages[0] = td_attention_scores(builder, attention);
+    /* ONNX caps first. Stored models may hold this attribute, so its meaning must not change. */
     if (td_attr_int(node->attrs, "mask_before_softcap")) {
         stages[1] = td_attention_masked(builder, attention, stages[0]);
         stages[2] = capped_after_mask(builder, stages[1], cap);

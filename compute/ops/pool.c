@@ -89,48 +89,39 @@ static void expand_global_lp_pool(td_builder *builder, const td_node *node, td_v
     outputs[0] = lp_root(builder, node, sums);
 }
 
-/* The pads at the end of each axis that grow `shape` into `wanted`. */
-static td_value *pads_up_to(td_builder *builder, const td_shape *shape, td_ints wanted) {
-    if (wanted.count != (size_t)shape->rank)
-        TD_BUILD_REFUSE(builder, "output_shape must list %d sizes", shape->rank);
-    int64_t pads[2 * TD_MAX_RANK] = {0};
-    for (int axis = 0; axis < shape->rank; axis++) {
-        int64_t size = wanted.items[axis];
-        if (size < shape->sizes[axis] || (axis < 2 && size != shape->sizes[axis]))
-            TD_BUILD_REFUSE(builder,
-                            "output_shape has %" PRId64 " for axis %d, which unpools to %" PRId64,
-                            size, axis, shape->sizes[axis]);
-        pads[shape->rank + axis] = size - shape->sizes[axis];
-    }
-    return td_int_list(builder, pads, 2 * (size_t)shape->rank);
-}
-
 static td_value *flattened(td_builder *builder, td_value *x) {
     return td_reshape(builder, x, TD_SHAPE(td_shape_count(&x->shape)));
 }
 
-/* As in the standard's own cases, the indices count within the shape that the attributes imply,
- * and `output_shape` pads the result. */
+/* The shape that `output_shape` gives, or else the one that the attributes imply. */
+static td_shape unpooled_image_shape(td_builder *builder, const td_node *node) {
+    td_shape shape = node->inputs[0]->shape;
+    if (node->inputs[2]) {
+        td_ints sizes = td_sizing_ints(builder, node, 2);
+        if (sizes.count != (size_t)shape.rank)
+            TD_BUILD_REFUSE(builder, "output_shape must list %d sizes", shape.rank);
+        return td_shape_from(builder, sizes);
+    }
+    td_window window;
+    td_build_check(builder, td_window_parse_transposed(node->attrs, &shape,
+                                                       td_attr_ints(node->attrs, "kernel_shape"),
+                                                       &window, builder->error));
+    for (int axis = 2; axis < shape.rank; axis++)
+        shape.sizes[axis] = window.axes[TD_WINDOW_AXES - shape.rank + axis].input;
+    return td_checked_shape(builder, shape);
+}
+
+/* The indices count the elements of the whole output. */
 static void expand_max_unpool(td_builder *builder, const td_node *node, td_value **outputs) {
-    td_value *x = node->inputs[0], *indices = node->inputs[1], *wanted = node->inputs[2];
+    td_value *x = node->inputs[0], *indices = node->inputs[1];
     if (!td_shape_equal(&x->shape, &indices->shape))
         TD_BUILD_REFUSE(builder, "X is %s, but I is %s", td_shape_text(&x->shape).text,
                         td_shape_text(&indices->shape).text);
-    td_window window;
-    td_build_check(builder, td_window_parse_transposed(node->attrs, &x->shape,
-                                                       td_attr_ints(node->attrs, "kernel_shape"),
-                                                       &window, builder->error));
-    td_shape shape = x->shape;
-    for (int axis = 2; axis < shape.rank; axis++)
-        shape.sizes[axis] = window.axes[TD_WINDOW_AXES - shape.rank + axis].input;
-    shape = td_checked_shape(builder, shape);
+    td_shape shape = unpooled_image_shape(builder, node);
     td_value *zeros = td_filled(builder, x->dtype, TD_SHAPE(td_shape_count(&shape)), 0);
     td_value *y = TD_OP(builder, "ScatterElements", zeros, flattened(builder, indices),
                         flattened(builder, x));
-    y = td_reshape(builder, y, shape);
-    outputs[0] = wanted ? TD_OP(builder, "Pad", y,
-                                pads_up_to(builder, &shape, td_sizing_ints(builder, node, 2)))
-                        : y;
+    outputs[0] = td_reshape(builder, y, shape);
 }
 
 /* Seen as [N, C, pixels], the input is a channels-last signal whose one spatial axis is C. */

@@ -307,8 +307,6 @@ static const change changes[] = {
     {"DFT ", 20, to_input, {"axis", TD_ATTR_INT}, 2},
     {"GridSample ", 20, old_grid_sample, {"mode"}},
     {"GroupNormalization ", 21, old_group_normalization},
-    /* As ONNX 1.21 defines these versions. By 1.24 they have the newer order too. */
-    {"Attention ", 25, old_default, TD_INT("mask_before_softcap", 1)},
     {"HammingWindow ", 29, old_default, TD_FLOAT("alpha", 25.0 / 46)},
     {"HammingWindow ", 29, old_default, TD_FLOAT("beta", 21.0 / 46)},
     /* These two were withdrawn, but models of later opsets still have them. */

@@ -90,11 +90,12 @@ def test_an_old_opset_keeps_its_meaning(client, opset, nodes, outputs, weights):
     assert_runs_as_onnxruntime(client, model_of(nodes, opset, outputs, weights))
 
 
-@pytest.mark.parametrize(("opset", "expected"), [(24, np.tanh(5.0)), (25, np.tanh(4.0) + 1)])
-def test_the_opset_decides_whether_attention_caps_its_mask(client, opset, expected):
+@pytest.mark.parametrize("opset", [23, 24, 25])
+def test_attention_caps_before_its_mask_at_every_opset(client, opset):
     nodes = "y, k, v, s = Attention<softcap = 1.0, qk_matmul_output_mode = 2>(q, q, q, mask)"
     weights = "float[1, 1, 1, 1] q = {2}, float[1, 1] mask = {1}"
-    assert run(client, model_of(nodes, opset, "s", weights))["s"].item() == pytest.approx(expected)
+    scores = run(client, model_of(nodes, opset, "s", weights))["s"]
+    assert scores.item() == pytest.approx(np.tanh(4.0) + 1)
 
 
 def test_an_upgrade_reaches_into_subgraphs(client):

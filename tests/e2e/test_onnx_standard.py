@@ -1,36 +1,45 @@
 """The ONNX standard's own test cases, from the installed onnx package.
 
-A case may be refused as unsupported, but never answered wrongly.
+A case may be refused as unsupported, but never answered wrongly. Those that pass are listed in
+onnx_passing_cases.txt. With TENSORD_REWRITE_DOCS=1, cases that have begun to pass are added to it.
 """
 
+import os
 import re
+import warnings
 from pathlib import Path
 
 import numpy as np
 import onnx
-import pytest
 from onnx import numpy_helper
+from onnx.backend.test.case import model, node
 
 import tensord
 
-DATA = Path(onnx.__file__).parent / "backend" / "test" / "data"
+PASSING = Path(__file__).with_name("onnx_passing_cases.txt")
 # The standard's expected values for these come from NumPy's generator, which it does not prescribe.
-UNREPEATABLE = ("test_bernoulli", "test_training_dropout")
-# Later releases of ONNX expect other results of these; see docs/ops.md.
-CORRECTED = re.compile(r"test_qlinearmatmul_\dD_int8|test_resize_downsample_scales_\w+_corners")
+UNREPEATABLE = re.compile("bernoulli|random|training_dropout(?!_zero_ratio)")
+# ONNX Runtime and PyTorch agree against these; see docs/ops.md.
+DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 TOLERANCES = {"float16": 4e-3, "bfloat16": 2e-2, "float32": 1e-4, "float64": 1e-4}
 
 
-def stored_values(folder, prefix, ports):
-    for position, port in enumerate(ports):
-        content = (folder / f"{prefix}_{position}.pb").read_bytes()
-        if port.type.HasField("sequence_type"):
-            yield (
-                port.name,
-                tensord.Array(numpy_helper.to_list(onnx.SequenceProto.FromString(content))),
-            )
-        else:
-            yield port.name, numpy_helper.to_array(onnx.TensorProto.FromString(content))
+def standard_cases():
+    with warnings.catch_warnings(action="ignore"):
+        cases = [*node.collect_testcases(None), *model.collect_testcases()]
+    return [
+        case
+        for case in cases
+        if case.model and case.name not in DISPUTED and not UNREPEATABLE.search(case.name)
+    ]
+
+
+def as_value(given):
+    if isinstance(given, list):
+        return tensord.Array(map(as_value, given))
+    if isinstance(given, onnx.TensorProto):
+        return numpy_helper.to_array(given)
+    return np.asarray(given)
 
 
 def assert_same(actual, expected):
@@ -50,39 +59,33 @@ def assert_same(actual, expected):
     )
 
 
-def run_case(client, folder):
-    content = (folder / "model.onnx").read_bytes()
-    client.call("graph.load", name="case", onnx=content)
+def run_case(client, case):
+    graph, (given, expected) = case.model.graph, case.data_sets[0]
+    client.call("graph.load", name="case", onnx=case.model.SerializeToString())
     try:
-        graph = onnx.ModelProto.FromString(content).graph
-        weights = {tensor.name for tensor in graph.initializer}
-        inputs = [port for port in graph.input if port.name not in weights]
-        stored = folder / "test_data_set_0"
-        feeds = dict(stored_values(stored, "input", inputs))
+        feeds = {port.name: as_value(x) for port, x in zip(graph.input, given, strict=False)}
         outputs = client.call("graph.run", graph="case", feeds=feeds)["outputs"]
     finally:
         client.call("graph.drop", name="case")
-    for name, expected in stored_values(stored, "output", graph.output):
-        assert_same(outputs[name], expected)
+    for port, value in zip(graph.output, expected, strict=True):
+        assert_same(outputs[port.name], as_value(value))
 
 
-@pytest.mark.parametrize(
-    ("suite", "passed_before"),
-    [("node", 1436), ("simple", 15), ("pytorch-converted", 76), ("pytorch-operator", 31)],
-)
-def test_no_case_is_wrong_and_none_is_lost(client, suite, passed_before):
-    passed, wrong = 0, []
-    for folder in sorted((DATA / suite).iterdir()):
-        if folder.name.startswith(UNREPEATABLE) and "zero_ratio" not in folder.name:
-            continue
-        if CORRECTED.match(folder.name):
-            continue
+def test_no_case_is_wrong_and_the_listed_ones_pass(client):
+    passed, wrong = set(), []
+    for case in standard_cases():
         try:
-            run_case(client, folder)
-            passed += 1
+            run_case(client, case)
+            passed.add(case.name)
         except tensord.Unsupported:
             pass
         except (tensord.Error, AssertionError, ValueError) as error:
-            wrong.append(f"{folder.name}: {' '.join(str(error).split())[:200]}")
+            wrong.append(f"{case.name}: {' '.join(str(error).split())[:200]}")
     assert not wrong, "\n".join(wrong)
-    assert passed >= passed_before
+
+    listed = set(PASSING.read_text().split())
+    assert not listed - passed, "these cases no longer pass"
+    if os.environ.get("TENSORD_REWRITE_DOCS"):
+        PASSING.write_text("".join(f"{name}\n" for name in sorted(passed)))
+    else:
+        assert not passed - listed, f"these cases pass, and are not in {PASSING.name}"

@@ -136,12 +136,6 @@ def lp_pool(x, p=2, **attrs):
     return (abs(windows(x, 0, **attrs)) ** p).sum(0) ** (1 / p)
 
 
-def unpool_and_pad(x, indices, shape, **attrs):
-    y = np.zeros(16)
-    y[indices] = x
-    return np.pad(y.reshape(1, 1, 4, 4), [(0, extra) for extra in shape - (1, 1, 4, 4)])
-
-
 def over_images(reduce):
     return lambda x, **attrs: reduce(x, axis=tuple(range(2, x.ndim)), keepdims=True, **attrs)
 
@@ -264,15 +258,7 @@ CASES = [
     Case("GlobalLpPool", (2, 3, 7), p=3, oracle=over_images(lp_norm)),
     Refusal("GlobalMaxPool", (3,), message="a channel axis"),
     Case("MaxUnpool", (1, 1, 2, 2), WINNERS, kernel_shape=[2, 2], strides=[2, 2]),
-    Case(
-        "MaxUnpool",
-        (1, 1, 2, 2),
-        WINNERS,
-        [1, 1, 5, 6],
-        kernel_shape=[2, 2],
-        strides=[2, 2],
-        oracle=unpool_and_pad,
-    ),
+    Case("MaxUnpool", (1, 1, 2, 2), WINNERS, [1, 1, 5, 6], kernel_shape=[2, 2], strides=[2, 2]),
     Refusal("MaxUnpool", (1, 1, 2, 2), WINNERS, kernel_shape=[2, 2], message="out of range"),
     Case("LRN", (2, 6, 3, 2), size=3, alpha=0.5, oracle=lrn),
     Case("LRN", (1, 5, 4), size=4, alpha=0.25, beta=0.5, bias=2.0, oracle=lrn),

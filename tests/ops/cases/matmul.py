@@ -30,7 +30,7 @@ def integer_product(a, b, a_zero=None, b_zero=None):
 
 
 def attention(q, k, v, mask=None, past_key=None, past_value=None, lengths=None, **attrs):
-    """For what onnx.reference lacks, or does differently from release to release."""
+    """For what onnx.reference lacks."""
     queries, keys = np.arange(q.shape[2])[:, None], np.arange(k.shape[2])
     scores = q @ k.swapaxes(2, 3) / np.sqrt(max(1, q.shape[3]))
     seen, distances = np.ones(scores.shape, bool), keys - queries

@@ -25,15 +25,6 @@ def doubled(x, *_, **attrs):
     return x
 
 
-def corner_to_corner(x, _roi, scales, *_, **__):
-    """As PyTorch; onnx.reference misses the far corner if the scaled length is a fraction."""
-    for axis, scale in enumerate(scales):
-        line = np.arange(x.shape[axis])
-        places = np.linspace(0, line[-1], int(len(line) * scale))
-        x = np.apply_along_axis(lambda row, p=places, i=line: np.interp(p, i, row), axis, x)
-    return x
-
-
 def grid_sample(x, grid, mode="linear", padding_mode="zeros", align_corners=0):
     """Samples an image that NumPy has padded; onnx.reference rounds coordinates to float32."""
     margin, axes = 40, x.ndim - 2
@@ -102,19 +93,20 @@ CASES = [
         resize((3, 8), [2.25, 0.625], mode="linear", coordinate_transformation_mode=mode)
         for mode in ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
     ],
-    resize(
-        (3, 8),
-        [1.5, 0.6],
-        mode="linear",
-        coordinate_transformation_mode="align_corners",
-        oracle=corner_to_corner,
-    ),
+    resize((3, 8), [1.5, 0.6], mode="linear", coordinate_transformation_mode="align_corners"),
     resize((2, 5), sizes=[2, 3], mode="linear", dtypes=(*FLOATS, "uint8", "int8")),
     resize((4, 5), sizes=[7, 3], mode="cubic", cubic_coeff_a=-0.5, exclude_outside=1),
     resize((9, 2), sizes=[4, 3], mode="cubic", antialias=1),
     resize((2, 11), [1, 0.375], mode="linear", antialias=1),
     *[
-        resize((2, 4, 6), sizes=[4, 5], axes=[2, 1], keep_aspect_ratio_policy=policy, mode="linear")
+        resize(
+            (2, 4, 6),
+            sizes=[4, 5],
+            axes=[2, 1],
+            keep_aspect_ratio_policy=policy,
+            mode="linear",
+            dtypes="float32",  # onnx.reference rounds the common scale to that
+        )
         for policy in ("not_larger", "not_smaller")
     ],
     resize(
