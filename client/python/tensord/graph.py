@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 
 from .errors import AlreadyExists
 from .operand import Operand
+from .promotion import FLOAT, kind_of
 from .values import Dense, Value, ValueLike, as_array, as_dtype, natural_value
 
 # Shared by all graphs, since a subgraph sees the names of the graph around it.
@@ -42,12 +43,52 @@ class Symbol(Operand):
         result._dtype = dtype or self._dtype
         return result
 
-    def _like(self, other: Any) -> Any:
-        if isinstance(other, Symbol):
-            return other
+    def _dtype_name(self) -> str | None:
+        return self._dtype
+
+    def _promoted(self, op: str, other: Any) -> tuple[Symbol, Any]:
+        """Where a dtype is unknown, the server refuses what would have needed promotion."""
+        if not isinstance(other, Symbol):
+            if self._dtype is not None:
+                return super()._promoted(op, other)
+            constant = as_array(other)
+            # A float constant brings a check of its own.
+            needs_float = op == "Div" or (op == "Pow" and (constant < 0).any())
+            own = self._as_float() if needs_float and constant.dtype.kind != "f" else self
+            return own, self._cast_by_server(constant)
+        if self._dtype is not None and other._dtype is not None:
+            return super()._promoted(op, other)
+        if op == "Div" or (op == "Pow" and other._dtype and kind_of(other._dtype) == FLOAT):
+            return self._as_float(), other._as_float()
+        return self._raised_to(other), other._raised_to(self)
+
+    def _raised_to(self, other: Symbol) -> Symbol:
+        """Booleans go with any dtype."""
+        if self._dtype != "bool":
+            return self
+        result = self._apply("CastLike", [self, other], None)
+        result._dtype = None
+        return result
+
+    def _as_float(self) -> Symbol:
         if self._dtype is not None:
-            return as_array(other, self._dtype)
-        return self._cast_by_server(as_array(other))
+            return super()._as_float()
+        graph = self.graph
+        reason = "this needs a float, which the result of an op is not; cast it with astype"
+        sample = graph._check(reason, "Round", graph.op("CastLike", np.float32(0), self))
+        return graph.op("CastLike", self, sample)
+
+    def _in_place(self, op: str, other: Any) -> Symbol:
+        self._check_holds_result(op, other)
+        result = self._binary(op, other)
+        graph = result.graph
+        if self._dtype is not None and result._dtype != self._dtype:
+            result = result.astype(self._dtype)
+        if isinstance(other, Symbol) or as_array(other).ndim > 0:
+            reason = "an operator in place cannot change its operand's shape"
+            result = graph._check(reason, "Reshape", result, graph.op("Shape", self), allowzero=1)
+        self.graph, self.name = graph, result.name
+        return self
 
     def _cast_by_server(self, constant: Dense) -> Symbol:
         """Only the server knows what dtype an op gives, so nodes make the checks of `as_array`.
@@ -154,9 +195,9 @@ class Graph:
         inner._depth = self._depth + 1
         return inner
 
-    def _check(self, reason: str, op: str, /, *inputs: Symbol) -> Symbol:
+    def _check(self, reason: str, op: str, /, *inputs: Symbol, **attrs: Any) -> Symbol:
         """Appends a node whose failure means `reason`, which the server's message then quotes."""
-        result = self.op(op, *inputs)
+        result = self.op(op, *inputs, **attrs)
         self._nodes[-1]["name"] = f"{reason} ({result.name})"
         return result
 

@@ -10,8 +10,10 @@ from typing import Any, Self
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .errors import Unsupported
-from .values import as_dtype
+from . import promotion
+from .errors import InvalidArgument, InvalidType, Unsupported
+from .promotion import FLOAT, INTEGER, kind_of
+from .values import as_array, as_dtype, as_value, dense_part
 
 Axes = int | Sequence[int] | None
 
@@ -25,7 +27,7 @@ _LAST = 2**63 - 1
 
 def _integers(*numbers: int | Sequence[int]) -> Any:
     """From `f(2, 3)` or `f((2, 3))`."""
-    return np.array(numbers, np.int64).reshape(-1)
+    return as_array(np.array(numbers).tolist(), "int64").reshape(-1)
 
 
 def _moves_axes_in_numpy(keys: Sequence[Any]) -> bool:
@@ -47,14 +49,58 @@ class Operand(ABC):
         """Runs or appends an op of one output, whose dtype is `dtype`, or else this operand's."""
 
     @abstractmethod
-    def _like(self, other: Any) -> Any:
-        """`other` as an input of this operand's dtype."""
+    def _dtype_name(self) -> str | None:
+        """None if only the server will know, when it loads the graph."""
+
+    @abstractmethod
+    def _in_place(self, op: str, other: Any) -> Self:
+        """Makes this operand the result of the op, which must have its shape."""
+
+    def _cast(self, dtype: str) -> Self:
+        return self if self._dtype_name() == dtype else self.astype(dtype)
+
+    def _as_float(self) -> Self:
+        """Integers and booleans become float32."""
+        dtype = self._dtype_name()
+        return self if dtype is None or kind_of(dtype) == FLOAT else self.astype("float32")
+
+    def _common_dtype(self, op: str, other: Any) -> str:
+        own = self._dtype_name()
+        assert own is not None
+        if isinstance(other, Operand):
+            common = promotion.of_tensors(own, other._dtype_name() or own)
+        else:
+            is_array = not isinstance(other, list | tuple)
+            common = promotion.with_constant(own, dense_part(as_value(other)), is_array=is_array)
+        return "float32" if op == "Div" and kind_of(common) != FLOAT else common
+
+    def _promoted(self, op: str, other: Any) -> tuple[Self, Any]:
+        """This operand and `other`, in the dtype in which `op` computes."""
+        dtype = self._common_dtype(op, other)
+        converted = other._cast(dtype) if isinstance(other, Operand) else as_value(other, dtype)
+        return self._cast(dtype), converted
 
     def _binary(self, op: str, other: Any, dtype: str | None = None) -> Self:
-        return self._apply(op, [self, self._like(other)], dtype)
+        left, right = self._promoted(op, other)
+        return left._apply(left._op_for(op, right), [left, right], dtype)
 
     def _reflected(self, op: str, other: Any) -> Self:
-        return self._apply(op, [self._like(other), self], None)
+        right, left = self._promoted(op, other)
+        return right._apply(right._op_for(op, right), [left, right], None)
+
+    def _op_for(self, op: str, last_input: Any) -> str:
+        """The op that does for this operand's dtype what `op` stands for."""
+        if kind_of(self._dtype_name() or "float32") != INTEGER:
+            return op
+        if op == "Pow" and isinstance(last_input, np.ndarray) and (last_input < 0).any():
+            raise InvalidArgument("integers have no negative powers; cast the base to a float")
+        return f"Bitwise{op}" if op in ("And", "Or", "Not") else op
+
+    def _check_holds_result(self, op: str, other: Any) -> None:
+        """In place, a result may lose width, but a float cannot go into an integer."""
+        own = self._dtype_name()
+        if own is not None and kind_of(result := self._common_dtype(op, other)) > kind_of(own):
+            raise InvalidType(f"the result is {result}, which cannot be written to {own} in place")
 
     def _unary(self, op: str, *parameters: Any, **attrs: Any) -> Self:
         return self._apply(op, [self, *parameters], None, **attrs)
@@ -111,18 +157,58 @@ class Operand(ABC):
     def __ge__(self, other: Any) -> Self:
         return self._binary("GreaterOrEqual", other, "bool")
 
+    def __eq__(self, other: Any) -> Self:  # type: ignore[override]
+        return NotImplemented if isinstance(other, str | None) else self.equal(other)
+
+    def __ne__(self, other: Any) -> Self:  # type: ignore[override]
+        return NotImplemented if isinstance(other, str | None) else ~self.equal(other)
+
+    def __hash__(self) -> int:
+        """By identity, as in PyTorch, so that operands can be keys."""
+        return id(self)
+
     def equal(self, other: Any) -> Self:
-        """Element by element. `==` compares identity, so that operands can be keys."""
+        """The same as `==`."""
         return self._binary("Equal", other, "bool")
 
     def __and__(self, other: Any) -> Self:
         return self._binary("And", other)
 
+    def __rand__(self, other: Any) -> Self:
+        return self._reflected("And", other)
+
     def __or__(self, other: Any) -> Self:
         return self._binary("Or", other)
 
+    def __ror__(self, other: Any) -> Self:
+        return self._reflected("Or", other)
+
     def __invert__(self) -> Self:
-        return self._unary("Not")
+        return self._unary(self._op_for("Not", self))
+
+    def __iadd__(self, other: Any) -> Self:
+        return self._in_place("Add", other)
+
+    def __isub__(self, other: Any) -> Self:
+        return self._in_place("Sub", other)
+
+    def __imul__(self, other: Any) -> Self:
+        return self._in_place("Mul", other)
+
+    def __itruediv__(self, other: Any) -> Self:
+        return self._in_place("Div", other)
+
+    def __ipow__(self, other: Any) -> Self:
+        return self._in_place("Pow", other)
+
+    def __imatmul__(self, other: Any) -> Self:
+        return self._in_place("MatMul", other)
+
+    def __iand__(self, other: Any) -> Self:
+        return self._in_place("And", other)
+
+    def __ior__(self, other: Any) -> Self:
+        return self._in_place("Or", other)
 
     def __neg__(self) -> Self:
         return self._unary("Neg")
@@ -131,19 +217,19 @@ class Operand(ABC):
         return self._unary("Abs")
 
     def exp(self) -> Self:
-        return self._unary("Exp")
+        return self._as_float()._unary("Exp")
 
     def log(self) -> Self:
-        return self._unary("Log")
+        return self._as_float()._unary("Log")
 
     def sqrt(self) -> Self:
-        return self._unary("Sqrt")
+        return self._as_float()._unary("Sqrt")
 
     def tanh(self) -> Self:
-        return self._unary("Tanh")
+        return self._as_float()._unary("Tanh")
 
     def sigmoid(self) -> Self:
-        return self._unary("Sigmoid")
+        return self._as_float()._unary("Sigmoid")
 
     def relu(self) -> Self:
         return self._unary("Relu")
@@ -155,10 +241,13 @@ class Operand(ABC):
         return self._unary("LogSoftmax", axis=axis)
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return self._reduce("ReduceSum", axis, keepdims)
+        """Booleans and integers are summed in 64 bits."""
+        dtype = self._dtype_name()
+        is_wide = dtype is None or dtype == "uint64" or kind_of(dtype) == FLOAT
+        return (self if is_wide else self._cast("int64"))._reduce("ReduceSum", axis, keepdims)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        return self._reduce("ReduceMean", axis, keepdims)
+        return self._as_float()._reduce("ReduceMean", axis, keepdims)
 
     def max(self, axis: Axes = None, keepdims: bool = False) -> Self:
         return self._reduce("ReduceMax", axis, keepdims)
@@ -216,7 +305,7 @@ class Operand(ABC):
         if not isinstance(item, slice):
             indices = item if isinstance(item, Operand) else np.asarray(item)
             return self._unary("Gather", indices, axis=axis)
-        if item == slice(None):
+        if item.start is None and item.stop is None and item.step is None:
             return self
         step = 1 if item.step is None else item.step
         if step < 0 and item.start is not None and item.start < -1:

@@ -12,7 +12,17 @@ from numpy.typing import DTypeLike
 
 from .errors import InvalidArgument, InvalidType, NotFound
 from .operand import Operand
-from .values import Array, Dense, Ragged, RowSparse, Value, ValueLike, as_dtype, as_value
+from .values import (
+    Array,
+    Dense,
+    Ragged,
+    RowSparse,
+    Value,
+    ValueLike,
+    as_dtype,
+    as_value,
+    dense_part,
+)
 
 if TYPE_CHECKING:
     from .client import Client
@@ -34,9 +44,9 @@ def no_grad() -> Iterator[None]:
 class Tensor(Operand):
     """A value on the server, made by `Client.tensor`, `Client.op` or an operator.
 
-    Operators return at once, without waiting for the server. If one fails, those after it are
-    skipped, and the next call that waits raises its error. A tensor that was not given a name is
-    freed when it is collected.
+    Operators wait for the server only to learn a dtype or shape that they depend on. If one fails,
+    those after it are skipped, and the next call that waits raises its error. A tensor that was
+    not given a name is freed when it is collected.
     """
 
     def __init__(self, client: Client, name: str) -> None:
@@ -153,37 +163,73 @@ class Tensor(Operand):
         if given != shape:
             raise InvalidArgument(f"cannot assign shape {given} to a tensor of shape {shape}")
         self._update("Identity", new)
-        if self._owned:
-            self._shape = shape
-
-    def __iadd__(self, other: Any) -> Tensor:
-        return self._in_place("Add", other)
-
-    def __isub__(self, other: Any) -> Tensor:
-        return self._in_place("Sub", other)
-
-    def __imul__(self, other: Any) -> Tensor:
-        return self._in_place("Mul", other)
-
-    def __itruediv__(self, other: Any) -> Tensor:
-        return self._in_place("Div", other)
 
     def _in_place(self, op: str, other: Any) -> Tensor:
-        """A leaf or a named tensor is written, as an optimizer needs; others are rebound."""
+        self._check_holds_result(op, other)
+        self._check_keeps_shape(op, other)
+        left, right = self._promoted(op, other)
+        op, dtype = left._op_for(op, right), self.dtype.name
+        grad = None if recording.get() else False
         if self._owned and not self._leaf:
-            return self._binary(op, other)
-        self._update(op, self, self._like(other), grad=None if recording.get() else False)
+            # The handle moves to a new variable, so that the op can be recorded.
+            self._swap(left._apply(op, [left, right], None)._cast(dtype))
+        elif left is self:
+            self._update(op, self, right, grad=grad)
+        else:
+            self._update("Identity", left._apply(op, [left, right], None)._cast(dtype), grad=grad)
         return self
+
+    def _check_keeps_shape(self, op: str, other: Any) -> None:
+        """Waits for the shapes, unless `other` is a number."""
+        theirs = (
+            other._dense_shape() if isinstance(other, Tensor) else _dense_shape(as_value(other))
+        )
+        if theirs == ():
+            return
+        own = self._dense_shape()
+        if op == "MatMul":
+            fits = theirs[-2:] == own[-1:] * 2 and _broadcasts_to(theirs[:-2], own[:-2])
+        else:
+            fits = _broadcasts_to(theirs, own)
+        if not fits:
+            raise InvalidArgument(
+                f"a tensor of shape {own} cannot hold its {op} with one of shape {theirs} in place"
+            )
+
+    def _dense_shape(self) -> tuple[int, ...]:
+        """Like `shape`, but with a row-sparse value's height in place of its number of rows."""
+        if self._shape is not None:
+            return self._shape
+        description = self._describe()
+        shape = tuple(description["shape"])
+        return (description["height"], *shape[1:]) if "height" in description else shape
+
+    def _swap(self, other: Tensor) -> None:
+        self.name, other.name = other.name, self.name
+        self._origin, other._origin = other._origin, self._origin
 
     def _update(self, op: str, *inputs: Any, grad: bool | None = False) -> None:
         operands = [self.client._input(operand) for operand in inputs]
         self.client._defer("op.run", op=op, inputs=operands, outputs=[self.name], grad=grad)
-        self._origin = self._shape = None  # the write may broadcast, or fail
+        self._origin = None  # the value may have become dense
 
     def _apply(self, op: str, inputs: Sequence[Any], dtype: str | None, /, **attrs: Any) -> Tensor:
         result = self.client.op(op, *inputs, **attrs)
         result._dtype = dtype or self._dtype
         return result
 
+    def _dtype_name(self) -> str:
+        return self._dtype or self.dtype.name
+
     def _like(self, other: Any) -> Any:
         return other if isinstance(other, Tensor) else as_value(other, self.dtype)
+
+
+def _dense_shape(value: Value) -> tuple[int, ...]:
+    shape = dense_part(value).shape
+    return (value.height, *shape[1:]) if isinstance(value, RowSparse) else shape
+
+
+def _broadcasts_to(shape: tuple[int, ...], target: tuple[int, ...]) -> bool:
+    pairs = zip(reversed(shape), reversed(target), strict=False)
+    return len(shape) <= len(target) and all(size in (1, wanted) for size, wanted in pairs)

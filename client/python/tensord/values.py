@@ -105,6 +105,13 @@ def as_value(value: Any, dtype: DTypeLike | None = None) -> Value:
     return as_array(value, dtype)
 
 
+def dense_part(value: Value) -> Dense:
+    """The array that holds a value's elements."""
+    if isinstance(value, Array):
+        raise InvalidType("an array of tensors is not one tensor")
+    return value.data if isinstance(value, RowSparse | Ragged) else value
+
+
 def natural_value(value: Any, dtype: DTypeLike | None = None) -> Value:
     """`as_value`, with Python's own floats as float32, the dtype that models use."""
     converted = as_value(value, dtype)
