@@ -31,6 +31,7 @@ static const option options[] = {
     {"listen", "ADDRESS", TEXTS, AT(listen), "127.0.0.1:7464",
      "HOST:PORT or unix:PATH; repeatable"},
     {"data-dir", "DIR", TEXT, AT(data_dir), NULL, "where checkpoints and published models go"},
+    {"defer-data-dir", "", SWITCH, AT(defer_data_dir), NULL, "make that folder at the first write"},
     {"model", "NAME=FILE", TEXTS, AT(models), NULL, "serve an ONNX model to all; repeatable"},
     {"threads", "N", COUNT, AT(threads), NULL, "compute threads (default: the cores allowed)"},
     {"config", "FILE", TEXT, AT(config), NULL, "read these options as lines of NAME = VALUE"},

@@ -18,7 +18,7 @@ typedef struct {
     size_t max_connections, tenant_connections, tenant_sessions, tenant_members;
     size_t max_queue, max_message, max_unread;
     uint64_t hello_timeout_ms, unread_timeout_ms, drain_timeout_ms;
-    bool allow_anonymous, exit_with_stdin, help, version;
+    bool allow_anonymous, defer_data_dir, exit_with_stdin, help, version;
 } td_config;
 
 /* Reads flags, without the program's name. They override the file that `--config` names, which

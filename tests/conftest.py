@@ -7,6 +7,7 @@ TENSORD_TEST_DEVICE, such as cuda:0, is where the clients of these fixtures open
 import os
 import re
 import signal
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -24,11 +25,14 @@ SANITIZER_REPORT = re.compile(r"(ERROR|WARNING|SUMMARY): \w+Sanitizer|: runtime 
 
 
 class CheckedServer(tensord.Server):
-    """A server on a free loopback port, which must end well."""
+    """A server on a free loopback port, with a temporary data folder, which must end well."""
 
     def __init__(self, *flags, env=None):
         if not any(str(flag).startswith("--listen") for flag in flags):
             flags = ("--listen", "127.0.0.1:0", *flags)
+        self._scratch = tempfile.TemporaryDirectory(prefix="tensord-data-")
+        if not any(str(flag).startswith("--data-dir") for flag in flags):
+            flags = (*flags, "--data-dir", self._scratch.name)
         super().__init__(*flags, binary=BINARY, env={"TENSORD_CHECK_KERNELS": "1", **(env or {})})
         self._expected_status = 0
         self._clients = []
@@ -40,6 +44,11 @@ class CheckedServer(tensord.Server):
         client = tensord.connect(self.address, **{"timeout": REPLY_TIMEOUT_S, **options})
         self._clients.append(client)
         return client
+
+    def close(self):
+        status = super().close()
+        self._scratch.cleanup()
+        return status
 
     def disconnect_all(self):
         while self._clients:

@@ -2,6 +2,7 @@
 #include "client/cli/files.h"
 #include "client/cli/json.h"
 #include "client/cli/print.h"
+#include "client/cli/private_server.h"
 
 #include <string.h>
 
@@ -17,6 +18,10 @@ td_status td_command_call(td_cli *cli) {
     tensord_value arguments;
     const tensord_value *result;
     TD_TRY(td_json_parse(cli, text, source, &arguments));
+    if (!cli->options.server && !cli->options.data_dir) {
+        cli->options.data_dir = TD_PRIVATE_DATA_DIR;
+        cli->options.defers_data_dir = true;
+    }
     TD_TRY(td_cli_connect(cli));
     TD_TRY(td_cli_call(cli, operands.items[0], arguments, &result));
     return td_json_write(cli, result, NULL);

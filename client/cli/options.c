@@ -85,7 +85,7 @@ static const option_row rows[] = {
     {"device", "DEVICE", TEXT, AT(device), WORK, "Open the session there, such as cuda:0"},
     {"session", "ID", TEXT, AT(session), WORK & ~BENCH, "Attach to a session"},
     {"threads", "N", TEXT, AT(threads), WORK, "For the private server"},
-    {"data-dir", "DIR", TEXT, AT(data_dir), WORK, "For the private server (to train: tensord-data)"},
+    {"data-dir", "DIR", TEXT, AT(data_dir), WORK, "For the private server (train, call: tensord-data)"},
 };
 // clang-format on
 

@@ -30,6 +30,7 @@ typedef struct {
     bool tls;
     double timeout;
     const char *threads, *data_dir;
+    bool defers_data_dir; /* the private server makes that folder only if it has to write */
 
     td_words inputs, shapes, fetches;
     const char *output, *profile;

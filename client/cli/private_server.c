@@ -44,12 +44,14 @@ static const char *find_program(char beside[PATH_MAX]) {
 
 static _Noreturn void become_server(const td_options *options, int announcements) {
     char beside[PATH_MAX];
-    const char *command[8] = {find_program(beside), "--listen", server.address};
+    const char *command[9] = {find_program(beside), "--listen", server.address};
     const char **next = command + 3;
     if (options->threads)
         *next++ = "--threads", *next++ = options->threads;
     if (options->data_dir)
         *next++ = "--data-dir", *next++ = options->data_dir;
+    if (options->defers_data_dir)
+        *next++ = "--defer-data-dir";
 
     setsid(); /* Ctrl-C is for tensorctl, which may still want to save */
     prctl(PR_SET_PDEATHSIG, SIGTERM);

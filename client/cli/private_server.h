@@ -4,6 +4,9 @@
 
 #include "client/cli/options.h"
 
+/* Where it keeps what a command saves or publishes, unless --data-dir says otherwise. */
+#define TD_PRIVATE_DATA_DIR "tensord-data"
+
 /* The address, a Unix socket that only this user can reach, lasts until the server is stopped. */
 TD_MUST_USE td_status td_private_server_start(const td_options *options, const char **address,
                                               td_error *error);

@@ -4,6 +4,7 @@
 #include "client/cli/json.h"
 #include "client/cli/model.h"
 #include "client/cli/print.h"
+#include "client/cli/private_server.h"
 #include "protocol/safetensors/safetensors.h"
 
 #include <inttypes.h>
@@ -11,16 +12,22 @@
 #include <string.h>
 #include <unistd.h>
 
-#define DEFAULT_DATA_DIR "tensord-data"
 #define DEFAULT_LR 1e-3
 #define SCHEDULE_KEY "tensorctl.schedule"
+#define SEED_KEY "tensorctl.seed"
 enum { BAR_WIDTH = 24 };
+
+/* The next row to train on is number `row` in the order of `epoch`. Each step hands the trainer the
+ * place after it, so a checkpoint holds it too. */
+typedef struct {
+    int64_t epoch, row;
+} place;
 
 typedef struct {
     td_cli *cli;
     td_cli_model trainer;
     const char *checkpoint;
-    const char *schedule; /* what decides which rows a step sees, as text */
+    const char *seed; /* as text */
 
     td_cli_inputs data, batch;
     tensord_value feeds; /* of the batch */
@@ -28,6 +35,7 @@ typedef struct {
     int64_t *order; /* of the rows in `shuffled_epoch` */
     int64_t shuffled_epoch;
 
+    place place;
     int64_t step;
     double started, drawn, loss_sum;
     int64_t loss_count;
@@ -139,14 +147,12 @@ static td_status read_data(training *run) {
     TD_TRY(td_cli_inputs_read(cli, &run->trainer, &run->data));
     TD_TRY(td_cli_feeds(cli, run->data, &run->feeds));
     TD_TRY(count_rows(run));
-    run->schedule = td_arena_printf(
-        &cli->arena, &cli->error, "%" PRId64 " rows, --batch-size %" PRId64 " and --seed %" PRId64,
-        run->rows, run->batch_size, cli->options.seed);
+    run->seed = td_arena_printf(&cli->arena, &cli->error, "%" PRId64, cli->options.seed);
     run->order = td_cli_alloc(cli, (size_t)run->rows, sizeof *run->order);
     run->batch.count = run->data.count;
     run->batch.items = td_arena_copy(&cli->arena, run->data.items, run->data.count,
                                      sizeof *run->data.items, &cli->error);
-    if (!run->schedule || !run->order || !run->batch.items)
+    if (!run->seed || !run->order || !run->batch.items)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < run->batch.count; i++) {
         tensord_tensor *tensor = &run->batch.items[i].tensor;
@@ -182,6 +188,54 @@ static td_status check_complete(const training *run, const tensord_value *loaded
                    missing ? "lacks" : "has", name);
 }
 
+/* A checkpoint without a place has only its count of steps, which gives the place for the batches
+ * that it was trained with. */
+static td_status place_from_steps(training *run, const tensord_value *metadata) {
+    td_cli *cli = run->cli;
+    const char *saved = td_text_at(metadata, SCHEDULE_KEY);
+    const char *schedule = td_arena_printf(
+        &cli->arena, &cli->error, "%" PRId64 " rows, --batch-size %" PRId64 " and --seed %s",
+        run->rows, run->batch_size, run->seed);
+    if (!schedule)
+        return TD_RESOURCE_EXHAUSTED;
+    if (*saved && strcmp(saved, schedule) != 0)
+        return TD_FAIL(&cli->error, TD_FAILED_PRECONDITION,
+                       "the checkpoint was trained with %s, and this run has %s", saved, schedule);
+    run->place = (place){run->step / run->steps_per_epoch,
+                         run->step % run->steps_per_epoch * run->batch_size};
+    return TD_OK;
+}
+
+static td_status find_place(training *run, const tensord_value *metadata) {
+    td_cli *cli = run->cli;
+    const tensord_value *result;
+    TD_TRY(td_cli_call(cli, "var.get",
+                       TENSORD_MAP({"name", tensord_string("@place")},
+                                   {"scope", tensord_string(run->trainer.name)}),
+                       &result));
+    struct {
+        place place;
+        int64_t rows;
+    } stored;
+    const tensord_tensor *tensor = tensord_as_tensor(tensord_get(result, "value"));
+    if (!tensor || tensor->dtype != TENSORD_INT64 || tensord_element_count(tensor) != 3)
+        return TD_FAIL(&cli->error, TD_DATA_LOSS, "the trainer's @place is not three int64");
+    memcpy(&stored, tensor->data, sizeof stored);
+    if (stored.rows == 0)
+        return place_from_steps(run, metadata);
+
+    const char *seed = td_text_at(metadata, SEED_KEY);
+    if (stored.rows != run->rows || (*seed && strcmp(seed, run->seed) != 0))
+        return TD_FAIL(&cli->error, TD_FAILED_PRECONDITION,
+                       "the checkpoint was trained with %" PRId64
+                       " rows and --seed %s, and this run has %" PRId64 " rows and --seed %s",
+                       stored.rows, *seed ? seed : run->seed, run->rows, run->seed);
+    if (stored.place.epoch < 0 || stored.place.row < 0 || stored.place.row >= run->rows)
+        return TD_FAIL(&cli->error, TD_DATA_LOSS, "the checkpoint's place lies outside the data");
+    run->place = stored.place;
+    return TD_OK;
+}
+
 static td_status resume(training *run) {
     td_cli *cli = run->cli;
     const tensord_value *result, *listed;
@@ -203,19 +257,15 @@ static td_status resume(training *run) {
                                    {"strict", tensord_boolean(false)}),
                        &result));
     TD_TRY(check_complete(run, result));
-    const char *schedule = td_text_at(tensord_get(result, "metadata"), SCHEDULE_KEY);
-    if (*schedule && strcmp(schedule, run->schedule) != 0)
-        return TD_FAIL(&cli->error, TD_FAILED_PRECONDITION,
-                       "the checkpoint was trained with %s, and this run has %s", schedule,
-                       run->schedule);
     const tensord_value *step = tensord_get(result, "step");
     run->step = step && step->type == TENSORD_TYPE_INTEGER ? TD_MAX(step->integer, 0) : 0;
+    TD_TRY(find_place(run, tensord_get(result, "metadata")));
     fprintf(stderr, "Resuming after step %" PRId64 "\n", run->step);
     return TD_OK;
 }
 
 static td_status save(const training *run) {
-    tensord_value metadata = TENSORD_MAP({SCHEDULE_KEY, tensord_string(run->schedule)});
+    tensord_value metadata = TENSORD_MAP({SEED_KEY, tensord_string(run->seed)});
     return td_cli_call(run->cli, "checkpoint.save",
                        TENSORD_MAP({"name", tensord_string(run->checkpoint)},
                                    {"scope", tensord_string(run->trainer.name)},
@@ -243,10 +293,11 @@ static void shuffle(training *run, int64_t epoch) {
     run->shuffled_epoch = epoch;
 }
 
-static void gather_batch(training *run) {
-    if (run->shuffled_epoch != run->step / run->steps_per_epoch)
-        shuffle(run, run->step / run->steps_per_epoch);
-    int64_t first = run->step % run->steps_per_epoch * run->batch_size;
+/* Fills the batch, and gives the place after it. */
+static place gather_batch(training *run) {
+    if (run->shuffled_epoch != run->place.epoch)
+        shuffle(run, run->place.epoch);
+    int64_t first = run->place.row;
     int64_t count = TD_MIN(run->batch_size, run->rows - first);
     for (size_t i = 0; i < run->data.count; i++) {
         const tensord_tensor *all = &run->data.items[i].tensor;
@@ -257,36 +308,49 @@ static void gather_batch(training *run) {
             memcpy((char *)batch->data + ((size_t)row * bytes),
                    (const char *)all->data + ((size_t)run->order[first + row] * bytes), bytes);
     }
+    if (first + count == run->rows)
+        return (place){run->place.epoch + 1, 0};
+    return (place){run->place.epoch, first + count};
 }
 
 static td_status take_step(training *run) {
     tensord_client *client = run->cli->client;
     tensord_value *result;
-    gather_batch(run);
+    place next = gather_batch(run);
     tensord_value arguments =
-        TENSORD_MAP({"graph", tensord_string(run->trainer.name)}, {"feeds", run->feeds});
+        TENSORD_MAP({"graph", tensord_string(run->trainer.name)}, {"feeds", run->feeds},
+                    {"place", TENSORD_LIST(tensord_integer(next.epoch), tensord_integer(next.row),
+                                           tensord_integer(run->rows))});
     TD_TRY(td_client_status(client, tensord_call(client, "graph.run", arguments, &result),
                             &run->cli->error));
     run->loss_sum += tensord_as_number(tensord_get(tensord_get(result, "outputs"), "loss"));
     run->loss_count++;
     run->step++;
+    run->place = next;
     tensord_free(result);
     return TD_OK;
+}
+
+/* All the steps of a whole run at this batch size, less those that are still to come. */
+static int64_t steps_done(const training *run) {
+    int64_t left_in_epoch = (run->rows - run->place.row + run->batch_size - 1) / run->batch_size;
+    return ((run->place.epoch + 1) * run->steps_per_epoch) - left_in_epoch;
 }
 
 /* A terminal gets one line, redrawn; a file or pipe gets a line at each tenth of the way. */
 static void show_progress(training *run, bool live) {
     double now = td_seconds();
-    bool new_tenth = run->step * 10 / run->total_steps > (run->step - 1) * 10 / run->total_steps;
+    int64_t done = steps_done(run);
+    bool new_tenth = done * 10 / run->total_steps > (done - 1) * 10 / run->total_steps;
     if (!new_tenth && !(live && now - run->drawn > 0.1))
         return;
     char bar[BAR_WIDTH + 1] = {0};
     for (int64_t i = 0; i < BAR_WIDTH; i++)
-        bar[i] = i < run->step * BAR_WIDTH / run->total_steps ? '#' : '-';
+        bar[i] = i < done * BAR_WIDTH / run->total_steps ? '#' : '-';
     fprintf(stderr,
             "%sepoch %" PRId64 "/%" PRId64 " [%s] %" PRId64 "/%" PRId64
             " steps  loss %.4f  %.1f s%s",
-            live ? "\r" : "", run->shuffled_epoch + 1, run->cli->options.epochs, bar, run->step,
+            live ? "\r" : "", run->shuffled_epoch + 1, run->cli->options.epochs, bar, done,
             run->total_steps, run->loss_sum / (double)run->loss_count, now - run->started,
             live ? "\x1b[K" : "\n");
     run->drawn = now;
@@ -295,11 +359,11 @@ static void show_progress(training *run, bool live) {
 }
 
 static td_status take_steps(training *run) {
-    int64_t save_every = run->cli->options.save_every ?: run->steps_per_epoch;
+    const td_options *options = &run->cli->options;
     bool live = isatty(STDERR_FILENO);
     td_status status = TD_OK;
     run->started = run->drawn = td_seconds();
-    while (status == TD_OK && run->step < run->total_steps) {
+    while (status == TD_OK && run->place.epoch < options->epochs) {
         status = take_step(run);
         if (status != TD_OK) {
             td_error_prepend(&run->cli->error, "step %" PRId64 ": ", run->step + 1);
@@ -307,7 +371,9 @@ static td_status take_steps(training *run) {
         }
         show_progress(run, live);
         bool stopping = td_interrupted();
-        if (stopping || run->step == run->total_steps || run->step % save_every == 0)
+        bool is_due =
+            options->save_every ? run->step % options->save_every == 0 : run->place.row == 0;
+        if (stopping || is_due || run->place.epoch == options->epochs)
             status = save(run);
         if (stopping && status == TD_OK)
             status = TD_FAIL(&run->cli->error, TD_CANCELLED,
@@ -349,7 +415,7 @@ td_status td_command_train(td_cli *cli) {
     td_options *options = &cli->options;
     training run = {.cli = cli, .shuffled_epoch = -1};
     if (!options->server && !options->data_dir)
-        options->data_dir = DEFAULT_DATA_DIR;
+        options->data_dir = TD_PRIVATE_DATA_DIR;
     TD_TRY(name_checkpoint(&run));
     TD_TRY(create_trainer(&run));
     if (options->output)

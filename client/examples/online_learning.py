@@ -7,6 +7,7 @@ the newest whole version.
 import argparse
 import contextlib
 import math
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
@@ -59,7 +60,10 @@ def main() -> None:
     graph.output(logits=graph.input("point", "float32", ["batch", 2]) @ weight)
 
     with contextlib.ExitStack() as stack:
-        address = options.server or stack.enter_context(tensord.Server()).address
+        address = options.server
+        if address is None:
+            scratch = stack.enter_context(tempfile.TemporaryDirectory())
+            address = stack.enter_context(tensord.Server("--data-dir", scratch)).address
         client = stack.enter_context(tensord.connect(address))
         optimizer = {"kind": "sgd", "lr": 0.5, "weight_decay": 0.05}
         trainer = client.load(graph).trainer("cross_entropy", optimizer)

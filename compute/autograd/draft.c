@@ -8,7 +8,7 @@
 
 enum {
     ADDED_NODES = 5,                /* loss, statistics, step, and two for the random state */
-    ADDED_SCALARS = 5,              /* the variables that are no parameter's */
+    ADDED_SCALARS = 6,              /* the variables that are no parameter's */
     MOST_SLOTS = TD_MAX_STATES + 1, /* of a parameter, with its weights and pending gradient */
     STEP_INPUTS = 3,
     STEP_OUTPUTS = 1, /* before the state */
@@ -202,6 +202,8 @@ static td_status add_step(drafting *d) {
         TD_INT("accumulate", options->accumulate), TD_INT("bfloat16", options->bfloat16),
         {.name = "names", .type = TD_ATTR_STRINGS, .strings = options->parameters});
     TD_TRY(add_variable(d, TD_RATE_VARIABLE, TD_FLOAT64, (td_shape){0}, &optimizer->learning_rate));
+    TD_TRY(add_variable(d, TD_PLACE_VARIABLE, TD_INT64, TD_SHAPE(TD_PLACE_SIZE),
+                        (int64_t[TD_PLACE_SIZE]){0}));
     TD_TRY(add_all_state(d, attrs));
     d->step_inputs[0] = TD_LOSS_SUM;
     d->step_inputs[1] = TD_LOSS_COUNT;

@@ -11,6 +11,11 @@
 #define TD_RANDOM_VARIABLE "@random" /* int64[2]: the seed, and how many runs succeeded */
 #define TD_RATE_VARIABLE "@lr"       /* float64: a setting, and no part of the state */
 
+/* int64[TD_PLACE_SIZE]: how far the client has come in its data. It is kept for the client, so that
+ * a checkpoint or a new replica gets it along with the weights. All zeros until a step sets it. */
+#define TD_PLACE_VARIABLE "@place"
+enum { TD_PLACE_EPOCH, TD_PLACE_ROW, TD_PLACE_ROW_COUNT, TD_PLACE_SIZE };
+
 /* A step can fetch this: what TD_STEP_VARIABLE will be once it commits. */
 #define TD_NEXT_STEP TD_STEP_VARIABLE "@next"
 

@@ -80,6 +80,8 @@ static td_status open_child(int parent, const char *name, bool create, int *chil
 
 td_status td_folder_open(const char *root, const char *const *names, size_t count, bool create,
                          int *folder, td_error *error) {
+    if (create && mkdir(root, 0700) != 0 && errno != EEXIST)
+        return fail_with_errno(error, "create", "--data-dir");
     int current = open(root, O_RDONLY | O_DIRECTORY | O_CLOEXEC);
     if (current < 0)
         return fail_with_errno(error, "open", "--data-dir");

@@ -56,7 +56,14 @@ static td_status on_disk(transfer *t, td_status (*work)(void *)) {
     return td_job_block(&t->request->job, work_in_folder, t);
 }
 
-/* Gradients are not state, and a resumed trainer keeps the learning rate that it was made with. */
+/* Gradients are not state, and a resumed trainer keeps the learning rate that it was made with. A
+ * place in the data is saved once a step has set it. */
+static bool is_saved(const td_variable *variable) {
+    if (strcmp(variable->name, TD_PLACE_VARIABLE) == 0)
+        return td_tensor_int(variable->value, TD_PLACE_ROW_COUNT) != 0;
+    return !td_variable_is_total(variable) && strcmp(variable->name, TD_RATE_VARIABLE) != 0;
+}
+
 static td_status list_saved(td_request *request, const td_scope *scope, td_variable ***variables,
                             size_t *count) {
     size_t all = 0;
@@ -64,7 +71,7 @@ static td_status list_saved(td_request *request, const td_scope *scope, td_varia
     *count = 0;
     for (size_t i = 0; i < all; i++) {
         td_variable *variable = (*variables)[i];
-        if (!td_variable_is_total(variable) && strcmp(variable->name, TD_RATE_VARIABLE) != 0)
+        if (is_saved(variable))
             (*variables)[(*count)++] = variable;
     }
     return TD_OK;
@@ -173,6 +180,7 @@ typedef struct {
     td_tensor **values; /* by tensor of the file; NULL for one that is left out */
     td_variable **targets;
     name_list missing, unexpected;
+    td_variable *stale_place; /* to be cleared: the file has a trainer's state without a place */
 } loading;
 
 static bool is_training_state(const char *name) {
@@ -241,7 +249,11 @@ static td_status find_missing(loading *l, td_map *in_file) {
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < count; i++) {
         const char *name = variables[i]->name;
-        if (!td_map_get(in_file, name) && (has_state || !is_training_state(name)))
+        if (td_map_get(in_file, name) || (!has_state && is_training_state(name)))
+            continue;
+        if (strcmp(name, TD_PLACE_VARIABLE) == 0)
+            l->stale_place = variables[i];
+        else
             l->missing.names[l->missing.count++] = name;
     }
     return TD_OK;
@@ -303,10 +315,17 @@ static td_status load_contents(loading *l) {
         status = prepare_tensor(l, i);
     if (status == TD_OK)
         status = check_complete(l);
+    td_tensor *no_place = NULL;
+    if (status == TD_OK && l->stale_place)
+        status = td_tensor_from_data(&request->job, TD_INT64, &TD_SHAPE(TD_PLACE_SIZE),
+                                     (int64_t[TD_PLACE_SIZE]){0}, &no_place);
     if (status == TD_OK) {
         reply_loaded(l);
         status = request->reply.status;
     }
+    if (status == TD_OK && no_place)
+        td_variable_set(l->stale_place, no_place);
+    td_tensor_release(no_place);
     for (size_t i = 0; i < count; i++) {
         if (l->targets[i] && status == TD_OK) {
             td_variable_set(l->targets[i], l->values[i]);

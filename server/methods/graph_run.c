@@ -30,8 +30,9 @@ static td_status read_task(graph_call *call) {
     const td_object *arguments = call->request->arguments, *mode = td_object_get(arguments, "mode");
     td_error *error = call->request->error;
     if (!call->model->trainer)
-        return mode || td_object_get(arguments, "lr")
-                   ? TD_FAIL(error, TD_INVALID_ARGUMENT, "only a trainer takes lr and mode")
+        return mode || td_object_get(arguments, "lr") || td_object_get(arguments, "place")
+                   ? TD_FAIL(error, TD_INVALID_ARGUMENT,
+                             "only a trainer takes lr and mode, or a place")
                    : TD_OK;
     call->task = td_object_is(mode, "eval") ? EVALUATES : STEPS;
     if (mode && call->task == STEPS && !td_object_is(mode, "train"))
@@ -156,12 +157,41 @@ static td_status gate(td_job *job, td_run *run, td_status status) {
     return call->is_joint ? td_group_vote(job, status) : status;
 }
 
+/* Leaves `*place` as it is if the request has none. */
+static td_status read_place(td_request *request, td_tensor **place) {
+    const td_object *list = td_object_get(request->arguments, "place");
+    if (!list)
+        return TD_OK;
+    const int64_t *numbers = td_object_integers(list, request->arena, request->error);
+    if (!numbers)
+        return TD_RESOURCE_EXHAUSTED;
+    if (list->count != TD_PLACE_SIZE || numbers[TD_PLACE_EPOCH] < 0 || numbers[TD_PLACE_ROW] < 0 ||
+        numbers[TD_PLACE_ROW] >= numbers[TD_PLACE_ROW_COUNT])
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
+                       "place is [epoch, row, rows], counted from 0, with row below rows");
+    TD_TRY(td_tensor_from_data(&request->job, TD_INT64, &TD_SHAPE(TD_PLACE_SIZE), numbers, place));
+    return td_request_hold_tensor(request, *place);
+}
+
+/* The place moves only if the step commits. */
+static td_status take_step(graph_call *call) {
+    td_request *request = call->request;
+    const td_object *rate = td_object_get(request->arguments, "lr");
+    td_tensor *place = NULL;
+    TD_TRY(read_place(request, &place));
+    TD_TRY(td_trainer_run(&request->job, call->model->trainer, &call->run,
+                          rate ? &(double){td_object_number(rate)} : NULL));
+    if (place) {
+        td_scope *variables = td_program_variables(call->model->program);
+        td_variable_set(td_scope_find_local(variables, TD_PLACE_VARIABLE), place);
+    }
+    return TD_OK;
+}
+
 static td_status execute(graph_call *call) {
     td_job *job = &call->request->job;
-    const td_object *rate = td_object_get(call->request->arguments, "lr");
     if (call->task == STEPS)
-        return td_trainer_run(job, call->model->trainer, &call->run,
-                              rate ? &(double){td_object_number(rate)} : NULL);
+        return take_step(call);
     if (call->task == EVALUATES)
         return td_trainer_evaluate(job, call->model->trainer, &call->run);
     if (call->model->batcher && !call->run.profile)
@@ -268,6 +298,7 @@ static const td_method methods[] = {
                    {"profile", TD_FIELD_BOOLEAN},
                    {"per_replica", TD_FIELD_STRINGS},
                    {"lr", TD_FIELD_NUMBER},
+                   {"place", TD_FIELD_INTEGERS},
                    {"mode", TD_FIELD_STRING}},
      .is_brisk = true, .overlap = graph_run_overlap},
 };

@@ -1,7 +1,9 @@
-/* train.create. A trainer's steps are runs of its graph; see graph.run. */
+/* train.create and train.sync. A trainer's steps are runs of its graph; see graph.run. */
 #include "compute/autograd/trainer.h"
+#include "compute/collective/group.h"
 #include "server/method.h"
 #include "server/model.h"
+#include "server/replica_run.h"
 
 /* PyTorch's defaults. */
 #define LEARNING_RATE 1e-3
@@ -140,7 +142,20 @@ static td_status create(td_request *request) {
     return status;
 }
 
+/* Makes the replicas of a trainer equal, as the start of a step in a group does, without a step. */
+static td_status sync_replicas(td_request *request) {
+    td_model *model = NULL;
+    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", ""), &model));
+    if (!model->trainer)
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "'%s' is not a trainer", model->name);
+    bool is_joint = false;
+    td_status status = td_replica_run_begin(request, model, false, &is_joint);
+    return is_joint ? td_group_vote(&request->job, status) : status;
+}
+
 static const td_method methods[] = {
+    {"train.sync", sync_replicas, TD_ON_POOL,
+     .arguments = {{"graph", TD_FIELD_STRING, .required = true}}},
     {"train.create", create, TD_ON_POOL,
      .arguments = {{"name", TD_FIELD_STRING, .required = true},
                    {"graph", TD_FIELD_STRING, .required = true},

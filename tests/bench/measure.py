@@ -3,7 +3,9 @@
 import itertools
 import os
 import statistics
+import tempfile
 import time
+import weakref
 from pathlib import Path
 
 import tensord
@@ -44,7 +46,11 @@ def milliseconds(seconds):
 
 
 def tcp_server(*flags):
-    return tensord.Server("--listen", "127.0.0.1:0", *flags)
+    """What it publishes is deleted with it."""
+    scratch = tempfile.TemporaryDirectory()
+    server = tensord.Server("--listen", "127.0.0.1:0", "--data-dir", scratch.name, *flags)
+    weakref.finalize(server, scratch.cleanup)
+    return server
 
 
 def resident_bytes(process):

@@ -8,6 +8,7 @@ import re
 import select
 import subprocess
 import sys
+import tempfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -137,6 +138,11 @@ EXPRESSIONS = {
     "indices": lambda x: x[1, ::-1, 1:3],
     "ellipsis": lambda x: x[-1, ..., 0, ::2],
     "gather": lambda x: x[:, [2, 0, 2]],
+    "equality": lambda x: x * (x == 2) + (x != 0.5) * x - (ROWS[0] != x),
+    "counting": lambda x: (x > 0).sum(1) + (x * 30).astype("int8").sum(1),
+    "bits": lambda x: ~x.astype("int32") & 6 | 1,
+    "wider array": lambda x: x.astype("int8") * np.full(4, 1000),
+    "wider tensor": lambda x: x.astype("float16") + x * 1e6,
 }
 
 
@@ -151,6 +157,102 @@ def test_operators_mean_what_numpy_means_eagerly_and_in_a_graph(client, name):
     graph = tensord.Graph()
     graph.output(y=expression(graph.input("x", "float32", ["n", 3, 4])))
     assert_allclose(client.load(graph)(X)["y"], expected, rtol=1e-5, atol=1e-6)
+
+
+PROMOTIONS = {
+    "true division": lambda n: n / 2 + 7 / (n + 4) + n / (n + 4),
+    "float constant": lambda n: n * 0.5,
+    "fractional bound": lambda n: (n < 1.5) & (n != -0.5),
+    "booleans as numbers": lambda n: (n == 2) + 1,
+    "function": lambda n: (n + 3).sqrt() + n.sigmoid(),
+    "power": lambda n: n**2 + (n + 3) ** 0.5,
+}
+
+
+def evaluated_both_ways(client, expression, array):
+    graph = tensord.Graph()
+    graph.output(y=expression(graph.input("x", array.dtype, array.shape)))
+    return expression(client.tensor(array)).numpy(), client.load(graph)(array)["y"]
+
+
+@pytest.mark.parametrize("name", PROMOTIONS)
+def test_integers_are_promoted_as_in_pytorch(client, name):
+    torch = pytest.importorskip("torch")
+    integers = np.arange(-3, 4, dtype="int32")
+    expected = PROMOTIONS[name](torch.tensor(integers)).numpy()
+    for result in evaluated_both_ways(client, PROMOTIONS[name], integers):
+        assert_allclose(result, expected, rtol=1e-6, strict=True)
+
+
+def test_the_mean_of_a_comparison_is_a_fraction(client):
+    assert evaluated_both_ways(client, lambda n: (n == 2).mean(), np.arange(4)) == (0.25, 0.25)
+
+
+def test_an_op_of_unknown_dtype_takes_a_mask_and_is_never_divided_as_an_integer(client):
+    def run(expression, array):
+        graph = tensord.Graph()
+        x = graph.input("x", array.dtype, [2])
+        graph.output(y=expression(graph.op("Identity", x), x))
+        return client.load(graph)(array)["y"].tolist()
+
+    assert run(lambda op, x: op * (x == 2) / op.mean() / 2, np.float32([2, 6])) == [0.25, 0]
+    for expression in (lambda op, x: op / 2, lambda op, x: x / op, lambda op, x: op.mean()):
+        with pytest.raises(tensord.InvalidType, match="needs a float"):
+            run(expression, np.int64([1, 2]))
+
+
+def test_operands_are_keys_by_identity_and_have_no_ambiguous_truth(client):
+    first, second = client.tensor([1, 2]), client.tensor([1, 2])
+    symbol = tensord.Graph().input("x", "float32", [])
+    assert len({first, second, first, symbol}) == 3
+    assert first not in (None, "name")
+    assert (bool(first.sum() == 3), bool(first.sum() != 3)) == (True, False)
+    with pytest.raises(ValueError, match="ambiguous"):
+        bool(first == second)
+    with pytest.raises(TypeError, match="not known until"):
+        bool(symbol == 0)
+
+
+def test_an_operator_in_place_is_seen_through_every_name_and_keeps_the_dtype(client):
+    def through_an_alias(x):
+        original = alias = x.astype("float16")
+        alias += x
+        alias **= 2
+        alias @= np.eye(4, dtype="float32")[::-1]
+        return original
+
+    for result in evaluated_both_ways(client, through_an_alias, ROWS):
+        assert_array_equal(result, through_an_alias(ROWS), strict=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"name": "w"}, {"requires_grad": True}], ids=str)
+def test_an_operator_in_place_cannot_grow_a_tensor(client, options):
+    w = client.tensor([1.0, 2.0], **options)
+    for bigger in (np.ones((3, 2)), client.tensor([[1.0, 1.0]]) * 2):
+        with pytest.raises(tensord.InvalidArgument, match=r"shape \(2,\) cannot hold"):
+            w += bigger
+    with tensord.no_grad():
+        w **= 2
+    assert (w.numpy().tolist(), w.requires_grad) == ([1, 4], "requires_grad" in options)
+
+
+def test_an_operator_in_place_cannot_grow_a_symbol(client):
+    graph = tensord.Graph()
+    w = graph.variable("w", [1.0, 2.0])
+    w += graph.input("x", "float32", [3, 2])
+    graph.output(y=w)
+    with pytest.raises(tensord.InvalidArgument, match="cannot change its operand's shape"):
+        client.load(graph)(np.ones((3, 2)))
+
+
+def test_what_would_truncate_is_refused(client):
+    counts = client.tensor([1, 2])
+    with pytest.raises(tensord.InvalidType, match="float32, which cannot be written to int64"):
+        counts /= 2
+    with pytest.raises(tensord.InvalidArgument, match="negative powers"):
+        counts**-1
+    with pytest.raises(tensord.InvalidType, match="does not convert to int64"):
+        counts[0.5:]
 
 
 def test_a_long_pipeline_is_right_and_frees_what_is_collected(client):
@@ -251,11 +353,42 @@ def test_missing_data_and_damaged_models_are_named(client, tmp_path):
 def test_load_starts_a_private_server_that_ends_with_the_model(tmp_path):
     model = tensord.load(onnx_models.linear(tmp_path / "linear.onnx"))
     assert_allclose(model(ROWS)["y"], LINEAR, atol=1e-6)
-    process, folder = model.client.server.process, model.client.server.data_dir.parent
+    process, folder = (
+        model.client.server.process,
+        Path(model.client.server.address.removeprefix("unix:")).parent,
+    )
     assert folder.stat().st_mode & 0o077 == 0
     del model
     gc.collect()
     assert (process.poll(), folder.exists()) == (0, False)
+
+
+def test_what_a_private_server_stores_lasts_in_a_folder_made_at_the_first_write(
+    tmp_path, monkeypatch
+):
+    monkeypatch.chdir(tmp_path)
+    path = onnx_models.linear(tmp_path / "linear.onnx")
+    with tensord.local() as client:
+        model = client.load(path)
+        assert client.call("checkpoint.list")["checkpoints"] == []
+        with pytest.raises(tensord.NotFound):
+            client.model("linear")
+        assert not Path("tensord-data").exists()
+        model.save("weights")
+        model.publish("linear")
+    assert Path("tensord-data").is_dir()
+    with tensord.local() as client:
+        assert_allclose(client.model("linear")(ROWS)["y"], LINEAR, atol=1e-6)
+        assert client.load(path).restore("weights")["missing"] == []
+
+
+def test_a_private_server_starts_under_a_long_tmpdir(tmp_path, monkeypatch):
+    folder = tmp_path / ("long" * 30)
+    folder.mkdir()
+    monkeypatch.setenv("TMPDIR", str(folder))
+    monkeypatch.setattr(tempfile, "tempdir", None)  # which caches $TMPDIR
+    with tensord.local() as client:
+        assert client.tensor(3).item() == 3
 
 
 def test_a_private_server_ends_when_its_client_is_killed(tmp_path):

@@ -1,10 +1,12 @@
 """Gradients and the trainer, as the Python package presents them."""
 
 import dataclasses
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import onnx_models
 import pytest
+import replicas
 import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -88,6 +90,116 @@ def test_a_resumed_fit_ends_where_an_unbroken_one_does(model):
     second.restore("resumed-fit")
     assert len(second.fit(DATA, lr=lambda done: 0.1 - done / 20, resume=True, **options)) == 7
     assert_array_equal(second["w"], unbroken["w"])
+
+
+def test_fit_in_a_loop_shuffles_as_one_long_fit_does(client, model):
+    long, looped = (model.trainer("cross_entropy", ADAM) for _ in range(2))
+    expected = long.fit(DATA, epochs=3, batch_size=16, progress=False)
+    handles = [client.model(looped.name) for _ in range(3)]  # so that none can remember
+    losses = [each.fit(DATA, batch_size=16, progress=False) for each in handles]
+    assert np.concatenate(losses).tolist() == expected
+    still = model.trainer("cross_entropy", {"kind": "sgd", "lr": 0})
+    assert still.fit(DATA, progress=False) != still.fit(DATA, progress=False)
+
+
+def row_counter(client):
+    """A trainer whose weights are minus the number of times that it has seen each row."""
+    graph = tensord.Graph()
+    seen = graph.variable("seen", np.zeros(50, "float32"))[graph.input("row", "int64", ["n"])]
+    graph.output(total=seen.sum())
+    return client.load(graph).trainer("total", {"kind": "sgd", "lr": 1})
+
+
+def stopped_within_an_epoch(client):
+    def interrupt(done):
+        if done > 0.6:
+            raise KeyboardInterrupt
+        return 1
+
+    trainer = row_counter(client)
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit({"row": range(50)}, epochs=2, batch_size=4, lr=interrupt, progress=False)
+    return trainer
+
+
+@pytest.mark.parametrize("batch_size", [1, 7, 64])
+def test_a_fit_resumed_with_another_batch_size_sees_each_row_once_an_epoch(client, batch_size):
+    stopped_within_an_epoch(client).save("within")
+    trainer = row_counter(client)
+    trainer.restore("within")
+    trainer.fit({"row": range(50)}, epochs=3, batch_size=batch_size, resume=True, progress=False)
+    assert trainer["seen"].tolist() == [-3] * 50
+
+
+def test_an_epoch_is_not_resumed_on_other_data(client):
+    with pytest.raises(tensord.FailedPrecondition, match="epoch of 50 rows, and this data has 40"):
+        stopped_within_an_epoch(client).fit({"row": range(40)}, epochs=2, resume=True)
+
+
+def test_a_checkpoint_without_a_place_resumes_by_its_count_of_steps(client):
+    first, second = row_counter(client), stopped_within_an_epoch(client)
+    for start in (0, 10, 20):
+        first.step({"row": range(start, start + 10)})
+    first.save("placeless")
+    second.restore("placeless")
+    options = {"seed": None, "resume": True, "progress": False}
+    with pytest.raises(tensord.FailedPrecondition, match="with the batch_size that it had"):
+        second.fit({"row": range(50)}, batch_size=25, **options)
+    second.fit({"row": range(50)}, batch_size=10, **options)
+    assert second["seen"].tolist() == [-1] * 50
+
+
+@pytest.mark.parametrize("place", [[0, 1], [0, 5, 5], [-1, 0, 5]])
+def test_a_step_with_an_impossible_place_is_not_taken(model, place):
+    trainer = model.trainer("cross_entropy", ADAM)
+    with pytest.raises(tensord.InvalidArgument, match="place is"):
+        trainer.step(DATA, place=place)
+    assert trainer.steps == 0
+
+
+def on_two_ranks(server, prepare, train):
+    """What each rank's `train(trainer, rank)` comes to, as a future."""
+    name = next(replicas.NAMES)
+
+    def member(rank):
+        client = server.connect()
+        trainer = prepare(client, rank)
+        client.join(name, server.address, rank=rank, size=2)
+        return train(trainer, rank)
+
+    with ThreadPoolExecutor(2) as pool:
+        return [pool.submit(member, rank) for rank in range(2)]
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (lambda rank: {"data": {"row": range(rank, 50, 2)}}, "the data differs"),
+        (lambda rank: {"data": {"row": range(50)}, "seed": rank}, "differ in fit's"),
+    ],
+)
+def test_ranks_that_would_share_out_different_batches_are_told_so(server, arguments, words):
+    for outcome in on_two_ranks(
+        server,
+        lambda client, rank: row_counter(client),
+        lambda trainer, rank: trainer.fit(**arguments(rank)),
+    ):
+        with pytest.raises(tensord.InvalidArgument, match=words):
+            outcome.result()
+
+
+@pytest.mark.cpu_only
+def test_a_new_member_resumes_at_the_place_of_its_group(server):
+    def train(trainer, rank):
+        options = {"epochs": 2, "batch_size": 4, "resume": True, "progress": False}
+        return trainer.fit({"row": range(50)}, lr=lambda done: 1 - done, **options)
+
+    first, second = on_two_ranks(
+        server, lambda client, rank: (row_counter, stopped_within_an_epoch)[rank](client), train
+    )
+    assert first.result() == second.result()
+    assert len(first.result()) == 26 - 16
 
 
 def test_weights_load_from_a_plain_safetensors_file(model, tmp_path):

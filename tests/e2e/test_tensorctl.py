@@ -295,11 +295,35 @@ def test_train_learns_and_resumes_bit_for_bit(tensorctl):
 
     assert "14 steps" in tensorctl(*TRAIN, "--epochs=7", private=True)
     assert "add --resume" in tensorctl(*TRAIN, "--epochs=20", private=True, status=1)
-    assert "--batch-size 32" in tensorctl(
-        *TRAIN, "--resume", "--batch-size=8", private=True, status=1
-    )
+    assert "--seed 0" in tensorctl(*TRAIN, "--resume", "--seed=8", private=True, status=1)
     tensorctl(*TRAIN, "--epochs=20", "--resume", "--output=resumed", private=True)
     assert_array_equal(safetensors.numpy.load_file("resumed")["w"], weights["w"])
+
+
+def test_train_resumes_with_another_batch_size(tensorctl):
+    assert "10 steps" in tensorctl(*TRAIN, "--batch-size=5", private=True)
+    assert "14 steps" in tensorctl(*TRAIN, "--epochs=3", "--resume", private=True)
+
+
+def test_train_resumes_a_checkpoint_without_a_place_only_with_its_batch_size(tensorctl):
+    tensorctl(*TRAIN, private=True)
+    path = "tensord-data/default/checkpoints/linear.safetensors"
+    tensors = safetensors.numpy.load_file(path)
+    del tensors["@place"]
+    metadata = {"tensorctl.schedule": "50 rows, --batch-size 32 and --seed 0"}
+    safetensors.numpy.save_file(tensors, path, metadata)
+    resume = [*TRAIN, "--epochs=3", "--resume"]
+    assert "--batch-size 32" in tensorctl(*resume, "--batch-size=8", private=True, status=1)
+    assert "6 steps" in tensorctl(*resume, private=True)
+
+
+def test_what_call_saves_on_a_private_server_lasts(tensorctl, tmp_path, monkeypatch):
+    (tmp_path / ("long" * 30)).mkdir()
+    monkeypatch.setenv("TMPDIR", str(tmp_path / ("long" * 30)))
+    assert "kept" not in tensorctl("call", "checkpoint.list", private=True)
+    assert not (tmp_path / "tensord-data").exists()
+    tensorctl("call", "checkpoint.save", '{"name": "kept"}', private=True)
+    assert "kept" in tensorctl("call", "checkpoint.list", private=True)
 
 
 def test_an_interrupted_training_saves_first(tensorctl, build):

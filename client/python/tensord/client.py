@@ -45,7 +45,6 @@ class Client:
         self.session: str | None = None  # set by `open_session` and `attach`
         self.server: Server | None = None  # the private server, which closes with the client
         self._connection = connection
-        self._joins = 0
         self._prefix = f"%{secrets.token_hex(4)}."  # connections may share a session
         self._serial = itertools.count()
         # Requests that nobody waits for, each with the names that it drops.
@@ -197,7 +196,6 @@ class Client:
             checksum_every=checksum_every,
         )
         self.rank, self.replicas = rank, size
-        self._joins += 1
 
     def leave(self) -> None:
         self.call("group.leave")
@@ -358,7 +356,10 @@ def connect(
 
 
 def local(*flags: object, device: str | None = None) -> Client:
-    """Starts a private server with these flags, and connects. It stops with the client."""
+    """Starts a private server with these flags, and connects. It stops with the client.
+
+    What it saves and publishes lasts, in ./tensord-data unless the flags name a --data-dir.
+    """
     server = Server(*flags)
     client = connect(server.address, token="", device=device)
     client.server = server

@@ -16,13 +16,17 @@ from typing import Self
 from .errors import Unavailable
 
 _PATIENCE_S = 60
+_DEFAULT_DATA_DIR = "tensord-data"
+# A socket's path has at most 107 bytes, of which the folder's and the socket's names take 24.
+_LONGEST_SOCKET_PARENT = 83
 
 
 class Server:
     """A child `tensord`, which stops when it is closed or collected, or this process dies.
 
     Unless `flags` say otherwise, it listens on a Unix socket that only this user can reach, and
-    its data folder is temporary. `binary` defaults to $TENSORD, then to `tensord` on the PATH.
+    keeps checkpoints and published models in ./tensord-data, which it makes at the first write.
+    `binary` defaults to $TENSORD, then to `tensord` on the PATH.
     """
 
     def __init__(
@@ -34,14 +38,13 @@ class Server:
         program = shutil.which(binary or os.environ.get("TENSORD") or "tensord")
         if program is None:
             raise Unavailable("no tensord program: put it on the PATH, or set TENSORD to its path")
-        self._folder = Path(tempfile.mkdtemp(prefix="tensord-"))
+        self._folder = Path(tempfile.mkdtemp(prefix="tensord-", dir=_socket_parent()))
         self._final_log: str | None = None
         arguments = [str(flag) for flag in flags]
         if not _values_of("--listen", arguments):
             arguments += ["--listen", f"unix:{self._folder}/socket"]
         if not _values_of("--data-dir", arguments):
-            (self._folder / "data").mkdir()
-            arguments += ["--data-dir", str(self._folder / "data")]
+            arguments += ["--data-dir", os.path.abspath(_DEFAULT_DATA_DIR), "--defer-data-dir"]
         self.data_dir = Path(_values_of("--data-dir", arguments)[-1])
         with (self._folder / "log").open("wb") as log:
             # In a session of its own, so that Ctrl-C cancels a request and not the server.
@@ -95,6 +98,12 @@ class Server:
             self.close()
             raise Unavailable(f"the server did not start: {self.log.strip()}")
         return [line.removeprefix("listening on ").strip() for line in lines]
+
+
+def _socket_parent() -> str:
+    """$TMPDIR, unless a socket's address has no room for it."""
+    folder = tempfile.gettempdir()
+    return folder if len(os.fsencode(folder)) <= _LONGEST_SOCKET_PARENT else "/tmp"
 
 
 def _values_of(flag: str, arguments: list[str]) -> list[str]:
