@@ -95,18 +95,14 @@ CASES = [
     ],
     resize((3, 8), [1.5, 0.6], mode="linear", coordinate_transformation_mode="align_corners"),
     resize((2, 5), sizes=[2, 3], mode="linear", dtypes=(*FLOATS, "uint8", "int8")),
-    resize((4, 5), sizes=[7, 3], mode="cubic", cubic_coeff_a=-0.5, exclude_outside=1),
-    resize((9, 2), sizes=[4, 3], mode="cubic", antialias=1),
+    # onnx.reference finds the cubic's weights in float32.
+    resize(
+        (4, 5), sizes=[7, 3], mode="cubic", cubic_coeff_a=-0.5, exclude_outside=1, dtypes="float32"
+    ),
+    resize((9, 2), sizes=[4, 3], mode="cubic", antialias=1, dtypes="float32"),
     resize((2, 11), [1, 0.375], mode="linear", antialias=1),
     *[
-        resize(
-            (2, 4, 6),
-            sizes=[4, 5],
-            axes=[2, 1],
-            keep_aspect_ratio_policy=policy,
-            mode="linear",
-            dtypes="float32",  # onnx.reference rounds the common scale to that
-        )
+        resize((2, 4, 6), sizes=[4, 5], axes=[2, 1], keep_aspect_ratio_policy=policy, mode="linear")
         for policy in ("not_larger", "not_smaller")
     ],
     resize(
