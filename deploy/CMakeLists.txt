@@ -15,8 +15,9 @@ set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
   "Serves and trains ONNX models over MessagePack-RPC. With tensorctl and the C client.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)
 set(CPACK_DEBIAN_PACKAGE_SECTION science)
-# OpenBLAS is loaded on first use, so dpkg-shlibdeps cannot see it.
-set(CPACK_DEBIAN_PACKAGE_DEPENDS "passwd, libopenblas0-serial | libopenblas0")
+# What dpkg-shlibdeps cannot see: the authorities that TLS clients trust, `useradd` for postinst,
+# and `kill` for the unit's reload.
+set(CPACK_DEBIAN_PACKAGE_DEPENDS "ca-certificates, passwd, procps")
 set(CPACK_DEBIAN_PACKAGE_SHLIBDEPS ON)
 file(GLOB CPACK_DEBIAN_PACKAGE_CONTROL_EXTRA debian/*)
 set(CPACK_DEBIAN_PACKAGE_CONTROL_STRICT_PERMISSION ON)

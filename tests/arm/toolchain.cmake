@@ -12,4 +12,4 @@ endforeach()
 
 set(libraries ${CMAKE_SYSROOT}/usr/lib/aarch64-linux-gnu)
 set(ENV{PKG_CONFIG_SYSROOT_DIR} ${CMAKE_SYSROOT})
-set(ENV{PKG_CONFIG_LIBDIR} ${libraries}/pkgconfig:${libraries}/openblas-serial/pkgconfig)
+set(ENV{PKG_CONFIG_LIBDIR} ${libraries}/pkgconfig)

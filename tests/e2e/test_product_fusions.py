@@ -1,7 +1,5 @@
 """What fuses into products and attention, and that the fused graph still computes the formula."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -362,17 +360,3 @@ def test_random_copies_around_a_product_change_no_result(client, attends):
         net.check(net.transpose(y, *net.random.permutation(4).tolist()))
         if net.feeds:
             net.check_gradients()
-
-
-def test_float64_products_start_no_threads(start_server):
-    server = start_server()
-    client = server.connect()
-    a = np.random.default_rng(1).uniform(-1, 1, (300, 300))
-    client.call("op.run", op="Add", inputs=[a, a])
-    process = Path(f"/proc/{server.process.pid}")
-    threads = len(list(process.glob("task/*")))
-    assert "openblas" not in (process / "maps").read_text()
-    (product,) = client.call("op.run", op="MatMul", inputs=[a, a])["outputs"]
-    np.testing.assert_allclose(product, a @ a, atol=1e-12)
-    assert "openblas" in (process / "maps").read_text()
-    assert len(list(process.glob("task/*"))) == threads

@@ -1,14 +1,12 @@
-/* Product and Projections: float32 on our GEMM, float64 on OpenBLAS, and the rest in plain loops.
- */
+/* Product and Projections: float32 and float64 on our GEMMs, and the rest in plain loops. */
 #include "compute/ops/product.h"
 
 #include "compute/core/kernel.h"
 #include "compute/core/rounding.h"
-#include "compute/cpu/blas.h"
 #include "compute/cpu/gemm.h"
+#include "compute/cpu/vector/gemm64.h"
 
 #include <assert.h>
-#include <limits.h>
 #include <string.h>
 
 /* One call, arranged so that the columns of Y are adjacent. */
@@ -203,6 +201,8 @@ typedef struct {
     const int64_t *a_strides, *b_strides;
     int64_t y_stride;
     bool accumulate;
+    td_isa isa;
+    void *scratch;
 } block;
 
 typedef struct {
@@ -214,10 +214,10 @@ typedef struct {
     const product *product;
     method method;
     int64_t row_blocks, column_blocks, first_depth;
+    td_isa isa;
 } blocking;
 
 static void run_blocks(void *context, int64_t first, int64_t end, void *scratch) {
-    (void)scratch;
     const blocking *all = context;
     const product *p = all->product;
     const int64_t *sizes = p->loops.sizes, side = all->method.side, k = all->first_depth;
@@ -238,14 +238,16 @@ static void run_blocks(void *context, int64_t first, int64_t end, void *scratch)
             .a_strides = a,
             .b_strides = b,
             .y_stride = y_stride,
-            .accumulate = !p->is_first || k > 0});
+            .accumulate = !p->is_first || k > 0,
+            .isa = all->isa,
+            .scratch = scratch});
     }
 }
 
 static td_status run_in_blocks(td_job *job, const product *p, method how) {
     const int64_t *sizes = p->loops.sizes;
     blocking all = {p, how, td_divide_up(sizes[TD_ROWS], how.side),
-                    td_divide_up(sizes[TD_COLUMNS], how.side)};
+                    td_divide_up(sizes[TD_COLUMNS], how.side), .isa = td_job_isa(job)};
     int64_t count = td_loops_batch_count(&p->loops) * all.row_blocks * all.column_blocks;
     int64_t work = TD_MIN(how.side, sizes[TD_ROWS]) * TD_MIN(how.side, sizes[TD_COLUMNS]) *
                    TD_MIN(how.depth, sizes[TD_DEPTH] + 1);
@@ -289,36 +291,29 @@ static td_status run_plain(td_call *call) {
     return run_terms(call, run_plain_term);
 }
 
-/* False if BLAS cannot describe the matrix. It checks even a stride that it will not use. */
-static bool describe(td_blas_matrix *matrix, const void *data, int64_t rows, int64_t columns,
-                     int64_t row_stride, int64_t column_stride) {
-    bool transposed = columns > 1 && column_stride != 1;
-    int64_t lines = transposed ? columns : rows, length = transposed ? rows : columns;
-    int64_t stride = lines == 1 ? length : transposed ? column_stride : row_stride;
-    *matrix = (td_blas_matrix){data, (int)TD_MIN(stride, INT_MAX), transposed};
-    return length > 0 && lines > 0 && stride >= length && stride <= INT_MAX;
+static void multiply_by_gemm64(const block *m) {
+    td_gemm64_block gemm = {.rows = m->rows,
+                            .columns = m->columns,
+                            .depth = m->depth,
+                            .a = m->a,
+                            .b = m->b,
+                            .c = m->y,
+                            .a_row_stride = m->a_strides[TD_ROWS],
+                            .a_depth_stride = m->a_strides[TD_DEPTH],
+                            .b_depth_stride = m->b_strides[TD_DEPTH],
+                            .b_column_stride = m->b_strides[TD_COLUMNS],
+                            .c_row_stride = m->y_stride,
+                            .accumulate = m->accumulate};
+    td_gemm64(m->isa)->multiply(&gemm, m->scratch);
 }
 
-static void multiply_by_blas(const block *m) {
-    td_blas_matrix a, b, y;
-    if (describe(&a, m->a, m->rows, m->depth, m->a_strides[TD_ROWS], m->a_strides[TD_DEPTH]) &&
-        describe(&b, m->b, m->depth, m->columns, m->b_strides[TD_DEPTH],
-                 m->b_strides[TD_COLUMNS]) &&
-        describe(&y, m->y, m->rows, m->columns, m->y_stride, 1))
-        td_blas_multiply((int)m->rows, (int)m->columns, (int)m->depth, a, b, m->y, y.stride,
-                         m->accumulate);
-    else
-        multiply_doubles(m);
-}
-
-/* A small product is done before the library has checked its arguments. And the library picks its
- * kernels by the processor, so replicas could get different bits from it. */
+/* A small product is done in less time than its operands take to pack. */
 static td_status run_float64_term(td_job *job, const product *p) {
     const int64_t *sizes = p->loops.sizes;
-    if (td_product_cost(sizes[TD_ROWS], sizes[TD_DEPTH], sizes[TD_COLUMNS]) < 512 || job->group)
+    if (sizes[TD_DEPTH] == 0 ||
+        td_product_cost(sizes[TD_ROWS], sizes[TD_DEPTH], sizes[TD_COLUMNS]) < 512)
         return run_plain_term(job, p);
-    TD_TRY(td_blas_load(&job->error));
-    return run_in_blocks(job, p, (method){multiply_by_blas, 192, 1024});
+    return run_in_blocks(job, p, (method){multiply_by_gemm64, TD_GEMM64_MAX_COLUMNS, 1024});
 }
 
 static td_status run_float64(td_call *call) {
