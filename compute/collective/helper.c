@@ -52,8 +52,22 @@ static int spawn(td_helper *helper, int socket, int window) {
     posix_spawn_file_actions_adddup2(&actions, socket, TD_ORDERS_FD);
     posix_spawn_file_actions_adddup2(&actions, window, TD_WINDOW_FD);
     posix_spawn_file_actions_addclosefrom_np(&actions, TD_WINDOW_FD + 1);
+
+    /* A terminal or a service manager may signal the whole process group. That is meant for the
+     * server, which needs this process while it drains, and ends it by SIGKILL. */
+    sigset_t blocked;
+    sigemptyset(&blocked);
+    sigaddset(&blocked, SIGHUP);
+    sigaddset(&blocked, SIGINT);
+    sigaddset(&blocked, SIGTERM);
+    posix_spawnattr_t attributes;
+    posix_spawnattr_init(&attributes);
+    posix_spawnattr_setsigmask(&attributes, &blocked);
+    posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETSIGMASK);
+
     int failure =
-        posix_spawn(&helper->process, path, &actions, NULL, (char *[]){path, NULL}, environ);
+        posix_spawn(&helper->process, path, &actions, &attributes, (char *[]){path, NULL}, environ);
+    posix_spawnattr_destroy(&attributes);
     posix_spawn_file_actions_destroy(&actions);
     return failure;
 }
