@@ -12,12 +12,14 @@ extern "C" {
 #include <gloo/transport/tcp/address.h>
 #include <gloo/transport/tcp/device.h>
 #include <sched.h>
+#include <stdexcept>
 #include <string>
 #include <sys/mman.h>
 #include <system_error>
 
 namespace {
 
+using gloo::transport::tcp::Address;
 using clock = std::chrono::steady_clock;
 using std::chrono::milliseconds;
 
@@ -40,9 +42,12 @@ struct Mesh : gloo::Context {
         transportContext_->setTimeout(getTimeout());
     }
 
-    const gloo::transport::tcp::Address &listen(int peer) {
-        return dynamic_cast<const gloo::transport::tcp::Address &>(
-            transportContext_->createPair(peer)->address());
+    void listen(int peer) {
+        transportContext_->createPair(peer);
+    }
+
+    const Address &address_for(int peer) {
+        return dynamic_cast<const Address &>(getPair(peer)->address());
     }
 };
 
@@ -176,20 +181,47 @@ void move_elements(const td_order &order, char *elements) {
     }
 }
 
+std::vector<char> bytes_of(const td_mesh_address &address) {
+    return {address.bytes, address.bytes + address.size};
+}
+
+/* Since May 2023, Gloo listens on one port for all pairs, and a connection begins with its pair's
+ * sequence number. Before that, each pair had a port and no number. The two cannot connect. */
+bool is_numbered(const Address &address) {
+    return address.getSeq() != Address::kSequenceNumberUnset;
+}
+
 } // namespace
 
 bool td_mesh_open(const td_enrolment *enrolment, td_answer *answer) {
     return attempt(answer, [&] { mesh = new Mesh(*enrolment); });
 }
 
-bool td_mesh_listen(int rank, sockaddr_storage *address, td_answer *answer) {
-    return attempt(answer, [&] { *address = mesh->listen(rank).getSockaddr(); });
+bool td_mesh_listen(int rank, td_mesh_address *address, td_answer *answer) {
+    return attempt(answer, [&] {
+        mesh->listen(rank);
+        std::vector<char> bytes = mesh->address_for(rank).bytes();
+        if (bytes.size() > sizeof address->bytes)
+            throw std::length_error("Gloo's address is too long");
+        address->size = bytes.size();
+        std::memcpy(address->bytes, bytes.data(), bytes.size());
+    });
 }
 
-bool td_mesh_connect(int rank, const sockaddr_storage *address, td_answer *answer) {
+bool td_mesh_read_address(int rank, const td_mesh_address *address,
+                          sockaddr_storage *socket_address) {
+    const Address &own = mesh->address_for(rank);
+    if (address->size != own.bytes().size())
+        return false;
+    Address theirs(bytes_of(*address));
+    *socket_address = theirs.getSockaddr();
+    return is_numbered(theirs) == is_numbered(own);
+}
+
+bool td_mesh_connect(int rank, const td_mesh_address *address, td_answer *answer) {
     return attempt(answer, [&] {
         try {
-            mesh->getPair(rank)->connect(gloo::transport::tcp::Address(*address).bytes());
+            mesh->getPair(rank)->connect(bytes_of(*address));
         } catch (const std::exception &) {
             note_lost(rank);
             throw;

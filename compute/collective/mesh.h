@@ -10,11 +10,22 @@
 
 bool td_mesh_open(const td_enrolment *enrolment, td_answer *answer);
 
-/* Listens for another member, and says where. */
-bool td_mesh_listen(int rank, struct sockaddr_storage *address, td_answer *answer);
+/* Where one member listens for another, as Gloo serializes it. */
+typedef struct {
+    uint64_t size;
+    char bytes[184];
+} td_mesh_address;
 
-/* `address` is where that member listens for this one. Call it in the order of the ranks. */
-bool td_mesh_connect(int rank, const struct sockaddr_storage *address, td_answer *answer);
+/* Listens for another member, and says where. */
+bool td_mesh_listen(int rank, td_mesh_address *address, td_answer *answer);
+
+/* Gives the socket address within what that member sent. False, with no answer, if its Gloo cannot
+ * connect to this one. Call it after td_mesh_listen. */
+bool td_mesh_read_address(int rank, const td_mesh_address *address,
+                          struct sockaddr_storage *socket_address);
+
+/* `address` has passed td_mesh_read_address. Call it in the order of the ranks. */
+bool td_mesh_connect(int rank, const td_mesh_address *address, td_answer *answer);
 
 /* `answer` is the last one, and is brought up to date. */
 bool td_mesh_carry_out(const td_order *order, td_answer *answer);

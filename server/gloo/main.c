@@ -26,7 +26,7 @@ typedef struct {
     char build[48]; /* members with another could compute other bits */
     uint64_t nonce;
     int64_t isa;
-    struct sockaddr_storage address; /* where it listens for that one */
+    td_mesh_address address; /* where it listens for that one */
 } card;
 
 #define REFUSE(answer, code, ...)                                                                  \
@@ -92,15 +92,20 @@ static bool meet(const td_enrolment *self, const card *own, tensord_value **resu
     return met;
 }
 
-static bool connect_to(const td_enrolment *self, int rank, const card *theirs, td_answer *answer) {
-    const struct sockaddr_storage *address = &theirs->address;
+static bool check_card(const td_enrolment *self, int rank, const card *theirs, td_answer *answer) {
     if (strncmp(theirs->build, BUILD, sizeof theirs->build) != 0)
         return REFUSE(answer, TD_FAILED_PRECONDITION, "rank %d runs version %.48s, not " BUILD,
                       rank, theirs->build);
-    if (!td_peers_allow(self->peers, (const struct sockaddr *)address))
+    struct sockaddr_storage socket_address;
+    if (!td_mesh_read_address(rank, &theirs->address, &socket_address))
+        return REFUSE(answer, TD_FAILED_PRECONDITION,
+                      "rank %d has a release of Gloo that cannot connect to this one's; build all "
+                      "members on the same release of the system",
+                      rank);
+    if (!td_peers_allow(self->peers, (const struct sockaddr *)&socket_address))
         return REFUSE(answer, TD_PERMISSION_DENIED, "--peers does not allow rank %d's address",
                       rank);
-    return td_mesh_connect(rank, address, answer);
+    return true;
 }
 
 static bool write_cards(const td_enrolment *self, card *cards, td_answer *answer) {
@@ -115,32 +120,42 @@ static bool write_cards(const td_enrolment *self, card *cards, td_answer *answer
     return listens;
 }
 
-static bool enrol(const td_enrolment *self, td_answer *answer) {
-    static card own[TD_MAX_REPLICAS];
+/* Gives the others this member's cards, and replaces them with the ones that they wrote for it. */
+static bool exchange_cards(const td_enrolment *self, card *cards, td_answer *answer) {
     tensord_value *result = NULL;
-    if (!write_cards(self, own, answer) || !meet(self, own, &result, answer))
+    if (!meet(self, cards, &result, answer))
         return false;
-    const tensord_tensor *cards = tensord_as_tensor(tensord_get(result, "cards"));
-    bool connected = (cards && tensord_element_count(cards) == (size_t)self->size * sizeof *own) ||
-                     REFUSE(answer, TD_DATA_LOSS, "the leader's answer is malformed");
-    answer->isa = self->isa;
-    for (int rank = 0; connected && rank < self->size; rank++) {
-        card theirs;
-        memcpy(&theirs, (const char *)cards->data + ((size_t)rank * sizeof theirs), sizeof theirs);
-        answer->epoch = (answer->epoch ^ theirs.nonce) | 1;
-        answer->isa = (int32_t)TD_MAX(0, TD_MIN(answer->isa, theirs.isa));
-        connected = rank == self->rank || connect_to(self, rank, &theirs, answer);
-    }
+    const tensord_tensor *received = tensord_as_tensor(tensord_get(result, "cards"));
+    size_t bytes = (size_t)self->size * sizeof *cards;
+    bool is_whole = received && tensord_element_count(received) == bytes;
+    if (is_whole)
+        memcpy(cards, received->data, bytes);
     tensord_free(result);
-    return connected;
+    return is_whole || REFUSE(answer, TD_DATA_LOSS, "the leader's answer is malformed");
+}
+
+static bool enrol(const td_enrolment *self, td_answer *answer) {
+    static card cards[TD_MAX_REPLICAS];
+    if (!write_cards(self, cards, answer) || !exchange_cards(self, cards, answer))
+        return false;
+    /* All cards come first, or this member could wait for one that has already refused a third. */
+    answer->isa = self->isa;
+    for (int rank = 0; rank < self->size; rank++) {
+        if (rank != self->rank && !check_card(self, rank, &cards[rank], answer))
+            return false;
+        answer->epoch = (answer->epoch ^ cards[rank].nonce) | 1;
+        answer->isa = (int32_t)TD_MAX(0, TD_MIN(answer->isa, cards[rank].isa));
+    }
+    for (int rank = 0; rank < self->size; rank++)
+        if (rank != self->rank && !td_mesh_connect(rank, &cards[rank].address, answer))
+            return false;
+    return true;
 }
 
 int main(void) {
     td_enrolment self;
     pthread_t watcher;
     signal(SIGPIPE, SIG_IGN);
-    signal(SIGINT, SIG_IGN); /* A terminal signals the server too, which then drains. */
-    signal(SIGTERM, SIG_IGN);
     /* Gloo allocates for each collective, and fresh pages cost more than the sum does. */
     mallopt(M_MMAP_THRESHOLD, KEPT_BYTES);
     mallopt(M_TRIM_THRESHOLD, 2 * KEPT_BYTES);
