@@ -1,6 +1,7 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile -t tensord .
-#   docker run -p 7464:7464 -v tensord:/var/lib/tensord -v "$PWD/tokens:/etc/tensord/tokens:ro" tensord
+#   docker run --stop-timeout 30 -p 7464:7464 \
+#       -v tensord:/var/lib/tensord -v "$PWD/tokens:/etc/tensord/tokens:ro" tensord
 FROM debian:12-slim AS build
 WORKDIR /source
 COPY deploy/install-packages deploy/packages.txt deploy/
@@ -9,11 +10,11 @@ COPY . .
 RUN cmake -B build -G Ninja && cmake --build build --target package
 
 FROM debian:12-slim
-RUN --mount=from=build,source=/source/build,target=/build \
-    useradd --system --uid 10001 --user-group --home-dir /var/lib/tensord tensord \
+COPY --from=build /source/build/tensord_*.deb /tmp/
+RUN useradd --system --uid 10001 --user-group --home-dir /var/lib/tensord tensord \
     && apt-get update \
-    && apt-get install -y --no-install-recommends /build/tensord_*.deb \
-    && rm -rf /var/lib/apt/lists/* \
+    && apt-get install -y --no-install-recommends /tmp/tensord_*.deb \
+    && rm -rf /tmp/tensord_*.deb /var/lib/apt/lists/* \
     && install -d -o tensord -g tensord -m 0700 /var/lib/tensord /run/tensord
 USER 10001
 VOLUME /var/lib/tensord

@@ -9,7 +9,7 @@ function(td_add_fuzzer name)
   target_link_libraries(fuzz-${name} PRIVATE ${ARGN})
 endfunction()
 
-td_add_fuzzer(scanner td_msgpack PkgConfig::MSGPACK)
+td_add_fuzzer(scanner td_msgpack msgpack-c)
 td_add_fuzzer(requests td_server td_compute)
 target_sources(fuzz-requests PRIVATE mutator.c ../unit/server/harness.c)
 td_add_fuzzer(onnx td_onnx td_compute)
