@@ -28,10 +28,10 @@ static td_status find_method(td_request *request, const td_object *name) {
 }
 
 static td_status find_arguments(td_request *request, const td_object *list) {
-    if (list->type == TD_OBJECT_NIL || (list->type == TD_OBJECT_LIST && list->count == 0))
+    if (list->type == TD_OBJECT_NIL || td_object_is_empty_list(list))
         return TD_OK;
     const td_object *map = list->type == TD_OBJECT_LIST && list->count == 1 ? list->items : list;
-    if (map == list || (map->type != TD_OBJECT_MAP && map->type != TD_OBJECT_NIL))
+    if (map == list || (!td_object_is_map(map) && map->type != TD_OBJECT_NIL))
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
                        "the parameters must be a list of one map, which holds the arguments");
     if (map->count > TD_MAX_ARGUMENTS)
@@ -73,13 +73,14 @@ static td_status read_call(td_request *request, const td_object *items, size_t c
 td_status td_envelope_open(td_request *request, td_error *error) {
     const td_object *root = &request->message.root;
     size_t count = root->type == TD_OBJECT_LIST ? root->count : 0;
-    int64_t type =
-        count > 0 && root->items[0].type == TD_OBJECT_INTEGER ? root->items[0].integer : -1;
+    int64_t type = count > 0 && td_object_is_integer(&root->items[0])
+                       ? td_object_integer(&root->items[0])
+                       : -1;
     if (type == NOTIFICATION) {
         request->caller.is_notification = true;
         request->status = read_call(request, root->items + 1, count - 1);
-    } else if (type == REQUEST && count > 1 && root->items[1].type == TD_OBJECT_INTEGER) {
-        request->caller.id = root->items[1].integer;
+    } else if (type == REQUEST && count > 1 && td_object_is_integer(&root->items[1])) {
+        request->caller.id = td_object_integer(&root->items[1]);
         request->status = read_call(request, root->items + 2, count - 2);
     } else {
         return TD_FAIL(

@@ -2,12 +2,21 @@
 #include "protocol/msgpack/decode.h"
 
 #include <inttypes.h>
+#include <math.h>
 
 /* Says in which part a failure lies. */
 static td_status within(td_status status, const char *part, const char *name, td_error *error) {
     if (status != TD_OK)
         td_error_prepend(error, "%s \"%.200s\": ", part, name);
     return status;
+}
+
+/* An op's schema turns an integer into a float where it wants one, so a whole float is decoded as
+ * an integer. Only -0.0 would not come back. */
+static bool is_integer_attr(const td_object *number) {
+    bool is_negative_zero =
+        number->type == TD_OBJECT_REAL && number->real == 0 && signbit(number->real);
+    return td_object_is_integer(number) && !is_negative_zero;
 }
 
 static td_status decode_list_attr(const td_object *list, td_arena *arena, td_attr *attr,
@@ -21,7 +30,7 @@ static td_status decode_list_attr(const td_object *list, td_arena *arena, td_att
     bool all_integers = true;
     for (size_t i = 0; i < list->count; i++) {
         TD_TRY(td_object_check(&list->items[i], TD_FIELD_NUMBER, "an item", error));
-        all_integers &= list->items[i].type == TD_OBJECT_INTEGER;
+        all_integers &= is_integer_attr(&list->items[i]);
     }
     if (all_integers) {
         attr->type = TD_ATTR_INTS;
@@ -60,11 +69,12 @@ static td_status decode_attr(const char *name, const td_object *value, td_arena 
         *attr = (td_attr)TD_INT(name, value->boolean);
         return TD_OK;
     case TD_OBJECT_INTEGER:
-        *attr = (td_attr)TD_INT(name, value->integer);
-        return TD_OK;
     case TD_OBJECT_UNSIGNED:
     case TD_OBJECT_REAL:
-        *attr = (td_attr)TD_FLOAT(name, td_object_number(value));
+        if (is_integer_attr(value))
+            *attr = (td_attr)TD_INT(name, td_object_integer(value));
+        else
+            *attr = (td_attr)TD_FLOAT(name, td_object_number(value));
         return TD_OK;
     case TD_OBJECT_LIST:
         return decode_list_attr(value, arena, attr, error);
@@ -224,11 +234,11 @@ static td_status decode_sizes(const td_object *sizes, td_port *port, td_error *e
         if (size->type != TD_OBJECT_NIL)
             TD_TRY(td_object_check(size, is_named ? TD_FIELD_STRING : TD_FIELD_INTEGER, "a size",
                                    error));
-        if (!is_free && size->integer < 0)
+        int64_t length = is_free ? TD_FREE_SIZE : td_object_integer(size);
+        if (!is_free && length < 0)
             return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                           "size %" PRId64 " is negative; a free size is a string or nil",
-                           size->integer);
-        TD_TRY(td_shape_append(&port->shape, is_free ? TD_FREE_SIZE : size->integer, error));
+                           "size %" PRId64 " is negative; a free size is a string or nil", length);
+        TD_TRY(td_shape_append(&port->shape, length, error));
         port->symbols[axis] = is_named && size->count > 0 ? size->bytes : NULL;
     }
     return TD_OK;

@@ -18,14 +18,15 @@ td_status td_decode_shape(const td_object *object, td_shape *shape, td_error *er
     if (object)
         TD_TRY(td_object_check(object, TD_FIELD_INTEGERS, "shape", error));
     for (size_t axis = 0; axis < td_object_count(object); axis++)
-        TD_TRY(td_shape_append(shape, object->items[axis].integer, error));
+        TD_TRY(td_shape_append(shape, td_object_integer(&object->items[axis]), error));
     return td_shape_check(shape, error);
 }
 
 /* Stores an integer that `dtype` can hold exactly. */
 static td_status store_integer(const td_object *number, td_dtype dtype, void *to, td_error *error) {
     td_dtype given = number->type == TD_OBJECT_UNSIGNED ? TD_UINT64 : TD_INT64;
-    int64_t value = number->type == TD_OBJECT_BOOLEAN ? number->boolean : number->integer, back = 0;
+    int64_t value = number->type == TD_OBJECT_BOOLEAN ? number->boolean : td_object_integer(number);
+    int64_t back = 0;
     td_convert(to, dtype, &value, given, 1);
     td_convert(&back, TD_INT64, to, dtype, 1);
     if (back == value && (value >= 0 || (given == TD_UINT64) == (dtype == TD_UINT64)))
@@ -116,7 +117,7 @@ static td_status decode_tensor(const td_object *object, td_arena *arena, td_lite
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "a tensor cannot have both rows and lod");
     if (height) {
         literal->kind = TD_ROW_SPARSE;
-        literal->height = height->integer;
+        literal->height = td_object_integer(height);
         return decode_ints(rows, arena, &literal->rows, error);
     }
     return td_object_count(lod) > 0 ? decode_levels(lod, arena, literal, error) : TD_OK;

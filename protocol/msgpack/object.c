@@ -1,9 +1,20 @@
 #include "protocol/msgpack/object.h"
 
+#include <math.h>
+
 double td_object_number(const td_object *object) {
     if (object->type == TD_OBJECT_UNSIGNED)
         return (double)object->unsigned_integer;
     return object->type == TD_OBJECT_INTEGER ? (double)object->integer : object->real;
+}
+
+static bool is_whole_float(const td_object *object) {
+    return object->type == TD_OBJECT_REAL && isfinite(object->real) &&
+           object->real == trunc(object->real);
+}
+
+bool td_object_is_exact_whole(const td_object *object) {
+    return is_whole_float(object) && fabs(object->real) < 0x1p53;
 }
 
 #define IS(type) (1U << TD_OBJECT_##type)
@@ -44,8 +55,18 @@ static inline bool is_ascii_without_nul(const td_object *object) {
     return length == object->count;
 }
 
-TD_COLD static td_status refuse_type(const td_object *object, td_field_type type, const char *what,
-                                     td_error *error, const char *part) {
+/* For an object that has another type than its field, but may stand for one that has. */
+TD_COLD static td_status check_other_type(const td_object *object, td_field_type type,
+                                          const char *what, td_error *error, const char *part) {
+    if (type == TD_FIELD_MAP && td_object_is_map(object))
+        return TD_OK;
+    if (type == TD_FIELD_INTEGER && td_object_is_integer(object))
+        return TD_OK;
+    if (type == TD_FIELD_INTEGER && is_whole_float(object))
+        return TD_FAIL(error, TD_INVALID_TYPE,
+                       "%s%s must be an integer, not a float of 2^53 or more, which may have been "
+                       "rounded",
+                       part, what);
     return TD_FAIL(error, TD_INVALID_TYPE, "%s%s must be %s, not %s", part, what,
                    field_types[type].name, object_types[object->type]);
 }
@@ -60,7 +81,7 @@ TD_OUT_OF_LINE static td_status check_unicode(const td_object *object, const cha
 static inline td_status check_one(const td_object *object, td_field_type type, const char *part,
                                   const char *what, td_error *error) {
     if (!(field_types[type].accepts & (1U << object->type)))
-        return refuse_type(object, type, what, error, part);
+        return check_other_type(object, type, what, error, part);
     if (type == TD_FIELD_STRING && !is_ascii_without_nul(object))
         return check_unicode(object, what, error, part);
     return TD_OK;
@@ -147,6 +168,6 @@ const char **td_object_strings(const td_object *list, td_arena *arena, td_error 
 int64_t *td_object_integers(const td_object *list, td_arena *arena, td_error *error) {
     int64_t *integers = td_arena_alloc(arena, td_object_count(list), sizeof *integers, error);
     for (size_t i = 0; integers && i < td_object_count(list); i++)
-        integers[i] = list->items[i].integer;
+        integers[i] = td_object_integer(&list->items[i]);
     return integers;
 }

@@ -1,5 +1,9 @@
 /* A MessagePack message as a tree of objects, and checked access to its maps. Objects belong to
- * the td_message that they were scanned into. */
+ * the td_message that they were scanned into.
+ *
+ * Some languages cannot say which of two types they mean, so the checks take a whole float for an
+ * integer (JavaScript), and an empty list for a map (Lua). Read a checked integer with
+ * td_object_integer, never from the union. */
 #pragma once
 
 #include "protocol/arena.h"
@@ -72,6 +76,28 @@ TD_KEYED const td_object *td_object_get(const td_object *map, const char *key) {
 /* The value of an integer or a float. */
 double td_object_number(const td_object *object);
 
+/* Whether it is a whole float below 2^53 in size. A larger one may be a rounded integer. */
+bool td_object_is_exact_whole(const td_object *object);
+
+/* Whether TD_FIELD_INTEGER accepts it. */
+static inline bool td_object_is_integer(const td_object *object) {
+    return object->type == TD_OBJECT_INTEGER || td_object_is_exact_whole(object);
+}
+
+/* The value of such an object. */
+static inline int64_t td_object_integer(const td_object *object) {
+    return object->type == TD_OBJECT_REAL ? (int64_t)object->real : object->integer;
+}
+
+static inline bool td_object_is_empty_list(const td_object *object) {
+    return object->type == TD_OBJECT_LIST && object->count == 0;
+}
+
+/* Whether TD_FIELD_MAP accepts it, whatever its keys. */
+static inline bool td_object_is_map(const td_object *object) {
+    return object->type == TD_OBJECT_MAP || td_object_is_empty_list(object);
+}
+
 /* An entry of a map whose fields were checked, or what stands in for an absent one. */
 TD_KEYED bool td_get_boolean(const td_object *map, const char *key, bool otherwise) {
     const td_object *value = td_object_get(map, key);
@@ -80,7 +106,7 @@ TD_KEYED bool td_get_boolean(const td_object *map, const char *key, bool otherwi
 
 TD_KEYED int64_t td_get_integer(const td_object *map, const char *key, int64_t otherwise) {
     const td_object *value = td_object_get(map, key);
-    return value ? value->integer : otherwise;
+    return value ? td_object_integer(value) : otherwise;
 }
 
 TD_KEYED double td_get_number(const td_object *map, const char *key, double otherwise) {

@@ -16,7 +16,7 @@ typedef struct {
 /* A free size that `shapes` does not give is that of its symbol in an input that it does, or 1. */
 static int64_t free_size(const given_shapes *shapes, const char *symbol) {
     const td_object *size = symbol ? td_map_get(&shapes->by_symbol, symbol) : NULL;
-    return size ? size->integer : 1;
+    return size ? td_object_integer(size) : 1;
 }
 
 static td_status make_up_type(td_request *request, const given_shapes *shapes,

@@ -155,9 +155,10 @@ static td_status decode_edge(const client_pattern *decoded, const td_object *obj
     if (object->count == 2)
         return TD_OK;
     TD_TRY(td_object_check(&object->items[2], TD_FIELD_INTEGER, "a port", error));
-    if (object->items[2].integer < 0 || object->items[2].integer >= INT32_MAX)
+    int64_t port = td_object_integer(&object->items[2]);
+    if (port < 0 || port >= INT32_MAX)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "a port is a position, counted from 0");
-    edge->port = (int)object->items[2].integer;
+    edge->port = (int)port;
     return TD_OK;
 }
 

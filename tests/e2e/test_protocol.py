@@ -102,7 +102,7 @@ def test_a_list_keeps_all_64_bits(peer, data):
         ({"shape": [-2]}, "invalid_argument", "-2"),
         ({"shape": [2**40, 2**40]}, "invalid_argument", "elements"),
         ({"shape": [1] * 99}, "invalid_argument|unsupported|resource_exhausted", "12"),
-        ({"shape": [2.0]}, "invalid_type", "shape"),
+        ({"shape": [2.5]}, "invalid_type", "shape"),
         ({"data": b"abc"}, "invalid_argument", "3"),
         ({"data": [1]}, "invalid_argument", "2 numbers"),
         ({"data": [[1], [2]]}, "invalid_type", "data"),
