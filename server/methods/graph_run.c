@@ -259,7 +259,7 @@ static bool is_boolean(const td_object *object, bool value) {
 
 static bool leaves_session_alone(const td_object *arguments) {
     const td_object *feeds = td_object_get(arguments, "feeds");
-    if (feeds && (feeds->type != TD_OBJECT_MAP || feeds->count > MOST_OVERLAPPING_FEEDS))
+    if (feeds && (!td_object_is_map(feeds) || feeds->count > MOST_OVERLAPPING_FEEDS))
         return false;
     for (size_t i = 0; i < td_object_count(feeds); i++)
         if (td_object_value(feeds, i)->type != TD_OBJECT_MAP)
