@@ -20,6 +20,15 @@ static td_status refuse_file(const char *flag, const char *path, td_error *error
     return TD_FAIL(error, TD_INVALID_ARGUMENT, "cannot use %s %s: %s", flag, path, take_reason());
 }
 
+/* OpenSSL loads the revocation lists in a file of authorities, but consults them only if told to,
+ * and then demands one of every authority. */
+static void enforce_revocation_lists(X509_STORE *store) {
+    const STACK_OF(X509_OBJECT) *objects = X509_STORE_get0_objects(store);
+    for (int i = 0; i < sk_X509_OBJECT_num(objects); i++)
+        if (X509_OBJECT_get_type(sk_X509_OBJECT_value(objects, i)) == X509_LU_CRL)
+            X509_STORE_set_flags(store, X509_V_FLAG_CRL_CHECK | X509_V_FLAG_CRL_CHECK_ALL);
+}
+
 static td_status configure(SSL_CTX *tls, const td_config *config, td_error *error) {
     SSL_CTX_set_min_proto_version(tls, TLS1_2_VERSION);
     SSL_CTX_set_mode(tls, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_RELEASE_BUFFERS);
@@ -41,6 +50,7 @@ static td_status configure(SSL_CTX *tls, const td_config *config, td_error *erro
         return TD_OK;
     if (!SSL_CTX_load_verify_file(tls, config->tls_client_ca))
         return refuse_file("--tls-client-ca", config->tls_client_ca, error);
+    enforce_revocation_lists(SSL_CTX_get_cert_store(tls));
     SSL_CTX_set_verify(tls, SSL_VERIFY_PEER | SSL_VERIFY_FAIL_IF_NO_PEER_CERT, NULL);
     return TD_OK;
 }

@@ -266,6 +266,36 @@ def test_a_client_certificate_is_required_if_its_authority_is_given(encrypted, i
             ping(*credentials)
 
 
+def test_a_revocation_list_among_the_authorities_keeps_its_certificates_out(
+    encrypted, identity, tmp_path
+):
+    def openssl(command):
+        return subprocess.check_output(["openssl", *command.split()], cwd=tmp_path, text=True)
+
+    def ping(name):
+        files = {"cert_file": tmp_path / f"{name}.pem", "key_file": tmp_path / f"{name}.key"}
+        return server.connect(ca_file=identity[0], **files).call("server.ping")
+
+    authority, key = certify(tmp_path, "authority")
+    for name in ("kept", "revoked"):
+        openssl(
+            f"req -CA {authority.name} -CAkey {key.name} -newkey ed25519 -nodes -subj /CN={name}"
+            f" -out {name}.pem -keyout {name}.key"
+        )
+    server = encrypted("--tls-client-ca", authority)
+    assert ping("revoked") == {}
+
+    (tmp_path / "issued").touch()
+    (tmp_path / "ca.conf").write_text("[ours]\ndatabase = issued\ndefault_md = sha256\n")
+    as_authority = f"ca -config ca.conf -name ours -cert {authority.name} -keyfile {key.name}"
+    openssl(f"{as_authority} -revoke revoked.pem")
+    authority.write_text(authority.read_text() + openssl(f"{as_authority} -gencrl -crldays 1"))
+    reload(server)
+    assert ping("kept") == {}
+    with pytest.raises(tensord.Unavailable):
+        ping("revoked")
+
+
 def test_sighup_brings_in_a_new_certificate_and_keeps_old_connections(
     encrypted, identity, tmp_path
 ):
