@@ -1,31 +1,44 @@
+/* With a data folder, the disk is the record and the catalog is a cache of it. Every change is made
+ * on the disk first (model_folder.h), and gives a new list of the name's versions, which the
+ * catalog then adopts. A lookup reads that list anew if it finds nothing in memory, or if the list
+ * is more than a second old. Each list carries its time, so an older one never replaces a newer.
+ *
+ * Without a data folder, the same changes are made to a copy of the list in memory.
+ *
+ * Lists are charged to no account, so that a tenant whose memory is full can still withdraw a
+ * model, and see that another server has. They are small beside the versions, which count against a
+ * quota. */
 #include "server/catalog.h"
 
 #include "server/job_lock.h"
 #include "server/log.h"
 
 #include <inttypes.h>
+#include <stdlib.h>
 #include <string.h>
 
 #define PRELOADED_VERSION 1
+#define LIST_LIFETIME_NS 1000000000
 
-typedef struct version {
-    struct version *older;
+typedef struct {
     int64_t number;
     td_model *model; /* NULL while it is only on the disk */
 } version;
 
 /* It outlives its versions, to remember their numbers. */
 typedef struct {
-    version *newest;
+    version *versions; /* ascending */
+    size_t count;
     int64_t last_number;
+    uint64_t as_of; /* of the list that it adopted last */
     char name[];
 } entry;
 
 struct td_catalog {
     td_tenant *tenant;
     const td_map *preloaded;
-    td_job_lock writer;   /* held to change anything, which may wait for the disk */
-    pthread_mutex_t lock; /* held too for the moment of a change, and to read without `writer` */
+    td_job_lock writer;   /* held to publish, withdraw or load, which may wait for the disk */
+    pthread_mutex_t lock; /* guards the entries, and is never held for long */
     td_map entries;
 };
 
@@ -49,65 +62,134 @@ static bool has_disk(const td_catalog *catalog) {
     return catalog->tenant->config->data_dir != NULL;
 }
 
-static void free_versions(version *first) {
-    for (version *older = NULL; first; first = older) {
-        older = first->older;
-        td_model_release(first->model);
-        td_free(first);
-    }
+static bool is_preloaded(const td_catalog *catalog, const char *name) {
+    return td_map_get(catalog->preloaded, name) != NULL;
 }
 
+static void free_versions(version *versions, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        td_model_release(versions[i].model);
+    td_free(versions);
+}
+
+static int by_number(const void *number, const void *item) {
+    int64_t left = *(const int64_t *)number, right = ((const version *)item)->number;
+    return (left > right) - (left < right);
+}
+
+/* The newest if `number` is 0. The caller holds the lock. */
+static version *find_version(const entry *of, int64_t number) {
+    if (!of || of->count == 0)
+        return NULL;
+    if (number == 0)
+        return &of->versions[of->count - 1];
+    return bsearch(&number, of->versions, of->count, sizeof(version), by_number);
+}
+
+/* Adopting a list. */
+
+/* The caller holds the lock. */
 static td_status find_or_add_entry(td_catalog *catalog, const char *name, entry **found,
                                    td_error *error) {
     if ((*found = td_map_get(&catalog->entries, name)))
         return TD_OK;
+    TD_TRY(td_map_reserve(&catalog->entries, 1, error));
     size_t name_size = strlen(name) + 1;
-    entry *made = td_alloc_zeroed(catalog->entries.account, 1, sizeof *made + name_size, error);
-    if (!made)
+    if (!(*found = td_alloc_zeroed(catalog->entries.account, 1, sizeof(entry) + name_size, error)))
         return TD_RESOURCE_EXHAUSTED;
-    memcpy(made->name, name, name_size);
+    memcpy((*found)->name, name, name_size);
+    return td_map_put(&catalog->entries, (*found)->name, *found, error);
+}
+
+/* Moves the loaded models that are to stay in memory into the entry's next versions. */
+static void carry_models_over(const td_catalog *catalog, entry *from, version *to, size_t count) {
+    const version *newest = find_version(from, 0);
+    for (size_t i = 0; i < count; i++) {
+        version *old = find_version(from, to[i].number);
+        bool is_superseded = old == newest && i + 1 < count;
+        if (old && !(is_superseded && has_disk(catalog))) {
+            to[i].model = old->model;
+            old->model = NULL;
+        }
+    }
+}
+
+/* Takes the folder's list as the name's versions, unless it has a newer one. A failure changes
+ * nothing. */
+static td_status adopt(td_catalog *catalog, const td_model_folder *folder) {
+    const td_version_list *list = &folder->versions;
+    size_t count = list->numbers.count;
+    version *versions = td_alloc_zeroed(NULL, count, sizeof *versions, folder->error);
+    if (!versions)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < count; i++)
+        versions[i].number = list->numbers.items[i];
+
     pthread_mutex_lock(&catalog->lock);
-    td_status status = td_map_put(&catalog->entries, made->name, made, error);
+    entry *into = td_map_get(&catalog->entries, folder->name);
+    td_status status = TD_OK;
+    if (list->last > 0 || is_preloaded(catalog, folder->name)) /* A mistyped name leaves nothing. */
+        status = find_or_add_entry(catalog, folder->name, &into, folder->error);
+    entry outgoing = {versions, count};
+    if (status == TD_OK && into && list->as_of >= into->as_of) {
+        carry_models_over(catalog, into, versions, count);
+        outgoing = *into;
+        into->versions = versions;
+        into->count = count;
+        into->last_number = TD_MAX(into->last_number, list->last);
+        into->as_of = list->as_of;
+    }
     pthread_mutex_unlock(&catalog->lock);
-    if (status == TD_OK)
-        *found = made;
-    else
-        td_free(made);
+    free_versions(outgoing.versions, outgoing.count);
     return status;
 }
 
-static void remove_if_unused(td_catalog *catalog, entry *of) {
-    if (of->last_number > 0)
-        return;
+/* Keeps a model in memory, if its version still exists. */
+static void remember(td_catalog *catalog, td_model *model) {
     pthread_mutex_lock(&catalog->lock);
-    td_map_remove(&catalog->entries, of->name);
+    version *found = find_version(td_map_get(&catalog->entries, model->name), model->version);
+    if (found && !found->model)
+        found->model = td_model_retain(model);
     pthread_mutex_unlock(&catalog->lock);
-    td_free(of);
 }
 
-static td_status scan_name(td_catalog *catalog, const char *name, td_arena *arena,
-                           td_error *error) {
-    td_ints numbers;
-    entry *of = NULL;
-    TD_TRY(find_or_add_entry(catalog, name, &of, error));
-    TD_TRY(
-        td_model_files_versions(catalog->tenant, name, arena, &numbers, &of->last_number, error));
-    for (size_t i = 0; i < numbers.count; i++) {
-        version *found = td_alloc(catalog->entries.account, sizeof *found, error);
-        if (!found)
-            return TD_RESOURCE_EXHAUSTED;
-        *found = (version){of->newest, numbers.items[i]};
-        of->newest = found;
-    }
-    return TD_OK;
+static td_status read_folder(void *folder) {
+    return td_model_folder_read(folder);
+}
+
+static td_status refresh(td_job *job, td_catalog *catalog, const char *name) {
+    if (td_file_name_check(name, &job->error) != TD_OK)
+        return TD_OK; /* Nothing can have been published under it. */
+    td_arena arena = {0};
+    td_model_folder folder = {catalog->tenant, name, &arena, &job->error};
+    td_status status = td_job_block(job, read_folder, &folder);
+    if (status == TD_OK)
+        status = adopt(catalog, &folder);
+    td_arena_clear(&arena);
+    return status;
+}
+
+/* Starting and ending. */
+
+static td_status scan_name(td_catalog *catalog, const char *name, td_error *error) {
+    td_arena arena = {0};
+    td_model_folder folder = {catalog->tenant, name, &arena, error};
+    td_status status = td_model_folder_recover(&folder);
+    if (status == TD_OK)
+        status = adopt(catalog, &folder);
+    if (folder.versions.numbers.count > 0 && is_preloaded(catalog, name))
+        TD_LOG(TD_ERROR, "--model has the name of a published model", "tenant",
+               catalog->tenant->name, "model", name);
+    td_arena_clear(&arena);
+    return status;
 }
 
 static td_status scan(td_catalog *catalog, td_error *error) {
     td_arena arena = {0};
     td_strings names = {0};
-    td_status status = td_model_files_names(catalog->tenant, &arena, &names, error);
+    td_status status = td_model_folder_names(catalog->tenant, &arena, &names, error);
     for (size_t i = 0; i < names.count && status == TD_OK; i++)
-        if (scan_name(catalog, names.items[i], &arena, error) != TD_OK)
+        if (scan_name(catalog, names.items[i], error) != TD_OK)
             TD_LOG(TD_ERROR, "cannot read a model's folder", "tenant", catalog->tenant->name,
                    "model", names.items[i], "error", error->message);
     td_arena_clear(&arena);
@@ -134,7 +216,7 @@ void td_catalog_destroy(td_catalog *catalog) {
         return;
     entry *each = NULL;
     for (size_t at = 0; (each = td_map_next(&catalog->entries, &at));) {
-        free_versions(each->newest);
+        free_versions(each->versions, each->count);
         td_free(each);
     }
     td_map_clear(&catalog->entries);
@@ -143,41 +225,58 @@ void td_catalog_destroy(td_catalog *catalog) {
 
 /* Finding. */
 
-static version *find_version(const td_catalog *catalog, const reference *wanted) {
-    const entry *of = td_map_get(&catalog->entries, wanted->name);
-    version *found = of ? of->newest : NULL;
-    while (found && wanted->number != 0 && found->number != wanted->number)
-        found = found->older;
-    return found;
-}
+/* What the catalog knows of a reference. */
+typedef struct {
+    int64_t number;    /* of the published version that it means, or 0 */
+    td_model *model;   /* a new reference; NULL if there is none in memory */
+    bool is_ambiguous; /* it means a --model too */
+    uint64_t as_of;
+} finding;
 
-/* Whether it exists. `*model` is borrowed, and NULL if it is only on the disk. */
-static bool look_up(const td_catalog *catalog, const reference *wanted, td_model **model) {
-    const version *found = find_version(catalog, wanted);
-    if (found)
-        *model = found->model;
-    else if (wanted->number <= PRELOADED_VERSION)
-        *model = td_map_get(catalog->preloaded, wanted->name);
-    return found || *model;
+static finding look_up(td_catalog *catalog, const reference *wanted) {
+    td_model *preloaded = NULL;
+    if (wanted->number <= PRELOADED_VERSION)
+        preloaded = td_map_get(catalog->preloaded, wanted->name);
+
+    pthread_mutex_lock(&catalog->lock);
+    const entry *of = td_map_get(&catalog->entries, wanted->name);
+    const version *published = find_version(of, wanted->number);
+    finding found = {.is_ambiguous = published && preloaded, .as_of = of ? of->as_of : 0};
+    if (published)
+        found.number = published->number;
+    if (!found.is_ambiguous)
+        found.model = td_model_retain(published ? published->model : preloaded);
+    pthread_mutex_unlock(&catalog->lock);
+    return found;
 }
 
 bool td_catalog_peek(td_catalog *catalog, const char *name, int64_t *batch_size) {
     reference wanted;
-    td_model *model = NULL;
-    pthread_mutex_lock(&catalog->lock);
-    bool exists = parse_reference(name, &wanted) && look_up(catalog, &wanted, &model);
-    *batch_size = model && model->batcher ? td_batcher_settings(model->batcher).size : 0;
-    pthread_mutex_unlock(&catalog->lock);
+    *batch_size = 0;
+    if (!parse_reference(name, &wanted))
+        return false;
+    finding found = look_up(catalog, &wanted);
+    bool exists = found.number > 0 || found.model;
+    if (found.model && found.model->batcher)
+        *batch_size = td_batcher_settings(found.model->batcher).size;
+    td_model_release(found.model);
     return exists;
 }
 
-static td_status refuse_missing(const td_catalog *catalog, const char *name, bool has_number,
-                                td_error *error) {
+static td_status refuse_missing(const td_catalog *catalog, const char *name, td_error *error) {
+    size_t kept = catalog->tenant->config->keep_versions;
     td_error_set(error, "there is no graph or published model \"%.300s\"", name);
-    if (has_number)
-        td_error_append(error, "; a model's newest %zu versions are kept (--keep-versions)",
-                        catalog->tenant->config->keep_versions);
+    if (strchr(name, '@') && kept != TD_UNLIMITED)
+        td_error_append(error, "; a model's newest %zu versions are kept (--keep-versions)", kept);
     return TD_NOT_FOUND;
+}
+
+static td_status refuse_ambiguous(const char *name, int64_t published, td_error *error) {
+    return TD_FAIL(error, TD_FAILED_PRECONDITION,
+                   "\"%s\" is both a --model of the server and a published model, here of version "
+                   "%" PRId64 "; give --model another name, or withdraw the published one with "
+                   "graph.unpublish",
+                   name, published);
 }
 
 /* Runs a change, whose memory is the tenant's to pay for. */
@@ -197,97 +296,158 @@ typedef struct {
     td_model *model;
 } lookup;
 
+/* It looks again, since another job may have loaded or withdrawn the version meanwhile. */
 static td_status load(td_job *job, void *context) {
     lookup *of = context;
-    td_catalog *catalog = of->catalog;
-    version *found = find_version(catalog, &of->wanted);
-    if (found && !found->model && of->outline)
-        return td_model_file_outline(job, catalog->tenant, of->wanted.name, found->number,
-                                     of->outline);
-    if (found && !found->model) {
-        td_model *model = NULL;
-        TD_TRY(td_model_file_load(job, catalog->tenant, of->wanted.name, found->number, &model));
-        pthread_mutex_lock(&catalog->lock);
-        found->model = model;
-        pthread_mutex_unlock(&catalog->lock);
-    }
-    if (look_up(catalog, &of->wanted, &of->model))
-        td_model_retain(of->model);
+    td_model_folder folder = {of->catalog->tenant, of->wanted.name, .error = &job->error};
+    finding found = look_up(of->catalog, &of->wanted);
+    of->model = found.model;
+    if (found.is_ambiguous)
+        return refuse_ambiguous(of->wanted.name, found.number, &job->error);
+    if (found.model || found.number == 0)
+        return TD_OK;
+    if (of->outline)
+        return td_model_file_outline(job, &folder, found.number, of->outline);
+    TD_TRY(td_model_file_load(job, &folder, found.number, &of->model));
+    remember(of->catalog, of->model);
     return TD_OK;
+}
+
+/* As look_up, but from a list that is recent enough. */
+static td_status look_up_afresh(td_job *job, td_catalog *catalog, const reference *wanted,
+                                finding *found) {
+    *found = look_up(catalog, wanted);
+    if (!has_disk(catalog) || (found->model && td_now() - found->as_of < LIST_LIFETIME_NS))
+        return TD_OK;
+    td_status status = refresh(job, catalog, wanted->name);
+    if (status == TD_OK) {
+        td_model_release(found->model);
+        *found = look_up(catalog, wanted);
+    } else if (found->model) {
+        /* A failing disk need not stop a model that is in memory. */
+        TD_LOG(TD_DEBUG, "cannot read a model's folder", "tenant", catalog->tenant->name, "model",
+               wanted->name, "error", job->error.message);
+        return TD_OK;
+    }
+    return status;
 }
 
 td_status td_catalog_browse(td_job *job, td_catalog *catalog, const char *name, td_model **model,
                             td_model_outline *outline) {
     lookup of = {catalog, outline};
-    pthread_mutex_lock(&catalog->lock);
-    bool exists = parse_reference(name, &of.wanted) && look_up(catalog, &of.wanted, &of.model);
-    td_model_retain(of.model);
-    pthread_mutex_unlock(&catalog->lock);
-    if (exists && !of.model)
+    finding found = {0};
+    if (parse_reference(name, &of.wanted))
+        TD_TRY(look_up_afresh(job, catalog, &of.wanted, &found));
+    of.model = found.model;
+    if (found.number > 0 && !found.model)
         TD_TRY(change(job, catalog, load, &of));
     *model = of.model;
     if (*model || (outline && outline->version > 0))
         return TD_OK;
-    return refuse_missing(catalog, name, of.wanted.number > 0, &job->error);
+    return refuse_missing(catalog, name, &job->error);
 }
 
 td_status td_catalog_find(td_job *job, td_catalog *catalog, const char *name, td_model **model) {
     return td_catalog_browse(job, catalog, name, model, NULL);
 }
 
-static td_status copy_names(const td_catalog *catalog, td_arena *arena, const char **names,
-                            size_t *count, td_error *error) {
-    const entry *each = NULL;
-    for (size_t at = 0; (each = td_map_next(&catalog->entries, &at));)
-        if (each->newest && !td_map_get(catalog->preloaded, each->name) &&
-            !(names[(*count)++] = td_arena_string(arena, each->name, strlen(each->name), error)))
-            return TD_RESOURCE_EXHAUSTED;
-    const td_model *model = NULL;
-    for (size_t at = 0; (model = td_map_next(catalog->preloaded, &at));)
-        names[(*count)++] = model->name;
-    return TD_OK;
+/* Listing. */
+
+typedef struct {
+    td_catalog *catalog;
+    td_arena *arena;
+    td_error *error;
+    td_strings names;
+} listing;
+
+static td_status list_on_disk(void *context) {
+    listing *of = context;
+    return td_model_folder_names(of->catalog->tenant, of->arena, &of->names, of->error);
 }
 
-td_status td_catalog_names(td_catalog *catalog, td_arena *arena, const char ***names, size_t *count,
-                           td_error *error) {
+/* Entries are never removed, so their names need no copy. */
+static td_status list_in_memory(listing *of) {
+    td_catalog *catalog = of->catalog;
     pthread_mutex_lock(&catalog->lock);
-    *count = 0;
-    *names = td_arena_alloc(arena, catalog->entries.count + catalog->preloaded->count,
-                            sizeof(char *), error);
-    td_status status =
-        *names ? copy_names(catalog, arena, *names, count, error) : TD_RESOURCE_EXHAUSTED;
+    const char **names =
+        td_arena_alloc(of->arena, catalog->entries.count, sizeof *names, of->error);
+    const entry *each = NULL;
+    for (size_t at = 0; names && (each = td_map_next(&catalog->entries, &at));)
+        names[of->names.count++] = each->name;
     pthread_mutex_unlock(&catalog->lock);
-    return status;
+    of->names.items = names;
+    return names ? TD_OK : TD_RESOURCE_EXHAUSTED;
+}
+
+td_status td_catalog_names(td_job *job, td_catalog *catalog, td_arena *arena, const char ***names,
+                           size_t *count) {
+    listing published = {catalog, arena, &job->error};
+    TD_TRY(has_disk(catalog) ? td_job_block(job, list_on_disk, &published)
+                             : list_in_memory(&published));
+    *count = 0;
+    *names = td_arena_alloc(arena, published.names.count + catalog->preloaded->count,
+                            sizeof(char *), &job->error);
+    if (!*names)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < published.names.count; i++)
+        if (!is_preloaded(catalog, published.names.items[i]))
+            (*names)[(*count)++] = published.names.items[i];
+    const td_model *model = NULL;
+    for (size_t at = 0; (model = td_map_next(catalog->preloaded, &at));)
+        (*names)[(*count)++] = model->name;
+    return TD_OK;
 }
 
 /* Changing. */
 
 typedef struct {
     td_catalog *catalog;
-    const char *name;
-    td_error *error;
-    int64_t number, first_kept;
+    td_model_folder folder;
+    int64_t number; /* to withdraw */
 
-    const td_graph_desc *desc;
+    const td_graph_desc *desc; /* to publish */
     const td_program_options *options;
     td_batching batching;
 } edit;
 
-static td_status prune_files(void *context) {
-    const edit *of = context;
-    td_model_files_prune(of->catalog->tenant, of->name, of->first_kept);
-    return TD_OK;
+/* Starts the folder's list from what the catalog remembers. */
+static td_status recall_versions(edit *of) {
+    td_model_folder *folder = &of->folder;
+    pthread_mutex_lock(&of->catalog->lock);
+    const entry *known = td_map_get(&of->catalog->entries, folder->name);
+    size_t count = known ? known->count : 0;
+    int64_t *numbers = td_arena_alloc(folder->arena, count, sizeof *numbers, folder->error);
+    for (size_t i = 0; numbers && i < count; i++)
+        numbers[i] = known->versions[i].number;
+    folder->versions = (td_version_list){{numbers, count}, known ? known->last_number : 0};
+    pthread_mutex_unlock(&of->catalog->lock);
+    return numbers ? TD_OK : TD_RESOURCE_EXHAUSTED;
 }
 
-/* After a change has been made, and cannot fail any more. */
-static void clean_up(td_job *job, edit *of, version *dropped, const char *event) {
-    char number[24];
-    snprintf(number, sizeof number, "%" PRId64, of->number);
-    TD_LOG(TD_INFO, event, "tenant", of->catalog->tenant->name, "model", of->name, "version",
-           number);
-    if (dropped && has_disk(of->catalog) && td_job_block(job, prune_files, of) != TD_OK)
-        prune_files(of);
-    free_versions(dropped);
+static void forget_versions(td_catalog *catalog, const char *name) {
+    pthread_mutex_lock(&catalog->lock);
+    entry *known = td_map_get(&catalog->entries, name), outgoing = {0};
+    if (known) {
+        outgoing = *known;
+        *known = (entry){.last_number = outgoing.last_number, .as_of = td_now()};
+    }
+    pthread_mutex_unlock(&catalog->lock);
+    free_versions(outgoing.versions, outgoing.count);
+}
+
+/* A change on the disk has happened even if there is no memory to note it; the next lookup then
+ * finds it there. */
+static td_status commit(edit *of, const char *event, int64_t number) {
+    td_status status = adopt(of->catalog, &of->folder);
+    if (status != TD_OK && !has_disk(of->catalog))
+        return status;
+    if (status != TD_OK)
+        forget_versions(of->catalog, of->folder.name);
+    char text[24];
+    (void)snprintf(text, sizeof text, "%" PRId64, number);
+    TD_LOG(TD_INFO, event, "tenant", of->catalog->tenant->name, "model", of->folder.name, "version",
+           number > 0 ? text : "all");
+    return TD_OK;
 }
 
 /* The session would otherwise go on paying for weights that it has dropped. Those of --model stay
@@ -303,95 +463,83 @@ static td_status charge_weights_to_tenant(const td_program_options *options, td_
     return TD_OK;
 }
 
-static void install(td_job *job, edit *of, entry *into, version *made) {
-    td_catalog *catalog = of->catalog;
-    td_model *superseded = NULL;
-    pthread_mutex_lock(&catalog->lock);
-    made->older = into->newest;
-    into->newest = made;
-    into->last_number = made->number;
-    if (made->older && has_disk(catalog)) {
-        superseded = made->older->model;
-        made->older->model = NULL;
-    }
-    version *oldest = made;
-    for (size_t kept = 1; oldest->older && kept < catalog->tenant->config->keep_versions; kept++)
-        oldest = oldest->older;
-    version *dropped = oldest->older;
-    oldest->older = NULL;
-    pthread_mutex_unlock(&catalog->lock);
-
-    td_model_release(superseded);
-    of->first_kept = oldest->number;
-    clean_up(job, of, dropped, "published");
-}
-
-static td_status make_version(td_job *job, const edit *of, version *made) {
+static td_status add_version(td_job *job, edit *of, td_model *model) {
     td_tenant *tenant = of->catalog->tenant;
-    *made = (version){.number = of->number};
-    TD_TRY(td_published_model_build(job, tenant, of->name, of->desc, of->options, of->batching,
-                                    &made->model));
-    made->model->version = made->number;
-    TD_TRY(has_disk(of->catalog) ? td_model_file_save(job, tenant, made->model) : td_job_poll(job));
+    td_model_folder *folder = &of->folder;
+    TD_TRY(td_job_poll(job));
+    TD_TRY(has_disk(of->catalog)
+               ? td_model_file_save(job, folder, model)
+               : td_version_list_append(&folder->versions, tenant->config->keep_versions,
+                                        folder->arena, folder->error));
+    model->version = folder->versions.last;
+    TD_TRY(commit(of, "published", model->version));
+    remember(of->catalog, model);
     /* The tenant's account has them already, through the session's, so this cannot fail. */
-    return charge_weights_to_tenant(of->options, tenant->account, of->error);
+    return charge_weights_to_tenant(of->options, tenant->account, folder->error);
 }
 
 static td_status publish(td_job *job, void *context) {
     edit *of = context;
-    entry *into = NULL;
-    TD_TRY(find_or_add_entry(of->catalog, of->name, &into, of->error));
-    bool is_preloaded = td_map_get(of->catalog->preloaded, of->name) != NULL;
-    of->number = TD_MAX(into->last_number, is_preloaded ? PRELOADED_VERSION : 0) + 1;
-    version *made = td_alloc(job->account, sizeof *made, of->error);
-    td_status status = made ? make_version(job, of, made) : TD_RESOURCE_EXHAUSTED;
-    if (status == TD_OK) {
-        install(job, of, into, made);
-    } else {
-        free_versions(made);
-        remove_if_unused(of->catalog, into);
-    }
+    td_model *model = NULL;
+    TD_TRY(recall_versions(of));
+    TD_TRY(td_published_model_build(job, of->catalog->tenant, of->folder.name, of->desc,
+                                    of->options, of->batching, &model));
+    td_status status = add_version(job, of, model);
+    td_model_release(model);
     return status;
 }
 
 td_status td_catalog_publish(td_job *job, td_catalog *catalog, const char *name,
                              const td_graph_desc *desc, const td_program_options *options,
-                             td_batching batching, int64_t *number) {
+                             td_batching batching, td_catalog_receipt *receipt) {
     TD_TRY(td_check_new_name(name, &job->error));
     TD_TRY(td_file_name_check(name, &job->error));
-    edit of = {catalog, name, &job->error, .desc = desc, .options = options, .batching = batching};
-    TD_TRY(change(job, catalog, publish, &of));
-    *number = of.number;
-    return TD_OK;
+    if (is_preloaded(catalog, name))
+        return TD_FAIL(&job->error, TD_ALREADY_EXISTS,
+                       "\"%s\" is served by --model, whose file a published version would hide; "
+                       "publish under another name",
+                       name);
+    td_arena arena = {0};
+    edit of = {catalog,
+               {catalog->tenant, name, &arena, &job->error},
+               .desc = desc,
+               .options = options,
+               .batching = batching};
+    td_status status = change(job, catalog, publish, &of);
+    *receipt = (td_catalog_receipt){of.folder.versions.last, of.folder.is_durable};
+    td_arena_clear(&arena);
+    return status;
 }
 
-static td_status retire_files(void *context) {
-    const edit *of = context;
-    return td_model_files_retire(of->catalog->tenant, of->name, of->number, of->error);
+static td_status withdraw_on_disk(void *context) {
+    edit *of = context;
+    return td_model_folder_withdraw(&of->folder, of->number);
 }
 
 static td_status unpublish(td_job *job, void *context) {
     edit *of = context;
-    td_catalog *catalog = of->catalog;
-    entry *from = td_map_get(&catalog->entries, of->name);
-    version *dropped = from ? from->newest : NULL;
-    if (!dropped && td_map_get(catalog->preloaded, of->name))
-        return TD_FAIL(of->error, TD_PERMISSION_DENIED,
-                       "\"%s\" is served by --model, and is not the tenant's to withdraw",
-                       of->name);
-    if (!dropped)
-        return TD_FAIL(of->error, TD_NOT_FOUND, "there is no published model \"%.300s\"", of->name);
-    of->number = from->last_number;
-    of->first_kept = of->number + 1;
-    if (has_disk(catalog))
-        TD_TRY(td_job_block(job, retire_files, of));
-    pthread_mutex_lock(&catalog->lock);
-    from->newest = NULL;
-    pthread_mutex_unlock(&catalog->lock);
-    clean_up(job, of, dropped, "unpublished");
-    return TD_OK;
+    td_model_folder *folder = &of->folder;
+    TD_TRY(recall_versions(of));
+    TD_TRY(has_disk(of->catalog)
+               ? td_job_block(job, withdraw_on_disk, of)
+               : td_version_list_remove(&folder->versions, folder->name, of->number, folder->arena,
+                                        folder->error));
+    return commit(of, "unpublished", of->number);
 }
 
-td_status td_catalog_unpublish(td_job *job, td_catalog *catalog, const char *name) {
-    return change(job, catalog, unpublish, &(edit){catalog, name, &job->error});
+td_status td_catalog_unpublish(td_job *job, td_catalog *catalog, const char *name,
+                               td_catalog_receipt *receipt) {
+    reference wanted;
+    if (!parse_reference(name, &wanted) || td_file_name_check(wanted.name, &job->error) != TD_OK)
+        return TD_FAIL(&job->error, TD_NOT_FOUND, "there is no published model \"%.300s\"", name);
+    td_arena arena = {0};
+    edit of = {catalog, {catalog->tenant, wanted.name, &arena, &job->error}, wanted.number};
+    td_status status = change(job, catalog, unpublish, &of);
+    *receipt = (td_catalog_receipt){.is_durable = of.folder.is_durable || !has_disk(catalog)};
+    td_arena_clear(&arena);
+    if (status == TD_NOT_FOUND && is_preloaded(catalog, wanted.name))
+        return TD_FAIL(&job->error, TD_PERMISSION_DENIED,
+                       "\"%s\" is served by --model, and is not the tenant's to withdraw",
+                       wanted.name);
+    return status;
 }

@@ -1,8 +1,9 @@
-/* A tenant's published models, and behind them those of --model, each of which is version 1 of its
+/* A tenant's published models, and beside them those of --model, each of which is version 1 of its
  * name. Any thread or job.
  *
  * With a data folder every version is on the disk, and is read when it is first wanted. Publishing
- * drops the version before from memory, once the runs that hold it are over. */
+ * drops the version before from memory, once the runs that hold it are over. What another server
+ * does to the folder shows here within a second. */
 #pragma once
 
 #include "server/model_file.h"
@@ -14,7 +15,8 @@ TD_MUST_USE td_status td_catalog_create(td_tenant *tenant, const td_map *preload
                                         td_catalog **catalog, td_error *error);
 void td_catalog_destroy(td_catalog *catalog);
 
-/* `name` is the newest version, and `name@N` that one. The caller owns the reference. */
+/* `name` is the newest version, and `name@N` that one. The caller owns the reference. A name that
+ * means both a published version and a --model is TD_FAILED_PRECONDITION. */
 TD_MUST_USE td_status td_catalog_find(td_job *job, td_catalog *catalog, const char *name,
                                       td_model **model);
 
@@ -23,19 +25,27 @@ TD_MUST_USE td_status td_catalog_find(td_job *job, td_catalog *catalog, const ch
 TD_MUST_USE td_status td_catalog_browse(td_job *job, td_catalog *catalog, const char *name,
                                         td_model **model, td_model_outline *outline);
 
-/* At once: whether it exists, and its batch size, or 0 if it has none or is not loaded. */
+/* At once: whether it is known to exist, and its batch size, or 0 if it has none or is not loaded.
+ */
 bool td_catalog_peek(td_catalog *catalog, const char *name, int64_t *batch_size);
 
-/* The names that can be run, in no order, copied into the arena. */
-TD_MUST_USE td_status td_catalog_names(td_catalog *catalog, td_arena *arena, const char ***names,
-                                       size_t *count, td_error *error);
+/* The names that may have versions, in no order, in the arena. */
+TD_MUST_USE td_status td_catalog_names(td_job *job, td_catalog *catalog, td_arena *arena,
+                                       const char ***names, size_t *count);
 
-/* Makes the next version of `name`, durably. It shares the weights in `options`, which from then on
- * the tenant pays for rather than the session. */
+/* What came of a change. */
+typedef struct {
+    int64_t version; /* that was published */
+    bool is_durable; /* whether the change will outlast the server, and a power cut */
+} td_catalog_receipt;
+
+/* Makes the next version of `name`. It shares the weights in `options`, which from then on the
+ * tenant pays for rather than the session. */
 TD_MUST_USE td_status td_catalog_publish(td_job *job, td_catalog *catalog, const char *name,
                                          const td_graph_desc *desc,
                                          const td_program_options *options, td_batching batching,
-                                         int64_t *version);
+                                         td_catalog_receipt *receipt);
 
-/* Withdraws all its versions. Their numbers are not used again. */
-TD_MUST_USE td_status td_catalog_unpublish(td_job *job, td_catalog *catalog, const char *name);
+/* Withdraws `name@N`, or all versions of `name`. Their numbers are not used again. */
+TD_MUST_USE td_status td_catalog_unpublish(td_job *job, td_catalog *catalog, const char *name,
+                                           td_catalog_receipt *receipt);

@@ -15,7 +15,7 @@
 #define MEMORY_SHARE 0.8
 #define LARGEST_COUNT 1000000000
 
-typedef enum { SWITCH, TEXT, TEXTS, COUNT, SIZE, SECONDS, LEVEL } option_type;
+typedef enum { SWITCH, TEXT, TEXTS, COUNT, LIMIT, SIZE, SECONDS, LEVEL } option_type;
 
 typedef struct {
     const char *name, *placeholder;
@@ -48,7 +48,8 @@ static const option options[] = {
     {"tenant-memory", "SIZE", SIZE, AT(tenant_memory), "unlimited", "quota of each tenant"},
     {"session-memory", "SIZE", SIZE, AT(session_memory), "unlimited", "quota of each session"},
     {"tenant-disk", "SIZE", SIZE, AT(tenant_disk), "256G", "files of each tenant"},
-    {"keep-versions", "N", COUNT, AT(keep_versions), "16", "kept of each published model"},
+    {"keep-versions", "N", LIMIT, AT(keep_versions), "unlimited",
+     "delete all but a model's newest N versions"},
     {"max-connections", "N", COUNT, AT(max_connections), "16384", "of the server"},
     {"tenant-connections", "N", COUNT, AT(tenant_connections), "8192", "of each tenant"},
     {"tenant-sessions", "N", COUNT, AT(tenant_sessions), "8192", "opened by each tenant"},
@@ -126,6 +127,11 @@ static bool parse_count(const char *text, size_t *count) {
     return !*text && (double)*count == number;
 }
 
+static bool parse_limit(const char *text, size_t *count) {
+    *count = TD_UNLIMITED;
+    return strcasecmp(text, "unlimited") == 0 || parse_count(text, count);
+}
+
 static bool parse_seconds(const char *text, uint64_t *milliseconds) {
     double number = 0;
     if (!parse_number(&text, &number) || number > LARGEST_COUNT)
@@ -169,6 +175,10 @@ static td_status store(td_config *config, const option *row, const char *text, t
         return append_text(&config->arena, field, text, error);
     case COUNT:
         wanted = parse_count(text, field) ? NULL : "a whole number from 1 to 1000000000";
+        break;
+    case LIMIT:
+        wanted =
+            parse_limit(text, field) ? NULL : "a whole number from 1 to 1000000000, or unlimited";
         break;
     case SIZE:
         wanted = parse_size(text, field) ? NULL : "a size such as 256M or 8G, or unlimited";

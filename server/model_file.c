@@ -2,38 +2,20 @@
 
 #include "protocol/msgpack/decode.h"
 #include "protocol/msgpack/encode.h"
+#include "protocol/onnx/onnx.h"
 #include "protocol/safetensors/safetensors.h"
-#include "server/log.h"
 
-#include <fcntl.h>
 #include <inttypes.h>
-#include <stdlib.h>
 #include <string.h>
 #include <unistd.h>
 
-#define FORMAT 1
-#define FOLDER "models"
-#define MODEL_SUFFIX ".safetensors"
-#define RETIRED_SUFFIX ".retired"
+#define FORMAT 2
+#define FORMAT_1_OPSET 29
 #define DESCRIPTION "model"
 #define VARIABLE_PREFIX "variable."
-#define MOST_DIGITS 18
 
-typedef struct {
-    char text[48];
-} file_name;
-
-static file_name name_file(int64_t version, const char *suffix) {
-    file_name name;
-    snprintf(name.text, sizeof name.text, "%" PRId64 "%s", version, suffix);
-    return name;
-}
-
-int64_t td_parse_version(const char *text, const char **rest) {
-    size_t digits = strspn(text, "0123456789");
-    *rest = text + digits;
-    return digits > 0 && digits <= MOST_DIGITS && *text != '0' ? strtoll(text, NULL, 10) : 0;
-}
+_Static_assert(TD_ONNX_NEWEST_OPSET == FORMAT_1_OPSET,
+               "read_description must upgrade the stored graphs of earlier opsets");
 
 td_status td_published_model_build(td_job *job, td_tenant *tenant, const char *name,
                                    const td_graph_desc *desc, const td_program_options *options,
@@ -54,8 +36,7 @@ td_status td_published_model_build(td_job *job, td_tenant *tenant, const char *n
 
 /* One version on its way to or from its file. */
 typedef struct {
-    td_tenant *tenant;
-    const char *name;
+    td_model_folder *folder;
     int64_t version;
     td_error *error;
     td_message *message; /* whose arena holds the rest */
@@ -65,19 +46,37 @@ typedef struct {
     void *block;
 } transfer;
 
+/* It comes before the fields are checked, since a later format may have others. */
+static td_status check_is_readable(const td_object *root, td_error *error) {
+    const td_object *format = td_object_get(root, "format");
+    const td_object *opset = td_object_get(root, "opset");
+    if (!format || format->type != TD_OBJECT_INTEGER)
+        return TD_FAIL(error, TD_DATA_LOSS, "its file does not say its format");
+    if (format->integer < 1 || format->integer > FORMAT)
+        return TD_FAIL(error, TD_UNSUPPORTED,
+                       "its file has format %" PRId64 ", and this server reads formats 1 to %d",
+                       format->integer, FORMAT);
+    if (format->integer == 1)
+        return TD_OK;
+    if (!opset || opset->type != TD_OBJECT_INTEGER)
+        return TD_FAIL(error, TD_DATA_LOSS, "its file does not say its opset");
+    if (opset->integer != TD_ONNX_NEWEST_OPSET)
+        return TD_FAIL(error, TD_UNSUPPORTED,
+                       "its ops are those of ONNX opset %" PRId64 ", and this server's are of %d",
+                       opset->integer, TD_ONNX_NEWEST_OPSET);
+    return TD_OK;
+}
+
 static td_status read_description(transfer *file, td_chunk bytes, td_batching *batching) {
     static const td_field fields[] = {{"format", TD_FIELD_INTEGER, .required = true},
+                                      {"opset", TD_FIELD_INTEGER},
                                       {"graph", TD_FIELD_MAP, .required = true},
                                       {"optimize", TD_FIELD_BOOLEAN},
                                       {"batch", TD_FIELD_MAP},
                                       {0}};
     const td_object *root = &file->message->root;
     TD_TRY(td_message_parse(file->message, bytes.data, bytes.bytes, file->error));
-    const td_object *format = td_object_get(root, "format");
-    if (format && format->type == TD_OBJECT_INTEGER && format->integer != FORMAT)
-        return TD_FAIL(file->error, TD_UNSUPPORTED,
-                       "its file has format %" PRId64 ", and this server reads format %d",
-                       format->integer, FORMAT);
+    TD_TRY(check_is_readable(root, file->error));
     TD_TRY(td_object_check_fields(root, fields, "its description", file->error));
     TD_TRY(td_read_batching(td_object_get(root, "batch"), batching, file->error));
     return td_decode_graph(td_object_get(root, "graph"), &file->message->arena, &file->desc,
@@ -90,6 +89,7 @@ static td_status write_description(transfer *file, const td_model *model, td_lit
     td_writer writer = {.arena = &file->message->arena, .error = file->error};
     td_nest map = td_write_map(&writer);
     td_write_integer(td_key(&writer, "format"), FORMAT);
+    td_write_integer(td_key(&writer, "opset"), TD_ONNX_NEWEST_OPSET);
     td_encode_graph(td_key(&writer, "graph"), &file->desc);
     td_write_boolean(td_key(&writer, "optimize"), td_program_is_optimized(model->program));
     if (model->batcher)
@@ -142,33 +142,14 @@ static td_status write_file(void *context) {
     td_arena *arena = &file->message->arena;
     td_chunk *chunks = NULL;
     size_t count = 0;
-    int folder = -1;
     TD_TRY(td_safetensors_seal(&file->contents, arena, file->error));
     TD_TRY(td_safetensors_encode(&file->contents, arena, &chunks, &count, file->error));
-    TD_TRY(td_tenant_folder(file->tenant, FOLDER, file->name, true, &folder, file->error));
-    file_name name = name_file(file->version, MODEL_SUFFIX);
-    td_status status =
-        faccessat(folder, name.text, F_OK, AT_SYMLINK_NOFOLLOW) == 0
-            ? TD_FAIL(file->error, TD_ALREADY_EXISTS,
-                      "something else has written %s@%" PRId64 " into the data folder since the "
-                      "server started; a restart takes it up",
-                      file->name, file->version)
-            : td_tenant_write(file->tenant, folder, name.text, chunks, count, file->error);
-    close(folder);
-
-    /* The folder of a name that never got a version would count against the quota for ever. */
-    td_error ignored;
-    if (status != TD_OK &&
-        !td_tenant_folder(file->tenant, FOLDER, NULL, false, &folder, &ignored)) {
-        unlinkat(folder, file->name, AT_REMOVEDIR);
-        close(folder);
-    }
-    return status;
+    return td_model_folder_add(file->folder, chunks, count);
 }
 
-td_status td_model_file_save(td_job *job, td_tenant *tenant, const td_model *model) {
+td_status td_model_file_save(td_job *job, td_model_folder *folder, const td_model *model) {
     td_message message = {.arena = {.account = job->account}};
-    transfer file = {tenant, model->name, model->version, &job->error, &message};
+    transfer file = {folder, .error = &job->error, .message = &message};
     size_t count = td_program_graph(model->program)->variable_count;
     td_tensor **held = td_arena_alloc(&message.arena, count, sizeof(td_tensor *), file.error);
     if (!held)
@@ -190,9 +171,10 @@ static td_status read_file(void *context) {
     td_arena *arena = &file->message->arena;
     int folder = -1;
     size_t bytes = 0;
-    TD_TRY(td_tenant_folder(file->tenant, FOLDER, file->name, false, &folder, file->error));
-    td_status status = td_file_read(folder, name_file(file->version, MODEL_SUFFIX).text,
-                                    arena->account, &file->block, &bytes, file->error);
+    td_version_file name;
+    TD_TRY(td_model_folder_locate(file->folder, file->version, &folder, &name));
+    td_status status =
+        td_file_read(folder, name.text, arena->account, &file->block, &bytes, file->error);
     close(folder);
     TD_TRY(status);
     TD_TRY(td_safetensors_parse(file->block, bytes, arena, &file->contents, file->error));
@@ -230,8 +212,8 @@ static td_status build_from_contents(td_job *job, transfer *file, td_model **mod
     TD_TRY(add_variables(file));
     td_program_options options = {.optimize =
                                       td_get_boolean(&file->message->root, "optimize", true)};
-    TD_TRY(td_published_model_build(job, file->tenant, file->name, &file->desc, &options, batching,
-                                    model));
+    TD_TRY(td_published_model_build(job, file->folder->tenant, file->folder->name, &file->desc,
+                                    &options, batching, model));
     (*model)->version = file->version;
     return TD_OK;
 }
@@ -239,16 +221,17 @@ static td_status build_from_contents(td_job *job, transfer *file, td_model **mod
 /* The file was sound when it was written, so whatever is wrong with it now is damage. */
 static td_status blame_file(const transfer *file, td_status status) {
     if (status != TD_OK)
-        td_error_prepend(file->error, "loading %s@%" PRId64 ": ", file->name, file->version);
+        td_error_prepend(file->error, "loading %s@%" PRId64 ": ", file->folder->name,
+                         file->version);
     bool is_damaged =
         status == TD_INVALID_ARGUMENT || status == TD_INVALID_TYPE || status == TD_NOT_FOUND;
     return is_damaged ? TD_DATA_LOSS : status;
 }
 
-td_status td_model_file_load(td_job *job, td_tenant *tenant, const char *name, int64_t version,
+td_status td_model_file_load(td_job *job, td_model_folder *folder, int64_t version,
                              td_model **model) {
     td_message message = {.arena = {.account = job->account}};
-    transfer file = {tenant, name, version, &job->error, &message};
+    transfer file = {folder, version, &job->error, &message};
     td_status status = td_job_block(job, read_file, &file);
     if (status == TD_OK)
         status = build_from_contents(job, &file, model);
@@ -260,110 +243,21 @@ td_status td_model_file_load(td_job *job, td_tenant *tenant, const char *name, i
 static td_status read_outline(void *context) {
     transfer *file = context;
     int folder = -1;
-    TD_TRY(td_tenant_folder(file->tenant, FOLDER, file->name, false, &folder, file->error));
-    td_status status =
-        td_safetensors_read_one(folder, name_file(file->version, MODEL_SUFFIX).text, DESCRIPTION,
-                                &file->message->arena, &file->description, file->error);
+    td_version_file name;
+    TD_TRY(td_model_folder_locate(file->folder, file->version, &folder, &name));
+    td_status status = td_safetensors_read_one(
+        folder, name.text, DESCRIPTION, &file->message->arena, &file->description, file->error);
     close(folder);
     return status;
 }
 
-td_status td_model_file_outline(td_job *job, td_tenant *tenant, const char *name, int64_t version,
+td_status td_model_file_outline(td_job *job, td_model_folder *folder, int64_t version,
                                 td_model_outline *outline) {
     *outline = (td_model_outline){version, .message = {.arena = {.account = job->account}}};
-    transfer file = {tenant, name, version, &job->error, &outline->message};
+    transfer file = {folder, version, &job->error, &outline->message};
     td_status status = td_job_block(job, read_outline, &file);
     if (status == TD_OK)
         status = read_description(&file, file.description, &outline->batching);
     outline->desc = file.desc;
     return blame_file(&file, status);
-}
-
-/* Folders. */
-
-static td_status list_folder(const td_tenant *tenant, const char *name, td_arena *arena,
-                             td_strings *entries, td_error *error) {
-    int folder = -1;
-    *entries = (td_strings){0};
-    td_status status = td_tenant_folder(tenant, FOLDER, name, false, &folder, error);
-    if (status != TD_OK)
-        return status == TD_NOT_FOUND ? TD_OK : status;
-    const char **names = NULL;
-    status = td_folder_list(folder, arena, &names, &entries->count, error);
-    entries->items = names;
-    close(folder);
-    return status;
-}
-
-td_status td_model_files_names(const td_tenant *tenant, td_arena *arena, td_strings *names,
-                               td_error *error) {
-    return list_folder(tenant, NULL, arena, names, error);
-}
-
-static int64_t version_of(const char *file, const char *suffix) {
-    const char *rest = NULL;
-    int64_t version = td_parse_version(file, &rest);
-    return strcmp(rest, suffix) == 0 ? version : 0;
-}
-
-static int ascending(const void *a, const void *b) {
-    int64_t left = *(const int64_t *)a, right = *(const int64_t *)b;
-    return (left > right) - (left < right);
-}
-
-td_status td_model_files_versions(const td_tenant *tenant, const char *name, td_arena *arena,
-                                  td_ints *versions, int64_t *last, td_error *error) {
-    td_strings files;
-    TD_TRY(list_folder(tenant, name, arena, &files, error));
-    int64_t *found = td_arena_alloc(arena, files.count, sizeof *found, error), retired = 0;
-    if (!found)
-        return TD_RESOURCE_EXHAUSTED;
-    for (size_t i = 0; i < files.count; i++)
-        retired = TD_MAX(retired, version_of(files.items[i], RETIRED_SUFFIX));
-    size_t count = 0;
-    for (size_t i = 0; i < files.count; i++) {
-        found[count] = version_of(files.items[i], MODEL_SUFFIX);
-        count += found[count] > retired;
-    }
-    qsort(found, count, sizeof *found, ascending);
-    *versions = (td_ints){found, count};
-    *last = count > 0 ? found[count - 1] : retired;
-    return TD_OK;
-}
-
-td_status td_model_files_retire(const td_tenant *tenant, const char *name, int64_t last,
-                                td_error *error) {
-    int folder = -1;
-    TD_TRY(td_tenant_folder(tenant, FOLDER, name, true, &folder, error));
-    td_status status = td_file_write(folder, name_file(last, RETIRED_SUFFIX).text, NULL, 0, error);
-    close(folder);
-    return status;
-}
-
-static td_status prune(const td_tenant *tenant, const char *name, int64_t first_kept,
-                       td_arena *arena, td_error *error) {
-    td_strings files;
-    int folder = -1;
-    TD_TRY(list_folder(tenant, name, arena, &files, error));
-    TD_TRY(td_tenant_folder(tenant, FOLDER, name, false, &folder, error));
-    td_status status = TD_OK;
-    /* A mark goes only after the versions that it withdraws, and once a later number is in use. */
-    const char *suffixes[] = {MODEL_SUFFIX, RETIRED_SUFFIX};
-    for (int64_t pass = 0; pass < 2; pass++)
-        for (size_t i = 0; i < files.count && status == TD_OK; i++) {
-            int64_t version = version_of(files.items[i], suffixes[pass]);
-            if (version > 0 && version + pass < first_kept)
-                status = td_file_remove(folder, files.items[i], error);
-        }
-    close(folder);
-    return status;
-}
-
-void td_model_files_prune(const td_tenant *tenant, const char *name, int64_t first_kept) {
-    td_arena arena = {0};
-    td_error error;
-    if (prune(tenant, name, first_kept, &arena, &error) != TD_OK)
-        TD_LOG(TD_WARNING, "cannot remove old versions", "tenant", tenant->name, "model", name,
-               "error", error.message);
-    td_arena_clear(&arena);
 }

@@ -1,6 +1,7 @@
 #include "server/tenant.h"
 
 #include "server/catalog.h"
+#include "server/log.h"
 #include "server/statistics.h"
 
 #include <fts.h>
@@ -10,6 +11,24 @@
 /* What an entry of a folder counts for besides its bytes, so that empty ones are not free. */
 #define BYTES_PER_ENTRY 4096
 
+/* Removes the drafts of writes that were killed, and adds up the rest. It is measured each time, so
+ * that an operator may delete files under a running server. */
+static td_status sweep_disk(const td_tenant *tenant, size_t *bytes, td_error *error) {
+    char path[PATH_MAX];
+    snprintf(path, sizeof path, "%s/%s", tenant->config->data_dir, tenant->name);
+    FTS *walk = fts_open((char *[]){path, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
+    if (!walk)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "cannot measure the tenant's files");
+    for (const FTSENT *entry = NULL; (entry = fts_read(walk));) {
+        if (entry->fts_info == FTS_F && !td_remove_abandoned_draft(entry->fts_path))
+            *bytes += BYTES_PER_ENTRY + (size_t)entry->fts_statp->st_size;
+        else if (entry->fts_info == FTS_D && entry->fts_level > 1)
+            *bytes += BYTES_PER_ENTRY;
+    }
+    fts_close(walk);
+    return TD_OK;
+}
+
 static td_status fill(td_tenant *tenant, td_server *server, td_error *error) {
     tenant->account =
         td_account_create("--tenant-memory", server->config->tenant_memory, server->account);
@@ -18,6 +37,9 @@ static td_status fill(td_tenant *tenant, td_server *server, td_error *error) {
     tenant->statistics = td_alloc_zeroed(NULL, 1, sizeof *tenant->statistics, error);
     if (!tenant->statistics)
         return TD_RESOURCE_EXHAUSTED;
+    size_t used = 0;
+    if (server->config->data_dir)
+        TD_TRY(sweep_disk(tenant, &used, error));
     return td_catalog_create(tenant, &server->preloaded, &tenant->catalog, error);
 }
 
@@ -56,34 +78,19 @@ td_status td_tenant_folder(const td_tenant *tenant, const char *kind, const char
     return td_folder_open(tenant->config->data_dir, names, name ? 3 : 2, create, folder, error);
 }
 
-/* Measured each time, so that an operator may delete files under a running server. */
-static td_status measure_disk(const td_tenant *tenant, size_t *bytes, td_error *error) {
-    char path[PATH_MAX];
-    snprintf(path, sizeof path, "%s/%s", tenant->config->data_dir, tenant->name);
-    FTS *walk = fts_open((char *[]){path, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
-    if (!walk)
-        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "cannot measure the tenant's files");
-    for (const FTSENT *entry = NULL; (entry = fts_read(walk));) {
-        if (entry->fts_info == FTS_F)
-            *bytes += BYTES_PER_ENTRY + (size_t)entry->fts_statp->st_size;
-        else if (entry->fts_info == FTS_D && entry->fts_level > 1)
-            *bytes += BYTES_PER_ENTRY;
-    }
-    fts_close(walk);
-    return TD_OK;
-}
-
 static td_status check_disk(const td_tenant *tenant, int folder, const char *name, size_t bytes,
                             td_error *error) {
     size_t used = 0, limit = tenant->config->tenant_disk;
-    TD_TRY(measure_disk(tenant, &used, error));
+    TD_TRY(sweep_disk(tenant, &used, error));
     struct stat old;
     if (fstatat(folder, name, &old, AT_SYMLINK_NOFOLLOW) == 0)
         used -= TD_MIN(used, BYTES_PER_ENTRY + (size_t)old.st_size);
     if (used + BYTES_PER_ENTRY + bytes > limit)
-        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
-                       "%zu bytes more than the tenant's %zu would pass --tenant-disk of %zu bytes",
-                       bytes, used, limit);
+        return TD_FAIL(
+            error, TD_RESOURCE_EXHAUSTED,
+            "%zu bytes more than the tenant's %zu would pass --tenant-disk of %zu bytes; "
+            "checkpoint.drop and graph.unpublish make room",
+            bytes, used, limit);
     return TD_OK;
 }
 
@@ -99,4 +106,14 @@ td_status td_tenant_write(td_tenant *tenant, int folder, const char *name, const
         status = td_file_write(folder, name, chunks, count, error);
     pthread_mutex_unlock(&tenant->disk_lock);
     return status;
+}
+
+bool td_tenant_flush(const td_tenant *tenant, int folder, const char *name) {
+    td_error error;
+    int parents = name ? 3 : 2; /* up to the data folder, since any between may be new */
+    if (td_folder_flush(folder, parents, &error) == TD_OK)
+        return true;
+    TD_LOG(TD_WARNING, "a change may not outlast a power cut", "tenant", tenant->name, "error",
+           error.message);
+    return false;
 }

@@ -46,3 +46,8 @@ TD_MUST_USE td_status td_tenant_folder(const td_tenant *tenant, const char *kind
 /* td_file_write, within the tenant's disk quota. */
 TD_MUST_USE td_status td_tenant_write(td_tenant *tenant, int folder, const char *name,
                                       const td_chunk *chunks, size_t count, td_error *error);
+
+/* Makes the changes in a folder from td_tenant_folder durable; `name` is what that was given. If
+ * the file system refuses, it logs why and gives false. The changes have taken effect either way.
+ */
+bool td_tenant_flush(const td_tenant *tenant, int folder, const char *name);

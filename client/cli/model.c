@@ -2,6 +2,7 @@
 
 #include "client/cli/files.h"
 #include "protocol/onnx/onnx.h"
+#include "protocol/safetensors/shards.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -21,17 +22,9 @@ td_status td_cli_fresh_name(td_cli *cli, const char **name) {
 
 /* Beside the path as it was given, not beside where a link leads: in a Hugging Face cache, only the
  * links have the names that the model uses. */
-static td_status read_external_data(td_cli *cli, const char *path, td_chunk model,
-                                    tensord_entry **files, size_t *count) {
-    td_strings locations;
-    td_status status =
-        td_onnx_locations(model.data, model.bytes, &cli->arena, &locations, &cli->error);
-    if (status != TD_OK) {
-        td_error_prepend(&cli->error, "%s: ", path);
-        return status;
-    }
-    *count = locations.count;
-    if (!(*files = td_cli_alloc(cli, *count, sizeof **files)))
+static td_status read_files_beside(td_cli *cli, const char *path, td_strings locations,
+                                   tensord_entry **files) {
+    if (!(*files = td_cli_alloc(cli, locations.count, sizeof **files)))
         return TD_RESOURCE_EXHAUSTED;
     const char *slash = strrchr(path, '/');
     for (size_t i = 0; i < locations.count; i++) {
@@ -68,25 +61,78 @@ static td_status upload(td_cli *cli, tensord_value *file) {
     return TD_OK;
 }
 
-static td_status load_file(td_cli *cli, const char *path, td_cli_model *model) {
-    td_chunk content;
-    tensord_entry *external;
+/* A file, and the others that it names, as arguments of one request. */
+typedef struct {
+    tensord_value main;
+    tensord_entry *others;
     size_t count;
-    *model = (td_cli_model){.from_file = true};
-    TD_TRY(td_read_bytes(cli, path, &content));
-    TD_TRY(read_external_data(cli, path, content, &external, &count));
-    TD_TRY(td_cli_fresh_name(cli, &model->name));
-    TD_TRY(td_cli_connect(cli));
+} file_set;
 
-    tensord_value onnx = tensord_bytes(content.data, content.bytes);
-    size_t total = content.bytes;
-    for (size_t i = 0; i < count; i++)
-        total += external[i].value.count;
-    for (size_t i = 0; total > PIECE_BYTES && i <= count; i++)
-        TD_TRY(upload(cli, i < count ? &external[i].value : &onnx));
+typedef td_status file_lister(td_chunk content, td_arena *arena, td_strings *names,
+                              td_error *error);
+
+static td_status list_external_data(td_chunk model, td_arena *arena, td_strings *names,
+                                    td_error *error) {
+    return td_onnx_locations(model.data, model.bytes, arena, names, error);
+}
+
+static td_status list_shards(td_chunk weights, td_arena *arena, td_strings *names,
+                             td_error *error) {
+    td_shard_index index = {0};
+    if (td_is_shard_index(weights))
+        TD_TRY(td_shard_index_parse(weights, arena, &index, error));
+    *names = index.shards;
+    return TD_OK;
+}
+
+static td_status read_file_set(td_cli *cli, const char *path, file_lister *list, file_set *files) {
+    td_chunk content;
+    td_strings names;
+    TD_TRY(td_read_bytes(cli, path, &content));
+    td_status status = list(content, &cli->arena, &names, &cli->error);
+    if (status != TD_OK) {
+        td_error_prepend(&cli->error, "%s: ", path);
+        return status;
+    }
+    *files = (file_set){tensord_bytes(content.data, content.bytes), .count = names.count};
+    return read_files_beside(cli, path, names, &files->others);
+}
+
+static td_status upload_if_large(td_cli *cli, file_set *files) {
+    size_t total = files->main.count;
+    for (size_t i = 0; i < files->count; i++)
+        total += files->others[i].value.count;
+    if (total <= PIECE_BYTES)
+        return TD_OK;
+    for (size_t i = 0; i < files->count; i++)
+        TD_TRY(upload(cli, &files->others[i].value));
+    return upload(cli, &files->main);
+}
+
+static td_status load_weights(td_cli *cli, const char *path, const td_cli_model *model) {
+    file_set files;
+    TD_TRY(read_file_set(cli, path, list_shards, &files));
+    TD_TRY(upload_if_large(cli, &files));
+    tensord_value shards = files.count > 0 ? tensord_map(files.others, files.count) : tensord_nil();
+    td_status status = td_cli_call(cli, "checkpoint.load",
+                                   TENSORD_MAP({"scope", tensord_string(model->name)},
+                                               {"data", files.main}, {"shards", shards}),
+                                   NULL);
+    if (status != TD_OK)
+        td_error_prepend(&cli->error, "%s: ", path);
+    return status;
+}
+
+static td_status load_file(td_cli *cli, const char *path, td_cli_model *model) {
+    file_set files;
+    *model = (td_cli_model){.from_file = true};
+    TD_TRY(read_file_set(cli, path, list_external_data, &files));
+    TD_TRY(td_cli_connect(cli));
+    TD_TRY(upload_if_large(cli, &files));
+    TD_TRY(td_cli_fresh_name(cli, &model->name));
     return td_cli_call(cli, "graph.load",
-                       TENSORD_MAP({"name", tensord_string(model->name)}, {"onnx", onnx},
-                                   {"external", tensord_map(external, count)},
+                       TENSORD_MAP({"name", tensord_string(model->name)}, {"onnx", files.main},
+                                   {"external", tensord_map(files.others, files.count)},
                                    {"optimize", tensord_boolean(!cli->options.no_optimize)}),
                        &model->description);
 }
@@ -104,10 +150,13 @@ td_status td_cli_model_open(td_cli *cli, td_cli_model *model) {
     const char *operand = cli->options.operands.items[0];
     struct stat about;
     bool is_file = stat(operand, &about) == 0 && !S_ISDIR(about.st_mode);
-    if (is_file || strchr(operand, '/') || (!cli->options.server && !cli->options.data_dir))
-        return load_file(cli, operand, model);
-    TD_TRY(td_cli_connect(cli));
-    return td_cli_model_find(cli, operand, model);
+    if (is_file || strchr(operand, '/') || (!cli->options.server && !cli->options.data_dir)) {
+        TD_TRY(load_file(cli, operand, model));
+    } else {
+        TD_TRY(td_cli_connect(cli));
+        TD_TRY(td_cli_model_find(cli, operand, model));
+    }
+    return cli->options.weights ? load_weights(cli, cli->options.weights, model) : TD_OK;
 }
 
 /* Names and paths may both hold '=', so the model's own names decide where NAME=VALUE splits. A

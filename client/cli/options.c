@@ -49,6 +49,7 @@ typedef struct {
 static const option_row rows[] = {
     {"input", "NAME=FILE", TEXTS, AT(inputs), MODELS, "An input's .npy file; repeatable"},
     {"shape", "NAME=2,8", TEXTS, AT(shapes), EXPLAIN | BENCH, "An input's sizes; repeatable"},
+    {"weights", "FILE", TEXT, AT(weights), MODELS, "Other weights: safetensors, or an index of shards"},
     {"output", "DIR", TEXT, AT(output), RUN, "Write the outputs there, as NAME.npy"},
     {"fetch", "NAME", TEXTS, AT(fetches), RUN, "Any value, instead of the outputs; repeatable"},
     {"profile", "FILE", TEXT, AT(profile), RUN, "Write each step's time, for ui.perfetto.dev"},

@@ -33,7 +33,7 @@ typedef struct {
     bool defers_data_dir; /* the private server makes that folder only if it has to write */
 
     td_words inputs, shapes, fetches;
-    const char *output, *profile;
+    const char *weights, *output, *profile;
     bool no_optimize, json, dot, prometheus;
 
     const char *loss, *optimizer, *checkpoint;

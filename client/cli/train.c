@@ -266,11 +266,16 @@ static td_status resume(training *run) {
 
 static td_status save(const training *run) {
     tensord_value metadata = TENSORD_MAP({SEED_KEY, tensord_string(run->seed)});
-    return td_cli_call(run->cli, "checkpoint.save",
+    const tensord_value *result = NULL;
+    TD_TRY(td_cli_call(run->cli, "checkpoint.save",
                        TENSORD_MAP({"name", tensord_string(run->checkpoint)},
                                    {"scope", tensord_string(run->trainer.name)},
                                    {"metadata", metadata}),
-                       NULL);
+                       &result));
+    if (tensord_get(result, "durable"))
+        (void)fputs("tensorctl: the checkpoint is saved, but may not outlast a power cut\n",
+                    stderr);
+    return TD_OK;
 }
 
 /* SplitMix64. */

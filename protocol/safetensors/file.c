@@ -11,14 +11,17 @@
 #include <unistd.h>
 
 /* A file is drafted under one hidden name, so however often writes are killed, they leave at most
- * one draft for each file, which the next write takes over. */
+ * one draft for each file. A writer holds an flock on its draft, so one that nobody has locked is
+ * abandoned. */
+#define DRAFT_SUFFIX ".partial"
+
 typedef struct {
     char text[NAME_MAX + 1];
 } draft_name;
 
 static draft_name draft_of(const char *name) {
     draft_name draft;
-    (void)snprintf(draft.text, sizeof draft.text, ".%s.partial", name);
+    (void)snprintf(draft.text, sizeof draft.text, ".%s" DRAFT_SUFFIX, name);
     return draft;
 }
 
@@ -72,7 +75,7 @@ td_status td_file_name_check(const char *name, td_error *error) {
 static td_status open_child(int parent, const char *name, bool create, int *child,
                             td_error *error) {
     TD_TRY(td_file_name_check(name, error));
-    if (create && (mkdirat(parent, name, 0700) == 0 ? fsync(parent) != 0 : errno != EEXIST))
+    if (create && mkdirat(parent, name, 0700) != 0 && errno != EEXIST)
         return fail_with_errno(error, "create the folder", name);
     *child = openat(parent, name, O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
     return *child < 0 ? fail_with_errno(error, "open the folder", name) : TD_OK;
@@ -118,6 +121,40 @@ td_status td_folder_list(int folder, td_arena *arena, const char ***names, size_
     return list ? TD_OK : TD_RESOURCE_EXHAUSTED;
 }
 
+td_status td_folder_flush(int folder, int parents, td_error *error) {
+    if (fsync(folder) != 0)
+        return fail_with_errno(error, "flush the folder", ".");
+    if (parents == 0)
+        return TD_OK;
+    int parent = openat(folder, "..", O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+    if (parent < 0)
+        return fail_with_errno(error, "open the folder", "..");
+    td_status status = td_folder_flush(parent, parents - 1, error);
+    close(parent);
+    return status;
+}
+
+td_status td_file_lock(int folder, const char *name, bool wait, int *file, td_error *error) {
+    *file = openat(folder, name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
+    if (*file < 0)
+        return fail_with_errno(error, "lock", name);
+    while (flock(*file, wait ? LOCK_EX : LOCK_EX | LOCK_NB) != 0) {
+        if (errno == EINTR)
+            continue;
+        td_status status = fail_with_errno(error, "lock", name);
+        close(*file);
+        return status;
+    }
+    return TD_OK;
+}
+
+/* Whether an open file still has that name. */
+static bool is_named(int file, int folder, const char *name) {
+    struct stat held, named;
+    return fstat(file, &held) == 0 && fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) == 0 &&
+           named.st_ino == held.st_ino;
+}
+
 /* Opens and locks the draft, or gives -1. Writers of one file take turns, and one that has waited
  * may find that what it opened has since become the file itself. */
 static int lock_draft(int folder, const char *draft) {
@@ -125,10 +162,8 @@ static int lock_draft(int folder, const char *draft) {
         int file = openat(folder, draft, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
         if (file < 0)
             return -1;
-        struct stat held, named;
-        bool locked = flock(file, LOCK_EX) == 0 && fstat(file, &held) == 0;
-        if (locked && fstatat(folder, draft, &named, AT_SYMLINK_NOFOLLOW) == 0 &&
-            named.st_ino == held.st_ino)
+        bool locked = flock(file, LOCK_EX) == 0;
+        if (locked && is_named(file, folder, draft))
             return file;
         int number = errno;
         close(file);
@@ -161,8 +196,6 @@ td_status td_file_write(int folder, const char *name, const td_chunk *chunks, si
         renameat(folder, draft.text, folder, name) != 0) {
         status = fail_with_errno(error, "write", name);
         unlinkat(folder, draft.text, 0);
-    } else if (fsync(folder) != 0) {
-        status = fail_with_errno(error, "flush", name);
     }
     close(file);
     return status;
@@ -235,16 +268,26 @@ td_status td_file_read_part(int folder, const char *name, size_t offset, size_t 
     return status;
 }
 
+/* A writer that has opened the draft but not yet locked it finds it gone, and makes another. */
+static bool remove_if_abandoned(int folder, const char *draft) {
+    int file = openat(folder, draft, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
+    if (file < 0)
+        return false;
+    bool is_removed = flock(file, LOCK_EX | LOCK_NB) == 0 && is_named(file, folder, draft) &&
+                      unlinkat(folder, draft, 0) == 0;
+    close(file);
+    return is_removed;
+}
+
 td_status td_file_remove(int folder, const char *name, td_error *error) {
-    draft_name draft = draft_of(name);
-    if (faccessat(folder, draft.text, F_OK, AT_SYMLINK_NOFOLLOW) == 0) {
-        int file = lock_draft(folder, draft.text);
-        if (file >= 0) {
-            unlinkat(folder, draft.text, 0);
-            close(file);
-        }
-    }
-    if (unlinkat(folder, name, 0) != 0 || fsync(folder) != 0)
+    remove_if_abandoned(folder, draft_of(name).text);
+    if (unlinkat(folder, name, 0) != 0)
         return fail_with_errno(error, "remove", name);
     return TD_OK;
+}
+
+bool td_remove_abandoned_draft(const char *path) {
+    const char *name = basename(path), *suffix = strrchr(name, '.');
+    bool is_draft = name[0] == '.' && suffix != name && strcmp(suffix, DRAFT_SUFFIX) == 0;
+    return is_draft && remove_if_abandoned(AT_FDCWD, path);
 }

@@ -1,4 +1,4 @@
-/* Whole files in one folder, replaced atomically and durably. These functions block on the disk, so
+/* Whole files in one folder, replaced atomically. These functions block on the disk, so
  * a job calls them through td_job_block. Any thread.
  *
  * A folder is an open descriptor, which the caller closes. Links are never followed below the root,
@@ -27,6 +27,15 @@ TD_MUST_USE td_status td_folder_open(const char *root, const char *const *names,
 TD_MUST_USE td_status td_folder_list(int folder, td_arena *arena, const char ***names,
                                      size_t *count, td_error *error);
 
+/* Makes the writes and removals in a folder durable, and likewise in that many of its parents. Some
+ * file systems refuse; the changes then stand, but a power cut may undo them. */
+TD_MUST_USE td_status td_folder_flush(int folder, int parents, td_error *error);
+
+/* Locks a file, which it makes if need be, against all other threads and processes until the caller
+ * closes it. Without `wait`, one that is locked is TD_UNAVAILABLE. */
+TD_MUST_USE td_status td_file_lock(int folder, const char *name, bool wait, int *file,
+                                   td_error *error);
+
 /* Replaces a file with the chunks. After a failure, a crash or a power cut the file is whole, and
  * either the old one or the new. A full disk is TD_RESOURCE_EXHAUSTED. */
 TD_MUST_USE td_status td_file_write(int folder, const char *name, const td_chunk *chunks,
@@ -40,5 +49,9 @@ TD_MUST_USE td_status td_file_read(int folder, const char *name, td_account *acc
 TD_MUST_USE td_status td_file_read_part(int folder, const char *name, size_t offset, size_t bytes,
                                         td_arena *arena, td_chunk *part, td_error *error);
 
-/* Removes a file durably, with whatever an interrupted write of it left behind. */
+/* Removes a file, with whatever an interrupted write of it left behind. */
 TD_MUST_USE td_status td_file_remove(int folder, const char *name, td_error *error);
+
+/* If the path is that of a draft whose writer was killed, removes it and gives true. A draft that
+ * any process is still writing stays. */
+bool td_remove_abandoned_draft(const char *path);

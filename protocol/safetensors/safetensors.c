@@ -1,15 +1,13 @@
 #include "protocol/safetensors/safetensors.h"
 
-#include <jansson.h>
+#include "protocol/safetensors/json.h"
+
 #include <stdlib.h>
 #include <string.h>
 
 #define METADATA_KEY "__metadata__"
 #define LENGTH_BYTES sizeof(uint64_t)
-
-/* Jansson allocates for itself, so the account is charged with the most that it can take for a byte
- * of text, which is for a list of empty objects. */
-#define JANSSON_BYTES_PER_BYTE 96
+#define LONGEST_VALID_HEADER 100000000 /* which the format allows */
 
 #define DAMAGED(error, ...) TD_FAIL(error, TD_DATA_LOSS, __VA_ARGS__)
 
@@ -20,10 +18,14 @@ static const char *const dtype_names[TD_DTYPE_COUNT] = {
     [TD_FLOAT64] = "F64",
 };
 
-static const char *const unsupported_dtypes[] = {"F4",      "F6_E2M3", "F6_E3M2", "F8_E4M3",
-                                                 "F8_E5M2", "F8_E8M0", "C64"};
+/* The rest of the format's. */
+static const char *const unsupported_dtypes[] = {"F4",          "F6_E2M3",     "F6_E3M2",
+                                                 "F8_E4M3",     "F8_E4M3FNUZ", "F8_E5M2",
+                                                 "F8_E5M2FNUZ", "F8_E8M0",     "C64"};
 
 static td_status parse_dtype(const char *name, td_dtype *dtype, td_error *error) {
+    if (!name)
+        return DAMAGED(error, "its dtype is not a name");
     for (*dtype = TD_BOOL; *dtype < TD_DTYPE_COUNT; (*dtype)++)
         if (strcmp(name, dtype_names[*dtype]) == 0)
             return TD_OK;
@@ -36,26 +38,30 @@ static td_status parse_dtype(const char *name, td_dtype *dtype, td_error *error)
 static td_status parse_shape(const json_t *sizes, td_shape *shape, td_error *error) {
     if (!json_is_array(sizes))
         return DAMAGED(error, "its shape is not a list");
+    bool is_empty = false;
     for (size_t axis = 0; axis < json_array_size(sizes); axis++) {
         const json_t *size = json_array_get(sizes, axis);
-        if (!json_is_integer(size))
-            return DAMAGED(error, "a size is not an integer");
+        if (!json_is_integer(size) || json_integer_value(size) < 0)
+            return DAMAGED(error, "a size is not a whole number");
+        is_empty |= json_integer_value(size) == 0;
         if (td_shape_append(shape, json_integer_value(size), error) != TD_OK)
             return TD_UNSUPPORTED;
     }
-    return td_shape_check(shape, error) == TD_OK ? TD_OK : TD_DATA_LOSS;
+    if (td_shape_check(shape, error) == TD_OK)
+        return TD_OK;
+    /* No file can hold that many elements, but an empty tensor may have any other sizes. */
+    return is_empty ? TD_UNSUPPORTED : TD_DATA_LOSS;
 }
 
 static td_status parse_tensor(json_t *entry, td_chunk elements, td_literal *tensor,
                               td_error *error) {
-    const char *dtype = NULL;
-    json_t *shape = NULL;
+    json_t *dtype = NULL, *shape = NULL;
     json_int_t begin = 0, end = 0;
     json_error_t fault;
-    if (json_unpack_ex(entry, &fault, 0, "{s:s, s:o, s:[II!]}", "dtype", &dtype, "shape", &shape,
+    if (json_unpack_ex(entry, &fault, 0, "{s:o, s:o, s:[II!]}", "dtype", &dtype, "shape", &shape,
                        "data_offsets", &begin, &end) != 0)
         return DAMAGED(error, "%s", fault.text);
-    TD_TRY(parse_dtype(dtype, &tensor->dtype, error));
+    TD_TRY(parse_dtype(td_json_name(dtype), &tensor->dtype, error));
     TD_TRY(parse_shape(shape, &tensor->shape, error));
     if (begin < 0 || end < begin || (size_t)end > elements.bytes)
         return DAMAGED(error, "its offsets %lld to %lld lie outside the %zu bytes of data", begin,
@@ -84,7 +90,8 @@ static td_status parse_metadata(json_t *object, td_arena *arena, td_safetensors 
             return DAMAGED(error, "the metadata '%s' is not a string", key);
         td_metadata *entry = &list[contents->metadata_count++];
         entry->key = copy_string(arena, key, error);
-        entry->value = copy_string(arena, json_string_value(value), error);
+        entry->value_bytes = json_string_length(value);
+        entry->value = td_arena_string(arena, json_string_value(value), entry->value_bytes, error);
         if (!entry->key || !entry->value)
             return TD_RESOURCE_EXHAUSTED;
     }
@@ -141,25 +148,10 @@ static td_status parse_header(json_t *header, td_chunk elements, td_arena *arena
 }
 
 static td_status check_header_length(uint64_t length, td_error *error) {
-    if (length > TD_MAX_SAFETENSORS_HEADER)
-        return DAMAGED(error, "the header is past the limit of %zu bytes",
-                       TD_MAX_SAFETENSORS_HEADER);
-    return TD_OK;
-}
-
-/* On success, the header is for drop_header. */
-static td_status load_header(td_chunk text, td_account *account, json_t **header, td_error *error) {
-    TD_TRY(td_account_charge(account, text.bytes * JANSSON_BYTES_PER_BYTE, error));
-    json_error_t fault;
-    if ((*header = json_loadb(text.data, text.bytes, JSON_REJECT_DUPLICATES, &fault)))
+    if (length <= TD_MAX_SAFETENSORS_HEADER)
         return TD_OK;
-    td_account_refund(account, text.bytes * JANSSON_BYTES_PER_BYTE);
-    return DAMAGED(error, "the header is not JSON: %s", fault.text);
-}
-
-static void drop_header(td_chunk text, td_account *account, json_t *header) {
-    json_decref(header);
-    td_account_refund(account, text.bytes * JANSSON_BYTES_PER_BYTE);
+    return TD_FAIL(error, length > LONGEST_VALID_HEADER ? TD_DATA_LOSS : TD_UNSUPPORTED,
+                   "the header is past the limit of %zu bytes", TD_MAX_SAFETENSORS_HEADER);
 }
 
 td_status td_safetensors_parse(const void *file, size_t bytes, td_arena *arena,
@@ -174,10 +166,10 @@ td_status td_safetensors_parse(const void *file, size_t bytes, td_arena *arena,
     TD_TRY(check_header_length(length, error));
     td_chunk text = {(const char *)file + LENGTH_BYTES, length};
     td_chunk elements = {(const char *)text.data + length, bytes - LENGTH_BYTES - length};
-    json_t *header = NULL;
-    TD_TRY(load_header(text, arena->account, &header, error));
-    td_status status = parse_header(header, elements, arena, contents, error);
-    drop_header(text, arena->account, header);
+    td_parsed_json header;
+    TD_TRY(td_parsed_json_load(text, "the header", arena->account, &header, error));
+    td_status status = parse_header(header.root, elements, arena, contents, error);
+    td_parsed_json_clear(&header);
     return status;
 }
 
@@ -185,15 +177,15 @@ td_status td_safetensors_read_one(int folder, const char *file, const char *tens
                                   td_chunk *elements, td_error *error) {
     uint64_t length = 0;
     td_chunk text;
-    json_t *header = NULL;
+    td_parsed_json header;
     TD_TRY(td_file_read_part(folder, file, 0, LENGTH_BYTES, arena, &text, error));
     memcpy(&length, text.data, LENGTH_BYTES);
     TD_TRY(check_header_length(length, error));
     TD_TRY(td_file_read_part(folder, file, LENGTH_BYTES, length, arena, &text, error));
-    TD_TRY(load_header(text, arena->account, &header, error));
+    TD_TRY(td_parsed_json_load(text, "the header", arena->account, &header, error));
     json_int_t begin = 0, end = 0;
-    int failure = json_unpack(header, "{s:{s:[II!]}}", tensor, "data_offsets", &begin, &end);
-    drop_header(text, arena->account, header);
+    int failure = json_unpack(header.root, "{s:{s:[II!]}}", tensor, "data_offsets", &begin, &end);
+    td_parsed_json_clear(&header);
     if (failure || begin < 0 || end < begin)
         return DAMAGED(error, "the header has no place for a tensor '%s'", tensor);
     return td_file_read_part(folder, file, LENGTH_BYTES + length + (size_t)begin,

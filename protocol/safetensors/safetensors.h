@@ -9,6 +9,7 @@
 
 typedef struct {
     const char *key, *value;
+    size_t value_bytes; /* set by parsing, since a file's value may hold NULs; one more ends it */
 } td_metadata;
 
 /* A file's contents. It owns nothing. */

@@ -1,7 +1,8 @@
 /* checkpoint.*: the variables of a scope, as safetensors files in the tenant's folder. */
 #include "compute/autograd/leaf.h"
 #include "compute/autograd/trainer.h"
-#include "protocol/safetensors/safetensors.h"
+#include "protocol/safetensors/shards.h"
+#include "server/float_conversion.h"
 #include "server/method.h"
 #include "server/named_scope.h"
 #include "server/upload.h"
@@ -121,6 +122,13 @@ static td_status gather_tensors(td_request *request, const td_scope *scope,
     return TD_OK;
 }
 
+/* The change has taken effect, so the request succeeds even if the file system will not promise to
+ * keep it. So short a reply fits into what the writer already has. */
+static void flush(const transfer *t) {
+    if (!td_tenant_flush(t->request->session->tenant, t->folder, NULL))
+        td_write_boolean(td_key(&t->request->reply, "durable"), false);
+}
+
 static td_status write_file(void *context) {
     transfer *t = context;
     td_request *request = t->request;
@@ -132,8 +140,10 @@ static td_status write_file(void *context) {
         bytes += chunks[i].bytes;
     td_write_unsigned(td_key(&request->reply, "bytes"), bytes);
     TD_TRY(request->reply.status);
-    return td_tenant_write(request->session->tenant, t->folder, t->file, chunks, count,
-                           request->error);
+    TD_TRY(td_tenant_write(request->session->tenant, t->folder, t->file, chunks, count,
+                           request->error));
+    flush(t);
+    return TD_OK;
 }
 
 static td_status save(td_request *request) {
@@ -146,13 +156,47 @@ static td_status save(td_request *request) {
     return on_disk(&t, write_file);
 }
 
+static td_status parse_shards(transfer *t, const td_object *shards) {
+    td_request *request = t->request;
+    td_shard_index index;
+    TD_TRY(td_shard_index_parse(t->bytes, request->arena, &index, request->error));
+    td_chunk *files =
+        td_arena_alloc(request->arena, index.shards.count, sizeof *files, request->error);
+    if (!files)
+        return TD_RESOURCE_EXHAUSTED;
+    td_map given = {.account = request->job.account};
+    td_status status = TD_OK;
+    for (size_t i = 0; i < shards->count && status == TD_OK; i++)
+        status = td_map_put(&given, td_object_key(shards, i)->bytes,
+                            (void *)td_object_value(shards, i), request->error);
+    for (size_t i = 0; i < index.shards.count && status == TD_OK; i++) {
+        const td_object *file = td_map_get(&given, index.shards.items[i]);
+        status = file ? td_request_file(request, file, "a shard", &files[i])
+                      : TD_FAIL(request->error, TD_NOT_FOUND,
+                                "the index names the shard '%.200s', which 'shards' lacks",
+                                index.shards.items[i]);
+    }
+    td_map_clear(&given);
+    TD_TRY(status);
+    return td_shards_join(&index, files, request->arena, &t->contents, request->error);
+}
+
+static td_status parse_whole(transfer *t) {
+    td_error *error = t->request->error;
+    if (td_is_shard_index(t->bytes))
+        return TD_FAIL(error, TD_UNSUPPORTED,
+                       "the file is JSON, as the index of a sharded model is, and holds no tensors "
+                       "itself; give the files that it names as 'shards'");
+    TD_TRY(td_safetensors_parse(t->bytes.data, t->bytes.bytes, t->request->arena, &t->contents,
+                                error));
+    return td_safetensors_verify(&t->contents, error);
+}
+
 static td_status parse_file(void *context) {
     transfer *t = context;
     td_error *error = t->request->error;
-    td_status status =
-        td_safetensors_parse(t->bytes.data, t->bytes.bytes, t->request->arena, &t->contents, error);
-    if (status == TD_OK)
-        status = td_safetensors_verify(&t->contents, error);
+    const td_object *shards = td_object_get(t->request->arguments, "shards");
+    td_status status = shards ? parse_shards(t, shards) : parse_whole(t);
     if (status == TD_DATA_LOSS)
         td_error_prepend(error, "the checkpoint is damaged: ");
     return status;
@@ -190,7 +234,9 @@ static bool is_training_state(const char *name) {
 static td_status check_fits(const td_variable_desc *tensor, const td_tensor *current,
                             td_error *error) {
     const td_literal *value = &tensor->value;
-    if (value->dtype != current->dtype || current->kind != TD_DENSE)
+    bool are_floats =
+        td_dtype_in(value->dtype, TD_FLOATS) && td_dtype_in(current->dtype, TD_FLOATS);
+    if ((value->dtype != current->dtype && !are_floats) || current->kind != TD_DENSE)
         return TD_FAIL(error, TD_INVALID_TYPE, "'%s' is %s in the checkpoint, and %s %s here",
                        tensor->name, td_dtype_name(value->dtype), td_kind_name(current->kind),
                        td_dtype_name(current->dtype));
@@ -212,6 +258,20 @@ static td_status read_tensor(td_job *job, const td_literal *literal, const td_te
     return status;
 }
 
+/* In the dtype of the value that it replaces too. */
+static td_status read_converted(td_job *job, const td_variable_desc *stored,
+                                const td_tensor *replaced, td_tensor **tensor) {
+    td_literal value = stored->value;
+    void *block = NULL;
+    td_status status = TD_OK;
+    if (value.dtype != replaced->dtype)
+        status = td_convert_floats(job, stored, replaced->dtype, &value, &block);
+    if (status == TD_OK)
+        status = read_tensor(job, &value, replaced, tensor);
+    td_free(block);
+    return status;
+}
+
 /* A session takes any name. A graph takes those that it has, and only a trainer takes state. */
 static td_status prepare_tensor(loading *l, size_t index) {
     td_job *job = &l->request->job;
@@ -230,7 +290,7 @@ static td_status prepare_tensor(loading *l, size_t index) {
     }
     l->targets[index] = target;
     TD_TRY(check_fits(tensor, target->value, &job->error));
-    return read_tensor(job, &tensor->value, target->value, &l->values[index]);
+    return read_converted(job, tensor, target->value, &l->values[index]);
 }
 
 /* A file of weights alone is complete, also for a trainer. */
@@ -283,6 +343,11 @@ static td_status check_complete(loading *l) {
     return TD_INVALID_ARGUMENT;
 }
 
+static void write_metadata(td_writer *reply, const td_metadata *entry) {
+    td_object value = {TD_OBJECT_STRING, (uint32_t)entry->value_bytes, .bytes = entry->value};
+    td_write_object(td_key(reply, entry->key), &value);
+}
+
 static void reply_loaded(const loading *l) {
     const td_safetensors *contents = l->contents;
     td_writer *reply = &l->request->reply;
@@ -296,7 +361,7 @@ static void reply_loaded(const loading *l) {
     td_nest metadata = td_write_map(td_key(reply, "metadata"));
     for (size_t i = 0; i < contents->metadata_count; i++)
         if (!is_ours(contents->metadata[i].key))
-            td_write_string(td_key(reply, contents->metadata[i].key), contents->metadata[i].value);
+            write_metadata(reply, &contents->metadata[i]);
     td_write_end(reply, metadata);
     td_write_strings(td_key(reply, "missing"), l->missing.names, l->missing.count);
     td_write_strings(td_key(reply, "unexpected"), l->unexpected.names, l->unexpected.count);
@@ -344,6 +409,9 @@ static td_status load(td_request *request) {
     const td_object *data = td_object_get(request->arguments, "data");
     if (!data == !td_object_get(request->arguments, "name"))
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "give one of 'name' and 'data'");
+    const td_object *shards = td_object_get(request->arguments, "shards");
+    if (shards && !data)
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "'shards' needs their index as 'data'");
     transfer t = {request};
     td_named_scope into;
     TD_TRY(td_request_scope(request, true, &into));
@@ -354,6 +422,8 @@ static td_status load(td_request *request) {
         status = load_contents(&l);
     if (status == TD_OK && data)
         td_request_consume_file(request, data);
+    for (size_t i = 0; status == TD_OK && i < td_object_count(shards); i++)
+        td_request_consume_file(request, td_object_value(shards, i));
     td_free(t.block);
     return status;
 }
@@ -386,7 +456,9 @@ static td_status list(td_request *request) {
 
 static td_status remove_file(void *context) {
     const transfer *t = context;
-    return td_file_remove(t->folder, t->file, t->request->error);
+    TD_TRY(td_file_remove(t->folder, t->file, t->request->error));
+    flush(t);
+    return TD_OK;
 }
 
 static td_status drop(td_request *request) {
@@ -404,6 +476,7 @@ static const td_method methods[] = {
     {"checkpoint.load", load, TD_ON_POOL,
      .arguments = {{"name", TD_FIELD_STRING},
                    {"data", TD_FIELD_ANY},
+                   {"shards", TD_FIELD_MAP},
                    {"scope", TD_FIELD_STRING},
                    {"strict", TD_FIELD_BOOLEAN}}},
     {"checkpoint.list", list, TD_ON_POOL},

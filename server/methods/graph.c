@@ -100,22 +100,31 @@ static td_status graph_publish(td_request *request) {
     td_model *source = NULL;
     td_graph_desc desc;
     td_program_options options;
-    int64_t version = 0;
+    td_catalog_receipt receipt;
     TD_TRY(td_read_batching(td_object_get(arguments, "batch"), &batching, request->error));
     TD_TRY(td_model_find(request, td_get_string(arguments, "graph", NULL), &source));
     TD_TRY(td_model_definition(request, source, &desc, &options));
     TD_TRY(check_is_constant(source, &desc, request->error));
+    if (batching.size == 0 && source->batcher)
+        batching = td_batcher_settings(source->batcher);
     TD_TRY(td_catalog_publish(&request->job, request->session->tenant->catalog,
                               td_get_string(arguments, "name", NULL), &desc, &options, batching,
-                              &version));
+                              &receipt));
     /* So short a reply fits into what the writer already has, and cannot fail. */
-    td_write_integer(td_key(&request->reply, "version"), version);
+    td_write_integer(td_key(&request->reply, "version"), receipt.version);
+    if (!receipt.is_durable)
+        td_write_boolean(td_key(&request->reply, "durable"), false);
     return TD_OK;
 }
 
 static td_status graph_unpublish(td_request *request) {
-    return td_catalog_unpublish(&request->job, request->session->tenant->catalog,
-                                td_get_string(request->arguments, "name", NULL));
+    td_catalog_receipt receipt;
+    TD_TRY(request->reply.status);
+    TD_TRY(td_catalog_unpublish(&request->job, request->session->tenant->catalog,
+                                td_get_string(request->arguments, "name", NULL), &receipt));
+    if (!receipt.is_durable)
+        td_write_boolean(td_key(&request->reply, "durable"), false);
+    return TD_OK;
 }
 
 #define NAME                                                                                       \

@@ -66,7 +66,7 @@ static td_status list_published(td_request *request) {
     td_catalog *catalog = request->session->tenant->catalog;
     const char **names = NULL;
     size_t count = 0;
-    TD_TRY(td_catalog_names(catalog, request->arena, &names, &count, request->error));
+    TD_TRY(td_catalog_names(&request->job, catalog, request->arena, &names, &count));
     qsort((void *)names, count, sizeof *names, by_text);
     for (size_t i = 0; i < count; i++) {
         TD_TRY(request->reply.status);

@@ -127,8 +127,8 @@ def test_a_file_that_does_not_match_loads_nothing_unless_strict_is_off(client):
         trainer.restore(partial)
     with pytest.raises(tensord.InvalidArgument, match=r"'w' has shape \[3\]"):
         trainer.restore(safetensors.numpy.save({"b": ones, "w": ones}), strict=False)
-    with pytest.raises(tensord.InvalidType, match="'b' is float64"):
-        trainer.restore(safetensors.numpy.save({"b": np.ones(3)}), strict=False)
+    with pytest.raises(tensord.InvalidType, match="'b' is int64"):
+        trainer.restore(safetensors.numpy.save({"b": np.ones(3, "i8")}), strict=False)
     assert state(trainer) == before
     loaded = trainer.restore(partial, strict=False)
     assert (loaded["missing"], loaded["unexpected"]) == (["w"], ["other"])

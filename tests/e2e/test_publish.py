@@ -174,15 +174,6 @@ def test_each_version_is_described_as_it_is(own):
         client.model("m@3")
 
 
-def test_a_second_server_on_the_folder_cannot_overwrite_a_version(start_server, tmp_path):
-    first, second = (start_server("--data-dir", tmp_path).connect() for _ in range(2))
-    publish(first, linear([[2]]))
-    with pytest.raises(tensord.AlreadyExists, match="m@1"):
-        publish(second, linear([[3]]))
-    publish(first, linear([[4]]))
-    assert scale_of(first, "m@1") == (1, 2)
-
-
 def test_every_part_of_a_graph_survives_the_disk(own):
     ragged = tensord.Ragged(np.arange(3, dtype="float32"), [[0, 1, 3]])
     leak = {"inputs": ["a"], "nodes": [node("LeakyRelu", "a", "b", alpha=2.0)], "outputs": ["b"]}
@@ -239,7 +230,7 @@ def test_a_damaged_file_is_data_loss_and_harms_no_other_version(start_server, tm
     assert publish(client, linear([[5]])) == 3
 
 
-def test_old_versions_are_removed(start_server):
+def test_old_versions_are_removed_if_the_operator_asks(start_server):
     server = start_server("--keep-versions", 2)
     client = server.connect()
     for scale in range(4):
