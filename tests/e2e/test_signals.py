@@ -54,7 +54,6 @@ def test_a_stop_while_models_load_does_not_wait_for_them(build, slow_model, numb
         assert process.stdout.read() == ""
 
 
-@pytest.mark.threaded
 def test_under_a_storm_of_signals_every_exit_is_clean(start_server):
     for _ in range(20):
         process = start_server().process
