@@ -49,7 +49,7 @@ class Reader:
         self.names["batches"] = [(features, labels)]
 
     def python(self, code):
-        if "torch." in code:
+        if "torch." in code or "module" in code:
             torch = self.names["torch"] = pytest.importorskip("torch")
             self.names |= {"module": torch.nn.Linear(4, 3).eval(), "example": (torch.ones(2, 4),)}
         self.names["client"] = self.client  # in place of one that an earlier snippet has closed

@@ -4,27 +4,34 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import importlib.util
 import itertools
 import os
 import secrets
 import ssl
+import sys
 from collections import deque
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self, TypeAlias
 
 import numpy as np
 from numpy.typing import DTypeLike
 
 from . import onnx_file
 from .connection import Connection, Reply
-from .errors import Error, InvalidArgument
+from .errors import Error, FailedPrecondition, InvalidArgument, InvalidType
 from .graph import Graph
 from .model import Model
 from .server import Server
 from .tensor import Tensor, recording
 from .trainer import Trainer
 from .values import ValueLike, natural_value
+
+if TYPE_CHECKING:
+    import torch
+
+Source: TypeAlias = "str | os.PathLike[str] | bytes | Graph | torch.nn.Module"
 
 DEFAULT_ADDRESS = "127.0.0.1:7464"
 
@@ -126,21 +133,31 @@ class Client:
 
     def load(
         self,
-        source: str | os.PathLike[str] | bytes | Graph,
+        source: Source,
+        example: Any = None,
         *,
         name: str | None = None,
         optimize: bool = True,
     ) -> Model:
-        """Loads a `Graph`, an ONNX model's bytes, or an ONNX file with its external data."""
+        """Loads a PyTorch module, a `Graph`, or an ONNX model's bytes or file.
+
+        A module needs an `example` of its arguments: a tensor, a tuple, or a dict of keywords.
+        """
         name = name or self._new_name()
         load = functools.partial(self.call, "graph.load", name=name, optimize=optimize)
-        if isinstance(source, Graph):
+        if _is_torch_module(source):
+            model, external = _export(source, example)
+        elif example is not None:
+            raise InvalidArgument("an example goes only with a PyTorch module")
+        elif isinstance(source, Graph):
             return Model(self, name, load(graph=source))
-        if isinstance(source, bytes):
+        elif isinstance(source, bytes):
             model, external = memoryview(source), {}
-        else:
+        elif isinstance(source, str | os.PathLike):
             model = onnx_file.map_file(Path(source))
             external = onnx_file.external_data(model, Path(source).parent)
+        else:
+            raise InvalidType(f"cannot load a {type(source).__name__}")
         with self._as_arguments(model, *external.values()) as (onnx, *data):
             return Model(
                 self, name, load(onnx=onnx, external=dict(zip(external, data, strict=True)))
@@ -289,6 +306,23 @@ class Client:
         return self._name_of(operand) if isinstance(operand, Tensor) else natural_value(operand)
 
 
+def _is_torch_module(source: object) -> bool:
+    """Whoever has a module has imported PyTorch, and nobody else should wait for that."""
+    return "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
+
+
+def _export(module: Any, example: Any) -> tuple[memoryview, dict[str, memoryview]]:
+    if example is None:
+        raise InvalidArgument("a PyTorch module needs an example: load(module, example)")
+    if importlib.util.find_spec("onnxscript") is None:
+        raise FailedPrecondition(
+            "PyTorch's exporter needs onnxscript: pip install 'tensord[torch]'"
+        )
+    from . import pytorch
+
+    return pytorch.export(module, example)
+
+
 def _with_scalar_tensors(arguments: dict[str, Any]) -> dict[str, Any]:
     """A NumPy scalar is a tensor of rank 0 where a value belongs, and a number elsewhere."""
     for key in ("value", "seed", "inputs", "feeds"):
@@ -366,6 +400,6 @@ def local(*flags: object, device: str | None = None) -> Client:
     return client
 
 
-def load(source: str | os.PathLike[str] | bytes | Graph, *, device: str | None = None) -> Model:
+def load(source: Source, example: Any = None, *, device: str | None = None) -> Model:
     """Loads a model into a private server, which stops once nothing uses it."""
-    return local(device=device).load(source)
+    return local(device=device).load(source, example)
