@@ -50,6 +50,33 @@ typedef struct {
     const struct td_graph_desc *graph;
 } td_function_desc;
 
+/* What a name means to a trainer and to a checkpoint. A run ignores marks. */
+typedef enum {
+    /* These say what a variable is. */
+    TD_MARK_PARAMETER, /* trained by default */
+    TD_MARK_BUFFER,    /* not trained; each step assigns it `value`, if that is set */
+    TD_MARK_CONSTANT,  /* not trained, and a checkpoint need not hold it */
+    TD_MARK_UNKNOWN,   /* a parameter or a buffer; a trainer does not guess which */
+
+    /* These name what a checkpoint may hold besides the variables. */
+    TD_MARK_ALIAS,  /* another name of the variable `value`, as a tied weight has */
+    TD_MARK_UNUSED, /* the model had it, and the graph does not need it */
+
+    /* Something that training needs and the graph lacks, for the reason `cause`. If `value` is set,
+     * only that value of the graph is affected. */
+    TD_MARK_LOST,
+    TD_MARK_KIND_COUNT
+} td_mark_kind;
+
+typedef struct {
+    const char *name;
+    td_mark_kind kind;
+    const char *value, *cause; /* or NULL */
+} td_mark;
+
+/* The name on the wire, such as "parameter". */
+const char *td_mark_kind_name(td_mark_kind kind);
+
 typedef struct td_graph_desc {
     const td_port *inputs, *outputs;
     size_t input_count, output_count;
@@ -61,4 +88,6 @@ typedef struct td_graph_desc {
     size_t update_count;
     const td_function_desc *functions; /* visible to each other, and to all that is nested */
     size_t function_count;
+    const td_mark *marks; /* only those of the outermost graph count */
+    size_t mark_count;
 } td_graph_desc;

@@ -102,6 +102,18 @@ static td_status copy_ports(copier *c, const td_port **ports, size_t count) {
     return TD_OK;
 }
 
+static td_status copy_marks(copier *c, td_graph_desc *graph) {
+    td_mark *marks = NULL;
+    COPY_LIST(c, marks, graph->marks, graph->mark_count);
+    graph->marks = marks;
+    for (size_t i = 0; i < graph->mark_count; i++) {
+        TD_TRY(copy_string(c, &marks[i].name));
+        TD_TRY(copy_string(c, &marks[i].value));
+        TD_TRY(copy_string(c, &marks[i].cause));
+    }
+    return TD_OK;
+}
+
 static td_status copy_as_constant(copier *c, const td_variable_desc *variable, td_node_desc *node) {
     const td_attr attrs[2] = {
         {.name = "value", .type = TD_ATTR_TENSOR, .literal = &variable->value}};
@@ -144,6 +156,7 @@ static td_status copy_graph(copier *c, const td_graph_desc **graph) {
     *graph = copy;
     TD_TRY(copy_ports(c, &copy->inputs, copy->input_count));
     TD_TRY(copy_ports(c, &copy->outputs, copy->output_count));
+    TD_TRY(copy_marks(c, copy));
     TD_TRY(copy_nodes(c, copy, c->depth++ ? copy->variable_count : 0));
 
     td_update_desc *updates = NULL;

@@ -35,6 +35,31 @@ static void gather_offsets(td_call *call) {
         td_tensor_share_offsets(td_output(call, 0), indices, indices->levels);
 }
 
+/* What an embedding does to the gradient of each row that it looked up. */
+static td_value *weighted_rows(td_builder *builder, const td_node *node, td_value *ids,
+                               td_value *rows) {
+    const td_attr *padding = td_attr_find(node->attrs, "padding_idx");
+    td_shape column = rows->shape;
+    for (int axis = 1; axis < column.rank; axis++)
+        column.sizes[axis] = 1;
+    if (td_attr_int(node->attrs, "scale_grad_by_freq")) {
+        int axis = td_build_axis(builder, td_attr_int(node->attrs, "axis"),
+                                 node->inputs[0]->shape.rank);
+        td_shape table = TD_SHAPE(node->inputs[0]->shape.sizes[axis], 1);
+        td_value *ones = td_filled(builder, TD_FLOAT32, TD_SHAPE(column.sizes[0], 1), 1);
+        td_value *counts =
+            td_scatter_rows(builder, td_filled(builder, TD_FLOAT32, table, 0), ids, ones, "add");
+        counts = td_reshape(builder, TD_OP(builder, "Gather", counts, ids), column);
+        rows = TD_OP(builder, "Div", rows, td_cast(builder, counts, rows->dtype));
+    }
+    if (!padding)
+        return rows;
+    td_value *is_padding =
+        TD_OP(builder, "Equal", td_reshape(builder, ids, column),
+              td_constant_data(builder, TD_INT64, (td_shape){0}, &padding->integer));
+    return TD_OP(builder, "Where", is_padding, td_scalar(builder, rows->dtype, 0), rows);
+}
+
 static void gather_gradient(td_builder *builder, const td_node *node,
                             td_value *const *output_gradients, td_value **input_gradients) {
     td_shape shape = node->inputs[0]->shape;
@@ -44,15 +69,16 @@ static void gather_gradient(td_builder *builder, const td_node *node,
                                td_reshape(builder, node->inputs[1], TD_SHAPE(count, 1)));
     if (axis == 0) {
         shape.sizes[0] = count;
+        td_value *rows = td_reshape(builder, output_gradients[0], shape);
         input_gradients[0] =
-            td_from_rows(builder, ids, td_reshape(builder, output_gradients[0], shape), height);
+            td_from_rows(builder, ids, weighted_rows(builder, node, ids, rows), height);
         return;
     }
     const int64_t swap[] = {1, 0, 2};
     td_shape around = TD_SHAPE(td_shape_product(&shape, 0, axis), count,
                                td_shape_product(&shape, axis + 1, shape.rank));
     td_value *rows = td_transpose(builder, td_reshape(builder, output_gradients[0], around), swap);
-    td_value *sums = td_from_rows(builder, ids, rows, height);
+    td_value *sums = td_from_rows(builder, ids, weighted_rows(builder, node, ids, rows), height);
     input_gradients[0] = td_reshape(builder, td_transpose(builder, sums, swap), shape);
 }
 
@@ -145,7 +171,10 @@ static void scatter_gradient(td_builder *builder, const td_node *node,
 
 static const td_op ops[] = {
     {"Gather", .inputs = {{"data"}, {"indices", TD_INDICES}}, .outputs = {{"output"}},
-     .attrs = {{TD_INT("axis", 0)}}, .shape = gather_shape, .offsets = gather_offsets,
+     .attrs = {{TD_INT("axis", 0)},
+               {TD_OPTIONAL_ATTR("padding_idx", TD_ATTR_INT), TD_NOT_NEGATIVE},
+               {TD_OPTIONAL_ATTR("scale_grad_by_freq", TD_ATTR_INT), TD_FLAG}},
+     .shape = gather_shape, .offsets = gather_offsets,
      .gradient = gather_gradient},
     {"ElementIds", .inputs = {{"indices", TD_INDICES}}, .outputs = {{"ids"}},
      .attrs = {{TD_REQUIRED_ATTR("shape", TD_ATTR_INTS)},

@@ -334,6 +334,40 @@ static td_status decode_functions(const td_object *map, td_arena *arena, td_grap
     return TD_OK;
 }
 
+static td_status decode_mark(const td_object *object, td_mark *mark, td_error *error) {
+    static const td_field fields[] = {{"name", TD_FIELD_STRING, .required = true},
+                                      {"kind", TD_FIELD_STRING, .required = true},
+                                      {"value", TD_FIELD_STRING},
+                                      {"cause", TD_FIELD_STRING},
+                                      {0}};
+    TD_TRY(td_object_check_fields(object, fields, "a mark", error));
+    *mark = (td_mark){.name = td_get_string(object, "name", NULL),
+                      .value = td_get_string(object, "value", NULL),
+                      .cause = td_get_string(object, "cause", NULL)};
+    const td_object *kind = td_object_get(object, "kind");
+    while (mark->kind < TD_MARK_KIND_COUNT && !td_object_is(kind, td_mark_kind_name(mark->kind)))
+        mark->kind++;
+    if (mark->kind == TD_MARK_KIND_COUNT)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "mark \"%.200s\": there is no kind \"%.200s\"",
+                       mark->name, kind->bytes);
+    if (mark->kind == TD_MARK_ALIAS && !mark->value)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "mark \"%.200s\": an alias needs the variable's name as its value",
+                       mark->name);
+    return TD_OK;
+}
+
+static td_status decode_marks(const td_object *list, td_arena *arena, td_graph_desc *graph,
+                              td_error *error) {
+    graph->mark_count = td_object_count(list);
+    td_mark *marks = td_arena_alloc(arena, graph->mark_count, sizeof *marks, error);
+    if (!(graph->marks = marks))
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < graph->mark_count; i++)
+        TD_TRY(decode_mark(&list->items[i], &marks[i], error));
+    return TD_OK;
+}
+
 td_status td_decode_graph(const td_object *object, td_arena *arena, td_graph_desc *graph,
                           td_error *error) {
     static const td_field fields[] = {{"inputs", TD_FIELD_LIST},
@@ -342,6 +376,7 @@ td_status td_decode_graph(const td_object *object, td_arena *arena, td_graph_des
                                       {"variables", TD_FIELD_MAP},
                                       {"updates", TD_FIELD_MAP},
                                       {"functions", TD_FIELD_MAP},
+                                      {"marks", TD_FIELD_LIST},
                                       {0}};
     TD_TRY(td_object_check_fields(object, fields, "a graph", error));
     const td_object *nodes = td_object_get(object, "nodes");
@@ -353,5 +388,6 @@ td_status td_decode_graph(const td_object *object, td_arena *arena, td_graph_des
     TD_TRY(td_decode_nodes(nodes, arena, &graph->nodes, error));
     TD_TRY(decode_variables(td_object_get(object, "variables"), arena, graph, error));
     TD_TRY(decode_updates(td_object_get(object, "updates"), arena, graph, error));
+    TD_TRY(decode_marks(td_object_get(object, "marks"), arena, graph, error));
     return decode_functions(td_object_get(object, "functions"), arena, graph, error);
 }

@@ -134,6 +134,21 @@ static void encode_node(td_writer *writer, const td_node_desc *node) {
     td_write_end(writer, map);
 }
 
+static void encode_marks(td_writer *writer, const td_graph_desc *graph) {
+    td_nest list = td_write_list(writer);
+    for (const td_mark *mark = graph->marks; mark < graph->marks + graph->mark_count; mark++) {
+        td_nest map = td_write_map(writer);
+        td_write_string(td_key(writer, "name"), mark->name);
+        td_write_string(td_key(writer, "kind"), td_mark_kind_name(mark->kind));
+        if (mark->value)
+            td_write_string(td_key(writer, "value"), mark->value);
+        if (mark->cause)
+            td_write_string(td_key(writer, "cause"), mark->cause);
+        td_write_end(writer, map);
+    }
+    td_write_end(writer, list);
+}
+
 void td_encode_graph(td_writer *writer, const td_graph_desc *graph) {
     td_nest map = td_write_map(writer);
     td_encode_ports(td_key(writer, "inputs"), graph->inputs, graph->input_count);
@@ -158,5 +173,8 @@ void td_encode_graph(td_writer *writer, const td_graph_desc *graph) {
     for (size_t i = 0; i < graph->function_count; i++)
         td_encode_graph(td_key(writer, graph->functions[i].name), graph->functions[i].graph);
     td_write_end(writer, part);
+
+    if (graph->mark_count > 0)
+        encode_marks(td_key(writer, "marks"), graph);
     td_write_end(writer, map);
 }

@@ -1,0 +1,11 @@
+#include "protocol/graph_desc.h"
+
+const char *td_mark_kind_name(td_mark_kind kind) {
+    static const char *const names[TD_MARK_KIND_COUNT] = {
+        [TD_MARK_PARAMETER] = "parameter", [TD_MARK_BUFFER] = "buffer",
+        [TD_MARK_CONSTANT] = "constant",   [TD_MARK_UNKNOWN] = "unknown",
+        [TD_MARK_ALIAS] = "alias",         [TD_MARK_UNUSED] = "unused",
+        [TD_MARK_LOST] = "lost",
+    };
+    return names[kind];
+}
