@@ -1,6 +1,6 @@
 #include "compute/autograd/draft.h"
 
-#include "compute/autograd/inference.h"
+#include "compute/autograd/modes.h"
 #include "compute/autograd/sum.h"
 #include "compute/ops/optimizer.h"
 
@@ -50,14 +50,15 @@ static td_status make_lists(drafting *d) {
         return TD_RESOURCE_EXHAUSTED;
     td_graph_desc *desc = &d->draft->desc;
     *desc = *source;
+    TD_TRY(td_desc_for_training(desc, arena, d->error));
+    for (size_t i = 0; i < source->node_count; i++)
+        d->nodes[i] = desc->nodes[i];
     desc->inputs = d->inputs;
     desc->nodes = d->nodes;
     desc->updates = d->updates;
     desc->update_count = 0;
     for (size_t i = 0; i < source->input_count; i++)
         d->inputs[i] = source->inputs[i];
-    for (size_t i = 0; i < source->node_count; i++)
-        d->nodes[i] = source->nodes[i];
     return TD_OK;
 }
 
@@ -80,19 +81,32 @@ static td_status keep_statistic(drafting *d, td_update_desc found) {
     return TD_OK;
 }
 
+/* `newest` gets the name of each running statistic's new value. A buffer that is marked with one
+ * counts as such a statistic. */
+static td_status find_statistics(drafting *d, td_map *newest) {
+    const td_graph_desc *source = td_program_graph(d->source)->desc;
+    for (size_t i = 0; i < source->node_count; i++)
+        TD_TRY(td_node_keep_statistics(&d->nodes[i], i, &d->draft->arena, newest, d->error));
+    for (const td_mark *mark = source->marks; mark < source->marks + source->mark_count; mark++)
+        if (mark->kind == TD_MARK_BUFFER && mark->value)
+            TD_TRY(td_map_put(newest, mark->name, (void *)mark->value, d->error));
+    return TD_OK;
+}
+
 /* The source's own updates, and the running statistics that it leaves to a trainer to keep. */
 static td_status add_source_updates(drafting *d) {
-    const td_graph_desc *source = td_program_graph(d->source)->desc;
-    for (size_t i = 0; i < source->update_count; i++)
-        TD_TRY(add_update(d, source->updates[i]));
-    for (size_t i = 0; i < source->node_count; i++) {
-        td_update_desc found[2] = {0};
-        TD_TRY(td_node_keep_statistics(&d->nodes[i], i, &d->draft->arena, found, d->error));
-        for (size_t k = 0; k < TD_COUNT_OF(found) && found[k].variable; k++)
-            if (source_variable(d, found[k].variable))
-                TD_TRY(keep_statistic(d, found[k]));
+    const td_graph *graph = td_program_graph(d->source);
+    for (size_t i = 0; i < graph->desc->update_count; i++)
+        TD_TRY(add_update(d, graph->desc->updates[i]));
+    td_map newest = {.account = d->job->account};
+    td_status status = find_statistics(d, &newest);
+    for (size_t i = 0; status == TD_OK && i < graph->variable_count; i++) {
+        const char *name = graph->variables[i]->name, *value = td_map_get(&newest, name);
+        if (value)
+            status = keep_statistic(d, (td_update_desc){name, value});
     }
-    return TD_OK;
+    td_map_clear(&newest);
+    return status;
 }
 
 /* Frozen variables stay as the source has them, packed or not. */

@@ -1,7 +1,7 @@
 #include "compute/autograd/trainer.h"
 
 #include "compute/autograd/draft.h"
-#include "compute/autograd/inference.h"
+#include "compute/autograd/modes.h"
 #include "compute/autograd/parameters.h"
 #include "compute/collective/group.h"
 
@@ -102,8 +102,8 @@ static td_status list_shares(td_trainer *trainer, td_error *error) {
 static td_status build(td_job *job, td_trainer *trainer, const td_program *source,
                        td_trainer_options options) {
     TD_TRY(remember_source(trainer, source, &job->error));
-    TD_TRY(td_choose_parameters(job, source, options.parameters, &trainer->arena,
-                                &trainer->parameters));
+    TD_TRY(td_choose_parameters(job, source, options.parameters, options.loss.output,
+                                &trainer->arena, &trainer->parameters));
     options.parameters = trainer->parameters;
     td_draft draft;
     td_status status = td_draft_trainer(job, source, &options, &draft);
