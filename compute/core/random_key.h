@@ -13,8 +13,11 @@ TD_PORTABLE uint64_t td_mix(uint64_t state, uint64_t index) {
     return bits ^ (bits >> 31);
 }
 
+/* A state is a seed and a position in its stream, and so is a key. The key's position does not
+ * depend on the state's seed, so a node with a seed of its own repeats at any depth of subgraphs.
+ */
 TD_PORTABLE void td_derive_key(const int64_t *state, uint64_t index, int64_t *key) {
-    uint64_t first = td_mix(td_mix(td_mix((uint64_t)state[0], 0), (uint64_t)state[1]), index);
-    key[1] = (int64_t)td_mix(td_mix((uint64_t)state[1], index), first);
-    key[0] = (int64_t)first;
+    uint64_t seed = td_mix(td_mix(td_mix((uint64_t)state[0], 0), (uint64_t)state[1]), index);
+    key[1] = (int64_t)td_mix((uint64_t)state[1], index);
+    key[0] = (int64_t)seed;
 }

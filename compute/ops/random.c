@@ -1,5 +1,6 @@
 /* Random ops. Each is expanded over RandomDraw, whose uniform numbers are a plain function of a
- * key. With a `seed` attribute the key is fixed, so the op gives the same result on every run. */
+ * key. A `seed` attribute starts a stream: the key then depends only on that and on how many runs
+ * came before. */
 #include "compute/ops/reduce.h"
 
 #include <string.h>
@@ -16,8 +17,19 @@ static td_status shape_from_attrs(td_call *call) {
     return TD_OK;
 }
 
-/* A node that draws more than once numbers its streams. */
-static td_value *key_of(td_builder *b, const td_node *node, int stream) {
+#define MOST_DRAWS 2 /* of one node in one run */
+
+/* Each eager op is a new node, so it is at the start of its stream. */
+static td_value *seeded_key(td_builder *b, int64_t seed, int draw_number) {
+    td_value *first = TD_INT_LIST(b, seed, draw_number);
+    if (!b->random || (b->origin && b->origin->standalone))
+        return first;
+    td_value *draws_so_far = TD_OP(b, "Mul", b->random, TD_INT_LIST(b, 0, MOST_DRAWS));
+    return TD_OP(b, "Add", first, draws_so_far);
+}
+
+/* A node that draws more than once numbers its draws. */
+static td_value *key_of(td_builder *b, const td_node *node, int draw_number) {
     const td_attr *seed = td_attr_find(node->attrs, "seed");
     if (!seed)
         return td_random_key(b);
@@ -28,7 +40,7 @@ static td_value *key_of(td_builder *b, const td_node *node, int stream) {
         memcpy(&word, &narrow, sizeof word);
         bits = word;
     }
-    return TD_INT_LIST(b, bits, stream);
+    return seeded_key(b, bits, draw_number);
 }
 
 /* Uniform in [0, 1): float64 if the result is to be, else float32. */
