@@ -1,12 +1,13 @@
 #include "compute/autograd/differentiate.h"
 
+#include "compute/autograd/composites.h"
 #include "compute/autograd/replay.h"
 #include "compute/autograd/sum.h"
 
 #include <string.h>
 
 typedef struct {
-    bool active;        /* it depends on a source, and may be a float */
+    bool active;        /* it depends on a source, and may be a float or quantized */
     td_value *gradient; /* the sum so far */
 } adjoint;
 
@@ -38,20 +39,30 @@ static const td_slot *input_slot(const td_node *node, size_t position) {
     return &node->op->inputs[td_slot_of(node->op->inputs, node->input_count, position)];
 }
 
-static bool may_be_float(td_set dtypes) {
-    return dtypes == 0 || (dtypes & TD_FLOATS) != 0;
+static bool may_carry_gradient(const td_slot *slot) {
+    return slot->dtypes == 0 || (slot->dtypes & TD_FLOATS) != 0 || td_slot_is_quantized(slot);
 }
 
 bool td_gradient_enters(const td_node *node, size_t position) {
     if (position >= node->input_count)
         return position < node->input_count + node->capture_count;
     const td_slot *slot = input_slot(node, position);
-    return may_be_float(slot->dtypes) && !(slot->flags & (TD_NO_GRADIENT | TD_SHAPE_ONLY));
+    return may_carry_gradient(slot) && !(slot->flags & (TD_NO_GRADIENT | TD_SHAPE_ONLY));
 }
 
 static bool wants_gradient(sweep *s, const td_node *node, size_t position) {
     td_value *operand = node->inputs[position];
     return operand && adjoint_of(s, operand)->active && td_gradient_enters(node, position);
+}
+
+/* The dtype of an integer input that wants a gradient, or TD_NO_DTYPE. */
+static td_dtype quantized_input_dtype(sweep *s, const td_node *node) {
+    for (size_t i = 0; i < node->input_count; i++) {
+        const td_value *input = td_value_current(node->inputs[i]);
+        if (wants_gradient(s, node, i) && input->sized && td_dtype_in(input->dtype, TD_QUANTIZED))
+            return input->dtype;
+    }
+    return TD_NO_DTYPE;
 }
 
 static void mark_active(sweep *s, const td_node *node) {
@@ -60,13 +71,16 @@ static void mark_active(sweep *s, const td_node *node) {
         any = wants_gradient(s, node, i);
     if (!any || (node->op->flags & (TD_OP_ZERO_GRADIENT | TD_OP_LATE)))
         return;
+    td_set carriers = TD_FLOATS;
+    if (td_node_is(node, "CastThrough") || quantized_input_dtype(s, node) != TD_NO_DTYPE)
+        carriers |= TD_QUANTIZED;
     for (size_t i = 0; i < node->output_count; i++) {
         td_value *output = node->outputs[i];
         const td_slot *slot =
             &node->op->outputs[td_slot_of(node->op->outputs, node->output_count, i)];
         if (output)
             adjoint_of(s, output)->active =
-                may_be_float(output->sized ? TD_ONLY(output->dtype) : slot->dtypes);
+                output->sized ? td_dtype_in(output->dtype, carriers) : may_carry_gradient(slot);
     }
 }
 
@@ -89,11 +103,14 @@ static void add_gradient(sweep *s, td_value *value, td_value *gradient) {
     td_value *earlier = adjoint_of(s, value)->gradient;
     if (value->sized) {
         if (!gradient->sized || gradient->levels)
-            gradient = dense_like(builder, gradient, gradient->sized ? gradient : value);
+            gradient = gradient->sized
+                           ? dense_like(builder, gradient, gradient)
+                           : td_known_to_be(builder, gradient, td_gradient_dtype(value->dtype),
+                                            value->shape);
         gradient = td_sum_to(builder, gradient, value->shape);
     }
     if (earlier && value->sized) {
-        earlier = td_cast(builder, earlier, td_summing_dtype(value->dtype));
+        earlier = td_cast(builder, earlier, td_summing_dtype(td_gradient_dtype(value->dtype)));
         gradient = td_cast(builder, gradient, earlier->dtype);
     }
     td_value *sum = earlier ? TD_OP(builder, "Add", earlier, gradient) : gradient;
@@ -102,7 +119,9 @@ static void add_gradient(sweep *s, td_value *value, td_value *gradient) {
 
 static td_value *gradient_of(sweep *s, td_value *value) {
     td_value *gradient = value ? adjoint_of(s, value)->gradient : NULL;
-    return gradient && value->sized ? td_cast(s->builder, gradient, value->dtype) : gradient;
+    if (!gradient || !value->sized)
+        return gradient;
+    return td_cast(s->builder, gradient, td_gradient_dtype(value->dtype));
 }
 
 /* What stands between a node and its rule. */
@@ -149,6 +168,32 @@ static void differentiate_without_offsets(sweep *s, const td_node *node, td_valu
     }
     td_emit_again(builder, node, operands, operands + count);
     sweep_back(s, first_node, operands + count, seeds, node->output_count);
+}
+
+/* An op on quantized integers has the gradients of the same op on floats. */
+static void differentiate_as_floats(sweep *s, const td_node *node, td_value *const *seeds,
+                                    td_dtype quantized) {
+    td_builder *builder = s->builder;
+    size_t first_node = builder->graph.node_count, count = td_node_operand_count(node);
+    td_value **operands = td_build_alloc(builder, count + node->output_count, sizeof(td_value *));
+    for (size_t i = 0; i < count; i++) {
+        operands[i] = td_value_current(node->inputs[i]);
+        if (operands[i] && operands[i]->dtype == quantized && td_gradient_enters(node, i))
+            operands[i] = td_cast(builder, operands[i], TD_FLOAT32);
+    }
+    td_emit_again(builder, node, operands, operands + count);
+    sweep_back(s, first_node, operands + count, seeds, node->output_count);
+}
+
+/* False unless the node ends a function that has a better gradient than its parts give. */
+static bool differentiate_composite(sweep *s, const td_node *node, td_value *seed) {
+    td_partial partials[TD_MOST_PARTIALS] = {0};
+    if (!td_composite_gradient(s->builder, node, seed, partials))
+        return false;
+    for (size_t i = 0; i < TD_MOST_PARTIALS && partials[i].value; i++)
+        if (adjoint_of(s, partials[i].value)->active)
+            add_gradient(s, partials[i].value, partials[i].gradient);
+    return true;
 }
 
 typedef struct {
@@ -217,6 +262,13 @@ static void differentiate_node(sweep *s, const td_node *node, td_value *const *s
         differentiate_without_offsets(s, node, seeds);
         return;
     }
+    td_dtype quantized = quantized_input_dtype(s, node);
+    if (!waits && quantized != TD_NO_DTYPE && !td_node_is(node, "Cast") && !is_view) {
+        differentiate_as_floats(s, node, seeds, quantized);
+        return;
+    }
+    if (!waits && differentiate_composite(s, node, seeds[0]))
+        return;
     if (waits) {
         bool *wanted = td_build_alloc(builder, count, sizeof *wanted);
         for (size_t i = 0; i < count; i++)
@@ -271,6 +323,11 @@ void td_differentiate(td_builder *builder, const td_differentiation *task) {
         if (task->sources[i])
             adjoint_of(&s, task->sources[i])->active = true;
     sweep_back(&s, 0, task->results, task->seeds, task->result_count);
-    for (size_t i = 0; i < task->source_count; i++)
-        task->gradients[i] = gradient_of(&s, task->sources[i]);
+    for (size_t i = 0; i < task->source_count; i++) {
+        td_value *source = task->sources[i];
+        td_value *gradient = source ? adjoint_of(&s, source)->gradient : NULL;
+        task->gradients[i] = gradient && task->widens_halves
+                                 ? td_cast(builder, gradient, td_summing_dtype(source->dtype))
+                                 : gradient_of(&s, source);
+    }
 }

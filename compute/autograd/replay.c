@@ -75,7 +75,7 @@ static void emit_backward(td_builder *builder, void *context) {
     td_value **results = gradients + count, **seeds = results + result_count;
     for (size_t i = 0; i < count; i++) {
         td_tensor *operand = computation->operands[i];
-        if (computation->wanted[i] && td_dtype_in(operand->dtype, TD_FLOATS))
+        if (computation->wanted[i] && td_dtype_in(operand->dtype, TD_FLOATS | TD_QUANTIZED))
             operands[i] = sources[i] = trace(builder, operand);
         else if (operand)
             operands[i] = td_constant(builder, operand);
@@ -147,7 +147,7 @@ void td_emit_replay(td_builder *builder, const td_node *node, const bool *wanted
 /* A planned graph cannot do without a value, as when the branch that was taken did not use an
  * operand. One that turns out to be no float gets float32 zeros, which its producer ignores. */
 static td_status make_zero_gradient(td_job *job, const td_tensor *operand, td_tensor **zero) {
-    td_dtype dtype = td_dtype_in(operand->dtype, TD_FLOATS) ? operand->dtype : TD_FLOAT32;
+    td_dtype dtype = td_gradient_dtype(operand->dtype);
     td_shape shape = td_dense_shape(operand);
     TD_TRY(td_tensor_create(job, dtype, &shape, zero));
     memset((*zero)->data, 0, td_tensor_bytes(*zero));

@@ -201,8 +201,22 @@ td_status td_record_run(td_job *job, td_program *program, const td_run *run, td_
     return status;
 }
 
+/* Whether the record is of an op that quantizes, or that reads a recorded quantized value. */
+static bool gives_quantized_results(const td_record *record) {
+    const td_computation *computation = &record->computation;
+    if (!computation->node)
+        return false;
+    for (size_t i = 0; i < computation->operand_count; i++)
+        if (computation->wanted[i] && td_dtype_in(computation->operands[i]->dtype, TD_QUANTIZED))
+            return true;
+    return td_slot_is_quantized(&computation->node->op->outputs[0]);
+}
+
 static bool is_recorded(const td_record *record, const td_tensor *result) {
-    return record && result && td_dtype_in(result->dtype, TD_FLOATS);
+    if (!record || !result)
+        return false;
+    return td_dtype_in(result->dtype, TD_FLOATS) ||
+           (td_dtype_in(result->dtype, TD_QUANTIZED) && gives_quantized_results(record));
 }
 
 td_status td_record_check_store(const td_record *record, const td_tensor *result,
@@ -217,7 +231,7 @@ void td_record_store(td_record *record, size_t position, td_tensor *result, td_v
     if (!is_recorded(record, result))
         return;
     record->references++;
-    record->outlets[position].dtype = result->dtype;
+    record->outlets[position].dtype = td_gradient_dtype(result->dtype);
     variable->tracking = &record->outlets[position];
     variable->forget = forget_outlet;
 }

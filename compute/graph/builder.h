@@ -83,6 +83,12 @@ td_value *td_traced(td_builder *builder, td_tensor *tensor);
 /* Whether the value is a constant with one element, and if so which. */
 bool td_is_scalar(const td_value *value, double *scalar);
 
+/* The node that produces `value` if it is of that op and static, else NULL. */
+static inline const td_node *td_static_producer(const td_value *value, const char *op) {
+    const td_node *node = td_produced_by(value, op);
+    return node && td_node_is_static(node) ? node : NULL;
+}
+
 /* Emits an op. Inputs are in schema order, with NULL for an absent one. `attrs` is checked and
  * copied, and may be another node's list if this op has each attribute that is present there. */
 void td_emit_many(td_builder *builder, const char *op, const td_attr *attrs,
@@ -149,6 +155,9 @@ td_value *td_constant_taken(td_builder *builder, td_tensor *tensor);
 /* The output of a node that is about to be emitted, in a form that keeps a row-sparse operand
  * sparse; NULL if there is none. */
 td_value *td_keep_sparse(td_builder *builder, const td_node *node);
+
+/* The logarithm of `x`, in a form that is more accurate than Log's; NULL if there is none. */
+td_value *td_stable_logarithm(td_builder *builder, const td_value *x);
 
 /* A FromRows node's value as a row-sparse tensor. The ids of a sum ascend and are unique. */
 td_value *td_as_row_sparse(td_builder *builder, const td_node *from_rows);

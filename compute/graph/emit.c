@@ -189,6 +189,13 @@ static void emit_computed(td_builder *builder, td_node *node, td_call *call) {
         append(builder, node);
 }
 
+/* The output of a node that is about to be emitted, computed in a better way; or NULL. */
+static td_value *better_form(td_builder *builder, const td_node *node) {
+    if (td_node_is(node, "Log"))
+        return td_stable_logarithm(builder, node->inputs[0]);
+    return td_keep_sparse(builder, node);
+}
+
 /* `node` is a draft with blank outputs. Those are `outputs`, unless other values take their place.
  */
 static void emit(td_builder *builder, td_node *node, td_value **outputs) {
@@ -210,13 +217,13 @@ static void emit(td_builder *builder, td_node *node, td_value **outputs) {
     for (size_t i = 0; i < node->output_count; i++)
         outputs[i] = node->outputs[i];
 
-    td_value *sparse = NULL;
+    td_value *other_form = NULL;
     if (op->expand && state.ready && !is_late && td_expand(builder, node, outputs))
         return;
     if (!sized || state.ragged)
         append(builder, node);
-    else if ((sparse = td_keep_sparse(builder, node)))
-        outputs[0] = sparse;
+    else if ((other_form = better_form(builder, node)))
+        outputs[0] = other_form;
     else
         emit_computed(builder, node, &call);
 }

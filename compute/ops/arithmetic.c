@@ -22,8 +22,11 @@ static void mul_gradient(td_builder *b, const td_node *node, td_value *const *dy
 }
 
 static void div_gradient(td_builder *b, const td_node *node, td_value *const *dy, td_value **dx) {
-    dx[0] = TD_OP(b, "Div", dy[0], node->inputs[1]);
-    dx[1] = negated_for(b, TD_OP(b, "Mul", dx[0], node->outputs[0]), node->inputs[1]);
+    td_value *quotient = TD_OP(b, "Div", dy[0], node->inputs[1]);
+    td_value *product = TD_OP(b, "Mul", quotient, node->outputs[0]);
+    bool is_by_constant = node->inputs[1]->constant && !node->inputs[1]->traced;
+    dx[0] = is_by_constant ? quotient : td_unless_passed_over(b, dy[0], quotient);
+    dx[1] = negated_for(b, td_unless_passed_over(b, dy[0], product), node->inputs[1]);
 }
 
 static td_value *zero_to_one(td_builder *b, td_value *x) {
@@ -57,10 +60,10 @@ static void extreme_gradient(td_builder *b, const td_node *node, td_value *const
         dx[i] = td_masked(b, TD_OP(b, "Equal", node->inputs[i], node->outputs[0]), share);
 }
 
-/* It goes to the first of the operands that the output equals. */
+/* It goes to the last of the operands that the output equals, so none to an input at a bound. */
 static void clip_gradient(td_builder *b, const td_node *node, td_value *const *dy, td_value **dx) {
     td_value *rest = dy[0], *zero = td_number(b, rest, 0);
-    for (size_t i = 0; i < node->input_count; i++) {
+    for (size_t i = node->input_count; i-- > 0;) {
         if (!node->inputs[i])
             continue;
         td_value *operand = i ? td_reshape(b, node->inputs[i], (td_shape){0}) : node->inputs[i];

@@ -101,7 +101,7 @@ static td_value *integer_sums(td_builder *builder, const td_node *node, td_dtype
                               td_value *filter) {
     td_value *sums = convolve(builder, node, false, td_cast(builder, x, dtype),
                               td_cast(builder, filter, dtype), NULL);
-    return td_cast(builder, sums, TD_INT32);
+    return td_cast_through(builder, sums, TD_INT32);
 }
 
 /* Sums of integers are exact in float32 up to 2^24, so the filter is taken in digits that are small

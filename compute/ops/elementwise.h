@@ -111,9 +111,26 @@ static inline td_value *td_masked(td_builder *builder, td_value *condition, td_v
     return TD_OP(builder, "Where", condition, x, td_number(builder, x, 0));
 }
 
+/* For the rule of an op whose slope may be infinite or NaN. Where a Where or a Max has passed over
+ * the op's result, `dy` is 0, and so is `gradient` from here on. */
+static inline td_value *td_unless_passed_over(td_builder *builder, td_value *dy,
+                                              td_value *gradient) {
+    if (!td_produced_by(dy, "Where"))
+        return gradient;
+    td_value *zero = td_number(builder, dy, 0);
+    return TD_OP(builder, "Where", TD_OP(builder, "Equal", dy, zero), zero, gradient);
+}
+
 /* A half as float32, so that an expansion rounds only once; any other value as it is. */
 static inline td_value *td_widen_half(td_builder *builder, td_value *x) {
     return td_dtype_in(x->dtype, TD_HALVES) ? td_cast(builder, x, TD_FLOAT32) : x;
+}
+
+/* A float as a quantized integer, which keeps its gradient. An integer is cast as usual. */
+static inline td_value *td_cast_through(td_builder *builder, td_value *x, td_dtype dtype) {
+    if (!td_dtype_in(x->dtype, TD_FLOATS))
+        return td_cast(builder, x, dtype);
+    return TD_OP_WITH(builder, "CastThrough", TD_ATTRS(TD_INT("to", td_dtype_to_onnx(dtype))), x);
 }
 
 /* Defines the gradient rule of an op's first input, as an expression in the builder `b`, `node`,

@@ -7,7 +7,7 @@ static void where_gradient(td_builder *b, const td_node *node, td_value *const *
     dx[2] = TD_OP(b, "Where", node->inputs[0], zero, dy[0]);
 }
 
-TD_SLOPE(cast_gradient, td_dtype_in(x->dtype, TD_FLOATS) ? dy : NULL)
+TD_SLOPE(cast_gradient, dy)
 
 static void refine_is_inf(td_instruction *instruction, const td_attr *attrs, unsigned present) {
     (void)present;
@@ -75,6 +75,9 @@ static const td_op ops[] = {
     {"Cast", TD_UNARY("input", "output", TD_ALL_DTYPES),
      .attrs = {{TD_REQUIRED_ATTR("to", TD_ATTR_INT)}, CAST_OPTIONS},
      TD_FORMULA(COPY, .shape = shape_of_cast), .gradient = cast_gradient},
+    {"CastThrough", TD_UNARY("input", "output", TD_FLOATS),
+     .attrs = {{TD_REQUIRED_ATTR("to", TD_ATTR_INT)}}, TD_FORMULA(COPY, .shape = shape_of_cast),
+     .flags = TD_OP_INTERNAL, .gradient = cast_gradient},
     {"CastLike",
      .inputs = {{"input", TD_ALL_DTYPES, TD_KEEPS_ROWS},
                 {"target_type", TD_ALL_DTYPES, TD_SHAPE_ONLY | TD_NO_GRADIENT}},

@@ -1,4 +1,5 @@
 /* ONNX's matrix products, which all expand into Product. */
+#include "compute/ops/elementwise.h"
 #include "compute/ops/product.h"
 
 #include "compute/core/call.h"
@@ -250,7 +251,7 @@ static void expand_matmul_integer(td_builder *builder, const td_node *node, td_v
     for (int64_t k = 0; k == 0 || k < depth; k += step) {
         td_value *left = centered(builder, node, 0, dtype, k, k + step);
         td_value *right = centered(builder, node, 1, dtype, k, k + step);
-        td_value *sum = td_cast(builder, matmul(builder, left, right), TD_INT32);
+        td_value *sum = td_cast_through(builder, matmul(builder, left, right), TD_INT32);
         outputs[0] = k ? TD_OP(builder, "Add", outputs[0], sum) : sum;
     }
 }

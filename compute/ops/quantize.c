@@ -1,4 +1,8 @@
-/* Linear quantization, and the products of quantized tensors. */
+/* Linear quantization, and the products of quantized tensors.
+ *
+ * Gradients pass straight through, as in PyTorch's fake quantization: rounding has a slope of 1,
+ * and what saturates gets nothing. The integers that CastThrough makes carry float32 gradients. */
+#include "compute/ops/elementwise.h"
 #include "compute/ops/expansion.h"
 #include "compute/ops/window.h"
 
@@ -31,14 +35,21 @@ static td_value *spread(td_builder *builder, const td_node *node, int position, 
                       td_with_number(builder, "Div", td_count_up(builder, size), (double)block));
 }
 
-/* `steps` is a float, in units of the scale. */
+/* `steps` is a float, in units of the scale. Clip gives no gradient to a value at its bound, so the
+ * bounds lie a fraction outside the range, which the cast then truncates. */
 static td_value *quantize(td_builder *builder, td_value *steps, td_value *zero_point,
                           td_dtype dtype) {
+    const double fraction = 0.25;
+    double span = ldexp(1, 8 * (int)td_dtype_size(dtype));
+    double low = td_dtype_in(dtype, TD_SIGNED) ? -span / 2 : 0;
+    steps = TD_OP(builder, "RoundThrough", steps);
     if (zero_point)
-        steps = TD_OP(builder, "Add", TD_OP(builder, "Round", steps),
-                      td_cast(builder, zero_point, steps->dtype));
-    return td_round_to(builder, steps, dtype);
+        steps = TD_OP(builder, "Add", steps, td_cast(builder, zero_point, steps->dtype));
+    steps = td_clip(builder, steps, low - fraction, low + span - 1 + fraction);
+    return td_cast_through(builder, steps, dtype);
 }
+
+TD_SLOPE(pass_through, dy)
 
 static td_dtype dtype_attr_or(td_builder *builder, const td_node *node, const char *name,
                               td_set allowed, td_dtype otherwise) {
@@ -76,11 +87,12 @@ static void expand_dequantize(td_builder *builder, const td_node *node, td_value
 /* The range always takes in zero, so that zero is exact. */
 static void expand_dynamic_quantize(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[X];
+    td_value *observed = TD_OP(builder, "StopGradient", x);
     const td_attr *to_scalar = TD_ATTRS(TD_INT("keepdims", 0));
     td_value *low =
-        td_with_number(builder, "Min", TD_OP_WITH(builder, "ReduceMin", to_scalar, x), 0);
+        td_with_number(builder, "Min", TD_OP_WITH(builder, "ReduceMin", to_scalar, observed), 0);
     td_value *high =
-        td_with_number(builder, "Max", TD_OP_WITH(builder, "ReduceMax", to_scalar, x), 0);
+        td_with_number(builder, "Max", TD_OP_WITH(builder, "ReduceMax", to_scalar, observed), 0);
     td_value *step = td_with_number(builder, "Div", TD_OP(builder, "Sub", high, low), UINT8_MAX);
     td_value *scale = TD_OP(builder, "Where", TD_OP(builder, "Equal", high, low),
                             td_scalar(builder, x->dtype, 1), step);
@@ -142,22 +154,23 @@ static void expand_quantized_conv(td_builder *builder, const td_node *node, td_v
     }
 
 static const td_op ops[] = {
+    {"RoundThrough", TD_UNARY("X", "Y", TD_FLOATS), TD_FORMULA(ROUND), .flags = TD_OP_INTERNAL,
+     .gradient = pass_through},
     {"QuantizeLinear",
      .inputs = {{"x", TD_FLOATS | TD_ONLY(TD_INT32)},
                 {"y_scale", TD_FLOATS | TD_ONLY(TD_INT32)},
                 {"y_zero_point", QUANTIZED, TD_OPTIONAL}},
-     .outputs = {{"y"}},
+     .outputs = {{"y", QUANTIZED}},
      /* Only 8-bit floats can do other than saturate. */
      .attrs = {GRANULARITY_ATTRS, {TD_INT("precision", 0)}, {TD_INT("saturate", 1)}},
-     .flags = TD_OP_ZERO_GRADIENT, .expand = expand_quantize},
+     .expand = expand_quantize},
     {"DequantizeLinear",
      .inputs = {{"x", QUANTIZED | TD_ONLY(TD_INT32)},
                 {"x_scale", TD_FLOATS},
                 {"x_zero_point", 0, TD_OPTIONAL | TD_SAME_DTYPE}},
      .outputs = {{"y"}}, .attrs = {GRANULARITY_ATTRS}, .expand = expand_dequantize},
     {"DynamicQuantizeLinear", .inputs = {{"x", TD_ONLY(TD_FLOAT32)}},
-     .outputs = {{"y"}, {"y_scale"}, {"y_zero_point"}}, .flags = TD_OP_ZERO_GRADIENT,
-     .expand = expand_dynamic_quantize},
+     .outputs = {{"y", BYTES}, {"y_scale"}, {"y_zero_point"}}, .expand = expand_dynamic_quantize},
     {"QLinearMatMul",
      .inputs = {{"a", BYTES},
                 {"a_scale", TD_FLOATS},
@@ -167,7 +180,7 @@ static const td_op ops[] = {
                 {"b_zero_point", BYTES},
                 {"y_scale", TD_FLOATS},
                 {"y_zero_point", BYTES}},
-     .outputs = {{"y"}}, .flags = TD_OP_ZERO_GRADIENT, .expand = expand_quantized_matmul},
+     .outputs = {{"y", BYTES}}, .expand = expand_quantized_matmul},
     {"QLinearConv",
      .inputs = {{"x", BYTES},
                 {"x_scale", TD_FLOATS},
@@ -178,10 +191,10 @@ static const td_op ops[] = {
                 {"y_scale", TD_FLOATS},
                 {"y_zero_point", BYTES},
                 {"B", TD_ONLY(TD_INT32), TD_OPTIONAL}},
-     .outputs = {{"y"}},
+     .outputs = {{"y", BYTES}},
      .attrs = {TD_PUBLIC_WINDOW_ATTRS,
                {TD_INT("group", 1), .range = TD_POSITIVE},
                {TD_OPTIONAL_ATTR("kernel_shape", TD_ATTR_INTS), TD_POSITIVE}},
-     .flags = TD_OP_ZERO_GRADIENT, .expand = expand_quantized_conv},
+     .expand = expand_quantized_conv},
 };
 TD_REGISTER_OPS(ops);

@@ -15,8 +15,8 @@ static td_value *over_root(td_builder *b, td_value *dividend, td_value *x) {
 
 TD_SLOPE(exp_gradient, TD_OP(b, "Mul", dy, y))
 TD_SLOPE(expm1_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Exp", x)))
-TD_SLOPE(log_gradient, TD_OP(b, "Div", dy, x))
-TD_SLOPE(log1p_gradient, TD_OP(b, "Div", dy, td_plus(b, x, 1)))
+TD_SLOPE(log_gradient, td_unless_passed_over(b, dy, TD_OP(b, "Div", dy, x)))
+TD_SLOPE(log1p_gradient, td_unless_passed_over(b, dy, TD_OP(b, "Div", dy, td_plus(b, x, 1))))
 TD_SLOPE(erf_gradient, TD_OP(b, "Mul", td_times(b, dy, M_2_SQRTPI),
                              TD_OP(b, "Exp", TD_OP(b, "Neg", TD_OP(b, "Mul", x, x)))))
 TD_SLOPE(sin_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Cos", x)))

@@ -277,6 +277,7 @@ static const td_kernel kernels[] = {
     MIXED("Maximum", TD_NUMBERS), MIXED("Minimum", TD_NUMBERS), MIXED("Clip", TD_NUMBERS),
     MIXED("Neg", TD_FLOATS | TD_SIGNED), MIXED("Abs", TD_NUMBERS), MIXED("Sign", TD_NUMBERS),
     REAL("Reciprocal"), REAL("Sqrt"), REAL("Floor"), REAL("Ceil"), REAL("Round"),
+    REAL("RoundThrough"),
 
     REAL("Exp"), REAL("Expm1"), REAL("Log"), REAL("Log1p"), REAL("Erf"),
     REAL("Sin"), REAL("Cos"), REAL("Tan"), REAL("Asin"), REAL("Acos"), REAL("Atan"),
@@ -296,6 +297,7 @@ static const td_kernel kernels[] = {
     MIXED("Where", TD_ALL_DTYPES), MIXED("Elementwise", TD_ALL_DTYPES),
 
     {"Cast", TD_ALL_DTYPES, run_cast}, {"Cast", TD_ALL_DTYPES, run_cast, TD_REFERENCE},
+    {"CastThrough", TD_FLOATS, run_cast},
 };
 // clang-format on
 TD_REGISTER_KERNELS(kernels);

@@ -114,7 +114,9 @@ static const td_kernel kernels[] = {
     CHAIN(Pow), CHAIN(Reciprocal), CHAIN(Relu), CHAIN(ReluGradient), CHAIN(Round), CHAIN(Sigmoid),
     CHAIN(SigmoidGradient), CHAIN(Sign), CHAIN(Sin), CHAIN(Sinh), CHAIN(Softplus), CHAIN(Sqrt),
     CHAIN(Sub), CHAIN(Swish), CHAIN(Tan), CHAIN(Tanh), CHAIN(TanhGradient), CHAIN(Where), CHAIN(Xor),
+    CHAIN(RoundThrough),
     TD_CUDA_KERNEL("Cast", TD_ALL_DTYPES, run_cast),
+    TD_CUDA_KERNEL("CastThrough", TD_FLOATS, run_cast),
 };
 // clang-format on
 TD_REGISTER_CUDA_KERNELS(kernels);
