@@ -5,7 +5,7 @@
 #include <stdio.h>
 #include <string.h>
 
-#define FIRST_BLOCK 896 /* small enough for malloc's per-thread cache */
+#define FIRST_BLOCK 896
 #define LARGEST_SHARED_BLOCK ((size_t)64 << 10)
 
 _Static_assert(TD_ARENA_ALIGNMENT >= alignof(max_align_t), "any scalar can go into an arena");
@@ -17,6 +17,10 @@ typedef struct td_arena_block {
 
 static char *add_block(td_arena *arena, size_t bytes, td_error *error) {
     block *made = td_alloc(arena->account, sizeof *made + bytes, error);
+    if (!made && arena->overdraft) {
+        td_error ignored; /* The first refusal names the limit that matters. */
+        made = td_alloc(arena->overdraft, sizeof *made + bytes, &ignored);
+    }
     if (!made)
         return NULL;
     made->next = arena->blocks;
@@ -81,7 +85,7 @@ char *td_arena_printf(td_arena *arena, td_error *error, const char *format, ...)
 void td_arena_clear(td_arena *arena) {
     /* The arena itself may lie in one of its blocks. */
     block *blocks = arena->blocks;
-    *arena = (td_arena){.account = arena->account};
+    *arena = (td_arena){.account = arena->account, .overdraft = arena->overdraft};
     for (block *next = NULL; blocks; blocks = next) {
         next = blocks->next;
         td_free(blocks);

@@ -7,13 +7,14 @@
 
 #define TD_ARENA_ALIGNMENT ((size_t)16)
 
-/* `td_arena arena = {.account = account};` is an empty arena. It borrows the account. */
+/* `td_arena arena = {.account = account};` is an empty arena. It borrows its accounts. */
 typedef struct {
     td_account *account;
     struct td_arena_block *blocks;
     char *next;
-    size_t room;  /* a multiple of TD_ARENA_ALIGNMENT */
-    size_t bytes; /* of all blocks */
+    size_t room;           /* a multiple of TD_ARENA_ALIGNMENT */
+    size_t bytes;          /* of all blocks */
+    td_account *overdraft; /* pays for the blocks that `account` refuses; NULL for none */
 } td_arena;
 
 /* Zeroed memory for `count` items, aligned for any scalar. NULL means TD_RESOURCE_EXHAUSTED, with

@@ -35,20 +35,43 @@ __attribute__((flatten)) void *td_map_get(const td_map *map, const char *key) {
     return map->count ? locate(map, key, td_hash(key, strlen(key), 0))->value : NULL;
 }
 
-td_status td_map_reserve(td_map *map, size_t more, td_error *error) {
-    if (map->count + more <= map->capacity / 2)
-        return TD_OK;
-    td_map grown = {.account = map->account, .count = map->count, .capacity = 8};
-    while (grown.capacity / 2 < map->count + more)
-        grown.capacity *= 2;
-    grown.entries = td_alloc_zeroed(map->account, grown.capacity, sizeof *grown.entries, error);
-    if (!grown.entries)
+bool td_map_has_room(const td_map *map, size_t more) {
+    return map->count + more <= map->capacity / 2;
+}
+
+static td_status copy_with_room(const td_map *map, size_t more, td_map *grown, td_error *error) {
+    *grown = (td_map){.account = map->account, .count = map->count, .capacity = 8};
+    while (grown->capacity / 2 < map->count + more)
+        grown->capacity *= 2;
+    grown->entries = td_alloc_zeroed(map->account, grown->capacity, sizeof *grown->entries, error);
+    if (!grown->entries)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < map->capacity; i++)
         if (map->entries[i].key)
-            *locate(&grown, map->entries[i].key, map->entries[i].hash) = map->entries[i];
+            *locate(grown, map->entries[i].key, map->entries[i].hash) = map->entries[i];
+    return TD_OK;
+}
+
+td_status td_map_reserve(td_map *map, size_t more, td_error *error) {
+    if (td_map_has_room(map, more))
+        return TD_OK;
+    td_map grown;
+    TD_TRY(copy_with_room(map, more, &grown, error));
     td_free(map->entries);
     *map = grown;
+    return TD_OK;
+}
+
+td_status td_map_reserve_shared(td_map *map, size_t more, pthread_mutex_t *lock, td_error *error) {
+    if (td_map_has_room(map, more))
+        return TD_OK;
+    td_map grown;
+    TD_TRY(copy_with_room(map, more, &grown, error));
+    td_map_entry *outgrown = map->entries;
+    pthread_mutex_lock(lock);
+    *map = grown;
+    pthread_mutex_unlock(lock);
+    td_free(outgrown);
     return TD_OK;
 }
 

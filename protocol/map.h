@@ -4,6 +4,8 @@
 
 #include "protocol/memory.h"
 
+#include <pthread.h>
+
 typedef struct {
     const char *key; /* borrowed: it must outlive its entry */
     void *value;
@@ -23,6 +25,14 @@ void *td_map_get(const td_map *map, const char *key);
 /* Adds or replaces. Replacing cannot fail, nor can adding into room that was reserved. */
 TD_MUST_USE td_status td_map_put(td_map *map, const char *key, void *value, td_error *error);
 TD_MUST_USE td_status td_map_reserve(td_map *map, size_t more, td_error *error);
+
+/* Whether so many more entries fit in the table as it is. */
+bool td_map_has_room(const td_map *map, size_t more);
+
+/* td_map_reserve for the only writer of a map that other threads read under `lock`. It takes the
+ * lock just to swap tables, so that no reader waits while a large one is copied. */
+TD_MUST_USE td_status td_map_reserve_shared(td_map *map, size_t more, pthread_mutex_t *lock,
+                                            td_error *error);
 
 /* Returns the value that was removed, or NULL. */
 void *td_map_remove(td_map *map, const char *key);

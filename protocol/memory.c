@@ -1,152 +1,132 @@
+/* Blocks. A small one is a slot of its heap's slabs (slabs.c), and a large one is a mapping
+ * (pages.c). Under AddressSanitizer all come from malloc instead, since it watches no others; the
+ * charges are then the same, but no footprint counts the blocks. */
 #include "protocol/memory.h"
 
+#include "protocol/account.h"
 #include "protocol/pages.h"
 
 #include <sanitizer/asan_interface.h>
-#include <stdatomic.h>
 #include <stdlib.h>
 #include <string.h>
 
-/* The size from which blocks are pages of their own. AddressSanitizer watches only malloc's. */
 #if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
-#define LARGE_BLOCK SIZE_MAX
+#define USES_MALLOC true
 #else
-#define LARGE_BLOCK ((size_t)256 << 10)
+#define USES_MALLOC false
 #endif
 
 #define LARGEST_BLOCK ((size_t)1 << 56)
 
-struct td_account {
-    atomic_long references;
-    atomic_size_t used;
-    size_t limit;
-    const char *name;
-    td_account *parent;
-};
-
 /* Lies just before each block. */
 typedef struct {
     td_account *account;
-    size_t charged;
-    void *start;
-    size_t mapped; /* 0 for a block from malloc */
+    size_t bytes;
+    void *home; /* its slab, its mapping, or what malloc returned */
+    uint32_t slot;
+    bool is_mapping;
+    bool grows_in_place;
 } header;
 
-/* malloc aligns to 16 bytes, so this leaves room for a header and for aligning what follows it. */
+_Static_assert((TD_SLOT_OFFSET + sizeof(header)) % TD_ALIGNMENT == 0, "a slot's block is aligned");
+_Static_assert((TD_MAPPING_HEADER + sizeof(header)) % TD_ALIGNMENT == 0, "and so is a mapping's");
+
+/* What a block is charged besides its bytes: its header, and for aligning it. */
 #define OVERHEAD (sizeof(header) + TD_ALIGNMENT - 16)
 
-static void (*reclaimer)(const td_account *full);
 static atomic_long allocations_left = -1;
 
-td_account *td_account_create(const char *name, size_t limit, td_account *parent) {
-    td_account *account = malloc(sizeof *account);
-    if (account)
-        *account = (td_account){
-            .references = 1, .limit = limit, .name = name, .parent = td_account_retain(parent)};
-    return account;
-}
+/* Allocating. */
 
-td_account *td_account_retain(td_account *account) {
-    if (account)
-        atomic_fetch_add_explicit(&account->references, 1, memory_order_relaxed);
-    return account;
-}
+typedef struct {
+    size_t bytes;
+    size_t reach; /* the size to which it may grow in place */
+    header *made;
+} allocation;
 
-void td_account_release(td_account *account) {
-    while (account && atomic_fetch_sub(&account->references, 1) == 1) {
-        td_account *parent = account->parent;
-        free(account);
-        account = parent;
-    }
-}
-
-size_t td_account_used(const td_account *account) {
-    return account ? atomic_load(&account->used) : 0;
-}
-
-bool td_account_within(const td_account *account, const td_account *ancestor) {
-    while (account && account != ancestor)
-        account = account->parent;
-    return account == ancestor;
-}
-
-static void refund_below(td_account *account, const td_account *end, size_t bytes) {
-    for (; account != end; account = account->parent)
-        atomic_fetch_sub_explicit(&account->used, bytes, memory_order_relaxed);
-}
-
-static bool charge_one(td_account *account, size_t bytes) {
-    size_t used = atomic_load_explicit(&account->used, memory_order_relaxed);
-    do {
-        if (bytes > account->limit - used)
-            return false;
-    } while (!atomic_compare_exchange_weak(&account->used, &used, used + bytes));
-    return true;
-}
-
-/* Charges `account` and its ancestors below `end`, or returns the one that is full. */
-static inline td_account *try_charge(td_account *account, const td_account *end, size_t bytes) {
-    for (td_account *level = account; level != end; level = level->parent)
-        if (!charge_one(level, bytes)) {
-            refund_below(account, level, bytes);
-            return level;
-        }
-    return NULL;
-}
-
-TD_COLD static td_status reclaim_and_charge(td_account *full, td_account *account,
-                                            const td_account *end, size_t bytes, td_error *error) {
-    if (reclaimer && bytes <= full->limit) {
-        reclaimer(full);
-        if (!(full = try_charge(account, end, bytes)))
-            return TD_OK;
-    }
-    return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "%zu more bytes would pass %s of %zu bytes", bytes,
-                   full->name, full->limit);
-}
-
-static inline td_status charge_below(td_account *account, const td_account *end, size_t bytes,
-                                     td_error *error) {
-    td_account *full = try_charge(account, end, bytes);
-    return full ? reclaim_and_charge(full, account, end, bytes, error) : TD_OK;
-}
-
-td_status td_account_charge(td_account *account, size_t bytes, td_error *error) {
-    return charge_below(account, NULL, bytes, error);
-}
-
-void td_account_refund(td_account *account, size_t bytes) {
-    refund_below(account, NULL, bytes);
-}
-
-static void *allocate(size_t bytes, header *made) {
-    if (atomic_load_explicit(&allocations_left, memory_order_relaxed) >= 0 &&
-        atomic_fetch_sub(&allocations_left, 1) == 0)
-        return NULL;
-    made->mapped = bytes >= LARGE_BLOCK ? made->charged : 0;
-    made->start = made->mapped ? td_pages_take(&made->mapped) : malloc(made->charged);
-    if (!made->start)
-        return NULL;
-    char *block = (char *)made->start + sizeof *made;
+static td_shortage take_from_malloc(allocation *wanted) {
+    char *start = malloc(wanted->reach + OVERHEAD);
+    if (!start)
+        return TD_SYSTEM_IS_FULL;
+    char *block = start + sizeof(header);
     block += -(uintptr_t)block % TD_ALIGNMENT;
-    ASAN_POISON_MEMORY_REGION(block + bytes,
-                              (size_t)((char *)made->start + made->charged - (block + bytes)));
-    return block;
+    ASAN_POISON_MEMORY_REGION(block + wanted->reach, (size_t)(start + OVERHEAD - block));
+    wanted->made = (header *)block - 1;
+    *wanted->made = (header){.home = start};
+    return TD_NO_SHORTAGE;
+}
+
+static size_t mapping_bytes(size_t block_bytes) {
+    return TD_MAPPING_HEADER + sizeof(header) + block_bytes;
+}
+
+TD_OUT_OF_LINE static td_shortage take_mapping(td_account *account, allocation *wanted) {
+    td_mapping *mapping = NULL;
+    td_shortage shortage =
+        td_mapping_take(&td_account_heap(account)->footprint, mapping_bytes(wanted->reach),
+                        mapping_bytes(wanted->bytes), td_account_margin(account), &mapping);
+    if (shortage != TD_NO_SHORTAGE)
+        return shortage;
+    wanted->made = (header *)((char *)mapping + TD_MAPPING_HEADER);
+    *wanted->made = (header){.home = mapping, .is_mapping = true};
+    return TD_NO_SHORTAGE;
+}
+
+static bool fits_in_slot(size_t bytes) {
+    return bytes <= TD_LARGEST_SLOT - sizeof(header);
+}
+
+static inline td_shortage take_block(td_account *account, void *context) {
+    allocation *wanted = context;
+    if (USES_MALLOC)
+        return take_from_malloc(wanted);
+    if (!fits_in_slot(wanted->reach))
+        return take_mapping(account, wanted);
+    td_slab_slot slot;
+    td_shortage shortage =
+        td_slot_take(&td_account_heap(account)->slabs, sizeof(header) + wanted->bytes,
+                     td_account_margin(account), &slot);
+    if (shortage != TD_NO_SHORTAGE)
+        return shortage;
+    wanted->made = slot.memory;
+    *wanted->made = (header){.home = slot.slab, .slot = slot.index};
+    return TD_NO_SHORTAGE;
+}
+
+static bool is_set_to_fail(void) {
+    return atomic_load_explicit(&allocations_left, memory_order_relaxed) >= 0 &&
+           atomic_fetch_sub(&allocations_left, 1) == 0;
+}
+
+/* Charges `bytes`, and gets the pages for them from `take`. */
+static inline td_status charge_and_take(td_account *account, size_t bytes, td_page_taker *take,
+                                        allocation *wanted, td_error *error) {
+    TD_TRY(td_account_add(account, NULL, bytes, error));
+    td_status status = TD_OK;
+    td_shortage shortage = TD_NO_SHORTAGE;
+    if (wanted->reach >= LARGEST_BLOCK || is_set_to_fail())
+        status = TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory for %zu bytes",
+                         wanted->reach);
+    else if ((shortage = take(account, wanted)) != TD_NO_SHORTAGE)
+        status = td_account_make_room(account, shortage, bytes, take, wanted, error);
+    if (status != TD_OK)
+        td_account_subtract(account, NULL, bytes);
+    return status;
+}
+
+static inline void *allocate(td_account *account, size_t bytes, size_t reach, td_error *error) {
+    allocation wanted = {bytes, reach};
+    size_t charge = TD_MIN(bytes, LARGEST_BLOCK) + OVERHEAD;
+    if (charge_and_take(account, charge, take_block, &wanted, error) != TD_OK)
+        return NULL;
+    wanted.made->account = td_account_retain(account);
+    wanted.made->bytes = bytes;
+    wanted.made->grows_in_place = reach > bytes;
+    return wanted.made + 1;
 }
 
 void *td_alloc(td_account *account, size_t bytes, td_error *error) {
-    header made = {.account = account, .charged = TD_MIN(bytes, LARGEST_BLOCK) + OVERHEAD};
-    if (td_account_charge(account, made.charged, error) != TD_OK)
-        return NULL;
-    header *block = bytes < LARGEST_BLOCK ? allocate(bytes, &made) : NULL;
-    if (!block) {
-        td_account_refund(account, made.charged);
-        td_error_set(error, "the system has no memory for %zu bytes", bytes);
-        return NULL;
-    }
-    td_account_retain(account);
-    block[-1] = made;
-    return block;
+    return allocate(account, bytes, bytes, error);
 }
 
 void *td_alloc_zeroed(td_account *account, size_t count, size_t size, td_error *error) {
@@ -161,13 +141,78 @@ void td_free(void *block) {
     if (!block)
         return;
     header made = ((header *)block)[-1];
-    if (made.mapped)
-        td_pages_give_back(made.start, made.mapped);
+    if (USES_MALLOC)
+        free(made.home);
+    else if (made.is_mapping)
+        td_mapping_give_back(made.home);
     else
-        free(made.start);
-    td_account_refund(made.account, made.charged);
+        td_slot_give_back(made.home, made.slot, sizeof made + made.bytes);
+    td_account_subtract(made.account, NULL, made.bytes + OVERHEAD);
     td_account_release(made.account);
 }
+
+/* Growing.
+ *
+ * A block's room doubles, and it moves each time, until a small share of the total has come. It
+ * then gets addresses for the whole, and grows in place, in bounded steps. Addresses are not given
+ * at once because they too can run out. */
+
+#define SMALLEST_STEP ((size_t)1 << 10)
+#define LARGEST_STEP_IN_PLACE ((size_t)2 << 20)
+#define SMALLEST_IN_PLACE ((size_t)16 << 10)
+#define SHARE_FOR_ADDRESSES 256
+#define SHARE_FOR_WHOLE_SLOT 8 /* a slot cannot grow in place, and this spares it being copied */
+
+static td_shortage take_extension(td_account *account, void *context) {
+    const allocation *wanted = context;
+    if (USES_MALLOC)
+        return TD_NO_SHORTAGE;
+    return td_mapping_extend(wanted->made->home, mapping_bytes(wanted->bytes),
+                             td_account_margin(account));
+}
+
+static td_status extend(header *block, size_t bytes, td_error *error) {
+    allocation wanted = {bytes, bytes, block};
+    TD_TRY(charge_and_take(block->account, bytes - block->bytes, take_extension, &wanted, error));
+    block->bytes = bytes;
+    return TD_OK;
+}
+
+static size_t room_for(size_t needed, size_t total, bool in_place) {
+    if (fits_in_slot(total) && needed >= total / SHARE_FOR_WHOLE_SLOT)
+        return total;
+    size_t step = TD_MAX(needed, SMALLEST_STEP);
+    if (in_place)
+        step = TD_MIN(step, LARGEST_STEP_IN_PLACE);
+    return needed + TD_MIN(step, total - needed);
+}
+
+void *td_grow(td_account *account, void *block, size_t needed, size_t total, size_t *room,
+              td_error *error) {
+    header *old = block ? (header *)block - 1 : NULL;
+    if (old && old->grows_in_place) {
+        size_t bytes = TD_MAX(room_for(needed, total, true), old->bytes);
+        if (extend(old, bytes, error) != TD_OK)
+            return NULL;
+        *room = bytes;
+        return block;
+    }
+    if (td_account_check_size(account, total, error) != TD_OK)
+        return NULL;
+    bool in_place = !fits_in_slot(total) && needed >= SMALLEST_IN_PLACE &&
+                    needed >= total / SHARE_FOR_ADDRESSES;
+    size_t bytes = TD_MAX(room_for(needed, total, in_place), old ? old->bytes : 0);
+    void *grown = allocate(account, bytes, in_place ? total : bytes, error);
+    if (!grown)
+        return NULL;
+    if (old)
+        memcpy(grown, block, old->bytes);
+    td_free(block);
+    *room = bytes;
+    return grown;
+}
+
+/* Accounts of blocks. */
 
 td_account *td_block_account(const void *block) {
     return ((const header *)block)[-1].account;
@@ -178,16 +223,12 @@ td_status td_recharge(void *block, td_account *account, td_error *error) {
     td_account *shared = account;
     while (!td_account_within(made->account, shared))
         shared = shared->parent;
-    TD_TRY(charge_below(account, shared, made->charged, error));
-    refund_below(made->account, shared, made->charged);
+    TD_TRY(td_account_add(account, shared, made->bytes + OVERHEAD, error));
+    td_account_subtract(made->account, shared, made->bytes + OVERHEAD);
     td_account_retain(account);
     td_account_release(made->account);
     made->account = account;
     return TD_OK;
-}
-
-void td_memory_set_reclaimer(void (*reclaim)(const td_account *full)) {
-    reclaimer = reclaim;
 }
 
 long td_memory_fail_after(long count) {

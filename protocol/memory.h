@@ -1,5 +1,5 @@
-/* The one allocator: every byte is charged to an account before it is allocated.
- * Any thread may call these functions. */
+/* The one allocator: every byte is charged to an account before it is allocated. The pages that
+ * hold those bytes have limits too; see footprint.h. Any thread may call these functions. */
 #pragma once
 
 #include "protocol/status.h"
@@ -31,6 +31,13 @@ TD_MUST_USE void *td_alloc(td_account *account, size_t bytes, td_error *error);
 /* Zeroed memory for `count` items; the product is checked. */
 TD_MUST_USE void *td_alloc_zeroed(td_account *account, size_t count, size_t size, td_error *error);
 
+/* For `total` bytes that arrive bit by bit, and may never all come. It returns a block with the
+ * contents of `block`, which is NULL at first, and room for the `needed` bytes that are in hand and
+ * for some more; `*room` says how many in all. Only that room is charged. A large block soon stops
+ * moving, so little is copied. On failure `block` is as it was. */
+TD_MUST_USE void *td_grow(td_account *account, void *block, size_t needed, size_t total,
+                          size_t *room, td_error *error);
+
 void td_free(void *block);
 
 /* The account that a block is charged to. */
@@ -39,13 +46,10 @@ td_account *td_block_account(const void *block);
 /* Moves a block's charge to another account, or fails and leaves it where it was. */
 TD_MUST_USE td_status td_recharge(void *block, td_account *account, td_error *error);
 
-/* Large freed blocks are kept for reuse, since fresh pages cost more than filling them does. This
- * returns to the system those not reused since the call before; it is true while some remain. */
+/* Freed pages are kept for reuse, since fresh ones cost more than filling them does. This returns
+ * to the system those not reused since the call before; it is true while some remain. Its time
+ * grows with the memory that it returns. */
 bool td_memory_trim(void);
-
-/* Sets what is called, once, before a charge to `full` is refused, to drop caches. Call it before
- * any other thread starts. */
-void td_memory_set_reclaimer(void (*reclaim)(const td_account *full));
 
 /* Whether a charge to `account` counts against `ancestor`, which may be itself. */
 bool td_account_within(const td_account *account, const td_account *ancestor);

@@ -1,5 +1,6 @@
 #include "server/connection.h"
 
+#include "protocol/account.h"
 #include "server/envelope.h"
 #include "server/log.h"
 
@@ -10,6 +11,10 @@
 #define FAREWELL_MS 2000                /* for a dismissed client to take its last replies */
 #define LINGER_MS 1000
 #define DRAINING_LINGER_MS 100
+
+/* What the libraries allocate for a connection, at most. */
+#define PLAIN_LIBRARY_BYTES ((size_t)1 << 10)
+#define TLS_LIBRARY_BYTES ((size_t)64 << 10)
 
 static const char *tenant_name(const td_connection *connection) {
     return connection->grant.tenant ? connection->grant.tenant->name : "";
@@ -54,6 +59,7 @@ void td_connection_drop(td_connection *connection) {
     uv_timer_stop(&connection->watchdog);
     uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
     td_transport_close(&connection->transport);
+    td_heap_give_pages_back(&td_common_heap, connection->library_bytes);
     td_outbox_clear(&connection->outbox);
     td_connection_stir(connection);
 }
@@ -198,6 +204,8 @@ static td_status begin_message(td_connection *connection, td_error *error) {
     connection->incoming = td_request_create(connection, account_of(connection), error);
     if (!connection->incoming)
         return TD_RESOURCE_EXHAUSTED;
+    if (connection->grant.tenant && td_queue_is_empty(&connection->queue))
+        connection->incoming->arena->overdraft = connection->grant.tenant->overdraft;
     td_scanner_start(&connection->scanner, &connection->incoming->message, limits);
     return TD_OK;
 }
@@ -368,6 +376,24 @@ static bool make_room(td_server *server) {
     return false;
 }
 
+static td_status take_seat(td_connection *connection, td_error *error) {
+    td_server *server = connection->server;
+    size_t limit = server->config->max_connections;
+    if (server->seats_taken >= limit && !make_room(server))
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
+                       "the server has reached --max-connections (%zu)", limit);
+    size_t bytes = connection->transport.tls ? TLS_LIBRARY_BYTES : PLAIN_LIBRARY_BYTES;
+    td_status status = td_account_take_pages(server->residency.newcomers, bytes, error);
+    /* A stranger's memory is free only after this turn of the loop, so it is lent in advance. */
+    if (status != TD_OK && make_room(server))
+        status = td_account_take_pages(NULL, bytes, error);
+    TD_TRY(status);
+    connection->library_bytes = bytes;
+    connection->has_seat = true;
+    server->seats_taken++;
+    return TD_OK;
+}
+
 static td_status start(td_connection *connection, int socket, struct ssl_ctx_st *tls,
                        td_error *error) {
     uv_loop_t *loop = &connection->server->loop;
@@ -399,9 +425,7 @@ void td_connection_open(td_server *server, int socket, struct ssl_ctx_st *tls,
         td_free(connection);
         return;
     }
-    size_t limit = server->config->max_connections;
-    connection->has_seat = server->seats_taken < limit || make_room(server);
-    server->seats_taken += connection->has_seat;
+    td_status status = take_seat(connection, &error);
     connection->older = server->newest;
     *(server->newest ? &server->newest->newer : &server->oldest) = connection;
     server->newest = connection;
@@ -410,10 +434,8 @@ void td_connection_open(td_server *server, int socket, struct ssl_ctx_st *tls,
     td_connection_stir(connection);
 
     uv_timer_start(&connection->watchdog, on_watchdog, server->config->hello_timeout_ms, 0);
-    if (connection->has_seat) {
+    if (status == TD_OK)
         admit_if_anonymous(connection);
-    } else {
-        td_error_set(&error, "the server has reached --max-connections (%zu)", limit);
-        td_connection_hang_up(connection, TD_RESOURCE_EXHAUSTED, error.message);
-    }
+    else
+        td_connection_hang_up(connection, status, error.message);
 }

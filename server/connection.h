@@ -39,6 +39,7 @@ typedef struct td_connection {
     bool has_seat, is_stirred, is_stalled, is_dismissed;
     int events, open_handles;
     size_t stranger_messages;
+    size_t library_bytes; /* counted in the footprint for it */
     td_transport transport;
     uv_poll_t poll;
     uv_timer_t watchdog;

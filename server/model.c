@@ -68,6 +68,8 @@ td_status td_model_install(td_request *request, td_model *model) {
     td_session *session = request->session;
     TD_TRY(request->reply.status);
     td_model *replaced = td_map_get(&session->graphs, model->name);
+    if (!replaced)
+        TD_TRY(td_map_reserve_shared(&session->graphs, 1, &session->graphs_lock, request->error));
     pthread_mutex_lock(&session->graphs_lock);
     td_status status = td_map_put(&session->graphs, model->name, model, request->error);
     pthread_mutex_unlock(&session->graphs_lock);

@@ -1,6 +1,6 @@
 #include "server/outbox.h"
 
-#define FIRST_PARCEL_BYTES 768 /* small enough for malloc's per-thread cache */
+#define FIRST_PARCEL_BYTES 768
 #define PARCEL_BYTES ((size_t)32 << 10)
 #define PIECES_AT_ONCE 64
 #define BYTES_AT_ONCE ((size_t)2 << 20)

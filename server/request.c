@@ -15,7 +15,7 @@ typedef struct td_holding {
     void (*release)(void *object);
 } td_holding;
 
-/* A request is too large for malloc's per-thread cache, so the server keeps the last one freed. */
+/* The server keeps the last request freed, which spares most of them an allocation. */
 static td_request *take_memory(td_server *server, td_error *error) {
     td_request *spare = server->spare_request;
     if (!spare)
@@ -128,6 +128,20 @@ td_status td_request_invoke(td_request *request) {
 td_status td_request_defer(td_request *request) {
     request->deferred = true;
     return TD_UNAVAILABLE;
+}
+
+td_status td_request_leave_loop(td_request *request) {
+    if (request->on_loop)
+        return td_request_defer(request);
+    td_job_move_to_worker(&request->job);
+    return TD_OK;
+}
+
+td_status td_request_will_declare(td_request *request, const char *name) {
+    const td_scope *scope = request->session->variables;
+    if (td_scope_is_slow_to_grow(scope, 1) && !td_scope_find_local(scope, name))
+        return td_request_leave_loop(request);
+    return TD_OK;
 }
 
 td_status td_request_hold(td_request *request, void *object, void (*release)(void *)) {

@@ -63,6 +63,13 @@ TD_MUST_USE td_status td_request_invoke(td_request *request);
 /* For a handler on the loop: `return td_request_defer(request);` has it called again, in a job. */
 td_status td_request_defer(td_request *request);
 
+/* Ahead of slow work, in a handler that may be on the loop: it defers the request, or if that has
+ * begun as a job, moves it to a worker. */
+TD_MUST_USE td_status td_request_leave_loop(td_request *request);
+
+/* Does that if declaring this variable of the session would be slow, for their great number. */
+TD_MUST_USE td_status td_request_will_declare(td_request *request, const char *name);
+
 /* Takes over the caller's reference to `object`, and releases it, on any thread, when the reply has
  * been sent. On failure it releases it at once. */
 TD_MUST_USE td_status td_request_hold(td_request *request, void *object, void (*release)(void *));

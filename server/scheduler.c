@@ -397,7 +397,7 @@ TD_COLD static td_status refuse(td_request *request, td_error *error) {
         status = add_refused(last, request->caller, error);
     } else {
         td_message_clear(&request->message);
-        request->arena->account = NULL;
+        request->arena->account = request->connection->server->residency.newcomers;
         request->is_refusal = true;
         append(&queue->in_order, request);
         request = NULL;

@@ -1,6 +1,7 @@
 #include "server/server.h"
 
 #include "compute/exec/plan.h"
+#include "protocol/account.h"
 #include "server/connection.h"
 #include "server/listener.h"
 #include "server/log.h"
@@ -10,12 +11,9 @@
 #include <assert.h>
 #include <errno.h>
 #include <fcntl.h>
-#include <malloc.h>
 #include <string.h>
 #include <sys/stat.h>
 #include <unistd.h>
-
-#define TRIM_INTERVAL_MS 1000
 
 void td_server_post(td_server *server, td_errand *errand, void (*run)(td_errand *errand)) {
     errand->run = run;
@@ -51,19 +49,8 @@ static void before_sleep(uv_prepare_t *handle) {
         uv_stop(&server->loop);
 }
 
-static void trim(uv_timer_t *timer) {
-    td_server *server = timer->loop->data;
-    if (!td_memory_trim() && !server->worked_since_trim) {
-        malloc_trim(0);
-        uv_timer_stop(timer);
-    }
-    server->worked_since_trim = false;
-}
-
 void td_server_note_work(td_server *server) {
-    server->worked_since_trim = true;
-    if (!uv_is_active((uv_handle_t *)&server->trim_timer))
-        uv_timer_start(&server->trim_timer, trim, TRIM_INTERVAL_MS, TRIM_INTERVAL_MS);
+    td_residency_note_work(&server->residency, server->pool);
 }
 
 td_status td_server_tenant(td_server *server, const char *name, td_tenant **tenant,
@@ -126,11 +113,12 @@ static td_status make_data_folder(const char *path, td_error *error) {
 static td_status start(td_server *server, td_error *error) {
     const td_config *config = server->config;
     server->account = td_account_create("--memory", config->memory, NULL);
-    if (!server->account)
-        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory");
-    TD_TRY(make_data_folder(config->data_dir, error));
-    td_memory_set_reclaimer(td_plan_cache_reclaim);
+    TD_TRY(td_residency_start(&server->residency, &server->loop, config, server->account, error));
+    if (!config->defer_data_dir)
+        TD_TRY(make_data_folder(config->data_dir, error));
+    td_memory_set_reclaimer(td_plan_cache_evict);
     TD_TRY(td_pool_create((int)config->threads, &server->pool, error));
+    td_server_note_work(server);
     if (config->tls_cert)
         TD_TRY(load_certificates(server, error));
     TD_TRY(td_preload_models(server, error));
@@ -154,9 +142,7 @@ td_status td_server_create(const td_config *config, td_server **server, td_error
     uv_async_init(&made->loop, &made->errand_bell, run_errands);
     uv_prepare_init(&made->loop, &made->before_sleep);
     uv_prepare_start(&made->before_sleep, before_sleep);
-    uv_timer_init(&made->loop, &made->trim_timer);
     uv_timer_init(&made->loop, &made->drain_timer);
-    td_server_note_work(made);
 
     td_status status = start(made, error);
     if (status == TD_OK)
@@ -196,11 +182,12 @@ void td_server_destroy(td_server *server) {
         td_connection_drop(connection);
     td_server_run(server);
 
+    td_residency_stop(&server->residency);
+
     /* A worker may still be ringing the bell for an errand that has been run. */
     td_pool_destroy(server->pool);
     uv_close((uv_handle_t *)&server->errand_bell, NULL);
     uv_close((uv_handle_t *)&server->before_sleep, NULL);
-    uv_close((uv_handle_t *)&server->trim_timer, NULL);
     uv_close((uv_handle_t *)&server->drain_timer, NULL);
     uv_run(&server->loop, UV_RUN_DEFAULT);
     int still_busy = uv_loop_close(&server->loop);

@@ -4,6 +4,7 @@
 
 #include "compute/core/job.h"
 #include "server/operation_cache.h"
+#include "server/residency.h"
 #include "server/tenant.h"
 
 #include <uv.h>
@@ -45,8 +46,8 @@ typedef struct td_server {
     _Atomic(td_errand *) errands;
     uv_async_t errand_bell;
     uv_prepare_t before_sleep;
-    uv_timer_t trim_timer, drain_timer;
-    bool worked_since_trim;
+    uv_timer_t drain_timer;
+    td_residency residency;
     char inbox[TD_INBOX_BYTES];
 } td_server;
 

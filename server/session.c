@@ -8,7 +8,7 @@
 #include <openssl/rand.h>
 
 /* Contents up to this size are freed on the loop thread. */
-#define QUICK_TO_FREE ((size_t)4 << 20)
+#define QUICK_TO_FREE ((size_t)128 << 10)
 
 td_status td_session_create(td_server *server, td_tenant *tenant, td_session **session,
                             td_error *error) {
@@ -17,10 +17,12 @@ td_status td_session_create(td_server *server, td_tenant *tenant, td_session **s
         return TD_FAIL(error, TD_INTERNAL, "the system has no random numbers");
     td_account *account =
         td_account_create("--session-memory", server->config->session_memory, tenant->account);
-    td_session *made = account ? td_alloc_zeroed(NULL, 1, sizeof *made, error) : NULL;
+    if (!account)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory for a session");
+    td_session *made = td_alloc_zeroed(server->residency.newcomers, 1, sizeof *made, error);
     if (!made) {
         td_account_release(account);
-        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory for a session");
+        return TD_RESOURCE_EXHAUSTED;
     }
     made->server = server;
     made->tenant = tenant;

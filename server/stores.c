@@ -21,6 +21,7 @@ td_status td_stores_prepare(td_request *request, td_store *stores, size_t count)
         if (!store->name)
             continue;
         TD_TRY(td_check_new_name(store->name, request->error));
+        TD_TRY(td_request_will_declare(request, store->name));
         TD_TRY(td_scope_declare(request->session->variables, store->name, &store->variable,
                                 request->error));
     }

@@ -1,5 +1,6 @@
 #include "server/tenant.h"
 
+#include "protocol/account.h"
 #include "server/catalog.h"
 #include "server/log.h"
 #include "server/statistics.h"
@@ -29,10 +30,13 @@ static td_status sweep_disk(const td_tenant *tenant, size_t *bytes, td_error *er
     return TD_OK;
 }
 
+#define OVERDRAFT_BYTES ((size_t)256 << 10)
+
 static td_status fill(td_tenant *tenant, td_server *server, td_error *error) {
     tenant->account =
         td_account_create("--tenant-memory", server->config->tenant_memory, server->account);
-    if (!tenant->account)
+    tenant->overdraft = td_account_create("the overdraft", OVERDRAFT_BYTES, NULL);
+    if (!tenant->account || !tenant->overdraft || !td_account_make_tenant(tenant->account))
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory for a tenant");
     tenant->statistics = td_alloc_zeroed(NULL, 1, sizeof *tenant->statistics, error);
     if (!tenant->statistics)
@@ -66,6 +70,7 @@ void td_tenant_destroy(td_tenant *tenant) {
     td_map_clear(&tenant->shared_sessions);
     td_free(tenant->statistics);
     td_account_release(tenant->account);
+    td_account_release(tenant->overdraft);
     pthread_mutex_destroy(&tenant->disk_lock);
     td_free(tenant);
 }

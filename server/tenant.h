@@ -18,6 +18,7 @@ typedef struct td_tenant {
     char name[TD_MAX_FILE_NAME + 1];
     const td_config *config;
     td_account *account;
+    td_account *overdraft; /* lets a small request be heard when `account` is full */
     struct td_catalog *catalog;
 
     /* Any thread. */

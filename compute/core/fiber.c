@@ -4,10 +4,12 @@
 #include <stdlib.h>
 #include <sys/mman.h>
 #include <ucontext.h>
+#include <unistd.h>
 
 /* Only the pages that a job touches are ever backed by memory. */
 #define STACK_BYTES ((size_t)4 << 20)
 #define GUARD_BYTES ((size_t)256 << 10)
+#define CALL_BYTES ((size_t)8 << 10) /* enough for the frames of a call to madvise */
 
 /* Each sanitizer keeps state per stack, and must hear of every switch. */
 #if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
@@ -99,6 +101,15 @@ void td_fiber_resume(td_fiber *fiber, void *argument) {
 
 void td_fiber_suspend(td_fiber *fiber) {
     switch_sides(&fiber->inside, &fiber->outside);
+}
+
+size_t td_fiber_shrink(td_fiber *fiber) {
+    char *bottom = fiber->mapping + GUARD_BYTES;
+    size_t unused = (size_t)((char *)__builtin_frame_address(0) - bottom);
+    unused -= TD_MIN(unused, CALL_BYTES);
+    unused -= unused % (size_t)getpagesize();
+    madvise(bottom, unused, MADV_DONTNEED);
+    return sizeof *fiber + STACK_BYTES - unused;
 }
 
 void *td_fiber_argument(const td_fiber *fiber) {

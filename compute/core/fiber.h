@@ -15,5 +15,9 @@ void td_fiber_resume(td_fiber *fiber, void *argument);
 /* On the fiber: returns to whoever resumed it. */
 void td_fiber_suspend(td_fiber *fiber);
 
+/* On the fiber: returns the part of its stack that is not in use now to the system, and says how
+ * much memory the fiber still takes. */
+size_t td_fiber_shrink(td_fiber *fiber);
+
 /* What the latest resume passed. */
 void *td_fiber_argument(const td_fiber *fiber);

@@ -1,5 +1,6 @@
 #include "compute/core/fiber.h"
 #include "compute/core/pool.h"
+#include "protocol/account.h"
 
 #include <assert.h>
 #include <stdlib.h>
@@ -13,6 +14,9 @@
  * through a client's turnaround, and through the serial stretches of a job that is running. */
 #define IDLE_SPIN_NS 250000
 #define BUSY_SPIN_NS 300000
+
+/* So many jobs can be set aside without the cost of measuring their stacks. */
+#define UNCOUNTED_STACKS 16
 
 enum { RUNNING, WOKEN, PARKED };
 enum { YIELDED, WANTS_TO_PARK, FINISHED };
@@ -56,6 +60,34 @@ void td_pool_rouse(td_pool *pool, int64_t count) {
         pthread_cond_signal(&pool->work_arrived);
 }
 
+/* A job that is set aside keeps its stack, and any number can be. So once they are many, each keeps
+ * only the part in use, and that counts in its heap's footprint. A job without room is stopped. */
+static void count_stack(td_job *job) {
+    if (!job->stack_heap) {
+        job->stack_heap = td_account_heap(job->account);
+        job->pool->stacks_kept++;
+    }
+    if (job->pool->stacks_kept <= UNCOUNTED_STACKS)
+        return;
+    size_t bytes = td_fiber_shrink(job->fiber);
+    if (bytes <= job->stack_bytes)
+        return;
+    td_error ignored;
+    if (td_account_take_pages(job->account, bytes - job->stack_bytes, &ignored) == TD_OK)
+        job->stack_bytes = bytes;
+    else if (job->stop == TD_OK)
+        td_job_stop(job, TD_RESOURCE_EXHAUSTED);
+}
+
+static void uncount_stack(td_job *job) {
+    if (!job->stack_heap)
+        return;
+    td_heap_give_pages_back(job->stack_heap, job->stack_bytes);
+    job->pool->stacks_kept--;
+    job->stack_heap = NULL;
+    job->stack_bytes = 0;
+}
+
 static void leave(td_job *job, int reason) {
     job->left_because = reason;
     td_fiber_suspend(job->fiber);
@@ -72,6 +104,7 @@ static void run_jobs(td_fiber *fiber) {
 }
 
 static void take_stack_back(td_worker *worker, td_job *job) {
+    uncount_stack(job);
     if (worker->spare)
         td_fiber_destroy(job->fiber);
     else
@@ -310,6 +343,7 @@ void td_job_stop(td_job *job, td_status reason) {
 
 void td_job_park(td_job *job) {
     assert(job->fiber);
+    count_stack(job);
     leave(job, WANTS_TO_PARK);
 }
 
@@ -328,14 +362,29 @@ bool td_job_should_pause(td_job *job) {
     return is_stopped(job) || must_give_way(job);
 }
 
+static const char *why_stopped(td_status reason) {
+    switch (reason) {
+    case TD_DEADLINE_EXCEEDED:
+        return "the request ran past its deadline";
+    case TD_RESOURCE_EXHAUSTED:
+        return "--memory or --tenant-memory leaves no room for another running request's stack";
+    default:
+        return "the request was cancelled";
+    }
+}
+
+TD_OUT_OF_LINE static void give_way(td_job *job) {
+    count_stack(job);
+    if (!is_stopped(job))
+        leave(job, YIELDED);
+}
+
 td_status td_job_poll(td_job *job) {
     if (!is_stopped(job) && must_give_way(job))
-        leave(job, YIELDED);
+        give_way(job);
     if (!is_stopped(job))
         return TD_OK;
-    return TD_FAIL(&job->error, job->stop, "%s",
-                   job->stop == TD_DEADLINE_EXCEEDED ? "the request ran past its deadline"
-                                                     : "the request was cancelled");
+    return TD_FAIL(&job->error, job->stop, "%s", why_stopped(job->stop));
 }
 
 typedef struct {

@@ -32,6 +32,8 @@ struct td_job {
     td_job *next;
     int parking, left_because;
     uint64_t slice_end;
+    struct td_heap *stack_heap; /* whose footprint counts `stack_bytes` of its stack */
+    size_t stack_bytes;
 
     td_error error;
 };

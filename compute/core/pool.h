@@ -34,7 +34,8 @@ struct td_pool {
     atomic_size_t backlog;
     atomic_int running, sleeping, looking; /* workers: in a job, asleep, and spinning for work */
     atomic_bool closing;
-    void *scratch; /* for jobs that were not submitted; the workers' follows it */
+    atomic_size_t stacks_kept; /* by unfinished jobs that have given way or parked */
+    void *scratch;             /* for jobs that were not submitted; the workers' follows it */
     int threads, started;
     atomic_bool has_guest; /* a thread from outside runs a job, and one worker rests for it */
     td_worker workers[];   /* one for each thread, and then the guest's */

@@ -6,6 +6,7 @@
 #include <string.h>
 
 #define GRADIENT_SUFFIX "@GRAD"
+#define QUICK_TO_COPY 4096 /* variables */
 
 struct td_scope {
     td_scope *parent, *first_child, *next_sibling;
@@ -55,6 +56,10 @@ void td_scope_destroy(td_scope *scope) {
     td_map_clear(&scope->variables);
     td_account_release(scope->variables.account);
     td_free(scope);
+}
+
+bool td_scope_is_slow_to_grow(const td_scope *scope, size_t more) {
+    return scope->variables.count >= QUICK_TO_COPY && !td_map_has_room(&scope->variables, more);
 }
 
 td_variable *td_scope_find_local(const td_scope *scope, const char *name) {

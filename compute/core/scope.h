@@ -19,6 +19,9 @@ TD_MUST_USE td_status td_scope_create(td_scope *parent, td_account *account, td_
                                       td_error *error);
 void td_scope_destroy(td_scope *scope);
 
+/* Whether `more` new variables would make it copy a large table. */
+bool td_scope_is_slow_to_grow(const td_scope *scope, size_t more);
+
 /* Looks in this scope and then in its ancestors, or only in this one. NULL when there is none. */
 td_variable *td_scope_find(const td_scope *scope, const char *name);
 td_variable *td_scope_find_local(const td_scope *scope, const char *name);

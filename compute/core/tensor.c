@@ -3,6 +3,7 @@
 #include "compute/core/array.h"
 #include "compute/core/device_tensor.h"
 #include "compute/core/panels.h"
+#include "protocol/account.h"
 
 #include <assert.h>
 #include <inttypes.h>
@@ -85,6 +86,8 @@ static td_status create(td_job *job, td_dtype dtype, const td_shape *shape, td_l
                         void *block, td_tensor **tensor) {
     TD_TRY(td_shape_check(shape, &job->error));
     size_t bytes = bytes_of(dtype, shape, layout);
+    if (bytes >= TD_SLOW_ALLOCATION)
+        td_job_move_to_worker(job);
     storage_block *made = td_alloc(
         job->account, sizeof *made + (block || layout == TD_ON_DEVICE ? 0 : bytes), &job->error);
     if (!made)

@@ -36,14 +36,14 @@ td_capture_statistics td_capture_totals(void) {
     return (td_capture_statistics){capture_count, failed_capture_count, replay_count};
 }
 
-void td_captures_allow(td_builder *builder, td_schedule *schedule) {
+void td_captures_allow(td_builder *builder, td_schedule *schedule, td_account *account) {
     for (size_t i = 0; i < schedule->step_count; i++)
         if (!schedule->steps[i].kernel)
             return;
     if (schedule->first_commit < FEWEST_RECORDED_STEPS)
         return;
     schedule->captures = td_build_alloc(builder, 1, sizeof(td_captures));
-    schedule->captures->account = builder->arena.account;
+    schedule->captures->account = account;
 }
 
 static void let_go(td_capture *capture) {

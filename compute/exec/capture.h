@@ -13,7 +13,7 @@ typedef struct td_capture td_capture;
 #define TD_CAPTURES_PER_PLAN 16
 
 typedef struct td_captures {
-    td_account *account; /* borrowed: the plan's */
+    td_account *account; /* borrowed: whose sessions share the plan */
     struct {
         _Atomic(struct td_stream *) stream; /* which alone touches `capture` */
         td_capture *capture;
@@ -28,7 +28,7 @@ typedef struct {
 td_capture_statistics td_capture_totals(void);
 
 /* Lets a plan that is about to be cached be captured, if all its steps have kernels. */
-void td_captures_allow(td_builder *builder, td_schedule *schedule);
+void td_captures_allow(td_builder *builder, td_schedule *schedule, td_account *account);
 /* Accepts NULL. */
 void td_captures_clear(td_captures *captures);
 

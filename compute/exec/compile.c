@@ -23,6 +23,7 @@ void td_plan_release(td_plan *plan) {
     if (!plan || atomic_fetch_sub(&plan->references, 1) != 1)
         return;
     td_captures_clear(plan->schedule.captures);
+    td_derived_release(plan);
     td_builder_clear(&plan->built);
     td_free(plan);
 }
@@ -80,12 +81,13 @@ void td_compile_rewrite(td_builder *builder, bool optimize) {
     hasten_urgent_nodes(builder);
 }
 
-void td_compile(td_builder *builder, bool optimize, td_plan_cache *cache, td_schedule *schedule) {
+void td_compile(td_builder *builder, bool optimize, const td_plan_sharing *sharing,
+                td_schedule *schedule) {
     td_compile_rewrite(builder, optimize);
-    td_compile_constants(builder, cache);
+    td_compile_constants(builder, sharing);
     td_compile_schedule(builder, optimize, schedule);
-    if (cache && builder->job->stream)
-        td_captures_allow(builder, schedule);
+    if (sharing && builder->job->stream)
+        td_captures_allow(builder, schedule, sharing->derived->account);
 }
 
 const td_kernel *td_kernel_for(td_builder *builder, const td_node *node) {

@@ -7,15 +7,16 @@
 void td_compile_rewrite(td_builder *builder, bool optimize);
 
 /* Computes the nodes that depend only on weights, and gives each constant the layout that its
- * reader wants. Both results are kept in `cache`, for other plans to share. Without one, it only
+ * reader wants. Both results are offered to other plans. Without `sharing`, it only
  * unpacks the constants that must be plain. */
-void td_compile_constants(td_builder *builder, td_plan_cache *cache);
+void td_compile_constants(td_builder *builder, const td_plan_sharing *sharing);
 
 /* Picks the kernels, orders the steps and places the values. It renumbers the graph's values. */
 void td_compile_schedule(td_builder *builder, bool optimized, td_schedule *schedule);
 
 /* All three. */
-void td_compile(td_builder *builder, bool optimize, td_plan_cache *cache, td_schedule *schedule);
+void td_compile(td_builder *builder, bool optimize, const td_plan_sharing *sharing,
+                td_schedule *schedule);
 
 /* The kernel for a node, or NULL if it is a view or is sized as it runs. */
 const td_kernel *td_kernel_for(td_builder *builder, const td_node *node);

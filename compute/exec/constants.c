@@ -44,7 +44,16 @@ static bool is_worth_deriving(const td_node *node) {
     return written <= MOST_GROWTH * read && read <= MOST_SHRINKAGE * written;
 }
 
-static void derive_output(td_builder *builder, td_plan_cache *cache, const td_node *node) {
+/* Returns the job's own account, which the caller puts back. */
+static td_account *charge_to_sharers(td_job *job, const td_plan_sharing *sharing) {
+    td_account *own = job->account;
+    if (sharing)
+        job->account = sharing->derived->account;
+    return own;
+}
+
+static void derive_output(td_builder *builder, const td_plan_sharing *sharing,
+                          const td_node *node) {
     td_tensor **inputs = td_build_alloc(builder, node->input_count, sizeof(td_tensor *));
     uint64_t key =
         td_attrs_hash(node->attrs, node->op_index + (td_stream_key(builder->job->stream) << 32));
@@ -53,12 +62,15 @@ static void derive_output(td_builder *builder, td_plan_cache *cache, const td_no
         key = hash_constant(inputs[i], key);
     }
     bool is_view = (node->op->flags & TD_OP_VIEW) != 0;
-    td_tensor *result = is_view ? NULL : td_derived_find(cache, key);
+    td_tensor *result = is_view ? NULL : td_derived_find(sharing->derived, sharing->plan, key);
     if (!result) {
         td_eager_options options = {.variant = builder->variant};
-        td_build_check(builder, td_node_run(builder->job, node, inputs, &options, &result));
+        td_account *own = charge_to_sharers(builder->job, sharing);
+        td_status status = td_node_run(builder->job, node, inputs, &options, &result);
+        builder->job->account = own;
+        td_build_check(builder, status);
         if (!is_view)
-            td_derived_add(builder->job, cache, key, inputs, node->input_count, result);
+            td_derived_add(sharing->derived, sharing->plan, key, inputs, node->input_count, result);
     }
     td_builder_hold(builder, result);
     node->outputs[0]->constant = result;
@@ -66,18 +78,20 @@ static void derive_output(td_builder *builder, td_plan_cache *cache, const td_no
     node->outputs[0]->producer = NULL;
 }
 
-static td_value *in_layout(td_builder *builder, td_plan_cache *cache, td_value *value,
+static td_value *in_layout(td_builder *builder, const td_plan_sharing *sharing, td_value *value,
                            td_layout layout) {
     if (value->layout == layout)
         return value;
     uint64_t key =
         hash_constant(value->constant, ~(layout + (td_stream_key(builder->job->stream) << 32)));
-    td_tensor *result = cache ? td_derived_find(cache, key) : NULL;
+    td_tensor *result = sharing ? td_derived_find(sharing->derived, sharing->plan, key) : NULL;
     if (!result) {
-        td_build_check(builder,
-                       td_tensor_with_layout(builder->job, value->constant, layout, &result));
-        if (cache)
-            td_derived_add(builder->job, cache, key, &value->constant, 1, result);
+        td_account *own = charge_to_sharers(builder->job, sharing);
+        td_status status = td_tensor_with_layout(builder->job, value->constant, layout, &result);
+        builder->job->account = own;
+        td_build_check(builder, status);
+        if (sharing)
+            td_derived_add(sharing->derived, sharing->plan, key, &value->constant, 1, result);
     }
     td_value *converted = td_constant_taken(builder, result);
     converted->name = value->name;
@@ -105,34 +119,34 @@ td_layout td_wanted_layout(td_builder *builder, td_use use) {
     return kernel->layout(&call, use.position);
 }
 
-static void convert_operands(td_builder *builder, td_plan_cache *cache, td_node *node) {
+static void convert_operands(td_builder *builder, const td_plan_sharing *sharing, td_node *node) {
     if (!td_node_is_static(node))
         return; /* A step without a kernel hands its operands on as they are. */
     for (size_t i = 0; i < td_node_operand_count(node); i++) {
         td_value *input = node->inputs[i];
         if (input && input->constant &&
-            (cache || input->layout != TD_PLAIN || builder->job->stream))
+            (sharing || input->layout != TD_PLAIN || builder->job->stream))
             node->inputs[i] =
-                in_layout(builder, cache, input, td_wanted_layout(builder, (td_use){node, i}));
+                in_layout(builder, sharing, input, td_wanted_layout(builder, (td_use){node, i}));
     }
 }
 
-static td_value *unpacked(td_builder *builder, td_plan_cache *cache, td_value *value) {
-    return value->layout == TD_ON_DEVICE ? value : in_layout(builder, cache, value, TD_PLAIN);
+static td_value *unpacked(td_builder *builder, const td_plan_sharing *sharing, td_value *value) {
+    return value->layout == TD_ON_DEVICE ? value : in_layout(builder, sharing, value, TD_PLAIN);
 }
 
-void td_compile_constants(td_builder *builder, td_plan_cache *cache) {
+void td_compile_constants(td_builder *builder, const td_plan_sharing *sharing) {
     td_graph *graph = &builder->graph;
     for (size_t i = 0; i < graph->node_count; i++) {
-        if (cache && is_worth_deriving(graph->nodes[i]))
-            derive_output(builder, cache, graph->nodes[i]);
+        if (sharing && is_worth_deriving(graph->nodes[i]))
+            derive_output(builder, sharing, graph->nodes[i]);
         else
-            convert_operands(builder, cache, graph->nodes[i]);
+            convert_operands(builder, sharing, graph->nodes[i]);
     }
     for (size_t i = 0; i < graph->output_count; i++)
         if (graph->outputs[i])
-            graph->outputs[i] = unpacked(builder, cache, graph->outputs[i]);
+            graph->outputs[i] = unpacked(builder, sharing, graph->outputs[i]);
     for (size_t i = 0; i < graph->update_count; i++)
-        graph->updates[i].value = unpacked(builder, cache, graph->updates[i].value);
+        graph->updates[i].value = unpacked(builder, sharing, graph->updates[i].value);
     td_builder_tidy(builder);
 }

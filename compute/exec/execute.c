@@ -2,6 +2,7 @@
 
 #include "compute/exec/eager.h"
 #include "compute/exec/on_device.h"
+#include "protocol/account.h"
 
 #include <assert.h>
 #include <string.h>
@@ -27,6 +28,8 @@ static td_status allocate_frame(td_execution *run) {
     size_t frame = (pointers * sizeof(td_tensor *)) + (schedule->most_operands * sizeof(td_tensor));
     frame = (frame + TD_ALIGNMENT - 1) / TD_ALIGNMENT * TD_ALIGNMENT;
     size_t arena_bytes = run->job->stream ? 0 : schedule->arena_bytes;
+    if (arena_bytes >= TD_SLOW_ALLOCATION)
+        td_job_move_to_worker(run->job);
     char *block = td_alloc(run->job->account, frame + arena_bytes, &run->job->error);
     if (!block)
         return TD_RESOURCE_EXHAUSTED;

@@ -1,5 +1,7 @@
 #include "compute/exec/forecast.h"
 
+#include "protocol/account.h"
+
 #include <string.h>
 
 struct td_forecast {
@@ -55,11 +57,12 @@ static td_forecast *guess_next(td_job *job, const td_plan_order *order, const td
     return next;
 }
 
-/* A guess is acted on only if the one before it came true. */
+/* A guess is acted on only if the one before it came true, for the same tenant. */
 static td_forecast *follow(td_trend *trend, td_job *job, const td_plan_order *order, uint64_t key) {
     td_forecast *next = guess_next(job, order, trend->shapes);
-    bool is_trusted = key == trend->guessed_key;
-    trend->guessed_key = next ? next->key : 0;
+    uintptr_t tenant = (uintptr_t)td_account_tenant(job->account);
+    bool is_trusted = (key ^ tenant) == trend->guessed_key;
+    trend->guessed_key = next ? next->key ^ tenant : 0;
     for (size_t i = 0; i < order->program->loaded.graph.input_count; i++)
         if (order->arguments[i].tensor)
             trend->shapes[i] = order->arguments[i].tensor->shape;
@@ -98,7 +101,7 @@ td_forecast *td_forecast_begin(td_job *job, const td_plan_order *order, uint64_t
     td_forecast *next = follow(trend, job, order, key);
     trend->last_key = key;
     trend->in_use = false;
-    if (!next || td_plan_cache_holds(order->program->loaded.graph.plans, next->key)) {
+    if (!next || td_plan_cache_holds(job, order->program->loaded.graph.plans, next->key)) {
         td_free(next);
         return NULL;
     }

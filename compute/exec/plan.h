@@ -49,6 +49,7 @@ typedef struct td_plan {
     atomic_long references;
     td_builder built; /* owns the graph, its constants and the schedule's lists */
     td_schedule schedule;
+    struct td_derived_use *derived; /* see derived.h */
 } td_plan;
 
 /* An empty plan, to be built and compiled. */
@@ -63,6 +64,9 @@ typedef struct {
 } td_plan_statistics;
 td_plan_statistics td_plan_cache_statistics(void);
 
-/* Drops the cached plans that are charged to `account` or below it, and what was derived from
- * weights for them. It has the signature that td_memory_set_reclaimer takes. */
-void td_plan_cache_reclaim(const td_account *account);
+/* Drops the least recently used of the cached plans that are charged to `account` or below it, in
+ * a time that does not depend on their number. False if there is none. It is a td_reclaimer. */
+bool td_plan_cache_evict(td_account *account);
+
+/* Drops all of those. */
+void td_plan_cache_reclaim(td_account *account);

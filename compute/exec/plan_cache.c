@@ -1,120 +1,216 @@
+/* A cache has a partition for each tenant that has run its graph, with that tenant's plans.
+ *
+ * Each cached plan is also in a list of the account that pays for it, in one of each ancestor, and
+ * in one of the process, all in order of use. So a full account finds a plan to evict in one step,
+ * however many graphs there are.
+ *
+ * One lock guards all of that. The event loop takes it, so nothing slow happens under it: plans are
+ * unlinked there, and freed afterwards. Nor is anything allocated under it, since allocating can
+ * evict. */
 #include "compute/exec/plan_cache.h"
 
 #include "compute/collective/group.h"
 #include "compute/core/device.h"
 #include "compute/exec/compile.h"
+#include "protocol/account.h"
 
 #include <pthread.h>
-#include <string.h>
 
-#define BUCKETS 128
+typedef struct entry entry;
 
-typedef struct derived {
-    struct derived *next;
-    uint64_t key;
-    td_tensor *tensor;
-    size_t source_count;
-    td_tensor *sources[];
-} derived;
+/* An entry's place in one account's list. */
+typedef struct td_cache_link {
+    TAILQ_ENTRY(td_cache_link) neighbours;
+    struct td_cache_list *list;
+    entry *owner;
+} td_cache_link;
 
-typedef struct {
+typedef struct partition {
+    SLIST_ENTRY(partition) in_cache;
+    const td_account *tenant;
+    TAILQ_HEAD(entry_list, entry) entries; /* most recently used first */
+    size_t count;
+    td_derived_table derived;
+} partition;
+
+struct entry {
+    TAILQ_ENTRY(entry) in_partition;
+    partition *partition;
     uint64_t key;
     td_plan *plan;
-} entry;
-
-struct td_plan_cache {
-    td_plan_cache *next, **link;
-    td_account *account;
-    bool optimize;
-    entry entries[TD_PLANS_PER_CACHE]; /* most recently used first */
-    size_t count;
-    derived *buckets[BUCKETS];
+    size_t link_count;
+    td_cache_link links[]; /* the process's, and then the payer's and its ancestors' */
 };
 
-/* One lock serves all caches. Allocating can call the reclaimer, so none happens under it. */
+struct td_plan_cache {
+    bool optimize;
+    SLIST_HEAD(, partition) partitions;
+};
+
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static td_plan_cache *caches;
+static struct td_cache_list all_plans = TAILQ_HEAD_INITIALIZER(all_plans);
 static td_plan_statistics statistics;
+
+/* Entries. The lock is held, but to create and destroy one. */
+
+static struct td_cache_list *list_of(td_account *account) {
+    return account ? &account->cached : &all_plans;
+}
+
+static entry *create_entry(td_job *job, partition *in, uint64_t key) {
+    size_t link_count = 1;
+    for (const td_account *level = job->account; level; level = level->parent)
+        link_count++;
+    entry *made =
+        td_alloc(job->account, sizeof *made + (link_count * sizeof(td_cache_link)), &job->error);
+    if (!made)
+        return NULL;
+    *made = (entry){.partition = in, .key = key, .link_count = link_count};
+    td_cache_link *link = made->links;
+    *link++ = (td_cache_link){.list = list_of(NULL), .owner = made};
+    for (td_account *level = job->account; level; level = level->parent)
+        *link++ = (td_cache_link){.list = list_of(level), .owner = made};
+    return made;
+}
+
+static void destroy_entry(entry *unlinked) {
+    if (unlinked)
+        td_plan_release(unlinked->plan);
+    td_free(unlinked);
+}
+
+static void link_first(entry *of) {
+    TAILQ_INSERT_HEAD(&of->partition->entries, of, in_partition);
+    for (td_cache_link *link = of->links; link < of->links + of->link_count; link++)
+        TAILQ_INSERT_HEAD(link->list, link, neighbours);
+}
+
+static void unlink_entry(entry *of) {
+    TAILQ_REMOVE(&of->partition->entries, of, in_partition);
+    for (td_cache_link *link = of->links; link < of->links + of->link_count; link++)
+        TAILQ_REMOVE(link->list, link, neighbours);
+}
 
 static size_t plan_bytes(const td_plan *plan) {
     return plan->built.arena.bytes + plan->built.held_bytes;
 }
 
-static void drop_oldest(td_plan_cache *cache) {
-    td_plan *plan = cache->entries[--cache->count].plan;
+static void insert_entry(entry *of) {
+    link_first(of);
+    of->partition->count++;
+    statistics.plans++;
+    statistics.bytes += plan_bytes(of->plan);
+}
+
+static entry *remove_entry(entry *of) {
+    unlink_entry(of);
+    of->partition->count--;
     statistics.plans--;
-    statistics.bytes -= plan_bytes(plan);
-    td_plan_release(plan);
+    statistics.bytes -= plan_bytes(of->plan);
+    return of;
 }
 
-static void drop_derived(td_plan_cache *cache, bool even_if_used) {
-    for (size_t i = 0; i < BUCKETS; i++)
-        for (derived **link = &cache->buckets[i]; *link;) {
-            derived *item = *link;
-            if (!even_if_used && item->tensor->references > 1) {
-                link = &item->next;
-                continue;
-            }
-            *link = item->next;
-            td_tensor_release(item->tensor);
-            td_tensors_release(item->sources, item->source_count);
-            td_free(item);
-        }
+/* Partitions. */
+
+static partition *find_partition(const td_plan_cache *cache, const td_job *job) {
+    partition *found = NULL;
+    SLIST_FOREACH (found, &cache->partitions, in_cache)
+        if (found->tenant == td_account_tenant(job->account))
+            return found;
+    return NULL;
 }
 
-static void drop_all(td_plan_cache *cache, bool even_if_used) {
-    while (cache->count > 0)
-        drop_oldest(cache);
-    drop_derived(cache, even_if_used);
+/* Who pays for what plans share: the graph's owner if that is of the job's tenant, as a session or
+ * the tenant itself is, and otherwise that tenant. */
+static td_account *sharing_account(const td_plan_cache *cache, const td_job *job) {
+    td_account *owner = td_block_account(cache), *tenant = td_account_tenant(job->account);
+    return td_account_within(owner, tenant) ? owner : tenant;
 }
+
+static partition *find_or_add_partition(td_job *job, td_plan_cache *cache) {
+    pthread_mutex_lock(&lock);
+    partition *found = find_partition(cache, job);
+    pthread_mutex_unlock(&lock);
+    if (found)
+        return found;
+
+    td_account *account = sharing_account(cache, job);
+    partition *made = td_alloc_zeroed(account, 1, sizeof *made, &job->error);
+    if (!made)
+        return NULL;
+    made->tenant = td_account_tenant(job->account);
+    made->derived.account = account; /* which the partition's own block keeps alive */
+    TAILQ_INIT(&made->entries);
+
+    pthread_mutex_lock(&lock);
+    found = find_partition(cache, job); /* Another job may have added one meanwhile. */
+    if (!found)
+        SLIST_INSERT_HEAD(&cache->partitions, made, in_cache);
+    pthread_mutex_unlock(&lock);
+    if (!found)
+        return made;
+    td_free(made);
+    return found;
+}
+
+static void destroy_partition(partition *of) {
+    for (bool is_empty = false; !is_empty;) {
+        pthread_mutex_lock(&lock);
+        is_empty = TAILQ_EMPTY(&of->entries);
+        entry *removed = is_empty ? NULL : remove_entry(TAILQ_FIRST(&of->entries));
+        pthread_mutex_unlock(&lock);
+        destroy_entry(removed);
+    }
+    td_derived_table_clear(&of->derived);
+    td_free(of);
+}
+
+/* Caches. */
 
 td_status td_plan_cache_create(td_job *job, bool optimize, td_plan_cache **cache) {
-    td_plan_cache *made = td_alloc_zeroed(job->account, 1, sizeof *made, &job->error);
+    td_plan_cache *made = td_alloc(job->account, sizeof *made, &job->error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    made->account = job->account; /* which the cache's own block keeps alive */
-    made->optimize = optimize;
-    pthread_mutex_lock(&lock);
-    made->next = caches;
-    made->link = &caches;
-    if (caches)
-        caches->link = &made->next;
-    caches = made;
-    pthread_mutex_unlock(&lock);
+    *made = (td_plan_cache){.optimize = optimize};
     *cache = made;
     return TD_OK;
 }
 
-void td_plan_cache_destroy(td_plan_cache *cache) {
-    if (!cache)
-        return;
-    pthread_mutex_lock(&lock);
-    drop_all(cache, true);
-    *cache->link = cache->next;
-    if (cache->next)
-        cache->next->link = cache->link;
-    pthread_mutex_unlock(&lock);
-    td_free(cache);
+void td_plan_cache_clear(td_plan_cache *cache) {
+    while (!SLIST_EMPTY(&cache->partitions)) {
+        partition *first = SLIST_FIRST(&cache->partitions);
+        SLIST_REMOVE_HEAD(&cache->partitions, in_cache);
+        destroy_partition(first);
+    }
 }
 
-void td_plan_cache_clear(td_plan_cache *cache) {
-    pthread_mutex_lock(&lock);
-    drop_all(cache, true);
-    pthread_mutex_unlock(&lock);
+void td_plan_cache_destroy(td_plan_cache *cache) {
+    if (cache)
+        td_plan_cache_clear(cache);
+    td_free(cache);
 }
 
 bool td_plan_cache_optimizes(const td_plan_cache *cache) {
     return cache->optimize;
 }
 
-void td_plan_cache_reclaim(const td_account *account) {
+bool td_plan_cache_evict(td_account *account) {
+    entry *evicted = NULL;
     pthread_mutex_lock(&lock);
-    for (td_plan_cache *cache = caches; cache; cache = cache->next)
-        if (td_account_within(cache->account, account)) {
-            statistics.evictions += cache->count;
-            drop_all(cache, false);
-        }
+    const td_cache_link *oldest = TAILQ_LAST(list_of(account), td_cache_list);
+    if (oldest) {
+        evicted = remove_entry(oldest->owner);
+        statistics.evictions++;
+    }
     pthread_mutex_unlock(&lock);
+    bool found = evicted != NULL;
+    destroy_entry(evicted);
+    return found;
+}
+
+void td_plan_cache_reclaim(td_account *account) {
+    while (td_plan_cache_evict(account))
+        continue;
 }
 
 td_plan_statistics td_plan_cache_statistics(void) {
@@ -124,106 +220,88 @@ td_plan_statistics td_plan_cache_statistics(void) {
     return copy;
 }
 
-/* Moves the entries before `index` one place back, over it. */
-static void put_first(td_plan_cache *cache, size_t index, entry first) {
-    memmove(cache->entries + 1, cache->entries, index * sizeof(entry));
-    cache->entries[0] = first;
+/* Finding and building plans. */
+
+static entry *find_entry(const td_job *job, const td_plan_cache *cache, uint64_t key) {
+    const partition *in = find_partition(cache, job);
+    if (!in)
+        return NULL;
+    entry *found = NULL;
+    TAILQ_FOREACH (found, &in->entries, in_partition)
+        if (found->key == key)
+            return found;
+    return NULL;
 }
 
-static td_plan *find(td_plan_cache *cache, uint64_t key) {
-    td_plan *plan = NULL;
+bool td_plan_cache_holds(const td_job *job, const td_plan_cache *cache, uint64_t key) {
     pthread_mutex_lock(&lock);
-    for (size_t i = 0; i < cache->count && !plan; i++)
-        if (cache->entries[i].key == key) {
-            plan = td_plan_retain(cache->entries[i].plan);
-            put_first(cache, i, cache->entries[i]);
-        }
-    *(plan ? &statistics.hits : &statistics.misses) += 1;
-    pthread_mutex_unlock(&lock);
-    return plan;
-}
-
-bool td_plan_cache_holds(const td_plan_cache *cache, uint64_t key) {
-    bool found = false;
-    pthread_mutex_lock(&lock);
-    for (size_t i = 0; i < cache->count && !found; i++)
-        found = cache->entries[i].key == key;
+    bool found = find_entry(job, cache, key) != NULL;
     pthread_mutex_unlock(&lock);
     return found;
 }
 
-static void add(td_plan_cache *cache, uint64_t key, td_plan *plan) {
+static td_plan *use_cached(const td_job *job, td_plan_cache *cache, uint64_t key) {
+    td_plan *plan = NULL;
     pthread_mutex_lock(&lock);
-    if (cache->count == TD_PLANS_PER_CACHE) {
-        statistics.evictions++;
-        drop_oldest(cache);
+    entry *found = find_entry(job, cache, key);
+    if (found) {
+        plan = td_plan_retain(found->plan);
+        unlink_entry(found);
+        link_first(found);
+        statistics.hits++;
+    } else {
+        statistics.misses++;
     }
-    drop_derived(cache, false);
-    put_first(cache, cache->count++, (entry){key, td_plan_retain(plan)});
-    statistics.plans++;
-    statistics.bytes += plan_bytes(plan);
     pthread_mutex_unlock(&lock);
+    return plan;
+}
+
+static void add_to_cache(entry *made) {
+    entry *evicted = NULL;
+    pthread_mutex_lock(&lock);
+    if (made->partition->count == TD_PLANS_PER_CACHE) {
+        evicted = remove_entry(TAILQ_LAST(&made->partition->entries, entry_list));
+        statistics.evictions++;
+    }
+    insert_entry(made);
+    pthread_mutex_unlock(&lock);
+    destroy_entry(evicted);
 }
 
 typedef struct {
-    td_plan_cache *cache;
-    td_plan *plan;
+    td_plan_sharing sharing;
+    bool optimize;
     void (*build)(td_builder *, void *context);
     void *context;
-} order;
+} recipe;
 
 static void build_and_compile(td_builder *builder, void *context) {
-    order *wanted = context;
-    wanted->build(builder, wanted->context);
-    td_compile(builder, wanted->cache->optimize, wanted->cache, &wanted->plan->schedule);
+    const recipe *how = context;
+    how->build(builder, how->context);
+    td_compile(builder, how->optimize, &how->sharing, &how->sharing.plan->schedule);
 }
 
 td_status td_plan_cache_get(td_job *job, td_plan_cache *cache, uint64_t key,
                             void (*build)(td_builder *, void *context), void *context,
                             td_plan **plan) {
     key += td_stream_key(job->stream) + (job->group ? job->group->epoch : 0);
-    if ((*plan = find(cache, key)))
+    if ((*plan = use_cached(job, cache, key)))
         return TD_OK;
     td_job_move_to_worker(job);
-    td_account *own = job->account;
-    job->account = cache->account;
-    order wanted = {cache, NULL, build, context};
-    td_status status = td_plan_create(job, &wanted.plan);
-    if (status == TD_OK)
-        status = td_build(&wanted.plan->built, build_and_compile, &wanted);
-    job->account = own;
+    partition *in = find_or_add_partition(job, cache);
+    entry *made = in ? create_entry(job, in, key) : NULL;
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    td_status status = td_plan_create(job, &made->plan);
+    if (status == TD_OK) {
+        recipe how = {{made->plan, &in->derived}, cache->optimize, build, context};
+        status = td_build(&made->plan->built, build_and_compile, &how);
+    }
     if (status != TD_OK) {
-        td_plan_release(wanted.plan);
+        destroy_entry(made);
         return status;
     }
-    add(cache, key, *plan = wanted.plan);
+    *plan = td_plan_retain(made->plan);
+    add_to_cache(made);
     return TD_OK;
-}
-
-td_tensor *td_derived_find(td_plan_cache *cache, uint64_t key) {
-    pthread_mutex_lock(&lock);
-    derived *item = cache->buckets[key % BUCKETS];
-    while (item && item->key != key)
-        item = item->next;
-    td_tensor *tensor = item ? td_tensor_retain(item->tensor) : NULL;
-    pthread_mutex_unlock(&lock);
-    return tensor;
-}
-
-void td_derived_add(td_job *job, td_plan_cache *cache, uint64_t key, td_tensor *const *sources,
-                    size_t source_count, td_tensor *tensor) {
-    /* Other streams may read it as soon as it is here. */
-    if (tensor->layout == TD_ON_DEVICE && job->stream->module->wait(job) != TD_OK)
-        return;
-    derived *item =
-        td_alloc(cache->account, sizeof *item + (source_count * sizeof(td_tensor *)), &job->error);
-    if (!item)
-        return;
-    *item = (derived){.key = key, .tensor = td_tensor_retain(tensor), .source_count = source_count};
-    for (size_t i = 0; i < source_count; i++)
-        item->sources[i] = td_tensor_retain(sources[i]);
-    pthread_mutex_lock(&lock);
-    item->next = cache->buckets[key % BUCKETS];
-    cache->buckets[key % BUCKETS] = item;
-    pthread_mutex_unlock(&lock);
 }

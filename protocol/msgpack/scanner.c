@@ -2,9 +2,12 @@
 
 #include <string.h>
 
-/* A container starts small and grows as its items come, so a header alone reserves little. */
+/* Nothing is charged for what a header merely declares. A container or a payload starts small and
+ * grows as its contents come, so a sender who stalls holds little more than it has sent. */
 #define FIRST_CAPACITY 64
-#define GROWTH 8
+#define FIRST_NESTED_CAPACITY 4 /* past SHALLOW_LEVELS, since each byte may open another level */
+#define SHALLOW_LEVELS 8
+#define UNSENT_ALLOWANCE 1024 /* a payload that lacks no more is given all its room at once */
 
 #define SHORT_BYTES 16
 
@@ -13,20 +16,29 @@ typedef struct td_message_block {
     struct td_message_block *next, **link;
 } block_header;
 
-static void *add_block(td_message *message, size_t bytes, td_error *error) {
-    block_header *block = td_alloc(message->arena.account, TD_ALIGNMENT + bytes, error);
-    if (!block)
-        return NULL;
+static void link_block(td_message *message, block_header *block) {
     *block = (block_header){.next = message->blocks, .link = &message->blocks};
     if (block->next)
         block->next->link = &block->next;
     message->blocks = block;
-    return (char *)block + TD_ALIGNMENT;
 }
 
-static inline void *allocate(td_message *message, size_t bytes, td_error *error) {
-    return bytes < TD_BLOCK_BYTES ? td_arena_reserve(&message->arena, bytes, error)
-                                  : add_block(message, bytes, error);
+/* td_grow for the contents of one of the message's blocks, which are NULL at first. On failure it
+ * frees them. */
+static void *grow_block(td_message *message, const void *contents, size_t needed, size_t total,
+                        size_t *room, td_error *error) {
+    void *before = contents ? (char *)contents - TD_ALIGNMENT : NULL;
+    if (before)
+        td_message_disown(before);
+    block_header *block = td_grow(message->arena.account, before, TD_ALIGNMENT + needed,
+                                  TD_ALIGNMENT + total, room, error);
+    if (!block) {
+        td_free(before);
+        return NULL;
+    }
+    link_block(message, block);
+    *room -= TD_ALIGNMENT;
+    return (char *)block + TD_ALIGNMENT;
 }
 
 void *td_object_block(const td_object *object) {
@@ -122,39 +134,50 @@ TD_COLD static void run_out_of_memory(td_scanner *scanner) {
         level->end = level->next;
 }
 
-/* Gives the innermost container empty room for `capacity` items. */
-static inline bool make_room(td_scanner *scanner, size_t capacity, td_error *error) {
-    td_object *items = allocate(scanner->message, capacity * sizeof *items, error);
+/* Gives the innermost container room for `capacity` items, of which it has `filled`. */
+static inline bool set_room(td_scanner *scanner, td_object *items, size_t filled, size_t capacity) {
     if (!items) {
         run_out_of_memory(scanner);
         return false;
     }
     td_scanner_level *level = scanner->level;
-    level->container->items = level->next = items;
+    level->container->items = items;
+    level->next = items + filled;
     level->end = items + capacity;
     return true;
 }
 
-TD_COLD static bool grow(td_scanner *scanner, td_error *error) {
-    if (scanner->message->status != TD_OK)
+static bool has_own_block(size_t capacity) {
+    return capacity * sizeof(td_object) >= TD_BLOCK_BYTES;
+}
+
+TD_COLD static bool grow_items(td_scanner *scanner, td_error *error) {
+    td_message *message = scanner->message;
+    if (message->status != TD_OK)
         return false;
-    td_scanner_level *level = scanner->level;
-    const td_object *before = level->container->items;
-    size_t filled = (size_t)(level->next - before);
-    if (!make_room(scanner, TD_MIN(filled + level->left, filled * GROWTH), error))
-        return false;
-    level->next = mempcpy(level->next, before, filled * sizeof *before);
-    if (filled * sizeof *before >= TD_BLOCK_BYTES) {
-        void *block = (char *)before - TD_ALIGNMENT;
-        td_message_disown(block);
-        td_free(block);
+    td_object *container = scanner->level->container, *items = NULL;
+    const td_object *before = container->items;
+    size_t filled = (size_t)(scanner->level->next - before), total = filled + scanner->level->left;
+    size_t capacity = TD_MIN(total, 2 * filled);
+    if (has_own_block(capacity)) {
+        size_t needed = has_own_block(filled) ? filled + 1 : capacity, room = 0;
+        items = grow_block(message, has_own_block(filled) ? before : NULL, needed * sizeof *items,
+                           total * sizeof *items, &room, error);
+        capacity = room / sizeof *items;
+    } else {
+        items = td_arena_reserve(&message->arena, capacity * sizeof *items, error);
     }
-    return true;
+    if (items && !has_own_block(filled))
+        memcpy(items, before, filled * sizeof *items);
+    if (!items && has_own_block(filled))
+        *container = (td_object){TD_OBJECT_NIL}; /* Its items have been freed. */
+    return set_room(scanner, items, filled, capacity);
 }
 
 static td_object *next_place(td_scanner *scanner, td_error *error) {
     td_scanner_level *level = scanner->level;
-    return level->next != level->end || grow(scanner, error) ? level->next++ : &scanner->skipped;
+    bool has_room = level->next != level->end || grow_items(scanner, error);
+    return has_room ? level->next++ : &scanner->skipped;
 }
 
 /* Counts an object as whole, and with it each container that it was the last of. */
@@ -189,8 +212,13 @@ static td_status begin_items(td_scanner *scanner, td_object *container, td_error
         return TD_OK;
     }
     *++scanner->level = (td_scanner_level){container, .left = count};
-    if (container != &scanner->skipped)
-        make_room(scanner, TD_MIN(count, FIRST_CAPACITY), error);
+    if (container == &scanner->skipped)
+        return TD_OK;
+    bool is_shallow = scanner->level <= scanner->levels + SHALLOW_LEVELS;
+    size_t capacity = TD_MIN(count, is_shallow ? FIRST_CAPACITY : FIRST_NESTED_CAPACITY);
+    set_room(scanner,
+             td_arena_reserve(&scanner->message->arena, capacity * sizeof(td_object), error), 0,
+             capacity);
     return TD_OK;
 }
 
@@ -203,17 +231,68 @@ static size_t size_of(const input *from) {
     return (size_t)(from->end - from->next);
 }
 
-/* Takes what has come of the `left` bytes that go to `place`, or nowhere if that is NULL. */
-static inline void take_payload(td_scanner *scanner, char *place, size_t left, input *from) {
-    size_t size = TD_MIN(left, size_of(from));
-    if (place && place != (const char *)from->next)
-        memcpy(place, from->next, size);
+/* Payloads. `scanner->payload` is the string or binary that is being filled, or NULL if the bytes
+ * go nowhere. Its room counts the NUL that ends it. */
+
+static size_t payload_filled(const td_scanner *scanner) {
+    return scanner->payload->count - scanner->payload_left;
+}
+
+/* Makes room for `more` bytes and a NUL, in a block of the payload's own. */
+TD_OUT_OF_LINE static void grow_payload(td_scanner *scanner, size_t more, td_error *error) {
+    td_object *object = scanner->payload;
+    object->bytes = grow_block(scanner->message, object->bytes, payload_filled(scanner) + more + 1,
+                               (size_t)object->count + 1, &scanner->payload_room, error);
+    if (!object->bytes) {
+        scanner->payload = NULL;
+        run_out_of_memory(scanner);
+    }
+}
+
+/* Takes what has come of the payload. */
+static void take_payload(td_scanner *scanner, input *from, td_error *error) {
+    size_t size = TD_MIN(scanner->payload_left, size_of(from));
+    if (scanner->payload && payload_filled(scanner) + size >= scanner->payload_room)
+        grow_payload(scanner, size, error);
+    if (scanner->payload) {
+        char *place = (char *)scanner->payload->bytes + payload_filled(scanner);
+        if (place != (const char *)from->next)
+            memcpy(place, from->next, size);
+        place[size] = '\0';
+    }
     from->next += size;
-    scanner->payload_left = left - size;
-    if (size == left)
+    scanner->payload_left -= size;
+    if (scanner->payload_left == 0) {
+        scanner->payload = NULL;
         end_object(scanner);
-    else
-        scanner->payload = place ? place + size : NULL;
+    }
+}
+
+/* Keeps the window wide enough that a large payload goes on being read in place. */
+static void widen_window(td_scanner *scanner, td_error *error) {
+    void *place = NULL;
+    size_t window = td_scanner_window(scanner, &place);
+    if (place && window < TD_MIN(scanner->payload_left, TD_BLOCK_BYTES) &&
+        payload_filled(scanner) >= TD_BLOCK_BYTES)
+        grow_payload(scanner, window + 1, error);
+}
+
+TD_OUT_OF_LINE static void begin_payload(td_scanner *scanner, td_object *object, input *from,
+                                         td_error *error) {
+    size_t size = object->count;
+    object->bytes = NULL;
+    scanner->payload = object != &scanner->skipped ? object : NULL;
+    scanner->payload_left = size;
+    scanner->payload_room = 0;
+    if (scanner->payload && size < TD_BLOCK_BYTES && size <= size_of(from) + UNSENT_ALLOWANCE) {
+        scanner->payload_room = size + 1;
+        object->bytes = td_arena_reserve(&scanner->message->arena, size + 1, error);
+        if (!object->bytes) {
+            scanner->payload = NULL;
+            run_out_of_memory(scanner);
+        }
+    }
+    take_payload(scanner, from, error);
 }
 
 static inline td_status begin_bytes(td_scanner *scanner, td_object *object, input *from,
@@ -232,12 +311,9 @@ static inline td_status begin_bytes(td_scanner *scanner, td_object *object, inpu
         end_object(scanner);
         return TD_OK;
     }
-    char *bytes = is_kept ? allocate(scanner->message, size + 1, error) : NULL;
-    if ((object->bytes = bytes))
-        bytes[size] = '\0';
-    else if (is_kept)
-        run_out_of_memory(scanner);
-    take_payload(scanner, bytes, size, from);
+    input rest = *from; /* A copy, so that the caller's can stay in registers. */
+    begin_payload(scanner, object, &rest, error);
+    *from = rest;
     return TD_OK;
 }
 
@@ -294,7 +370,11 @@ static td_status begin_object(td_scanner *scanner, input *from, td_error *error)
         return begin_items(scanner, object, error);
     if (object->type == TD_OBJECT_EXTENSION) {
         TD_TRY(count_bytes(scanner, object->unsigned_integer, error));
-        take_payload(scanner, NULL, object->unsigned_integer, from);
+        size_t skipped = TD_MIN(object->unsigned_integer, size_of(from));
+        from->next += skipped;
+        scanner->payload_left = object->unsigned_integer - skipped;
+        if (scanner->payload_left == 0)
+            end_object(scanner);
     } else {
         end_object(scanner);
     }
@@ -325,19 +405,24 @@ td_status td_scanner_feed(td_scanner *scanner, const void *bytes, size_t size, s
     for (*used = 0; *used < size && !scanner->done;) {
         input from = {(const uint8_t *)bytes + *used, (const uint8_t *)bytes + size};
         if (scanner->payload_left > 0)
-            take_payload(scanner, scanner->payload, scanner->payload_left, &from);
+            take_payload(scanner, &from, error);
         else if (scanner->header_size > 0 || header_length(*from.next) > size_of(&from))
             TD_TRY(collect_header(scanner, *from.next++, error));
         else
             TD_TRY(scan(scanner, &from, error));
         *used = size - size_of(&from);
     }
+    if (scanner->payload)
+        widen_window(scanner, error);
     return TD_OK;
 }
 
 size_t td_scanner_window(const td_scanner *scanner, void **place) {
-    *place = scanner->payload;
-    return scanner->payload ? scanner->payload_left : 0;
+    *place = NULL;
+    if (!scanner->payload)
+        return 0;
+    *place = (char *)scanner->payload->bytes + payload_filled(scanner);
+    return TD_MIN(scanner->payload_left, scanner->payload_room - payload_filled(scanner) - 1);
 }
 
 td_status td_message_parse(td_message *message, const void *bytes, size_t size, td_error *error) {

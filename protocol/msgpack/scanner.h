@@ -1,9 +1,10 @@
 /* The frame scanner: turns a stream of MessagePack, in pieces of any size, into messages.
  *
  * It checks each header against the limits before it believes it, and builds the tree as the bytes
- * arrive. So its caller buffers nothing, no single call does long work, and a large binary gets an
- * aligned block of its own that a socket can fill and a tensor can adopt. (msgpack-c's unpacker
- * has no limits and allocates outside any account.) One thread at a time. */
+ * arrive, charging only for those and a little more. So its caller buffers nothing, no single call
+ * does long work, and a large binary gets an aligned block of its own that a socket can fill and a
+ * tensor can adopt. (msgpack-c's unpacker has no limits and allocates outside any account.) One
+ * thread at a time. */
 #pragma once
 
 #include "protocol/msgpack/object.h"
@@ -57,8 +58,8 @@ typedef struct {
     size_t objects; /* seen, or promised by a header */
     uint8_t header[9];
     size_t header_size;
-    char *payload;
-    size_t payload_left;
+    td_object *payload;
+    size_t payload_left, payload_room;
     td_object skipped;
     td_scanner_level *level, *deepest;
     td_scanner_level levels[1 + TD_MAX_NESTING]; /* the first holds the root */
@@ -72,8 +73,8 @@ void td_scanner_start(td_scanner *scanner, td_message *message, td_message_limit
 TD_MUST_USE td_status td_scanner_feed(td_scanner *scanner, const void *bytes, size_t size,
                                       size_t *used, td_error *error);
 
-/* In the middle of a string or binary: how many bytes it lacks, and where they go. Bytes that are
- * read to that place and then fed are not copied. Otherwise 0. */
+/* In the middle of a string or binary: where its next bytes go, and how many there is room for.
+ * Bytes that are read to that place and then fed are not copied. Otherwise 0. */
 size_t td_scanner_window(const td_scanner *scanner, void **place);
 
 /* Scans bytes that hold exactly one message, under the widest limits. */

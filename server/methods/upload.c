@@ -9,6 +9,7 @@
 typedef struct {
     char *data;
     size_t size, written;
+    size_t room; /* which grows with the pieces, so that a size alone holds no memory */
     char name[];
 } upload;
 
@@ -67,9 +68,17 @@ static td_status append(td_request *request, upload *to, const td_object *data) 
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
                        "%zu bytes at offset %zu pass the upload's size of %zu",
                        td_object_count(data), to->written, to->size);
+    size_t needed = to->written + td_object_count(data);
+    if (!to->data || needed > to->room) {
+        char *grown = td_grow(request->session->account, to->data, needed, to->size, &to->room,
+                              request->error);
+        if (!grown)
+            return TD_RESOURCE_EXHAUSTED;
+        to->data = grown;
+    }
     if (data)
         TD_TRY(td_parallel_copy(&request->job, to->data + to->written, data->bytes, data->count));
-    to->written += td_object_count(data);
+    to->written = needed;
     return TD_OK;
 }
 
@@ -83,10 +92,10 @@ static td_status begin(td_request *request, const char *name, int64_t size, cons
     upload *made = td_alloc(uploads->account, sizeof *made + name_size, request->error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    *made = (upload){td_alloc(uploads->account, (size_t)size, request->error), (size_t)size};
+    *made = (upload){.size = (size_t)size};
     memcpy(made->name, name, name_size);
     upload *replaced = td_map_get(uploads, name);
-    td_status status = made->data ? append(request, made, data) : TD_RESOURCE_EXHAUSTED;
+    td_status status = append(request, made, data);
     if (status == TD_OK)
         status = td_map_put(uploads, made->name, made, request->error);
     destroy(status == TD_OK ? replaced : made);

@@ -41,6 +41,7 @@ static td_status var_put(td_request *request) {
     TD_TRY(td_request_scope(request, true, &in));
     if (request->on_loop && is_slow_to_free(td_scope_find_local(in.scope, name)))
         return td_request_defer(request);
+    TD_TRY(td_request_will_declare(request, name));
     TD_TRY(td_request_tensor(request, td_object_get(request->arguments, "value"), &value));
     TD_TRY(td_request_hold_tensor(request, value));
     TD_TRY(check_fits_graph(&in, name, value, request->error));

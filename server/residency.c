@@ -1,0 +1,85 @@
+#include "server/residency.h"
+
+#include "protocol/account.h"
+
+#include <malloc.h>
+
+#define MEBIBYTE ((size_t)1 << 20)
+
+/* Of the 100 MB, these are for pages that the allocator counts and for the threads' scratch memory.
+ * The others are for the program, its libraries and its threads' stacks. */
+#define COUNTED_BYTES (72 * MEBIBYTE)
+#define NEWCOMERS_BYTES (16 * MEBIBYTE)
+#define ANSWERS_BYTES (16 * MEBIBYTE)
+
+/* However many threads there are, work may have so much past --memory. */
+#define LEAST_SLACK (16 * MEBIBYTE)
+
+#define TRIM_INTERVAL_MS 1000
+
+static void set_limits(const td_config *config, td_account *work, td_account *newcomers) {
+    size_t memory = TD_MIN(config->memory, SIZE_MAX / 2);
+    size_t scratch = (config->threads + 1) * TD_SCRATCH_BYTES;
+    /* Work gets a fifth more and not the whole quarter, since the default --memory is 80% of all
+     * there is. */
+    size_t margin = (memory / 20) + NEWCOMERS_BYTES + ANSWERS_BYTES;
+    size_t promised = memory + (memory / 4) + COUNTED_BYTES;
+    size_t least = memory + LEAST_SLACK + margin;
+    td_footprint_limit_process(TD_MAX(promised, least + scratch) - scratch);
+    td_account_set_margin(work, margin);
+    td_account_set_margin(newcomers, ANSWERS_BYTES);
+}
+
+td_status td_residency_start(td_residency *residency, uv_loop_t *loop, const td_config *config,
+                             td_account *work, td_error *error) {
+    uv_timer_init(loop, &residency->timer);
+    residency->timer.data = residency;
+    residency->newcomers = td_account_create("--memory", TD_UNLIMITED, NULL);
+    if (!work || !residency->newcomers)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory");
+    set_limits(config, work, residency->newcomers);
+    return TD_OK;
+}
+
+static td_residency *owner_of(td_job *job) {
+    return (td_residency *)((char *)job - offsetof(td_residency, trimming));
+}
+
+static td_status trim(td_job *job) {
+    owner_of(job)->some_remain = td_memory_trim();
+    malloc_trim(0); /* for what the libraries have freed */
+    return TD_OK;
+}
+
+static void on_trimmed(td_job *job, td_status status) {
+    (void)status; /* If it could not start, the next will. */
+    owner_of(job)->is_trimming = false;
+}
+
+static void on_tick(uv_timer_t *timer) {
+    td_residency *residency = timer->data;
+    if (residency->is_trimming)
+        return;
+    if (!residency->worked_since_trim && !residency->some_remain) {
+        uv_timer_stop(timer);
+        return;
+    }
+    residency->worked_since_trim = false;
+    residency->is_trimming = true;
+    td_job_init(&residency->trimming, residency->pool, NULL);
+    td_job_submit(&residency->trimming, trim, on_trimmed);
+}
+
+void td_residency_note_work(td_residency *residency, td_pool *pool) {
+    residency->worked_since_trim = true;
+    residency->pool = pool;
+    if (!uv_is_active((uv_handle_t *)&residency->timer))
+        uv_timer_start(&residency->timer, on_tick, TRIM_INTERVAL_MS, TRIM_INTERVAL_MS);
+}
+
+void td_residency_stop(td_residency *residency) {
+    while (residency->is_trimming)
+        uv_sleep(1);
+    uv_close((uv_handle_t *)&residency->timer, NULL);
+    td_account_release(residency->newcomers);
+}
