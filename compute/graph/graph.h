@@ -31,6 +31,10 @@ struct td_value {
     td_node *producer;   /* NULL for an input, a variable or a constant */
     size_t position;     /* among the producer's outputs */
 
+    /* While a graph is emitted; see float16.c. */
+    td_value *unrounded; /* a float16 value in float32, or NULL */
+    bool is_cast;        /* its float16 form is what a Cast must read */
+
     /* As of the last td_graph_tidy. */
     td_use *uses;
     size_t use_count;

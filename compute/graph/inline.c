@@ -1,6 +1,7 @@
 /* Emits whole graphs, and the nodes whose expansion was put off. */
 #include "compute/core/random_key.h"
 #include "compute/graph/builder.h"
+#include "compute/graph/float16.h"
 
 static void inline_node(td_builder *builder, const td_node *node, td_value **values,
                         td_value **operands) {
@@ -9,7 +10,7 @@ static void inline_node(td_builder *builder, const td_node *node, td_value **val
         const td_value *input = node->inputs[i];
         operands[i] = input ? values[input->id] : NULL;
     }
-    td_emit_again(builder, node, operands, outputs);
+    td_emit_unrounded(builder, node, operands, outputs);
     for (size_t i = 0; i < node->output_count; i++) {
         if (!node->outputs[i])
             continue;
