@@ -49,16 +49,6 @@ static void prelu_gradient(td_builder *b, const td_node *node, td_value *const *
     dx[1] = TD_OP(b, "Mul", dy[0], TD_OP(b, "Minimum", x, td_number(b, x, 0)));
 }
 
-static td_status shape_of_prelu(td_call *call) {
-    const td_shape *x = &td_input(call, 0)->shape, *slope = &td_input(call, 1)->shape;
-    td_shape both;
-    TD_TRY(td_shape_broadcast(x, slope, &both, call->error));
-    if (!td_shape_equal(&both, x))
-        return TD_REFUSE(call, "the slope %s does not broadcast to %s", td_shape_text(slope).text,
-                         td_shape_text(x).text);
-    return td_shape_like_input(call);
-}
-
 static void refine_gelu(td_instruction *instruction, const td_attr *attrs, unsigned present) {
     (void)present;
     if (td_attr_is(attrs, "approximate", "tanh"))
@@ -108,7 +98,7 @@ static const td_op ops[] = {
      .gradient = relu_gradient},
     {"LeakyRelu", OPERAND, ALPHA(0.01), TD_FORMULA(LEAKY_RELU, .alpha = "alpha"),
      .gradient = leaky_relu_gradient},
-    {"PRelu", TD_BINARY("X", "slope", "Y", TD_NUMBERS), TD_FORMULA(PRELU, .shape = shape_of_prelu),
+    {"PRelu", TD_BINARY("X", "slope", "Y", TD_NUMBERS), TD_FORMULA(PRELU),
      .gradient = prelu_gradient},
     {"Elu", OPERAND, ALPHA(1), TD_FORMULA(ELU, .alpha = "alpha"), .gradient = elu_gradient},
     {"Celu", OPERAND, ALPHA(1), TD_FORMULA(CELU, .alpha = "alpha"), .gradient = celu_gradient},

@@ -132,19 +132,21 @@ static td_status read_suppression(td_call *call, suppression *s) {
         return TD_REFUSE(call, "boxes %s and scores %s must be [images,n,4] and [images,classes,n]",
                          td_shape_text(boxes).text, td_shape_text(scores).text);
     double limits[LEAST_SCORE + 1] = {0};
+    bool is_given[LEAST_SCORE + 1] = {0};
     for (size_t i = MOST_PER_CLASS; i <= LEAST_SCORE; i++) {
         const td_tensor *limit = td_input(call, i);
-        if (limit && td_tensor_count(limit) != 1)
+        if (limit && td_tensor_count(limit) > 1)
             return TD_REFUSE(call, "%s has %" PRId64 " elements and needs one",
                              call->op->inputs[i].name, td_tensor_count(limit));
-        limits[i] = limit ? td_tensor_double(limit, 0) : 0;
+        is_given[i] = limit && td_tensor_count(limit) == 1;
+        limits[i] = is_given[i] ? td_tensor_double(limit, 0) : 0;
     }
     if (!(limits[MOST_OVERLAP] >= 0 && limits[MOST_OVERLAP] <= 1))
         return TD_REFUSE(call, "iou_threshold is %g and must be in [0, 1]", limits[MOST_OVERLAP]);
     *s = (suppression){
         .candidates = {.job = call->job},
         .by_centre = td_attr_int(call->attrs, "center_point_box"),
-        .has_least_score = td_input(call, LEAST_SCORE) != NULL,
+        .has_least_score = is_given[LEAST_SCORE],
         .most_per_class = (int64_t)fmin(fmax(limits[MOST_PER_CLASS], 0), (double)boxes->sizes[1]),
         .most_overlap = (float)limits[MOST_OVERLAP],
         .least_score = (float)limits[LEAST_SCORE],

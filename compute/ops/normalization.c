@@ -180,7 +180,7 @@ static void expand_lp(td_builder *b, const td_node *node, td_value **outputs) {
 
 static void expand_mean_variance(td_builder *b, const td_node *node, td_value **outputs) {
     td_value *x = td_widen_half(b, node->inputs[0]);
-    td_set axes = td_build_axes(b, td_attr_ints(node->attrs, "axes"), x->shape.rank).set;
+    td_set axes = td_build_axis_set(b, td_attr_ints(node->attrs, "axes"), x->shape.rank);
     axes = axes ? axes : TD_ONLY(x->shape.rank) - 1;
     x = TD_OP(b, "Sub", x, td_reduce_axes(b, TD_REDUCE_MEAN, x, axes));
     td_value *variance = td_reduce_axes(b, TD_REDUCE_MEAN, TD_OP(b, "Mul", x, x), axes);

@@ -20,6 +20,13 @@ td_axis_list td_build_axes(td_builder *builder, td_ints axes, int rank) {
     return list;
 }
 
+td_set td_build_axis_set(td_builder *builder, td_ints axes, int rank) {
+    td_set set = 0;
+    for (size_t i = 0; i < axes.count; i++)
+        set |= TD_ONLY(td_build_axis(builder, axes.items[i], rank));
+    return set;
+}
+
 td_axis_list td_first_axes(int count) {
     td_axis_list list = {.count = count, .set = TD_ONLY(count) - 1};
     for (int axis = 0; axis < count; axis++)
@@ -27,14 +34,26 @@ td_axis_list td_first_axes(int count) {
     return list;
 }
 
+bool td_is_list(const td_shape *shape) {
+    int long_axes = 0;
+    for (int axis = 0; axis < shape->rank; axis++)
+        long_axes += shape->sizes[axis] != 1;
+    return long_axes <= 1;
+}
+
+size_t td_list_length(td_builder *builder, const td_node *node, int position) {
+    const td_shape *shape = &node->inputs[position]->shape;
+    if (!td_is_list(shape))
+        TD_BUILD_REFUSE(builder, "%s has shape %s, but must be a list",
+                        node->op->inputs[position].name, td_shape_text(shape).text);
+    return (size_t)td_shape_count(shape);
+}
+
 td_ints td_sizing_ints(td_builder *builder, const td_node *node, int position) {
     const td_value *value = node->inputs[position];
     if (!value)
         return (td_ints){0};
-    if (value->shape.rank > 1)
-        TD_BUILD_REFUSE(builder, "%s has rank %d, but must be a list",
-                        node->op->inputs[position].name, value->shape.rank);
-    size_t count = (size_t)td_shape_count(&value->shape);
+    size_t count = td_list_length(builder, node, position);
     if (value->dtype == TD_INT64)
         return (td_ints){value->constant->data, count};
     int64_t *items = td_build_alloc(builder, count, sizeof *items);

@@ -16,11 +16,20 @@ typedef struct {
 int td_build_axis(td_builder *builder, int64_t axis, int rank);
 td_axis_list td_build_axes(td_builder *builder, td_ints axes, int rank);
 
+/* For an op to which neither the order of its axes nor a repeated one means anything. */
+td_set td_build_axis_set(td_builder *builder, td_ints axes, int rank);
+
 /* Axes 0 to `count` - 1. */
 td_axis_list td_first_axes(int count);
 
-/* The integers of the sizing input at `position`, which is a list or a scalar. An absent input has
- * none. They last as long as the graph. */
+/* Whether it is a list, a scalar, or a list with further axes of size 1, as exporters may write. */
+bool td_is_list(const td_shape *shape);
+
+/* How many elements the input at `position` has, which must be such a list. */
+size_t td_list_length(td_builder *builder, const td_node *node, int position);
+
+/* The integers of such an input, in a sizing slot. An absent input has none. They last as long as
+ * the graph. */
 td_ints td_sizing_ints(td_builder *builder, const td_node *node, int position);
 
 /* The input at `position` as a scalar; it must have one element. NULL if it is absent. */

@@ -7,9 +7,8 @@
 
 static td_window public_window(td_builder *builder, const td_node *node) {
     td_window window;
-    td_build_check(builder, td_window_parse(node->attrs, &node->inputs[0]->shape,
-                                            td_attr_ints(node->attrs, "kernel_shape"), &window,
-                                            builder->error));
+    td_build_check(builder, td_window_parse_pool(node->attrs, &node->inputs[0]->shape, &window,
+                                                 builder->error));
     return window;
 }
 

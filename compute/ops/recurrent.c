@@ -214,14 +214,18 @@ static td_value *reversed(const layer *l, td_value *x) {
                  TD_INT_LIST(b, -1));
 }
 
-/* Each sequence runs on over its padding, so its last state is picked from among them all. */
+/* Each sequence runs on over its padding, so its last state is picked from among them all. One of
+ * no steps has put nothing out, and gets zeros as its padding does. */
 static td_value *last_state(const layer *l, td_value *states) {
     td_builder *b = l->builder;
+    td_shape shape = TD_SHAPE(l->batch, l->size);
+    if (!l->lengths && l->steps == 0)
+        return td_filled(b, l->dtype, shape, 0);
     if (!l->lengths)
-        return td_reshape(b, td_slice(b, states, 0, l->steps, l->steps + 1),
-                          TD_SHAPE(l->batch, l->size));
+        return td_reshape(b, td_slice(b, states, 0, l->steps, l->steps + 1), shape);
     td_value *places = td_stack(b, 1, TD_VALUES(l->lengths, td_count_up(b, l->batch)));
-    return TD_OP(b, "GatherND", states, places);
+    td_value *has_steps = td_with_number(b, "Greater", td_along(b, l->lengths, 0, 2), 0);
+    return td_masked(b, has_steps, TD_OP(b, "GatherND", states, places));
 }
 
 /* Stores the direction's part of each output. */

@@ -164,8 +164,8 @@ static td_value *drop_axes(td_builder *b, const td_node *node, td_value *y, td_s
 static td_set axes_of(td_builder *b, const td_node *node) {
     const td_value *x = node->inputs[0];
     td_ints axes = td_sizing_ints(b, node, 1);
-    if (axes.count > 0)
-        return td_build_axes(b, axes, x->shape.rank).set;
+    if (axes.count > 0) /* A scalar counts as a list of one element. */
+        return td_build_axis_set(b, axes, TD_MAX(x->shape.rank, 1));
     return td_attr_int(node->attrs, "noop_with_empty_axes") ? 0 : TD_ONLY(x->shape.rank) - 1;
 }
 
@@ -205,7 +205,11 @@ td_value *td_position_of(td_builder *builder, td_reduction kind, td_value *x, in
 static void expand_position(td_builder *b, const td_node *node, td_value **outputs) {
     const recipe *how = node->op->details;
     td_value *x = node->inputs[0];
-    int axis = td_build_axis(b, td_attr_int(node->attrs, "axis"), x->shape.rank);
+    int axis = td_build_axis(b, td_attr_int(node->attrs, "axis"), TD_MAX(x->shape.rank, 1));
+    if (x->shape.rank == 0) {
+        outputs[0] = td_scalar(b, TD_INT64, 0);
+        return;
+    }
     if (x->shape.sizes[axis] == 0)
         TD_BUILD_REFUSE(b, "axis %d has size 0, so no element to choose", axis);
     bool last = td_attr_int(node->attrs, "select_last_index");

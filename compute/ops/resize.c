@@ -10,6 +10,8 @@ enum { X, ROI, SCALES, SIZES };
  * vectors, and the transposes cancel those of the convolutions on either side. */
 #define MANY_CHANNELS 16
 
+#define FLOAT32_WHOLE_NUMBERS (1 << 24) /* it holds them all up to here */
+
 /* The scale is `scaled / unscaled`, kept as a ratio so that exact coordinates come out exact. */
 typedef struct {
     int64_t input, output;
@@ -63,7 +65,9 @@ static void read_geometry(td_builder *builder, const td_node *node, resize_axis 
     const td_tensor *scales = given(node, SCALES), *sizes = given(node, SIZES);
     const td_tensor *roi = transforms(node, "tf_crop_and_resize") ? given(node, ROI) : NULL;
     TD_REQUIRE(builder, !scales != !sizes, "exactly one of scales and sizes must be given");
-    td_require_shape(builder, node, scales ? SCALES : SIZES, TD_SHAPE(count));
+    size_t length = td_list_length(builder, node, scales ? SCALES : SIZES);
+    TD_REQUIRE(builder, length == (size_t)count, "%s has size %zu and needs %d",
+               scales ? "scales" : "sizes", length, count);
     if (roi)
         td_require_shape(builder, node, ROI, TD_SHAPE(2 * (int64_t)count));
 
@@ -75,7 +79,7 @@ static void read_geometry(td_builder *builder, const td_node *node, resize_axis 
         axis->unscaled = scales ? 1 : (double)TD_MAX(1, axis->input);
         /* Rounded to the scale's own precision, 10 times 0.7 is 7 and not just under. */
         double size = scales ? axis->scaled * (double)axis->input : axis->scaled;
-        set_output(builder, axis, scales && size < (1 << 24) ? (float)size : size);
+        set_output(builder, axis, scales && size < FLOAT32_WHOLE_NUMBERS ? (float)size : size);
         if (roi) {
             axis->start = td_tensor_double(roi, i);
             axis->end = td_tensor_double(roi, count + i);
@@ -126,15 +130,25 @@ static void poll_now_and_then(td_builder *builder, int64_t done) {
         td_build_check(builder, td_job_poll(builder->job));
 }
 
+/* A scale such as 0.8 is a little off in float32, which must not move a place that is meant to be
+ * whole to the pixel before it. So the quotient is rounded to the scale's own precision. */
+static double place_in_float32(mapping map, int64_t output, double shift) {
+    double quotient = place_of(map, output) + shift;
+    return (fabs(quotient) < FLOAT32_WHOLE_NUMBERS ? (float)quotient : quotient) - shift;
+}
+
 static td_value *pick_nearest(td_builder *builder, const td_node *node, const resize_axis *axis,
                               td_value *x, int along) {
     bool up = td_attr_is(node->attrs, "nearest_mode", "ceil");
     bool down = td_attr_is(node->attrs, "nearest_mode", "floor");
     bool ties_up = td_attr_is(node->attrs, "nearest_mode", "round_prefer_ceil");
+    bool by_scales = given(node, SCALES) != NULL;
+    double shift =
+        transforms(node, "half_pixel") || transforms(node, "pytorch_half_pixel") ? 0.5 : 0;
     mapping map = mapping_of(node, axis);
     int64_t *indices = td_build_alloc(builder, (size_t)axis->output, sizeof *indices);
     for (int64_t i = 0; i < axis->output; i++) {
-        double at = place_of(map, i);
+        double at = by_scales ? place_in_float32(map, i, shift) : place_of(map, i);
         at = up ? ceil(at) : down ? floor(at) : ties_up ? floor(at + 0.5) : ceil(at - 0.5);
         indices[i] = clamp_index(at, axis->input);
         poll_now_and_then(builder, i);
@@ -230,6 +244,12 @@ static void expand_resize(td_builder *builder, const td_node *node, td_value **o
     shape = td_checked_shape(builder, shape);
     if (td_shape_count(&shape) == 0) {
         outputs[0] = td_filled(builder, dtype, shape, 0);
+        return;
+    }
+
+    /* ONNX Runtime and PyTorch both take a scale that changes no size to change nothing. */
+    if (td_shape_equal(&shape, &x->shape) && !transforms(node, "tf_crop_and_resize")) {
+        outputs[0] = x;
         return;
     }
 

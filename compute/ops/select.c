@@ -61,13 +61,16 @@ static td_status non_zero_shape(td_call *call) {
 }
 
 static void expand_compress(td_builder *builder, const td_node *node, td_value **outputs) {
-    td_value *x = node->inputs[0], *condition = node->inputs[1];
-    if (condition->shape.rank != 1)
-        TD_BUILD_REFUSE(builder, "condition has rank %d, but must be a list",
-                        condition->shape.rank);
+    td_value *x = node->inputs[0];
+    const td_tensor *condition = node->inputs[1]->constant;
     if (!td_attr_find(node->attrs, "axis"))
         x = td_reshape(builder, x, TD_SHAPE(td_shape_count(&x->shape)));
-    td_value *chosen = TD_OP(builder, "NonZero", condition);
+    int axis = td_build_axis(builder, td_attr_int(node->attrs, "axis"), x->shape.rank);
+
+    /* The condition is read as a flat list, which may be shorter or longer than the axis. */
+    int64_t length = TD_MIN(td_tensor_count(condition), x->shape.sizes[axis]);
+    td_value *flags = td_constant_data(builder, TD_BOOL, TD_SHAPE(length), condition->data);
+    td_value *chosen = TD_OP(builder, "NonZero", flags);
     outputs[0] = TD_OP_WITH(builder, "Gather", node->attrs, x,
                             td_reshape(builder, chosen, TD_SHAPE(chosen->shape.sizes[1])));
 }

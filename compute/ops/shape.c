@@ -20,6 +20,13 @@ static void expand_size(td_builder *builder, const td_node *node, td_value **out
     outputs[0] = td_constant_data(builder, TD_INT64, (td_shape){0}, &count);
 }
 
+static int64_t product_of_nonzero_sizes(const td_shape *shape) {
+    int64_t product = 1;
+    for (int axis = 0; axis < shape->rank; axis++)
+        product *= TD_MAX(shape->sizes[axis], 1);
+    return product;
+}
+
 static void expand_reshape(td_builder *builder, const td_node *node, td_value **outputs) {
     const td_shape *from = &node->inputs[0]->shape;
     td_ints sizes = td_sizing_ints(builder, node, 1);
@@ -44,9 +51,15 @@ static void expand_reshape(td_builder *builder, const td_node *node, td_value **
     shape = td_checked_shape(builder, shape);
 
     int64_t count = td_shape_count(from), known = td_shape_count(&shape);
-    bool fits = inferred < 0 ? known == count : known > 0 && count % known == 0;
+    int64_t total = count;
+    if (inferred >= 0 && count == 0 && known == 0) {
+        /* Any size would fit. An empty batch gets the one that a full batch would. */
+        total = product_of_nonzero_sizes(from);
+        known = product_of_nonzero_sizes(&shape);
+    }
+    bool fits = inferred < 0 ? known == total : known > 0 && total % known == 0;
     if (inferred >= 0)
-        shape.sizes[inferred] = fits ? count / known : -1;
+        shape.sizes[inferred] = fits ? total / known : -1;
     if (!fits)
         TD_BUILD_REFUSE(builder, "%" PRId64 " elements cannot take the shape %s", count,
                         td_shape_text(&shape).text);
@@ -64,7 +77,7 @@ static void expand_flatten(td_builder *builder, const td_node *node, td_value **
 
 static void expand_squeeze(td_builder *builder, const td_node *node, td_value **outputs) {
     const td_shape *from = &node->inputs[0]->shape;
-    td_set axes = td_build_axes(builder, td_sizing_ints(builder, node, 1), from->rank).set;
+    td_set axes = td_build_axis_set(builder, td_sizing_ints(builder, node, 1), from->rank);
     td_shape shape = {0};
     for (int axis = 0; axis < from->rank; axis++) {
         int64_t size = from->sizes[axis];

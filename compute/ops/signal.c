@@ -56,23 +56,20 @@ static td_value *transform(td_builder *builder, td_value *x, int64_t length, boo
     return td_reshape(builder, y, shape);
 }
 
-static td_value *signal_of(td_builder *builder, const td_node *node, bool must_be_real) {
-    td_value *x = node->inputs[0];
+static td_value *checked_signal(td_builder *builder, td_value *x) {
     TD_REQUIRE(builder, x->shape.rank >= 2, "the signal has rank %d and needs at least rank 2",
                x->shape.rank);
     int64_t parts = x->shape.sizes[x->shape.rank - 1];
     TD_REQUIRE(builder, parts == 1 || parts == 2,
                "the last axis has size %" PRId64 ", and needs 1 for real numbers or 2 for complex",
                parts);
-    TD_REQUIRE(builder, parts == 1 || !must_be_real,
-               "a one-sided transform needs a real signal, not one of 2 parts");
     return td_cast(builder, x, td_working_dtype(x->dtype));
 }
 
 static void expand_dft(td_builder *builder, const td_node *node, td_value **outputs) {
     bool inverse = td_attr_int(node->attrs, "inverse");
     bool onesided = td_attr_int(node->attrs, "onesided");
-    td_value *x = signal_of(builder, node, onesided && !inverse);
+    td_value *x = checked_signal(builder, node->inputs[0]);
     int rank = x->shape.rank,
         axis = td_build_axis(builder, td_only_int(builder, node, 2, -2), rank);
     TD_REQUIRE(builder, axis < rank - 1, "the last axis holds complex parts, and has no transform");
@@ -86,9 +83,13 @@ static void expand_dft(td_builder *builder, const td_node *node, td_value **outp
 static void expand_stft(td_builder *builder, const td_node *node, td_value **outputs) {
     enum { SIGNAL, FRAME_STEP, WINDOW, FRAME_LENGTH };
     bool onesided = td_attr_int(node->attrs, "onesided");
-    td_require_rank(builder, node, SIGNAL, 3);
+    td_value *x = node->inputs[SIGNAL], *window = node->inputs[WINDOW];
+    if (x->shape.rank == 2) /* PyTorch's older exporter leaves a real signal's last axis out. */
+        x = td_reshape(builder, x, TD_SHAPE(x->shape.sizes[0], x->shape.sizes[1], 1));
+    else
+        td_require_rank(builder, node, SIGNAL, 3);
     td_require_rank(builder, node, WINDOW, 1);
-    td_value *x = signal_of(builder, node, onesided), *window = node->inputs[WINDOW];
+    x = checked_signal(builder, x);
     int64_t size = x->shape.sizes[1], step = td_only_int(builder, node, FRAME_STEP, 0);
     int64_t length =
         td_only_int(builder, node, FRAME_LENGTH, window ? window->shape.sizes[0] : size);

@@ -68,10 +68,11 @@ static void expand_split(td_builder *builder, const td_node *node, td_value **ou
     td_value *x = node->inputs[0];
     int axis = td_build_axis(builder, td_attr_int(node->attrs, "axis"), x->shape.rank);
     int64_t size = x->shape.sizes[axis];
-    if (node->inputs[1] && td_attr_find(node->attrs, "num_outputs"))
+    td_ints parts = td_sizing_ints(builder, node, 1);
+    if (parts.count == 0)
+        parts = even_parts(builder, node, size);
+    else if (td_attr_find(node->attrs, "num_outputs"))
         TD_BUILD_REFUSE(builder, "split and num_outputs exclude each other");
-    td_ints parts =
-        node->inputs[1] ? td_sizing_ints(builder, node, 1) : even_parts(builder, node, size);
     if (parts.count != node->output_count)
         TD_BUILD_REFUSE(builder, "split lists %zu parts, but there are %zu outputs", parts.count,
                         node->output_count);

@@ -1,6 +1,7 @@
 #include "compute/ops/strided.h"
 
 #include "compute/core/call.h"
+#include "compute/ops/operands.h"
 
 #include <inttypes.h>
 
@@ -93,8 +94,9 @@ static void transpose_gradient(td_builder *builder, const td_node *node,
 
 static td_status expand_shape(td_call *call) {
     const td_tensor *x = td_input(call, 0), *sizes = td_input(call, 1);
-    if (sizes->shape.rank > 1)
-        return TD_REFUSE(call, "shape has rank %d, but must be a list", sizes->shape.rank);
+    if (!td_is_list(&sizes->shape))
+        return TD_REFUSE(call, "shape is %s, but must be a list",
+                         td_shape_text(&sizes->shape).text);
     td_shape shape = {0};
     for (int64_t i = 0; i < td_tensor_count(sizes); i++)
         TD_TRY(td_shape_append(&shape, td_tensor_int(sizes, i), call->error));
@@ -116,16 +118,23 @@ static void expand_gradient(td_builder *builder, const td_node *node,
     input_gradients[0] = td_sum_to(builder, output_gradients[0], node->inputs[0]->shape);
 }
 
+/* A part that adds nothing along the axis may have any other sizes, as an empty cache often has. */
 static td_status concat_shape(td_call *call) {
     const td_tensor *first = td_input(call, 0);
+    int rank = first->shape.rank, axis = 0;
+    TD_TRY(td_axis_resolve(td_attr_int(call->attrs, "axis"), rank, &axis, call->error));
     td_shape shape = first->shape;
-    int axis = 0;
-    TD_TRY(td_axis_resolve(td_attr_int(call->attrs, "axis"), shape.rank, &axis, call->error));
     for (size_t i = 1; i < call->input_count; i++) {
         const td_shape *part = &td_input(call, i)->shape;
-        if (part->rank != shape.rank)
-            return TD_REFUSE(call, "ranks %d and %d differ", shape.rank, part->rank);
-        for (int other = 0; other < shape.rank; other++)
+        if (part->rank != rank)
+            return TD_REFUSE(call, "ranks %d and %d differ", rank, part->rank);
+        if (part->sizes[axis] == 0)
+            continue;
+        if (shape.sizes[axis] == 0) {
+            shape = *part;
+            continue;
+        }
+        for (int other = 0; other < rank; other++)
             if (other != axis && part->sizes[other] != shape.sizes[other])
                 return TD_REFUSE(call, "sizes %" PRId64 " and %" PRId64 " differ on axis %d",
                                  shape.sizes[other], part->sizes[other], other);
@@ -157,7 +166,8 @@ static void concat_gradient(td_builder *builder, const td_node *node,
     int64_t start = 0;
     for (size_t i = 0; i < node->input_count; i++) {
         int64_t end = start + node->inputs[i]->shape.sizes[axis];
-        input_gradients[i] = td_slice(builder, output_gradients[0], axis, start, end);
+        td_value *part = td_slice(builder, output_gradients[0], axis, start, end);
+        input_gradients[i] = td_reshape(builder, part, node->inputs[i]->shape);
         start = end;
     }
 }

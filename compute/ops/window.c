@@ -3,6 +3,8 @@
 #include <inttypes.h>
 #include <string.h>
 
+typedef enum { FOR_CONVOLUTION, FOR_POOL } window_use;
+
 static const td_window_axis SINGLE = {
     .input = 1, .output = 1, .kernel = 1, .stride = 1, .dilation = 1};
 
@@ -94,38 +96,69 @@ static td_status parse_attributes(const td_attr *attrs, const td_shape *x, td_in
     return TD_OK;
 }
 
-/* Shares out the padding with which the last window ends where the padded input does. */
-static void pad_to_fit(td_window_axis *axis, int64_t reach, const td_attr *attrs) {
-    int64_t total = TD_MAX(0, reach - axis->input);
-    axis->before = td_attr_is(attrs, "auto_pad", "SAME_UPPER") ? total / 2 : total - (total / 2);
+/* Splits the padding between both ends. SAME_UPPER gives the end the greater part. */
+static void share_padding(td_window_axis *axis, int64_t total, const td_attr *attrs) {
+    int64_t lesser = total >= 0 ? total / 2 : -td_divide_up(-total, 2);
+    axis->before = td_attr_is(attrs, "auto_pad", "SAME_UPPER") ? lesser : total - lesser;
     axis->after = total - axis->before;
+}
+
+/* Pads so that the last window, which ends at `reach`, lies within the padded input. */
+static void pad_to_fit(td_window_axis *axis, int64_t reach, const td_attr *attrs) {
+    share_padding(axis, TD_MAX(0, reach - axis->input), attrs);
+}
+
+static void size_with_automatic_pads(td_window_axis *axis, window_use use, const td_attr *attrs) {
+    axis->output = td_divide_up(axis->input, axis->stride);
+    int64_t reach = ((axis->output - 1) * axis->stride) + td_window_span(axis);
+    /* A stride above the kernel leaves inputs over. The standard's formula for pools then gives
+     * negative pads, which centre the windows; that for convolutions stops at 0. */
+    if (use == FOR_POOL && axis->output > 0)
+        share_padding(axis, reach - axis->input, attrs);
+    else
+        pad_to_fit(axis, reach, attrs);
+}
+
+/* Returns false if the kernel is too large for the padded input. */
+static bool size_with_given_pads(td_window_axis *axis, window_use use, const td_attr *attrs) {
+    bool round_up = td_attr_int(attrs, "ceil_mode");
+    int64_t room = axis->before + axis->input + axis->after - td_window_span(axis);
+    if (room < 0 && (use != FOR_POOL || axis->input == 0))
+        return false;
+    /* Dividing a negative room truncates, as in ONNX Runtime. So a pool whose kernel overhangs the
+     * input by less than a stride has one window, and by less than two strides has none. */
+    axis->output =
+        (room > 0 && round_up ? td_divide_up(room, axis->stride) : room / axis->stride) + 1;
+    if (round_up && axis->output > 0 && td_window_start(axis, axis->output - 1) >= axis->input)
+        axis->output--;
+    return axis->output >= 0;
+}
+
+static td_status parse(const td_attr *attrs, const td_shape *x, td_ints kernel, window_use use,
+                       td_window *window, td_error *error) {
+    TD_TRY(parse_attributes(attrs, x, kernel, window, error));
+    for (int i = 0; i < window->rank; i++) {
+        td_window_axis *axis = spatial_axis(window, i);
+        axis->input = x->sizes[i + 2];
+        if (pads_automatically(attrs))
+            size_with_automatic_pads(axis, use, attrs);
+        else if (!size_with_given_pads(axis, use, attrs))
+            return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                           "along axis %d the kernel spans %" PRId64
+                           ", but the padded input has size %" PRId64,
+                           i + 2, td_window_span(axis), axis->before + axis->input + axis->after);
+    }
+    return TD_OK;
 }
 
 td_status td_window_parse(const td_attr *attrs, const td_shape *x, td_ints kernel,
                           td_window *window, td_error *error) {
-    TD_TRY(parse_attributes(attrs, x, kernel, window, error));
-    bool round_up = td_attr_int(attrs, "ceil_mode");
-    for (int i = 0; i < window->rank; i++) {
-        td_window_axis *axis = spatial_axis(window, i);
-        int64_t span = td_window_span(axis);
-        axis->input = x->sizes[i + 2];
-        if (pads_automatically(attrs)) {
-            axis->output = td_divide_up(axis->input, axis->stride);
-            pad_to_fit(axis, ((axis->output - 1) * axis->stride) + span, attrs);
-            continue;
-        }
-        int64_t padded = axis->before + axis->input + axis->after;
-        int64_t room = padded - span + (round_up ? axis->stride - 1 : 0);
-        if (room < 0)
-            return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                           "along axis %d the kernel spans %" PRId64
-                           ", but the padded input has size %" PRId64,
-                           i + 2, span, padded);
-        axis->output = (room / axis->stride) + 1;
-        if (round_up && td_window_start(axis, axis->output - 1) >= axis->input)
-            axis->output--;
-    }
-    return TD_OK;
+    return parse(attrs, x, kernel, FOR_CONVOLUTION, window, error);
+}
+
+td_status td_window_parse_pool(const td_attr *attrs, const td_shape *x, td_window *window,
+                               td_error *error) {
+    return parse(attrs, x, td_attr_ints(attrs, "kernel_shape"), FOR_POOL, window, error);
 }
 
 td_status td_window_parse_transposed(const td_attr *attrs, const td_shape *x, td_ints kernel,

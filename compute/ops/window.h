@@ -35,6 +35,10 @@ TD_MUST_USE td_status td_window_parse_transposed(const td_attr *attrs, const td_
                                                  td_ints kernel, td_window *window,
                                                  td_error *error);
 
+/* The same for a pool, whose window may overhang its input, and whose pads may be negative. */
+TD_MUST_USE td_status td_window_parse_pool(const td_attr *attrs, const td_shape *x,
+                                           td_window *window, td_error *error);
+
 /* An internal op's attributes: the window's, and then those of `others` that are not a window's. */
 const td_attr *td_window_attrs(td_builder *builder, const td_window *window, const td_attr *others);
 td_window td_window_of(const td_attr *attrs);

@@ -79,7 +79,7 @@ static td_status list_location(td_onnx_importer *importer, const char *location)
 static td_status read_external(td_onnx_importer *importer, const Td__Onnx__Tensor *message,
                                td_literal *literal) {
     td_onnx_bytes path = {0, (uint8_t *)""};
-    size_t offset = 0, length = literal->bytes;
+    size_t offset = 0, length = 0;
     for (size_t i = 0; i < message->n_external; i++) {
         const Td__Onnx__Entry *entry = message->external[i];
         if (td_onnx_text_is(entry->key, "location") && entry->value.len > 0)
@@ -94,6 +94,8 @@ static td_status read_external(td_onnx_importer *importer, const Td__Onnx__Tenso
         td_arena_string(importer->arena, (char *)path.data, path.len, importer->error);
     if (!location)
         return TD_RESOURCE_EXHAUSTED;
+    if (length == 0) /* Writers put 0 for a length that they do not state. */
+        length = literal->bytes;
     literal->bytes = length;
     if (importer->listing)
         return list_location(importer, location);

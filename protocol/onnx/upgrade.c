@@ -1,4 +1,5 @@
-/* Rewrites a node of an older opset into the newest one's form, which is all the engine knows. */
+/* Rewrites a node of an older opset, or one that bends the standard as real files do, into the
+ * newest opset's form, which is all the engine knows. */
 #include "protocol/onnx/importer.h"
 
 #include <inttypes.h>
@@ -141,6 +142,36 @@ static void drop_attr(upgrader *u, const change *rule) {
     take_attr(u, rule->attr.name);
 }
 
+/* For a value that exporters write to mean that the attribute is not set. */
+static void drop_unset(upgrader *u, const change *rule) {
+    const td_attr *attr = td_attr_find(u->node->attrs, rule->attr.name);
+    if (!attr || attr->type != rule->attr.type)
+        return;
+    bool is_unset = (attr->type == TD_ATTR_INT && attr->integer == rule->attr.integer) ||
+                    (attr->type == TD_ATTR_INTS && attr->ints.count == 0) ||
+                    (attr->type == TD_ATTR_STRING && attr->string[0] == '\0');
+    if (is_unset)
+        drop_attr(u, rule);
+}
+
+/* The standard reserves names that start with two underscores for a tool's own notes. */
+static void drop_private_attrs(upgrader *u, const change *rule) {
+    (void)rule;
+    td_onnx_draft *node = u->node;
+    size_t kept = 0;
+    for (size_t i = 0; i < node->attr_count; i++)
+        if (strncmp(node->attrs[i].name, "__", 2) != 0)
+            node->attrs[kept++] = node->attrs[i];
+    while (node->attr_count > kept)
+        node->attrs[--node->attr_count] = (td_attr){0};
+}
+
+/* The standard allows only one of the two. ONNX Runtime's pools go by `auto_pad`. */
+static void drop_overruled_pads(upgrader *u, const change *rule) {
+    if (td_attr_find(u->node->attrs, "auto_pad") && !has_string(u, "auto_pad", "NOTSET"))
+        drop_attr(u, rule);
+}
+
 static void old_default(upgrader *u, const change *rule) {
     if (!td_attr_find(u->node->attrs, rule->attr.name))
         set_attr(u, rule->attr);
@@ -188,9 +219,8 @@ static void old_split(upgrader *u, const change *rule) {
         set_attr(u, (td_attr)TD_INT(rule->attr.name, (int64_t)u->node->output_count));
 }
 
-static void old_scatter(upgrader *u, const change *rule) {
-    (void)rule;
-    u->node->op = "ScatterElements";
+static void rename_op(upgrader *u, const change *rule) {
+    u->node->op = rule->attr.string;
 }
 
 static void old_upsample(upgrader *u, const change *rule) {
@@ -230,10 +260,60 @@ static void old_batch_normalization(upgrader *u, const change *rule) {
         set_attr(u, rule->attr);
 }
 
+/* With `spatial` 0, each position of each channel had its own statistics, as if it were a channel.
+ */
 static void old_spatial(upgrader *u, const change *rule) {
     td_attr spatial = take_typed_attr(u, rule->attr);
-    if (spatial.type == TD_ATTR_INT && spatial.integer == 0)
+    if (spatial.type != TD_ATTR_INT || spatial.integer != 0)
+        return;
+    if (u->node->output_count != 1) {
         refuse(u, rule);
+        return;
+    }
+    const char *x = input(u, 0), *flat = constant_list(u, -1);
+    set_input(u, 0, EMIT(u, "Flatten", NULL, x));
+    for (size_t position = 1; position < u->node->input_count; position++)
+        set_input(u, position, EMIT(u, "Reshape", NULL, input(u, position), flat));
+    const char *y = divert_output(u, 0), *shape = EMIT(u, "Shape", NULL, x);
+    emit(u, y, "Reshape", TD_ATTRS(TD_INT("allowzero", 1)), NAMES(u->node->outputs[0], shape));
+}
+
+/* Before the standard had this op, ONNX Runtime's gave its result the dtype of the scale. */
+static void old_layer_normalization(upgrader *u, const change *rule) {
+    (void)rule;
+    set_input(u, 0, EMIT(u, "CastLike", NULL, input(u, 0), input(u, 1)));
+}
+
+/* The attribute, or else `like`, as a value of the first input's dtype. */
+static const char *take_as_operand(upgrader *u, td_attr like) {
+    td_attr attr = take_typed_attr(u, like);
+    return EMIT(u, "CastLike", NULL, constant(u, attr.type == TD_ATTR_ABSENT ? like : attr),
+                input(u, 0));
+}
+
+static void become_binary(upgrader *u, const char *op, const char *first, const char *second) {
+    u->node->op = op;
+    set_input(u, 0, first);
+    set_input(u, 1, second);
+}
+
+static void old_scale(upgrader *u, const change *rule) {
+    become_binary(u, "Mul", input(u, 0), take_as_operand(u, rule->attr));
+}
+
+static void old_affine(upgrader *u, const change *rule) {
+    const char *scaled = EMIT(u, "Mul", NULL, input(u, 0), take_as_operand(u, rule->attr));
+    become_binary(u, "Add", scaled, take_as_operand(u, (td_attr)TD_FLOAT("beta", 0)));
+}
+
+/* A scale, and then a bias for each channel of an image. */
+static void old_image_scaler(upgrader *u, const change *rule) {
+    static const double no_bias[] = {0};
+    static const int64_t by_channel[] = {-1, 1, 1};
+    const char *scaled = EMIT(u, "Mul", NULL, input(u, 0), take_as_operand(u, rule->attr));
+    const char *bias = take_as_operand(u, (td_attr)TD_REALS("bias", no_bias, 1));
+    const char *shape = constant(u, (td_attr)TD_INTS(NULL, by_channel, 3));
+    become_binary(u, "Add", scaled, EMIT(u, "Reshape", NULL, bias, shape));
 }
 
 /* The mask had the dtype of the data. */
@@ -261,11 +341,29 @@ static void old_group_normalization(upgrader *u, const change *rule) {
 
 #define ASYMMETRIC TD_STRING("coordinate_transformation_mode", "asymmetric")
 #define ARITHMETIC "Add Sub Mul Div Pow And Or Xor Equal Less Greater "
+#define POOLS "MaxPool AveragePool LpPool "
 #define ANY_OP NULL
+#define ALWAYS (TD_ONNX_NEWEST_OPSET + 1)
 
 /* Applied from top to bottom. An op's rows add at most TD_ONNX_SPARE attributes, and set only
  * inputs among the first TD_ONNX_SPARE. */
 static const change changes[] = {
+    /* No opset allows these, but ONNX Runtime does. */
+    {ANY_OP, ALWAYS, drop_private_attrs},
+    {POOLS "Conv ConvTranspose ConvInteger QLinearConv ", ALWAYS, drop_unset,
+     TD_STRING("auto_pad", "")},
+    {POOLS, ALWAYS, drop_overruled_pads, {"pads"}},
+    {"LayerNormalization ", ALWAYS, drop_unset, TD_INT("stash_type", 0)},
+    {"Attention ", ALWAYS, drop_unset, TD_INT("q_num_heads", 0)},
+    {"Attention ", ALWAYS, drop_unset, TD_INT("kv_num_heads", 0)},
+    {"Attention ", ALWAYS, drop_unset, TD_INT("softmax_precision", 0)},
+    {"Attention ", ALWAYS, drop_unset, TD_INT("qk_matmul_output_mode", -1)},
+    /* These were experimental, and never entered the standard. */
+    {"Scale ", ALWAYS, old_scale, TD_FLOAT("scale", 1)},
+    {"Affine ", ALWAYS, old_affine, TD_FLOAT("alpha", 1)},
+    {"ImageScaler ", ALWAYS, old_image_scaler, TD_FLOAT("scale", 1)},
+    {"DynamicSlice ", ALWAYS, rename_op, TD_STRING(NULL, "Slice")},
+
     {"Pad Split LpPool GlobalLpPool ", 2, refuse},
     {"Concat ", 4, old_default, TD_INT("axis", 1)},
     {"Reshape ", 5, to_input, {"shape", TD_ATTR_INTS}, 1},
@@ -291,11 +389,13 @@ static const change changes[] = {
     {"Resize ", 11, old_resize, ASYMMETRIC},
     {"Dropout ", 12, to_input, {"ratio", TD_ATTR_FLOAT}, 1},
     {"Softmax LogSoftmax Hardmax ", 13, old_softmax, {"axis", TD_ATTR_INT}},
+    {"Squeeze ", 13, drop_unset, {"axes", TD_ATTR_INTS}},
     {"ReduceSum Squeeze Unsqueeze ", 13, to_input, {"axes", TD_ATTR_INTS}, 1},
     {"Split ", 13, to_input, {"split", TD_ATTR_INTS}, 1},
     {"BatchNormalization ", 14, old_batch_normalization, TD_INT("training_mode", 1)},
     {"RoiAlign ", 16, old_default,
      TD_STRING("coordinate_transformation_mode", "output_half_pixel")},
+    {"LayerNormalization ", 17, old_layer_normalization},
     {"ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
      "ReduceSumSquare ",
      18,
@@ -310,8 +410,8 @@ static const change changes[] = {
     {"HammingWindow ", 29, old_default, TD_FLOAT("alpha", 25.0 / 46)},
     {"HammingWindow ", 29, old_default, TD_FLOAT("beta", 21.0 / 46)},
     /* These two were withdrawn, but models of later opsets still have them. */
-    {"Scatter ", TD_ONNX_NEWEST_OPSET + 1, old_scatter},
-    {"Upsample ", TD_ONNX_NEWEST_OPSET + 1, old_upsample, ASYMMETRIC},
+    {"Scatter ", ALWAYS, rename_op, TD_STRING(NULL, "ScatterElements")},
+    {"Upsample ", ALWAYS, old_upsample, ASYMMETRIC},
 };
 
 static bool is_listed(const char *op, const char *ops) {

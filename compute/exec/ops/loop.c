@@ -84,11 +84,17 @@ static td_status push(const loop *l, stack *onto, const td_tensor *row) {
                  : TD_OK;
 }
 
+/* The iteration's number and the first condition are scalars, unless the body declares a list. */
+static td_status make_body_input(loop *l, size_t position, td_dtype dtype, const void *value) {
+    bool is_list = l->body->desc->inputs[position].shape.rank == 1;
+    td_shape shape = is_list ? TD_SHAPE(1) : (td_shape){0};
+    return td_tensor_from_data(l->call->job, dtype, &shape, value, &l->inputs[position]);
+}
+
 static td_status iterate(loop *l, int64_t *proceed) {
     td_call *call = l->call;
     td_tensors_release(&l->inputs[TRIP_COUNT], 1);
-    TD_TRY(td_tensor_from_data(call->job, TD_INT64, &(td_shape){0}, &l->iterations,
-                               &l->inputs[TRIP_COUNT]));
+    TD_TRY(make_body_input(l, TRIP_COUNT, TD_INT64, &l->iterations));
     TD_TRY(td_subgraph_run(call, l->body, l->iterations, l->inputs, l->outputs));
     if (td_input(call, CONDITION))
         TD_TRY(read_scalar(call, l->outputs[0], TD_BOOL, "condition", proceed));
@@ -126,8 +132,7 @@ static td_status run_iterations(loop *l) {
     for (size_t i = CONDITION; i < call->input_count; i++)
         l->inputs[i] = td_tensor_retain(call->inputs[i]);
     if (!l->inputs[CONDITION])
-        TD_TRY(td_tensor_from_data(call->job, TD_BOOL, &(td_shape){0}, &(uint8_t){1},
-                                   &l->inputs[CONDITION]));
+        TD_TRY(make_body_input(l, CONDITION, TD_BOOL, &(uint8_t){1}));
     while (proceed && l->iterations < limit)
         TD_TRY(iterate(l, &proceed));
     for (size_t i = 0; i < l->carried_count; i++)

@@ -119,7 +119,8 @@ static td_status cut(td_job *job, td_tensor *x, int axis, int64_t start, int64_t
 /* Cuts parts of the listed sizes, or if there is no list, of size `step`. */
 static td_status give_parts(td_call *call, int axis, td_ints parts, int64_t step) {
     td_tensor *x = call->inputs[0];
-    bool keeps_axis = td_input(call, 1) || td_attr_int(call->attrs, "keepdims");
+    /* PyTorch's unbind was exported with a `split` of 1, which the standard says keeps the axis. */
+    bool keeps_axis = step != 1 || td_attr_int(call->attrs, "keepdims");
     td_tensor **items = new_items(call, parts.count);
     if (!items)
         return TD_RESOURCE_EXHAUSTED;

@@ -155,7 +155,8 @@ ACTIVATIONS = [
     special("Relu", ROW),
     special("Sigmoid", ROW, oracle=lambda x: 1 / (1 + np.exp(-x))),
     special("Softplus", ROW, oracle=lambda x: np.logaddexp(0, x)),
-    Refusal("PRelu", (3,), (2, 3), message="slope"),
+    Case("PRelu", (3,), (2, 1), oracle=lambda x, slope: np.where(x < 0, slope * x, x)),
+    Refusal("PRelu", (3,), (2,), message="broadcast"),
     Refusal("Gelu", (3,), approximate="fast", message="tanh"),
 ]
 

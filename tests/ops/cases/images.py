@@ -251,6 +251,35 @@ CASES = [
     ),
     AveragePool((1, 2, 9), kernel_shape=[3], dilations=[2], auto_pad="SAME_UPPER"),
     AveragePool((1, 2, 3, 4, 3), kernel_shape=[2, 2, 2], strides=[1, 3, 1], ceil_mode=1),
+    # Windows that overhang the input, none at all, and those that leave some of it over.
+    *(
+        Case(
+            op,
+            distinct(2, 9, 4),
+            kernel_shape=[size],
+            strides=[2],
+            oracle=oracle,
+            empty_oracle=False,
+        )
+        for op, size, oracle in [
+            ("MaxPool", 5, lambda x, **_: x.max(2, keepdims=True)),
+            ("AveragePool", 5, lambda x, **_: x.mean(2, keepdims=True)),
+            ("MaxPool", 6, lambda x, **_: x[..., :0]),
+        ]
+    ),
+    *(
+        Case(
+            op,
+            distinct(2, 9, 12),
+            kernel_shape=[1],
+            strides=[4],
+            auto_pad=pad,
+            empty_oracle=False,
+            oracle=lambda x, first=first, **_: x[..., first::4],
+        )
+        for op, pad, first in [("MaxPool", "SAME_UPPER", 2), ("AveragePool", "SAME_LOWER", 1)]
+    ),
+    Refusal("MaxPool", IMAGE, kernel_shape=[9, 1], message="the kernel spans 9"),
     Case("LpPool", IMAGE, kernel_shape=[2, 3], pads=[1, 0, 0, 1], oracle=lp_pool),
     Case("LpPool", (2, 3, 7), kernel_shape=[3], strides=[2], p=3, oracle=lp_pool),
     Case("GlobalAveragePool", (2, 3, 4, 5), oracle=over_images(np.mean), empty_oracle=False),

@@ -57,6 +57,8 @@ def layer(op, x, w, r, b=None, lengths=None, h=None, c=None, p=None, **attrs):
         functions = [next(listed) for _ in USUAL[op]]
         for n in range(batch):
             times = range(steps if lengths is None else lengths[n])
+            if not times:
+                h[d, n] = c[d, n] = 0
             for t in reversed(times) if d or attrs.get("direction") == "reverse" else times:
                 h[d, n], c[d, n] = step(
                     op, x[t, n], h[d, n], c[d, n], w[d], r[d], b[d], p[d], functions, attrs

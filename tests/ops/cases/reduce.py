@@ -123,7 +123,7 @@ REDUCTIONS = [
     Case("CumProd", given([2.0, 3.0, 0.0, 5.0, 0.0, 2.0]), 0, oracle=totals(np.cumprod, 1)),
     Case("LogCumSumExp", (3, 9), axis=1, oracle=np.logaddexp.accumulate),
     Refusal("ReduceSum", (2, 3), [2], message="axis"),
-    Refusal("ReduceSum", (2, 3), [1, -1], message="repeated"),
+    Case("ReduceSum", (2, 3), [1, -1], oracle=lambda x, _: x.sum(1, x.dtype, keepdims=True)),
     Refusal("ArgMax", (0, 3), message="size 0"),
     Refusal("CumSum", (2, 3), [0, 1], message="one element"),
 ]

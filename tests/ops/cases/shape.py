@@ -25,7 +25,7 @@ CASES = [
     Refusal("Reshape", (2, 3), [-1, -1], message="only one"),
     Refusal("Reshape", (2, 3), [-2, -3]),
     Refusal("Reshape", (6,), [6, 0], message="no size to copy"),
-    Refusal("Reshape", (0, 3), [0, -1], allowzero=1),
+    Refusal("Reshape", (0, 3), [0, 2, -1], allowzero=1),
     Refusal("Reshape", (0,), [2**32, 2**32]),
     Refusal("Reshape", (1,), [1] * 13),
     Refusal("Reshape", (2,), np.float32([2]), code="invalid_type"),

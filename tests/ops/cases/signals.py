@@ -23,7 +23,6 @@ CASES = [
     Case("DFT", (2, 5, 2), inverse=1, onesided=1, dtypes=SINGLE),
     Case("DFT", (2, 6, 2), 7, inverse=1, onesided=1, dtypes=SINGLE),
     Refusal("DFT", (2, 8, 3), message="size 3"),
-    Refusal("DFT", (2, 8, 2), onesided=1, message="real signal"),
     Refusal("DFT", (2, 8, 2), None, -1, message="last axis"),
     Refusal("DFT", (2, 8, 2), 0, message="length 0"),
     Case("STFT", (2, 23, 1), 3, (10,), oracle=stft),
