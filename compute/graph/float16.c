@@ -46,7 +46,8 @@ static const struct {
 } other_dtypes[] = {
     {"Attention", 2, 2},
     {"BatchNormalization", 1, 3},
-    {"BatchNormalization", 2, 3},
+    {"BatchNormalization", 2, 4},
+    {"BatchNormalization", 3, 5},
     {"LayerNormalization", 1, AN_ATTRIBUTE},
     {"LayerNormalization", 2, AN_ATTRIBUTE},
     {"LinearAttention", 1, 3},
