@@ -42,7 +42,7 @@ struct tensord_client {
 
 static request *find_request(const struct requests *list, int64_t id) {
     request *each;
-    TAILQ_FOREACH(each, list, link) {
+    TAILQ_FOREACH (each, list, link) {
         if (each->id == id)
             break;
     }
