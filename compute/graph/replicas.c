@@ -185,8 +185,9 @@ static td_replica_rule rule_of(const analysis *a, const frame *f, const td_node 
     if (!td_node_is(node, "Dropout"))
         return node->op->replicas;
     const td_value *trains = node->inputs[TRAINING_MODE];
-    return !trains || is_false(fixed_value(a, f, trains)) ? TD_EQUAL_IF_INPUTS_ARE
-                                                          : node->op->replicas;
+    bool is_off =
+        trains ? is_false(fixed_value(a, f, trains)) : !td_attr_int(node->attrs, "training_mode");
+    return is_off ? TD_EQUAL_IF_INPUTS_ARE : node->op->replicas;
 }
 
 static td_status label(analysis *a, const frame *f, const td_node *node) {

@@ -71,14 +71,16 @@ static void update_statistics(td_builder *builder, const td_node *node, td_value
 }
 
 /* Instance normalisation, whose running statistics follow the mean of the samples' own. */
-static void expand_per_sample(td_builder *builder, const td_node *node, int64_t channels,
-                              td_value **outputs) {
+static void expand_per_sample(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *const *inputs = node->inputs;
     td_dtype dtype = inputs[X]->dtype;
     outputs[Y] =
         TD_OP_WITH(builder, "InstanceNormalization",
                    TD_ATTRS(TD_FLOAT("epsilon", td_attr_float(node->attrs, "epsilon"))), inputs[X],
                    td_cast(builder, inputs[SCALE], dtype), td_cast(builder, inputs[BIAS], dtype));
+    if (!node->outputs[NEW_MEAN] && !node->outputs[NEW_VARIANCE] && !node->outputs[NEW_BATCHES])
+        return;
+    int64_t channels = checked_channels(builder, node);
     const td_shape *shape = &inputs[X]->shape;
     int64_t count = td_shape_product(shape, 2, shape->rank);
     td_value *x = td_reshape(builder, td_widen_half(builder, inputs[X]),
@@ -97,7 +99,6 @@ static td_value *normalising_scale(td_builder *builder, const td_node *node, td_
 }
 
 static void expand_batch_norm(td_builder *builder, const td_node *node, td_value **outputs) {
-    int64_t channels = checked_channels(builder, node);
     if (node->outputs[NEW_BATCHES] && !node->inputs[BATCHES])
         TD_BUILD_REFUSE(builder, "running_batches needs the input input_batches");
     outputs[NEW_MEAN] = node->inputs[MEAN];
@@ -108,9 +109,10 @@ static void expand_batch_norm(td_builder *builder, const td_node *node, td_value
     int64_t elements = td_shape_count(&node->inputs[X]->shape);
     bool is_training = td_attr_int(node->attrs, "training_mode") && elements > 0;
     if (is_training && td_attr_int(node->attrs, "per_sample")) {
-        expand_per_sample(builder, node, channels, outputs);
+        expand_per_sample(builder, node, outputs);
         return;
     }
+    int64_t channels = checked_channels(builder, node);
     td_value *x = td_widen_half(builder, node->inputs[X]);
     td_dtype dtype = x->dtype;
     td_value *scale, *shift = td_cast(builder, node->inputs[BIAS], dtype);

@@ -122,7 +122,9 @@ static void expand_dropout(td_builder *b, const td_node *node, td_value **output
     ratio = ratio ? td_cast(b, TD_OP(b, "StopGradient", ratio), TD_FLOAT64)
                   : td_scalar(b, TD_FLOAT64, 0.5);
     double known;
-    if (!training || (td_is_scalar(training, &known) && known == 0))
+    if (!training)
+        training = td_scalar(b, TD_BOOL, (double)td_attr_int(node->attrs, "training_mode"));
+    if (td_is_scalar(training, &known) && known == 0)
         ratio = td_number(b, ratio, 0);
     else
         ratio = td_masked(b, training, ratio);
@@ -177,6 +179,9 @@ static const td_op ops[] = {
                 {"ratio", TD_FLOATS, TD_OPTIONAL | TD_NO_GRADIENT},
                 {"training_mode", TD_ONLY(TD_BOOL), TD_OPTIONAL}},
      .outputs = {{"output"}, {"mask", 0, TD_OPTIONAL}},
-     .attrs = {{TD_OPTIONAL_ATTR("seed", TD_ATTR_INT)}}, RANDOM(expand_dropout)},
+     .attrs = {{TD_OPTIONAL_ATTR("seed", TD_ATTR_INT)},
+               {TD_INT("training_mode", 0), .range = TD_FLAG},
+               {TD_INT("trains", 0), .range = TD_FLAG}},
+     RANDOM(expand_dropout)},
 };
 TD_REGISTER_OPS(ops);

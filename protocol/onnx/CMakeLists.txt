@@ -6,7 +6,7 @@ add_custom_command(
   COMMAND ${PROTOC_C} -I${CMAKE_CURRENT_SOURCE_DIR} --c_out=. schema.proto
   DEPENDS schema.proto)
 
-file(GLOB sources CONFIGURE_DEPENDS *.c)
+file(GLOB sources CONFIGURE_DEPENDS *.c marks/*.c)
 add_library(td_onnx STATIC ${sources} schema.pb-c.c schema.pb-c.h)
 target_include_directories(td_onnx SYSTEM PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
 target_link_libraries(td_onnx PUBLIC td_protocol PRIVATE PkgConfig::PROTOBUF_C)

@@ -1,5 +1,6 @@
 /* Graphs, their nodes and the nodes' attributes, which hold graphs in turn. */
 #include "protocol/onnx/importer.h"
+#include "protocol/onnx/marks/marks.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -150,7 +151,8 @@ td_status td_onnx_attribute(td_onnx_importer *importer, const td_onnx_scope *sco
 
 static td_status read_attributes(td_onnx_importer *importer, const td_onnx_scope *scope,
                                  const Td__Onnx__Node *message, td_onnx_draft *node) {
-    node->attrs = td_arena_alloc(importer->arena, message->n_attributes + TD_ONNX_SPARE + 1,
+    node->attrs = td_arena_alloc(importer->arena,
+                                 message->n_attributes + TD_ONNX_SPARE + TD_ONNX_MARK_ATTRS + 1,
                                  sizeof *node->attrs, importer->error);
     if (!node->attrs)
         return TD_RESOURCE_EXHAUSTED;
@@ -189,7 +191,13 @@ static td_status read_node(td_onnx_importer *importer, const td_onnx_scope *scop
     else if (scope->opset == 0 && is_default_domain(message->domain))
         return TD_FAIL(importer->error, TD_INVALID_ARGUMENT,
                        "the model uses %s, but does not say of which opset", node.op);
-    return td_onnx_upgrade(importer, scope->opset, &node, nodes);
+    td_fx_call *call;
+    TD_TRY(td_onnx_mark_node(importer, message, &node, &call));
+    TD_TRY(td_onnx_upgrade(importer, scope->opset, &node, nodes));
+    while (importer->depth == 1 && importer->node_calls.count < nodes->count)
+        TD_TRY(
+            td_onnx_append(importer, &importer->node_calls, (const void *)&call, sizeof(void *)));
+    return TD_OK;
 }
 
 td_status td_onnx_nodes(td_onnx_importer *importer, const td_onnx_scope *scope,
@@ -270,5 +278,8 @@ td_status td_onnx_graph(td_onnx_importer *importer, const td_onnx_scope *scope, 
     TD_TRY(read_inputs(importer, message, graph));
     TD_TRY(read_ports(importer, message->outputs, message->n_outputs, NULL, &graph->outputs,
                       &graph->output_count));
-    return td_onnx_nodes(importer, scope, message->nodes, message->n_nodes, graph);
+    TD_TRY(td_onnx_nodes(importer, scope, message->nodes, message->n_nodes, graph));
+    bool is_outermost = importer->depth == 0;
+    return is_outermost && !importer->listing ? td_onnx_mark_graph(importer, message, graph)
+                                              : TD_OK;
 }

@@ -28,6 +28,12 @@ typedef struct {
     td_onnx_list functions; /* of td_function_desc: the instances made of those so far */
     size_t node_count, names_made;
     int depth;
+
+    /* See marks/marks.h. */
+    bool is_from_pytorch;
+    td_map calls_by_text;
+    td_onnx_list
+        node_calls; /* of td_fx_call *: one, or NULL, for each node of the outermost graph */
 } td_onnx_importer;
 
 /* message.c */
@@ -106,6 +112,7 @@ TD_MUST_USE td_status td_onnx_graph(td_onnx_importer *importer, const td_onnx_sc
 
 /* A node that can still be changed. It has room for TD_ONNX_SPARE more inputs and attributes. */
 #define TD_ONNX_SPARE 4
+#define TD_ONNX_MARK_ATTRS 2 /* the room for those that its marks add, besides */
 typedef struct {
     const char *op, *name;
     const char **inputs, **outputs;

@@ -15,6 +15,7 @@ static td_status read_model(td_onnx_importer *importer, td_onnx_bytes bytes, td_
     if (graphs.count != 1)
         return TD_FAIL(importer->error, TD_INVALID_ARGUMENT,
                        "not an ONNX model: it has %zu graphs instead of one", graphs.count);
+    importer->is_from_pytorch = td_onnx_text_is(model->producer, "pytorch");
     TD_TRY(td_onnx_opset(importer, model->opsets, model->n_opsets, &importer->model_opset));
     for (size_t i = 0; i < model->n_functions; i++)
         TD_TRY(td_onnx_define_function(importer, model->functions[i]));
@@ -30,6 +31,7 @@ static td_status read_model(td_onnx_importer *importer, td_onnx_bytes bytes, td_
 static td_status import(td_onnx_importer *importer, const void *model, size_t bytes,
                         const td_onnx_file *files, size_t file_count, td_graph_desc *graph) {
     importer->files.account = importer->definitions.account = importer->arena->account;
+    importer->calls_by_text.account = importer->arena->account;
     importer->budget = importer->arena->bytes + BUDGET_FOR_ANY_FILE + (BUDGET_PER_BYTE * bytes);
     td_status status = TD_OK;
     for (size_t i = 0; status == TD_OK && i < file_count; i++)
@@ -39,6 +41,7 @@ static td_status import(td_onnx_importer *importer, const void *model, size_t by
         status = read_model(importer, (td_onnx_bytes){bytes, (uint8_t *)model}, graph);
     td_map_clear(&importer->files);
     td_map_clear(&importer->definitions);
+    td_map_clear(&importer->calls_by_text);
     return status;
 }
 

@@ -1,0 +1,303 @@
+/* Makes each node read the tensors that its call names.
+ *
+ * A table says which argument each input of the common layers stands for. If the node reads
+ * another variable there, the optimizer merged the two because they were equal, and the tensor is
+ * a copy of that variable. If it rearranged a weight ahead of time, the result is trained in the
+ * weight's place, which is the same to an optimizer that works element by element. */
+#include "protocol/onnx/marks/export.h"
+
+#include <string.h>
+
+typedef enum { UNKNOWN, AS_IS, TRANSPOSED, RESHAPED } arrangement;
+
+typedef struct {
+    arrangement how;
+    size_t argument;
+} operand;
+
+enum { MOST_INPUTS = 5, WEIGHT = 1, BIAS = 2 };
+
+#define CONVOLUTIONS                                                                               \
+    "conv1d conv2d conv3d convolution conv_transpose1d conv_transpose2d conv_transpose3d"
+#define BATCH_NORMS                                                                                \
+    "batch_norm native_batch_norm _native_batch_norm_legit _native_batch_norm_legit_functional "   \
+    "_native_batch_norm_legit_no_training"
+// clang-format off
+#define ARG(position) {AS_IS, position}
+
+static const struct {
+    const char *calls, *nodes;
+    operand inputs[MOST_INPUTS];
+} layers[] = {
+    {"linear", "Gemm", {ARG(0), ARG(1), ARG(2)}},
+    {"linear", "MatMul", {ARG(0), {TRANSPOSED, 1}}},
+    {"linear", "Add", {{UNKNOWN}, ARG(2)}},
+    {"addmm", "Gemm", {ARG(1), ARG(2), ARG(0)}},
+    {CONVOLUTIONS, "Conv ConvTranspose", {ARG(0), ARG(1), ARG(2)}},
+    {BATCH_NORMS, "BatchNormalization", {ARG(0), ARG(1), ARG(2), ARG(3), ARG(4)}},
+    {"instance_norm", "InstanceNormalization", {ARG(0), ARG(1), ARG(2)}},
+    {"layer_norm native_layer_norm", "LayerNormalization", {ARG(0), ARG(2), ARG(3)}},
+    {"rms_norm", "RMSNormalization", {ARG(0), ARG(2)}},
+    {"group_norm", "GroupNormalization", {ARG(0), ARG(2), ARG(3)}},
+    {"group_norm", "Mul", {{UNKNOWN}, {RESHAPED, 2}}},
+    {"group_norm", "Add", {{UNKNOWN}, {RESHAPED, 3}}},
+    {"prelu", "PRelu", {ARG(0), {RESHAPED, 1}}},
+    {"embedding", "Gather", {ARG(0), ARG(1)}},
+    {"add", "Add", {ARG(0), ARG(1)}},
+    {"sub", "Sub", {ARG(0), ARG(1)}},
+    {"mul", "Mul", {ARG(0), ARG(1)}},
+    {"div", "Div", {ARG(0), ARG(1)}},
+    {"pow", "Pow", {ARG(0), ARG(1)}},
+    {"matmul mm bmm", "MatMul", {ARG(0), ARG(1)}},
+};
+// clang-format on
+
+static operand operand_of(const td_fx_call *call, const td_node_desc *node, size_t position) {
+    if (position >= MOST_INPUTS)
+        return (operand){UNKNOWN};
+    bool is_scaled = strcmp(td_fx_argument(call, TD_FX_MAX_ARGUMENTS, "alpha"), "None") != 0 &&
+                     td_fx_is_among(call->op, "add sub");
+    for (size_t i = 0; !is_scaled && i < TD_COUNT_OF(layers); i++)
+        if (td_fx_is_among(node->op, layers[i].nodes) && td_fx_is_among(call->op, layers[i].calls))
+            return layers[i].inputs[position];
+    return (operand){UNKNOWN};
+}
+
+const char *td_argument_of_input(const td_fx_call *call, const td_node_desc *node,
+                                 size_t position) {
+    operand found = operand_of(call, node, position);
+    return found.how == AS_IS ? td_fx_argument(call, found.argument, NULL) : NULL;
+}
+
+/* One input of one node, which is a variable. */
+typedef struct {
+    td_torch_export *export;
+    const td_fx_call *call;
+    td_node_desc *node;
+    size_t position;
+    td_onnx_variable *variable;
+
+    /* Whether any of the call's operands may hide a tensor, and whether any is an erased detach. */
+    bool hides_any, detaches_any;
+} reading;
+
+static bool has_at_most(const td_onnx_variable *variable, int64_t elements) {
+    return td_shape_count(&variable->value.shape) <= elements;
+}
+
+static bool could_be_merged(const td_onnx_variable *a, const td_onnx_variable *b) {
+    return a == b || (has_at_most(a, TD_MOST_MERGED) && td_literal_equals(&a->value, &b->value));
+}
+
+static td_status read_instead(const reading *r, td_torch_tensor *tensor,
+                              td_onnx_variable *variable) {
+    tensor->seen = r->call;
+    if (variable == tensor->stand_in)
+        variable->stand_in_readers++;
+    if (variable == r->variable)
+        return TD_OK;
+    r->variable->is_replaced = !r->variable->tensor;
+    return td_editor_set_input(r->export->editor, r->node, r->position, variable->name);
+}
+
+static td_status restore_merged(const reading *r, td_torch_tensor *tensor) {
+    if (!tensor->variable && !tensor->stand_in && has_at_most(r->variable, TD_MOST_MERGED) &&
+        !r->variable->is_folded_parameter) {
+        td_onnx_variable *copy;
+        TD_TRY(td_editor_add_variable(r->export->editor, tensor->name, r->variable->value, &copy));
+        td_export_bind(tensor, copy);
+    }
+    return tensor->variable && could_be_merged(r->variable, tensor->variable)
+               ? read_instead(r, tensor, tensor->variable)
+               : TD_OK;
+}
+
+/* The file holds the weight itself too, as it does a tied one. */
+static td_status restore_transpose(const reading *r, td_torch_tensor *tensor) {
+    if (!has_at_most(r->variable, TD_MOST_FOLDED) ||
+        !td_literal_equals_transposed(&r->variable->value, &tensor->variable->value))
+        return TD_OK;
+    tensor->seen = r->call;
+    r->variable->is_replaced = !r->variable->tensor;
+    return td_editor_insert(r->export->editor, r->node, r->position, "Transpose",
+                            (td_strings){&tensor->variable->name, 1}, NULL);
+}
+
+/* Whether the tensor is the only one that the variable was computed from. */
+static bool is_folded_from(const reading *r, const td_torch_tensor *tensor) {
+    enum { MOST_SOURCES = 8 }; /* the others are a reshape's sizes */
+    td_strings sources = r->variable->folded_from;
+    bool found = false;
+    for (size_t i = 0; i < sources.count && sources.count <= MOST_SOURCES; i++) {
+        const td_torch_tensor *source = td_map_get(&r->export->by_name, sources.items[i]);
+        if (source && source != tensor)
+            return false;
+        found |= source == tensor;
+    }
+    return found;
+}
+
+static td_status find_stand_in(const reading *r, td_torch_tensor *tensor) {
+    tensor->arranged_by = r->call->op;
+    if (is_folded_from(r, tensor)) {
+        tensor->stand_in = r->variable;
+        return TD_OK;
+    }
+    if (!has_at_most(r->variable, TD_MOST_MERGED))
+        return TD_OK;
+    td_onnx_importer *importer = r->export->importer;
+    const char *name = td_arena_printf(importer->arena, importer->error, "%s#folded", tensor->name);
+    if (!name)
+        return TD_RESOURCE_EXHAUSTED;
+    return td_editor_add_variable(r->export->editor, name, r->variable->value, &tensor->stand_in);
+}
+
+static td_status restore_rearranged(const reading *r, td_torch_tensor *tensor, arrangement how) {
+    if (tensor->variable && how == TRANSPOSED)
+        return restore_transpose(r, tensor);
+    if (tensor->variable)
+        return could_be_merged(r->variable, tensor->variable)
+                   ? read_instead(r, tensor, tensor->variable)
+                   : TD_OK;
+    if (!tensor->stand_in)
+        TD_TRY(find_stand_in(r, tensor));
+    return tensor->stand_in && strcmp(tensor->arranged_by, r->call->op) == 0 &&
+                   could_be_merged(r->variable, tensor->stand_in)
+               ? read_instead(r, tensor, tensor->stand_in)
+               : TD_OK;
+}
+
+/* An LSTM's or GRU's weights are PyTorch's with the gates in another order, and joined. */
+static bool is_recurrent_weight(const reading *r) {
+    return td_fx_is_among(r->node->op, "LSTM GRU") && td_fx_is_among(r->call->op, "lstm gru") &&
+           r->position >= 1 && r->position <= 3 && r->variable->is_folded_parameter;
+}
+
+static void adopt_recurrent_weight(const reading *r) {
+    enum { MOST_SOURCES = 256 }; /* nearly all are the bounds of slices */
+    td_strings sources = r->variable->folded_from;
+    bool is_sole_copy = sources.count <= MOST_SOURCES;
+    for (size_t i = 0; is_sole_copy && i < sources.count; i++) {
+        td_torch_tensor *tensor = td_map_get(&r->export->by_name, sources.items[i]);
+        if (!tensor)
+            continue;
+        is_sole_copy = tensor->kind == TD_MARK_PARAMETER && !tensor->variable &&
+                       (!tensor->stand_in || tensor->stand_in == r->variable);
+        if (is_sole_copy) {
+            tensor->stand_in = r->variable;
+            tensor->arranged_by = r->call->op;
+            tensor->seen = r->call;
+        }
+    }
+    r->variable->stand_in_readers += is_sole_copy;
+}
+
+static bool changes_in_training(const td_onnx_variable *variable) {
+    const td_torch_tensor *tensor = variable->tensor;
+    return tensor ? tensor->kind == TD_MARK_PARAMETER || tensor->new_value
+                  : variable->is_folded_parameter;
+}
+
+/* Whether an operand of that name may have been a tensor of the module, seen through erased nodes.
+ */
+static bool may_hide_tensor(const td_torch_export *export, const char *name) {
+    return td_export_is_erased(export, name) &&
+           !td_fx_is_named_after(name, "scalar_tensor_default scalar_tensor zeros ones full "
+                                       "zeros_like ones_like full_like detach");
+}
+
+/* The node reads a variable that its call does not name. That is either a constant that was merged
+ * with it, or the variable itself behind erased nodes, and only the former can be proved. */
+static td_status restore_constant(const reading *r, const char *argument) {
+    td_torch_export *export = r->export;
+    const char *name = argument ? td_fx_operand(argument) : NULL;
+    bool is_literal = argument && !name;
+    if (!changes_in_training(r->variable) || !has_at_most(r->variable, TD_MOST_MERGED))
+        return TD_OK;
+    if (!is_literal && !r->variable->tensor) /* export.c judges what was folded */
+        return TD_OK;
+    if (name ? td_fx_is_named_after(name, "detach") : !argument && r->detaches_any)
+        return TD_OK;
+    if (!argument && r->call->is_rewritten)
+        return TD_OK;
+    if (name ? may_hide_tensor(export, name) : !argument && r->hides_any)
+        return td_export_lose(export, r->call, r->variable->name,
+                              TD_OPTIMIZER_DAMAGE("may have merged it with an equal tensor"));
+    r->variable->is_replaced = !r->variable->tensor;
+    return td_editor_insert_copy(export->editor, r->node, r->position);
+}
+
+static td_status restore_input(const reading *r) {
+    if (is_recurrent_weight(r)) {
+        adopt_recurrent_weight(r);
+        return TD_OK;
+    }
+    operand meant = operand_of(r->call, r->node, r->position);
+    const char *argument = meant.how ? td_fx_argument(r->call, meant.argument, NULL) : NULL;
+    td_torch_tensor *tensor = argument ? td_export_argument(r->export, argument) : NULL;
+    if (tensor && meant.how == AS_IS)
+        return restore_merged(r, tensor);
+    if (tensor && tensor->kind == TD_MARK_PARAMETER)
+        return restore_rearranged(r, tensor, meant.how);
+    if (tensor) /* a rearranged buffer */
+        argument = "None";
+
+    tensor = r->variable->tensor;
+    if (!argument && tensor && td_map_get(&r->export->operands, tensor->name)) {
+        tensor->seen = r->call;
+        return TD_OK;
+    }
+    return restore_constant(r, argument);
+}
+
+/* 0 if the weight does not tell. */
+static int64_t count_output_channels(const td_node_desc *node, const td_shape *weight) {
+    if (weight->rank < 2 || td_shape_count(weight) == 0)
+        return 0;
+    if (td_desc_is(node, "Gemm"))
+        return weight->sizes[td_desc_int(node, "transB", 0) ? 0 : 1];
+    if (td_desc_is(node, "Conv"))
+        return weight->sizes[0];
+    int64_t groups = td_desc_int(node, "group", 1);
+    return groups > 0 && groups <= weight->sizes[0] ? weight->sizes[1] * groups : 0;
+}
+
+/* The optimizer removes a bias that is all zeros. */
+static td_status restore_bias(td_torch_export *export, const td_fx_call *call, td_node_desc *node) {
+    if (!call->is_rewritten || !td_fx_is_among(node->op, "Gemm Conv ConvTranspose") ||
+        *td_desc_input(node, BIAS))
+        return TD_OK;
+    const char *argument = td_argument_of_input(call, node, BIAS);
+    td_torch_tensor *bias = argument ? td_export_argument(export, argument) : NULL;
+    const td_onnx_variable *weight =
+        td_editor_variable(export->editor, td_desc_input(node, WEIGHT));
+    if (!bias || bias->variable || bias->stand_in || !weight)
+        return TD_OK;
+    td_onnx_variable *zeros;
+    TD_TRY(td_editor_add_vector(export->editor, bias->name, weight->value.dtype,
+                                count_output_channels(node, &weight->value.shape), 0, &zeros));
+    if (!zeros)
+        return TD_OK;
+    td_export_bind(bias, zeros);
+    bias->seen = call;
+    return td_editor_set_input(export->editor, node, BIAS, zeros->name);
+}
+
+td_status td_export_restore_operands(td_torch_export *export, const td_fx_call *call) {
+    reading r = {export, call};
+    for (size_t i = 0; i < call->operands.count; i++) {
+        const char *name = call->operands.items[i];
+        r.hides_any |= may_hide_tensor(export, name);
+        r.detaches_any |= td_fx_is_named_after(name, "detach") && td_export_is_erased(export, name);
+    }
+    for (size_t i = 0; i < call->nodes.count; i++) {
+        r.node = td_call_node_at(call, i);
+        for (r.position = 0; r.position < r.node->inputs.count; r.position++) {
+            r.variable = td_editor_variable(export->editor, r.node->inputs.names[r.position]);
+            if (r.variable)
+                TD_TRY(restore_input(&r));
+        }
+        TD_TRY(restore_bias(export, call, r.node));
+    }
+    return TD_OK;
+}

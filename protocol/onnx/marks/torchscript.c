@@ -1,0 +1,202 @@
+/* PyTorch's older exporter, which traces with TorchScript, leaves no marks. It keeps the names of
+ * the tensors that it did not touch, and makes up names such as "onnx::MatMul_74" for those that it
+ * computed ahead of time. */
+#include "protocol/onnx/marks/marks.h"
+
+#include <inttypes.h>
+#include <string.h>
+
+#define MADE_UP "onnx::"
+#define FOLDING_DAMAGE(what)                                                                       \
+    "the exporter " what                                                                           \
+    "; export with do_constant_folding=False, or with the default exporter and optimize=False"
+#define SAME_OR_EQUAL FOLDING_DAMAGE("hid whether this is another layer's weight or only equals it")
+
+static bool starts_with(const char *text, const char *prefix) {
+    return strncmp(text, prefix, strlen(prefix)) == 0;
+}
+
+static bool is_made_up(const td_onnx_editor *editor, const char *name) {
+    return starts_with(name, MADE_UP) ||
+           (editor->importer->is_from_pytorch && name[strspn(name, "0123456789")] == '\0');
+}
+
+static td_status lose(td_onnx_editor *editor, const char *name, const char *cause) {
+    return td_editor_add_mark(editor, (td_mark){name, TD_MARK_LOST, name, cause});
+}
+
+enum { SAMPLES = 16 };
+
+/* A hash of the shape and of some elements, as those of the transpose if `transposed`. It is 0 if
+ * those elements are all the same, as in the many tensors that start as zeros or ones. */
+static uint64_t fingerprint(const td_literal *value, bool transposed) {
+    size_t count = (size_t)td_shape_count(&value->shape), size = td_dtype_size(value->dtype);
+    if (count == 0 || value->shape.rank < 2 || !td_dtype_in(value->dtype, TD_FLOATS))
+        return 0;
+    size_t rows = (size_t)value->shape.sizes[transposed], columns = count / rows;
+    uint64_t hash = td_hash((size_t[]){rows, columns}, 2 * sizeof(size_t), 0);
+    bool is_uniform = true;
+    for (size_t i = 0; i < SAMPLES; i++) {
+        size_t row = i * rows / SAMPLES, column = (SAMPLES - 1 - i) * columns / SAMPLES;
+        size_t place = transposed ? (column * rows) + row : (row * columns) + column;
+        const char *element = (const char *)value->data + (place * size);
+        is_uniform &= memcmp(element, value->data, size) == 0;
+        hash = td_hash(element, size, hash);
+    }
+    return is_uniform ? 0 : hash;
+}
+
+static bool names_a_tensor(const td_onnx_editor *editor, const char *name) {
+    const char *dot = strrchr(name, '.');
+    return editor->importer->is_from_pytorch
+               ? *name != '/'
+               : starts_with(name, MADE_UP) ||
+                     (dot && td_fx_is_among(dot + 1, "weight bias running_mean running_var"));
+}
+
+/* Of tensors that are equal, the exporter stores one and makes the others with Identity. */
+static td_status split_identity(td_onnx_editor *editor, td_node_desc *node) {
+    td_onnx_variable *source = td_editor_variable(editor, td_desc_input(node, 0)), *copy;
+    const char *name = td_desc_output(node, 0);
+    if (!source || !td_dtype_in(source->value.dtype, TD_FLOATS) || !names_a_tensor(editor, name) ||
+        node->outputs.count != 1 || td_editor_producer(editor, name) != node)
+        return TD_OK;
+    if (is_made_up(editor, name) && fingerprint(&source->value, false))
+        return lose(editor, name, SAME_OR_EQUAL);
+    td_map_remove(&editor->producers, name);
+    TD_TRY(td_editor_add_variable(editor, name, source->value, &copy));
+    if (!copy)
+        return lose(editor, name, "the exporter merged it with an equal tensor");
+    node->op = NULL;
+    return TD_OK;
+}
+
+static bool is_constant_true(const td_onnx_editor *editor, const char *name) {
+    const td_literal *value = td_editor_literal(editor, name);
+    return value && value->bytes == 1 && *(const char *)value->data != 0;
+}
+
+/* In eval mode the exporter writes no Dropout at all, and attention's lacks `training_mode`. */
+static td_status repair_dropout(td_onnx_editor *editor, td_node_desc *node) {
+    const char *training_mode = td_desc_input(node, 2);
+    if (*training_mode && !is_constant_true(editor, training_mode))
+        return TD_OK;
+    return td_editor_set_attr(editor, node, (td_attr)TD_INT("trains", 1));
+}
+
+static td_status repair_batch_norm(td_onnx_editor *editor, td_node_desc *node) {
+    const char *running_mean = td_desc_input(node, 3);
+    if (!td_desc_int(node, "training_mode", 0) || !td_editor_variable(editor, running_mean))
+        return TD_OK;
+    while (node->outputs.count > 1 &&
+           !td_map_get(&editor->read, node->outputs.names[node->outputs.count - 1]))
+        node->outputs.count--;
+    const td_attr *momentum = td_attr_find(node->attrs, "momentum");
+    if (momentum && momentum->type == TD_ATTR_FLOAT && momentum->real == 0)
+        TD_TRY(lose(editor, running_mean,
+                    "the exporter does not tell momentum=None from 1; load the module itself"));
+    TD_TRY(td_editor_set_attr(editor, node, (td_attr)TD_INT("trains", 1)));
+    return td_editor_set_attr(editor, node, (td_attr)TD_INT("unbiased", 1));
+}
+
+static td_status repair_node(td_onnx_editor *editor, td_node_desc *node) {
+    if (td_desc_is(node, "Conv") || td_desc_is(node, "ConvTranspose")) {
+        const char *weight = td_desc_input(node, 1);
+        if (td_editor_variable(editor, weight) && is_made_up(editor, weight))
+            return lose(editor, weight, FOLDING_DAMAGE("folded a batch norm or the like into it"));
+    }
+    if (editor->importer->is_from_pytorch && td_desc_is(node, "Dropout"))
+        return repair_dropout(editor, node);
+    if (editor->importer->is_from_pytorch && td_desc_is(node, "BatchNormalization"))
+        return repair_batch_norm(editor, node);
+    return TD_OK;
+}
+
+/* Each use of a Linear's weight may be a transposed copy of its own. Such copies are found by their
+ * elements. */
+typedef struct {
+    td_onnx_editor *editor;
+    td_map originals; /* by fingerprint, to the first variable that has it */
+    td_map tables;    /* the variables that a Gather reads */
+    td_map tied;      /* from a copy to the table that it is the transpose of */
+} copy_search;
+
+static td_status find_original(copy_search *search, td_onnx_variable *variable, bool transposed,
+                               const td_onnx_variable **original) {
+    td_onnx_importer *importer = search->editor->importer;
+    uint64_t hash = fingerprint(&variable->value, transposed);
+    *original = NULL;
+    if (hash == 0)
+        return TD_OK;
+    const char *key = td_arena_printf(importer->arena, importer->error, "%" PRIx64, hash);
+    if (!key)
+        return TD_RESOURCE_EXHAUSTED;
+    *original = td_map_get(&search->originals, key);
+    return *original ? TD_OK : td_map_put(&search->originals, key, variable, importer->error);
+}
+
+/* A copy of an embedding is a tied head. Layers that were cloned from one have equal weights too,
+ * so any other copy is in doubt. */
+static td_status judge_copy(copy_search *search, td_onnx_variable *variable) {
+    bool transposed = variable->value.shape.rank == 2;
+    const td_onnx_variable *original;
+    TD_TRY(find_original(search, variable, transposed, &original));
+    if (!original)
+        return TD_OK;
+    bool is_transpose = td_literal_equals_transposed(&variable->value, &original->value);
+    if (is_transpose && td_map_get(&search->tables, original->name))
+        return td_map_put(&search->tied, variable->name, (void *)original,
+                          search->editor->importer->error);
+    if (is_transpose || td_literal_equals(&variable->value, &original->value))
+        return lose(search->editor, variable->name, SAME_OR_EQUAL);
+    return TD_OK;
+}
+
+static td_status tie_inputs(copy_search *search, td_node_desc *node) {
+    for (size_t position = 0; node->op && position < node->inputs.count; position++) {
+        const char *name = node->inputs.names[position];
+        const td_onnx_variable *table = td_map_get(&search->tied, name);
+        if (!table)
+            continue;
+        td_editor_variable(search->editor, name)->is_replaced = true;
+        TD_TRY(td_editor_insert(search->editor, node, position, "Transpose",
+                                (td_strings){&table->name, 1}, NULL));
+    }
+    return TD_OK;
+}
+
+static td_status find_copies(copy_search *search) {
+    td_onnx_editor *editor = search->editor;
+    for (size_t i = 0; i < editor->node_count; i++)
+        if (td_desc_is(&editor->nodes[i], "Gather"))
+            TD_TRY(td_map_put(&search->tables, td_desc_input(&editor->nodes[i], 0), search,
+                              editor->importer->error));
+    for (size_t i = 0; i < editor->variables.count; i++) {
+        td_onnx_variable *variable = td_editor_variable_at(editor, i);
+        const td_onnx_variable *original;
+        if (!is_made_up(editor, variable->name))
+            TD_TRY(find_original(search, variable, false, &original));
+    }
+    for (size_t i = 0; i < editor->variables.count; i++)
+        if (is_made_up(editor, td_editor_variable_at(editor, i)->name))
+            TD_TRY(judge_copy(search, td_editor_variable_at(editor, i)));
+    for (size_t i = 0; search->tied.count > 0 && i < editor->node_count; i++)
+        TD_TRY(tie_inputs(search, &editor->nodes[i]));
+    return TD_OK;
+}
+
+td_status td_repair_torchscript(td_onnx_editor *editor) {
+    for (size_t i = 0; i < editor->node_count; i++)
+        if (td_desc_is(&editor->nodes[i], "Identity"))
+            TD_TRY(split_identity(editor, &editor->nodes[i]));
+    for (size_t i = 0; i < editor->node_count; i++)
+        TD_TRY(repair_node(editor, &editor->nodes[i]));
+
+    const td_map empty = {.account = editor->importer->arena->account};
+    copy_search search = {editor, empty, empty, empty};
+    td_status status = find_copies(&search);
+    td_map_clear(&search.originals);
+    td_map_clear(&search.tables);
+    td_map_clear(&search.tied);
+    return status;
+}

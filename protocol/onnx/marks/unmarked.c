@@ -1,0 +1,202 @@
+/* Tells parameters from the rest in a file that does not say which they are.
+ *
+ * One pass over the nodes follows each variable through those that only rearrange it, and notes
+ * what kind of value the other nodes make. A variable is a parameter if it is plainly a layer's
+ * weight, a bias or a norm's gain, and a buffer if it is plainly a statistic, a quantization scale
+ * or a literal. Any other is unknown. */
+#include "protocol/onnx/marks/marks.h"
+
+#include <string.h>
+
+typedef enum {
+    OTHER,
+    STORED,     /* a variable, perhaps rearranged */
+    LAYER,      /* the result of a layer, to which a bias may be added */
+    DEVIATION,  /* a square root or its reciprocal, such as a norm divides by */
+    NORMALIZED, /* which a gain may multiply */
+    GAIN,       /* a gain over a deviation, as TensorFlow computes a norm */
+    SCALE,      /* of a quantized value */
+} value_kind;
+
+typedef struct {
+    value_kind kind;
+    td_onnx_variable *variable; /* if it is stored */
+} value;
+
+typedef struct {
+    td_onnx_editor *editor;
+    td_map values;
+} survey;
+
+#define AT(position) (1U << (position))
+
+static const struct {
+    const char *ops;
+    unsigned weights, fixed; /* sets of inputs */
+} uses[] = {
+    {"MatMul Einsum", AT(0) | AT(1)},
+    {"Gemm", AT(0) | AT(1) | AT(2)},
+    {"Conv ConvTranspose", AT(1) | AT(2)},
+    {"DeformConv", AT(1) | AT(3)},
+    {"LayerNormalization RMSNormalization GroupNormalization InstanceNormalization", AT(1) | AT(2)},
+    {"BatchNormalization", AT(1) | AT(2), AT(3) | AT(4)},
+    {"RNN GRU LSTM", AT(1) | AT(2) | AT(3) | AT(7)},
+    {"PRelu", AT(1)},
+    {"QuantizeLinear DequantizeLinear Clip Dropout Pad Resize RotaryEmbedding", 0, AT(1) | AT(2)},
+    {"QLinearMatMul QLinearConv", 0, AT(1) | AT(4) | AT(6)},
+};
+
+#define REARRANGING                                                                                \
+    "Identity Cast Reshape Transpose Squeeze Unsqueeze Flatten Slice Split QuantizeLinear "        \
+    "DequantizeLinear"
+
+static value value_of(const survey *s, const char *name) {
+    const value *found = td_map_get(&s->values, name);
+    td_onnx_variable *variable = found ? NULL : td_editor_variable(s->editor, name);
+    return found ? *found : (value){variable ? STORED : OTHER, variable};
+}
+
+/* A use as a buffer outweighs one as a parameter. */
+static void judge(value used, td_mark_kind kind) {
+    if (used.variable && (!used.variable->mark.name || kind == TD_MARK_BUFFER))
+        td_editor_set_kind(used.variable, kind);
+}
+
+static bool is_vector(const td_onnx_variable *variable) {
+    if (!variable || variable->value.shape.rank == 0)
+        return false;
+    int long_axes = 0;
+    for (int axis = 0; axis < variable->value.shape.rank; axis++)
+        long_axes += variable->value.shape.sizes[axis] > 1;
+    return long_axes <= 1;
+}
+
+/* True if the node has a weight. */
+static bool judge_operands(const survey *s, const td_node_desc *node) {
+    bool has_weight = false;
+    for (size_t row = 0; row < TD_COUNT_OF(uses); row++) {
+        if (!td_fx_is_among(node->op, uses[row].ops))
+            continue;
+        for (unsigned position = 0; (uses[row].weights | uses[row].fixed) >> position; position++) {
+            value input = value_of(s, td_desc_input(node, position));
+            if (uses[row].fixed & AT(position))
+                judge(input, TD_MARK_BUFFER);
+            if (uses[row].weights & AT(position) && input.variable) {
+                judge(input, TD_MARK_PARAMETER);
+                has_weight = true;
+            }
+        }
+    }
+    return has_weight;
+}
+
+/* OTHER unless the operands, in this order, fit a rule. */
+static value_kind multiply(value a, value b) {
+    if (a.kind == SCALE && (b.kind == STORED || b.kind == SCALE)) {
+        judge(b, TD_MARK_BUFFER);
+        return SCALE;
+    }
+    if ((a.kind == NORMALIZED || a.kind == DEVIATION) && is_vector(b.variable)) {
+        judge(b, TD_MARK_PARAMETER);
+        return a.kind == DEVIATION ? GAIN : LAYER;
+    }
+    if (b.kind == GAIN || (a.kind == LAYER && b.kind == SCALE))
+        return LAYER;
+    return b.kind == DEVIATION && a.kind != STORED ? NORMALIZED : OTHER;
+}
+
+static value_kind result_of(const survey *s, const td_node_desc *node, bool has_weight) {
+    value a = value_of(s, td_desc_input(node, 0)), b = value_of(s, td_desc_input(node, 1));
+    if (td_desc_is(node, "Gather") && a.variable && a.variable->value.shape.rank == 2 &&
+        td_desc_int(node, "axis", 0) == 0)
+        judge(a, TD_MARK_PARAMETER);
+    if (td_fx_is_among(node->op, "Add Sub") && (a.kind == LAYER || b.kind == LAYER)) {
+        value bias = a.kind == LAYER ? b : a;
+        if (is_vector(bias.variable) && (td_desc_is(node, "Add") || b.kind == LAYER))
+            judge(bias, TD_MARK_PARAMETER);
+    }
+    if (td_desc_is(node, "Mul")) {
+        value_kind kind = multiply(a, b);
+        return kind != OTHER ? kind : multiply(b, a);
+    }
+    if (td_desc_is(node, "Sqrt") || (td_desc_is(node, "Reciprocal") && a.kind == DEVIATION))
+        return DEVIATION;
+    if (td_desc_is(node, "Div") && b.kind == DEVIATION) /* PyTorch writes rsqrt as 1 / sqrt */
+        return td_desc_is(td_editor_producer(s->editor, td_desc_input(node, 0)), "Constant") ||
+                       a.kind == STORED
+                   ? DEVIATION
+                   : NORMALIZED;
+    if (td_fx_is_among(node->op, "InstanceNormalization MeanVarianceNormalization") ||
+        (td_desc_is(node, "LayerNormalization") && !has_weight))
+        return NORMALIZED;
+    bool is_product = td_fx_is_among(node->op, "MatMul Einsum Gemm Conv ConvTranspose");
+    return (is_product && has_weight) || td_fx_is_among(node->op, "MatMulInteger ConvInteger")
+               ? LAYER
+               : OTHER;
+}
+
+static td_status set_value(survey *s, const char *name, value made) {
+    td_onnx_importer *importer = s->editor->importer;
+    if (made.kind == OTHER || !*name)
+        return TD_OK;
+    value *copy = td_arena_copy(importer->arena, &made, 1, sizeof made, importer->error);
+    return copy ? td_map_put(&s->values, name, copy, importer->error) : TD_RESOURCE_EXHAUSTED;
+}
+
+static td_status survey_node(survey *s, const td_node_desc *node) {
+    bool has_weight = judge_operands(s, node);
+    if (td_desc_is(node, "DynamicQuantizeLinear"))
+        return set_value(s, td_desc_output(node, 1), (value){SCALE});
+    if (!td_fx_is_among(node->op, REARRANGING))
+        return set_value(s, td_desc_output(node, 0), (value){result_of(s, node, has_weight)});
+    value input = value_of(s, td_desc_input(node, 0));
+    for (size_t i = 0; i < node->outputs.count; i++)
+        TD_TRY(set_value(s, node->outputs.names[i], input));
+    return TD_OK;
+}
+
+static td_status survey_nodes(survey *s, const td_node_desc *nodes, size_t count) {
+    for (size_t i = 0; i < count; i++) {
+        if (nodes[i].op)
+            TD_TRY(survey_node(s, &nodes[i]));
+        for (const td_attr *attr = nodes[i].attrs; attr && attr->name; attr++)
+            if (attr->type == TD_ATTR_GRAPH)
+                TD_TRY(survey_nodes(s, attr->graph->nodes, attr->graph->node_count));
+    }
+    return TD_OK;
+}
+
+/* A mask that is called "bias" is no vector. */
+static bool is_named_as_parameter(const td_onnx_variable *variable) {
+    const char *dot = strrchr(variable->name, '.'), *name = dot ? dot + 1 : variable->name;
+    bool is_recurrent = strstr(name, "_ih") || strstr(name, "_hh") || strstr(name, "_hr");
+    if (strncmp(name, "weight", strlen("weight")) == 0)
+        return is_recurrent || strcmp(name, "weight") == 0;
+    return strncmp(name, "bias", strlen("bias")) == 0 && is_vector(variable) &&
+           (is_recurrent || strcmp(name, "bias") == 0);
+}
+
+/* PyTorch keeps a formula's literals in Constant nodes, which tools may turn into variables of the
+ * same names. Other exporters store them as scalars. */
+static bool is_literal(const td_onnx_editor *editor, const td_onnx_variable *variable) {
+    return (variable->name[0] == '/' && strstr(variable->name, "/Constant")) ||
+           (variable->value.shape.rank == 0 && !editor->importer->is_from_pytorch);
+}
+
+td_status td_mark_by_use(td_onnx_editor *editor) {
+    survey s = {editor, {.account = editor->importer->arena->account}};
+    td_status status = survey_nodes(&s, editor->nodes, editor->node_count);
+    td_map_clear(&s.values);
+    TD_TRY(status);
+    for (size_t i = 0; i < editor->variables.count; i++) {
+        td_onnx_variable *variable = td_editor_variable_at(editor, i);
+        if (!td_dtype_in(variable->value.dtype, TD_FLOATS))
+            variable->mark = (td_mark){0};
+        else if (is_literal(editor, variable))
+            td_editor_set_kind(variable, TD_MARK_BUFFER);
+        else if (!variable->mark.name)
+            td_editor_set_kind(variable, is_named_as_parameter(variable) ? TD_MARK_PARAMETER
+                                                                         : TD_MARK_UNKNOWN);
+    }
+    return TD_OK;
+}
