@@ -1,6 +1,10 @@
 /* The run that opens a batch leads it: it waits for others, computes the whole, and pays for that.
  * Each member then copies its own rows out. A batch holds references of its own to all that it
- * needs, so a member that is cancelled simply leaves. */
+ * needs, so a member that is cancelled simply leaves.
+ *
+ * A proof shows that a run of N rows gives each what it gives alone. A member needs one for its own
+ * number of rows, and the batch for its total; together they show that the member's answer is the
+ * same either way. A run asks for its proof before it joins, so one that has none does not wait. */
 #include "server/batcher.h"
 
 #include "compute/core/device.h"
@@ -35,6 +39,7 @@ struct td_batcher {
     td_program *program;
     const td_graph_desc *desc;
     td_batching settings;
+    td_batch_proofs *proofs;
     pthread_mutex_t lock; /* guards `open`, and each batch but for its tensors once it is closed */
     pthread_cond_t closed;
     batch *open;
@@ -109,16 +114,31 @@ td_status td_batcher_create(td_job *job, td_tenant *tenant, td_program *program,
                          settings,
                          .lock = PTHREAD_MUTEX_INITIALIZER,
                          .closed = PTHREAD_COND_INITIALIZER};
-    *batcher = made;
-    return TD_OK;
+    td_status status = td_batch_proofs_create(job, program, &made->proofs);
+    if (status == TD_OK)
+        *batcher = made;
+    else
+        td_free(made);
+    return status;
 }
 
 void td_batcher_destroy(td_batcher *batcher) {
+    if (batcher)
+        td_batch_proofs_destroy(batcher->proofs);
     td_free(batcher);
 }
 
 td_batching td_batcher_settings(const td_batcher *batcher) {
     return batcher->settings;
+}
+
+td_batch_obstacle td_batcher_obstacle(const td_batcher *batcher) {
+    return batcher ? td_batch_proofs_obstacle(batcher->proofs) : (td_batch_obstacle){""};
+}
+
+void td_write_obstacle(td_writer *writer, td_batch_obstacle obstacle) {
+    if (obstacle.text[0])
+        td_write_string(td_key(writer, "runs_alone"), obstacle.text);
 }
 
 static size_t port_index(const td_port *ports, size_t count, const char *name) {
@@ -128,7 +148,8 @@ static size_t port_index(const td_port *ports, size_t count, const char *name) {
     return index;
 }
 
-/* Whether the run feeds each input inline, with one number of rows, and fetches only outputs. */
+/* Whether the run feeds each input inline, with one number of rows, fetches only outputs, and
+ * has rows that are independent. */
 static bool can_join(const td_batcher *batcher, member *me) {
     const td_graph_desc *desc = batcher->desc;
     const td_run *run = me->run;
@@ -148,7 +169,8 @@ static bool can_join(const td_batcher *batcher, member *me) {
         if (me->outputs[i] == desc->output_count)
             return false;
     }
-    return me->rows > 0 && me->rows < batcher->settings.size;
+    return me->rows > 0 && me->rows < batcher->settings.size &&
+           td_batch_proofs_allow(me->job, batcher->proofs, me->feeds, TD_MAX(me->rows, 2));
 }
 
 static td_tensor **feeds_of(const batch *of, size_t input) {
@@ -314,7 +336,10 @@ static bool lead(member *leader) {
     close_locked(of);
     pthread_mutex_unlock(&batcher->lock);
 
-    bool is_computed = status == TD_OK && of->count > 1 && compute(leader) == TD_OK;
+    bool is_computed =
+        status == TD_OK && of->count > 1 &&
+        td_batch_proofs_allow(leader->job, batcher->proofs, leader->feeds, of->rows) &&
+        compute(leader) == TD_OK;
     batcher->tenant->batches += is_computed;
     batcher->tenant->batched_requests += is_computed ? of->count : 0;
     pthread_mutex_lock(&batcher->lock);

@@ -1,9 +1,11 @@
 /* Dynamic batching: runs of one published model, from any sessions, are joined along their first
- * axis and computed together. Any number of jobs may use a batcher at once. */
+ * axis and computed together, if their rows provably cannot affect each other. Any number of jobs
+ * may use a batcher at once. */
 #pragma once
 
 #include "compute/exec/program.h"
 #include "protocol/msgpack/writer.h"
+#include "server/batch_proofs.h"
 #include "server/tenant.h"
 
 #define TD_MAX_BATCH_SIZE 4096
@@ -27,6 +29,12 @@ TD_MUST_USE td_status td_batcher_create(td_job *job, td_tenant *tenant, td_progr
 void td_batcher_destroy(td_batcher *batcher);
 
 td_batching td_batcher_settings(const td_batcher *batcher);
+
+/* Why runs have had to be computed alone; empty if there has been no reason. Accepts NULL. */
+td_batch_obstacle td_batcher_obstacle(const td_batcher *batcher);
+
+/* Writes the entry `runs_alone` of an open map, unless the obstacle is empty. */
+void td_write_obstacle(td_writer *writer, td_batch_obstacle obstacle);
 
 /* As td_program_run. A run that cannot join others, or whose batch fails, is computed alone: so it
  * gets no error but its own. */

@@ -408,6 +408,7 @@ typedef struct {
     const td_graph_desc *desc; /* to publish */
     const td_program_options *options;
     td_batching batching;
+    td_batch_obstacle obstacle;
 } edit;
 
 /* Starts the folder's list from what the catalog remembers. */
@@ -484,6 +485,7 @@ static td_status publish(td_job *job, void *context) {
     TD_TRY(recall_versions(of));
     TD_TRY(td_published_model_build(job, of->catalog->tenant, of->folder.name, of->desc,
                                     of->options, of->batching, &model));
+    of->obstacle = td_batcher_obstacle(model->batcher);
     td_status status = add_version(job, of, model);
     td_model_release(model);
     return status;
@@ -506,7 +508,7 @@ td_status td_catalog_publish(td_job *job, td_catalog *catalog, const char *name,
                .options = options,
                .batching = batching};
     td_status status = change(job, catalog, publish, &of);
-    *receipt = (td_catalog_receipt){of.folder.versions.last, of.folder.is_durable};
+    *receipt = (td_catalog_receipt){of.folder.versions.last, of.folder.is_durable, of.obstacle};
     td_arena_clear(&arena);
     return status;
 }

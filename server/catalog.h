@@ -35,8 +35,9 @@ TD_MUST_USE td_status td_catalog_names(td_job *job, td_catalog *catalog, td_aren
 
 /* What came of a change. */
 typedef struct {
-    int64_t version; /* that was published */
-    bool is_durable; /* whether the change will outlast the server, and a power cut */
+    int64_t version;            /* that was published */
+    bool is_durable;            /* whether the change will outlast the server, and a power cut */
+    td_batch_obstacle obstacle; /* to joining the new version's runs */
 } td_catalog_receipt;
 
 /* Makes the next version of `name`. It shares the weights in `options`, which from then on the

@@ -112,6 +112,7 @@ static td_status graph_publish(td_request *request) {
                               &receipt));
     /* So short a reply fits into what the writer already has, and cannot fail. */
     td_write_integer(td_key(&request->reply, "version"), receipt.version);
+    td_write_obstacle(&request->reply, receipt.obstacle);
     if (!receipt.is_durable)
         td_write_boolean(td_key(&request->reply, "durable"), false);
     return TD_OK;

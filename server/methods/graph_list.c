@@ -88,6 +88,7 @@ static td_status graph_describe(td_request *request) {
     td_model *model = NULL;
     TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &model));
     td_reply_model_entries(request, model);
+    td_write_obstacle(&request->reply, td_batcher_obstacle(model->batcher));
     if (model->trainer) {
         td_strings parameters = td_trainer_parameters(model->trainer);
         td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);

@@ -1,0 +1,274 @@
+/* The graph is emitted twice, side by side: for one row, and for all of them. That sizes every
+ * value and folds the arithmetic on shapes, but computes nothing from the inputs. Each value then
+ * has two forms, a twin, and a walk in order labels how they are related: shared, stacked or mixed
+ * (independence_state.h). The inputs are stacked on axis 0, and the proof holds if the outputs are.
+ *
+ * Comparing the two forms is what catches a graph that uses the number of rows as a value: Shape
+ * gives a mixed constant, which may size a Reshape or an Expand, but taints anything else. */
+#include "compute/graph/independence.h"
+
+#include "compute/graph/independence_state.h"
+
+#include <inttypes.h>
+
+typedef struct {
+    const td_graph *graph;
+    const td_scope *variables;
+    td_tensor *const *inputs;
+    int64_t rows;
+
+    td_builder *builder;
+    bool is_emitting_joined; /* which of the two runs a failure belongs to */
+    bool is_proved;
+} proof;
+
+static void walk(proof *p, const td_graph *graph, td_twin *twins);
+
+static bool is_sized_and_dense(const td_value *value) {
+    return value->sized && value->levels == 0;
+}
+
+bool td_twin_shapes_agree(const td_twin *twin) {
+    return is_sized_and_dense(twin->alone) && is_sized_and_dense(twin->joined) &&
+           twin->alone->dtype == twin->joined->dtype &&
+           td_shape_equal(&twin->alone->shape, &twin->joined->shape);
+}
+
+int td_stacking_axis(const td_twin *twin, int64_t rows) {
+    const td_shape *alone = &twin->alone->shape, *joined = &twin->joined->shape;
+    if (!is_sized_and_dense(twin->alone) || !is_sized_and_dense(twin->joined) ||
+        alone->rank != joined->rank)
+        return TD_NO_AXIS;
+    int found = TD_NO_AXIS;
+    for (int axis = 0; axis < alone->rank; axis++) {
+        if (alone->sizes[axis] == joined->sizes[axis])
+            continue;
+        bool is_multiple =
+            joined->sizes[axis] % rows == 0 && joined->sizes[axis] / rows == alone->sizes[axis];
+        if (found != TD_NO_AXIS || !is_multiple)
+            return TD_NO_AXIS;
+        found = axis;
+    }
+    return found;
+}
+
+void td_stack_whole(td_twin *twin, int axis) {
+    twin->relation = TD_STACKED;
+    twin->axis = axis;
+    twin->run = twin->alone->shape.sizes[axis];
+}
+
+static td_twin shared(td_value *value) {
+    return (td_twin){value, value, TD_SHARED};
+}
+
+/* One node. */
+
+/* The node's outputs in one of the two runs. */
+static td_value **emit(proof *p, const td_twin_node *site, bool joined) {
+    const td_node *node = site->node;
+    size_t count = td_node_operand_count(node);
+    td_value **operands =
+        td_build_alloc(p->builder, count + node->output_count, sizeof(td_value *));
+    for (size_t i = 0; i < count; i++)
+        operands[i] = joined ? site->inputs[i].joined : site->inputs[i].alone;
+    p->is_emitting_joined = joined;
+    td_emit_again(p->builder, node, operands, operands + count);
+    return operands + count;
+}
+
+/* Whether the nodes that were emitted from `first` on depend on their operands alone. */
+static bool are_deterministic(const td_graph *emitted, size_t first) {
+    for (size_t i = first; i < emitted->node_count; i++) {
+        const td_node *node = emitted->nodes[i];
+        if (node->keyed || td_node_has_effects(node) || td_node_is(node, "RandomKey") ||
+            td_node_is(node, "RandomDraw"))
+            return false;
+    }
+    return true;
+}
+
+static bool are_all_shared(const td_twin_node *site) {
+    for (size_t i = 0; i < td_node_operand_count(site->node); i++)
+        if (site->inputs[i].relation != TD_SHARED)
+            return false;
+    return true;
+}
+
+static bool reads_sizes(const td_node *node) {
+    return td_node_is(node, "Shape") || td_node_is(node, "Size");
+}
+
+/* The node to blame if an output turns out to be mixed. */
+static const td_node *cause_of(const td_twin_node *site) {
+    const td_node *node = site->node;
+    for (size_t i = 0; i < td_node_operand_count(node) && !reads_sizes(node); i++)
+        if (site->inputs[i].relation == TD_MIXED && !td_decides_only_type(node, i))
+            return site->inputs[i].cause;
+    return node;
+}
+
+static void relate(const td_twin_node *site, size_t position, td_twin *output) {
+    const td_twin *first = &site->inputs[0];
+    if (output->alone == first->alone && output->joined == first->joined) {
+        *output = *first; /* The op passed it on, as a Dropout does that is not training. */
+        return;
+    }
+    td_relate_by_rule(site, position, output);
+    if (output->relation == TD_MIXED)
+        td_relate_by_indices(site, output);
+    if (output->relation == TD_MIXED)
+        td_relate_by_elements(site->rows, output);
+}
+
+static void follow_op(proof *p, const td_twin_node *site, td_twin *twins) {
+    const td_node *node = site->node;
+    size_t first_emitted = p->builder->graph.node_count;
+    bool is_shared = are_all_shared(site);
+    td_value **alone = emit(p, site, false);
+    td_value **joined = is_shared ? alone : emit(p, site, true);
+    bool is_deterministic = are_deterministic(&p->builder->graph, first_emitted);
+    const td_node *cause = is_deterministic ? cause_of(site) : node;
+    for (size_t i = 0; i < node->output_count; i++) {
+        if (!node->outputs[i])
+            continue;
+        td_twin *output = &twins[node->outputs[i]->id];
+        *output = (td_twin){alone[i], joined[i], TD_MIXED, .cause = cause};
+        if (is_deterministic && is_shared)
+            output->relation = TD_SHARED;
+        else if (is_deterministic)
+            relate(site, i, output);
+    }
+}
+
+/* The graph that the node stands for in both runs: a Call's, or an If's with a known condition. */
+static const td_graph *inlined_graph(const td_twin_node *site) {
+    const td_node *node = site->node;
+    if (td_node_is(node, "Call")) {
+        const td_graph *function = td_attr_graph(node->attrs, "function");
+        bool fits = node->input_count <= function->input_count &&
+                    node->output_count <= function->output_count;
+        return fits ? function : NULL;
+    }
+    if (!td_node_is(node, "If") || site->inputs[0].relation != TD_SHARED)
+        return NULL;
+    const td_tensor *condition = site->inputs[0].alone->constant;
+    if (!condition || condition->dtype != TD_BOOL || td_tensor_count(condition) != 1)
+        return NULL;
+    return td_attr_graph(node->attrs, td_tensor_int(condition, 0) ? "then_branch" : "else_branch");
+}
+
+static void follow_graph(proof *p, const td_twin_node *site, const td_graph *graph,
+                         td_twin *twins) {
+    const td_node *node = site->node;
+    td_twin *inner = td_build_alloc(p->builder, graph->value_count, sizeof *inner);
+    for (size_t i = 0; i < TD_MIN(graph->input_count, node->input_count); i++)
+        inner[graph->inputs[i]->id] = site->inputs[i];
+    for (size_t i = 0; i < graph->capture_count; i++)
+        inner[graph->captures[i]->id] = site->inputs[node->input_count + graph->first_capture + i];
+    walk(p, graph, inner);
+    for (size_t i = 0; i < node->output_count; i++)
+        if (node->outputs[i])
+            twins[node->outputs[i]->id] = inner[graph->outputs[i]->id];
+}
+
+/* `twins` is by value id. Loading has bounded how deep graphs nest. */
+static void walk(proof *p, const td_graph *graph, td_twin *twins) {
+    for (size_t i = 0; i < graph->node_count; i++) {
+        const td_node *node = graph->nodes[i];
+        td_twin *inputs = td_build_alloc(p->builder, td_node_operand_count(node), sizeof *inputs);
+        for (size_t k = 0; k < td_node_operand_count(node); k++)
+            inputs[k] = node->inputs[k] ? twins[node->inputs[k]->id] : shared(NULL);
+        td_twin_node site = {p->builder, p->rows, node, inputs};
+        const td_graph *inlined = inlined_graph(&site);
+        if (inlined)
+            follow_graph(p, &site, inlined, twins);
+        else
+            follow_op(p, &site, twins);
+    }
+}
+
+/* The whole graph. */
+
+static td_value *parameter_with_rows(td_builder *builder, const td_tensor *like, int64_t rows) {
+    td_tensor type = {.dtype = like->dtype, .shape = like->shape};
+    type.shape.sizes[0] = rows;
+    td_build_check(builder, td_shape_check(&type.shape, builder->error));
+    return td_parameter(builder, &type);
+}
+
+static void emit_sources(const proof *p, td_twin *twins) {
+    td_builder *builder = p->builder;
+    for (size_t i = 0; i < p->graph->input_count; i++) {
+        td_twin *input = &twins[p->graph->inputs[i]->id];
+        input->alone = parameter_with_rows(builder, p->inputs[i], 1);
+        input->joined = parameter_with_rows(builder, p->inputs[i], p->rows);
+        td_stack_whole(input, 0);
+    }
+    for (size_t i = 0; i < p->graph->variable_count; i++) {
+        const td_value *declared = p->graph->variables[i];
+        const td_variable *variable = td_scope_find_local(p->variables, declared->name);
+        if (!variable)
+            td_build_fail(builder, TD_NOT_FOUND, "the variable '%s' was dropped", declared->name);
+        bool is_ragged =
+            variable->value->kind == TD_RAGGED; /* A constant would lose its offsets. */
+        twins[declared->id] = shared(is_ragged ? td_parameter(builder, variable->value)
+                                               : td_constant(builder, variable->value));
+    }
+    builder->random = td_parameter(builder, &(td_tensor){.dtype = TD_INT64, .shape = TD_SHAPE(2)});
+}
+
+static bool check_output(const td_twin *output, const char *name, td_error *error) {
+    if (output->alone && output->relation == TD_STACKED && output->axis == 0 &&
+        output->alone->shape.sizes[0] == 1)
+        return true;
+    if (output->relation != TD_MIXED) {
+        td_error_set(error, "the output '%s' does not have a row for each row of the inputs", name);
+        return false;
+    }
+    td_error_set(error, reads_sizes(output->cause)
+                            ? "the number of rows that it reads may change a row's result"
+                            : "a row's result may differ from what the row gets alone");
+    td_node_blame(output->cause, error);
+    return false;
+}
+
+static void prove(td_builder *builder, void *context) {
+    proof *p = context;
+    const td_graph *graph = p->graph;
+    if (graph->has_effects || graph->update_count > 0) {
+        td_error_set(builder->error, "a run has effects besides its outputs");
+        return;
+    }
+    td_twin *twins = td_build_alloc(builder, graph->value_count, sizeof *twins);
+    emit_sources(p, twins);
+    walk(p, graph, twins);
+    p->is_proved = true;
+    for (size_t i = 0; i < graph->output_count && p->is_proved; i++)
+        p->is_proved = check_output(&twins[graph->outputs[i]->id], graph->desc->outputs[i].name,
+                                    builder->error);
+}
+
+td_status td_prove_rows_independent(td_job *job, const td_graph *graph, const td_scope *variables,
+                                    td_tensor *const *inputs, int64_t rows,
+                                    td_row_verdict *verdict) {
+    td_builder builder;
+    proof p = {graph, variables, inputs, rows, &builder};
+
+    /* Ops mean the same on every device, and constants are compared on the host. */
+    struct td_stream *stream = job->stream;
+    job->stream = NULL;
+    td_builder_init(&builder, job);
+    td_status status = td_build(&builder, prove, &p);
+    td_builder_clear(&builder);
+    job->stream = stream;
+
+    if (status == TD_CANCELLED || status == TD_DEADLINE_EXCEEDED || status == TD_RESOURCE_EXHAUSTED)
+        return status;
+    *verdict = p.is_proved ? TD_ROWS_INDEPENDENT : TD_ROWS_UNPROVED;
+    if (status != TD_OK && p.is_emitting_joined)
+        td_error_prepend(&job->error, "it does not take %" PRId64 " rows: ", rows);
+    else if (status != TD_OK)
+        *verdict = TD_ROWS_INVALID;
+    return TD_OK;
+}

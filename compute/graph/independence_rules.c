@@ -1,0 +1,432 @@
+/* What each op does with the axis on which an input is stacked.
+ *
+ * An op carries an axis if it computes each position along it apart from the others, and in the
+ * same way. A rule says which axis of the output that becomes. An output is stacked if all the
+ * stacked inputs are carried to its own stacking axis, and the others are shared. A shared input
+ * cannot vary along that axis, since its size there would have to fit both runs.
+ *
+ * An op without a rule carries nothing, so a new op is safe until someone gives it one. */
+#include "compute/graph/independence_state.h"
+#include "compute/ops/elementwise.h"
+
+#include <string.h>
+
+/* Asks where one axis of one input goes in one output. The op has accepted its operands. */
+typedef struct {
+    const td_twin_node *site;
+    const td_attr *attrs;
+    size_t input, output; /* positions */
+    int axis, rank;       /* of the input */
+    int output_rank;
+} question;
+
+typedef int axis_rule(const question *q);
+
+/* NULL for one that is absent. */
+static const td_value *input_at(const question *q, size_t position) {
+    return position < q->site->node->input_count ? q->site->inputs[position].alone : NULL;
+}
+
+static int rank_at(const question *q, size_t position) {
+    return input_at(q, position)->shape.rank;
+}
+
+/* The elements of a sizing input, which are known since the output is sized; NULL if it is absent.
+ */
+static const td_tensor *list_at(const question *q, size_t position) {
+    const td_value *value = input_at(q, position);
+    return value ? value->constant : NULL;
+}
+
+static int resolved(int64_t axis, int rank) {
+    return (int)(axis < 0 ? axis + rank : axis);
+}
+
+static int axis_attribute(const question *q, int rank) {
+    return resolved(td_attr_int(q->attrs, "axis"), rank);
+}
+
+static int stays_if(const question *q, bool condition) {
+    return condition ? q->axis : TD_NO_AXIS;
+}
+
+/* Where the axis is in a list of axes, or -1. An absent list is 0, 1, 2 and so on. */
+static int64_t place_in(const question *q, const td_tensor *axes) {
+    if (!axes)
+        return q->axis;
+    for (int64_t i = 0; i < td_tensor_count(axes); i++)
+        if (resolved(td_tensor_int(axes, i), q->rank) == q->axis)
+            return i;
+    return -1;
+}
+
+/* Ops that work on elements, or along some axes. */
+
+static int broadcast(const question *q) {
+    return q->axis + q->output_rank - q->rank;
+}
+
+static int first_input(const question *q) {
+    return stays_if(q, q->input == 0);
+}
+
+/* For ops on images and signals, whose first axis is a batch. MaxPool's indices count through it.
+ */
+static int batch_axis(const question *q) {
+    return stays_if(q, q->input == 0 && q->output == 0 && q->axis == 0);
+}
+
+static int batch_normalization(const question *q) {
+    return td_attr_int(q->attrs, "training_mode") ? TD_NO_AXIS : batch_axis(q);
+}
+
+static int grid_sample(const question *q) {
+    return stays_if(q, q->axis == 0);
+}
+
+static int concat(const question *q) {
+    return stays_if(q, q->axis != axis_attribute(q, q->rank));
+}
+
+static int along_axis(const question *q) {
+    return q->input == 0 ? concat(q) : TD_NO_AXIS;
+}
+
+static int from_axis_on(const question *q) {
+    return stays_if(q, q->input == 0 && q->axis < axis_attribute(q, q->rank));
+}
+
+static int cumulative(const question *q) {
+    return stays_if(q, q->input == 0 && list_at(q, 1) && place_in(q, list_at(q, 1)) < 0);
+}
+
+static int on_matrices(const question *q) {
+    return stays_if(q, q->input == 0 && q->axis < q->rank - 2);
+}
+
+static int past_reduced(const question *q, td_set reduced) {
+    if (q->input != 0 || (reduced & TD_ONLY(q->axis)))
+        return TD_NO_AXIS;
+    if (q->output_rank == q->rank)
+        return q->axis;
+    return q->axis - __builtin_popcount(reduced & (TD_ONLY(q->axis) - 1));
+}
+
+static int reduction(const question *q) {
+    const td_tensor *axes = list_at(q, 1);
+    if (q->input != 0)
+        return TD_NO_AXIS;
+    if (!axes || td_tensor_count(axes) == 0)
+        return stays_if(q, td_attr_int(q->attrs, "noop_with_empty_axes"));
+    td_set reduced = 0;
+    for (int64_t i = 0; i < td_tensor_count(axes); i++)
+        reduced |= TD_ONLY(resolved(td_tensor_int(axes, i), q->rank));
+    return past_reduced(q, reduced);
+}
+
+static int arg_extreme(const question *q) {
+    return past_reduced(q, TD_ONLY(axis_attribute(q, q->rank)));
+}
+
+/* Ops that move elements. The caller checks that a carried axis keeps its size. */
+
+static int transpose(const question *q) {
+    td_ints order = td_attr_ints(q->attrs, "perm");
+    for (size_t i = 0; i < order.count; i++)
+        if (resolved(order.items[i], q->rank) == q->axis)
+            return (int)i;
+    return q->rank - 1 - q->axis;
+}
+
+/* An axis that keeps its size is taken whole, so only a step backwards could reorder it. */
+static int slice(const question *q) {
+    enum { AXES = 3, STEPS };
+    const td_tensor *steps = list_at(q, STEPS);
+    if (q->input != 0 || !steps)
+        return first_input(q);
+    int64_t place = place_in(q, list_at(q, AXES));
+    return stays_if(q, place < 0 || place >= td_tensor_count(steps) ||
+                           td_tensor_int(steps, place) > 0);
+}
+
+/* An axis that keeps its size is shifted if it gains at one end what it loses at the other. */
+static int pad(const question *q) {
+    enum { PADS = 1, AXES = 3 };
+    if (q->input != 0 || !list_at(q, PADS))
+        return TD_NO_AXIS;
+    int64_t place = place_in(q, list_at(q, AXES));
+    return stays_if(q, place < 0 || td_tensor_int(list_at(q, PADS), place) == 0);
+}
+
+static int resize(const question *q) {
+    enum { SCALES = 2 };
+    if (q->input != 0 || !td_attr_is(q->attrs, "keep_aspect_ratio_policy", "stretch") ||
+        td_attr_is(q->attrs, "coordinate_transformation_mode", "tf_crop_and_resize"))
+        return TD_NO_AXIS;
+    const td_tensor *scales = list_at(q, SCALES);
+    td_ints axes = td_attr_ints(q->attrs, "axes");
+    for (int64_t i = 0; scales && i < td_tensor_count(scales); i++) {
+        int axis = (size_t)i < axes.count ? resolved(axes.items[i], q->rank) : (int)i;
+        double scale = 0;
+        if (scales->layout == TD_PLAIN)
+            td_convert(&scale, TD_FLOAT64,
+                       (const char *)scales->data + ((size_t)i * td_dtype_size(scales->dtype)),
+                       scales->dtype, 1);
+        if (axis == q->axis && scale != 1)
+            return TD_NO_AXIS;
+    }
+    return q->axis;
+}
+
+static int gather(const question *q) {
+    int gathered = axis_attribute(q, rank_at(q, 0));
+    if (q->input == 1)
+        return gathered + q->axis;
+    if (q->axis == gathered)
+        return TD_NO_AXIS;
+    return q->axis < gathered ? q->axis : q->axis + rank_at(q, 1) - 1;
+}
+
+static int gather_tuples(const question *q) {
+    if (q->input == 1)
+        return stays_if(q, q->axis < q->rank - 1);
+    int64_t batch_axes = td_attr_int(q->attrs, "batch_dims");
+    int64_t width = input_at(q, 1)->shape.sizes[rank_at(q, 1) - 1];
+    if (q->axis < batch_axes)
+        return q->axis;
+    return q->axis >= batch_axes + width ? broadcast(q) : TD_NO_AXIS;
+}
+
+/* The indices may be shorter than the data, so shared data could fit both runs, and each row would
+ * read its own part of it. */
+static int gather_elements(const question *q) {
+    const td_twin *inputs = q->site->inputs;
+    bool are_both_stacked = inputs[0].relation == TD_STACKED && inputs[1].relation == TD_STACKED;
+    return are_both_stacked ? concat(q) : TD_NO_AXIS;
+}
+
+static int one_hot(const question *q) {
+    if (q->input != 0)
+        return TD_NO_AXIS;
+    return q->axis < axis_attribute(q, q->output_rank) ? q->axis : q->axis + 1;
+}
+
+/* Products. */
+
+static int matrix_product_of(const question *q, size_t left, size_t right) {
+    if (q->input != left && q->input != right)
+        return TD_NO_AXIS;
+    bool is_left = q->input == left;
+    int summed = is_left || q->rank == 1 ? q->rank - 1 : q->rank - 2;
+    if (q->axis == summed)
+        return TD_NO_AXIS;
+    bool other_is_vector = rank_at(q, is_left ? right : left) == 1;
+    if (other_is_vector)
+        return q->axis < summed ? q->axis : q->axis - 1;
+    return broadcast(q);
+}
+
+static int matrix_product(const question *q) {
+    return matrix_product_of(q, 0, 1);
+}
+
+static int quantized_product(const question *q) {
+    return matrix_product_of(q, 0, 3);
+}
+
+static int gemm(const question *q) {
+    if (q->input == 2)
+        return broadcast(q);
+    int kept = (int)q->input; /* the rows of A, and the columns of B */
+    bool is_transposed = td_attr_int(q->attrs, q->input == 0 ? "transA" : "transB");
+    return (q->axis == kept) != is_transposed ? kept : TD_NO_AXIS;
+}
+
+/* A letter for each axis of one term of an Einsum. The axes of an ellipsis get the numbers ..., 2,
+ * 1 instead, since they broadcast from the last. */
+static void label_axes(const char *term, int rank, char *labels) {
+    size_t length = strcspn(term, ",-");
+    int letters = 0, axis = 0;
+    for (size_t i = 0; i < length; i++)
+        letters += term[i] != '.' && term[i] != ' ';
+    int in_ellipsis = rank - letters;
+    for (size_t i = 0; i < length && axis < rank; i++) {
+        for (; term[i] == '.' && in_ellipsis > 0; in_ellipsis--)
+            labels[axis++] = (char)in_ellipsis;
+        if (term[i] != '.' && term[i] != ' ')
+            labels[axis++] = term[i];
+    }
+}
+
+static int einsum(const question *q) {
+    const char *term = td_attr_string(q->attrs, "equation"), *result = strchr(term, '>');
+    for (size_t i = 0; i < q->input && term; i++)
+        if ((term = strchr(term, ',')))
+            term++;
+    if (!term || !result)
+        return TD_NO_AXIS;
+    char given[TD_MAX_RANK + 1] = "", kept[TD_MAX_RANK + 1] = "";
+    label_axes(term, q->rank, given);
+    label_axes(result + 1, q->output_rank, kept);
+    const char *found = given[q->axis] ? strchr(kept, given[q->axis]) : NULL;
+    return found ? (int)(found - kept) : TD_NO_AXIS;
+}
+
+/* Layers. */
+
+static int attention(const question *q) {
+    enum { MASK = 3, MASK_RANK_WITH_BATCH = 4 };
+    return stays_if(q, q->axis == 0 && (q->input != MASK || q->rank == MASK_RANK_WITH_BATCH));
+}
+
+/* With positions, the sines and cosines are tables; without, they have a batch axis. */
+static int rotary_embedding(const question *q) {
+    enum { POSITIONS = 3 };
+    bool is_table = q->input != 0 && q->input != POSITIONS && input_at(q, POSITIONS);
+    return stays_if(q, q->axis == 0 && !is_table);
+}
+
+static int recurrent(const question *q) {
+    enum { X, LENGTHS = 4, FIRST_HIDDEN, FIRST_CELL };
+    bool is_batch_first = td_attr_int(q->attrs, "layout");
+    bool has_batch = q->input == X || (q->input >= LENGTHS && q->input <= FIRST_CELL);
+    if (!has_batch || q->axis != (is_batch_first || q->input == LENGTHS ? 0 : 1))
+        return TD_NO_AXIS;
+    if (is_batch_first)
+        return 0;
+    return q->output == 0 ? 2 : 1;
+}
+
+/* The table. */
+
+typedef struct {
+    const char *ops;    /* each followed by a space */
+    axis_rule *rule;    /* NULL for ops that keep their first input's elements in order */
+    td_set type_inputs; /* which decide only the output's sizes or dtype */
+    bool repeats;       /* whether those only repeat or rearrange shared data */
+} op_rule;
+
+static const op_rule rules[] = {
+    {"Cast Clip GeGLU Max Mean Min Mish PRelu Selu Shrink Softsign StopGradient Sum SwiGLU "
+     "ThresholdedRelu Where ",
+     broadcast},
+    {"BitCast DequantizeLinear QuantizeLinear ", first_input},
+    {"CastLike Tile ", first_input, TD_ONLY(1), true},
+    {"Expand ", broadcast, TD_ONLY(1), true},
+    {"ConstantOfShape ", broadcast, TD_ONLY(0), true},
+    {"Flatten Reshape Squeeze Unsqueeze ", NULL, TD_ONLY(1), true},
+    {"AveragePool Col2Im Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool "
+     "GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization LRN LpPool MaxPool "
+     "QLinearConv STFT SpaceToDepth ",
+     batch_axis},
+    {"BatchNormalization ", batch_normalization},
+    {"GridSample ", grid_sample},
+    {"Concat ", concat},
+    {"Hardmax LogCumSumExp LogSoftmax LpNormalization Softmax Split TopK ", along_axis},
+    {"LayerNormalization RMSNormalization ", from_axis_on},
+    {"CumProd CumSum ", cumulative},
+    {"Det Trilu ", on_matrices},
+    {"ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
+     "ReduceSum ReduceSumSquare ",
+     reduction},
+    {"ArgMax ArgMin ", arg_extreme},
+    {"Transpose ", transpose},
+    {"Slice ", slice, TD_ONLY(2)},
+    {"Pad ", pad},
+    {"Resize ", resize, TD_ONLY(3)},
+    {"Gather ", gather},
+    {"GatherND ", gather_tuples},
+    {"GatherElements ", gather_elements},
+    {"OneHot ", one_hot},
+    {"MatMul MatMulInteger ", matrix_product},
+    {"QLinearMatMul ", quantized_product},
+    {"Gemm ", gemm},
+    {"Einsum ", einsum},
+    {"Attention ", attention},
+    {"RotaryEmbedding ", rotary_embedding},
+    {"GRU LSTM RNN ", recurrent},
+};
+
+static const op_rule *rule_of(const td_op *op) {
+    static const op_rule elementwise = {"", broadcast};
+    if (td_op_is_elementwise(op))
+        return &elementwise;
+    size_t length = strlen(op->name);
+    for (size_t i = 0; i < TD_COUNT_OF(rules); i++)
+        for (const char *name = rules[i].ops; *name; name = strchr(name, ' ') + 1)
+            if (strncmp(name, op->name, length) == 0 && name[length] == ' ')
+                return &rules[i];
+    return NULL;
+}
+
+/* Applying a rule. */
+
+static bool is_type_input(const op_rule *rule, size_t input) {
+    return input < TD_MAX_SLOTS && (rule->type_inputs & TD_ONLY(input));
+}
+
+bool td_decides_only_type(const td_node *node, size_t input) {
+    const op_rule *rule = rule_of(node->op);
+    return rule && is_type_input(rule, input);
+}
+
+/* A row's runs are blocks of consecutive elements, which must be whole runs in the new shape too.
+ */
+static void relate_reshaped(const td_twin *input, int axis, td_twin *output) {
+    const td_shape *from = &input->alone->shape, *to = &output->alone->shape;
+    if (td_shape_count(to) == 0) {
+        td_stack_whole(output, axis);
+        return;
+    }
+    int64_t block = input->run * td_shape_product(from, input->axis + 1, from->rank);
+    int64_t step = td_shape_product(to, axis + 1, to->rank);
+    if (block % step != 0 || to->sizes[axis] % (block / step) != 0)
+        return;
+    td_stack_whole(output, axis);
+    output->run = block / step;
+}
+
+static void relate_carried(const td_twin_node *site, const op_rule *rule, size_t position, int axis,
+                           td_twin *output) {
+    const td_shape *to = &output->alone->shape;
+    int64_t run = 0;
+    for (size_t i = 0; i < site->node->input_count; i++) {
+        const td_twin *input = &site->inputs[i];
+        if (input->relation != TD_STACKED || is_type_input(rule, i))
+            continue;
+        const td_shape *from = &input->alone->shape;
+        question q = {site, site->node->attrs, i, position, input->axis, from->rank, to->rank};
+        if (rule->rule(&q) != axis || from->sizes[input->axis] != to->sizes[axis] ||
+            (run != 0 && run != input->run))
+            return;
+        run = input->run;
+    }
+    td_stack_whole(output, axis);
+    output->run = run;
+}
+
+void td_relate_by_rule(const td_twin_node *site, size_t position, td_twin *output) {
+    const op_rule *rule = rule_of(site->node->op);
+    if (!rule)
+        return;
+    bool has_stacked_data = false;
+    for (size_t i = 0; i < site->node->input_count; i++) {
+        if (is_type_input(rule, i))
+            continue;
+        if (site->inputs[i].relation == TD_MIXED)
+            return;
+        has_stacked_data |= site->inputs[i].relation == TD_STACKED;
+    }
+
+    int axis = td_stacking_axis(output, site->rows);
+    if (!has_stacked_data) {
+        if (rule->repeats && td_twin_shapes_agree(output))
+            output->relation = TD_SHARED;
+        else if (rule->repeats && axis != TD_NO_AXIS)
+            td_stack_whole(output, axis);
+    } else if (axis != TD_NO_AXIS && rule->rule) {
+        relate_carried(site, rule, position, axis, output);
+    } else if (axis != TD_NO_AXIS) {
+        relate_reshaped(&site->inputs[0], axis, output);
+    }
+}
