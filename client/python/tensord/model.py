@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import json
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
@@ -16,6 +17,7 @@ from .errors import Error, InvalidArgument, InvalidType, NotFound
 from .onnx_file import map_file
 from .tensor import Tensor, recording
 from .values import Array, Value, ValueLike, as_value
+from .weights_file import shards_of
 
 if TYPE_CHECKING:
     from .client import Client
@@ -168,22 +170,34 @@ class Model:
                 "use safetensors.numpy.save_file(model.weights(), path)"
             )
         arguments = {"scope": self.name, "metadata": metadata and dict(metadata)}
-        return int(self.client.call("checkpoint.save", name=checkpoint, **arguments)["bytes"])
+        result = self.client.call("checkpoint.save", name=checkpoint, **arguments)
+        _warn_unless_durable(result, f"the checkpoint {checkpoint!r}")
+        return int(result["bytes"])
 
     def restore(self, checkpoint: str | bytes | Path, *, strict: bool = True) -> dict[str, Any]:
-        """Loads the server's checkpoint of that name, or a safetensors file's `Path` or bytes."""
+        """Loads the server's checkpoint of that name, or a safetensors file's `Path` or bytes.
+
+        A path that ends in `.json` is the index of a sharded model, whose shards lie beside it.
+        """
         load = functools.partial(
             self.client.call, "checkpoint.load", scope=self.name, strict=strict
         )
         if isinstance(checkpoint, str):
             return load(name=checkpoint)
         file = map_file(checkpoint) if isinstance(checkpoint, Path) else memoryview(checkpoint)
-        with self.client._as_arguments(file) as (data,):
-            return load(data=data)
+        shards = {}
+        if isinstance(checkpoint, Path) and checkpoint.suffix.lower() == ".json":
+            shards = shards_of(checkpoint)
+        with self.client._as_arguments(file, *shards.values()) as (data, *files):
+            return load(data=data, shards=dict(zip(shards, files, strict=True)) or None)
 
     def publish(self, name: str, **options: Any) -> int:
         """Makes it the next version of `name` for the whole tenant, and returns that version."""
         result = self.client.call("graph.publish", graph=self.name, name=name, **options)
+        _warn_unless_durable(result, f"{name}@{result['version']}")
+        if "runs_alone" in result:
+            message = f"runs of {name!r} will not be batched: {result['runs_alone']}"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return int(result["version"])
 
     def drop(self) -> None:
@@ -243,6 +257,16 @@ class Model:
 
 
 _LOSSES = ("cross_entropy", "mse", "l1")
+
+
+def _warn_unless_durable(result: Mapping[str, Any], what: str) -> None:
+    if not result.get("durable", True):
+        warnings.warn(
+            f"{what} is in use, but may not outlast the server or a power cut: the server has no "
+            "--data-dir, or its file system cannot flush a folder",
+            RuntimeWarning,
+            stacklevel=3,
+        )
 
 
 def _names(names: str | Sequence[str]) -> list[str]:

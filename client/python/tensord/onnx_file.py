@@ -30,20 +30,22 @@ def map_file(path: Path) -> memoryview:
         return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
 
 
-def external_data(model: memoryview, folder: Path) -> dict[str, memoryview]:
-    """The bytes of each location that the model names, from below `folder`.
+def map_beside(folder: Path, location: str, what: str) -> memoryview:
+    """The bytes of a file that a model names, from below `folder`.
 
     A location may not climb out of the folder. Links are followed, as a Hugging Face cache needs.
     """
-    files = {}
-    for location in _locations(model):
-        relative = PurePosixPath(location)
-        if relative.is_absolute() or ".." in relative.parts or "\0" in location:
-            raise InvalidArgument(f"the external data {location!r} is outside the model's folder")
-        if not (folder / relative).is_file():
-            raise NotFound(f"the model's external data {location!r} is not in {folder}")
-        files[location] = map_file(folder / relative)
-    return files
+    relative = PurePosixPath(location)
+    if relative.is_absolute() or ".." in relative.parts or "\0" in location:
+        raise InvalidArgument(f"the {what} {location!r} is outside the model's folder")
+    if not (folder / relative).is_file():
+        raise NotFound(f"the model's {what} {location!r} is not in {folder}")
+    return map_file(folder / relative)
+
+
+def external_data(model: memoryview, folder: Path) -> dict[str, memoryview]:
+    """The bytes of each location that the model names."""
+    return {name: map_beside(folder, name, "external data") for name in _locations(model)}
 
 
 def _locations(model: memoryview) -> set[str]:
