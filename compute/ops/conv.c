@@ -175,13 +175,25 @@ static td_status winograd_shape(td_call *call) {
     return TD_OK;
 }
 
+/* The gradients of a convolution of quantized values are no integers, and may be rounded. */
+static const td_attr *without_exactness(td_builder *builder, const td_attr *attrs) {
+    if (!td_attr_find(attrs, "exact"))
+        return attrs;
+    td_attr *others = td_build_alloc(builder, TD_MAX_ATTRS + 1, sizeof *others);
+    for (td_attr *next = others; attrs->name; attrs++)
+        if (strcmp(attrs->name, "exact") != 0)
+            *next++ = *attrs;
+    return others;
+}
+
 static void convolve_gradient(td_builder *builder, const td_node *node, td_value *const *given,
                               td_value **gradients) {
     td_value *x = node->inputs[TD_CONV_X], *filter = node->inputs[TD_CONV_FILTER];
     bool transposed = td_node_is(node, "ConvolveTransposed");
+    const td_attr *attrs = without_exactness(builder, node->attrs);
     gradients[TD_CONV_X] = TD_OP_WITH(builder, transposed ? "Convolve" : "ConvolveTransposed",
-                                      node->attrs, given[0], filter);
-    gradients[TD_CONV_FILTER] = TD_OP_WITH(builder, "ConvolveFilterGradient", node->attrs,
+                                      attrs, given[0], filter);
+    gradients[TD_CONV_FILTER] = TD_OP_WITH(builder, "ConvolveFilterGradient", attrs,
                                            transposed ? given[0] : x, transposed ? x : given[0]);
     if (node->inputs[TD_CONV_SHIFT])
         gradients[TD_CONV_SHIFT] = given[0];

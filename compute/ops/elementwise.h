@@ -126,9 +126,9 @@ static inline td_value *td_widen_half(td_builder *builder, td_value *x) {
     return td_dtype_in(x->dtype, TD_HALVES) ? td_cast(builder, x, TD_FLOAT32) : x;
 }
 
-/* A float as a quantized integer, which keeps its gradient. An integer is cast as usual. */
+/* A float as a quantized integer, which keeps its gradient. Any other cast is as usual. */
 static inline td_value *td_cast_through(td_builder *builder, td_value *x, td_dtype dtype) {
-    if (!td_dtype_in(x->dtype, TD_FLOATS))
+    if (!td_dtype_in(x->dtype, TD_FLOATS) || td_dtype_in(dtype, TD_FLOATS))
         return td_cast(builder, x, dtype);
     return TD_OP_WITH(builder, "CastThrough", TD_ATTRS(TD_INT("to", td_dtype_to_onnx(dtype))), x);
 }

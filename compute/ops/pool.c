@@ -25,7 +25,7 @@ static void expand_max_pool(td_builder *builder, const td_node *node, td_value *
     if (!td_dtype_in(dtype, TD_FLOATS))
         x = td_cast(builder, x, TD_FLOAT32);
     td_value *y = TD_OP_WITH(builder, "WindowMax", td_window_attrs(builder, &window, NULL), x);
-    outputs[0] = td_channels_first(builder, td_cast(builder, y, dtype));
+    outputs[0] = td_channels_first(builder, td_cast_through(builder, y, dtype));
     if (node->output_count < 2 || !node->outputs[1])
         return;
     const td_attr *attrs = td_window_attrs(
