@@ -12,6 +12,8 @@ typedef struct {
     bool is_equal;  /* its variables are the other members' */
     bool is_proved; /* to keep them so, but for those of `own_hash` */
     uint64_t own_hash, fingerprint;
+    uint64_t details; /* a hash of what the fingerprint leaves out, such as constants */
+    bool may_drift;   /* the members' details differ, so each run compares the variables */
 } td_replica_state;
 
 typedef struct td_model {
@@ -22,6 +24,8 @@ typedef struct td_model {
     struct td_batcher *batcher; /* or NULL */
     struct td_trainer *trainer; /* or NULL; then `program` is its step */
     td_replica_state replica;
+    bool has_unchecked_state; /* its trainer was given a state, which no step has followed yet */
+    int64_t draws;            /* how many runs of a session's model have drawn random numbers */
 } td_model;
 
 /* Copies the name, and retains the program. */

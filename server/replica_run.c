@@ -3,13 +3,14 @@
 #include "compute/autograd/trainer.h"
 #include "compute/collective/group.h"
 #include "compute/graph/replicas.h"
+#include "server/replica_state.h"
 
 #include <xxhash.h>
 
 #define MOST_PATH_SHOWN 12
 
 /* What members compare at the start of a run. */
-enum { IS_STALE, STEP, FINGERPRINT, CHECKSUM, WORDS };
+enum { IS_STALE, HAS_WRITES, STEP, FINGERPRINT, DETAILS, CHECKSUM, WORDS };
 
 typedef struct {
     td_request *request;
@@ -36,18 +37,6 @@ static uint64_t mix_text(uint64_t hash, const char *text) {
     return mix(hash, text, strlen(text));
 }
 
-static td_variable *variable_at(const joint_run *r, size_t index) {
-    return td_scope_find_local(td_program_variables(r->model->program),
-                               r->graph->variables[index]->name);
-}
-
-static bool is_own(const joint_run *r, size_t index) {
-    for (size_t i = 0; i < r->own.count; i++)
-        if (strcmp(r->own.items[i], r->graph->variables[index]->name) == 0)
-            return true;
-    return false;
-}
-
 static uint64_t mix_attr(uint64_t hash, const td_attr *attr) {
     if (attr->type == TD_ATTR_INT || attr->type == TD_ATTR_FLOAT)
         return mix(hash, &attr->integer, sizeof attr->integer);
@@ -65,6 +54,36 @@ static uint64_t fingerprint_of(const joint_run *r) {
         for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
             hash = mix_attr(hash, attr);
     }
+    return hash;
+}
+
+static uint64_t mix_details(uint64_t hash, const td_graph *graph);
+
+static uint64_t mix_attr_details(uint64_t hash, const td_attr *attr) {
+    if (attr->type == TD_ATTR_INTS)
+        return mix(hash, attr->ints.items, attr->ints.count * sizeof *attr->ints.items);
+    if (attr->type == TD_ATTR_FLOATS)
+        return mix(hash, attr->floats.items, attr->floats.count * sizeof *attr->floats.items);
+    if (attr->type == TD_ATTR_TENSOR) {
+        const td_tensor *tensor = attr->loaded;
+        return tensor->layout == TD_PLAIN ? mix(hash, tensor->data, td_tensor_bytes(tensor)) : hash;
+    }
+    return attr->type == TD_ATTR_GRAPH ? mix_details(hash, td_graph_of(attr))
+                                       : mix_attr(hash, attr);
+}
+
+/* Members may differ in these on purpose, as in the offset of a shard. */
+static uint64_t mix_details(uint64_t hash, const td_graph *graph) {
+    for (size_t i = 0; i < graph->node_count; i++) {
+        const td_node *node = graph->nodes[i];
+        hash = mix_text(hash, node->op->name);
+        for (size_t k = 0; k < td_node_operand_count(node); k++)
+            hash = node->inputs[k] ? mix(hash, &node->inputs[k]->id, sizeof(size_t)) : hash + 1;
+        for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
+            hash = mix_attr_details(hash, attr);
+    }
+    for (size_t i = 0; i < graph->update_count; i++)
+        hash = mix(hash, &graph->updates[i].value->id, sizeof(size_t));
     return hash;
 }
 
@@ -98,59 +117,26 @@ static td_status prove(const joint_run *r) {
     }
     *state = (td_replica_state){state->epoch, state->runs, .is_proved = true,
                                 .own_hash = r->own_hash, .fingerprint = fingerprint_of(r)};
+    /* A trainer's members apply the same sums, whatever computed them. */
+    if (!r->model->trainer && r->graph->update_count > 0)
+        state->details = mix_details(0, r->graph);
     return TD_OK;
 }
 
-static td_status checksum(const joint_run *r, int64_t *sum) {
-    for (size_t i = 0; i < r->graph->variable_count; i++) {
-        td_tensor *plain = NULL;
-        if (is_own(r, i))
-            continue;
-        TD_TRY(td_tensor_with_layout(r->job, variable_at(r, i)->value, TD_PLAIN, &plain));
-        *sum = (int64_t)(mix((uint64_t)*sum, plain->data, td_tensor_bytes(plain)) | 1);
-        td_tensor_release(plain);
-        TD_TRY(td_job_poll(r->job));
-    }
-    return TD_OK;
+static td_replica replica_of(const joint_run *r) {
+    return (td_replica){r->request, r->model, r->own};
 }
 
-static td_status fetch_variable(const joint_run *r, int source, size_t index, td_tensor **copy) {
-    const td_variable *variable = variable_at(r, index);
-    const td_tensor *old = variable->value;
-    td_tensor *plain = NULL;
-    TD_TRY(td_group_share(r->job, source, variable->value, &plain));
-    td_status status =
-        plain->dtype == old->dtype && td_shape_equal(&plain->shape, &old->shape)
-            ? td_tensor_with_layout(r->job, plain, old->layout, copy)
-            : TD_FAIL(&r->job->error, TD_INVALID_ARGUMENT, "'%s' is %s%s here, and %s%s on rank %d",
-                      variable->name, td_dtype_name(old->dtype), td_shape_text(&old->shape).text,
-                      td_dtype_name(plain->dtype), td_shape_text(&plain->shape).text, source);
-    td_tensor_release(plain);
-    return status;
-}
-
-/* All or none, so that a member lost on the way leaves this one with a whole step's state. */
-static td_status take_variables(const joint_run *r, int source) {
-    size_t count = r->graph->variable_count;
-    td_tensor **copies = td_arena_alloc(r->request->arena, count, sizeof *copies, &r->job->error);
-    if (!copies)
+static td_status equalize(const joint_run *r, int furthest) {
+    const td_group *group = r->job->group;
+    bool *has_writes =
+        td_arena_alloc(r->request->arena, (size_t)group->size, sizeof(bool), &r->job->error);
+    if (!has_writes)
         return TD_RESOURCE_EXHAUSTED;
-    td_status status = TD_OK;
-    for (size_t i = 0; i < count && status == TD_OK; i++)
-        if (!is_own(r, i))
-            status = fetch_variable(r, source, i, &copies[i]);
-    status = td_group_vote(r->job, status);
-    if (status == TD_OK) {
-        for (size_t i = 0; i < count; i++)
-            if (copies[i] && source != r->job->group->rank)
-                td_variable_set(variable_at(r, i), copies[i]);
-        td_program_forget_plans(r->model->program);
-        r->model->replica.is_equal = true;
-        r->model->replica.runs = 1;
-        r->job->group->has_voted = false;
-    }
-    td_tensors_release(copies, count);
-    return status;
+    for (int rank = 0; rank < group->size; rank++)
+        has_writes[rank] = td_group_words(group, rank)[HAS_WRITES] != 0;
+    td_replica replica = replica_of(r);
+    return td_replica_equalize(&replica, furthest, has_writes);
 }
 
 /* Each member sees the same words, so all of them take the same way out of this. */
@@ -167,6 +153,7 @@ static td_status reconcile(const joint_run *r) {
                 "the replicas disagree: ranks 0 and %d differ in their graph, optimizer, "
                 "lr or per_replica",
                 rank);
+        r->model->replica.may_drift |= words[DETAILS] != first[DETAILS];
         is_stale |= words[IS_STALE] != 0;
         if (words[STEP] > td_group_words(group, source)[STEP])
             source = rank;
@@ -174,7 +161,7 @@ static td_status reconcile(const joint_run *r) {
             deviant = rank;
     }
     if (is_stale)
-        return take_variables(r, source);
+        return equalize(r, source);
     r->model->replica.is_equal = !deviant;
     return deviant ? TD_FAIL(&r->job->error, TD_DATA_LOSS,
                              "the variables of ranks 0 and %d have drifted apart; the next run "
@@ -191,11 +178,14 @@ static td_status open_run(joint_run *r) {
     TD_TRY(prove(r));
     double rate = td_get_number(r->request->arguments, "lr", -1);
     int64_t every = r->job->group->checksum_every;
+    td_replica replica = replica_of(r);
     int64_t words[WORDS] = {[IS_STALE] = !state->is_equal,
+                            [HAS_WRITES] = !state->is_equal && td_replica_has_writes(&replica),
                             [STEP] = r->model->trainer ? td_trainer_step(r->model->trainer) : 0,
                             [FINGERPRINT] = (int64_t)mix(state->fingerprint, &rate, sizeof rate)};
-    if (every > 0 && (state->runs + 1) % every == 0)
-        TD_TRY(checksum(r, &words[CHECKSUM]));
+    words[DETAILS] = (int64_t)state->details;
+    if (state->may_drift || (every > 0 && (state->runs + 1) % every == 0))
+        TD_TRY(td_replica_checksum(&replica, &words[CHECKSUM]));
     TD_TRY(td_group_compare(r->job, words, WORDS));
     state->runs++;
     return reconcile(r);

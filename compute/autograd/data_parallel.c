@@ -18,7 +18,8 @@ _Static_assert(BUCKET_SHARE < TD_MAX_BUCKETS, "the rest takes one more");
 /* A count travels as two digits of this base, so that float32 sums keep it exact. */
 #define COUNT_BASE 4096.0
 
-enum { SUM, COUNT_HIGH, COUNT_LOW, SCALARS };
+/* The terms that come before the gradients. REACHED has a 1 for each parameter with a gradient. */
+enum { SUM, COUNT_HIGH, COUNT_LOW, REACHED, TALLIES };
 
 /* The step is one reader of every parameter. */
 static bool is_unused(const td_value *declared) {
@@ -81,18 +82,35 @@ static int compare_completion(const void *left, const void *right) {
     return (a->id > b->id) - (a->id < b->id);
 }
 
-/* The terms of the dense sums, in the order that they come to exist: the scalars, then gradients.
+/* The terms of the dense sums, in the order that they come to exist: the tallies, then gradients.
  */
 typedef struct {
-    td_shared_parameter *parameters; /* of those after the scalars */
+    td_shared_parameter *parameters; /* of those after the tallies */
     td_value **terms, **likes, **totals;
     size_t count;
     size_t ends[TD_MAX_BUCKETS], bucket_count;
     td_value *tickets[TD_MAX_BUCKETS];
 } buckets;
 
-static void list_terms(td_builder *builder, const td_group_sums *sums, buckets *b) {
-    size_t room = SCALARS + sums->parameter_count, dense = 0;
+static td_value *list_reached(td_builder *builder, const td_group_sums *sums) {
+    bool *flags = td_build_alloc(builder, sums->parameter_count, sizeof *flags);
+    for (size_t i = 0; i < sums->parameter_count; i++)
+        flags[i] = *sums->parameters[i].gradient != NULL;
+    return td_constant_data(builder, TD_BOOL, TD_SHAPE((int64_t)sums->parameter_count), flags);
+}
+
+static void tell_reached(td_builder *builder, const td_group_sums *sums, td_value *own,
+                         td_value *totals) {
+    td_value *flags = TD_OP(builder, "Greater", totals, td_number(builder, totals, 0));
+    for (size_t i = 0; i < sums->parameter_count; i++)
+        if (!((const bool *)own->constant->data)[i])
+            *sums->parameters[i].is_reached =
+                TD_OP(builder, "Gather", flags, td_scalar(builder, TD_INT64, (double)i));
+}
+
+static void list_terms(td_builder *builder, const td_group_sums *sums, td_value *reached,
+                       buckets *b) {
+    size_t room = TALLIES + sums->parameter_count, dense = 0;
     b->parameters = td_build_alloc(builder, room, sizeof *b->parameters);
     for (size_t i = 0; i < sums->parameter_count; i++)
         if (!is_unused(sums->parameters[i].declared) &&
@@ -109,7 +127,8 @@ static void list_terms(td_builder *builder, const td_group_sums *sums, buckets *
     b->terms[SUM] = sized_as(builder, *sums->sum, dtype, (td_shape){0});
     b->terms[COUNT_HIGH] = td_cast(builder, high, dtype);
     b->terms[COUNT_LOW] = td_cast(builder, low, dtype);
-    for (b->count = 0; b->count < SCALARS; b->count++)
+    b->terms[REACHED] = td_cast(builder, reached, dtype);
+    for (b->count = 0; b->count < TALLIES; b->count++)
         b->likes[b->count] = b->terms[b->count];
     for (const td_shared_parameter *each = b->parameters; each < b->parameters + dense; each++) {
         b->likes[b->count] = each->weights;
@@ -150,16 +169,18 @@ static void await_buckets(td_builder *builder, const buckets *b) {
 
 void td_sum_over_group(td_builder *builder, const td_group_sums *sums) {
     buckets b = {0};
-    list_terms(builder, sums, &b);
+    td_value *reached = list_reached(builder, sums);
+    list_terms(builder, sums, reached, &b);
     cut_into_buckets(&b);
     start_buckets(builder, &b);
     for (size_t i = 0; i < sums->parameter_count; i++)
         if (!is_unused(sums->parameters[i].declared) && travels_as_rows(sums, &sums->parameters[i]))
             sum_rows(builder, &sums->parameters[i], sums->takes_rows);
     await_buckets(builder, &b);
+    tell_reached(builder, sums, reached, b.totals[REACHED]);
 
-    for (size_t i = SCALARS; i < b.count; i++) {
-        const td_shared_parameter *parameter = &b.parameters[i - SCALARS];
+    for (size_t i = TALLIES; i < b.count; i++) {
+        const td_shared_parameter *parameter = &b.parameters[i - TALLIES];
         bool is_double = parameter->weights->dtype == TD_FLOAT64;
         *parameter->gradient = td_cast(builder, b.totals[i], is_double ? TD_FLOAT64 : TD_FLOAT32);
     }

@@ -9,6 +9,7 @@ typedef struct {
     td_value *weights;
     const td_value *declared; /* the same in the loaded graph */
     td_value **gradient;      /* NULL there if this replica has none */
+    td_value **is_reached;    /* gets, in that case, whether another replica has one */
 } td_shared_parameter;
 
 typedef struct {

@@ -1,5 +1,6 @@
 #include "compute/autograd/draft.h"
 
+#include "compute/autograd/given_state.h"
 #include "compute/autograd/modes.h"
 #include "compute/autograd/sum.h"
 #include "compute/ops/optimizer.h"
@@ -7,9 +8,9 @@
 #include <string.h>
 
 enum {
-    ADDED_NODES = 5,                /* loss, statistics, step, and two for the random state */
-    ADDED_SCALARS = 6,              /* the variables that are no parameter's */
-    MOST_SLOTS = TD_MAX_STATES + 1, /* of a parameter, with its weights and pending gradient */
+    ADDED_NODES = 5,                  /* loss, statistics, step, and two for the random state */
+    ADDED_SCALARS = 6,                /* the variables that are no parameter's */
+    MOST_SLOTS = TD_MAX_OPERANDS + 1, /* of a parameter, with its pending gradient */
     STEP_INPUTS = 3,
     STEP_OUTPUTS = 1, /* before the state */
 };
@@ -154,11 +155,20 @@ static td_status add_zero_state(drafting *d, const char *owner, const char *slot
     return add_state(d, name);
 }
 
+static td_status add_master(drafting *d, const char *parameter) {
+    td_tensor *weights = source_variable(d, parameter)->value;
+    if (!td_dtype_in(weights->dtype, TD_HALVES))
+        return TD_OK;
+    td_binding *added = &d->draft->variables[d->draft->variable_count++];
+    added->name = td_arena_printf(&d->draft->arena, d->error, "%s@" TD_MASTER_SLOT, parameter);
+    if (!added->name)
+        return TD_RESOURCE_EXHAUSTED;
+    TD_TRY(td_master_copy(d->job, weights, NULL, &added->value));
+    return add_state(d, added->name);
+}
+
 /* In the order that step.h gives. The optimizer's slots have PyTorch's names. */
 static td_status add_all_state(drafting *d, const td_attr *step_attrs) {
-    static const char *const slots[] = {[TD_FIRST_MOMENT] = "exp_avg",
-                                        [TD_SECOND_MOMENT] = "exp_avg_sq",
-                                        [TD_PEAK_MOMENT] = "max_exp_avg_sq"};
     bool accumulates = d->options->accumulate > 1, sgd = td_attr_is(step_attrs, "kind", "sgd");
     TD_TRY(add_variable(d, TD_STEP_VARIABLE, TD_INT64, (td_shape){0}, NULL));
     TD_TRY(add_state(d, TD_STEP_VARIABLE));
@@ -172,11 +182,13 @@ static td_status add_all_state(drafting *d, const td_attr *step_attrs) {
         td_dtype dtype = td_summing_dtype(weights->dtype);
         TD_TRY(add_state(d, name));
         for (int k = TD_FIRST_MOMENT; k < td_update_states(step_attrs); k++)
-            TD_TRY(
-                add_zero_state(d, name, sgd ? "momentum_buffer" : slots[k], dtype, weights->shape));
+            TD_TRY(add_zero_state(d, name, sgd ? "momentum_buffer" : td_adam_slot(k), dtype,
+                                  weights->shape));
         if (accumulates)
             TD_TRY(add_zero_state(d, name, "pending", dtype, weights->shape));
     }
+    for (size_t i = 0; i < d->options->parameters.count; i++)
+        TD_TRY(add_master(d, d->options->parameters.items[i]));
     return TD_OK;
 }
 
@@ -299,14 +311,64 @@ static td_status describe_target(const drafting *d, td_port *port) {
     return TD_OK;
 }
 
+/* Marks, by id, the values that `loss` is computed from. */
+static td_status find_ancestors(drafting *d, const td_value *loss, bool **is_ancestor) {
+    const td_graph *graph = td_program_graph(d->source);
+    bool *marks = td_arena_alloc(&d->draft->arena, graph->value_count, sizeof *marks, d->error);
+    if (!marks)
+        return TD_RESOURCE_EXHAUSTED;
+    marks[loss->id] = true;
+    for (size_t i = graph->node_count; i-- > 0;) {
+        const td_node *node = graph->nodes[i];
+        bool is_needed = false;
+        for (size_t k = 0; k < node->output_count; k++)
+            is_needed |= node->outputs[k] && marks[node->outputs[k]->id];
+        for (size_t k = 0; is_needed && k < td_node_operand_count(node); k++)
+            if (node->inputs[k])
+                marks[node->inputs[k]->id] = true;
+    }
+    *is_ancestor = marks;
+    return TD_OK;
+}
+
+/* How likely an input is to have a row for each example; 0 if it cannot. */
+static int likeness_to_batch(const td_port *port) {
+    if (port->broadcast || (port->has_shape && port->shape.rank == 0))
+        return 0;
+    if (!port->has_shape)
+        return 2;
+    return port->shape.sizes[0] == TD_FREE_SIZE ? 3 : 1;
+}
+
+/* The input whose rows the graph's own loss is a mean over, or "". */
+static td_status find_batch_input(drafting *d, const td_value *loss, const char **name) {
+    const td_graph *graph = td_program_graph(d->source);
+    bool *is_ancestor = NULL;
+    TD_TRY(find_ancestors(d, loss, &is_ancestor));
+    *name = "";
+    int best = 0;
+    for (size_t i = 0; i < graph->input_count; i++) {
+        int likeness = likeness_to_batch(&graph->desc->inputs[i]);
+        if (is_ancestor[graph->inputs[i]->id] && likeness > best) {
+            best = likeness;
+            *name = graph->inputs[i]->name;
+        }
+    }
+    return TD_OK;
+}
+
 static td_status add_loss(drafting *d) {
     const td_loss *loss = &d->options->loss;
     const td_map *names = &td_program_graph(d->source)->names;
     if (!td_map_get(names, loss->output))
         return TD_FAIL(d->error, TD_NOT_FOUND, "loss: the graph has no value '%s'", loss->output);
+    const char *batch = "";
+    if (!loss->kind)
+        TD_TRY(find_batch_input(d, td_map_get(names, loss->output), &batch));
     td_node_desc node = {"TrainingLoss", "loss",
-                         NAMES(loss->output, loss->kind ? loss->target : ""),
-                         NAMES(TD_LOSS_SUM, TD_LOSS_COUNT, TD_BATCH_LOSS)};
+                         NAMES(loss->output, loss->kind ? loss->target : "", batch),
+                         NAMES(TD_LOSS_SUM, TD_LOSS_COUNT, TD_BATCH_LOSS),
+                         TD_ATTRS(TD_INT("accumulates", d->options->accumulate > 1))};
     if (!loss->kind)
         return add_node(d, node);
     if (!td_map_get(names, loss->target))

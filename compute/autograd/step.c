@@ -9,82 +9,8 @@
 /* What PyTorch adds to the norm that it divides by when it clips. */
 #define CLIP_EPSILON 1e-6
 
-static td_value *sum_of_all(td_builder *builder, td_value *x) {
-    return TD_OP_WITH(builder, "ReduceSum", TD_ATTRS(TD_INT("keepdims", 0)), x);
-}
-
-/* Brings the classes to axis 1, where ONNX wants them. */
-static void arrange_classes(td_builder *builder, int axis, td_value **scores, td_value **target) {
-    td_shape shape = (*scores)->shape, rest = {0};
-    for (int other = 0; other < shape.rank; other++)
-        if (other != axis)
-            rest.sizes[rest.rank++] = shape.sizes[other];
-    if (!td_shape_equal(&rest, &(*target)->shape))
-        TD_BUILD_REFUSE(
-            builder,
-            "the target has shape %s, and scores of shape %s with their classes on axis "
-            "%d need %s",
-            td_shape_text(&(*target)->shape).text, td_shape_text(&shape).text, axis,
-            td_shape_text(&rest).text);
-    int64_t before = td_shape_product(&shape, 0, axis), classes = shape.sizes[axis];
-    int64_t after = td_shape_product(&shape, axis + 1, shape.rank);
-    *scores = td_reshape(builder, *scores,
-                         after == 1 ? TD_SHAPE(before, classes) : TD_SHAPE(before, classes, after));
-    *target = td_reshape(builder, *target, after == 1 ? TD_SHAPE(before) : TD_SHAPE(before, after));
-}
-
-static void cross_entropy(td_builder *builder, const td_node *node, td_value *scores,
-                          td_value **outputs) {
-    td_value *target = node->inputs[1];
-    int64_t ignored = td_attr_int(node->attrs, "ignore_index");
-    int axis = td_build_axis(builder, td_attr_int(node->attrs, "axis"), scores->shape.rank);
-    arrange_classes(builder, axis, &scores, &target);
-    outputs[0] = TD_OP_WITH(
-        builder, "SoftmaxCrossEntropyLoss",
-        TD_ATTRS(TD_STRING("reduction", "sum"), TD_INT("ignore_index", ignored)), scores, target);
-    td_value *skipped = TD_OP(builder, "Equal", td_cast(builder, target, TD_INT64),
-                              td_constant_data(builder, TD_INT64, (td_shape){0}, &ignored));
-    outputs[1] = sum_of_all(builder, td_cast(builder, TD_OP(builder, "Not", skipped), TD_FLOAT64));
-}
-
-static void sum_and_count(td_builder *builder, const td_node *node, td_value **outputs) {
-    td_value *output = node->inputs[0], *target = node->inputs[1];
-    output = td_widen_half(builder, output);
-    if (td_attr_is(node->attrs, "kind", "cross_entropy")) {
-        cross_entropy(builder, node, output, outputs);
-        return;
-    }
-    int64_t count = td_shape_count(&output->shape);
-    outputs[1] = td_scalar(builder, TD_FLOAT64, (double)count);
-    if (!target) {
-        if (count != 1)
-            TD_BUILD_REFUSE(builder, "a loss must have one element; reduce it, or give a kind");
-        outputs[0] = td_reshape(builder, output, (td_shape){0});
-        return;
-    }
-    /* Broadcasting [n] against [n, 1] would train on nonsense without a word. */
-    if (!td_shape_equal(&output->shape, &target->shape))
-        TD_BUILD_REFUSE(builder, "the target has shape %s, and the output %s",
-                        td_shape_text(&target->shape).text, td_shape_text(&output->shape).text);
-    td_value *miss = TD_OP(builder, "Sub", output, td_cast(builder, target, output->dtype));
-    bool squared = td_attr_is(node->attrs, "kind", "mse");
-    outputs[0] = sum_of_all(builder, squared ? TD_OP(builder, "Mul", miss, miss)
-                                             : TD_OP(builder, "Abs", miss));
-}
-
 static td_value *at_least_one(td_builder *builder, td_value *count) {
     return TD_OP(builder, "Max", count, td_scalar(builder, TD_FLOAT64, 1));
-}
-
-/* The mean of no terms is 0, so that an empty or wholly ignored batch is no failure. */
-static td_value *mean_of(td_builder *builder, td_value *sum, td_value *count) {
-    return TD_OP(builder, "Div", sum,
-                 TD_OP(builder, "CastLike", at_least_one(builder, count), sum));
-}
-
-static void expand_loss(td_builder *builder, const td_node *node, td_value **outputs) {
-    sum_and_count(builder, node, outputs);
-    outputs[2] = mean_of(builder, outputs[0], outputs[1]);
 }
 
 /* A gradient is of the summed loss, and is divided by `count` only as it is applied. So batches,
@@ -92,6 +18,10 @@ static void expand_loss(td_builder *builder, const td_node *node, td_value **out
 typedef struct {
     td_value *sum, *count;
     td_value **gradients; /* NULL for a parameter that the loss does not depend on */
+
+    /* By parameter. NULL if this batch reaches it; else whether some replica's or micro-batch does.
+     */
+    td_value **is_reached;
 } contribution;
 
 typedef struct {
@@ -103,10 +33,31 @@ typedef struct {
     td_value **updated;
     size_t first_parameter, stride; /* in those two */
     size_t states;                  /* that the optimizer has of each parameter, with the weights */
+    size_t *masters; /* by parameter, the place of its master copy; 0 unless it is a half */
 } step;
 
 static size_t place_of(const step *s, size_t parameter) {
     return s->first_parameter + (parameter * s->stride);
+}
+
+static td_dtype dtype_of(const step *s, size_t parameter) {
+    return s->state[place_of(s, parameter)]->dtype;
+}
+
+static size_t *find_masters(const step *s) {
+    size_t *masters = td_build_alloc(s->builder, s->names.count, sizeof *masters);
+    size_t next = place_of(s, s->names.count);
+    for (size_t i = 0; i < s->names.count; i++)
+        if (td_dtype_in(dtype_of(s, i), TD_HALVES))
+            masters[i] = next++;
+    return masters;
+}
+
+/* The place of one of an update's operands, which compute/ops/update_rule.h lists. */
+static size_t place_of_operand(const step *s, size_t parameter, size_t operand) {
+    if (operand == TD_WEIGHTS && s->masters[parameter])
+        return s->masters[parameter];
+    return place_of(s, parameter) + (operand < s->states ? operand : TD_WEIGHTS);
 }
 
 /* The update stays in place even when the sizes of the forward pass depend on its data. */
@@ -128,13 +79,15 @@ static contribution contribution_of_batch(const step *s, td_value *sum, td_value
                                                     .sources = weights,
                                                     .gradients = gradients,
                                                     .source_count = s->names.count,
-                                                    .looks_ahead = true});
+                                                    .looks_ahead = true,
+                                                    .widens_halves = true});
     bool learns = sum->constant != NULL; /* as for an empty batch, whose loss is 0 */
     for (size_t i = 0; i < s->names.count; i++)
         learns |= gradients[i] != NULL;
     if (!learns && !builder->job->group) /* Another replica's batch may reach them. */
         TD_BUILD_REFUSE(builder, "no gradient reaches any parameter from the loss");
-    return (contribution){sum, planned_scalar(builder, count), gradients};
+    return (contribution){sum, planned_scalar(builder, count), gradients,
+                          td_build_alloc(builder, s->names.count, sizeof(td_value *))};
 }
 
 static td_value *add_to_pending(const step *s, size_t place, td_value *keep, td_value *more) {
@@ -145,6 +98,21 @@ static td_value *add_to_pending(const step *s, size_t place, td_value *keep, td_
                more ? TD_OP(builder, "Add", kept, td_cast(builder, more, dtype)) : kept;
 }
 
+static void add_pending_gradient(const step *s, size_t parameter, td_value *keep,
+                                 contribution *batch) {
+    td_builder *builder = s->builder;
+    td_value *own = batch->gradients[parameter], *by_replicas = batch->is_reached[parameter];
+    td_value *total = add_to_pending(s, place_of(s, parameter) + s->states, keep, own);
+    batch->gradients[parameter] = total;
+    if (own && !by_replicas)
+        return;
+    td_value *largest = TD_OP_WITH(builder, "ReduceMax", TD_ATTRS(TD_INT("keepdims", 0)),
+                                   TD_OP(builder, "Abs", total));
+    td_value *earlier = TD_OP(builder, "Greater", largest, td_number(builder, largest, 0));
+    batch->is_reached[parameter] =
+        by_replicas ? TD_OP(builder, "Or", by_replicas, earlier) : earlier;
+}
+
 /* Adds the pending micro-batches to this one, and gives 1 if that completes a batch, else 0. It is
  * all arithmetic, so that one plan serves every run. */
 static td_value *add_pending(const step *s, contribution *batch) {
@@ -153,10 +121,8 @@ static td_value *add_pending(const step *s, contribution *batch) {
     td_value *zero = td_scalar(builder, TD_INT64, 0), *one = td_scalar(builder, TD_INT64, 1);
     td_value *keep = TD_OP(builder, "Greater", runs, zero);
     batch->count = add_to_pending(s, TD_STATE_PENDING_COUNT, keep, batch->count);
-    for (size_t i = 0; i < s->names.count; i++) {
-        td_value *total = add_to_pending(s, place_of(s, i) + s->states, keep, batch->gradients[i]);
-        batch->gradients[i] = batch->gradients[i] ? total : NULL;
-    }
+    for (size_t i = 0; i < s->names.count; i++)
+        add_pending_gradient(s, i, keep, batch);
     int64_t last = td_attr_int(s->attrs, "accumulate") - 1;
     td_value *early =
         TD_OP(builder, "Less", runs, td_constant_data(builder, TD_INT64, (td_shape){0}, &last));
@@ -171,8 +137,8 @@ static bool skips_untouched_rows(const step *s) {
            (s->states == 1 && td_attr_float(s->attrs, "weight_decay") == 0);
 }
 
-/* Plain SGD can take the rows of an id one by one, unless that would round each to a half, or
- * their norm is wanted. */
+/* Plain SGD can take the rows of an id one by one, unless their norm is wanted, or their sum
+ * must be checked against the range of a half. */
 static bool needs_merged_rows(const step *s, const td_value *weights) {
     return s->states > 1 || td_dtype_in(weights->dtype, TD_HALVES) ||
            td_attr_float(s->attrs, "clip_norm") > 0;
@@ -188,8 +154,7 @@ static td_value **split_sparse_gradients(const step *s, td_value **gradients) {
             continue;
         td_value *parts[2] = {sparse->inputs[0], sparse->inputs[1]};
         if (needs_merged_rows(s, s->state[place_of(s, i)]))
-            td_emit_many(builder, "MergeRows", NULL,
-                         TD_VALUES(parts[0], td_widen_half(builder, parts[1])), parts, 2);
+            td_emit_many(builder, "MergeRows", NULL, TD_VALUES(parts[0], parts[1]), parts, 2);
         ids[i] = parts[0];
         gradients[i] = parts[1];
     }
@@ -228,16 +193,31 @@ static td_value *gradient_scale(const step *s, td_value *count, td_value *norm) 
     return TD_OP(builder, "Div", td_scalar(builder, TD_FLOAT64, sign), divisor);
 }
 
-/* Emits one update of the parameters in `members`. `ids` is set if its one gradient is sparse. */
+/* The attributes of an update of the parameters in `members`, and of its check. */
+static void list_update_attrs(const step *s, const size_t *members, size_t count, td_attr *attrs) {
+    static const td_attr_spec shared[] = {TD_OPTIMIZER_ATTRS};
+    const char **names = td_build_alloc(s->builder, count, sizeof *names);
+    for (size_t i = 0; i < count; i++)
+        names[i] = s->names.items[members[i]];
+    for (size_t i = 0; i < TD_COUNT_OF(shared); i++)
+        *attrs++ = *td_attr_find(s->attrs, shared[i].attr.name);
+    *attrs++ = (td_attr)TD_INT("has_master", s->masters[members[0]] != 0);
+    *attrs = (td_attr){.name = "names", .type = TD_ATTR_STRINGS, .strings = {names, count}};
+}
+
+/* Emits one update of the parameters in `members`, which have one dtype, and the check that comes
+ * before it. `ids` is set if its one gradient is sparse. */
 static void emit_update(const step *s, const size_t *members, size_t count, td_value *ids,
                         td_value *const *gradients, td_value *const *factors) {
     td_builder *builder = s->builder;
-    size_t states = count * s->states, used = states;
+    size_t each = s->states + (s->masters[members[0]] != 0);
+    size_t written = count * each;
     td_value **inputs =
-        td_build_alloc(builder, states + 1 + count + TD_FACTOR_COUNT, sizeof(td_value *));
-    td_value **outputs = td_build_alloc(builder, states, sizeof(td_value *));
-    for (size_t i = 0; i < states; i++)
-        inputs[i] = s->state[place_of(s, members[i / s->states]) + (i % s->states)];
+        td_build_alloc(builder, written + 1 + count + TD_FACTOR_COUNT, sizeof(td_value *));
+    td_value **outputs = td_build_alloc(builder, written, sizeof(td_value *));
+    size_t used = 0;
+    for (size_t i = 0; i < written; i++)
+        inputs[used++] = s->state[place_of_operand(s, members[i / each], i % each)];
     if (ids)
         inputs[used++] = ids;
     for (size_t i = 0; i < count; i++)
@@ -245,31 +225,45 @@ static void emit_update(const step *s, const size_t *members, size_t count, td_v
     for (size_t i = 0; i < TD_FACTOR_COUNT; i++)
         inputs[used++] = factors[i];
 
-    const td_op *op = td_op_find(ids ? "OptimizerUpdateRows" : "OptimizerUpdate");
     td_attr attrs[TD_MAX_ATTRS + 1] = {0};
-    for (size_t i = 0; op->attrs[i].attr.name; i++)
-        attrs[i] = *td_attr_find(s->attrs, op->attrs[i].attr.name);
-    td_emit_many(builder, op->name, attrs, inputs, used, outputs, states);
-    for (size_t i = 0; i < states; i++)
-        s->updated[place_of(s, members[i / s->states]) + (i % s->states)] = outputs[i];
+    list_update_attrs(s, members, count, attrs);
+    td_emit_many(builder, ids ? "CheckUpdateRows" : "CheckUpdate", attrs, inputs, used, NULL, 0);
+    td_emit_many(builder, ids ? "OptimizerUpdateRows" : "OptimizerUpdate", attrs, inputs, used,
+                 outputs, written);
+    for (size_t i = 0; i < written; i++)
+        s->updated[place_of_operand(s, members[i / each], i % each)] = outputs[i];
 }
 
 static void apply(const step *s, contribution *batch, td_value *step_number) {
+    static const td_dtype dtypes[] = {TD_FLOAT32, TD_FLOAT64, TD_FLOAT16, TD_BFLOAT16};
     td_value **ids = split_sparse_gradients(s, batch->gradients);
+    td_value *norm = checked_norm(s, batch);
     td_value *factors[TD_FACTOR_COUNT] = {
         [TD_LEARNING_RATE] = s->learning_rate,
-        [TD_GRADIENT_SCALE] = gradient_scale(s, batch->count, checked_norm(s, batch)),
-        [TD_STEP_NUMBER] = step_number,
+        [TD_GRADIENT_SCALE] = gradient_scale(s, batch->count, norm),
+        [TD_GRADIENT_NORM] = norm,
     };
-    size_t *dense = td_build_alloc(s->builder, s->names.count, sizeof *dense), dense_count = 0;
     for (size_t i = 0; i < s->names.count; i++) {
-        if (ids[i])
-            emit_update(s, &i, 1, ids[i], batch->gradients, factors);
-        else if (batch->gradients[i])
-            dense[dense_count++] = i;
+        td_value *is_reached = batch->is_reached[i];
+        if (!batch->gradients[i] || !(ids[i] || is_reached))
+            continue;
+        /* Momentum and weight decay must not move a parameter that nothing reached. */
+        factors[TD_STEP_NUMBER] =
+            is_reached ? td_masked(s->builder, is_reached, step_number) : step_number;
+        emit_update(s, &i, 1, ids[i], batch->gradients, factors);
     }
-    if (dense_count > 0)
-        emit_update(s, dense, dense_count, NULL, batch->gradients, factors);
+
+    factors[TD_STEP_NUMBER] = step_number;
+    size_t *dense = td_build_alloc(s->builder, s->names.count, sizeof *dense);
+    for (size_t k = 0; k < TD_COUNT_OF(dtypes); k++) {
+        size_t count = 0;
+        for (size_t i = 0; i < s->names.count; i++)
+            if (batch->gradients[i] && !ids[i] && !batch->is_reached[i] &&
+                dtype_of(s, i) == dtypes[k])
+                dense[count++] = i;
+        if (count > 0)
+            emit_update(s, dense, count, NULL, batch->gradients, factors);
+    }
 }
 
 /* `declared` is the state as the loaded graph has it. */
@@ -278,7 +272,7 @@ static void add_other_replicas(const step *s, td_value *const *declared, contrib
         td_build_alloc(s->builder, s->names.count, sizeof *parameters);
     for (size_t i = 0; i < s->names.count; i++)
         parameters[i] = (td_shared_parameter){s->state[place_of(s, i)], declared[place_of(s, i)],
-                                              &batch->gradients[i]};
+                                              &batch->gradients[i], &batch->is_reached[i]};
     bool takes_rows = skips_untouched_rows(s) && td_attr_int(s->attrs, "accumulate") == 1;
     td_sum_over_group(s->builder, &(td_group_sums){&batch->sum, &batch->count, parameters,
                                                    s->names.count, takes_rows});
@@ -297,6 +291,7 @@ static void expand_step(td_builder *builder, const td_node *node, td_value **out
               .first_parameter = 1 + (accumulates ? TD_STATE_PENDING_COUNT : TD_STATE_STEP),
               .stride = states + accumulates,
               .states = states};
+    s.masters = find_masters(&s);
     for (size_t i = 0; i < node->input_count - STATE; i++)
         s.updated[i] = s.state[i];
 
@@ -306,7 +301,7 @@ static void expand_step(td_builder *builder, const td_node *node, td_value **out
     contribution batch = contribution_of_batch(&s, node->inputs[SUM], node->inputs[COUNT]);
     if (builder->job->group)
         add_other_replicas(&s, node->origin->inputs + STATE, &batch);
-    outputs[0] = mean_of(builder, batch.sum, batch.count);
+    outputs[0] = td_mean_loss(builder, batch.sum, batch.count);
 
     td_value *due = accumulates ? add_pending(&s, &batch) : td_scalar(builder, TD_INT64, 1);
     td_value *taken = s.updated[TD_STATE_STEP] = TD_OP(builder, "Add", s.state[TD_STATE_STEP], due);
@@ -314,15 +309,6 @@ static void expand_step(td_builder *builder, const td_node *node, td_value **out
 }
 
 static const td_op ops[] = {
-    {.name = "TrainingLoss",
-     .inputs = {{"output", TD_FLOATS}, {"target", TD_NUMBERS, TD_OPTIONAL}},
-     .outputs = {{"sum"}, {"count"}, {"mean"}},
-     .attrs = {{TD_OPTIONAL_ATTR("kind", TD_ATTR_STRING), .choices = "cross_entropy|mse|l1"},
-               {TD_INT("axis", 1)},
-               {TD_INT("ignore_index", 0)}},
-     .flags = TD_OP_INTERNAL,
-     .expand = expand_loss},
-
     {.name = "TrainingStep",
      .inputs = {{"sum"}, {"count"}, {"learning_rate"}, {"state", 0, TD_VARIADIC}},
      .outputs = {{"loss"}, {"updated", 0, TD_VARIADIC}},

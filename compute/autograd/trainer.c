@@ -197,7 +197,8 @@ static td_status run_with(td_job *job, td_program *program, const td_run *run, c
     return status;
 }
 
-/* Replicas hold the same random state, and each draws from a seed of its own. */
+/* Replicas hold the same random state, and each draws from a seed of its own. Each also has its own
+ * stretch of the stream, for the nodes that bring their seed. */
 static td_status own_random_state(td_job *job, const td_trainer *trainer, td_tensor **state) {
     td_tensor *shared = value_of(trainer, TD_RANDOM_VARIABLE);
     if (!job->group) {
@@ -207,7 +208,7 @@ static td_status own_random_state(td_job *job, const td_trainer *trainer, td_ten
     const uint64_t golden_ratio = 0x9e3779b97f4a7c15;
     uint64_t words[] = {(uint64_t)td_tensor_int(shared, 0) +
                             (golden_ratio * (uint64_t)job->group->rank),
-                        (uint64_t)td_tensor_int(shared, 1)};
+                        (uint64_t)td_tensor_int(shared, 1) + ((uint64_t)job->group->rank << 48)};
     return td_tensor_from_data(job, TD_INT64, &TD_SHAPE(2), words, state);
 }
 

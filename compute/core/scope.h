@@ -12,6 +12,11 @@ typedef struct td_variable {
     /* What autograd keeps about the variable. `forget` is called on it when the variable goes. */
     void *tracking;
     void (*forget)(void *tracking);
+
+    /* For a replica group: the epoch of the one in which a client wrote it, until the members have
+     * taken that up, else 0; and whether another member's write was found to conflict with it. */
+    uint64_t written_in;
+    bool is_disputed;
 } td_variable;
 
 /* A parent destroys the children that it still has. The scope retains the account. */

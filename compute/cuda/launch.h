@@ -3,7 +3,7 @@
  * memory. A launcher queues nothing when there is nothing to do. */
 #pragma once
 
-#include "compute/ops/update_rule.h"
+#include "compute/ops/update_bound.h"
 #include "compute/ops/window_geometry.h"
 #include "protocol/shape.h"
 
@@ -35,6 +35,8 @@ typedef enum {
     TD_BAD_QUOTIENT, /* `value` is the dtype */
     TD_BAD_LOSS,     /* `value` has its bits */
     TD_BAD_GRADIENT, /* `value` is its place among them */
+    TD_BAD_UPDATE,   /* `value` is the parameter, and `limit` the place among its operands */
+    TD_BAD_VARIABLE, /* `value` is its place among them */
 } td_refusal_kind;
 
 typedef struct {
@@ -307,29 +309,60 @@ typedef struct {
 } td_total_work;
 cudaError_t td_launch_total(const td_total_work *work, cudaStream_t lane);
 
-/* Works the rule out from factors that are on the device. It has no states if no step is due. */
+/* Works the rule out from factors that are on the device. It has no states if no step is due, or if
+ * it is for a trial that td_update_stays_finite makes needless. */
 typedef struct {
     td_update_settings settings;
-    const double *learning_rate, *scale;
+    const double *learning_rate, *scale, *norm;
     const int64_t *step;
+    bool is_trial;
+    int64_t repeats; /* see td_most_repeats */
     td_update_rule *rule;
 } td_rule_work;
 cudaError_t td_launch_rule(const td_rule_work *work, cudaStream_t lane);
 
-/* Either all the weights are float64, or none is. */
+typedef struct {
+    td_elements states[TD_MAX_STATES];
+    td_elements half; /* of which the weights among those are the master copy, or absent */
+} td_parameter_elements;
+
+/* Either all the weights are float64, or none is. With an alarm it is a trial, and writes nothing.
+ */
 typedef struct {
     const td_update_rule *rule;
     td_gradient_list list;
-    td_elements states[TD_TENSORS_PER_LAUNCH][TD_MAX_STATES];
+    td_parameter_elements parameters[TD_TENSORS_PER_LAUNCH];
+    int64_t first_parameter;
+    td_alarm alarm;
 } td_update_work;
 cudaError_t td_launch_update(const td_update_work *work, cudaStream_t lane);
 
 typedef struct {
     const td_update_rule *rule;
     td_sorted_rows rows;
-    td_elements states[TD_MAX_STATES];
+    td_parameter_elements table;
 } td_update_rows_work;
 cudaError_t td_launch_update_rows(const td_update_rows_work *work, cudaStream_t lane);
+
+/* A trial takes each row by itself, so it needs no sort. */
+typedef struct {
+    const td_update_rule *rule;
+    const int64_t *ids;
+    td_elements rows;
+    int64_t count, width, height;
+    td_parameter_elements table;
+    td_alarm alarm;
+} td_try_rows_work;
+cudaError_t td_launch_try_rows(const td_try_rows_work *work, cudaStream_t lane);
+
+/* The list is of variables' new values. An old one is absent unless it has the same type. */
+typedef struct {
+    td_gradient_list list;
+    td_elements old[TD_TENSORS_PER_LAUNCH];
+    int64_t first_variable;
+    td_alarm alarm;
+} td_finite_work;
+cudaError_t td_launch_finite(const td_finite_work *work, cudaStream_t lane);
 
 #ifdef __cplusplus
 }

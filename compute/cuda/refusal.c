@@ -1,6 +1,7 @@
 /* Puts a kernel's refusal into the words that the CPU's kernel would have used. */
 #include "compute/cuda/stream.h"
 #include "compute/ops/index.h"
+#include "compute/ops/optimizer.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -35,6 +36,10 @@ static td_status describe(const td_refusal *refusal, td_error *error) {
         td_error_set(error, "the gradient of '%s' is not finite, so the step was not taken",
                      td_attr_strings(node->attrs, "names").items[refusal->value]);
         break;
+    case TD_BAD_UPDATE:
+        return td_refuse_update(error, node->attrs, (size_t)refusal->value, (int)refusal->limit);
+    case TD_BAD_VARIABLE:
+        return td_refuse_new_value(error, node->attrs, (size_t)refusal->value);
     }
     return TD_INVALID_ARGUMENT;
 }

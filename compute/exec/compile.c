@@ -1,6 +1,7 @@
 #include "compute/exec/compile.h"
 
 #include "compute/exec/capture.h"
+#include "compute/exec/check_updates.h"
 #include "compute/exec/on_device.h"
 #include "compute/graph/passes.h"
 
@@ -76,6 +77,7 @@ void td_compile_rewrite(td_builder *builder, bool optimize) {
             td_run_passes(builder, TD_SIMPLIFY);
     }
     keep_outputs_sparse(builder);
+    td_check_updates_are_finite(builder);
     if (optimize)
         td_run_passes(builder, TD_FUSE);
     hasten_urgent_nodes(builder);

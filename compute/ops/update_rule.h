@@ -6,10 +6,15 @@
 /* Places in a parameter's run of operands. SGD's momentum is its first moment. */
 enum { TD_WEIGHTS, TD_FIRST_MOMENT, TD_SECOND_MOMENT, TD_PEAK_MOMENT, TD_MAX_STATES };
 
+/* A half parameter's weights there are its float32 master copy, and the half follows the states. */
+enum { TD_MAX_OPERANDS = TD_MAX_STATES + 1 };
+
 /* What the attributes fix for all steps. */
 typedef struct {
     int states; /* with the weights; it also tells SGD from Adam, and that from AMSGrad */
     bool nesterov, decoupled, sparse;
+    bool has_master; /* the parameters are halves */
+    bool is_double;  /* the parameters are float64 */
     double weight_decay, momentum, dampening, beta1, beta2, epsilon;
 } td_update_settings;
 

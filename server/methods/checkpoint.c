@@ -1,10 +1,11 @@
 /* checkpoint.*: the variables of a scope, as safetensors files in the tenant's folder. */
+#include "compute/autograd/given_state.h"
 #include "compute/autograd/leaf.h"
-#include "compute/autograd/trainer.h"
 #include "protocol/safetensors/shards.h"
 #include "server/float_conversion.h"
 #include "server/method.h"
 #include "server/named_scope.h"
+#include "server/replica_state.h"
 #include "server/upload.h"
 
 #include <string.h>
@@ -223,6 +224,7 @@ typedef struct {
     td_scope *scope;
     td_tensor **values; /* by tensor of the file; NULL for one that is left out */
     td_variable **targets;
+    size_t count; /* of both lists, in which the master copies that the file lacks come last */
     name_list missing, unexpected;
     td_variable *stale_place; /* to be cleared: the file has a trainer's state without a place */
 } loading;
@@ -293,6 +295,38 @@ static td_status prepare_tensor(loading *l, size_t index) {
     return read_converted(job, tensor, target->value, &l->values[index]);
 }
 
+/* `prepared` leads from the name of each variable that is loaded to its entry in `values`. */
+static td_status prepare_master(loading *l, size_t index, const td_map *prepared) {
+    td_request *request = l->request;
+    td_variable *master = NULL;
+    TD_TRY(td_trainer_find_master(l->model->trainer, l->targets[index]->name, request->arena,
+                                  &master, request->error));
+    if (!master)
+        return TD_OK;
+    td_tensor **value = td_map_get(prepared, master->name);
+    if (!value) {
+        l->targets[l->count] = master;
+        value = &l->values[l->count++];
+    }
+    td_tensor *saved = *value;
+    *value = NULL;
+    td_status status = td_master_copy(&request->job, l->values[index], saved, value);
+    td_tensor_release(saved);
+    return status;
+}
+
+/* A half parameter's master copy follows the weights, whether the file has one or not. */
+static td_status prepare_masters(loading *l, td_map *prepared) {
+    size_t count = l->contents->tensor_count;
+    for (size_t i = 0; i < count; i++)
+        if (l->targets[i])
+            TD_TRY(td_map_put(prepared, l->targets[i]->name, &l->values[i], l->request->error));
+    for (size_t i = 0; i < count; i++)
+        if (l->targets[i] && td_dtype_in(l->values[i]->dtype, TD_HALVES))
+            TD_TRY(prepare_master(l, i, prepared));
+    return TD_OK;
+}
+
 /* A file of weights alone is complete, also for a trainer. */
 static td_status find_missing(loading *l, td_map *in_file) {
     td_request *request = l->request;
@@ -309,7 +343,8 @@ static td_status find_missing(loading *l, td_map *in_file) {
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < count; i++) {
         const char *name = variables[i]->name;
-        if (td_map_get(in_file, name) || (!has_state && is_training_state(name)))
+        if (td_map_get(in_file, name) || td_is_master_name(name) ||
+            (!has_state && is_training_state(name)))
             continue;
         if (strcmp(name, TD_PLACE_VARIABLE) == 0)
             l->stale_place = variables[i];
@@ -367,11 +402,17 @@ static void reply_loaded(const loading *l) {
     td_write_strings(td_key(reply, "unexpected"), l->unexpected.names, l->unexpected.count);
 }
 
+static void write_variable(const loading *l, td_variable *variable, td_tensor *value) {
+    td_variable_set(variable, value);
+    td_variable_written(variable);
+    td_replica_note_write(l->request, variable);
+}
+
 static td_status load_contents(loading *l) {
     td_request *request = l->request;
-    size_t count = l->contents->tensor_count;
-    l->values = td_arena_alloc(request->arena, count, sizeof(td_tensor *), request->error);
-    l->targets = td_arena_alloc(request->arena, count, sizeof(td_variable *), request->error);
+    size_t count = l->count = l->contents->tensor_count;
+    l->values = td_arena_alloc(request->arena, 2 * count, sizeof(td_tensor *), request->error);
+    l->targets = td_arena_alloc(request->arena, 2 * count, sizeof(td_variable *), request->error);
     l->unexpected.names = td_arena_alloc(request->arena, count, sizeof(char *), request->error);
     if (!l->values || !l->targets || !l->unexpected.names)
         return TD_RESOURCE_EXHAUSTED;
@@ -380,6 +421,11 @@ static td_status load_contents(loading *l) {
         status = prepare_tensor(l, i);
     if (status == TD_OK)
         status = check_complete(l);
+    if (status == TD_OK && l->model && l->model->trainer) {
+        td_map prepared = {.account = request->job.account};
+        status = prepare_masters(l, &prepared);
+        td_map_clear(&prepared);
+    }
     td_tensor *no_place = NULL;
     if (status == TD_OK && l->stale_place)
         status = td_tensor_from_data(&request->job, TD_INT64, &TD_SHAPE(TD_PLACE_SIZE),
@@ -389,19 +435,19 @@ static td_status load_contents(loading *l) {
         status = request->reply.status;
     }
     if (status == TD_OK && no_place)
-        td_variable_set(l->stale_place, no_place);
+        write_variable(l, l->stale_place, no_place);
     td_tensor_release(no_place);
-    for (size_t i = 0; i < count; i++) {
-        if (l->targets[i] && status == TD_OK) {
-            td_variable_set(l->targets[i], l->values[i]);
-            td_variable_written(l->targets[i]);
-        } else if (l->targets[i]) {
+    for (size_t i = 0; i < l->count; i++) {
+        if (l->targets[i] && status == TD_OK)
+            write_variable(l, l->targets[i], l->values[i]);
+        else if (l->targets[i] && !l->model)
             td_scope_abandon(l->scope, l->contents->tensors[i].name);
-        }
     }
-    td_tensors_release(l->values, count);
-    if (status == TD_OK && l->model)
+    td_tensors_release(l->values, l->count);
+    if (status == TD_OK && l->model) {
         td_model_written(l->model);
+        l->model->has_unchecked_state = l->model->trainer != NULL;
+    }
     return status;
 }
 

@@ -1,7 +1,9 @@
 /* graph.run. */
+#include "compute/autograd/given_state.h"
 #include "compute/autograd/graph_hook.h"
 #include "compute/autograd/trainer.h"
 #include "compute/collective/group.h"
+#include "compute/core/random_key.h"
 #include "server/catalog.h"
 #include "server/connection.h"
 #include "server/method.h"
@@ -179,6 +181,9 @@ static td_status take_step(graph_call *call) {
     const td_object *rate = td_object_get(request->arguments, "lr");
     td_tensor *place = NULL;
     TD_TRY(read_place(request, &place));
+    if (call->model->has_unchecked_state)
+        TD_TRY(td_trainer_check_state(&request->job, call->model->trainer));
+    call->model->has_unchecked_state = false;
     TD_TRY(td_trainer_run(&request->job, call->model->trainer, &call->run,
                           rate ? &(double){td_object_number(rate)} : NULL));
     if (place) {
@@ -215,6 +220,19 @@ static td_status execute_tracked(graph_call *call) {
     return td_journal_close(&journal, status, td_variable_written);
 }
 
+/* A session's own graph counts its runs, so that its nodes with a seed give the same stream
+ * whatever else the session draws. A shared model goes by the session's count. */
+static td_status take_random_state(graph_call *call) {
+    td_request *request = call->request;
+    TD_TRY(td_request_random(request, &call->run.random));
+    if (!td_model_is_shared(call->model, request)) {
+        int64_t *state = call->run.random->data;
+        state[0] = (int64_t)td_mix((uint64_t)state[0], (uint64_t)state[1]);
+        state[1] = call->model->draws++;
+    }
+    return td_request_hold_tensor(request, call->run.random);
+}
+
 static td_status run_model(graph_call *call) {
     td_request *request = call->request;
     td_run *run = &call->run;
@@ -225,10 +243,8 @@ static td_status run_model(graph_call *call) {
     if (call->is_joint)
         TD_TRY(td_replica_run_feed(request, call->model, run));
     TD_TRY(read_fetches(call));
-    if (td_program_graph(call->model->program)->draws_random) {
-        TD_TRY(td_request_random(request, &run->random));
-        TD_TRY(td_request_hold_tensor(request, run->random));
-    }
+    if (td_program_graph(call->model->program)->draws_random)
+        TD_TRY(take_random_state(call));
     td_profile profile = {request->arena};
     if (td_get_boolean(request->arguments, "profile", false))
         run->profile = &profile;

@@ -1,8 +1,10 @@
 /* var.put, var.get, var.list and var.drop. */
+#include "compute/autograd/given_state.h"
 #include "compute/autograd/leaf.h"
 #include "compute/exec/eager.h"
 #include "server/method.h"
 #include "server/named_scope.h"
+#include "server/replica_state.h"
 
 #include <stdlib.h>
 
@@ -33,6 +35,24 @@ static td_status check_fits_graph(const td_named_scope *in, const char *name,
                    td_dtype_name(value->dtype));
 }
 
+/* The master copy of a trainer's half parameter, and the value that a write gives it. */
+typedef struct {
+    td_variable *variable; /* NULL if there is none */
+    td_tensor *value;      /* held by the request */
+} master_write;
+
+static td_status prepare_master(td_request *request, const td_named_scope *in, const char *name,
+                                td_tensor *weights, master_write *master) {
+    if (!in->model || !in->model->trainer)
+        return TD_OK;
+    TD_TRY(td_trainer_find_master(in->model->trainer, name, request->arena, &master->variable,
+                                  request->error));
+    if (!master->variable)
+        return TD_OK;
+    TD_TRY(td_master_copy(&request->job, weights, NULL, &master->value));
+    return td_request_hold_tensor(request, master->value);
+}
+
 static td_status var_put(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", NULL);
     td_named_scope in;
@@ -49,12 +69,20 @@ static td_status var_put(td_request *request) {
         TD_TRY(td_tensor_with_layout(&request->job, value, TD_ON_DEVICE, &value));
         TD_TRY(td_request_hold_tensor(request, value));
     }
+    master_write master = {0};
+    TD_TRY(prepare_master(request, &in, name, value, &master));
     bool reshapes = is_declared(&in, name) &&
                     !td_shape_equal(&td_scope_find(in.scope, name)->value->shape, &value->shape);
     TD_TRY(td_get_boolean(request->arguments, "requires_grad", false)
                ? td_scope_put_trainable(&request->job, in.scope, name, value)
                : td_scope_put(in.scope, name, value, request->error));
-    td_variable_written(td_scope_find_local(in.scope, name));
+    td_variable *variable = td_scope_find_local(in.scope, name);
+    td_variable_written(variable);
+    td_replica_note_write(request, variable);
+    if (master.variable) {
+        td_variable_set(master.variable, master.value);
+        td_replica_note_write(request, master.variable);
+    }
     if (in.model)
         td_model_written(in.model);
     if (in.model && reshapes)

@@ -148,7 +148,7 @@ def test_rows_are_applied_in_place_so_a_step_needs_no_room_for_a_second_table(st
     assert [result["step"] for result in call_all(clients, "graph.run", step)] == [2, 2]
 
 
-def test_a_parameter_that_one_replica_does_not_use_stays_identical(server):
+def with_an_optional_bias():
     graph = perceptron()
     graph["inputs"].append(port("extra", dtype="bool"))
     graph["variables"]["c"] = np.zeros(3, "float32")
@@ -158,7 +158,34 @@ def test_a_parameter_that_one_replica_does_not_use_stays_identical(server):
         "else_branch": {"nodes": [node("Identity", "z", "same")], "outputs": ["same"]},
     }
     graph["nodes"].append(node("If", "extra", "y", **branches))
-    clients = trainers(server, 2, graph)
+    return graph
+
+
+@pytest.mark.parametrize("size", [1, 2])
+@pytest.mark.parametrize("accumulate", [1, 2])
+def test_a_parameter_moves_in_just_the_updates_in_which_some_batch_reaches_it(
+    server, size, accumulate
+):
+    clients = group_on(server, size) if size > 1 else [server.connect()]
+    for client in clients:
+        make_trainer(client, with_an_optional_bias(), accumulate=accumulate)
+
+    def run(extra):
+        feeds = [batch(rank) | {"extra": np.array(extra and rank == 0)} for rank in range(size)]
+        call_all(clients, "graph.run", lambda rank: {"graph": "trainer", "feeds": feeds[rank]})
+
+    for index in range(accumulate):
+        run(extra=index == 0)
+    moved = state_of(clients[0])["c"]
+    assert moved.all()
+    for _ in range(accumulate):
+        run(extra=False)
+    assert_identical(clients)
+    np.testing.assert_array_equal(state_of(clients[0])["c"], moved)
+
+
+def test_a_parameter_that_one_replica_does_not_use_stays_identical(server):
+    clients = trainers(server, 2, with_an_optional_bias())
     for seed in range(3):
         call_all(
             clients,
@@ -271,9 +298,10 @@ def test_a_step_that_is_refused_before_it_begins_can_be_sent_again(server):
     assert_identical(clients)
 
 
-def test_the_checksum_catches_a_drift_that_analysis_cannot(server):
+@pytest.mark.parametrize("options", [{}, {"checksum_every": 2}])
+def test_the_checksum_catches_a_drift_that_analysis_cannot(server, options):
     """The members' graphs differ only in a constant, which is taken to be equal."""
-    clients = group_on(server, 2, checksum_every=2)
+    clients = group_on(server, 2, **options)
     for rank, client in enumerate(clients):
         graph = {
             "variables": {"w": np.zeros(1, "float32")},

@@ -162,7 +162,7 @@ def test_a_dropout_differs_only_if_it_may_be_training(client, source, trains):
     assert differing(client, graph) == ({"y"} if trains or source == "updated" else set())
 
 
-def test_a_write_on_one_member_is_undone_or_proved_anew_by_the_next_run(server):
+def test_a_write_on_one_member_is_taken_up_and_proved_anew_by_the_next_run(server):
     clients, run = group_on(server, 2), {"graph": "g"}
     graph = {
         "variables": {"w": ONES, "ratio": np.array(0.5, "float32"), "flag": np.array(False)},
@@ -172,7 +172,7 @@ def test_a_write_on_one_member_is_undone_or_proved_anew_by_the_next_run(server):
     call_all(clients, "graph.load", {"name": "g", "graph": graph})
     call_all(clients, "graph.run", run)
     clients[1].call("var.put", scope="g", name="w", value=ONES * 2)
-    assert [r["outputs"]["y"][0] for r in call_all(clients, "graph.run", run)] == [1, 1]
+    assert [r["outputs"]["y"][0] for r in call_all(clients, "graph.run", run)] == [2, 2]
 
     call_all(clients, "graph.load", {"name": "g", "graph": graph | {"updates": {"w": "y"}}})
     call_all(clients, "graph.run", run)

@@ -36,42 +36,71 @@ static td_status gradient_norm(td_call *call) {
     return TD_OK;
 }
 
+static td_status check_finite(td_call *call) {
+    size_t count = call->input_count / 2;
+    for (size_t next = 0; next < count;) {
+        td_finite_work work = {.first_variable = (int64_t)next, .alarm = td_alarm_for(call)};
+        for (; next < count && work.list.count < TD_TENSORS_PER_LAUNCH; next++) {
+            const td_tensor *after = td_input(call, next), *before = td_input(call, count + next);
+            if (before->dtype == after->dtype && td_shape_equal(&before->shape, &after->shape))
+                work.old[work.list.count] = td_elements_of(before);
+            add_gradient(&work.list, after, TD_UPDATE_TILE);
+        }
+        TD_LAUNCH(call, td_launch_finite, &work);
+    }
+    return TD_OK;
+}
+
+/* A check is an update without outputs. */
+static bool is_trial(const td_call *call) {
+    return call->output_count == 0;
+}
+
 /* Leaves each state in its output, to be updated there, and the rule at the workspace's start. */
-static td_status begin_update(td_call *call) {
+static td_status begin_update(td_call *call, const td_update_inputs *in) {
     for (size_t i = 0; i < call->output_count; i++)
         TD_TRY(td_cuda_copy(call->job, td_output(call, i)->data, td_input(call, i)->data,
                             td_tensor_bytes(td_input(call, i))));
-    size_t factors = call->input_count - TD_FACTOR_COUNT;
-    td_rule_work work = {td_update_settings_of(call),
-                         td_input(call, factors + TD_LEARNING_RATE)->data,
-                         td_input(call, factors + TD_GRADIENT_SCALE)->data,
-                         td_input(call, factors + TD_STEP_NUMBER)->data, call->workspace};
+    td_rule_work work = {.settings = in->settings,
+                         .learning_rate = in->factors[TD_LEARNING_RATE]->data,
+                         .scale = in->factors[TD_GRADIENT_SCALE]->data,
+                         .norm = in->factors[TD_GRADIENT_NORM]->data,
+                         .step = in->factors[TD_STEP_NUMBER]->data,
+                         .is_trial = is_trial(call),
+                         .repeats =
+                             td_most_repeats(&in->settings, in->ids ? td_tensor_count(in->ids) : 1),
+                         .rule = call->workspace};
     TD_LAUNCH(call, td_launch_rule, &work);
     return TD_OK;
 }
 
-static size_t update_workspace(td_call *call) {
+static td_parameter_elements elements_of_parameter(const td_call *call, const td_update_inputs *in,
+                                                   size_t parameter) {
+    td_tensor *const *operands = is_trial(call) ? call->inputs : call->outputs;
+    operands += parameter * in->operands_each;
+    td_parameter_elements elements = {0};
+    for (int i = 0; i < in->settings.states; i++)
+        elements.states[i] = td_elements_of(operands[i]);
+    if (in->settings.has_master)
+        elements.half = td_elements_of(operands[in->settings.states]);
+    return elements;
+}
+
+static size_t rule_workspace(td_call *call) {
     (void)call;
     return RULE_BYTES;
 }
 
-static bool is_double(const td_call *call, size_t output) {
-    return td_output(call, output)->dtype == TD_FLOAT64;
-}
-
-static td_status update(td_call *call) {
-    TD_TRY(begin_update(call));
-    size_t states = (size_t)td_update_states(call->attrs), end = call->output_count / states;
-    for (size_t next = 0; next < end;) {
-        td_update_work work = {call->workspace};
-        bool doubles = is_double(call, next * states);
-        for (; next < end && work.list.count < TD_TENSORS_PER_LAUNCH &&
-               is_double(call, next * states) == doubles;
-             next++) {
-            for (size_t i = 0; i < states; i++)
-                work.states[work.list.count][i] =
-                    td_elements_of(td_output(call, (next * states) + i));
-            add_gradient(&work.list, td_input(call, call->output_count + next), TD_UPDATE_TILE);
+static td_status update_or_try(td_call *call) {
+    td_update_inputs in = td_update_inputs_of(call);
+    TD_TRY(begin_update(call, &in));
+    for (size_t next = 0; next < in.parameter_count;) {
+        td_update_work work = {call->workspace, .first_parameter = (int64_t)next};
+        if (is_trial(call))
+            work.alarm = td_alarm_for(call);
+        for (; next < in.parameter_count && work.list.count < TD_TENSORS_PER_LAUNCH; next++) {
+            work.parameters[work.list.count] = elements_of_parameter(call, &in, next);
+            add_gradient(&work.list, in.gradients[next], TD_UPDATE_TILE);
         }
         TD_LAUNCH(call, td_launch_update, &work);
     }
@@ -79,25 +108,42 @@ static td_status update(td_call *call) {
 }
 
 static size_t rows_workspace(td_call *call) {
-    return RULE_BYTES + td_cuda_sort_workspace(td_input(call, call->output_count + 1));
+    return RULE_BYTES + td_cuda_sort_workspace(td_update_inputs_of(call).gradients[0]);
 }
 
 static td_status update_rows(td_call *call) {
-    TD_TRY(begin_update(call));
-    td_update_rows_work work = {call->workspace};
-    for (size_t i = 0; i < call->output_count; i++)
-        work.states[i] = td_elements_of(td_output(call, i));
-    TD_TRY(td_cuda_sort_rows(call, td_input(call, call->output_count),
-                             td_input(call, call->output_count + 1),
-                             td_output(call, TD_WEIGHTS)->shape.sizes[0], TD_FOLD_SUM,
-                             (char *)call->workspace + RULE_BYTES, &work.rows));
+    td_update_inputs in = td_update_inputs_of(call);
+    TD_TRY(begin_update(call, &in));
+    td_update_rows_work work = {call->workspace, .table = elements_of_parameter(call, &in, 0)};
+    TD_TRY(td_cuda_sort_rows(call, in.ids, in.gradients[0], in.operands[TD_WEIGHTS]->shape.sizes[0],
+                             TD_FOLD_SUM, (char *)call->workspace + RULE_BYTES, &work.rows));
     TD_LAUNCH(call, td_launch_update_rows, &work);
+    return TD_OK;
+}
+
+static td_status try_rows(td_call *call) {
+    td_update_inputs in = td_update_inputs_of(call);
+    TD_TRY(begin_update(call, &in));
+    const td_shape *shape = &in.gradients[0]->shape;
+    td_try_rows_work work = {.rule = call->workspace,
+                             .ids = in.ids->data,
+                             .rows = td_elements_of(in.gradients[0]),
+                             .count = shape->sizes[0],
+                             .width = td_shape_product(shape, 1, shape->rank),
+                             .height = in.operands[TD_WEIGHTS]->shape.sizes[0],
+                             .table = elements_of_parameter(call, &in, 0),
+                             .alarm = td_alarm_for(call)};
+    TD_LAUNCH(call, td_launch_try_rows, &work);
     return TD_OK;
 }
 
 static const td_kernel kernels[] = {
     TD_CUDA_KERNEL("GradientNorm", TD_ONLY(TD_FLOAT64), gradient_norm, .workspace = norm_workspace),
-    TD_CUDA_KERNEL("OptimizerUpdate", TD_ONLY(TD_FLOAT64), update, .workspace = update_workspace),
+    TD_CUDA_KERNEL("CheckFinite", TD_ALL_DTYPES, check_finite),
+    TD_CUDA_KERNEL("CheckUpdate", TD_ONLY(TD_FLOAT64), update_or_try, .workspace = rule_workspace),
+    TD_CUDA_KERNEL("CheckUpdateRows", TD_ONLY(TD_FLOAT64), try_rows, .workspace = rule_workspace),
+    TD_CUDA_KERNEL("OptimizerUpdate", TD_ONLY(TD_FLOAT64), update_or_try,
+                   .workspace = rule_workspace),
     TD_CUDA_KERNEL("OptimizerUpdateRows", TD_ONLY(TD_FLOAT64), update_rows,
                    .workspace = rows_workspace),
 };

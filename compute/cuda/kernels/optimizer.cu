@@ -61,8 +61,13 @@ struct total : td_total_work {
 struct ruling : td_rule_work {
     __device__ void operator()(int64_t) const {
         *rule = td_update_rule_for(&settings, *learning_rate, *scale, TD_MAX(*step, 1));
-        if (*step <= 0)
+        bool is_needless =
+            is_trial &&
+            td_update_stays_finite(&settings, rule, td_known_magnitudes(&settings, *norm, repeats));
+        if (*step <= 0 || is_needless)
             rule->states = 0;
+        if (is_trial) /* If each row could be taken that many times over, any mix of them can. */
+            rule->rate *= (double)repeats;
     }
 };
 
@@ -82,30 +87,84 @@ __device__ void step(const td_update_rule &rule, T g, T &w, T &m, T &v, T &peak)
     w = ((T)rule.shrink * w) - ((T)rule.rate * direction);
 }
 
+/* Four elements of each of a parameter's states. */
+template <class T> struct state_quads { quad<T> of[TD_MAX_STATES]; };
+
 template <class T>
-__device__ void step_quad(td_update_rule rule, const td_elements *states, int64_t first, int count,
-                          quad<T> gradient) {
-    quad<T> held[TD_MAX_STATES] = {};
+__device__ state_quads<T> load_states(const td_update_rule &rule, const td_parameter_elements &from,
+                                      int64_t first, int count) {
+    state_quads<T> held = {};
     TD_UNROLLED
     for (int i = 0; i < TD_MAX_STATES; i++) {
         if (i < rule.states)
-            held[i] = load_quad<T>(states[i], first, count);
+            held.of[i] = load_quad<T>(from.states[i], first, count);
     }
+    return held;
+}
+
+template <class T>
+__device__ state_quads<T> stepped(const td_update_rule &rule, state_quads<T> held,
+                                  quad<T> gradient) {
     TD_FOR_EACH_LANE (i)
-        step(rule, gradient.at[i], held[0].at[i], held[1].at[i], held[2].at[i], held[3].at[i]);
+        step(rule, gradient.at[i], held.of[0].at[i], held.of[1].at[i], held.of[2].at[i],
+             held.of[3].at[i]);
+    return held;
+}
+
+template <class T>
+__device__ void step_quad(td_update_rule rule, const td_parameter_elements &parameter,
+                          int64_t first, int count, quad<T> gradient) {
+    state_quads<T> held = stepped(rule, load_states<T>(rule, parameter, first, count), gradient);
     TD_UNROLLED
     for (int i = 0; i < TD_MAX_STATES; i++) {
         if (i < rule.states)
-            store_quad(states[i], first, count, held[i]);
+            store_quad(parameter.states[i], first, count, held.of[i]);
+    }
+    if (parameter.half.data)
+        store_quad(parameter.half, first, count, held.of[TD_WEIGHTS]);
+}
+
+/* As td_stops_being_finite, for a dtype in which `limit` and all above it round to infinity. */
+template <class T>
+__device__ bool any_overflows(quad<T> before, quad<T> after, int count, T limit = (T)INFINITY) {
+    bool found = false;
+    TD_FOR_EACH_LANE (i)
+        found |= i < count && !(fabs(after.at[i]) < limit) && after.at[i] != before.at[i] &&
+                 !isnan(before.at[i]);
+    return found;
+}
+
+/* Halfway between a half's largest value and the next power of 2. */
+__device__ float overflow_limit(td_dtype half) {
+    return half == TD_FLOAT16 ? 0x1.ffep15F : 0x1.ffp127F;
+}
+
+template <class T>
+__device__ void try_quad(td_update_rule rule, const td_parameter_elements &parameter, int64_t first,
+                         int count, quad<T> gradient, td_alarm alarm, int64_t which) {
+    state_quads<T> before = load_states<T>(rule, parameter, first, count);
+    state_quads<T> after = stepped(rule, before, gradient);
+    T weight_limit = parameter.half.data ? overflow_limit(parameter.half.dtype) : INFINITY;
+    TD_UNROLLED
+    for (int i = 0; i < TD_MAX_STATES; i++) {
+        T limit = i == TD_WEIGHTS ? weight_limit : (T)INFINITY;
+        if (i < rule.states && any_overflows(before.of[i], after.of[i], count, limit))
+            refuse(alarm, TD_BAD_UPDATE, which, i);
     }
 }
 
-template <class T> struct update : td_update_work {
+template <class T, bool is_trial> struct update : td_update_work {
     static_assert(TD_UPDATE_TILE == LANES);
     __device__ void operator()(int64_t tile) const {
+        if (rule->states == 0)
+            return;
         stretch part = stretch_of(list, tile, TD_UPDATE_TILE);
-        step_quad(*rule, states[part.tensor], part.first, part.count,
-                  load_quad<T>(list.gradients[part.tensor], part.first, part.count));
+        quad<T> gradient = load_quad<T>(list.gradients[part.tensor], part.first, part.count);
+        if constexpr (is_trial)
+            try_quad(*rule, parameters[part.tensor], part.first, part.count, gradient, alarm,
+                     first_parameter + part.tensor);
+        else
+            step_quad(*rule, parameters[part.tensor], part.first, part.count, gradient);
     }
 };
 
@@ -113,9 +172,32 @@ template <class T> struct update : td_update_work {
 template <class T> struct update_rows : td_update_rows_work {
     __device__ void operator()(int64_t place) const {
         columns own = split_off_quad(place, rows.width);
-        if (begins_id(rows, place))
-            step_quad(*rule, states, ((int64_t)rows.sorted[place].id * rows.width) + own.first,
+        if (rule->states > 0 && begins_id(rows, place))
+            step_quad(*rule, table, ((int64_t)rows.sorted[place].id * rows.width) + own.first,
                       own.count, fold_id<T>(rows, place, own, {}));
+    }
+};
+
+template <class T> struct try_rows : td_try_rows_work {
+    __device__ void operator()(int64_t row) const {
+        columns own = split_off_quad(row, width);
+        if (rule->states > 0 && (uint64_t)ids[row] < (uint64_t)height)
+            try_quad(*rule, table, (ids[row] * width) + own.first, own.count,
+                     load_quad<T>(rows, (row * width) + own.first, own.count), alarm, 0);
+    }
+};
+
+struct check_finite : td_finite_work {
+    __device__ void operator()(int64_t tile) const {
+        stretch part = stretch_of(list, tile, TD_UPDATE_TILE);
+        quad<double> before = {};
+        quad<double> after = load_quad<double>(list.gradients[part.tensor], part.first, part.count);
+        if (!any_overflows(before, after, part.count))
+            return;
+        if (old[part.tensor].data)
+            before = load_quad<double>(old[part.tensor], part.first, part.count);
+        if (any_overflows(before, after, part.count))
+            refuse(alarm, TD_BAD_VARIABLE, first_variable + part.tensor, 0);
     }
 };
 
@@ -136,15 +218,28 @@ cudaError_t td_launch_rule(const td_rule_work *work, cudaStream_t lane) {
 }
 
 cudaError_t td_launch_update(const td_update_work *work, cudaStream_t lane) {
-    return td::in_real_type(work->states[0][TD_WEIGHTS].dtype, [&](auto zero) {
-        return td::for_each(td::update<decltype(zero)>{*work},
-                            work->list.first_tiles[work->list.count], lane);
+    int64_t tiles = work->list.first_tiles[work->list.count];
+    return td::in_real_type(work->parameters[0].states[TD_WEIGHTS].dtype, [&](auto zero) {
+        if (work->alarm.record)
+            return td::for_each(td::update<decltype(zero), true>{*work}, tiles, lane);
+        return td::for_each(td::update<decltype(zero), false>{*work}, tiles, lane);
     });
 }
 
 cudaError_t td_launch_update_rows(const td_update_rows_work *work, cudaStream_t lane) {
-    return td::in_real_type(work->states[TD_WEIGHTS].dtype, [&](auto zero) {
+    return td::in_real_type(work->table.states[TD_WEIGHTS].dtype, [&](auto zero) {
         return td::for_each(td::update_rows<decltype(zero)>{*work},
                             work->rows.count * td::quads_in(work->rows.width), lane);
     });
+}
+
+cudaError_t td_launch_try_rows(const td_try_rows_work *work, cudaStream_t lane) {
+    return td::in_real_type(work->table.states[TD_WEIGHTS].dtype, [&](auto zero) {
+        return td::for_each(td::try_rows<decltype(zero)>{*work},
+                            work->count * td::quads_in(work->width), lane);
+    });
+}
+
+cudaError_t td_launch_finite(const td_finite_work *work, cudaStream_t lane) {
+    return td::for_each(td::check_finite{*work}, work->list.first_tiles[work->list.count], lane);
 }
