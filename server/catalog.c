@@ -37,8 +37,12 @@ typedef struct {
 struct td_catalog {
     td_tenant *tenant;
     const td_map *preloaded;
-    td_job_lock writer;   /* held to publish, withdraw or load, which may wait for the disk */
-    pthread_mutex_t lock; /* guards the entries, and is never held for long */
+    td_job_lock writer; /* held to publish, withdraw or load, which may wait for the disk */
+
+    /* The loop thread takes `lock`, which guards the entries, so no work under it may grow with the
+     * number of names. Adding a name takes `names_lock` first, which alone lets one read the map.
+     */
+    pthread_mutex_t names_lock, lock;
     td_map entries;
 };
 
@@ -88,17 +92,20 @@ static version *find_version(const entry *of, int64_t number) {
 
 /* Adopting a list. */
 
-/* The caller holds the lock. */
+/* The caller holds `names_lock`. */
 static td_status find_or_add_entry(td_catalog *catalog, const char *name, entry **found,
                                    td_error *error) {
     if ((*found = td_map_get(&catalog->entries, name)))
         return TD_OK;
-    TD_TRY(td_map_reserve(&catalog->entries, 1, error));
+    TD_TRY(td_map_reserve_shared(&catalog->entries, 1, &catalog->lock, error));
     size_t name_size = strlen(name) + 1;
     if (!(*found = td_alloc_zeroed(catalog->entries.account, 1, sizeof(entry) + name_size, error)))
         return TD_RESOURCE_EXHAUSTED;
     memcpy((*found)->name, name, name_size);
-    return td_map_put(&catalog->entries, (*found)->name, *found, error);
+    pthread_mutex_lock(&catalog->lock);
+    td_status status = td_map_put(&catalog->entries, (*found)->name, *found, error);
+    pthread_mutex_unlock(&catalog->lock);
+    return status;
 }
 
 /* Moves the loaded models that are to stay in memory into the entry's next versions. */
@@ -125,12 +132,15 @@ static td_status adopt(td_catalog *catalog, const td_model_folder *folder) {
     for (size_t i = 0; i < count; i++)
         versions[i].number = list->numbers.items[i];
 
-    pthread_mutex_lock(&catalog->lock);
+    pthread_mutex_lock(&catalog->names_lock);
     entry *into = td_map_get(&catalog->entries, folder->name);
     td_status status = TD_OK;
     if (list->last > 0 || is_preloaded(catalog, folder->name)) /* A mistyped name leaves nothing. */
         status = find_or_add_entry(catalog, folder->name, &into, folder->error);
+    pthread_mutex_unlock(&catalog->names_lock);
+
     entry outgoing = {versions, count};
+    pthread_mutex_lock(&catalog->lock);
     if (status == TD_OK && into && list->as_of >= into->as_of) {
         carry_models_over(catalog, into, versions, count);
         outgoing = *into;
@@ -201,7 +211,11 @@ td_status td_catalog_create(td_tenant *tenant, const td_map *preloaded, td_catal
     td_catalog *made = td_alloc(NULL, sizeof *made, error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    *made = (td_catalog){tenant, preloaded, TD_JOB_LOCK_INITIALIZER, PTHREAD_MUTEX_INITIALIZER,
+    *made = (td_catalog){tenant,
+                         preloaded,
+                         TD_JOB_LOCK_INITIALIZER,
+                         PTHREAD_MUTEX_INITIALIZER,
+                         PTHREAD_MUTEX_INITIALIZER,
                          .entries = {.account = tenant->account}};
     td_status status = has_disk(made) ? scan(made, error) : TD_OK;
     if (status == TD_OK)
@@ -368,13 +382,13 @@ static td_status list_on_disk(void *context) {
 /* Entries are never removed, so their names need no copy. */
 static td_status list_in_memory(listing *of) {
     td_catalog *catalog = of->catalog;
-    pthread_mutex_lock(&catalog->lock);
+    pthread_mutex_lock(&catalog->names_lock);
     const char **names =
         td_arena_alloc(of->arena, catalog->entries.count, sizeof *names, of->error);
     const entry *each = NULL;
     for (size_t at = 0; names && (each = td_map_next(&catalog->entries, &at));)
         names[of->names.count++] = each->name;
-    pthread_mutex_unlock(&catalog->lock);
+    pthread_mutex_unlock(&catalog->names_lock);
     of->names.items = names;
     return names ? TD_OK : TD_RESOURCE_EXHAUSTED;
 }
@@ -430,7 +444,9 @@ static void forget_versions(td_catalog *catalog, const char *name) {
     entry *known = td_map_get(&catalog->entries, name), outgoing = {0};
     if (known) {
         outgoing = *known;
-        *known = (entry){.last_number = outgoing.last_number, .as_of = td_now()};
+        known->versions = NULL;
+        known->count = 0;
+        known->as_of = td_now();
     }
     pthread_mutex_unlock(&catalog->lock);
     free_versions(outgoing.versions, outgoing.count);

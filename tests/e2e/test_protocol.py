@@ -437,6 +437,6 @@ def test_a_model_named_at_the_start_is_version_one_for_everybody(
     assert (result["version"], result["outputs"]["y"].tolist()) == (1, [weights.sum(0).tolist()])
     with pytest.raises(tensord.PermissionDenied):
         client.call("graph.unpublish", name="m")
-    assert client.call("graph.publish", graph="m", name="m") == {"version": 2}
-    assert [graph["version"] for graph in client.call("graph.list")["graphs"]] == [2]
+    assert client.call("graph.publish", graph="m", name="copy") == {"version": 1}
+    assert [graph["name"] for graph in client.call("graph.list")["graphs"]] == ["copy", "m"]
     assert np.array_equal(get(client, "w", scope="m@1"), weights)
