@@ -185,6 +185,37 @@ static td_status find_copies(copy_search *search) {
     return TD_OK;
 }
 
+static bool is_all_zeros(const char *bytes, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (bytes[i] != 0)
+            return false;
+    return true;
+}
+
+/* PyTorch starts an embedding's padding row at zero and never moves it. The exporter drops
+ * padding_idx, so a lone row of zeros is the only sign of it. */
+static bool seems_padded(const td_literal *table) {
+    if (table->shape.rank != 2 || table->shape.sizes[0] < 2 || table->bytes == 0)
+        return false;
+    size_t row_bytes = table->bytes / (size_t)table->shape.sizes[0], zero_rows = 0;
+    for (size_t at = 0; at < table->bytes && zero_rows < 2; at += row_bytes)
+        zero_rows += is_all_zeros((const char *)table->data + at, row_bytes);
+    return zero_rows == 1;
+}
+
+static td_status find_padded_tables(const copy_search *search) {
+    td_onnx_editor *editor = search->editor;
+    for (size_t i = 0; i < editor->variables.count; i++) {
+        const td_onnx_variable *variable = td_editor_variable_at(editor, i);
+        if (td_map_get(&search->tables, variable->name) &&
+            td_dtype_in(variable->value.dtype, TD_FLOATS) && seems_padded(&variable->value))
+            TD_TRY(lose(editor, variable->name,
+                        "its row of zeros suggests a padding_idx, which the exporter drops; export "
+                        "with the default exporter and optimize=False"));
+    }
+    return TD_OK;
+}
+
 td_status td_repair_torchscript(td_onnx_editor *editor) {
     for (size_t i = 0; i < editor->node_count; i++)
         if (td_desc_is(&editor->nodes[i], "Identity"))
@@ -195,6 +226,8 @@ td_status td_repair_torchscript(td_onnx_editor *editor) {
     const td_map empty = {.account = editor->importer->arena->account};
     copy_search search = {editor, empty, empty, empty};
     td_status status = find_copies(&search);
+    if (status == TD_OK && editor->importer->is_from_pytorch)
+        status = find_padded_tables(&search);
     td_map_clear(&search.originals);
     td_map_clear(&search.tables);
     td_map_clear(&search.tied);
