@@ -88,6 +88,7 @@ def _trace(
         # Left to trace by itself, the exporter would turn what the module demands of its sizes into
         # assertions, and then drop those.
         traced = torch.export.export(module, args, kwargs, dynamic_shapes=shapes, strict=False)
+    traced.example_inputs = None  # or else PyTorch writes code to check them, which **kwargs break
     program = torch.onnx.export(traced, optimize=False, verbose=False)
     assert program is not None
     return _Trace(program, names, watcher.untrainable)

@@ -54,7 +54,9 @@ class GradientWatcher(TorchFunctionMode):
     ) -> None:
         if function is torch.Tensor.register_hook:
             self.untrainable = "it registers a hook on a gradient"
-        if _writes_in_place(function) and self._is_hidden_from_autograd(args[0]):
+        if function is torch.Tensor.detach_ and args[0].requires_grad:
+            self.untrainable = "it calls detach_, which the exporter drops; call detach instead"
+        if args and _writes_in_place(function) and self._is_hidden_from_autograd(args[0]):
             self.untrainable = f"its {function.__name__} changes a tensor behind autograd's back"
         for operand in pytree.tree_leaves((args, kwargs)):
             made_by = operand.grad_fn if isinstance(operand, torch.Tensor) else None
