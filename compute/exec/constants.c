@@ -4,6 +4,9 @@
 #include "compute/exec/compile.h"
 #include "compute/exec/eager.h"
 #include "compute/exec/on_device.h"
+#include "compute/graph/float16.h"
+
+#include <string.h>
 
 #define KEYED_BY_CONTENT 256 /* bytes; a larger tensor is known by its address */
 #define MOST_GROWTH 8
@@ -36,6 +39,9 @@ static size_t bytes_of(td_value *const *values, size_t count) {
  * much smaller, as a slice of a table, is cheap to make and differs from shape to shape. */
 static bool is_worth_deriving(const td_node *node) {
     if (!td_node_is_static(node) || td_node_has_effects(node) || node->output_count != 1)
+        return false;
+    /* Keeping float16 weights widened, and packed, would take five times the model's memory. */
+    if (node->fusion && strcmp(node->fusion, TD_WIDENING) == 0)
         return false;
     for (size_t i = 0; i < node->input_count; i++)
         if (node->inputs[i] && !node->inputs[i]->constant)

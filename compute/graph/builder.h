@@ -145,6 +145,10 @@ td_value *td_from_rows(td_builder *builder, td_value *rows, td_value *values, in
 
 void td_builder_tidy(td_builder *builder);
 
+/* As td_emit_again, but an error lists the types of `described` in place of the operands'. */
+void td_emit_again_as(td_builder *builder, const td_node *source, td_value *const *operands,
+                      td_value *const *described, td_value **outputs);
+
 /* A value of that type, or unsized, that is nobody's output or input yet. */
 td_value *td_new_value(td_builder *builder, const td_tensor *type);
 

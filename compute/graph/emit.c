@@ -288,12 +288,17 @@ td_value *td_emit(td_builder *builder, const char *op, const td_attr *attrs,
 
 void td_emit_again(td_builder *builder, const td_node *source, td_value *const *operands,
                    td_value **outputs) {
+    td_emit_again_as(builder, source, operands, operands, outputs);
+}
+
+void td_emit_again_as(td_builder *builder, const td_node *source, td_value *const *operands,
+                      td_value *const *described, td_value **outputs) {
     const td_node *origin = builder->origin, *blamed = builder->blamed;
     td_value *const *blamed_inputs = builder->blamed_inputs;
     if (source->origin || source->desc)
         builder->origin = source->origin ? source->origin : source;
     builder->blamed = source;
-    builder->blamed_inputs = operands;
+    builder->blamed_inputs = described;
     td_node *node = draft(builder, source->op, operands, td_node_operand_count(source),
                           source->input_count, source->output_count);
     node->attrs = source->attrs;

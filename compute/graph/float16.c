@@ -154,7 +154,7 @@ static void emit_widened(td_builder *builder, const td_node *node, td_value *con
     for (size_t i = 0; i < node->input_count; i++)
         if (operands[i] && (has_op_dtype(node, i) || is_float16(operands[i])))
             wide[i] = widened(builder, operands[i]);
-    td_emit_again(builder, node, wide, outputs);
+    td_emit_again_as(builder, node, wide, operands, outputs);
     for (size_t i = 0; i < node->output_count; i++)
         if (outputs[i] && gives_float16(node, operands, i))
             outputs[i] = rounded(builder, outputs[i]);
@@ -188,7 +188,7 @@ static void emit_cast(td_builder *builder, const td_node *node, td_value *const 
     }
     td_value **sources = copy_operands(builder, node, operands);
     sources[0] = is_computed(x) ? x->unrounded : x;
-    td_emit_again(builder, node, sources, outputs);
+    td_emit_again_as(builder, node, sources, operands, outputs);
     if (to_float16) {
         outputs[0]->unrounded = td_cast(builder, sources[0], TD_FLOAT32);
         outputs[0]->is_cast = true;

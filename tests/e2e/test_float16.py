@@ -4,6 +4,7 @@ import os
 
 import numpy as np
 import pytest
+import torch
 from peer import assert_agrees, build, floats, ints, noise, tensord_outputs
 
 import tensord
@@ -85,6 +86,11 @@ def test_float16_still_does_not_mix_with_float32(client):
         tensord_outputs(client, *build("a = Neg(x) y = Add(a, w)", x=LARGE, w=noise(256)))
 
 
+def test_an_error_describes_operands_as_the_graph_has_them(client):
+    with pytest.raises(tensord.InvalidArgument, match=r"float16\[2,256\], float16\[2,256\]"):
+        tensord_outputs(client, *build("a = Neg(x) y = MatMul(a, w)", x=LARGE, w=LARGE))
+
+
 def test_a_table_is_not_widened_to_look_a_row_up(client):
     table = noise(5000, 8).astype(np.float16)
     model, feeds = build("g = Gather(table, x) y = Tanh(g)", x=ints(3, 4999), table=table)
@@ -101,3 +107,28 @@ def test_products_take_float16_on_a_gpu_alone(client):
     (product,) = (step for step in plan["steps"] if step["op"] == "Product")
     expected = "float16" if os.environ.get("TENSORD_TEST_DEVICE") else "float32"
     assert [dtypes[operand] for operand in product["inputs"][:2]] == [expected, expected]
+
+
+def test_a_trainer_sees_the_same_values_and_gradients_as_float32_would_give(client):
+    gain = np.ones(256, np.float16)
+    model, feeds = build("g = Mul(x, gain) " + NORM.format("g"), x=LARGE, gain=gain, **CONSTANTS)
+    client.call("graph.load", name="m", onnx=model.SerializeToString())
+    loss, optimizer = {"kind": "mse", "output": "y", "target": "t"}, {"kind": "sgd", "lr": 10}
+    client.call(
+        "train.create", name="t", graph="m", loss=loss, optimizer=optimizer, params=["gain"]
+    )
+    target = noise(256, 2).T.astype(np.float16)
+    client.call("graph.run", graph="t", feeds={**feeds, "t": target})
+
+    weight = torch.ones(256, requires_grad=True)
+    y = torch.nn.functional.rms_norm(torch.tensor(LARGE).float() * weight, [256])
+    torch.nn.functional.mse_loss(y, torch.tensor(target).float()).backward()
+    trained = client.call("var.get", scope="t", name="gain")["value"]
+    np.testing.assert_allclose(trained, 1 - 10 * weight.grad.numpy(), atol=TOLERANCE)
+
+
+def test_weights_are_not_kept_in_float32_beside_their_float16(client):
+    w = noise(256, 64).astype(np.float16)
+    tensord_outputs(client, *build("y = MatMul(x, w)", x=LARGE, w=w))
+    values = client.call("graph.explain", graph="m", shapes={"x": [2, 256]})["values"]
+    assert [value["dtype"] for value in values if value["home"] == "constant"] == ["float16"]
