@@ -20,6 +20,9 @@ typedef struct {
     const char *symbols[TD_MAX_RANK]; /* the name of a free size, or NULL */
     int lod_level;
     bool broadcast;
+    /* The shape is an ONNX file's, which is often wrong. Sizes of one name may differ, an input of
+     * rank 0 takes any shape, and an output's shape is corrected if the graph gives another. */
+    bool loose;
 } td_port;
 
 /* A node's inputs or outputs. "" skips an optional one. */

@@ -28,7 +28,8 @@ static td_status check_port(const td_port *port, const td_tensor *tensor, td_err
     if (port->lod_level > 0 && tensor->levels != port->lod_level)
         return TD_FAIL(error, TD_INVALID_TYPE, "input '%s' has %d ragged levels, and must have %d",
                        port->name, tensor->levels, port->lod_level);
-    if (!port->has_shape || tensor->kind == TD_ARRAY)
+    bool takes_any_shape = !port->has_shape || (port->loose && port->shape.rank == 0);
+    if (takes_any_shape || tensor->kind == TD_ARRAY)
         return TD_OK;
     td_shape shape = td_dense_shape(tensor);
     bool fits = shape.rank == port->shape.rank;
@@ -104,7 +105,7 @@ static td_status bind_input(const td_program *program, const td_run *run, size_t
     arguments[input].as_constant =
         !is_updated && tensor->kind == TD_DENSE && tensor->dtype == TD_BOOL && tensor->data &&
         tensor->layout == TD_PLAIN && tensor->shape.rank <= 1 && td_tensor_count(tensor) == 1;
-    return check_symbols(program, arguments, input, error);
+    return port->loose ? TD_OK : check_symbols(program, arguments, input, error);
 }
 
 td_status td_program_bind(const td_program *program, const td_run *run, td_argument *arguments,

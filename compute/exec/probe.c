@@ -26,6 +26,7 @@ typedef struct {
     td_program *program;
     sizing sizes;
     bool finds_layouts;
+    bool doubts_scalars; /* a loose input of rank 0 is of an unknown shape */
     td_plan_order order;
     td_builder builder;
     td_status status;
@@ -49,9 +50,15 @@ static int64_t free_size(const probe *p, size_t input, int axis) {
     return p->sizes.first + (p->sizes.stride * (int64_t)(place % DISTINCT_SIZES));
 }
 
+static bool is_loose_scalar(const td_port *port) {
+    return port->loose && port->has_shape && port->shape.rank == 0;
+}
+
 static td_tensor *made_up_input(td_builder *builder, const probe *p, size_t input) {
     const td_port *port = &p->program->loaded.graph.desc->inputs[input];
     if (port->dtype == TD_NO_DTYPE || !port->has_shape || port->is_array)
+        return NULL;
+    if (p->doubts_scalars && is_loose_scalar(port))
         return NULL;
     if (port->lod_level < 0 || port->lod_level > (port->shape.rank ? TD_MAX_LEVELS : 0))
         td_build_fail(builder, TD_INVALID_ARGUMENT, "input '%s' cannot have %d ragged levels",
@@ -186,6 +193,39 @@ static bool depends_on_sizes(td_job *job, const probe *failed) {
     return depends;
 }
 
+/* Whether it is only inputs of rank 0 that fail, which some exporters declare for any shape. */
+static bool depends_on_scalars(td_job *job, const probe *failed) {
+    const td_graph_desc *desc = failed->program->loaded.graph.desc;
+    bool has_one = false;
+    for (size_t i = 0; i < desc->input_count; i++)
+        has_one |= is_loose_scalar(&desc->inputs[i]);
+    if (!has_one)
+        return false;
+    probe doubting = {failed->program, small_sizes, .doubts_scalars = true};
+    attempt(job, &doubting);
+    td_builder_clear(&doubting.builder);
+    return doubting.status == TD_OK;
+}
+
+static bool contradicts(const td_value *value, const td_port *port) {
+    if (!value->sized)
+        return false;
+    bool differs = value->shape.rank != port->shape.rank;
+    for (int axis = 0; axis < port->shape.rank && !differs; axis++)
+        differs = port->shape.sizes[axis] != TD_FREE_SIZE &&
+                  port->shape.sizes[axis] != value->shape.sizes[axis];
+    return differs;
+}
+
+/* Whether an output's shape is found by planning: it declares none, or a loose and wrong one. */
+static bool is_inferred(const probe *small, const probe *large, size_t output) {
+    const td_port *port = &small->program->loaded.graph.desc->outputs[output];
+    if (!port->has_shape)
+        return true;
+    return port->loose && (contradicts(small->builder.graph.outputs[output], port) ||
+                           contradicts(large->builder.graph.outputs[output], port));
+}
+
 /* Takes out of an inferred port what does not hold for `value`. */
 static void loosen(td_port *port, const td_value *value) {
     if (!value->sized || value->shape.rank != port->shape.rank) {
@@ -197,13 +237,13 @@ static void loosen(td_port *port, const td_value *value) {
             port->shape.sizes[axis] = TD_FREE_SIZE;
 }
 
-/* Returns whether an inferred shape still claims a size. */
-static bool loosen_outputs(const probe *p) {
+/* Loosens the inferred ports by what `p` found. Returns whether one still claims a size. */
+static bool loosen_outputs(const probe *small, const probe *large, const probe *p) {
     const td_graph_desc *desc = p->program->loaded.graph.desc;
     bool claims = false;
     for (size_t i = 0; i < desc->output_count; i++) {
         td_port *port = &p->program->outputs[i];
-        if (desc->outputs[i].has_shape)
+        if (!is_inferred(small, large, i))
             continue;
         if (p->status == TD_OK)
             loosen(port, p->builder.graph.outputs[i]);
@@ -220,17 +260,19 @@ static void infer_outputs(td_job *job, const probe *small, const probe *large) {
         const td_value *value = small->builder.graph.outputs[i];
         if (value->sized && port->dtype == TD_NO_DTYPE)
             port->dtype = value->dtype;
-        if (value->sized && !port->has_shape) {
+        if (value->sized && is_inferred(small, large, i)) {
+            if (value->shape.rank != port->shape.rank)
+                memset((void *)port->symbols, 0, sizeof port->symbols);
             port->has_shape = true;
             port->shape = value->shape;
             port->lod_level = value->levels;
         }
     }
-    bool doubtful = small != large && loosen_outputs(large);
+    bool doubtful = small != large && loosen_outputs(small, large, large);
     for (size_t i = 0; i < TD_COUNT_OF(odd_sizes) && doubtful; i++) {
         probe odd = {program, odd_sizes[i]};
         attempt(job, &odd);
-        doubtful = loosen_outputs(&odd);
+        doubtful = loosen_outputs(small, large, &odd);
         td_builder_clear(&odd.builder);
     }
 }
@@ -259,8 +301,9 @@ td_status td_program_probe(td_job *job, td_program *program) {
     attempt(job, &small);
     if (large != &small)
         attempt(job, large);
-    bool is_fatal =
-        fail_alike(&small, large) && (large == &small || !depends_on_sizes(job, &small));
+    bool is_fatal = fail_alike(&small, large) &&
+                    (large == &small || !depends_on_sizes(job, &small)) &&
+                    !depends_on_scalars(job, &small);
     if (small.status == TD_OK && large->status == TD_OK)
         infer_outputs(job, &small, large);
     if (is_fatal)

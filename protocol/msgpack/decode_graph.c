@@ -253,6 +253,7 @@ static td_status decode_port_type(const td_object *object, td_port *port, td_err
                        levels, TD_MAX_LEVELS);
     port->lod_level = (int)levels;
     port->broadcast = td_get_boolean(object, "broadcast", false);
+    port->loose = td_get_boolean(object, "loose", false);
     port->is_array = td_object_is(td_object_get(object, "kind"), "array");
     if (!port->is_array && td_object_get(object, "kind"))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "kind must be \"array\", or absent");
@@ -268,6 +269,7 @@ static td_status decode_port(const td_object *object, const char *part, td_port 
                                       {"shape", TD_FIELD_LIST},
                                       {"lod_level", TD_FIELD_INTEGER},
                                       {"broadcast", TD_FIELD_BOOLEAN},
+                                      {"loose", TD_FIELD_BOOLEAN},
                                       {"kind", TD_FIELD_STRING},
                                       {0}};
     if (td_object_has_bytes(object)) {
@@ -370,14 +372,10 @@ static td_status decode_marks(const td_object *list, td_arena *arena, td_graph_d
 
 td_status td_decode_graph(const td_object *object, td_arena *arena, td_graph_desc *graph,
                           td_error *error) {
-    static const td_field fields[] = {{"inputs", TD_FIELD_LIST},
-                                      {"nodes", TD_FIELD_LIST},
-                                      {"outputs", TD_FIELD_LIST},
-                                      {"variables", TD_FIELD_MAP},
-                                      {"updates", TD_FIELD_MAP},
-                                      {"functions", TD_FIELD_MAP},
-                                      {"marks", TD_FIELD_LIST},
-                                      {0}};
+    static const td_field fields[] = {{"inputs", TD_FIELD_LIST},  {"nodes", TD_FIELD_LIST},
+                                      {"outputs", TD_FIELD_LIST}, {"variables", TD_FIELD_MAP},
+                                      {"updates", TD_FIELD_MAP},  {"functions", TD_FIELD_MAP},
+                                      {"marks", TD_FIELD_LIST},   {0}};
     TD_TRY(td_object_check_fields(object, fields, "a graph", error));
     const td_object *nodes = td_object_get(object, "nodes");
     *graph = (td_graph_desc){.node_count = td_object_count(nodes)};

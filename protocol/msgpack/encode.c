@@ -33,8 +33,7 @@ void td_encode_literal(td_writer *writer, const td_literal *literal) {
     td_write_end(writer, map);
 }
 
-static void encode_port(td_writer *writer, const td_port *port) {
-    td_nest map = td_write_map(writer);
+static void encode_port_entries(td_writer *writer, const td_port *port) {
     td_write_string(td_key(writer, "name"), port->name);
     if (port->dtype != TD_NO_DTYPE)
         td_write_string(td_key(writer, "dtype"), td_dtype_name(port->dtype));
@@ -54,14 +53,23 @@ static void encode_port(td_writer *writer, const td_port *port) {
         td_write_boolean(td_key(writer, "broadcast"), true);
     if (port->is_array)
         td_write_string(td_key(writer, "kind"), td_kind_name(TD_ARRAY));
-    td_write_end(writer, map);
+}
+
+/* A reply describes only a port's type. A graph that is to be loaded again needs `loose` too. */
+static void encode_ports(td_writer *writer, const td_port *ports, size_t count, bool in_graph) {
+    td_nest list = td_write_list(writer);
+    for (size_t i = 0; i < count; i++) {
+        td_nest map = td_write_map(writer);
+        encode_port_entries(writer, &ports[i]);
+        if (in_graph && ports[i].loose)
+            td_write_boolean(td_key(writer, "loose"), true);
+        td_write_end(writer, map);
+    }
+    td_write_end(writer, list);
 }
 
 void td_encode_ports(td_writer *writer, const td_port *ports, size_t count) {
-    td_nest list = td_write_list(writer);
-    for (size_t i = 0; i < count; i++)
-        encode_port(writer, &ports[i]);
-    td_write_end(writer, list);
+    encode_ports(writer, ports, count, false);
 }
 
 void td_encode_attr(td_writer *writer, const td_attr *attr) {
@@ -151,8 +159,8 @@ static void encode_marks(td_writer *writer, const td_graph_desc *graph) {
 
 void td_encode_graph(td_writer *writer, const td_graph_desc *graph) {
     td_nest map = td_write_map(writer);
-    td_encode_ports(td_key(writer, "inputs"), graph->inputs, graph->input_count);
-    td_encode_ports(td_key(writer, "outputs"), graph->outputs, graph->output_count);
+    encode_ports(td_key(writer, "inputs"), graph->inputs, graph->input_count, true);
+    encode_ports(td_key(writer, "outputs"), graph->outputs, graph->output_count, true);
 
     td_nest part = td_write_list(td_key(writer, "nodes"));
     for (size_t i = 0; i < graph->node_count; i++)

@@ -222,16 +222,26 @@ td_status td_onnx_nodes(td_onnx_importer *importer, const td_onnx_scope *scope,
     return TD_OK;
 }
 
+static td_status read_initializer(td_onnx_importer *importer, td_onnx_bytes bytes,
+                                  td_onnx_list *variables) {
+    td_variable_desc variable = {0};
+    td_status status = td_onnx_tensor(importer, bytes, &variable);
+    if (status == TD_UNSUPPORTED && variable.name) {
+        td_onnx_skipped_weight skipped = {variable.name, bytes};
+        return td_onnx_append(importer, &importer->skipped_weights, &skipped, sizeof skipped);
+    }
+    TD_TRY(status);
+    return td_onnx_append(importer, variables, &variable, sizeof variable);
+}
+
 static td_status read_variables(td_onnx_importer *importer, const Td__Onnx__Graph *message,
                                 const td_onnx_list *dense, td_graph_desc *graph) {
     td_onnx_list variables = {0};
-    for (size_t i = 0; i < dense->count + message->n_sparse_initializers; i++) {
+    for (size_t i = 0; i < dense->count; i++)
+        TD_TRY(read_initializer(importer, ((td_onnx_bytes *)dense->items)[i], &variables));
+    for (size_t i = 0; i < message->n_sparse_initializers; i++) {
         td_variable_desc variable;
-        if (i < dense->count)
-            TD_TRY(td_onnx_tensor(importer, ((td_onnx_bytes *)dense->items)[i], &variable));
-        else
-            TD_TRY(td_onnx_sparse_tensor(importer, message->sparse_initializers[i - dense->count],
-                                         &variable));
+        TD_TRY(td_onnx_sparse_tensor(importer, message->sparse_initializers[i], &variable));
         TD_TRY(td_onnx_append(importer, &variables, &variable, sizeof variable));
     }
     graph->variables = variables.items;
@@ -279,7 +289,13 @@ td_status td_onnx_graph(td_onnx_importer *importer, const td_onnx_scope *scope, 
     TD_TRY(read_ports(importer, message->outputs, message->n_outputs, NULL, &graph->outputs,
                       &graph->output_count));
     TD_TRY(td_onnx_nodes(importer, scope, message->nodes, message->n_nodes, graph));
+    TD_TRY(td_onnx_drop_repeated_weights(importer, graph));
     bool is_outermost = importer->depth == 0;
-    return is_outermost && !importer->listing ? td_onnx_mark_graph(importer, message, graph)
-                                              : TD_OK;
+    if (!is_outermost)
+        return TD_OK;
+    TD_TRY(td_onnx_check_skipped_weights(importer, graph));
+    if (importer->listing)
+        return TD_OK;
+    TD_TRY(td_onnx_mark_graph(importer, message, graph));
+    return td_onnx_escape_variables(importer, graph);
 }

@@ -28,6 +28,7 @@ typedef struct {
     td_onnx_list functions; /* of td_function_desc: the instances made of those so far */
     size_t node_count, names_made;
     int depth;
+    td_onnx_list skipped_weights; /* of td_onnx_skipped_weight */
 
     /* See marks/marks.h. */
     bool is_from_pytorch;
@@ -119,6 +120,25 @@ typedef struct {
     td_attr *attrs;
     size_t input_count, output_count, attr_count;
 } td_onnx_draft;
+
+/* names.c */
+
+/* An initializer of an unsupported type, which is a fault only if the model reads it. */
+typedef struct {
+    const char *name;
+    td_onnx_bytes bytes;
+} td_onnx_skipped_weight;
+
+/* Of the initializers and Constant nodes that share a name, keeps the last, as ONNX Runtime does.
+ * Initializers without a name go too. */
+TD_MUST_USE td_status td_onnx_drop_repeated_weights(td_onnx_importer *importer,
+                                                    td_graph_desc *graph);
+
+/* These two are for the outermost graph. The second writes each '@' in the name of a variable as
+ * \x40, wherever that name appears. */
+TD_MUST_USE td_status td_onnx_check_skipped_weights(td_onnx_importer *importer,
+                                                    const td_graph_desc *graph);
+TD_MUST_USE td_status td_onnx_escape_variables(td_onnx_importer *importer, td_graph_desc *graph);
 
 /* function.c */
 

@@ -13,7 +13,7 @@ static bool is_placeholder(td_onnx_bytes symbol) {
 static td_status read_shape(td_onnx_importer *importer, td_onnx_bytes bytes, td_port *port) {
     Td__Onnx__Shape *shape;
     TD_TRY(td_onnx_unpack(importer, &td__onnx__shape__descriptor, bytes, &shape));
-    port->has_shape = true;
+    port->has_shape = port->loose = true;
     for (size_t axis = 0; axis < shape->n_sizes; axis++) {
         const Td__Onnx__Size *size = shape->sizes[axis];
         bool fixed = size->has_value && size->value >= 0;

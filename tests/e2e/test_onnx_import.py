@@ -221,7 +221,8 @@ def external(location="sub/w.data", **entries):
 
 
 @pytest.mark.parametrize(
-    ("entries", "values"), [({}, [0, 1]), ({"offset": 24, "length": 8}, [6, 7])]
+    ("entries", "values"),
+    [({}, [0, 1]), ({"offset": 24, "length": 8}, [6, 7]), ({"offset": 4, "length": 0}, [1, 2])],
 )
 def test_external_data_is_read_at_its_offset(client, entries, values):
     assert run(client, external(**entries), external={"sub/w.data": DATA})["y"].tolist() == values
