@@ -19,10 +19,6 @@ static size_t process_limit_less(size_t margin) {
     return limit > margin ? limit - margin : 0;
 }
 
-bool td_footprint_leaves(size_t margin) {
-    return process.bytes <= process_limit_less(margin);
-}
-
 td_shortage td_footprint_add(td_footprint *heap, size_t bytes, size_t fresh, size_t margin) {
     if (!td_add_within(&heap->bytes, bytes, heap->limit))
         return TD_HEAP_IS_FULL;

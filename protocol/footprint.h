@@ -37,9 +37,6 @@ static inline bool td_add_within(atomic_size_t *count, size_t more, size_t limit
 /* The process's footprint has no limit until this is called. */
 void td_footprint_limit_process(size_t bytes);
 
-/* Whether the process is at least `margin` bytes short of its limit. */
-bool td_footprint_leaves(size_t margin);
-
 /* Counts `bytes` more for a heap, and `fresh` more for the process, which must stay `margin` bytes
  * short of its limit. The two differ by pages that the process had kept for reuse. */
 TD_MUST_USE td_shortage td_footprint_add(td_footprint *heap, size_t bytes, size_t fresh,

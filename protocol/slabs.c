@@ -100,7 +100,7 @@ static void list_as_idle(td_slab *slab) {
     slab->bin->has_idle = true;
 }
 
-TD_COLD static td_shortage add_slab(td_bin *bin, size_t slot_bytes, size_t margin) {
+static td_shortage add_slab(td_bin *bin, size_t slot_bytes, size_t margin) {
     size_t page = td_page_size();
     size_t slots = TD_MIN((SLAB_BYTES - FIRST_SLOT) / slot_bytes, (size_t)MOST_SLOTS);
     size_t bytes = (FIRST_SLOT + (slots * slot_bytes) + page - 1) / page * page;
@@ -121,8 +121,17 @@ TD_COLD static td_shortage add_slab(td_bin *bin, size_t slot_bytes, size_t margi
     for (size_t i = 0; i < slots; i++)
         mark_free(slab, i);
     LIST_INSERT_HEAD(&bin->open, slab, in_open);
-    list_as_idle(slab); /* so that it is purged if its first block is refused */
     return TD_NO_SHORTAGE;
+}
+
+/* For one without blocks, which is not on the idle list. Returns the bytes that were resident. */
+static size_t remove_slab(td_slab *slab) {
+    size_t resident = 0;
+    for (size_t page = 0; page < MOST_PAGES; page++)
+        resident += (size_t)slab->pages[page].is_resident << slab->page_shift;
+    LIST_REMOVE(slab, in_open);
+    td_unmap_pages(slab, slab->bytes);
+    return resident;
 }
 
 /* Where a block lies in its slab. */
@@ -135,7 +144,8 @@ static extent extent_of(const td_slab *slab, size_t index, size_t bytes) {
     return (extent){offset, offset >> slab->page_shift, (offset + bytes - 1) >> slab->page_shift};
 }
 
-static td_shortage take_from(td_slab *slab, size_t bytes, size_t margin, td_slab_slot *slot) {
+static inline td_shortage take_from(td_slab *slab, size_t bytes, size_t margin,
+                                    td_slab_slot *slot) {
     size_t index = lowest_free_slot(slab);
     extent block = extent_of(slab, index, bytes);
     size_t absent = 0;
@@ -159,15 +169,29 @@ static td_shortage take_from(td_slab *slab, size_t bytes, size_t margin, td_slab
     return TD_NO_SHORTAGE;
 }
 
+/* A slab whose first block is refused goes at once. Left idle, it would be purged to make room for
+ * that block, and then be made again, without end. */
+TD_COLD static td_shortage take_from_new_slab(td_bin *bin, size_t slot_bytes, size_t bytes,
+                                              size_t margin, td_slab_slot *slot) {
+    td_shortage shortage = add_slab(bin, slot_bytes, margin);
+    if (shortage != TD_NO_SHORTAGE)
+        return shortage;
+    td_slab *slab = LIST_FIRST(&bin->open);
+    shortage = take_from(slab, bytes, margin, slot);
+    if (shortage != TD_NO_SHORTAGE) {
+        size_t removed = remove_slab(slab);
+        td_footprint_remove(bin->footprint, removed, removed);
+    }
+    return shortage;
+}
+
 td_shortage td_slot_take(td_slabs *slabs, size_t bytes, size_t margin, td_slab_slot *slot) {
     size_class class = class_of(bytes);
     td_bin *bin = &slabs->bins[class.index];
-    td_shortage shortage = TD_NO_SHORTAGE;
     pthread_mutex_lock(&bin->lock);
-    if (LIST_EMPTY(&bin->open))
-        shortage = add_slab(bin, class.slot_bytes, margin);
-    if (shortage == TD_NO_SHORTAGE)
-        shortage = take_from(LIST_FIRST(&bin->open), bytes, margin, slot);
+    td_shortage shortage = LIST_EMPTY(&bin->open)
+                               ? take_from_new_slab(bin, class.slot_bytes, bytes, margin, slot)
+                               : take_from(LIST_FIRST(&bin->open), bytes, margin, slot);
     pthread_mutex_unlock(&bin->lock);
     return shortage;
 }
@@ -205,15 +229,6 @@ static size_t purge_idle_pages(td_slab *slab) {
         purged += bytes;
     }
     return purged;
-}
-
-static size_t remove_slab(td_slab *slab) {
-    size_t resident = 0;
-    for (size_t page = 0; page < MOST_PAGES; page++)
-        resident += (size_t)slab->pages[page].is_resident << slab->page_shift;
-    LIST_REMOVE(slab, in_open);
-    td_unmap_pages(slab, slab->bytes);
-    return resident;
 }
 
 /* Takes a slab off the idle list, and returns how many bytes went. The bin is locked. */

@@ -56,6 +56,7 @@ void td_connection_drop(td_connection *connection) {
     log_event(connection, failure ? TD_WARNING : TD_DEBUG, "disconnected", failure ? failure : "");
     connection->state = TD_DROPPED;
     connection->server->seats_taken -= connection->has_seat;
+    connection->server->strangers -= connection->has_seat && !connection->grant.tenant;
     uv_timer_stop(&connection->watchdog);
     uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
     td_transport_close(&connection->transport);
@@ -352,6 +353,7 @@ td_status td_connection_admit(td_connection *connection, const td_grant *grant, 
     td_connection_move(connection, session);
     connection->grant = *grant;
     grant->tenant->connections++;
+    connection->server->strangers -= connection->has_seat && connection->state < TD_DROPPED;
     uv_timer_stop(&connection->watchdog);
     return TD_OK;
 }
@@ -368,7 +370,7 @@ void td_connection_recheck_token(td_connection *connection) {
 
 /* The oldest stranger gives way, so that strangers cannot keep clients out. */
 static bool make_room(td_server *server) {
-    for (td_connection *old = server->oldest; old; old = old->newer)
+    for (td_connection *old = server->oldest; old && server->strangers > 0; old = old->newer)
         if (!old->grant.tenant && old->has_seat && old->state < TD_DROPPED) {
             td_connection_drop(old);
             return true;
@@ -383,11 +385,15 @@ static td_status take_seat(td_connection *connection, td_error *error) {
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
                        "the server has reached --max-connections (%zu)", limit);
     size_t bytes = connection->transport.tls ? TLS_LIBRARY_BYTES : PLAIN_LIBRARY_BYTES;
+    size_t stranger_bytes = bytes + sizeof *connection + (2 * sizeof(td_request));
+    if (server->strangers >= server->residency.strangers_bytes / stranger_bytes)
+        make_room(server);
     td_status status = td_account_take_pages(server->residency.newcomers, bytes, error);
     /* A stranger's memory is free only after this turn of the loop, so it is lent in advance. */
     if (status != TD_OK && make_room(server))
         status = td_account_take_pages(NULL, bytes, error);
     TD_TRY(status);
+    server->strangers++;
     connection->library_bytes = bytes;
     connection->has_seat = true;
     server->seats_taken++;

@@ -16,13 +16,21 @@ typedef struct td_holding {
 } td_holding;
 
 /* The server keeps the last request freed, which spares most of them an allocation. */
-static td_request *take_memory(td_server *server, td_error *error) {
+static td_request *take_uncharged(td_server *server, td_error *error) {
     td_request *spare = server->spare_request;
     if (!spare)
         return td_alloc(NULL, sizeof *spare, error);
     server->spare_request = NULL;
     ASAN_UNPOISON_MEMORY_REGION(spare, sizeof *spare);
     return spare;
+}
+
+/* One that its account refuses is still read, to be refused in its turn. */
+static td_request *take_memory(td_connection *connection, td_account *account, td_error *error) {
+    td_request *charged = NULL;
+    if (connection->queue.length >= TD_FREE_REQUESTS)
+        charged = td_alloc(account, sizeof *charged, error);
+    return charged ? charged : take_uncharged(connection->server, error);
 }
 
 static void give_memory_back(td_server *server, td_request *request) {
@@ -35,7 +43,7 @@ static void give_memory_back(td_server *server, td_request *request) {
 }
 
 td_request *td_request_create(td_connection *connection, td_account *account, td_error *error) {
-    td_request *request = take_memory(connection->server, error);
+    td_request *request = take_memory(connection, account, error);
     if (!request)
         return NULL;
     memset(request, 0, offsetof(td_request, job));

@@ -15,7 +15,15 @@
 /* However many threads there are, work may have so much past --memory. */
 #define LEAST_SLACK (16 * MEBIBYTE)
 
+#define MALLOC_MAPS_FROM (128 << 10)
 #define TRIM_INTERVAL_MS 1000
+
+/* The libraries still use malloc. By default each thread's arena would keep up to 64 MB that was
+ * freed, and any number of small chunks, out of the reach of malloc_trim. */
+static void keep_malloc_from_hoarding(void) {
+    mallopt(M_MMAP_THRESHOLD, MALLOC_MAPS_FROM);
+    mallopt(M_MXFAST, 0);
+}
 
 static void set_limits(const td_config *config, td_account *work, td_account *newcomers) {
     size_t memory = TD_MIN(config->memory, SIZE_MAX / 2);
@@ -38,6 +46,8 @@ td_status td_residency_start(td_residency *residency, uv_loop_t *loop, const td_
     if (!work || !residency->newcomers)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory");
     set_limits(config, work, residency->newcomers);
+    residency->strangers_bytes = (config->memory / 10) + LEAST_SLACK;
+    keep_malloc_from_hoarding();
     return TD_OK;
 }
 

@@ -13,7 +13,8 @@
 #include <uv.h>
 
 typedef struct {
-    td_account *newcomers; /* for connections and sessions, which count against no quota */
+    td_account *newcomers;  /* for connections and sessions, which count against no quota */
+    size_t strangers_bytes; /* the most for connections without a token, so that work keeps room */
 
     /* The rest is private. */
     uv_timer_t timer;

@@ -11,10 +11,6 @@
 /* The longest message that the loop thread works on itself. */
 #define SMALL_MESSAGE ((size_t)8 << 10)
 
-/* So many requests of a connection are not charged, so that a full session can still free memory.
- */
-#define FREE_REQUESTS 4
-
 /* How long the loop thread runs jobs itself in one turn, and what it leaves to workers at once. */
 #define LOOP_JOBS_NS 1500000
 #define SLOW_JOB_NS 2500000
@@ -367,7 +363,12 @@ static td_status check_room(td_request *request) {
     if (length >= limit)
         return TD_FAIL(request->error, TD_RESOURCE_EXHAUSTED,
                        "the connection has reached --max-queue (%zu unanswered requests)", limit);
-    return length < FREE_REQUESTS ? TD_OK : td_recharge(request, request->account, request->error);
+    if (length < TD_FREE_REQUESTS || td_block_account(request) == request->account)
+        return TD_OK;
+    /* Its account had no room for it when it began to arrive. */
+    TD_TRY(td_recharge(request, request->account, request->error));
+    return TD_FAIL(request->error, TD_RESOURCE_EXHAUSTED,
+                   "--memory or --tenant-memory left no room to queue another request");
 }
 
 static td_status add_refused(td_request *refusal, td_caller caller, td_error *error) {

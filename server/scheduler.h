@@ -10,6 +10,10 @@
 /* Refusals wait for their place among the replies, and this many for one connection at most. */
 #define TD_MAX_REFUSALS ((size_t)1 << 18)
 
+/* So many requests of a connection are not charged, so that a full session can still free memory.
+ */
+#define TD_FREE_REQUESTS 4
+
 /* Requests linked by `next`. */
 typedef struct {
     td_request *first, *last;

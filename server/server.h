@@ -38,6 +38,7 @@ typedef struct td_server {
     struct td_connection *stirred; /* those to look at before the loop next sleeps */
     size_t connections, sessions;  /* in memory */
     size_t seats_taken;            /* the connections that count towards --max-connections */
+    size_t strangers;              /* those of them that have presented no token */
     bool draining;
     uint64_t jobs_until; /* when the loop thread stops running jobs in this turn; 0 before one */
     td_operation_cache operations;

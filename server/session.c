@@ -91,11 +91,14 @@ void td_session_leave_group(td_session *session) {
     session->group = NULL;
 }
 
-/* Frees the contents, on any thread. */
-static void empty(td_session *session) {
+/* Frees the contents, on any thread. A job, if there is one, gives way to others meanwhile. */
+static void empty(td_session *session, td_job *job) {
     td_model *model = NULL;
-    for (size_t at = 0; (model = td_map_next(&session->graphs, &at));)
+    for (size_t at = 0; (model = td_map_next(&session->graphs, &at));) {
         td_model_release(model);
+        if (job && td_job_poll(job) != TD_OK)
+            job = NULL; /* It was stopped for want of memory, which going on will cure. */
+    }
     td_map_clear(&session->graphs);
     td_uploads_clear(session);
     td_session_leave_group(session);
@@ -106,13 +109,13 @@ static void empty(td_session *session) {
 }
 
 static td_status empty_in_job(td_job *job) {
-    empty(TD_OWNER(job, td_session, emptying));
+    empty(TD_OWNER(job, td_session, emptying), job);
     return TD_OK;
 }
 
 static void on_emptied(td_errand *errand) {
     td_session *session = TD_OWNER(errand, td_session, emptied);
-    empty(session); /* in case the job could not start */
+    empty(session, NULL); /* in case the job could not start */
     td_server_note_work(session->server);
     td_session_release(session);
 }

@@ -1,10 +1,19 @@
 #include "protocol/safetensors/json.h"
 
+#include <malloc.h>
 #include <string.h>
 
 /* Jansson allocates for itself, so the account is charged with the most that it can take for a byte
  * of text, which is for a list of empty objects. */
 #define JANSSON_BYTES_PER_BYTE 96
+
+#define WORTH_TRIMMING ((size_t)8 << 20)
+
+void td_json_refund(td_account *account, size_t charged) {
+    if (charged >= WORTH_TRIMMING)
+        malloc_trim(0);
+    td_account_refund(account, charged);
+}
 
 td_status td_parsed_json_load(td_chunk text, const char *what, td_account *account,
                               td_parsed_json *json, td_error *error) {
@@ -14,7 +23,7 @@ td_status td_parsed_json_load(td_chunk text, const char *what, td_account *accou
     json->root = json_loadb(text.data, text.bytes, JSON_REJECT_DUPLICATES | JSON_ALLOW_NUL, &fault);
     if (json->root)
         return TD_OK;
-    td_account_refund(account, json->charged);
+    td_json_refund(account, json->charged);
     switch (json_error_code(&fault)) {
     case json_error_null_byte_in_key:
         return TD_FAIL(error, TD_UNSUPPORTED, "%s has a name or key with a NUL in it", what);
@@ -29,7 +38,7 @@ td_status td_parsed_json_load(td_chunk text, const char *what, td_account *accou
 
 void td_parsed_json_clear(td_parsed_json *json) {
     json_decref(json->root);
-    td_account_refund(json->account, json->charged);
+    td_json_refund(json->account, json->charged);
 }
 
 const char *td_json_name(const json_t *value) {

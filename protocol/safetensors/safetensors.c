@@ -256,16 +256,33 @@ static td_status print_header(const json_t *header, td_arena *arena, td_chunk *c
     return TD_OK;
 }
 
+/* The most that Jansson allocates for a header. */
+static size_t description_bytes(const td_safetensors *contents) {
+    enum { PER_ENTRY = 256, PER_TENSOR = 1024, PER_AXIS = 64 };
+    size_t bytes = 0;
+    for (size_t i = 0; i < contents->metadata_count; i++)
+        bytes +=
+            PER_ENTRY + strlen(contents->metadata[i].key) + strlen(contents->metadata[i].value);
+    for (size_t i = 0; i < contents->tensor_count; i++) {
+        const td_variable_desc *tensor = &contents->tensors[i];
+        bytes += PER_TENSOR + strlen(tensor->name) + (PER_AXIS * (size_t)tensor->value.shape.rank);
+    }
+    return bytes;
+}
+
 td_status td_safetensors_encode(const td_safetensors *contents, td_arena *arena, td_chunk **chunks,
                                 size_t *count, td_error *error) {
     *count = 1 + contents->tensor_count;
     if (!(*chunks = td_arena_alloc(arena, *count, sizeof **chunks, error)))
         return TD_RESOURCE_EXHAUSTED;
+    size_t charged = description_bytes(contents);
+    TD_TRY(td_account_charge(arena->account, charged, error));
     json_t *header = json_object();
     td_status status = describe(contents, header, *chunks + 1, error);
     if (status == TD_OK)
         status = print_header(header, arena, *chunks, error);
     json_decref(header);
+    td_json_refund(arena->account, charged);
     return status;
 }
 

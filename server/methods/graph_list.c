@@ -26,6 +26,7 @@ static td_status list_own(td_request *request) {
         td_write_string(td_key(&request->reply, "name"), names[i]);
         td_reply_model_entries(request, td_map_get(graphs, names[i]));
         td_write_end(&request->reply, map);
+        TD_TRY(td_job_poll(&request->job));
     }
     return TD_OK;
 }

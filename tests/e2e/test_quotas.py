@@ -103,10 +103,10 @@ def run_shifted(peer, count):
 @pytest.mark.parametrize("quota", ["--session-memory", "--tenant-memory"])
 @pytest.mark.parametrize("name", ["preloaded", "published"])
 def test_planning_a_shared_model_counts_against_the_callers_quota(tenants, unrolled, quota, name):
-    peer = tenants(quota, "4M", "--model", f"preloaded={unrolled}")("red")
+    peer = tenants(quota, "16M", "--model", f"preloaded={unrolled}")("red")
     peer.call("graph.load", name="own", onnx=unrolled.read_bytes())
     peer.call("graph.publish", graph="own", name="published")
-    error = peer.error("graph.run", graph=name, feeds={"x": zeros(4000, 1, 8)})
+    error = peer.error("graph.run", graph=name, feeds={"x": zeros(20_000, 1, 8)})
     assert code_of(error) == "resource_exhausted"
     assert f" {quota} " in error
     peer.call("graph.run", graph=name, feeds={"x": zeros(4, 1, 8)})
@@ -376,3 +376,46 @@ def test_connections_and_running_requests_stay_within_the_bound(peak_bytes, star
         assert "resident memory that --memory allows" in refusal
         first.call("server.stats")
         assert peak_bytes(server) < promised(memory)
+
+
+def test_connections_without_a_token_leave_the_tenants_their_memory(tenants):
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    connect = tenants("--memory", "16M", "--hello-timeout", 600)
+    red = connect("red")
+    with contextlib.ExitStack() as peers:
+        strangers = []
+        for _ in range(min(most_files - 100, 4000)):
+            strangers.append(peers.enter_context(Peer(connect.server)))
+            strangers[-1].send(request(0, "server.ping"), PUT + header(0xC6, 4000) + bytes(3900))
+            strangers[-1].receive()
+        assert strangers[0].receive() is None
+        red.call("var.put", name="x", value=np.zeros(15 * MIB, "uint8"))
+
+
+def test_a_large_json_header_leaves_no_pages_behind(peak_bytes, start_server):
+    memory = 256 * MIB
+    server = start_server("--memory", memory, "--threads", 2)
+    text = b'{"x":[' + b"{}," * 850_000 + b"{}]}"
+    with Peer(server) as peer:
+        error = peer.error("checkpoint.load", data=struct.pack("<Q", len(text)) + text)
+        assert code_of(error) == "data_loss"
+        fill(peer, 4 * MIB)
+    assert memory * 0.9 < peak_bytes(server) < promised(memory)
+
+
+def test_variables_survive_their_tables_growth_off_the_loop(start_server):
+    with Peer(start_server()) as peer:
+        peer.call("session.open")
+        messages = []
+        for i in range(9000):
+            if i < 6000:
+                messages.append(request(0, "var.put", name=f"v{i}", value=np.int64(i)))
+            else:
+                messages.append(request(0, "op.run", op="Neg", inputs=["v1"], outputs=[f"v{i}"]))
+        assert set(pipeline(peer, messages)) == {None}
+        assert len(peer.call("var.list")["variables"]) == 9000
+        for name, expected in (("v4096", 4096), ("v8192", -1)):
+            assert peer.call("var.get", name=name)["value"]["data"] == np.int64(expected).tobytes()
+        peer.call("session.close", destroy=True)
+        eventually(lambda: charged(peer) < 1000)
