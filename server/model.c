@@ -66,6 +66,9 @@ td_status td_model_find(td_request *request, const char *name, td_model **model)
 
 td_status td_model_install(td_request *request, td_model *model) {
     td_session *session = request->session;
+    int64_t batch_size = 0;
+    if (td_catalog_peek(session->tenant->catalog, model->name, &batch_size))
+        td_write_boolean(td_key(&request->reply, "hides_published"), true);
     TD_TRY(request->reply.status);
     td_model *replaced = td_map_get(&session->graphs, model->name);
     if (!replaced)

@@ -24,6 +24,10 @@ typedef struct td_model {
     struct td_batcher *batcher; /* or NULL */
     struct td_trainer *trainer; /* or NULL; then `program` is its step */
     td_replica_state replica;
+
+    /* Of a session's graph: the version that the session has since published under this name from
+     * another graph, or 0. A run of the name could then mean either, and is refused. */
+    int64_t hidden_version;
     bool has_unchecked_state; /* its trainer was given a state, which no step has followed yet */
     int64_t draws;            /* how many runs of a session's model have drawn random numbers */
 } td_model;
@@ -50,7 +54,8 @@ void td_model_release(td_model *model);
 TD_MUST_USE td_status td_model_find(td_request *request, const char *name, td_model **model);
 
 /* Commits a model, whose name has passed td_check_new_name, to the session, in place of any of that
- * name. It retains the model. It fails, and changes nothing, if the reply has failed. */
+ * name. It retains the model, and writes `hides_published` into the reply if the name is a
+ * published one too. It fails, and changes nothing, if the reply has failed. */
 TD_MUST_USE td_status td_model_install(td_request *request, td_model *model);
 
 /* Whether the session had a graph of that name. */

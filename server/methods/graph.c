@@ -96,6 +96,7 @@ static td_status check_is_constant(const td_model *source, const td_graph_desc *
 
 static td_status graph_publish(td_request *request) {
     const td_object *arguments = request->arguments;
+    const char *name = td_get_string(arguments, "name", NULL);
     td_batching batching;
     td_model *source = NULL;
     td_graph_desc desc;
@@ -107,9 +108,12 @@ static td_status graph_publish(td_request *request) {
     TD_TRY(check_is_constant(source, &desc, request->error));
     if (batching.size == 0 && source->batcher)
         batching = td_batcher_settings(source->batcher);
-    TD_TRY(td_catalog_publish(&request->job, request->session->tenant->catalog,
-                              td_get_string(arguments, "name", NULL), &desc, &options, batching,
-                              &receipt));
+    TD_TRY(td_catalog_publish(&request->job, request->session->tenant->catalog, name, &desc,
+                              &options, batching, &receipt));
+    td_model *namesake = td_map_get(&request->session->graphs, name);
+    if (namesake)
+        namesake->hidden_version = namesake == source ? 0 : receipt.version;
+
     /* So short a reply fits into what the writer already has, and cannot fail. */
     td_write_integer(td_key(&request->reply, "version"), receipt.version);
     td_write_obstacle(&request->reply, receipt.obstacle);

@@ -11,6 +11,8 @@
 #include "server/replica_run.h"
 #include "server/stores.h"
 
+#include <inttypes.h>
+
 /* The most feeds, and the longest name, that the loop thread looks through. */
 #define MOST_OVERLAPPING_FEEDS 1024
 #define LONGEST_PUBLISHED_NAME 256
@@ -259,10 +261,20 @@ static td_status run_model(graph_call *call) {
     return status;
 }
 
+static td_status refuse_ambiguous(const td_model *model, td_error *error) {
+    return TD_FAIL(
+        error, TD_FAILED_PRECONDITION,
+        "\"%s\" is a graph of this session, which has since published another under that "
+        "name; run \"%s@%" PRId64 "\", or drop the session's graph",
+        model->name, model->name, model->hidden_version);
+}
+
 static td_status graph_run(td_request *request) {
     graph_call call = {request, .run = {.gate = gate, .context = &call}};
     call.run.session = request->overlaps ? NULL : request->session->variables;
     TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &call.model));
+    if (call.model->hidden_version > 0)
+        return refuse_ambiguous(call.model, request->error);
     td_status status = run_model(&call);
     if (call.is_joint && status == TD_DATA_LOSS)
         call.model->replica.is_equal = false; /* A GPU's commit can fail after the vote. */
