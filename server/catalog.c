@@ -44,10 +44,6 @@ struct td_catalog {
      */
     pthread_mutex_t names_lock, lock;
     td_map entries;
-
-    /* Held, before `lock`, to add an entry; and alone to go through all names. The loop thread
-     * takes `lock`, and so never waits for a table to be copied or walked. */
-    pthread_mutex_t names_lock;
 };
 
 /* What a client asks for. */
