@@ -1,6 +1,7 @@
 #include "server/residency.h"
 
 #include "protocol/account.h"
+#include "server/log.h"
 
 #include <malloc.h>
 
@@ -33,6 +34,9 @@ static void set_limits(const td_config *config, td_account *work, td_account *ne
     size_t margin = (memory / 20) + NEWCOMERS_BYTES + ANSWERS_BYTES;
     size_t promised = memory + (memory / 4) + COUNTED_BYTES;
     size_t least = memory + LEAST_SLACK + margin;
+    if (least + scratch > promised)
+        TD_LOG(TD_WARNING, "resident memory may pass its bound", "reason",
+               "--memory is too small for so many --threads");
     td_footprint_limit_process(TD_MAX(promised, least + scratch) - scratch);
     td_account_set_margin(work, margin);
     td_account_set_margin(newcomers, ANSWERS_BYTES);
