@@ -188,7 +188,7 @@ def test_the_mean_of_a_comparison_is_a_fraction(client):
     assert evaluated_both_ways(client, lambda n: (n == 2).mean(), np.arange(4)) == (0.25, 0.25)
 
 
-def test_an_op_of_unknown_dtype_takes_a_mask_and_is_never_divided_as_an_integer(client):
+def test_an_op_of_unknown_dtype_takes_a_mask_and_is_never_truncated(client):
     def run(expression, array):
         graph = tensord.Graph()
         x = graph.input("x", array.dtype, [2])
@@ -199,6 +199,10 @@ def test_an_op_of_unknown_dtype_takes_a_mask_and_is_never_divided_as_an_integer(
     for expression in (lambda op, x: op / 2, lambda op, x: x / op, lambda op, x: op.mean()):
         with pytest.raises(tensord.InvalidType, match="needs a float"):
             run(expression, np.int64([1, 2]))
+    for dtype in ("float16", "int32"):
+        assert run(lambda op, x: op.sum(), np.array([200, 100], dtype)) == 300
+    with pytest.raises(tensord.InvalidArgument, match="could overflow"):
+        run(lambda op, x: op.sum(), np.uint8([200, 100]))
 
 
 def test_operands_are_keys_by_identity_and_have_no_ambiguous_truth(client):

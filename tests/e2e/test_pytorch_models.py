@@ -54,7 +54,7 @@ def resnet():
 class Lstm(nn.Module):
     def __init__(self):
         super().__init__()
-        self.embedding = nn.Embedding(WORDS, 6, padding_idx=0)
+        self.embedding = nn.Embedding(WORDS, 6)
         self.lstm = nn.LSTM(6, 5, num_layers=2, batch_first=True, bidirectional=True)
         self.head = nn.Linear(10, CLASSES)
 

@@ -78,6 +78,22 @@ class Symbol(Operand):
         sample = graph._check(reason, "Round", graph.op("CastLike", np.float32(0), self))
         return graph.op("CastLike", self, sample)
 
+    def _as_summand(self) -> Symbol:
+        if self._dtype is not None:
+            return super()._as_summand()
+        graph = self.graph
+        # A float keeps a half, and an integer of 32 bits or more keeps 2**20.
+        half = graph.op("CastLike", np.float32(0.5), self).astype("float32")
+        large = graph.op("CastLike", np.int64(2**20), self).astype("float32")
+        is_narrow = (half != 0.5) & (large != 2**20)
+        reason = (
+            "a sum of the small integers that an op gives could overflow; cast them with astype"
+        )
+        zero = graph.op("CastLike", graph.constant([0]), self)
+        return graph.op(
+            "CastLike", self, graph._check(reason, "Gather", zero, is_narrow.astype("int64"))
+        )
+
     def _in_place(self, op: str, other: Any) -> Symbol:
         self._check_holds_result(op, other)
         result = self._binary(op, other)

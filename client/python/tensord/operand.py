@@ -64,6 +64,12 @@ class Operand(ABC):
         dtype = self._dtype_name()
         return self if dtype is None or kind_of(dtype) == FLOAT else self.astype("float32")
 
+    def _as_summand(self) -> Self:
+        """Booleans and integers are summed in 64 bits."""
+        dtype = self._dtype_name()
+        is_wide = dtype is None or dtype == "uint64" or kind_of(dtype) == FLOAT
+        return self if is_wide else self._cast("int64")
+
     def _common_dtype(self, op: str, other: Any) -> str:
         own = self._dtype_name()
         assert own is not None
@@ -241,10 +247,7 @@ class Operand(ABC):
         return self._unary("LogSoftmax", axis=axis)
 
     def sum(self, axis: Axes = None, keepdims: bool = False) -> Self:
-        """Booleans and integers are summed in 64 bits."""
-        dtype = self._dtype_name()
-        is_wide = dtype is None or dtype == "uint64" or kind_of(dtype) == FLOAT
-        return (self if is_wide else self._cast("int64"))._reduce("ReduceSum", axis, keepdims)
+        return self._as_summand()._reduce("ReduceSum", axis, keepdims)
 
     def mean(self, axis: Axes = None, keepdims: bool = False) -> Self:
         return self._as_float()._reduce("ReduceMean", axis, keepdims)
