@@ -199,7 +199,7 @@ static bool depends_on_scalars(td_job *job, const probe *failed) {
     bool has_one = false;
     for (size_t i = 0; i < desc->input_count; i++)
         has_one |= is_loose_scalar(&desc->inputs[i]);
-    if (!has_one)
+    if (!has_one || failed->status != TD_INVALID_ARGUMENT)
         return false;
     probe doubting = {failed->program, small_sizes, .doubts_scalars = true};
     attempt(job, &doubting);
