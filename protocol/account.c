@@ -91,21 +91,6 @@ static bool evict(td_account *payer, td_account *full) {
 
 /* Bytes. */
 
-void td_account_subtract(td_account *account, const td_account *end, size_t bytes) {
-    for (; account != end; account = account->parent)
-        atomic_fetch_sub_explicit(&account->used, bytes, memory_order_relaxed);
-}
-
-/* Charges `account` and its ancestors below `end`, or returns the one that is full. */
-static inline td_account *try_add(td_account *account, const td_account *end, size_t bytes) {
-    for (td_account *level = account; level != end; level = level->parent)
-        if (!td_add_within(&level->used, bytes, level->limit)) {
-            td_account_subtract(account, level, bytes);
-            return level;
-        }
-    return NULL;
-}
-
 static td_status refuse_bytes(const td_account *full, size_t bytes, td_error *error) {
     return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "%zu more bytes would pass %s of %zu bytes", bytes,
                    full->name, full->limit);
@@ -118,19 +103,13 @@ td_status td_account_check_size(const td_account *account, size_t bytes, td_erro
     return TD_OK;
 }
 
-TD_COLD static td_status evict_and_add(td_account *full, td_account *account, const td_account *end,
-                                       size_t bytes, td_error *error) {
+td_status td_account_evict_and_add(td_account *full, td_account *account, const td_account *end,
+                                   size_t bytes, td_error *error) {
     TD_TRY(td_account_check_size(full, bytes, error));
     for (size_t left = most_evictions(bytes); left > 0 && evict(account, full); left--)
-        if (!(full = try_add(account, end, bytes)))
+        if (!(full = td_account_try_add(account, end, bytes)))
             return TD_OK;
     return refuse_bytes(full, bytes, error);
-}
-
-td_status td_account_add(td_account *account, const td_account *end, size_t bytes,
-                         td_error *error) {
-    td_account *full = try_add(account, end, bytes);
-    return full ? evict_and_add(full, account, end, bytes, error) : TD_OK;
 }
 
 /* Pages. */

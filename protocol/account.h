@@ -56,10 +56,34 @@ typedef bool td_reclaimer(td_account *account);
 /* Call it before any other thread starts. */
 void td_memory_set_reclaimer(td_reclaimer *reclaim);
 
-/* The first test alone, for `account` and its ancestors below `end`. */
-TD_MUST_USE td_status td_account_add(td_account *account, const td_account *end, size_t bytes,
-                                     td_error *error);
-void td_account_subtract(td_account *account, const td_account *end, size_t bytes);
+/* The first test alone, for `account` and its ancestors below `end`. Every allocation makes it, so
+ * its usual path is inline. */
+
+static inline void td_account_subtract(td_account *account, const td_account *end, size_t bytes) {
+    for (; account != end; account = account->parent)
+        atomic_fetch_sub_explicit(&account->used, bytes, memory_order_relaxed);
+}
+
+/* Returns NULL, or the account that is full. */
+static inline td_account *td_account_try_add(td_account *account, const td_account *end,
+                                             size_t bytes) {
+    for (td_account *level = account; level != end; level = level->parent)
+        if (!td_add_within(&level->used, bytes, level->limit)) {
+            td_account_subtract(account, level, bytes);
+            return level;
+        }
+    return NULL;
+}
+
+TD_MUST_USE TD_COLD td_status td_account_evict_and_add(td_account *full, td_account *account,
+                                                       const td_account *end, size_t bytes,
+                                                       td_error *error);
+
+TD_MUST_USE static inline td_status td_account_add(td_account *account, const td_account *end,
+                                                   size_t bytes, td_error *error) {
+    td_account *full = td_account_try_add(account, end, bytes);
+    return full ? td_account_evict_and_add(full, account, end, bytes, error) : TD_OK;
+}
 
 /* Refuses what would not fit even if the accounts were empty. */
 TD_MUST_USE td_status td_account_check_size(const td_account *account, size_t bytes,

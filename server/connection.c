@@ -205,7 +205,7 @@ static td_status begin_message(td_connection *connection, td_error *error) {
     connection->incoming = td_request_create(connection, account_of(connection), error);
     if (!connection->incoming)
         return TD_RESOURCE_EXHAUSTED;
-    if (connection->grant.tenant && td_queue_is_empty(&connection->queue))
+    if (connection->grant.tenant && connection->queue.length < TD_FREE_REQUESTS)
         connection->incoming->arena->overdraft = connection->grant.tenant->overdraft;
     td_scanner_start(&connection->scanner, &connection->incoming->message, limits);
     return TD_OK;
