@@ -152,7 +152,8 @@ static const td_graph *inlined_graph(const td_twin_node *site) {
     }
     if (!td_node_is(node, "If") || site->inputs[0].relation != TD_SHARED)
         return NULL;
-    const td_tensor *condition = site->inputs[0].alone->constant;
+    const td_value *flag = site->inputs[0].alone; /* A function's caller may have left it out. */
+    const td_tensor *condition = flag ? flag->constant : NULL;
     if (!condition || condition->dtype != TD_BOOL || td_tensor_count(condition) != 1)
         return NULL;
     return td_attr_graph(node->attrs, td_tensor_int(condition, 0) ? "then_branch" : "else_branch");

@@ -2,6 +2,7 @@
 #include "compute/core/kernel.h"
 #include "compute/graph/independence_state.h"
 
+#include <assert.h>
 #include <string.h>
 
 /* For indices that were too large to be folded as they were emitted. */
@@ -57,6 +58,7 @@ static bool evaluate(td_builder *builder, td_value *value, int depth) {
 
     td_tensor *result = NULL;
     if (node->op->flags & TD_OP_VIEW) {
+        assert(node->inputs[0]);
         td_build_check(builder, td_tensor_view(builder->job, node->inputs[0]->constant,
                                                &value->shape, &result));
     } else {

@@ -162,7 +162,8 @@ td_status td_safetensors_parse(const void *file, size_t bytes, td_arena *arena,
         return DAMAGED(error, "%zu bytes are too few for a safetensors file", bytes);
     memcpy(&length, file, LENGTH_BYTES);
     if (length > bytes - LENGTH_BYTES)
-        return DAMAGED(error, "the header is longer than the file: it is cut, or not safetensors");
+        return DAMAGED(error, "the header is longer than the file: it is cut, or is neither "
+                              "safetensors nor an index in plain JSON");
     TD_TRY(check_header_length(length, error));
     td_chunk text = {(const char *)file + LENGTH_BYTES, length};
     td_chunk elements = {(const char *)text.data + length, bytes - LENGTH_BYTES - length};

@@ -122,6 +122,9 @@ DEPENDENT = {
     "CumSum": lambda op, x: op("CumSum", x, np.int64(0)),
     "Shape, to sort the rows": lambda op, x: op("TopK", x, rows_of(op, x), axis=0, outputs=2)[0],
     "Reshape": lambda op, x: like(op, swapped(op, x), x),
+    "Add, of rows that lie differently": lambda op, x: like(
+        op, op("Reshape", x, ints(-1, 4)) + op("Reshape", swapped(op, x), ints(-1, 4)), x
+    ),
     "Slice": lambda op, x: op("Slice", x, ints(-1), ints(-99), ints(0), ints(-1)),
     "Pad": lambda op, x: op("Pad", x, ints(1, 0, 0, -1, 0, 0)),
     "Resize": lambda op, x: op("Resize", x, None, np.float32([1.2, 2, 1]), mode="linear"),
