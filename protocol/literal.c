@@ -1,6 +1,7 @@
 #include "protocol/literal.h"
 
 #include <inttypes.h>
+#include <string.h>
 
 const char *td_kind_name(td_kind kind) {
     static const char *const names[] = {"dense", "row-sparse", "ragged", "array"};
@@ -85,4 +86,9 @@ td_status td_literal_check(const td_literal *literal, td_error *error) {
     if (literal->kind == TD_ROW_SPARSE)
         return check_rows(literal, error);
     return literal->kind == TD_RAGGED ? check_offsets(literal, error) : TD_OK;
+}
+
+bool td_literal_equals(const td_literal *a, const td_literal *b) {
+    return a->dtype == b->dtype && td_shape_equal(&a->shape, &b->shape) &&
+           (a->bytes == 0 || a->data == b->data || memcmp(a->data, b->data, a->bytes) == 0);
 }

@@ -38,3 +38,6 @@ TD_MUST_USE td_status td_literal_check(const td_literal *literal, td_error *erro
 
 /* Checks that each id is in [0, height). */
 TD_MUST_USE td_status td_rows_check(td_ints rows, int64_t height, td_error *error);
+
+/* Whether two dense literals have the same dtype, shape and bits. */
+bool td_literal_equals(const td_literal *a, const td_literal *b);

@@ -2,6 +2,7 @@
 #include "compute/autograd/given_state.h"
 #include "compute/autograd/leaf.h"
 #include "protocol/safetensors/shards.h"
+#include "server/checkpoint_names.h"
 #include "server/float_conversion.h"
 #include "server/method.h"
 #include "server/named_scope.h"
@@ -365,7 +366,11 @@ static void describe_names(const name_list *list, const char *what, td_error *er
 static td_status check_complete(loading *l) {
     td_request *request = l->request;
     td_map in_file = {.account = request->job.account};
-    td_status status = l->model ? find_missing(l, &in_file) : TD_OK;
+    td_status status = TD_OK;
+    if (l->model)
+        status = td_checkpoint_list_optional(l->model->program, &in_file, request->error);
+    if (l->model && status == TD_OK)
+        status = find_missing(l, &in_file);
     td_map_clear(&in_file);
     TD_TRY(status);
     if (l->missing.count + l->unexpected.count == 0 ||
@@ -464,6 +469,9 @@ static td_status load(td_request *request) {
     loading l = {request, &t.contents, into.model, into.scope};
     TD_TRY(data ? td_request_file(request, data, "'data'", &t.bytes) : name_file(&t));
     td_status status = data ? td_job_block(&request->job, parse_file, &t) : on_disk(&t, read_file);
+    if (status == TD_OK && into.model)
+        status = td_checkpoint_resolve_names(into.model->program, request->arena, &t.contents,
+                                             request->error);
     if (status == TD_OK)
         status = load_contents(&l);
     if (status == TD_OK && data)

@@ -9,6 +9,7 @@ import msgpack
 import numpy as np
 import onnx
 import safetensors.numpy
+from marked_seeds import marked_models
 from wire import counter, linear, node, request, to_wire, trips
 
 LONGEST = 4096
@@ -150,7 +151,8 @@ def scanner():
 
 
 def onnx_models():
-    return (path.read_bytes() for path in sorted(ONNX_CASES.glob("*/model.onnx")))
+    yield from marked_models()
+    yield from (path.read_bytes() for path in sorted(ONNX_CASES.glob("*/model.onnx")))
 
 
 def safetensors_files():

@@ -267,11 +267,6 @@ td_status td_editor_add_mark(td_onnx_editor *editor, td_mark mark) {
     return td_onnx_append(editor->importer, &editor->marks, &mark, sizeof mark);
 }
 
-bool td_literal_equals(const td_literal *a, const td_literal *b) {
-    return a->dtype == b->dtype && td_shape_equal(&a->shape, &b->shape) &&
-           (a->bytes == 0 || a->data == b->data || memcmp(a->data, b->data, a->bytes) == 0);
-}
-
 bool td_literal_equals_transposed(const td_literal *a, const td_literal *b) {
     enum { BAND = 64 }; /* rows of `b` that are read together, so that they stay in the cache */
     if (a->dtype != b->dtype || b->shape.rank != 2 || b->bytes == 0 ||

@@ -83,6 +83,5 @@ TD_MUST_USE td_status td_editor_add_vector(td_onnx_editor *editor, const char *n
 void td_editor_set_kind(td_onnx_variable *variable, td_mark_kind kind);
 TD_MUST_USE td_status td_editor_add_mark(td_onnx_editor *editor, td_mark mark);
 
-/* Whether the two have the same bits; and whether `a` is the transpose of the matrix `b`. */
-bool td_literal_equals(const td_literal *a, const td_literal *b);
+/* Whether `a` has the same bits as the transpose of the matrix `b`. */
 bool td_literal_equals_transposed(const td_literal *a, const td_literal *b);

@@ -41,6 +41,8 @@ static void mark_embedding(const td_fx_call *call, td_onnx_draft *node) {
 static bool drops(const td_fx_call *call) {
     if (td_fx_is_among(call->op, "dropout native_dropout"))
         return is_true(call, 2, "train");
+    if (td_fx_is_among(call->op, "lstm gru"))
+        return is_true(call, 6, "train");
     return strcmp(call->op, "scaled_dot_product_attention") == 0;
 }
 

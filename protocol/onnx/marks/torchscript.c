@@ -112,13 +112,54 @@ static td_status repair_node(td_onnx_editor *editor, td_node_desc *node) {
     return TD_OK;
 }
 
+static bool is_zero(const char *bytes, size_t count) {
+    return bytes[0] == 0 && memcmp(bytes, bytes + 1, count - 1) == 0;
+}
+
+/* An embedding's padding row starts as zeros and stays so, as no other row does. Negative unless
+ * the table has just one such row. */
+static int64_t find_padding_row(const td_literal *table) {
+    if (table->shape.rank != 2 || table->shape.sizes[0] < 2 || table->bytes == 0 ||
+        !td_dtype_in(table->dtype, TD_FLOATS))
+        return -1;
+    int64_t found = -1;
+    size_t row_bytes = table->bytes / (size_t)table->shape.sizes[0];
+    for (int64_t row = 0; row < table->shape.sizes[0]; row++) {
+        if (!is_zero((const char *)table->data + ((size_t)row * row_bytes), row_bytes))
+            continue;
+        if (found >= 0)
+            return -1;
+        found = row;
+    }
+    return found;
+}
+
+/* `tables` leads from each variable that a Gather reads to its padding row. */
+static td_status repair_gather(td_onnx_editor *editor, td_node_desc *node, td_map *tables) {
+    td_onnx_importer *importer = editor->importer;
+    const td_onnx_variable *table = td_editor_variable(editor, td_desc_input(node, 0));
+    if (!table || td_desc_int(node, "axis", 0) != 0)
+        return TD_OK;
+    int64_t *row = td_map_get(tables, table->name);
+    if (!row) {
+        if (!(row = td_arena_alloc(importer->arena, 1, sizeof *row, importer->error)))
+            return TD_RESOURCE_EXHAUSTED;
+        *row = importer->is_from_pytorch ? find_padding_row(&table->value) : -1;
+        TD_TRY(td_map_put(tables, table->name, row, importer->error));
+    }
+    bool is_embedding = strstr(table->name, "weight") != NULL;
+    return *row >= 0 && is_embedding
+               ? td_editor_set_attr(editor, node, (td_attr)TD_INT("padding_idx", *row))
+               : TD_OK;
+}
+
 /* Each use of a Linear's weight may be a transposed copy of its own. Such copies are found by their
  * elements. */
 typedef struct {
     td_onnx_editor *editor;
     td_map originals; /* by fingerprint, to the first variable that has it */
-    td_map tables;    /* the variables that a Gather reads */
-    td_map tied;      /* from a copy to the table that it is the transpose of */
+    const td_map *tables;
+    td_map tied; /* from a copy to the table that it is the transpose of */
 } copy_search;
 
 static td_status find_original(copy_search *search, td_onnx_variable *variable, bool transposed,
@@ -144,7 +185,7 @@ static td_status judge_copy(copy_search *search, td_onnx_variable *variable) {
     if (!original)
         return TD_OK;
     bool is_transpose = td_literal_equals_transposed(&variable->value, &original->value);
-    if (is_transpose && td_map_get(&search->tables, original->name))
+    if (is_transpose && td_map_get(search->tables, original->name))
         return td_map_put(&search->tied, variable->name, (void *)original,
                           search->editor->importer->error);
     if (is_transpose || td_literal_equals(&variable->value, &original->value))
@@ -167,10 +208,6 @@ static td_status tie_inputs(copy_search *search, td_node_desc *node) {
 
 static td_status find_copies(copy_search *search) {
     td_onnx_editor *editor = search->editor;
-    for (size_t i = 0; i < editor->node_count; i++)
-        if (td_desc_is(&editor->nodes[i], "Gather"))
-            TD_TRY(td_map_put(&search->tables, td_desc_input(&editor->nodes[i], 0), search,
-                              editor->importer->error));
     for (size_t i = 0; i < editor->variables.count; i++) {
         td_onnx_variable *variable = td_editor_variable_at(editor, i);
         const td_onnx_variable *original;
@@ -185,51 +222,27 @@ static td_status find_copies(copy_search *search) {
     return TD_OK;
 }
 
-static bool is_all_zeros(const char *bytes, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (bytes[i] != 0)
-            return false;
-    return true;
-}
-
-/* PyTorch starts an embedding's padding row at zero and never moves it. The exporter drops
- * padding_idx, so a lone row of zeros is the only sign of it. */
-static bool seems_padded(const td_literal *table) {
-    if (table->shape.rank != 2 || table->shape.sizes[0] < 2 || table->bytes == 0)
-        return false;
-    size_t row_bytes = table->bytes / (size_t)table->shape.sizes[0], zero_rows = 0;
-    for (size_t at = 0; at < table->bytes && zero_rows < 2; at += row_bytes)
-        zero_rows += is_all_zeros((const char *)table->data + at, row_bytes);
-    return zero_rows == 1;
-}
-
-static td_status find_padded_tables(const copy_search *search) {
-    td_onnx_editor *editor = search->editor;
-    for (size_t i = 0; i < editor->variables.count; i++) {
-        const td_onnx_variable *variable = td_editor_variable_at(editor, i);
-        if (td_map_get(&search->tables, variable->name) &&
-            td_dtype_in(variable->value.dtype, TD_FLOATS) && seems_padded(&variable->value))
-            TD_TRY(lose(editor, variable->name,
-                        "its row of zeros suggests a padding_idx, which the exporter drops; export "
-                        "with the default exporter and optimize=False"));
+static td_status repair_nodes(td_onnx_editor *editor, td_map *tables) {
+    for (size_t i = 0; i < editor->node_count; i++)
+        if (td_desc_is(&editor->nodes[i], "Identity"))
+            TD_TRY(split_identity(editor, &editor->nodes[i]));
+    for (size_t i = 0; i < editor->node_count; i++) {
+        td_node_desc *node = &editor->nodes[i];
+        TD_TRY(td_desc_is(node, "Gather") ? repair_gather(editor, node, tables)
+                                          : repair_node(editor, node));
     }
     return TD_OK;
 }
 
 td_status td_repair_torchscript(td_onnx_editor *editor) {
-    for (size_t i = 0; i < editor->node_count; i++)
-        if (td_desc_is(&editor->nodes[i], "Identity"))
-            TD_TRY(split_identity(editor, &editor->nodes[i]));
-    for (size_t i = 0; i < editor->node_count; i++)
-        TD_TRY(repair_node(editor, &editor->nodes[i]));
-
     const td_map empty = {.account = editor->importer->arena->account};
-    copy_search search = {editor, empty, empty, empty};
-    td_status status = find_copies(&search);
-    if (status == TD_OK && editor->importer->is_from_pytorch)
-        status = find_padded_tables(&search);
+    td_map tables = empty;
+    copy_search search = {editor, .originals = empty, .tables = &tables, .tied = empty};
+    td_status status = repair_nodes(editor, &tables);
+    if (status == TD_OK)
+        status = find_copies(&search);
+    td_map_clear(&tables);
     td_map_clear(&search.originals);
-    td_map_clear(&search.tables);
     td_map_clear(&search.tied);
     return status;
 }

@@ -1,0 +1,485 @@
+"""ONNX files train as PyTorch trains their modules, or are refused with the cause.
+
+An export takes a second or two, so each module is exported once and holds several cases.
+"""
+
+import copy
+import functools
+import io
+
+import numpy as np
+import onnx
+import onnxruntime
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+import tensord
+
+torch = pytest.importorskip("torch")
+save_tensors = pytest.importorskip("safetensors.torch").save
+nn, functional = torch.nn, torch.nn.functional
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+both_ways = pytest.mark.parametrize("optimized", [False, True], ids=["plain", "optimized"])
+
+PORTS = {"input_names": ["x"], "output_names": ["y"]}
+MSE = {"kind": "mse", "output": "y"}
+SGD = {"kind": "sgd", "lr": 0.05}
+
+
+class Module(nn.Module):
+    def __init__(self, function, **parts):
+        super().__init__()
+        self.function = function
+        for name, part in parts.items():
+            is_buffer = type(part) is torch.Tensor
+            (self.register_buffer if is_buffer else self.__setattr__)(name, part)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+def scalar(value):
+    return nn.Parameter(torch.tensor(value))
+
+
+def without_bias(layer):
+    nn.init.zeros_(layer.bias)
+    return layer
+
+
+def norms():
+    def forward(m, x):
+        x = m.twice(m.twice(m.first(m.conv(x)).tanh()).tanh() * 2 + 1)
+        for norm in m.bare, m.forgetful, m.instance, m.bare_instance, m.frozen:
+            x = norm(x.tanh())
+        return m.flat(m.out(m.deep(x.unsqueeze(2)).flatten(1)))
+
+    module = Module(
+        forward,
+        conv=nn.Conv2d(2, 3, 2),
+        first=nn.BatchNorm2d(3, momentum=0.3),
+        twice=nn.BatchNorm2d(3, eps=1e-3),
+        bare=nn.BatchNorm2d(3, affine=False),
+        forgetful=nn.BatchNorm2d(3, track_running_stats=False),
+        instance=nn.InstanceNorm2d(3, affine=True, track_running_stats=True, momentum=0.2),
+        bare_instance=nn.InstanceNorm2d(3, track_running_stats=True),
+        frozen=nn.BatchNorm2d(3).eval(),
+        deep=nn.BatchNorm3d(3),
+        out=nn.Linear(27, 2),
+        flat=nn.BatchNorm1d(2),
+    )
+    return module, 3 * torch.randn(4, 2, 4, 4) + 1
+
+
+def equal_tensors():
+    """All that starts as ones or zeros is merged or removed, as is `gain` with the literal 0.5."""
+
+    def forward(m, x):
+        x = m.second_norm(m.clone(m.layer(m.first_norm(x - m.mean)).tanh()))
+        x = m.groups(m.bare(m.batch(m.layer(x * m.mask).tanh()).tanh()))
+        x = m.out(m.conv(x).tanh().flatten(1))
+        return x * 0.5 + x.tanh() * m.gain
+
+    layer = without_bias(nn.Linear(4, 4))
+    module = Module(
+        forward,
+        gain=scalar(0.5),
+        first_norm=nn.LayerNorm(4),
+        second_norm=nn.LayerNorm(4),
+        layer=layer,
+        clone=copy.deepcopy(layer),
+        batch=nn.BatchNorm1d(4),
+        bare=nn.BatchNorm1d(4, affine=False),
+        groups=nn.GroupNorm(2, 4),
+        conv=without_bias(nn.Conv1d(4, 2, 2)),
+        out=without_bias(nn.Linear(6, 3)),
+        mean=torch.rand(4),
+        mask=torch.ones(4),
+        unused=nn.Linear(2, 2),
+    )
+    return module, torch.randn(5, 4, 4)
+
+
+def language_model():
+    def forward(m, ids):
+        value, gate = m.lstm(m.embed(ids))[0].chunk(2, -1)
+        return m.head(value * gate.sigmoid() * torch.tensor([1.0, 2, 3, 4]))
+
+    module = Module(
+        forward,
+        embed=nn.Embedding(5, 4, padding_idx=1, scale_grad_by_freq=True),
+        lstm=nn.LSTM(4, 8, batch_first=True),
+        head=nn.Linear(4, 5, bias=False),
+        unused=nn.Linear(2, 2),
+    )
+    module.head.weight = module.embed.weight
+    return module, torch.tensor([[0, 2, 1, 1], [3, 2, 2, 1]])
+
+
+def detaches():
+    def forward(m, x):
+        a, b = m.a(x), m.b(x)
+        straight_through = a + (a.round() - a).detach()
+        joined = torch.cat([a, b.detach()], 1).sum(1, keepdim=True)
+        return straight_through * (b - b.detach() + 1) + functional.mse_loss(b, a.detach()) + joined
+
+    return Module(forward, a=nn.Linear(4, 3), b=nn.Linear(4, 3)), torch.randn(5, 4)
+
+
+def folded_scalar():
+    def forward(m, x):
+        return m.out(x) * m.heat.exp()
+
+    return Module(forward, out=nn.Linear(4, 2), heat=scalar(0.5)), torch.randn(5, 4)
+
+
+def erased_scalar():
+    def forward(m, x):
+        return m.out(x) / m.heat
+
+    return Module(forward, out=nn.Linear(4, 2), heat=scalar(1.0)), torch.randn(5, 4)
+
+
+def attention():
+    """With equal scores and the identity for values, the result is attention's own weights."""
+
+    def forward(m, x):
+        return functional.scaled_dot_product_attention(x * 0, x, x * m.gain, dropout_p=0.25)
+
+    return Module(forward, gain=scalar(64.0)), torch.eye(64)[None, None]
+
+
+def moving_buffers():
+    def forward(m, x):
+        x = m.out(x)
+        m.seen.copy_(m.seen + x.detach().mean(0))
+        y = x - m.seen - m.average
+        m.average.copy_((m.average + x.detach().mean(0)) / 2)
+        return y
+
+    module = Module(forward, out=nn.Linear(4, 2), seen=torch.rand(2), average=torch.rand(2))
+    return module, torch.randn(5, 4)
+
+
+def fresh(build):
+    torch.manual_seed(0)
+    return build()
+
+
+@functools.cache
+def both_files(build):
+    module, x = fresh(build)
+    program = torch.onnx.export(module, (x,), optimize=False, verbose=False, **PORTS)
+    plain = program.model_proto.SerializeToString()
+    program.optimize()
+    return plain, program.model_proto.SerializeToString()
+
+
+def exported(build, optimized=False):
+    return both_files(build)[optimized]
+
+
+def traced(module, x, **options):
+    """A file of the older exporter. Its trace runs the module, and so moves running statistics."""
+    file = io.BytesIO()
+    torch.onnx.export(module, (x,), file, dynamo=False, **PORTS, **options)
+    return file.getvalue()
+
+
+def assert_runs_as_in_onnx_runtime(model, file, x):
+    (expected,) = onnxruntime.InferenceSession(file).run(None, {"x": x.numpy()})
+    assert_allclose(model(x=x)["y"], expected, rtol=1e-3, atol=1e-4)
+
+
+def assert_steps_alike(trainer, module, x):
+    optimizer = torch.optim.SGD(module.parameters(), SGD["lr"])
+    target = torch.randn_like(copy.deepcopy(module)(x))
+    for _ in range(4):
+        loss = functional.mse_loss(module(x), target)
+        assert trainer.step({"x": x, "target": target}) == pytest.approx(loss.item(), rel=1e-4)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+
+
+def assert_trains_alike(model, module, x):
+    trainer = model.trainer(MSE, SGD)
+    assert_steps_alike(trainer, module, x)
+    expected = copy.deepcopy(module).eval()(x).detach()
+    assert_allclose(trainer(x=x)["y"], expected, rtol=1e-3, atol=1e-4)
+    state = module.state_dict()
+    for name in state.keys() & trainer.variables().keys():
+        assert_allclose(trainer[name], state[name], rtol=1e-3, atol=1e-4, err_msg=name)
+    return trainer
+
+
+def refusal(model, loss=MSE):
+    with pytest.raises(tensord.InvalidArgument) as caught:
+        model.trainer(loss, SGD)
+    return caught.value.message
+
+
+def trained_names(client, trainer):
+    return set(client.call("graph.describe", graph=trainer.name)["params"])
+
+
+@both_ways
+@pytest.mark.parametrize("build", [equal_tensors, language_model, detaches])
+def test_an_export_trains_as_its_module_does(client, build, optimized):
+    module, x = fresh(build)
+    model = client.load(exported(build, optimized))
+    assert_runs_as_in_onnx_runtime(model, exported(build, optimized), x)
+    assert_trains_alike(model, module, x)
+
+
+def test_parameters_are_trained_and_buffers_are_not(client):
+    module, _ = fresh(equal_tensors)
+    trainer = client.load(exported(equal_tensors)).trainer(MSE, SGD)
+    used = {name for name, _ in module.named_parameters() if not name.startswith("unused")}
+    assert trained_names(client, trainer) == used
+
+
+def test_norms_use_the_batch_in_a_step_and_keep_pytorch_s_statistics(client):
+    module, x = fresh(norms)
+    model = client.load(exported(norms))
+    assert_runs_as_in_onnx_runtime(model, exported(norms), x)
+    trainer = assert_trains_alike(model, module, x)
+    assert {"twice.running_var", "bare_instance.running_mean"} <= trainer.variables().keys()
+
+
+@pytest.mark.parametrize(
+    ("build", "lost"), [(norms, "first.weight"), (folded_scalar, "heat"), (erased_scalar, "heat")]
+)
+def test_a_parameter_that_the_optimizer_lost_is_refused_by_name(client, build, lost):
+    module, x = fresh(build)
+    damaged = client.load(exported(build, optimized=True))
+    assert f"'{lost}'" in refusal(damaged)
+    assert "optimize=False" in refusal(damaged)
+    assert_runs_as_in_onnx_runtime(damaged, exported(build, optimized=True), x)
+    assert trained_names(client, damaged.trainer(MSE, SGD, params=["out.weight"])) == {"out.weight"}
+    assert_trains_alike(client.load(exported(build)), module, x)
+
+
+def test_a_lost_parameter_that_the_loss_does_not_reach_is_no_reason_to_refuse(client):
+    module, x = fresh(folded_scalar)
+    trainer = client.load(exported(folded_scalar, True)).trainer({**MSE, "output": "linear"}, SGD)
+    assert_steps_alike(trainer, module.out, x)
+
+
+@both_ways
+def test_attention_drops_in_a_step_and_nowhere_else(client, optimized):
+    _, x = fresh(attention)
+    model = client.load(exported(attention, optimized))
+    trainer = model.trainer(MSE, {**SGD, "lr": 0}, seed=1)
+    weights = trainer.run({"x": x, "target": x}, mode="train", fetch=["y"])["y"]
+    assert (weights == 0).mean() == pytest.approx(0.25, abs=0.03)
+    assert_allclose(weights[weights != 0], 1 / 0.75, rtol=1e-5)
+    assert_allclose(model(x=x)["y"], 1, rtol=1e-5)
+    assert_allclose(trainer(x=x)["y"], 1, rtol=1e-5)
+
+
+def test_a_buffer_whose_new_value_the_exporter_dropped_is_refused(client):
+    message = refusal(client.load(exported(moving_buffers)))
+    assert "'average'" in message
+    assert "'seen'" not in message
+
+
+def test_a_buffer_whose_new_value_is_in_the_file_moves_in_each_step(client):
+    module, x = fresh(moving_buffers)
+    trainer = client.load(exported(moving_buffers)).trainer(MSE, SGD, params=["out.bias"])
+    trainer.step({"x": x, "target": module(x).detach()})
+    assert_allclose(trainer["seen"], module.seen, rtol=1e-5)
+
+
+def test_marks_survive_rewriting_publishing_and_a_restart(start_server, tmp_path):
+    module, x = fresh(norms)
+    server = start_server("--data-dir", tmp_path)
+    client = server.connect()
+    client.load(exported(norms, optimized=True)).publish("damaged")
+    pattern = {
+        "nodes": [
+            {"id": "in", "kind": "value", "role": "input"},
+            {"id": "tanh", "kind": "op", "op": ["Tanh"], "role": "intermediate"},
+            {"id": "out", "kind": "value", "role": "output"},
+        ],
+        "edges": [["in", "tanh"], ["tanh", "out"]],
+    }
+    same = [{"op": "Tanh", "inputs": ["in"], "outputs": ["out"]}]
+    trainer = assert_trains_alike(client.load(exported(norms)).rewrite(pattern, same), module, x)
+    trainer.publish("trained")
+    server.stop()
+
+    client = start_server("--data-dir", tmp_path).connect()
+    assert "'first.weight'" in refusal(client.model("damaged"))
+    assert_trains_alike(client.model("trained"), module, x)
+
+
+@pytest.mark.parametrize("dropped", ["embed.weight", "head.weight", None])
+def test_a_state_dict_loads_with_a_tied_weight_under_either_name(client, dropped):
+    module, x = fresh(language_model)
+    model = client.load(exported(language_model))
+    module.embed.weight.data += 1
+    state = {name: value.clone() for name, value in module.state_dict().items() if name != dropped}
+    model.restore(save_tensors(state))
+    assert_allclose(model(x=x)["y"], module(x).detach(), rtol=1e-4, atol=1e-5)
+
+
+def test_a_checkpoint_in_which_tied_weights_differ_is_refused(client):
+    module, _ = fresh(language_model)
+    state = {name: value.clone() for name, value in module.state_dict().items()}
+    state["embed.weight"] += 1
+    with pytest.raises(tensord.InvalidArgument, match=r"embed\.weight"):
+        client.load(exported(language_model)).restore(save_tensors(state))
+
+
+def edited_metadata(file, edit):
+    model = onnx.load_from_string(file)
+    for holder in model.graph, *model.graph.node, *model.graph.value_info:
+        for entry in holder.metadata_props:
+            entry.value = edit(entry.value)
+    return model.SerializeToString()
+
+
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda text: text[: len(text) * 2 // 3],
+        lambda text: text.replace("weight", "bias"),
+        lambda text: text.replace("%p_", "%b_").replace("PARAMETER", "BUFFER_MUTATION"),
+        lambda text: text.replace("args = (", "args = (" + "[(" * 5000),
+        lambda text: text.replace("'", "\0'@"),
+    ],
+)
+@pytest.mark.parametrize("build", [equal_tensors, language_model, norms])
+def test_marks_that_are_garbled_or_false_do_not_change_inference(client, build, edit):
+    _, x = fresh(build)
+    file = exported(build, optimized=True)
+    garbled = client.load(edited_metadata(file, edit))
+    assert_allclose(garbled(x=x)["y"], client.load(file)(x=x)["y"], rtol=1e-4, atol=1e-5)
+
+
+def test_a_node_whose_marks_cannot_be_understood_is_not_trained_through(client):
+    file = edited_metadata(exported(detaches), lambda text: text.replace("[target=", "[op="))
+    assert "cannot be understood" in refusal(client.load(file))
+
+
+def test_the_older_exporter_s_equal_parameters_train_apart_and_tied_ones_together(client):
+    module, x = fresh(language_model)
+    module.embed.scale_grad_by_freq = False
+    module = nn.Sequential(module, nn.LayerNorm(5), nn.Tanh(), nn.LayerNorm(5))
+    file = traced(module, x)
+    assert "3.weight" not in {each.name for each in onnx.load_from_string(file).graph.initializer}
+    model = client.load(file)
+    assert_runs_as_in_onnx_runtime(model, file, x)
+    assert_trains_alike(model, module, x)
+
+
+def convolution_and_norm(**options):
+    torch.manual_seed(0)
+    norm = nn.BatchNorm1d(3, **options)
+    return nn.Sequential(nn.Conv1d(2, 3, 2), norm, nn.Tanh(), norm), torch.randn(2, 2, 2)
+
+
+def test_the_older_exporter_s_batch_norm_keeps_the_unbiased_variance(client):
+    module, x = convolution_and_norm()
+    file = traced(module, x, training=torch.onnx.TrainingMode.TRAINING)
+    assert_trains_alike(client.load(file), module, x)
+
+
+def test_what_the_older_exporter_lost_or_left_in_doubt_is_refused_with_the_cause(client):
+    training = {"training": torch.onnx.TrainingMode.TRAINING}
+    assert "batch norm" in refusal(client.load(traced(*convolution_and_norm())))
+    cumulative = traced(*convolution_and_norm(momentum=None), **training)
+    assert "momentum=None" in refusal(client.load(cumulative))
+    assert "'heat'" in refusal(client.load(traced(*fresh(folded_scalar))))
+
+    layer, x = nn.Linear(3, 3), torch.randn(2, 2, 3)
+    shared = nn.Sequential(layer, nn.Tanh(), layer)
+    for options in {}, training:
+        assert "do_constant_folding=False" in refusal(client.load(traced(shared, x, **options)))
+    assert_trains_alike(client.load(traced(shared, x, do_constant_folding=False)), shared, x)
+
+
+def test_the_older_exporter_s_attention_drops_in_a_step(client):
+    module, x = fresh(attention)
+    trainer = client.load(traced(module, x)).trainer(MSE, SGD, params=["gain"], seed=1)
+    weights = trainer.run({"x": x, "target": x}, mode="train", fetch=["y"])["y"]
+    assert (weights == 0).mean() == pytest.approx(0.25, abs=0.03)
+
+
+def unmarked(text, **variables):
+    """A file that says nothing of where it came from."""
+    model = onnx.parser.parse_model(
+        f'<ir_version: 9, opset_import: ["": 20]> g (float[n, 4] x) => (float[n, 4] y) {{{text}}}'
+    )
+    for name, value in variables.items():
+        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(value), name))
+    return model.SerializeToString()
+
+
+VECTOR, MATRIX = np.full(4, 0.5, "float32"), np.eye(4, dtype="float32")
+
+
+def test_without_marks_weights_biases_and_gains_are_trained(client):
+    file = unmarked(
+        """t = Transpose(a) p = MatMul(x, t) h = Add(b, p)
+        square = Mul(h, h) mean = ReduceMean(square) padded = Add(mean, small) root = Sqrt(padded)
+        normal = Div(h, root) scaled = Mul(normal, c) shifted = Add(scaled, d)
+        y = BatchNormalization(shifted, e, f, running, spread)""",
+        a=MATRIX,
+        small=np.float32(1e-5),
+        **dict.fromkeys(["b", "c", "d", "e", "f", "running", "spread"], VECTOR),
+    )
+    assert trained_names(client, client.load(file).trainer(MSE, SGD)) == set("abcdef")
+
+
+def test_without_marks_a_variable_of_unclear_use_is_refused_by_name(client):
+    text = "centred = Sub(x, mean) scaled = Div(centred, spread) y = MatMul(scaled, w)"
+    model = client.load(unmarked(text, mean=VECTOR, spread=VECTOR, w=MATRIX))
+    assert "'mean', 'spread'" in refusal(model)
+    assert trained_names(client, model.trainer(MSE, SGD, params=["w", "mean"])) == {"w", "mean"}
+
+
+def test_quantization_scales_are_no_parameters(client):
+    file = unmarked(
+        """first = DequantizeLinear(integers, scales) p = MatMul(x, first) h = Add(p, a)
+        q, scale, zero = DynamicQuantizeLinear(h) sums = MatMulInteger(q, integers, zero)
+        wide = Cast<to = 1>(sums) both = Mul(scale, more_scales) r = Mul(wide, both)
+        y = Add(r, b)""",
+        integers=MATRIX.astype("int8"),
+        **dict.fromkeys(["scales", "more_scales", "a", "b"], VECTOR),
+    )
+    trainer = client.load(file).trainer(MSE, SGD)
+    assert trained_names(client, trainer) == {"a", "b"}
+    trainer.step({"x": MATRIX, "target": -MATRIX})
+    assert_array_equal(trainer["scales"], VECTOR)
+
+
+def described(client, *marks):
+    graph = {
+        "inputs": [{"name": "x", "dtype": "float32", "shape": [4]}],
+        "variables": {"a": VECTOR, "b": VECTOR, "c": np.float32(2)},
+        "nodes": [{"op": "Sum", "inputs": ["x", "a", "b", "c"], "outputs": ["y"]}],
+        "outputs": ["y"],
+        "marks": list(marks),
+    }
+    client.call("graph.load", name="described", graph=graph)
+    return client.model("described")
+
+
+def test_a_description_s_marks_choose_its_parameters(client):
+    marks = {"name": "a", "kind": "buffer"}, {"name": "c", "kind": "parameter"}
+    assert trained_names(client, described(client).trainer(MSE, SGD)) == {"a", "b"}
+    assert trained_names(client, described(client, *marks).trainer(MSE, SGD)) == {"b", "c"}
+    lost = {"name": "d", "kind": "lost", "cause": "it fell out"}
+    assert "'d': it fell out" in refusal(described(client, lost))
+
+
+@pytest.mark.parametrize(
+    ("mark", "words"),
+    [({"name": "a", "kind": "weight"}, "no kind"), ({"name": "d", "kind": "alias"}, "needs")],
+)
+def test_a_malformed_mark_is_refused(client, mark, words):
+    with pytest.raises(tensord.InvalidArgument, match=words):
+        described(client, mark)
