@@ -6,6 +6,7 @@
 #include "server/method.h"
 #include "server/statistics.h"
 
+#include <assert.h>
 #include <string.h>
 
 /* The longest message that the loop thread works on itself. */
@@ -196,6 +197,7 @@ static td_status invoke_on_loop(td_request *request) {
 
 /* Runs a request that has its session's turn. */
 static void run_in_order(td_request *request) {
+    assert(request->method); /* One without a method has failed before it gets a turn. */
     td_place_to_run where = request->method->where;
     if (request->status == TD_OK && where != TD_ON_LOOP)
         request->status = td_session_prepare(request->session, request->error);

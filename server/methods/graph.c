@@ -5,8 +5,6 @@
 #include "server/method.h"
 #include "server/upload.h"
 
-#include <malloc.h>
-
 #define LARGE_MODEL_BYTES ((size_t)8 << 20)
 
 static td_status import_onnx(td_request *request, const td_object *onnx, const td_object *external,
@@ -45,7 +43,6 @@ static td_status build_model(td_request *request, td_arena *arena, td_model **mo
 static void return_freed_memory(void) {
     td_memory_trim();
     td_memory_trim();
-    malloc_trim(0);
 }
 
 static td_status graph_load(td_request *request) {

@@ -85,28 +85,25 @@ Test(framing, a_message_without_room_is_followed_to_its_end_and_keeps_its_id) {
 
 Test(framing, a_large_binary_is_read_in_place_into_a_block_that_can_be_kept) {
     enum { SIZE = 8 << 20 };
-    char *start = NULL;
     size_t used = 0, moves = 0;
     cr_assert_eq(scan(TD_WIDEST_LIMITS, BYTES("\xc6\0\x80\0\0")), TD_OK);
     for (size_t sent = 0; sent < SIZE; sent += used) {
-        char byte = 0;
         void *place = NULL;
+        const char *before = message.root.bytes;
         size_t size = td_scanner_window(&scanner, &place);
-        if (size == 0)
-            place = &byte;
-        else if (sent >= 256 << 10 && start != (char *)place - sent)
-            moves++;
-        start = size ? (char *)place - sent : start;
-        size = TD_MAX(size, 1);
-        cr_assert_eq(td_scanner_feed(&scanner, memset(place, 7, size), size, &used, &error), TD_OK);
+        /* Like a connection, it has a buffer of its own for when there is no window. */
+        const void *piece = size > 0 ? memset(place, 7, size) : "\7";
+        cr_assert_eq(td_scanner_feed(&scanner, piece, TD_MAX(size, 1), &used, &error), TD_OK);
+        moves += sent >= 256 << 10 && (size == 0 || message.root.bytes != before);
     }
-    cr_assert(scanner.done && moves == 0 && message.root.bytes == start);
-    cr_assert_eq((uintptr_t)start % TD_ALIGNMENT, 0);
+    cr_assert(scanner.done && moves == 0);
+    cr_assert_eq((uintptr_t)message.root.bytes % TD_ALIGNMENT, 0);
 
+    const char *kept = message.root.bytes;
     void *block = td_object_block(&message.root);
     td_message_disown(block);
     td_message_clear(&message);
-    cr_assert(start[0] == 7 && memcmp(start, start + 1, SIZE - 1) == 0 && start[SIZE] == 0);
+    cr_assert(kept[0] == 7 && memcmp(kept, kept + 1, SIZE - 1) == 0 && kept[SIZE] == 0);
     td_free(block);
 }
 
