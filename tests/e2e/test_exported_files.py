@@ -162,6 +162,10 @@ def moving_buffers():
     return module, torch.randn(5, 4)
 
 
+def two_layers():
+    return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)), torch.randn(2, 3, 4)
+
+
 def fresh(build):
     torch.manual_seed(0)
     return build()
@@ -459,7 +463,7 @@ def test_quantization_scales_are_no_parameters(client):
 def described(client, *marks):
     graph = {
         "inputs": [{"name": "x", "dtype": "float32", "shape": [4]}],
-        "variables": {"a": VECTOR, "b": VECTOR, "c": np.float32(2)},
+        "variables": {"a": VECTOR, "b": VECTOR, "c": np.array(2, "float32")},
         "nodes": [{"op": "Sum", "inputs": ["x", "a", "b", "c"], "outputs": ["y"]}],
         "outputs": ["y"],
         "marks": list(marks),

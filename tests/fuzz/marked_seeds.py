@@ -24,7 +24,7 @@ GRAPH_METADATA = {
     "tensord.lost": "h=a cause",
 }
 MATRIX, VECTOR = np.arange(4, dtype="float32").reshape(2, 2), np.ones(2, "float32")
-VARIABLES = {"a.weight": MATRIX, "folded": MATRIX.T, "gain": VECTOR, "one": np.int64(1)}
+VARIABLES = {"a.weight": MATRIX, "folded": MATRIX.T, "gain": VECTOR, "one": 1, "last": [-1]}
 
 # Each node is ONNX's text, with the ATen op and the arguments of the call that it came from.
 EXPORTS = [
@@ -45,7 +45,7 @@ EXPORTS = [
         ("y = Identity(h)", "detach", "%h,"),
     ],
     [
-        ("h = Unsqueeze(x, one)", "unsqueeze", "%detach, 1"),
+        ("h = Unsqueeze(x, last)", "unsqueeze", "%detach, 1"),
         (
             "y = InstanceNormalization(h, gain, gain)",
             "instance_norm",

@@ -5,6 +5,30 @@
 /* Repairs may add this much, and as much again as the file's own variables take. */
 #define ALLOWANCE_FOR_ANY_FILE ((size_t)64 << 20)
 
+bool td_editor_fits_name(const char *name) {
+    return strnlen(name, TD_EDITOR_LONGEST_NAME + 1) <= TD_EDITOR_LONGEST_NAME;
+}
+
+static bool fits_node(const td_node_desc *node) {
+    bool fits = true;
+    for (size_t i = 0; i < node->inputs.count; i++)
+        fits &= td_editor_fits_name(node->inputs.names[i]);
+    for (size_t i = 0; i < node->outputs.count; i++)
+        fits &= td_editor_fits_name(node->outputs.names[i]);
+    for (size_t i = 0; node->attrs && node->attrs[i].name; i++)
+        fits &= i < TD_EDITOR_MOST_ATTRS;
+    return fits;
+}
+
+bool td_editor_fits_graph(const td_graph_desc *graph) {
+    bool fits = true;
+    for (size_t i = 0; i < graph->variable_count; i++)
+        fits &= td_editor_fits_name(graph->variables[i].name);
+    for (size_t i = 0; i < graph->node_count; i++)
+        fits &= fits_node(&graph->nodes[i]);
+    return fits;
+}
+
 td_onnx_variable *td_editor_variable_at(const td_onnx_editor *editor, size_t index) {
     return ((td_onnx_variable **)editor->variables.items)[index];
 }
@@ -224,7 +248,13 @@ td_status td_editor_insert(td_onnx_editor *editor, td_node_desc *node, size_t po
 }
 
 td_status td_editor_insert_copy(td_onnx_editor *editor, td_node_desc *node, size_t position) {
-    const td_literal *value = &td_editor_variable(editor, td_desc_input(node, position))->value;
+    const char *name = td_desc_input(node, position);
+    const td_literal *value = &td_editor_variable(editor, name)->value;
+    if (value->bytes > editor->allowance)
+        return td_editor_add_mark(
+            editor,
+            (td_mark){name, TD_MARK_LOST, name, "the exporter merged it with too many constants"});
+    editor->allowance -= value->bytes;
     return td_editor_insert(editor, node, position, "Constant", (td_strings){0},
                             TD_ATTRS({.name = "value", .type = TD_ATTR_TENSOR, .literal = value}));
 }

@@ -4,6 +4,10 @@
 
 #include "protocol/onnx/importer.h"
 
+/* An edit may look at one name or node many times, so marks are worked out only within these. */
+#define TD_EDITOR_LONGEST_NAME 1024
+#define TD_EDITOR_MOST_ATTRS 64
+
 typedef struct {
     const char *name;
     td_literal value;
@@ -40,6 +44,9 @@ TD_MUST_USE td_status td_editor_open(td_onnx_importer *importer, td_graph_desc *
 TD_MUST_USE td_status td_editor_commit(td_onnx_editor *editor);
 void td_editor_close(td_onnx_editor *editor);
 
+bool td_editor_fits_name(const char *name);
+bool td_editor_fits_graph(const td_graph_desc *graph);
+
 td_onnx_variable *td_editor_variable_at(const td_onnx_editor *editor, size_t index);
 td_onnx_variable *td_editor_variable(const td_onnx_editor *editor, const char *name);
 td_node_desc *td_editor_producer(const td_onnx_editor *editor, const char *name);
@@ -69,7 +76,8 @@ TD_MUST_USE td_status td_editor_emit(td_onnx_editor *editor, const td_node_desc 
 TD_MUST_USE td_status td_editor_insert(td_onnx_editor *editor, td_node_desc *node, size_t position,
                                        const char *op, td_strings inputs, const td_attr *attrs);
 
-/* Makes the node read a constant that equals the variable it reads now. */
+/* Makes the node read a constant that equals the variable it reads now, or marks that as lost
+ * if the allowance is spent. */
 TD_MUST_USE td_status td_editor_insert_copy(td_onnx_editor *editor, td_node_desc *node,
                                             size_t position);
 

@@ -5,6 +5,9 @@
 #define DIGITS "0123456789"
 #define NAME_CHARACTERS DIGITS "_abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
 
+/* No op has so long a name. Reading no further keeps each comparison short. */
+#define LONGEST_OP ((size_t)128)
+
 /* What follows `prefix`, if the text starts with it; else NULL. */
 static const char *after(const char *text, const char *prefix) {
     size_t length = strlen(prefix);
@@ -73,8 +76,8 @@ td_status td_fx_parse_call(td_onnx_importer *importer, const char *text, td_fx_c
     TD_TRY(copy_part(importer, name, strspn(name, NAME_CHARACTERS), &call->name));
     target += strlen(before_target);
     const char *op = after(target, "torch.ops.aten.");
-    TD_TRY(op ? copy_part(importer, op, strspn(op, NAME_CHARACTERS), &call->op)
-              : copy_part(importer, target, (size_t)(rest - target), &call->op));
+    size_t length = op ? strspn(op, NAME_CHARACTERS) : (size_t)(rest - target);
+    TD_TRY(copy_part(importer, op ? op : target, TD_MIN(length, LONGEST_OP), &call->op));
 
     rest += strlen(before_arguments);
     TD_TRY(parse_operands(importer, rest, &call->operands));
@@ -109,10 +112,12 @@ static bool is_among(const char *word, size_t length, const char *words) {
 }
 
 bool td_fx_is_among(const char *word, const char *words) {
-    return is_among(word, strlen(word), words);
+    return is_among(word, strnlen(word, LONGEST_OP), words);
 }
 
 bool td_fx_is_named_after(const char *name, const char *ops) {
+    if (strnlen(name, LONGEST_OP) == LONGEST_OP)
+        return false;
     const char *last = strrchr(name, '_');
     bool is_numbered = last && last[1] && last[1 + strspn(last + 1, DIGITS)] == '\0';
     return is_among(name, is_numbered ? (size_t)(last - name) : strlen(name), ops);

@@ -46,7 +46,8 @@ td_status td_export_lose(td_torch_export *export, const td_fx_call *call, const 
 /* A buffer that is not persistent is in no state_dict, and so is a constant to a checkpoint. */
 static td_status add_tensor(td_torch_export *export, td_fx_spec spec) {
     td_onnx_importer *importer = export->importer;
-    if (!spec.target || !td_fx_is_among(spec.kind, "PARAMETER BUFFER CONSTANT_TENSOR") ||
+    if (!spec.target || !td_editor_fits_name(spec.target) ||
+        !td_fx_is_among(spec.kind, "PARAMETER BUFFER CONSTANT_TENSOR") ||
         td_map_get(&export->by_placeholder, spec.name) || td_map_get(&export->by_name, spec.target))
         return TD_OK;
     td_torch_tensor *tensor = td_arena_alloc(importer->arena, 1, sizeof *tensor, importer->error);
@@ -102,7 +103,7 @@ static td_status read_ports(td_torch_export *export, Td__Onnx__Port *const *port
         const char *name;
         TD_TRY(td_onnx_text(export->importer, port->name, &name));
         TD_TRY(td_map_put(&export->ports, name, ports[i], export->importer->error));
-        if (port->n_metadata == 0)
+        if (port->n_metadata == 0 || !td_editor_fits_name(name))
             continue;
         TD_TRY(read_kind(export, port, name));
         td_onnx_variable *variable = td_editor_variable(export->editor, name);
