@@ -118,14 +118,27 @@ static bool cosine(td_builder *b, const td_node *node, td_value *dy, td_partial 
     return true;
 }
 
+/* Attention replaces the NaNs of a row that is all masked with zeros, which then get no gradient.
+ */
+static bool guarded_softmax(td_builder *b, const td_node *node, td_value *dy,
+                            td_partial *partials) {
+    const td_node *softmax = td_static_producer(input_of(node, 2), "SoftmaxRows");
+    const td_node *test = td_static_producer(input_of(node, 0), "IsNaN");
+    double filler = NAN;
+    if (!softmax || !test || input_of(test, 0) != input_of(node, 2) ||
+        !is_fixed(input_of(node, 1)) || !td_is_scalar(input_of(node, 1), &filler) || filler != 0)
+        return false;
+    partials[0] =
+        (td_partial){input_of(softmax, 0), TD_OP(b, "SoftmaxGradient", dy, node->outputs[0])};
+    return true;
+}
+
 static const struct {
     const char *last_op;
     bool (*rule)(td_builder *b, const td_node *node, td_value *dy, td_partial *partials);
 } composites[] = {
-    {"Sqrt", root_in_a_norm},
-    {"Pow", root_in_a_norm},
-    {"Atan", angle},
-    {"Div", cosine},
+    {"Sqrt", root_in_a_norm}, {"Pow", root_in_a_norm},    {"Atan", angle},
+    {"Div", cosine},          {"Where", guarded_softmax},
 };
 
 bool td_composite_gradient(td_builder *builder, const td_node *node, td_value *dy,

@@ -1,5 +1,7 @@
 """Functions that PyTorch's exporters spell out have PyTorch's gradients, at their corners too."""
 
+import functools
+
 import numpy as np
 import pytest
 import torch
@@ -12,6 +14,17 @@ CONSTANT_ROW = [[1.0, 1.0, 1.0], [1.0, 2.0, 4.0]]
 LOGITS = [[-120.0, 20.0, 120.0], [-20.0, 1.0, 1e4]]
 SOME_ZEROS = [[0.0, 2.0, -1.0], [3.0, 0.0, 0.0]]
 LABELS = torch.tensor([[1.0, 0.0, 1.0], [0.0, 1.0, 0.0]])
+SEES = torch.tensor([[False, False], [True, True]])
+
+
+def attend(x, mask):
+    heads = x[None, None]
+    return functional.scaled_dot_product_attention(heads, heads, heads, mask)
+
+
+def smoothed(x, classes=(0, 2), weight=None):
+    return functional.cross_entropy(x, torch.tensor(classes), weight, label_smoothing=0.1)
+
 
 # Each is a function, and the point at which it is differentiated.
 BOTH = {
@@ -34,10 +47,14 @@ BOTH = {
     "log1p": (lambda x: torch.log1p(x * 1e-9) * 1e9, ZERO_ROW),
     "power": (lambda x: x ** (x + 1), ZERO_ROW),
     "product": (lambda x: x.prod(1), SOME_ZEROS),
+    "clamp": (lambda x: x.clamp(0, 2), SOME_ZEROS),
     "relu6": (lambda x: functional.relu6(3 * x), SOME_ZEROS),
     "atan2": (lambda x: torch.atan2(x[0], x[1]), [[1.0, -2.0, 3.0], [0.0, 0.0, -1.0]]),
 }
 ONLY_DEFAULT = {
+    "smoothed": (smoothed, ZERO_ROW),
+    "smoothed_and_ignored": (lambda x: smoothed(x, (-100, 1)), ZERO_ROW),
+    "float_mask": (lambda x: attend(x, torch.where(SEES, 0, -torch.inf)), CONSTANT_ROW),
     "bce": (lambda x: functional.binary_cross_entropy(x.sigmoid(), LABELS), LOGITS),
     "logaddexp": (lambda x: torch.logaddexp(x, -x), LOGITS),
     "sinc": (torch.sinc, SOME_ZEROS),
@@ -45,11 +62,12 @@ ONLY_DEFAULT = {
     "atan2_at_0": (lambda x: torch.atan2(x[0], x[1]), [[0.0, -2.0, 0.0], [0.0, 1.0, 1.0]]),
 }
 ONLY_OLDER = {
+    "boolean_mask": (lambda x: attend(x, SEES), CONSTANT_ROW),
     "cdist": (lambda x: torch.cdist(x, x), ZERO_ROW),
-    "clamp": (lambda x: x.clamp(0, 2), SOME_ZEROS),
 }
 INFINITE = {"root": (torch.sqrt, ZERO_ROW), "root_of_a_sum": (lambda x: x.sum(1).sqrt(), ZERO_ROW)}
 FINITE = {"default": BOTH | ONLY_DEFAULT, "older": BOTH | ONLY_OLDER}
+LOST = {"default": {"weighted": (lambda x: smoothed(x, weight=LABELS[0]), ZERO_ROW)}, "older": {}}
 
 
 class Costs(torch.nn.Module):
@@ -72,19 +90,24 @@ class Costs(torch.nn.Module):
         return tuple(gain * self.cost(name) for name in self.functions)
 
 
-@pytest.fixture(scope="module", params=FINITE)
-def exported(request, tmp_path_factory):
-    """The exporter's name, a module, and its file."""
-    module = Costs(FINITE[request.param] | INFINITE)
-    path = tmp_path_factory.mktemp("exported") / "costs.onnx"
-    if request.param == "older":
+@functools.cache
+def export(exporter, folder):
+    module = Costs(FINITE[exporter] | INFINITE | LOST[exporter])
+    path = folder / f"{exporter}.onnx"
+    if exporter == "older":
         options = {"dynamo": False, "training": torch.onnx.TrainingMode.TRAINING}
         options["do_constant_folding"] = False
     else:
         options = {"optimize": False, "verbose": False}
     names = [f"{name}_cost" for name in module.functions]
     torch.onnx.export(module, (torch.ones(()),), path, output_names=names, **options)
-    return request.param, module, path
+    return exporter, module, path
+
+
+@pytest.fixture(params=FINITE)
+def exported(request, tmp_path_factory):
+    """The exporter's name, a module, and its file."""
+    return export(request.param, tmp_path_factory.getbasetemp())
 
 
 def loss_and_gradient(model, name):
@@ -116,3 +139,10 @@ def test_a_gradient_that_is_infinite_in_pytorch_refuses_the_step(client, exporte
     assert torch.autograd.grad(module.cost(name), module.point(name))[0].isinf().any()
     with pytest.raises(tensord.InvalidArgument, match=f"gradient of '{name}_point' is not finite"):
         loss_and_gradient(client.load(path), name)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("exported", ["default"], indirect=True)
+def test_label_smoothing_with_class_weights_is_refused(client, exported):
+    with pytest.raises(tensord.InvalidArgument, match="label_smoothing"):
+        client.load(exported[2]).trainer("weighted_cost", "sgd")

@@ -87,6 +87,7 @@ static td_status restore_call(td_torch_export *export, const td_fx_call *call) {
     }
     TD_TRY(index_operands(export, call));
     TD_TRY(td_export_restore_operands(export, call));
+    TD_TRY(td_export_restore_corners(export, call));
     TD_TRY(td_export_restore_erased(export, call));
     return check_parameters(export, call);
 }

@@ -10,6 +10,7 @@
  *   signature.c   reads the tensors, and in the end gives each name its mark
  *   operands.c    gives each node the tensors that its call names
  *   erased.c      puts back what only training needs: detach, dropout and running statistics
+ *   corners.c     puts back label smoothing, and what ops do at a bound or with a fully masked row
  *   export.c      goes through the calls, and finds what is still missing */
 #pragma once
 
@@ -88,3 +89,7 @@ TD_MUST_USE td_status td_export_restore_operands(td_torch_export *export, const 
 
 /* For a call whose operands have been restored. */
 TD_MUST_USE td_status td_export_restore_erased(td_torch_export *export, const td_fx_call *call);
+
+/* corners.c */
+
+TD_MUST_USE td_status td_export_restore_corners(td_torch_export *export, const td_fx_call *call);

@@ -7,8 +7,8 @@
  *   splits.c        gives a gradient to what either exporter makes of `split`
  *   unmarked.c      any file that does not say: what is plainly a parameter by its use
  *
- * None of it changes the result of a plain run. What cannot be repaired or understood is marked as
- * lost or unknown, which only a trainer refuses. */
+ * Only corners.c changes the result of a plain run, and only to what PyTorch gives. What cannot be
+ * repaired or understood is marked as lost or unknown, which only a trainer refuses. */
 #pragma once
 
 #include "protocol/onnx/marks/editor.h"
