@@ -282,6 +282,15 @@ static void differentiate_node(sweep *s, const td_node *node, td_value *const *s
     add_gradients(s, node, gradients);
 }
 
+/* A gradient that is float32 already stays so through these, on its way to a half parameter. It is
+ * summed over a batch, and so may be out of a half's range although its mean is not. */
+static bool only_moves_halves(const td_node *node) {
+    const td_value *output = node->outputs[0];
+    return output && output->sized && td_dtype_in(output->dtype, TD_HALVES) &&
+           ((node->op->flags & TD_OP_VIEW) || td_node_is(node, "Transpose") ||
+            td_node_is(node, "StridedRead") || td_node_is(node, "Concat"));
+}
+
 static void visit(sweep *s, td_node *node) {
     td_builder *builder = s->builder;
     bool seeded = false;
@@ -293,8 +302,11 @@ static void visit(sweep *s, td_node *node) {
     builder->blamed = node;
     builder->blamed_inputs = node->inputs;
     td_value **seeds = td_build_alloc(builder, node->output_count, sizeof(td_value *));
-    for (size_t i = 0; i < node->output_count; i++)
-        seeds[i] = gradient_of(s, node->outputs[i]);
+    if (only_moves_halves(node) && td_node_is_static(node))
+        seeds[0] = adjoint_of(s, node->outputs[0])->gradient;
+    else
+        for (size_t i = 0; i < node->output_count; i++)
+            seeds[i] = gradient_of(s, node->outputs[i]);
     differentiate_node(s, node, seeds);
 }
 

@@ -25,6 +25,9 @@ typedef struct td_storage {
     void *block; /* from td_alloc, and freed with the storage; NULL when the data follows inline */
     size_t bytes;
     struct td_device_block *on_device; /* or NULL */
+    /* Unless it is 0, no element is larger than this. The check of an optimizer's update keeps it.
+     */
+    _Atomic double magnitude_bound;
 } td_storage;
 
 typedef struct td_tensor {

@@ -1,5 +1,7 @@
 #include "compute/cpu/update.h"
 
+#include "compute/ops/update_bound.h"
+
 size_t td_tiling_workspace(td_call *call) {
     return (call->input_count + 1) * sizeof(int64_t);
 }
@@ -75,4 +77,35 @@ void td_update_runs(const td_optimizer_step *step, void *const *states, const vo
             doubles[i] = (double *)states[i] + run->state;
         update_doubles(&step->rule, doubles, (const double *)gradient + run->gradient, length);
     }
+}
+
+void td_note_fault(atomic_size_t *first, size_t input) {
+    size_t known = *first;
+    while (input < known && !atomic_compare_exchange_weak(first, &known, input))
+        continue;
+}
+
+bool td_any_stops_being_finite(const td_job *job, td_dtype dtype, const void *before,
+                               const void *after, int64_t count, double *room) {
+    const void *floats = after;
+    if (td_dtype_in(dtype, TD_HALVES)) {
+        td_vector_convert(td_job_isa(job))->convert(room, TD_FLOAT32, after, dtype, (size_t)count);
+        floats = room;
+    }
+    if (dtype != TD_FLOAT64 &&
+        isfinite(td_optimizer_loops(td_job_isa(job))->sum_of_squares(floats, count)))
+        return false;
+    double *new_values = room;
+    double *old_values = room + count;
+    td_convert(new_values, TD_FLOAT64, after, dtype, (size_t)count);
+    bool all_finite = true;
+    for (int64_t i = 0; i < count; i++)
+        all_finite &= isfinite(new_values[i]) != 0;
+    if (all_finite || !before)
+        return !all_finite;
+    td_convert(old_values, TD_FLOAT64, before, dtype, (size_t)count);
+    for (int64_t i = 0; i < count; i++)
+        if (td_stops_being_finite(old_values[i], new_values[i]))
+            return true;
+    return false;
 }

@@ -50,3 +50,13 @@ td_optimizer_step td_optimizer_step_of(td_call *call);
  * all float32, or all float64. */
 void td_update_runs(const td_optimizer_step *step, void *const *states, const void *gradient,
                     const td_update_run *runs, int64_t count, int64_t length);
+
+#define TD_NO_FAULT_FOUND SIZE_MAX
+
+/* Tiles run in any order, and the first fault among the call's inputs is the one to report. */
+void td_note_fault(atomic_size_t *first, size_t input);
+
+/* Compares at most a tile of elements, with room for twice as many doubles. Without `before`, no
+ * value that is not finite is excused. */
+bool td_any_stops_being_finite(const td_job *job, td_dtype dtype, const void *before,
+                               const void *after, int64_t count, double *room);

@@ -43,6 +43,26 @@ TD_PORTABLE int64_t td_most_repeats(const td_update_settings *settings, int64_t 
     return settings->states == 1 && !settings->has_master ? rows : 1;
 }
 
+/* Bounds on the terms of update_rule.h's formulas: g, the new m, and what the rate multiplies. */
+typedef struct {
+    double gradient, moment, direction;
+} td_update_terms;
+
+TD_PORTABLE td_update_terms td_bound_terms(const td_update_rule *rule, td_magnitudes most) {
+    double gradient = fabs(rule->scale) * most.gradient;
+    if (rule->decay != 0)
+        gradient += rule->decay * most.weight;
+    td_update_terms terms = {gradient, 0, gradient};
+    if (rule->states > TD_FIRST_MOMENT) {
+        terms.moment = (rule->first_keep * most.first_moment) + (fabs(rule->first_gain) * gradient);
+        terms.direction =
+            rule->nesterov ? gradient + (rule->first_keep * terms.moment) : terms.moment;
+    }
+    if (rule->states > TD_SECOND_MOMENT)
+        terms.direction /= rule->epsilon;
+    return terms;
+}
+
 /* False proves nothing. The tests are written so that a NaN fails them. */
 TD_PORTABLE bool td_update_stays_finite(const td_update_settings *settings,
                                         const td_update_rule *rule, td_magnitudes most) {
@@ -50,24 +70,14 @@ TD_PORTABLE bool td_update_stays_finite(const td_update_settings *settings,
     double harmless = settings->is_double ? 0x1p967 : 0x1p100;
     if (settings->has_master) /* A half's range ends far below its master's. */
         return false;
-    if (!(rule->rate < harmless && rule->shrink > 0 && most.gradient < harmless))
+    td_update_terms terms = td_bound_terms(rule, most);
+    if (rule->states > TD_SECOND_MOMENT &&
+        !(terms.gradient * terms.gradient < harmless && rule->epsilon >= FLT_MIN))
         return false;
-
-    double gradient = fabs(rule->scale) * most.gradient;
-    if (rule->decay != 0)
-        gradient += rule->decay * most.weight;
-    double moment = 0, direction = gradient;
-    if (rule->states > TD_FIRST_MOMENT) {
-        moment = (rule->first_keep * most.first_moment) + (fabs(rule->first_gain) * gradient);
-        direction = rule->nesterov ? gradient + (rule->first_keep * moment) : moment;
-    }
-    if (rule->states > TD_SECOND_MOMENT) {
-        if (!(gradient * gradient < harmless && rule->epsilon >= FLT_MIN))
-            return false;
-        direction /= rule->epsilon;
-    }
-    return gradient < harmless && moment < harmless && direction < td_largest_state(settings) / 2 &&
-           rule->rate * direction < harmless;
+    return rule->rate < harmless && rule->shrink > 0 && most.gradient < harmless &&
+           terms.gradient < harmless && terms.moment < harmless &&
+           terms.direction < td_largest_state(settings) / 2 &&
+           rule->rate * terms.direction < harmless;
 }
 
 /* An infinity or a NaN that was there before, as in a mask, may stay. */

@@ -91,6 +91,14 @@ def test_a_rate_that_is_far_too_large_is_refused(client):
     assert trainer["w"].item() == pytest.approx(-3.32e38)
 
 
+@pytest.mark.parametrize("option", [{"momentum": 8}, {"weight_decay": 9}])
+def test_state_that_grows_step_by_step_is_stopped_just_short_of_overflow(client, option):
+    trainer = fed_gradient(client, np.ones((1, 1), "float32"), {"kind": "sgd", "lr": 1, **option})
+    with pytest.raises(tensord.InvalidArgument, match="update would leave"):
+        list(map(trainer.step, [feeds([[1]])] * 50))
+    assert 1e37 < abs(trainer["w"].item()) < np.inf
+
+
 def test_learning_goes_on_after_a_wild_batch(client):
     trainer = fed_gradient(client, np.zeros((1, 2), "float32"), {"kind": "adam", "lr": 0.5})
     with pytest.raises(tensord.InvalidArgument, match="optimizer's state for 'w' not finite"):
@@ -253,6 +261,18 @@ def test_the_master_copy_is_saved_and_follows_whatever_writes_the_weights(client
     assert master_after_a_step() == 4
 
 
+def test_a_half_gradient_that_only_its_sum_over_rows_would_overflow_is_taken(client):
+    graph = Graph()
+    x = graph.input("x", "float16", ["batch", 2])
+    graph.output(y=x @ graph.op("Transpose", graph.variable("w", np.ones((1, 2), "float16"))))
+    trainer = client.load(graph).trainer("l1", {"kind": "sgd", "lr": 2**-10})
+    trainer.step(
+        {"x": np.full((1024, 2), 256, "float16"), "target": np.zeros((1024, 1), "float16")}
+    )
+    assert trainer["w"].tolist() == [[0.75, 0.75]]
+
+
+@pytest.mark.cpu_only
 def test_replicas_keep_one_master_copy(server):
     graph = {
         "inputs": [port("x", "n", 1, dtype="float16")],

@@ -57,6 +57,7 @@ def test_each_step_draws_anew_and_a_checkpoint_resumes_the_stream(client, draw):
     assert masks(second, 2) == rest
 
 
+@pytest.mark.cpu_only
 def test_replicas_draw_different_parts_of_the_stream(server):
     clients = group_on(server, 2)
     for client in clients:
