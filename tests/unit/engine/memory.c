@@ -1,8 +1,10 @@
 /* The allocator's blocks, and the limit on the pages that hold them. */
+#include "compute/core/job.h"
 #include "protocol/account.h"
 
 #include <criterion/criterion.h>
 #include <sanitizer/asan_interface.h>
+#include <semaphore.h>
 #include <string.h>
 
 #if defined(__SANITIZE_ADDRESS__) || __has_feature(address_sanitizer)
@@ -79,6 +81,44 @@ Test(memory, warm_pages_that_await_bytes_give_way_to_others, .disabled = UNDER_A
     cr_assert_eq(td_grow(tenant, awaited, SIZE, SIZE, &room, &error), awaited);
     cr_assert(room == SIZE && is_all(awaited, filled, 7));
     td_free(awaited);
+}
+
+static sem_t jobs_done;
+
+static td_status park_until_stopped(td_job *job) {
+    for (;;) {
+        td_job_park(job);
+        TD_TRY(td_job_poll(job));
+    }
+}
+
+static void note_done(td_job *job, td_status status) {
+    (void)job, (void)status;
+    sem_post(&jobs_done);
+}
+
+Test(memory, of_many_parked_jobs_those_whose_stacks_do_not_fit_are_stopped, .timeout = 60) {
+    enum { COUNT = 200 };
+    static td_job jobs[COUNT];
+    td_pool *pool = NULL;
+    cr_assert_eq(td_pool_create(1, &pool, &error), TD_OK);
+    sem_init(&jobs_done, 0, 0);
+    tenant->heap->footprint.limit = 64 * td_page_size();
+    for (size_t i = 0; i < COUNT; i++) {
+        td_job_init(&jobs[i], pool, tenant);
+        td_job_submit(&jobs[i], park_until_stopped, note_done);
+    }
+    sem_wait(&jobs_done);
+    size_t refused = 0;
+    for (size_t i = 0; i < COUNT; i++)
+        td_job_stop(&jobs[i], TD_CANCELLED);
+    for (size_t i = 1; i < COUNT; i++)
+        sem_wait(&jobs_done);
+    td_pool_destroy(pool);
+    for (size_t i = 0; i < COUNT; i++)
+        refused += jobs[i].status == TD_RESOURCE_EXHAUSTED;
+    cr_assert(jobs[0].status == TD_CANCELLED && refused > 0);
+    cr_assert_eq(tenant->heap->footprint.bytes, 0);
 }
 
 #if UNDER_ASAN
