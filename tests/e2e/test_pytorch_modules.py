@@ -10,7 +10,9 @@ import sys
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
+import safetensors.numpy
 from numpy.testing import assert_allclose
 
 import tensord
@@ -72,10 +74,16 @@ def test_gradients_stop_where_pytorch_stops_them(client):
     parts = {name: nn.Linear(4, 4) for name in ("first", "teacher", "frozen")}
     module = Module(forward, **parts)
     module.frozen.weight.requires_grad_(False)
+    module.frozen.bias = module.first.bias
     with torch.no_grad():  # which is the caller's business, and not the module's
         model = client.load(module, torch.randn(3, 4))
     trainer = assert_trains_alike(model, module, torch.randn(5, 4))
     assert "frozen.weight" not in trainer.params
+    for name in ("first.bias", "frozen.bias"):  # a tied weight loads under either name
+        model.restore(safetensors.numpy.save({name: np.ones(4, "float32")}), strict=False)
+        (held,) = {"first.bias", "frozen.bias"} & model.variables().keys()
+        assert model[held].tolist() == [1] * 4
+        model[held] = np.zeros(4)
 
 
 def test_loading_leaves_no_trace_and_norms_keep_pytorch_s_statistics(
