@@ -32,6 +32,7 @@ typedef struct {
 
     /* See marks/marks.h. */
     bool is_from_pytorch;
+    bool nested_node_detaches, nested_node_names_detach; /* in any subgraph or function */
     td_map calls_by_text;
     td_onnx_list
         node_calls; /* of td_fx_call *: one, or NULL, for each node of the outermost graph */

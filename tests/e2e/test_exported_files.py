@@ -162,6 +162,13 @@ def moving_buffers():
     return module, torch.randn(5, 4)
 
 
+def detach_in_a_branch():
+    def forward(m, x):
+        return torch.cond(x.sum() > -100, lambda h: h * h.detach(), lambda h: h.tanh(), (m.out(x),))
+
+    return Module(forward, out=nn.Linear(4, 2)), torch.randn(5, 4)
+
+
 def two_layers():
     return nn.Sequential(nn.Linear(4, 5), nn.Tanh(), nn.Linear(5, 2)), torch.randn(2, 3, 4)
 
@@ -253,9 +260,15 @@ def test_norms_use_the_batch_in_a_step_and_keep_pytorch_s_statistics(client):
 
 
 @pytest.mark.parametrize(
-    ("build", "lost"), [(norms, "first.weight"), (folded_scalar, "heat"), (erased_scalar, "heat")]
+    ("build", "lost"),
+    [
+        (norms, "first.weight"),
+        (folded_scalar, "heat"),
+        (erased_scalar, "heat"),
+        (detach_in_a_branch, "detach"),
+    ],
 )
-def test_a_parameter_that_the_optimizer_lost_is_refused_by_name(client, build, lost):
+def test_what_the_optimizer_lost_is_refused_by_name(client, build, lost):
     module, x = fresh(build)
     damaged = client.load(exported(build, optimized=True))
     assert f"'{lost}'" in refusal(damaged)
@@ -410,6 +423,15 @@ def test_the_older_exporter_s_attention_drops_in_a_step(client):
     trainer = client.load(traced(module, x)).trainer(MSE, SGD, params=["gain"], seed=1)
     weights = trainer.run({"x": x, "target": x}, mode="train", fetch=["y"])["y"]
     assert (weights == 0).mean() == pytest.approx(0.25, abs=0.03)
+
+
+def test_an_export_that_was_quantized_afterwards_trains_what_is_still_float(client, tmp_path):
+    quantization = pytest.importorskip("onnxruntime.quantization")
+    source = onnx.load_from_string(exported(two_layers, optimized=True))
+    quantization.quantize_dynamic(source, tmp_path / "small.onnx")
+    model = client.load(tmp_path / "small.onnx")
+    assert any(name.endswith("_scale") for name in model.variables())
+    assert trained_names(client, model.trainer(MSE, SGD)) == {"0.bias", "2.bias"}
 
 
 def unmarked(text, **variables):

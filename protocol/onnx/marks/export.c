@@ -13,6 +13,9 @@ static td_status gather_calls(td_torch_export *export) {
     for (size_t i = 0; i < export->editor->node_count; i++) {
         td_node_desc *node = &export->editor->nodes[i];
         td_fx_call *call = td_export_call_of(export, node);
+        if (!call && td_fx_is_among(node->op, "DequantizeLinear MatMulInteger ConvInteger "
+                                              "QLinearMatMul QLinearConv"))
+            export->is_quantized = true;
         if (!call || td_desc_is(node, "Constant")) /* which outlives its call if others share it */
             continue;
         if (call->nodes.count == 0)
@@ -61,6 +64,14 @@ static bool reads_indirectly(const td_torch_export *export, const td_fx_call *ca
     return false;
 }
 
+/* Whoever quantizes a file means its layers' weights and static biases to stay as they are. */
+static bool was_quantized(const td_torch_export *export, const td_fx_call *call,
+                          const td_torch_tensor *tensor) {
+    return export->is_quantized && !tensor->variable &&
+           (td_fx_is_among(call->op, "linear addmm matmul mm embedding") ||
+            strncmp(call->op, "conv", strlen("conv")) == 0);
+}
+
 /* Marks each parameter that the call names and its nodes do not read. */
 static td_status check_parameters(td_torch_export *export, const td_fx_call *call) {
     if (td_fx_is_among(call->op, "zeros_like ones_like full_like empty_like rand_like randn_like "
@@ -73,7 +84,7 @@ static td_status check_parameters(td_torch_export *export, const td_fx_call *cal
         if (!tensor && strncmp(name, "p_", 2) == 0 && td_export_is_erased(export, name))
             TD_TRY(td_export_lose(export, call, name, LOST_PARAMETER));
         if (tensor && tensor->kind == TD_MARK_PARAMETER && tensor->seen != call &&
-            !(is_indirect && tensor->variable))
+            !(is_indirect && tensor->variable) && !was_quantized(export, call, tensor))
             TD_TRY(td_export_lose(export, call, tensor->name, LOST_PARAMETER));
     }
     return TD_OK;
@@ -162,7 +173,7 @@ static bool may_be_scalar(const char *name) {
 
 /* A parameter that nothing names is unused, unless a call that could have read it has vanished. */
 static td_status check_unnamed(td_torch_export *export) {
-    bool is_stripped = export->calls.count == 0;
+    bool is_stripped = export->calls.count == 0 && !export->is_quantized;
     vanished_calls vanished = {0};
     for (size_t i = 0; i < export->calls.count; i++) {
         const td_fx_call *call = call_at(export, i);
@@ -199,6 +210,10 @@ static td_status mark(td_torch_export *export, const Td__Onnx__Graph *message) {
     for (size_t i = 0; i < export->calls.count; i++)
         TD_TRY(find_aliases(export, call_at(export, i)));
     TD_TRY(check_unnamed(export));
+    if (export->importer->nested_node_names_detach && !export->importer->nested_node_detaches)
+        TD_TRY(td_editor_add_mark(
+            export->editor, (td_mark){"detach", TD_MARK_LOST,
+                                      .cause = TD_OPTIMIZER_DAMAGE("erased it from a branch")}));
     return td_export_write_marks(export);
 }
 

@@ -44,6 +44,8 @@ typedef struct {
     td_onnx_list calls;   /* of td_fx_call *, in the order of their first nodes */
     td_onnx_list results; /* of const char *: the FX names of the graph's outputs */
 
+    bool is_quantized; /* by another tool, afterwards */
+
     td_map by_placeholder, by_name; /* to tensors, under "p_out_weight" and "out.weight" */
     td_map calls_by_name;
     td_map arguments; /* from the FX names of the graph's inputs to their names */

@@ -57,6 +57,14 @@ static void apply(const td_fx_call *call, td_onnx_draft *node) {
         add_int(node, "trains", 1);
 }
 
+/* Nothing is repaired in a subgraph, but a detach that was erased there must not go unnoticed. */
+static void note_nested_detaches(td_onnx_importer *importer, const td_fx_call *call) {
+    importer->nested_node_detaches |= strcmp(call->op, "detach") == 0;
+    for (size_t i = 0; i < call->operands.count; i++)
+        importer->nested_node_names_detach |=
+            td_fx_is_named_after(call->operands.items[i], "detach");
+}
+
 /* The nodes of the outermost graph that have the same text share one call. */
 static td_status find_call(td_onnx_importer *importer, const char *text, td_fx_call **call) {
     bool is_outermost = importer->depth == 1;
@@ -83,6 +91,8 @@ td_status td_onnx_mark_node(td_onnx_importer *importer, const Td__Onnx__Node *me
     (*call)->scopes = td_onnx_metadata(entries, count, "pkg.torch.onnx.name_scopes");
     if (td_onnx_metadata(entries, count, "pkg.onnxscript.rewriter.rule_name").len > 0)
         (*call)->is_rewritten = true;
+    if (importer->depth > 1)
+        note_nested_detaches(importer, *call);
     apply(*call, node);
     return TD_OK;
 }
