@@ -1,7 +1,7 @@
 /* Logarithms that exporters spell out in a form which overflows or cancels, although the function
  * itself does not. Each is emitted in a stable form instead, whether or not the graph is optimized.
  */
-#include "compute/ops/elementwise.h"
+#include "compute/graph/builder.h"
 
 /* Whether `one` is the scalar 1, and leaves the shape of `other` alone. */
 static bool is_one(const td_value *one, const td_value *other) {
@@ -16,10 +16,10 @@ static td_value *log_of_complement(td_builder *b, td_value *x) {
 
 static td_value *log_add_exp(td_builder *b, td_value *x, td_value *y) {
     td_value *top = TD_OP(b, "StopGradient", TD_OP(b, "Maximum", x, y));
-    top = TD_OP(b, "Where", TD_OP(b, "IsInf", top), td_number(b, x, 0), top);
+    top = TD_OP(b, "Where", TD_OP(b, "IsInf", top), td_scalar(b, x->dtype, 0), top);
     td_value *first = TD_OP(b, "Exp", TD_OP(b, "Sub", x, top));
     td_value *second = TD_OP(b, "Exp", TD_OP(b, "Sub", y, top));
-    td_value *excess = td_plus(b, TD_OP(b, "Add", first, second), -1);
+    td_value *excess = TD_OP(b, "Sub", TD_OP(b, "Add", first, second), td_scalar(b, x->dtype, 1));
     return TD_OP(b, "Add", TD_OP(b, "Log1p", excess), top);
 }
 

@@ -1,6 +1,7 @@
 #include "compute/ops/expansion.h"
 
 #include "compute/core/call.h"
+#include "compute/ops/elementwise.h"
 
 #include <math.h>
 
@@ -56,12 +57,16 @@ td_value *td_clip(td_builder *builder, td_value *x, double low, double high) {
 }
 
 td_value *td_round_to(td_builder *builder, td_value *x, td_dtype dtype) {
+    /* Clip gives no gradient to a value at its bound. So the bounds lie this far outside the range,
+     * and the cast truncates that. */
+    const double fraction = 0.25;
     if (td_dtype_in(dtype, TD_INTEGERS)) {
         double span = ldexp(1, 8 * (int)td_dtype_size(dtype));
         double low = td_dtype_in(dtype, TD_SIGNED) ? -span / 2 : 0;
-        x = td_clip(builder, TD_OP(builder, "Round", x), low, low + span - 1);
+        x = td_clip(builder, TD_OP(builder, "RoundThrough", x), low - fraction,
+                    low + span - 1 + fraction);
     }
-    return td_cast(builder, x, dtype);
+    return td_cast_through(builder, x, dtype);
 }
 
 td_value *td_along(td_builder *builder, td_value *vector, int axis, int rank) {

@@ -36,7 +36,8 @@ td_value *td_affine(td_builder *builder, td_value *x, double scale, double shift
 
 td_value *td_clip(td_builder *builder, td_value *x, double low, double high);
 
-/* Rounds a float to the nearest value of an integer dtype, or casts it to a float one. */
+/* Rounds a float to the nearest value of an integer dtype, or casts it to a float one. A gradient
+ * passes straight through, unless the value saturates. */
 td_value *td_round_to(td_builder *builder, td_value *x, td_dtype dtype);
 
 /* A vector as a tensor of `rank` axes that lies along `axis`. */

@@ -35,18 +35,13 @@ static td_value *spread(td_builder *builder, const td_node *node, int position, 
                       td_with_number(builder, "Div", td_count_up(builder, size), (double)block));
 }
 
-/* `steps` is a float, in units of the scale. Clip gives no gradient to a value at its bound, so the
- * bounds lie a fraction outside the range, which the cast then truncates. */
+/* `steps` is a float, in units of the scale. */
 static td_value *quantize(td_builder *builder, td_value *steps, td_value *zero_point,
                           td_dtype dtype) {
-    const double fraction = 0.25;
-    double span = ldexp(1, 8 * (int)td_dtype_size(dtype));
-    double low = td_dtype_in(dtype, TD_SIGNED) ? -span / 2 : 0;
-    steps = TD_OP(builder, "RoundThrough", steps);
     if (zero_point)
-        steps = TD_OP(builder, "Add", steps, td_cast(builder, zero_point, steps->dtype));
-    steps = td_clip(builder, steps, low - fraction, low + span - 1 + fraction);
-    return td_cast_through(builder, steps, dtype);
+        steps = TD_OP(builder, "Add", TD_OP(builder, "RoundThrough", steps),
+                      td_cast(builder, zero_point, steps->dtype));
+    return td_round_to(builder, steps, dtype);
 }
 
 TD_SLOPE(pass_through, dy)

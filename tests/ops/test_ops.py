@@ -50,6 +50,9 @@ def test_every_op_has_a_case(runner):
 def test_every_gradient_has_a_case(runner):
     differentiable = {op for op in runner.ops() if runner.describe(op)["gradient"]}
     differentiable -= {case.op for case in CASES if case.check}  # their runs differ
+    # Finite differences cannot show a gradient that passes straight through a rounding, so
+    # test_quantized_gradients.py compares these with PyTorch.
+    differentiable -= {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv"}
     for case in filter(has_gradient_test, CASES):
         called = (case.functions or {}).values()
         differentiable -= {case.op, *(node["op"] for graph in called for node in graph["nodes"])}
