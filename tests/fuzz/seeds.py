@@ -1,8 +1,10 @@
 """Writes valid inputs for the fuzzers to start from: seeds.py FOLDER fills FOLDER/TARGET."""
 
+import functools
 import io
 import itertools
 import sys
+import warnings
 from pathlib import Path
 
 import msgpack
@@ -10,10 +12,10 @@ import numpy as np
 import onnx
 import safetensors.numpy
 from marked_seeds import marked_models
+from onnx.backend.test.case.node import collect_testcases
 from wire import counter, linear, node, request, to_wire, trips
 
 LONGEST = 4096
-ONNX_CASES = Path(onnx.__file__).parent / "backend" / "test" / "data" / "node"
 X = np.arange(4, dtype="float32").reshape(2, 2)
 
 
@@ -114,22 +116,28 @@ def attribute_value(attribute):
     return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value
 
 
+@functools.cache
+def onnx_cases():
+    with warnings.catch_warnings(action="ignore"):
+        return [case for case in collect_testcases(None) if case.model]
+
+
 def standard_cases():
     """The ONNX standard's cases of one node on tensors, run as ops and differentiated."""
-    for folder in sorted(ONNX_CASES.iterdir()):
-        graph = onnx.load(folder / "model.onnx").graph
+    for case in onnx_cases():
+        graph, (inputs, _) = case.model.graph, case.data_sets[0]
         if len(graph.node) != 1 or any(not x.type.HasField("tensor_type") for x in graph.input):
             continue
         (only,) = graph.node
         if any(each.HasField("g") or each.HasField("tp") for each in only.attribute):
             continue
         calls = []
-        for i, given in enumerate(graph.input):
-            tensor = onnx.load_tensor(folder / "test_data_set_0" / f"input_{i}.pb")
-            value = onnx.numpy_helper.to_array(tensor)
+        for given, tensor in zip(graph.input, inputs, strict=False):
+            is_proto = isinstance(tensor, onnx.TensorProto)
+            value = onnx.numpy_helper.to_array(tensor) if is_proto else np.asarray(tensor)
             put = {"name": given.name, "value": value, "requires_grad": value.dtype.kind == "f"}
             calls.append(("var.put", put))
-        if any(put["value"].dtype.kind == "O" for _, put in calls):
+        if any(put["value"].dtype.kind in "OU" for _, put in calls):
             continue
         operands = {"inputs": list(only.input), "outputs": list(only.output)}
         attrs = {each.name: attribute_value(each) for each in only.attribute}
@@ -152,7 +160,7 @@ def scanner():
 
 def onnx_models():
     yield from marked_models()
-    yield from (path.read_bytes() for path in sorted(ONNX_CASES.glob("*/model.onnx")))
+    yield from (case.model.SerializeToString() for case in onnx_cases())
 
 
 def safetensors_files():
