@@ -4,7 +4,7 @@
  *   Convolve(X, W)                   reads the window's input, and writes its output
  *   ConvolveTransposed(Y, W)         reads the window's output, and writes its input
  *   ConvolveFilterGradient(X, dY)    reads both, and writes a filter
- *   WinogradConvolve(X, U)           a 3 x 3 Convolve, with U = WinogradFilter(W)
+ *   WinogradConvolve(X, U, ..., W)   a 3 x 3 Convolve, with U = WinogradFilter(W)
  *   WinogradFilterGradient(X, dY)    a 3 x 3 ConvolveFilterGradient
  *   PointwiseDepthwise(X, W, ...)    a depthwise Convolve of a 1 x 1 one with the same activation
  *
@@ -17,6 +17,7 @@
 
 enum { TD_CONV_X, TD_CONV_FILTER, TD_CONV_SHIFT, TD_CONV_SCALE, TD_CONV_RESIDUAL };
 enum { TD_POINTWISE_FILTER = TD_CONV_RESIDUAL + 1, TD_POINTWISE_SHIFT, TD_POINTWISE_SCALE };
+enum { TD_WINOGRAD_ORIGINAL = TD_CONV_RESIDUAL + 1 };
 
 /* In the lines of input that one line of a PointwiseDepthwise's output reads. */
 #define TD_MOST_BAND_PIXELS 2048

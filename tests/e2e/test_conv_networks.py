@@ -193,3 +193,24 @@ def test_a_sum_that_has_two_readers_is_not_merged_away(client):
         return net.op("Mul", net.op("Relu", x), net.op("Add", x, x))
 
     test_results_match_onnxruntime(client, forked, optimize=True)
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize("op", ["Conv", "ConvTranspose"])
+@pytest.mark.parametrize("hole", [np.nan, np.inf])
+def test_a_hole_in_an_image_reaches_only_the_windows_that_hold_it(client, op, hole):
+    torch = pytest.importorskip("torch")
+    random = np.random.default_rng(0)
+    x = random.standard_normal((2, 48, 23, 26), np.float32)
+    x[1, 17, 9, 12] = x[1, 3, 22, 0] = hole
+    w = random.standard_normal((64, 48, 3, 3) if op == "Conv" else (48, 64, 3, 3), np.float32)
+    graph = tensord.Graph()
+    image = graph.input("x", "float32", x.shape)
+    graph.output(y=graph.op(op, image, graph.variable("w", w), pads=[1, 1, 1, 1]))
+    model = client.load(graph)
+    assert "WinogradConvolve" in [step["op"] for step in model.explain()["steps"]]
+
+    reference = torch.conv2d if op == "Conv" else torch.conv_transpose2d
+    expected = reference(torch.tensor(x).double(), torch.tensor(w).double(), padding=1).numpy()
+    assert (~np.isfinite(expected)).sum() == 64 * (9 + 4)
+    np.testing.assert_allclose(model(x)["y"], expected, atol=1e-3)

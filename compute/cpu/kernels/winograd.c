@@ -6,6 +6,7 @@
 #include "compute/cpu/vector/gemm.h"
 
 #include <assert.h>
+#include <math.h>
 
 enum {
     TAPS = 9,
@@ -129,9 +130,19 @@ typedef struct {
     float *y;
     td_epilogue epilogue;
     int64_t row_tiles, column_tiles, columns;
+    atomic_bool met_non_finite;
 } convolution;
 
-static void multiply_and_interpolate(const convolution *c, td_points evaluated, td_squares squares,
+/* A NaN or an infinity in any input channel reaches every column, so the first one tells. */
+static bool are_finite(td_points products, int64_t points, int64_t rows) {
+    for (int64_t point = 0; point < points; point++)
+        for (int64_t row = 0; row < rows; row++)
+            if (!isfinite(from_row(products, row).data[point * products.point_stride]))
+                return false;
+    return true;
+}
+
+static void multiply_and_interpolate(convolution *c, td_points evaluated, td_squares squares,
                                      void *scratch) {
     const problem *p = &c->p;
     td_points products = points_in(scratch, squares.count, squares.columns);
@@ -151,6 +162,8 @@ static void multiply_and_interpolate(const convolution *c, td_points evaluated, 
         block.c = products.data + (point * products.point_stride);
         td_gemm_run_block(p->isa, &block);
     }
+    if (squares.first_channel == 0 && !are_finite(products, p->points, squares.count))
+        c->met_non_finite = true;
     p->transforms->to_output(&squares, products, &c->epilogue, c->y);
 }
 
@@ -163,7 +176,7 @@ static int64_t first_square(const convolution *c, int64_t row_tile) {
 }
 
 static void convolve_tile(void *context, int64_t tile, void *scratch) {
-    const convolution *c = context;
+    convolution *c = context;
     const problem *p = &c->p;
     int64_t first = first_square(c, tile % c->row_tiles);
     int64_t count = first_square(c, (tile % c->row_tiles) + 1) - first;
@@ -201,12 +214,50 @@ static void choose_tiles(convolution *c, int64_t threads) {
     c->column_tiles = td_divide_up(p->outputs, c->columns);
 }
 
+static td_conv direct_form(td_call *call) {
+    const td_shape *x = &td_input(call, TD_CONV_X)->shape;
+    return (td_conv){.window = td_window_of(call->attrs),
+                     .batch = x->sizes[0],
+                     .groups = 1,
+                     .inputs = td_channel_count(x),
+                     .outputs = td_attr_int(call->attrs, "channels")};
+}
+
+static size_t convolve_workspace(td_call *call) {
+    td_conv conv = direct_form(call);
+    return td_filter_workspace(&conv, td_input(call, TD_WINOGRAD_ORIGINAL));
+}
+
+static td_layout convolve_layout(td_call *call, size_t input) {
+    return input == TD_WINOGRAD_ORIGINAL ? filter_layout(call, input) : TD_PLAIN;
+}
+
+static td_status convolve_directly(td_call *call, const convolution *c, const td_tensor *filter) {
+    td_convolution direct = {direct_form(call), c->x, call->workspace, c->y, c->epilogue};
+    if (td_attr_int(call->attrs, "transposed")) {
+        /* Its channels are swapped, and its taps are read from the last to the first. */
+        td_filter turned = {.first = (const float *)filter->data + TAPS - 1,
+                            .input_stride = c->p.outputs * TAPS,
+                            .output_stride = TAPS,
+                            .tap_strides = {0, -3, -1}};
+        TD_TRY(td_filter_pack(call->job, &direct.conv, &turned, call->workspace));
+    } else {
+        TD_TRY(td_filter_in_panels(call->job, &direct.conv, filter, call->workspace,
+                                   &direct.packed_filter));
+    }
+    return td_convolve(call->job, &direct);
+}
+
+/* The method mixes all the pixels of a square, so it would spread a NaN or an infinity to outputs
+ * whose window does not hold it. Such an input is convolved again, the direct way. */
 static td_status convolve(td_call *call) {
+    const td_tensor *original = td_input(call, TD_WINOGRAD_ORIGINAL);
     convolution c = {problem_of(call, &td_output(call, 0)->shape), td_input(call, TD_CONV_X)->data,
                      td_input(call, TD_CONV_FILTER)->data, td_output(call, 0)->data,
                      td_conv_epilogue(call)};
     choose_tiles(&c, td_pool_threads(call->job->pool));
-    return td_parallel(call->job, c.row_tiles * c.column_tiles, convolve_tile, &c);
+    TD_TRY(td_parallel(call->job, c.row_tiles * c.column_tiles, convolve_tile, &c));
+    return c.met_non_finite ? convolve_directly(call, &c, original) : TD_OK;
 }
 
 /* ---- The filter's gradient ---- */
@@ -354,7 +405,8 @@ static td_status correlate(td_call *call) {
 
 static const td_kernel kernels[] = {
     {"WinogradFilter", TD_ONLY(TD_FLOAT32), transform_filter, .layout = filter_layout},
-    {"WinogradConvolve", TD_ONLY(TD_FLOAT32), convolve},
+    {"WinogradConvolve", TD_ONLY(TD_FLOAT32), convolve, .workspace = convolve_workspace,
+     .layout = convolve_layout},
     {"WinogradFilterGradient", TD_ONLY(TD_FLOAT32), correlate, .workspace = correlate_workspace},
 };
 TD_REGISTER_KERNELS(kernels);

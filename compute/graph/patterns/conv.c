@@ -275,12 +275,13 @@ static bool use_winograd(td_builder *builder, const td_bound *match) {
     const td_attr *attrs = td_attrs_with_activation(
         builder,
         td_window_attrs(builder, &conv.window,
-                        TD_ATTRS(TD_INT("tile", tile), TD_INT("channels", conv.outputs))),
+                        TD_ATTRS(TD_INT("tile", tile), TD_INT("channels", conv.outputs),
+                                 TD_INT("transposed", transposed))),
         td_activation_read(node->attrs));
     td_value_replace(match[RESULT].value,
                      TD_OP_WITH(builder, "WinogradConvolve", attrs, inputs[TD_CONV_X], filter,
                                 inputs[TD_CONV_SHIFT], inputs[TD_CONV_SCALE],
-                                inputs[TD_CONV_RESIDUAL]));
+                                inputs[TD_CONV_RESIDUAL], inputs[TD_CONV_FILTER]));
     return true;
 }
 

@@ -261,9 +261,11 @@ Test(conv, winograd_matches_the_formula) {
                 attrs_of(&conv, TD_ATTRS(TD_INT("tile", tile), TD_INT("channels", conv.outputs),
                                          ACTIVATION(row)));
             EACH_ISA {
-                td_tensor *transformed = RUN("WinogradFilter", TD_ATTRS(TD_INT("tile", tile)),
-                                             row % 2 ? packed(filter) : filter);
-                expect_close(RUN("WinogradConvolve", attrs, x, transformed, shift, scale, residual),
+                td_tensor *original = row % 2 ? packed(filter) : filter;
+                td_tensor *transformed =
+                    RUN("WinogradFilter", TD_ATTRS(TD_INT("tile", tile)), original);
+                expect_close(RUN("WinogradConvolve", attrs, x, transformed, shift, scale, residual,
+                                 original),
                              expected, row);
             }
         }
