@@ -72,8 +72,8 @@ void td_update_runs(const td_optimizer_step *step, void *const *states, const vo
         return;
     }
     for (const td_update_run *run = runs; run < runs + count; run++) {
-        double *doubles[TD_MAX_STATES] = {0};
-        for (int i = 0; i < step->rule.states; i++)
+        double *doubles[TD_MAX_STATES] = {[TD_WEIGHTS] = (double *)states[TD_WEIGHTS] + run->state};
+        for (int i = TD_FIRST_MOMENT; i < step->rule.states; i++)
             doubles[i] = (double *)states[i] + run->state;
         update_doubles(&step->rule, doubles, (const double *)gradient + run->gradient, length);
     }

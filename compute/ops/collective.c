@@ -25,6 +25,13 @@ static td_value *reduced(td_builder *builder, td_value *x, const char *reduce) {
     return TD_OP_WITH(builder, "AllReduceMany", TD_ATTRS(TD_STRING("reduce", reduce)), x);
 }
 
+/* NCCL's extremes skip a NaN, so the members also tell each other where they have one. */
+static td_value *with_nans_of(td_builder *builder, td_value *x, td_value *extreme) {
+    td_value *own = td_cast(builder, TD_OP(builder, "IsNaN", x), TD_FLOAT32);
+    td_value *any = td_cast(builder, reduced(builder, own, "max"), TD_BOOL);
+    return TD_OP(builder, "Where", any, td_number(builder, extreme, NAN), extreme);
+}
+
 static td_value *all_reduced(td_builder *builder, const td_node *node) {
     td_value *x = node->inputs[0];
     td_dtype wide = x->dtype == TD_FLOAT64               ? TD_FLOAT64
@@ -34,6 +41,9 @@ static td_value *all_reduced(td_builder *builder, const td_node *node) {
     bool mean = td_attr_is(node->attrs, "reduce", "mean");
     td_value *y = reduced(builder, td_cast(builder, x, wide),
                           mean ? "sum" : td_attr_string(node->attrs, "reduce"));
+    bool is_extreme = !mean && !td_attr_is(node->attrs, "reduce", "sum");
+    if (is_extreme && builder->job->stream && td_dtype_in(wide, TD_FLOATS))
+        y = with_nans_of(builder, x, y);
     if (mean)
         y = TD_OP(builder, "Div", y, td_scalar(builder, wide, (double)group_size(builder->job)));
     return td_cast(builder, y, x->dtype);

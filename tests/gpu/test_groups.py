@@ -101,6 +101,13 @@ def run_op(clients, op, inputs, **attrs):
     return [result["outputs"][0] for result in results]
 
 
+def test_a_nan_wins_an_extreme_as_on_the_cpu(group):
+    clients, xs = group(2), np.float32([[np.nan, 1, 2], [3, np.nan, 4]])
+    for name, reduce in [("min", np.min), ("max", np.max)]:
+        for y in run_op(clients, "AllReduce", xs, reduce=name):
+            np.testing.assert_array_equal(y, reduce(xs, 0))
+
+
 @pytest.mark.parametrize("size", [1, 2, 3])
 def test_the_four_collectives(group, size):
     clients = group(size)
