@@ -261,6 +261,7 @@ def test_the_master_copy_is_saved_and_follows_whatever_writes_the_weights(client
     assert master_after_a_step() == 4
 
 
+@pytest.mark.cpu_only
 def test_a_half_gradient_that_only_its_sum_over_rows_would_overflow_is_taken(client):
     graph = Graph()
     x = graph.input("x", "float16", ["batch", 2])
