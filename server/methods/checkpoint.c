@@ -158,6 +158,19 @@ static td_status save(td_request *request) {
     return on_disk(&t, write_file);
 }
 
+/* Fills a map from each shard's name to its bytes. Those that the index does not name are checked
+ * too, since a load frees all the uploads that it was given. */
+static td_status read_shards(td_request *request, const td_object *shards, td_map *given) {
+    td_chunk *files = td_arena_alloc(request->arena, shards->count, sizeof *files, request->error);
+    if (!files)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < shards->count; i++) {
+        TD_TRY(td_request_file(request, td_object_value(shards, i), "a shard", &files[i]));
+        TD_TRY(td_map_put(given, td_object_key(shards, i)->bytes, &files[i], request->error));
+    }
+    return TD_OK;
+}
+
 static td_status parse_shards(transfer *t, const td_object *shards) {
     td_request *request = t->request;
     td_shard_index index;
@@ -167,16 +180,15 @@ static td_status parse_shards(transfer *t, const td_object *shards) {
     if (!files)
         return TD_RESOURCE_EXHAUSTED;
     td_map given = {.account = request->job.account};
-    td_status status = TD_OK;
-    for (size_t i = 0; i < shards->count && status == TD_OK; i++)
-        status = td_map_put(&given, td_object_key(shards, i)->bytes,
-                            (void *)td_object_value(shards, i), request->error);
+    td_status status = read_shards(request, shards, &given);
     for (size_t i = 0; i < index.shards.count && status == TD_OK; i++) {
-        const td_object *file = td_map_get(&given, index.shards.items[i]);
-        status = file ? td_request_file(request, file, "a shard", &files[i])
-                      : TD_FAIL(request->error, TD_NOT_FOUND,
-                                "the index names the shard '%.200s', which 'shards' lacks",
-                                index.shards.items[i]);
+        const td_chunk *file = td_map_get(&given, index.shards.items[i]);
+        if (file)
+            files[i] = *file;
+        else
+            status = TD_FAIL(request->error, TD_NOT_FOUND,
+                             "the index names the shard '%.200s', which 'shards' lacks",
+                             index.shards.items[i]);
     }
     td_map_clear(&given);
     TD_TRY(status);

@@ -132,6 +132,7 @@ def test_uploaded_shards_are_freed_by_the_load(client):
         (PLACES | {"c": "b.safetensors"}, SHARDS, tensord.DataLoss, "puts 'c'"),
         (PLACES | {"b": "../b.safetensors"}, SHARDS, tensord.InvalidArgument, "its folder"),
         ([], SHARDS, tensord.DataLoss, "weight_map"),
+        (PLACES, SHARDS | {"spare": {"upload": 5}}, tensord.InvalidType, "must be a string"),
     ],
 )
 def test_shards_load_all_or_nothing(client, places, shards, error, words):
