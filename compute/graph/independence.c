@@ -16,6 +16,7 @@ typedef struct {
     const td_scope *variables;
     td_tensor *const *inputs;
     int64_t rows;
+    int64_t rows_alone; /* 1, unless the walk only asks whether the graph takes `rows` */
 
     td_builder *builder;
     bool is_emitting_joined; /* which of the two runs a failure belongs to */
@@ -202,7 +203,7 @@ static void emit_sources(const proof *p, td_twin *twins) {
     td_builder *builder = p->builder;
     for (size_t i = 0; i < p->graph->input_count; i++) {
         td_twin *input = &twins[p->graph->inputs[i]->id];
-        input->alone = parameter_with_rows(builder, p->inputs[i], 1);
+        input->alone = parameter_with_rows(builder, p->inputs[i], p->rows_alone);
         input->joined = parameter_with_rows(builder, p->inputs[i], p->rows);
         td_stack_whole(input, 0);
     }
@@ -237,6 +238,7 @@ static bool check_output(const td_twin *output, const char *name, td_error *erro
 static void prove(td_builder *builder, void *context) {
     proof *p = context;
     const td_graph *graph = p->graph;
+    p->builder = builder;
     if (graph->has_effects || graph->update_count > 0) {
         td_error_set(builder->error, "a run has effects besides its outputs");
         return;
@@ -250,26 +252,47 @@ static void prove(td_builder *builder, void *context) {
                                     builder->error);
 }
 
-td_status td_prove_rows_independent(td_job *job, const td_graph *graph, const td_scope *variables,
-                                    td_tensor *const *inputs, int64_t rows,
-                                    td_row_verdict *verdict) {
+static td_status attempt(td_job *job, proof *p) {
     td_builder builder;
-    proof p = {graph, variables, inputs, rows, &builder};
 
     /* Ops mean the same on every device, and constants are compared on the host. */
     struct td_stream *stream = job->stream;
     job->stream = NULL;
     td_builder_init(&builder, job);
-    td_status status = td_build(&builder, prove, &p);
+    td_status status = td_build(&builder, prove, p);
     td_builder_clear(&builder);
     job->stream = stream;
+    return status;
+}
 
-    if (status == TD_CANCELLED || status == TD_DEADLINE_EXCEEDED || status == TD_RESOURCE_EXHAUSTED)
+static bool is_interruption(td_status status) {
+    return status == TD_CANCELLED || status == TD_DEADLINE_EXCEEDED ||
+           status == TD_RESOURCE_EXHAUSTED;
+}
+
+/* One row has failed. If all of them do too, the inputs are at fault, and otherwise the graph. */
+static td_status judge_failure_alone(td_job *job, proof *p, td_row_verdict *verdict) {
+    td_error cause = job->error;
+    p->rows_alone = p->rows;
+    td_status status = attempt(job, p);
+    if (is_interruption(status))
         return status;
+    *verdict = status == TD_OK ? TD_ROWS_UNPROVED : TD_ROWS_INVALID;
+    td_error_set(&job->error, "it does not take a single row: %s", cause.message);
+    return TD_OK;
+}
+
+td_status td_prove_rows_independent(td_job *job, const td_graph *graph, const td_scope *variables,
+                                    td_tensor *const *inputs, int64_t rows,
+                                    td_row_verdict *verdict) {
+    proof p = {graph, variables, inputs, rows, .rows_alone = 1};
+    td_status status = attempt(job, &p);
+    if (is_interruption(status))
+        return status;
+    if (status != TD_OK && !p.is_emitting_joined)
+        return judge_failure_alone(job, &p, verdict);
     *verdict = p.is_proved ? TD_ROWS_INDEPENDENT : TD_ROWS_UNPROVED;
-    if (status != TD_OK && p.is_emitting_joined)
+    if (status != TD_OK)
         td_error_prepend(&job->error, "it does not take %" PRId64 " rows: ", rows);
-    else if (status != TD_OK)
-        *verdict = TD_ROWS_INVALID;
     return TD_OK;
 }

@@ -12,7 +12,7 @@
 typedef enum {
     TD_ROWS_INDEPENDENT,
     TD_ROWS_UNPROVED,
-    TD_ROWS_INVALID, /* the graph does not take even one row of those types */
+    TD_ROWS_INVALID, /* the graph takes neither one row of those types nor all of them */
 } td_row_verdict;
 
 /* `inputs` has a dense type of rank 1 or more for each of the graph's inputs; their first sizes and

@@ -175,6 +175,22 @@ def test_a_graph_that_changes_at_some_number_of_rows_is_not_joined_at_that_numbe
     assert (joined, "Shape" in reason) == (0, True)
 
 
+def test_a_graph_that_does_not_take_a_single_row_says_so(client):
+    model = load(client, lambda op, x: op("Softmax", op("Squeeze", x), axis=2))
+    joined, reason = run_together(model, [{"x": weights(2, SIZE, SIZE)}] * 2)
+    assert (joined, "does not take a single row" in reason) == (0, True)
+
+
+def test_a_bad_request_is_not_given_as_a_reason(client):
+    graph = Graph()
+    graph.output(y=graph.input("x", "float32", ["n", "width"]) @ weights(8, 2))
+    name = next(NAMES)
+    client.load(graph).publish(name, batch={"size": 4})
+    with pytest.raises(tensord.InvalidArgument):
+        client.model(name)(np.ones((2, 3), "f4"))
+    assert "runs_alone" not in client.call("graph.describe", graph=name)
+
+
 def time_major(op, x):
     merged = op("Reshape", swapped(op, x), ints(-1, SIZE)) @ weights(4, 4)
     return swapped(op, op("Reshape", merged, ints(SIZE, -1, SIZE)))
