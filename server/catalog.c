@@ -519,7 +519,7 @@ td_status td_catalog_publish(td_job *job, td_catalog *catalog, const char *name,
                        name);
     td_arena arena = {0};
     edit of = {catalog,
-               {catalog->tenant, name, &arena, &job->error},
+               {catalog->tenant, name, &arena, &job->error, job},
                .desc = desc,
                .options = options,
                .batching = batching};
@@ -551,7 +551,7 @@ td_status td_catalog_unpublish(td_job *job, td_catalog *catalog, const char *nam
     if (!parse_reference(name, &wanted) || td_file_name_check(wanted.name, &job->error) != TD_OK)
         return TD_FAIL(&job->error, TD_NOT_FOUND, "there is no published model \"%.300s\"", name);
     td_arena arena = {0};
-    edit of = {catalog, {catalog->tenant, wanted.name, &arena, &job->error}, wanted.number};
+    edit of = {catalog, {catalog->tenant, wanted.name, &arena, &job->error, job}, wanted.number};
     td_status status = change(job, catalog, unpublish, &of);
     *receipt = (td_catalog_receipt){.is_durable = of.folder.is_durable || !has_disk(catalog)};
     td_arena_clear(&arena);

@@ -26,7 +26,7 @@ typedef struct td_model {
     td_replica_state replica;
 
     /* Of a session's graph: the version that the session has since published under this name from
-     * another graph, or 0. A run of the name could then mean either, and is refused. */
+     * another graph, or 0. While the name is published, a run could mean either, and is refused. */
     int64_t hidden_version;
     bool has_unchecked_state; /* its trainer was given a state, which no step has followed yet */
     int64_t draws;            /* how many runs of a session's model have drawn random numbers */

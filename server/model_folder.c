@@ -1,6 +1,5 @@
 #include "server/model_folder.h"
 
-#include "compute/core/job.h"
 #include "server/log.h"
 
 #include <fcntl.h>
@@ -8,6 +7,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <time.h>
 #include <unistd.h>
 
 #define MODELS "models"
@@ -15,6 +15,7 @@
 #define MODEL_SUFFIX ".safetensors"
 #define RETIRED_SUFFIX ".retired"
 #define USED_SUFFIX ".used"
+#define LOCK_RETRY_NS 2000000
 
 static td_version_file name_file(int64_t number, const char *suffix) {
     td_version_file file;
@@ -141,10 +142,25 @@ typedef struct {
     int models, file;
 } held_lock;
 
-static td_status lock_models(const td_model_folder *folder, bool create, bool wait,
-                             held_lock *lock) {
+/* It polls, because a wait in flock could not be cancelled, and the holder may be a server that
+ * hangs. Without a job it tries once. */
+static td_status take_lock(const td_model_folder *folder, held_lock *lock) {
+    for (;;) {
+        TD_TRY(td_file_try_lock(lock->models, LOCK_FILE, &lock->file, folder->error));
+        if (lock->file >= 0)
+            return TD_OK;
+        td_status stop = folder->job ? folder->job->stop : TD_UNAVAILABLE;
+        if (stop != TD_OK)
+            return TD_FAIL(folder->error, stop,
+                           "another server is changing the tenant's models, and holds " MODELS
+                           "/" LOCK_FILE);
+        nanosleep(&(struct timespec){.tv_nsec = LOCK_RETRY_NS}, NULL);
+    }
+}
+
+static td_status lock_models(const td_model_folder *folder, bool create, held_lock *lock) {
     TD_TRY(td_tenant_folder(folder->tenant, MODELS, NULL, create, &lock->models, folder->error));
-    td_status status = td_file_lock(lock->models, LOCK_FILE, wait, &lock->file, folder->error);
+    td_status status = take_lock(folder, lock);
     if (status != TD_OK)
         close(lock->models);
     return status;
@@ -165,7 +181,7 @@ td_status td_model_folder_recover(td_model_folder *folder) {
     TD_TRY(read_versions(folder, &files));
     if (files.count > 0)
         prune(folder, files);
-    else if (lock_models(folder, false, false, &lock) == TD_OK)
+    else if (lock_models(folder, false, &lock) == TD_OK)
         unlock_models(folder, lock);
     return TD_OK;
 }
@@ -190,7 +206,7 @@ static td_status add_locked(td_model_folder *folder, const td_chunk *chunks, siz
 
 td_status td_model_folder_add(td_model_folder *folder, const td_chunk *chunks, size_t count) {
     held_lock lock;
-    TD_TRY(lock_models(folder, true, true, &lock));
+    TD_TRY(lock_models(folder, true, &lock));
     td_status status = add_locked(folder, chunks, count);
     unlock_models(folder, lock);
     return status;
@@ -229,7 +245,7 @@ static td_status withdraw_locked(td_model_folder *folder, int64_t number) {
 
 td_status td_model_folder_withdraw(td_model_folder *folder, int64_t number) {
     held_lock lock;
-    td_status status = lock_models(folder, false, true, &lock);
+    td_status status = lock_models(folder, false, &lock);
     if (status == TD_NOT_FOUND)
         td_error_set(folder->error, "there is no published model \"%s\"", folder->name);
     TD_TRY(status);

@@ -11,6 +11,7 @@
  * These functions block on the disk, so a job calls them through td_job_block. Any thread. */
 #pragma once
 
+#include "compute/core/job.h"
 #include "protocol/attr.h"
 #include "server/tenant.h"
 #include "server/version_list.h"
@@ -20,6 +21,7 @@ typedef struct {
     const char *name;
     td_arena *arena; /* for the list */
     td_error *error;
+    const td_job *job; /* for a change, which waits for the lock until this job is stopped */
 
     /* The functions below bring it up to date. Its `last` never goes down, so a number that the
      * caller remembers stays used even if an operator has deleted its file. */

@@ -134,18 +134,16 @@ td_status td_folder_flush(int folder, int parents, td_error *error) {
     return status;
 }
 
-td_status td_file_lock(int folder, const char *name, bool wait, int *file, td_error *error) {
+td_status td_file_try_lock(int folder, const char *name, int *file, td_error *error) {
     *file = openat(folder, name, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
     if (*file < 0)
         return fail_with_errno(error, "lock", name);
-    while (flock(*file, wait ? LOCK_EX : LOCK_EX | LOCK_NB) != 0) {
-        if (errno == EINTR)
-            continue;
-        td_status status = fail_with_errno(error, "lock", name);
-        close(*file);
-        return status;
-    }
-    return TD_OK;
+    if (flock(*file, LOCK_EX | LOCK_NB) == 0)
+        return TD_OK;
+    td_status status = errno == EWOULDBLOCK ? TD_OK : fail_with_errno(error, "lock", name);
+    close(*file);
+    *file = -1;
+    return status;
 }
 
 /* Whether an open file still has that name. */

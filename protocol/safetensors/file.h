@@ -32,9 +32,8 @@ TD_MUST_USE td_status td_folder_list(int folder, td_arena *arena, const char ***
 TD_MUST_USE td_status td_folder_flush(int folder, int parents, td_error *error);
 
 /* Locks a file, which it makes if need be, against all other threads and processes until the caller
- * closes it. Without `wait`, one that is locked is TD_UNAVAILABLE. */
-TD_MUST_USE td_status td_file_lock(int folder, const char *name, bool wait, int *file,
-                                   td_error *error);
+ * closes it. It does not wait: `*file` is -1 if someone else has the lock. */
+TD_MUST_USE td_status td_file_try_lock(int folder, const char *name, int *file, td_error *error);
 
 /* Replaces a file with the chunks. After a failure, a crash or a power cut the file is whole, and
  * either the old one or the new. A full disk is TD_RESOURCE_EXHAUSTED. */

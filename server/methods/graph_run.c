@@ -261,6 +261,12 @@ static td_status run_model(graph_call *call) {
     return status;
 }
 
+static bool hides_published(const td_request *request, const td_model *model) {
+    int64_t batch_size = 0;
+    return model->hidden_version > 0 &&
+           td_catalog_peek(request->session->tenant->catalog, model->name, &batch_size);
+}
+
 static td_status refuse_ambiguous(const td_model *model, td_error *error) {
     return TD_FAIL(
         error, TD_FAILED_PRECONDITION,
@@ -273,7 +279,7 @@ static td_status graph_run(td_request *request) {
     graph_call call = {request, .run = {.gate = gate, .context = &call}};
     call.run.session = request->overlaps ? NULL : request->session->variables;
     TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &call.model));
-    if (call.model->hidden_version > 0)
+    if (hides_published(request, call.model))
         return refuse_ambiguous(call.model, request->error);
     td_status status = run_model(&call);
     if (call.is_joint && status == TD_DATA_LOSS)

@@ -1,6 +1,7 @@
 """The data folder: nothing in it is lost or hidden, whichever servers use it, however they end."""
 
 import errno
+import fcntl
 import os
 import signal
 import subprocess
@@ -139,6 +140,14 @@ def test_a_sessions_graph_does_not_silently_stand_in_for_what_it_published(start
     assert "hides_published" not in client.call("graph.load", name="other", graph=linear([[3]]))
 
 
+def test_a_sessions_graph_runs_again_once_its_published_namesake_is_withdrawn(start_server):
+    client = start_server().connect()
+    client.call("graph.load", name="m", graph=linear([[1]]))
+    publish(client, linear([[2]]))
+    client.call("graph.unpublish", name="m")
+    assert client.call("graph.run", graph="m", feeds=ONE)["outputs"]["y"] == 1
+
+
 # Several servers.
 
 
@@ -184,6 +193,23 @@ def test_a_server_serves_what_another_publishes_and_withdraws(pair):
     eventually(lambda: scale_of(user) == (2, 2))
     author.call("graph.unpublish", name="m")
     eventually(lambda: not exists(user, "m"))
+
+
+@pytest.mark.parametrize(
+    ("method", "arguments"), [("graph.publish", {"graph": "m"}), ("graph.unpublish", {})]
+)
+def test_a_change_that_waits_for_another_server_can_be_stopped(start_server, method, arguments):
+    server = start_server()
+    client = server.connect()
+    publish(client, linear([[1]]))
+    with open(server.data_dir / "default/models/.lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        with pytest.raises(tensord.DeadlineExceeded):
+            client.call(method, name="m", deadline_ms=200, **arguments)
+        assert model_files(server) == ["1.safetensors"]
+        patient = client.submit(method, name="m", **arguments)
+    patient.result()
+    assert model_files(server) != ["1.safetensors"]
 
 
 # Interrupted writes.
