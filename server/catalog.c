@@ -310,21 +310,47 @@ typedef struct {
     td_model *model;
 } lookup;
 
-/* It looks again, since another job may have loaded or withdrawn the version meanwhile. */
+static td_status read_version(td_job *job, lookup *of, int64_t number) {
+    td_model_folder folder = {of->catalog->tenant, of->wanted.name, .error = &job->error};
+    if (!of->outline) {
+        TD_TRY(td_model_file_load(job, &folder, number, &of->model));
+        remember(of->catalog, of->model);
+        return TD_OK;
+    }
+    td_status status = td_model_file_outline(job, &folder, number, of->outline);
+    if (status != TD_OK) {
+        td_message_clear(&of->outline->message);
+        *of->outline = (td_model_outline){0};
+    }
+    return status;
+}
+
+static bool is_listed(td_catalog *catalog, const char *name, int64_t number) {
+    pthread_mutex_lock(&catalog->lock);
+    bool is_found = find_version(td_map_get(&catalog->entries, name), number) != NULL;
+    pthread_mutex_unlock(&catalog->lock);
+    return is_found;
+}
+
+/* It looks again, since another job may have loaded or withdrawn the version meanwhile. Another
+ * server may have deleted its file too, which is no damage: the name then means something else. */
 static td_status load(td_job *job, void *context) {
     lookup *of = context;
-    td_model_folder folder = {of->catalog->tenant, of->wanted.name, .error = &job->error};
-    finding found = look_up(of->catalog, &of->wanted);
-    of->model = found.model;
-    if (found.is_ambiguous)
-        return refuse_ambiguous(of->wanted.name, found.number, &job->error);
-    if (found.model || found.number == 0)
-        return TD_OK;
-    if (of->outline)
-        return td_model_file_outline(job, &folder, found.number, of->outline);
-    TD_TRY(td_model_file_load(job, &folder, found.number, &of->model));
-    remember(of->catalog, of->model);
-    return TD_OK;
+    for (;;) {
+        finding found = look_up(of->catalog, &of->wanted);
+        of->model = found.model;
+        if (found.is_ambiguous)
+            return refuse_ambiguous(of->wanted.name, found.number, &job->error);
+        if (found.model || found.number == 0)
+            return TD_OK;
+        td_status status = read_version(job, of, found.number);
+        if (status != TD_DATA_LOSS)
+            return status;
+        TD_TRY(refresh(job, of->catalog, of->wanted.name));
+        if (is_listed(of->catalog, of->wanted.name, found.number))
+            return status;
+        TD_TRY(td_job_poll(job));
+    }
 }
 
 /* As look_up, but from a list that is recent enough. */

@@ -15,7 +15,7 @@ import onnx.parser
 import pytest
 import safetensors.numpy
 from test_publish import ONE, model_files, publish, scale_of
-from wire import eventually, linear, node, port
+from wire import await_running, eventually, linear, node, port
 
 import tensord
 
@@ -210,6 +210,28 @@ def test_a_change_that_waits_for_another_server_can_be_stopped(start_server, met
         patient = client.submit(method, name="m", **arguments)
     patient.result()
     assert model_files(server) != ["1.safetensors"]
+
+
+@pytest.mark.parametrize("method", ["graph.describe", "graph.list"])
+def test_a_version_that_goes_just_before_it_is_read_is_not_called_damaged(start_server, method):
+    """The reader lists the versions, and then waits behind a publish that waits for the lock."""
+    server = start_server()
+    author, reader, observer = (server.connect() for _ in range(3))
+    models = server.data_dir / "default/models"
+    for scale in (1, 2):
+        publish(author, linear([[scale]]))
+    author.call("graph.load", name="g", graph=linear([[3]]))
+    author.call("graph.unpublish", name="m@2")
+    with open(models / ".lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        author.submit("graph.publish", graph="g", name="other")
+        await_running(observer, 1)
+        reply = reader.submit(method, **({"graph": "m"} if method == "graph.describe" else {}))
+        await_running(observer, 2)
+        time.sleep(0.1)
+        (models / "m/1.safetensors").rename(models / "m/3.safetensors")
+    result = reply.result()
+    assert result.get("graphs", [result])[0]["version"] == 3
 
 
 # Interrupted writes.
