@@ -1,7 +1,7 @@
 # An object library, because nothing refers by name to a file that only registers ops or kernels.
 file(GLOB sources CONFIGURE_DEPENDS
-  core/*.c ops/*.c graph/*.c graph/patterns/*.c autograd/*.c exec/*.c exec/ops/*.c cpu/*.c
-  cpu/kernels/*.c collective/*.c)
+  core/*.c ops/*.c graph/*.c graph/patterns/*.c autograd/*.c exec/*.c exec/ops/*.c
+  exec/independence/*.c cpu/*.c cpu/kernels/*.c collective/*.c)
 add_library(td_compute OBJECT ${sources})
 target_link_libraries(td_compute PUBLIC td_protocol)
 

@@ -1,6 +1,6 @@
 #include "server/batch_proofs.h"
 
-#include "compute/graph/independence.h"
+#include "compute/exec/independence/proof.h"
 
 #include <pthread.h>
 #include <string.h>

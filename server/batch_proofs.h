@@ -1,5 +1,5 @@
 /* The verdicts on whether a published program's rows are independent
- * (compute/graph/independence.h), kept for each set of sizes that it has been asked about. Any
+ * (compute/exec/independence/proof.h), kept for each set of sizes that it has been asked about. Any
  * number of jobs at once. */
 #pragma once
 

@@ -1,6 +1,6 @@
 /* Relates values that are computed from sizes alone, by looking at their elements. */
 #include "compute/core/kernel.h"
-#include "compute/graph/independence_state.h"
+#include "compute/exec/independence/twin.h"
 
 #include <assert.h>
 #include <string.h>

@@ -1,13 +1,13 @@
 /* The graph is emitted twice, side by side: for one row, and for all of them. That sizes every
  * value and folds the arithmetic on shapes, but computes nothing from the inputs. Each value then
  * has two forms, a twin, and a walk in order labels how they are related: shared, stacked or mixed
- * (independence_state.h). The inputs are stacked on axis 0, and the proof holds if the outputs are.
+ * (twin.h). The inputs are stacked on axis 0, and the proof holds if the outputs are.
  *
  * Comparing the two forms is what catches a graph that uses the number of rows as a value: Shape
  * gives a mixed constant, which may size a Reshape or an Expand, but taints anything else. */
-#include "compute/graph/independence.h"
+#include "compute/exec/independence/proof.h"
 
-#include "compute/graph/independence_state.h"
+#include "compute/exec/independence/twin.h"
 
 #include <inttypes.h>
 

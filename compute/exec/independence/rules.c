@@ -6,7 +6,7 @@
  * cannot vary along that axis, since its size there would have to fit both runs.
  *
  * An op without a rule carries nothing, so a new op is safe until someone gives it one. */
-#include "compute/graph/independence_state.h"
+#include "compute/exec/independence/twin.h"
 #include "compute/ops/elementwise.h"
 
 #include <string.h>

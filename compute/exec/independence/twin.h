@@ -1,4 +1,4 @@
-/* What the files behind independence.h share. Like all that takes a builder, these functions fail
+/* What the files behind proof.h share. Like all that takes a builder, these functions fail
  * by not returning. */
 #pragma once
 
@@ -47,12 +47,12 @@ bool td_decides_only_type(const td_node *node, size_t input);
 
 /* Each of these is given a node's output, marked as mixed, and marks it better if it can. */
 
-/* By what the op does with each axis (independence_rules.c). */
+/* By what the op does with each axis (rules.c). */
 void td_relate_by_rule(const td_twin_node *site, size_t position, td_twin *output);
 
-/* By comparing elements, if both values are constants (independence_constants.c). */
+/* By comparing elements, if both values are constants (constants.c). */
 void td_relate_by_elements(int64_t rows, td_twin *output);
 
 /* For a Gather or GatherND whose indices are computed from sizes, and lead each row to its own part
- * of the data (independence_constants.c). */
+ * of the data (constants.c). */
 void td_relate_by_indices(const td_twin_node *site, td_twin *output);
