@@ -94,13 +94,18 @@ def _shared():
 
 @pytest.fixture
 def server(_shared):
-    """The server that most tests share. A test that crashes it fails; the next gets a new one."""
+    """The server that most tests share. What a test has published is withdrawn after it.
+
+    A test that crashes it fails, and the next gets a new one.
+    """
     if not _shared:
         _shared.append(CheckedServer())
     yield _shared[0]
     _shared[0].disconnect_all()
     try:
-        _shared[0].connect(device=None).call("server.ping")
+        client = _shared[0].connect(device=None)
+        for published in client.call("graph.list")["graphs"]:
+            client.call("graph.unpublish", name=published["name"])
     except (tensord.Error, TimeoutError):
         _shared.pop().stop()
         raise

@@ -39,7 +39,7 @@ def training_data() -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--epochs", type=int, default=12)
     parser.add_argument("--server", help="HOST:PORT or unix:PATH (default: start a private one)")
     options = parser.parse_args()
 
@@ -50,7 +50,7 @@ def main() -> None:
     held_out = tokenize(HELD_OUT)
     with tensord.connect(options.server) if options.server else tensord.local() as client:
         model = client.load(module.train(), held_out)  # in training mode, so that dropout drops
-        trainer = model.trainer("cross_entropy", {"kind": "adamw", "lr": 3e-4}, clip_norm=1.0)
+        trainer = model.trainer("cross_entropy", {"kind": "adamw", "lr": 1e-4}, clip_norm=1.0)
         losses = trainer.fit(training_data(), epochs=options.epochs, batch_size=12)
         scores = trainer(held_out)["logits"]
     print(f"loss: {losses[0]:.3f} at first, {losses[-1]:.3f} after {len(losses)} steps")
