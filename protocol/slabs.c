@@ -9,6 +9,9 @@
  * only purging calls the system, so a block that comes and goes costs neither. Free slots are found
  * in a bitmap, since a purged page forgets what was written on it.
  *
+ * A bin of small slots keeps one freed slot aside, to be taken again without its lock. That serves
+ * most of the blocks of a small request.
+ *
  * malloc cannot serve here: it says neither which pages its holes pin, nor for whom. */
 #include "protocol/slabs.h"
 
@@ -24,6 +27,7 @@
 #define FINE_STEP 64
 #define FINE_CLASSES 16
 #define FINE_LIMIT_LOG2 10
+#define FINE_LIMIT (1 << FINE_LIMIT_LOG2)
 #define STEPS_LOG2 3
 
 struct td_slab {
@@ -53,7 +57,7 @@ typedef struct {
 
 static size_class class_of(size_t bytes) {
     size_t last = bytes - 1;
-    if (last < (size_t)FINE_STEP * FINE_CLASSES)
+    if (last < FINE_LIMIT)
         return (size_class){last / FINE_STEP, (last | (FINE_STEP - 1)) + 1};
     size_t log2 = WORD_BITS - 1 - (size_t)__builtin_clzll(last);
     size_t step_log2 = log2 - STEPS_LOG2;
@@ -139,7 +143,10 @@ typedef struct {
     size_t offset, first_page, last_page;
 } extent;
 
+/* A small block counts as filling its slot, so that a spare slot serves any block of its class. */
 static extent extent_of(const td_slab *slab, size_t index, size_t bytes) {
+    if (slab->slot_bytes <= FINE_LIMIT)
+        bytes = slab->slot_bytes;
     size_t offset = FIRST_SLOT + (index * slab->slot_bytes);
     return (extent){offset, offset >> slab->page_shift, (offset + bytes - 1) >> slab->page_shift};
 }
@@ -185,9 +192,20 @@ TD_COLD static td_shortage take_from_new_slab(td_bin *bin, size_t slot_bytes, si
     return shortage;
 }
 
+static td_slab_slot *take_spare(td_bin *bin) {
+    if (!atomic_load_explicit(&bin->spare, memory_order_relaxed))
+        return NULL;
+    return atomic_exchange(&bin->spare, NULL);
+}
+
 td_shortage td_slot_take(td_slabs *slabs, size_t bytes, size_t margin, td_slab_slot *slot) {
     size_class class = class_of(bytes);
     td_bin *bin = &slabs->bins[class.index];
+    const td_slab_slot *spare = take_spare(bin);
+    if (spare) {
+        *slot = *spare;
+        return TD_NO_SHORTAGE;
+    }
     pthread_mutex_lock(&bin->lock);
     td_shortage shortage = LIST_EMPTY(&bin->open)
                                ? take_from_new_slab(bin, class.slot_bytes, bytes, margin, slot)
@@ -196,7 +214,7 @@ td_shortage td_slot_take(td_slabs *slabs, size_t bytes, size_t margin, td_slab_s
     return shortage;
 }
 
-void td_slot_give_back(td_slab *slab, uint32_t index, size_t bytes) {
+static void free_slot(td_slab *slab, uint32_t index, size_t bytes) {
     td_bin *bin = slab->bin;
     extent block = extent_of(slab, index, bytes);
     pthread_mutex_lock(&bin->lock);
@@ -211,7 +229,31 @@ void td_slot_give_back(td_slab *slab, uint32_t index, size_t bytes) {
     pthread_mutex_unlock(&bin->lock);
 }
 
+/* A spare slot holds its own description. */
+static bool keep_as_spare(td_slab *slab, uint32_t index) {
+    td_bin *bin = slab->bin;
+    if (slab->slot_bytes > FINE_LIMIT || atomic_load_explicit(&bin->spare, memory_order_relaxed))
+        return false;
+    td_slab_slot *spare = (td_slab_slot *)((char *)slab + extent_of(slab, index, 1).offset);
+    *spare = (td_slab_slot){slab, index, spare};
+    td_slab_slot *none = NULL;
+    return atomic_compare_exchange_strong(&bin->spare, &none, spare);
+}
+
+void td_slot_give_back(td_slab *slab, uint32_t index, size_t bytes) {
+    if (!keep_as_spare(slab, index))
+        free_slot(slab, index, bytes);
+}
+
 /* Purging. */
+
+static void free_spares(td_slabs *slabs) {
+    for (td_bin *bin = slabs->bins; bin < slabs->bins + FINE_CLASSES; bin++) {
+        const td_slab_slot *spare = take_spare(bin);
+        if (spare)
+            free_slot(spare->slab, spare->index, spare->slab->slot_bytes);
+    }
+}
 
 static bool is_idle(const td_slab *slab, size_t page) {
     return page < MOST_PAGES && slab->pages[page].is_resident && slab->pages[page].blocks == 0;
@@ -245,6 +287,7 @@ static size_t purge(td_bin *bin, td_slab *slab) {
  */
 
 size_t td_slabs_purge(td_slabs *slabs, size_t wanted) {
+    free_spares(slabs);
     size_t purged = 0;
     for (td_bin *bin = slabs->bins; bin < slabs->bins + TD_SIZE_CLASSES; bin++)
         while (purged < wanted && bin->has_idle) {
@@ -281,6 +324,7 @@ static void trim_first(td_bin *bin) {
 }
 
 bool td_slabs_trim(td_slabs *slabs) {
+    free_spares(slabs);
     bool some_remain = false;
     for (td_bin *bin = slabs->bins; bin < slabs->bins + TD_SIZE_CLASSES; bin++) {
         for (size_t left = bin->has_idle ? count_idle_slabs(bin) : 0; left > 0; left--)

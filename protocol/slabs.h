@@ -23,13 +23,16 @@ typedef struct {
     TAILQ_HEAD(, td_slab) idle; /* those that may have idle pages, by when they first had one */
     atomic_bool has_idle;       /* lets a search pass the bin without its lock */
     td_footprint *footprint;
+
+    /* A freed slot that its slab still counts as live, or NULL. It needs no lock. */
+    _Atomic(struct td_slab_slot *) spare;
 } td_bin;
 
 typedef struct {
     td_bin bins[TD_SIZE_CLASSES];
 } td_slabs;
 
-typedef struct {
+typedef struct td_slab_slot {
     td_slab *slab;
     uint32_t index;
     void *memory;
