@@ -1,6 +1,7 @@
 /* Protocol Buffers messages and their text, unpacked into the arena. */
 #include "protocol/onnx/importer.h"
 
+#include <ctype.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -139,20 +140,40 @@ td_status td_onnx_append(td_onnx_importer *importer, td_onnx_list *list, const v
     return TD_OK;
 }
 
+/* A backslash that seems to begin an escape is escaped itself, so that texts which differ always
+ * give strings that do. `text` ends with a NUL. */
+static bool looks_like_escape(const char *text) {
+    return text[0] == '\\' && text[1] == 'x' && isxdigit((unsigned char)text[2]) &&
+           isxdigit((unsigned char)text[3]);
+}
+
+static bool needs_escapes(const char *text, size_t length) {
+    for (const char *next = text; (next = strchr(next, '\\')); next++)
+        if (looks_like_escape(next))
+            return true;
+    return strlen(text) != length || !td_is_utf8(text);
+}
+
+static char *with_escapes(td_onnx_importer *importer, const char *text, size_t length) {
+    char *copy = td_arena_alloc(importer->arena, length + 1, 4, importer->error);
+    char *next = copy;
+    for (size_t i = 0; copy && i < length; i++) {
+        unsigned char byte = (unsigned char)text[i];
+        if (byte >= ' ' && byte <= '~' && !looks_like_escape(text + i))
+            *next++ = text[i];
+        else
+            next += snprintf(next, sizeof "\\x00", "\\x%02x", byte);
+    }
+    return copy;
+}
+
 td_status td_onnx_text(td_onnx_importer *importer, td_onnx_bytes text, const char **string) {
     *string = "";
     if (text.len == 0)
         return TD_OK;
     char *copy = td_arena_string(importer->arena, (char *)text.data, text.len, importer->error);
-    if (copy && (strlen(copy) != text.len || !td_is_utf8(copy))) {
-        char *next = copy = td_arena_alloc(importer->arena, text.len + 1, 4, importer->error);
-        for (size_t i = 0; copy && i < text.len; i++) {
-            if (text.data[i] >= ' ' && text.data[i] <= '~')
-                *next++ = (char)text.data[i];
-            else
-                next += snprintf(next, sizeof "\\x00", "\\x%02x", text.data[i]);
-        }
-    }
+    if (copy && needs_escapes(copy, text.len))
+        copy = with_escapes(importer, copy, text.len);
     if (!copy)
         return TD_RESOURCE_EXHAUSTED;
     *string = copy;

@@ -104,7 +104,7 @@ td_status td_onnx_check_skipped_weights(td_onnx_importer *importer, const td_gra
                               : TD_OK;
 }
 
-/* Names with '@'. */
+/* Names with '@'. No other name can be the same as an escaped one; see td_onnx_text. */
 
 static char *escaped(td_onnx_importer *importer, const char *name) {
     static const char escape[] = "\\x40";

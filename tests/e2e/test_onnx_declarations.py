@@ -126,6 +126,21 @@ def test_a_name_may_hold_an_at_sign(client):
     assert_agrees(client, *build(nodes, outputs=["y", "t@0", "w@0"], **values))
 
 
+def test_an_escaped_at_sign_is_not_taken_for_a_name_that_is_spelled_so(client):
+    branch = r'g () => (float[] r) { "w\\x40" = Neg(x) r = Sub("w@", "w\\x40") }'
+    nodes = f"y = If<then_branch = {branch}, else_branch = {branch}>(c)"
+    assert_agrees(client, *build(nodes, x=X, c=np.True_, **{"w@": W}))
+    weights = {"w@@": W, r"w\x40@": X}
+    assert_agrees(client, *build(r'y = Sub("w@@", "w\\x40@")', **weights))
+
+
+def test_an_escaped_byte_is_not_taken_for_a_name_that_is_spelled_so(client):
+    model, _ = build("y = Sub(wQ, wQuad)", wQ=W, wQuad=X)
+    file = model.SerializeToString().replace(b"wQuad", rb"w\xff").replace(b"wQ", b"w\xff")
+    client.call("graph.load", name="m", onnx=file)
+    np.testing.assert_array_equal(client.call("graph.run", graph="m")["outputs"]["y"], W - X)
+
+
 @pytest.mark.parametrize("name", ["w@GRAD", "w@exp_avg", "w@m", "@step"])
 def test_a_weight_with_an_at_sign_trains_apart_from_the_trainers_own_state(client, name):
     weights = {"w": noise(3, 3), name: noise(3)}
