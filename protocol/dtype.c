@@ -151,6 +151,8 @@ static int64_t truncate_real(double value, td_dtype dtype) {
         return value >= 0x1p64 ? -1 : (int64_t)(uint64_t)value;
     if (isnan(value))
         return 0;
+    if (dtype == TD_INT32 && fabs(value) >= 0x1p31)
+        return value > 0 ? INT32_MAX : INT32_MIN;
     return value >= 0x1p63 ? INT64_MAX : value <= -0x1p63 ? INT64_MIN : (int64_t)value;
 }
 

@@ -67,6 +67,7 @@ uint16_t td_float16_from_float(float value);
 float td_bfloat16_to_float(uint16_t bits);
 uint16_t td_bfloat16_from_float(float value);
 
-/* Converts `count` aligned elements. Integers wrap, any value but 0 is true, and a float becomes
- * an integer by truncating to 64 bits, with saturation and NaN as 0, and then wrapping. */
+/* Converts `count` aligned elements. Integers wrap, and any value but 0 is true. A float is
+ * truncated, with NaN as 0. It saturates as an int32 or an int64, and becomes any other integer by
+ * way of 64 bits. */
 void td_convert(void *to, td_dtype to_dtype, const void *from, td_dtype from_dtype, size_t count);

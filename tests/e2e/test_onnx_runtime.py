@@ -7,6 +7,7 @@ draw attributes and shapes for the ops whose geometry has the most room for disa
 import numpy as np
 import pytest
 import torch
+from onnx import helper
 from onnx.reference import ReferenceEvaluator
 from peer import assert_agrees, build, floats, ints, noise, tensord_outputs
 
@@ -313,3 +314,13 @@ def recurrence(draw):
 def test_seeded_nodes_run_as_in_onnx_runtime(client, family):
     for seed in range(100):
         assert_agrees(client, *family(Draw(seed)))
+
+
+@pytest.mark.parametrize("dtype", [np.int32, np.int64])
+def test_a_float_past_the_range_of_a_signed_integer_saturates(client, dtype):
+    cast = f"y = Cast<to = {helper.np_dtype_to_tensor_dtype(np.dtype(dtype))}>(x)"
+    largest = np.iinfo(dtype).max
+    beyond = floats(np.inf, 3e38, 1.5 * largest)
+    assert_agrees(client, *build(cast, x=-beyond), tolerance=0)
+    # Upwards, ONNX Runtime gives what its processor's instruction does, so it is no oracle.
+    assert tensord_outputs(client, *build(cast, x=beyond))[0].tolist() == [largest] * 3

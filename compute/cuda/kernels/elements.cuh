@@ -146,6 +146,8 @@ template <class T> __device__ int64_t to_integer(T value, td_dtype dtype) {
             return value >= (T)0x1p64 ? -1 : (int64_t)(uint64_t)value;
         if (isnan(value))
             return 0;
+        if (dtype == TD_INT32 && fabs(value) >= (T)0x1p31)
+            return value > 0 ? INT32_MAX : INT32_MIN;
         if (fabs(value) >= (T)0x1p63)
             return value > 0 ? INT64_MAX : INT64_MIN;
     }
