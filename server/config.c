@@ -2,6 +2,7 @@
 
 #include "compute/collective/peers.h"
 #include "server/host.h"
+#include "server/residency.h"
 #include "server/text_file.h"
 
 #include <ctype.h>
@@ -283,17 +284,24 @@ static td_status take_line(void *context, char *line, td_error *error) {
 
 static void fit_to_host(td_config *config) {
     td_allowance allowed = td_cgroup_allowance("");
-    if (config->threads == 0)
-        config->threads =
-            (size_t)fmin(fmin(uv_available_parallelism(), ceil(allowed.cores)), MOST_THREADS);
+    config->host_memory = (size_t)fmin((double)uv_get_total_memory(), allowed.bytes);
     if (config->memory == 0)
-        config->memory =
-            (size_t)(fmin((double)uv_get_total_memory(), allowed.bytes) * MEMORY_SHARE);
+        config->memory = (size_t)((double)config->host_memory * MEMORY_SHARE);
+    if (config->threads == 0) {
+        size_t cores =
+            (size_t)fmin(fmin(uv_available_parallelism(), ceil(allowed.cores)), MOST_THREADS);
+        config->threads = TD_MIN(cores, td_residency_most_threads(config->memory));
+    }
 }
 
 static td_status check(const td_config *config, td_error *error) {
     if (config->threads > MOST_THREADS)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "threads may be %d at most", MOST_THREADS);
+    size_t most_threads = td_residency_most_threads(config->memory);
+    if (config->threads > most_threads)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "memory of %zu bytes has room for %zu threads; each more needs 10M",
+                       config->memory, most_threads);
     if (!config->tls_cert != !config->tls_key)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "tls-cert and tls-key need each other");
     if (config->tls_client_ca && !config->tls_cert)

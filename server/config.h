@@ -14,6 +14,7 @@ typedef struct {
     const char *tls_cert, *tls_key, *tls_client_ca;
     td_log_level log_level;
     size_t threads;
+    size_t host_memory; /* all that the host, or the cgroup, has */
     size_t memory, tenant_memory, session_memory, tenant_disk, keep_versions;
     size_t max_connections, tenant_connections, tenant_sessions, tenant_members;
     size_t max_queue, max_message, max_unread;

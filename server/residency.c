@@ -1,15 +1,17 @@
 #include "server/residency.h"
 
 #include "protocol/account.h"
-#include "server/log.h"
 
 #include <malloc.h>
 
 #define MEBIBYTE ((size_t)1 << 20)
 
-/* Of the 100 MB, these are for pages that the allocator counts and for the threads' scratch memory.
- * The others are for the program, its libraries and its threads' stacks. */
-#define COUNTED_BYTES (72 * MEBIBYTE)
+#define LARGEST_MEMORY (SIZE_MAX / 2) /* so that no sum below overflows */
+
+/* The 100 MB have two parts. */
+#define PROGRAM_BYTES (23 * MEBIBYTE) /* the program, its libraries and its threads' stacks */
+#define COUNTED_BYTES (72 * MEBIBYTE) /* pages that the allocator counts, and threads' scratch */
+
 #define NEWCOMERS_BYTES (16 * MEBIBYTE)
 #define ANSWERS_BYTES (16 * MEBIBYTE)
 
@@ -26,20 +28,36 @@ static void keep_malloc_from_hoarding(void) {
     mallopt(M_MXFAST, 0);
 }
 
-static void set_limits(const td_config *config, td_account *work, td_account *newcomers) {
-    size_t memory = TD_MIN(config->memory, SIZE_MAX / 2);
+/* What work must leave of the limit. It gets a fifth more than --memory, of the promised quarter.
+ */
+static size_t margin_of_work(size_t memory) {
+    return (memory / 20) + NEWCOMERS_BYTES + ANSWERS_BYTES;
+}
+
+static size_t promised_bytes(size_t memory) {
+    return memory + (memory / 4) + COUNTED_BYTES;
+}
+
+/* With a lower limit, work could not use its --memory. */
+static size_t least_limit(size_t memory) {
+    return memory + LEAST_SLACK + margin_of_work(memory);
+}
+
+size_t td_residency_most_threads(size_t memory) {
+    memory = TD_MIN(memory, LARGEST_MEMORY);
+    size_t scratches = (promised_bytes(memory) - least_limit(memory)) / TD_SCRATCH_BYTES;
+    return scratches - 1; /* One is the loop's. */
+}
+
+size_t td_residency_limit(const td_config *config) {
+    size_t memory = TD_MIN(config->memory, LARGEST_MEMORY);
+    size_t most = promised_bytes(memory);
+    /* Holes and pages kept for reuse must not get the process killed. A --memory above the host's
+     * says that there is swap. */
+    if (memory < config->host_memory)
+        most = TD_MIN(most, config->host_memory - TD_MIN(config->host_memory, PROGRAM_BYTES));
     size_t scratch = (config->threads + 1) * TD_SCRATCH_BYTES;
-    /* Work gets a fifth more and not the whole quarter, since the default --memory is 80% of all
-     * there is. */
-    size_t margin = (memory / 20) + NEWCOMERS_BYTES + ANSWERS_BYTES;
-    size_t promised = memory + (memory / 4) + COUNTED_BYTES;
-    size_t least = memory + LEAST_SLACK + margin;
-    if (least + scratch > promised)
-        TD_LOG(TD_WARNING, "resident memory may pass its bound", "reason",
-               "--memory is too small for so many --threads");
-    td_footprint_limit_process(TD_MAX(promised, least + scratch) - scratch);
-    td_account_set_margin(work, margin);
-    td_account_set_margin(newcomers, ANSWERS_BYTES);
+    return TD_MAX(most, least_limit(memory) + scratch) - scratch;
 }
 
 td_status td_residency_start(td_residency *residency, uv_loop_t *loop, const td_config *config,
@@ -49,7 +67,9 @@ td_status td_residency_start(td_residency *residency, uv_loop_t *loop, const td_
     residency->newcomers = td_account_create("--memory", TD_UNLIMITED, NULL);
     if (!work || !residency->newcomers)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory");
-    set_limits(config, work, residency->newcomers);
+    td_footprint_limit_process(td_residency_limit(config));
+    td_account_set_margin(work, margin_of_work(TD_MIN(config->memory, LARGEST_MEMORY)));
+    td_account_set_margin(residency->newcomers, ANSWERS_BYTES);
     residency->strangers_bytes = (config->memory / 10) + LEAST_SLACK;
     keep_malloc_from_hoarding();
     return TD_OK;

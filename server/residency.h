@@ -25,6 +25,13 @@ typedef struct {
     bool worked_since_trim;
 } td_residency;
 
+/* How many threads' scratch memory fits within the bound, beside a --memory of that size. */
+size_t td_residency_most_threads(size_t memory);
+
+/* The limit on the process's footprint. It keeps the process within the bound, and within the
+ * host's memory too if --memory leaves room for that. */
+size_t td_residency_limit(const td_config *config);
+
 /* `work` is the server's account, which nothing has used yet, or NULL if it could not be made. Stop
  * the residency even after a failure. */
 TD_MUST_USE td_status td_residency_start(td_residency *residency, uv_loop_t *loop,

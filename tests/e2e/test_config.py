@@ -73,6 +73,7 @@ def test_a_bad_line_is_refused_with_its_place_and_cause(run, tmp_path, line, wor
     [
         (["--threads", 0], "whole number"),
         (["--threads"], "needs a value"),
+        (["--threads", 18, "--memory", "64M"], "room for 17 threads"),
         (["stray"], "no option"),
         (["--tls-cert", "alone"], "tls-key"),
         (["--listen", "7464"], "neither HOST:PORT"),
