@@ -419,3 +419,40 @@ def test_variables_survive_their_tables_growth_off_the_loop(start_server):
             assert peer.call("var.get", name=name)["value"]["data"] == np.int64(expected).tobytes()
         peer.call("session.close", destroy=True)
         eventually(lambda: charged(peer) < 1000)
+
+
+# Work that must leave the loop.
+
+
+def loops_share(server, action):
+    """The part of the server's processor time during `action` that its event loop took."""
+
+    def nanoseconds():
+        threads = Path(f"/proc/{server.process.pid}/task").iterdir()
+        return {int(t.name): int((t / "schedstat").read_text().split()[0]) for t in threads}
+
+    before = nanoseconds()
+    action()
+    spent = {thread: now - before.get(thread, 0) for thread, now in nanoseconds().items()}
+    return spent[server.process.pid] / sum(spent.values())
+
+
+def test_a_plan_is_built_off_the_loop(start_server):
+    server = start_server("--threads", 1)
+    with Peer(server) as peer:
+        peer.call("graph.load", name="g", graph=negations(5000))
+        feeds = {"v0": zeros(3)}
+        assert loops_share(server, lambda: peer.call("graph.run", graph="g", feeds=feeds)) < 0.5
+
+
+def test_a_closed_sessions_graphs_are_freed_off_the_loop(start_server):
+    server = start_server("--threads", 1)
+    with Peer(server) as peer:
+        peer.call("session.open")
+        load_and_run(peer, 3000)
+
+        def close():
+            peer.call("session.close", destroy=True)
+            eventually(lambda: charged(peer) < 1000)
+
+        assert loops_share(server, close) < 0.5
