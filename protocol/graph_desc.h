@@ -65,6 +65,10 @@ typedef enum {
     TD_MARK_ALIAS,  /* another name of the variable `value`, as a tied weight has */
     TD_MARK_UNUSED, /* the model had it, and the graph does not need it */
 
+    /* These say how a repair changed a file's variables, for checkpoints of the file as it was. */
+    TD_MARK_ADDED,     /* the file had the variable `value` in its place, or else left out zeros */
+    TD_MARK_TRANSPOSE, /* the file had it, and the graph transposes the variable `value` instead */
+
     /* Something that training needs and the graph lacks, for the reason `cause`. If `value` is set,
      * only that value of the graph is affected. */
     TD_MARK_LOST,

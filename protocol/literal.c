@@ -92,3 +92,19 @@ bool td_literal_equals(const td_literal *a, const td_literal *b) {
     return a->dtype == b->dtype && td_shape_equal(&a->shape, &b->shape) &&
            (a->bytes == 0 || a->data == b->data || memcmp(a->data, b->data, a->bytes) == 0);
 }
+
+bool td_literal_equals_transposed(const td_literal *a, const td_literal *b) {
+    enum { BAND = 64 }; /* rows of `b` that are read together, so that they stay in the cache */
+    if (a->dtype != b->dtype || b->shape.rank != 2 || b->bytes == 0 ||
+        !td_shape_equal(&a->shape, &TD_SHAPE(b->shape.sizes[1], b->shape.sizes[0])))
+        return false;
+    size_t rows = (size_t)b->shape.sizes[0], columns = (size_t)b->shape.sizes[1];
+    size_t size = td_dtype_size(b->dtype);
+    for (size_t first = 0; first < rows; first += BAND)
+        for (size_t column = 0; column < columns; column++)
+            for (size_t row = first; row < TD_MIN(first + BAND, rows); row++)
+                if (memcmp((const char *)a->data + (((column * rows) + row) * size),
+                           (const char *)b->data + (((row * columns) + column) * size), size) != 0)
+                    return false;
+    return true;
+}

@@ -41,3 +41,6 @@ TD_MUST_USE td_status td_rows_check(td_ints rows, int64_t height, td_error *erro
 
 /* Whether two dense literals have the same dtype, shape and bits. */
 bool td_literal_equals(const td_literal *a, const td_literal *b);
+
+/* Whether `a` has the same bits as the transpose of the matrix `b`. */
+bool td_literal_equals_transposed(const td_literal *a, const td_literal *b);

@@ -1,5 +1,7 @@
 #include "server/checkpoint_names.h"
 
+#include "server/checkpoint_repair.h"
+
 typedef struct {
     td_map aliases; /* to the names of their variables */
     td_map unused;
@@ -62,6 +64,7 @@ static td_status resolve(name_index *n, td_arena *arena, td_safetensors *content
 
 td_status td_checkpoint_resolve_names(const td_program *program, td_arena *arena,
                                       td_safetensors *contents, td_error *error) {
+    TD_TRY(td_checkpoint_repair(program, arena, contents, error));
     const td_map empty = {.account = arena->account};
     name_index n = {empty, empty, empty};
     td_status status = index_names(program, contents, &n, error);

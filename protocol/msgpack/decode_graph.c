@@ -352,10 +352,10 @@ static td_status decode_mark(const td_object *object, td_mark *mark, td_error *e
     if (mark->kind == TD_MARK_KIND_COUNT)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "mark \"%.200s\": there is no kind \"%.200s\"",
                        mark->name, kind->bytes);
-    if (mark->kind == TD_MARK_ALIAS && !mark->value)
+    if ((mark->kind == TD_MARK_ALIAS || mark->kind == TD_MARK_TRANSPOSE) && !mark->value)
         return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                       "mark \"%.200s\": an alias needs the variable's name as its value",
-                       mark->name);
+                       "mark \"%.200s\": %s needs the variable's name as its value", mark->name,
+                       td_mark_kind_name(mark->kind));
     return TD_OK;
 }
 

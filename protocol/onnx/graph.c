@@ -296,6 +296,7 @@ td_status td_onnx_graph(td_onnx_importer *importer, const td_onnx_scope *scope, 
     TD_TRY(td_onnx_check_skipped_weights(importer, graph));
     if (importer->listing)
         return TD_OK;
-    TD_TRY(td_onnx_mark_graph(importer, message, graph));
+    if (importer->repairs)
+        TD_TRY(td_onnx_mark_graph(importer, message, graph));
     return td_onnx_escape_variables(importer, graph);
 }

@@ -14,6 +14,11 @@ typedef struct {
     size_t count, capacity;
 } td_onnx_list;
 
+/* A kind of node that an exporter's optimizer erases wherever it finds it. */
+typedef struct {
+    bool is_expected, is_found;
+} td_onnx_erasable;
+
 typedef struct {
     td_arena *arena;
     td_error *error;
@@ -31,8 +36,9 @@ typedef struct {
     td_onnx_list skipped_weights; /* of td_onnx_skipped_weight */
 
     /* See marks/marks.h. */
+    bool repairs; /* or else nothing is marked or repaired */
     bool is_from_pytorch;
-    bool nested_node_detaches, nested_node_names_detach; /* in any subgraph or function */
+    td_onnx_erasable nested_detach, nested_dropout; /* in any subgraph or function */
     td_map calls_by_text;
     td_onnx_list
         node_calls; /* of td_fx_call *: one, or NULL, for each node of the outermost graph */

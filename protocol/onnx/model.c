@@ -48,6 +48,13 @@ static td_status import(td_onnx_importer *importer, const void *model, size_t by
 td_status td_onnx_import(const void *model, size_t bytes, const td_onnx_file *files,
                          size_t file_count, td_arena *arena, td_graph_desc *graph,
                          td_error *error) {
+    td_onnx_importer importer = {.arena = arena, .error = error, .repairs = true};
+    return import(&importer, model, bytes, files, file_count, graph);
+}
+
+td_status td_onnx_import_unrepaired(const void *model, size_t bytes, const td_onnx_file *files,
+                                    size_t file_count, td_arena *arena, td_graph_desc *graph,
+                                    td_error *error) {
     td_onnx_importer importer = {.arena = arena, .error = error};
     return import(&importer, model, bytes, files, file_count, graph);
 }

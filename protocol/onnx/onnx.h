@@ -20,6 +20,12 @@ TD_MUST_USE td_status td_onnx_import(const void *model, size_t bytes, const td_o
                                      size_t file_count, td_arena *arena, td_graph_desc *graph,
                                      td_error *error);
 
+/* The same, but without marks, and without undoing anything that an exporter did. */
+TD_MUST_USE td_status td_onnx_import_unrepaired(const void *model, size_t bytes,
+                                                const td_onnx_file *files, size_t file_count,
+                                                td_arena *arena, td_graph_desc *graph,
+                                                td_error *error);
+
 /* Lists, in `arena`, the locations of a model's external data, each once. All have passed
  * td_onnx_check_location. */
 TD_MUST_USE td_status td_onnx_locations(const void *model, size_t bytes, td_arena *arena,

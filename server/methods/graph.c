@@ -19,6 +19,9 @@ static td_status import_onnx(td_request *request, const td_object *onnx, const t
         files[i] = (td_onnx_file){td_object_key(external, i)->bytes, file.data, file.bytes};
     }
     TD_TRY(td_request_file(request, onnx, "onnx", &file));
+    if (!td_get_boolean(request->arguments, "repair", true))
+        return td_onnx_import_unrepaired(file.data, file.bytes, files, count, arena, desc,
+                                         request->error);
     return td_onnx_import(file.data, file.bytes, files, count, arena, desc, request->error);
 }
 
@@ -138,7 +141,8 @@ static const td_method methods[] = {
                    {"graph", TD_FIELD_MAP},
                    {"onnx", TD_FIELD_ANY},
                    {"external", TD_FIELD_MAP},
-                   {"optimize", TD_FIELD_BOOLEAN}}},
+                   {"optimize", TD_FIELD_BOOLEAN},
+                   {"repair", TD_FIELD_BOOLEAN}}},
     {"graph.drop", graph_drop, TD_ON_POOL, .arguments = {NAME}},
     {"graph.publish", graph_publish, TD_ON_POOL,
      .arguments = {{"graph", TD_FIELD_STRING, .required = true}, NAME, {"batch", TD_FIELD_MAP}}},

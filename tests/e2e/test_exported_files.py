@@ -136,9 +136,10 @@ def folded_scalar():
 
 def erased_scalar():
     def forward(m, x):
-        return m.out(x) / m.heat
+        return m.out(x) / m.head.heat_weight
 
-    return Module(forward, out=nn.Linear(4, 2), heat=scalar(1.0)), torch.randn(5, 4)
+    head = Module(None, heat_weight=scalar(1.0))
+    return Module(forward, out=nn.Linear(4, 2), head=head), torch.randn(5, 4)
 
 
 def attention():
@@ -167,6 +168,34 @@ def detach_in_a_branch():
         return torch.cond(x.sum() > -100, lambda h: h * h.detach(), lambda h: h.tanh(), (m.out(x),))
 
     return Module(forward, out=nn.Linear(4, 2)), torch.randn(5, 4)
+
+
+def attention_in_a_branch():
+    def attend(h):
+        return functional.scaled_dot_product_attention(h, h, h, dropout_p=0.5).contiguous()
+
+    def forward(m, x):
+        return torch.cond(x.sum() > -100, attend, lambda h: h.tanh(), (m.out(x),))
+
+    return Module(forward, out=nn.Linear(4, 2)), torch.randn(2, 1, 3, 4)
+
+
+def cloned_layer():
+    """The optimizer keeps one call on `x`, the clone's, with the variables of the original."""
+
+    def forward(m, x):
+        return m.clone(x).tanh() + m.out(x) + m.out(x.sin())
+
+    out = nn.Linear(4, 2)
+    return Module(forward, out=out, clone=copy.deepcopy(out)), torch.randn(5, 4)
+
+
+def equal_gains():
+    def forward(m, x):
+        return m.out((x * m.second).tanh() + x * m.first)
+
+    gains = {name: nn.Parameter(torch.full([4], 0.5)) for name in ("first", "second")}
+    return Module(forward, **gains, out=nn.Linear(4, 2)), torch.randn(5, 4)
 
 
 def two_layers():
@@ -264,8 +293,10 @@ def test_norms_use_the_batch_in_a_step_and_keep_pytorch_s_statistics(client):
     [
         (norms, "first.weight"),
         (folded_scalar, "heat"),
-        (erased_scalar, "heat"),
+        (erased_scalar, "head.heat_weight"),
         (detach_in_a_branch, "detach"),
+        (cloned_layer, "clone.weight"),
+        (equal_gains, "first"),
     ],
 )
 def test_what_the_optimizer_lost_is_refused_by_name(client, build, lost):
@@ -294,6 +325,16 @@ def test_attention_drops_in_a_step_and_nowhere_else(client, optimized):
     assert_allclose(weights[weights != 0], 1 / 0.75, rtol=1e-5)
     assert_allclose(model(x=x)["y"], 1, rtol=1e-5)
     assert_allclose(trainer(x=x)["y"], 1, rtol=1e-5)
+
+
+def test_attention_s_dropout_that_was_erased_from_a_branch_is_refused(client):
+    message = refusal(client.load(exported(attention_in_a_branch, optimized=True)))
+    assert "dropout" in message
+    assert "optimize=False" in message
+    trainer = client.load(exported(attention_in_a_branch)).trainer(MSE, {**SGD, "lr": 0})
+    _, x = fresh(attention_in_a_branch)
+    feeds = {"x": x, "target": x[..., :2]}
+    assert trainer.step(feeds) != trainer.step(feeds)
 
 
 def test_a_buffer_whose_new_value_the_exporter_dropped_is_refused(client):
@@ -381,15 +422,110 @@ def test_a_node_whose_marks_cannot_be_understood_is_not_trained_through(client):
     assert "cannot be understood" in refusal(client.load(file))
 
 
+def tied_and_merged():
+    """The head is the embedding, and the two norms start out equal."""
+    embed, head = nn.Embedding(5, 4), nn.Linear(4, 5, bias=False)
+    head.weight = embed.weight
+    module = nn.Sequential(embed, nn.LayerNorm(4), nn.Tanh(), nn.LayerNorm(4), head)
+    return module, torch.tensor([[0, 2, 1, 1], [3, 2, 2, 1]])
+
+
 def test_the_older_exporter_s_equal_parameters_train_apart_and_tied_ones_together(client):
-    module, x = fresh(language_model)
-    module.embed.scale_grad_by_freq = False
-    module = nn.Sequential(module, nn.LayerNorm(5), nn.Tanh(), nn.LayerNorm(5))
+    module, x = fresh(tied_and_merged)
     file = traced(module, x)
     assert "3.weight" not in {each.name for each in onnx.load_from_string(file).graph.initializer}
     model = client.load(file)
     assert_runs_as_in_onnx_runtime(model, file, x)
     assert_trains_alike(model, module, x)
+
+
+def test_a_row_of_zeros_from_the_older_exporter_may_be_padding_and_is_refused(client):
+    module, x = fresh(tied_and_merged)
+    module[0].weight.data[1] = 0
+    message = refusal(client.load(traced(module, x)))
+    assert "'0.weight'" in message
+    assert "padding_idx" in message
+
+
+@pytest.mark.parametrize(
+    "forward",
+    [
+        lambda m, x: functional.linear(x, m.out.weight * m.mask, m.out.bias),
+        lambda m, x: x @ m.out.weight.T + m.out.bias * 0.1,
+        lambda m, x: x / x.square().mean().sqrt() * (1 + m.out.bias),
+    ],
+    ids=["masked weight", "scaled bias", "shifted gain"],
+)
+def test_a_formula_that_the_older_exporter_folded_is_refused(client, forward):
+    module = Module(forward, out=nn.Linear(4, 4), mask=torch.ones(4, 4).tril())
+    assert "do_constant_folding=False" in refusal(client.load(traced(module, torch.randn(3, 4))))
+
+
+ADAM = {"kind": "adam", "lr": 0.05}
+
+
+def checkpoint_unrepaired(client, file, x, **options):
+    """Trains the file's own variables, as every trainer did before the importer made repairs."""
+    trainer = client.load(file, repair=False).trainer(MSE, ADAM, **options)
+    feeds = {"x": x, "target": np.ones_like(trainer(x=x)["y"])}
+    for _ in range(3):
+        trainer.step(feeds)
+    trainer.save("unrepaired")
+    return trainer, feeds
+
+
+def merged_and_removed():
+    def forward(m, x):
+        return m.second(m.out(m.first(x - m.mean)).tanh()) * m.gain
+
+    norms = {"first": nn.LayerNorm(4), "second": nn.LayerNorm(4)}
+    out = without_bias(nn.Linear(4, 4))
+    return Module(forward, **norms, out=out, mean=torch.rand(4), gain=scalar(0.7)), torch.randn(
+        5, 4
+    )
+
+
+@both_ways
+def test_a_checkpoint_of_the_unrepaired_file_loads_whole(start_server, tmp_path, optimized):
+    client = start_server("--data-dir", tmp_path).connect()
+    file, (_, x) = exported(merged_and_removed, optimized), fresh(merged_and_removed)
+    saved, feeds = checkpoint_unrepaired(client, file, x)
+    assert ("second.weight" in saved) != optimized
+    assert "mean@exp_avg" in saved
+
+    model, trainer = client.load(file), client.load(file).trainer(MSE, ADAM)
+    trainer.step(feeds)
+    for restored in model, trainer:
+        restored.restore("unrepaired")
+        assert_allclose(restored(x=x)["y"], saved(x=x)["y"], rtol=1e-5, atol=1e-6)
+    source = "first" if optimized else "second"
+    assert_array_equal(trainer["second.weight@exp_avg"], saved[f"{source}.weight@exp_avg"])
+    assert trainer["gain@exp_avg"] == 0
+    assert trainer.steps == 3
+
+
+def test_a_state_dict_that_lacks_a_merged_parameter_is_refused(client):
+    module, _ = fresh(merged_and_removed)
+    state = {name: value for name, value in module.state_dict().items() if name != "second.bias"}
+    with pytest.raises(tensord.InvalidArgument, match=r"lacks 'second\.bias'"):
+        client.load(exported(merged_and_removed, optimized=True)).restore(save_tensors(state))
+
+
+def test_a_checkpoint_s_head_joins_its_table_unless_they_were_trained_apart(start_server, tmp_path):
+    client = start_server("--data-dir", tmp_path).connect()
+    module, x = fresh(tied_and_merged)
+    file = traced(module, x)
+    saved, _ = checkpoint_unrepaired(client, file, x, params=["1.weight", "1.bias"])
+    model = client.load(file)
+    model.restore("unrepaired")
+    assert_allclose(model(x=x)["y"], saved(x=x)["y"], rtol=1e-5, atol=1e-6)
+
+    saved, feeds = checkpoint_unrepaired(client, file, x)
+    with pytest.raises(tensord.InvalidArgument, match="the graph has no 'onnx::MatMul"):
+        model.restore("unrepaired")
+    resumed = client.load(file, repair=False).trainer(MSE, ADAM)
+    resumed.restore("unrepaired")
+    assert resumed.step(feeds) == saved.step(feeds)
 
 
 def convolution_and_norm(**options):
@@ -465,6 +601,14 @@ def test_without_marks_a_variable_of_unclear_use_is_refused_by_name(client):
     model = client.load(unmarked(text, mean=VECTOR, spread=VECTOR, w=MATRIX))
     assert "'mean', 'spread'" in refusal(model)
     assert trained_names(client, model.trainer(MSE, SGD, params=["w", "mean"])) == {"w", "mean"}
+
+
+def test_without_marks_a_scalar_is_refused_unless_it_is_plainly_a_literal(client):
+    text = """square = Pow(x, two) padded = Add(square, small) root = Sqrt(padded)
+        half = Mul(root, const_3) p = MatMul(half, w) y = Mul(p, heat)"""
+    scalars = {"two": 2, "small": 1e-5, "const_3": 0.5, "heat": 0.5}
+    file = unmarked(text, w=MATRIX, **{name: np.float32(each) for name, each in scalars.items()})
+    assert "would: 'heat': " in refusal(client.load(file))
 
 
 def test_quantization_scales_are_no_parameters(client):

@@ -86,6 +86,22 @@ def test_gradients_stop_where_pytorch_stops_them(client):
         model[held] = np.zeros(4)
 
 
+def test_attention_with_a_learned_bias_trains(client):
+    def forward(self, x):
+        heads = self.project(x).view(len(x), 3, 2, 2).transpose(1, 2)
+        attended = nn.functional.scaled_dot_product_attention(heads, heads, heads, self.bias)
+        return attended.transpose(1, 2).contiguous().view(len(x), 3, 4)
+
+    module = Module(forward, project=nn.Linear(4, 4), bias=nn.Parameter(torch.randn(1, 2, 3, 3)))
+    x = torch.randn(5, 3, 4)
+    assert "bias" in assert_trains_alike(client.load(module, x), module, x).params
+
+
+def test_an_lstm_with_a_projection_is_refused_with_the_cause(client):
+    with pytest.raises(tensord.Unsupported, match="proj_size"):
+        client.load(nn.LSTM(4, 5, proj_size=3), torch.randn(2, 3, 4))
+
+
 def test_loading_leaves_no_trace_and_norms_keep_pytorch_s_statistics(
     client, tmp_path, monkeypatch, capfd
 ):

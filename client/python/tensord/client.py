@@ -138,13 +138,17 @@ class Client:
         *,
         name: str | None = None,
         optimize: bool = True,
+        repair: bool = True,
     ) -> Model:
         """Loads a PyTorch module, a `Graph`, or an ONNX model's bytes or file.
 
         A module needs an `example` of its arguments: a tensor, a tuple, or a dict of keywords.
+        With `repair=False`, a file keeps its own variables and trains just as its nodes say.
         """
         name = name or self._new_name()
         load = functools.partial(self.call, "graph.load", name=name, optimize=optimize)
+        if not repair:
+            load = functools.partial(load, repair=False)
         if _is_torch_module(source):
             model, external = _export(source, example)
         elif example is not None:

@@ -259,18 +259,30 @@ td_status td_editor_insert_copy(td_onnx_editor *editor, td_node_desc *node, size
                             TD_ATTRS({.name = "value", .type = TD_ATTR_TENSOR, .literal = value}));
 }
 
+td_status td_editor_insert_transpose(td_onnx_editor *editor, td_node_desc *node, size_t position,
+                                     const td_onnx_variable *original) {
+    td_onnx_variable *copy = td_editor_variable(editor, td_desc_input(node, position));
+    if (!copy->tensor && !copy->is_replaced)
+        TD_TRY(
+            td_editor_add_mark(editor, (td_mark){copy->name, TD_MARK_TRANSPOSE, original->name}));
+    copy->is_replaced = !copy->tensor;
+    return td_editor_insert(editor, node, position, "Transpose", (td_strings){&original->name, 1},
+                            NULL);
+}
+
 static bool can_add(const td_onnx_editor *editor, const char *name, size_t bytes) {
     return *name && !strchr(name, '@') && !td_editor_defines(editor, name) &&
            bytes <= editor->allowance;
 }
 
-td_status td_editor_add_variable(td_onnx_editor *editor, const char *name, td_literal value,
-                                 td_onnx_variable **added) {
+td_status td_editor_add_copy(td_onnx_editor *editor, const char *name,
+                             const td_onnx_variable *source, td_onnx_variable **added) {
     *added = NULL;
-    if (!can_add(editor, name, value.bytes))
+    if (!can_add(editor, name, source->value.bytes))
         return TD_OK;
-    editor->allowance -= value.bytes;
-    return list_variable(editor, name, value, added);
+    editor->allowance -= source->value.bytes;
+    TD_TRY(td_editor_add_mark(editor, (td_mark){name, TD_MARK_ADDED, source->name}));
+    return list_variable(editor, name, source->value, added);
 }
 
 td_status td_editor_add_vector(td_onnx_editor *editor, const char *name, td_dtype dtype,
@@ -285,8 +297,9 @@ td_status td_editor_add_vector(td_onnx_editor *editor, const char *name, td_dtyp
     editor->importer->budget += bytes;
     for (size_t at = 0; at < bytes; at += size)
         td_convert(data + at, dtype, &element, TD_FLOAT64, 1);
-    return td_editor_add_variable(
-        editor, name, (td_literal){TD_DENSE, dtype, TD_SHAPE(count), data, bytes}, added);
+    editor->allowance -= bytes;
+    return list_variable(editor, name, (td_literal){TD_DENSE, dtype, TD_SHAPE(count), data, bytes},
+                         added);
 }
 
 void td_editor_set_kind(td_onnx_variable *variable, td_mark_kind kind) {
@@ -295,20 +308,4 @@ void td_editor_set_kind(td_onnx_variable *variable, td_mark_kind kind) {
 
 td_status td_editor_add_mark(td_onnx_editor *editor, td_mark mark) {
     return td_onnx_append(editor->importer, &editor->marks, &mark, sizeof mark);
-}
-
-bool td_literal_equals_transposed(const td_literal *a, const td_literal *b) {
-    enum { BAND = 64 }; /* rows of `b` that are read together, so that they stay in the cache */
-    if (a->dtype != b->dtype || b->shape.rank != 2 || b->bytes == 0 ||
-        !td_shape_equal(&a->shape, &TD_SHAPE(b->shape.sizes[1], b->shape.sizes[0])))
-        return false;
-    size_t rows = (size_t)b->shape.sizes[0], columns = (size_t)b->shape.sizes[1];
-    size_t size = td_dtype_size(b->dtype);
-    for (size_t first = 0; first < rows; first += BAND)
-        for (size_t column = 0; column < columns; column++)
-            for (size_t row = first; row < TD_MIN(first + BAND, rows); row++)
-                if (memcmp((const char *)a->data + (((column * rows) + row) * size),
-                           (const char *)b->data + (((row * columns) + column) * size), size) != 0)
-                    return false;
-    return true;
 }

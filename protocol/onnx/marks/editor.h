@@ -81,15 +81,16 @@ TD_MUST_USE td_status td_editor_insert(td_onnx_editor *editor, td_node_desc *nod
 TD_MUST_USE td_status td_editor_insert_copy(td_onnx_editor *editor, td_node_desc *node,
                                             size_t position);
 
+/* Makes the node read the transpose of `original` in place of the variable that equals that. */
+TD_MUST_USE td_status td_editor_insert_transpose(td_onnx_editor *editor, td_node_desc *node,
+                                                 size_t position, const td_onnx_variable *original);
+
 /* Both give NULL if the name is taken or the allowance is spent. The new variable shares the
- * elements of `value`, or is a vector of `count` times `element`. */
-TD_MUST_USE td_status td_editor_add_variable(td_onnx_editor *editor, const char *name,
-                                             td_literal value, td_onnx_variable **added);
+ * elements of `source`, or is a vector of `count` times `element`. */
+TD_MUST_USE td_status td_editor_add_copy(td_onnx_editor *editor, const char *name,
+                                         const td_onnx_variable *source, td_onnx_variable **added);
 TD_MUST_USE td_status td_editor_add_vector(td_onnx_editor *editor, const char *name, td_dtype dtype,
                                            int64_t count, double element, td_onnx_variable **added);
 
 void td_editor_set_kind(td_onnx_variable *variable, td_mark_kind kind);
 TD_MUST_USE td_status td_editor_add_mark(td_onnx_editor *editor, td_mark mark);
-
-/* Whether `a` has the same bits as the transpose of the matrix `b`. */
-bool td_literal_equals_transposed(const td_literal *a, const td_literal *b);

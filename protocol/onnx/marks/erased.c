@@ -69,6 +69,7 @@ static td_status restore_statistic(td_torch_export *export, td_torch_tensor *ten
     tensor->is_statistic = true;
     if (tensor->variable || scale->shape.rank != 1 || !td_dtype_in(scale->dtype, TD_FLOATS))
         return TD_OK;
+    tensor->kind = TD_MARK_CONSTANT; /* which a checkpoint of the file as it was may lack */
     td_onnx_variable *variable;
     TD_TRY(td_editor_add_vector(export->editor, tensor->name, scale->dtype, scale->shape.sizes[0],
                                 start, &variable));
@@ -108,8 +109,7 @@ static td_status restore_instance_norm(td_torch_export *export, const td_fx_call
 
 /* The Dropout came just before the product with the values. */
 static td_status restore_attention_dropout(td_torch_export *export, const td_fx_call *call) {
-    enum { RATE = 4 };
-    double rate = strtod(td_fx_argument(call, RATE, "dropout_p"), NULL);
+    double rate = td_fx_attention_dropout(call);
     td_node_desc *product = last_node(call, "MatMul");
     if (!(rate > 0) || last_node(call, "Dropout"))
         return TD_OK;

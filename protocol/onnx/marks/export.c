@@ -152,28 +152,32 @@ static td_status find_aliases(td_torch_export *export, const td_fx_call *call) {
     return TD_OK;
 }
 
+static const char *const layer_ops[] = {"linear",   "addmm",      "conv1d",       "conv2d",
+                                        "conv3d",   "embedding",  "prelu",        "layer_norm",
+                                        "rms_norm", "group_norm", "instance_norm"};
+
+/* The bit of the op in `layer_ops` that a call is named after, or 0. */
+static unsigned layer_bit(const char *name) {
+    for (size_t i = 0; i < TD_COUNT_OF(layer_ops); i++)
+        if (td_fx_is_named_after(name, layer_ops[i]))
+            return 1U << i;
+    return 0;
+}
+
 /* The kinds of call that the optimizer erased whole, leaving nothing that names their operands. */
 typedef struct {
     bool arithmetic; /* such as a product with a scalar of 1 */
-    bool layer;      /* that had the same input and equal parameters as another */
+    unsigned layers; /* that had the same input and equal parameters as another */
 } vanished_calls;
 
 static void note_vanished(const td_torch_export *export, const char *name, vanished_calls *found) {
     if (!td_export_is_erased(export, name) || td_map_get(&export->folded, name))
         return;
-    found->arithmetic |= td_fx_is_named_after(name, "add sub mul div");
-    found->layer |= td_fx_is_named_after(name, "linear addmm conv1d conv2d conv3d embedding prelu "
-                                               "layer_norm rms_norm group_norm instance_norm");
+    found->arithmetic |= td_fx_is_named_after(name, "add sub mul div matmul mm");
+    found->layers |= layer_bit(name);
 }
 
-static bool may_be_scalar(const char *name) {
-    const char *part = last_part(name);
-    return part == name || (!strstr(part, "weight") && !strstr(part, "bias"));
-}
-
-/* A parameter that nothing names is unused, unless a call that could have read it has vanished. */
-static td_status check_unnamed(td_torch_export *export) {
-    bool is_stripped = export->calls.count == 0 && !export->is_quantized;
+static vanished_calls find_vanished(const td_torch_export *export) {
     vanished_calls vanished = {0};
     for (size_t i = 0; i < export->calls.count; i++) {
         const td_fx_call *call = call_at(export, i);
@@ -183,19 +187,59 @@ static td_status check_unnamed(td_torch_export *export) {
     }
     for (size_t i = 0; i < export->results.count; i++)
         note_vanished(export, ((const char **)export->results.items)[i], &vanished);
+    return vanished;
+}
 
+/* A layer whose parameters all have equals may be doing the work of one that vanished, too. */
+static td_status check_twin(td_torch_export *export, const td_fx_call *call) {
+    const td_torch_tensor *first = NULL;
+    for (size_t i = 0; i < call->operands.count; i++) {
+        const td_torch_tensor *tensor =
+            td_map_get(&export->by_placeholder, call->operands.items[i]);
+        if (!tensor || tensor->kind != TD_MARK_PARAMETER)
+            continue;
+        if (!tensor->is_merged)
+            return TD_OK;
+        first = first ? first : tensor;
+    }
+    return first
+               ? td_export_lose(export, call, first->name,
+                                TD_OPTIMIZER_DAMAGE("may have merged its layer with an equal one"))
+               : TD_OK;
+}
+
+/* Not if it is named as PyTorch's layers name theirs: "weight", "bias_ih" or "in_proj_bias". */
+static bool may_be_scalar(const char *name) {
+    const char *part = last_part(name);
+    bool is_of_layer = strncmp(part, "weight", strlen("weight")) == 0 ||
+                       strncmp(part, "bias", strlen("bias")) == 0 || strstr(part, "_proj_");
+    return part == name || !is_of_layer;
+}
+
+/* A parameter that nothing names is unused, unless a call that could have read it has vanished. */
+static td_status check_unnamed(td_torch_export *export, vanished_calls vanished) {
+    bool is_stripped = export->calls.count == 0 && !export->is_quantized;
     const char *cause = is_stripped ? "the file lacks it, and its nodes' marks have been removed"
                                     : TD_OPTIMIZER_DAMAGE("may have deleted it");
     for (size_t i = 0; i < export->tensors.count; i++) {
         const td_torch_tensor *tensor = td_export_tensor_at(export, i);
-        if (tensor->kind != TD_MARK_PARAMETER || tensor->variable || tensor->is_used ||
-            tensor->alias_of)
+        /* What the file read in place of an equal tensor may have no reader left. */
+        bool is_there = tensor->variable && (tensor->variable->readers > 0 || !tensor->is_merged);
+        if (tensor->kind != TD_MARK_PARAMETER || is_there || tensor->is_used || tensor->alias_of)
             continue;
-        if (is_stripped || vanished.layer || (vanished.arithmetic && may_be_scalar(tensor->name)))
+        if (is_stripped || vanished.layers || (vanished.arithmetic && may_be_scalar(tensor->name)))
             TD_TRY(td_editor_add_mark(export->editor,
                                       (td_mark){tensor->name, TD_MARK_LOST, .cause = cause}));
     }
     return TD_OK;
+}
+
+static td_status check_nested(td_torch_export *export, td_onnx_erasable nodes, const char *name) {
+    if (!nodes.is_expected || nodes.is_found)
+        return TD_OK;
+    return td_editor_add_mark(
+        export->editor,
+        (td_mark){name, TD_MARK_LOST, .cause = TD_OPTIMIZER_DAMAGE("erased it from a branch")});
 }
 
 static td_status mark(td_torch_export *export, const Td__Onnx__Graph *message) {
@@ -209,11 +253,13 @@ static td_status mark(td_torch_export *export, const Td__Onnx__Graph *message) {
         TD_TRY(check_folded(export, td_editor_variable_at(export->editor, i)));
     for (size_t i = 0; i < export->calls.count; i++)
         TD_TRY(find_aliases(export, call_at(export, i)));
-    TD_TRY(check_unnamed(export));
-    if (export->importer->nested_node_names_detach && !export->importer->nested_node_detaches)
-        TD_TRY(td_editor_add_mark(
-            export->editor, (td_mark){"detach", TD_MARK_LOST,
-                                      .cause = TD_OPTIMIZER_DAMAGE("erased it from a branch")}));
+    vanished_calls vanished = find_vanished(export);
+    TD_TRY(check_unnamed(export, vanished));
+    for (size_t i = 0; vanished.layers && i < export->calls.count; i++)
+        if (vanished.layers & layer_bit(call_at(export, i)->op))
+            TD_TRY(check_twin(export, call_at(export, i)));
+    TD_TRY(check_nested(export, export->importer->nested_detach, "detach"));
+    TD_TRY(check_nested(export, export->importer->nested_dropout, "attention's dropout"));
     return td_export_write_marks(export);
 }
 

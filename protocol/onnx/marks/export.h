@@ -32,6 +32,7 @@ typedef struct td_torch_tensor {
     const char *alias_of;       /* the variable that it is tied to, or NULL */
 
     bool is_used;           /* a call or a folded value names it */
+    bool is_merged;         /* the file has one variable for it and an equal tensor */
     bool is_statistic;      /* a batch norm keeps it */
     const char *new_value;  /* what the forward pass assigns to it, or NULL */
     const td_fx_call *seen; /* the last call whose nodes were found to read it */

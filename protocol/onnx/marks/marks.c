@@ -6,6 +6,7 @@ static td_status mark(td_onnx_editor *editor, const Td__Onnx__Graph *message) {
     if (!is_export) {
         TD_TRY(td_repair_torchscript(editor));
         TD_TRY(td_mark_by_use(editor));
+        TD_TRY(td_find_folded_formulas(editor));
     }
     if (editor->importer->is_from_pytorch)
         TD_TRY(td_slice_splits(editor));

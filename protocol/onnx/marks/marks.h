@@ -27,9 +27,14 @@ TD_MUST_USE td_status td_onnx_mark_graph(td_onnx_importer *importer, const Td__O
 
 bool td_fx_is_batch_norm(const td_fx_call *call);
 
+/* The rate that a call of attention was given; 0 for any other call. */
+double td_fx_attention_dropout(const td_fx_call *call);
+
 /* `*is_export` is false, and nothing is done, unless the file says what its tensors are. */
 TD_MUST_USE td_status td_mark_export(td_onnx_editor *editor, const Td__Onnx__Graph *message,
                                      bool *is_export);
 TD_MUST_USE td_status td_repair_torchscript(td_onnx_editor *editor);
 TD_MUST_USE td_status td_slice_splits(td_onnx_editor *editor);
 TD_MUST_USE td_status td_mark_by_use(td_onnx_editor *editor);
+/* In torchscript.c, for variables that have been marked by their use. */
+TD_MUST_USE td_status td_find_folded_formulas(td_onnx_editor *editor);

@@ -18,6 +18,12 @@ bool td_fx_is_batch_norm(const td_fx_call *call) {
     return strstr(call->op, "batch_norm") != NULL;
 }
 
+double td_fx_attention_dropout(const td_fx_call *call) {
+    enum { RATE = 4 };
+    bool is_attention = strcmp(call->op, "scaled_dot_product_attention") == 0;
+    return is_attention ? strtod(td_fx_argument(call, RATE, "dropout_p"), NULL) : 0;
+}
+
 /* The form without running statistics computes the batch's with other nodes, and needs nothing. */
 static void mark_batch_norm(const td_fx_call *call, td_onnx_draft *node) {
     bool has_statistics = td_fx_operand(td_fx_argument(call, 3, "running_mean")) != NULL;
@@ -57,12 +63,17 @@ static void apply(const td_fx_call *call, td_onnx_draft *node) {
         add_int(node, "trains", 1);
 }
 
-/* Nothing is repaired in a subgraph, but a detach that was erased there must not go unnoticed. */
-static void note_nested_detaches(td_onnx_importer *importer, const td_fx_call *call) {
-    importer->nested_node_detaches |= strcmp(call->op, "detach") == 0;
+/* Nothing is repaired in a subgraph, but what was erased there must not go unnoticed. */
+static void note_nested(td_onnx_importer *importer, const td_fx_call *call,
+                        const td_onnx_draft *node) {
+    importer->nested_detach.is_found |= strcmp(call->op, "detach") == 0;
     for (size_t i = 0; i < call->operands.count; i++)
-        importer->nested_node_names_detach |=
+        importer->nested_detach.is_expected |=
             td_fx_is_named_after(call->operands.items[i], "detach");
+    if (td_fx_attention_dropout(call) > 0) {
+        importer->nested_dropout.is_expected = true;
+        importer->nested_dropout.is_found |= strcmp(node->op, "Dropout") == 0;
+    }
 }
 
 /* The nodes of the outermost graph that have the same text share one call. */
@@ -83,7 +94,7 @@ td_status td_onnx_mark_node(td_onnx_importer *importer, const Td__Onnx__Node *me
     size_t count = message->n_metadata;
     td_onnx_bytes bytes = td_onnx_metadata(entries, count, "pkg.torch.onnx.fx_node");
     *call = NULL;
-    if (bytes.len == 0 || importer->listing)
+    if (bytes.len == 0 || !importer->repairs)
         return TD_OK;
     const char *text;
     TD_TRY(td_onnx_text(importer, bytes, &text));
@@ -92,7 +103,7 @@ td_status td_onnx_mark_node(td_onnx_importer *importer, const Td__Onnx__Node *me
     if (td_onnx_metadata(entries, count, "pkg.onnxscript.rewriter.rule_name").len > 0)
         (*call)->is_rewritten = true;
     if (importer->depth > 1)
-        note_nested_detaches(importer, *call);
+        note_nested(importer, *call, node);
     apply(*call, node);
     return TD_OK;
 }

@@ -104,8 +104,11 @@ static td_status restore_merged(const reading *r, td_torch_tensor *tensor) {
     if (!tensor->variable && !tensor->stand_in && has_at_most(r->variable, TD_MOST_MERGED) &&
         !r->variable->is_folded_parameter) {
         td_onnx_variable *copy;
-        TD_TRY(td_editor_add_variable(r->export->editor, tensor->name, r->variable->value, &copy));
+        TD_TRY(td_editor_add_copy(r->export->editor, tensor->name, r->variable, &copy));
         td_export_bind(tensor, copy);
+        tensor->is_merged = true;
+        if (r->variable->tensor)
+            r->variable->tensor->is_merged = true;
     }
     return tensor->variable && could_be_merged(r->variable, tensor->variable)
                ? read_instead(r, tensor, tensor->variable)
@@ -118,9 +121,7 @@ static td_status restore_transpose(const reading *r, td_torch_tensor *tensor) {
         !td_literal_equals_transposed(&r->variable->value, &tensor->variable->value))
         return TD_OK;
     tensor->seen = r->call;
-    r->variable->is_replaced = !r->variable->tensor;
-    return td_editor_insert(r->export->editor, r->node, r->position, "Transpose",
-                            (td_strings){&tensor->variable->name, 1}, NULL);
+    return td_editor_insert_transpose(r->export->editor, r->node, r->position, tensor->variable);
 }
 
 /* Whether the tensor is the only one that the variable was computed from. */
@@ -145,11 +146,12 @@ static td_status find_stand_in(const reading *r, td_torch_tensor *tensor) {
     }
     if (!has_at_most(r->variable, TD_MOST_MERGED))
         return TD_OK;
+    tensor->is_merged = true;
     td_onnx_importer *importer = r->export->importer;
     const char *name = td_arena_printf(importer->arena, importer->error, "%s#folded", tensor->name);
     if (!name)
         return TD_RESOURCE_EXHAUSTED;
-    return td_editor_add_variable(r->export->editor, name, r->variable->value, &tensor->stand_in);
+    return td_editor_add_copy(r->export->editor, name, r->variable, &tensor->stand_in);
 }
 
 static td_status restore_rearranged(const reading *r, td_torch_tensor *tensor, arrangement how) {
@@ -280,6 +282,7 @@ static td_status restore_bias(td_torch_export *export, const td_fx_call *call, t
         return TD_OK;
     td_export_bind(bias, zeros);
     bias->seen = call;
+    TD_TRY(td_editor_add_mark(export->editor, (td_mark){zeros->name, TD_MARK_ADDED}));
     return td_editor_set_input(export->editor, node, BIAS, zeros->name);
 }
 

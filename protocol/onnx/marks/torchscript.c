@@ -64,7 +64,7 @@ static td_status split_identity(td_onnx_editor *editor, td_node_desc *node) {
     if (is_made_up(editor, name) && fingerprint(&source->value, false))
         return lose(editor, name, SAME_OR_EQUAL);
     td_map_remove(&editor->producers, name);
-    TD_TRY(td_editor_add_variable(editor, name, source->value, &copy));
+    TD_TRY(td_editor_add_copy(editor, name, source, &copy));
     if (!copy)
         return lose(editor, name, "the exporter merged it with an equal tensor");
     node->op = NULL;
@@ -116,41 +116,28 @@ static bool is_zero(const char *bytes, size_t count) {
     return bytes[0] == 0 && memcmp(bytes, bytes + 1, count - 1) == 0;
 }
 
-/* An embedding's padding row starts as zeros and stays so, as no other row does. Negative unless
- * the table has just one such row. */
-static int64_t find_padding_row(const td_literal *table) {
-    if (table->shape.rank != 2 || table->shape.sizes[0] < 2 || table->bytes == 0 ||
-        !td_dtype_in(table->dtype, TD_FLOATS))
-        return -1;
-    int64_t found = -1;
-    size_t row_bytes = table->bytes / (size_t)table->shape.sizes[0];
-    for (int64_t row = 0; row < table->shape.sizes[0]; row++) {
-        if (!is_zero((const char *)table->data + ((size_t)row * row_bytes), row_bytes))
-            continue;
-        if (found >= 0)
-            return -1;
-        found = row;
-    }
-    return found;
+/* Whether some rows are zeros, as an embedding's padding row is, and others are not. */
+static bool may_have_padding(const td_literal *table) {
+    if (table->shape.rank != 2 || table->bytes == 0 || !td_dtype_in(table->dtype, TD_FLOATS))
+        return false;
+    size_t row_bytes = table->bytes / (size_t)table->shape.sizes[0], zero_rows = 0;
+    for (size_t at = 0; at < table->bytes; at += row_bytes)
+        zero_rows += is_zero((const char *)table->data + at, row_bytes);
+    return zero_rows > 0 && zero_rows < (size_t)table->shape.sizes[0];
 }
 
-/* `tables` leads from each variable that a Gather reads to its padding row. */
-static td_status repair_gather(td_onnx_editor *editor, td_node_desc *node, td_map *tables) {
+/* `tables` is the set of variables that a Gather reads rows of. */
+static td_status note_table(td_onnx_editor *editor, const td_node_desc *node, td_map *tables) {
     td_onnx_importer *importer = editor->importer;
-    const td_onnx_variable *table = td_editor_variable(editor, td_desc_input(node, 0));
-    if (!table || td_desc_int(node, "axis", 0) != 0)
+    td_onnx_variable *table = td_editor_variable(editor, td_desc_input(node, 0));
+    if (!table || td_desc_int(node, "axis", 0) != 0 || td_map_get(tables, table->name))
         return TD_OK;
-    int64_t *row = td_map_get(tables, table->name);
-    if (!row) {
-        if (!(row = td_arena_alloc(importer->arena, 1, sizeof *row, importer->error)))
-            return TD_RESOURCE_EXHAUSTED;
-        *row = importer->is_from_pytorch ? find_padding_row(&table->value) : -1;
-        TD_TRY(td_map_put(tables, table->name, row, importer->error));
-    }
-    bool is_embedding = strstr(table->name, "weight") != NULL;
-    return *row >= 0 && is_embedding
-               ? td_editor_set_attr(editor, node, (td_attr)TD_INT("padding_idx", *row))
-               : TD_OK;
+    bool is_embedding = importer->is_from_pytorch && strstr(table->name, "weight");
+    if (is_embedding && may_have_padding(&table->value))
+        TD_TRY(lose(editor, table->name,
+                    "the exporter hid whether a row of zeros is its padding_idx; load the module "
+                    "itself, or export with the default exporter and optimize=False"));
+    return td_map_put(tables, table->name, table, importer->error);
 }
 
 /* Each use of a Linear's weight may be a transposed copy of its own. Such copies are found by their
@@ -197,11 +184,8 @@ static td_status tie_inputs(copy_search *search, td_node_desc *node) {
     for (size_t position = 0; node->op && position < node->inputs.count; position++) {
         const char *name = node->inputs.names[position];
         const td_onnx_variable *table = td_map_get(&search->tied, name);
-        if (!table)
-            continue;
-        td_editor_variable(search->editor, name)->is_replaced = true;
-        TD_TRY(td_editor_insert(search->editor, node, position, "Transpose",
-                                (td_strings){&table->name, 1}, NULL));
+        if (table)
+            TD_TRY(td_editor_insert_transpose(search->editor, node, position, table));
     }
     return TD_OK;
 }
@@ -228,7 +212,7 @@ static td_status repair_nodes(td_onnx_editor *editor, td_map *tables) {
             TD_TRY(split_identity(editor, &editor->nodes[i]));
     for (size_t i = 0; i < editor->node_count; i++) {
         td_node_desc *node = &editor->nodes[i];
-        TD_TRY(td_desc_is(node, "Gather") ? repair_gather(editor, node, tables)
+        TD_TRY(td_desc_is(node, "Gather") ? note_table(editor, node, tables)
                                           : repair_node(editor, node));
     }
     return TD_OK;
@@ -245,4 +229,29 @@ td_status td_repair_torchscript(td_onnx_editor *editor) {
     td_map_clear(&search.originals);
     td_map_clear(&search.tied);
     return status;
+}
+
+/* The exporter transposes a weight for MatMul, reorders those of a recurrent layer, and gives the
+ * vectors of a GroupNorm or PReLU more axes. Those can be trained in the parameter's place. No
+ * other layer's parameter loses its name, unless a formula was folded into it. */
+static bool hides_formula(const td_onnx_editor *editor, const td_node_desc *node,
+                          const td_onnx_variable *variable) {
+    if (!variable || !variable->mark.name || variable->mark.kind != TD_MARK_PARAMETER ||
+        !is_made_up(editor, variable->name))
+        return false;
+    if (td_fx_is_among(node->op, "Add Sub Mul"))
+        return variable->value.shape.rank == 1;
+    return td_fx_is_among(node->op, "Gemm Einsum Gather LayerNormalization BatchNormalization");
+}
+
+td_status td_find_folded_formulas(td_onnx_editor *editor) {
+    for (size_t i = 0; i < editor->node_count; i++) {
+        const td_node_desc *node = &editor->nodes[i];
+        for (size_t position = 0; node->op && position < node->inputs.count; position++) {
+            const char *name = node->inputs.names[position];
+            if (hides_formula(editor, node, td_editor_variable(editor, name)))
+                TD_TRY(lose(editor, name, FOLDING_DAMAGE("computed it ahead from other tensors")));
+        }
+    }
+    return TD_OK;
 }

@@ -90,6 +90,36 @@ static bool judge_operands(const survey *s, const td_node_desc *node) {
     return has_weight;
 }
 
+static bool is_scalar(const td_onnx_variable *variable) {
+    return variable && variable->value.shape.rank == 0 &&
+           td_dtype_in(variable->value.dtype, TD_FLOATS);
+}
+
+static double number_in(const td_literal *scalar) {
+    uint64_t aligned;
+    double number;
+    memcpy(&aligned, scalar->data, td_dtype_size(scalar->dtype));
+    td_convert(&number, TD_FLOAT64, &aligned, scalar->dtype, 1);
+    return number;
+}
+
+/* The scalars of a norm that is spelled out: the 2 of a square, and the epsilon under a root. */
+static void judge_scalars(const survey *s, const td_node_desc *node) {
+    const double largest_epsilon = 0.01;
+    value exponent = value_of(s, td_desc_input(node, 1));
+    if (td_desc_is(node, "Pow") && is_scalar(exponent.variable) &&
+        number_in(&exponent.variable->value) == 2)
+        judge(exponent, TD_MARK_BUFFER);
+    const td_node_desc *sum = td_editor_producer(s->editor, td_desc_input(node, 0));
+    if (!td_desc_is(node, "Sqrt") || !td_desc_is(sum, "Add"))
+        return;
+    for (size_t position = 0; position < 2; position++) {
+        value term = value_of(s, td_desc_input(sum, position));
+        if (is_scalar(term.variable) && number_in(&term.variable->value) < largest_epsilon)
+            judge(term, TD_MARK_BUFFER);
+    }
+}
+
 /* OTHER unless the operands, in this order, fit a rule. */
 static value_kind multiply(value a, value b) {
     if (a.kind == SCALE && (b.kind == STORED || b.kind == SCALE)) {
@@ -145,6 +175,8 @@ static td_status set_value(survey *s, const char *name, value made) {
 
 static td_status survey_node(survey *s, const td_node_desc *node) {
     bool has_weight = judge_operands(s, node);
+    if (!s->editor->importer->is_from_pytorch) /* whose literals are no variables */
+        judge_scalars(s, node);
     if (td_desc_is(node, "DynamicQuantizeLinear"))
         return set_value(s, td_desc_output(node, 1), (value){SCALE});
     if (!td_fx_is_among(node->op, REARRANGING))
@@ -177,10 +209,16 @@ static bool is_named_as_parameter(const td_onnx_variable *variable) {
 }
 
 /* PyTorch keeps a formula's literals in Constant nodes, which tools may turn into variables of the
- * same names. Other exporters store them as scalars. */
-static bool is_literal(const td_onnx_editor *editor, const td_onnx_variable *variable) {
-    return (variable->name[0] == '/' && strstr(variable->name, "/Constant")) ||
-           (variable->value.shape.rank == 0 && !editor->importer->is_from_pytorch);
+ * same names. Other exporters store them as scalars, with a name that says so or, from TensorFlow,
+ * that of an op's argument. */
+static bool is_named_as_literal(const td_onnx_editor *editor, const td_onnx_variable *variable) {
+    if (variable->name[0] == '/' && strstr(variable->name, "/Constant"))
+        return true;
+    if (variable->value.shape.rank > 0 || editor->importer->is_from_pytorch)
+        return false;
+    const char *slash = strrchr(variable->name, '/');
+    return strcasestr(variable->name, "const") ||
+           (slash && td_fx_is_among(slash + 1, "x y x:0 y:0"));
 }
 
 td_status td_mark_by_use(td_onnx_editor *editor) {
@@ -192,7 +230,7 @@ td_status td_mark_by_use(td_onnx_editor *editor) {
         td_onnx_variable *variable = td_editor_variable_at(editor, i);
         if (!td_dtype_in(variable->value.dtype, TD_FLOATS))
             variable->mark = (td_mark){0};
-        else if (is_literal(editor, variable))
+        else if (is_named_as_literal(editor, variable))
             td_editor_set_kind(variable, TD_MARK_BUFFER);
         else if (!variable->mark.name)
             td_editor_set_kind(variable, is_named_as_parameter(variable) ? TD_MARK_PARAMETER

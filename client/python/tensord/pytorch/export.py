@@ -31,6 +31,8 @@ def export(module: torch.nn.Module, given: Any) -> tuple[memoryview, dict[str, m
     """An ONNX model's bytes, and its external data. The module is left as it was."""
     if any(map(torch.nn.parameter.is_lazy, module.parameters())):
         raise InvalidArgument("the module has lazy parameters; call it once to give them sizes")
+    if any(isinstance(part, torch.nn.LSTM) and part.proj_size for part in module.modules()):
+        raise Unsupported("PyTorch cannot export the module: it drops an LSTM's proj_size")
     with _quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         example = Example(module, given)
         trace = _trace_with_free_sizes(module, example)

@@ -45,6 +45,10 @@ class GradientWatcher(TorchFunctionMode):
         if function in _SPATIAL_AXES:
             return _channel_dropout(_SPATIAL_AXES[function], *args, **kwargs)
         result = function(*args, **kwargs)
+        if function is functional.scaled_dot_product_attention and _trains_mask(*args, **kwargs):
+            # The exporter's later passes pick a kernel with another layout, and then fail on a view
+            # of its result. A copy has the same layout in all of them.
+            return result.clone(memory_format=torch.contiguous_format)
         if function.__name__ == "detach" and args[0].requires_grad:
             self._detached.append(result)
         return result
@@ -74,6 +78,13 @@ def _writes_in_place(function: Callable[..., Any]) -> bool:
     if name in ("requires_grad_", "detach_"):
         return False
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
+
+
+def _trains_mask(
+    query: Any, key: Any, value: Any, attn_mask: torch.Tensor | None = None, *_: Any, **__: Any
+) -> bool:
+    """Whether attention is given a learned bias, such as T5's for relative positions."""
+    return attn_mask is not None and attn_mask.requires_grad
 
 
 def _stopped(tensor: torch.Tensor) -> torch.Tensor:
