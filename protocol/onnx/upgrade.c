@@ -316,6 +316,63 @@ static void old_image_scaler(upgrader *u, const change *rule) {
     become_binary(u, "Add", scaled, EMIT(u, "Reshape", NULL, bias, shape));
 }
 
+static td_operand_names new_names(upgrader *u, size_t count) {
+    const char **names =
+        td_arena_alloc(u->importer->arena, count, sizeof *names, u->importer->error);
+    if (!names) {
+        u->status = TD_RESOURCE_EXHAUSTED;
+        return (td_operand_names){0};
+    }
+    for (size_t i = 0; i < count; i++)
+        names[i] = new_name(u);
+    return (td_operand_names){.names = names, .count = count};
+}
+
+static const td_port *untyped_ports(upgrader *u, td_operand_names list) {
+    td_port *ports =
+        td_arena_alloc(u->importer->arena, list.count, sizeof *ports, u->importer->error);
+    if (!ports)
+        u->status = TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; ports && i < list.count; i++)
+        ports[i] = (td_port){.name = list.names[i]};
+    return ports;
+}
+
+/* A graph whose one node is `op`, and whose ports are that node's operands. */
+static const td_graph_desc *graph_around(upgrader *u, const char *op, const td_attr *attrs,
+                                         size_t input_count, size_t output_count) {
+    td_node_desc node = {op, u->node->name, new_names(u, input_count), new_names(u, output_count),
+                         attrs};
+    td_graph_desc graph = {.inputs = untyped_ports(u, node.inputs),
+                           .input_count = node.inputs.count,
+                           .outputs = untyped_ports(u, node.outputs),
+                           .output_count = node.outputs.count,
+                           .nodes = keep(u, &node, 1, sizeof node),
+                           .node_count = 1};
+    return keep(u, &graph, 1, sizeof graph);
+}
+
+/* Every operand had a batch axis first, and the first input gave the sequences' lengths. The node
+ * becomes a Scan over the batch, whose body is today's Scan of one sequence. */
+static void old_scan(upgrader *u, const change *rule) {
+    td_onnx_draft *node = u->node;
+    if (node->input_count < 2 || input(u, 0)[0]) {
+        refuse(u, rule);
+        return;
+    }
+    node->inputs++;
+    node->input_count--;
+    td_attr *directions = (td_attr *)td_attr_find(node->attrs, "directions");
+    if (directions)
+        directions->name = "scan_input_directions";
+    const td_attr *attrs = keep(u, node->attrs, node->attr_count + 1, sizeof *attrs);
+    const td_graph_desc *body =
+        graph_around(u, "Scan", attrs, node->input_count, node->output_count);
+    take_attr(u, "scan_input_directions");
+    set_attr(u, (td_attr){.name = "body", .type = TD_ATTR_GRAPH, .graph = body});
+    set_attr(u, (td_attr)TD_INT("num_scan_inputs", (int64_t)node->input_count));
+}
+
 /* The mask had the dtype of the data. */
 static void old_dropout(upgrader *u, const change *rule) {
     (void)rule;
@@ -375,7 +432,7 @@ static const change changes[] = {
     {"BatchNormalization Dropout ", 7, drop_attr, {"is_test"}},
     {"RNN GRU LSTM ", 7, drop_attr, {"output_sequence"}},
     {"BatchNormalization ", 9, old_spatial, {"spatial", TD_ATTR_INT}},
-    {"Scan ", 9, refuse},
+    {"Scan ", 9, old_scan},
     {"Upsample ", 9, to_input, {"scales", TD_ATTR_FLOATS}, 1},
     {"Dropout ", 10, old_dropout},
     {"Slice ", 10, to_input, {"starts", TD_ATTR_INTS}, 1},

@@ -324,3 +324,19 @@ def test_a_float_past_the_range_of_a_signed_integer_saturates(client, dtype):
     assert_agrees(client, *build(cast, x=-beyond), tolerance=0)
     # Upwards, ONNX Runtime gives what its processor's instruction does, so it is no oracle.
     assert tensord_outputs(client, *build(cast, x=beyond))[0].tolist() == [largest] * 3
+
+
+OLD_SCAN = """t, y = Scan<num_scan_inputs = 2, directions = [0, 1], body = g (float[2] s, float[2] a,
+    float[2] b) => (float[2] n, float[2] o) {{ p = Mul(s, a) n = Add(p, b) o = Mul(n, w) }}>
+    ({lengths}, xs, xa, xb)"""
+OLD_SCANS_VALUES = {"xs": noise(3, 2), "xa": noise(3, 4, 2), "xb": -noise(3, 4, 2), "w": noise(2)}
+
+
+def test_a_scan_of_opset_8_runs_for_each_row_of_its_batch(client):
+    assert_agrees(client, *build(OLD_SCAN.format(lengths='""'), 8, "ty", **OLD_SCANS_VALUES))
+
+
+def test_a_scan_of_opset_8_with_lengths_is_refused(client):
+    model, feeds = build(OLD_SCAN.format(lengths="l"), 8, "ty", l=ints(4, 2, 1), **OLD_SCANS_VALUES)
+    with pytest.raises(tensord.Error, match="Scan is not supported as of opset 8"):
+        tensord_outputs(client, model, feeds)
