@@ -4,6 +4,8 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#define LARGEST_SYSTEM_MARGIN ((size_t)32 << 20)
+
 static td_footprint process = {.limit = SIZE_MAX};
 
 size_t td_page_size(void) {
@@ -35,9 +37,24 @@ void td_footprint_remove(td_footprint *heap, size_t bytes, size_t returned) {
     process.bytes -= returned;
 }
 
-void *td_map_pages(size_t bytes) {
+static void *map(size_t bytes) {
     void *pages = mmap(NULL, bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     return pages == MAP_FAILED ? NULL : pages;
+}
+
+static bool system_has_room(size_t bytes) {
+    void *trial = map(bytes);
+    if (trial)
+        td_unmap_pages(trial, bytes);
+    return trial != NULL;
+}
+
+void *td_map_pages(size_t bytes, size_t margin) {
+    void *pages = map(bytes);
+    if (!pages || margin == 0 || system_has_room(TD_MIN(margin, LARGEST_SYSTEM_MARGIN)))
+        return pages;
+    td_unmap_pages(pages, bytes);
+    return NULL;
 }
 
 void td_unmap_pages(void *pages, size_t bytes) {

@@ -46,6 +46,7 @@ TD_MUST_USE td_shortage td_footprint_add(td_footprint *heap, size_t bytes, size_
  */
 void td_footprint_remove(td_footprint *heap, size_t bytes, size_t returned);
 
-/* Fresh pages, or NULL. They are not counted. */
-void *td_map_pages(size_t bytes);
+/* Fresh pages, or NULL. They are not counted. The system has limits of its own, such as ulimit -v,
+ * so a caller with a `margin` also leaves some room below those, for the callers without one. */
+void *td_map_pages(size_t bytes, size_t margin);
 void td_unmap_pages(void *pages, size_t bytes);

@@ -80,10 +80,10 @@ static size_t whole_pages(size_t usable, size_t bytes) {
     return TD_MIN(rounded < HUGE_PAGE ? rounded : round_up(rounded, HUGE_PAGE), bytes);
 }
 
-static char *map_aligned(size_t bytes) {
+static char *map_aligned(size_t bytes, size_t margin) {
     if (bytes < HUGE_PAGE)
-        return td_map_pages(bytes);
-    char *mapped = td_map_pages(bytes + HUGE_PAGE);
+        return td_map_pages(bytes, margin);
+    char *mapped = td_map_pages(bytes + HUGE_PAGE, margin);
     if (!mapped)
         return NULL;
     size_t before = -(uintptr_t)mapped % HUGE_PAGE;
@@ -99,7 +99,7 @@ static td_shortage take_fresh(td_footprint *heap, size_t bytes, size_t usable, s
     td_shortage shortage = td_footprint_add(heap, usable, usable, margin);
     if (shortage != TD_NO_SHORTAGE)
         return shortage;
-    td_mapping *made = (td_mapping *)map_aligned(bytes);
+    td_mapping *made = (td_mapping *)map_aligned(bytes, margin);
     if (!made) {
         td_footprint_remove(heap, usable, usable);
         return TD_SYSTEM_IS_FULL;

@@ -111,7 +111,7 @@ static td_shortage add_slab(td_bin *bin, size_t slot_bytes, size_t margin) {
     td_shortage shortage = td_footprint_add(bin->footprint, page, page, margin);
     if (shortage != TD_NO_SHORTAGE)
         return shortage;
-    td_slab *slab = td_map_pages(bytes);
+    td_slab *slab = td_map_pages(bytes, margin);
     if (!slab) {
         td_footprint_remove(bin->footprint, page, page);
         return TD_SYSTEM_IS_FULL;

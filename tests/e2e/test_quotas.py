@@ -1,6 +1,7 @@
 """Quotas hold: for plans, for bytes that are only declared, and for resident memory."""
 
 import contextlib
+import itertools
 import random
 import re
 import resource
@@ -391,6 +392,28 @@ def test_connections_without_a_token_leave_the_tenants_their_memory(tenants):
             strangers[-1].receive()
         assert strangers[0].receive() is None
         red.call("var.put", name="x", value=np.zeros(15 * MIB, "uint8"))
+
+
+@pytest.mark.usefixtures("peak_bytes")
+def test_a_server_that_runs_out_of_addresses_refuses_and_keeps_its_sessions(start_server):
+    server = start_server("--threads", 1)
+    with Peer(server) as peer:
+        peer.call("var.put", name="kept", value=np.int64(7))
+        pages = int(Path(f"/proc/{server.process.pid}/statm").read_text().split()[0])
+        limit = pages * resource.getpagesize() + 128 * MIB
+        resource.prlimit(server.process.pid, resource.RLIMIT_AS, (limit, limit))
+        names = []
+        for size in (MIB, 100_000, 1000):
+            value = zeros(size // 4)
+            for index in itertools.count():
+                peer.send(request(0, "var.put", name=f"{size}-{index}", value=value))
+                if error := peer.receive()[2]:
+                    break
+                names.append(f"{size}-{index}")
+            assert "the system has no memory" in error
+        assert peer.call("var.get", name="kept")["value"]["data"] == np.int64(7).tobytes()
+        drop(peer, names)
+        peer.call("var.put", name="again", value=zeros(MIB))
 
 
 def test_a_large_json_header_leaves_no_pages_behind(peak_bytes, start_server):
