@@ -63,8 +63,8 @@ TD_MUST_USE td_status td_onnx_unpack_around(td_onnx_importer *importer,
 TD_MUST_USE td_status td_onnx_append(td_onnx_importer *importer, td_onnx_list *list,
                                      const void *item, size_t size);
 
-/* Text as a string. In text that is not UTF-8 or holds NUL, each byte outside printable ASCII
- * becomes \xNN. */
+/* Text as a string. In text that is not UTF-8, or holds NUL or what looks like \xNN, each byte
+ * outside printable ASCII becomes \xNN, and so does that backslash. */
 TD_MUST_USE td_status td_onnx_text(td_onnx_importer *importer, td_onnx_bytes text,
                                    const char **string);
 
