@@ -326,9 +326,9 @@ def test_a_float_past_the_range_of_a_signed_integer_saturates(client, dtype):
     assert tensord_outputs(client, *build(cast, x=beyond))[0].tolist() == [largest] * 3
 
 
-OLD_SCAN = """t, y = Scan<num_scan_inputs = 2, directions = [0, 1], body = g (float[2] s, float[2] a,
-    float[2] b) => (float[2] n, float[2] o) {{ p = Mul(s, a) n = Add(p, b) o = Mul(n, w) }}>
-    ({lengths}, xs, xa, xb)"""
+OLD_SCAN = """t, y = Scan<num_scan_inputs = 2, directions = [0, 1], body =
+    g (float[2] s, float[2] a, float[2] b) => (float[2] n, float[2] o)
+    {{ p = Mul(s, a) n = Add(p, b) o = Mul(n, w) }}>({lengths}, xs, xa, xb)"""
 OLD_SCANS_VALUES = {"xs": noise(3, 2), "xa": noise(3, 4, 2), "xb": -noise(3, 4, 2), "w": noise(2)}
 
 
