@@ -95,7 +95,8 @@ static td_status set_nested_mode(const td_graph_desc **graph, mode wanted, td_ar
     return copy ? set_graph_mode(copy, wanted, arena, error) : TD_RESOURCE_EXHAUSTED;
 }
 
-/* Sets the node's attribute `training_mode`, and the mode of its subgraphs. */
+/* Sets the node's attribute `training_mode` or a Constant's value, and the mode of its subgraphs.
+ */
 static td_status set_attrs_mode(td_node_desc *node, mode wanted, td_arena *arena, td_error *error) {
     size_t count = 0;
     while (node->attrs && node->attrs[count].name)
@@ -111,6 +112,12 @@ static td_status set_attrs_mode(td_node_desc *node, mode wanted, td_arena *arena
         *(training_mode ? training_mode : &attrs[count]) = (td_attr)TD_INT("training_mode", 1);
     if (wanted == INFERENCE && training_mode)
         *training_mode = (td_attr)TD_INT("training_mode", 0);
+    td_attr *number = (td_attr *)td_attr_find(attrs, "value_float");
+    const td_attr *for_trainers = td_attr_find(attrs, "training_float");
+    if (wanted == TRAINING && number && for_trainers) {
+        *number = *for_trainers;
+        number->name = "value_float";
+    }
     for (td_attr *attr = attrs; attr->name; attr++) {
         if (attr->type == TD_ATTR_GRAPH) {
             attr->loaded = NULL;

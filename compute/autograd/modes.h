@@ -6,8 +6,8 @@
 #include "protocol/graph_desc.h"
 #include "protocol/map.h"
 
-/* Puts each node whose attribute `trains` is set into training mode, in subgraphs and functions
- * too. */
+/* Puts each node whose attribute `trains` is set into training mode, and gives each Constant its
+ * `training_float`, in subgraphs and functions too. */
 TD_MUST_USE td_status td_desc_for_training(td_graph_desc *desc, td_arena *arena, td_error *error);
 
 /* Turns off every Dropout, and makes every BatchNormalization use its running statistics, in

@@ -82,6 +82,11 @@ static void reduce_gradient(td_builder *b, const td_node *node, td_value *const 
         dx[0] = td_broadcast_to(b, td_times(b, dy[0], share), x->shape);
     } else if (kind == TD_REDUCE_PRODUCT) {
         dx[0] = TD_OP(b, "Mul", dy[0], other_factors(b, x, lines));
+    } else if (td_attr_int(node->attrs, "first_wins")) {
+        td_value *flat = td_reshape(b, x, TD_SHAPE(lines.outer, lines.length, lines.inner));
+        td_value *chosen = TD_OP(b, "Equal", td_positions(b, flat, 1, TD_INT64),
+                                 td_position_of(b, kind, flat, 1, false));
+        dx[0] = td_masked(b, td_reshape(b, chosen, x->shape), dy[0]);
     } else { /* elements that tie share it */
         td_value *chosen = TD_OP(b, "Equal", x, node->outputs[0]);
         td_value *ties = td_reduce(b, TD_REDUCE_SUM, td_cast(b, chosen, x->dtype), first, end);
@@ -169,12 +174,27 @@ static td_set axes_of(td_builder *b, const td_node *node) {
     return td_attr_int(node->attrs, "noop_with_empty_axes") ? 0 : TD_ONLY(x->shape.rank) - 1;
 }
 
+/* Along one axis, as PyTorch's max and min do: the first of the elements that tie is the result. */
+static td_value *first_extreme(td_builder *b, td_reduction kind, td_value *x, td_set axes) {
+    if (__builtin_popcountll(axes) != 1 || count_along(&x->shape, axes) <= 1)
+        return td_reduce_axes(b, kind, x, axes);
+    int axis = __builtin_ctzll(axes);
+    return TD_OP_WITH(b, "Reduce",
+                      TD_ATTRS(TD_STRING("kind", kind_names[kind]), TD_INT("first", axis),
+                               TD_INT("end", axis + 1), TD_INT("first_wins", 1)),
+                      x);
+}
+
 static void expand_reduction(td_builder *b, const td_node *node, td_value **outputs) {
     const recipe *how = node->op->details;
     td_dtype dtype = node->inputs[0]->dtype;
     td_set axes = axes_of(b, node);
     td_value *x = td_widen(b, node->inputs[0]);
-    td_value *y = how->emit ? how->emit(b, x, axes) : td_reduce_axes(b, how->kind, x, axes);
+    td_value *y;
+    if (td_attr_int(node->attrs, "first_wins"))
+        y = first_extreme(b, how->kind, x, axes);
+    else
+        y = how->emit ? how->emit(b, x, axes) : td_reduce_axes(b, how->kind, x, axes);
     if (!how->emit && count_along(&x->shape, axes) == 0)
         y = fit_to_dtype(b, y, dtype);
     outputs[0] = drop_axes(b, node, td_cast(b, y, dtype), axes);
@@ -216,13 +236,21 @@ static void expand_position(td_builder *b, const td_node *node, td_value **outpu
     outputs[0] = drop_axes(b, node, td_position_of(b, how->kind, x, axis, last), TD_ONLY(axis));
 }
 
-#define REDUCTION(dtypes, ...)                                                                     \
+#define REDUCTION_OPERANDS(dtypes)                                                                 \
     .inputs = {{"data", dtypes}, {"axes", TD_ONLY(TD_INT64), TD_OPTIONAL | TD_SIZING}},            \
-    .outputs = {{"reduced"}},                                                                      \
-    .attrs = {{TD_INT("keepdims", 1), .range = TD_FLAG},                                           \
-              {TD_INT("noop_with_empty_axes", 0), .range = TD_FLAG}},                              \
-    .expand = expand_reduction, .details = &(const recipe) {                                       \
+    .outputs = {{"reduced"}}
+#define FLAG(name, value)                                                                          \
+    { TD_INT(name, value), .range = TD_FLAG }
+#define REDUCTION(dtypes, ...)                                                                     \
+    REDUCTION_OPERANDS(dtypes), .attrs = {FLAG("keepdims", 1), FLAG("noop_with_empty_axes", 0)},   \
+                                .expand = expand_reduction, .details = &(const recipe) {           \
         __VA_ARGS__                                                                                \
+    }
+#define EXTREME(extreme)                                                                           \
+    REDUCTION_OPERANDS(TD_ALL_DTYPES),                                                             \
+        .attrs = {FLAG("keepdims", 1), FLAG("noop_with_empty_axes", 0), FLAG("first_wins", 0)},    \
+        .expand = expand_reduction, .details = &(const recipe) {                                   \
+        .kind = (extreme)                                                                          \
     }
 #define POSITION(extreme)                                                                          \
     .inputs = {{"data", TD_NUMBERS, TD_NO_GRADIENT}}, .outputs = {{"reduced"}},                    \
@@ -238,12 +266,13 @@ static const td_op ops[] = {
      .outputs = {{"reduced"}},
      .attrs = {{TD_STRING("kind", "sum"), .choices = "sum|mean|max|min|product"},
                {TD_REQUIRED_ATTR("first", TD_ATTR_INT)},
-               {TD_REQUIRED_ATTR("end", TD_ATTR_INT)}},
+               {TD_REQUIRED_ATTR("end", TD_ATTR_INT)},
+               FLAG("first_wins", 0)},
      .flags = TD_OP_INTERNAL, .shape = shape_of_reduce, .gradient = reduce_gradient},
     {"ReduceSum", REDUCTION(TD_NUMBERS, .kind = TD_REDUCE_SUM)},
     {"ReduceProd", REDUCTION(TD_NUMBERS, .kind = TD_REDUCE_PRODUCT)},
-    {"ReduceMax", REDUCTION(TD_ALL_DTYPES, .kind = TD_REDUCE_MAX)},
-    {"ReduceMin", REDUCTION(TD_ALL_DTYPES, .kind = TD_REDUCE_MIN)},
+    {"ReduceMax", EXTREME(TD_REDUCE_MAX)},
+    {"ReduceMin", EXTREME(TD_REDUCE_MIN)},
     {"ReduceMean", REDUCTION(TD_NUMBERS, mean_of)},
     {"ReduceL1", REDUCTION(TD_NUMBERS, l1_of)},
     {"ReduceL2", REDUCTION(TD_NUMBERS, l2_of)},

@@ -34,8 +34,15 @@ static td_value *float_list(td_builder *builder, td_floats list) {
 }
 
 static void expand_constant(td_builder *builder, const td_node *node, td_value **outputs) {
-    const td_attr *value = node->attrs;
-    if (!value[0].name || value[1].name)
+    const td_attr *value = NULL, *for_trainers = td_attr_find(node->attrs, "training_float");
+    size_t count = 0;
+    for (const td_attr *attr = node->attrs; attr->name; attr++) {
+        if (attr != for_trainers) {
+            value = attr;
+            count++;
+        }
+    }
+    if (count != 1)
         td_build_fail(builder, TD_INVALID_ARGUMENT,
                       "it takes one of value, value_float, value_floats, value_int and value_ints");
     if (value->type == TD_ATTR_TENSOR && value->literal->kind == TD_RAGGED)
@@ -75,7 +82,8 @@ static const td_op ops[] = {
                {TD_OPTIONAL_ATTR("value_float", TD_ATTR_FLOAT)},
                {TD_OPTIONAL_ATTR("value_floats", TD_ATTR_FLOATS)},
                {TD_OPTIONAL_ATTR("value_int", TD_ATTR_INT)},
-               {TD_OPTIONAL_ATTR("value_ints", TD_ATTR_INTS)}},
+               {TD_OPTIONAL_ATTR("value_ints", TD_ATTR_INTS)},
+               {TD_OPTIONAL_ATTR("training_float", TD_ATTR_FLOAT)}},
      .expand = expand_constant},
     {"RandomKey",
      {{"state", TD_ONLY(TD_INT64)}},

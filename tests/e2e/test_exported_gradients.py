@@ -50,8 +50,12 @@ BOTH = {
     "clamp": (lambda x: x.clamp(0, 2), SOME_ZEROS),
     "relu6": (lambda x: functional.relu6(3 * x), SOME_ZEROS),
     "atan2": (lambda x: torch.atan2(x[0], x[1]), [[1.0, -2.0, 3.0], [0.0, 0.0, -1.0]]),
+    "boolean_mask": (lambda x: attend(x, SEES), CONSTANT_ROW),
+    "tied_amax": (lambda x: x.amax(1) + x.min(), SOME_ZEROS),
 }
 ONLY_DEFAULT = {
+    "tied_max": (lambda x: x.max(1).values, CONSTANT_ROW),
+    "tied_min": (lambda x: x.T.min(dim=0, keepdim=True).values, SOME_ZEROS),
     "smoothed": (smoothed, ZERO_ROW),
     "smoothed_and_ignored": (lambda x: smoothed(x, (-100, 1)), ZERO_ROW),
     "float_mask": (lambda x: attend(x, torch.where(SEES, 0, -torch.inf)), CONSTANT_ROW),
@@ -62,7 +66,6 @@ ONLY_DEFAULT = {
     "atan2_at_0": (lambda x: torch.atan2(x[0], x[1]), [[0.0, -2.0, 0.0], [0.0, 1.0, 1.0]]),
 }
 ONLY_OLDER = {
-    "boolean_mask": (lambda x: attend(x, SEES), CONSTANT_ROW),
     "cdist": (lambda x: torch.cdist(x, x), ZERO_ROW),
 }
 INFINITE = {"root": (torch.sqrt, ZERO_ROW), "root_of_a_sum": (lambda x: x.sum(1).sqrt(), ZERO_ROW)}
@@ -139,6 +142,16 @@ def test_a_gradient_that_is_infinite_in_pytorch_refuses_the_step(client, exporte
     assert torch.autograd.grad(module.cost(name), module.point(name))[0].isinf().any()
     with pytest.raises(tensord.InvalidArgument, match=f"gradient of '{name}_point' is not finite"):
         loss_and_gradient(client.load(path), name)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("exported", ["default"], indirect=True)
+def test_a_plain_run_keeps_the_file_s_finite_mask(client, exported):
+    _, module, path = exported
+    lowest = torch.finfo(torch.float32).min
+    y = attend(module.point("boolean_mask"), torch.where(SEES, 0, lowest)).flatten()
+    cost = client.load(path).run({"gain": np.float32(1)}, fetch=["boolean_mask_cost"])
+    assert cost["boolean_mask_cost"] == pytest.approx((y * torch.arange(1, 7)).sum().item())
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -97,6 +97,17 @@ def test_attention_with_a_learned_bias_trains(client):
     assert "bias" in assert_trains_alike(client.load(module, x), module, x).params
 
 
+def test_a_query_that_sees_no_key_gives_zeros(client):
+    def forward(self, x):
+        sees = torch.tensor([[False, False], [True, True]])
+        return nn.functional.scaled_dot_product_attention(*[self.project(x)] * 3, attn_mask=sees)
+
+    module, x = Module(forward, project=nn.Linear(4, 4)), torch.randn(3, 1, 2, 4)
+    model = client.load(module, x)
+    assert_same_output(model, module, x)
+    assert_trains_alike(model, module, x)
+
+
 def test_an_lstm_with_a_projection_is_refused_with_the_cause(client):
     with pytest.raises(tensord.Unsupported, match="proj_size"):
         client.load(nn.LSTM(4, 5, proj_size=3), torch.randn(2, 3, 4))

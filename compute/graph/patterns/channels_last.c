@@ -104,7 +104,8 @@ static td_value *move_reduction(td_builder *builder, const td_node *node) {
         return NULL;
     return TD_OP_WITH(builder, "Reduce",
                       TD_ATTRS(TD_STRING("kind", td_attr_string(node->attrs, "kind")),
-                               TD_INT("first", first), TD_INT("end", end)),
+                               TD_INT("first", first), TD_INT("end", end),
+                               TD_INT("first_wins", td_attr_int(node->attrs, "first_wins"))),
                       as_channels_last(builder, node->inputs[0], rank));
 }
 

@@ -2,6 +2,7 @@
  */
 #include "protocol/onnx/marks/export.h"
 
+#include <math.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -59,14 +60,35 @@ static td_status zero_nans(td_onnx_editor *editor, td_node_desc *reader) {
     return td_editor_insert(editor, reader, 0, "Where", (td_strings){operands, OPERANDS}, NULL);
 }
 
-/* A query that its mask hides every key from gets zeros in PyTorch. The exporter keeps that for a
- * mask of booleans, and leaves NaN for one of floats. */
+/* The exporter turns a mask of booleans into 0 and the lowest finite number, which gives equal
+ * weights to a query that sees no key. A plain run keeps that, as ONNX Runtime does, and in a
+ * trainer the number becomes -inf. */
+static td_status deepen_mask(td_onnx_editor *editor, td_node_desc *where) {
+    enum { HIDDEN = 2 };
+    const char *depth[] = {"", td_desc_input(where, HIDDEN)};
+    const char *terms[] = {td_desc_input(where, HIDDEN), ""};
+    TD_TRY(td_editor_emit(
+        editor, where, "Constant", (td_strings){0},
+        TD_ATTRS(TD_FLOAT("value_float", 0), TD_FLOAT("training_float", -INFINITY)), &depth[0]));
+    TD_TRY(td_editor_emit(editor, where, "CastLike", (td_strings){depth, 2}, NULL, &terms[1]));
+    return td_editor_insert(editor, where, HIDDEN, "Add", (td_strings){terms, 2}, NULL);
+}
+
+static bool holds_float_scalar(const td_onnx_editor *editor, const char *name) {
+    const td_literal *literal = td_editor_literal(editor, name);
+    return literal && literal->shape.rank == 0 && td_dtype_in(literal->dtype, TD_FLOATS);
+}
+
+/* A query that its mask hides every key from gets zeros in PyTorch. The exporter turns such a row's
+ * NaNs into zeros for a mask of booleans, and leaves them for one of floats. */
 static td_status guard_attention(td_onnx_editor *editor, const td_fx_call *call) {
     enum { MASK = 3 };
     if (!td_fx_operand(td_fx_argument(call, MASK, "attn_mask")))
         return TD_OK;
     for (size_t i = 0; i < call->nodes.count; i++) {
         td_node_desc *node = td_call_node_at(call, i);
+        if (td_desc_is(node, "Where") && holds_float_scalar(editor, td_desc_input(node, 2)))
+            TD_TRY(deepen_mask(editor, node));
         if ((td_desc_is(node, "MatMul") || td_desc_is(node, "Dropout")) &&
             td_desc_is(td_editor_producer(editor, td_desc_input(node, 0)), "Softmax"))
             return zero_nans(editor, node);

@@ -52,6 +52,12 @@ static bool drops(const td_fx_call *call) {
     return strcmp(call->op, "scaled_dot_product_attention") == 0;
 }
 
+/* `max` and `min` along a dimension choose one element. Without one, or as `amax`, ties share. */
+static bool chooses_one_extreme(const td_fx_call *call) {
+    return td_fx_is_among(call->op, "max min") &&
+           strcmp(td_fx_argument(call, 1, "dim"), "None") != 0;
+}
+
 static void apply(const td_fx_call *call, td_onnx_draft *node) {
     if (strcmp(node->op, "Identity") == 0 && td_fx_is_among(call->op, "detach detach_copy"))
         node->op = "StopGradient";
@@ -61,6 +67,8 @@ static void apply(const td_fx_call *call, td_onnx_draft *node) {
         mark_embedding(call, node);
     else if (strcmp(node->op, "Dropout") == 0 && drops(call))
         add_int(node, "trains", 1);
+    else if (td_fx_is_among(node->op, "ReduceMax ReduceMin") && chooses_one_extreme(call))
+        add_int(node, "first_wins", 1);
 }
 
 /* Nothing is repaired in a subgraph, but what was erased there must not go unnoticed. */

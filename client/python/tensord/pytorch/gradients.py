@@ -44,11 +44,9 @@ class GradientWatcher(TorchFunctionMode):
             args, kwargs = pytree.tree_map_only(torch.Tensor, _stopped, (args, kwargs))
         if function in _SPATIAL_AXES:
             return _channel_dropout(_SPATIAL_AXES[function], *args, **kwargs)
+        if function is functional.scaled_dot_product_attention:
+            return _attention(*args, **kwargs)
         result = function(*args, **kwargs)
-        if function is functional.scaled_dot_product_attention and _trains_mask(*args, **kwargs):
-            # The exporter's later passes pick a kernel with another layout, and then fail on a view
-            # of its result. A copy has the same layout in all of them.
-            return result.clone(memory_format=torch.contiguous_format)
         if function.__name__ == "detach" and args[0].requires_grad:
             self._detached.append(result)
         return result
@@ -80,13 +78,6 @@ def _writes_in_place(function: Callable[..., Any]) -> bool:
     return name == "__setitem__" or (name.endswith("_") and not name.endswith("__"))
 
 
-def _trains_mask(
-    query: Any, key: Any, value: Any, attn_mask: torch.Tensor | None = None, *_: Any, **__: Any
-) -> bool:
-    """Whether attention is given a learned bias, such as T5's for relative positions."""
-    return attn_mask is not None and attn_mask.requires_grad
-
-
 def _stopped(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach() if tensor.requires_grad else tensor
 
@@ -102,3 +93,24 @@ def _channel_dropout(
     shape = [*input.shape[:channel_axes], *[1] * (input.ndim - channel_axes)]
     mask = functional.dropout(input.new_ones(shape), p, training=True)
     return input.mul_(mask) if inplace else input * mask
+
+
+def _attention(
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attn_mask: torch.Tensor | None = None,
+    *args: Any,
+    **kwargs: Any,
+) -> torch.Tensor:
+    """In terms that the exporter gets right."""
+    if attn_mask is not None and attn_mask.dtype == torch.bool:
+        # The exporter would hide keys with a finite number, so a query that sees none would not
+        # give zeros.
+        attn_mask = torch.where(attn_mask, 0.0, -torch.inf).to(query.dtype)
+    result = functional.scaled_dot_product_attention(query, key, value, attn_mask, *args, **kwargs)
+    if attn_mask is not None and attn_mask.requires_grad:
+        # Given a learned bias, as in T5, the exporter's later passes pick a kernel with another
+        # layout, and then fail on a view of its result. A copy has one layout in all of them.
+        return result.clone(memory_format=torch.contiguous_format)
+    return result
