@@ -132,3 +132,11 @@ td_status td_checkpoint_repair(const td_program *program, td_arena *arena, td_sa
         td_map_clear(maps[i]);
     return status;
 }
+
+bool td_checkpoint_is_tied_head(const td_program *program, const char *name) {
+    const td_graph_desc *desc = td_program_graph(program)->desc;
+    for (size_t i = 0; i < desc->mark_count; i++)
+        if (desc->marks[i].kind == TD_MARK_TRANSPOSE && strcmp(desc->marks[i].name, name) == 0)
+            return true;
+    return false;
+}

@@ -17,3 +17,6 @@
  * new list of tensors is in the arena. */
 TD_MUST_USE td_status td_checkpoint_repair(const td_program *program, td_arena *arena,
                                            td_safetensors *contents, td_error *error);
+
+/* Whether the graph ties a head that a checkpoint may hold apart, under this name. */
+bool td_checkpoint_is_tied_head(const td_program *program, const char *name);

@@ -3,6 +3,7 @@
 #include "compute/autograd/leaf.h"
 #include "protocol/safetensors/shards.h"
 #include "server/checkpoint_names.h"
+#include "server/checkpoint_repair.h"
 #include "server/float_conversion.h"
 #include "server/method.h"
 #include "server/named_scope.h"
@@ -391,6 +392,10 @@ static td_status check_complete(loading *l) {
     td_error_set(request->error, "the checkpoint does not match '%s'", l->model->name);
     describe_names(&l->missing, "; it lacks ", request->error);
     describe_names(&l->unexpected, "; the graph has no ", request->error);
+    if (l->unexpected.count > 0 &&
+        td_checkpoint_is_tied_head(l->model->program, l->unexpected.names[0]))
+        td_error_append(request->error, "; that is a head which the graph ties to its table, "
+                                        "unless the ONNX file is loaded with repair: false");
     td_error_append(request->error, "; strict: false loads the rest");
     return TD_INVALID_ARGUMENT;
 }

@@ -521,7 +521,7 @@ def test_a_checkpoint_s_head_joins_its_table_unless_they_were_trained_apart(star
     assert_allclose(model(x=x)["y"], saved(x=x)["y"], rtol=1e-5, atol=1e-6)
 
     saved, feeds = checkpoint_unrepaired(client, file, x)
-    with pytest.raises(tensord.InvalidArgument, match="the graph has no 'onnx::MatMul"):
+    with pytest.raises(tensord.InvalidArgument, match=r"no 'onnx::MatMul.*repair: false"):
         model.restore("unrepaired")
     resumed = client.load(file, repair=False).trainer(MSE, ADAM)
     resumed.restore("unrepaired")
