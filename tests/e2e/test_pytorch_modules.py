@@ -89,7 +89,7 @@ def test_gradients_stop_where_pytorch_stops_them(client):
 def test_attention_with_a_learned_bias_trains(client):
     def forward(self, x):
         heads = self.project(x).view(len(x), 3, 2, 2).transpose(1, 2)
-        attended = nn.functional.scaled_dot_product_attention(heads, heads, heads, self.bias)
+        attended = nn.functional.scaled_dot_product_attention(heads, heads, heads, 2 * self.bias)
         return attended.transpose(1, 2).contiguous().view(len(x), 3, 4)
 
     module = Module(forward, project=nn.Linear(4, 4), bias=nn.Parameter(torch.randn(1, 2, 3, 3)))
