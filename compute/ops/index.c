@@ -43,8 +43,8 @@ static td_value *weighted_rows(td_builder *builder, const td_node *node, td_valu
     for (int axis = 1; axis < column.rank; axis++)
         column.sizes[axis] = 1;
     if (td_attr_int(node->attrs, "scale_grad_by_freq")) {
-        int axis = td_build_axis(builder, td_attr_int(node->attrs, "axis"),
-                                 node->inputs[0]->shape.rank);
+        int axis =
+            td_build_axis(builder, td_attr_int(node->attrs, "axis"), node->inputs[0]->shape.rank);
         td_shape table = TD_SHAPE(node->inputs[0]->shape.sizes[axis], 1);
         td_value *ones = td_filled(builder, TD_FLOAT32, TD_SHAPE(column.sizes[0], 1), 1);
         td_value *counts =
@@ -174,8 +174,7 @@ static const td_op ops[] = {
      .attrs = {{TD_INT("axis", 0)},
                {TD_OPTIONAL_ATTR("padding_idx", TD_ATTR_INT), TD_NOT_NEGATIVE},
                {TD_OPTIONAL_ATTR("scale_grad_by_freq", TD_ATTR_INT), TD_FLAG}},
-     .shape = gather_shape, .offsets = gather_offsets,
-     .gradient = gather_gradient},
+     .shape = gather_shape, .offsets = gather_offsets, .gradient = gather_gradient},
     {"ElementIds", .inputs = {{"indices", TD_INDICES}}, .outputs = {{"ids"}},
      .attrs = {{TD_REQUIRED_ATTR("shape", TD_ATTR_INTS)},
                {TD_INT("axis", 0)},

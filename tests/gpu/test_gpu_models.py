@@ -61,7 +61,9 @@ def test_no_step_falls_back_forward_or_backward(workloads, gpu, cpu, device, kin
 
     batch = feeds | {"target": np.ones(np.delete(y.shape, 1), "int64")}
     optimizer = {"kind": "sgd" if kind == "recommender" else "adam", "lr": 1e-4}
-    trainers = [model.trainer("cross_entropy", optimizer) for model in (on_gpu, on_cpu)]
+    # The exporter's optimizer folds batch norms away, and they can then not be trained.
+    file = workload.onnx(for_training=kind == "resnet")
+    trainers = [client.load(file).trainer("cross_entropy", optimizer) for client in (gpu, cpu)]
     assert_allclose(*([trainer.step(batch) for _ in range(6)] for trainer in trainers), rtol=3e-4)
 
     for model, values in [(on_gpu, feeds), (trainers[0], batch)]:
