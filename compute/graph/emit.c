@@ -1,5 +1,6 @@
 /* What happens to an op that is emitted: it is checked, and then expanded, folded or appended. */
 #include "compute/core/kernel.h"
+#include "compute/core/random_key.h"
 #include "compute/core/schema.h"
 #include "compute/graph/builder.h"
 #include "compute/graph/held.h"
@@ -144,6 +145,12 @@ static void fold(td_builder *builder, td_node *node, td_call *call, const td_ker
             status = TD_RESOURCE_EXHAUSTED;
     }
     td_build_check(builder, status);
+}
+
+td_value *td_random_key(td_builder *builder) {
+    td_value *state = builder->random ? builder->random : TD_INT_LIST(builder, 0, 0);
+    int64_t index = (int64_t)td_mix(builder->key_path, ++builder->keys_drawn);
+    return TD_OP_WITH(builder, "RandomKey", TD_ATTRS(TD_INT("index", index)), state);
 }
 
 static void append(td_builder *builder, td_node *node) {

@@ -83,9 +83,3 @@ bool td_expand_late(td_builder *builder) {
     td_builder_emit_for(builder, NULL, NULL);
     return found;
 }
-
-td_value *td_random_key(td_builder *builder) {
-    td_value *state = builder->random ? builder->random : TD_INT_LIST(builder, 0, 0);
-    int64_t index = (int64_t)td_mix(builder->key_path, ++builder->keys_drawn);
-    return TD_OP_WITH(builder, "RandomKey", TD_ATTRS(TD_INT("index", index)), state);
-}
