@@ -6,6 +6,7 @@
  * cannot vary along that axis, since its size there would have to fit both runs.
  *
  * An op without a rule carries nothing, so a new op is safe until someone gives it one. */
+#include "compute/core/schema.h"
 #include "compute/exec/independence/twin.h"
 #include "compute/ops/elementwise.h"
 
@@ -167,11 +168,7 @@ static int resize(const question *q) {
     td_ints axes = td_attr_ints(q->attrs, "axes");
     for (int64_t i = 0; scales && i < td_tensor_count(scales); i++) {
         int axis = (size_t)i < axes.count ? resolved(axes.items[i], q->rank) : (int)i;
-        double scale = 0;
-        if (scales->layout == TD_PLAIN)
-            td_convert(&scale, TD_FLOAT64,
-                       (const char *)scales->data + ((size_t)i * td_dtype_size(scales->dtype)),
-                       scales->dtype, 1);
+        double scale = scales->layout == TD_PLAIN ? td_tensor_double(scales, i) : 0;
         if (axis == q->axis && scale != 1)
             return TD_NO_AXIS;
     }
@@ -300,62 +297,60 @@ static int recurrent(const question *q) {
 /* The table. */
 
 typedef struct {
-    const char *ops;    /* each followed by a space */
+    const char *ops;    /* such as "ArgMax|ArgMin" */
     axis_rule *rule;    /* NULL for ops that keep their first input's elements in order */
     td_set type_inputs; /* which decide only the output's sizes or dtype */
     bool repeats;       /* whether those only repeat or rearrange shared data */
 } op_rule;
 
 static const op_rule rules[] = {
-    {"Cast Clip GeGLU Max Mean Min Mish PRelu Selu Shrink Softsign StopGradient Sum SwiGLU "
-     "ThresholdedRelu Where ",
+    {"Cast|Clip|GeGLU|Max|Mean|Min|Mish|PRelu|Selu|Shrink|Softsign|StopGradient|Sum|SwiGLU|"
+     "ThresholdedRelu|Where",
      broadcast},
-    {"BitCast DequantizeLinear QuantizeLinear ", first_input},
-    {"CastLike Tile ", first_input, TD_ONLY(1), true},
-    {"Expand ", broadcast, TD_ONLY(1), true},
-    {"ConstantOfShape ", broadcast, TD_ONLY(0), true},
-    {"Flatten Reshape Squeeze Unsqueeze ", NULL, TD_ONLY(1), true},
-    {"AveragePool Col2Im Conv ConvInteger ConvTranspose DepthToSpace GlobalAveragePool "
-     "GlobalLpPool GlobalMaxPool GroupNormalization InstanceNormalization LRN LpPool MaxPool "
-     "QLinearConv STFT SpaceToDepth ",
+    {"BitCast|DequantizeLinear|QuantizeLinear", first_input},
+    {"CastLike|Tile", first_input, TD_ONLY(1), true},
+    {"Expand", broadcast, TD_ONLY(1), true},
+    {"ConstantOfShape", broadcast, TD_ONLY(0), true},
+    {"Flatten|Reshape|Squeeze|Unsqueeze", NULL, TD_ONLY(1), true},
+    {"AveragePool|Col2Im|Conv|ConvInteger|ConvTranspose|DepthToSpace|GlobalAveragePool|"
+     "GlobalLpPool|GlobalMaxPool|GroupNormalization|InstanceNormalization|LRN|LpPool|MaxPool|"
+     "QLinearConv|STFT|SpaceToDepth",
      batch_axis},
-    {"BatchNormalization ", batch_normalization},
-    {"GridSample ", grid_sample},
-    {"Concat ", concat},
-    {"Hardmax LogCumSumExp LogSoftmax LpNormalization Softmax Split TopK ", along_axis},
-    {"LayerNormalization RMSNormalization ", from_axis_on},
-    {"CumProd CumSum ", cumulative},
-    {"Det Trilu ", on_matrices},
-    {"ReduceL1 ReduceL2 ReduceLogSum ReduceLogSumExp ReduceMax ReduceMean ReduceMin ReduceProd "
-     "ReduceSum ReduceSumSquare ",
+    {"BatchNormalization", batch_normalization},
+    {"GridSample", grid_sample},
+    {"Concat", concat},
+    {"Hardmax|LogCumSumExp|LogSoftmax|LpNormalization|Softmax|Split|TopK", along_axis},
+    {"LayerNormalization|RMSNormalization", from_axis_on},
+    {"CumProd|CumSum", cumulative},
+    {"Det|Trilu", on_matrices},
+    {"ReduceL1|ReduceL2|ReduceLogSum|ReduceLogSumExp|ReduceMax|ReduceMean|ReduceMin|ReduceProd|"
+     "ReduceSum|ReduceSumSquare",
      reduction},
-    {"ArgMax ArgMin ", arg_extreme},
-    {"Transpose ", transpose},
-    {"Slice ", slice, TD_ONLY(2)},
-    {"Pad ", pad},
-    {"Resize ", resize, TD_ONLY(3)},
-    {"Gather ", gather},
-    {"GatherND ", gather_tuples},
-    {"GatherElements ", gather_elements},
-    {"OneHot ", one_hot},
-    {"MatMul MatMulInteger ", matrix_product},
-    {"QLinearMatMul ", quantized_product},
-    {"Gemm ", gemm},
-    {"Einsum ", einsum},
-    {"Attention ", attention},
-    {"RotaryEmbedding ", rotary_embedding},
-    {"GRU LSTM RNN ", recurrent},
+    {"ArgMax|ArgMin", arg_extreme},
+    {"Transpose", transpose},
+    {"Slice", slice, TD_ONLY(2)},
+    {"Pad", pad},
+    {"Resize", resize, TD_ONLY(3)},
+    {"Gather", gather},
+    {"GatherND", gather_tuples},
+    {"GatherElements", gather_elements},
+    {"OneHot", one_hot},
+    {"MatMul|MatMulInteger", matrix_product},
+    {"QLinearMatMul", quantized_product},
+    {"Gemm", gemm},
+    {"Einsum", einsum},
+    {"Attention", attention},
+    {"RotaryEmbedding", rotary_embedding},
+    {"GRU|LSTM|RNN", recurrent},
 };
 
 static const op_rule *rule_of(const td_op *op) {
     static const op_rule elementwise = {"", broadcast};
     if (td_op_is_elementwise(op))
         return &elementwise;
-    size_t length = strlen(op->name);
     for (size_t i = 0; i < TD_COUNT_OF(rules); i++)
-        for (const char *name = rules[i].ops; *name; name = strchr(name, ' ') + 1)
-            if (strncmp(name, op->name, length) == 0 && name[length] == ' ')
-                return &rules[i];
+        if (td_is_one_of(op->name, rules[i].ops))
+            return &rules[i];
     return NULL;
 }
 
