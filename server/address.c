@@ -1,5 +1,7 @@
 #include "server/address.h"
 
+#include "protocol/text.h"
+
 #include <netdb.h>
 #include <stdio.h>
 #include <stdlib.h>
@@ -26,7 +28,7 @@ static bool is_port(const char *text) {
 
 td_status td_address_resolve(const char *text, td_address *address, td_error *error) {
     memset(address, 0, sizeof *address);
-    if (strncmp(text, UNIX_PREFIX, strlen(UNIX_PREFIX)) == 0)
+    if (td_starts_with(text, UNIX_PREFIX))
         return resolve_path(text + strlen(UNIX_PREFIX), address, error);
 
     const char *colon = strrchr(text, ':');

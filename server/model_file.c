@@ -4,6 +4,7 @@
 #include "protocol/msgpack/encode.h"
 #include "protocol/onnx/onnx.h"
 #include "protocol/safetensors/safetensors.h"
+#include "protocol/text.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -193,7 +194,7 @@ static td_status add_variables(transfer *file) {
     desc->variables = all;
     for (size_t i = 0; i < contents->tensor_count; i++) {
         const td_variable_desc *tensor = &contents->tensors[i];
-        if (strncmp(tensor->name, VARIABLE_PREFIX, strlen(VARIABLE_PREFIX)) == 0)
+        if (td_starts_with(tensor->name, VARIABLE_PREFIX))
             all[desc->variable_count++] =
                 (td_variable_desc){tensor->name + strlen(VARIABLE_PREFIX), tensor->value};
     }

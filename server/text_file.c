@@ -1,6 +1,7 @@
 #include "server/text_file.h"
 
 #include "protocol/memory.h"
+#include "protocol/text.h"
 
 #include <errno.h>
 #include <stdio.h>
@@ -18,16 +19,12 @@ char *td_trim(char *text) {
     return text;
 }
 
-static bool starts_with(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 static void normalise(char *text) {
     char *to = text;
     while (*text) {
-        if (starts_with(text, BYTE_ORDER_MARK)) {
+        if (td_starts_with(text, BYTE_ORDER_MARK)) {
             text += strlen(BYTE_ORDER_MARK);
-        } else if (starts_with(text, NO_BREAK_SPACE)) {
+        } else if (td_starts_with(text, NO_BREAK_SPACE)) {
             text += strlen(NO_BREAK_SPACE);
             *to++ = ' ';
         } else if (*text == '\r') {

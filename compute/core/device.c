@@ -1,6 +1,7 @@
 #include "compute/core/device.h"
 
 #include "compute/core/kernel.h"
+#include "protocol/text.h"
 
 #include <dlfcn.h>
 #include <limits.h>
@@ -89,7 +90,7 @@ td_status td_device_find(const char *name, int *device, td_error *error) {
     *device = TD_NO_DEVICE;
     if (strcmp(name, "cpu") == 0)
         return TD_OK;
-    const char *number = strncmp(name, "cuda:", strlen("cuda:")) == 0 ? name + strlen("cuda:") : "";
+    const char *number = td_starts_with(name, "cuda:") ? name + strlen("cuda:") : "";
     if (strcmp(name, "cuda") == 0)
         number = "0";
     if (!*number || number[strspn(number, "0123456789")] != '\0')

@@ -2,6 +2,7 @@
 #include "compute/autograd/given_state.h"
 #include "compute/autograd/leaf.h"
 #include "protocol/safetensors/shards.h"
+#include "protocol/text.h"
 #include "server/checkpoint_names.h"
 #include "server/checkpoint_repair.h"
 #include "server/float_conversion.h"
@@ -82,7 +83,7 @@ static td_status list_saved(td_request *request, const td_scope *scope, td_varia
 }
 
 static bool is_ours(const char *key) {
-    return strncmp(key, TD_METADATA_PREFIX, strlen(TD_METADATA_PREFIX)) == 0;
+    return td_starts_with(key, TD_METADATA_PREFIX);
 }
 
 static td_status gather_metadata(td_request *request, td_safetensors *contents) {

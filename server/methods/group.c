@@ -3,6 +3,7 @@
 
 #include "compute/collective/peers.h"
 #include "compute/cpu/isa.h"
+#include "protocol/text.h"
 #include "server/address.h"
 #include "server/connection.h"
 #include "server/method.h"
@@ -97,7 +98,7 @@ static td_status describe_tls(application *a) {
 static td_status find_addresses(void *context) {
     application *a = context;
     td_address leader, own = {0};
-    if (strncmp(a->leader, "unix:", strlen("unix:")) == 0)
+    if (td_starts_with(a->leader, "unix:"))
         return TD_FAIL(a->error, TD_INVALID_ARGUMENT, "leader is a HOST:PORT, not a Unix socket");
     TD_TRY(td_address_resolve(a->leader, &leader, a->error));
     if (!td_peers_allow(a->enrolment.peers, &leader.any))

@@ -1,5 +1,7 @@
 #include "protocol/onnx/marks/export.h"
 
+#include "protocol/text.h"
+
 #include <string.h>
 
 #define LOST_PARAMETER TD_OPTIMIZER_DAMAGE("merged, folded or deleted it")
@@ -57,7 +59,7 @@ static bool reads_indirectly(const td_torch_export *export, const td_fx_call *ca
                 td_editor_producer(export->editor, node->inputs.names[k]);
             const td_fx_call *other = producer ? td_export_call_of(export, producer) : NULL;
             if (other && other != call && strcmp(other->op, call->op) == 0 &&
-                strncmp(node->inputs.names[k], "val_", strlen("val_")) == 0)
+                td_starts_with(node->inputs.names[k], "val_"))
                 return true;
         }
     }
@@ -69,7 +71,7 @@ static bool was_quantized(const td_torch_export *export, const td_fx_call *call,
                           const td_torch_tensor *tensor) {
     return export->is_quantized && !tensor->variable &&
            (td_fx_is_among(call->op, "linear addmm matmul mm embedding") ||
-            strncmp(call->op, "conv", strlen("conv")) == 0);
+            td_starts_with(call->op, "conv"));
 }
 
 /* Marks each parameter that the call names and its nodes do not read. */
@@ -81,7 +83,7 @@ static td_status check_parameters(td_torch_export *export, const td_fx_call *cal
     for (size_t i = 0; i < call->operands.count; i++) {
         const char *name = call->operands.items[i];
         const td_torch_tensor *tensor = td_map_get(&export->by_placeholder, name);
-        if (!tensor && strncmp(name, "p_", 2) == 0 && td_export_is_erased(export, name))
+        if (!tensor && td_starts_with(name, "p_") && td_export_is_erased(export, name))
             TD_TRY(td_export_lose(export, call, name, LOST_PARAMETER));
         if (tensor && tensor->kind == TD_MARK_PARAMETER && tensor->seen != call &&
             !(is_indirect && tensor->variable) && !was_quantized(export, call, tensor))
@@ -126,11 +128,6 @@ static td_status check_folded(td_torch_export *export, const td_onnx_variable *v
     return TD_OK;
 }
 
-static const char *last_part(const char *name) {
-    const char *dot = strrchr(name, '.');
-    return dot ? dot + 1 : name;
-}
-
 /* A tied weight is in the file under one name. The other is that of the module that was called. */
 static td_status find_aliases(td_torch_export *export, const td_fx_call *call) {
     td_onnx_importer *importer = export->importer;
@@ -141,8 +138,9 @@ static td_status find_aliases(td_torch_export *export, const td_fx_call *call) {
             TD_TRY(td_fx_parse_names(importer, call->scopes, &scopes));
         if (!tensor || scopes.count < 2)
             continue;
-        const char *name = td_arena_printf(importer->arena, importer->error, "%s.%.100s",
-                                           scopes.items[scopes.count - 2], last_part(tensor->name));
+        const char *name =
+            td_arena_printf(importer->arena, importer->error, "%s.%.100s",
+                            scopes.items[scopes.count - 2], td_fx_last_part(tensor->name));
         if (!name)
             return TD_RESOURCE_EXHAUSTED;
         td_torch_tensor *other = td_map_get(&export->by_name, name);
@@ -210,9 +208,9 @@ static td_status check_twin(td_torch_export *export, const td_fx_call *call) {
 
 /* Not if it is named as PyTorch's layers name theirs: "weight", "bias_ih" or "in_proj_bias". */
 static bool may_be_scalar(const char *name) {
-    const char *part = last_part(name);
-    bool is_of_layer = strncmp(part, "weight", strlen("weight")) == 0 ||
-                       strncmp(part, "bias", strlen("bias")) == 0 || strstr(part, "_proj_");
+    const char *part = td_fx_last_part(name);
+    bool is_of_layer =
+        td_starts_with(part, "weight") || td_starts_with(part, "bias") || strstr(part, "_proj_");
     return part == name || !is_of_layer;
 }
 

@@ -1,5 +1,7 @@
 #include "protocol/onnx/marks/fx.h"
 
+#include "protocol/text.h"
+
 #include <string.h>
 
 #define DIGITS "0123456789"
@@ -10,8 +12,7 @@
 
 /* What follows `prefix`, if the text starts with it; else NULL. */
 static const char *after(const char *text, const char *prefix) {
-    size_t length = strlen(prefix);
-    return strncmp(text, prefix, length) == 0 ? text + length : NULL;
+    return td_starts_with(text, prefix) ? text + strlen(prefix) : NULL;
 }
 
 static td_status copy_part(td_onnx_importer *importer, const char *start, size_t length,
@@ -99,6 +100,11 @@ const char *td_fx_argument(const td_fx_call *call, size_t position, const char *
 
 const char *td_fx_operand(const char *argument) {
     return after(argument, "%");
+}
+
+const char *td_fx_last_part(const char *name) {
+    const char *dot = strrchr(name, '.');
+    return dot ? dot + 1 : name;
 }
 
 static bool is_among(const char *word, size_t length, const char *words) {

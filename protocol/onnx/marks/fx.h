@@ -33,6 +33,9 @@ const char *td_fx_argument(const td_fx_call *call, size_t position, const char *
 /* The name in an argument such as "%relu", or NULL. */
 const char *td_fx_operand(const char *argument);
 
+/* What a tensor is called within its module: the "weight" of "layers.0.weight". */
+const char *td_fx_last_part(const char *name);
+
 /* Whether `word` is among `words`, which are separated by spaces. */
 bool td_fx_is_among(const char *word, const char *words);
 

@@ -2,6 +2,7 @@
  * the tensors that it did not touch, and makes up names such as "onnx::MatMul_74" for those that it
  * computed ahead of time. */
 #include "protocol/onnx/marks/marks.h"
+#include "protocol/text.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -12,12 +13,8 @@
     "; export with do_constant_folding=False, or with the default exporter and optimize=False"
 #define SAME_OR_EQUAL FOLDING_DAMAGE("hid whether this is another layer's weight or only equals it")
 
-static bool starts_with(const char *text, const char *prefix) {
-    return strncmp(text, prefix, strlen(prefix)) == 0;
-}
-
 static bool is_made_up(const td_onnx_editor *editor, const char *name) {
-    return starts_with(name, MADE_UP) ||
+    return td_starts_with(name, MADE_UP) ||
            (editor->importer->is_from_pytorch && name[strspn(name, "0123456789")] == '\0');
 }
 
@@ -50,7 +47,7 @@ static bool names_a_tensor(const td_onnx_editor *editor, const char *name) {
     const char *dot = strrchr(name, '.');
     return editor->importer->is_from_pytorch
                ? *name != '/'
-               : starts_with(name, MADE_UP) ||
+               : td_starts_with(name, MADE_UP) ||
                      (dot && td_fx_is_among(dot + 1, "weight bias running_mean running_var"));
 }
 

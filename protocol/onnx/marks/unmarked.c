@@ -5,6 +5,7 @@
  * weight, a bias or a norm's gain, and a buffer if it is plainly a statistic, a quantization scale
  * or a literal. Any other is unknown. */
 #include "protocol/onnx/marks/marks.h"
+#include "protocol/text.h"
 
 #include <string.h>
 
@@ -200,11 +201,11 @@ static td_status survey_nodes(survey *s, const td_node_desc *nodes, size_t count
 
 /* A mask that is called "bias" is no vector. */
 static bool is_named_as_parameter(const td_onnx_variable *variable) {
-    const char *dot = strrchr(variable->name, '.'), *name = dot ? dot + 1 : variable->name;
+    const char *name = td_fx_last_part(variable->name);
     bool is_recurrent = strstr(name, "_ih") || strstr(name, "_hh") || strstr(name, "_hr");
-    if (strncmp(name, "weight", strlen("weight")) == 0)
+    if (td_starts_with(name, "weight"))
         return is_recurrent || strcmp(name, "weight") == 0;
-    return strncmp(name, "bias", strlen("bias")) == 0 && is_vector(variable) &&
+    return td_starts_with(name, "bias") && is_vector(variable) &&
            (is_recurrent || strcmp(name, "bias") == 0);
 }
 
