@@ -1,7 +1,6 @@
 # An object library, because nothing refers by name to a file that only registers ops or kernels.
-file(GLOB sources CONFIGURE_DEPENDS
-  core/*.c ops/*.c graph/*.c graph/patterns/*.c autograd/*.c exec/*.c exec/ops/*.c
-  exec/independence/*.c cpu/*.c cpu/kernels/*.c collective/*.c)
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+list(FILTER sources EXCLUDE REGEX "/compute/(cuda|cpu/vector)/")
 add_library(td_compute OBJECT ${sources})
 target_link_libraries(td_compute PUBLIC td_protocol)
 

@@ -1,8 +1,8 @@
 /* A tensor's sizes, and the checked arithmetic on them. */
 #pragma once
 
+#include "protocol/base/status.h"
 #include "protocol/dtype.h"
-#include "protocol/status.h"
 
 #define TD_MAX_RANK 12
 

@@ -3,8 +3,8 @@ pkg_check_modules(SERVER_TLS REQUIRED IMPORTED_TARGET GLOBAL openssl>=3)
 pkg_check_modules(SERVER_JSON REQUIRED IMPORTED_TARGET GLOBAL jansson)
 
 # An object library, because nothing refers by name to a file that only registers methods.
-file(GLOB sources CONFIGURE_DEPENDS *.c methods/*.c)
-list(FILTER sources EXCLUDE REGEX "/main\\.c$")
+file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
+list(FILTER sources EXCLUDE REGEX "/server/(main\\.c$|gloo/)")
 add_library(td_server OBJECT ${sources})
 target_link_libraries(td_server PUBLIC td_compute td_msgpack td_onnx td_safetensors
   PkgConfig::UV PkgConfig::SERVER_TLS PkgConfig::SERVER_JSON)

@@ -1,6 +1,6 @@
 #include "server/address.h"
 
-#include "protocol/text.h"
+#include "protocol/base/text.h"
 
 #include <netdb.h>
 #include <stdio.h>

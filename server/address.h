@@ -1,7 +1,7 @@
 /* Socket addresses, to and from HOST:PORT, [IPV6]:PORT and unix:PATH. Any thread. */
 #pragma once
 
-#include "protocol/status.h"
+#include "protocol/base/status.h"
 
 #include <netinet/in.h>
 #include <sys/un.h>

@@ -1,7 +1,7 @@
 #include "server/checkpoint_repair.h"
 
-#include "compute/autograd/given_state.h"
 #include "compute/autograd/leaf.h"
+#include "compute/train/given_state.h"
 
 #include <string.h>
 

@@ -1,8 +1,8 @@
 /* The server's settings, from its flags and its configuration file. They never change once read. */
 #pragma once
 
-#include "protocol/arena.h"
 #include "protocol/attr.h"
+#include "protocol/base/arena.h"
 #include "server/log.h"
 
 #include <stdio.h>

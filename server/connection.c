@@ -1,6 +1,6 @@
 #include "server/connection.h"
 
-#include "protocol/account.h"
+#include "protocol/base/account.h"
 #include "server/envelope.h"
 #include "server/log.h"
 

@@ -2,7 +2,7 @@
  * does, except that no finite value may become infinite. */
 #pragma once
 
-#include "compute/core/job.h"
+#include "compute/runtime/job.h"
 #include "protocol/graph_desc.h"
 
 /* `stored` is dense, and both dtypes are floats. The elements of `converted` are `*block`, which

@@ -2,7 +2,7 @@
  * in the order that they asked. */
 #pragma once
 
-#include "compute/core/job.h"
+#include "compute/runtime/job.h"
 
 #include <pthread.h>
 

@@ -1,6 +1,6 @@
 #include "server/log.h"
 
-#include "protocol/status.h"
+#include "protocol/base/status.h"
 
 #include <jansson.h>
 #include <stdio.h>

@@ -1,6 +1,6 @@
 #include "server/model.h"
 
-#include "compute/autograd/trainer.h"
+#include "compute/train/trainer.h"
 #include "protocol/msgpack/encode.h"
 #include "server/batcher.h"
 #include "server/catalog.h"

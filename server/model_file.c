@@ -1,10 +1,10 @@
 #include "server/model_file.h"
 
+#include "protocol/base/text.h"
 #include "protocol/msgpack/decode.h"
 #include "protocol/msgpack/encode.h"
 #include "protocol/onnx/onnx.h"
 #include "protocol/safetensors/safetensors.h"
-#include "protocol/text.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -11,7 +11,7 @@
  * These functions block on the disk, so a job calls them through td_job_block. Any thread. */
 #pragma once
 
-#include "compute/core/job.h"
+#include "compute/runtime/job.h"
 #include "protocol/attr.h"
 #include "server/tenant.h"
 #include "server/version_list.h"

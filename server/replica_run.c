@@ -1,8 +1,8 @@
 #include "server/replica_run.h"
 
-#include "compute/autograd/trainer.h"
 #include "compute/collective/group.h"
 #include "compute/graph/replicas.h"
+#include "compute/train/trainer.h"
 #include "server/replica_state.h"
 
 #include <xxhash.h>

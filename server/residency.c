@@ -1,6 +1,6 @@
 #include "server/residency.h"
 
-#include "protocol/account.h"
+#include "protocol/base/account.h"
 
 #include <malloc.h>
 

@@ -1,13 +1,13 @@
 /* Keeps the process's resident memory within 1.25 times --memory plus 100 MB, and returns to the
  * system what has lain unused for a second or two. Loop thread only.
  *
- * The allocator refuses pages past a limit (protocol/footprint.h), which three kinds of memory
+ * The allocator refuses pages past a limit (protocol/base/footprint.h), which three kinds of memory
  * reach in turn. First the tenants' work is refused. New connections and sessions are let in for a
  * while longer. The rest is for hearing and answering those who are in, so that they can free
  * memory. */
 #pragma once
 
-#include "compute/core/job.h"
+#include "compute/runtime/job.h"
 #include "server/config.h"
 
 #include <uv.h>

@@ -1,7 +1,7 @@
 #include "server/server.h"
 
 #include "compute/exec/plan.h"
-#include "protocol/account.h"
+#include "protocol/base/account.h"
 #include "server/connection.h"
 #include "server/listener.h"
 #include "server/log.h"

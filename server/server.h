@@ -2,7 +2,7 @@
  * comment says otherwise. */
 #pragma once
 
-#include "compute/core/job.h"
+#include "compute/runtime/job.h"
 #include "server/operation_cache.h"
 #include "server/residency.h"
 #include "server/tenant.h"

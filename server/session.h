@@ -6,7 +6,7 @@
 
 #include "compute/core/device.h"
 #include "compute/core/scope.h"
-#include "protocol/map.h"
+#include "protocol/base/map.h"
 #include "server/server.h"
 
 #define TD_SESSION_ID_LENGTH 32

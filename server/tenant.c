@@ -1,6 +1,6 @@
 #include "server/tenant.h"
 
-#include "protocol/account.h"
+#include "protocol/base/account.h"
 #include "server/catalog.h"
 #include "server/log.h"
 #include "server/statistics.h"

@@ -2,7 +2,7 @@
  * server. */
 #pragma once
 
-#include "protocol/map.h"
+#include "protocol/base/map.h"
 #include "protocol/safetensors/file.h"
 #include "server/config.h"
 

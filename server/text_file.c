@@ -1,7 +1,7 @@
 #include "server/text_file.h"
 
-#include "protocol/memory.h"
-#include "protocol/text.h"
+#include "protocol/base/memory.h"
+#include "protocol/base/text.h"
 
 #include <errno.h>
 #include <stdio.h>

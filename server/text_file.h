@@ -1,7 +1,7 @@
 /* Reads the files that an operator types: the configuration and the tokens. */
 #pragma once
 
-#include "protocol/status.h"
+#include "protocol/base/status.h"
 
 /* Calls `take` on each line that is neither blank nor a comment, which starts with '#'. The line
  * has no space at either end, and may be written to. Line ends of any system, a byte order mark and

@@ -1,7 +1,7 @@
 /* The versions that a published name has, as plain data, and what each change does to them. */
 #pragma once
 
-#include "protocol/arena.h"
+#include "protocol/base/arena.h"
 #include "protocol/literal.h"
 
 typedef struct {

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "client/c/tensord.h"
-#include "protocol/status.h"
+#include "protocol/base/status.h"
 
 #include <openssl/bio.h>
 #include <sys/uio.h>

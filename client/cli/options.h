@@ -1,7 +1,7 @@
 /* tensorctl's command line: its commands, its options, and their help. */
 #pragma once
 
-#include "protocol/arena.h"
+#include "protocol/base/arena.h"
 
 typedef enum {
     TD_RUN,

@@ -1,6 +1,6 @@
 #include "compute/autograd/composites.h"
 
-#include "compute/ops/elementwise.h"
+#include "compute/ops/common/elementwise.h"
 
 /* How many ops may lie between a root and the powers under it. */
 #define MOST_OPS_IN_A_NORM 16

@@ -2,7 +2,7 @@
  * connect them. */
 #pragma once
 
-#include "compute/core/job.h"
+#include "compute/runtime/job.h"
 
 /* What one member tells the others. */
 typedef union {

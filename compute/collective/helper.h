@@ -3,7 +3,7 @@
 #pragma once
 
 #include "compute/collective/orders.h"
-#include "compute/core/job.h"
+#include "compute/runtime/job.h"
 
 typedef struct td_helper td_helper;
 

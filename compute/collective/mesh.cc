@@ -1,7 +1,7 @@
 extern "C" {
 #include "compute/collective/mesh.h"
+#include "protocol/base/status.h"
 #include "protocol/dtype.h"
-#include "protocol/status.h"
 }
 
 #include <cstdio>

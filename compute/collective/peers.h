@@ -2,7 +2,7 @@
  * commas or spaces between them. Any thread. */
 #pragma once
 
-#include "protocol/status.h"
+#include "protocol/base/status.h"
 
 #include <sys/socket.h>
 

@@ -1,6 +1,6 @@
 /* Checks, compares and hashes attribute lists. */
 #include "compute/core/schema.h"
-#include "protocol/map.h"
+#include "protocol/base/map.h"
 
 #include <string.h>
 

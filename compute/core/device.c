@@ -1,7 +1,7 @@
 #include "compute/core/device.h"
 
 #include "compute/core/kernel.h"
-#include "protocol/text.h"
+#include "protocol/base/text.h"
 
 #include <dlfcn.h>
 #include <limits.h>

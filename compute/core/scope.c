@@ -1,6 +1,6 @@
 #include "compute/core/scope.h"
 
-#include "protocol/map.h"
+#include "protocol/base/map.h"
 
 #include <stdlib.h>
 #include <string.h>

@@ -3,7 +3,7 @@
 #include "compute/core/array.h"
 #include "compute/core/device_tensor.h"
 #include "compute/core/panels.h"
-#include "protocol/account.h"
+#include "protocol/base/account.h"
 
 #include <assert.h>
 #include <inttypes.h>

@@ -2,8 +2,8 @@
  * never changes, so any thread may read, retain and release it. */
 #pragma once
 
-#include "compute/core/job.h"
-#include "protocol/arena.h"
+#include "compute/runtime/job.h"
+#include "protocol/base/arena.h"
 #include "protocol/literal.h"
 
 /* How elements are ordered in memory. The panel layouts, for float32 weights, see a tensor as a

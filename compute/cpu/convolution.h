@@ -4,7 +4,7 @@
 
 #include "compute/core/call.h"
 #include "compute/cpu/gemm.h"
-#include "compute/ops/conv.h"
+#include "compute/ops/vision/conv.h"
 
 /* Where a filter's elements are. */
 typedef struct {
@@ -39,5 +39,5 @@ typedef struct {
 
 TD_MUST_USE td_status td_convolve(td_job *job, const td_convolution *convolution);
 
-/* That of a call of one of the ops of compute/ops/conv.h. */
+/* That of a call of one of the ops of compute/ops/vision/conv.h. */
 td_epilogue td_conv_epilogue(td_call *call);

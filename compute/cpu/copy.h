@@ -1,7 +1,7 @@
 /* The one strided copy, under every op that only moves elements. */
 #pragma once
 
-#include "compute/ops/strided.h"
+#include "compute/ops/shape/strided.h"
 
 #include <string.h>
 

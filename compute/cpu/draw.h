@@ -1,4 +1,4 @@
-/* The numbers of compute/ops/philox.h, many blocks at a time. */
+/* The numbers of compute/ops/math/philox.h, many blocks at a time. */
 #pragma once
 
 #include "compute/cpu/isa.h"

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compute/cpu/isa.h"
-#include "compute/ops/formulas.h"
+#include "compute/ops/common/formulas.h"
 
 typedef struct {
     const void *data;

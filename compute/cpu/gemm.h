@@ -7,9 +7,9 @@
 #pragma once
 
 #include "compute/cpu/isa.h"
-#include "compute/ops/epilogue.h"
+#include "compute/ops/common/epilogue.h"
 
-/* Zeroed, it does nothing. See compute/ops/epilogue.h. */
+/* Zeroed, it does nothing. See compute/ops/common/epilogue.h. */
 typedef struct {
     const float *scale, *shift; /* [columns], or NULL */
     const float *residual;      /* [rows, columns], or NULL */

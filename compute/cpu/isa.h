@@ -7,7 +7,7 @@
  */
 #pragma once
 
-#include "compute/core/job.h"
+#include "compute/runtime/job.h"
 
 /* Slowest first; every host has the first. compute/cpu/vector/CMakeLists.txt has their flags. */
 #if defined(__x86_64__)

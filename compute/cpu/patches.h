@@ -3,7 +3,7 @@
  * so that the matrix is never built. */
 #pragma once
 
-#include "compute/ops/window.h"
+#include "compute/ops/vision/window.h"
 
 /* Bounds of a block. */
 #define TD_PATCH_DEPTH 640

@@ -1,6 +1,6 @@
 #include "compute/cpu/update.h"
 
-#include "compute/ops/update_bound.h"
+#include "compute/ops/optimizers/update_bound.h"
 
 size_t td_tiling_workspace(td_call *call) {
     return (call->input_count + 1) * sizeof(int64_t);

@@ -3,8 +3,8 @@
  * memory. A launcher queues nothing when there is nothing to do. */
 #pragma once
 
-#include "compute/ops/update_bound.h"
-#include "compute/ops/window_geometry.h"
+#include "compute/ops/optimizers/update_bound.h"
+#include "compute/ops/vision/window_geometry.h"
 #include "protocol/shape.h"
 
 #include <cuda_runtime_api.h>

@@ -1,7 +1,7 @@
 /* Puts a kernel's refusal into the words that the CPU's kernel would have used. */
 #include "compute/cuda/stream.h"
-#include "compute/ops/index.h"
-#include "compute/ops/optimizer.h"
+#include "compute/ops/optimizers/optimizer.h"
+#include "compute/ops/shape/index.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 #include "compute/exec/check_updates.h"
 
-#include "compute/ops/elementwise.h"
+#include "compute/ops/common/elementwise.h"
 
 /* A variable's elements as an update finds them and as it leaves them. */
 typedef struct {

@@ -3,7 +3,7 @@
 #include "compute/exec/capture.h"
 #include "compute/exec/check_updates.h"
 #include "compute/exec/on_device.h"
-#include "compute/graph/passes.h"
+#include "compute/passes/passes.h"
 
 td_status td_plan_create(td_job *job, td_plan **plan) {
     td_plan *made = td_alloc(job->account, sizeof *made, &job->error);

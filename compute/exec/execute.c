@@ -2,7 +2,7 @@
 
 #include "compute/exec/eager.h"
 #include "compute/exec/on_device.h"
-#include "protocol/account.h"
+#include "protocol/base/account.h"
 
 #include <assert.h>
 #include <string.h>

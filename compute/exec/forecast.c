@@ -1,6 +1,6 @@
 #include "compute/exec/forecast.h"
 
-#include "protocol/account.h"
+#include "protocol/base/account.h"
 
 #include <string.h>
 

@@ -12,7 +12,7 @@
 #include "compute/collective/group.h"
 #include "compute/core/device.h"
 #include "compute/exec/compile.h"
-#include "protocol/account.h"
+#include "protocol/base/account.h"
 
 #include <pthread.h>
 

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "compute/core/op.h"
-#include "protocol/map.h"
+#include "protocol/base/map.h"
 
 typedef struct {
     td_node *node;

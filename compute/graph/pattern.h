@@ -5,10 +5,18 @@
  * overlap an earlier one, and only then are handlers called. */
 #pragma once
 
-#include "compute/graph/passes.h"
+#include "compute/graph/builder.h"
 
 #define TD_PATTERN_NODES 32
 #define TD_PATTERN_EDGES 48
+
+typedef enum {
+    /* Recognises what exporters spell out, and absorbs data movement. Runs before a graph is
+     * differentiated, and again after, so all that it emits must have a gradient. */
+    TD_SIMPLIFY,
+    /* Merges steps. Runs last. */
+    TD_FUSE,
+} td_stage;
 
 typedef enum {
     /* No other match may share it. */

@@ -6,7 +6,7 @@
  * td_object_integer, never from the union. */
 #pragma once
 
-#include "protocol/arena.h"
+#include "protocol/base/arena.h"
 
 #include <string.h>
 

@@ -1,7 +1,7 @@
 /* NumPy's .npy files (library td_npy). The functions keep no state; any thread may call them. */
 #pragma once
 
-#include "protocol/arena.h"
+#include "protocol/base/arena.h"
 #include "protocol/literal.h"
 
 /* Reads format versions 1 to 3, in either byte order and either axis order, as a dense literal.

@@ -1,7 +1,7 @@
 /* What the importer's files share. All that they make lives in the importer's arena. */
 #pragma once
 
-#include "protocol/map.h"
+#include "protocol/base/map.h"
 #include "protocol/onnx/onnx.h"
 
 #include "schema.pb-c.h"

@@ -1,7 +1,7 @@
 /* Reads ONNX models (library td_onnx). The functions keep no state; any thread may call them. */
 #pragma once
 
-#include "protocol/arena.h"
+#include "protocol/base/arena.h"
 #include "protocol/graph_desc.h"
 
 #define TD_ONNX_NEWEST_OPSET 29

@@ -5,7 +5,7 @@
  * and no message holds a path of the host. */
 #pragma once
 
-#include "protocol/arena.h"
+#include "protocol/base/arena.h"
 
 #define TD_MAX_FILE_NAME 200
 

@@ -1,6 +1,6 @@
 #include "protocol/safetensors/shards.h"
 
-#include "protocol/map.h"
+#include "protocol/base/map.h"
 #include "protocol/safetensors/json.h"
 
 #include <ctype.h>

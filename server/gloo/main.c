@@ -3,7 +3,7 @@
 #include "client/c/tensord.h"
 #include "compute/collective/mesh.h"
 #include "compute/collective/peers.h"
-#include "protocol/status.h"
+#include "protocol/base/status.h"
 
 #include <malloc.h>
 #include <poll.h>

@@ -1,8 +1,8 @@
 /* checkpoint.*: the variables of a scope, as safetensors files in the tenant's folder. */
-#include "compute/autograd/given_state.h"
 #include "compute/autograd/leaf.h"
+#include "compute/train/given_state.h"
+#include "protocol/base/text.h"
 #include "protocol/safetensors/shards.h"
-#include "protocol/text.h"
 #include "server/checkpoint_names.h"
 #include "server/checkpoint_repair.h"
 #include "server/float_conversion.h"

@@ -1,5 +1,5 @@
 /* graph.list and graph.describe. */
-#include "compute/autograd/trainer.h"
+#include "compute/train/trainer.h"
 #include "protocol/msgpack/encode.h"
 #include "server/catalog.h"
 #include "server/method.h"

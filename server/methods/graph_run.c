@@ -1,9 +1,9 @@
 /* graph.run. */
-#include "compute/autograd/given_state.h"
 #include "compute/autograd/graph_hook.h"
-#include "compute/autograd/trainer.h"
 #include "compute/collective/group.h"
 #include "compute/core/random_key.h"
+#include "compute/train/given_state.h"
+#include "compute/train/trainer.h"
 #include "server/catalog.h"
 #include "server/connection.h"
 #include "server/method.h"

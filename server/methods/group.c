@@ -3,7 +3,7 @@
 
 #include "compute/collective/peers.h"
 #include "compute/cpu/isa.h"
-#include "protocol/text.h"
+#include "protocol/base/text.h"
 #include "server/address.h"
 #include "server/connection.h"
 #include "server/method.h"

@@ -1,6 +1,6 @@
 /* train.create and train.sync. A trainer's steps are runs of its graph; see graph.run. */
-#include "compute/autograd/trainer.h"
 #include "compute/collective/group.h"
+#include "compute/train/trainer.h"
 #include "server/method.h"
 #include "server/model.h"
 #include "server/replica_run.h"

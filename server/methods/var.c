@@ -1,7 +1,7 @@
 /* var.put, var.get, var.list and var.drop. */
-#include "compute/autograd/given_state.h"
 #include "compute/autograd/leaf.h"
 #include "compute/exec/eager.h"
+#include "compute/train/given_state.h"
 #include "server/method.h"
 #include "server/named_scope.h"
 #include "server/replica_state.h"

@@ -1,7 +1,7 @@
 /* What the fuzz targets share. */
 #pragma once
 
-#include "protocol/arena.h"
+#include "protocol/base/arena.h"
 #include "protocol/literal.h"
 
 #include <assert.h>

@@ -32,6 +32,6 @@ target_link_libraries(tensord-cuda-standin PRIVATE td_standin td_cuda_host)
 target_link_options(tensord-cuda-standin PRIVATE LINKER:-soname,libnccl.so.2)
 set_target_properties(tensord-cuda-standin PROPERTIES PREFIX "")
 
-add_executable(standin-misuse misuse.cc ${PROJECT_SOURCE_DIR}/compute/core/fiber.c)
+add_executable(standin-misuse misuse.cc ${PROJECT_SOURCE_DIR}/compute/runtime/fiber.c)
 target_compile_options(standin-misuse PRIVATE ${checks})
 target_link_libraries(standin-misuse PRIVATE td_standin Threads::Threads)

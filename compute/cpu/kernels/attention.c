@@ -1,5 +1,5 @@
 /* TiledAttention and its gradient. The scores exist a block at a time, in a tile's scratch. */
-#include "compute/ops/attention.h"
+#include "compute/ops/nn/attention.h"
 
 #include "compute/core/kernel.h"
 #include "compute/core/rounding.h"

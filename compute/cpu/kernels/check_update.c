@@ -6,7 +6,7 @@
  * their storage, and is raised at each step by as much as the step could add. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/update.h"
-#include "compute/ops/update_bound.h"
+#include "compute/ops/optimizers/update_bound.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* The convolutions as their formulas, one result at a time. */
 #include "compute/core/kernel.h"
-#include "compute/ops/conv.h"
+#include "compute/ops/vision/conv.h"
 
 enum { PRODUCTS_PER_TILE = 1 << 17 };
 

@@ -2,7 +2,7 @@
  * all the lines side by side. */
 #include "compute/core/kernel.h"
 #include "compute/core/rounding.h"
-#include "compute/ops/reduce.h"
+#include "compute/ops/math/reduce.h"
 
 enum { TILE = 16384, STRIP = 64 };
 

@@ -1,7 +1,7 @@
 /* The one kernel of all element-wise ops. It takes the output a block at a time: it finds, converts
  * or gathers each input's part, and runs the chain's formulas over that while it is in the nearest
  * cache. */
-#include "compute/ops/elementwise.h"
+#include "compute/ops/common/elementwise.h"
 #include "compute/core/kernel.h"
 #include "compute/cpu/convert.h"
 #include "compute/cpu/formulas.h"

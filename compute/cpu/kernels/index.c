@@ -1,5 +1,5 @@
-/* Kernels of the ops in compute/ops/index.h. */
-#include "compute/ops/index.h"
+/* Kernels of the ops in compute/ops/shape/index.h. */
+#include "compute/ops/shape/index.h"
 
 #include "compute/core/kernel.h"
 #include "compute/cpu/copy.h"

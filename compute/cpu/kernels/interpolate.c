@@ -3,7 +3,7 @@
 #include "compute/core/kernel.h"
 #include "compute/core/rounding.h"
 #include "compute/cpu/vector/blend.h"
-#include "compute/ops/detection.h"
+#include "compute/ops/vision/detection.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* LayerNorm, RmsNorm and their gradients. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/rows.h"
+#include "compute/cpu/row_reductions.h"
 
 #include <string.h>
 

@@ -1,5 +1,5 @@
 /* Product and Projections: float32 and float64 on our GEMMs, and the rest in plain loops. */
-#include "compute/ops/product.h"
+#include "compute/ops/math/product.h"
 
 #include "compute/core/kernel.h"
 #include "compute/core/rounding.h"

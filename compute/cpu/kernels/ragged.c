@@ -1,4 +1,4 @@
-/* Kernels of the ops in compute/ops/ragged.c. */
+/* Kernels of the ops in compute/ops/shape/ragged.c. */
 #include "compute/core/kernel.h"
 
 typedef struct {

@@ -1,4 +1,5 @@
-/* The time loops of compute/ops/recurrent.h: each step is one product and one pass over its sums.
+/* The time loops of compute/ops/nn/recurrent.h: each step is one product and one pass over its
+ * sums.
  */
 #include "compute/core/kernel.h"
 #include "compute/core/panels.h"

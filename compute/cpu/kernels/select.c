@@ -1,6 +1,6 @@
-/* Kernels of the ops in compute/ops/select.c. */
+/* Kernels of the ops in compute/ops/shape/select.c. */
 #include "compute/core/kernel.h"
-#include "compute/ops/ranking.h"
+#include "compute/ops/shape/ranking.h"
 
 #define CHUNK 1024
 #define TILE_ELEMENTS 16384

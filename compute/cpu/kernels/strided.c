@@ -1,4 +1,4 @@
-/* Kernels of the ops in compute/ops/strided.h. */
+/* Kernels of the ops in compute/ops/shape/strided.h. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/copy.h"
 

@@ -8,7 +8,7 @@ typedef struct {
     float *scores;
     int64_t stride, rows, keys;
 
-    /* See compute/ops/attention.h. The masks start at the block's corner, and may be NULL; from
+    /* See compute/ops/nn/attention.h. The masks start at the block's corner, and may be NULL; from
      * key to key they move by one element, or not at all. */
     float scale, fill;
     bool fill_where, fills_last;

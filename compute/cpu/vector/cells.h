@@ -2,9 +2,10 @@
 #pragma once
 
 #include "compute/cpu/isa.h"
-#include "compute/ops/recurrent.h"
+#include "compute/ops/nn/recurrent.h"
 
-/* Rows of the tensors that compute/ops/recurrent.h describes. A cell's are NULL if it has none. */
+/* Rows of the tensors that compute/ops/nn/recurrent.h describes. A cell's are NULL if it has none.
+ */
 typedef struct {
     td_cell cell;
     int64_t size;

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "compute/cpu/gemm.h"
-#include "compute/ops/conv.h"
+#include "compute/ops/vision/conv.h"
 
 /* Groups of 4 or 8 are too narrow for a product, so `convolve` takes them too. */
 static inline bool td_runs_along_channels(const td_conv *conv) {

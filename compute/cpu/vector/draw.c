@@ -1,6 +1,6 @@
 #include "compute/cpu/draw.h"
 #include "compute/cpu/vector/vector.h"
-#include "compute/ops/philox.h"
+#include "compute/ops/math/philox.h"
 
 enum { BLOCKS = 32, FLOATS = 4 * BLOCKS };
 

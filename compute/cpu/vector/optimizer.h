@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compute/cpu/isa.h"
-#include "compute/ops/optimizer.h"
+#include "compute/ops/optimizers/optimizer.h"
 
 /* Where a run of elements starts, in a parameter's states and in its gradient. */
 typedef struct {

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compute/cpu/isa.h"
-#include "compute/ops/window.h"
+#include "compute/ops/vision/window.h"
 
 typedef struct {
     td_window window;

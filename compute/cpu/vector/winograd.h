@@ -6,7 +6,7 @@
 #pragma once
 
 #include "compute/cpu/gemm.h"
-#include "compute/ops/conv.h"
+#include "compute/ops/vision/conv.h"
 
 /* A matrix for each point. */
 typedef struct {

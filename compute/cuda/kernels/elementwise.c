@@ -1,5 +1,5 @@
 /* Every element-wise op is a chain, as on the CPU. */
-#include "compute/ops/elementwise.h"
+#include "compute/ops/common/elementwise.h"
 #include "compute/cuda/kernels/kernel.h"
 
 #include <string.h>

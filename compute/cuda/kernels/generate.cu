@@ -1,7 +1,7 @@
 /* Ranges and random numbers, which are the CPU's own. */
 #include "compute/core/random_key.h"
 #include "compute/cuda/kernels/elements.cuh"
-#include "compute/ops/philox.h"
+#include "compute/ops/math/philox.h"
 
 namespace td {
 namespace {

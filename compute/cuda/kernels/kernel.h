@@ -4,9 +4,9 @@
 
 #include "compute/core/kernel.h"
 #include "compute/cuda/stream.h"
-#include "compute/ops/epilogue.h"
-#include "compute/ops/loops.h"
-#include "compute/ops/strided.h"
+#include "compute/ops/common/epilogue.h"
+#include "compute/ops/common/loops.h"
+#include "compute/ops/shape/strided.h"
 
 #define TD_REGISTER_CUDA_KERNELS(array) TD_REGISTER(td_cuda_tables, array)
 /* A row of such an array. */
@@ -50,12 +50,12 @@ TD_MUST_USE td_status td_cuda_move(td_call *call, td_elements to, td_elements fr
 /* Sets each element to the one at `element`, or without that to zero. */
 TD_MUST_USE td_status td_cuda_fill(td_call *call, td_tensor *tensor, const void *element);
 
-/* elementwise.c: applies compute/ops/epilogue.h in place. Any of the tensors may be NULL. */
+/* elementwise.c: applies compute/ops/common/epilogue.h in place. Any of the tensors may be NULL. */
 TD_MUST_USE td_status td_cuda_finish(td_call *call, td_tensor *y, const td_tensor *scale,
                                      const td_tensor *shift, const td_tensor *residual,
                                      td_activation activation);
 
-/* product.c: the loops of compute/ops/product.h, over operands of one dtype. */
+/* product.c: the loops of compute/ops/math/product.h, over operands of one dtype. */
 typedef struct {
     td_loops loops;
     td_elements operands[3];

@@ -1,4 +1,4 @@
-/* The ops of compute/ops/strided.h, Gather, and the ids of compute/ops/index.h. */
+/* The ops of compute/ops/shape/strided.h, Gather, and the ids of compute/ops/shape/index.h. */
 #include "compute/cuda/kernels/kernel.h"
 
 #define WIDEST_UNIT 16

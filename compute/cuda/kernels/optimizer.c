@@ -1,6 +1,6 @@
-/* The ops of compute/ops/optimizer.h. Their factors stay on the device, so the host never waits for
- * a gradient's norm. */
-#include "compute/ops/optimizer.h"
+/* The ops of compute/ops/optimizers/optimizer.h. Their factors stay on the device, so the host
+ * never waits for a gradient's norm. */
+#include "compute/ops/optimizers/optimizer.h"
 #include "compute/core/rounding.h"
 #include "compute/cuda/kernels/kernel.h"
 

@@ -1,5 +1,5 @@
 /* Products on cuBLAS. What it cannot describe, such as integers, goes to a plain kernel. */
-#include "compute/ops/product.h"
+#include "compute/ops/math/product.h"
 #include "compute/core/rounding.h"
 #include "compute/cuda/kernels/kernel.h"
 

@@ -2,8 +2,8 @@
  * Channels come last there as in the images, so the filter is reordered to match. Patches are made
  * for some images at a time. */
 #include "compute/cuda/kernels/kernel.h"
-#include "compute/ops/conv.h"
-#include "compute/ops/product.h"
+#include "compute/ops/math/product.h"
+#include "compute/ops/vision/conv.h"
 
 #define MOST_PATCH_BYTES ((int64_t)256 << 20) /* unless one image needs more */
 

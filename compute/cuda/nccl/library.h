@@ -2,7 +2,7 @@
  * it. */
 #pragma once
 
-#include "protocol/status.h"
+#include "protocol/base/status.h"
 
 #include <nccl.h>
 

@@ -8,7 +8,7 @@
  * An op without a rule carries nothing, so a new op is safe until someone gives it one. */
 #include "compute/core/schema.h"
 #include "compute/exec/independence/twin.h"
-#include "compute/ops/elementwise.h"
+#include "compute/ops/common/elementwise.h"
 
 #include <string.h>
 

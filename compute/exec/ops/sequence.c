@@ -1,9 +1,9 @@
 /* ONNX's sequence ops, on arrays. An array shares its items with the arrays made from it. */
 #include "compute/core/array.h"
 #include "compute/exec/eager.h"
-#include "compute/ops/index.h"
-#include "compute/ops/operands.h"
-#include "compute/ops/strided.h"
+#include "compute/ops/common/operands.h"
+#include "compute/ops/shape/index.h"
+#include "compute/ops/shape/strided.h"
 
 #include <inttypes.h>
 

@@ -1,6 +1,6 @@
 /* SequenceMap runs its body's plan once for each item of its arrays. */
 #include "compute/exec/subgraph.h"
-#include "compute/ops/scan.h"
+#include "compute/ops/control/scan.h"
 
 static td_status check_mapped_body(const td_node *node, td_error *error) {
     for (size_t i = 0; i < node->input_count; i++)

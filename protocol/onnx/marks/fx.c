@@ -1,6 +1,6 @@
 #include "protocol/onnx/marks/fx.h"
 
-#include "protocol/text.h"
+#include "protocol/base/text.h"
 
 #include <string.h>
 

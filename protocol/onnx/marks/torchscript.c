@@ -1,8 +1,8 @@
 /* PyTorch's older exporter, which traces with TorchScript, leaves no marks. It keeps the names of
  * the tensors that it did not touch, and makes up names such as "onnx::MatMul_74" for those that it
  * computed ahead of time. */
+#include "protocol/base/text.h"
 #include "protocol/onnx/marks/marks.h"
-#include "protocol/text.h"
 
 #include <inttypes.h>
 #include <string.h>

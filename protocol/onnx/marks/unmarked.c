@@ -4,8 +4,8 @@
  * what kind of value the other nodes make. A variable is a parameter if it is plainly a layer's
  * weight, a bias or a norm's gain, and a buffer if it is plainly a statistic, a quantization scale
  * or a literal. Any other is unknown. */
+#include "protocol/base/text.h"
 #include "protocol/onnx/marks/marks.h"
-#include "protocol/text.h"
 
 #include <string.h>
 

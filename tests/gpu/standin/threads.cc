@@ -9,7 +9,7 @@
 #include <algorithm>
 
 extern "C" {
-#include "compute/core/fiber.h"
+#include "compute/runtime/fiber.h"
 }
 
 uint3 threadIdx, blockIdx;

@@ -1,4 +1,4 @@
-#include "compute/core/job.h"
+#include "compute/runtime/job.h"
 
 #include <criterion/criterion.h>
 #include <pthread.h>

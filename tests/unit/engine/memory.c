@@ -1,6 +1,6 @@
 /* The allocator's blocks, and the limit on the pages that hold them. */
-#include "compute/core/job.h"
-#include "protocol/account.h"
+#include "compute/runtime/job.h"
+#include "protocol/base/account.h"
 
 #include <criterion/criterion.h>
 #include <sanitizer/asan_interface.h>

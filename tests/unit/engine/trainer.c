@@ -1,5 +1,5 @@
 /* Trainers that run out of memory at every turn. close_job finds what they leak. */
-#include "compute/autograd/trainer.h"
+#include "compute/train/trainer.h"
 #include "tests/unit/engine/support.h"
 
 TestSuite(trainer, .init = open_job);

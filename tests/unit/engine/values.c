@@ -1,4 +1,4 @@
-#include "protocol/map.h"
+#include "protocol/base/map.h"
 #include "tests/unit/engine/support.h"
 
 #include <math.h>

@@ -1,7 +1,7 @@
 /* The vector conversions and draws give the bits that their scalar forms do. */
 #include "compute/cpu/convert.h"
 #include "compute/cpu/draw.h"
-#include "compute/ops/philox.h"
+#include "compute/ops/math/philox.h"
 #include "fenced.h"
 
 #include <string.h>

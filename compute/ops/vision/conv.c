@@ -1,0 +1,278 @@
+/* Convolutions. */
+#include "compute/ops/vision/conv.h"
+
+#include "compute/ops/common/elementwise.h"
+#include "compute/ops/common/operands.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <string.h>
+
+td_conv td_conv_of(const td_attr *attrs, const td_shape *images, const td_shape *filter) {
+    int64_t groups = td_attr_int(attrs, "group");
+    return (td_conv){td_window_of(attrs), images->sizes[0], groups, filter->sizes[1],
+                     filter->sizes[0] / groups};
+}
+
+static td_status check_filter(const td_attr *attrs, const td_shape *x, const td_shape *filter,
+                              bool transposed, td_error *error) {
+    int64_t groups = td_attr_int(attrs, "group"), channels = x->sizes[1];
+    if (filter->sizes[0] % groups != 0)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "the filter's first size, %" PRId64 ", is not a multiple of group %" PRId64,
+                       filter->sizes[0], groups);
+    if (filter->sizes[1] > TD_MAX_ELEMENTS / groups)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "%" PRId64 " groups of %" PRId64 " channels are too many", groups,
+                       filter->sizes[1]);
+    int64_t wanted = transposed ? filter->sizes[0] : filter->sizes[1] * groups;
+    if (channels != wanted)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "the input has %" PRId64 " channels, but the filter takes %" PRId64,
+                       channels, wanted);
+    td_ints declared = td_attr_ints(attrs, "kernel_shape");
+    if (declared.count > 0 &&
+        (declared.count != (size_t)filter->rank - 2 ||
+         memcmp(declared.items, filter->sizes + 2, declared.count * sizeof(int64_t)) != 0))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "kernel_shape does not match the filter's %s",
+                       td_shape_text(filter).text);
+    return TD_OK;
+}
+
+static td_window checked_window(td_builder *builder, const td_node *node, bool transposed) {
+    const td_shape *x = &node->inputs[0]->shape, *filter = &node->inputs[1]->shape;
+    if (x->rank != filter->rank)
+        TD_BUILD_REFUSE(builder, "the input has rank %d, but the filter %d", x->rank, filter->rank);
+    td_ints kernel = {filter->sizes + 2, (size_t)TD_MAX(filter->rank - 2, 0)};
+    td_window window;
+    td_build_check(builder, (transposed ? td_window_parse_transposed : td_window_parse)(
+                                node->attrs, x, kernel, &window, builder->error));
+    td_build_check(builder, check_filter(node->attrs, x, filter, transposed, builder->error));
+    return window;
+}
+
+/* The channels-first result of a public convolution. */
+static td_value *convolve(td_builder *builder, const td_node *node, bool transposed, td_value *x,
+                          td_value *filter, td_value *bias) {
+    td_window window = checked_window(builder, node, transposed);
+    int64_t groups = td_attr_int(node->attrs, "group");
+    int64_t channels = transposed ? filter->shape.sizes[1] * groups : filter->shape.sizes[0];
+    if (bias && !td_shape_equal(&bias->shape, &TD_SHAPE(channels)))
+        TD_BUILD_REFUSE(builder, "the bias is %s, but there are %" PRId64 " output channels",
+                        td_shape_text(&bias->shape).text, channels);
+    const td_attr *attrs = td_window_attrs(
+        builder, &window,
+        td_node_is(node, "ConvInteger") ? TD_ATTRS(TD_INT("group", groups), TD_INT("exact", 1))
+                                        : TD_ATTRS(TD_INT("group", groups)));
+    td_value *y = TD_OP_WITH(builder, transposed ? "ConvolveTransposed" : "Convolve", attrs,
+                             td_channels_last(builder, x), filter, bias);
+    return td_channels_first(builder, y);
+}
+
+static void expand_conv(td_builder *builder, const td_node *node, td_value **outputs) {
+    outputs[0] = convolve(builder, node, false, node->inputs[0], node->inputs[1], node->inputs[2]);
+}
+
+static void expand_conv_transpose(td_builder *builder, const td_node *node, td_value **outputs) {
+    outputs[0] = convolve(builder, node, true, node->inputs[0], node->inputs[1], node->inputs[2]);
+}
+
+static td_value *less_zero_point(td_builder *builder, td_value *x, td_value *zero_point,
+                                 const char *name, bool may_vary) {
+    td_value *wide = td_cast(builder, x, TD_FLOAT32);
+    if (!zero_point)
+        return wide;
+    if (zero_point->dtype != x->dtype)
+        td_build_fail(builder, TD_INVALID_TYPE, "%s is %s, but its tensor is %s", name,
+                      td_dtype_name(zero_point->dtype), td_dtype_name(x->dtype));
+    td_shape shape = {x->shape.rank, {td_shape_count(&zero_point->shape)}};
+    for (int axis = 1; axis < shape.rank; axis++)
+        shape.sizes[axis] = 1;
+    if (zero_point->shape.rank > 1 ||
+        (shape.sizes[0] != 1 && !(may_vary && shape.sizes[0] == x->shape.sizes[0])))
+        TD_BUILD_REFUSE(builder, "%s is %s, but must be a scalar%s", name,
+                        td_shape_text(&zero_point->shape).text,
+                        may_vary ? " or have one element per output channel" : "");
+    return TD_OP(builder, "Sub", wide,
+                 td_reshape(builder, td_cast(builder, zero_point, TD_FLOAT32), shape));
+}
+
+static td_value *integer_sums(td_builder *builder, const td_node *node, td_dtype dtype, td_value *x,
+                              td_value *filter) {
+    td_value *sums = convolve(builder, node, false, td_cast(builder, x, dtype),
+                              td_cast(builder, filter, dtype), NULL);
+    return td_cast_through(builder, sums, TD_INT32);
+}
+
+/* Sums of integers are exact in float32 up to 2^24, so the filter is taken in digits that are small
+ * enough for its depth. */
+static td_value *convolve_by_digits(td_builder *builder, const td_node *node, td_value *x,
+                                    td_value *filter) {
+    int64_t depth = td_shape_product(&filter->shape, 1, filter->shape.rank), base = 256;
+    while (depth * UINT8_MAX > (1 << FLT_MANT_DIG) / base && base > 2)
+        base /= 2;
+    if (base == 2)
+        return integer_sums(builder, node, TD_FLOAT64, x, filter);
+    td_value *total = NULL;
+    for (int64_t place = 1; place < 256; place *= base) {
+        td_value *digit = filter;
+        if (place * base < 256) {
+            filter = TD_OP(builder, "Floor", td_times(builder, filter, 1 / (double)base));
+            digit = TD_OP(builder, "Sub", digit, td_times(builder, filter, (double)base));
+        }
+        td_value *sums =
+            td_times(builder, integer_sums(builder, node, TD_FLOAT32, x, digit), (double)place);
+        total = total ? TD_OP(builder, "Add", total, sums) : sums;
+    }
+    return total;
+}
+
+static void expand_conv_integer(td_builder *builder, const td_node *node, td_value **outputs) {
+    checked_window(builder, node, false);
+    td_value *const *inputs = node->inputs;
+    td_value *x = less_zero_point(builder, inputs[0], inputs[2], "x_zero_point", false);
+    td_value *filter = less_zero_point(builder, inputs[1], inputs[3], "w_zero_point", true);
+    outputs[0] = convolve_by_digits(builder, node, x, filter);
+}
+
+static td_status convolved_shape(td_call *call) {
+    const td_tensor *x = td_input(call, TD_CONV_X), *filter = td_input(call, TD_CONV_FILTER);
+    td_conv conv = td_conv_of(call->attrs, &x->shape, &filter->shape);
+    td_shape y = strcmp(call->op->name, "ConvolveTransposed") == 0
+                     ? td_window_input_shape(&conv.window, conv.batch, conv.groups * conv.inputs)
+                     : td_window_output_shape(&conv.window, conv.batch, conv.groups * conv.outputs);
+    td_set_output(call, 0, x->dtype, &y);
+    return TD_OK;
+}
+
+static td_status filter_shape(td_call *call) {
+    const td_tensor *x = td_input(call, 0), *y = td_input(call, 1);
+    td_shape filter = TD_SHAPE(td_channel_count(&y->shape),
+                               td_channel_count(&x->shape) / td_attr_int(call->attrs, "group"));
+    td_ints kernel = td_attr_ints(call->attrs, "kernel");
+    for (size_t axis = 0; axis < kernel.count; axis++)
+        filter.sizes[filter.rank++] = kernel.items[axis];
+    td_set_output(call, 0, x->dtype, &filter);
+    return TD_OK;
+}
+
+/* For each point, the [inputs, outputs] matrix in panels. */
+static td_status winograd_filter_shape(td_call *call) {
+    const td_shape *filter = &td_input(call, 0)->shape;
+    bool transposed = td_attr_int(call->attrs, "transposed");
+    int64_t panels = td_divide_up(filter->sizes[transposed], TD_PANEL_WIDTH);
+    td_set_output(call, 0, TD_FLOAT32,
+                  &TD_SHAPE(td_winograd_points(td_attr_int(call->attrs, "tile")), panels,
+                            filter->sizes[!transposed], TD_PANEL_WIDTH));
+    return TD_OK;
+}
+
+static td_status winograd_shape(td_call *call) {
+    td_window window = td_window_of(call->attrs);
+    td_shape y = td_window_output_shape(&window, td_input(call, TD_CONV_X)->shape.sizes[0],
+                                        td_attr_int(call->attrs, "channels"));
+    td_set_output(call, 0, TD_FLOAT32, &y);
+    return TD_OK;
+}
+
+/* The gradients of a convolution of quantized values are no integers, and may be rounded. */
+static const td_attr *without_exactness(td_builder *builder, const td_attr *attrs) {
+    if (!td_attr_find(attrs, "exact"))
+        return attrs;
+    td_attr *others = td_build_alloc(builder, TD_MAX_ATTRS + 1, sizeof *others);
+    for (td_attr *next = others; attrs->name; attrs++)
+        if (strcmp(attrs->name, "exact") != 0)
+            *next++ = *attrs;
+    return others;
+}
+
+static void convolve_gradient(td_builder *builder, const td_node *node, td_value *const *given,
+                              td_value **gradients) {
+    td_value *x = node->inputs[TD_CONV_X], *filter = node->inputs[TD_CONV_FILTER];
+    bool transposed = td_node_is(node, "ConvolveTransposed");
+    const td_attr *attrs = without_exactness(builder, node->attrs);
+    gradients[TD_CONV_X] = TD_OP_WITH(builder, transposed ? "Convolve" : "ConvolveTransposed",
+                                      attrs, given[0], filter);
+    gradients[TD_CONV_FILTER] = TD_OP_WITH(builder, "ConvolveFilterGradient", attrs,
+                                           transposed ? given[0] : x, transposed ? x : given[0]);
+    if (node->inputs[TD_CONV_SHIFT])
+        gradients[TD_CONV_SHIFT] = given[0];
+}
+
+static void filter_second_gradient(td_builder *builder, const td_node *node, td_value *const *given,
+                                   td_value **gradients) {
+    gradients[0] =
+        TD_OP_WITH(builder, "ConvolveTransposed", node->attrs, node->inputs[1], given[0]);
+    gradients[1] = TD_OP_WITH(builder, "Convolve", node->attrs, node->inputs[0], given[0]);
+}
+
+#define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
+// clang-format off
+#define GROUP {TD_INT("group", 1), .range = TD_POSITIVE}
+#define PUBLIC_ATTRS                                                                               \
+    TD_PUBLIC_WINDOW_ATTRS, GROUP, {TD_OPTIONAL_ATTR("kernel_shape", TD_ATTR_INTS), TD_POSITIVE}
+#define OPERANDS                                                                                   \
+    {"X", TD_FLOATS}, {"W", TD_FLOATS, TD_SAME_DTYPE}, {"B", TD_FLOATS, TD_SAME_DTYPE | TD_OPTIONAL}
+#define FUSED_OPERANDS                                                                             \
+    OPERANDS, {"scale", TD_FLOATS, TD_SAME_DTYPE | TD_OPTIONAL},                                   \
+    {"residual", TD_FLOATS, TD_SAME_DTYPE | TD_OPTIONAL}
+// clang-format on
+
+static const td_op ops[] = {
+    {"Conv", .inputs = {OPERANDS}, .outputs = {{"Y"}}, .attrs = {PUBLIC_ATTRS},
+     .expand = expand_conv},
+    {"ConvTranspose", .inputs = {OPERANDS}, .outputs = {{"Y"}},
+     .attrs = {PUBLIC_ATTRS,
+               {TD_OPTIONAL_ATTR("output_padding", TD_ATTR_INTS), TD_NOT_NEGATIVE},
+               {TD_OPTIONAL_ATTR("output_shape", TD_ATTR_INTS), TD_NOT_NEGATIVE}},
+     .expand = expand_conv_transpose},
+    {"ConvInteger",
+     .inputs = {{"x", BYTES},
+                {"w", BYTES},
+                {"x_zero_point", BYTES, TD_OPTIONAL},
+                {"w_zero_point", BYTES, TD_OPTIONAL}},
+     .outputs = {{"y"}}, .attrs = {PUBLIC_ATTRS}, .expand = expand_conv_integer},
+
+    /* If `exact`, it must add up plain products, which rules out Winograd's method. With
+     * `taps_first`, which is for GPUs, the matrices of td_conv_filter_stack come transposed. */
+    {"Convolve", .inputs = {FUSED_OPERANDS}, .outputs = {{"Y"}},
+     .attrs = {TD_WINDOW_ATTRS,
+               GROUP,
+               TD_ACTIVATION_ATTRS,
+               {TD_OPTIONAL_ATTR("exact", TD_ATTR_INT)},
+               {TD_OPTIONAL_ATTR("taps_first", TD_ATTR_INT)}},
+     .flags = TD_OP_INTERNAL, .shape = convolved_shape, .gradient = convolve_gradient},
+    {"ConvolveTransposed", .inputs = {FUSED_OPERANDS}, .outputs = {{"Y"}},
+     .attrs = {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS}, .flags = TD_OP_INTERNAL,
+     .shape = convolved_shape, .gradient = convolve_gradient},
+    {"ConvolveFilterGradient", .inputs = {{"X", TD_FLOATS}, {"dY", TD_FLOATS, TD_SAME_DTYPE}},
+     .outputs = {{"dW"}}, .attrs = {TD_WINDOW_ATTRS, GROUP}, .flags = TD_OP_INTERNAL,
+     .shape = filter_shape, .gradient = filter_second_gradient},
+
+    {"PointwiseDepthwise",
+     .inputs = {FUSED_OPERANDS,
+                {"first_W", TD_FLOATS, TD_SAME_DTYPE},
+                {"first_B", TD_FLOATS, TD_SAME_DTYPE | TD_OPTIONAL},
+                {"first_scale", TD_FLOATS, TD_SAME_DTYPE | TD_OPTIONAL}},
+     .outputs = {{"Y"}}, .attrs = {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS},
+     .flags = TD_OP_INTERNAL, .shape = convolved_shape},
+
+    /* If `transposed`, it makes the filter of the Convolve that equals a ConvolveTransposed. */
+    {"WinogradFilter", .inputs = {{"W", TD_ONLY(TD_FLOAT32)}}, .outputs = {{"U"}},
+     .attrs = {{TD_REQUIRED_ATTR("tile", TD_ATTR_INT)}, {TD_INT("transposed", 0)}},
+     .flags = TD_OP_INTERNAL, .shape = winograd_filter_shape},
+    /* `original` and `transposed` are what WinogradFilter was given. */
+    {"WinogradConvolve", .inputs = {FUSED_OPERANDS, {"original", TD_ONLY(TD_FLOAT32)}},
+     .outputs = {{"Y"}},
+     .attrs = {TD_WINDOW_ATTRS,
+               {TD_REQUIRED_ATTR("tile", TD_ATTR_INT)},
+               {TD_REQUIRED_ATTR("channels", TD_ATTR_INT)},
+               {TD_INT("transposed", 0)},
+               TD_ACTIVATION_ATTRS},
+     .flags = TD_OP_INTERNAL, .shape = winograd_shape},
+    {"WinogradFilterGradient", .inputs = {{"X", TD_ONLY(TD_FLOAT32)}, {"dY", TD_ONLY(TD_FLOAT32)}},
+     .outputs = {{"dW"}},
+     .attrs = {TD_WINDOW_ATTRS, GROUP, {TD_REQUIRED_ATTR("tile", TD_ATTR_INT)}},
+     .flags = TD_OP_INTERNAL, .shape = filter_shape},
+};
+TD_REGISTER_OPS(ops);

@@ -1,0 +1,248 @@
+/* Drops element-wise ops that change nothing, and runs chains of the others in one pass. */
+#include "compute/ops/common/elementwise.h"
+#include "compute/graph/pattern.h"
+
+#include <string.h>
+
+enum { OP, RESULT, EXPAND, EXPANDED };
+
+static int64_t count_of(const td_value *value) {
+    return td_shape_count(&value->shape);
+}
+
+static bool equals(const td_value *value, double wanted) {
+    double scalar;
+    return td_is_scalar(value, &scalar) && scalar == wanted;
+}
+
+/* The operand that a Where with a constant condition always picks, or NULL. */
+static td_value *always_picked(const td_node *node) {
+    const td_tensor *condition = node->inputs[0]->constant;
+    if (!condition || node->inputs[0]->traced || condition->layout != TD_PLAIN ||
+        td_tensor_count(condition) == 0)
+        return NULL;
+    bool first = *(const uint8_t *)condition->data;
+    bool varies = memchr(condition->data, !first, td_tensor_bytes(condition)) != NULL;
+    return varies ? NULL : node->inputs[first ? 1 : 2];
+}
+
+/* The operand that the result is, broadcast, or NULL. Adding 0 changes only the sign of a zero. */
+static td_value *passed_through(const td_node *node) {
+    td_value *const *inputs = node->inputs;
+    if (td_node_is(node, "Cast"))
+        return inputs[0]->dtype == node->outputs[0]->dtype ? inputs[0] : NULL;
+    if (td_node_is(node, "Where"))
+        return always_picked(node);
+    double neutral =
+        td_node_is(node, "Add") || td_node_is(node, "Sub") || td_node_is(node, "Or") ? 0 : 1;
+    if (equals(inputs[1], neutral))
+        return inputs[0];
+    return (node->op->flags & TD_OP_COMMUTATIVE) && equals(inputs[0], neutral) ? inputs[1] : NULL;
+}
+
+static bool changes_nothing(const td_node *node, const td_pattern_node *self) {
+    (void)self;
+    return passed_through(node) != NULL;
+}
+
+static bool drop(td_builder *builder, const td_bound *match) {
+    td_value *result = match[RESULT].value;
+    td_value_replace(result,
+                     td_broadcast_to(builder, passed_through(match[OP].node), result->shape));
+    return true;
+}
+
+static bool broadcasts_freely(const td_node *node, const td_pattern_node *self) {
+    (void)self;
+    return td_op_is_elementwise(node->op) && !((const td_elementwise *)node->op->details)->shape;
+}
+
+/* The op's inputs, with the Expand's own in the place of its result. */
+static void unexpanded_inputs(const td_bound *match, td_value **inputs) {
+    const td_node *node = match[OP].node;
+    for (size_t i = 0; i < node->input_count; i++)
+        inputs[i] = node->inputs[i] == match[EXPANDED].value ? match[EXPAND].node->inputs[0]
+                                                             : node->inputs[i];
+}
+
+static bool others_give_the_shape(const td_bound *match) {
+    td_value *inputs[3];
+    unexpanded_inputs(match, inputs);
+    td_shape shape = {0};
+    td_error unused;
+    for (size_t i = 0; i < match[OP].node->input_count; i++)
+        if (td_shape_broadcast(&shape, &inputs[i]->shape, &shape, &unused) != TD_OK)
+            return false;
+    return td_shape_equal(&shape, &match[RESULT].value->shape);
+}
+
+static bool skip_expand(td_builder *builder, const td_bound *match) {
+    const td_node *node = match[OP].node;
+    td_value *inputs[3];
+    unexpanded_inputs(match, inputs);
+    td_value_replace(match[RESULT].value,
+                     td_emit(builder, node->op->name, node->attrs, inputs, node->input_count));
+    return true;
+}
+
+/* A chain computes in float32, which holds these exactly. */
+#define CHAIN_DTYPES (TD_HALVES | TD_ONLY(TD_FLOAT32) | TD_ONLY(TD_BOOL))
+
+static bool is_link(const td_node *node) {
+    if (!td_op_is_elementwise(node->op) || td_node_is(node, "Elementwise") ||
+        !td_node_is_static(node) || !td_dtype_in(node->outputs[0]->dtype, CHAIN_DTYPES))
+        return false;
+    return td_dtype_in(node->inputs[node->op->dtype_slot]->dtype, CHAIN_DTYPES) ||
+           node->outputs[0]->dtype == TD_FLOAT32;
+}
+
+/* Whether a reader's chain could compute the value without storing it. One that is broadcast would
+ * be computed many times, and a cast to anything but float32 is done only by storing. */
+static bool can_join(const td_value *value, const td_node *reader) {
+    const td_node *node = value ? value->producer : NULL;
+    return node && !value->is_output && is_link(node) &&
+           count_of(value) == count_of(reader->outputs[0]) &&
+           (value->dtype == TD_FLOAT32 || !td_node_is(node, "Cast"));
+}
+
+static bool may_end_chain(const td_node *node, const td_pattern_node *self) {
+    (void)self;
+    if (!is_link(node))
+        return false;
+    const td_value *result = node->outputs[0];
+    const td_node *reader = result->use_count == 1 ? result->uses[0].node : NULL;
+    return !reader || !is_link(reader) || !can_join(result, reader);
+}
+
+typedef struct {
+    const td_node *nodes[TD_CHAIN_LENGTH]; /* readers before producers */
+    int length;
+    td_value *inputs[TD_CHAIN_INPUTS + 3];
+    int input_count;
+} group;
+
+static int place_of_node(const group *self, const td_node *node) {
+    for (int i = 0; i < self->length; i++)
+        if (self->nodes[i] == node)
+            return i;
+    return -1;
+}
+
+static int place_of_input(const group *self, const td_value *value) {
+    for (int i = 0; i < self->input_count; i++)
+        if (self->inputs[i] == value)
+            return i;
+    return -1;
+}
+
+static void add_node(group *self, const td_node *node) {
+    self->nodes[self->length++] = node;
+    for (size_t i = 0; i < node->input_count; i++)
+        if (node->inputs[i] && place_of_input(self, node->inputs[i]) < 0)
+            self->inputs[self->input_count++] = node->inputs[i];
+}
+
+/* The place of an input that only the group reads and that it could compute, or -1. */
+static int find_joiner(const group *self) {
+    for (int i = self->input_count - 1; i >= 0; i--) {
+        const td_value *input = self->inputs[i];
+        size_t inside = 0;
+        while (inside < input->use_count && place_of_node(self, input->uses[inside].node) >= 0)
+            inside++;
+        if (inside == input->use_count && can_join(input, self->nodes[0]))
+            return i;
+    }
+    return -1;
+}
+
+static group grow_from(const td_node *last) {
+    group self = {0};
+    add_node(&self, last);
+    for (int place; self.length < TD_CHAIN_LENGTH && (place = find_joiner(&self)) >= 0;) {
+        group larger = self;
+        larger.inputs[place] = larger.inputs[--larger.input_count];
+        add_node(&larger, self.inputs[place]->producer);
+        if (larger.input_count > TD_CHAIN_INPUTS)
+            break;
+        self = larger;
+    }
+    return self;
+}
+
+/* Reuses a register after its value's last reader, so that few are in the cache at once. */
+static void compile(const group *self, td_chain *chain) {
+    int registers[TD_CHAIN_LENGTH] = {0};
+    size_t unread[TD_CHAIN_REGISTERS] = {0};
+    chain->length = 0;
+    for (int place = self->length - 1; place >= 0; place--) {
+        const td_node *node = self->nodes[place];
+        int sources[3] = {0};
+        for (size_t i = 0; i < node->input_count; i++) {
+            if (!node->inputs[i])
+                continue;
+            int made_at = place_of_node(self, node->inputs[i]->producer);
+            sources[i] = made_at < 0 ? place_of_input(self, node->inputs[i]) : registers[made_at];
+            unread[sources[i]] -= made_at >= 0;
+        }
+        td_instruction *next = &chain->code[chain->length++];
+        *next = td_instruction_of(node);
+        for (size_t i = 0; i < TD_COUNT_OF(next->operands); i++)
+            next->operands[i] = sources[next->operands[i]];
+        while (unread[next->result] > 0)
+            next->result++;
+        registers[place] = next->result;
+        unread[next->result] = node->outputs[0]->use_count;
+    }
+}
+
+typedef struct pending {
+    const td_node *last;
+    struct pending *next;
+} pending;
+
+/* What one chain has no room for starts others at once, rather than in as many more sweeps. */
+static bool fuse_chains(td_builder *builder, const td_bound *match) {
+    bool changed = false;
+    pending first = {match[OP].node};
+    for (pending *todo = &first; todo;) {
+        const td_node *last = todo->last;
+        todo = todo->next;
+        group self = grow_from(last);
+        if (self.length < 2)
+            continue;
+        td_chain chain;
+        compile(&self, &chain);
+        td_builder_emit_for(builder, last, builder->fusion);
+        td_value_replace(last->outputs[0], td_emit_chain(builder, &chain, last->outputs[0]->dtype,
+                                                         self.inputs, (size_t)self.input_count));
+        changed = true;
+        for (int i = 0; i < self.input_count; i++) {
+            const td_value *input = self.inputs[i];
+            if (input->use_count != 1 || input->replacement || !can_join(input, last))
+                continue;
+            pending *more = td_build_alloc(builder, 1, sizeof *more);
+            *more = (pending){input->producer, todo};
+            todo = more;
+        }
+    }
+    return changed;
+}
+
+#define WITH_RESULT(names, predicate)                                                              \
+    [OP] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, names, predicate}, [RESULT] = {TD_VALUE_NODE,        \
+                                                                             TD_ROLE_OUTPUT}
+
+static const td_pattern patterns[] = {
+    {"identity", TD_SIMPLIFY, -1, .handle = drop,
+     .nodes = {WITH_RESULT("Add|Sub|Mul|Div|Pow|And|Or|Cast|Where", changes_nothing)},
+     .edges = {{OP, RESULT, 0}}},
+    {"needless expand", TD_SIMPLIFY, -1, .accept = others_give_the_shape, .handle = skip_expand,
+     .nodes =
+         {WITH_RESULT(NULL, broadcasts_freely), [EXPAND] = {TD_OP_NODE, TD_ROLE_INPUT, "Expand"},
+          [EXPANDED] = {TD_VALUE_NODE, TD_ROLE_INPUT}},
+     .edges = {{EXPAND, EXPANDED, 0}, {EXPANDED, OP, TD_ANY_PORT}, {OP, RESULT, 0}}},
+    /* After the epilogues of products and convolutions have taken what they can. */
+    {"element-wise chain", TD_FUSE, 100, .handle = fuse_chains,
+     .nodes = {WITH_RESULT(NULL, may_end_chain)}, .edges = {{OP, RESULT, 0}}},
+};
+TD_REGISTER_PATTERNS(patterns);

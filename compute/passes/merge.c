@@ -1,0 +1,90 @@
+/* Merges equal small constants, and nodes that compute the same thing from the same values. */
+#include "compute/core/schema.h"
+#include "compute/passes/passes.h"
+
+#include <string.h>
+
+#define LARGEST_COMPARED 128 /* bytes */
+
+typedef struct {
+    td_node **nodes;
+    td_value **constants;
+    size_t mask; /* of both tables, which are at most half full */
+    bool changed;
+} tables;
+
+static bool is_comparable(const td_value *value) {
+    return value && value->constant && !value->traced && value->constant->kind == TD_DENSE &&
+           value->layout == TD_PLAIN && td_tensor_bytes(value->constant) <= LARGEST_COMPARED;
+}
+
+static td_value *first_like(tables *seen, td_value *value) {
+    const td_tensor *tensor = value->constant;
+    size_t bytes = td_tensor_bytes(tensor);
+    for (size_t at = td_hash(tensor->data, bytes, tensor->dtype);; at++) {
+        td_value **entry = &seen->constants[at & seen->mask];
+        if (!*entry)
+            *entry = value;
+        if (*entry == value ||
+            ((*entry)->dtype == value->dtype && td_shape_equal(&(*entry)->shape, &value->shape) &&
+             memcmp((*entry)->constant->data, tensor->data, bytes) == 0))
+            return *entry;
+    }
+}
+
+/* Whether `earlier` computes all that `node` does. */
+static bool can_stand_for(const td_node *earlier, const td_node *node) {
+    size_t count = td_node_operand_count(node);
+    if (earlier->op != node->op || td_node_operand_count(earlier) != count ||
+        earlier->output_count != node->output_count ||
+        memcmp(earlier->inputs, node->inputs, count * sizeof(td_value *)) != 0)
+        return false;
+    for (size_t i = 0; i < node->output_count; i++)
+        if (node->outputs[i] && !earlier->outputs[i])
+            return false;
+    return td_attrs_equal(earlier->attrs, node->attrs);
+}
+
+static void merge_node(tables *seen, td_node *node) {
+    size_t count = td_node_operand_count(node);
+    for (size_t i = 0; i < count; i++) {
+        td_value *input = td_value_current(node->inputs[i]);
+        input = is_comparable(input) ? first_like(seen, input) : input;
+        seen->changed |= input != node->inputs[i];
+        node->inputs[i] = input;
+    }
+    if (td_node_has_effects(node) || (node->op->flags & TD_OP_LATE))
+        return;
+    size_t at = td_hash(node->inputs, count * sizeof(td_value *),
+                        td_attrs_hash(node->attrs, node->op_index));
+    while (seen->nodes[at & seen->mask] && !can_stand_for(seen->nodes[at & seen->mask], node))
+        at++;
+    td_node **entry = &seen->nodes[at & seen->mask];
+    for (size_t i = 0; *entry && i < node->output_count; i++)
+        if (node->outputs[i])
+            td_value_replace(node->outputs[i], (*entry)->outputs[i]);
+    if (*entry)
+        seen->changed = true;
+    else
+        *entry = node;
+}
+
+bool td_merge_duplicates(td_builder *builder) {
+    const td_graph *graph = &builder->graph;
+    size_t most = graph->node_count, size = 8;
+    for (size_t i = 0; i < graph->node_count; i++)
+        most += td_node_operand_count(graph->nodes[i]);
+    while (size < 2 * most)
+        size *= 2;
+    tables seen = {.mask = size - 1};
+    seen.nodes = td_alloc_zeroed(builder->job->account, 2 * size, sizeof(void *), builder->error);
+    if (!seen.nodes)
+        td_build_fail(builder, TD_RESOURCE_EXHAUSTED, "%s", builder->error->message);
+    seen.constants = (td_value **)(seen.nodes + size);
+    for (size_t i = 0; i < graph->node_count; i++)
+        merge_node(&seen, graph->nodes[i]);
+    td_free(seen.nodes);
+    if (seen.changed)
+        td_builder_tidy(builder);
+    return seen.changed;
+}

@@ -1,0 +1,112 @@
+/* A job is one request's work, and the pool is the only set of compute threads.
+ *
+ * A job runs on a stack of its own, so it can be set aside at any depth and resumed on any worker:
+ * between tiles when other jobs wait for their turn, and for as long as it is parked. Code in a job
+ * therefore holds no mutex, and trusts no thread-local, across td_job_poll, td_job_park or
+ * td_parallel. */
+#pragma once
+
+#include "protocol/base/memory.h"
+
+#include <stdatomic.h>
+
+#define TD_SCRATCH_BYTES ((size_t)2 << 20)
+
+typedef struct td_pool td_pool;
+typedef struct td_job td_job;
+
+struct td_job {
+    td_pool *pool;
+    td_account *account;      /* borrowed; charged with all that the job allocates */
+    struct td_stream *stream; /* borrowed; the session's GPU stream, or NULL on the CPU */
+    struct td_group *group;   /* borrowed; the session's replica group, or NULL */
+    bool committing;          /* while set, a stop is not acted on */
+
+    /* These belong to the pool. */
+    _Atomic td_status stop;
+    td_status status;
+    td_status (*work)(td_job *job);
+    void (*done)(td_job *job, td_status status);
+    struct td_fiber *fiber;
+    struct td_worker *worker;
+    td_job *next;
+    int parking, left_because;
+    uint64_t slice_end;
+    struct td_heap *stack_heap; /* whose footprint counts `stack_bytes` of its stack */
+    size_t stack_bytes;
+
+    td_error error;
+};
+
+/* Nanoseconds of CLOCK_MONOTONIC. */
+uint64_t td_now(void);
+
+TD_MUST_USE td_status td_pool_create(int threads, td_pool **pool, td_error *error);
+
+/* Every submitted job must be done. */
+void td_pool_destroy(td_pool *pool);
+
+int td_pool_threads(const td_pool *pool);
+
+/* How many jobs wait for a worker. */
+size_t td_pool_backlog(const td_pool *pool);
+
+/* Readies a job. Until it is submitted, engine functions that are given it run wholly on the
+ * calling thread and cannot park; only one thread may use a pool's jobs in that way. */
+void td_job_init(td_job *job, td_pool *pool, td_account *account);
+
+/* Runs `work` on the pool, and then `done`, on a worker. The pool does not touch the job once it
+ * has called `done`. A job that is stopped before it starts skips `work`. Any thread. */
+void td_job_submit(td_job *job, td_status (*work)(td_job *job),
+                   void (*done)(td_job *job, td_status status));
+
+/* The same, but if the pool is idle the job begins on the calling thread, which spares a short one
+ * two wake-ups. It moves to a worker at its first poll after `until`, or when it parks. True if it
+ * has finished: `done` is then not called. For the thread that may use unsubmitted jobs. */
+bool td_job_begin_here(td_job *job, td_status (*work)(td_job *job),
+                       void (*done)(td_job *job, td_status status), uint64_t until,
+                       td_status *status);
+
+/* Moves a job that began on its caller's thread to a worker, ahead of work that seldom polls. */
+void td_job_move_to_worker(td_job *job);
+
+/* Asks the job to end with TD_CANCELLED or TD_DEADLINE_EXCEEDED, and wakes it. The first reason
+ * stands. Any thread, as long as the job's memory is valid. */
+void td_job_stop(td_job *job, td_status reason);
+
+/* Gives other jobs their turn, and fails if this one was stopped. Long loops call it about every
+ * millisecond. */
+TD_MUST_USE td_status td_job_poll(td_job *job);
+
+/* Sleeps, without a thread, until td_job_wake. A wake that came first is not lost, and waking may
+ * be spurious, so call it in a loop on a condition; td_job_poll tells a stop from the rest. */
+void td_job_park(td_job *job);
+
+/* Any thread, as long as the job's memory is valid. */
+void td_job_wake(td_job *job);
+
+/* Parks, stopped or not, until another thread has passed the flag to td_job_signal. That thread
+ * need not keep the job alive, and the flag may be on the job's stack. */
+void td_job_await(td_job *job, const atomic_bool *flag);
+void td_job_signal(td_job *job, atomic_bool *flag);
+
+/* Runs a function that blocks, such as on the disk, on a thread of its own, and parks meanwhile. */
+TD_MUST_USE td_status td_job_block(td_job *job, td_status (*function)(void *context),
+                                   void *context);
+
+/* `scratch` is TD_SCRATCH_BYTES of aligned memory that the tile has to itself until it returns. */
+typedef void td_tile_function(void *context, int64_t tile, void *scratch);
+
+/* Runs tiles [0, count) on every free worker, in no fixed order, and fails only if the job was
+ * stopped. A tile should take between 10 us and 2 ms, and may not call td_parallel itself. To keep
+ * results repeatable, how a sum is split into tiles must not depend on the number of threads. */
+TD_MUST_USE td_status td_parallel(td_job *job, int64_t count, td_tile_function *function,
+                                  void *context);
+
+/* The same over [0, count) in consecutive ranges of `grain` items; the last may be shorter. */
+typedef void td_range_function(void *context, int64_t first, int64_t end, void *scratch);
+TD_MUST_USE td_status td_parallel_ranges(td_job *job, int64_t count, int64_t grain,
+                                         td_range_function *function, void *context);
+
+/* memcpy, in tiles. */
+TD_MUST_USE td_status td_parallel_copy(td_job *job, void *to, const void *from, size_t bytes);

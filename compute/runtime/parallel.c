@@ -1,0 +1,182 @@
+#include "compute/runtime/pool.h"
+
+#include <sched.h>
+#include <string.h>
+
+#define ONE_OFF_THE_END ((uint64_t)1 << 32)
+#define PATIENT_SPINS 20000 /* about half a millisecond */
+#define MOVE_INTERVAL_NS 1000000
+#define COPY_GRAIN ((int64_t)256 << 10)
+
+static uint32_t first_of(uint64_t range) {
+    return (uint32_t)range;
+}
+
+static uint32_t end_of(uint64_t range) {
+    return (uint32_t)(range >> 32);
+}
+
+static bool take(td_offer *offer, bool from_front, uint32_t *tile) {
+    uint64_t range = atomic_load_explicit(&offer->untaken, memory_order_relaxed);
+    do {
+        if (first_of(range) == end_of(range))
+            return false;
+    } while (!atomic_compare_exchange_weak(&offer->untaken, &range,
+                                           from_front ? range + 1 : range - ONE_OFF_THE_END));
+    *tile = from_front ? first_of(range) : end_of(range) - 1;
+    return true;
+}
+
+bool td_pool_has_offers(const td_pool *pool) {
+    for (int i = 0; i <= pool->threads; i++) {
+        uint64_t range = pool->workers[i].offer.untaken;
+        if (first_of(range) != end_of(range))
+            return true;
+    }
+    return false;
+}
+
+/* Linux often wakes a helper on the core of the job that it is to help, and is slow to part the
+ * two, which halves their speed. Narrowing the affinity for a moment moves it, and pins nothing. */
+static void step_aside(td_worker *worker) {
+    const td_pool *pool = worker->pool;
+    cpu_set_t allowed;
+    uint64_t now = td_now();
+    if (now - worker->moved_at < MOVE_INTERVAL_NS ||
+        sched_getaffinity(0, sizeof allowed, &allowed) != 0)
+        return;
+    worker->moved_at = now;
+    cpu_set_t vacant = allowed;
+    for (int i = 0; i <= pool->threads; i++) {
+        int core = pool->workers[i].offer.core;
+        if (core >= 0 && &pool->workers[i] != worker)
+            CPU_CLR(core, &vacant);
+    }
+    if (CPU_COUNT(&vacant) > 0 && sched_setaffinity(0, sizeof vacant, &vacant) == 0)
+        sched_setaffinity(0, sizeof allowed, &allowed);
+}
+
+static void note_core(td_worker *worker) {
+    int core = sched_getcpu();
+    if (core != atomic_load_explicit(&worker->offer.core, memory_order_relaxed))
+        atomic_store_explicit(&worker->offer.core, core, memory_order_relaxed);
+}
+
+bool td_pool_help(td_worker *worker) {
+    td_pool *pool = worker->pool;
+    int own = (int)(worker - pool->workers);
+    bool helped = false;
+    for (int i = 1; i <= pool->threads; i++) {
+        td_offer *offer = &pool->workers[(own + i) % (pool->threads + 1)].offer;
+        if (atomic_load_explicit(&offer->core, memory_order_relaxed) == sched_getcpu() &&
+            pool->running > 0)
+            step_aside(worker);
+        note_core(worker);
+        /* The offer's other fields stand until each tile that was taken is counted as finished. */
+        for (uint32_t tile = 0; pool->backlog == 0 && take(offer, false, &tile); helped = true) {
+            offer->function(offer->context, offer->base + tile, worker->scratch);
+            atomic_fetch_add_explicit(&offer->helped, 1, memory_order_release);
+        }
+    }
+    return helped;
+}
+
+typedef struct {
+    td_tile_function *function;
+    void *context;
+    int64_t first, end;
+} tiles;
+
+static void wait_for_helpers(td_offer *offer, uint32_t count) {
+    for (size_t spins = 0; atomic_load_explicit(&offer->helped, memory_order_acquire) != count;
+         spins++) {
+        td_spin_once();
+        if (spins > PATIENT_SPINS)
+            sched_yield(); /* A helper may be waiting for this very core. */
+    }
+}
+
+/* Works on `left` with the other workers until it is done or the job must pause, and takes back
+ * what nobody started. */
+static void share(td_job *job, tiles *left) {
+    td_offer *offer = &job->worker->offer;
+    uint32_t count = (uint32_t)TD_MIN(left->end - left->first, INT32_MAX);
+    note_core(job->worker);
+    offer->function = left->function;
+    offer->context = left->context;
+    offer->base = left->end - count;
+    atomic_store_explicit(&offer->helped, 0, memory_order_relaxed);
+    offer->untaken = count * ONE_OFF_THE_END;
+    td_pool_rouse(job->pool, count - 1);
+
+    /* When not all tiles fit into one offer, it holds the last ones, which only leave from its end.
+     */
+    bool from_front = offer->base == left->first;
+    uint32_t own_from_back = 0;
+    for (uint32_t tile = 0; take(offer, from_front, &tile);) {
+        left->function(left->context, offer->base + tile, job->worker->scratch);
+        own_from_back += !from_front;
+        if (td_job_should_pause(job))
+            break;
+    }
+    uint64_t untaken = atomic_exchange(&offer->untaken, 0);
+    uint32_t helping = count - end_of(untaken) - own_from_back;
+    wait_for_helpers(offer, helping);
+    left->first += first_of(untaken);
+    left->end = offer->base + end_of(untaken);
+}
+
+static void *scratch_of(const td_job *job) {
+    return job->worker ? job->worker->scratch : job->pool->scratch;
+}
+
+td_status td_parallel(td_job *job, int64_t count, td_tile_function *function, void *context) {
+    tiles left = {function, context, 0, count};
+    while (left.first < left.end) {
+        if (job->worker && job->pool->threads > 1 && left.end - left.first > 1)
+            share(job, &left);
+        else
+            function(context, left.first++, scratch_of(job));
+        if (left.first < left.end)
+            TD_TRY(td_job_poll(job));
+    }
+    return TD_OK;
+}
+
+typedef struct {
+    td_range_function *function;
+    void *context;
+    int64_t count, grain;
+} ranges;
+
+static void run_range(void *context, int64_t tile, void *scratch) {
+    const ranges *all = context;
+    int64_t first = tile * all->grain;
+    all->function(all->context, first, first + TD_MIN(all->grain, all->count - first), scratch);
+}
+
+td_status td_parallel_ranges(td_job *job, int64_t count, int64_t grain, td_range_function *function,
+                             void *context) {
+    grain = TD_MAX(grain, 1);
+    if (count > grain)
+        return td_parallel(job, ((count - 1) / grain) + 1, run_range,
+                           &(ranges){function, context, count, grain});
+    if (count > 0)
+        function(context, 0, count, scratch_of(job));
+    return TD_OK;
+}
+
+typedef struct {
+    char *to;
+    const char *from;
+} copy;
+
+static void copy_range(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    const copy *whole = context;
+    memcpy(whole->to + first, whole->from + first, (size_t)(end - first));
+}
+
+td_status td_parallel_copy(td_job *job, void *to, const void *from, size_t bytes) {
+    return td_parallel_ranges(job, (int64_t)bytes, COPY_GRAIN, copy_range, &(copy){to, from});
+}

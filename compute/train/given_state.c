@@ -1,0 +1,118 @@
+#include "compute/train/given_state.h"
+
+#include "compute/exec/eager.h"
+#include "compute/ops/optimizers/optimizer.h"
+#include "compute/ops/optimizers/update_bound.h"
+
+#include <string.h>
+
+bool td_is_master_name(const char *name) {
+    const char *slot = strrchr(name, '@');
+    return slot && strcmp(slot + 1, TD_MASTER_SLOT) == 0;
+}
+
+static td_status find_slot(const td_trainer *trainer, const char *parameter, const char *slot,
+                           td_arena *arena, td_variable **variable, td_error *error) {
+    const char *name = td_arena_printf(arena, error, "%s@%s", parameter, slot);
+    if (!name)
+        return TD_RESOURCE_EXHAUSTED;
+    *variable = td_scope_find_local(td_program_variables(td_trainer_program(trainer)), name);
+    return TD_OK;
+}
+
+td_status td_trainer_find_master(const td_trainer *trainer, const char *name, td_arena *arena,
+                                 td_variable **master, td_error *error) {
+    return find_slot(trainer, name, TD_MASTER_SLOT, arena, master, error);
+}
+
+/* Computes one value from constants. */
+typedef struct {
+    td_tensor *operands[2];
+    double low, high;
+    td_value *result;
+} formula;
+
+static td_status evaluate(td_job *job, void (*emit)(td_builder *, void *), formula *work,
+                          td_tensor **result) {
+    td_builder builder;
+    td_builder_init(&builder, job);
+    td_status status = td_build(&builder, emit, work);
+    if (status == TD_OK)
+        status = td_evaluate(&builder, &work->result, 1, true, result);
+    td_builder_clear(&builder);
+    return status;
+}
+
+static void emit_master(td_builder *builder, void *context) {
+    formula *work = context;
+    td_value *weights = td_constant(builder, work->operands[0]);
+    work->result = td_cast(builder, weights, TD_FLOAT32);
+    if (!work->operands[1])
+        return;
+    td_value *saved = td_constant(builder, work->operands[1]);
+    td_value *agrees = TD_OP(builder, "Equal", td_cast(builder, saved, weights->dtype), weights);
+    work->result = TD_OP(builder, "Where", agrees, saved, work->result);
+}
+
+td_status td_master_copy(td_job *job, td_tensor *weights, td_tensor *saved, td_tensor **master) {
+    return evaluate(job, emit_master, &(formula){{weights, saved}}, master);
+}
+
+static void emit_is_in_range(td_builder *builder, void *context) {
+    formula *work = context;
+    td_value *x = td_constant(builder, work->operands[0]);
+    td_value *above = TD_OP(builder, "GreaterOrEqual", TD_OP(builder, "ReduceMin", x),
+                            td_scalar(builder, x->dtype, work->low));
+    td_value *below = TD_OP(builder, "LessOrEqual", TD_OP(builder, "ReduceMax", x),
+                            td_scalar(builder, x->dtype, work->high));
+    work->result = td_cast(builder, TD_OP(builder, "And", above, below), TD_INT64);
+}
+
+static td_status check_range(td_job *job, const td_variable *state, double low, double high) {
+    td_tensor *answers[2] = {NULL}; /* where it was computed, and on the host */
+    td_status status =
+        evaluate(job, emit_is_in_range, &(formula){{state->value}, low, high}, &answers[0]);
+    if (status == TD_OK)
+        status = td_tensor_with_layout(job, answers[0], TD_PLAIN, &answers[1]);
+    if (status == TD_OK && !td_tensor_int(answers[1], 0))
+        status =
+            TD_FAIL(&job->error, TD_FAILED_PRECONDITION,
+                    "the loaded '%s' is not finite or is out of range, so no step can follow "
+                    "from it; load an earlier checkpoint, or give the weights to a new trainer",
+                    state->name);
+    td_tensors_release(answers, TD_COUNT_OF(answers));
+    return status;
+}
+
+static td_status check_moments(td_job *job, const td_trainer *trainer, const char *parameter,
+                               td_update_settings settings, td_arena *arena) {
+    for (int state = TD_FIRST_MOMENT; state < settings.states; state++) {
+        td_variable *moment = NULL;
+        TD_TRY(find_slot(trainer, parameter, td_adam_slot(state), arena, &moment, &job->error));
+        settings.is_double = moment->value->dtype == TD_FLOAT64;
+        double limit = td_first_moment_limit(&settings);
+        TD_TRY(state == TD_FIRST_MOMENT ? check_range(job, moment, -limit, limit)
+                                        : check_range(job, moment, 0, td_largest_state(&settings)));
+    }
+    return TD_OK;
+}
+
+static const td_attr *step_attrs(const td_trainer *trainer) {
+    const td_graph *graph = td_program_graph(td_trainer_program(trainer));
+    return ((const td_value *)td_map_get(&graph->names, TD_NEXT_STEP))->producer->attrs;
+}
+
+td_status td_trainer_check_state(td_job *job, const td_trainer *trainer) {
+    const td_attr *attrs = step_attrs(trainer);
+    if (td_attr_is(attrs, "kind", "sgd"))
+        return TD_OK;
+    td_update_settings settings = {.states = td_update_states(attrs),
+                                   .beta2 = td_attr_float(attrs, "beta2")};
+    td_strings parameters = td_trainer_parameters(trainer);
+    td_arena arena = {.account = job->account};
+    td_status status = TD_OK;
+    for (size_t i = 0; i < parameters.count && status == TD_OK; i++)
+        status = check_moments(job, trainer, parameters.items[i], settings, &arena);
+    td_arena_clear(&arena);
+    return status;
+}

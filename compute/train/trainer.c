@@ -1,0 +1,359 @@
+#include "compute/train/trainer.h"
+
+#include "compute/collective/group.h"
+#include "compute/train/draft.h"
+#include "compute/train/modes.h"
+#include "compute/train/parameters.h"
+
+#include <float.h>
+#include <inttypes.h>
+#include <string.h>
+
+#define LOSS_NAME "loss"
+
+struct td_trainer {
+    td_arena arena;
+    td_program *program;
+    td_program *evaluator; /* made when it is first needed */
+    td_strings parameters;
+    td_port loss;
+    td_port *shares; /* what a replica's batch adds to a step; NULL if the model must always run */
+    size_t share_count;
+
+    /* Of the source graph. */
+    td_port *outputs;
+    size_t input_count, output_count, node_count, variable_count;
+};
+
+/* Updates are computed in float32, where anything larger is infinite. */
+static td_status check_not_negative(const char *name, double value, td_error *error) {
+    if (!(value >= 0 && value <= FLT_MAX))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "'%s' must be from 0 to %g, not %g", name,
+                       FLT_MAX, value);
+    return TD_OK;
+}
+
+static td_status check_options(const td_trainer_options *options, td_error *error) {
+    const td_optimizer *optimizer = &options->optimizer;
+    TD_TRY(check_not_negative("lr", optimizer->learning_rate, error));
+    TD_TRY(check_not_negative("weight_decay", optimizer->weight_decay, error));
+    TD_TRY(check_not_negative("momentum", optimizer->momentum, error));
+    TD_TRY(check_not_negative("dampening", optimizer->dampening, error));
+    TD_TRY(check_not_negative("eps", optimizer->epsilon, error));
+    TD_TRY(check_not_negative("clip_norm", options->clip_norm, error));
+    if (!(optimizer->beta1 >= 0 && optimizer->beta1 < 1 && optimizer->beta2 >= 0 &&
+          optimizer->beta2 < 1))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "'betas' must be in [0, 1), not %g and %g",
+                       optimizer->beta1, optimizer->beta2);
+    if (optimizer->nesterov && (optimizer->momentum == 0 || optimizer->dampening != 0))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "'nesterov' needs a momentum, and no dampening");
+    if (options->accumulate < 1)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "'accumulate' must be at least 1, not %" PRId64,
+                       options->accumulate);
+    if (optimizer->lazy && options->accumulate > 1)
+        return TD_FAIL(error, TD_UNSUPPORTED,
+                       "micro-batches are summed densely, so 'lazy' cannot go with 'accumulate'");
+    return TD_OK;
+}
+
+static td_status keep_string(td_arena *arena, const char **text, td_error *error) {
+    if (*text && !(*text = td_arena_string(arena, *text, strlen(*text), error)))
+        return TD_RESOURCE_EXHAUSTED;
+    return TD_OK;
+}
+
+/* The trainer does not hold on to the source, whose packed weights would double its memory. */
+static td_status remember_source(td_trainer *trainer, const td_program *source, td_error *error) {
+    const td_graph *graph = td_program_graph(source);
+    trainer->input_count = graph->input_count;
+    trainer->output_count = graph->output_count;
+    trainer->node_count = graph->desc->node_count;
+    trainer->variable_count = graph->variable_count;
+    trainer->outputs = td_arena_copy(&trainer->arena, td_program_outputs(source),
+                                     graph->output_count, sizeof(td_port), error);
+    if (!trainer->outputs)
+        return TD_RESOURCE_EXHAUSTED;
+    for (td_port *port = trainer->outputs; port < trainer->outputs + graph->output_count; port++) {
+        TD_TRY(keep_string(&trainer->arena, &port->name, error));
+        for (int axis = 0; axis < TD_MAX_RANK; axis++)
+            TD_TRY(keep_string(&trainer->arena, &port->symbols[axis], error));
+    }
+    return TD_OK;
+}
+
+/* The loss's sum and count, and the new running statistics, which that count weighs. */
+static td_status list_shares(td_trainer *trainer, td_error *error) {
+    const td_graph *graph = td_program_graph(trainer->program);
+    td_port *shares =
+        td_arena_alloc(&trainer->arena, 2 + graph->update_count, sizeof *shares, error);
+    if (!(trainer->shares = shares))
+        return TD_RESOURCE_EXHAUSTED;
+    *shares++ = (td_port){TD_LOSS_SUM, trainer->loss.dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32};
+    *shares++ = (td_port){TD_LOSS_COUNT, TD_FLOAT64};
+    for (size_t i = 0; i < graph->node_count; i++) {
+        const td_node *node = graph->nodes[i];
+        for (size_t k = 0; td_node_is(node, "MeanStatistics") && k < node->output_count; k++)
+            *shares++ = (td_port){node->inputs[1 + node->output_count + k]->name, TD_FLOAT64};
+    }
+    trainer->share_count = (size_t)(shares - trainer->shares);
+    return TD_OK;
+}
+
+static td_status build(td_job *job, td_trainer *trainer, const td_program *source,
+                       td_trainer_options options) {
+    TD_TRY(remember_source(trainer, source, &job->error));
+    TD_TRY(td_choose_parameters(job, source, options.parameters, options.loss.output,
+                                &trainer->arena, &trainer->parameters));
+    options.parameters = trainer->parameters;
+    td_draft draft;
+    td_status status = td_draft_trainer(job, source, &options, &draft);
+    if (status == TD_OK)
+        status =
+            td_program_create(job, &draft.desc,
+                              &(td_program_options){.optimize = td_program_is_optimized(source),
+                                                    .trusted = true,
+                                                    .variables = draft.variables,
+                                                    .variable_count = draft.variable_count},
+                              &trainer->program);
+    td_draft_clear(&draft);
+    TD_TRY(status);
+    trainer->loss = (td_port){
+        .name = LOSS_NAME, .dtype = td_program_outputs(trainer->program)->dtype, .has_shape = true};
+    return td_program_graph(source)->has_effects ? TD_OK : list_shares(trainer, &job->error);
+}
+
+td_status td_trainer_create(td_job *job, const td_program *source,
+                            const td_trainer_options *options, td_trainer **trainer) {
+    TD_TRY(check_options(options, &job->error));
+    if (options->bfloat16 && !td_program_is_optimized(source))
+        return TD_FAIL(&job->error, TD_UNSUPPORTED,
+                       "'compute_dtype' needs a graph that was loaded with optimize: true");
+    td_trainer *made = td_alloc(job->account, sizeof *made, &job->error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    *made = (td_trainer){.arena = {.account = job->account}};
+    td_status status = build(job, made, source, *options);
+    if (status == TD_OK)
+        *trainer = made;
+    else
+        td_trainer_destroy(made);
+    return status;
+}
+
+void td_trainer_destroy(td_trainer *trainer) {
+    if (!trainer)
+        return;
+    td_program_release(trainer->evaluator);
+    td_program_release(trainer->program);
+    td_arena_clear(&trainer->arena);
+    td_free(trainer);
+}
+
+td_program *td_trainer_program(const td_trainer *trainer) {
+    return trainer->program;
+}
+
+td_strings td_trainer_parameters(const td_trainer *trainer) {
+    return trainer->parameters;
+}
+
+const td_port *td_trainer_loss(const td_trainer *trainer) {
+    return &trainer->loss;
+}
+
+const td_port *td_trainer_outputs(const td_trainer *trainer, size_t *count) {
+    *count = trainer->output_count;
+    return trainer->outputs;
+}
+
+static td_tensor *value_of(const td_trainer *trainer, const char *name) {
+    return td_scope_find_local(td_program_variables(trainer->program), name)->value;
+}
+
+int64_t td_trainer_step(const td_trainer *trainer) {
+    return td_tensor_int(value_of(trainer, TD_STEP_VARIABLE), 0);
+}
+
+/* Runs a program with more feeds, and with the fetch "loss" standing for `loss`. */
+static td_status run_with(td_job *job, td_program *program, const td_run *run, const td_feed *more,
+                          size_t more_count, const char *loss) {
+    td_run extended = *run;
+    extended.feed_count += more_count;
+    td_feed *feeds =
+        td_alloc(job->account,
+                 (extended.feed_count * sizeof *feeds) + (run->fetch_count * sizeof(const char *)),
+                 &job->error);
+    if (!feeds)
+        return TD_RESOURCE_EXHAUSTED;
+    const char **fetches = (const char **)(feeds + extended.feed_count);
+    for (size_t i = 0; i < extended.feed_count; i++)
+        feeds[i] = i < run->feed_count ? run->feeds[i] : more[i - run->feed_count];
+    for (size_t i = 0; i < run->fetch_count; i++)
+        fetches[i] = strcmp(run->fetches[i], LOSS_NAME) == 0 ? loss : run->fetches[i];
+    extended.feeds = feeds;
+    extended.fetches = fetches;
+    td_status status = td_program_run(job, program, &extended);
+    td_free(feeds);
+    return status;
+}
+
+/* Replicas hold the same random state, and each draws from a seed of its own. Each also has its own
+ * stretch of the stream, for the nodes that bring their seed. */
+static td_status own_random_state(td_job *job, const td_trainer *trainer, td_tensor **state) {
+    td_tensor *shared = value_of(trainer, TD_RANDOM_VARIABLE);
+    if (!job->group) {
+        *state = td_tensor_retain(shared);
+        return TD_OK;
+    }
+    const uint64_t golden_ratio = 0x9e3779b97f4a7c15;
+    uint64_t words[] = {(uint64_t)td_tensor_int(shared, 0) +
+                            (golden_ratio * (uint64_t)job->group->rank),
+                        (uint64_t)td_tensor_int(shared, 1) + ((uint64_t)job->group->rank << 48)};
+    return td_tensor_from_data(job, TD_INT64, &TD_SHAPE(2), words, state);
+}
+
+static const td_tensor *fed_value(const td_run *run, const char *name) {
+    for (const td_feed *feed = run->feeds; feed < run->feeds + run->feed_count; feed++)
+        if (strcmp(feed->name, name) == 0)
+            return feed->variable ? feed->variable->value : feed->value;
+    return NULL;
+}
+
+/* Whether there are inputs whose first axis is free, and all of them are fed no rows. */
+static bool has_empty_batch(const td_trainer *trainer, const td_run *run) {
+    const td_graph_desc *desc = td_program_graph(trainer->program)->desc;
+    bool is_empty = false;
+    for (const td_port *port = desc->inputs; port < desc->inputs + desc->input_count; port++) {
+        if (port->has_shape && (port->shape.rank == 0 || port->shape.sizes[0] != TD_FREE_SIZE))
+            continue;
+        const td_tensor *value = fed_value(run, port->name);
+        if (!value || value->kind != TD_DENSE || (value->shape.rank && value->shape.sizes[0] > 0))
+            return false;
+        is_empty |= value->shape.rank > 0;
+    }
+    return is_empty;
+}
+
+td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
+                         const double *learning_rate) {
+    for (size_t i = 0; i < run->feed_count; i++)
+        if (td_scope_find(td_program_variables(trainer->program), run->feeds[i].name))
+            return TD_FAIL(&job->error, TD_INVALID_ARGUMENT,
+                           "'%s' is a variable of the trainer, so a step cannot be fed it",
+                           run->feeds[i].name);
+    td_feed rate = {TD_RATE_VARIABLE};
+    if (learning_rate) {
+        TD_TRY(check_not_negative("lr", *learning_rate, &job->error));
+        TD_TRY(td_tensor_from_data(job, TD_FLOAT64, &(td_shape){0}, learning_rate, &rate.value));
+    }
+    td_run step = *run;
+    step.random = NULL;
+    if (job->group && has_empty_batch(trainer, run)) { /* which many models cannot take */
+        step.zeros = trainer->shares;
+        step.zero_count = trainer->share_count;
+    }
+    td_status status = own_random_state(job, trainer, &step.random);
+    if (status == TD_OK)
+        status = run_with(job, trainer->program, &step, &rate, learning_rate != NULL, TD_STEP_LOSS);
+    td_tensor_release(step.random);
+    td_tensor_release(rate.value);
+    return status;
+}
+
+td_status td_trainer_inference_form(const td_trainer *trainer, td_arena *arena, td_graph_desc *desc,
+                                    td_program_options *options, td_error *error) {
+    const td_graph *graph = td_program_graph(trainer->program);
+    td_binding *weights = td_arena_alloc(arena, trainer->variable_count, sizeof *weights, error);
+    if (!weights)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < trainer->variable_count; i++) {
+        const char *name = graph->variables[i]->name;
+        weights[i] = (td_binding){name, value_of(trainer, name)};
+    }
+    *options = (td_program_options){.optimize = td_program_is_optimized(trainer->program),
+                                    .variables = weights,
+                                    .variable_count = trainer->variable_count};
+    *desc = *graph->desc;
+    desc->input_count = trainer->input_count;
+    desc->outputs = trainer->outputs;
+    desc->output_count = trainer->output_count;
+    desc->node_count = trainer->node_count;
+    desc->update_count = 0;
+    return td_desc_for_inference(desc, arena, error);
+}
+
+/* The evaluator is the inference form with the loss. Whatever a step writes is an input of it, so
+ * it neither copies those weights nor makes the next step do so. */
+static td_status make_evaluator(td_job *job, td_trainer *trainer, td_arena *arena) {
+    const td_graph *graph = td_program_graph(trainer->program);
+    td_error *error = &job->error;
+    size_t count = trainer->variable_count;
+    td_port *inputs = td_arena_alloc(arena, graph->input_count + count, sizeof *inputs, error);
+    td_binding *frozen = td_arena_alloc(arena, count, sizeof *frozen, error);
+    bool *written = td_arena_alloc(arena, graph->value_count, sizeof *written, error);
+    if (!inputs || !frozen || !written)
+        return TD_RESOURCE_EXHAUSTED;
+    td_program_options options = {td_program_is_optimized(trainer->program), true,
+                                  .variables = frozen};
+    td_graph_desc desc = *graph->desc;
+    for (size_t i = 0; i < graph->input_count; i++)
+        inputs[i] = desc.inputs[i];
+    for (size_t i = 0; i < graph->update_count; i++)
+        written[graph->updates[i].target->id] = true;
+    for (size_t i = 0; i < count; i++) {
+        const char *name = graph->variables[i]->name;
+        td_tensor *value = value_of(trainer, name);
+        if (written[graph->variables[i]->id])
+            inputs[desc.input_count++] = (td_port){
+                .name = name, .dtype = value->dtype, .has_shape = true, .shape = value->shape};
+        else
+            frozen[options.variable_count++] = (td_binding){name, value};
+    }
+    desc.inputs = inputs;
+    desc.outputs = trainer->outputs;
+    desc.output_count = trainer->output_count;
+    desc.node_count = trainer->node_count + 1;
+    desc.update_count = 0;
+    TD_TRY(td_desc_for_inference(&desc, arena, error));
+    return td_program_create(job, &desc, &options, &trainer->evaluator);
+}
+
+/* A client may have written a frozen variable since, or loaded a checkpoint. */
+static void share_frozen_variables(const td_trainer *trainer) {
+    const td_graph *graph = td_program_graph(trainer->evaluator);
+    bool changed = false;
+    for (size_t i = 0; i < graph->variable_count; i++) {
+        const char *name = graph->variables[i]->name;
+        td_variable *own = td_scope_find_local(td_program_variables(trainer->evaluator), name);
+        td_tensor *current = value_of(trainer, name);
+        changed |= own->value != current;
+        td_variable_set(own, current);
+    }
+    if (changed)
+        td_program_forget_plans(trainer->evaluator);
+}
+
+static td_status evaluate(td_job *job, td_trainer *trainer, const td_run *run, td_arena *arena) {
+    if (!trainer->evaluator)
+        TD_TRY(make_evaluator(job, trainer, arena));
+    share_frozen_variables(trainer);
+    const td_graph *graph = td_program_graph(trainer->evaluator);
+    size_t first = td_program_graph(trainer->program)->input_count;
+    size_t count = graph->input_count - first;
+    td_feed *weights = td_arena_alloc(arena, count, sizeof *weights, &job->error);
+    if (!weights)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < count; i++) {
+        const char *name = graph->inputs[first + i]->name;
+        weights[i] = (td_feed){name, value_of(trainer, name)};
+    }
+    const char *loss = td_map_get(&graph->names, LOSS_NAME) ? LOSS_NAME : TD_BATCH_LOSS;
+    return run_with(job, trainer->evaluator, run, weights, count, loss);
+}
+
+td_status td_trainer_evaluate(td_job *job, td_trainer *trainer, const td_run *run) {
+    td_arena arena = {.account = job->account};
+    td_status status = evaluate(job, trainer, run, &arena);
+    td_arena_clear(&arena);
+    return status;
+}

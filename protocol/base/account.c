@@ -1,0 +1,187 @@
+#include "protocol/base/account.h"
+
+#include <stdlib.h>
+
+/* What a tenant's footprint may have besides its quarter, for the first pages of many slabs. */
+#define HEAP_SLACK ((size_t)4 << 20)
+
+/* One allocation evicts a number of things that is bounded by its size, not by how many there are.
+ * Each of them frees more than SMALLEST_EVICTION, unless a running job still holds it. */
+#define FEWEST_EVICTIONS 1024
+#define SMALLEST_EVICTION 512
+#define EVICTIONS_PER_PURGE 32
+
+static td_reclaimer *reclaimer;
+
+td_account *td_account_create(const char *name, size_t limit, td_account *parent) {
+    td_account *account = malloc(sizeof *account);
+    if (!account)
+        return NULL;
+    *account = (td_account){.references = 1,
+                            .limit = limit,
+                            .name = name,
+                            .parent = td_account_retain(parent),
+                            .tenant = td_account_tenant(parent),
+                            .heap = td_account_heap(parent),
+                            .margin = td_account_margin(parent)};
+    TAILQ_INIT(&account->cached);
+    return account;
+}
+
+bool td_account_make_tenant(td_account *account) {
+    size_t limit = 0;
+    if (__builtin_add_overflow(account->limit, (account->limit / 4) + HEAP_SLACK, &limit))
+        limit = TD_UNLIMITED;
+    td_heap *heap = td_heap_create(limit);
+    if (!heap)
+        return false;
+    account->heap = heap;
+    account->tenant = account;
+    return true;
+}
+
+void td_account_set_margin(td_account *account, size_t margin) {
+    account->margin = margin;
+}
+
+td_account *td_account_retain(td_account *account) {
+    if (account)
+        atomic_fetch_add_explicit(&account->references, 1, memory_order_relaxed);
+    return account;
+}
+
+void td_account_release(td_account *account) {
+    while (account && atomic_fetch_sub(&account->references, 1) == 1) {
+        td_account *parent = account->parent;
+        free(account);
+        account = parent;
+    }
+}
+
+size_t td_account_used(const td_account *account) {
+    return account ? atomic_load(&account->used) : 0;
+}
+
+bool td_account_within(const td_account *account, const td_account *ancestor) {
+    while (account && account != ancestor)
+        account = account->parent;
+    return account == ancestor;
+}
+
+/* Evicting. */
+
+void td_memory_set_reclaimer(td_reclaimer *reclaim) {
+    reclaimer = reclaim;
+}
+
+static size_t most_evictions(size_t bytes) {
+    return FEWEST_EVICTIONS + (bytes / SMALLEST_EVICTION);
+}
+
+/* Evicts one thing from `full` for `payer`. When the whole server is full, other tenants lose
+ * nothing while the payer's own has something to give. */
+static bool evict(td_account *payer, td_account *full) {
+    if (!reclaimer)
+        return false;
+    td_account *tenant = td_account_tenant(payer);
+    if (tenant && tenant != full && td_account_within(tenant, full) && reclaimer(tenant))
+        return true;
+    return reclaimer(full);
+}
+
+/* Bytes. */
+
+static td_status refuse_bytes(const td_account *full, size_t bytes, td_error *error) {
+    return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "%zu more bytes would pass %s of %zu bytes", bytes,
+                   full->name, full->limit);
+}
+
+td_status td_account_check_size(const td_account *account, size_t bytes, td_error *error) {
+    for (; account; account = account->parent)
+        if (bytes > account->limit)
+            return refuse_bytes(account, bytes, error);
+    return TD_OK;
+}
+
+td_status td_account_evict_and_add(td_account *full, td_account *account, const td_account *end,
+                                   size_t bytes, td_error *error) {
+    TD_TRY(td_account_check_size(full, bytes, error));
+    for (size_t left = most_evictions(bytes); left > 0 && evict(account, full); left--)
+        if (!(full = td_account_try_add(account, end, bytes)))
+            return TD_OK;
+    return refuse_bytes(full, bytes, error);
+}
+
+/* Pages. */
+
+static td_status refuse_pages(const td_account *account, td_shortage shortage, size_t bytes,
+                              td_error *error) {
+    if (shortage == TD_SYSTEM_IS_FULL)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory for %zu bytes",
+                       bytes);
+    const td_account *tenant = shortage == TD_HEAP_IS_FULL ? td_account_tenant(account) : NULL;
+    return TD_FAIL(
+        error, TD_RESOURCE_EXHAUSTED,
+        "%zu more bytes would pass the resident memory that %s allows, which also counts "
+        "the holes between values, and connections and running requests",
+        bytes, tenant ? tenant->name : "--memory");
+}
+
+/* Evicts a few things, as one alone seldom leaves a whole page. Returns how many. */
+static size_t evict_for_pages(td_account *account, td_shortage shortage) {
+    td_account *full = shortage == TD_HEAP_IS_FULL ? td_account_tenant(account) : NULL;
+    size_t evicted = 0;
+    while (shortage != TD_SYSTEM_IS_FULL && evicted < EVICTIONS_PER_PURGE && evict(account, full))
+        evicted++;
+    return evicted;
+}
+
+td_status td_account_make_room(td_account *account, td_shortage shortage, size_t bytes,
+                               td_page_taker *take, void *context, td_error *error) {
+    for (size_t evicted = 0; evicted < most_evictions(bytes);) {
+        bool more_may_be_idle = td_heap_purge(td_account_heap(account), shortage, TD_MAX(bytes, 1));
+        td_shortage before = shortage;
+        shortage = take(account, context);
+        if (shortage == TD_NO_SHORTAGE)
+            return TD_OK;
+        if (more_may_be_idle || shortage > before)
+            continue;
+        size_t more = evict_for_pages(account, shortage);
+        if (more == 0)
+            break;
+        evicted += more;
+    }
+    return refuse_pages(account, shortage, bytes, error);
+}
+
+static td_shortage take_foreign_pages(td_account *account, void *bytes) {
+    size_t count = *(size_t *)bytes;
+    return td_footprint_add(&td_account_heap(account)->footprint, count, count,
+                            td_account_margin(account));
+}
+
+td_status td_account_take_pages(td_account *account, size_t bytes, td_error *error) {
+    td_shortage shortage = take_foreign_pages(account, &bytes);
+    if (shortage == TD_NO_SHORTAGE)
+        return TD_OK;
+    return td_account_make_room(account, shortage, bytes, take_foreign_pages, &bytes, error);
+}
+
+void td_heap_give_pages_back(td_heap *heap, size_t bytes) {
+    td_footprint_remove(&heap->footprint, bytes, bytes);
+}
+
+/* Both. */
+
+td_status td_account_charge(td_account *account, size_t bytes, td_error *error) {
+    TD_TRY(td_account_add(account, NULL, bytes, error));
+    td_status status = td_account_take_pages(account, bytes, error);
+    if (status != TD_OK)
+        td_account_subtract(account, NULL, bytes);
+    return status;
+}
+
+void td_account_refund(td_account *account, size_t bytes) {
+    td_heap_give_pages_back(td_account_heap(account), bytes);
+    td_account_subtract(account, NULL, bytes);
+}
