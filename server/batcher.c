@@ -283,7 +283,7 @@ static td_status wait_for_members(void *context) {
 }
 
 static bool has_row_for_each(const td_tensor *result, int64_t rows) {
-    return result->kind == TD_DENSE && result->layout == TD_PLAIN && result->shape.rank > 0 &&
+    return result->kind == TD_DENSE && td_host_can_read(result) && result->shape.rank > 0 &&
            result->shape.sizes[0] == rows;
 }
 
@@ -306,9 +306,9 @@ static td_status run_joined(member *leader, td_tensor *const *joined) {
     bool splits = true;
     for (size_t output = 0, next = 0; output < desc->output_count && splits; output++)
         if (of->wanted[output])
-            splits = td_tensor_with_layout(leader->job, results[next++], TD_PLAIN,
-                                           &of->results[output]) == TD_OK &&
-                     has_row_for_each(of->results[output], of->rows);
+            splits =
+                td_tensor_to_host(leader->job, results[next++], &of->results[output]) == TD_OK &&
+                has_row_for_each(of->results[output], of->rows);
     td_tensors_release(results, run.fetch_count);
     return splits ? TD_OK : TD_FAILED_PRECONDITION;
 }

@@ -66,7 +66,7 @@ static uint64_t mix_attr_details(uint64_t hash, const td_attr *attr) {
         return mix(hash, attr->floats.items, attr->floats.count * sizeof *attr->floats.items);
     if (attr->type == TD_ATTR_TENSOR) {
         const td_tensor *tensor = attr->loaded;
-        return tensor->layout == TD_PLAIN ? mix(hash, tensor->data, td_tensor_bytes(tensor)) : hash;
+        return td_host_can_read(tensor) ? mix(hash, tensor->data, td_tensor_bytes(tensor)) : hash;
     }
     return attr->type == TD_ATTR_GRAPH ? mix_details(hash, td_graph_of(attr))
                                        : mix_attr(hash, attr);

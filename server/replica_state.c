@@ -50,7 +50,7 @@ bool td_replica_has_writes(const td_replica *replica) {
 
 static td_status add_to_checksum(td_job *job, const td_variable *variable, int64_t *sum) {
     td_tensor *plain = NULL;
-    TD_TRY(td_tensor_with_layout(job, variable->value, TD_PLAIN, &plain));
+    TD_TRY(td_tensor_to_host(job, variable->value, &plain));
     *sum = (int64_t)(XXH3_64bits_withSeed(plain->data, td_tensor_bytes(plain), (uint64_t)*sum) | 1);
     td_tensor_release(plain);
     return td_job_poll(job);
@@ -130,7 +130,7 @@ static td_status fetch_variable(td_job *job, int rank, const td_variable *variab
     TD_TRY(td_group_share(job, rank, variable->value, &plain));
     td_status status =
         plain->dtype == old->dtype && td_shape_equal(&plain->shape, &old->shape)
-            ? td_tensor_with_layout(job, plain, old->layout, copy)
+            ? td_tensor_convert(job, plain, old->format, old->placement, copy)
             : TD_FAIL(&job->error, TD_INVALID_ARGUMENT, "'%s' is %s%s here, and %s%s on rank %d",
                       variable->name, td_dtype_name(old->dtype), td_shape_text(&old->shape).text,
                       td_dtype_name(plain->dtype), td_shape_text(&plain->shape).text, rank);

@@ -17,12 +17,11 @@ typedef struct {
 static td_value *trace(td_builder *builder, td_tensor *tensor) {
     td_shape shape = td_dense_shape(tensor);
     td_tensor *plain = NULL;
-    td_build_check(
-        builder,
-        tensor->kind == TD_ROW_SPARSE
-            ? td_op_run(builder->job, "View", TD_ATTRS(TD_INTS("shape", shape.sizes, shape.rank)),
-                        &tensor, 1, &plain)
-            : td_tensor_with_layout(builder->job, tensor, td_unpacked_layout(tensor), &plain));
+    td_build_check(builder, tensor->kind == TD_ROW_SPARSE
+                                ? td_op_run(builder->job, "View",
+                                            TD_ATTRS(TD_INTS("shape", shape.sizes, shape.rank)),
+                                            &tensor, 1, &plain)
+                                : td_tensor_unpack(builder->job, tensor, &plain));
     td_builder_hold(builder, plain);
     return td_traced(builder, plain);
 }
@@ -97,7 +96,7 @@ td_status td_replay_backward(td_job *job, const td_computation *computation,
                              td_tensor *const *seeds, td_tensor **gradients) {
     td_builder builder;
     td_builder_init(&builder, job);
-    builder.variant = computation->variant;
+    builder.target.variant = computation->variant;
     replay work = {.computation = computation, .seeds = seeds};
     td_status status = td_build(&builder, emit_backward, &work);
     if (status == TD_OK)

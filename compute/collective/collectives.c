@@ -14,7 +14,7 @@ static td_transfer transfer_of(td_collective collective, int64_t option, td_tens
     td_transfer transfer = {.terms = {.collective = collective,
                                       .dtype = tensors[count - 1]->dtype,
                                       .option = option,
-                                      .on_device = tensors[0]->layout == TD_ON_DEVICE}};
+                                      .on_device = tensors[0]->placement == TD_ON_DEVICE}};
     for (size_t i = 0; i < count; i++) {
         const td_shape *shape = &tensors[i]->shape;
         transfer.terms.count += td_shape_count(shape);
@@ -174,7 +174,7 @@ td_status td_group_share(td_job *job, int root, td_tensor *tensor, td_tensor **c
         return TD_FAIL(&job->error, TD_UNSUPPORTED, "replicas can share only dense values");
     td_tensor *plain = NULL;
     *copy = NULL;
-    TD_TRY(td_tensor_with_layout(job, tensor, TD_PLAIN, &plain));
+    TD_TRY(td_tensor_to_host(job, tensor, &plain));
     td_status status = share_plain(job, root, plain, copy);
     td_tensor_release(plain);
     if (status != TD_OK)

@@ -17,6 +17,7 @@ struct td_call {
     size_t capture_count; /* values that the node's subgraphs read; they follow the inputs */
     const td_node *node;  /* for td_input_name and td_output_name; or NULL */
 
+    const void *state;    /* what the kernel's `prepare` made */
     void *workspace;      /* aligned and uninitialised, of the size that the kernel asked for */
     td_tensor *random;    /* for `run`: an int64[2] key if a subgraph draws random numbers */
     bool building;        /* a graph is being built, rather than run */

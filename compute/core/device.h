@@ -1,7 +1,7 @@
 /* What the engine asks of a GPU back end, which is a module that is loaded at start-up.
  *
  * A job with a stream queues its work there, and waits only for what the host must see. A tensor
- * whose layout is TD_ON_DEVICE belongs to that stream's order. Functions that take a job are called
+ * that is TD_ON_DEVICE belongs to that stream's order. Functions that take a job are called
  * on it, one job at a time for each stream, and may park it. The others make no call to the GPU's
  * driver, so any thread may call them, the event loop's too. */
 #pragma once

@@ -24,7 +24,8 @@ void td_storage_free_on_device(td_storage *storage) {
 }
 
 td_status td_device_create_bytes(td_job *job, size_t bytes, td_tensor **tensor) {
-    td_tensor type = {.dtype = TD_UINT8, .layout = TD_ON_DEVICE, .shape = TD_SHAPE((int64_t)bytes)};
+    td_tensor type = {
+        .dtype = TD_UINT8, .placement = TD_ON_DEVICE, .shape = TD_SHAPE((int64_t)bytes)};
     if (bytes > TD_MAX_ELEMENTS)
         return TD_FAIL(&job->error, TD_RESOURCE_EXHAUSTED, "no GPU has %zu bytes", bytes);
     return td_tensor_create_like(job, &type, tensor);
@@ -49,7 +50,8 @@ void td_tensor_note_range(td_tensor *tensor, const td_tensor *source) {
 }
 
 td_status td_tensor_begin_download(td_job *job, const td_tensor *source, td_tensor **tensor) {
-    TD_TRY(td_tensor_create(job, source->dtype, &source->shape, tensor));
+    td_tensor type = {.dtype = source->dtype, .format = source->format, .shape = source->shape};
+    TD_TRY(td_tensor_create_like(job, &type, tensor));
     td_tensor_share_offsets(*tensor, source, source->levels);
     return job->stream->module->download(job, (*tensor)->data, source->data,
                                          td_tensor_bytes(source));
@@ -65,8 +67,8 @@ td_status td_tensor_download(td_job *job, const td_tensor *source, td_tensor **t
     return status;
 }
 
-td_layout td_resting_layout(const td_job *job, const td_tensor *tensor) {
+td_placement td_resting_placement(const td_job *job, const td_tensor *tensor) {
     size_t most =
         td_dtype_in(tensor->dtype, TD_FLOATS) ? MOST_FLOAT_BYTES_AT_HOME : MOST_BYTES_AT_HOME;
-    return job->stream && td_tensor_bytes(tensor) > most ? TD_ON_DEVICE : tensor->layout;
+    return job->stream && td_tensor_bytes(tensor) > most ? TD_ON_DEVICE : tensor->placement;
 }

@@ -16,7 +16,7 @@ TD_MUST_USE td_status td_device_create_bytes(td_job *job, size_t bytes, td_tenso
  * integers and not too many. */
 void td_tensor_note_range(td_tensor *tensor, const td_tensor *source);
 
-/* A plain tensor like `source`, whose elements are there after the stream's next `wait`. That must
+/* A host tensor like `source`, whose elements are there after the stream's next `wait`. That must
  * come, whatever the status, before `*tensor` is released; it may be set also on failure. */
 TD_MUST_USE td_status td_tensor_begin_download(td_job *job, const td_tensor *source,
                                                td_tensor **tensor);

@@ -53,18 +53,6 @@ td_dtype td_kernel_dtype(const td_call *call) {
     return tensor ? tensor->dtype : TD_NO_DTYPE;
 }
 
-td_status td_kernel_choose(td_call *call, const char *variant, const td_kernel **kernel) {
-    td_dtype dtype = td_kernel_dtype(call);
-    const char *slot = call->op->inputs[call->op->dtype_slot].name;
-    if (dtype == TD_NO_DTYPE)
-        return TD_FAIL(call->error, TD_INVALID_TYPE, "slot %s gives the dtype, but is empty",
-                       slot ? slot : call->op->outputs[0].name);
-    if (!(*kernel = td_kernel_find(call->op, TD_CPU, dtype, variant)))
-        return TD_FAIL(call->error, TD_UNSUPPORTED, "there is no kernel for %s",
-                       td_dtype_name(dtype));
-    return TD_OK;
-}
-
 static size_t operand_count(const td_call *call) {
     return call->input_count + call->output_count;
 }
@@ -106,6 +94,16 @@ static bool has_nothing_to_do(const td_call *call) {
         if (call->outputs[i] && td_tensor_count(call->outputs[i]) > 0)
             return false;
     return call->output_count > 0 && !(call->op->flags & TD_OP_EFFECT);
+}
+
+td_status td_kernel_prepare(const td_kernel *kernel, td_call *call, td_arena *arena) {
+    if (!kernel->prepare || has_nothing_to_do(call))
+        return TD_OK;
+    void *state = td_arena_alloc(arena, 1, kernel->state_bytes, call->error);
+    if (!state)
+        return TD_RESOURCE_EXHAUSTED;
+    call->state = state;
+    return kernel->prepare(call, state);
 }
 
 size_t td_kernel_workspace(const td_kernel *kernel, td_call *call) {
@@ -189,10 +187,13 @@ td_status td_kernel_run(const td_kernel *kernel, td_call *call) {
     return checking_inputs ? check_inputs_read(call) : TD_OK;
 }
 
-static td_status allocate_and_run(const td_kernel *kernel, td_call *call, td_tensor *const *types) {
+static td_status allocate_and_run(const td_kernel *kernel, td_call *call, td_tensor *const *types,
+                                  td_arena *arena) {
     for (size_t i = 0; i < call->output_count; i++)
         if (types[i])
             TD_TRY(td_tensor_create_like(call->job, types[i], &call->outputs[i]));
+    if (!call->state)
+        TD_TRY(td_kernel_prepare(kernel, call, arena));
     /* Not NULL, to which a kernel could not add even an offset of zero. */
     alignas(TD_ALIGNMENT) static char no_workspace;
     size_t bytes = td_kernel_workspace(kernel, call);
@@ -212,7 +213,9 @@ td_status td_kernel_run_allocating(const td_kernel *kernel, const td_call *sized
     call.building = false;
     for (size_t i = 0; i < call.output_count; i++)
         results[i] = NULL;
-    td_status status = allocate_and_run(kernel, &call, sized->outputs);
+    td_arena arena = {.account = call.job->account};
+    td_status status = allocate_and_run(kernel, &call, sized->outputs, &arena);
+    td_arena_clear(&arena);
     if (status != TD_OK)
         td_tensors_release(results, call.output_count);
     return status;

@@ -27,13 +27,25 @@ typedef struct td_kernel {
      * allocate nothing. */
     size_t (*workspace)(td_call *call);
 
-    /* The layout that the kernel would like an input in. It gets that one when the input is a
+    /* The format that the kernel would like an input in. It gets that one when the input is a
      * constant, and must take TD_PLAIN too. */
-    td_layout (*layout)(td_call *call, size_t input);
+    td_format (*format)(td_call *call, size_t input);
+
+    /* Whether the kernel can compute this call, whose dtype is one of `dtypes`. NULL means that it
+     * always can. It sees the attributes and the operands' types. */
+    bool (*supports)(td_call *call);
+
+    /* Works out, once for a step of a plan, what every run of it needs: it reads the attributes and
+     * the operands' types, and fills `state_bytes` of zeroed memory. `workspace` and `run` then
+     * find that in `call->state`. Set both fields with TD_PREPARE. */
+    td_status (*prepare)(td_call *call, void *state);
+    size_t state_bytes;
 
     td_backend backend;
-
 } td_kernel;
+
+/* Within a td_kernel's braces: `TD_PREPARE(prepare_pool, pool_state)`. */
+#define TD_PREPARE(function, state_type) .prepare = (function), .state_bytes = sizeof(state_type)
 
 #define TD_REGISTER_KERNELS(array) TD_REGISTER(td_kernel_tables, array)
 
@@ -51,9 +63,9 @@ bool td_op_has_kernels(const td_op *op);
 
 /* The dtype that picks a call's kernel; TD_NO_DTYPE if its slot is empty. */
 td_dtype td_kernel_dtype(const td_call *call);
-/* Picks the CPU's kernel for a call whose outputs are sized, or says why there is none. */
-TD_MUST_USE td_status td_kernel_choose(td_call *call, const char *variant,
-                                       const td_kernel **kernel);
+
+/* Has the kernel prepare its state, in `arena`, and sets `call->state`. */
+TD_MUST_USE td_status td_kernel_prepare(const td_kernel *kernel, td_call *call, td_arena *arena);
 
 /* The workspace that td_kernel_run needs: the kernel's own, and room for conversions. */
 size_t td_kernel_workspace(const td_kernel *kernel, td_call *call);

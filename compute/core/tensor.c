@@ -2,7 +2,7 @@
 
 #include "compute/core/array.h"
 #include "compute/core/device_tensor.h"
-#include "compute/core/panels.h"
+
 #include "protocol/base/account.h"
 
 #include <assert.h>
@@ -63,14 +63,8 @@ void td_tensors_release(td_tensor **tensors, size_t count) {
     }
 }
 
-static size_t bytes_of(td_dtype dtype, const td_shape *shape, td_layout layout) {
-    bool is_packed = layout != TD_PLAIN && layout != TD_ON_DEVICE;
-    int64_t count = is_packed ? td_panels_count(shape, layout) : td_shape_count(shape);
-    return (size_t)count * td_dtype_size(dtype);
-}
-
 size_t td_tensor_bytes(const td_tensor *tensor) {
-    return bytes_of(tensor->dtype, &tensor->shape, tensor->layout);
+    return td_format_bytes(tensor->format, tensor->dtype, &tensor->shape);
 }
 
 /* A tensor without storage, followed by room for `item_count` items. */
@@ -82,20 +76,21 @@ static td_tensor *allocate(td_job *job, td_dtype dtype, const td_shape *shape, s
     return tensor;
 }
 
-static td_status create(td_job *job, td_dtype dtype, const td_shape *shape, td_layout layout,
-                        void *block, td_tensor **tensor) {
+static td_status create(td_job *job, td_dtype dtype, const td_shape *shape, td_format format,
+                        td_placement placement, void *block, td_tensor **tensor) {
     TD_TRY(td_shape_check(shape, &job->error));
-    size_t bytes = bytes_of(dtype, shape, layout);
+    size_t bytes = td_format_bytes(format, dtype, shape);
     if (bytes >= TD_SLOW_ALLOCATION)
         td_job_move_to_worker(job);
-    storage_block *made = td_alloc(
-        job->account, sizeof *made + (block || layout == TD_ON_DEVICE ? 0 : bytes), &job->error);
+    size_t inline_bytes = block || placement == TD_ON_DEVICE ? 0 : bytes;
+    storage_block *made = td_alloc(job->account, sizeof *made + inline_bytes, &job->error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
     made->storage = (td_storage){.references = 1, .block = block, .bytes = bytes};
     made->tensor = (td_tensor){.references = 1,
                                .dtype = dtype,
-                               .layout = layout,
+                               .format = format,
+                               .placement = placement,
                                .shape = *shape,
                                .data = made->elements,
                                .storage = &made->storage};
@@ -104,7 +99,7 @@ static td_status create(td_job *job, td_dtype dtype, const td_shape *shape, td_l
 }
 
 td_status td_tensor_create(td_job *job, td_dtype dtype, const td_shape *shape, td_tensor **tensor) {
-    return create(job, dtype, shape, TD_PLAIN, NULL, tensor);
+    return create(job, dtype, shape, TD_PLAIN, TD_ON_HOST, NULL, tensor);
 }
 
 /* Passes a status on, and gives up the tensor if that is a failure. */
@@ -116,7 +111,7 @@ static td_status keep_if_ok(td_status status, td_tensor **tensor) {
 
 static td_status create_on_device(td_job *job, const td_tensor *type, const void *contents,
                                   td_tensor **tensor) {
-    TD_TRY(create(job, type->dtype, &type->shape, TD_ON_DEVICE, NULL, tensor));
+    TD_TRY(create(job, type->dtype, &type->shape, type->format, TD_ON_DEVICE, NULL, tensor));
     td_storage *storage = (*tensor)->storage;
     td_status status = td_storage_allocate_on_device(job, storage, contents);
     (*tensor)->data = storage->on_device ? storage->on_device->address : NULL;
@@ -124,9 +119,9 @@ static td_status create_on_device(td_job *job, const td_tensor *type, const void
 }
 
 td_status td_tensor_create_like(td_job *job, const td_tensor *type, td_tensor **tensor) {
-    if (type->layout == TD_ON_DEVICE)
+    if (type->placement == TD_ON_DEVICE)
         return create_on_device(job, type, NULL, tensor);
-    return create(job, type->dtype, &type->shape, type->layout, NULL, tensor);
+    return create(job, type->dtype, &type->shape, type->format, TD_ON_HOST, NULL, tensor);
 }
 
 /* Kernels count on a bool being 0 or 1, and clients can send any byte. */
@@ -140,7 +135,7 @@ static void normalise_bools(td_tensor *tensor) {
 
 td_status td_tensor_adopt(td_job *job, td_dtype dtype, const td_shape *shape, void *block,
                           void *data, td_tensor **tensor) {
-    TD_TRY(create(job, dtype, shape, TD_PLAIN, block, tensor));
+    TD_TRY(create(job, dtype, shape, TD_PLAIN, TD_ON_HOST, block, tensor));
     (*tensor)->data = data;
     normalise_bools(*tensor);
     return TD_OK;
@@ -161,7 +156,7 @@ td_status td_tensor_from_data(td_job *job, td_dtype dtype, const td_shape *shape
 
 td_status td_tensor_copy(td_job *job, const td_tensor *source, td_tensor **tensor) {
     TD_TRY(td_tensor_create_like(job, source, tensor));
-    if (source->layout != TD_ON_DEVICE)
+    if (source->placement != TD_ON_DEVICE)
         return fill(job, source->data, tensor);
     return keep_if_ok(
         job->stream->module->copy(job, (*tensor)->data, source->data, td_tensor_bytes(source)),
@@ -176,7 +171,8 @@ td_status td_tensor_view(td_job *job, const td_tensor *source, const td_shape *s
     atomic_fetch_add_explicit(&source->storage->references, 1, memory_order_relaxed);
     made->storage = source->storage;
     made->data = source->data;
-    made->layout = source->layout;
+    made->format = source->format;
+    made->placement = source->placement;
     *tensor = made;
     return TD_OK;
 }
@@ -188,8 +184,8 @@ static td_ints ints_of(const td_tensor *tensor) {
 td_status td_tensor_row_sparse(td_job *job, td_tensor *rows, const td_tensor *values,
                                int64_t height, td_tensor **tensor) {
     TD_TRY(td_rows_check(ints_of(rows), height, &job->error));
-    TD_TRY(values->layout == TD_ON_DEVICE ? td_tensor_download(job, values, tensor)
-                                          : td_tensor_view(job, values, &values->shape, tensor));
+    TD_TRY(values->placement == TD_ON_DEVICE ? td_tensor_download(job, values, tensor)
+                                             : td_tensor_view(job, values, &values->shape, tensor));
     (*tensor)->kind = TD_ROW_SPARSE;
     (*tensor)->rows = td_tensor_retain(rows);
     (*tensor)->height = height;
@@ -211,7 +207,7 @@ td_status td_tensor_array(td_job *job, td_dtype dtype, td_tensor *const *items, 
                           td_tensor **tensor) {
     TD_TRY(create_array(job, dtype, count, tensor));
     for (size_t i = 0; i < count; i++) {
-        assert(items[i]->layout != TD_ON_DEVICE);
+        assert(items[i]->placement != TD_ON_DEVICE);
         (*tensor)->items[(*tensor)->item_count++] = td_tensor_retain(items[i]);
     }
     return TD_OK;
@@ -256,29 +252,50 @@ td_status td_tensor_from_literal(td_job *job, const td_literal *literal, td_tens
     return keep_if_ok(add_structure(job, literal, *tensor), tensor);
 }
 
-td_status td_tensor_with_layout(td_job *job, td_tensor *source, td_layout layout,
-                                td_tensor **tensor) {
-    if (source->layout == layout || (layout == TD_ON_DEVICE && !td_tensor_is_movable(source))) {
-        *tensor = td_tensor_retain(source);
-        return TD_OK;
-    }
-    if (source->layout != TD_PLAIN && layout != TD_PLAIN) {
-        td_tensor *plain = NULL;
-        TD_TRY(td_tensor_with_layout(job, source, TD_PLAIN, &plain));
-        td_status status = td_tensor_with_layout(job, plain, layout, tensor);
-        td_tensor_release(plain);
-        return status;
-    }
-    if (source->layout == TD_ON_DEVICE)
+static td_status upload(td_job *job, const td_tensor *source, td_tensor **tensor) {
+    TD_TRY(create_on_device(job, source, source->data, tensor));
+    td_tensor_note_range(*tensor, source);
+    td_tensor_share_offsets(*tensor, source, source->levels);
+    return TD_OK;
+}
+
+/* Unpacks a packed tensor, or packs a plain one into `format`. Both are on the host. */
+static td_status repack(td_job *job, const td_tensor *source, td_format format,
+                        td_tensor **tensor) {
+    const td_shape *shape = &source->shape;
+    TD_TRY(create(job, source->dtype, shape, format, TD_ON_HOST, NULL, tensor));
+    void *to = (*tensor)->data;
+    td_status status = format == TD_PLAIN
+                           ? td_format_unpack(job, source->format, shape, source->data, to)
+                           : td_format_pack(job, format, shape, source->data, to);
+    return keep_if_ok(status, tensor);
+}
+
+/* Formats change on the host, and by way of the plain one. So the longest conversion has four
+ * steps: download, unpack, pack and upload. This takes the first that is still to do. */
+static td_status convert_one_step(td_job *job, const td_tensor *source, td_format format,
+                                  td_tensor **tensor) {
+    if (source->placement == TD_ON_DEVICE)
         return td_tensor_download(job, source, tensor);
-    if (layout == TD_ON_DEVICE) {
-        TD_TRY(create_on_device(job, source, source->data, tensor));
-        td_tensor_note_range(*tensor, source);
-        td_tensor_share_offsets(*tensor, source, source->levels);
-        return TD_OK;
+    if (source->format == format)
+        return upload(job, source, tensor);
+    return repack(job, source, source->format == TD_PLAIN ? format : TD_PLAIN, tensor);
+}
+
+td_status td_tensor_convert(td_job *job, td_tensor *source, td_format format,
+                            td_placement placement, td_tensor **tensor) {
+    if (!td_tensor_is_movable(source))
+        placement = TD_ON_HOST;
+    td_tensor *current = td_tensor_retain(source);
+    while (current->format != format || current->placement != placement) {
+        td_tensor *next = NULL;
+        td_status status = convert_one_step(job, current, format, &next);
+        td_tensor_release(current);
+        TD_TRY(status);
+        current = next;
     }
-    TD_TRY(create(job, source->dtype, &source->shape, layout, NULL, tensor));
-    return keep_if_ok(td_panels_convert(job, source, *tensor), tensor);
+    *tensor = current;
+    return TD_OK;
 }
 
 static td_status describe(const td_tensor *tensor, td_arena *arena, td_literal *literal,
@@ -311,7 +328,7 @@ static td_status describe(const td_tensor *tensor, td_arena *arena, td_literal *
 
 td_status td_tensor_to_literal(td_job *job, td_tensor *tensor, td_arena *arena, td_literal *literal,
                                td_tensor **held) {
-    TD_TRY(td_tensor_with_layout(job, tensor, TD_PLAIN, held));
+    TD_TRY(td_tensor_to_host(job, tensor, held));
     return keep_if_ok(describe(*held, arena, literal, &job->error), held);
 }
 

@@ -2,22 +2,17 @@
  * never changes, so any thread may read, retain and release it. */
 #pragma once
 
+#include "compute/core/format.h"
 #include "compute/runtime/job.h"
 #include "protocol/base/arena.h"
 #include "protocol/literal.h"
 
-/* How elements are ordered in memory. The panel layouts, for float32 weights, see a tensor as a
- * K x N matrix and store it as ceil(N / TD_PANEL_WIDTH) panels of K x TD_PANEL_WIDTH elements, the
- * last one padded with zeros. They lose nothing, and never reach a kernel that did not ask. */
+/* Which memory a tensor's elements are in. Row-sparse tensors, arrays and ragged offsets are always
+ * on the host. */
 typedef enum {
-    TD_PLAIN,        /* row-major */
-    TD_PANELS_LAST,  /* of a [K, N] tensor */
-    TD_PANELS_FIRST, /* of an [N, C, spatial...] tensor; K runs over (spatial..., C), C fastest */
-    /* Row-major, in the memory of the job's GPU, so host code must not follow `data`. Row-sparse
-     * tensors, arrays and ragged offsets stay on the host. */
-    TD_ON_DEVICE,
-} td_layout;
-#define TD_PANEL_WIDTH 16
+    TD_ON_HOST,
+    TD_ON_DEVICE, /* on the job's GPU, so host code must not follow `data` */
+} td_placement;
 
 /* Memory that tensors share. */
 typedef struct td_storage {
@@ -34,7 +29,8 @@ typedef struct td_tensor {
     atomic_long references;
     td_kind kind;
     td_dtype dtype;
-    td_layout layout;
+    td_format format;
+    td_placement placement;
     td_shape shape;
     void *data; /* aligned to the element; a bool is 0 or 1 */
     td_storage *storage;
@@ -56,7 +52,7 @@ typedef struct td_tensor {
 TD_MUST_USE td_status td_tensor_create(td_job *job, td_dtype dtype, const td_shape *shape,
                                        td_tensor **tensor);
 
-/* The same, with the dtype, shape and layout of `type`. */
+/* The same, with the dtype, shape, format and placement of `type`. */
 TD_MUST_USE td_status td_tensor_create_like(td_job *job, const td_tensor *type, td_tensor **tensor);
 
 /* A dense tensor holding a copy of `data`. */
@@ -87,18 +83,31 @@ TD_MUST_USE td_status td_tensor_array(td_job *job, td_dtype dtype, td_tensor *co
 /* A dense copy with storage of its own. */
 TD_MUST_USE td_status td_tensor_copy(td_job *job, const td_tensor *source, td_tensor **tensor);
 
-/* `source` in another layout: a copy, or one more reference if it has that layout already. */
-TD_MUST_USE td_status td_tensor_with_layout(td_job *job, td_tensor *source, td_layout layout,
-                                            td_tensor **tensor);
+/* `source` in that format and placement: a copy, or one more reference if it is so already. A kind
+ * of tensor that cannot move to a device stays on the host. */
+TD_MUST_USE td_status td_tensor_convert(td_job *job, td_tensor *source, td_format format,
+                                        td_placement placement, td_tensor **tensor);
 
-/* The layout for a session to keep a tensor in: on the job's GPU, if it has one, unless the tensor
- * is so small that the host is likelier to read it. */
-td_layout td_resting_layout(const td_job *job, const td_tensor *tensor);
-
-/* TD_PLAIN for one that is packed, and otherwise its own layout. */
-static inline td_layout td_unpacked_layout(const td_tensor *tensor) {
-    return tensor->layout == TD_ON_DEVICE ? TD_ON_DEVICE : TD_PLAIN;
+/* The same, for the plain form on the host, which is the one that host code can read. */
+TD_MUST_USE static inline td_status td_tensor_to_host(td_job *job, td_tensor *source,
+                                                      td_tensor **tensor) {
+    return td_tensor_convert(job, source, TD_PLAIN, TD_ON_HOST, tensor);
 }
+
+/* The same, for the plain form wherever `source` is. */
+TD_MUST_USE static inline td_status td_tensor_unpack(td_job *job, td_tensor *source,
+                                                     td_tensor **tensor) {
+    return td_tensor_convert(job, source, TD_PLAIN, source->placement, tensor);
+}
+
+/* Whether `data` is row-major and in host memory. */
+static inline bool td_host_can_read(const td_tensor *tensor) {
+    return tensor->format == TD_PLAIN && tensor->placement == TD_ON_HOST;
+}
+
+/* Where a session keeps a tensor between requests: on the job's GPU, if it has one, unless the
+ * tensor is so small that the host is likelier to read it. */
+td_placement td_resting_placement(const td_job *job, const td_tensor *tensor);
 
 static inline bool td_tensor_is_movable(const td_tensor *tensor) {
     return tensor->kind == TD_DENSE || tensor->kind == TD_RAGGED;
@@ -127,7 +136,7 @@ static inline int64_t td_tensor_count(const td_tensor *tensor) {
     return td_shape_count(&tensor->shape);
 }
 
-/* Of the elements, with a panel layout's padding. */
+/* Of the elements, with the format's padding. */
 size_t td_tensor_bytes(const td_tensor *tensor);
 
 /* One element of a plain tensor, converted. */

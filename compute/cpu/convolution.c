@@ -111,13 +111,13 @@ td_status td_filter_pack(td_job *job, const td_conv *conv, const td_filter *filt
 }
 
 size_t td_filter_workspace(const td_conv *conv, const td_tensor *filter) {
-    return filter->layout == TD_PLAIN ? (size_t)td_filter_packed_count(conv) * sizeof(float) : 0;
+    return filter->format == TD_PLAIN ? (size_t)td_filter_packed_count(conv) * sizeof(float) : 0;
 }
 
 td_status td_filter_in_panels(td_job *job, const td_conv *conv, const td_tensor *filter,
                               void *workspace, const float **panels) {
-    *panels = filter->layout == TD_PLAIN ? workspace : filter->data;
-    if (filter->layout != TD_PLAIN)
+    *panels = filter->format == TD_PLAIN ? workspace : filter->data;
+    if (filter->format != TD_PLAIN)
         return TD_OK;
     td_filter plain = td_filter_of(conv, filter->data);
     return td_filter_pack(job, conv, &plain, workspace);

@@ -15,7 +15,7 @@ typedef struct {
 /* A plain tensor as the filter of `conv`. */
 td_filter td_filter_of(const td_conv *conv, const float *elements);
 
-/* A packed filter is, for each group in turn, in the layout TD_PANELS_FIRST. Groups for which
+/* A packed filter is, for each group in turn, in the format TD_PANELS_FIRST. Groups for which
  * td_runs_along_channels holds are packed as if they were one. */
 int64_t td_filter_packed_count(const td_conv *conv);
 TD_MUST_USE td_status td_filter_pack(td_job *job, const td_conv *conv, const td_filter *filter,

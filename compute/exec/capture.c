@@ -107,7 +107,7 @@ static bool note_inputs(td_capture *capture, td_tensor *const *tensors) {
         input *seen = &capture->inputs[id];
         if (seen->staged || graph->inputs[id]->use_count == 0)
             continue;
-        bool on_host = tensors[id]->layout != TD_ON_DEVICE;
+        bool on_host = tensors[id]->placement != TD_ON_DEVICE;
         const void *address = on_host ? NULL : tensors[id]->data;
         if (!on_host && address == seen->address)
             continue;
@@ -124,7 +124,7 @@ static td_status create_memory(td_job *job, td_capture *capture) {
     const td_graph *graph = capture->schedule->graph;
     for (size_t id = 0; id < graph->input_count; id++) {
         const td_value *value = graph->inputs[id];
-        td_tensor type = {.dtype = value->dtype, .layout = TD_ON_DEVICE, .shape = value->shape};
+        td_tensor type = {.dtype = value->dtype, .placement = TD_ON_DEVICE, .shape = value->shape};
         if (capture->inputs[id].staged)
             TD_TRY(td_tensor_create_like(job, &type, &capture->fixed[id]));
     }
@@ -165,9 +165,9 @@ td_status td_capture_begin(td_execution *run) {
         if (!fixed)
             continue;
         if (given)
-            TD_TRY(
-                (given->layout == TD_ON_DEVICE ? capture->module->copy : capture->module->upload)(
-                    job, fixed->data, given->data, td_tensor_bytes(fixed)));
+            TD_TRY((given->placement == TD_ON_DEVICE ? capture->module->copy
+                                                     : capture->module->upload)(
+                job, fixed->data, given->data, td_tensor_bytes(fixed)));
         td_tensor_release(given);
         run->tensors[id] = td_tensor_retain(fixed);
     }

@@ -96,9 +96,7 @@ const td_kernel *td_kernel_for(td_builder *builder, const td_node *node) {
     const td_kernel *kernel = NULL;
     if (td_node_is_static(node) && !(node->op->flags & TD_OP_VIEW)) {
         td_call call = td_node_call(builder, node);
-        td_build_check(builder, td_kernel_choose(&call, builder->variant, &kernel));
-        if (builder->job->stream)
-            kernel = td_device_kernel(kernel, &call, builder->variant);
+        td_build_check(builder, td_target_choose_kernel(&builder->target, &call, &kernel));
     }
     return kernel;
 }

@@ -1,4 +1,4 @@
-/* What a plan derives from weights: the results of nodes that read nothing else, and other layouts.
+/* What a plan derives from weights: the results of nodes that read nothing else, and other formats.
  * Each is looked up by what it was made from, so that the plans for all shapes share one copy. */
 #include "compute/core/schema.h"
 #include "compute/exec/compile.h"
@@ -11,15 +11,16 @@
 #define KEYED_BY_CONTENT 256 /* bytes; a larger tensor is known by its address */
 #define MOST_GROWTH 8
 #define MOST_SHRINKAGE 8
-#define MOST_INPUTS_WITH_LAYOUTS 64
+#define MOST_INPUTS_WITH_FORMATS 64
 
 static uint64_t hash_constant(const td_tensor *tensor, uint64_t so_far) {
     if (!tensor)
         return so_far + 1;
     so_far = td_hash(tensor->shape.sizes, (size_t)tensor->shape.rank * sizeof(int64_t),
-                     so_far + tensor->dtype + ((uint64_t)tensor->layout << 8));
+                     so_far + tensor->dtype + ((uint64_t)tensor->format << 8) +
+                         ((uint64_t)tensor->placement << 16));
     size_t bytes = td_tensor_bytes(tensor);
-    return bytes <= KEYED_BY_CONTENT && tensor->layout != TD_ON_DEVICE
+    return bytes <= KEYED_BY_CONTENT && tensor->placement != TD_ON_DEVICE
                ? td_hash(tensor->data, bytes, so_far)
                : td_hash(&tensor->data, sizeof tensor->data, so_far);
 }
@@ -70,7 +71,7 @@ static void derive_output(td_builder *builder, const td_plan_sharing *sharing,
     bool is_view = (node->op->flags & TD_OP_VIEW) != 0;
     td_tensor *result = is_view ? NULL : td_derived_find(sharing->derived, sharing->plan, key);
     if (!result) {
-        td_eager_options options = {.variant = builder->variant};
+        td_eager_options options = {.variant = builder->target.variant};
         td_account *own = charge_to_sharers(builder->job, sharing);
         td_status status = td_node_run(builder->job, node, inputs, &options, &result);
         builder->job->account = own;
@@ -80,20 +81,22 @@ static void derive_output(td_builder *builder, const td_plan_sharing *sharing,
     }
     td_builder_hold(builder, result);
     node->outputs[0]->constant = result;
-    node->outputs[0]->layout = result->layout;
+    node->outputs[0]->format = result->format;
+    node->outputs[0]->placement = result->placement;
     node->outputs[0]->producer = NULL;
 }
 
-static td_value *in_layout(td_builder *builder, const td_plan_sharing *sharing, td_value *value,
-                           td_layout layout) {
-    if (value->layout == layout)
+static td_value *converted_to(td_builder *builder, const td_plan_sharing *sharing, td_value *value,
+                              td_format format, td_placement placement) {
+    if (value->format == format && value->placement == placement)
         return value;
-    uint64_t key =
-        hash_constant(value->constant, ~(layout + (td_stream_key(builder->job->stream) << 32)));
+    uint64_t key = hash_constant(value->constant, ~(format + (placement << 8) +
+                                                    (td_stream_key(builder->job->stream) << 32)));
     td_tensor *result = sharing ? td_derived_find(sharing->derived, sharing->plan, key) : NULL;
     if (!result) {
         td_account *own = charge_to_sharers(builder->job, sharing);
-        td_status status = td_tensor_with_layout(builder->job, value->constant, layout, &result);
+        td_status status =
+            td_tensor_convert(builder->job, value->constant, format, placement, &result);
         builder->job->account = own;
         td_build_check(builder, status);
         if (sharing)
@@ -104,25 +107,26 @@ static td_value *in_layout(td_builder *builder, const td_plan_sharing *sharing, 
     return converted;
 }
 
-static td_layout wanted_on_device(td_builder *builder, td_use use) {
+static td_placement wanted_placement(td_builder *builder, td_use use) {
+    if (td_target_placement(&builder->target) == TD_ON_HOST)
+        return TD_ON_HOST;
     const td_kernel *kernel = td_kernel_for(builder, use.node);
     bool falls_back = kernel && kernel->backend == TD_CPU;
-    return !falls_back && td_device_reads(use.node, use.position) ? TD_ON_DEVICE : TD_PLAIN;
+    return !falls_back && td_device_reads(use.node, use.position) ? TD_ON_DEVICE : TD_ON_HOST;
 }
 
-td_layout td_wanted_layout(td_builder *builder, td_use use) {
+td_format td_wanted_format(td_builder *builder, td_use use) {
     const td_value *value = use.node->inputs[use.position];
-    if (builder->job->stream)
-        return wanted_on_device(builder, use);
-    if (value->dtype != TD_FLOAT32 || value->shape.rank < 2 || td_shape_count(&value->shape) == 0)
+    if (value->shape.rank < 2 || td_shape_count(&value->shape) == 0)
         return TD_PLAIN;
-    if (use.node->input_count > MOST_INPUTS_WITH_LAYOUTS)
+    if (use.node->input_count > MOST_INPUTS_WITH_FORMATS)
         return TD_PLAIN; /* Asking about each item of a long list would take quadratic time. */
     const td_kernel *kernel = td_kernel_for(builder, use.node);
-    if (!kernel || !kernel->layout)
+    if (!kernel || !kernel->format || kernel->backend != builder->target.backend)
         return TD_PLAIN;
     td_call call = td_node_call(builder, use.node);
-    return kernel->layout(&call, use.position);
+    td_format format = kernel->format(&call, use.position);
+    return td_format_holds(format, value->dtype) ? format : TD_PLAIN;
 }
 
 static void convert_operands(td_builder *builder, const td_plan_sharing *sharing, td_node *node) {
@@ -131,14 +135,16 @@ static void convert_operands(td_builder *builder, const td_plan_sharing *sharing
     for (size_t i = 0; i < td_node_operand_count(node); i++) {
         td_value *input = node->inputs[i];
         if (input && input->constant &&
-            (sharing || input->layout != TD_PLAIN || builder->job->stream))
+            (sharing || !td_host_can_read(input->constant) ||
+             td_target_placement(&builder->target) == TD_ON_DEVICE))
             node->inputs[i] =
-                in_layout(builder, sharing, input, td_wanted_layout(builder, (td_use){node, i}));
+                converted_to(builder, sharing, input, td_wanted_format(builder, (td_use){node, i}),
+                             wanted_placement(builder, (td_use){node, i}));
     }
 }
 
 static td_value *unpacked(td_builder *builder, const td_plan_sharing *sharing, td_value *value) {
-    return value->layout == TD_ON_DEVICE ? value : in_layout(builder, sharing, value, TD_PLAIN);
+    return converted_to(builder, sharing, value, TD_PLAIN, value->placement);
 }
 
 void td_compile_constants(td_builder *builder, const td_plan_sharing *sharing) {

@@ -61,7 +61,7 @@ void td_derived_add(td_derived_table *table, td_plan *plan, uint64_t key, td_ten
                     size_t source_count, td_tensor *tensor) {
     td_job *job = plan->built.job;
     /* Other streams may read it as soon as it is here. */
-    if (tensor->layout == TD_ON_DEVICE && job->stream->module->wait(job) != TD_OK)
+    if (tensor->placement == TD_ON_DEVICE && job->stream->module->wait(job) != TD_OK)
         return;
     td_derived_use *use = td_arena_alloc(&plan->built.arena, 1, sizeof *use, &job->error);
     size_t bytes = sizeof(td_derived) + (source_count * sizeof(td_tensor *));

@@ -55,7 +55,7 @@ TD_OUT_OF_LINE static td_status run_through_builder(td_job *job, const td_node *
                                                     td_tensor **outputs) {
     td_builder builder;
     td_builder_init(&builder, job);
-    builder.variant = options->variant;
+    builder.target.variant = options->variant;
     rebuilding wanted = {node, operands, options->random};
     td_status status = td_build(&builder, rebuild, &wanted);
     bool optimize = !options->as_written && !options->variant &&
@@ -89,9 +89,11 @@ static td_status size_and_run(const td_node *node, td_call *call, const char *va
     if (node->op->flags & TD_OP_VIEW)
         return td_tensor_view(call->job, call->inputs[0], &types[0].shape, results);
     const td_kernel *kernel = NULL;
-    TD_TRY(td_kernel_choose(&sized, variant, &kernel));
+    td_target target = td_job_target(call->job);
+    target.variant = variant;
+    TD_TRY(td_target_choose_kernel(&target, &sized, &kernel));
     if (call->job->stream)
-        return td_device_run_allocating(td_device_kernel(kernel, &sized, variant), &sized, results);
+        return td_device_run_allocating(kernel, &sized, results);
     return td_kernel_run_allocating(kernel, &sized, results);
 }
 
@@ -128,10 +130,10 @@ static td_status run_plain(const td_node *node, td_call *call, const char *varia
 
 /* A kernel or a view takes what is on a GPU as it is, unless the host must read it to size them. */
 static inline bool must_be_plain(const td_node *node, const td_tensor *input, size_t position) {
-    if (position >= node->input_count || !input || input->layout == TD_PLAIN)
+    if (position >= node->input_count || !input || td_host_can_read(input))
         return false;
     const td_slot *slots = node->op->inputs;
-    return input->layout != TD_ON_DEVICE || node->op->run ||
+    return input->format != TD_PLAIN || node->op->run ||
            (slots[td_slot_of(slots, node->input_count, position)].flags & TD_SIZING);
 }
 
@@ -150,11 +152,10 @@ TD_OUT_OF_LINE static td_status run_unpacked(const td_node *node, td_call *call,
         td_alloc_zeroed(call->job->account, count, sizeof(td_tensor *), call->error);
     td_status status = plain ? TD_OK : TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < count && status == TD_OK; i++)
-        if (call->inputs[i])
-            status = td_tensor_with_layout(
-                call->job, call->inputs[i],
-                must_be_plain(node, call->inputs[i], i) ? TD_PLAIN : call->inputs[i]->layout,
-                &plain[i]);
+        if (must_be_plain(node, call->inputs[i], i))
+            status = td_tensor_to_host(call->job, call->inputs[i], &plain[i]);
+        else
+            plain[i] = td_tensor_retain(call->inputs[i]);
     td_call unpacked = *call;
     unpacked.inputs = plain;
     if (status == TD_OK)

@@ -11,14 +11,15 @@ static const td_place *place_of(const td_execution *run, const td_value *value) 
     return &run->schedule->places[value->id];
 }
 
-static td_layout arena_layout(const td_execution *run) {
-    return run->job->stream ? TD_ON_DEVICE : TD_PLAIN;
+static td_placement arena_placement(const td_execution *run) {
+    return td_target_placement(&run->schedule->target);
 }
 
 static td_status allocate(td_execution *run, const td_value *value) {
     if (place_of(run, value)->home != TD_ALLOCATED || run->tensors[value->id])
         return TD_OK;
-    td_tensor type = {.dtype = value->dtype, .layout = arena_layout(run), .shape = value->shape};
+    td_tensor type = {
+        .dtype = value->dtype, .placement = arena_placement(run), .shape = value->shape};
     return td_tensor_create_like(run->job, &type, &run->tensors[value->id]);
 }
 
@@ -44,8 +45,8 @@ static td_status begin_on_host(td_execution *run, td_tensor *const *inputs) {
     const td_schedule *schedule = run->schedule;
     const td_graph *graph = schedule->graph;
     for (size_t i = 0; i < graph->input_count; i++)
-        TD_TRY(td_tensor_with_layout(run->job, inputs[i], graph->inputs[i]->layout,
-                                     &run->tensors[graph->inputs[i]->id]));
+        TD_TRY(td_tensor_convert(run->job, inputs[i], graph->inputs[i]->format,
+                                 graph->inputs[i]->placement, &run->tensors[graph->inputs[i]->id]));
     for (size_t id = 0; id < graph->value_count; id++)
         if (schedule->places[id].last_step == SIZE_MAX)
             TD_TRY(allocate(run, schedule->places[id].value));
@@ -81,7 +82,8 @@ static td_tensor *operand(td_execution *run, const td_value *value, td_tensor *h
     const td_value *base = place_of(run, value)->base;
     const td_tensor *memory = own_tensor(run, base);
     *header = (td_tensor){.dtype = value->dtype,
-                          .layout = memory ? memory->layout : arena_layout(run),
+                          .format = memory ? memory->format : TD_PLAIN,
+                          .placement = memory ? memory->placement : arena_placement(run),
                           .shape = value->shape,
                           .data = memory ? memory->data : run->arena + place_of(run, base)->offset,
                           .storage = memory ? memory->storage : NULL};
@@ -100,8 +102,9 @@ td_status td_execution_tensor(td_execution *run, const td_value *value, td_tenso
 static td_status find_spare(td_execution *run, const td_kernel *kernel, td_call *call) {
     size_t bytes = td_kernel_workspace(kernel, call);
     if (!run->spare || td_tensor_bytes(run->spare) < bytes) {
-        td_tensor type = {
-            .dtype = TD_UINT8, .layout = arena_layout(run), .shape = TD_SHAPE((int64_t)bytes)};
+        td_tensor type = {.dtype = TD_UINT8,
+                          .placement = arena_placement(run),
+                          .shape = TD_SHAPE((int64_t)bytes)};
         td_tensors_release(&run->spare, 1);
         TD_TRY(td_tensor_create_like(run->job, &type, &run->spare));
     }
@@ -129,6 +132,7 @@ static td_status prepare_call(td_execution *run, const td_step *step, td_call *c
                       .input_count = node->input_count,
                       .output_count = node->output_count,
                       .node = node,
+                      .state = step->state,
                       .workspace = run->arena + step->workspace};
     return step->is_open ? find_spare(run, step->kernel, call) : TD_OK;
 }
@@ -151,7 +155,7 @@ static td_status run_unsized(td_execution *run, const td_node *node) {
         if (node->inputs[i])
             TD_TRY(td_execution_tensor(run, node->inputs[i], &run->operands[i]));
     }
-    td_eager_options options = {.variant = run->schedule->variant,
+    td_eager_options options = {.variant = run->schedule->target.variant,
                                 .random = node->keyed ? run->operands[count - 1] : NULL,
                                 .as_written = !run->schedule->optimized};
     TD_TRY(td_node_run(run->job, node, run->operands, &options, outputs));

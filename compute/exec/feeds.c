@@ -104,7 +104,7 @@ static td_status bind_input(const td_program *program, const td_run *run, size_t
     /* A flag picks a branch, which can then be planned like the rest of the graph. */
     arguments[input].as_constant =
         !is_updated && tensor->kind == TD_DENSE && tensor->dtype == TD_BOOL && tensor->data &&
-        tensor->layout == TD_PLAIN && tensor->shape.rank <= 1 && td_tensor_count(tensor) == 1;
+        td_host_can_read(tensor) && tensor->shape.rank <= 1 && td_tensor_count(tensor) == 1;
     return port->loose ? TD_OK : check_symbols(program, arguments, input, error);
 }
 

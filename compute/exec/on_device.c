@@ -11,16 +11,6 @@
 #define SMALL_RESULT ((size_t)64 << 10)
 #define SMALL_VARIABLE 16
 
-const td_kernel *td_device_kernel(const td_kernel *cpu, const td_call *call, const char *variant) {
-    if (variant && cpu->variant && strcmp(variant, cpu->variant) == 0)
-        return cpu;
-    for (size_t i = 0; i < call->input_count; i++)
-        if (call->inputs[i] && !td_tensor_is_movable(call->inputs[i]))
-            return cpu;
-    const td_kernel *kernel = td_kernel_find(call->op, TD_CUDA, td_kernel_dtype(call), NULL);
-    return kernel ? kernel : cpu;
-}
-
 static unsigned flags_of(const td_op *op, size_t count, size_t position) {
     return op->inputs[td_slot_of(op->inputs, count, position)].flags;
 }
@@ -34,11 +24,10 @@ td_status td_device_take_operands(td_job *job, const td_node *node, td_tensor *c
                                   td_tensor **moved) {
     bool computes = !node->op->run && !(node->op->flags & (TD_OP_VIEW | TD_OP_FORWARDS));
     for (size_t i = 0; i < td_node_operand_count(node); i++)
-        if (operands[i])
-            TD_TRY(td_tensor_with_layout(job, operands[i],
-                                         computes && td_device_reads(node, i) ? TD_ON_DEVICE
-                                                                              : operands[i]->layout,
-                                         &moved[i]));
+        if (operands[i] && computes && td_device_reads(node, i))
+            TD_TRY(td_tensor_convert(job, operands[i], TD_PLAIN, TD_ON_DEVICE, &moved[i]));
+        else
+            moved[i] = td_tensor_retain(operands[i]);
     return TD_OK;
 }
 
@@ -47,17 +36,18 @@ td_status td_device_take_operands(td_job *job, const td_node *node, td_tensor *c
 static td_status queue_kernel(const td_kernel *kernel, td_call *call) {
     for (size_t i = 0; i < call->input_count; i++)
         assert(!call->inputs[i] || !td_device_reads(call->node, i) ||
-               call->inputs[i]->layout == TD_ON_DEVICE);
+               call->inputs[i]->placement == TD_ON_DEVICE);
     return call->job->stream->module->queue(kernel, call);
 }
 
 static td_status allocate_and_queue(const td_kernel *kernel, td_call *call, td_tensor *const *types,
-                                    td_tensor **workspace) {
+                                    td_arena *arena, td_tensor **workspace) {
     for (size_t i = 0; i < call->output_count; i++)
         if (types[i]) {
-            types[i]->layout = TD_ON_DEVICE;
+            types[i]->placement = TD_ON_DEVICE;
             TD_TRY(td_tensor_create_like(call->job, types[i], &call->outputs[i]));
         }
+    TD_TRY(td_kernel_prepare(kernel, call, arena));
     TD_TRY(td_device_create_bytes(call->job, td_kernel_workspace(kernel, call), workspace));
     call->workspace = (*workspace)->data;
     TD_TRY(queue_kernel(kernel, call));
@@ -73,7 +63,7 @@ static td_status run_on_host(const td_kernel *kernel, const td_call *sized, td_t
     td_status status = inputs ? TD_OK : TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < call.input_count && status == TD_OK; i++) {
         td_tensor *input = inputs[i] = call.inputs[i];
-        if (input && input->layout == TD_ON_DEVICE &&
+        if (input && input->placement == TD_ON_DEVICE &&
             !(flags_of(call.op, call.input_count, i) & TD_SHAPE_ONLY))
             status = td_tensor_download(job, input, &inputs[i]);
     }
@@ -94,7 +84,9 @@ td_status td_device_run_allocating(const td_kernel *kernel, const td_call *sized
     td_call call = *sized;
     td_tensor *workspace = NULL;
     call.outputs = results;
-    td_status status = allocate_and_queue(kernel, &call, sized->outputs, &workspace);
+    td_arena arena = {.account = call.job->account};
+    td_status status = allocate_and_queue(kernel, &call, sized->outputs, &arena, &workspace);
+    td_arena_clear(&arena);
     td_tensor_release(workspace);
     if (status != TD_OK)
         td_tensors_release(results, call.output_count);
@@ -147,7 +139,7 @@ td_status td_device_create_memory(td_job *job, const td_schedule *schedule, td_t
     for (size_t id = 0; id < schedule->graph->value_count; id++) {
         const td_place *place = &schedule->places[id];
         td_tensor type = {
-            .dtype = place->value->dtype, .layout = TD_ON_DEVICE, .shape = place->value->shape};
+            .dtype = place->value->dtype, .placement = TD_ON_DEVICE, .shape = place->value->shape};
         if (place->home == TD_ALLOCATED && place->last_step == SIZE_MAX)
             TD_TRY(td_tensor_create_like(job, &type, &tensors[id]));
     }
@@ -157,8 +149,7 @@ td_status td_device_create_memory(td_job *job, const td_schedule *schedule, td_t
 td_status td_device_begin(td_execution *run, td_tensor *const *inputs) {
     const td_graph *graph = run->schedule->graph;
     for (size_t i = 0; i < graph->input_count; i++)
-        TD_TRY(td_tensor_with_layout(run->job, inputs[i], td_unpacked_layout(inputs[i]),
-                                     &run->tensors[graph->inputs[i]->id]));
+        TD_TRY(td_tensor_unpack(run->job, inputs[i], &run->tensors[graph->inputs[i]->id]));
     TD_TRY(td_capture_begin(run));
     if (!run->capture)
         TD_TRY(td_device_create_memory(run->job, run->schedule, run->tensors, &run->device_arena));
@@ -183,9 +174,9 @@ static td_status bring_operands(td_execution *run, const td_node *node) {
         if (!run->tensors[value->id])
             value = run->schedule->places[value->id].base;
         td_tensor *held = run->tensors[value->id], *moved = NULL;
-        if (!held || held->layout == TD_ON_DEVICE)
+        if (!held || held->placement == TD_ON_DEVICE)
             continue;
-        TD_TRY(td_tensor_with_layout(run->job, held, TD_ON_DEVICE, &moved));
+        TD_TRY(td_tensor_convert(run->job, held, TD_PLAIN, TD_ON_DEVICE, &moved));
         td_tensor_release(held);
         run->tensors[value->id] = moved;
     }
@@ -225,7 +216,7 @@ td_status td_device_compute(td_execution *run) {
 
 static td_status deliver(td_job *job, td_tensor **tensor, size_t small, bool *downloading) {
     td_tensor *source = *tensor, *own = NULL;
-    if (!source || source->layout != TD_ON_DEVICE)
+    if (!source || source->placement != TD_ON_DEVICE)
         return TD_OK;
     const td_device_block *block = source->storage->on_device;
     td_status status = TD_OK;

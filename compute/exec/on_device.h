@@ -7,9 +7,6 @@
 #include "compute/core/device.h"
 #include "compute/exec/execute.h"
 
-/* The device's kernel for a call that `cpu` would serve, or `cpu` itself if there is none or its
- * variant was asked for. */
-const td_kernel *td_device_kernel(const td_kernel *cpu, const td_call *call, const char *variant);
 /* Whether a device kernel reads the elements of that input, on the device. */
 bool td_device_reads(const td_node *node, size_t position);
 

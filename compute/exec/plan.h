@@ -8,6 +8,7 @@
 typedef struct {
     const td_node *node;
     const td_kernel *kernel; /* NULL for a step that sizes and allocates its outputs as it runs */
+    const void *state;       /* what the kernel prepared, in the plan's own memory */
     size_t workspace;        /* its offset in the arena */
     bool is_open;            /* an input is TD_ANY_SIZE, so its workspace is not in the arena */
 } td_step;
@@ -38,7 +39,7 @@ typedef struct {
     td_place *places; /* by value id */
     size_t arena_bytes;
     size_t most_operands; /* inputs and outputs, of any step */
-    const char *variant;
+    td_target target;
     bool optimized;
     /* On a GPU: the stream that all its constants belong to, or NULL if they are of several. */
     const struct td_stream *stream;

@@ -3,7 +3,7 @@
  * Shape rules know only numbers. So a graph with free sizes is planned twice, with all of them
  * small and then all large. It is refused only if both attempts fail in the same words, and no
  * odder choice of sizes changes that. The same plans tell which sizes of the outputs are fixed,
- * and in which layout each weight is read. */
+ * and in which format each weight is read. */
 #include "compute/core/schema.h"
 #include "compute/exec/compile.h"
 #include "compute/exec/program_state.h"
@@ -25,13 +25,13 @@ static const sizing odd_sizes[] = {{1}, {2, 1}, {DISTINCT_SIZES + 1, -1}, {1680}
 typedef struct {
     td_program *program;
     sizing sizes;
-    bool finds_layouts;
+    bool finds_formats;
     bool doubts_scalars; /* a loose input of rank 0 is of an unknown shape */
     td_plan_order order;
     td_builder builder;
     td_status status;
     td_error error;
-    td_layout *layouts; /* by a variable's id: the one that all its readers want, or TD_PLAIN */
+    td_format *formats; /* by a variable's id: the one that all its readers want, or TD_PLAIN */
 } probe;
 
 td_status td_made_up_offsets(td_job *job, int levels, int64_t segments, td_tensor **lod) {
@@ -78,17 +78,17 @@ static td_tensor *made_up_input(td_builder *builder, const probe *p, size_t inpu
     return type;
 }
 
-static td_layout layout_for_all(td_builder *builder, const td_value *value) {
-    td_layout layout = td_wanted_layout(builder, value->uses[0]);
-    for (size_t i = 1; i < value->use_count && layout != TD_PLAIN; i++)
-        if (td_wanted_layout(builder, value->uses[i]) != layout)
+static td_format format_for_all(td_builder *builder, const td_value *value) {
+    td_format format = td_wanted_format(builder, value->uses[0]);
+    for (size_t i = 1; i < value->use_count && format != TD_PLAIN; i++)
+        if (td_wanted_format(builder, value->uses[i]) != format)
             return TD_PLAIN;
-    return value->is_output ? TD_PLAIN : layout;
+    return value->is_output ? TD_PLAIN : format;
 }
 
-static void find_layouts(td_builder *builder, probe *p) {
+static void find_formats(td_builder *builder, probe *p) {
     const td_graph *source = &p->program->loaded.graph;
-    p->layouts = td_build_alloc(builder, source->value_count, sizeof(td_layout));
+    p->formats = td_build_alloc(builder, source->value_count, sizeof(td_format));
     for (size_t i = 0; i < builder->graph.node_count; i++) {
         const td_node *node = builder->graph.nodes[i];
         for (size_t k = 0; k < node->input_count; k++) {
@@ -98,7 +98,7 @@ static void find_layouts(td_builder *builder, probe *p) {
             const td_variable *variable = td_scope_find(p->program->variables, input->name);
             const td_value *declared = td_map_get(&source->names, input->name);
             if (variable && variable->value == input->constant)
-                p->layouts[declared->id] = layout_for_all(builder, input);
+                p->formats[declared->id] = format_for_all(builder, input);
         }
     }
 }
@@ -133,11 +133,11 @@ static void build(td_builder *builder, void *context) {
     td_tensor state = {.dtype = TD_INT64, .shape = TD_SHAPE(2)};
     order->arguments[td_argument_count(graph) - 1].tensor = &state;
     td_program_emit(builder, order);
-    if (!p->finds_layouts)
+    if (!p->finds_formats)
         return;
     note_dtypes(graph, order->values);
     td_compile_rewrite(builder, td_program_is_optimized(p->program));
-    find_layouts(builder, p);
+    find_formats(builder, p);
 }
 
 static void attempt(td_job *job, probe *p) {
@@ -278,16 +278,16 @@ static void infer_outputs(td_job *job, const probe *small, const probe *large) {
 }
 
 /* Each weight's plain copy goes as its packed one comes, so the probes must have let go of them. */
-static td_status pack(td_job *job, td_program *program, const td_layout *layouts) {
+static td_status pack(td_job *job, td_program *program, const td_format *formats) {
     const td_graph *graph = &program->loaded.graph;
     for (size_t i = 0; i < graph->variable_count; i++) {
         td_variable *variable = td_scope_find(program->variables, graph->variables[i]->name);
-        td_layout layout = job->stream ? td_resting_layout(job, variable->value)
-                                       : layouts[graph->variables[i]->id];
-        if (layout == TD_PLAIN)
+        td_format format = formats[graph->variables[i]->id];
+        td_placement placement = td_resting_placement(job, variable->value);
+        if (format == TD_PLAIN && placement == TD_ON_HOST)
             continue;
         td_tensor *packed = NULL;
-        TD_TRY(td_tensor_with_layout(job, variable->value, layout, &packed));
+        TD_TRY(td_tensor_convert(job, variable->value, format, placement, &packed));
         td_variable_set(variable, packed);
         td_tensor_release(packed);
     }
@@ -312,15 +312,15 @@ td_status td_program_probe(td_job *job, td_program *program) {
 
     const probe *usable = large->status == TD_OK ? large : small.status == TD_OK ? &small : NULL;
     td_arena arena = {.account = job->account};
-    const td_layout *layouts = NULL;
+    const td_format *formats = NULL;
     if (status == TD_OK && usable &&
-        !(layouts = td_arena_copy(&arena, usable->layouts, graph->value_count, sizeof(td_layout),
+        !(formats = td_arena_copy(&arena, usable->formats, graph->value_count, sizeof(td_format),
                                   &job->error)))
         status = TD_RESOURCE_EXHAUSTED;
     td_builder_clear(&small.builder);
     td_builder_clear(&second.builder);
-    if (layouts)
-        status = pack(job, program, layouts);
+    if (formats)
+        status = pack(job, program, formats);
     td_arena_clear(&arena);
     return status;
 }

@@ -17,11 +17,9 @@ static td_status load(td_job *job, const td_graph_desc *desc, const td_program_o
 
 static td_status share_variable(td_job *job, const td_program_options *options,
                                 const td_binding *given, td_scope *scope) {
-    td_layout layout = given->value->layout;
+    td_placement placement = options->for_any_device ? TD_ON_HOST : given->value->placement;
     td_tensor *value = NULL;
-    TD_TRY(td_tensor_with_layout(
-        job, given->value, layout == TD_ON_DEVICE && options->for_any_device ? TD_PLAIN : layout,
-        &value));
+    TD_TRY(td_tensor_convert(job, given->value, given->value->format, placement, &value));
     td_status status = td_scope_put(scope, given->name, value, &job->error);
     td_tensor_release(value);
     return status;

@@ -41,7 +41,7 @@ const td_port *td_program_outputs(const td_program *program);
 void td_program_forget_shapes(td_program *program);
 
 /* Plans treat a variable that the graph does not update as a constant. So after writing to this
- * scope, call td_program_forget_plans. Values may be packed; see td_tensor_with_layout. */
+ * scope, call td_program_forget_plans. Values may be packed; see td_tensor_unpack. */
 td_scope *td_program_variables(const td_program *program);
 void td_program_forget_plans(td_program *program);
 

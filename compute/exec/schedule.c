@@ -200,6 +200,21 @@ static void vacate_after(placer *p, size_t step, td_value *const *values, size_t
     }
 }
 
+static void prepare_step(td_builder *builder, placer *p, td_step *step) {
+    td_call call = td_node_call(builder, step->node);
+    td_build_check(builder, td_kernel_prepare(step->kernel, &call, &builder->arena));
+    step->state = call.state;
+    if (step->kernel->backend != builder->target.backend)
+        return; /* A kernel that a GPU falls back on brings its own workspace. */
+    for (size_t i = 0; i < step->node->input_count; i++)
+        step->is_open |= td_node_leaves_open(step->node, i);
+    if (step->is_open)
+        return;
+    size_t bytes = td_kernel_workspace(step->kernel, &call);
+    step->workspace = td_offsets_take(&p->offsets, bytes);
+    td_offsets_give_back(&p->offsets, step->workspace, bytes);
+}
+
 static void place_step(td_builder *builder, placer *p, size_t index) {
     td_step *step = &p->schedule->steps[index];
     const td_node *node = step->node;
@@ -213,16 +228,8 @@ static void place_step(td_builder *builder, placer *p, size_t index) {
         place->offset =
             input ? input->offset : td_offsets_take(&p->offsets, bytes_of(place->value));
     }
-    /* A kernel that a GPU falls back on brings its own workspace. */
-    bool needs_workspace = builder->job->stream ? td_step_is_on_device(step) : step->kernel != NULL;
-    for (size_t i = 0; i < node->input_count && needs_workspace; i++)
-        step->is_open |= td_node_leaves_open(node, i);
-    if (needs_workspace && !step->is_open) {
-        td_call call = td_node_call(builder, node);
-        size_t bytes = td_kernel_workspace(step->kernel, &call);
-        step->workspace = td_offsets_take(&p->offsets, bytes);
-        td_offsets_give_back(&p->offsets, step->workspace, bytes);
-    }
+    if (step->kernel)
+        prepare_step(builder, p, step);
     vacate_after(p, index, node->inputs, td_node_operand_count(node));
     vacate_after(p, index, node->outputs, node->output_count);
 }
@@ -235,7 +242,7 @@ void td_compile_schedule(td_builder *builder, bool optimized, td_schedule *sched
     *schedule = (td_schedule){
         .graph = graph,
         .places = td_build_alloc(builder, graph->value_count, sizeof(td_place)),
-        .variant = builder->variant,
+        .target = builder->target,
         .optimized = optimized,
         .stream = builder->job->stream,
     };

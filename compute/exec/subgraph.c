@@ -24,7 +24,7 @@ static td_argument argument_at(const invocation *run, size_t index) {
         return (td_argument){run->random};
     td_tensor *capture = run->captures[index - run->graph->input_count];
     return (td_argument){capture, capture && capture->kind == TD_DENSE &&
-                                      capture->dtype == TD_INT64 && capture->layout == TD_PLAIN &&
+                                      capture->dtype == TD_INT64 && td_host_can_read(capture) &&
                                       td_tensor_count(capture) <= TD_MAX_RANK};
 }
 
@@ -59,7 +59,7 @@ static td_status execute(td_job *job, const invocation *run, const td_plan *plan
 static td_status bring_to_host(td_job *job, td_tensor **tensors, size_t count) {
     for (size_t i = 0; i < count; i++) {
         td_tensor *plain = NULL;
-        td_status status = td_tensor_with_layout(job, tensors[i], TD_PLAIN, &plain);
+        td_status status = td_tensor_to_host(job, tensors[i], &plain);
         if (status != TD_OK) {
             td_tensors_release(tensors, count);
             return status;
@@ -78,7 +78,7 @@ td_status td_subgraph_run(const td_call *call, const td_graph *graph, int64_t it
     if (graph->draws_random && call->random) {
         int64_t key[2];
         td_tensor *state = NULL;
-        TD_TRY(td_tensor_with_layout(call->job, call->random, TD_PLAIN, &state));
+        TD_TRY(td_tensor_to_host(call->job, call->random, &state));
         td_derive_key(state->data, (uint64_t)iteration, key);
         td_tensor_release(state);
         TD_TRY(td_tensor_from_data(call->job, TD_INT64, &TD_SHAPE(2), key, &run.random));

@@ -8,8 +8,11 @@
 #include <stdio.h>
 
 void td_builder_init(td_builder *builder, td_job *job) {
-    *builder = (td_builder){
-        .job = job, .error = &job->error, .arena = {.account = job->account}, .order = SIZE_MAX};
+    *builder = (td_builder){.job = job,
+                            .error = &job->error,
+                            .arena = {.account = job->account},
+                            .target = td_job_target(job),
+                            .order = SIZE_MAX};
 }
 
 void td_builder_clear(td_builder *builder) {
@@ -95,7 +98,8 @@ td_value *td_new_value(td_builder *builder, const td_tensor *type) {
         value->sized = type->kind != TD_ARRAY;
         value->dtype = type->dtype;
         value->shape = type->shape;
-        value->layout = type->layout;
+        value->format = type->format;
+        value->placement = type->placement;
         value->lod = type->lod;
         value->levels = type->levels;
     }
@@ -165,7 +169,7 @@ td_value *td_int_list(td_builder *builder, const int64_t *items, size_t count) {
 
 bool td_is_scalar(const td_value *value, double *scalar) {
     if (!value || !value->constant || value->traced || !value->sized ||
-        value->layout == TD_ON_DEVICE || td_shape_count(&value->shape) != 1)
+        value->placement == TD_ON_DEVICE || td_shape_count(&value->shape) != 1)
         return false;
     *scalar = td_tensor_double(value->constant, 0);
     return true;

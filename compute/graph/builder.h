@@ -8,7 +8,7 @@
  * their formulas, and must hold nothing but what the builder gave them. One job at a time. */
 #pragma once
 
-#include "compute/core/call.h"
+#include "compute/core/target.h"
 #include "compute/graph/graph.h"
 
 #include <setjmp.h>
@@ -18,8 +18,8 @@ struct td_builder {
     td_error *error;
     td_arena arena; /* holds the graph */
     td_graph graph;
-    const char *variant; /* the kernels to prefer, or NULL */
-    td_value *random;    /* the int64[2] state that td_random_key draws from, or NULL */
+    td_target target; /* the job's, unless the caller changes it before it builds */
+    td_value *random; /* the int64[2] state that td_random_key draws from, or NULL */
 
     td_dtype product_dtype; /* what float32 products are narrowed to, or TD_NO_DTYPE */
 

@@ -59,10 +59,9 @@ static readiness inspect(td_builder *builder, td_node *node) {
         if (!(slot_at(node, i)->flags & TD_SIZING))
             continue;
         sizing_known &= input->constant != NULL;
-        if (input->constant && input->layout != TD_PLAIN) {
+        if (input->constant && !td_host_can_read(input->constant)) {
             td_tensor *plain = NULL;
-            td_build_check(builder,
-                           td_tensor_with_layout(builder->job, input->constant, TD_PLAIN, &plain));
+            td_build_check(builder, td_tensor_to_host(builder->job, input->constant, &plain));
             node->inputs[i] = td_constant_taken(builder, plain);
         }
     }
@@ -119,8 +118,7 @@ static bool folds(const td_node *node) {
         const td_value *input = node->inputs[i];
         if (!input || (slot_at(node, i)->flags & TD_SHAPE_ONLY))
             continue;
-        if (!input->constant || input->traced || input->layout != TD_PLAIN ||
-            !(is_view || is_small(input)))
+        if (!td_is_readable_constant(input) || input->traced || !(is_view || is_small(input)))
             return false;
     }
     for (size_t i = 0; i < node->output_count && !is_view; i++)
@@ -188,8 +186,9 @@ bool td_expand(td_builder *builder, const td_node *node, td_value **outputs) {
 
 static void emit_computed(td_builder *builder, td_node *node, td_call *call) {
     const td_kernel *kernel = NULL;
+    td_target cpu = td_cpu_target(builder->target.variant); /* constants are folded there */
     if (!(node->op->flags & TD_OP_VIEW))
-        td_build_check(builder, td_kernel_choose(call, builder->variant, &kernel));
+        td_build_check(builder, td_target_choose_kernel(&cpu, call, &kernel));
     if (folds(node))
         fold(builder, node, call, kernel);
     else

@@ -90,7 +90,8 @@ td_tensor td_value_type(const td_value *value) {
                                : value->levels ? TD_RAGGED
                                                : TD_DENSE,
                        .dtype = value->dtype,
-                       .layout = value->layout,
+                       .format = value->format,
+                       .placement = value->placement,
                        .shape = value->shape,
                        .data = constant ? constant->data : NULL,
                        .lod = value->lod,

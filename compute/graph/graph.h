@@ -22,7 +22,8 @@ struct td_value {
     bool sized;
     td_dtype dtype;
     td_shape shape;
-    td_layout layout;
+    td_format format;
+    td_placement placement;
     td_tensor *lod; /* of a ragged value; only the number of offsets per level may be read */
     int levels;
 
@@ -95,6 +96,11 @@ typedef struct td_graph {
     bool draws_random, has_effects;
     struct td_plan_cache *plans; /* the root's; whoever runs the graph owns it */
 } td_graph;
+
+/* Whether the value is a constant whose elements rules and passes can read. */
+static inline bool td_is_readable_constant(const td_value *value) {
+    return value->constant && td_host_can_read(value->constant);
+}
 
 /* Inputs, captures and key. */
 static inline size_t td_node_operand_count(const td_node *node) {

@@ -176,7 +176,7 @@ static const td_tensor *fixed_value(const analysis *a, const frame *f, const td_
 }
 
 static bool is_false(const td_tensor *flag) {
-    return flag && flag->kind == TD_DENSE && flag->layout == TD_PLAIN && flag->dtype == TD_BOOL &&
+    return flag && flag->kind == TD_DENSE && td_host_can_read(flag) && flag->dtype == TD_BOOL &&
            td_tensor_count(flag) == 1 && td_tensor_int(flag, 0) == 0;
 }
 

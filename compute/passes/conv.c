@@ -311,7 +311,8 @@ static bool put_taps_first(td_builder *builder, const td_bound *match) {
     td_value *const *inputs = node->inputs, *filter = inputs[TD_CONV_FILTER];
     td_conv conv = conv_of(node);
     td_shape stack = td_conv_filter_stack(&conv);
-    if (!builder->job->stream || builder->variant || stack.sizes[1] < 2 || stack.sizes[2] < 2)
+    if (!builder->job->stream || builder->target.variant || stack.sizes[1] < 2 ||
+        stack.sizes[2] < 2)
         return false;
     td_value *turned =
         td_transpose(builder, td_reshape(builder, filter, stack), (int64_t[]){0, 2, 1});

@@ -18,7 +18,7 @@ static bool equals(const td_value *value, double wanted) {
 /* The operand that a Where with a constant condition always picks, or NULL. */
 static td_value *always_picked(const td_node *node) {
     const td_tensor *condition = node->inputs[0]->constant;
-    if (!condition || node->inputs[0]->traced || condition->layout != TD_PLAIN ||
+    if (!condition || node->inputs[0]->traced || !td_host_can_read(condition) ||
         td_tensor_count(condition) == 0)
         return NULL;
     bool first = *(const uint8_t *)condition->data;

@@ -15,7 +15,7 @@ typedef struct {
 
 static bool is_comparable(const td_value *value) {
     return value && value->constant && !value->traced && value->constant->kind == TD_DENSE &&
-           value->layout == TD_PLAIN && td_tensor_bytes(value->constant) <= LARGEST_COMPARED;
+           td_is_readable_constant(value) && td_tensor_bytes(value->constant) <= LARGEST_COMPARED;
 }
 
 static td_value *first_like(tables *seen, td_value *value) {

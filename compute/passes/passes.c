@@ -1,4 +1,6 @@
 /* Applies the table of patterns. */
+#include "compute/passes/passes.h"
+
 #include "compute/graph/search.h"
 
 #include <assert.h>

@@ -116,10 +116,10 @@ static td_status share_variables(drafting *d) {
     for (size_t i = 0; i < graph->variable_count; i++) {
         const char *name = graph->variables[i]->name;
         td_tensor *value = source_variable(d, name)->value;
-        td_layout layout =
-            td_map_get(&d->updated, name) ? td_unpacked_layout(value) : value->layout;
+        td_format format = td_map_get(&d->updated, name) ? TD_PLAIN : value->format;
         d->draft->variables[i].name = name;
-        TD_TRY(td_tensor_with_layout(d->job, value, layout, &d->draft->variables[i].value));
+        TD_TRY(td_tensor_convert(d->job, value, format, value->placement,
+                                 &d->draft->variables[i].value));
     }
     return TD_OK;
 }

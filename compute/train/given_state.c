@@ -73,7 +73,7 @@ static td_status check_range(td_job *job, const td_variable *state, double low, 
     td_status status =
         evaluate(job, emit_is_in_range, &(formula){{state->value}, low, high}, &answers[0]);
     if (status == TD_OK)
-        status = td_tensor_with_layout(job, answers[0], TD_PLAIN, &answers[1]);
+        status = td_tensor_to_host(job, answers[0], &answers[1]);
     if (status == TD_OK && !td_tensor_int(answers[1], 0))
         status =
             TD_FAIL(&job->error, TD_FAILED_PRECONDITION,

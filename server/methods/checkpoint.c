@@ -264,13 +264,15 @@ static td_status check_fits(const td_variable_desc *tensor, const td_tensor *cur
     return TD_OK;
 }
 
-/* In the layout of the value that it replaces, if that is given. */
+/* In the format and placement of the value that it replaces, if that is given. */
 static td_status read_tensor(td_job *job, const td_literal *literal, const td_tensor *replaced,
                              td_tensor **tensor) {
     td_tensor *plain = NULL;
     TD_TRY(td_tensor_from_literal(job, literal, &plain));
-    td_status status = td_tensor_with_layout(
-        job, plain, replaced ? replaced->layout : td_resting_layout(job, plain), tensor);
+    td_status status =
+        replaced
+            ? td_tensor_convert(job, plain, replaced->format, replaced->placement, tensor)
+            : td_tensor_convert(job, plain, TD_PLAIN, td_resting_placement(job, plain), tensor);
     td_tensor_release(plain);
     return status;
 }

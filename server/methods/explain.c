@@ -162,8 +162,7 @@ static void write_value(td_writer *reply, const td_place *place) {
     if (value->sized) {
         td_write_string(td_key(reply, "dtype"), td_dtype_name(value->dtype));
         td_write_integers(td_key(reply, "shape"), value->shape.sizes, (size_t)value->shape.rank);
-        td_write_boolean(td_key(reply, "packed"),
-                         value->layout != TD_PLAIN && value->layout != TD_ON_DEVICE);
+        td_write_boolean(td_key(reply, "packed"), value->format != TD_PLAIN);
     }
     td_write_end(reply, map);
 }

@@ -65,8 +65,8 @@ static td_status var_put(td_request *request) {
     TD_TRY(td_request_tensor(request, td_object_get(request->arguments, "value"), &value));
     TD_TRY(td_request_hold_tensor(request, value));
     TD_TRY(check_fits_graph(&in, name, value, request->error));
-    if (td_resting_layout(&request->job, value) == TD_ON_DEVICE) {
-        TD_TRY(td_tensor_with_layout(&request->job, value, TD_ON_DEVICE, &value));
+    if (td_resting_placement(&request->job, value) == TD_ON_DEVICE) {
+        TD_TRY(td_tensor_convert(&request->job, value, TD_PLAIN, TD_ON_DEVICE, &value));
         TD_TRY(td_request_hold_tensor(request, value));
     }
     master_write master = {0};
@@ -130,10 +130,9 @@ static td_status take_rows(td_request *request, const td_object *list, td_tensor
     int64_t *ids = td_object_integers(list, request->arena, request->error);
     if (!ids)
         return TD_RESOURCE_EXHAUSTED;
-    td_status status =
-        (*value)->kind == TD_ROW_SPARSE
-            ? shorten(request, *value, ids, list->count, &operands[0])
-            : td_tensor_with_layout(job, *value, td_unpacked_layout(*value), &operands[0]);
+    td_status status = (*value)->kind == TD_ROW_SPARSE
+                           ? shorten(request, *value, ids, list->count, &operands[0])
+                           : td_tensor_unpack(job, *value, &operands[0]);
     if (status == TD_OK)
         status = td_tensor_from_data(job, TD_INT64, &TD_SHAPE(list->count), ids, &operands[1]);
     if (status == TD_OK)
@@ -152,7 +151,7 @@ static td_status var_get(td_request *request) {
     TD_TRY(variable && in.model ? td_variable_refresh(&request->job, variable)
                                 : td_request_variable(request, name, &variable));
     td_tensor *value = variable->value;
-    if (request->on_loop && (rows || value->kind != TD_DENSE || value->layout != TD_PLAIN))
+    if (request->on_loop && (rows || value->kind != TD_DENSE || !td_host_can_read(value)))
         return td_request_defer(request);
     if (rows)
         TD_TRY(take_rows(request, rows, &value));

@@ -17,7 +17,7 @@ static td_convolution convolution_of(td_call *call) {
 }
 
 /* A tensor's panels serve only if none of them straddles two groups that are multiplied apart. */
-static td_layout filter_layout(td_call *call, size_t input) {
+static td_format filter_format(td_call *call, size_t input) {
     td_conv conv = conv_of(call);
     bool aligned =
         conv.groups == 1 || conv.outputs % TD_PANEL_WIDTH == 0 || td_runs_along_channels(&conv);
@@ -123,7 +123,7 @@ static td_status convolve_transposed(td_call *call) {
 
 static const td_kernel kernels[] = {
     {"Convolve", TD_HALVES | TD_ONLY(TD_FLOAT32), convolve, .computes_in = TD_FLOAT32,
-     .workspace = convolve_workspace, .layout = filter_layout},
+     .workspace = convolve_workspace, .format = filter_format},
     {"ConvolveTransposed", TD_HALVES | TD_ONLY(TD_FLOAT32), convolve_transposed,
      .computes_in = TD_FLOAT32, .workspace = transposed_workspace},
 };

@@ -91,7 +91,7 @@ static td_conv pointwise_of(td_call *call) {
     return conv;
 }
 
-static td_layout filter_layout(td_call *call, size_t input) {
+static td_format filter_format(td_call *call, size_t input) {
     (void)call;
     return input == TD_CONV_FILTER || input == TD_POINTWISE_FILTER ? TD_PANELS_FIRST : TD_PLAIN;
 }
@@ -116,7 +116,7 @@ static td_status run(td_call *call) {
     const td_tensor *filter = td_input(call, TD_CONV_FILTER);
     char *space = call->workspace;
     TD_TRY(td_filter_in_panels(call->job, &p.depthwise, filter, space, &p.depthwise_filter));
-    if (filter->layout == TD_PLAIN)
+    if (filter->format == TD_PLAIN)
         space += td_filter_workspace(&p.depthwise, filter);
     TD_TRY(td_filter_in_panels(call->job, &pointwise, td_input(call, TD_POINTWISE_FILTER), space,
                                &p.pointwise_filter));
@@ -126,6 +126,6 @@ static td_status run(td_call *call) {
 
 static const td_kernel kernels[] = {
     {"PointwiseDepthwise", TD_ONLY(TD_FLOAT32), run, .workspace = workspace,
-     .layout = filter_layout},
+     .format = filter_format},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -121,7 +121,7 @@ static void locate_gemm(const void *context, int64_t index, td_gemm *gemm) {
 
 static td_status run_gemm_term(td_job *job, const product *p) {
     td_gemm gemm = gemm_of(&p->loops);
-    gemm.b_panel_stride = p->b->layout == TD_PLAIN ? 0 : gemm.depth * TD_PANEL_WIDTH;
+    gemm.b_panel_stride = p->b->format == TD_PLAIN ? 0 : gemm.depth * TD_PANEL_WIDTH;
     gemm.accumulate = !p->is_first;
     int64_t count = td_loops_batch_count(&p->loops);
     if (count > 1)
@@ -141,7 +141,7 @@ static size_t product_workspace(td_call *call) {
     return td_loops_batch_count(&p.loops) == 1 ? td_gemm_split_bytes(&gemm) : 0;
 }
 
-static td_layout product_layout(td_call *call, size_t input) {
+static td_format product_format(td_call *call, size_t input) {
     const td_tensor *b = td_input(call, TD_B);
     if (input != TD_B || b->dtype != TD_FLOAT32)
         return TD_PLAIN;
@@ -175,7 +175,7 @@ static td_status run_projections(td_call *call) {
         td_gemm gemm = gemm_of(&loops);
         gemm.a = floats(td_input(call, TD_A)) + loops.operands[TD_A].offset;
         gemm.b = weight->data;
-        gemm.b_panel_stride = weight->layout == TD_PLAIN ? 0 : gemm.depth * TD_PANEL_WIDTH;
+        gemm.b_panel_stride = weight->format == TD_PLAIN ? 0 : gemm.depth * TD_PANEL_WIDTH;
         gemm.c = td_output(call, i)->data;
         gemm.epilogue.shift = floats(shift);
         gemms[count] = gemm;
@@ -185,7 +185,7 @@ static td_status run_projections(td_call *call) {
     return td_gemm_run_batch(call->job, &gemms[widest], (int64_t)count, locate_projection, gemms);
 }
 
-static td_layout projections_layout(td_call *call, size_t input) {
+static td_format projections_format(td_call *call, size_t input) {
     if (input == 0 || input > call->output_count || td_input(call, input)->dtype != TD_FLOAT32)
         return TD_PLAIN;
     td_loops loops = projection_loops(call, input - 1);
@@ -324,11 +324,11 @@ static td_status run_float64(td_call *call) {
 
 static const td_kernel kernels[] = {
     {"Product", TUNED, run_float32, .computes_in = TD_FLOAT32, .workspace = product_workspace,
-     .layout = product_layout},
+     .format = product_format},
     {"Product", TD_ONLY(TD_FLOAT64), run_float64},
     {"Product", TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64), run_plain},
     {"Product", TD_FLOATS, run_plain, TD_REFERENCE, .computes_in = TD_FLOAT64},
     {"Projections", TUNED, run_projections, .computes_in = TD_FLOAT32,
-     .layout = projections_layout},
+     .format = projections_format},
 };
 TD_REGISTER_KERNELS(kernels);

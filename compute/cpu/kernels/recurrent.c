@@ -2,7 +2,7 @@
  * sums.
  */
 #include "compute/core/kernel.h"
-#include "compute/core/panels.h"
+
 #include "compute/core/rounding.h"
 #include "compute/cpu/gemm.h"
 #include "compute/cpu/vector/cells.h"
@@ -120,20 +120,18 @@ static td_status share_steps(td_job *job, time_loop *loop) {
     return TD_OK;
 }
 
-static size_t packed_bytes(td_call *call, td_layout layout) {
-    return (size_t)td_panels_count(&td_input(call, TD_WEIGHTS)->shape, layout) * sizeof(float);
+static size_t packed_bytes(td_call *call, td_format format) {
+    return td_format_bytes(format, TD_FLOAT32, &td_input(call, TD_WEIGHTS)->shape);
 }
 
 /* Every step reads the weights, so those that are not constant are packed first, into the start of
  * the workspace. */
-static td_status run_steps(td_call *call, td_layout layout, time_loop *loop) {
+static td_status run_steps(td_call *call, td_format format, time_loop *loop) {
     const td_tensor *weights = td_input(call, TD_WEIGHTS);
-    td_tensor packed = {
-        .dtype = TD_FLOAT32, .layout = layout, .shape = weights->shape, .data = call->workspace};
-    if (weights->layout != layout)
-        TD_TRY(td_panels_convert(call->job, weights, &packed));
+    if (weights->format != format)
+        TD_TRY(td_format_pack(call->job, format, &weights->shape, weights->data, call->workspace));
     td_gemm *product = &loop->product;
-    product->b = weights->layout == layout ? weights->data : packed.data;
+    product->b = weights->format == format ? weights->data : call->workspace;
     product->b_panel_stride = product->depth * TD_PANEL_WIDTH;
     product->a_row_stride = product->depth;
     product->a_depth_stride = 1;
@@ -153,7 +151,7 @@ static void step_forward(void *context, int64_t first, int64_t end, void *scratc
     }
 }
 
-static td_layout forward_layout(td_call *call, size_t input) {
+static td_format forward_format(td_call *call, size_t input) {
     (void)call;
     return input == TD_WEIGHTS ? TD_PANELS_FIRST : TD_PLAIN;
 }
@@ -232,7 +230,7 @@ static td_status run_backward(td_call *call) {
 /* Their reference is the unrolled layer. */
 static const td_kernel kernels[] = {
     {"Recurrence", TD_ONLY(TD_FLOAT32), run_forward, .workspace = forward_workspace,
-     .layout = forward_layout},
+     .format = forward_format},
     {"RecurrenceGradient", TD_ONLY(TD_FLOAT32), run_backward, .workspace = backward_workspace},
 };
 TD_REGISTER_KERNELS(kernels);

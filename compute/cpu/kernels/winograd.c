@@ -84,7 +84,7 @@ static void transform_filter_tile(void *context, int64_t tile, void *scratch) {
     const float *filter = work->filter->data;
     td_points to = work->result;
     to.data += (output * work->inputs) + (input * TD_PANEL_WIDTH);
-    if (work->filter->layout == TD_PANELS_FIRST) {
+    if (work->filter->format == TD_PANELS_FIRST) {
         work->transforms->from_filter(filter + (output * work->inputs * TAPS) +
                                           (input * TD_PANEL_WIDTH),
                                       work->inputs * TD_PANEL_WIDTH, count, to);
@@ -115,7 +115,7 @@ static td_status transform_filter(td_call *call) {
 }
 
 /* The one that Convolve asks for, since other plans may use the same weights directly. */
-static td_layout filter_layout(td_call *call, size_t input) {
+static td_format filter_format(td_call *call, size_t input) {
     (void)input;
     return td_attr_int(call->attrs, "transposed") ? TD_PLAIN : TD_PANELS_FIRST;
 }
@@ -228,8 +228,8 @@ static size_t convolve_workspace(td_call *call) {
     return td_filter_workspace(&conv, td_input(call, TD_WINOGRAD_ORIGINAL));
 }
 
-static td_layout convolve_layout(td_call *call, size_t input) {
-    return input == TD_WINOGRAD_ORIGINAL ? filter_layout(call, input) : TD_PLAIN;
+static td_format convolve_format(td_call *call, size_t input) {
+    return input == TD_WINOGRAD_ORIGINAL ? filter_format(call, input) : TD_PLAIN;
 }
 
 static td_status convolve_directly(td_call *call, const convolution *c, const td_tensor *filter) {
@@ -404,9 +404,9 @@ static td_status correlate(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
-    {"WinogradFilter", TD_ONLY(TD_FLOAT32), transform_filter, .layout = filter_layout},
+    {"WinogradFilter", TD_ONLY(TD_FLOAT32), transform_filter, .format = filter_format},
     {"WinogradConvolve", TD_ONLY(TD_FLOAT32), convolve, .workspace = convolve_workspace,
-     .layout = convolve_layout},
+     .format = convolve_format},
     {"WinogradFilterGradient", TD_ONLY(TD_FLOAT32), correlate, .workspace = correlate_workspace},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -11,7 +11,7 @@
 
 static bool is_plain_constant(const td_value *value) {
     const td_tensor *constant = value->constant;
-    return constant && constant->kind == TD_DENSE && constant->layout == TD_PLAIN;
+    return constant && constant->kind == TD_DENSE && td_host_can_read(constant);
 }
 
 static bool has_same_bytes(const td_tensor *a, size_t a_offset, const td_tensor *b, size_t b_offset,
@@ -64,7 +64,8 @@ static bool evaluate(td_builder *builder, td_value *value, int depth) {
     } else {
         const td_kernel *kernel = NULL;
         td_call call = td_node_call(builder, node);
-        td_build_check(builder, td_kernel_choose(&call, builder->variant, &kernel));
+        td_target cpu = td_cpu_target(builder->target.variant);
+        td_build_check(builder, td_target_choose_kernel(&cpu, &call, &kernel));
         td_build_check(builder, td_kernel_run_allocating(kernel, &call, &result));
     }
     td_builder_hold(builder, result);

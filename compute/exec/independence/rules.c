@@ -168,7 +168,7 @@ static int resize(const question *q) {
     td_ints axes = td_attr_ints(q->attrs, "axes");
     for (int64_t i = 0; scales && i < td_tensor_count(scales); i++) {
         int axis = (size_t)i < axes.count ? resolved(axes.items[i], q->rank) : (int)i;
-        double scale = scales->layout == TD_PLAIN ? td_tensor_double(scales, i) : 0;
+        double scale = td_host_can_read(scales) ? td_tensor_double(scales, i) : 0;
         if (axis == q->axis && scale != 1)
             return TD_NO_AXIS;
     }

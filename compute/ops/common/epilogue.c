@@ -78,7 +78,7 @@ const td_attr *td_attrs_with_activation(td_builder *builder, const td_attr *attr
 
 bool td_may_fuse(const td_builder *builder, td_dtype dtype) {
     return td_dtype_in(dtype, TD_ONLY(TD_FLOAT32) | TD_HALVES) && !builder->job->stream &&
-           !(builder->variant && strcmp(builder->variant, TD_REFERENCE) == 0);
+           !(builder->target.variant && strcmp(builder->target.variant, TD_REFERENCE) == 0);
 }
 
 double td_activate(td_activation activation, double x) {

@@ -156,7 +156,7 @@ static td_status gather_rows(td_call *call, td_tensor **plain) {
     for (size_t i = 0; i < 2; i++) {
         td_shape shape = td_input(call, i)->shape;
         shape.sizes[0] = total;
-        TD_TRY(td_tensor_with_layout(call->job, call->inputs[i], TD_PLAIN, &plain[i]));
+        TD_TRY(td_tensor_to_host(call->job, call->inputs[i], &plain[i]));
         TD_TRY(td_tensor_create(call->job, plain[i]->dtype, &shape, &call->outputs[i]));
     }
     TD_TRY(td_group_gather_rows(call->job, rows, plain, call->outputs, 2));

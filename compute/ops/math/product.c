@@ -81,7 +81,7 @@ td_loops td_product_merged(td_loops loops) {
     return loops;
 }
 
-td_layout td_product_packing(const td_loops *merged, const td_shape *b) {
+td_format td_product_packing(const td_loops *merged, const td_shape *b) {
     const int64_t depth = merged->sizes[TD_DEPTH], columns = merged->sizes[TD_COLUMNS];
     const int64_t *strides = merged->operands[TD_B].strides;
     if (b->rank != 2 || td_loops_are_empty(merged) ||

@@ -39,8 +39,8 @@ bool td_product_is_regular(const td_loops *loops);
 /* The same product with as many batch loops as can be joined to the rows, columns or depth. */
 td_loops td_product_merged(td_loops loops);
 
-/* The panel layout that B may be packed into, given merged loops, or TD_PLAIN. */
-td_layout td_product_packing(const td_loops *merged, const td_shape *b);
+/* The panel format that B may be packed into, given merged loops, or TD_PLAIN. */
+td_format td_product_packing(const td_loops *merged, const td_shape *b);
 
 /* Projections takes A, a weight for each output, and then as many shifts or none. Its loops are
  * those of one of its products, and have no batch. The weights are whole matrices, all [depth,

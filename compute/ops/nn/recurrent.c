@@ -173,7 +173,7 @@ static state unroll(const layer *l, td_value *projected, state first) {
 
 static bool is_usual(const layer *l) {
     const td_attr *attrs = l->node->attrs;
-    const char *variant = l->builder->variant;
+    const char *variant = l->builder->target.variant;
     for (int i = 0; i < function_count(l->cell); i++)
         if (l->functions[i].name != usual_function(l->cell, i)->name)
             return false;

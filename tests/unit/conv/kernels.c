@@ -136,7 +136,7 @@ static td_tensor *filter_of(const td_conv *conv) {
 
 static td_tensor *packed(td_tensor *filter) {
     td_tensor **tensor = next_tensor();
-    SUCCEED(td_tensor_with_layout(&job, filter, TD_PANELS_FIRST, tensor));
+    SUCCEED(td_tensor_convert(&job, filter, TD_PANELS_FIRST, TD_ON_HOST, tensor));
     return *tensor;
 }
 

@@ -42,7 +42,7 @@ Test(values, offsets_must_end_at_the_row_count) {
 
 Test(values, packing_loses_nothing) {
     const struct {
-        td_layout layout;
+        td_format format;
         td_shape shape;
     } cases[] = {{TD_PANELS_LAST, TD_SHAPE(7, 33)},
                  {TD_PANELS_FIRST, TD_SHAPE(15, 300)},
@@ -51,8 +51,8 @@ Test(values, packing_loses_nothing) {
         td_tensor *plain = put_zeros("w", TD_FLOAT32, cases[i].shape), *made[2] = {0};
         for (int64_t k = 0; k < td_tensor_count(plain); k++)
             ((float *)plain->data)[k] = (float)k + 1;
-        ASSERT_OK(td_tensor_with_layout(&job, plain, cases[i].layout, &made[0]));
-        ASSERT_OK(td_tensor_with_layout(&job, made[0], TD_PLAIN, &made[1]));
+        ASSERT_OK(td_tensor_convert(&job, plain, cases[i].format, TD_ON_HOST, &made[0]));
+        ASSERT_OK(td_tensor_to_host(&job, made[0], &made[1]));
         cr_assert_neq(memcmp(made[0]->data, plain->data, td_tensor_bytes(plain)), 0);
         cr_assert_eq(memcmp(made[1]->data, plain->data, td_tensor_bytes(plain)), 0);
         td_tensors_release(made, 2);

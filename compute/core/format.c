@@ -1,0 +1,38 @@
+#include "compute/core/format.h"
+
+#include "compute/core/panels.h"
+
+typedef struct {
+    td_set dtypes;
+    size_t (*bytes)(td_format format, const td_shape *shape);
+    td_status (*pack)(td_job *job, td_format format, const td_shape *shape, const void *plain,
+                      void *packed);
+    td_status (*unpack)(td_job *job, td_format format, const td_shape *shape, const void *packed,
+                        void *plain);
+} format_traits;
+
+/* TD_PLAIN has no row: it holds any dtype, and is what the others are packed from. */
+static const format_traits packed_formats[] = {
+    [TD_PANELS_LAST] = {TD_ONLY(TD_FLOAT32), td_panels_bytes, td_panels_pack, td_panels_unpack},
+    [TD_PANELS_FIRST] = {TD_ONLY(TD_FLOAT32), td_panels_bytes, td_panels_pack, td_panels_unpack},
+};
+
+bool td_format_holds(td_format format, td_dtype dtype) {
+    return format == TD_PLAIN || td_dtype_in(dtype, packed_formats[format].dtypes);
+}
+
+size_t td_format_bytes(td_format format, td_dtype dtype, const td_shape *shape) {
+    if (format == TD_PLAIN)
+        return (size_t)td_shape_count(shape) * td_dtype_size(dtype);
+    return packed_formats[format].bytes(format, shape);
+}
+
+td_status td_format_pack(td_job *job, td_format format, const td_shape *shape, const void *plain,
+                         void *packed) {
+    return packed_formats[format].pack(job, format, shape, plain, packed);
+}
+
+td_status td_format_unpack(td_job *job, td_format format, const td_shape *shape, const void *packed,
+                           void *plain) {
+    return packed_formats[format].unpack(job, format, shape, packed, plain);
+}
