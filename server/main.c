@@ -1,8 +1,8 @@
 /* tensord: reads its settings, and runs a server until a signal or its input stops it. */
 #include "compute/core/device.h"
 #include "compute/cpu/isa.h"
-#include "server/listener.h"
-#include "server/log.h"
+#include "server/host/log.h"
+#include "server/net/listener.h"
 #include "server/server.h"
 #include "server/signals.h"
 

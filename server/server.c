@@ -2,11 +2,11 @@
 
 #include "compute/exec/plan.h"
 #include "protocol/base/account.h"
-#include "server/connection.h"
-#include "server/listener.h"
-#include "server/log.h"
-#include "server/preload.h"
-#include "server/tokens.h"
+#include "server/host/log.h"
+#include "server/models/preload.h"
+#include "server/net/connection.h"
+#include "server/net/listener.h"
+#include "server/tenancy/tokens.h"
 
 #include <assert.h>
 #include <errno.h>

@@ -3,9 +3,9 @@
 #pragma once
 
 #include "compute/runtime/job.h"
-#include "server/operation_cache.h"
-#include "server/residency.h"
-#include "server/tenant.h"
+#include "server/host/residency.h"
+#include "server/methods/operation_cache.h"
+#include "server/tenancy/tenant.h"
 
 #include <uv.h>
 
@@ -26,7 +26,7 @@ typedef struct td_server {
     const td_config *config;
     td_pool *pool;
     td_account *account;
-    td_map preloaded; /* the td_model of each --model */
+    td_map preloaded; /* the td_named_model of each --model */
     uint64_t start_time;
 
     uv_loop_t loop;

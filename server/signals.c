@@ -2,7 +2,7 @@
  * action. So the handler, which may run on any thread, counts the signal and wakes the loop. */
 #include "server/signals.h"
 
-#include "server/log.h"
+#include "server/host/log.h"
 
 #include <errno.h>
 #include <signal.h>

@@ -3,16 +3,16 @@
 #include <string.h>
 
 typedef struct {
-    td_program *program;
+    td_model *model;
     int64_t random[2];
 } graph_hook;
 
-td_status td_run_refresh(td_job *job, const td_program *program, const td_run *run) {
+td_status td_run_refresh(td_job *job, const td_model *model, const td_run *run) {
     for (size_t i = 0; i < run->feed_count; i++)
         TD_TRY(td_variable_refresh(job, run->feeds[i].variable));
-    const td_graph *graph = td_program_graph(program);
+    const td_graph *graph = td_model_graph(model);
     for (size_t i = 0; i < graph->input_count; i++)
-        TD_TRY(td_variable_refresh(job, td_program_look_up(program, run, graph->inputs[i]->name)));
+        TD_TRY(td_variable_refresh(job, td_model_look_up(model, run, graph->inputs[i]->name)));
     return TD_OK;
 }
 
@@ -21,12 +21,11 @@ typedef struct {
     td_map written; /* from the name of a session's variable to the update that writes it */
 } input_updates;
 
-static td_status note_input(td_journal *journal, const td_program *program, const td_run *run,
+static td_status note_input(td_journal *journal, const td_model *model, const td_run *run,
                             const td_update *update, input_updates *seen) {
     td_error *error = &journal->job->error;
     const td_feed *feed = td_map_get(&seen->feeds, update->variable);
-    td_variable *target =
-        feed ? feed->variable : td_program_look_up(program, run, update->variable);
+    td_variable *target = feed ? feed->variable : td_model_look_up(model, run, update->variable);
     if (!target)
         return TD_OK;
     if (target == td_scope_find(run->session, target->name)) {
@@ -41,8 +40,8 @@ static td_status note_input(td_journal *journal, const td_program *program, cons
     return td_journal_note(journal, target);
 }
 
-td_status td_run_note_updates(td_journal *journal, td_program *program, const td_run *run) {
-    const td_graph *graph = td_program_graph(program);
+td_status td_run_note_updates(td_journal *journal, td_model *model, const td_run *run) {
+    const td_graph *graph = td_model_graph(model);
     td_job *job = journal->job;
     input_updates seen = {{.account = job->account}, {.account = job->account}};
     td_status status = TD_OK;
@@ -51,10 +50,10 @@ td_status td_run_note_updates(td_journal *journal, td_program *program, const td
     for (size_t i = 0; i < graph->update_count && status == TD_OK; i++) {
         const td_update *update = &graph->updates[i];
         if (update->target->id < graph->input_count)
-            status = note_input(journal, program, run, update, &seen);
+            status = note_input(journal, model, run, update, &seen);
         else if (!journal->final)
-            status = td_journal_note(
-                journal, td_scope_find(td_program_variables(program), update->variable));
+            status = td_journal_note(journal,
+                                     td_scope_find(td_model_variables(model), update->variable));
     }
     td_map_clear(&seen.feeds);
     td_map_clear(&seen.written);
@@ -63,11 +62,11 @@ td_status td_run_note_updates(td_journal *journal, td_program *program, const td
 
 static td_status run_hook(td_journal *journal, graph_hook *hook, td_run *run) {
     td_job *job = journal->job;
-    TD_TRY(td_run_refresh(job, hook->program, run));
-    TD_TRY(td_run_note_updates(journal, hook->program, run));
+    TD_TRY(td_run_refresh(job, hook->model, run));
+    TD_TRY(td_run_note_updates(journal, hook->model, run));
     hook->random[1]++;
     TD_TRY(td_tensor_from_data(job, TD_INT64, &TD_SHAPE(2), hook->random, &run->random));
-    td_status status = td_program_run(job, hook->program, run);
+    td_status status = td_model_run(job, hook->model, run);
     td_tensor_release(run->random);
     return status;
 }
@@ -76,7 +75,7 @@ static td_status call_incoming(td_journal *journal, td_scope *scope, void *conte
                                td_tensor **gradient) {
     (void)scope;
     graph_hook *hook = context;
-    const td_graph_desc *desc = td_program_graph(hook->program)->desc;
+    const td_graph_desc *desc = td_model_graph(hook->model)->desc;
     td_tensor *result = NULL;
     td_run run = {.feeds = &(td_feed){desc->inputs[0].name, *gradient},
                   .feed_count = 1,
@@ -96,13 +95,13 @@ static td_status call_reduced(td_journal *journal, td_scope *scope, void *contex
 }
 
 static void destroy_hook(void *context) {
-    td_program_release(((graph_hook *)context)->program);
+    td_model_release(((graph_hook *)context)->model);
     td_free(context);
 }
 
-td_status td_leaf_add_graph_hook(td_job *job, td_leaf *leaf, td_hook hook, td_program *program,
+td_status td_leaf_add_graph_hook(td_job *job, td_leaf *leaf, td_hook hook, td_model *model,
                                  const td_tensor *random) {
-    const td_graph *graph = td_program_graph(program);
+    const td_graph *graph = td_model_graph(model);
     if (hook.when == TD_INCOMING && (graph->input_count != 1 || graph->output_count != 1))
         return TD_FAIL(&job->error, TD_INVALID_ARGUMENT,
                        "an incoming hook has one input and one output, not %zu and %zu",
@@ -110,7 +109,7 @@ td_status td_leaf_add_graph_hook(td_job *job, td_leaf *leaf, td_hook hook, td_pr
     graph_hook *context = td_alloc(job->account, sizeof *context, &job->error);
     if (!context)
         return TD_RESOURCE_EXHAUSTED;
-    *context = (graph_hook){td_program_retain(program), {td_tensor_int(random, 0), 0}};
+    *context = (graph_hook){td_model_retain(model), {td_tensor_int(random, 0), 0}};
     hook.call = hook.when == TD_INCOMING ? call_incoming : call_reduced;
     hook.destroy = destroy_hook;
     hook.context = context;

@@ -25,7 +25,7 @@ struct td_record {
     size_t references;
     td_computation computation; /* emptied once it is spent */
     td_operation *operation;
-    td_program *program;
+    td_model *model;
     source *sources;
     outlet *outlets;
     bool spent;
@@ -66,10 +66,10 @@ static void empty_record(td_record *record, td_record **orphans) {
     td_tensors_release(computation->operands, computation->operand_count);
     td_tensor_release(computation->random);
     td_operation_release(record->operation);
-    td_program_release(record->program);
+    td_model_release(record->model);
     *computation = (td_computation){0};
     record->operation = NULL;
-    record->program = NULL;
+    record->model = NULL;
     record->spent = true;
 }
 
@@ -161,7 +161,7 @@ static td_status take_run_operands(td_job *job, td_record *record, const td_run 
         const char *name = td_computation_operand(graph, i)->name;
         const td_feed *feed = td_map_get(&feeds, name);
         const td_variable *variable =
-            feed ? feed->variable : td_program_look_up(record->program, run, name);
+            feed ? feed->variable : td_model_look_up(record->model, run, name);
         td_tensor *inline_value = feed ? feed->value : NULL;
         set_operand(record, i, variable ? variable->value : inline_value, variable);
     }
@@ -179,16 +179,16 @@ static td_status check_updates(const td_record *record, td_error *error) {
     return TD_OK;
 }
 
-td_status td_record_run(td_job *job, td_program *program, const td_run *run, td_record **record) {
-    const td_graph *graph = td_program_graph(program);
+td_status td_record_run(td_job *job, td_model *model, const td_run *run, td_record **record) {
+    const td_graph *graph = td_model_graph(model);
     size_t count = graph->input_count + graph->variable_count;
     td_record *made = make_record(job, count, run->fetch_count, run->random);
     *record = NULL;
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    made->program = td_program_retain(program);
+    made->model = td_model_retain(model);
     made->computation.graph = graph;
-    made->computation.optimize = td_program_is_optimized(program);
+    made->computation.optimize = td_model_is_optimized(model);
     for (size_t i = 0; i < run->fetch_count; i++)
         made->computation.results[i] = td_map_get(&graph->names, run->fetches[i]);
     td_status status = take_run_operands(job, made, run);

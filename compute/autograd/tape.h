@@ -8,7 +8,7 @@
 
 #include "compute/autograd/leaf.h"
 #include "compute/exec/eager.h"
-#include "compute/exec/program.h"
+#include "compute/exec/model.h"
 
 typedef struct td_record td_record;
 
@@ -24,7 +24,7 @@ TD_MUST_USE td_status td_record_operation(td_job *job, td_operation *operation,
                                           const td_eager_options *options, td_record **record);
 
 /* The record's results are the run's fetches. */
-TD_MUST_USE td_status td_record_run(td_job *job, td_program *program, const td_run *run,
+TD_MUST_USE td_status td_record_run(td_job *job, td_model *model, const td_run *run,
                                     td_record **record);
 
 /* Refuses to store a recorded result in a trainable variable. Any argument may be NULL. */

@@ -17,14 +17,14 @@ static const td_device_module *module;
 static int device_count;
 static td_error absence = {"GPUs were not looked for"};
 
-/* It lies beside the program in a build or a bundle, and under lib/ once that is installed. */
+/* It lies beside the model in a build or a bundle, and under lib/ once that is installed. */
 static bool find_module(char *path, size_t size) {
     static const char *const folders[] = {"", "/../lib/tensord"};
-    char program[PATH_MAX] = {0};
+    char model[PATH_MAX] = {0};
     char *name =
-        readlink("/proc/self/exe", program, sizeof program - 1) > 0 ? strrchr(program, '/') : NULL;
+        readlink("/proc/self/exe", model, sizeof model - 1) > 0 ? strrchr(model, '/') : NULL;
     for (size_t i = 0; name && i < TD_COUNT_OF(folders); i++) {
-        snprintf(path, size, "%.*s%s/" MODULE_FILE, (int)(name - program), program, folders[i]);
+        snprintf(path, size, "%.*s%s/" MODULE_FILE, (int)(name - model), model, folders[i]);
         if (access(path, F_OK) == 0)
             return true;
     }

@@ -1,5 +1,5 @@
 /* Finds the tensors that a run is given, and checks them against what the graph declares. */
-#include "compute/exec/program_state.h"
+#include "compute/exec/model_state.h"
 
 #include <inttypes.h>
 
@@ -39,12 +39,12 @@ static td_status check_port(const td_port *port, const td_tensor *tensor, td_err
     return fits ? TD_OK : refuse_shape(port, &shape, error);
 }
 
-static td_status check_symbols(const td_program *program, const td_argument *arguments,
-                               size_t input, td_error *error) {
-    const td_port *ports = program->loaded.graph.desc->inputs;
+static td_status check_symbols(const td_model *model, const td_argument *arguments, size_t input,
+                               td_error *error) {
+    const td_port *ports = model->loaded.graph.desc->inputs;
     const td_tensor *tensor = arguments[input].tensor;
     for (int axis = 0; ports[input].has_shape && axis < tensor->shape.rank; axis++) {
-        size_t first = program->first_of_symbol[(input * TD_MAX_RANK) + (size_t)axis];
+        size_t first = model->first_of_symbol[(input * TD_MAX_RANK) + (size_t)axis];
         const td_tensor *other = arguments[first / TD_MAX_RANK].tensor;
         if (!other || other->kind == TD_ARRAY)
             continue;
@@ -82,21 +82,21 @@ static td_status bind_feeds(const td_graph *graph, const td_run *run, td_argumen
     return TD_OK;
 }
 
-td_variable *td_program_look_up(const td_program *program, const td_run *run, const char *input) {
-    td_variable *own = td_scope_find(program->variables, input);
+td_variable *td_model_look_up(const td_model *model, const td_run *run, const char *input) {
+    td_variable *own = td_scope_find(model->variables, input);
     return own ? own : td_scope_find(run->session, input);
 }
 
-static td_status bind_input(const td_program *program, const td_run *run, size_t input,
+static td_status bind_input(const td_model *model, const td_run *run, size_t input,
                             td_argument *arguments, td_variable **targets, td_error *error) {
-    const td_port *port = &program->loaded.graph.desc->inputs[input];
-    if (!arguments[input].tensor && (targets[input] = td_program_look_up(program, run, port->name)))
+    const td_port *port = &model->loaded.graph.desc->inputs[input];
+    if (!arguments[input].tensor && (targets[input] = td_model_look_up(model, run, port->name)))
         arguments[input].tensor = targets[input]->value;
     const td_tensor *tensor = arguments[input].tensor;
     if (!tensor)
         return TD_OK;
     TD_TRY(check_port(port, tensor, error));
-    bool is_updated = program->is_updated[input];
+    bool is_updated = model->is_updated[input];
     if (is_updated && !targets[input] && !run->skip_updates)
         return TD_FAIL(error, TD_INVALID_ARGUMENT,
                        "the graph updates input '%s', so it must be fed from a variable",
@@ -105,27 +105,27 @@ static td_status bind_input(const td_program *program, const td_run *run, size_t
     arguments[input].as_constant =
         !is_updated && tensor->kind == TD_DENSE && tensor->dtype == TD_BOOL && tensor->data &&
         td_host_can_read(tensor) && tensor->shape.rank <= 1 && td_tensor_count(tensor) == 1;
-    return port->loose ? TD_OK : check_symbols(program, arguments, input, error);
+    return port->loose ? TD_OK : check_symbols(model, arguments, input, error);
 }
 
-td_status td_program_bind(const td_program *program, const td_run *run, td_argument *arguments,
-                          td_variable **targets, td_error *error) {
-    const td_graph *graph = &program->loaded.graph;
+td_status td_model_bind(const td_model *model, const td_run *run, td_argument *arguments,
+                        td_variable **targets, td_error *error) {
+    const td_graph *graph = &model->loaded.graph;
     TD_TRY(bind_feeds(graph, run, arguments, targets, error));
     for (size_t i = 0; i < graph->input_count; i++)
-        TD_TRY(bind_input(program, run, i, arguments, targets, error));
+        TD_TRY(bind_input(model, run, i, arguments, targets, error));
     for (size_t i = 0; i < graph->update_count; i++) {
         size_t id = graph->updates[i].target->id;
         if (id < graph->input_count)
             continue;
-        if (!(targets[id] = td_scope_find(program->variables, graph->updates[i].variable)))
+        if (!(targets[id] = td_scope_find(model->variables, graph->updates[i].variable)))
             return TD_FAIL(error, TD_NOT_FOUND, "the graph's variable '%s' was dropped",
                            graph->updates[i].variable);
         if (!arguments[id].tensor)
             arguments[id].tensor = targets[id]->value;
     }
-    for (size_t i = 0; program->has_ragged && i < graph->variable_count; i++) {
-        const td_variable *variable = td_scope_find(program->variables, graph->variables[i]->name);
+    for (size_t i = 0; model->has_ragged && i < graph->variable_count; i++) {
+        const td_variable *variable = td_scope_find(model->variables, graph->variables[i]->name);
         td_argument *argument = &arguments[graph->variables[i]->id];
         if (!argument->tensor && variable && variable->value->kind == TD_RAGGED)
             argument->tensor = variable->value;

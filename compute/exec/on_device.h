@@ -25,7 +25,7 @@ void td_device_end(td_execution *run);
 
 /* Fails, blaming its node, if a kernel has refused an operand. It waits only if one may have. */
 TD_MUST_USE td_status td_device_verdict(td_job *job);
-/* The same for a program's run, whose results and new values, one for each output and update, it
+/* The same for a model's run, whose results and new values, one for each output and update, it
  * first exchanges for ones that can outlive it. Small ones come to the host, all in one wait. */
 TD_MUST_USE td_status td_device_deliver(td_execution *run, td_tensor **results,
                                         td_tensor **updated);

@@ -58,7 +58,7 @@ TD_MUST_USE td_status td_plan_create(td_job *job, td_plan **plan);
 td_plan *td_plan_retain(td_plan *plan);
 void td_plan_release(td_plan *plan);
 
-/* Of the plans of all programs. */
+/* Of the plans of all models. */
 typedef struct {
     uint64_t hits, misses, evictions;
     size_t plans, bytes;

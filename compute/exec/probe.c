@@ -6,7 +6,7 @@
  * and in which format each weight is read. */
 #include "compute/core/schema.h"
 #include "compute/exec/compile.h"
-#include "compute/exec/program_state.h"
+#include "compute/exec/model_state.h"
 
 #include <string.h>
 
@@ -23,7 +23,7 @@ static const sizing small_sizes = {3}, large_sizes = {224};
 static const sizing odd_sizes[] = {{1}, {2, 1}, {DISTINCT_SIZES + 1, -1}, {1680}};
 
 typedef struct {
-    td_program *program;
+    td_model *model;
     sizing sizes;
     bool finds_formats;
     bool doubts_scalars; /* a loose input of rank 0 is of an unknown shape */
@@ -46,7 +46,7 @@ td_status td_made_up_offsets(td_job *job, int levels, int64_t segments, td_tenso
 }
 
 static int64_t free_size(const probe *p, size_t input, int axis) {
-    size_t place = p->program->first_of_symbol[(input * TD_MAX_RANK) + (size_t)axis];
+    size_t place = p->model->first_of_symbol[(input * TD_MAX_RANK) + (size_t)axis];
     return p->sizes.first + (p->sizes.stride * (int64_t)(place % DISTINCT_SIZES));
 }
 
@@ -55,7 +55,7 @@ static bool is_loose_scalar(const td_port *port) {
 }
 
 static td_tensor *made_up_input(td_builder *builder, const probe *p, size_t input) {
-    const td_port *port = &p->program->loaded.graph.desc->inputs[input];
+    const td_port *port = &p->model->loaded.graph.desc->inputs[input];
     if (port->dtype == TD_NO_DTYPE || !port->has_shape || port->is_array)
         return NULL;
     if (p->doubts_scalars && is_loose_scalar(port))
@@ -87,7 +87,7 @@ static td_format format_for_all(td_builder *builder, const td_value *value) {
 }
 
 static void find_formats(td_builder *builder, probe *p) {
-    const td_graph *source = &p->program->loaded.graph;
+    const td_graph *source = &p->model->loaded.graph;
     p->formats = td_build_alloc(builder, source->value_count, sizeof(td_format));
     for (size_t i = 0; i < builder->graph.node_count; i++) {
         const td_node *node = builder->graph.nodes[i];
@@ -95,7 +95,7 @@ static void find_formats(td_builder *builder, probe *p) {
             const td_value *input = node->inputs[k];
             if (!input || !input->constant || !input->name || input->uses[0].node != node)
                 continue;
-            const td_variable *variable = td_scope_find(p->program->variables, input->name);
+            const td_variable *variable = td_scope_find(p->model->variables, input->name);
             const td_value *declared = td_map_get(&source->names, input->name);
             if (variable && variable->value == input->constant)
                 p->formats[declared->id] = format_for_all(builder, input);
@@ -113,10 +113,10 @@ static void note_dtypes(const td_graph *graph, td_value *const *values) {
 
 static void build(td_builder *builder, void *context) {
     probe *p = context;
-    const td_graph *graph = &p->program->loaded.graph;
+    const td_graph *graph = &p->model->loaded.graph;
     td_plan_order *order = &p->order;
     *order = (td_plan_order){
-        .program = p->program,
+        .model = p->model,
         .arguments = td_build_alloc(builder, td_argument_count(graph), sizeof(td_argument)),
         .unsized_if_absent = true,
         .fetches = (const td_value **)graph->outputs,
@@ -126,17 +126,17 @@ static void build(td_builder *builder, void *context) {
         order->arguments[i].tensor = made_up_input(builder, p, i);
     for (size_t i = 0; i < graph->variable_count; i++) {
         const td_value *variable = graph->variables[i];
-        td_tensor *value = td_scope_find(p->program->variables, variable->name)->value;
-        if (p->program->is_updated[variable->id] || value->kind == TD_RAGGED)
+        td_tensor *value = td_scope_find(p->model->variables, variable->name)->value;
+        if (p->model->is_updated[variable->id] || value->kind == TD_RAGGED)
             order->arguments[variable->id].tensor = value;
     }
     td_tensor state = {.dtype = TD_INT64, .shape = TD_SHAPE(2)};
     order->arguments[td_argument_count(graph) - 1].tensor = &state;
-    td_program_emit(builder, order);
+    td_model_emit(builder, order);
     if (!p->finds_formats)
         return;
     note_dtypes(graph, order->values);
-    td_compile_rewrite(builder, td_program_is_optimized(p->program));
+    td_compile_rewrite(builder, td_model_is_optimized(p->model));
     find_formats(builder, p);
 }
 
@@ -174,7 +174,7 @@ static bool fail_alike(const probe *small, const probe *large) {
 /* How many of the graph's values were emitted. */
 static size_t progress(const probe *p) {
     size_t count = 0;
-    for (size_t id = 0; p->order.values && id < p->program->loaded.graph.value_count; id++)
+    for (size_t id = 0; p->order.values && id < p->model->loaded.graph.value_count; id++)
         count += p->order.values[id] != NULL;
     return count;
 }
@@ -183,7 +183,7 @@ static size_t progress(const probe *p) {
 static bool depends_on_sizes(td_job *job, const probe *failed) {
     bool depends = false;
     for (size_t i = 0; i < TD_COUNT_OF(odd_sizes) && !depends; i++) {
-        probe odd = {failed->program, odd_sizes[i]};
+        probe odd = {failed->model, odd_sizes[i]};
         attempt(job, &odd);
         size_t reached = progress(&odd), needed = progress(failed);
         depends = reached > needed ||
@@ -195,13 +195,13 @@ static bool depends_on_sizes(td_job *job, const probe *failed) {
 
 /* Whether it is only inputs of rank 0 that fail, which some exporters declare for any shape. */
 static bool depends_on_scalars(td_job *job, const probe *failed) {
-    const td_graph_desc *desc = failed->program->loaded.graph.desc;
+    const td_graph_desc *desc = failed->model->loaded.graph.desc;
     bool has_one = false;
     for (size_t i = 0; i < desc->input_count; i++)
         has_one |= is_loose_scalar(&desc->inputs[i]);
     if (!has_one || failed->status != TD_INVALID_ARGUMENT)
         return false;
-    probe doubting = {failed->program, small_sizes, .doubts_scalars = true};
+    probe doubting = {failed->model, small_sizes, .doubts_scalars = true};
     attempt(job, &doubting);
     td_builder_clear(&doubting.builder);
     return doubting.status == TD_OK;
@@ -219,7 +219,7 @@ static bool contradicts(const td_value *value, const td_port *port) {
 
 /* Whether an output's shape is found by planning: it declares none, or a loose and wrong one. */
 static bool is_inferred(const probe *small, const probe *large, size_t output) {
-    const td_port *port = &small->program->loaded.graph.desc->outputs[output];
+    const td_port *port = &small->model->loaded.graph.desc->outputs[output];
     if (!port->has_shape)
         return true;
     return port->loose && (contradicts(small->builder.graph.outputs[output], port) ||
@@ -239,10 +239,10 @@ static void loosen(td_port *port, const td_value *value) {
 
 /* Loosens the inferred ports by what `p` found. Returns whether one still claims a size. */
 static bool loosen_outputs(const probe *small, const probe *large, const probe *p) {
-    const td_graph_desc *desc = p->program->loaded.graph.desc;
+    const td_graph_desc *desc = p->model->loaded.graph.desc;
     bool claims = false;
     for (size_t i = 0; i < desc->output_count; i++) {
-        td_port *port = &p->program->outputs[i];
+        td_port *port = &p->model->outputs[i];
         if (!is_inferred(small, large, i))
             continue;
         if (p->status == TD_OK)
@@ -254,9 +254,9 @@ static bool loosen_outputs(const probe *small, const probe *large, const probe *
 }
 
 static void infer_outputs(td_job *job, const probe *small, const probe *large) {
-    td_program *program = small->program;
-    for (size_t i = 0; i < program->loaded.graph.output_count; i++) {
-        td_port *port = &program->outputs[i];
+    td_model *model = small->model;
+    for (size_t i = 0; i < model->loaded.graph.output_count; i++) {
+        td_port *port = &model->outputs[i];
         const td_value *value = small->builder.graph.outputs[i];
         if (value->sized && port->dtype == TD_NO_DTYPE)
             port->dtype = value->dtype;
@@ -270,7 +270,7 @@ static void infer_outputs(td_job *job, const probe *small, const probe *large) {
     }
     bool doubtful = small != large && loosen_outputs(small, large, large);
     for (size_t i = 0; i < TD_COUNT_OF(odd_sizes) && doubtful; i++) {
-        probe odd = {program, odd_sizes[i]};
+        probe odd = {model, odd_sizes[i]};
         attempt(job, &odd);
         doubtful = loosen_outputs(small, large, &odd);
         td_builder_clear(&odd.builder);
@@ -278,10 +278,10 @@ static void infer_outputs(td_job *job, const probe *small, const probe *large) {
 }
 
 /* Each weight's plain copy goes as its packed one comes, so the probes must have let go of them. */
-static td_status pack(td_job *job, td_program *program, const td_format *formats) {
-    const td_graph *graph = &program->loaded.graph;
+static td_status pack(td_job *job, td_model *model, const td_format *formats) {
+    const td_graph *graph = &model->loaded.graph;
     for (size_t i = 0; i < graph->variable_count; i++) {
-        td_variable *variable = td_scope_find(program->variables, graph->variables[i]->name);
+        td_variable *variable = td_scope_find(model->variables, graph->variables[i]->name);
         td_format format = formats[graph->variables[i]->id];
         td_placement placement = td_resting_placement(job, variable->value);
         if (format == TD_PLAIN && placement == TD_ON_HOST)
@@ -294,9 +294,9 @@ static td_status pack(td_job *job, td_program *program, const td_format *formats
     return TD_OK;
 }
 
-td_status td_program_probe(td_job *job, td_program *program) {
-    const td_graph *graph = &program->loaded.graph;
-    probe small = {program, small_sizes, true}, second = {program, large_sizes, true};
+td_status td_model_probe(td_job *job, td_model *model) {
+    const td_graph *graph = &model->loaded.graph;
+    probe small = {model, small_sizes, true}, second = {model, large_sizes, true};
     probe *large = has_free_sizes(graph->desc) ? &second : &small;
     attempt(job, &small);
     if (large != &small)
@@ -320,7 +320,7 @@ td_status td_program_probe(td_job *job, td_program *program) {
     td_builder_clear(&small.builder);
     td_builder_clear(&second.builder);
     if (formats)
-        status = pack(job, program, formats);
+        status = pack(job, model, formats);
     td_arena_clear(&arena);
     return status;
 }

@@ -1,8 +1,8 @@
-/* One run of a program: plan, compute, gate, commit. */
+/* One run of a model: plan, compute, gate, commit. */
 #include "compute/exec/execute.h"
 #include "compute/exec/forecast.h"
+#include "compute/exec/model_state.h"
 #include "compute/exec/on_device.h"
-#include "compute/exec/program_state.h"
 
 typedef struct {
     td_job *job;
@@ -30,28 +30,28 @@ static td_status allocate_lists(running *r, const td_run *run) {
     return TD_OK;
 }
 
-static td_status find_plan(td_job *job, const td_program *program, const td_run *run, running *r) {
-    const td_graph *graph = &program->loaded.graph;
+static td_status find_plan(td_job *job, const td_model *model, const td_run *run, running *r) {
+    const td_graph *graph = &model->loaded.graph;
     *r = (running){.job = job,
                    .graph = graph,
-                   .order = {.program = program,
+                   .order = {.model = model,
                              .fetch_count = run->fetch_count,
                              .skip_updates = run->skip_updates,
                              .zeros = run->zeros,
                              .zero_count = run->zero_count}};
     TD_TRY(allocate_lists(r, run));
-    TD_TRY(td_program_bind(program, run, r->order.arguments, r->targets, &job->error));
+    TD_TRY(td_model_bind(model, run, r->order.arguments, r->targets, &job->error));
     for (size_t i = 0; i < run->fetch_count; i++)
         if (!(r->order.fetches[i] = td_map_get(&graph->names, run->fetches[i])))
             return TD_FAIL(&job->error, TD_NOT_FOUND, "the graph has no value '%s'",
                            run->fetches[i]);
     r->key = td_plan_key(&r->order);
-    return td_plan_cache_get(job, graph->plans, r->key, td_program_emit, &r->order, &r->plan);
+    return td_plan_cache_get(job, graph->plans, r->key, td_model_emit, &r->order, &r->plan);
 }
 
-td_status td_program_plan(td_job *job, td_program *program, const td_run *run, td_plan **plan) {
+td_status td_model_plan(td_job *job, td_model *model, const td_run *run, td_plan **plan) {
     running r;
-    td_status status = find_plan(job, program, run, &r);
+    td_status status = find_plan(job, model, run, &r);
     *plan = r.plan;
     td_free(r.order.arguments);
     return status;
@@ -92,8 +92,8 @@ static td_status prepare_updates(running *r) {
     return TD_OK;
 }
 
-static td_status compute(td_job *job, const td_program *program, td_run *run, running *r) {
-    TD_TRY(find_plan(job, program, run, r));
+static td_status compute(td_job *job, const td_model *model, td_run *run, running *r) {
+    TD_TRY(find_plan(job, model, run, r));
     TD_TRY(begin(r, run->profile));
     td_forecast *forecast = td_forecast_begin(job, &r->order, r->key);
     td_status status = td_execution_compute(&r->execution);
@@ -106,11 +106,11 @@ static td_status compute(td_job *job, const td_program *program, td_run *run, ru
     return td_job_poll(job);
 }
 
-td_status td_program_run(td_job *job, td_program *program, td_run *run) {
+td_status td_model_run(td_job *job, td_model *model, td_run *run) {
     for (size_t i = 0; i < run->fetch_count; i++)
         run->results[i] = NULL;
     running r;
-    td_status status = compute(job, program, run, &r);
+    td_status status = compute(job, model, run, &r);
     if (run->gate) {
         td_status verdict = run->gate(job, run, status);
         status = status == TD_OK ? verdict : status;

@@ -19,7 +19,7 @@ enum {
 typedef struct {
     td_job *job;
     td_error *error;
-    const td_program *source;
+    const td_model *source;
     const td_trainer_options *options;
     td_draft *draft;
     td_port *inputs;
@@ -34,7 +34,7 @@ typedef struct {
 
 static td_status make_lists(drafting *d) {
     td_arena *arena = &d->draft->arena;
-    const td_graph *graph = td_program_graph(d->source);
+    const td_graph *graph = td_model_graph(d->source);
     const td_graph_desc *source = graph->desc;
     size_t state = ADDED_SCALARS + (d->options->parameters.count * MOST_SLOTS);
     d->inputs = td_arena_alloc(arena, source->input_count + 1, sizeof *d->inputs, d->error);
@@ -70,7 +70,7 @@ static td_status add_update(drafting *d, td_update_desc update) {
 }
 
 static const td_variable *source_variable(const drafting *d, const char *name) {
-    return td_scope_find_local(td_program_variables(d->source), name);
+    return td_scope_find_local(td_model_variables(d->source), name);
 }
 
 static td_status keep_statistic(drafting *d, td_update_desc found) {
@@ -85,7 +85,7 @@ static td_status keep_statistic(drafting *d, td_update_desc found) {
 /* `newest` gets the name of each running statistic's new value. A buffer that is marked with one
  * counts as such a statistic. */
 static td_status find_statistics(drafting *d, td_map *newest) {
-    const td_graph_desc *source = td_program_graph(d->source)->desc;
+    const td_graph_desc *source = td_model_graph(d->source)->desc;
     for (size_t i = 0; i < source->node_count; i++)
         TD_TRY(td_node_keep_statistics(&d->nodes[i], i, &d->draft->arena, newest, d->error));
     for (const td_mark *mark = source->marks; mark < source->marks + source->mark_count; mark++)
@@ -96,7 +96,7 @@ static td_status find_statistics(drafting *d, td_map *newest) {
 
 /* The source's own updates, and the running statistics that it leaves to a trainer to keep. */
 static td_status add_source_updates(drafting *d) {
-    const td_graph *graph = td_program_graph(d->source);
+    const td_graph *graph = td_model_graph(d->source);
     for (size_t i = 0; i < graph->desc->update_count; i++)
         TD_TRY(add_update(d, graph->desc->updates[i]));
     td_map newest = {.account = d->job->account};
@@ -112,7 +112,7 @@ static td_status add_source_updates(drafting *d) {
 
 /* Frozen variables stay as the source has them, packed or not. */
 static td_status share_variables(drafting *d) {
-    const td_graph *graph = td_program_graph(d->source);
+    const td_graph *graph = td_model_graph(d->source);
     for (size_t i = 0; i < graph->variable_count; i++) {
         const char *name = graph->variables[i]->name;
         td_tensor *value = source_variable(d, name)->value;
@@ -287,8 +287,8 @@ static td_status average_statistics(drafting *d) {
 /* What is known of the target, from what is known of the output. */
 static td_status describe_target(const drafting *d, td_port *port) {
     const td_loss *loss = &d->options->loss;
-    const td_port *outputs = td_program_outputs(d->source);
-    for (size_t i = 0; i < td_program_graph(d->source)->output_count; i++)
+    const td_port *outputs = td_model_outputs(d->source);
+    for (size_t i = 0; i < td_model_graph(d->source)->output_count; i++)
         if (strcmp(outputs[i].name, loss->output) == 0)
             *port = outputs[i];
     port->name = loss->target;
@@ -313,7 +313,7 @@ static td_status describe_target(const drafting *d, td_port *port) {
 
 /* Marks, by id, the values that `loss` is computed from. */
 static td_status find_ancestors(drafting *d, const td_value *loss, bool **is_ancestor) {
-    const td_graph *graph = td_program_graph(d->source);
+    const td_graph *graph = td_model_graph(d->source);
     bool *marks = td_arena_alloc(&d->draft->arena, graph->value_count, sizeof *marks, d->error);
     if (!marks)
         return TD_RESOURCE_EXHAUSTED;
@@ -342,7 +342,7 @@ static int likeness_to_batch(const td_port *port) {
 
 /* The input whose rows the graph's own loss is a mean over, or "". */
 static td_status find_batch_input(drafting *d, const td_value *loss, const char **name) {
-    const td_graph *graph = td_program_graph(d->source);
+    const td_graph *graph = td_model_graph(d->source);
     bool *is_ancestor = NULL;
     TD_TRY(find_ancestors(d, loss, &is_ancestor));
     *name = "";
@@ -359,7 +359,7 @@ static td_status find_batch_input(drafting *d, const td_value *loss, const char 
 
 static td_status add_loss(drafting *d) {
     const td_loss *loss = &d->options->loss;
-    const td_map *names = &td_program_graph(d->source)->names;
+    const td_map *names = &td_model_graph(d->source)->names;
     if (!td_map_get(names, loss->output))
         return TD_FAIL(d->error, TD_NOT_FOUND, "loss: the graph has no value '%s'", loss->output);
     const char *batch = "";
@@ -380,7 +380,7 @@ static td_status add_loss(drafting *d) {
 
 static td_status write_draft(drafting *d) {
     TD_TRY(make_lists(d));
-    d->draft->variable_count = td_program_graph(d->source)->variable_count;
+    d->draft->variable_count = td_model_graph(d->source)->variable_count;
     TD_TRY(add_source_updates(d));
     TD_TRY(add_loss(d));
     TD_TRY(average_statistics(d));
@@ -389,7 +389,7 @@ static td_status write_draft(drafting *d) {
     return share_variables(d);
 }
 
-td_status td_draft_trainer(td_job *job, const td_program *source, const td_trainer_options *options,
+td_status td_draft_trainer(td_job *job, const td_model *source, const td_trainer_options *options,
                            td_draft *draft) {
     *draft = (td_draft){.arena = {.account = job->account}};
     drafting d = {job, &job->error, source, options, draft, .updated = {.account = job->account}};

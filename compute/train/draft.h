@@ -1,4 +1,4 @@
-/* Writes the description of a trainer's program, and makes its variables. */
+/* Writes the description of a trainer's model, and makes its variables. */
 #pragma once
 
 #include "compute/train/trainer.h"
@@ -19,6 +19,6 @@ typedef struct {
 } td_draft;
 
 /* Clear the draft afterwards, also on failure. */
-TD_MUST_USE td_status td_draft_trainer(td_job *job, const td_program *source,
+TD_MUST_USE td_status td_draft_trainer(td_job *job, const td_model *source,
                                        const td_trainer_options *options, td_draft *draft);
 void td_draft_clear(td_draft *draft);

@@ -16,7 +16,7 @@ static td_status find_slot(const td_trainer *trainer, const char *parameter, con
     const char *name = td_arena_printf(arena, error, "%s@%s", parameter, slot);
     if (!name)
         return TD_RESOURCE_EXHAUSTED;
-    *variable = td_scope_find_local(td_program_variables(td_trainer_program(trainer)), name);
+    *variable = td_scope_find_local(td_model_variables(td_trainer_model(trainer)), name);
     return TD_OK;
 }
 
@@ -98,7 +98,7 @@ static td_status check_moments(td_job *job, const td_trainer *trainer, const cha
 }
 
 static const td_attr *step_attrs(const td_trainer *trainer) {
-    const td_graph *graph = td_program_graph(td_trainer_program(trainer));
+    const td_graph *graph = td_model_graph(td_trainer_model(trainer));
     return ((const td_value *)td_map_get(&graph->names, TD_NEXT_STEP))->producer->attrs;
 }
 

@@ -48,14 +48,14 @@ static bool is_dense_float(const td_tensor *value) {
     return value->kind == TD_DENSE && td_dtype_in(value->dtype, TD_FLOATS);
 }
 
-static const td_tensor *value_of(const td_program *program, const td_value *variable) {
-    return td_scope_find(td_program_variables(program), variable->name)->value;
+static const td_tensor *value_of(const td_model *model, const td_value *variable) {
+    return td_scope_find(td_model_variables(model), variable->name)->value;
 }
 
 /* NULL unless the graph has a variable of that name. */
-static const td_value *find_variable(const td_program *program, const char *name) {
-    return td_scope_find_local(td_program_variables(program), name)
-               ? td_map_get(&td_program_graph(program)->names, name)
+static const td_value *find_variable(const td_model *model, const char *name) {
+    return td_scope_find_local(td_model_variables(model), name)
+               ? td_map_get(&td_model_graph(model)->names, name)
                : NULL;
 }
 
@@ -91,16 +91,16 @@ static void trace_influences(const td_graph *graph, const td_value *loss, influe
 }
 
 /* Whether the mark is of a doubt or a lack that would show in the loss. */
-static bool spoils_training(const td_program *program, const td_mark *mark,
+static bool spoils_training(const td_model *model, const td_mark *mark,
                             const influence *influences) {
-    const td_value *variable = find_variable(program, mark->name);
+    const td_value *variable = find_variable(model, mark->name);
     if (mark->kind == TD_MARK_UNKNOWN)
-        return variable && is_dense_float(value_of(program, variable)) &&
+        return variable && is_dense_float(value_of(model, variable)) &&
                influences[variable->id] == GETS_GRADIENT;
     if (mark->kind != TD_MARK_LOST)
         return false;
     const td_value *affected =
-        mark->value ? td_map_get(&td_program_graph(program)->names, mark->value) : NULL;
+        mark->value ? td_map_get(&td_model_graph(model)->names, mark->value) : NULL;
     /* What fails to follow a variable goes stale, even where no gradient flows. */
     return !affected || influences[affected->id] >= (variable ? CHANGES_LOSS : GETS_GRADIENT);
 }
@@ -113,13 +113,13 @@ static const char *cause_of(const td_mark *mark) {
 }
 
 /* Names the marks that spoil training for the same cause as the first. */
-static td_status refuse_spoiled(const td_program *program, const td_mark *first,
+static td_status refuse_spoiled(const td_model *model, const td_mark *first,
                                 const influence *influences, td_map *named, td_error *error) {
     enum { MOST_SHOWN = 8 };
-    const td_graph_desc *desc = td_program_graph(program)->desc;
+    const td_graph_desc *desc = td_model_graph(model)->desc;
     td_error_set(error, "cannot train as the model's author would: ");
     for (const td_mark *mark = first; mark < desc->marks + desc->mark_count; mark++) {
-        if (!spoils_training(program, mark, influences) ||
+        if (!spoils_training(model, mark, influences) ||
             strcmp(cause_of(mark), cause_of(first)) != 0 || td_map_get(named, mark->name))
             continue;
         if (named->count < MOST_SHOWN)
@@ -132,9 +132,9 @@ static td_status refuse_spoiled(const td_program *program, const td_mark *first,
     return TD_INVALID_ARGUMENT;
 }
 
-static td_status check_marks(td_job *job, const td_program *program, const char *loss_name,
+static td_status check_marks(td_job *job, const td_model *model, const char *loss_name,
                              td_arena *scratch) {
-    const td_graph *graph = td_program_graph(program);
+    const td_graph *graph = td_model_graph(model);
     const td_value *loss = td_map_get(&graph->names, loss_name);
     if (!loss) /* The draft refuses it. */
         return TD_OK;
@@ -149,34 +149,33 @@ static td_status check_marks(td_job *job, const td_program *program, const char 
     for (size_t i = 0; i < graph->desc->mark_count; i++) {
         const td_mark *mark = &graph->desc->marks[i];
         if ((!worst || (mark->kind == TD_MARK_LOST && worst->kind != TD_MARK_LOST)) &&
-            spoils_training(program, mark, influences))
+            spoils_training(model, mark, influences))
             worst = mark;
     }
     if (!worst)
         return TD_OK;
     td_map named = {.account = job->account};
-    td_status status = refuse_spoiled(program, worst, influences, &named, &job->error);
+    td_status status = refuse_spoiled(model, worst, influences, &named, &job->error);
     td_map_clear(&named);
     return status;
 }
 
-static td_status choose_by_default(td_job *job, const td_program *program,
-                                   const standing *standings, td_arena *scratch, const char **names,
-                                   size_t *count) {
-    const td_graph *graph = td_program_graph(program);
+static td_status choose_by_default(td_job *job, const td_model *model, const standing *standings,
+                                   td_arena *scratch, const char **names, size_t *count) {
+    const td_graph *graph = td_model_graph(model);
     const td_mark **marks =
         td_arena_alloc(scratch, graph->value_count, sizeof(void *), &job->error);
     if (!marks)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->desc->mark_count; i++) {
         const td_mark *mark = &graph->desc->marks[i];
-        const td_value *variable = find_variable(program, mark->name);
+        const td_value *variable = find_variable(model, mark->name);
         if (variable && mark->kind <= TD_MARK_UNKNOWN)
             marks[variable->id] = mark;
     }
     for (size_t i = 0; i < graph->variable_count; i++) {
         const td_value *variable = graph->variables[i];
-        const td_tensor *value = value_of(program, variable);
+        const td_tensor *value = value_of(model, variable);
         const td_mark *mark = marks[variable->id];
         bool fixed = !is_dense_float(value) || standings[variable->id] != FREE ||
                      (mark ? mark->kind != TD_MARK_PARAMETER : value->shape.rank == 0);
@@ -188,10 +187,10 @@ static td_status choose_by_default(td_job *job, const td_program *program,
     return TD_OK;
 }
 
-static td_status choose_by_name(const td_program *program, const char *name, standing *standings,
+static td_status choose_by_name(const td_model *model, const char *name, standing *standings,
                                 td_error *error) {
-    const td_variable *variable = td_scope_find_local(td_program_variables(program), name);
-    const td_value *value = td_map_get(&td_program_graph(program)->names, name);
+    const td_variable *variable = td_scope_find_local(td_model_variables(model), name);
+    const td_value *value = td_map_get(&td_model_graph(model)->names, name);
     if (!variable || !value)
         return TD_FAIL(error, TD_NOT_FOUND, "params: the graph has no variable '%s'", name);
     if (!is_dense_float(variable->value))
@@ -204,9 +203,9 @@ static td_status choose_by_name(const td_program *program, const char *name, sta
     return TD_OK;
 }
 
-td_status td_choose_parameters(td_job *job, const td_program *program, td_strings wanted,
+td_status td_choose_parameters(td_job *job, const td_model *model, td_strings wanted,
                                const char *loss, td_arena *arena, td_strings *parameters) {
-    const td_graph *graph = td_program_graph(program);
+    const td_graph *graph = td_model_graph(model);
     td_error *error = &job->error;
     size_t count = 0;
     standing *standings = td_arena_alloc(arena, graph->value_count, sizeof *standings, error);
@@ -217,14 +216,14 @@ td_status td_choose_parameters(td_job *job, const td_program *program, td_string
         standings[graph->updates[i].target->id] = UPDATED;
     if (!wanted.items) {
         td_arena scratch = {.account = job->account};
-        td_status status = check_marks(job, program, loss, &scratch);
+        td_status status = check_marks(job, model, loss, &scratch);
         if (status == TD_OK)
-            status = choose_by_default(job, program, standings, &scratch, names, &count);
+            status = choose_by_default(job, model, standings, &scratch, names, &count);
         td_arena_clear(&scratch);
         TD_TRY(status);
     }
     for (size_t i = 0; wanted.items && i < wanted.count; i++) {
-        TD_TRY(choose_by_name(program, wanted.items[i], standings, error));
+        TD_TRY(choose_by_name(model, wanted.items[i], standings, error));
         names[count++] = wanted.items[i];
     }
     if (count == 0)

@@ -13,8 +13,8 @@
 
 struct td_trainer {
     td_arena arena;
-    td_program *program;
-    td_program *evaluator; /* made when it is first needed */
+    td_model *model;
+    td_model *evaluator; /* made when it is first needed */
     td_strings parameters;
     td_port loss;
     td_port *shares; /* what a replica's batch adds to a step; NULL if the model must always run */
@@ -63,14 +63,14 @@ static td_status keep_string(td_arena *arena, const char **text, td_error *error
 }
 
 /* The trainer does not hold on to the source, whose packed weights would double its memory. */
-static td_status remember_source(td_trainer *trainer, const td_program *source, td_error *error) {
-    const td_graph *graph = td_program_graph(source);
+static td_status remember_source(td_trainer *trainer, const td_model *source, td_error *error) {
+    const td_graph *graph = td_model_graph(source);
     trainer->input_count = graph->input_count;
     trainer->output_count = graph->output_count;
     trainer->node_count = graph->desc->node_count;
     trainer->variable_count = graph->variable_count;
-    trainer->outputs = td_arena_copy(&trainer->arena, td_program_outputs(source),
-                                     graph->output_count, sizeof(td_port), error);
+    trainer->outputs = td_arena_copy(&trainer->arena, td_model_outputs(source), graph->output_count,
+                                     sizeof(td_port), error);
     if (!trainer->outputs)
         return TD_RESOURCE_EXHAUSTED;
     for (td_port *port = trainer->outputs; port < trainer->outputs + graph->output_count; port++) {
@@ -83,7 +83,7 @@ static td_status remember_source(td_trainer *trainer, const td_program *source, 
 
 /* The loss's sum and count, and the new running statistics, which that count weighs. */
 static td_status list_shares(td_trainer *trainer, td_error *error) {
-    const td_graph *graph = td_program_graph(trainer->program);
+    const td_graph *graph = td_model_graph(trainer->model);
     td_port *shares =
         td_arena_alloc(&trainer->arena, 2 + graph->update_count, sizeof *shares, error);
     if (!(trainer->shares = shares))
@@ -99,7 +99,7 @@ static td_status list_shares(td_trainer *trainer, td_error *error) {
     return TD_OK;
 }
 
-static td_status build(td_job *job, td_trainer *trainer, const td_program *source,
+static td_status build(td_job *job, td_trainer *trainer, const td_model *source,
                        td_trainer_options options) {
     TD_TRY(remember_source(trainer, source, &job->error));
     TD_TRY(td_choose_parameters(job, source, options.parameters, options.loss.output,
@@ -108,24 +108,23 @@ static td_status build(td_job *job, td_trainer *trainer, const td_program *sourc
     td_draft draft;
     td_status status = td_draft_trainer(job, source, &options, &draft);
     if (status == TD_OK)
-        status =
-            td_program_create(job, &draft.desc,
-                              &(td_program_options){.optimize = td_program_is_optimized(source),
-                                                    .trusted = true,
-                                                    .variables = draft.variables,
-                                                    .variable_count = draft.variable_count},
-                              &trainer->program);
+        status = td_model_create(job, &draft.desc,
+                                 &(td_model_options){.optimize = td_model_is_optimized(source),
+                                                     .trusted = true,
+                                                     .variables = draft.variables,
+                                                     .variable_count = draft.variable_count},
+                                 &trainer->model);
     td_draft_clear(&draft);
     TD_TRY(status);
     trainer->loss = (td_port){
-        .name = LOSS_NAME, .dtype = td_program_outputs(trainer->program)->dtype, .has_shape = true};
-    return td_program_graph(source)->has_effects ? TD_OK : list_shares(trainer, &job->error);
+        .name = LOSS_NAME, .dtype = td_model_outputs(trainer->model)->dtype, .has_shape = true};
+    return td_model_graph(source)->has_effects ? TD_OK : list_shares(trainer, &job->error);
 }
 
-td_status td_trainer_create(td_job *job, const td_program *source,
-                            const td_trainer_options *options, td_trainer **trainer) {
+td_status td_trainer_create(td_job *job, const td_model *source, const td_trainer_options *options,
+                            td_trainer **trainer) {
     TD_TRY(check_options(options, &job->error));
-    if (options->bfloat16 && !td_program_is_optimized(source))
+    if (options->bfloat16 && !td_model_is_optimized(source))
         return TD_FAIL(&job->error, TD_UNSUPPORTED,
                        "'compute_dtype' needs a graph that was loaded with optimize: true");
     td_trainer *made = td_alloc(job->account, sizeof *made, &job->error);
@@ -143,14 +142,14 @@ td_status td_trainer_create(td_job *job, const td_program *source,
 void td_trainer_destroy(td_trainer *trainer) {
     if (!trainer)
         return;
-    td_program_release(trainer->evaluator);
-    td_program_release(trainer->program);
+    td_model_release(trainer->evaluator);
+    td_model_release(trainer->model);
     td_arena_clear(&trainer->arena);
     td_free(trainer);
 }
 
-td_program *td_trainer_program(const td_trainer *trainer) {
-    return trainer->program;
+td_model *td_trainer_model(const td_trainer *trainer) {
+    return trainer->model;
 }
 
 td_strings td_trainer_parameters(const td_trainer *trainer) {
@@ -167,15 +166,15 @@ const td_port *td_trainer_outputs(const td_trainer *trainer, size_t *count) {
 }
 
 static td_tensor *value_of(const td_trainer *trainer, const char *name) {
-    return td_scope_find_local(td_program_variables(trainer->program), name)->value;
+    return td_scope_find_local(td_model_variables(trainer->model), name)->value;
 }
 
 int64_t td_trainer_step(const td_trainer *trainer) {
     return td_tensor_int(value_of(trainer, TD_STEP_VARIABLE), 0);
 }
 
-/* Runs a program with more feeds, and with the fetch "loss" standing for `loss`. */
-static td_status run_with(td_job *job, td_program *program, const td_run *run, const td_feed *more,
+/* Runs a model with more feeds, and with the fetch "loss" standing for `loss`. */
+static td_status run_with(td_job *job, td_model *model, const td_run *run, const td_feed *more,
                           size_t more_count, const char *loss) {
     td_run extended = *run;
     extended.feed_count += more_count;
@@ -192,7 +191,7 @@ static td_status run_with(td_job *job, td_program *program, const td_run *run, c
         fetches[i] = strcmp(run->fetches[i], LOSS_NAME) == 0 ? loss : run->fetches[i];
     extended.feeds = feeds;
     extended.fetches = fetches;
-    td_status status = td_program_run(job, program, &extended);
+    td_status status = td_model_run(job, model, &extended);
     td_free(feeds);
     return status;
 }
@@ -221,7 +220,7 @@ static const td_tensor *fed_value(const td_run *run, const char *name) {
 
 /* Whether there are inputs whose first axis is free, and all of them are fed no rows. */
 static bool has_empty_batch(const td_trainer *trainer, const td_run *run) {
-    const td_graph_desc *desc = td_program_graph(trainer->program)->desc;
+    const td_graph_desc *desc = td_model_graph(trainer->model)->desc;
     bool is_empty = false;
     for (const td_port *port = desc->inputs; port < desc->inputs + desc->input_count; port++) {
         if (port->has_shape && (port->shape.rank == 0 || port->shape.sizes[0] != TD_FREE_SIZE))
@@ -237,7 +236,7 @@ static bool has_empty_batch(const td_trainer *trainer, const td_run *run) {
 td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
                          const double *learning_rate) {
     for (size_t i = 0; i < run->feed_count; i++)
-        if (td_scope_find(td_program_variables(trainer->program), run->feeds[i].name))
+        if (td_scope_find(td_model_variables(trainer->model), run->feeds[i].name))
             return TD_FAIL(&job->error, TD_INVALID_ARGUMENT,
                            "'%s' is a variable of the trainer, so a step cannot be fed it",
                            run->feeds[i].name);
@@ -254,15 +253,15 @@ td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
     }
     td_status status = own_random_state(job, trainer, &step.random);
     if (status == TD_OK)
-        status = run_with(job, trainer->program, &step, &rate, learning_rate != NULL, TD_STEP_LOSS);
+        status = run_with(job, trainer->model, &step, &rate, learning_rate != NULL, TD_STEP_LOSS);
     td_tensor_release(step.random);
     td_tensor_release(rate.value);
     return status;
 }
 
 td_status td_trainer_inference_form(const td_trainer *trainer, td_arena *arena, td_graph_desc *desc,
-                                    td_program_options *options, td_error *error) {
-    const td_graph *graph = td_program_graph(trainer->program);
+                                    td_model_options *options, td_error *error) {
+    const td_graph *graph = td_model_graph(trainer->model);
     td_binding *weights = td_arena_alloc(arena, trainer->variable_count, sizeof *weights, error);
     if (!weights)
         return TD_RESOURCE_EXHAUSTED;
@@ -270,9 +269,9 @@ td_status td_trainer_inference_form(const td_trainer *trainer, td_arena *arena, 
         const char *name = graph->variables[i]->name;
         weights[i] = (td_binding){name, value_of(trainer, name)};
     }
-    *options = (td_program_options){.optimize = td_program_is_optimized(trainer->program),
-                                    .variables = weights,
-                                    .variable_count = trainer->variable_count};
+    *options = (td_model_options){.optimize = td_model_is_optimized(trainer->model),
+                                  .variables = weights,
+                                  .variable_count = trainer->variable_count};
     *desc = *graph->desc;
     desc->input_count = trainer->input_count;
     desc->outputs = trainer->outputs;
@@ -285,7 +284,7 @@ td_status td_trainer_inference_form(const td_trainer *trainer, td_arena *arena, 
 /* The evaluator is the inference form with the loss. Whatever a step writes is an input of it, so
  * it neither copies those weights nor makes the next step do so. */
 static td_status make_evaluator(td_job *job, td_trainer *trainer, td_arena *arena) {
-    const td_graph *graph = td_program_graph(trainer->program);
+    const td_graph *graph = td_model_graph(trainer->model);
     td_error *error = &job->error;
     size_t count = trainer->variable_count;
     td_port *inputs = td_arena_alloc(arena, graph->input_count + count, sizeof *inputs, error);
@@ -293,8 +292,7 @@ static td_status make_evaluator(td_job *job, td_trainer *trainer, td_arena *aren
     bool *written = td_arena_alloc(arena, graph->value_count, sizeof *written, error);
     if (!inputs || !frozen || !written)
         return TD_RESOURCE_EXHAUSTED;
-    td_program_options options = {td_program_is_optimized(trainer->program), true,
-                                  .variables = frozen};
+    td_model_options options = {td_model_is_optimized(trainer->model), true, .variables = frozen};
     td_graph_desc desc = *graph->desc;
     for (size_t i = 0; i < graph->input_count; i++)
         inputs[i] = desc.inputs[i];
@@ -315,30 +313,30 @@ static td_status make_evaluator(td_job *job, td_trainer *trainer, td_arena *aren
     desc.node_count = trainer->node_count + 1;
     desc.update_count = 0;
     TD_TRY(td_desc_for_inference(&desc, arena, error));
-    return td_program_create(job, &desc, &options, &trainer->evaluator);
+    return td_model_create(job, &desc, &options, &trainer->evaluator);
 }
 
 /* A client may have written a frozen variable since, or loaded a checkpoint. */
 static void share_frozen_variables(const td_trainer *trainer) {
-    const td_graph *graph = td_program_graph(trainer->evaluator);
+    const td_graph *graph = td_model_graph(trainer->evaluator);
     bool changed = false;
     for (size_t i = 0; i < graph->variable_count; i++) {
         const char *name = graph->variables[i]->name;
-        td_variable *own = td_scope_find_local(td_program_variables(trainer->evaluator), name);
+        td_variable *own = td_scope_find_local(td_model_variables(trainer->evaluator), name);
         td_tensor *current = value_of(trainer, name);
         changed |= own->value != current;
         td_variable_set(own, current);
     }
     if (changed)
-        td_program_forget_plans(trainer->evaluator);
+        td_model_forget_plans(trainer->evaluator);
 }
 
 static td_status evaluate(td_job *job, td_trainer *trainer, const td_run *run, td_arena *arena) {
     if (!trainer->evaluator)
         TD_TRY(make_evaluator(job, trainer, arena));
     share_frozen_variables(trainer);
-    const td_graph *graph = td_program_graph(trainer->evaluator);
-    size_t first = td_program_graph(trainer->program)->input_count;
+    const td_graph *graph = td_model_graph(trainer->evaluator);
+    size_t first = td_model_graph(trainer->model)->input_count;
     size_t count = graph->input_count - first;
     td_feed *weights = td_arena_alloc(arena, count, sizeof *weights, &job->error);
     if (!weights)

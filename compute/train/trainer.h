@@ -1,11 +1,11 @@
-/* Trainers. A trainer is a program whose every run is one step: the source graph, its loss, the
+/* Trainers. A trainer is a model whose every run is one step: the source graph, its loss, the
  * loss's gradients and the optimizer, planned together and committed all or none.
  *
- * The program's variables are the source's, each parameter's `NAME@SLOT` state, and those named
+ * The model's variables are the source's, each parameter's `NAME@SLOT` state, and those named
  * below. One job at a time. */
 #pragma once
 
-#include "compute/exec/program.h"
+#include "compute/exec/model.h"
 
 #define TD_STEP_VARIABLE "@step"     /* int64: how many updates were applied */
 #define TD_RANDOM_VARIABLE "@random" /* int64[2]: the seed, and how many runs succeeded */
@@ -51,11 +51,11 @@ typedef struct {
 } td_trainer_options;
 
 /* It copies what it needs of the options, and shares with `source` what neither of them writes. */
-TD_MUST_USE td_status td_trainer_create(td_job *job, const td_program *source,
+TD_MUST_USE td_status td_trainer_create(td_job *job, const td_model *source,
                                         const td_trainer_options *options, td_trainer **trainer);
 void td_trainer_destroy(td_trainer *trainer);
 
-td_program *td_trainer_program(const td_trainer *trainer);
+td_model *td_trainer_model(const td_trainer *trainer);
 td_strings td_trainer_parameters(const td_trainer *trainer);
 int64_t td_trainer_step(const td_trainer *trainer);
 
@@ -65,7 +65,7 @@ const td_port *td_trainer_loss(const td_trainer *trainer);
 /* The outputs of the source graph. */
 const td_port *td_trainer_outputs(const td_trainer *trainer, size_t *count);
 
-/* Takes a step, as td_program_run would, with the trainer's own random state. The fetch "loss" is
+/* Takes a step, as td_model_run would, with the trainer's own random state. The fetch "loss" is
  * the batch's loss. `learning_rate` is for this step alone, or NULL. */
 TD_MUST_USE td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
                                      const double *learning_rate);
@@ -74,8 +74,8 @@ TD_MUST_USE td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_
  * only to fetch "loss". */
 TD_MUST_USE td_status td_trainer_evaluate(td_job *job, td_trainer *trainer, const td_run *run);
 
-/* What td_program_create needs to make that form a program of its own: a description, and the
+/* What td_model_create needs to make that form a model of its own: a description, and the
  * current weights in `options`. Both are in the arena, and borrow from the trainer. */
 TD_MUST_USE td_status td_trainer_inference_form(const td_trainer *trainer, td_arena *arena,
-                                                td_graph_desc *desc, td_program_options *options,
+                                                td_graph_desc *desc, td_model_options *options,
                                                 td_error *error);

@@ -1,7 +1,7 @@
 /* graph.analyze_replicas. */
 #include "compute/graph/replicas.h"
-#include "server/method.h"
-#include "server/replica_run.h"
+#include "server/methods/replica_run.h"
+#include "server/rpc/method.h"
 
 #include <inttypes.h>
 
@@ -72,14 +72,14 @@ static td_status analyze_replicas(td_request *request) {
     if (size < 1)
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "size is at least 1, not %" PRId64,
                        size);
-    td_model *model = NULL;
+    td_named_model *named = NULL;
     td_strings own;
     td_replica_labels labels;
-    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &model));
+    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL), &named));
     TD_TRY(td_read_per_replica(request, &own));
-    const td_graph *graph = td_program_graph(model->program);
+    const td_graph *graph = td_model_graph(named->model);
     if (size > 1)
-        TD_TRY(td_analyze_replicas(&request->job, graph, td_program_variables(model->program), own,
+        TD_TRY(td_analyze_replicas(&request->job, graph, td_model_variables(named->model), own,
                                    request->arena, &labels));
     else if (!(labels.differs = td_arena_alloc(request->arena, graph->value_count, sizeof(bool),
                                                request->error)) ||

@@ -3,13 +3,13 @@
 #include "compute/train/given_state.h"
 #include "protocol/base/text.h"
 #include "protocol/safetensors/shards.h"
-#include "server/checkpoint_names.h"
-#include "server/checkpoint_repair.h"
-#include "server/float_conversion.h"
-#include "server/method.h"
-#include "server/named_scope.h"
-#include "server/replica_state.h"
-#include "server/upload.h"
+#include "server/methods/named_scope.h"
+#include "server/models/checkpoint_names.h"
+#include "server/models/checkpoint_repair.h"
+#include "server/models/float_conversion.h"
+#include "server/models/replica_state.h"
+#include "server/rpc/method.h"
+#include "server/tenancy/upload.h"
 
 #include <string.h>
 #include <unistd.h>
@@ -235,7 +235,7 @@ typedef struct {
 typedef struct {
     td_request *request;
     const td_safetensors *contents;
-    td_model *model;
+    td_named_model *named;
     td_scope *scope;
     td_tensor **values; /* by tensor of the file; NULL for one that is left out */
     td_variable **targets;
@@ -295,9 +295,9 @@ static td_status read_converted(td_job *job, const td_variable_desc *stored,
 static td_status prepare_tensor(loading *l, size_t index) {
     td_job *job = &l->request->job;
     const td_variable_desc *tensor = &l->contents->tensors[index];
-    if (is_training_state(tensor->name) && !(l->model && l->model->trainer))
+    if (is_training_state(tensor->name) && !(l->named && l->named->trainer))
         return TD_OK;
-    if (!l->model) {
+    if (!l->named) {
         TD_TRY(td_check_new_name(tensor->name, &job->error));
         TD_TRY(td_scope_declare(l->scope, tensor->name, &l->targets[index], &job->error));
         return read_tensor(job, &tensor->value, NULL, &l->values[index]);
@@ -316,7 +316,7 @@ static td_status prepare_tensor(loading *l, size_t index) {
 static td_status prepare_master(loading *l, size_t index, const td_map *prepared) {
     td_request *request = l->request;
     td_variable *master = NULL;
-    TD_TRY(td_trainer_find_master(l->model->trainer, l->targets[index]->name, request->arena,
+    TD_TRY(td_trainer_find_master(l->named->trainer, l->targets[index]->name, request->arena,
                                   &master, request->error));
     if (!master)
         return TD_OK;
@@ -383,20 +383,20 @@ static td_status check_complete(loading *l) {
     td_request *request = l->request;
     td_map in_file = {.account = request->job.account};
     td_status status = TD_OK;
-    if (l->model)
-        status = td_checkpoint_list_optional(l->model->program, &in_file, request->error);
-    if (l->model && status == TD_OK)
+    if (l->named)
+        status = td_checkpoint_list_optional(l->named->model, &in_file, request->error);
+    if (l->named && status == TD_OK)
         status = find_missing(l, &in_file);
     td_map_clear(&in_file);
     TD_TRY(status);
     if (l->missing.count + l->unexpected.count == 0 ||
         !td_get_boolean(request->arguments, "strict", true))
         return TD_OK;
-    td_error_set(request->error, "the checkpoint does not match '%s'", l->model->name);
+    td_error_set(request->error, "the checkpoint does not match '%s'", l->named->name);
     describe_names(&l->missing, "; it lacks ", request->error);
     describe_names(&l->unexpected, "; the graph has no ", request->error);
     if (l->unexpected.count > 0 &&
-        td_checkpoint_is_tied_head(l->model->program, l->unexpected.names[0]))
+        td_checkpoint_is_tied_head(l->named->model, l->unexpected.names[0]))
         td_error_append(request->error, "; that is a head which the graph ties to its table, "
                                         "unless the ONNX file is loaded with repair: false");
     td_error_append(request->error, "; strict: false loads the rest");
@@ -446,7 +446,7 @@ static td_status load_contents(loading *l) {
         status = prepare_tensor(l, i);
     if (status == TD_OK)
         status = check_complete(l);
-    if (status == TD_OK && l->model && l->model->trainer) {
+    if (status == TD_OK && l->named && l->named->trainer) {
         td_map prepared = {.account = request->job.account};
         status = prepare_masters(l, &prepared);
         td_map_clear(&prepared);
@@ -465,13 +465,13 @@ static td_status load_contents(loading *l) {
     for (size_t i = 0; i < l->count; i++) {
         if (l->targets[i] && status == TD_OK)
             write_variable(l, l->targets[i], l->values[i]);
-        else if (l->targets[i] && !l->model)
+        else if (l->targets[i] && !l->named)
             td_scope_abandon(l->scope, l->contents->tensors[i].name);
     }
     td_tensors_release(l->values, l->count);
-    if (status == TD_OK && l->model) {
-        td_model_written(l->model);
-        l->model->has_unchecked_state = l->model->trainer != NULL;
+    if (status == TD_OK && l->named) {
+        td_named_model_written(l->named);
+        l->named->has_unchecked_state = l->named->trainer != NULL;
     }
     return status;
 }
@@ -486,11 +486,11 @@ static td_status load(td_request *request) {
     transfer t = {request};
     td_named_scope into;
     TD_TRY(td_request_scope(request, true, &into));
-    loading l = {request, &t.contents, into.model, into.scope};
+    loading l = {request, &t.contents, into.named, into.scope};
     TD_TRY(data ? td_request_file(request, data, "'data'", &t.bytes) : name_file(&t));
     td_status status = data ? td_job_block(&request->job, parse_file, &t) : on_disk(&t, read_file);
-    if (status == TD_OK && into.model)
-        status = td_checkpoint_resolve_names(into.model->program, request->arena, &t.contents,
+    if (status == TD_OK && into.named)
+        status = td_checkpoint_resolve_names(into.named->model, request->arena, &t.contents,
                                              request->error);
     if (status == TD_OK)
         status = load_contents(&l);

@@ -2,8 +2,8 @@
 #include "compute/exec/plan.h"
 #include "protocol/msgpack/decode.h"
 #include "protocol/msgpack/encode.h"
-#include "server/method.h"
-#include "server/model.h"
+#include "server/models/named_model.h"
+#include "server/rpc/method.h"
 
 #include <string.h>
 
@@ -67,13 +67,13 @@ static td_status read_shapes(td_request *request, const td_graph *graph, given_s
     return TD_OK;
 }
 
-static td_status plan_for(td_request *request, td_program *program, const given_shapes *shapes,
+static td_status plan_for(td_request *request, td_model *model, const given_shapes *shapes,
                           td_plan **plan) {
     typedef struct {
         td_tensor type;
         td_variable variable;
     } stand_in;
-    const td_graph *graph = td_program_graph(program);
+    const td_graph *graph = td_model_graph(model);
     td_arena *arena = request->arena;
     td_feed *feeds = td_arena_alloc(arena, graph->input_count, sizeof *feeds, request->error);
     stand_in *inputs = td_arena_alloc(arena, graph->input_count, sizeof *inputs, request->error);
@@ -93,14 +93,14 @@ static td_status plan_for(td_request *request, td_program *program, const given_
                   .fetches = fetches,
                   .fetch_count = graph->output_count,
                   .random = &(td_tensor){.dtype = TD_INT64, .shape = TD_SHAPE(2)}};
-    return td_program_plan(&request->job, program, &run, plan);
+    return td_model_plan(&request->job, model, &run, plan);
 }
 
-static td_status find_plan(td_request *request, td_program *program, td_plan **plan) {
+static td_status find_plan(td_request *request, td_model *model, td_plan **plan) {
     given_shapes shapes = {.by_symbol = {.account = request->job.account}};
-    td_status status = read_shapes(request, td_program_graph(program), &shapes);
+    td_status status = read_shapes(request, td_model_graph(model), &shapes);
     if (status == TD_OK)
-        status = plan_for(request, program, &shapes, plan);
+        status = plan_for(request, model, &shapes, plan);
     td_map_clear(&shapes.by_symbol);
     return status;
 }
@@ -168,10 +168,10 @@ static void write_value(td_writer *reply, const td_place *place) {
 }
 
 static td_status explain(td_request *request) {
-    td_model *model = NULL;
+    td_named_model *named = NULL;
     td_plan *plan = NULL;
-    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &model));
-    TD_TRY(find_plan(request, model->program, &plan));
+    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL), &named));
+    TD_TRY(find_plan(request, named->model, &plan));
     const td_schedule *schedule = &plan->schedule;
     td_writer *reply = &request->reply;
     td_nest steps = td_write_list(td_key(reply, "steps"));

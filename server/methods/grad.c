@@ -1,8 +1,8 @@
 /* grad.*: backward passes, accumulators and their hooks. */
 #include "compute/autograd/graph_hook.h"
 #include "compute/autograd/tape.h"
-#include "server/method.h"
-#include "server/model.h"
+#include "server/models/named_model.h"
+#include "server/rpc/method.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -76,9 +76,9 @@ static td_status zero_all(td_request *request) {
         return TD_RESOURCE_EXHAUSTED;
     TD_TRY(list_scope(request, session->variables, &lists[0]));
     size_t count = 1;
-    const td_model *model = NULL;
-    for (size_t at = 0; (model = td_map_next(&session->graphs, &at));)
-        TD_TRY(list_scope(request, td_program_variables(model->program), &lists[count++]));
+    const td_named_model *named = NULL;
+    for (size_t at = 0; (named = td_map_next(&session->graphs, &at));)
+        TD_TRY(list_scope(request, td_model_variables(named->model), &lists[count++]));
     for (const variable_list *list = lists; list < lists + count; list++)
         for (size_t i = 0; i < list->count; i++)
             td_total_zero(list->items[i]);
@@ -118,17 +118,17 @@ static td_status read_hook(td_request *request, td_hook *hook) {
 static td_status add_hook(td_request *request) {
     td_hook hook;
     td_leaf *leaf = NULL;
-    td_model *model = NULL;
+    td_named_model *named = NULL;
     TD_TRY(read_hook(request, &hook));
     TD_TRY(find_leaf(request, td_get_string(request->arguments, "name", ""), &leaf));
-    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", ""), &model));
-    if (model->trainer)
+    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", ""), &named));
+    if (named->trainer)
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "a trainer cannot be a hook");
     td_write_integer(td_key(&request->reply, "hook"), hook.id);
     TD_TRY(request->reply.status);
     td_tensor *random = NULL;
     TD_TRY(td_request_random(request, &random));
-    td_status status = td_leaf_add_graph_hook(&request->job, leaf, hook, model->program, random);
+    td_status status = td_leaf_add_graph_hook(&request->job, leaf, hook, named->model, random);
     td_tensor_release(random);
     request->session->hooks_added += status == TD_OK;
     return status;

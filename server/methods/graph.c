@@ -1,9 +1,9 @@
 /* graph.load, graph.drop, graph.publish and graph.unpublish. */
 #include "protocol/msgpack/decode.h"
 #include "protocol/onnx/onnx.h"
-#include "server/catalog.h"
-#include "server/method.h"
-#include "server/upload.h"
+#include "server/models/catalog.h"
+#include "server/rpc/method.h"
+#include "server/tenancy/upload.h"
 
 #define LARGE_MODEL_BYTES ((size_t)8 << 20)
 
@@ -25,7 +25,7 @@ static td_status import_onnx(td_request *request, const td_object *onnx, const t
     return td_onnx_import(file.data, file.bytes, files, count, arena, desc, request->error);
 }
 
-static td_status build_model(td_request *request, td_arena *arena, td_model **model) {
+static td_status build_model(td_request *request, td_arena *arena, td_named_model **named) {
     const td_object *arguments = request->arguments;
     const td_object *graph = td_object_get(arguments, "graph");
     const td_object *onnx = td_object_get(arguments, "onnx");
@@ -38,8 +38,8 @@ static td_status build_model(td_request *request, td_arena *arena, td_model **mo
     td_graph_desc desc;
     TD_TRY(graph ? td_decode_graph(graph, arena, &desc, request->error)
                  : import_onnx(request, onnx, external, arena, &desc));
-    td_program_options options = {.optimize = td_get_boolean(arguments, "optimize", true)};
-    return td_model_build(&request->job, name, &desc, &options, model);
+    td_model_options options = {.optimize = td_get_boolean(arguments, "optimize", true)};
+    return td_named_model_build(&request->job, name, &desc, &options, named);
 }
 
 /* A large load leaves several times the model's size in freed blocks that nothing will reuse. */
@@ -50,17 +50,17 @@ static void return_freed_memory(void) {
 
 static td_status graph_load(td_request *request) {
     td_arena arena = {.account = request->job.account};
-    td_model *model = NULL;
+    td_named_model *named = NULL;
     size_t before = td_account_used(request->job.account);
-    td_status status = build_model(request, &arena, &model);
+    td_status status = build_model(request, &arena, &named);
     bool is_large = td_account_used(request->job.account) > before + LARGE_MODEL_BYTES;
     td_arena_clear(&arena);
     TD_TRY(status);
-    td_reply_model_entries(request, model);
-    status = td_reply_variables(request, td_program_variables(model->program));
+    td_reply_model_entries(request, named);
+    status = td_reply_variables(request, td_model_variables(named->model));
     if (status == TD_OK)
-        status = td_model_install(request, model);
-    td_model_release(model);
+        status = td_named_model_install(request, named);
+    td_named_model_release(named);
     TD_TRY(status);
 
     const td_object *external = td_object_get(request->arguments, "external");
@@ -74,7 +74,7 @@ static td_status graph_load(td_request *request) {
 
 static td_status graph_drop(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", NULL);
-    if (td_model_uninstall(request->session, name))
+    if (td_named_model_uninstall(request->session, name))
         return TD_OK;
     int64_t batch_size = 0;
     bool is_published = td_catalog_peek(request->session->tenant->catalog, name, &batch_size);
@@ -83,10 +83,10 @@ static td_status graph_drop(td_request *request) {
 }
 
 /* An update of an input writes the session of whoever runs it, and so is no change to the model. */
-static td_status check_is_constant(const td_model *source, const td_graph_desc *desc,
+static td_status check_is_constant(const td_named_model *source, const td_graph_desc *desc,
                                    td_error *error) {
     for (size_t i = 0; i < desc->update_count; i++)
-        if (td_scope_find_local(td_program_variables(source->program), desc->updates[i].variable))
+        if (td_scope_find_local(td_model_variables(source->model), desc->updates[i].variable))
             return TD_FAIL(error, TD_FAILED_PRECONDITION,
                            "the graph updates its variable \"%.200s\", and a published version "
                            "never changes",
@@ -98,19 +98,19 @@ static td_status graph_publish(td_request *request) {
     const td_object *arguments = request->arguments;
     const char *name = td_get_string(arguments, "name", NULL);
     td_batching batching;
-    td_model *source = NULL;
+    td_named_model *source = NULL;
     td_graph_desc desc;
-    td_program_options options;
+    td_model_options options;
     td_catalog_receipt receipt;
     TD_TRY(td_read_batching(td_object_get(arguments, "batch"), &batching, request->error));
-    TD_TRY(td_model_find(request, td_get_string(arguments, "graph", NULL), &source));
-    TD_TRY(td_model_definition(request, source, &desc, &options));
+    TD_TRY(td_named_model_find(request, td_get_string(arguments, "graph", NULL), &source));
+    TD_TRY(td_named_model_definition(request, source, &desc, &options));
     TD_TRY(check_is_constant(source, &desc, request->error));
     if (batching.size == 0 && source->batcher)
         batching = td_batcher_settings(source->batcher);
     TD_TRY(td_catalog_publish(&request->job, request->session->tenant->catalog, name, &desc,
                               &options, batching, &receipt));
-    td_model *namesake = td_map_get(&request->session->graphs, name);
+    td_named_model *namesake = td_map_get(&request->session->graphs, name);
     if (namesake)
         namesake->hidden_version = namesake == source ? 0 : receipt.version;
 

@@ -1,8 +1,8 @@
 /* graph.list and graph.describe. */
 #include "compute/train/trainer.h"
 #include "protocol/msgpack/encode.h"
-#include "server/catalog.h"
-#include "server/method.h"
+#include "server/models/catalog.h"
+#include "server/rpc/method.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -17,9 +17,9 @@ static td_status list_own(td_request *request) {
         td_arena_alloc(request->arena, graphs->count, sizeof *names, request->error);
     if (!names)
         return TD_RESOURCE_EXHAUSTED;
-    const td_model *model = NULL;
-    for (size_t at = 0, i = 0; (model = td_map_next(graphs, &at));)
-        names[i++] = model->name;
+    const td_named_model *named = NULL;
+    for (size_t at = 0, i = 0; (named = td_map_next(graphs, &at));)
+        names[i++] = named->name;
     qsort((void *)names, graphs->count, sizeof *names, by_text);
     for (size_t i = 0; i < graphs->count; i++) {
         td_nest map = td_write_map(&request->reply);
@@ -32,7 +32,7 @@ static td_status list_own(td_request *request) {
 }
 
 /* As td_reply_model_entries would, had the model been loaded. */
-static void write_outline(td_writer *reply, const td_model_outline *outline) {
+static void write_outline(td_writer *reply, const td_named_model_outline *outline) {
     td_encode_ports(td_key(reply, "inputs"), outline->desc.inputs, outline->desc.input_count);
     td_encode_ports(td_key(reply, "outputs"), outline->desc.outputs, outline->desc.output_count);
     td_write_integer(td_key(reply, "version"), outline->version);
@@ -43,14 +43,14 @@ static void write_outline(td_writer *reply, const td_model_outline *outline) {
 /* One whose file cannot be read is listed with the reason, so that it hides no other. */
 static void list_one_published(td_request *request, td_catalog *catalog, const char *name) {
     td_writer *reply = &request->reply;
-    td_model *model = NULL;
-    td_model_outline outline = {0};
-    td_status status = td_catalog_browse(&request->job, catalog, name, &model, &outline);
+    td_named_model *named = NULL;
+    td_named_model_outline outline = {0};
+    td_status status = td_catalog_browse(&request->job, catalog, name, &named, &outline);
     if (status != TD_NOT_FOUND) {
         td_nest map = td_write_map(reply);
         td_write_string(td_key(reply, "name"), name);
-        if (model) {
-            td_reply_model_entries(request, model);
+        if (named) {
+            td_reply_model_entries(request, named);
         } else if (status == TD_OK) {
             write_outline(reply, &outline);
         } else {
@@ -59,7 +59,7 @@ static void list_one_published(td_request *request, td_catalog *catalog, const c
         }
         td_write_end(reply, map);
     }
-    td_model_release(model);
+    td_named_model_release(named);
     td_message_clear(&outline.message);
 }
 
@@ -86,12 +86,12 @@ static td_status graph_list(td_request *request) {
 }
 
 static td_status graph_describe(td_request *request) {
-    td_model *model = NULL;
-    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &model));
-    td_reply_model_entries(request, model);
-    td_write_obstacle(&request->reply, td_batcher_obstacle(model->batcher));
-    if (model->trainer) {
-        td_strings parameters = td_trainer_parameters(model->trainer);
+    td_named_model *named = NULL;
+    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL), &named));
+    td_reply_model_entries(request, named);
+    td_write_obstacle(&request->reply, td_batcher_obstacle(named->batcher));
+    if (named->trainer) {
+        td_strings parameters = td_trainer_parameters(named->trainer);
         td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);
     }
     return TD_OK;

@@ -4,12 +4,12 @@
 #include "compute/core/random_key.h"
 #include "compute/train/given_state.h"
 #include "compute/train/trainer.h"
-#include "server/catalog.h"
-#include "server/connection.h"
-#include "server/method.h"
-#include "server/profile.h"
-#include "server/replica_run.h"
-#include "server/stores.h"
+#include "server/methods/profile.h"
+#include "server/methods/replica_run.h"
+#include "server/methods/stores.h"
+#include "server/models/catalog.h"
+#include "server/net/connection.h"
+#include "server/rpc/method.h"
 
 #include <inttypes.h>
 
@@ -21,7 +21,7 @@
 
 typedef struct {
     td_request *request;
-    td_model *model;
+    td_named_model *named;
     td_run run;
     const char **fetches;
     td_store *stores; /* by fetch */
@@ -33,7 +33,7 @@ typedef struct {
 static td_status read_task(graph_call *call) {
     const td_object *arguments = call->request->arguments, *mode = td_object_get(arguments, "mode");
     td_error *error = call->request->error;
-    if (!call->model->trainer)
+    if (!call->named->trainer)
         return mode || td_object_get(arguments, "lr") || td_object_get(arguments, "place")
                    ? TD_FAIL(error, TD_INVALID_ARGUMENT,
                              "only a trainer takes lr and mode, or a place")
@@ -49,10 +49,10 @@ static td_status read_task(graph_call *call) {
 
 static const td_port *default_fetches(const graph_call *call, size_t *count) {
     if (call->task == EVALUATES)
-        return td_trainer_outputs(call->model->trainer, count);
-    const td_graph_desc *desc = td_program_graph(call->model->program)->desc;
+        return td_trainer_outputs(call->named->trainer, count);
+    const td_graph_desc *desc = td_model_graph(call->named->model)->desc;
     *count = desc->output_count;
-    return call->task == STEPS ? td_trainer_loss(call->model->trainer) : desc->outputs;
+    return call->task == STEPS ? td_trainer_loss(call->named->trainer) : desc->outputs;
 }
 
 static td_status read_feed(td_request *request, const td_object *value, td_feed *feed) {
@@ -147,9 +147,9 @@ static td_status reply_outputs(const td_run *run) {
     if (call->task != INFERS)
         td_write_integer(td_key(reply, "step"), call->task == STEPS
                                                     ? td_tensor_int(run->results[count], 0)
-                                                    : td_trainer_step(call->model->trainer));
-    if (call->model->version > 0)
-        td_write_integer(td_key(reply, "version"), call->model->version);
+                                                    : td_trainer_step(call->named->trainer));
+    if (call->named->version > 0)
+        td_write_integer(td_key(reply, "version"), call->named->version);
     return reply->status;
 }
 
@@ -183,13 +183,13 @@ static td_status take_step(graph_call *call) {
     const td_object *rate = td_object_get(request->arguments, "lr");
     td_tensor *place = NULL;
     TD_TRY(read_place(request, &place));
-    if (call->model->has_unchecked_state)
-        TD_TRY(td_trainer_check_state(&request->job, call->model->trainer));
-    call->model->has_unchecked_state = false;
-    TD_TRY(td_trainer_run(&request->job, call->model->trainer, &call->run,
+    if (call->named->has_unchecked_state)
+        TD_TRY(td_trainer_check_state(&request->job, call->named->trainer));
+    call->named->has_unchecked_state = false;
+    TD_TRY(td_trainer_run(&request->job, call->named->trainer, &call->run,
                           rate ? &(double){td_object_number(rate)} : NULL));
     if (place) {
-        td_scope *variables = td_program_variables(call->model->program);
+        td_scope *variables = td_model_variables(call->named->model);
         td_variable_set(td_scope_find_local(variables, TD_PLACE_VARIABLE), place);
     }
     return TD_OK;
@@ -200,23 +200,23 @@ static td_status execute(graph_call *call) {
     if (call->task == STEPS)
         return take_step(call);
     if (call->task == EVALUATES)
-        return td_trainer_evaluate(job, call->model->trainer, &call->run);
-    if (call->model->batcher && !call->run.profile)
-        return td_batcher_run(job, call->model->batcher, &call->run);
-    return td_program_run(job, call->model->program, &call->run);
+        return td_trainer_evaluate(job, call->named->trainer, &call->run);
+    if (call->named->batcher && !call->run.profile)
+        return td_batcher_run(job, call->named->batcher, &call->run);
+    return td_model_run(job, call->named->model, &call->run);
 }
 
 /* Keeps the tape in step with what the run reads and writes. */
 static td_status execute_tracked(graph_call *call) {
     td_job *job = &call->request->job;
-    td_program *program = call->model->program;
-    TD_TRY(td_run_refresh(job, program, &call->run));
+    td_model *model = call->named->model;
+    TD_TRY(td_run_refresh(job, model, &call->run));
     if (td_get_boolean(call->request->arguments, "grad", false))
-        TD_TRY(td_record_run(job, program, &call->run, &call->record));
+        TD_TRY(td_record_run(job, model, &call->run, &call->record));
     td_journal journal = {job, {.account = job->account}, .final = true};
     td_status status = TD_OK;
     if (call->task != EVALUATES)
-        status = td_run_note_updates(&journal, program, &call->run);
+        status = td_run_note_updates(&journal, model, &call->run);
     if (status == TD_OK)
         status = execute(call);
     return td_journal_close(&journal, status, td_variable_written);
@@ -227,10 +227,10 @@ static td_status execute_tracked(graph_call *call) {
 static td_status take_random_state(graph_call *call) {
     td_request *request = call->request;
     TD_TRY(td_request_random(request, &call->run.random));
-    if (!td_model_is_shared(call->model, request)) {
+    if (!td_named_model_is_shared(call->named, request)) {
         int64_t *state = call->run.random->data;
         state[0] = (int64_t)td_mix((uint64_t)state[0], (uint64_t)state[1]);
-        state[1] = call->model->draws++;
+        state[1] = call->named->draws++;
     }
     return td_request_hold_tensor(request, call->run.random);
 }
@@ -239,13 +239,13 @@ static td_status run_model(graph_call *call) {
     td_request *request = call->request;
     td_run *run = &call->run;
     td_status task = read_task(call); /* A group must hear of its failure too. */
-    TD_TRY(td_replica_run_begin(request, call->model, call->task == EVALUATES, &call->is_joint));
+    TD_TRY(td_replica_run_begin(request, call->named, call->task == EVALUATES, &call->is_joint));
     TD_TRY(task);
     TD_TRY(read_feeds(call));
     if (call->is_joint)
-        TD_TRY(td_replica_run_feed(request, call->model, run));
+        TD_TRY(td_replica_run_feed(request, call->named, run));
     TD_TRY(read_fetches(call));
-    if (td_program_graph(call->model->program)->draws_random)
+    if (td_model_graph(call->named->model)->draws_random)
         TD_TRY(take_random_state(call));
     td_profile profile = {request->arena};
     if (td_get_boolean(request->arguments, "profile", false))
@@ -261,29 +261,30 @@ static td_status run_model(graph_call *call) {
     return status;
 }
 
-static bool hides_published(const td_request *request, const td_model *model) {
+static bool hides_published(const td_request *request, const td_named_model *named) {
     int64_t batch_size = 0;
-    return model->hidden_version > 0 &&
-           td_catalog_peek(request->session->tenant->catalog, model->name, &batch_size);
+    return named->hidden_version > 0 &&
+           td_catalog_peek(request->session->tenant->catalog, named->name, &batch_size);
 }
 
-static td_status refuse_ambiguous(const td_model *model, td_error *error) {
+static td_status refuse_ambiguous(const td_named_model *named, td_error *error) {
     return TD_FAIL(
         error, TD_FAILED_PRECONDITION,
         "\"%s\" is a graph of this session, which has since published another under that "
         "name; run \"%s@%" PRId64 "\", or drop the session's graph",
-        model->name, model->name, model->hidden_version);
+        named->name, named->name, named->hidden_version);
 }
 
 static td_status graph_run(td_request *request) {
     graph_call call = {request, .run = {.gate = gate, .context = &call}};
     call.run.session = request->overlaps ? NULL : request->session->variables;
-    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &call.model));
-    if (hides_published(request, call.model))
-        return refuse_ambiguous(call.model, request->error);
+    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL),
+                               &call.named));
+    if (hides_published(request, call.named))
+        return refuse_ambiguous(call.named, request->error);
     td_status status = run_model(&call);
     if (call.is_joint && status == TD_DATA_LOSS)
-        call.model->replica.is_equal = false; /* A GPU's commit can fail after the vote. */
+        call.named->replica.is_equal = false; /* A GPU's commit can fail after the vote. */
     return call.is_joint ? td_group_vote(&request->job, status) : status;
 }
 

@@ -4,9 +4,9 @@
 #include "compute/collective/peers.h"
 #include "compute/cpu/isa.h"
 #include "protocol/base/text.h"
-#include "server/address.h"
-#include "server/connection.h"
-#include "server/method.h"
+#include "server/host/address.h"
+#include "server/net/connection.h"
+#include "server/rpc/method.h"
 
 #include <inttypes.h>
 #include <netdb.h>

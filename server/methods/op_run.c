@@ -2,8 +2,8 @@
 #include "compute/core/kernel.h"
 #include "compute/exec/eager.h"
 #include "protocol/msgpack/decode.h"
-#include "server/method.h"
-#include "server/stores.h"
+#include "server/methods/stores.h"
+#include "server/rpc/method.h"
 
 #include <stdlib.h>
 #include <string.h>

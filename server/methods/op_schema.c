@@ -1,7 +1,7 @@
 /* op.list and op.describe. */
 #include "compute/core/kernel.h"
 #include "protocol/msgpack/encode.h"
-#include "server/method.h"
+#include "server/rpc/method.h"
 
 #include <string.h>
 

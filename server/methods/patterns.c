@@ -1,8 +1,8 @@
 /* graph.match and graph.rewrite: the pattern detector, on a client's patterns. */
 #include "compute/graph/rewrite.h"
 #include "protocol/msgpack/decode.h"
-#include "server/method.h"
-#include "server/model.h"
+#include "server/models/named_model.h"
+#include "server/rpc/method.h"
 
 #include <stdio.h>
 #include <stdlib.h>
@@ -16,7 +16,7 @@ typedef struct {
     td_dtype dtype;
     bool has_shape;
     td_shape shape;
-    const td_program *program;
+    const td_model *model;
 } demands;
 
 typedef struct {
@@ -46,12 +46,12 @@ static bool is_listed(td_strings sorted, const char *name) {
 }
 
 /* A node without a name goes by its op and its place in the description. */
-static const char *name_of(const td_program *program, const td_node *node,
+static const char *name_of(const td_model *model, const td_node *node,
                            char stand_in[LONGEST_STAND_IN]) {
     if (node->name)
         return node->name;
     snprintf(stand_in, LONGEST_STAND_IN, "%s#%td", node->op->name,
-             node->desc - td_program_graph(program)->desc->nodes);
+             node->desc - td_model_graph(model)->desc->nodes);
     return stand_in;
 }
 
@@ -60,7 +60,7 @@ static bool op_is_wanted(const td_node *node, const td_pattern_node *self) {
     const td_value *output = node->output_count ? node->outputs[0] : NULL;
     char stand_in[LONGEST_STAND_IN];
     return (!wanted->names.items ||
-            is_listed(wanted->names, name_of(wanted->program, node, stand_in))) &&
+            is_listed(wanted->names, name_of(wanted->model, node, stand_in))) &&
            (!wanted->dtype || (output && output->dtype == wanted->dtype));
 }
 
@@ -71,7 +71,7 @@ static bool value_is_wanted(const td_value *value, const td_pattern_node *self) 
     if (!wanted->has_shape)
         return true;
     const td_variable *variable =
-        value->name ? td_scope_find(td_program_variables(wanted->program), value->name) : NULL;
+        value->name ? td_scope_find(td_model_variables(wanted->model), value->name) : NULL;
     return variable && td_shape_equal(&variable->value->shape, &wanted->shape);
 }
 
@@ -162,7 +162,7 @@ static td_status decode_edge(const client_pattern *decoded, const td_object *obj
     return TD_OK;
 }
 
-static td_status decode_pattern(td_request *request, const td_model *model,
+static td_status decode_pattern(td_request *request, const td_named_model *named,
                                 client_pattern *decoded) {
     static const td_field fields[] = {
         {"nodes", TD_FIELD_LIST, true}, {"edges", TD_FIELD_LIST}, {0}};
@@ -174,13 +174,13 @@ static td_status decode_pattern(td_request *request, const td_model *model,
         return TD_FAIL(request->error, TD_RESOURCE_EXHAUSTED,
                        "the pattern is past the limit of %d nodes and %d edges", TD_PATTERN_NODES,
                        TD_PATTERN_EDGES);
-    if (model->trainer)
+    if (named->trainer)
         return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
-                       "'%s' is a trainer; use the graph that it was made from", model->name);
+                       "'%s' is a trainer; use the graph that it was made from", named->name);
     *decoded = (client_pattern){0};
     for (size_t i = 0; i < nodes->count; i++) {
         td_pattern_node *node = &decoded->pattern.nodes[i];
-        decoded->demands[i].program = model->program;
+        decoded->demands[i].model = named->model;
         TD_TRY(decode_node(&nodes->items[i], node, &decoded->demands[i], request->error));
         TD_TRY(sort_names(request, td_object_get(&nodes->items[i], "name"),
                           &decoded->demands[i].names));
@@ -197,12 +197,12 @@ static td_status decode_pattern(td_request *request, const td_model *model,
 }
 
 static td_status match(td_request *request) {
-    td_model *model = NULL;
+    td_named_model *named = NULL;
     client_pattern decoded;
     td_matches matches;
-    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &model));
-    TD_TRY(decode_pattern(request, model, &decoded));
-    const td_graph *graph = td_program_graph(model->program);
+    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL), &named));
+    TD_TRY(decode_pattern(request, named, &decoded));
+    const td_graph *graph = td_model_graph(named->model);
     TD_TRY(td_pattern_match(&request->job, &decoded.pattern, graph, request->arena, &matches));
     td_writer *reply = &request->reply;
     td_nest list = td_write_list(td_key(reply, "matches"));
@@ -213,7 +213,7 @@ static td_status match(td_request *request) {
             bool is_op = decoded.pattern.nodes[id].kind == TD_OP_NODE;
             char stand_in[LONGEST_STAND_IN];
             const char *name =
-                is_op ? name_of(model->program, bound->node, stand_in) : bound->value->name;
+                is_op ? name_of(named->model, bound->node, stand_in) : bound->value->name;
             td_write_string(td_key(reply, decoded.ids[id]), name);
         }
         td_write_end(reply, map);
@@ -241,38 +241,38 @@ static td_status decode_replacement(td_request *request, td_replacement *replace
 }
 
 static td_status install(td_request *request, const char *name, const td_graph_desc *desc,
-                         const td_program *source) {
-    td_program_options options = {.optimize = td_program_is_optimized(source)};
+                         const td_model *source) {
+    td_model_options options = {.optimize = td_model_is_optimized(source)};
     td_binding *shared = NULL;
-    TD_TRY(td_program_bindings(source, request->arena, &shared, &options.variable_count,
-                               request->error));
+    TD_TRY(td_model_bindings(source, request->arena, &shared, &options.variable_count,
+                             request->error));
     options.variables = shared;
-    td_model *model = NULL;
-    TD_TRY(td_model_build(&request->job, name, desc, &options, &model));
-    td_status status = td_model_install(request, model);
-    td_model_release(model);
+    td_named_model *named = NULL;
+    TD_TRY(td_named_model_build(&request->job, name, desc, &options, &named));
+    td_status status = td_named_model_install(request, named);
+    td_named_model_release(named);
     return status;
 }
 
 static td_status rewrite(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", NULL);
-    td_model *source = NULL;
+    td_named_model *source = NULL;
     client_pattern decoded;
     td_replacement replacement = {&decoded.pattern, decoded.ids};
     TD_TRY(td_check_new_name(name, request->error));
-    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", NULL), &source));
+    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL), &source));
     TD_TRY(decode_pattern(request, source, &decoded));
     TD_TRY(decode_replacement(request, &replacement));
     td_graph_desc desc;
     size_t rewritten = 0;
-    TD_TRY(td_rewrite(&request->job, td_program_graph(source->program), &replacement,
-                      request->arena, &desc, &rewritten));
+    TD_TRY(td_rewrite(&request->job, td_model_graph(source->model), &replacement, request->arena,
+                      &desc, &rewritten));
     td_write_unsigned(td_key(&request->reply, "rewritten"), rewritten);
     td_nest names = td_write_list(td_key(&request->reply, "variables"));
     for (size_t i = 0; i < desc.variable_count; i++)
         td_write_string(&request->reply, desc.variables[i].name);
     td_write_end(&request->reply, names);
-    return install(request, name, &desc, source->program);
+    return install(request, name, &desc, source->model);
 }
 
 static const td_method methods[] = {

@@ -1,8 +1,8 @@
 /* server.hello, server.ping and request.cancel. */
 #include "compute/cpu/isa.h"
-#include "server/connection.h"
-#include "server/log.h"
-#include "server/method.h"
+#include "server/host/log.h"
+#include "server/net/connection.h"
+#include "server/rpc/method.h"
 
 #define PROTOCOL 1
 

@@ -1,6 +1,6 @@
 /* session.open, session.attach and session.close. */
-#include "server/connection.h"
-#include "server/method.h"
+#include "server/net/connection.h"
+#include "server/rpc/method.h"
 
 #include <math.h>
 

@@ -2,8 +2,8 @@
 #include "compute/core/device.h"
 #include "compute/exec/capture.h"
 #include "compute/exec/plan.h"
-#include "server/connection.h"
-#include "server/statistics.h"
+#include "server/net/connection.h"
+#include "server/tenancy/statistics.h"
 
 typedef struct {
     size_t sessions, connections, queued, running, unread_bytes;

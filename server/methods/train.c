@@ -1,9 +1,9 @@
 /* train.create and train.sync. A trainer's steps are runs of its graph; see graph.run. */
 #include "compute/collective/group.h"
 #include "compute/train/trainer.h"
-#include "server/method.h"
-#include "server/model.h"
-#include "server/replica_run.h"
+#include "server/methods/replica_run.h"
+#include "server/models/named_model.h"
+#include "server/rpc/method.h"
 
 /* PyTorch's defaults. */
 #define LEARNING_RATE 1e-3
@@ -119,37 +119,38 @@ static td_status read_options(td_request *request, td_trainer_options *options) 
 static td_status create(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", "");
     td_trainer_options options;
-    td_model *source = NULL, *model = NULL;
+    td_named_model *source = NULL, *named = NULL;
     TD_TRY(td_check_new_name(name, request->error));
     TD_TRY(read_options(request, &options));
-    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", ""), &source));
+    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", ""), &source));
     if (source->trainer)
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
                        "'%s' is a trainer; publish it to train its weights anew", source->name);
 
     td_trainer *trainer = NULL;
-    TD_TRY(td_trainer_create(&request->job, source->program, &options, &trainer));
-    td_status status = td_model_create(&request->job, name, td_trainer_program(trainer), &model);
+    TD_TRY(td_trainer_create(&request->job, source->model, &options, &trainer));
+    td_status status =
+        td_named_model_create(&request->job, name, td_trainer_model(trainer), &named);
     if (status != TD_OK) {
         td_trainer_destroy(trainer);
         return status;
     }
-    model->trainer = trainer;
+    named->trainer = trainer;
     td_strings parameters = td_trainer_parameters(trainer);
     td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);
-    status = td_model_install(request, model);
-    td_model_release(model);
+    status = td_named_model_install(request, named);
+    td_named_model_release(named);
     return status;
 }
 
 /* Makes the replicas of a trainer equal, as the start of a step in a group does, without a step. */
 static td_status sync_replicas(td_request *request) {
-    td_model *model = NULL;
-    TD_TRY(td_model_find(request, td_get_string(request->arguments, "graph", ""), &model));
-    if (!model->trainer)
-        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "'%s' is not a trainer", model->name);
+    td_named_model *named = NULL;
+    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", ""), &named));
+    if (!named->trainer)
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "'%s' is not a trainer", named->name);
     bool is_joint = false;
-    td_status status = td_replica_run_begin(request, model, false, &is_joint);
+    td_status status = td_replica_run_begin(request, named, false, &is_joint);
     return is_joint ? td_group_vote(&request->job, status) : status;
 }
 

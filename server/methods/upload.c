@@ -1,7 +1,7 @@
 /* upload.write and upload.drop. */
-#include "server/upload.h"
+#include "server/tenancy/upload.h"
 
-#include "server/method.h"
+#include "server/rpc/method.h"
 
 #include <inttypes.h>
 #include <string.h>

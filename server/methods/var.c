@@ -2,9 +2,9 @@
 #include "compute/autograd/leaf.h"
 #include "compute/exec/eager.h"
 #include "compute/train/given_state.h"
-#include "server/method.h"
-#include "server/named_scope.h"
-#include "server/replica_state.h"
+#include "server/methods/named_scope.h"
+#include "server/models/replica_state.h"
+#include "server/rpc/method.h"
 
 #include <stdlib.h>
 
@@ -12,7 +12,7 @@
 #define SMALL_VALUE ((size_t)64 << 10)
 
 static bool is_declared(const td_named_scope *in, const char *name) {
-    const td_graph *graph = in->model ? td_program_graph(in->model->program) : NULL;
+    const td_graph *graph = in->named ? td_model_graph(in->named->model) : NULL;
     const td_value *value = graph ? td_map_get(&graph->names, name) : NULL;
     return value && !value->producer && value->id >= graph->input_count;
 }
@@ -25,7 +25,7 @@ static bool is_slow_to_free(const td_variable *variable) {
 static td_status check_fits_graph(const td_named_scope *in, const char *name,
                                   const td_tensor *value, td_error *error) {
     const td_tensor *old = is_declared(in, name) ? td_scope_find(in->scope, name)->value : value;
-    if (in->model && in->model->trainer && !td_shape_equal(&old->shape, &value->shape))
+    if (in->named && in->named->trainer && !td_shape_equal(&old->shape, &value->shape))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "the trainer's \"%.200s\" has shape %s, not %s",
                        name, td_shape_text(&old->shape).text, td_shape_text(&value->shape).text);
     if (old->dtype == value->dtype && old->kind == value->kind)
@@ -43,9 +43,9 @@ typedef struct {
 
 static td_status prepare_master(td_request *request, const td_named_scope *in, const char *name,
                                 td_tensor *weights, master_write *master) {
-    if (!in->model || !in->model->trainer)
+    if (!in->named || !in->named->trainer)
         return TD_OK;
-    TD_TRY(td_trainer_find_master(in->model->trainer, name, request->arena, &master->variable,
+    TD_TRY(td_trainer_find_master(in->named->trainer, name, request->arena, &master->variable,
                                   request->error));
     if (!master->variable)
         return TD_OK;
@@ -83,10 +83,10 @@ static td_status var_put(td_request *request) {
         td_variable_set(master.variable, master.value);
         td_replica_note_write(request, master.variable);
     }
-    if (in.model)
-        td_model_written(in.model);
-    if (in.model && reshapes)
-        td_program_forget_shapes(in.model->program);
+    if (in.named)
+        td_named_model_written(in.named);
+    if (in.named && reshapes)
+        td_model_forget_shapes(in.named->model);
     return TD_OK;
 }
 
@@ -148,7 +148,7 @@ static td_status var_get(td_request *request) {
     td_named_scope in;
     TD_TRY(td_request_scope(request, false, &in));
     td_variable *variable = td_scope_find(in.scope, name);
-    TD_TRY(variable && in.model ? td_variable_refresh(&request->job, variable)
+    TD_TRY(variable && in.named ? td_variable_refresh(&request->job, variable)
                                 : td_request_variable(request, name, &variable));
     td_tensor *value = variable->value;
     if (request->on_loop && (rows || value->kind != TD_DENSE || !td_host_can_read(value)))

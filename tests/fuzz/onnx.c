@@ -1,6 +1,6 @@
 /* Reads the input as an ONNX model, and as its external file, and checks the graph. */
 #include "protocol/onnx/onnx.h"
-#include "compute/exec/program.h"
+#include "compute/exec/model.h"
 #include "tests/fuzz/fuzz.h"
 
 static void check_graph(const td_graph_desc *graph, td_account *account) {
@@ -9,9 +9,9 @@ static void check_graph(const td_graph_desc *graph, td_account *account) {
     if (!pool && td_pool_create(1, &pool, &job.error) != TD_OK)
         assert(!"no pool");
     td_job_init(&job, pool, account);
-    td_program *program = NULL;
-    if (td_program_create(&job, graph, &(td_program_options){.optimize = true}, &program) == TD_OK)
-        td_program_release(program);
+    td_model *model = NULL;
+    if (td_model_create(&job, graph, &(td_model_options){.optimize = true}, &model) == TD_OK)
+        td_model_release(model);
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {

@@ -8,7 +8,7 @@
 #define FIRST_PLACE UINT64_C(0x200000000000)
 #define STEP_BYTES (1 << 24)
 
-/* Left to the program by the sanitizer on x86-64, and well above its code and heap. */
+/* Left to the model by the sanitizer on x86-64, and well above its code and heap. */
 #define FREE_PLACE UINT64_C(0x560000000000)
 #define FREE_STEPS 4096
 

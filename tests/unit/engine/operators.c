@@ -1,4 +1,4 @@
-#include "compute/exec/program.h"
+#include "compute/exec/model.h"
 #include "tests/unit/engine/support.h"
 
 #include <stdio.h>
@@ -241,10 +241,10 @@ Test(operators, the_level_count_is_for_build_time_only) {
         .input_count = 1,
         .output_count = 1,
         .node_count = 1};
-    td_program *program = NULL;
-    ASSERT_OK(td_program_create(&job, &desc, &(td_program_options){0}, &program));
-    cr_assert_eq(td_program_outputs(program)[0].lod_level, 1);
-    td_program_release(program);
+    td_model *model = NULL;
+    ASSERT_OK(td_model_create(&job, &desc, &(td_model_options){0}, &model));
+    cr_assert_eq(td_model_outputs(model)[0].lod_level, 1);
+    td_model_release(model);
 }
 
 Test(operators, a_kernel_that_never_reads_an_input_fails_the_check) {

@@ -5,7 +5,7 @@
 TestSuite(trainer, .init = open_job);
 
 /* y = table[ids] + bias, which has a sparse and a dense parameter. */
-static td_program *make_source(void) {
+static td_model *make_source(void) {
     const td_node_desc nodes[] = {
         {"Gather", .inputs = NAMES("table", "ids"), .outputs = NAMES("rows")},
         {"Add", .inputs = NAMES("rows", "bias"), .outputs = NAMES("y")},
@@ -19,9 +19,9 @@ static td_program *make_source(void) {
                           .output_count = 1,
                           .nodes = nodes,
                           .node_count = TD_COUNT_OF(nodes)};
-    td_program_options options = {.optimize = true, .variables = weights, .variable_count = 2};
-    td_program *source = NULL;
-    ASSERT_OK(td_program_create(&job, &desc, &options, &source));
+    td_model_options options = {.optimize = true, .variables = weights, .variable_count = 2};
+    td_model *source = NULL;
+    ASSERT_OK(td_model_create(&job, &desc, &options, &source));
     return source;
 }
 
@@ -32,7 +32,7 @@ static const td_trainer_options lazy_adam = {
     .accumulate = 1};
 
 static double first_of(const td_trainer *trainer, const char *name) {
-    const td_scope *variables = td_program_variables(td_trainer_program(trainer));
+    const td_scope *variables = td_model_variables(td_trainer_model(trainer));
     return td_tensor_double(td_scope_find(variables, name)->value, 0);
 }
 
@@ -44,7 +44,7 @@ static bool was_refused(td_status status) {
 }
 
 Test(trainer, running_out_of_memory_anywhere_leaks_nothing_and_takes_no_step) {
-    td_program *source = make_source();
+    td_model *source = make_source();
     td_trainer *trainer = NULL;
     long allowed = 0;
     do
@@ -75,6 +75,6 @@ Test(trainer, running_out_of_memory_anywhere_leaks_nothing_and_takes_no_step) {
     cr_assert_float_eq(td_tensor_double(loss, 0), 0.035976, 1e-5); /* log(1 + 2 / e^4) */
     td_tensor_release(loss);
     td_trainer_destroy(trainer);
-    td_program_release(source);
+    td_model_release(source);
     close_job();
 }

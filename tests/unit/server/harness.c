@@ -1,6 +1,6 @@
 #include "tests/unit/server/harness.h"
 
-#include "server/connection.h"
+#include "server/net/connection.h"
 
 #include <ftw.h>
 #include <poll.h>

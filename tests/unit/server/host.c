@@ -1,5 +1,5 @@
 /* The files are as the kernel's documentation of control groups gives them. */
-#include "server/host.h"
+#include "server/host/cgroups.h"
 #include "tests/unit/server/harness.h"
 
 #include <criterion/criterion.h>

@@ -1,10 +1,10 @@
-#include "server/residency.h"
+#include "server/host/residency.h"
 
 #include <criterion/criterion.h>
 
 #define MEBIBYTE ((size_t)1 << 20)
 
-/* What may be resident, but for the program itself. */
+/* What may be resident, but for the model itself. */
 static size_t most_resident(const td_config *config) {
     return td_residency_limit(config) + ((config->threads + 1) * TD_SCRATCH_BYTES);
 }

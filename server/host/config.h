@@ -1,0 +1,31 @@
+/* The server's settings, from its flags and its configuration file. They never change once read. */
+#pragma once
+
+#include "protocol/attr.h"
+#include "protocol/base/arena.h"
+#include "server/host/log.h"
+
+#include <stdio.h>
+
+typedef struct {
+    td_arena arena; /* owns the strings */
+    td_strings listen, models;
+    const char *config, *data_dir, *token_file, *peers;
+    const char *tls_cert, *tls_key, *tls_client_ca;
+    td_log_level log_level;
+    size_t threads;
+    size_t host_memory; /* all that the host, or the cgroup, has */
+    size_t memory, tenant_memory, session_memory, tenant_disk, keep_versions;
+    size_t max_connections, tenant_connections, tenant_sessions, tenant_members;
+    size_t max_queue, max_message, max_unread;
+    uint64_t hello_timeout_ms, unread_timeout_ms, drain_timeout_ms;
+    bool allow_anonymous, defer_data_dir, exit_with_stdin, help, version;
+} td_config;
+
+/* Reads flags, without the model's name. They override the file that `--config` names, which
+ * overrides the defaults. Clear the configuration afterwards, even after a failure. */
+TD_MUST_USE td_status td_config_read(td_config *config, const char *const *flags, size_t count,
+                                     td_error *error);
+void td_config_clear(td_config *config);
+
+void td_config_print_help(FILE *stream);

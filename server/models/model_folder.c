@@ -1,0 +1,255 @@
+#include "server/models/model_folder.h"
+
+#include "server/host/log.h"
+
+#include <fcntl.h>
+#include <inttypes.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <time.h>
+#include <unistd.h>
+
+#define MODELS "models"
+#define LOCK_FILE ".lock"
+#define MODEL_SUFFIX ".safetensors"
+#define RETIRED_SUFFIX ".retired"
+#define USED_SUFFIX ".used"
+#define LOCK_RETRY_NS 2000000
+
+static td_version_file name_file(int64_t number, const char *suffix) {
+    td_version_file file;
+    (void)snprintf(file.text, sizeof file.text, "%" PRId64 "%s", number, suffix);
+    return file;
+}
+
+/* 0 for a file of another kind. */
+static int64_t number_of(const char *file, const char *suffix) {
+    const char *rest = NULL;
+    int64_t number = td_parse_version(file, &rest);
+    return strcmp(rest, suffix) == 0 ? number : 0;
+}
+
+static int64_t number_of_mark(const char *file) {
+    return TD_MAX(number_of(file, RETIRED_SUFFIX), number_of(file, USED_SUFFIX));
+}
+
+static td_status open_folder(const td_model_folder *folder, bool create, int *descriptor) {
+    return td_tenant_folder(folder->tenant, MODELS, folder->name, create, descriptor,
+                            folder->error);
+}
+
+td_status td_model_folder_locate(const td_model_folder *folder, int64_t number, int *descriptor,
+                                 td_version_file *file) {
+    *file = name_file(number, MODEL_SUFFIX);
+    return open_folder(folder, false, descriptor);
+}
+
+/* Reading. */
+
+/* A folder that is missing is empty, and so is a stray file or link in its place. */
+static td_status list_entries(const td_tenant *tenant, const char *name, td_arena *arena,
+                              td_strings *entries, td_error *error) {
+    int descriptor = -1;
+    *entries = (td_strings){0};
+    td_status status = td_tenant_folder(tenant, MODELS, name, false, &descriptor, error);
+    if (status == TD_NOT_FOUND || status == TD_FAILED_PRECONDITION)
+        return TD_OK;
+    TD_TRY(status);
+    const char **names = NULL;
+    status = td_folder_list(descriptor, arena, &names, &entries->count, error);
+    entries->items = names;
+    close(descriptor);
+    return status;
+}
+
+td_status td_model_folder_names(const td_tenant *tenant, td_arena *arena, td_strings *names,
+                                td_error *error) {
+    return list_entries(tenant, NULL, arena, names, error);
+}
+
+static int ascending(const void *a, const void *b) {
+    int64_t left = *(const int64_t *)a, right = *(const int64_t *)b;
+    return (left > right) - (left < right);
+}
+
+static td_status read_versions(td_model_folder *folder, td_strings *files) {
+    td_version_list *versions = &folder->versions;
+    versions->as_of = td_now();
+    TD_TRY(list_entries(folder->tenant, folder->name, folder->arena, files, folder->error));
+    int64_t *numbers = td_arena_alloc(folder->arena, files->count, sizeof *numbers, folder->error);
+    if (!numbers)
+        return TD_RESOURCE_EXHAUSTED;
+
+    int64_t retired = 0;
+    for (size_t i = 0; i < files->count; i++)
+        retired = TD_MAX(retired, number_of(files->items[i], RETIRED_SUFFIX));
+    size_t count = 0;
+    for (size_t i = 0; i < files->count; i++) {
+        int64_t number = number_of(files->items[i], MODEL_SUFFIX);
+        if (number > retired)
+            numbers[count++] = number;
+        versions->last = TD_MAX(versions->last, TD_MAX(number, number_of_mark(files->items[i])));
+    }
+    qsort(numbers, count, sizeof *numbers, ascending);
+    versions->numbers = (td_ints){numbers, count};
+    return TD_OK;
+}
+
+td_status td_model_folder_read(td_model_folder *folder) {
+    td_strings files;
+    return read_versions(folder, &files);
+}
+
+/* Removing what is no longer needed. */
+
+static td_status remove_obsolete(const td_model_folder *folder, int descriptor, td_strings files) {
+    const td_version_list *versions = &folder->versions;
+    int64_t oldest = versions->numbers.count > 0 ? versions->numbers.items[0] : versions->last + 1;
+    for (size_t i = 0; i < files.count; i++) {
+        int64_t number = number_of(files.items[i], MODEL_SUFFIX);
+        if (number > 0 && number < oldest)
+            TD_TRY(td_file_remove(descriptor, files.items[i], folder->error));
+    }
+
+    /* A mark may go once a later number is in use, and the files that it hides are surely gone. */
+    for (size_t i = 0; i < files.count; i++) {
+        int64_t number = number_of_mark(files.items[i]);
+        if (number > 0 && number < versions->last) {
+            TD_TRY(td_folder_flush(descriptor, 0, folder->error));
+            TD_TRY(td_file_remove(descriptor, files.items[i], folder->error));
+        }
+    }
+    return TD_OK;
+}
+
+/* What stays only takes room, so a failure is logged and fails no request. */
+static void prune(const td_model_folder *folder, td_strings files) {
+    int descriptor = -1;
+    td_status status = open_folder(folder, false, &descriptor);
+    if (status == TD_OK) {
+        status = remove_obsolete(folder, descriptor, files);
+        close(descriptor);
+    }
+    if (status != TD_OK)
+        TD_LOG(TD_WARNING, "cannot remove old files", "tenant", folder->tenant->name, "model",
+               folder->name, "error", folder->error->message);
+}
+
+/* Changing. */
+
+typedef struct {
+    int models, file;
+} held_lock;
+
+/* It polls, because a wait in flock could not be cancelled, and the holder may be a server that
+ * hangs. Without a job it tries once. */
+static td_status take_lock(const td_model_folder *folder, held_lock *lock) {
+    for (;;) {
+        TD_TRY(td_file_try_lock(lock->models, LOCK_FILE, &lock->file, folder->error));
+        if (lock->file >= 0)
+            return TD_OK;
+        td_status stop = folder->job ? folder->job->stop : TD_UNAVAILABLE;
+        if (stop != TD_OK)
+            return TD_FAIL(folder->error, stop,
+                           "another server is changing the tenant's models, and holds " MODELS
+                           "/" LOCK_FILE);
+        nanosleep(&(struct timespec){.tv_nsec = LOCK_RETRY_NS}, NULL);
+    }
+}
+
+static td_status lock_models(const td_model_folder *folder, bool create, held_lock *lock) {
+    TD_TRY(td_tenant_folder(folder->tenant, MODELS, NULL, create, &lock->models, folder->error));
+    td_status status = take_lock(folder, lock);
+    if (status != TD_OK)
+        close(lock->models);
+    return status;
+}
+
+/* The folder of a name that never got a version would count against the quota for ever, so it goes
+ * if it is empty. */
+static void unlock_models(td_model_folder *folder, held_lock lock) {
+    folder->versions.as_of = td_now();
+    unlinkat(lock.models, folder->name, AT_REMOVEDIR);
+    close(lock.file);
+    close(lock.models);
+}
+
+td_status td_model_folder_recover(td_model_folder *folder) {
+    td_strings files;
+    held_lock lock;
+    TD_TRY(read_versions(folder, &files));
+    if (files.count > 0)
+        prune(folder, files);
+    else if (lock_models(folder, false, &lock) == TD_OK)
+        unlock_models(folder, lock);
+    return TD_OK;
+}
+
+static td_status add_locked(td_model_folder *folder, const td_chunk *chunks, size_t count) {
+    td_tenant *tenant = folder->tenant;
+    td_strings files;
+    int descriptor = -1;
+    TD_TRY(read_versions(folder, &files));
+    TD_TRY(td_version_list_append(&folder->versions, tenant->config->keep_versions, folder->arena,
+                                  folder->error));
+    TD_TRY(open_folder(folder, true, &descriptor));
+    td_version_file file = name_file(folder->versions.last, MODEL_SUFFIX);
+    td_status status = td_tenant_write(tenant, descriptor, file.text, chunks, count, folder->error);
+    if (status == TD_OK) {
+        folder->is_durable = td_tenant_flush(tenant, descriptor, folder->name);
+        prune(folder, files);
+    }
+    close(descriptor);
+    return status;
+}
+
+td_status td_model_folder_add(td_model_folder *folder, const td_chunk *chunks, size_t count) {
+    held_lock lock;
+    TD_TRY(lock_models(folder, true, &lock));
+    td_status status = add_locked(folder, chunks, count);
+    unlock_models(folder, lock);
+    return status;
+}
+
+/* A mark is outside the quota, since a tenant that is full must be able to make room. */
+static td_status write_mark(td_model_folder *folder, int descriptor, const char *suffix) {
+    td_version_file mark = name_file(folder->versions.last, suffix);
+    TD_TRY(td_file_write(descriptor, mark.text, NULL, 0, folder->error));
+    folder->is_durable = td_tenant_flush(folder->tenant, descriptor, folder->name);
+    return TD_OK;
+}
+
+static td_status remove_version(td_model_folder *folder, int descriptor, int64_t number) {
+    if (number == folder->versions.last)
+        TD_TRY(write_mark(folder, descriptor, USED_SUFFIX));
+    TD_TRY(td_file_remove(descriptor, name_file(number, MODEL_SUFFIX).text, folder->error));
+    folder->is_durable = td_tenant_flush(folder->tenant, descriptor, folder->name);
+    return TD_OK;
+}
+
+static td_status withdraw_locked(td_model_folder *folder, int64_t number) {
+    td_strings files;
+    int descriptor = -1;
+    TD_TRY(read_versions(folder, &files));
+    TD_TRY(td_version_list_remove(&folder->versions, folder->name, number, folder->arena,
+                                  folder->error));
+    TD_TRY(open_folder(folder, false, &descriptor));
+    td_status status = number > 0 ? remove_version(folder, descriptor, number)
+                                  : write_mark(folder, descriptor, RETIRED_SUFFIX);
+    close(descriptor);
+    if (status == TD_OK && number == 0)
+        prune(folder, files);
+    return status;
+}
+
+td_status td_model_folder_withdraw(td_model_folder *folder, int64_t number) {
+    held_lock lock;
+    td_status status = lock_models(folder, false, &lock);
+    if (status == TD_NOT_FOUND)
+        td_error_set(folder->error, "there is no published model \"%s\"", folder->name);
+    TD_TRY(status);
+    status = withdraw_locked(folder, number);
+    unlock_models(folder, lock);
+    return status;
+}

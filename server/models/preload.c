@@ -1,0 +1,111 @@
+#include "server/models/preload.h"
+
+#include "protocol/onnx/onnx.h"
+#include "server/models/named_model.h"
+
+#include <errno.h>
+#include <fcntl.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+typedef struct mapping {
+    struct mapping *next;
+    void *data;
+    size_t bytes;
+} mapping;
+
+typedef struct {
+    td_job job;
+    td_arena arena;
+    mapping *mappings;
+} loader;
+
+static td_status map_file(loader *of, const char *path, td_onnx_file *file) {
+    td_error *error = &of->job.error;
+    mapping *made = td_arena_alloc(&of->arena, 1, sizeof *made, error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    struct stat about;
+    int descriptor = open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK);
+    if (descriptor < 0)
+        return TD_FAIL(error, TD_NOT_FOUND, "cannot open %s: %s", path, strerror(errno));
+    bool is_regular = fstat(descriptor, &about) == 0 && S_ISREG(about.st_mode);
+    size_t bytes = is_regular ? (size_t)about.st_size : 0;
+    void *data = bytes ? mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0) : made;
+    close(descriptor);
+    if (!is_regular || data == MAP_FAILED)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s is no file that can be read", path);
+    *made = (mapping){of->mappings, data, bytes};
+    if (bytes > 0)
+        of->mappings = made;
+    file->data = data;
+    file->bytes = bytes;
+    return TD_OK;
+}
+
+static td_status import(loader *of, const char *path, td_graph_desc *desc) {
+    td_error *error = &of->job.error;
+    td_onnx_file named;
+    td_strings locations;
+    TD_TRY(map_file(of, path, &named));
+    TD_TRY(td_onnx_locations(named.data, named.bytes, &of->arena, &locations, error));
+    td_onnx_file *files = td_arena_alloc(&of->arena, locations.count, sizeof *files, error);
+    if (!files)
+        return TD_RESOURCE_EXHAUSTED;
+    const char *slash = strrchr(path, '/');
+    int folder_length = slash ? (int)(slash - path) + 1 : 0;
+    for (size_t i = 0; i < locations.count; i++) {
+        files[i].location = locations.items[i];
+        const char *beside =
+            td_arena_printf(&of->arena, error, "%.*s%s", folder_length, path, files[i].location);
+        TD_TRY(beside ? map_file(of, beside, &files[i]) : TD_RESOURCE_EXHAUSTED);
+    }
+    return td_onnx_import(named.data, named.bytes, files, locations.count, &of->arena, desc, error);
+}
+
+static td_status preload(loader *of, td_map *models, const char *flag) {
+    td_error *error = &of->job.error;
+    const char *equals = strchr(flag, '=');
+    if (!equals)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "expected NAME=FILE");
+    const char *name = td_arena_string(&of->arena, flag, (size_t)(equals - flag), error);
+    if (!name)
+        return TD_RESOURCE_EXHAUSTED;
+    TD_TRY(td_check_new_name(name, error));
+    TD_TRY(td_file_name_check(name, error));
+    if (td_map_get(models, name))
+        return TD_FAIL(error, TD_ALREADY_EXISTS, "the name is given twice");
+
+    td_graph_desc desc;
+    td_named_model *named = NULL;
+    TD_TRY(import(of, equals + 1, &desc));
+    TD_TRY(td_map_reserve(models, 1, error));
+    TD_TRY(
+        td_named_model_build(&of->job, name, &desc, &(td_model_options){.optimize = true}, &named));
+    named->version = 1;
+    return td_map_put(models, named->name, named, error);
+}
+
+td_status td_preload_models(td_server *server, td_error *error) {
+    for (size_t i = 0; i < server->config->models.count; i++) {
+        const char *flag = server->config->models.items[i];
+        loader of = {.arena = {.account = server->account}};
+        td_job_init(&of.job, server->pool, server->account);
+        td_status status = preload(&of, &server->preloaded, flag);
+        for (const mapping *each = of.mappings; each; each = each->next)
+            munmap(each->data, each->bytes);
+        td_arena_clear(&of.arena);
+        if (status != TD_OK)
+            return TD_FAIL(error, status, "--model %s: %s", flag, of.job.error.message);
+    }
+    return TD_OK;
+}
+
+void td_preloaded_clear(td_server *server) {
+    td_named_model *named = NULL;
+    for (size_t at = 0; (named = td_map_next(&server->preloaded, &at));)
+        td_named_model_release(named);
+    td_map_clear(&server->preloaded);
+}

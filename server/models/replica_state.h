@@ -1,0 +1,30 @@
+/* Makes the variables of a model equal on all members of a group.
+ *
+ * Each variable is copied from one member. If a client has written it while in this group, that is
+ * the member, and writes of different values on two members are an error. Any other variable comes
+ * from the member with the highest step, or the lowest rank among those.
+ *
+ * The error repeats until it is settled, and a write that is made after it settles it. */
+#pragma once
+
+#include "server/models/named_model.h"
+
+/* To be called for each variable of a model that a client has written. */
+void td_replica_note_write(const td_request *request, td_variable *variable);
+
+typedef struct {
+    td_request *request;
+    td_named_model *named;
+    td_strings own; /* the variables that each member keeps to itself */
+} td_replica;
+
+/* Whether it has writes that the other members have not taken up. */
+bool td_replica_has_writes(const td_replica *replica);
+
+/* Of the shared variables; not 0 if there are any. */
+TD_MUST_USE td_status td_replica_checksum(const td_replica *replica, int64_t *sum);
+
+/* All members call it together, with the rank that has the highest step, and with whether each rank
+ * has writes. It is all or none, so a member lost on the way leaves a whole step's state. */
+TD_MUST_USE td_status td_replica_equalize(const td_replica *replica, int furthest,
+                                          const bool *has_writes);

@@ -1,0 +1,154 @@
+#include "server/net/listener.h"
+
+#include "server/host/address.h"
+#include "server/host/log.h"
+#include "server/net/connection.h"
+
+#include <errno.h>
+#include <netinet/tcp.h>
+#include <string.h>
+#include <sys/stat.h>
+#include <unistd.h>
+
+#define ACCEPTS_AT_ONCE 64
+#define REST_MS 100 /* after the process has run out of descriptors */
+#define KEEPALIVE_IDLE_S 60
+#define KEEPALIVE_INTERVAL_S 10
+
+typedef struct td_listener {
+    struct td_listener *next;
+    td_address address;
+    int socket;
+    uv_poll_t poll;
+    uv_timer_t rest;
+} td_listener;
+
+static void set_option(int socket, int level, int name, int value) {
+    setsockopt(socket, level, name, &value, sizeof value);
+}
+
+static void on_readable(uv_poll_t *poll, int status, int events);
+
+static void resume(uv_timer_t *rest) {
+    uv_poll_start(&TD_OWNER(rest, td_listener, rest)->poll, UV_READABLE, on_readable);
+}
+
+static void on_readable(uv_poll_t *poll, int status, int events) {
+    (void)status, (void)events;
+    td_listener *listener = TD_OWNER(poll, td_listener, poll);
+    td_server *server = poll->loop->data;
+    bool is_tcp = listener->address.any.sa_family != AF_UNIX;
+    for (int i = 0; i < ACCEPTS_AT_ONCE; i++) {
+        td_address peer = {.size = sizeof peer.storage};
+        int socket = accept4(listener->socket, &peer.any, &peer.size, SOCK_NONBLOCK | SOCK_CLOEXEC);
+        if (socket >= 0) {
+            td_connection_open(server, socket, is_tcp ? server->tls : NULL,
+                               is_tcp ? &peer : &listener->address);
+        } else if (errno == EAGAIN) {
+            return;
+        } else if (errno != ECONNABORTED && errno != EINTR) {
+            const char *reason = strerror(errno);
+            TD_LOG(TD_ERROR, "cannot accept", "error", reason);
+            uv_poll_stop(poll);
+            uv_timer_start(&listener->rest, resume, REST_MS, 0);
+            return;
+        }
+    }
+}
+
+/* A socket's file outlives a server that was killed. One that still answers is left alone. */
+static void remove_if_stale(const td_address *address) {
+    struct stat file;
+    if (lstat(address->local.sun_path, &file) != 0 || !S_ISSOCK(file.st_mode))
+        return;
+    int probe = socket(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (probe < 0)
+        return;
+    if (connect(probe, &address->any, address->size) != 0 && errno == ECONNREFUSED)
+        unlink(address->local.sun_path);
+    close(probe);
+}
+
+/* Returns the socket, or -1 with errno set. The address gets the port that was picked. */
+static int listen_at(td_address *address) {
+    int made = socket(address->any.sa_family, SOCK_STREAM | SOCK_NONBLOCK | SOCK_CLOEXEC, 0);
+    if (made < 0)
+        return -1;
+    if (address->any.sa_family == AF_UNIX) {
+        remove_if_stale(address);
+    } else {
+        /* Accepted sockets inherit these. */
+        set_option(made, SOL_SOCKET, SO_REUSEADDR, 1);
+        set_option(made, IPPROTO_TCP, TCP_NODELAY, 1);
+        set_option(made, SOL_SOCKET, SO_KEEPALIVE, 1);
+        set_option(made, IPPROTO_TCP, TCP_KEEPIDLE, KEEPALIVE_IDLE_S);
+        set_option(made, IPPROTO_TCP, TCP_KEEPINTVL, KEEPALIVE_INTERVAL_S);
+    }
+    if (address->any.sa_family == AF_INET6)
+        set_option(made, IPPROTO_IPV6, IPV6_V6ONLY, 1);
+    if (bind(made, &address->any, address->size) == 0 && listen(made, SOMAXCONN) == 0 &&
+        getsockname(made, &address->any, &address->size) == 0)
+        return made;
+    int failure = errno;
+    close(made);
+    errno = failure;
+    return -1;
+}
+
+static td_status open_listener(td_server *server, const char *text, td_listener **listener,
+                               td_error *error) {
+    td_address address;
+    TD_TRY(td_address_resolve(text, &address, error));
+    if (!td_address_is_local(&address) && !server->tokens && !server->config->allow_anonymous)
+        return TD_FAIL(error, TD_PERMISSION_DENIED,
+                       "anyone who reaches %s could use the server: give --token-file, or "
+                       "--allow-anonymous if that is meant",
+                       text);
+    if (!td_address_is_local(&address) && !server->tls)
+        TD_LOG(TD_WARNING, "listening without TLS", "address", text);
+
+    td_listener *made = td_alloc_zeroed(NULL, 1, sizeof *made, error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    made->socket = listen_at(&address);
+    made->address = address;
+    int failure =
+        made->socket < 0 ? errno : -uv_poll_init(&server->loop, &made->poll, made->socket);
+    if (failure) {
+        td_free(made);
+        return TD_FAIL(error, TD_UNAVAILABLE, "cannot listen on %s: %s", text, strerror(failure));
+    }
+    uv_timer_init(&server->loop, &made->rest);
+    resume(&made->rest);
+    *listener = made;
+    return TD_OK;
+}
+
+td_status td_listeners_open(td_server *server, FILE *announcements, td_error *error) {
+    td_listener **link = &server->listeners;
+    for (size_t i = 0; i < server->config->listen.count; i++, link = &(*link)->next)
+        TD_TRY(open_listener(server, server->config->listen.items[i], link, error));
+    for (td_listener *listener = server->listeners; listener; listener = listener->next)
+        fprintf(announcements, "listening on %s\n", td_address_text(&listener->address).text);
+    fflush(announcements);
+    return TD_OK;
+}
+
+static void free_listener(uv_handle_t *rest) {
+    td_free(TD_OWNER(rest, td_listener, rest));
+}
+
+static void close_rest(uv_handle_t *poll) {
+    uv_close((uv_handle_t *)&TD_OWNER(poll, td_listener, poll)->rest, free_listener);
+}
+
+void td_listeners_close(td_server *server) {
+    for (td_listener *listener = server->listeners; listener; listener = listener->next) {
+        uv_timer_stop(&listener->rest);
+        uv_close((uv_handle_t *)&listener->poll, close_rest);
+        close(listener->socket);
+        if (listener->address.any.sa_family == AF_UNIX)
+            unlink(listener->address.local.sun_path);
+    }
+    server->listeners = NULL;
+}

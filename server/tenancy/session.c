@@ -1,0 +1,168 @@
+#include "server/tenancy/session.h"
+
+#include "compute/collective/group.h"
+#include "server/models/named_model.h"
+#include "server/tenancy/upload.h"
+
+#include <openssl/crypto.h>
+#include <openssl/rand.h>
+
+/* Contents up to this size are freed on the loop thread. */
+#define QUICK_TO_FREE ((size_t)128 << 10)
+
+td_status td_session_create(td_server *server, td_tenant *tenant, td_session **session,
+                            td_error *error) {
+    int64_t seed = 0;
+    if (uv_random(NULL, NULL, &seed, sizeof seed, 0, NULL) != 0)
+        return TD_FAIL(error, TD_INTERNAL, "the system has no random numbers");
+    td_account *account =
+        td_account_create("--session-memory", server->config->session_memory, tenant->account);
+    if (!account)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory for a session");
+    td_session *made = td_alloc_zeroed(server->residency.newcomers, 1, sizeof *made, error);
+    if (!made) {
+        td_account_release(account);
+        return TD_RESOURCE_EXHAUSTED;
+    }
+    made->server = server;
+    made->tenant = tenant;
+    made->account = made->graphs.account = made->uploads.account = account;
+    made->seed = seed;
+    made->device = TD_NO_DEVICE;
+    made->references = 1;
+    pthread_mutex_init(&made->graphs_lock, NULL);
+    uv_timer_init(&server->loop, &made->expiry);
+    server->sessions++;
+    tenant->sessions++;
+
+    /* A full server still lets a client in, to see its statistics; each request tries again. */
+    td_error ignored;
+    if (td_session_prepare(made, &ignored) != TD_OK)
+        made->variables = NULL;
+    *session = made;
+    return TD_OK;
+}
+
+td_status td_session_prepare(td_session *session, td_error *error) {
+    if (session->ended)
+        return TD_FAIL(error, TD_NOT_FOUND,
+                       "the session was destroyed; session.open or session.close gives a new one");
+    return session->variables ? TD_OK
+                              : td_scope_create(NULL, session->account, &session->variables, error);
+}
+
+td_status td_session_share(td_session *session, uint64_t ttl_ms, td_error *error) {
+    td_map *shared = &session->tenant->shared_sessions;
+    size_t limit = session->server->config->tenant_sessions;
+    if (shared->count >= limit)
+        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
+                       "the tenant has reached --tenant-sessions (%zu)", limit);
+    TD_TRY(td_map_reserve(shared, 1, error));
+    unsigned char secret[TD_SESSION_ID_LENGTH / 2];
+    if (RAND_bytes(secret, sizeof secret) != 1 ||
+        !OPENSSL_buf2hexstr_ex(session->id, sizeof session->id, NULL, secret, sizeof secret, '\0'))
+        return TD_FAIL(error, TD_INTERNAL, "the system has no random numbers");
+    session->ttl_ms = ttl_ms;
+    return td_map_put(shared, session->id, session, error);
+}
+
+td_session *td_session_retain(td_session *session) {
+    session->references++;
+    return session;
+}
+
+static void free_session(uv_handle_t *expiry) {
+    td_session *session = TD_OWNER(expiry, td_session, expiry);
+    session->server->sessions--;
+    pthread_mutex_destroy(&session->graphs_lock);
+    td_account_release(session->account);
+    td_free(session);
+}
+
+void td_session_release(td_session *session) {
+    if (session && --session->references == 0)
+        uv_close((uv_handle_t *)&session->expiry, free_session);
+}
+
+void td_session_leave_group(td_session *session) {
+    if (session->group)
+        session->tenant->members--;
+    td_group_destroy(session->group);
+    session->group = NULL;
+}
+
+/* Frees the contents, on any thread. A job, if there is one, gives way to others meanwhile. */
+static void empty(td_session *session, td_job *job) {
+    td_named_model *named = NULL;
+    for (size_t at = 0; (named = td_map_next(&session->graphs, &at));) {
+        td_named_model_release(named);
+        if (job && td_job_poll(job) != TD_OK)
+            job = NULL; /* It was stopped for want of memory, which going on will cure. */
+    }
+    td_map_clear(&session->graphs);
+    td_uploads_clear(session);
+    td_session_leave_group(session);
+    td_scope_destroy(session->variables);
+    session->variables = NULL;
+    td_stream_close(session->stream);
+    session->stream = NULL;
+}
+
+static td_status empty_in_job(td_job *job) {
+    empty(TD_OWNER(job, td_session, emptying), job);
+    return TD_OK;
+}
+
+static void on_emptied(td_errand *errand) {
+    td_session *session = TD_OWNER(errand, td_session, emptied);
+    empty(session, NULL); /* in case the job could not start */
+    td_server_note_work(session->server);
+    td_session_release(session);
+}
+
+static void on_job_done(td_job *job, td_status status) {
+    (void)status;
+    td_session *session = TD_OWNER(job, td_session, emptying);
+    td_server_post(session->server, &session->emptied, on_emptied);
+}
+
+void td_session_end(td_session *session) {
+    if (session->ended)
+        return;
+    session->ended = true;
+    session->tenant->sessions--;
+    uv_timer_stop(&session->expiry);
+    td_map_remove(&session->tenant->shared_sessions, session->id);
+    if (td_account_used(session->account) <= QUICK_TO_FREE && !session->group) {
+        on_emptied(&session->emptied);
+        return;
+    }
+    td_job_init(&session->emptying, session->server->pool, session->account);
+    td_job_submit(&session->emptying, empty_in_job, on_job_done);
+}
+
+void td_session_attach(td_session *session) {
+    td_session_retain(session)->connections++;
+    uv_timer_stop(&session->expiry);
+}
+
+static void on_expiry(uv_timer_t *expiry) {
+    td_session_end(TD_OWNER(expiry, td_session, expiry));
+}
+
+void td_session_detach(td_session *session) {
+    if (--session->connections == 0 && !session->ended) {
+        if (session->ttl_ms > 0 && !session->server->draining)
+            uv_timer_start(&session->expiry, on_expiry, session->ttl_ms, 0);
+        else
+            td_session_end(session);
+    }
+    td_session_release(session);
+}
+
+void td_sessions_expire(td_tenant *tenant) {
+    td_session *session = NULL;
+    for (size_t at = 0; (session = td_map_next(&tenant->shared_sessions, &at));)
+        if (session->connections == 0)
+            uv_timer_start(&session->expiry, on_expiry, 0, 0);
+}
