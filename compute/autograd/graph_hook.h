@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compute/autograd/leaf.h"
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 
 /* Refreshes the variables that the run will read; see td_variable_refresh. */
 TD_MUST_USE td_status td_run_refresh(td_job *job, const td_model *model, const td_run *run);

@@ -1,6 +1,6 @@
 #include "compute/autograd/leaf.h"
 
-#include "compute/exec/argument.h"
+#include "compute/plan/argument.h"
 
 #include <inttypes.h>
 #include <string.h>

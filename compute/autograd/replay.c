@@ -2,8 +2,8 @@
 
 #include "compute/autograd/differentiate.h"
 #include "compute/core/call.h"
-#include "compute/exec/argument.h"
 #include "compute/exec/eager.h"
+#include "compute/plan/argument.h"
 
 #include <string.h>
 

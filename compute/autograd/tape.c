@@ -3,7 +3,7 @@
 #include "compute/autograd/differentiate.h"
 #include "compute/autograd/replay.h"
 #include "compute/core/kernel.h"
-#include "compute/exec/argument.h"
+#include "compute/plan/argument.h"
 
 #include <string.h>
 

@@ -8,7 +8,7 @@
 
 #include "compute/autograd/leaf.h"
 #include "compute/exec/eager.h"
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 
 typedef struct td_record td_record;
 

@@ -1,6 +1,6 @@
 #include "compute/autograd/total.h"
 
-#include "compute/exec/argument.h"
+#include "compute/plan/argument.h"
 
 #include <string.h>
 

@@ -1,6 +1,6 @@
 /* Device memory, from one stream-ordered pool for each device. */
 #include "compute/cuda/janitor.h"
-#include "compute/exec/plan.h"
+#include "compute/plan/plan.h"
 
 #include <stdlib.h>
 

@@ -1,9 +1,9 @@
 #include "compute/exec/eager.h"
 
 #include "compute/core/schema.h"
-#include "compute/exec/compile.h"
-#include "compute/exec/execute.h"
-#include "compute/exec/on_device.h"
+#include "compute/exec/executor/execute.h"
+#include "compute/exec/executor/on_device.h"
+#include "compute/plan/compile.h"
 
 #define FEW_OPERANDS 8
 #define TRIVIAL_ELEMENTS 1024

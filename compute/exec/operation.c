@@ -1,7 +1,7 @@
 /* A client's single op: checked once, and run on a scope. */
 #include "compute/exec/eager.h"
-#include "compute/exec/plan_cache.h"
 #include "compute/graph/load.h"
+#include "compute/plan/cache/cache.h"
 
 struct td_operation {
     atomic_long references;

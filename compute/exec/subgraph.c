@@ -1,9 +1,9 @@
 #include "compute/exec/subgraph.h"
 
 #include "compute/core/random_key.h"
-#include "compute/exec/argument.h"
-#include "compute/exec/execute.h"
-#include "compute/exec/plan_cache.h"
+#include "compute/exec/executor/execute.h"
+#include "compute/plan/argument.h"
+#include "compute/plan/cache/cache.h"
 
 typedef struct {
     const td_graph *graph;

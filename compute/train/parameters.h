@@ -1,7 +1,7 @@
 /* Which of a model's variables a trainer trains. */
 #pragma once
 
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 
 /* Checks the `wanted` names or, if they have no `items`, picks the default ones: the dense float
  * variables that are marked as parameters and, of those without a mark, the ones of rank 1 or more

@@ -5,7 +5,7 @@
  * below. One job at a time. */
 #pragma once
 
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 
 #define TD_STEP_VARIABLE "@step"     /* int64: how many updates were applied */
 #define TD_RANDOM_VARIABLE "@random" /* int64[2]: the seed, and how many runs succeeded */

@@ -1,5 +1,5 @@
 /* graph.explain: the plan for a set of input shapes. */
-#include "compute/exec/plan.h"
+#include "compute/plan/plan.h"
 #include "protocol/msgpack/decode.h"
 #include "protocol/msgpack/encode.h"
 #include "server/models/named_model.h"

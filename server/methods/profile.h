@@ -1,7 +1,7 @@
 /* A run's step times, in the Trace Event Format that Perfetto opens. */
 #pragma once
 
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 #include "protocol/msgpack/writer.h"
 
 /* Writes the entry `profile` of an open map. The run has committed by then, so this cannot fail the

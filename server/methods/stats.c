@@ -1,7 +1,7 @@
 /* server.stats. An admin sees the whole server, and anyone else only their tenant. */
 #include "compute/core/device.h"
-#include "compute/exec/capture.h"
-#include "compute/exec/plan.h"
+#include "compute/exec/executor/capture.h"
+#include "compute/plan/plan.h"
 #include "server/net/connection.h"
 #include "server/tenancy/statistics.h"
 

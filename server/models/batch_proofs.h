@@ -3,7 +3,7 @@
  * number of jobs at once. */
 #pragma once
 
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 
 typedef struct td_batch_proofs td_batch_proofs;
 

@@ -3,7 +3,7 @@
  * may use a batcher at once. */
 #pragma once
 
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 #include "protocol/msgpack/writer.h"
 #include "server/models/batch_proofs.h"
 #include "server/tenancy/tenant.h"

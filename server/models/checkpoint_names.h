@@ -3,7 +3,7 @@
  * is unused, and has constants besides. */
 #pragma once
 
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 #include "protocol/safetensors/safetensors.h"
 
 /* Gives a tensor that is stored under an alias its variable's name. Leaves out one that the graph

@@ -10,7 +10,7 @@
  * Whatever else differs stays so, and is reported as missing or unexpected. */
 #pragma once
 
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 #include "protocol/safetensors/safetensors.h"
 
 /* Changes only contents that have a seal, since any other file may lack a tensor by mistake. The

@@ -2,7 +2,7 @@
  * one. A session's model belongs to its running request; a published one never changes. */
 #pragma once
 
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 #include "server/rpc/request.h"
 
 /* What server/methods/replica_run.c remembers of a model. */

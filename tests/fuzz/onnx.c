@@ -1,6 +1,6 @@
 /* Reads the input as an ONNX model, and as its external file, and checks the graph. */
 #include "protocol/onnx/onnx.h"
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 #include "tests/fuzz/fuzz.h"
 
 static void check_graph(const td_graph_desc *graph, td_account *account) {

@@ -1,4 +1,4 @@
-#include "compute/exec/model.h"
+#include "compute/exec/models/model.h"
 #include "tests/unit/engine/support.h"
 
 #include <stdio.h>

@@ -5,7 +5,7 @@
  * inputs, such as a trainer's weights, are read where they are. It all goes with the plan. */
 #pragma once
 
-#include "compute/exec/execute.h"
+#include "compute/exec/executor/execute.h"
 
 typedef struct td_capture td_capture;
 

@@ -1,4 +1,4 @@
-#include "compute/exec/argument.h"
+#include "compute/plan/argument.h"
 
 uint64_t td_argument_hash(td_argument argument, uint64_t so_far) {
     const td_tensor *tensor = argument.tensor;

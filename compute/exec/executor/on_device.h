@@ -5,7 +5,7 @@
 #pragma once
 
 #include "compute/core/device.h"
-#include "compute/exec/execute.h"
+#include "compute/exec/executor/execute.h"
 
 /* Whether a device kernel reads the elements of that input, on the device. */
 bool td_device_reads(const td_node *node, size_t position);

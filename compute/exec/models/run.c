@@ -1,8 +1,8 @@
 /* One run of a model: plan, compute, gate, commit. */
-#include "compute/exec/execute.h"
-#include "compute/exec/forecast.h"
-#include "compute/exec/model_state.h"
-#include "compute/exec/on_device.h"
+#include "compute/exec/executor/execute.h"
+#include "compute/exec/executor/on_device.h"
+#include "compute/exec/models/forecast.h"
+#include "compute/exec/models/model_state.h"
 
 typedef struct {
     td_job *job;

@@ -1,4 +1,4 @@
-#include "compute/exec/derived.h"
+#include "compute/plan/derived.h"
 
 #include "compute/core/device.h"
 

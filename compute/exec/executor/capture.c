@@ -1,4 +1,4 @@
-#include "compute/exec/capture.h"
+#include "compute/exec/executor/capture.h"
 
 #include "compute/core/device.h"
 

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "compute/exec/plan.h"
+#include "compute/plan/plan.h"
 
 #include <sys/queue.h>
 

@@ -1,4 +1,4 @@
-#include "compute/exec/check_updates.h"
+#include "compute/plan/check_updates.h"
 
 #include "compute/ops/common/elementwise.h"
 

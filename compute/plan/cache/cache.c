@@ -7,11 +7,11 @@
  * One lock guards all of that. The event loop takes it, so nothing slow happens under it: plans are
  * unlinked there, and freed afterwards. Nor is anything allocated under it, since allocating can
  * evict. */
-#include "compute/exec/plan_cache.h"
+#include "compute/plan/cache/cache.h"
 
 #include "compute/collective/group.h"
 #include "compute/core/device.h"
-#include "compute/exec/compile.h"
+#include "compute/plan/compile.h"
 #include "protocol/base/account.h"
 
 #include <pthread.h>

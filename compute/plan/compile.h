@@ -1,7 +1,7 @@
 /* The stages that take a builder's graph to a schedule. Each is called within td_build. */
 #pragma once
 
-#include "compute/exec/plan_cache.h"
+#include "compute/plan/cache/cache.h"
 
 /* Runs the passes, if asked, and expands late ops, on a graph whose outputs are set. */
 void td_compile_rewrite(td_builder *builder, bool optimize);

@@ -1,9 +1,9 @@
-#include "compute/exec/compile.h"
+#include "compute/plan/compile.h"
 
-#include "compute/exec/capture.h"
-#include "compute/exec/check_updates.h"
-#include "compute/exec/on_device.h"
+#include "compute/exec/executor/capture.h"
+#include "compute/exec/executor/on_device.h"
 #include "compute/passes/passes.h"
+#include "compute/plan/check_updates.h"
 
 td_status td_plan_create(td_job *job, td_plan **plan) {
     td_plan *made = td_alloc(job->account, sizeof *made, &job->error);

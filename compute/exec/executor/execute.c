@@ -1,7 +1,7 @@
-#include "compute/exec/execute.h"
+#include "compute/exec/executor/execute.h"
 
 #include "compute/exec/eager.h"
-#include "compute/exec/on_device.h"
+#include "compute/exec/executor/on_device.h"
 #include "protocol/base/account.h"
 
 #include <assert.h>

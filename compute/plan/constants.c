@@ -1,10 +1,10 @@
 /* What a plan derives from weights: the results of nodes that read nothing else, and other formats.
  * Each is looked up by what it was made from, so that the plans for all shapes share one copy. */
 #include "compute/core/schema.h"
-#include "compute/exec/compile.h"
 #include "compute/exec/eager.h"
-#include "compute/exec/on_device.h"
+#include "compute/exec/executor/on_device.h"
 #include "compute/graph/float16.h"
+#include "compute/plan/compile.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
-#include "compute/exec/forecast.h"
+#include "compute/exec/models/forecast.h"
 
 #include "protocol/base/account.h"
 

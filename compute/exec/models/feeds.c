@@ -1,5 +1,5 @@
 /* Finds the tensors that a run is given, and checks them against what the graph declares. */
-#include "compute/exec/model_state.h"
+#include "compute/exec/models/model_state.h"
 
 #include <inttypes.h>
 

@@ -2,7 +2,7 @@
  * While one run computes, a job of its own compiles the plan that the next will need. */
 #pragma once
 
-#include "compute/exec/model_state.h"
+#include "compute/exec/models/model_state.h"
 
 typedef struct td_forecast td_forecast;
 

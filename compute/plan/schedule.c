@@ -1,7 +1,7 @@
 /* Orders a graph's steps, and decides where each of its values lives. */
 #include "compute/core/device.h"
-#include "compute/exec/compile.h"
-#include "compute/exec/offsets.h"
+#include "compute/plan/compile.h"
+#include "compute/plan/offsets.h"
 
 #define UNNUMBERED SIZE_MAX
 

@@ -1,7 +1,7 @@
-#include "compute/exec/on_device.h"
+#include "compute/exec/executor/on_device.h"
 
 #include "compute/core/device_tensor.h"
-#include "compute/exec/capture.h"
+#include "compute/exec/executor/capture.h"
 
 #include <assert.h>
 #include <string.h>

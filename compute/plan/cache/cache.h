@@ -7,7 +7,7 @@
  * Tenants share nothing here, so one neither pays for another's plans nor pushes them out. */
 #pragma once
 
-#include "compute/exec/derived.h"
+#include "compute/plan/derived.h"
 
 #define TD_PLANS_PER_CACHE 64 /* for each tenant */
 

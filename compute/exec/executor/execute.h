@@ -1,8 +1,8 @@
 /* One run of a schedule. It owns the arena and every tensor that the run holds. */
 #pragma once
 
-#include "compute/exec/model.h"
-#include "compute/exec/plan.h"
+#include "compute/exec/models/model.h"
+#include "compute/plan/plan.h"
 
 typedef struct {
     td_job *job;

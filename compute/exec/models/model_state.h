@@ -1,10 +1,10 @@
 /* What the files behind model.h share. */
 #pragma once
 
-#include "compute/exec/argument.h"
-#include "compute/exec/model.h"
-#include "compute/exec/plan_cache.h"
+#include "compute/exec/models/model.h"
 #include "compute/graph/load.h"
+#include "compute/plan/argument.h"
+#include "compute/plan/cache/cache.h"
 
 /* What forecast.c remembers of a model's runs. Whoever sets `in_use` may use what follows it. */
 typedef struct {

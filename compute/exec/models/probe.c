@@ -5,8 +5,8 @@
  * odder choice of sizes changes that. The same plans tell which sizes of the outputs are fixed,
  * and in which format each weight is read. */
 #include "compute/core/schema.h"
-#include "compute/exec/compile.h"
-#include "compute/exec/model_state.h"
+#include "compute/exec/models/model_state.h"
+#include "compute/plan/compile.h"
 
 #include <string.h>
 

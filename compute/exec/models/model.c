@@ -1,5 +1,5 @@
 /* A model's lifetime, and the graph that it emits for a plan. */
-#include "compute/exec/model_state.h"
+#include "compute/exec/models/model_state.h"
 
 static td_status load(td_job *job, const td_graph_desc *desc, const td_model_options *options,
                       td_model *model) {

@@ -1,4 +1,4 @@
-#include "compute/exec/offsets.h"
+#include "compute/plan/offsets.h"
 
 #include "compute/core/kernel.h"
 
