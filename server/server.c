@@ -3,7 +3,7 @@
 #include "compute/plan/plan.h"
 #include "protocol/base/account.h"
 #include "server/host/log.h"
-#include "server/models/preload.h"
+#include "server/models/catalog/preload.h"
 #include "server/net/connection.h"
 #include "server/net/listener.h"
 #include "server/tenancy/tokens.h"
@@ -121,7 +121,8 @@ static td_status start(td_server *server, td_error *error) {
     td_server_note_work(server);
     if (config->tls_cert)
         TD_TRY(load_certificates(server, error));
-    TD_TRY(td_preload_models(server, error));
+    TD_TRY(td_preload_models(server->pool, server->account, config->models, &server->preloaded,
+                             error));
     td_tenant *tenant = NULL;
     return config->token_file ? load_tokens(server, error)
                               : td_server_tenant(server, TD_DEFAULT_TENANT, &tenant, error);
@@ -199,7 +200,7 @@ void td_server_destroy(td_server *server) {
     }
     td_operation_cache_clear(&server->operations);
     td_free(server->spare_request);
-    td_preloaded_clear(server);
+    td_preloaded_clear(&server->preloaded);
     td_tokens_destroy(server->tokens);
     td_tls_destroy(server->tls);
     td_account_release(server->account);

@@ -4,7 +4,7 @@
 
 #include "compute/runtime/job.h"
 #include "server/host/residency.h"
-#include "server/methods/operation_cache.h"
+#include "server/models/operation_cache.h"
 #include "server/tenancy/tenant.h"
 
 #include <uv.h>

@@ -1,6 +1,6 @@
 /* graph.analyze_replicas. */
 #include "compute/graph/replicas.h"
-#include "server/methods/replica_run.h"
+#include "server/methods/support/replica_run.h"
 #include "server/rpc/method.h"
 
 #include <inttypes.h>
@@ -75,7 +75,7 @@ static td_status analyze_replicas(td_request *request) {
     td_named_model *named = NULL;
     td_strings own;
     td_replica_labels labels;
-    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL), &named));
+    TD_TRY(td_request_model(request, &named));
     TD_TRY(td_read_per_replica(request, &own));
     const td_graph *graph = td_model_graph(named->model);
     if (size > 1)

@@ -3,11 +3,12 @@
 #include "compute/train/given_state.h"
 #include "protocol/base/text.h"
 #include "protocol/safetensors/shards.h"
-#include "server/methods/named_scope.h"
-#include "server/models/checkpoint_names.h"
-#include "server/models/checkpoint_repair.h"
-#include "server/models/float_conversion.h"
-#include "server/models/replica_state.h"
+#include "server/methods/support/named_scope.h"
+#include "server/models/checkpoint/aliases.h"
+#include "server/models/checkpoint/float_conversion.h"
+#include "server/models/checkpoint/repair.h"
+#include "server/models/group/equalize.h"
+#include "server/models/names.h"
 #include "server/rpc/method.h"
 #include "server/tenancy/upload.h"
 
@@ -45,8 +46,8 @@ static td_status name_file(transfer *t) {
 static td_status work_in_folder(void *context) {
     transfer *t = context;
     td_error *error = t->request->error;
-    td_status status =
-        td_tenant_folder(t->request->session->tenant, FOLDER, NULL, t->creates, &t->folder, error);
+    td_status status = td_data_folder_open(&t->request->session->tenant->data_folder, FOLDER, NULL,
+                                           t->creates, &t->folder, error);
     if (status == TD_OK) {
         status = t->work(t);
         close(t->folder);
@@ -58,6 +59,9 @@ static td_status work_in_folder(void *context) {
 
 static td_status on_disk(transfer *t, td_status (*work)(void *)) {
     t->work = work;
+    if (t->creates)
+        return td_data_folder_block_as_writer(
+            &t->request->job, &t->request->session->tenant->data_folder, work_in_folder, t);
     return td_job_block(&t->request->job, work_in_folder, t);
 }
 
@@ -129,7 +133,7 @@ static td_status gather_tensors(td_request *request, const td_scope *scope,
 /* The change has taken effect, so the request succeeds even if the file system will not promise to
  * keep it. So short a reply fits into what the writer already has. */
 static void flush(const transfer *t) {
-    if (!td_tenant_flush(t->request->session->tenant, t->folder, NULL))
+    if (!td_data_folder_flush(&t->request->session->tenant->data_folder, t->folder, NULL))
         td_write_boolean(td_key(&t->request->reply, "durable"), false);
 }
 
@@ -144,8 +148,8 @@ static td_status write_file(void *context) {
         bytes += chunks[i].bytes;
     td_write_unsigned(td_key(&request->reply, "bytes"), bytes);
     TD_TRY(request->reply.status);
-    TD_TRY(td_tenant_write(request->session->tenant, t->folder, t->file, chunks, count,
-                           request->error));
+    TD_TRY(td_data_folder_write(&request->session->tenant->data_folder, t->folder, t->file, chunks,
+                                count, request->error));
     flush(t);
     return TD_OK;
 }
@@ -430,7 +434,7 @@ static void reply_loaded(const loading *l) {
 static void write_variable(const loading *l, td_variable *variable, td_tensor *value) {
     td_variable_set(variable, value);
     td_variable_written(variable);
-    td_replica_note_write(l->request, variable);
+    td_replica_note_write(l->request->session->group, variable);
 }
 
 static td_status load_contents(loading *l) {

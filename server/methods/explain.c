@@ -2,7 +2,7 @@
 #include "compute/plan/plan.h"
 #include "protocol/msgpack/decode.h"
 #include "protocol/msgpack/encode.h"
-#include "server/models/named_model.h"
+#include "server/methods/support/session_models.h"
 #include "server/rpc/method.h"
 
 #include <string.h>
@@ -170,7 +170,7 @@ static void write_value(td_writer *reply, const td_place *place) {
 static td_status explain(td_request *request) {
     td_named_model *named = NULL;
     td_plan *plan = NULL;
-    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL), &named));
+    TD_TRY(td_request_model(request, &named));
     TD_TRY(find_plan(request, named->model, &plan));
     const td_schedule *schedule = &plan->schedule;
     td_writer *reply = &request->reply;

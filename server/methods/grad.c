@@ -1,7 +1,7 @@
 /* grad.*: backward passes, accumulators and their hooks. */
 #include "compute/autograd/graph_hook.h"
 #include "compute/autograd/tape.h"
-#include "server/models/named_model.h"
+#include "server/methods/support/session_models.h"
 #include "server/rpc/method.h"
 
 #include <inttypes.h>
@@ -121,7 +121,7 @@ static td_status add_hook(td_request *request) {
     td_named_model *named = NULL;
     TD_TRY(read_hook(request, &hook));
     TD_TRY(find_leaf(request, td_get_string(request->arguments, "name", ""), &leaf));
-    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", ""), &named));
+    TD_TRY(td_request_model(request, &named));
     if (named->trainer)
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "a trainer cannot be a hook");
     td_write_integer(td_key(&request->reply, "hook"), hook.id);

@@ -1,7 +1,9 @@
 /* graph.load, graph.drop, graph.publish and graph.unpublish. */
 #include "protocol/msgpack/decode.h"
 #include "protocol/onnx/onnx.h"
-#include "server/models/catalog.h"
+#include "server/methods/support/session_models.h"
+#include "server/models/catalog/catalog.h"
+#include "server/models/names.h"
 #include "server/rpc/method.h"
 #include "server/tenancy/upload.h"
 
@@ -59,7 +61,7 @@ static td_status graph_load(td_request *request) {
     td_reply_model_entries(request, named);
     status = td_reply_variables(request, td_model_variables(named->model));
     if (status == TD_OK)
-        status = td_named_model_install(request, named);
+        status = td_request_install_model(request, named);
     td_named_model_release(named);
     TD_TRY(status);
 
@@ -74,7 +76,7 @@ static td_status graph_load(td_request *request) {
 
 static td_status graph_drop(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", NULL);
-    if (td_named_model_uninstall(request->session, name))
+    if (td_request_drop_model(request, name))
         return TD_OK;
     int64_t batch_size = 0;
     bool is_published = td_catalog_peek(request->session->tenant->catalog, name, &batch_size);
@@ -103,8 +105,8 @@ static td_status graph_publish(td_request *request) {
     td_model_options options;
     td_catalog_receipt receipt;
     TD_TRY(td_read_batching(td_object_get(arguments, "batch"), &batching, request->error));
-    TD_TRY(td_named_model_find(request, td_get_string(arguments, "graph", NULL), &source));
-    TD_TRY(td_named_model_definition(request, source, &desc, &options));
+    TD_TRY(td_request_model(request, &source));
+    TD_TRY(td_named_model_definition(source, request->arena, &desc, &options, request->error));
     TD_TRY(check_is_constant(source, &desc, request->error));
     if (batching.size == 0 && source->batcher)
         batching = td_batcher_settings(source->batcher);
@@ -116,7 +118,7 @@ static td_status graph_publish(td_request *request) {
 
     /* So short a reply fits into what the writer already has, and cannot fail. */
     td_write_integer(td_key(&request->reply, "version"), receipt.version);
-    td_write_obstacle(&request->reply, receipt.obstacle);
+    td_reply_batch_obstacle(request, receipt.obstacle);
     if (!receipt.is_durable)
         td_write_boolean(td_key(&request->reply, "durable"), false);
     return TD_OK;

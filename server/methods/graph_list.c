@@ -1,7 +1,8 @@
 /* graph.list and graph.describe. */
 #include "compute/train/trainer.h"
 #include "protocol/msgpack/encode.h"
-#include "server/models/catalog.h"
+#include "server/methods/support/session_models.h"
+#include "server/models/catalog/catalog.h"
 #include "server/rpc/method.h"
 
 #include <stdlib.h>
@@ -87,9 +88,9 @@ static td_status graph_list(td_request *request) {
 
 static td_status graph_describe(td_request *request) {
     td_named_model *named = NULL;
-    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL), &named));
+    TD_TRY(td_request_model(request, &named));
     td_reply_model_entries(request, named);
-    td_write_obstacle(&request->reply, td_batcher_obstacle(named->batcher));
+    td_reply_batch_obstacle(request, td_batcher_obstacle(named->batcher));
     if (named->trainer) {
         td_strings parameters = td_trainer_parameters(named->trainer);
         td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);

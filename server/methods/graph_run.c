@@ -4,10 +4,11 @@
 #include "compute/core/random_key.h"
 #include "compute/train/given_state.h"
 #include "compute/train/trainer.h"
-#include "server/methods/profile.h"
-#include "server/methods/replica_run.h"
-#include "server/methods/stores.h"
-#include "server/models/catalog.h"
+#include "server/methods/support/profile.h"
+#include "server/methods/support/replica_run.h"
+#include "server/methods/support/session_models.h"
+#include "server/methods/support/stores.h"
+#include "server/models/catalog/catalog.h"
 #include "server/net/connection.h"
 #include "server/rpc/method.h"
 
@@ -227,7 +228,7 @@ static td_status execute_tracked(graph_call *call) {
 static td_status take_random_state(graph_call *call) {
     td_request *request = call->request;
     TD_TRY(td_request_random(request, &call->run.random));
-    if (!td_named_model_is_shared(call->named, request)) {
+    if (!td_named_model_is_shared(call->named)) {
         int64_t *state = call->run.random->data;
         state[0] = (int64_t)td_mix((uint64_t)state[0], (uint64_t)state[1]);
         state[1] = call->named->draws++;
@@ -278,8 +279,7 @@ static td_status refuse_ambiguous(const td_named_model *named, td_error *error) 
 static td_status graph_run(td_request *request) {
     graph_call call = {request, .run = {.gate = gate, .context = &call}};
     call.run.session = request->overlaps ? NULL : request->session->variables;
-    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL),
-                               &call.named));
+    TD_TRY(td_request_model(request, &call.named));
     if (hides_published(request, call.named))
         return refuse_ambiguous(call.named, request->error);
     td_status status = run_model(&call);

@@ -2,7 +2,7 @@
 #include "compute/core/kernel.h"
 #include "compute/exec/eager.h"
 #include "protocol/msgpack/decode.h"
-#include "server/methods/stores.h"
+#include "server/methods/support/stores.h"
 #include "server/rpc/method.h"
 
 #include <stdlib.h>

@@ -1,7 +1,8 @@
 /* graph.match and graph.rewrite: the pattern detector, on a client's patterns. */
 #include "compute/graph/rewrite.h"
 #include "protocol/msgpack/decode.h"
-#include "server/models/named_model.h"
+#include "server/methods/support/session_models.h"
+#include "server/models/names.h"
 #include "server/rpc/method.h"
 
 #include <stdio.h>
@@ -200,7 +201,7 @@ static td_status match(td_request *request) {
     td_named_model *named = NULL;
     client_pattern decoded;
     td_matches matches;
-    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL), &named));
+    TD_TRY(td_request_model(request, &named));
     TD_TRY(decode_pattern(request, named, &decoded));
     const td_graph *graph = td_model_graph(named->model);
     TD_TRY(td_pattern_match(&request->job, &decoded.pattern, graph, request->arena, &matches));
@@ -249,7 +250,7 @@ static td_status install(td_request *request, const char *name, const td_graph_d
     options.variables = shared;
     td_named_model *named = NULL;
     TD_TRY(td_named_model_build(&request->job, name, desc, &options, &named));
-    td_status status = td_named_model_install(request, named);
+    td_status status = td_request_install_model(request, named);
     td_named_model_release(named);
     return status;
 }
@@ -260,7 +261,7 @@ static td_status rewrite(td_request *request) {
     client_pattern decoded;
     td_replacement replacement = {&decoded.pattern, decoded.ids};
     TD_TRY(td_check_new_name(name, request->error));
-    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", NULL), &source));
+    TD_TRY(td_request_model(request, &source));
     TD_TRY(decode_pattern(request, source, &decoded));
     TD_TRY(decode_replacement(request, &replacement));
     td_graph_desc desc;

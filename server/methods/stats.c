@@ -2,6 +2,7 @@
 #include "compute/core/device.h"
 #include "compute/exec/executor/capture.h"
 #include "compute/plan/plan.h"
+#include "server/models/catalog/catalog.h"
 #include "server/net/connection.h"
 #include "server/tenancy/statistics.h"
 
@@ -24,8 +25,8 @@ static void add_up(totals *sum, const td_server *server, const td_tenant *only) 
     for (const td_tenant *tenant = server->tenants; tenant; tenant = tenant->next)
         if (!only || tenant == only) {
             sum->sessions += tenant->sessions;
-            sum->batches += tenant->batches;
-            sum->batched_requests += tenant->batched_requests;
+            sum->batches += td_catalog_batch_counts(tenant->catalog)->batches;
+            sum->batched_requests += td_catalog_batch_counts(tenant->catalog)->runs;
             td_statistics_add(&sum->answered, tenant->statistics);
         }
     for (const td_connection *each = server->oldest; each; each = each->newer)

@@ -1,8 +1,9 @@
 /* train.create and train.sync. A trainer's steps are runs of its graph; see graph.run. */
 #include "compute/collective/group.h"
 #include "compute/train/trainer.h"
-#include "server/methods/replica_run.h"
-#include "server/models/named_model.h"
+#include "server/methods/support/replica_run.h"
+#include "server/methods/support/session_models.h"
+#include "server/models/names.h"
 #include "server/rpc/method.h"
 
 /* PyTorch's defaults. */
@@ -122,7 +123,7 @@ static td_status create(td_request *request) {
     td_named_model *source = NULL, *named = NULL;
     TD_TRY(td_check_new_name(name, request->error));
     TD_TRY(read_options(request, &options));
-    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", ""), &source));
+    TD_TRY(td_request_model(request, &source));
     if (source->trainer)
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
                        "'%s' is a trainer; publish it to train its weights anew", source->name);
@@ -138,7 +139,7 @@ static td_status create(td_request *request) {
     named->trainer = trainer;
     td_strings parameters = td_trainer_parameters(trainer);
     td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);
-    status = td_named_model_install(request, named);
+    status = td_request_install_model(request, named);
     td_named_model_release(named);
     return status;
 }
@@ -146,7 +147,7 @@ static td_status create(td_request *request) {
 /* Makes the replicas of a trainer equal, as the start of a step in a group does, without a step. */
 static td_status sync_replicas(td_request *request) {
     td_named_model *named = NULL;
-    TD_TRY(td_named_model_find(request, td_get_string(request->arguments, "graph", ""), &named));
+    TD_TRY(td_request_model(request, &named));
     if (!named->trainer)
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "'%s' is not a trainer", named->name);
     bool is_joint = false;

@@ -1,6 +1,7 @@
 /* upload.write and upload.drop. */
 #include "server/tenancy/upload.h"
 
+#include "server/models/names.h"
 #include "server/rpc/method.h"
 
 #include <inttypes.h>

@@ -2,8 +2,9 @@
 #include "compute/autograd/leaf.h"
 #include "compute/exec/eager.h"
 #include "compute/train/given_state.h"
-#include "server/methods/named_scope.h"
-#include "server/models/replica_state.h"
+#include "server/methods/support/named_scope.h"
+#include "server/models/group/equalize.h"
+#include "server/models/names.h"
 #include "server/rpc/method.h"
 
 #include <stdlib.h>
@@ -78,10 +79,10 @@ static td_status var_put(td_request *request) {
                : td_scope_put(in.scope, name, value, request->error));
     td_variable *variable = td_scope_find_local(in.scope, name);
     td_variable_written(variable);
-    td_replica_note_write(request, variable);
+    td_replica_note_write(request->session->group, variable);
     if (master.variable) {
         td_variable_set(master.variable, master.value);
-        td_replica_note_write(request, master.variable);
+        td_replica_note_write(request->session->group, master.variable);
     }
     if (in.named)
         td_named_model_written(in.named);

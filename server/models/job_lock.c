@@ -1,16 +1,14 @@
 #include "server/models/job_lock.h"
 
-static td_lock_ticket **find(td_job_lock *lock, const td_lock_ticket *ticket) {
-    td_lock_ticket **link = &lock->first;
-    while (*link != ticket)
-        link = &(*link)->next;
-    return link;
+void td_job_lock_init(td_job_lock *lock) {
+    pthread_mutex_init(&lock->mutex, NULL);
+    STAILQ_INIT(&lock->tickets);
 }
 
 static td_status await_turn(td_job_lock *lock, const td_lock_ticket *ticket) {
     for (;;) {
         pthread_mutex_lock(&lock->mutex);
-        bool is_first = lock->first == ticket;
+        bool is_first = STAILQ_FIRST(&lock->tickets) == ticket;
         pthread_mutex_unlock(&lock->mutex);
         TD_TRY(td_job_poll(ticket->job));
         if (is_first)
@@ -19,21 +17,22 @@ static td_status await_turn(td_job_lock *lock, const td_lock_ticket *ticket) {
     }
 }
 
-td_status td_with_job_lock(td_job *job, td_job_lock *lock,
-                           td_status (*function)(td_job *job, void *context), void *context) {
-    td_lock_ticket ticket = {job};
+td_status td_job_lock_acquire(td_job *job, td_job_lock *lock, td_lock_ticket *ticket) {
+    ticket->job = job;
     pthread_mutex_lock(&lock->mutex);
-    *find(lock, NULL) = &ticket;
+    STAILQ_INSERT_TAIL(&lock->tickets, ticket, link);
     pthread_mutex_unlock(&lock->mutex);
 
-    td_status status = await_turn(lock, &ticket);
-    if (status == TD_OK)
-        status = function(job, context);
-
-    pthread_mutex_lock(&lock->mutex);
-    *find(lock, &ticket) = ticket.next;
-    if (lock->first)
-        td_job_wake(lock->first->job);
-    pthread_mutex_unlock(&lock->mutex);
+    td_status status = await_turn(lock, ticket);
+    if (status != TD_OK)
+        td_job_lock_release(lock, ticket);
     return status;
+}
+
+void td_job_lock_release(td_job_lock *lock, td_lock_ticket *ticket) {
+    pthread_mutex_lock(&lock->mutex);
+    STAILQ_REMOVE(&lock->tickets, ticket, td_lock_ticket, link);
+    if (!STAILQ_EMPTY(&lock->tickets))
+        td_job_wake(STAILQ_FIRST(&lock->tickets)->job);
+    pthread_mutex_unlock(&lock->mutex);
 }

@@ -5,20 +5,21 @@
 #include "compute/runtime/job.h"
 
 #include <pthread.h>
+#include <sys/queue.h>
 
+/* A job's place in the queue, from asking for the lock to releasing it. It may be on the stack. */
 typedef struct td_lock_ticket {
     td_job *job;
-    struct td_lock_ticket *next;
+    STAILQ_ENTRY(td_lock_ticket) link;
 } td_lock_ticket;
 
 typedef struct {
     pthread_mutex_t mutex;
-    td_lock_ticket *first; /* the holder's */
+    STAILQ_HEAD(, td_lock_ticket) tickets; /* the first is the holder's */
 } td_job_lock;
 
-#define TD_JOB_LOCK_INITIALIZER ((td_job_lock){.mutex = PTHREAD_MUTEX_INITIALIZER})
+void td_job_lock_init(td_job_lock *lock);
 
-/* Calls `function` with the lock held, unless the job is stopped while it waits. */
-TD_MUST_USE td_status td_with_job_lock(td_job *job, td_job_lock *lock,
-                                       td_status (*function)(td_job *job, void *context),
-                                       void *context);
+/* Fails, without the lock, if the job is stopped. */
+TD_MUST_USE td_status td_job_lock_acquire(td_job *job, td_job_lock *lock, td_lock_ticket *ticket);
+void td_job_lock_release(td_job_lock *lock, td_lock_ticket *ticket);

@@ -1,9 +1,6 @@
 #include "server/models/named_model.h"
 
 #include "compute/train/trainer.h"
-#include "protocol/msgpack/encode.h"
-#include "server/models/batcher.h"
-#include "server/models/catalog.h"
 
 #include <string.h>
 
@@ -31,11 +28,8 @@ td_status td_named_model_build(td_job *job, const char *name, const td_graph_des
 
 void td_named_model_written(td_named_model *named) {
     td_model_forget_plans(named->model);
-    named->replica.is_equal = named->replica.is_proved = false;
-}
-
-bool td_named_model_is_shared(const td_named_model *named, const td_request *request) {
-    return request->overlaps || td_map_get(&request->session->graphs, named->name) != named;
+    named->replica.is_equal = false;
+    named->replica.is_proved = false;
 }
 
 td_named_model *td_named_model_retain(td_named_model *named) {
@@ -53,74 +47,17 @@ void td_named_model_release(td_named_model *named) {
     td_free(named);
 }
 
-static void release_held(void *named) {
-    td_named_model_release(named);
-}
-
-td_status td_named_model_find(td_request *request, const char *name, td_named_model **named) {
-    td_session *session = request->session;
-    *named = request->overlaps ? NULL : td_named_model_retain(td_map_get(&session->graphs, name));
-    if (!*named)
-        TD_TRY(td_catalog_find(&request->job, session->tenant->catalog, name, named));
-    return td_request_hold(request, *named, release_held);
-}
-
-td_status td_named_model_install(td_request *request, td_named_model *named) {
-    td_session *session = request->session;
-    int64_t batch_size = 0;
-    if (td_catalog_peek(session->tenant->catalog, named->name, &batch_size))
-        td_write_boolean(td_key(&request->reply, "hides_published"), true);
-    TD_TRY(request->reply.status);
-    td_named_model *replaced = td_map_get(&session->graphs, named->name);
-    if (!replaced)
-        TD_TRY(td_map_reserve_shared(&session->graphs, 1, &session->graphs_lock, request->error));
-    pthread_mutex_lock(&session->graphs_lock);
-    td_status status = td_map_put(&session->graphs, named->name, named, request->error);
-    pthread_mutex_unlock(&session->graphs_lock);
-    if (status == TD_OK) {
-        td_named_model_retain(named);
-        td_named_model_release(replaced);
-    }
-    return status;
-}
-
-bool td_named_model_uninstall(td_session *session, const char *name) {
-    pthread_mutex_lock(&session->graphs_lock);
-    td_named_model *named = td_map_remove(&session->graphs, name);
-    if (session->graphs.count == 0)
-        td_map_clear(&session->graphs);
-    pthread_mutex_unlock(&session->graphs_lock);
-    bool existed = named != NULL;
-    td_named_model_release(named);
-    return existed;
-}
-
-td_status td_named_model_definition(td_request *request, const td_named_model *named,
-                                    td_graph_desc *desc, td_model_options *options) {
+td_status td_named_model_definition(const td_named_model *named, td_arena *arena,
+                                    td_graph_desc *desc, td_model_options *options,
+                                    td_error *error) {
     if (named->trainer)
-        return td_trainer_inference_form(named->trainer, request->arena, desc, options,
-                                         request->error);
+        return td_trainer_inference_form(named->trainer, arena, desc, options, error);
     td_binding *bindings = NULL;
     size_t count = 0;
-    TD_TRY(td_model_bindings(named->model, request->arena, &bindings, &count, request->error));
+    TD_TRY(td_model_bindings(named->model, arena, &bindings, &count, error));
     *desc = *td_model_graph(named->model)->desc;
     *options = (td_model_options){.optimize = td_model_is_optimized(named->model),
                                   .variables = bindings,
                                   .variable_count = count};
     return TD_OK;
-}
-
-void td_reply_model_entries(td_request *request, const td_named_model *named) {
-    td_writer *reply = &request->reply;
-    const td_graph_desc *desc = td_model_graph(named->model)->desc;
-    td_encode_ports(td_key(reply, "inputs"), desc->inputs, desc->input_count);
-    const td_port *outputs =
-        named->trainer ? td_trainer_loss(named->trainer) : td_model_outputs(named->model);
-    td_encode_ports(td_key(reply, "outputs"), outputs, desc->output_count);
-    if (named->trainer)
-        td_write_integer(td_key(reply, "step"), td_trainer_step(named->trainer));
-    if (named->version > 0)
-        td_write_integer(td_key(reply, "version"), named->version);
-    if (named->batcher)
-        td_write_batching(td_key(reply, "batch"), td_batcher_settings(named->batcher));
 }

@@ -243,13 +243,3 @@ td_status td_reply_variables(td_request *request, const td_scope *scope) {
     td_write_end(reply, list);
     return check_reply(reply);
 }
-
-td_status td_check_new_name(const char *name, td_error *error) {
-    if (!*name)
-        return TD_FAIL(error, TD_INVALID_ARGUMENT, "a name cannot be empty");
-    if (strchr(name, '@'))
-        return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                       "\"%.200s\" has an '@', which only names that the server makes may have",
-                       name);
-    return TD_OK;
-}

@@ -95,6 +95,3 @@ void td_reply_type_entries(td_request *request, const td_tensor *tensor);
 
 /* Writes the entry `variables`: the name and type of each in the scope. */
 TD_MUST_USE td_status td_reply_variables(td_request *request, const td_scope *scope);
-
-/* Refuses what a client may not call a variable or graph: "", or a name with '@'. */
-TD_MUST_USE td_status td_check_new_name(const char *name, td_error *error);

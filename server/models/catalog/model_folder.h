@@ -13,11 +13,11 @@
 
 #include "compute/runtime/job.h"
 #include "protocol/attr.h"
-#include "server/models/version_list.h"
-#include "server/tenancy/tenant.h"
+#include "server/models/catalog/version_list.h"
+#include "server/models/data_folder.h"
 
 typedef struct {
-    td_tenant *tenant;
+    td_data_folder *data;
     const char *name;
     td_arena *arena; /* for the list */
     td_error *error;
@@ -30,7 +30,7 @@ typedef struct {
 } td_model_folder;
 
 /* The names that have a folder, in the arena. */
-TD_MUST_USE td_status td_model_folder_names(const td_tenant *tenant, td_arena *arena,
+TD_MUST_USE td_status td_model_folder_names(const td_data_folder *data, td_arena *arena,
                                             td_strings *names, td_error *error);
 
 /* Only reads the versions. A name without a folder has none. */

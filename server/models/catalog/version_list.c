@@ -1,4 +1,4 @@
-#include "server/models/version_list.h"
+#include "server/models/catalog/version_list.h"
 
 #include <inttypes.h>
 #include <stdlib.h>

@@ -1,7 +1,7 @@
 /* The argument `scope`: a graph's variables, or without it the session's. */
 #pragma once
 
-#include "server/models/named_model.h"
+#include "server/methods/support/session_models.h"
 
 typedef struct {
     td_scope *scope;

@@ -1,4 +1,4 @@
-#include "server/methods/operation_cache.h"
+#include "server/models/operation_cache.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
-#include "server/methods/profile.h"
+#include "server/methods/support/profile.h"
 
 static void write_event(td_writer *reply, const td_step_time *step, uint64_t origin) {
     td_nest event = td_write_map(reply);

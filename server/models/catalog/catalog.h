@@ -6,14 +6,17 @@
  * does to the folder shows here within a second. */
 #pragma once
 
-#include "server/models/model_file.h"
+#include "server/models/catalog/model_file.h"
 
 typedef struct td_catalog td_catalog;
 
 /* Finds what is on the disk, without loading it. It borrows the map of preloaded models. */
-TD_MUST_USE td_status td_catalog_create(td_tenant *tenant, const td_map *preloaded,
-                                        td_catalog **catalog, td_error *error);
+TD_MUST_USE td_status td_catalog_create(td_data_folder *data, td_account *account,
+                                        const td_map *preloaded, td_catalog **catalog,
+                                        td_error *error);
 void td_catalog_destroy(td_catalog *catalog);
+
+const td_batch_counts *td_catalog_batch_counts(const td_catalog *catalog);
 
 /* `name` is the newest version, and `name@N` that one. The caller owns the reference. A name that
  * means both a published version and a --model is TD_FAILED_PRECONDITION. */

@@ -1,9 +1,9 @@
-#include "server/methods/replica_run.h"
+#include "server/methods/support/replica_run.h"
 
 #include "compute/collective/group.h"
 #include "compute/graph/replicas.h"
 #include "compute/train/trainer.h"
-#include "server/models/replica_state.h"
+#include "server/models/group/equalize.h"
 
 #include <xxhash.h>
 
@@ -105,7 +105,7 @@ static td_status refuse_divergence(const joint_run *r, const td_replica_labels *
 
 static td_status prove(const joint_run *r) {
     td_replica_state *state = &r->named->replica;
-    if (state->is_proved && state->own_hash == r->own_hash)
+    if (state->is_proved && state->per_replica_hash == r->own_hash)
         return TD_OK;
     if (r->job->group->size > 1) {
         td_replica_labels labels;
@@ -116,7 +116,7 @@ static td_status prove(const joint_run *r) {
                 return refuse_divergence(r, &labels, r->graph->variables[i]);
     }
     *state = (td_replica_state){state->epoch, state->runs, .is_proved = true,
-                                .own_hash = r->own_hash, .fingerprint = fingerprint_of(r)};
+                                .per_replica_hash = r->own_hash, .fingerprint = fingerprint_of(r)};
     /* A trainer's members apply the same sums, whatever computed them. */
     if (!r->named->trainer && r->graph->update_count > 0)
         state->details = mix_details(0, r->graph);
@@ -124,7 +124,7 @@ static td_status prove(const joint_run *r) {
 }
 
 static td_replica replica_of(const joint_run *r) {
-    return (td_replica){r->request, r->named, r->own};
+    return (td_replica){r->job, r->request->arena, r->named, r->own};
 }
 
 static td_status equalize(const joint_run *r, int furthest) {
@@ -202,7 +202,7 @@ td_status td_replica_run_begin(td_request *request, td_named_model *named, bool 
                                bool *is_joint) {
     td_job *job = &request->job;
     joint_run r = {request, job, named, td_model_graph(named->model)};
-    if (td_named_model_is_shared(named, request)) {
+    if (td_named_model_is_shared(named)) {
         if (job->group && r.graph->has_effects)
             return TD_FAIL(request->error, TD_UNSUPPORTED,
                            "a published model cannot take part in a group; load it as a graph");

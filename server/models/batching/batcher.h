@@ -5,8 +5,7 @@
 
 #include "compute/exec/models/model.h"
 #include "protocol/msgpack/writer.h"
-#include "server/models/batch_proofs.h"
-#include "server/tenancy/tenant.h"
+#include "server/models/batching/batch_proofs.h"
 
 #define TD_MAX_BATCH_SIZE 4096
 #define TD_MAX_BATCH_DELAY_MS 10000
@@ -21,10 +20,15 @@ TD_MUST_USE td_status td_read_batching(const td_object *object, td_batching *bat
                                        td_error *error);
 void td_write_batching(td_writer *writer, td_batching batching);
 
+/* How many batches have been computed, and how many runs were in them. */
+typedef struct {
+    atomic_ullong batches, runs;
+} td_batch_counts;
+
 typedef struct td_batcher td_batcher;
 
 /* Refuses a model whose inputs and outputs have no free first axis. It borrows the model. */
-TD_MUST_USE td_status td_batcher_create(td_job *job, td_tenant *tenant, td_model *model,
+TD_MUST_USE td_status td_batcher_create(td_job *job, td_batch_counts *counts, td_model *model,
                                         td_batching settings, td_batcher **batcher);
 void td_batcher_destroy(td_batcher *batcher);
 
@@ -32,9 +36,6 @@ td_batching td_batcher_settings(const td_batcher *batcher);
 
 /* Why runs have had to be computed alone; empty if there has been no reason. Accepts NULL. */
 td_batch_obstacle td_batcher_obstacle(const td_batcher *batcher);
-
-/* Writes the entry `runs_alone` of an open map, unless the obstacle is empty. */
-void td_write_obstacle(td_writer *writer, td_batch_obstacle obstacle);
 
 /* As td_model_run. A run that cannot join others, or whose batch fails, is computed alone: so it
  * gets no error but its own. */

@@ -1,7 +1,9 @@
-#include "server/models/preload.h"
+#include "server/models/catalog/preload.h"
 
 #include "protocol/onnx/onnx.h"
+#include "protocol/safetensors/file.h"
 #include "server/models/named_model.h"
+#include "server/models/names.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -88,12 +90,13 @@ static td_status preload(loader *of, td_map *models, const char *flag) {
     return td_map_put(models, named->name, named, error);
 }
 
-td_status td_preload_models(td_server *server, td_error *error) {
-    for (size_t i = 0; i < server->config->models.count; i++) {
-        const char *flag = server->config->models.items[i];
-        loader of = {.arena = {.account = server->account}};
-        td_job_init(&of.job, server->pool, server->account);
-        td_status status = preload(&of, &server->preloaded, flag);
+td_status td_preload_models(td_pool *pool, td_account *account, td_strings flags, td_map *models,
+                            td_error *error) {
+    for (size_t i = 0; i < flags.count; i++) {
+        const char *flag = flags.items[i];
+        loader of = {.arena = {.account = account}};
+        td_job_init(&of.job, pool, account);
+        td_status status = preload(&of, models, flag);
         for (const mapping *each = of.mappings; each; each = each->next)
             munmap(each->data, each->bytes);
         td_arena_clear(&of.arena);
@@ -103,9 +106,9 @@ td_status td_preload_models(td_server *server, td_error *error) {
     return TD_OK;
 }
 
-void td_preloaded_clear(td_server *server) {
+void td_preloaded_clear(td_map *models) {
     td_named_model *named = NULL;
-    for (size_t at = 0; (named = td_map_next(&server->preloaded, &at));)
+    for (size_t at = 0; (named = td_map_next(models, &at));)
         td_named_model_release(named);
-    td_map_clear(&server->preloaded);
+    td_map_clear(models);
 }

@@ -5,7 +5,7 @@
  * A proof shows that a run of N rows gives each what it gives alone. A member needs one for its own
  * number of rows, and the batch for its total; together they show that the member's answer is the
  * same either way. A run asks for its proof before it joins, so one that has none does not wait. */
-#include "server/models/batcher.h"
+#include "server/models/batching/batcher.h"
 
 #include "compute/core/device.h"
 #include "compute/exec/eager.h"
@@ -35,7 +35,7 @@ typedef struct batch {
 } batch;
 
 struct td_batcher {
-    td_tenant *tenant;
+    td_batch_counts *counts;
     td_model *model;
     const td_graph_desc *desc;
     td_batching settings;
@@ -98,8 +98,8 @@ static td_status check_ports(const td_port *ports, size_t count, const char *sid
     return TD_OK;
 }
 
-td_status td_batcher_create(td_job *job, td_tenant *tenant, td_model *model, td_batching settings,
-                            td_batcher **batcher) {
+td_status td_batcher_create(td_job *job, td_batch_counts *counts, td_model *model,
+                            td_batching settings, td_batcher **batcher) {
     const td_graph_desc *desc = td_model_graph(model)->desc;
     TD_TRY(check_ports(desc->inputs, desc->input_count, "input", &job->error));
     TD_TRY(check_ports(td_model_outputs(model), desc->output_count, "output", &job->error));
@@ -108,7 +108,7 @@ td_status td_batcher_create(td_job *job, td_tenant *tenant, td_model *model, td_
     td_batcher *made = td_alloc(job->account, sizeof *made, &job->error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    *made = (td_batcher){tenant,
+    *made = (td_batcher){counts,
                          model,
                          desc,
                          settings,
@@ -134,11 +134,6 @@ td_batching td_batcher_settings(const td_batcher *batcher) {
 
 td_batch_obstacle td_batcher_obstacle(const td_batcher *batcher) {
     return batcher ? td_batch_proofs_obstacle(batcher->proofs) : (td_batch_obstacle){""};
-}
-
-void td_write_obstacle(td_writer *writer, td_batch_obstacle obstacle) {
-    if (obstacle.text[0])
-        td_write_string(td_key(writer, "runs_alone"), obstacle.text);
 }
 
 static size_t port_index(const td_port *ports, size_t count, const char *name) {
@@ -340,8 +335,8 @@ static bool lead(member *leader) {
         status == TD_OK && of->count > 1 &&
         td_batch_proofs_allow(leader->job, batcher->proofs, leader->feeds, of->rows) &&
         compute(leader) == TD_OK;
-    batcher->tenant->batches += is_computed;
-    batcher->tenant->batched_requests += is_computed ? of->count : 0;
+    batcher->counts->batches += is_computed;
+    batcher->counts->runs += is_computed ? of->count : 0;
     pthread_mutex_lock(&batcher->lock);
     of->state = is_computed ? COMPUTED : FAILED;
     for (size_t i = 1; i < of->count; i++)

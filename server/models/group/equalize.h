@@ -7,13 +7,15 @@
  * The error repeats until it is settled, and a write that is made after it settles it. */
 #pragma once
 
+#include "compute/collective/group.h"
 #include "server/models/named_model.h"
 
 /* To be called for each variable of a model that a client has written. */
-void td_replica_note_write(const td_request *request, td_variable *variable);
+void td_replica_note_write(const td_group *group, td_variable *variable);
 
 typedef struct {
-    td_request *request;
+    td_job *job;
+    td_arena *arena;
     td_named_model *named;
     td_strings own; /* the variables that each member keeps to itself */
 } td_replica;

@@ -1,4 +1,4 @@
-#include "server/models/model_folder.h"
+#include "server/models/catalog/model_folder.h"
 
 #include "server/host/log.h"
 
@@ -35,8 +35,8 @@ static int64_t number_of_mark(const char *file) {
 }
 
 static td_status open_folder(const td_model_folder *folder, bool create, int *descriptor) {
-    return td_tenant_folder(folder->tenant, MODELS, folder->name, create, descriptor,
-                            folder->error);
+    return td_data_folder_open(folder->data, MODELS, folder->name, create, descriptor,
+                               folder->error);
 }
 
 td_status td_model_folder_locate(const td_model_folder *folder, int64_t number, int *descriptor,
@@ -48,11 +48,11 @@ td_status td_model_folder_locate(const td_model_folder *folder, int64_t number, 
 /* Reading. */
 
 /* A folder that is missing is empty, and so is a stray file or link in its place. */
-static td_status list_entries(const td_tenant *tenant, const char *name, td_arena *arena,
+static td_status list_entries(const td_data_folder *data, const char *name, td_arena *arena,
                               td_strings *entries, td_error *error) {
     int descriptor = -1;
     *entries = (td_strings){0};
-    td_status status = td_tenant_folder(tenant, MODELS, name, false, &descriptor, error);
+    td_status status = td_data_folder_open(data, MODELS, name, false, &descriptor, error);
     if (status == TD_NOT_FOUND || status == TD_FAILED_PRECONDITION)
         return TD_OK;
     TD_TRY(status);
@@ -63,9 +63,9 @@ static td_status list_entries(const td_tenant *tenant, const char *name, td_aren
     return status;
 }
 
-td_status td_model_folder_names(const td_tenant *tenant, td_arena *arena, td_strings *names,
+td_status td_model_folder_names(const td_data_folder *data, td_arena *arena, td_strings *names,
                                 td_error *error) {
-    return list_entries(tenant, NULL, arena, names, error);
+    return list_entries(data, NULL, arena, names, error);
 }
 
 static int ascending(const void *a, const void *b) {
@@ -76,7 +76,7 @@ static int ascending(const void *a, const void *b) {
 static td_status read_versions(td_model_folder *folder, td_strings *files) {
     td_version_list *versions = &folder->versions;
     versions->as_of = td_now();
-    TD_TRY(list_entries(folder->tenant, folder->name, folder->arena, files, folder->error));
+    TD_TRY(list_entries(folder->data, folder->name, folder->arena, files, folder->error));
     int64_t *numbers = td_arena_alloc(folder->arena, files->count, sizeof *numbers, folder->error);
     if (!numbers)
         return TD_RESOURCE_EXHAUSTED;
@@ -132,7 +132,7 @@ static void prune(const td_model_folder *folder, td_strings files) {
         close(descriptor);
     }
     if (status != TD_OK)
-        TD_LOG(TD_WARNING, "cannot remove old files", "tenant", folder->tenant->name, "model",
+        TD_LOG(TD_WARNING, "cannot remove old files", "tenant", folder->data->owner, "model",
                folder->name, "error", folder->error->message);
 }
 
@@ -159,7 +159,7 @@ static td_status take_lock(const td_model_folder *folder, held_lock *lock) {
 }
 
 static td_status lock_models(const td_model_folder *folder, bool create, held_lock *lock) {
-    TD_TRY(td_tenant_folder(folder->tenant, MODELS, NULL, create, &lock->models, folder->error));
+    TD_TRY(td_data_folder_open(folder->data, MODELS, NULL, create, &lock->models, folder->error));
     td_status status = take_lock(folder, lock);
     if (status != TD_OK)
         close(lock->models);
@@ -187,17 +187,18 @@ td_status td_model_folder_recover(td_model_folder *folder) {
 }
 
 static td_status add_locked(td_model_folder *folder, const td_chunk *chunks, size_t count) {
-    td_tenant *tenant = folder->tenant;
+    td_data_folder *data = folder->data;
     td_strings files;
     int descriptor = -1;
     TD_TRY(read_versions(folder, &files));
-    TD_TRY(td_version_list_append(&folder->versions, tenant->config->keep_versions, folder->arena,
+    TD_TRY(td_version_list_append(&folder->versions, data->config->keep_versions, folder->arena,
                                   folder->error));
     TD_TRY(open_folder(folder, true, &descriptor));
     td_version_file file = name_file(folder->versions.last, MODEL_SUFFIX);
-    td_status status = td_tenant_write(tenant, descriptor, file.text, chunks, count, folder->error);
+    td_status status =
+        td_data_folder_write(data, descriptor, file.text, chunks, count, folder->error);
     if (status == TD_OK) {
-        folder->is_durable = td_tenant_flush(tenant, descriptor, folder->name);
+        folder->is_durable = td_data_folder_flush(data, descriptor, folder->name);
         prune(folder, files);
     }
     close(descriptor);
@@ -216,7 +217,7 @@ td_status td_model_folder_add(td_model_folder *folder, const td_chunk *chunks, s
 static td_status write_mark(td_model_folder *folder, int descriptor, const char *suffix) {
     td_version_file mark = name_file(folder->versions.last, suffix);
     TD_TRY(td_file_write(descriptor, mark.text, NULL, 0, folder->error));
-    folder->is_durable = td_tenant_flush(folder->tenant, descriptor, folder->name);
+    folder->is_durable = td_data_folder_flush(folder->data, descriptor, folder->name);
     return TD_OK;
 }
 
@@ -224,7 +225,7 @@ static td_status remove_version(td_model_folder *folder, int descriptor, int64_t
     if (number == folder->versions.last)
         TD_TRY(write_mark(folder, descriptor, USED_SUFFIX));
     TD_TRY(td_file_remove(descriptor, name_file(number, MODEL_SUFFIX).text, folder->error));
-    folder->is_durable = td_tenant_flush(folder->tenant, descriptor, folder->name);
+    folder->is_durable = td_data_folder_flush(folder->data, descriptor, folder->name);
     return TD_OK;
 }
 

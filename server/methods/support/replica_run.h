@@ -1,7 +1,7 @@
 /* What a graph.run does besides in a replica group. */
 #pragma once
 
-#include "server/models/named_model.h"
+#include "server/methods/support/session_models.h"
 
 /* The argument `per_replica`, in the request's arena. */
 TD_MUST_USE td_status td_read_per_replica(td_request *request, td_strings *own);

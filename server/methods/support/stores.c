@@ -1,4 +1,5 @@
-#include "server/methods/stores.h"
+#include "server/methods/support/stores.h"
+#include "server/models/names.h"
 
 TD_OUT_OF_LINE static td_status check_distinct(td_request *request, td_store *stores,
                                                size_t count) {

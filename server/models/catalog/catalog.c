@@ -8,10 +8,11 @@
  * Lists are charged to no account, so that a tenant whose memory is full can still withdraw a
  * model, and see that another server has. They are small beside the versions, which count against a
  * quota. */
-#include "server/models/catalog.h"
+#include "server/models/catalog/catalog.h"
 
 #include "server/host/log.h"
 #include "server/models/job_lock.h"
+#include "server/models/names.h"
 
 #include <inttypes.h>
 #include <stdlib.h>
@@ -35,7 +36,8 @@ typedef struct {
 } entry;
 
 struct td_catalog {
-    td_tenant *tenant;
+    td_data_folder *data;
+    td_account *account;
     const td_map *preloaded;
     td_job_lock writer; /* held to publish, withdraw or load, which may wait for the disk */
 
@@ -44,6 +46,7 @@ struct td_catalog {
      */
     pthread_mutex_t names_lock, lock;
     td_map entries;
+    td_batch_counts batch_counts;
 };
 
 /* What a client asks for. */
@@ -63,7 +66,7 @@ static bool parse_reference(const char *text, reference *parsed) {
 }
 
 static bool has_disk(const td_catalog *catalog) {
-    return catalog->tenant->config->data_dir != NULL;
+    return catalog->data->config->data_dir != NULL;
 }
 
 static bool is_preloaded(const td_catalog *catalog, const char *name) {
@@ -171,7 +174,7 @@ static td_status refresh(td_job *job, td_catalog *catalog, const char *name) {
     if (td_file_name_check(name, &job->error) != TD_OK)
         return TD_OK; /* Nothing can have been published under it. */
     td_arena arena = {0};
-    td_model_folder folder = {catalog->tenant, name, &arena, &job->error};
+    td_model_folder folder = {catalog->data, name, &arena, &job->error};
     td_status status = td_job_block(job, read_folder, &folder);
     if (status == TD_OK)
         status = adopt(catalog, &folder);
@@ -183,13 +186,13 @@ static td_status refresh(td_job *job, td_catalog *catalog, const char *name) {
 
 static td_status scan_name(td_catalog *catalog, const char *name, td_error *error) {
     td_arena arena = {0};
-    td_model_folder folder = {catalog->tenant, name, &arena, error};
+    td_model_folder folder = {catalog->data, name, &arena, error};
     td_status status = td_model_folder_recover(&folder);
     if (status == TD_OK)
         status = adopt(catalog, &folder);
     if (folder.versions.numbers.count > 0 && is_preloaded(catalog, name))
         TD_LOG(TD_ERROR, "--model has the name of a published model", "tenant",
-               catalog->tenant->name, "model", name);
+               catalog->data->owner, "model", name);
     td_arena_clear(&arena);
     return status;
 }
@@ -197,26 +200,27 @@ static td_status scan_name(td_catalog *catalog, const char *name, td_error *erro
 static td_status scan(td_catalog *catalog, td_error *error) {
     td_arena arena = {0};
     td_strings names = {0};
-    td_status status = td_model_folder_names(catalog->tenant, &arena, &names, error);
+    td_status status = td_model_folder_names(catalog->data, &arena, &names, error);
     for (size_t i = 0; i < names.count && status == TD_OK; i++)
         if (scan_name(catalog, names.items[i], error) != TD_OK)
-            TD_LOG(TD_ERROR, "cannot read a model's folder", "tenant", catalog->tenant->name,
+            TD_LOG(TD_ERROR, "cannot read a model's folder", "tenant", catalog->data->owner,
                    "model", names.items[i], "error", error->message);
     td_arena_clear(&arena);
     return status;
 }
 
-td_status td_catalog_create(td_tenant *tenant, const td_map *preloaded, td_catalog **catalog,
-                            td_error *error) {
+td_status td_catalog_create(td_data_folder *data, td_account *account, const td_map *preloaded,
+                            td_catalog **catalog, td_error *error) {
     td_catalog *made = td_alloc(NULL, sizeof *made, error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    *made = (td_catalog){tenant,
+    *made = (td_catalog){data,
+                         account,
                          preloaded,
-                         TD_JOB_LOCK_INITIALIZER,
+                         .names_lock = PTHREAD_MUTEX_INITIALIZER,
                          PTHREAD_MUTEX_INITIALIZER,
-                         PTHREAD_MUTEX_INITIALIZER,
-                         .entries = {.account = tenant->account}};
+                         .entries = {.account = account}};
+    td_job_lock_init(&made->writer);
     td_status status = has_disk(made) ? scan(made, error) : TD_OK;
     if (status == TD_OK)
         *catalog = made;
@@ -235,6 +239,10 @@ void td_catalog_destroy(td_catalog *catalog) {
     }
     td_map_clear(&catalog->entries);
     td_free(catalog);
+}
+
+const td_batch_counts *td_catalog_batch_counts(const td_catalog *catalog) {
+    return &catalog->batch_counts;
 }
 
 /* Finding. */
@@ -278,7 +286,7 @@ bool td_catalog_peek(td_catalog *catalog, const char *name, int64_t *batch_size)
 }
 
 static td_status refuse_missing(const td_catalog *catalog, const char *name, td_error *error) {
-    size_t kept = catalog->tenant->config->keep_versions;
+    size_t kept = catalog->data->config->keep_versions;
     td_error_set(error, "there is no graph or published model \"%.300s\"", name);
     if (strchr(name, '@') && kept != TD_UNLIMITED)
         td_error_append(error, "; a model's newest %zu versions are kept (--keep-versions)", kept);
@@ -297,8 +305,13 @@ static td_status refuse_ambiguous(const char *name, int64_t published, td_error 
 static td_status change(td_job *job, td_catalog *catalog,
                         td_status (*function)(td_job *job, void *context), void *context) {
     td_account *session = job->account;
-    job->account = catalog->tenant->account;
-    td_status status = td_with_job_lock(job, &catalog->writer, function, context);
+    job->account = catalog->account;
+    td_lock_ticket ticket;
+    td_status status = td_job_lock_acquire(job, &catalog->writer, &ticket);
+    if (status == TD_OK) {
+        status = function(job, context);
+        td_job_lock_release(&catalog->writer, &ticket);
+    }
     job->account = session;
     return status;
 }
@@ -311,9 +324,9 @@ typedef struct {
 } lookup;
 
 static td_status read_version(td_job *job, lookup *of, int64_t number) {
-    td_model_folder folder = {of->catalog->tenant, of->wanted.name, .error = &job->error};
+    td_model_folder folder = {of->catalog->data, of->wanted.name, .error = &job->error};
     if (!of->outline) {
-        TD_TRY(td_model_file_load(job, &folder, number, &of->named));
+        TD_TRY(td_model_file_load(job, &folder, number, &of->catalog->batch_counts, &of->named));
         remember(of->catalog, of->named);
         return TD_OK;
     }
@@ -365,7 +378,7 @@ static td_status look_up_afresh(td_job *job, td_catalog *catalog, const referenc
         *found = look_up(catalog, wanted);
     } else if (found->named) {
         /* A failing disk need not stop a model that is in memory. */
-        TD_LOG(TD_DEBUG, "cannot read a model's folder", "tenant", catalog->tenant->name, "model",
+        TD_LOG(TD_DEBUG, "cannot read a model's folder", "tenant", catalog->data->owner, "model",
                wanted->name, "error", job->error.message);
         return TD_OK;
     }
@@ -403,7 +416,7 @@ typedef struct {
 
 static td_status list_on_disk(void *context) {
     listing *of = context;
-    return td_model_folder_names(of->catalog->tenant, of->arena, &of->names, of->error);
+    return td_model_folder_names(of->catalog->data, of->arena, &of->names, of->error);
 }
 
 /* Entries are never removed, so their names need no copy. */
@@ -489,7 +502,7 @@ static td_status commit(edit *of, const char *event, int64_t number) {
         forget_versions(of->catalog, of->folder.name);
     char text[24];
     (void)snprintf(text, sizeof text, "%" PRId64, number);
-    TD_LOG(TD_INFO, event, "tenant", of->catalog->tenant->name, "model", of->folder.name, "version",
+    TD_LOG(TD_INFO, event, "tenant", of->catalog->data->owner, "model", of->folder.name, "version",
            number > 0 ? text : "all");
     return TD_OK;
 }
@@ -508,25 +521,24 @@ static td_status charge_weights_to_tenant(const td_model_options *options, td_ac
 }
 
 static td_status add_version(td_job *job, edit *of, td_named_model *named) {
-    td_tenant *tenant = of->catalog->tenant;
     td_model_folder *folder = &of->folder;
     TD_TRY(td_job_poll(job));
     TD_TRY(has_disk(of->catalog)
                ? td_model_file_save(job, folder, named)
-               : td_version_list_append(&folder->versions, tenant->config->keep_versions,
+               : td_version_list_append(&folder->versions, of->catalog->data->config->keep_versions,
                                         folder->arena, folder->error));
     named->version = folder->versions.last;
     TD_TRY(commit(of, "published", named->version));
     remember(of->catalog, named);
     /* The tenant's account has them already, through the session's, so this cannot fail. */
-    return charge_weights_to_tenant(of->options, tenant->account, folder->error);
+    return charge_weights_to_tenant(of->options, of->catalog->account, folder->error);
 }
 
 static td_status publish(td_job *job, void *context) {
     edit *of = context;
     td_named_model *named = NULL;
     TD_TRY(recall_versions(of));
-    TD_TRY(td_published_model_build(job, of->catalog->tenant, of->folder.name, of->desc,
+    TD_TRY(td_published_model_build(job, &of->catalog->batch_counts, of->folder.name, of->desc,
                                     of->options, of->batching, &named));
     of->obstacle = td_batcher_obstacle(named->batcher);
     td_status status = add_version(job, of, named);
@@ -546,7 +558,7 @@ td_status td_catalog_publish(td_job *job, td_catalog *catalog, const char *name,
                        name);
     td_arena arena = {0};
     edit of = {catalog,
-               {catalog->tenant, name, &arena, &job->error, job},
+               {catalog->data, name, &arena, &job->error, job},
                .desc = desc,
                .options = options,
                .batching = batching};
@@ -578,7 +590,7 @@ td_status td_catalog_unpublish(td_job *job, td_catalog *catalog, const char *nam
     if (!parse_reference(name, &wanted) || td_file_name_check(wanted.name, &job->error) != TD_OK)
         return TD_FAIL(&job->error, TD_NOT_FOUND, "there is no published model \"%.300s\"", name);
     td_arena arena = {0};
-    edit of = {catalog, {catalog->tenant, wanted.name, &arena, &job->error, job}, wanted.number};
+    edit of = {catalog, {catalog->data, wanted.name, &arena, &job->error, job}, wanted.number};
     td_status status = change(job, catalog, unpublish, &of);
     *receipt = (td_catalog_receipt){.is_durable = of.folder.is_durable || !has_disk(catalog)};
     td_arena_clear(&arena);

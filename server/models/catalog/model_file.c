@@ -1,4 +1,4 @@
-#include "server/models/model_file.h"
+#include "server/models/catalog/model_file.h"
 
 #include "protocol/base/text.h"
 #include "protocol/msgpack/decode.h"
@@ -18,7 +18,7 @@
 _Static_assert(TD_ONNX_NEWEST_OPSET == FORMAT_1_OPSET,
                "read_description must upgrade the stored graphs of earlier opsets");
 
-td_status td_published_model_build(td_job *job, td_tenant *tenant, const char *name,
+td_status td_published_model_build(td_job *job, td_batch_counts *counts, const char *name,
                                    const td_graph_desc *desc, const td_model_options *options,
                                    td_batching batching, td_named_model **named) {
     td_model_options checked_before = *options;
@@ -27,7 +27,7 @@ td_status td_published_model_build(td_job *job, td_tenant *tenant, const char *n
     TD_TRY(td_named_model_build(job, name, desc, &checked_before, &made));
     td_status status = TD_OK;
     if (batching.size > 0)
-        status = td_batcher_create(job, tenant, made->model, batching, &made->batcher);
+        status = td_batcher_create(job, counts, made->model, batching, &made->batcher);
     if (status == TD_OK)
         *named = made;
     else
@@ -159,7 +159,7 @@ td_status td_model_file_save(td_job *job, td_model_folder *folder, const td_name
     if (status == TD_OK)
         status = td_job_poll(job);
     if (status == TD_OK)
-        status = td_job_block(job, write_file, &file);
+        status = td_data_folder_block_as_writer(job, folder->data, write_file, &file);
     td_tensors_release(held, count);
     td_message_clear(&message);
     return status;
@@ -201,7 +201,8 @@ static td_status add_variables(transfer *file) {
     return TD_OK;
 }
 
-static td_status build_from_contents(td_job *job, transfer *file, td_named_model **named) {
+static td_status build_from_contents(td_job *job, transfer *file, td_batch_counts *counts,
+                                     td_named_model **named) {
     const td_variable_desc *found = file->contents.tensors;
     const td_variable_desc *end = found + file->contents.tensor_count;
     while (found < end && strcmp(found->name, DESCRIPTION) != 0)
@@ -212,8 +213,8 @@ static td_status build_from_contents(td_job *job, transfer *file, td_named_model
     TD_TRY(read_description(file, (td_chunk){found->value.data, found->value.bytes}, &batching));
     TD_TRY(add_variables(file));
     td_model_options options = {.optimize = td_get_boolean(&file->message->root, "optimize", true)};
-    TD_TRY(td_published_model_build(job, file->folder->tenant, file->folder->name, &file->desc,
-                                    &options, batching, named));
+    TD_TRY(td_published_model_build(job, counts, file->folder->name, &file->desc, &options,
+                                    batching, named));
     (*named)->version = file->version;
     return TD_OK;
 }
@@ -229,12 +230,12 @@ static td_status blame_file(const transfer *file, td_status status) {
 }
 
 td_status td_model_file_load(td_job *job, td_model_folder *folder, int64_t version,
-                             td_named_model **named) {
+                             td_batch_counts *counts, td_named_model **named) {
     td_message message = {.arena = {.account = job->account}};
     transfer file = {folder, version, &job->error, &message};
     td_status status = td_job_block(job, read_file, &file);
     if (status == TD_OK)
-        status = build_from_contents(job, &file, named);
+        status = build_from_contents(job, &file, counts, named);
     td_message_clear(&message);
     td_free(file.block);
     return blame_file(&file, status);

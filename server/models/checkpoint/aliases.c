@@ -1,6 +1,6 @@
-#include "server/models/checkpoint_names.h"
+#include "server/models/checkpoint/aliases.h"
 
-#include "server/models/checkpoint_repair.h"
+#include "server/models/checkpoint/repair.h"
 
 typedef struct {
     td_map aliases; /* to the names of their variables */

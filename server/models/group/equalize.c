@@ -1,6 +1,4 @@
-#include "server/models/replica_state.h"
-
-#include "compute/collective/group.h"
+#include "server/models/group/equalize.h"
 
 #include <string.h>
 #include <xxhash.h>
@@ -31,14 +29,13 @@ static td_variable *shared_variable(const td_replica *replica, size_t index) {
     return td_scope_find_local(td_model_variables(replica->named->model), name);
 }
 
-void td_replica_note_write(const td_request *request, td_variable *variable) {
-    const td_group *group = request->session->group;
+void td_replica_note_write(const td_group *group, td_variable *variable) {
     variable->written_in = group ? group->epoch : 0;
     variable->is_disputed = false;
 }
 
 static bool is_written(const td_replica *replica, const td_variable *variable) {
-    return variable && variable->written_in == replica->request->job.group->epoch;
+    return variable && variable->written_in == replica->job->group->epoch;
 }
 
 bool td_replica_has_writes(const td_replica *replica) {
@@ -60,17 +57,17 @@ td_status td_replica_checksum(const td_replica *replica, int64_t *sum) {
     for (size_t i = 0; i < variable_count(replica); i++) {
         const td_variable *variable = shared_variable(replica, i);
         if (variable)
-            TD_TRY(add_to_checksum(&replica->request->job, variable, sum));
+            TD_TRY(add_to_checksum(replica->job, variable, sum));
     }
     return TD_OK;
 }
 
-/* A tensor with this member's claim for each variable. The request holds it. */
+/* A tensor with this member's claim for each variable. The caller releases it, whatever the status.
+ */
 static td_status list_claims(const td_replica *replica, td_tensor **list) {
-    td_job *job = &replica->request->job;
+    td_job *job = replica->job;
     size_t count = variable_count(replica);
     TD_TRY(td_tensor_create(job, TD_INT64, &TD_SHAPE((int64_t)count, 2), list));
-    TD_TRY(td_request_hold_tensor(replica->request, *list));
     claim *claims = (*list)->data;
     for (size_t i = 0; i < count; i++) {
         const td_variable *variable = shared_variable(replica, i);
@@ -90,10 +87,9 @@ static void weigh_claim(source *from, int rank, claim other) {
         from->rival = rank;
 }
 
-static td_status hear_claims(const td_replica *replica, const bool *has_writes, source *sources) {
-    td_job *job = &replica->request->job;
-    td_tensor *own = NULL;
-    TD_TRY(list_claims(replica, &own));
+static td_status hear_claims(const td_replica *replica, td_tensor *own, const bool *has_writes,
+                             source *sources) {
+    td_job *job = replica->job;
     for (int rank = 0; rank < job->group->size; rank++) {
         if (!has_writes[rank])
             continue;
@@ -115,7 +111,7 @@ static td_status refuse_conflicts(const td_replica *replica, const source *sourc
             continue;
         variable->is_disputed = true;
         if (status == TD_OK)
-            status = TD_FAIL(replica->request->error, TD_FAILED_PRECONDITION,
+            status = TD_FAIL(&replica->job->error, TD_FAILED_PRECONDITION,
                              "the writes of ranks %d and %d conflict: they gave '%s' different "
                              "values; repeat the write or the restore that is to count",
                              sources[i].rank, sources[i].rival, variable->name);
@@ -143,7 +139,7 @@ static td_status fetch_variables(const td_replica *replica, const source *source
     for (size_t i = 0; i < variable_count(replica); i++) {
         const td_variable *variable = shared_variable(replica, i);
         if (variable)
-            TD_TRY(fetch_variable(&replica->request->job, sources[i].rank, variable, &copies[i]));
+            TD_TRY(fetch_variable(replica->job, sources[i].rank, variable, &copies[i]));
     }
     return TD_OK;
 }
@@ -155,7 +151,7 @@ static void adopt_variables(const td_replica *replica, const source *sources,
         td_variable *variable = shared_variable(replica, i);
         if (!variable)
             continue;
-        if (sources[i].rank != replica->request->job.group->rank)
+        if (sources[i].rank != replica->job->group->rank)
             td_variable_set(variable, copies[i]);
         variable->written_in = 0;
     }
@@ -166,24 +162,28 @@ static void adopt_variables(const td_replica *replica, const source *sources,
 }
 
 td_status td_replica_equalize(const td_replica *replica, int furthest, const bool *has_writes) {
-    td_request *request = replica->request;
+    td_job *job = replica->job;
     size_t count = variable_count(replica);
-    source *sources = td_arena_alloc(request->arena, count, sizeof *sources, request->error);
-    td_tensor **copies = td_arena_alloc(request->arena, count, sizeof *copies, request->error);
+    source *sources = td_arena_alloc(replica->arena, count, sizeof *sources, &job->error);
+    td_tensor **copies = td_arena_alloc(replica->arena, count, sizeof *copies, &job->error);
     if (!sources || !copies)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < count; i++)
         sources[i] = (source){.rank = furthest, .rival = -1};
 
-    td_status status = hear_claims(replica, has_writes, sources);
+    td_tensor *claims = NULL;
+    td_status status = list_claims(replica, &claims);
+    if (status == TD_OK)
+        status = hear_claims(replica, claims, has_writes, sources);
+    td_tensor_release(claims);
     if (status == TD_OK)
         status = refuse_conflicts(replica, sources);
     if (status == TD_OK)
         status = fetch_variables(replica, sources, copies);
-    status = td_group_vote(&request->job, status);
+    status = td_group_vote(job, status);
     if (status == TD_OK) {
         adopt_variables(replica, sources, copies);
-        request->job.group->has_voted = false;
+        job->group->has_voted = false;
     }
     td_tensors_release(copies, count);
     return status;

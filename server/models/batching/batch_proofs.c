@@ -1,4 +1,4 @@
-#include "server/models/batch_proofs.h"
+#include "server/models/batching/batch_proofs.h"
 
 #include "compute/exec/independence/proof.h"
 

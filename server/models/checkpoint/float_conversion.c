@@ -1,4 +1,4 @@
-#include "server/models/float_conversion.h"
+#include "server/models/checkpoint/float_conversion.h"
 
 #include <math.h>
 #include <stdatomic.h>

@@ -1,4 +1,4 @@
-#include "server/methods/named_scope.h"
+#include "server/methods/support/named_scope.h"
 
 td_status td_request_scope(td_request *request, bool writes, td_named_scope *found) {
     const char *name = td_get_string(request->arguments, "scope", NULL);
@@ -7,7 +7,7 @@ td_status td_request_scope(td_request *request, bool writes, td_named_scope *fou
         return TD_OK;
     if (request->on_loop)
         return td_request_defer(request);
-    TD_TRY(td_named_model_find(request, name, &found->named));
+    TD_TRY(td_request_find_model(request, name, &found->named));
     if (writes && found->named->version > 0)
         return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
                        "\"%s\" is published, and a published version never changes", name);

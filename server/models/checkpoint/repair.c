@@ -1,4 +1,4 @@
-#include "server/models/checkpoint_repair.h"
+#include "server/models/checkpoint/repair.h"
 
 #include "compute/autograd/leaf.h"
 #include "compute/train/given_state.h"

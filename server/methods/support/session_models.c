@@ -1,0 +1,72 @@
+#include "server/methods/support/session_models.h"
+
+#include "compute/train/trainer.h"
+#include "protocol/msgpack/encode.h"
+#include "server/models/catalog/catalog.h"
+
+static void release_held(void *named) {
+    td_named_model_release(named);
+}
+
+td_status td_request_find_model(td_request *request, const char *name, td_named_model **named) {
+    td_session *session = request->session;
+    *named = request->overlaps ? NULL : td_named_model_retain(td_map_get(&session->graphs, name));
+    if (!*named)
+        TD_TRY(td_catalog_find(&request->job, session->tenant->catalog, name, named));
+    return td_request_hold(request, *named, release_held);
+}
+
+td_status td_request_model(td_request *request, td_named_model **named) {
+    return td_request_find_model(request, td_get_string(request->arguments, "graph", NULL), named);
+}
+
+td_status td_request_install_model(td_request *request, td_named_model *named) {
+    td_session *session = request->session;
+    int64_t batch_size = 0;
+    if (td_catalog_peek(session->tenant->catalog, named->name, &batch_size))
+        td_write_boolean(td_key(&request->reply, "hides_published"), true);
+    TD_TRY(request->reply.status);
+    td_named_model *replaced = td_map_get(&session->graphs, named->name);
+    if (!replaced)
+        TD_TRY(td_map_reserve_shared(&session->graphs, 1, &session->graphs_lock, request->error));
+    pthread_mutex_lock(&session->graphs_lock);
+    td_status status = td_map_put(&session->graphs, named->name, named, request->error);
+    pthread_mutex_unlock(&session->graphs_lock);
+    if (status == TD_OK) {
+        td_named_model_retain(named);
+        td_named_model_release(replaced);
+    }
+    return status;
+}
+
+bool td_request_drop_model(td_request *request, const char *name) {
+    td_session *session = request->session;
+    pthread_mutex_lock(&session->graphs_lock);
+    td_named_model *named = td_map_remove(&session->graphs, name);
+    if (session->graphs.count == 0)
+        td_map_clear(&session->graphs);
+    pthread_mutex_unlock(&session->graphs_lock);
+    bool existed = named != NULL;
+    td_named_model_release(named);
+    return existed;
+}
+
+void td_reply_model_entries(td_request *request, const td_named_model *named) {
+    td_writer *reply = &request->reply;
+    const td_graph_desc *desc = td_model_graph(named->model)->desc;
+    td_encode_ports(td_key(reply, "inputs"), desc->inputs, desc->input_count);
+    const td_port *outputs =
+        named->trainer ? td_trainer_loss(named->trainer) : td_model_outputs(named->model);
+    td_encode_ports(td_key(reply, "outputs"), outputs, desc->output_count);
+    if (named->trainer)
+        td_write_integer(td_key(reply, "step"), td_trainer_step(named->trainer));
+    if (named->version > 0)
+        td_write_integer(td_key(reply, "version"), named->version);
+    if (named->batcher)
+        td_write_batching(td_key(reply, "batch"), td_batcher_settings(named->batcher));
+}
+
+void td_reply_batch_obstacle(td_request *request, td_batch_obstacle obstacle) {
+    if (obstacle.text[0])
+        td_write_string(td_key(&request->reply, "runs_alone"), obstacle.text);
+}
