@@ -1,3 +1,5 @@
+/* A fiber is a mapping for a stack, with a guard below it, and two saved contexts: its own, and
+ * that of the thread that resumed it. Resuming and suspending swap the two. */
 #include "compute/runtime/fiber.h"
 
 #include <sanitizer/asan_interface.h>
@@ -29,10 +31,10 @@ typedef struct {
     const void *stack;
     size_t stack_bytes;
     void *asan, *tsan;
-} side;
+} context;
 
 struct td_fiber {
-    side inside, outside;
+    context own, caller;
     char *mapping;
     void (*body)(td_fiber *fiber);
     void *argument;
@@ -41,7 +43,7 @@ struct td_fiber {
 /* makecontext passes only ints, so a fiber that starts finds itself here. */
 static _Thread_local td_fiber *resuming;
 
-static void switch_sides(side *from, side *to) {
+static void switch_context(context *from, context *to) {
     ASAN(__sanitizer_start_switch_fiber(&from->asan, to->stack, to->stack_bytes));
     TSAN(__tsan_switch_to_fiber(to->tsan, 0));
     swapcontext(&from->registers, &to->registers);
@@ -50,7 +52,7 @@ static void switch_sides(side *from, side *to) {
 
 static void start(void) {
     td_fiber *fiber = resuming;
-    ASAN(__sanitizer_finish_switch_fiber(NULL, &fiber->outside.stack, &fiber->outside.stack_bytes));
+    ASAN(__sanitizer_finish_switch_fiber(NULL, &fiber->caller.stack, &fiber->caller.stack_bytes));
     fiber->body(fiber);
 }
 
@@ -76,18 +78,18 @@ td_fiber *td_fiber_create(void (*body)(td_fiber *fiber)) {
     madvise(mapping, GUARD_BYTES + STACK_BYTES, MADV_NOHUGEPAGE);
     fiber->mapping = mapping;
     fiber->body = body;
-    fiber->inside.stack = mapping + GUARD_BYTES;
-    fiber->inside.stack_bytes = STACK_BYTES;
-    TSAN(fiber->inside.tsan = __tsan_create_fiber(0));
-    prepare(&fiber->inside.registers, mapping + GUARD_BYTES);
+    fiber->own.stack = mapping + GUARD_BYTES;
+    fiber->own.stack_bytes = STACK_BYTES;
+    TSAN(fiber->own.tsan = __tsan_create_fiber(0));
+    prepare(&fiber->own.registers, mapping + GUARD_BYTES);
     return fiber;
 }
 
 void td_fiber_destroy(td_fiber *fiber) {
     if (!fiber)
         return;
-    TSAN(__tsan_destroy_fiber(fiber->inside.tsan));
-    ASAN_UNPOISON_MEMORY_REGION(fiber->inside.stack, STACK_BYTES);
+    TSAN(__tsan_destroy_fiber(fiber->own.tsan));
+    ASAN_UNPOISON_MEMORY_REGION(fiber->own.stack, STACK_BYTES);
     munmap(fiber->mapping, GUARD_BYTES + STACK_BYTES);
     free(fiber);
 }
@@ -95,12 +97,12 @@ void td_fiber_destroy(td_fiber *fiber) {
 void td_fiber_resume(td_fiber *fiber, void *argument) {
     fiber->argument = argument;
     resuming = fiber;
-    TSAN(fiber->outside.tsan = __tsan_get_current_fiber());
-    switch_sides(&fiber->outside, &fiber->inside);
+    TSAN(fiber->caller.tsan = __tsan_get_current_fiber());
+    switch_context(&fiber->caller, &fiber->own);
 }
 
 void td_fiber_suspend(td_fiber *fiber) {
-    switch_sides(&fiber->inside, &fiber->outside);
+    switch_context(&fiber->own, &fiber->caller);
 }
 
 size_t td_fiber_shrink(td_fiber *fiber) {

@@ -1,15 +1,33 @@
-/* A job is one request's work, and the pool is the only set of compute threads.
+/* Jobs, and the pool of worker threads that runs them.
  *
- * A job runs on a stack of its own, so it can be set aside at any depth and resumed on any worker:
- * between tiles when other jobs wait for their turn, and for as long as it is parked. Code in a job
- * therefore holds no mutex, and trusts no thread-local, across td_job_poll, td_job_park or
- * td_parallel. */
+ * A job is one request's work. It is written as ordinary blocking code, but runs on a fiber, a
+ * stack of its own. So it can be suspended at any depth, and resumed later on any worker:
+ *
+ *                       a worker takes it             `work` returns
+ *     submit ---> QUEUED -----------------> RUNNING ----------------> done
+ *                  ^  ^                      |   |
+ *                  |  +------- yields -------+   | parks
+ *                  |                             v
+ *                  +---------- is woken ----- PARKED
+ *
+ * Nothing preempts a job. It calls td_job_poll often, and there it yields if it has had its time
+ * slice and others are queued, or fails if it was stopped by a cancel or a deadline. To wait for
+ * anything, such as the disk, a batch, a peer or a GPU, it parks, and holds no thread meanwhile. So
+ * waiting jobs cannot deadlock the pool, even if it has one worker.
+ *
+ * A kernel cuts its work into tiles, with td_parallel. Workers that have no job of their own take
+ * some of those tiles, so a lone job gets every core, and many jobs get one each.
+ *
+ * Code in a job must hold no mutex, and trust no thread-local, across a call that polls, parks or
+ * runs tiles. The caller owns a job's memory. */
 #pragma once
 
 #include "protocol/base/memory.h"
 
 #include <stdatomic.h>
+#include <sys/queue.h>
 
+#define TD_NS_PER_SECOND UINT64_C(1000000000)
 #define TD_SCRATCH_BYTES ((size_t)2 << 20)
 
 typedef struct td_pool td_pool;
@@ -23,14 +41,14 @@ struct td_job {
     bool committing;          /* while set, a stop is not acted on */
 
     /* These belong to the pool. */
-    _Atomic td_status stop;
+    _Atomic td_status stop; /* why it was stopped, or TD_OK */
     td_status status;
     td_status (*work)(td_job *job);
     void (*done)(td_job *job, td_status status);
-    struct td_fiber *fiber;
+    struct td_fiber *fiber; /* NULL until it first runs */
     struct td_worker *worker;
-    td_job *next;
-    int parking, left_because;
+    STAILQ_ENTRY(td_job) queue_link;
+    int wait_state, suspended_because;
     uint64_t slice_end;
     struct td_heap *stack_heap; /* whose footprint counts `stack_bytes` of its stack */
     size_t stack_bytes;
@@ -60,27 +78,35 @@ void td_job_init(td_job *job, td_pool *pool, td_account *account);
 void td_job_submit(td_job *job, td_status (*work)(td_job *job),
                    void (*done)(td_job *job, td_status status));
 
-/* The same, but if the pool is idle the job begins on the calling thread, which spares a short one
- * two wake-ups. It moves to a worker at its first poll after `until`, or when it parks. True if it
- * has finished: `done` is then not called. For the thread that may use unsubmitted jobs. */
+/* The same, but if the pool is idle the job begins inline, on the calling thread. That spares a
+ * short job the time to wake a worker, and then its caller. It moves to a worker at its first poll
+ * after `until`, or when it parks. True if it has finished inline, with `*status`; `done` is then
+ * not called. Only for the one thread that may use unsubmitted jobs. */
 bool td_job_begin_here(td_job *job, td_status (*work)(td_job *job),
                        void (*done)(td_job *job, td_status status), uint64_t until,
                        td_status *status);
 
-/* Moves a job that began on its caller's thread to a worker, ahead of work that seldom polls. */
+/* Moves a job that is running inline to a worker. Call it before slow work that seldom polls. */
 void td_job_move_to_worker(td_job *job);
 
 /* Asks the job to end with TD_CANCELLED or TD_DEADLINE_EXCEEDED, and wakes it. The first reason
  * stands. Any thread, as long as the job's memory is valid. */
 void td_job_stop(td_job *job, td_status reason);
 
-/* Gives other jobs their turn, and fails if this one was stopped. Long loops call it about every
- * millisecond. */
+/* Yields if the job's time slice is over, and fails if it was stopped. Long loops call it about
+ * every millisecond. */
 TD_MUST_USE td_status td_job_poll(td_job *job);
 
 /* Sleeps, without a thread, until td_job_wake. A wake that came first is not lost, and waking may
  * be spurious, so call it in a loop on a condition; td_job_poll tells a stop from the rest. */
 void td_job_park(td_job *job);
+
+/* The same, but it is also woken when td_now() reaches `deadline`. A job that was not submitted
+ * sleeps on its caller's thread. */
+void td_job_park_until(td_job *job, uint64_t deadline);
+
+/* The same, but it is also woken when the socket is readable. One job at a time for each socket. */
+TD_MUST_USE td_status td_job_park_until_readable(td_job *job, int descriptor, uint64_t deadline);
 
 /* Any thread, as long as the job's memory is valid. */
 void td_job_wake(td_job *job);
@@ -90,7 +116,9 @@ void td_job_wake(td_job *job);
 void td_job_await(td_job *job, const atomic_bool *flag);
 void td_job_signal(td_job *job, atomic_bool *flag);
 
-/* Runs a function that blocks, such as on the disk, on a thread of its own, and parks meanwhile. */
+/* Runs a function that blocks, such as on the disk, on one of a few threads that are kept for that,
+ * and parks meanwhile, stopped or not. The function must not wait for a timer, a peer or another
+ * job: those could keep the threads for ever. */
 TD_MUST_USE td_status td_job_block(td_job *job, td_status (*function)(void *context),
                                    void *context);
 

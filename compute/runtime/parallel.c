@@ -1,10 +1,17 @@
+/* Shares a job's tiles with idle workers, without a lock.
+ *
+ * The job publishes an offer on its worker: a function, and a range of tile numbers packed into one
+ * atomic word. It takes tiles from the front of the range, and idle workers, its helpers, take them
+ * from the back. When the range is empty, or the job must yield or stop, the job withdraws what is
+ * left, and waits for the tiles that helpers have already taken. Only then may it be suspended, so
+ * a helper never runs a tile of a job that is not running. */
 #include "compute/runtime/pool.h"
 
 #include <sched.h>
 #include <string.h>
 
 #define ONE_OFF_THE_END ((uint64_t)1 << 32)
-#define PATIENT_SPINS 20000 /* about half a millisecond */
+#define SPINS_BEFORE_YIELD 20000 /* about half a millisecond */
 #define MOVE_INTERVAL_NS 1000000
 #define COPY_GRAIN ((int64_t)256 << 10)
 
@@ -16,7 +23,7 @@ static uint32_t end_of(uint64_t range) {
     return (uint32_t)(range >> 32);
 }
 
-static bool take(td_offer *offer, bool from_front, uint32_t *tile) {
+static bool take_tile(td_offer *offer, bool from_front, uint32_t *tile) {
     uint64_t range = atomic_load_explicit(&offer->untaken, memory_order_relaxed);
     do {
         if (first_of(range) == end_of(range))
@@ -36,9 +43,10 @@ bool td_pool_has_offers(const td_pool *pool) {
     return false;
 }
 
-/* Linux often wakes a helper on the core of the job that it is to help, and is slow to part the
- * two, which halves their speed. Narrowing the affinity for a moment moves it, and pins nothing. */
-static void step_aside(td_worker *worker) {
+/* Linux often wakes a helper on the core of the job that it is to help, and is slow to move one of
+ * them, so both run at half speed. Allowing the helper only the vacant cores makes Linux move it at
+ * once. Its affinity is then restored, so nothing stays pinned. */
+static void move_to_vacant_core(td_worker *worker) {
     const td_pool *pool = worker->pool;
     cpu_set_t allowed;
     uint64_t now = td_now();
@@ -70,10 +78,12 @@ bool td_pool_help(td_worker *worker) {
         td_offer *offer = &pool->workers[(own + i) % (pool->threads + 1)].offer;
         if (atomic_load_explicit(&offer->core, memory_order_relaxed) == sched_getcpu() &&
             pool->running > 0)
-            step_aside(worker);
+            move_to_vacant_core(worker);
         note_core(worker);
-        /* The offer's other fields stand until each tile that was taken is counted as finished. */
-        for (uint32_t tile = 0; pool->backlog == 0 && take(offer, false, &tile); helped = true) {
+        /* The job cannot change the offer's other fields until `helped` counts this tile. */
+        uint32_t tile = 0;
+        while (pool->backlog == 0 && take_tile(offer, false, &tile)) {
+            helped = true;
             offer->function(offer->context, offer->base + tile, worker->scratch);
             atomic_fetch_add_explicit(&offer->helped, 1, memory_order_release);
         }
@@ -91,14 +101,14 @@ static void wait_for_helpers(td_offer *offer, uint32_t count) {
     for (size_t spins = 0; atomic_load_explicit(&offer->helped, memory_order_acquire) != count;
          spins++) {
         td_spin_once();
-        if (spins > PATIENT_SPINS)
+        if (spins > SPINS_BEFORE_YIELD)
             sched_yield(); /* A helper may be waiting for this very core. */
     }
 }
 
 /* Works on `left` with the other workers until it is done or the job must pause, and takes back
  * what nobody started. */
-static void share(td_job *job, tiles *left) {
+static void share_tiles(td_job *job, tiles *left) {
     td_offer *offer = &job->worker->offer;
     uint32_t count = (uint32_t)TD_MIN(left->end - left->first, INT32_MAX);
     note_core(job->worker);
@@ -107,21 +117,22 @@ static void share(td_job *job, tiles *left) {
     offer->base = left->end - count;
     atomic_store_explicit(&offer->helped, 0, memory_order_relaxed);
     offer->untaken = count * ONE_OFF_THE_END;
-    td_pool_rouse(job->pool, count - 1);
+    td_pool_wake_workers(job->pool, count - 1);
 
-    /* When not all tiles fit into one offer, it holds the last ones, which only leave from its end.
-     */
+    /* An offer holds at most INT32_MAX tiles. If there are more it gets the last ones, and the job
+     * takes from the back too, so that what is left stays one range. */
     bool from_front = offer->base == left->first;
     uint32_t own_from_back = 0;
-    for (uint32_t tile = 0; take(offer, from_front, &tile);) {
+    for (uint32_t tile = 0; take_tile(offer, from_front, &tile);) {
         left->function(left->context, offer->base + tile, job->worker->scratch);
-        own_from_back += !from_front;
+        if (!from_front)
+            own_from_back++;
         if (td_job_should_pause(job))
             break;
     }
     uint64_t untaken = atomic_exchange(&offer->untaken, 0);
-    uint32_t helping = count - end_of(untaken) - own_from_back;
-    wait_for_helpers(offer, helping);
+    uint32_t taken_by_helpers = count - end_of(untaken) - own_from_back;
+    wait_for_helpers(offer, taken_by_helpers);
     left->first += first_of(untaken);
     left->end = offer->base + end_of(untaken);
 }
@@ -134,7 +145,7 @@ td_status td_parallel(td_job *job, int64_t count, td_tile_function *function, vo
     tiles left = {function, context, 0, count};
     while (left.first < left.end) {
         if (job->worker && job->pool->threads > 1 && left.end - left.first > 1)
-            share(job, &left);
+            share_tiles(job, &left);
         else
             function(context, left.first++, scratch_of(job));
         if (left.first < left.end)
