@@ -13,7 +13,9 @@ import onnx
 import safetensors.numpy
 from marked_seeds import marked_models
 from onnx.backend.test.case.node import collect_testcases
-from wire import counter, linear, node, request, to_wire, trips
+
+from tests.support.paths import STORED_FORMATS
+from tests.support.wire import counter, linear, node, request, to_wire, trips
 
 LONGEST = 4096
 X = np.arange(4, dtype="float32").reshape(2, 2)
@@ -164,7 +166,7 @@ def onnx_models():
 
 
 def safetensors_files():
-    yield (Path(__file__).parents[1] / "e2e/fixtures/model-format-1.safetensors").read_bytes()
+    yield (STORED_FORMATS / "model-format-1.safetensors").read_bytes()
     yield safetensors.numpy.save({"a": X, "empty": X[:0], "flag": np.array(True)}, {"key": "value"})
 
 

@@ -9,10 +9,7 @@ from numpy.testing import assert_allclose
 from test_sessions import cuda_graphs, traced
 
 import tensord
-
-sys.path.append(str(Path(__file__).parents[1] / "e2e"))
-
-from test_product_fusions import SPELLINGS, Net, attend
+from tests.e2e.fusions.test_product_fusions import SPELLINGS, Net, attend
 
 
 @pytest.fixture(scope="module")

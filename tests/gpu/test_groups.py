@@ -3,8 +3,6 @@
 import os
 import signal
 import subprocess
-import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -13,10 +11,7 @@ from test_sessions import ADAM, eventually, network, traced
 from test_sessions import batch as ids_batch
 
 import tensord
-
-sys.path.append(str(Path(__file__).parents[1] / "e2e"))
-
-from replicas import (
+from tests.support.replicas import (
     assert_identical,
     batch,
     bits_of,

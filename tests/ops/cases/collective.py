@@ -1,4 +1,4 @@
-"""The collectives in a group of one. tests/e2e/test_collectives.py has larger groups."""
+"""The collectives in a group of one. tests/e2e/distributed has larger groups."""
 
 from rows import Case, Refusal
 
