@@ -5,7 +5,7 @@
  * functions are recognised by their last op, and get PyTorch's gradient. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 #define TD_MOST_PARTIALS 3
 

@@ -3,6 +3,7 @@
 #include "compute/autograd/composites.h"
 #include "compute/autograd/replay.h"
 #include "compute/autograd/sum.h"
+#include "compute/graph/builder/driver.h"
 
 #include <string.h>
 
@@ -198,7 +199,7 @@ static bool differentiate_composite(sweep *s, const td_node *node, td_value *see
 
 typedef struct {
     const td_node *node;
-    const td_graph *branch;
+    const td_loaded_graph *branch;
     const bool *wanted;
     td_value *const *seeds;
 } rehearsal;

@@ -2,7 +2,7 @@
  * come here, so an op's one gradient rule serves both. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 typedef struct {
     td_value *const *results;

@@ -10,9 +10,9 @@ typedef struct {
 td_status td_run_refresh(td_job *job, const td_model *model, const td_run *run) {
     for (size_t i = 0; i < run->feed_count; i++)
         TD_TRY(td_variable_refresh(job, run->feeds[i].variable));
-    const td_graph *graph = td_model_graph(model);
-    for (size_t i = 0; i < graph->input_count; i++)
-        TD_TRY(td_variable_refresh(job, td_model_look_up(model, run, graph->inputs[i]->name)));
+    const td_loaded_graph *graph = td_model_graph(model);
+    for (size_t i = 0; i < graph->ir.input_count; i++)
+        TD_TRY(td_variable_refresh(job, td_model_look_up(model, run, graph->ir.inputs[i]->name)));
     return TD_OK;
 }
 
@@ -41,15 +41,15 @@ static td_status note_input(td_journal *journal, const td_model *model, const td
 }
 
 td_status td_run_note_updates(td_journal *journal, td_model *model, const td_run *run) {
-    const td_graph *graph = td_model_graph(model);
+    const td_loaded_graph *graph = td_model_graph(model);
     td_job *job = journal->job;
     input_updates seen = {{.account = job->account}, {.account = job->account}};
     td_status status = TD_OK;
-    for (size_t i = 0; graph->update_count && i < run->feed_count && status == TD_OK; i++)
+    for (size_t i = 0; graph->ir.update_count && i < run->feed_count && status == TD_OK; i++)
         status = td_map_put(&seen.feeds, run->feeds[i].name, (void *)&run->feeds[i], &job->error);
-    for (size_t i = 0; i < graph->update_count && status == TD_OK; i++) {
-        const td_update *update = &graph->updates[i];
-        if (update->target->id < graph->input_count)
+    for (size_t i = 0; i < graph->ir.update_count && status == TD_OK; i++) {
+        const td_update *update = &graph->ir.updates[i];
+        if (update->target->id < graph->ir.input_count)
             status = note_input(journal, model, run, update, &seen);
         else if (!journal->final)
             status = td_journal_note(journal,
@@ -101,11 +101,11 @@ static void destroy_hook(void *context) {
 
 td_status td_leaf_add_graph_hook(td_job *job, td_leaf *leaf, td_hook hook, td_model *model,
                                  const td_tensor *random) {
-    const td_graph *graph = td_model_graph(model);
-    if (hook.when == TD_INCOMING && (graph->input_count != 1 || graph->output_count != 1))
+    const td_loaded_graph *graph = td_model_graph(model);
+    if (hook.when == TD_INCOMING && (graph->ir.input_count != 1 || graph->ir.output_count != 1))
         return TD_FAIL(&job->error, TD_INVALID_ARGUMENT,
                        "an incoming hook has one input and one output, not %zu and %zu",
-                       graph->input_count, graph->output_count);
+                       graph->ir.input_count, graph->ir.output_count);
     graph_hook *context = td_alloc(job->account, sizeof *context, &job->error);
     if (!context)
         return TD_RESOURCE_EXHAUSTED;

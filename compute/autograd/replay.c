@@ -3,6 +3,7 @@
 #include "compute/autograd/differentiate.h"
 #include "compute/core/call.h"
 #include "compute/exec/eager.h"
+#include "compute/graph/builder/driver.h"
 #include "compute/plan/argument.h"
 
 #include <string.h>
@@ -28,14 +29,14 @@ static td_value *trace(td_builder *builder, td_tensor *tensor) {
 
 static const bool *nodes_behind_seeds(td_builder *builder, const replay *work) {
     const td_computation *computation = work->computation;
-    const td_graph *graph = computation->graph;
-    bool *needed = td_build_alloc(builder, graph->node_count, sizeof *needed);
+    const td_loaded_graph *graph = computation->graph;
+    bool *needed = td_build_alloc(builder, graph->ir.node_count, sizeof *needed);
     for (size_t i = 0; i < computation->result_count; i++)
         if (work->seeds[i] && computation->results[i]->producer)
             needed[computation->results[i]->producer->id] = true;
-    for (size_t i = graph->node_count; i-- > 0;)
-        for (size_t k = 0; needed[i] && k < td_node_operand_count(graph->nodes[i]); k++) {
-            const td_value *operand = graph->nodes[i]->inputs[k];
+    for (size_t i = graph->ir.node_count; i-- > 0;)
+        for (size_t k = 0; needed[i] && k < td_node_operand_count(graph->ir.nodes[i]); k++) {
+            const td_value *operand = graph->ir.nodes[i]->inputs[k];
             if (operand && operand->producer)
                 needed[operand->producer->id] = true;
         }
@@ -55,8 +56,8 @@ static td_value *as_fed(td_builder *builder, td_value *operand) {
 static void emit_graph(td_builder *builder, const replay *work, td_value *const *operands,
                        td_value **results) {
     const td_computation *computation = work->computation;
-    const td_graph *graph = computation->graph;
-    td_value **values = td_build_alloc(builder, graph->value_count, sizeof(td_value *));
+    const td_loaded_graph *graph = computation->graph;
+    td_value **values = td_build_alloc(builder, graph->ir.value_count, sizeof(td_value *));
     for (size_t i = 0; i < computation->operand_count; i++)
         values[td_computation_operand(graph, i)->id] = as_fed(builder, operands[i]);
     td_inline_into(builder, graph, values, nodes_behind_seeds(builder, work));
@@ -109,7 +110,7 @@ td_status td_replay_backward(td_job *job, const td_computation *computation,
 /* What a Replay node needs of the node that it stands for. It lives as long as their graph. The
  * Replay node's inputs are the operands and then the seeds, less those that are absent. */
 typedef struct {
-    td_graph
+    td_loaded_graph
         graph;    /* empty; it lets an attribute refer to the recipe as Call's does to a function */
     td_node node; /* a copy, which passes leave alone */
     bool *wanted;

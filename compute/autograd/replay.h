@@ -2,14 +2,14 @@
  * and differentiated; of its own work, only what the gradients need is done a second time. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 /* It borrows everything. */
 typedef struct {
-    const td_node *node;      /* or else */
-    const td_graph *graph;    /* a loaded one, */
-    const td_value **results; /* and which of its values were fetched */
-    size_t result_count;      /* of those, or of the node's outputs */
+    const td_node *node;          /* or else */
+    const td_loaded_graph *graph; /* a loaded one, */
+    const td_value **results;     /* and which of its values were fetched */
+    size_t result_count;          /* of those, or of the node's outputs */
 
     td_tensor **operands; /* the node's, or the graph's inputs and variables; NULL where absent */
     bool *wanted;         /* whether each needs its gradient */
@@ -20,9 +20,10 @@ typedef struct {
     bool optimize;
 } td_computation;
 
-static inline const td_value *td_computation_operand(const td_graph *graph, size_t position) {
-    return position < graph->input_count ? graph->inputs[position]
-                                         : graph->variables[position - graph->input_count];
+static inline const td_value *td_computation_operand(const td_loaded_graph *graph,
+                                                     size_t position) {
+    return position < graph->ir.input_count ? graph->ir.inputs[position]
+                                            : graph->variables[position - graph->ir.input_count];
 }
 
 /* `seeds` has the gradient of each result, or NULL. `gradients` gets a reference for each wanted

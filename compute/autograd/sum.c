@@ -1,6 +1,7 @@
 #include "compute/autograd/sum.h"
 
 #include "compute/exec/eager.h"
+#include "compute/graph/builder/driver.h"
 
 /* So that a small sum is not merged again for each small term. */
 #define SPARE_ROWS 256

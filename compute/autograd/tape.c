@@ -152,7 +152,7 @@ static td_status refuse_recorded_write(const td_variable *variable, td_error *er
 
 /* Gives the record the graph's inputs and then its variables, as the run will find them. */
 static td_status take_run_operands(td_job *job, td_record *record, const td_run *run) {
-    const td_graph *graph = record->computation.graph;
+    const td_loaded_graph *graph = record->computation.graph;
     td_map feeds = {.account = job->account};
     td_status status = TD_OK;
     for (size_t i = 0; i < run->feed_count && status == TD_OK; i++)
@@ -170,9 +170,9 @@ static td_status take_run_operands(td_job *job, td_record *record, const td_run 
 }
 
 static td_status check_updates(const td_record *record, td_error *error) {
-    const td_graph *graph = record->computation.graph;
-    for (size_t i = 0; i < graph->update_count; i++) {
-        const td_leaf *leaf = record->sources[graph->updates[i].target->id].leaf;
+    const td_loaded_graph *graph = record->computation.graph;
+    for (size_t i = 0; i < graph->ir.update_count; i++) {
+        const td_leaf *leaf = record->sources[graph->ir.updates[i].target->id].leaf;
         if (leaf)
             return refuse_recorded_write(leaf->variable, error);
     }
@@ -180,8 +180,8 @@ static td_status check_updates(const td_record *record, td_error *error) {
 }
 
 td_status td_record_run(td_job *job, td_model *model, const td_run *run, td_record **record) {
-    const td_graph *graph = td_model_graph(model);
-    size_t count = graph->input_count + graph->variable_count;
+    const td_loaded_graph *graph = td_model_graph(model);
+    size_t count = graph->ir.input_count + graph->variable_count;
     td_record *made = make_record(job, count, run->fetch_count, run->random);
     *record = NULL;
     if (!made)

@@ -9,7 +9,7 @@
 #define TD_MAX_ATTRS 16
 
 typedef struct td_call td_call;       /* compute/core/call.h */
-typedef struct td_builder td_builder; /* compute/graph/builder.h */
+typedef struct td_builder td_builder; /* compute/graph/builder/builder.h */
 typedef struct td_node td_node;       /* compute/graph/graph.h */
 typedef struct td_value td_value;
 

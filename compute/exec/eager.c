@@ -3,6 +3,7 @@
 #include "compute/core/schema.h"
 #include "compute/exec/executor/execute.h"
 #include "compute/exec/executor/on_device.h"
+#include "compute/graph/builder/driver.h"
 #include "compute/plan/compile.h"
 
 #define FEW_OPERANDS 8

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compute/core/scope.h"
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 /* Checks a client's node against its op's schema, and runs nothing. The result is a loaded node,
  * whose operands are values that have only a name; names need not be distinct. Where `desc` lists

@@ -1,11 +1,11 @@
 /* A client's single op: checked once, and run on a scope. */
 #include "compute/exec/eager.h"
-#include "compute/graph/load.h"
+#include "compute/graph/loader/load.h"
 #include "compute/plan/cache/cache.h"
 
 struct td_operation {
     atomic_long references;
-    td_loaded loaded;
+    td_loaded_root loaded;
 };
 
 static bool has_subgraph(const td_node *node) {
@@ -22,7 +22,7 @@ td_status td_operation_create(td_job *job, const td_node_desc *desc, td_operatio
     made->references = 1;
     td_status status = td_node_load(job, desc, &made->loaded);
     if (status == TD_OK && has_subgraph(td_operation_node(made)))
-        status = td_plan_cache_create(job, true, &made->loaded.graph.plans);
+        status = td_plan_cache_create(job, true, &made->loaded.plans);
     if (status == TD_OK)
         *operation = made;
     else
@@ -38,13 +38,13 @@ td_operation *td_operation_retain(td_operation *operation) {
 void td_operation_release(td_operation *operation) {
     if (!operation || atomic_fetch_sub(&operation->references, 1) != 1)
         return;
-    td_plan_cache_destroy(operation->loaded.graph.plans);
-    td_loaded_clear(&operation->loaded);
+    td_plan_cache_destroy(operation->loaded.plans);
+    td_loaded_root_clear(&operation->loaded);
     td_free(operation);
 }
 
 const td_node *td_operation_node(const td_operation *operation) {
-    return operation->loaded.graph.nodes[0];
+    return operation->loaded.graph.ir.nodes[0];
 }
 
 static const char *name_of(const td_value *value) {

@@ -2,27 +2,28 @@
 
 #include "compute/core/random_key.h"
 #include "compute/exec/executor/execute.h"
+#include "compute/graph/builder/driver.h"
 #include "compute/plan/argument.h"
 #include "compute/plan/cache/cache.h"
 
 typedef struct {
-    const td_graph *graph;
+    const td_loaded_graph *graph;
     td_tensor *const *inputs, *const *captures;
     td_tensor *random;
 } invocation;
 
 static size_t argument_count(const invocation *run) {
-    return run->graph->input_count + run->graph->capture_count + 1;
+    return run->graph->ir.input_count + run->graph->capture_count + 1;
 }
 
 /* The inputs, the captures, and the random state. A captured list of integers is usually a shape or
  * some axes, and is the same in every iteration, so the plan takes it as a constant. */
 static td_argument argument_at(const invocation *run, size_t index) {
-    if (index < run->graph->input_count)
+    if (index < run->graph->ir.input_count)
         return (td_argument){run->inputs[index]};
     if (index + 1 == argument_count(run))
         return (td_argument){run->random};
-    td_tensor *capture = run->captures[index - run->graph->input_count];
+    td_tensor *capture = run->captures[index - run->graph->ir.input_count];
     return (td_argument){capture, capture && capture->kind == TD_DENSE &&
                                       capture->dtype == TD_INT64 && td_host_can_read(capture) &&
                                       td_tensor_count(capture) <= TD_MAX_RANK};
@@ -30,15 +31,15 @@ static td_argument argument_at(const invocation *run, size_t index) {
 
 static void build(td_builder *builder, void *context) {
     const invocation *run = context;
-    const td_graph *graph = run->graph;
+    const td_loaded_graph *graph = run->graph;
     size_t count = argument_count(run);
-    td_value **values = td_build_alloc(builder, count + graph->output_count, sizeof(td_value *));
+    td_value **values = td_build_alloc(builder, count + graph->ir.output_count, sizeof(td_value *));
     for (size_t i = 0; i < count; i++)
         values[i] = td_argument_emit(builder, argument_at(run, i));
     builder->random = values[count - 1];
-    td_inline(builder, graph, values, graph->input_count, values + graph->input_count,
-              values + count, graph->output_count);
-    td_set_outputs(builder, values + count, graph->output_count);
+    td_inline(builder, graph, values, graph->ir.input_count, values + graph->ir.input_count,
+              values + count, graph->ir.output_count);
+    td_set_outputs(builder, values + count, graph->ir.output_count);
 }
 
 static td_status execute(td_job *job, const invocation *run, const td_plan *plan,
@@ -70,9 +71,9 @@ static td_status bring_to_host(td_job *job, td_tensor **tensors, size_t count) {
     return TD_OK;
 }
 
-td_status td_subgraph_run(const td_call *call, const td_graph *graph, int64_t iteration,
+td_status td_subgraph_run(const td_call *call, const td_loaded_graph *graph, int64_t iteration,
                           td_tensor *const *inputs, td_tensor **outputs) {
-    for (size_t i = 0; i < graph->output_count; i++)
+    for (size_t i = 0; i < graph->ir.output_count; i++)
         outputs[i] = NULL;
     invocation run = {graph, inputs, call->inputs + call->input_count + graph->first_capture};
     if (graph->draws_random && call->random) {
@@ -91,7 +92,7 @@ td_status td_subgraph_run(const td_call *call, const td_graph *graph, int64_t it
     if (status == TD_OK)
         status = execute(call->job, &run, plan, outputs);
     if (status == TD_OK && call->job->stream)
-        status = bring_to_host(call->job, outputs, graph->output_count);
+        status = bring_to_host(call->job, outputs, graph->ir.output_count);
     td_plan_release(plan);
     td_tensor_release(run.random);
     return status;

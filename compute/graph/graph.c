@@ -1,6 +1,7 @@
 #include "compute/graph/graph.h"
 
 #include "compute/core/call.h"
+#include "compute/graph/loaded_graph.h"
 
 #include <string.h>
 
@@ -34,10 +35,6 @@ bool td_node_is_static(const td_node *node) {
     return true;
 }
 
-const td_graph *td_graph_of(const td_attr *attr) {
-    return attr->type == TD_ATTR_GRAPH || attr->type == TD_ATTR_STRING ? attr->loaded : NULL;
-}
-
 bool td_node_has_effects(const td_node *node) {
     if (node->expanded)
         return false;
@@ -54,11 +51,6 @@ bool td_node_draws_random(const td_node *node) {
     return (node->op->flags & TD_OP_RANDOM) != 0;
 }
 
-const td_graph *td_attr_graph(const td_attr *attrs, const char *name) {
-    const td_attr *attr = td_attr_find(attrs, name);
-    return attr ? td_graph_of(attr) : NULL;
-}
-
 td_tensor *td_attr_tensor(const td_attr *attrs, const char *name) {
     const td_attr *attr = td_attr_find(attrs, name);
     return attr && attr->type == TD_ATTR_TENSOR ? attr->loaded : NULL;
@@ -68,9 +60,10 @@ td_value *td_value_current(td_value *value) {
     td_value *current = value;
     while (current && current->replacement)
         current = current->replacement;
-    for (td_value *next = NULL; value != current; value = next) {
-        next = value->replacement;
+    while (value != current) { /* Shortens the chain for the next caller. */
+        td_value *next = value->replacement;
         value->replacement = current;
+        value = next;
     }
     return current;
 }
@@ -86,9 +79,8 @@ void td_value_replace(td_value *old, td_value *value) {
 
 td_tensor td_value_type(const td_value *value) {
     const td_tensor *constant = value->constant;
-    return (td_tensor){.kind = constant        ? constant->kind
-                               : value->levels ? TD_RAGGED
-                                               : TD_DENSE,
+    td_kind kind = value->levels ? TD_RAGGED : TD_DENSE;
+    return (td_tensor){.kind = constant ? constant->kind : kind,
                        .dtype = value->dtype,
                        .format = value->format,
                        .placement = value->placement,
@@ -109,6 +101,37 @@ void td_node_blame(const td_node *node, td_error *error) {
         td_error_prepend(error, "node '%s': ", node->name);
     else if (!node->standalone && output && output->name)
         td_error_prepend(error, "the node that gives '%s': ", output->name);
+}
+
+/* The list needs no capacity: it is full whenever its length is 0 or a power of 2. */
+td_status td_values_append(td_value ***values, size_t *count, td_value *value, td_arena *arena,
+                           td_error *error) {
+    if ((*count & (*count - 1)) == 0) {
+        td_value **grown = td_arena_alloc(arena, TD_MAX(1, 2 * *count), sizeof(td_value *), error);
+        if (!grown)
+            return TD_RESOURCE_EXHAUSTED;
+        for (size_t i = 0; i < *count; i++)
+            grown[i] = (*values)[i];
+        *values = grown;
+    }
+    (*values)[(*count)++] = value;
+    return TD_OK;
+}
+
+td_status td_graph_append(td_graph *graph, td_node *node, td_arena *arena, td_error *error) {
+    if (graph->node_count == graph->node_capacity) {
+        size_t capacity = TD_MAX(8, 2 * graph->node_capacity);
+        td_node **nodes = td_arena_alloc(arena, capacity, sizeof(td_node *), error);
+        if (!nodes)
+            return TD_RESOURCE_EXHAUSTED;
+        for (size_t i = 0; i < graph->node_count; i++)
+            nodes[i] = graph->nodes[i];
+        graph->nodes = nodes;
+        graph->node_capacity = capacity;
+    }
+    node->id = graph->node_count;
+    graph->nodes[graph->node_count++] = node;
+    return TD_OK;
 }
 
 static const char *name_at(td_value *const *values, size_t count, size_t position) {

@@ -1,16 +1,19 @@
-/* The IR: op nodes and value nodes, each value assigned once.
+/* The IR: nodes, which apply ops, and the values that flow between them, each assigned once.
  *
- * A loaded graph (load.h) is a client's, checked and with its names resolved. Its values are
- * unsized, and it never changes, so any thread may read it. A builder (builder.h) makes another
- * graph from it for each set of input shapes, and passes rewrite that one. */
+ * A builder (builder/builder.h) makes a graph for one set of input types, and passes rewrite it.
+ * Its nodes and values lie in the builder's arena, and only the builder's job may touch them until
+ * the graph is compiled. A loaded graph (loaded_graph.h) keeps a client's nodes in the same form.
+ *
+ * Rewriting is lazy. A pass appends nodes and calls td_value_replace, which leaves the old nodes
+ * where they are. td_graph_tidy then applies all replacements at once. A graph is "tidy" from then
+ * until the next change. */
 #pragma once
 
 #include "compute/core/op.h"
-#include "protocol/base/map.h"
 
 typedef struct {
     td_node *node;
-    size_t position; /* among its inputs */
+    size_t position; /* among its operands */
 } td_use;
 
 struct td_value {
@@ -32,9 +35,9 @@ struct td_value {
     td_node *producer;   /* NULL for an input, a variable or a constant */
     size_t position;     /* among the producer's outputs */
 
-    /* While a graph is emitted; see float16.c. */
+    /* Used only while a graph is emitted; see builder/float16.c. */
     td_value *unrounded; /* a float16 value in float32, or NULL */
-    bool is_cast;        /* its float16 form is what a Cast must read */
+    bool is_cast;        /* `unrounded` is only for ops that compute; a Cast reads this value */
 
     /* As of the last td_graph_tidy. */
     td_use *uses;
@@ -47,7 +50,7 @@ struct td_value {
 struct td_node {
     size_t id; /* its place in `nodes`, as of the last td_graph_tidy */
     const td_op *op;
-    size_t op_index;
+    size_t op_index;      /* td_op_index(op) */
     const td_attr *attrs; /* checked, with defaults filled in */
 
     /* In schema order, with NULL for an absent one; without a variadic slot, one per slot. After
@@ -56,14 +59,14 @@ struct td_node {
     td_value **inputs, **outputs;
     size_t input_count, output_count, capture_count;
     bool keyed;
-    bool standalone; /* an eager op's, which is in no graph */
-    bool expanded;   /* a late op's, once other nodes have taken its place */
+    bool standalone; /* it is an eager op, loaded alone */
+    bool expanded;   /* it is a TD_OP_LATE node whose expansion has taken its place */
 
     const char *name;         /* the client's, or NULL */
     const td_node *origin;    /* the node of a loaded graph that this one came from, or NULL */
     const td_node_desc *desc; /* in a loaded graph, what it was loaded from */
     const char *fusion;       /* the pattern that made it, or NULL */
-    size_t order;             /* where td_graph_tidy puts it, if its inputs allow */
+    size_t sort_key;          /* td_graph_tidy puts lower keys first, as far as inputs allow */
 };
 
 typedef struct {
@@ -83,18 +86,6 @@ typedef struct td_graph {
     size_t update_count;
     td_use *use_pool; /* what the values' `uses` point into */
     size_t use_capacity;
-
-    /* Only in a loaded graph. */
-    struct td_graph *root;     /* the outermost */
-    const td_graph_desc *desc; /* a copy, less the variables; `inputs` follow its order */
-    td_map names;              /* to values */
-    td_value **variables;      /* of the outermost graph; in a nested one they are constants */
-    size_t variable_count;
-    td_value **captures; /* a subgraph's stand-ins for the values that it reads from outside */
-    size_t capture_count;
-    size_t first_capture; /* where they start among its node's captures */
-    bool draws_random, has_effects;
-    struct td_plan_cache *plans; /* the root's; whoever runs the graph owns it */
 } td_graph;
 
 /* Whether the value is a constant whose elements rules and passes can read. */
@@ -102,7 +93,7 @@ static inline bool td_is_readable_constant(const td_value *value) {
     return value->constant && td_host_can_read(value->constant);
 }
 
-/* Inputs, captures and key. */
+/* A node's operands are its inputs, its captures and its key. */
 static inline size_t td_node_operand_count(const td_node *node) {
     return node->input_count + node->capture_count + node->keyed;
 }
@@ -115,14 +106,17 @@ td_node *td_produced_by(const td_value *value, const char *op);
 /* Whether that input is unsized, in a slot that allows it. */
 bool td_node_leaves_open(const td_node *node, size_t position);
 
-/* Whether every other operand is sized and dense, so that it can be planned and fused. */
+/* Whether the node can be planned and fused: its inputs and outputs are sized and dense, apart from
+ * inputs that it leaves open. */
 bool td_node_is_static(const td_node *node);
 
 /* Whether it must run although nothing reads its outputs. */
 bool td_node_has_effects(const td_node *node);
 
-/* The graph that an attribute holds or, for Call's `function`, names; NULL when it is absent. */
-const td_graph *td_attr_graph(const td_attr *attrs, const char *name);
+/* Whether its expansion, or a subgraph of it, may draw random numbers. */
+bool td_node_draws_random(const td_node *node);
+
+/* The tensor that a loaded attribute holds, borrowed; NULL when it is absent. */
 td_tensor *td_attr_tensor(const td_attr *attrs, const char *name);
 
 /* Makes every reader of `old`, and the graph's outputs, read `value` from the next tidy on.
@@ -145,11 +139,9 @@ void td_node_blame(const td_node *node, td_error *error);
 /* What a shape rule or a kernel's hooks see of a sized value. It holds no references. */
 td_tensor td_value_type(const td_value *value);
 
-/* Whether its expansion, or a subgraph of it, may draw random numbers. */
-bool td_node_draws_random(const td_node *node);
-
-/* The graph that a checked attribute holds or names, or NULL. */
-const td_graph *td_graph_of(const td_attr *attr);
+/* Appends to a list that only this function has grown, starting from an empty one. */
+TD_MUST_USE td_status td_values_append(td_value ***values, size_t *count, td_value *value,
+                                       td_arena *arena, td_error *error);
 
 TD_MUST_USE td_status td_graph_append(td_graph *graph, td_node *node, td_arena *arena,
                                       td_error *error);

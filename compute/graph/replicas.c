@@ -15,7 +15,7 @@ typedef struct {
 
 /* One use of a graph. */
 typedef struct frame {
-    const td_graph *graph;
+    const td_loaded_graph *graph;
     bool *differs;
     const td_value **causes;   /* only for the outermost */
     const td_node *uncertain;  /* an enclosing node that not all replicas may take alike */
@@ -29,8 +29,8 @@ static bool differs(const frame *f, const td_value *value) {
     return value && f->differs[value->id];
 }
 
-static bool is_input(const td_graph *graph, const td_value *value) {
-    return value->id < graph->input_count && graph->inputs[value->id] == value;
+static bool is_input(const td_loaded_graph *graph, const td_value *value) {
+    return value->id < graph->ir.input_count && graph->ir.inputs[value->id] == value;
 }
 
 /* Whether that is news. */
@@ -50,10 +50,10 @@ static const td_value *differing_operand(const frame *f, const td_node *node) {
 }
 
 /* The caller frees `inner->differs`. */
-static td_status enter(analysis *a, const frame *outer, const td_node *node, const td_graph *graph,
-                       frame *inner) {
+static td_status enter(analysis *a, const frame *outer, const td_node *node,
+                       const td_loaded_graph *graph, frame *inner) {
     *inner = (frame){graph, .uncertain = outer->uncertain, .outer = outer, .holder = node};
-    inner->differs = td_alloc_zeroed(a->job->account, graph->value_count, 1, &a->job->error);
+    inner->differs = td_alloc_zeroed(a->job->account, graph->ir.value_count, 1, &a->job->error);
     if (!inner->differs)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->capture_count; i++)
@@ -63,9 +63,9 @@ static td_status enter(analysis *a, const frame *outer, const td_node *node, con
 }
 
 static void pass_inputs(const frame *outer, const td_node *node, const frame *inner) {
-    for (size_t i = 0; i < TD_MIN(node->input_count, inner->graph->input_count); i++)
+    for (size_t i = 0; i < TD_MIN(node->input_count, inner->graph->ir.input_count); i++)
         if (differs(outer, node->inputs[i]))
-            mark(inner, inner->graph->inputs[i], NULL);
+            mark(inner, inner->graph->ir.inputs[i], NULL);
 }
 
 /* The node's outputs are the graph's, from `first` on. */
@@ -73,8 +73,8 @@ static void pass_outputs(const frame *outer, const td_node *node, const frame *i
                          bool all_differ) {
     const td_value *cause = differing_operand(outer, node);
     for (size_t i = 0; i < node->output_count; i++)
-        if (all_differ || first + i >= inner->graph->output_count ||
-            differs(inner, inner->graph->outputs[first + i]))
+        if (all_differ || first + i >= inner->graph->ir.output_count ||
+            differs(inner, inner->graph->ir.outputs[first + i]))
             mark(outer, node->outputs[i], cause);
 }
 
@@ -92,17 +92,17 @@ static td_status walk_once(analysis *a, const frame *f, const td_node *node, fra
 /* The body takes (iteration, condition, carried...) and gives (condition, carried..., scanned...).
  */
 static td_status walk_loop(analysis *a, const frame *f, const td_node *node, frame *inner) {
-    const td_graph *body = inner->graph;
+    const td_loaded_graph *body = inner->graph;
     bool forks = differs(f, node->inputs[0]);
     pass_inputs(f, node, inner);
     for (bool changed = true; changed;) {
-        forks |= differs(inner, body->inputs[1]);
+        forks |= differs(inner, body->ir.inputs[1]);
         inner->uncertain = forks ? node : f->uncertain;
         TD_TRY(walk(a, inner));
         changed = false;
-        for (size_t i = 1; i < body->input_count; i++)
-            if (differs(inner, body->outputs[i - 1]))
-                changed |= mark(inner, body->inputs[i], NULL);
+        for (size_t i = 1; i < body->ir.input_count; i++)
+            if (differs(inner, body->ir.outputs[i - 1]))
+                changed |= mark(inner, body->ir.inputs[i], NULL);
     }
     pass_outputs(f, node, inner, 1, forks);
     for (size_t i = 2; i < TD_MIN(node->input_count, node->output_count + 2); i++)
@@ -117,15 +117,16 @@ static td_status walk_opaque(analysis *a, const frame *f, const td_node *node, f
     for (size_t i = 0; i < node->input_count; i++)
         if (differs(f, node->inputs[i]))
             inner->uncertain = node;
-    for (size_t i = 0; i < inner->graph->input_count && (spreads || inner->graph->has_effects); i++)
-        mark(inner, inner->graph->inputs[i], NULL);
+    for (size_t i = 0; i < inner->graph->ir.input_count && (spreads || inner->graph->has_effects);
+         i++)
+        mark(inner, inner->graph->ir.inputs[i], NULL);
     TD_TRY(walk(a, inner));
     pass_outputs(f, node, inner, 0, spreads);
     return TD_OK;
 }
 
 static td_status walk_subgraph(analysis *a, const frame *f, const td_node *node,
-                               const td_graph *graph) {
+                               const td_loaded_graph *graph) {
     frame inner;
     TD_TRY(enter(a, f, node, graph, &inner));
     td_status status = td_node_is(node, "Loop") ? walk_loop(a, f, node, &inner)
@@ -138,7 +139,7 @@ static td_status walk_subgraph(analysis *a, const frame *f, const td_node *node,
 
 /* What an input or a capture stands for in the outer graph, if it is always one value there. */
 static const td_value *outer_value(const frame *f, const td_value *value) {
-    const td_graph *graph = f->graph;
+    const td_loaded_graph *graph = f->graph;
     for (size_t i = 0; i < graph->capture_count; i++)
         if (graph->captures[i] == value)
             return f->holder->inputs[f->holder->input_count + graph->first_capture + i];
@@ -150,8 +151,8 @@ static const td_value *outer_value(const frame *f, const td_value *value) {
 static const td_tensor *unchanging_variable(const analysis *a, const frame *f,
                                             const td_value *value) {
     const td_variable *variable = td_scope_find_local(a->variables, value->name);
-    for (size_t i = 0; i < f->graph->update_count; i++)
-        if (f->graph->updates[i].target == value)
+    for (size_t i = 0; i < f->graph->ir.update_count; i++)
+        if (f->graph->ir.updates[i].target == value)
             return NULL;
     return variable && !is_input(f->graph, value) ? variable->value : NULL;
 }
@@ -214,19 +215,19 @@ static td_status label(analysis *a, const frame *f, const td_node *node) {
 }
 
 static td_status walk(analysis *a, const frame *f) {
-    for (size_t i = 0; i < f->graph->node_count; i++) {
+    for (size_t i = 0; i < f->graph->ir.node_count; i++) {
         if (++a->visited % NODES_BETWEEN_POLLS == 0)
             TD_TRY(td_job_poll(a->job));
-        TD_TRY(label(a, f, f->graph->nodes[i]));
+        TD_TRY(label(a, f, f->graph->ir.nodes[i]));
     }
     return TD_OK;
 }
 
 static td_status mark_sources(const frame *f, td_strings own, td_error *error) {
-    const td_graph *graph = f->graph;
-    for (size_t i = 0; i < graph->input_count; i++)
+    const td_loaded_graph *graph = f->graph;
+    for (size_t i = 0; i < graph->ir.input_count; i++)
         if (!graph->desc->inputs[i].broadcast)
-            mark(f, graph->inputs[i], NULL);
+            mark(f, graph->ir.inputs[i], NULL);
     for (size_t i = 0; i < own.count; i++) {
         const td_value *variable = td_map_get(&graph->names, own.items[i]);
         if (!variable || variable->producer)
@@ -237,10 +238,10 @@ static td_status mark_sources(const frame *f, td_strings own, td_error *error) {
     return TD_OK;
 }
 
-td_status td_analyze_replicas(td_job *job, const td_graph *graph, const td_scope *variables,
+td_status td_analyze_replicas(td_job *job, const td_loaded_graph *graph, const td_scope *variables,
                               td_strings own, td_arena *arena, td_replica_labels *labels) {
-    labels->differs = td_arena_alloc(arena, graph->value_count, sizeof(bool), &job->error);
-    labels->causes = td_arena_alloc(arena, graph->value_count, sizeof(td_value *), &job->error);
+    labels->differs = td_arena_alloc(arena, graph->ir.value_count, sizeof(bool), &job->error);
+    labels->causes = td_arena_alloc(arena, graph->ir.value_count, sizeof(td_value *), &job->error);
     if (!labels->differs || !labels->causes)
         return TD_RESOURCE_EXHAUSTED;
     analysis a = {job, variables};
@@ -249,8 +250,8 @@ td_status td_analyze_replicas(td_job *job, const td_graph *graph, const td_scope
     for (bool changed = true; changed;) {
         TD_TRY(walk(&a, &f));
         changed = false;
-        for (size_t i = 0; i < graph->update_count; i++) {
-            const td_update *update = &graph->updates[i];
+        for (size_t i = 0; i < graph->ir.update_count; i++) {
+            const td_update *update = &graph->ir.updates[i];
             if (differs(&f, update->value) && !is_input(graph, update->target))
                 changed |= mark(&f, update->target, update->value);
         }

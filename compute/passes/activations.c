@@ -1,5 +1,5 @@
 /* Recognises activations and losses that exporters spell out. */
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 #include "compute/passes/polynomial.h"
 
 #include <math.h>

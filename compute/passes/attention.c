@@ -1,7 +1,7 @@
 /* Finds attention where a graph spells it out, and folds the copies around it into its strides. */
 #include "compute/ops/nn/attention.h"
 
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 #include "compute/ops/math/product.h"
 #include "compute/passes/strides.h"
 

@@ -2,7 +2,7 @@
  *
  * Each of those ops ends in a transpose back to channels-first. An op that does not mind the order
  * of axes is moved in front of it, and so the transpose sinks until it cancels the next one's. */
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 #include "compute/ops/common/elementwise.h"
 #include "compute/ops/shape/box.h"
 #include "compute/ops/shape/strided.h"

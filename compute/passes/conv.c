@@ -1,7 +1,7 @@
 /* Merges into a convolution the ops on either side of it, and picks its algorithm. */
 #include "compute/ops/vision/conv.h"
 
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 #include "compute/ops/shape/box.h"
 
 #include <math.h>

@@ -1,6 +1,7 @@
 /* Drops element-wise ops that change nothing, and runs chains of the others in one pass. */
 #include "compute/ops/common/elementwise.h"
-#include "compute/graph/pattern.h"
+#include "compute/graph/builder/driver.h"
+#include "compute/graph/detector/pattern.h"
 
 #include <string.h>
 

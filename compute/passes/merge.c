@@ -1,5 +1,6 @@
 /* Merges equal small constants, and nodes that compute the same thing from the same values. */
 #include "compute/core/schema.h"
+#include "compute/graph/builder/driver.h"
 #include "compute/passes/passes.h"
 
 #include <string.h>

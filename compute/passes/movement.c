@@ -1,5 +1,5 @@
 /* Removes copies that move nothing, and merges those that follow one another. */
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 #include "compute/ops/shape/strided.h"
 
 enum { OP, RESULT, SOURCE, EARLIER, VIEW, VIEWED };

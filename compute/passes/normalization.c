@@ -1,7 +1,8 @@
 /* Recognises layer and RMS normalisation, from the inside out: dividing by a root mean square is an
  * RmsNorm, that of a centred value is a LayerNorm, and either takes in a scale and then a bias. */
 #include "compute/ops/nn/normalization.h"
-#include "compute/graph/pattern.h"
+#include "compute/graph/builder/driver.h"
+#include "compute/graph/detector/pattern.h"
 #include "compute/passes/polynomial.h"
 
 enum { FIRST, BETWEEN, LAST, Y, PAD, PADDED, ROOT, ROOTED, INVERT, INVERSE };

@@ -1,7 +1,8 @@
 /* Applies the table of patterns. */
 #include "compute/passes/passes.h"
 
-#include "compute/graph/search.h"
+#include "compute/graph/builder/driver.h"
+#include "compute/graph/detector/search.h"
 
 #include <assert.h>
 #include <pthread.h>

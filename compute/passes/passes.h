@@ -1,7 +1,7 @@
 /* Rewrites a builder's graph into a faster one with the same results. */
 #pragma once
 
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 
 /* Runs a stage to its fixed point. Call it within td_build, on a tidy graph; it leaves one. */
 void td_run_passes(td_builder *builder, td_stage stage);

@@ -2,7 +2,7 @@
  * which an exporter may order products and sums. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 typedef struct {
     double of_power[4];

@@ -1,6 +1,7 @@
 /* Makes max pools and their gradients cheaper. */
 #include "compute/core/schema.h"
-#include "compute/graph/pattern.h"
+#include "compute/graph/builder/driver.h"
+#include "compute/graph/detector/pattern.h"
 #include "compute/ops/vision/conv.h"
 
 #define WINNERS "pool and its gradient"

@@ -1,6 +1,6 @@
 /* Mixed precision: float32 products and convolutions take narrower operands, if the builder asks.
  * It comes after differentiation, so gradients, weights and everything else stay float32. */
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 
 enum { OP, RESULT };
 

@@ -1,7 +1,7 @@
 /* What a Product takes over from its neighbours: copies, an epilogue, siblings and a chain. */
 #include "compute/ops/math/product.h"
 
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 #include "compute/passes/strides.h"
 
 enum { PRODUCT, Y, READER, RESULT };

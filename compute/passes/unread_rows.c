@@ -1,7 +1,7 @@
 /* Computes only the rows that are read. A classifier keeps one token of its last layer, and a
  * language model the last token's logits, so the slice moves up through every op that treats rows
  * apart, until it meets a value that something else needs whole. */
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 #include "compute/ops/common/elementwise.h"
 #include "compute/ops/math/product.h"
 #include "compute/ops/nn/attention.h"

@@ -1,5 +1,7 @@
 #include "compute/plan/argument.h"
 
+#include "compute/graph/builder/driver.h"
+
 uint64_t td_argument_hash(td_argument argument, uint64_t so_far) {
     const td_tensor *tensor = argument.tensor;
     int64_t words[4 + TD_MAX_RANK + TD_MAX_LEVELS] = {-1};

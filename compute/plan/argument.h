@@ -2,7 +2,7 @@
  * is row-sparse, or as a constant, which makes its elements part of the plan's key. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 typedef struct {
     td_tensor *tensor; /* borrowed; NULL when it is absent */

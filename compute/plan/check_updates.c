@@ -1,5 +1,6 @@
 #include "compute/plan/check_updates.h"
 
+#include "compute/graph/builder/driver.h"
 #include "compute/ops/common/elementwise.h"
 
 /* A variable's elements as an update finds them and as it leaves them. */

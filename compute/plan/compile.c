@@ -2,6 +2,7 @@
 
 #include "compute/exec/executor/capture.h"
 #include "compute/exec/executor/on_device.h"
+#include "compute/graph/builder/driver.h"
 #include "compute/passes/passes.h"
 #include "compute/plan/check_updates.h"
 
@@ -54,15 +55,15 @@ static void hasten_urgent_nodes(td_builder *builder) {
     if (end == 0)
         return;
     for (size_t i = 0; i < graph->node_count; i++)
-        graph->nodes[i]->order = graph->nodes[i]->op->flags & TD_OP_URGENT ? i : SIZE_MAX;
+        graph->nodes[i]->sort_key = graph->nodes[i]->op->flags & TD_OP_URGENT ? i : SIZE_MAX;
     for (size_t i = end; i-- > 0;) {
         td_node *node = graph->nodes[i];
         if (td_node_has_effects(node))
-            node->order = next_effect = TD_MIN(node->order, next_effect);
+            node->sort_key = next_effect = TD_MIN(node->sort_key, next_effect);
         for (size_t k = 0; k < td_node_operand_count(node); k++) {
             td_node *needed = node->inputs[k] ? node->inputs[k]->producer : NULL;
             if (needed)
-                needed->order = TD_MIN(needed->order, node->order);
+                needed->sort_key = TD_MIN(needed->sort_key, node->sort_key);
         }
     }
     td_builder_tidy(builder);

@@ -3,7 +3,8 @@
 #include "compute/core/schema.h"
 #include "compute/exec/eager.h"
 #include "compute/exec/executor/on_device.h"
-#include "compute/graph/float16.h"
+#include "compute/graph/builder/driver.h"
+#include "compute/graph/builder/float16.h"
 #include "compute/plan/compile.h"
 
 #include <string.h>

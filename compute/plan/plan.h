@@ -3,7 +3,7 @@
 #pragma once
 
 #include "compute/core/kernel.h"
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 typedef struct {
     const td_node *node;

@@ -1,5 +1,6 @@
 /* Orders a graph's steps, and decides where each of its values lives. */
 #include "compute/core/device.h"
+#include "compute/graph/builder/driver.h"
 #include "compute/plan/compile.h"
 #include "compute/plan/offsets.h"
 

@@ -3,7 +3,7 @@
  */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 typedef struct {
     td_value *weights;

@@ -34,7 +34,7 @@ typedef struct {
 
 static td_status make_lists(drafting *d) {
     td_arena *arena = &d->draft->arena;
-    const td_graph *graph = td_model_graph(d->source);
+    const td_loaded_graph *graph = td_model_graph(d->source);
     const td_graph_desc *source = graph->desc;
     size_t state = ADDED_SCALARS + (d->options->parameters.count * MOST_SLOTS);
     d->inputs = td_arena_alloc(arena, source->input_count + 1, sizeof *d->inputs, d->error);
@@ -96,7 +96,7 @@ static td_status find_statistics(drafting *d, td_map *newest) {
 
 /* The source's own updates, and the running statistics that it leaves to a trainer to keep. */
 static td_status add_source_updates(drafting *d) {
-    const td_graph *graph = td_model_graph(d->source);
+    const td_loaded_graph *graph = td_model_graph(d->source);
     for (size_t i = 0; i < graph->desc->update_count; i++)
         TD_TRY(add_update(d, graph->desc->updates[i]));
     td_map newest = {.account = d->job->account};
@@ -112,7 +112,7 @@ static td_status add_source_updates(drafting *d) {
 
 /* Frozen variables stay as the source has them, packed or not. */
 static td_status share_variables(drafting *d) {
-    const td_graph *graph = td_model_graph(d->source);
+    const td_loaded_graph *graph = td_model_graph(d->source);
     for (size_t i = 0; i < graph->variable_count; i++) {
         const char *name = graph->variables[i]->name;
         td_tensor *value = source_variable(d, name)->value;
@@ -288,7 +288,7 @@ static td_status average_statistics(drafting *d) {
 static td_status describe_target(const drafting *d, td_port *port) {
     const td_loss *loss = &d->options->loss;
     const td_port *outputs = td_model_outputs(d->source);
-    for (size_t i = 0; i < td_model_graph(d->source)->output_count; i++)
+    for (size_t i = 0; i < td_model_graph(d->source)->ir.output_count; i++)
         if (strcmp(outputs[i].name, loss->output) == 0)
             *port = outputs[i];
     port->name = loss->target;
@@ -313,13 +313,13 @@ static td_status describe_target(const drafting *d, td_port *port) {
 
 /* Marks, by id, the values that `loss` is computed from. */
 static td_status find_ancestors(drafting *d, const td_value *loss, bool **is_ancestor) {
-    const td_graph *graph = td_model_graph(d->source);
-    bool *marks = td_arena_alloc(&d->draft->arena, graph->value_count, sizeof *marks, d->error);
+    const td_loaded_graph *graph = td_model_graph(d->source);
+    bool *marks = td_arena_alloc(&d->draft->arena, graph->ir.value_count, sizeof *marks, d->error);
     if (!marks)
         return TD_RESOURCE_EXHAUSTED;
     marks[loss->id] = true;
-    for (size_t i = graph->node_count; i-- > 0;) {
-        const td_node *node = graph->nodes[i];
+    for (size_t i = graph->ir.node_count; i-- > 0;) {
+        const td_node *node = graph->ir.nodes[i];
         bool is_needed = false;
         for (size_t k = 0; k < node->output_count; k++)
             is_needed |= node->outputs[k] && marks[node->outputs[k]->id];
@@ -342,16 +342,16 @@ static int likeness_to_batch(const td_port *port) {
 
 /* The input whose rows the graph's own loss is a mean over, or "". */
 static td_status find_batch_input(drafting *d, const td_value *loss, const char **name) {
-    const td_graph *graph = td_model_graph(d->source);
+    const td_loaded_graph *graph = td_model_graph(d->source);
     bool *is_ancestor = NULL;
     TD_TRY(find_ancestors(d, loss, &is_ancestor));
     *name = "";
     int best = 0;
-    for (size_t i = 0; i < graph->input_count; i++) {
+    for (size_t i = 0; i < graph->ir.input_count; i++) {
         int likeness = likeness_to_batch(&graph->desc->inputs[i]);
-        if (is_ancestor[graph->inputs[i]->id] && likeness > best) {
+        if (is_ancestor[graph->ir.inputs[i]->id] && likeness > best) {
             best = likeness;
-            *name = graph->inputs[i]->name;
+            *name = graph->ir.inputs[i]->name;
         }
     }
     return TD_OK;

@@ -1,6 +1,7 @@
 #include "compute/train/given_state.h"
 
 #include "compute/exec/eager.h"
+#include "compute/graph/builder/driver.h"
 #include "compute/ops/optimizers/optimizer.h"
 #include "compute/ops/optimizers/update_bound.h"
 
@@ -98,7 +99,7 @@ static td_status check_moments(td_job *job, const td_trainer *trainer, const cha
 }
 
 static const td_attr *step_attrs(const td_trainer *trainer) {
-    const td_graph *graph = td_model_graph(td_trainer_model(trainer));
+    const td_loaded_graph *graph = td_model_graph(td_trainer_model(trainer));
     return ((const td_value *)td_map_get(&graph->names, TD_NEXT_STEP))->producer->attrs;
 }
 

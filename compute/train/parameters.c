@@ -15,12 +15,12 @@ static td_status find_fixed_use(td_job *job, const td_value *value, bool *found)
 static td_status find_nested_use(td_job *job, td_use use, bool *found) {
     const td_node *node = use.node;
     for (const td_attr *attr = node->attrs; attr && attr->name; attr++) {
-        const td_graph *graph = td_graph_of(attr);
+        const td_loaded_graph *graph = td_graph_of(attr);
         if (!graph)
             continue;
         size_t first_capture = node->input_count + graph->first_capture;
-        if (td_node_is(node, "Call") && use.position < graph->input_count)
-            TD_TRY(find_fixed_use(job, graph->inputs[use.position], found));
+        if (td_node_is(node, "Call") && use.position < graph->ir.input_count)
+            TD_TRY(find_fixed_use(job, graph->ir.inputs[use.position], found));
         else if (use.position >= first_capture &&
                  use.position < first_capture + graph->capture_count)
             TD_TRY(find_fixed_use(job, graph->captures[use.position - first_capture], found));
@@ -73,10 +73,11 @@ static influence influence_through(const td_node *node, size_t position, influen
 }
 
 /* Fills in `influences`, by value id. */
-static void trace_influences(const td_graph *graph, const td_value *loss, influence *influences) {
+static void trace_influences(const td_loaded_graph *graph, const td_value *loss,
+                             influence *influences) {
     influences[loss->id] = GETS_GRADIENT;
-    for (size_t i = graph->node_count; i-- > 0;) {
-        const td_node *node = graph->nodes[i];
+    for (size_t i = graph->ir.node_count; i-- > 0;) {
+        const td_node *node = graph->ir.nodes[i];
         influence of_outputs = NO_INFLUENCE;
         for (size_t k = 0; k < node->output_count; k++)
             if (node->outputs[k])
@@ -134,12 +135,12 @@ static td_status refuse_spoiled(const td_model *model, const td_mark *first,
 
 static td_status check_marks(td_job *job, const td_model *model, const char *loss_name,
                              td_arena *scratch) {
-    const td_graph *graph = td_model_graph(model);
+    const td_loaded_graph *graph = td_model_graph(model);
     const td_value *loss = td_map_get(&graph->names, loss_name);
     if (!loss) /* The draft refuses it. */
         return TD_OK;
     influence *influences =
-        td_arena_alloc(scratch, graph->value_count, sizeof *influences, &job->error);
+        td_arena_alloc(scratch, graph->ir.value_count, sizeof *influences, &job->error);
     if (!influences)
         return TD_RESOURCE_EXHAUSTED;
     trace_influences(graph, loss, influences);
@@ -162,9 +163,9 @@ static td_status check_marks(td_job *job, const td_model *model, const char *los
 
 static td_status choose_by_default(td_job *job, const td_model *model, const standing *standings,
                                    td_arena *scratch, const char **names, size_t *count) {
-    const td_graph *graph = td_model_graph(model);
+    const td_loaded_graph *graph = td_model_graph(model);
     const td_mark **marks =
-        td_arena_alloc(scratch, graph->value_count, sizeof(void *), &job->error);
+        td_arena_alloc(scratch, graph->ir.value_count, sizeof(void *), &job->error);
     if (!marks)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->desc->mark_count; i++) {
@@ -205,15 +206,15 @@ static td_status choose_by_name(const td_model *model, const char *name, standin
 
 td_status td_choose_parameters(td_job *job, const td_model *model, td_strings wanted,
                                const char *loss, td_arena *arena, td_strings *parameters) {
-    const td_graph *graph = td_model_graph(model);
+    const td_loaded_graph *graph = td_model_graph(model);
     td_error *error = &job->error;
     size_t count = 0;
-    standing *standings = td_arena_alloc(arena, graph->value_count, sizeof *standings, error);
+    standing *standings = td_arena_alloc(arena, graph->ir.value_count, sizeof *standings, error);
     const char **names = td_arena_alloc(arena, graph->variable_count, sizeof *names, error);
     if (!standings || !names)
         return TD_RESOURCE_EXHAUSTED;
-    for (size_t i = 0; i < graph->update_count; i++)
-        standings[graph->updates[i].target->id] = UPDATED;
+    for (size_t i = 0; i < graph->ir.update_count; i++)
+        standings[graph->ir.updates[i].target->id] = UPDATED;
     if (!wanted.items) {
         td_arena scratch = {.account = job->account};
         td_status status = check_marks(job, model, loss, &scratch);

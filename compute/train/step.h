@@ -11,7 +11,7 @@
  */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 enum { TD_STATE_STEP, TD_STATE_PENDING_RUNS, TD_STATE_PENDING_COUNT };
 

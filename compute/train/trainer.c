@@ -64,16 +64,17 @@ static td_status keep_string(td_arena *arena, const char **text, td_error *error
 
 /* The trainer does not hold on to the source, whose packed weights would double its memory. */
 static td_status remember_source(td_trainer *trainer, const td_model *source, td_error *error) {
-    const td_graph *graph = td_model_graph(source);
-    trainer->input_count = graph->input_count;
-    trainer->output_count = graph->output_count;
+    const td_loaded_graph *graph = td_model_graph(source);
+    trainer->input_count = graph->ir.input_count;
+    trainer->output_count = graph->ir.output_count;
     trainer->node_count = graph->desc->node_count;
     trainer->variable_count = graph->variable_count;
-    trainer->outputs = td_arena_copy(&trainer->arena, td_model_outputs(source), graph->output_count,
-                                     sizeof(td_port), error);
+    trainer->outputs = td_arena_copy(&trainer->arena, td_model_outputs(source),
+                                     graph->ir.output_count, sizeof(td_port), error);
     if (!trainer->outputs)
         return TD_RESOURCE_EXHAUSTED;
-    for (td_port *port = trainer->outputs; port < trainer->outputs + graph->output_count; port++) {
+    for (td_port *port = trainer->outputs; port < trainer->outputs + graph->ir.output_count;
+         port++) {
         TD_TRY(keep_string(&trainer->arena, &port->name, error));
         for (int axis = 0; axis < TD_MAX_RANK; axis++)
             TD_TRY(keep_string(&trainer->arena, &port->symbols[axis], error));
@@ -83,15 +84,15 @@ static td_status remember_source(td_trainer *trainer, const td_model *source, td
 
 /* The loss's sum and count, and the new running statistics, which that count weighs. */
 static td_status list_shares(td_trainer *trainer, td_error *error) {
-    const td_graph *graph = td_model_graph(trainer->model);
+    const td_loaded_graph *graph = td_model_graph(trainer->model);
     td_port *shares =
-        td_arena_alloc(&trainer->arena, 2 + graph->update_count, sizeof *shares, error);
+        td_arena_alloc(&trainer->arena, 2 + graph->ir.update_count, sizeof *shares, error);
     if (!(trainer->shares = shares))
         return TD_RESOURCE_EXHAUSTED;
     *shares++ = (td_port){TD_LOSS_SUM, trainer->loss.dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32};
     *shares++ = (td_port){TD_LOSS_COUNT, TD_FLOAT64};
-    for (size_t i = 0; i < graph->node_count; i++) {
-        const td_node *node = graph->nodes[i];
+    for (size_t i = 0; i < graph->ir.node_count; i++) {
+        const td_node *node = graph->ir.nodes[i];
         for (size_t k = 0; td_node_is(node, "MeanStatistics") && k < node->output_count; k++)
             *shares++ = (td_port){node->inputs[1 + node->output_count + k]->name, TD_FLOAT64};
     }
@@ -261,7 +262,7 @@ td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
 
 td_status td_trainer_inference_form(const td_trainer *trainer, td_arena *arena, td_graph_desc *desc,
                                     td_model_options *options, td_error *error) {
-    const td_graph *graph = td_model_graph(trainer->model);
+    const td_loaded_graph *graph = td_model_graph(trainer->model);
     td_binding *weights = td_arena_alloc(arena, trainer->variable_count, sizeof *weights, error);
     if (!weights)
         return TD_RESOURCE_EXHAUSTED;
@@ -284,20 +285,20 @@ td_status td_trainer_inference_form(const td_trainer *trainer, td_arena *arena, 
 /* The evaluator is the inference form with the loss. Whatever a step writes is an input of it, so
  * it neither copies those weights nor makes the next step do so. */
 static td_status make_evaluator(td_job *job, td_trainer *trainer, td_arena *arena) {
-    const td_graph *graph = td_model_graph(trainer->model);
+    const td_loaded_graph *graph = td_model_graph(trainer->model);
     td_error *error = &job->error;
     size_t count = trainer->variable_count;
-    td_port *inputs = td_arena_alloc(arena, graph->input_count + count, sizeof *inputs, error);
+    td_port *inputs = td_arena_alloc(arena, graph->ir.input_count + count, sizeof *inputs, error);
     td_binding *frozen = td_arena_alloc(arena, count, sizeof *frozen, error);
-    bool *written = td_arena_alloc(arena, graph->value_count, sizeof *written, error);
+    bool *written = td_arena_alloc(arena, graph->ir.value_count, sizeof *written, error);
     if (!inputs || !frozen || !written)
         return TD_RESOURCE_EXHAUSTED;
     td_model_options options = {td_model_is_optimized(trainer->model), true, .variables = frozen};
     td_graph_desc desc = *graph->desc;
-    for (size_t i = 0; i < graph->input_count; i++)
+    for (size_t i = 0; i < graph->ir.input_count; i++)
         inputs[i] = desc.inputs[i];
-    for (size_t i = 0; i < graph->update_count; i++)
-        written[graph->updates[i].target->id] = true;
+    for (size_t i = 0; i < graph->ir.update_count; i++)
+        written[graph->ir.updates[i].target->id] = true;
     for (size_t i = 0; i < count; i++) {
         const char *name = graph->variables[i]->name;
         td_tensor *value = value_of(trainer, name);
@@ -318,7 +319,7 @@ static td_status make_evaluator(td_job *job, td_trainer *trainer, td_arena *aren
 
 /* A client may have written a frozen variable since, or loaded a checkpoint. */
 static void share_frozen_variables(const td_trainer *trainer) {
-    const td_graph *graph = td_model_graph(trainer->evaluator);
+    const td_loaded_graph *graph = td_model_graph(trainer->evaluator);
     bool changed = false;
     for (size_t i = 0; i < graph->variable_count; i++) {
         const char *name = graph->variables[i]->name;
@@ -335,14 +336,14 @@ static td_status evaluate(td_job *job, td_trainer *trainer, const td_run *run, t
     if (!trainer->evaluator)
         TD_TRY(make_evaluator(job, trainer, arena));
     share_frozen_variables(trainer);
-    const td_graph *graph = td_model_graph(trainer->evaluator);
-    size_t first = td_model_graph(trainer->model)->input_count;
-    size_t count = graph->input_count - first;
+    const td_loaded_graph *graph = td_model_graph(trainer->evaluator);
+    size_t first = td_model_graph(trainer->model)->ir.input_count;
+    size_t count = graph->ir.input_count - first;
     td_feed *weights = td_arena_alloc(arena, count, sizeof *weights, &job->error);
     if (!weights)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < count; i++) {
-        const char *name = graph->inputs[first + i]->name;
+        const char *name = graph->ir.inputs[first + i]->name;
         weights[i] = (td_feed){name, value_of(trainer, name)};
     }
     const char *loss = td_map_get(&graph->names, LOSS_NAME) ? LOSS_NAME : TD_BATCH_LOSS;

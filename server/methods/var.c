@@ -13,9 +13,9 @@
 #define SMALL_VALUE ((size_t)64 << 10)
 
 static bool is_declared(const td_named_scope *in, const char *name) {
-    const td_graph *graph = in->named ? td_model_graph(in->named->model) : NULL;
+    const td_loaded_graph *graph = in->named ? td_model_graph(in->named->model) : NULL;
     const td_value *value = graph ? td_map_get(&graph->names, name) : NULL;
-    return value && !value->producer && value->id >= graph->input_count;
+    return value && !value->producer && value->id >= graph->ir.input_count;
 }
 
 static bool is_slow_to_free(const td_variable *variable) {

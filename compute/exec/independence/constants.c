@@ -1,6 +1,7 @@
 /* Relates values that are computed from sizes alone, by looking at their elements. */
 #include "compute/core/kernel.h"
 #include "compute/exec/independence/twin.h"
+#include "compute/graph/builder/driver.h"
 
 #include <assert.h>
 #include <string.h>

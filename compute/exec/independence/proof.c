@@ -8,11 +8,12 @@
 #include "compute/exec/independence/proof.h"
 
 #include "compute/exec/independence/twin.h"
+#include "compute/graph/builder/driver.h"
 
 #include <inttypes.h>
 
 typedef struct {
-    const td_graph *graph;
+    const td_loaded_graph *graph;
     const td_scope *variables;
     td_tensor *const *inputs;
     int64_t rows;
@@ -23,7 +24,7 @@ typedef struct {
     bool is_proved;
 } proof;
 
-static void walk(proof *p, const td_graph *graph, td_twin *twins);
+static void walk(proof *p, const td_loaded_graph *graph, td_twin *twins);
 
 static bool is_sized_and_dense(const td_value *value) {
     return value->sized && value->levels == 0;
@@ -143,12 +144,12 @@ static void follow_op(proof *p, const td_twin_node *site, td_twin *twins) {
 }
 
 /* The graph that the node stands for in both runs: a Call's, or an If's with a known condition. */
-static const td_graph *inlined_graph(const td_twin_node *site) {
+static const td_loaded_graph *inlined_graph(const td_twin_node *site) {
     const td_node *node = site->node;
     if (td_node_is(node, "Call")) {
-        const td_graph *function = td_attr_graph(node->attrs, "function");
-        bool fits = node->input_count <= function->input_count &&
-                    node->output_count <= function->output_count;
+        const td_loaded_graph *function = td_attr_graph(node->attrs, "function");
+        bool fits = node->input_count <= function->ir.input_count &&
+                    node->output_count <= function->ir.output_count;
         return fits ? function : NULL;
     }
     if (!td_node_is(node, "If") || site->inputs[0].relation != TD_SHARED)
@@ -160,29 +161,29 @@ static const td_graph *inlined_graph(const td_twin_node *site) {
     return td_attr_graph(node->attrs, td_tensor_int(condition, 0) ? "then_branch" : "else_branch");
 }
 
-static void follow_graph(proof *p, const td_twin_node *site, const td_graph *graph,
+static void follow_graph(proof *p, const td_twin_node *site, const td_loaded_graph *graph,
                          td_twin *twins) {
     const td_node *node = site->node;
-    td_twin *inner = td_build_alloc(p->builder, graph->value_count, sizeof *inner);
-    for (size_t i = 0; i < TD_MIN(graph->input_count, node->input_count); i++)
-        inner[graph->inputs[i]->id] = site->inputs[i];
+    td_twin *inner = td_build_alloc(p->builder, graph->ir.value_count, sizeof *inner);
+    for (size_t i = 0; i < TD_MIN(graph->ir.input_count, node->input_count); i++)
+        inner[graph->ir.inputs[i]->id] = site->inputs[i];
     for (size_t i = 0; i < graph->capture_count; i++)
         inner[graph->captures[i]->id] = site->inputs[node->input_count + graph->first_capture + i];
     walk(p, graph, inner);
     for (size_t i = 0; i < node->output_count; i++)
         if (node->outputs[i])
-            twins[node->outputs[i]->id] = inner[graph->outputs[i]->id];
+            twins[node->outputs[i]->id] = inner[graph->ir.outputs[i]->id];
 }
 
 /* `twins` is by value id. Loading has bounded how deep graphs nest. */
-static void walk(proof *p, const td_graph *graph, td_twin *twins) {
-    for (size_t i = 0; i < graph->node_count; i++) {
-        const td_node *node = graph->nodes[i];
+static void walk(proof *p, const td_loaded_graph *graph, td_twin *twins) {
+    for (size_t i = 0; i < graph->ir.node_count; i++) {
+        const td_node *node = graph->ir.nodes[i];
         td_twin *inputs = td_build_alloc(p->builder, td_node_operand_count(node), sizeof *inputs);
         for (size_t k = 0; k < td_node_operand_count(node); k++)
             inputs[k] = node->inputs[k] ? twins[node->inputs[k]->id] : shared(NULL);
         td_twin_node site = {p->builder, p->rows, node, inputs};
-        const td_graph *inlined = inlined_graph(&site);
+        const td_loaded_graph *inlined = inlined_graph(&site);
         if (inlined)
             follow_graph(p, &site, inlined, twins);
         else
@@ -201,8 +202,8 @@ static td_value *parameter_with_rows(td_builder *builder, const td_tensor *like,
 
 static void emit_sources(const proof *p, td_twin *twins) {
     td_builder *builder = p->builder;
-    for (size_t i = 0; i < p->graph->input_count; i++) {
-        td_twin *input = &twins[p->graph->inputs[i]->id];
+    for (size_t i = 0; i < p->graph->ir.input_count; i++) {
+        td_twin *input = &twins[p->graph->ir.inputs[i]->id];
         input->alone = parameter_with_rows(builder, p->inputs[i], p->rows_alone);
         input->joined = parameter_with_rows(builder, p->inputs[i], p->rows);
         td_stack_whole(input, 0);
@@ -237,18 +238,18 @@ static bool check_output(const td_twin *output, const char *name, td_error *erro
 
 static void prove(td_builder *builder, void *context) {
     proof *p = context;
-    const td_graph *graph = p->graph;
+    const td_loaded_graph *graph = p->graph;
     p->builder = builder;
-    if (graph->has_effects || graph->update_count > 0) {
+    if (graph->has_effects || graph->ir.update_count > 0) {
         td_error_set(builder->error, "a run has effects besides its outputs");
         return;
     }
-    td_twin *twins = td_build_alloc(builder, graph->value_count, sizeof *twins);
+    td_twin *twins = td_build_alloc(builder, graph->ir.value_count, sizeof *twins);
     emit_sources(p, twins);
     walk(p, graph, twins);
     p->is_proved = true;
-    for (size_t i = 0; i < graph->output_count && p->is_proved; i++)
-        p->is_proved = check_output(&twins[graph->outputs[i]->id], graph->desc->outputs[i].name,
+    for (size_t i = 0; i < graph->ir.output_count && p->is_proved; i++)
+        p->is_proved = check_output(&twins[graph->ir.outputs[i]->id], graph->desc->outputs[i].name,
                                     builder->error);
 }
 
@@ -282,9 +283,9 @@ static td_status judge_failure_alone(td_job *job, proof *p, td_row_verdict *verd
     return TD_OK;
 }
 
-td_status td_prove_rows_independent(td_job *job, const td_graph *graph, const td_scope *variables,
-                                    td_tensor *const *inputs, int64_t rows,
-                                    td_row_verdict *verdict) {
+td_status td_prove_rows_independent(td_job *job, const td_loaded_graph *graph,
+                                    const td_scope *variables, td_tensor *const *inputs,
+                                    int64_t rows, td_row_verdict *verdict) {
     proof p = {graph, variables, inputs, rows, .rows_alone = 1};
     td_status status = attempt(job, &p);
     if (is_interruption(status))

@@ -7,7 +7,7 @@
 #pragma once
 
 #include "compute/core/scope.h"
-#include "compute/graph/graph.h"
+#include "compute/graph/loaded_graph.h"
 
 typedef enum {
     TD_ROWS_INDEPENDENT,
@@ -18,6 +18,6 @@ typedef enum {
 /* `inputs` has a dense type of rank 1 or more for each of the graph's inputs; their first sizes and
  * elements are not read. `rows` is at least 2. Unless the rows are independent, the job's error
  * says why. It fails only if the job is stopped or has no memory. */
-TD_MUST_USE td_status td_prove_rows_independent(td_job *job, const td_graph *graph,
+TD_MUST_USE td_status td_prove_rows_independent(td_job *job, const td_loaded_graph *graph,
                                                 const td_scope *variables, td_tensor *const *inputs,
                                                 int64_t rows, td_row_verdict *verdict);

@@ -2,7 +2,7 @@
  * by not returning. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 #define TD_NO_AXIS (-1)
 

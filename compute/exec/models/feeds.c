@@ -59,15 +59,15 @@ static td_status check_symbols(const td_model *model, const td_argument *argumen
     return TD_OK;
 }
 
-static td_status refuse_feed(const td_graph *graph, const char *name, td_error *error) {
+static td_status refuse_feed(const td_loaded_graph *graph, const char *name, td_error *error) {
     td_error_set(error, "the graph has no input '%s'; its inputs are: %s", name,
-                 graph->input_count ? "" : "none");
-    for (size_t i = 0; i < TD_MIN(graph->input_count, 100); i++)
-        td_error_append(error, "%s%s", i ? ", " : "", graph->inputs[i]->name);
+                 graph->ir.input_count ? "" : "none");
+    for (size_t i = 0; i < TD_MIN(graph->ir.input_count, 100); i++)
+        td_error_append(error, "%s%s", i ? ", " : "", graph->ir.inputs[i]->name);
     return TD_INVALID_ARGUMENT;
 }
 
-static td_status bind_feeds(const td_graph *graph, const td_run *run, td_argument *arguments,
+static td_status bind_feeds(const td_loaded_graph *graph, const td_run *run, td_argument *arguments,
                             td_variable **targets, td_error *error) {
     for (size_t i = 0; i < run->feed_count; i++) {
         const td_feed *feed = &run->feeds[i];
@@ -110,17 +110,17 @@ static td_status bind_input(const td_model *model, const td_run *run, size_t inp
 
 td_status td_model_bind(const td_model *model, const td_run *run, td_argument *arguments,
                         td_variable **targets, td_error *error) {
-    const td_graph *graph = &model->loaded.graph;
+    const td_loaded_graph *graph = &model->loaded.graph;
     TD_TRY(bind_feeds(graph, run, arguments, targets, error));
-    for (size_t i = 0; i < graph->input_count; i++)
+    for (size_t i = 0; i < graph->ir.input_count; i++)
         TD_TRY(bind_input(model, run, i, arguments, targets, error));
-    for (size_t i = 0; i < graph->update_count; i++) {
-        size_t id = graph->updates[i].target->id;
-        if (id < graph->input_count)
+    for (size_t i = 0; i < graph->ir.update_count; i++) {
+        size_t id = graph->ir.updates[i].target->id;
+        if (id < graph->ir.input_count)
             continue;
-        if (!(targets[id] = td_scope_find(model->variables, graph->updates[i].variable)))
+        if (!(targets[id] = td_scope_find(model->variables, graph->ir.updates[i].variable)))
             return TD_FAIL(error, TD_NOT_FOUND, "the graph's variable '%s' was dropped",
-                           graph->updates[i].variable);
+                           graph->ir.updates[i].variable);
         if (!arguments[id].tensor)
             arguments[id].tensor = targets[id]->value;
     }

@@ -30,18 +30,18 @@ static bool extrapolate(const td_shape *before, td_shape *shape) {
 }
 
 static td_forecast *guess_next(td_job *job, const td_plan_order *order, const td_shape *before) {
-    const td_graph *graph = &order->model->loaded.graph;
+    const td_loaded_graph *graph = &order->model->loaded.graph;
     size_t argument_bytes = td_argument_count(graph) * sizeof(td_argument);
     td_error ignored;
     td_forecast *next = td_alloc(
-        job->account, sizeof *next + (graph->input_count * sizeof(td_tensor)) + argument_bytes,
+        job->account, sizeof *next + (graph->ir.input_count * sizeof(td_tensor)) + argument_bytes,
         &ignored);
     if (!next)
         return NULL;
     *next = (td_forecast){.waiting = job, .order = *order};
     next->order.arguments =
-        memcpy(next->inputs + graph->input_count, order->arguments, argument_bytes);
-    for (size_t i = 0; i < graph->input_count; i++) {
+        memcpy(next->inputs + graph->ir.input_count, order->arguments, argument_bytes);
+    for (size_t i = 0; i < graph->ir.input_count; i++) {
         if (!can_grow(order->arguments[i]))
             continue;
         const td_tensor *now = order->arguments[i].tensor;
@@ -63,7 +63,7 @@ static td_forecast *follow(td_trend *trend, td_job *job, const td_plan_order *or
     uintptr_t tenant = (uintptr_t)td_account_tenant(job->account);
     bool is_trusted = (key ^ tenant) == trend->guessed_key;
     trend->guessed_key = next ? next->key ^ tenant : 0;
-    for (size_t i = 0; i < order->model->loaded.graph.input_count; i++)
+    for (size_t i = 0; i < order->model->loaded.graph.ir.input_count; i++)
         if (order->arguments[i].tensor)
             trend->shapes[i] = order->arguments[i].tensor->shape;
     if (is_trusted)
@@ -75,8 +75,8 @@ static td_forecast *follow(td_trend *trend, td_job *job, const td_plan_order *or
 static td_status plan(td_job *job) {
     td_forecast *forecast = (td_forecast *)job;
     td_plan *made = NULL;
-    TD_TRY(td_plan_cache_get(job, forecast->order.model->loaded.graph.plans, forecast->key,
-                             td_model_emit, &forecast->order, &made));
+    TD_TRY(td_plan_cache_get(job, forecast->order.model->loaded.plans, forecast->key, td_model_emit,
+                             &forecast->order, &made));
     td_plan_release(made);
     return TD_OK;
 }
@@ -101,7 +101,7 @@ td_forecast *td_forecast_begin(td_job *job, const td_plan_order *order, uint64_t
     td_forecast *next = follow(trend, job, order, key);
     trend->last_key = key;
     trend->in_use = false;
-    if (!next || td_plan_cache_holds(job, order->model->loaded.graph.plans, next->key)) {
+    if (!next || td_plan_cache_holds(job, order->model->loaded.plans, next->key)) {
         td_free(next);
         return NULL;
     }

@@ -1,5 +1,6 @@
 /* A model's lifetime, and the graph that it emits for a plan. */
 #include "compute/exec/models/model_state.h"
+#include "compute/graph/builder/driver.h"
 
 static td_status load(td_job *job, const td_graph_desc *desc, const td_model_options *options,
                       td_model *model) {
@@ -61,19 +62,19 @@ static td_status link_symbols(td_job *job, td_model *model) {
 }
 
 static td_status index_graph(td_job *job, td_model *model) {
-    const td_graph *graph = &model->loaded.graph;
+    const td_loaded_graph *graph = &model->loaded.graph;
     td_arena *arena = &model->loaded.arena;
-    size_t trend_bytes = sizeof(td_trend) + (graph->input_count * sizeof(td_shape));
+    size_t trend_bytes = sizeof(td_trend) + (graph->ir.input_count * sizeof(td_shape));
     if (!(model->trend = td_arena_alloc(arena, 1, trend_bytes, &job->error)) ||
-        !(model->outputs = td_arena_copy(arena, graph->desc->outputs, graph->output_count,
+        !(model->outputs = td_arena_copy(arena, graph->desc->outputs, graph->ir.output_count,
                                          sizeof(td_port), &job->error)) ||
         !(model->is_updated =
-              td_arena_alloc(arena, graph->value_count, sizeof(bool), &job->error)) ||
-        !(model->first_of_symbol =
-              td_arena_alloc(arena, graph->input_count * TD_MAX_RANK, sizeof(size_t), &job->error)))
+              td_arena_alloc(arena, graph->ir.value_count, sizeof(bool), &job->error)) ||
+        !(model->first_of_symbol = td_arena_alloc(arena, graph->ir.input_count * TD_MAX_RANK,
+                                                  sizeof(size_t), &job->error)))
         return TD_RESOURCE_EXHAUSTED;
-    for (size_t i = 0; i < graph->update_count; i++)
-        model->is_updated[graph->updates[i].target->id] = true;
+    for (size_t i = 0; i < graph->ir.update_count; i++)
+        model->is_updated[graph->ir.updates[i].target->id] = true;
     return link_symbols(job, model);
 }
 
@@ -82,7 +83,7 @@ static td_status set_up(td_job *job, const td_graph_desc *desc, const td_model_o
     TD_TRY(load(job, desc, options, model));
     TD_TRY(fill_variables(job, desc, options, model));
     TD_TRY(index_graph(job, model));
-    TD_TRY(td_plan_cache_create(job, options->optimize, &model->loaded.graph.plans));
+    TD_TRY(td_plan_cache_create(job, options->optimize, &model->loaded.plans));
     td_model_forget_plans(model);
     struct td_stream *stream = job->stream;
     job->stream = options->for_any_device ? NULL : stream;
@@ -114,18 +115,18 @@ td_model *td_model_retain(td_model *model) {
 void td_model_release(td_model *model) {
     if (!model || atomic_fetch_sub(&model->references, 1) != 1)
         return;
-    td_plan_cache_destroy(model->loaded.graph.plans);
+    td_plan_cache_destroy(model->loaded.plans);
     td_scope_destroy(model->variables);
-    td_loaded_clear(&model->loaded);
+    td_loaded_root_clear(&model->loaded);
     td_free(model);
 }
 
-const td_graph *td_model_graph(const td_model *model) {
+const td_loaded_graph *td_model_graph(const td_model *model) {
     return &model->loaded.graph;
 }
 
 bool td_model_is_optimized(const td_model *model) {
-    return td_plan_cache_optimizes(model->loaded.graph.plans);
+    return td_plan_cache_optimizes(model->loaded.plans);
 }
 
 const td_port *td_model_outputs(const td_model *model) {
@@ -145,8 +146,8 @@ td_scope *td_model_variables(const td_model *model) {
 }
 
 void td_model_forget_plans(td_model *model) {
-    const td_graph *graph = &model->loaded.graph;
-    td_plan_cache_clear(graph->plans);
+    const td_loaded_graph *graph = &model->loaded.graph;
+    td_plan_cache_clear(graph->root->plans);
     model->has_ragged = false;
     for (size_t i = 0; i < graph->variable_count; i++) {
         const td_variable *variable = td_scope_find(model->variables, graph->variables[i]->name);
@@ -156,7 +157,7 @@ void td_model_forget_plans(td_model *model) {
 
 td_status td_model_bindings(const td_model *model, td_arena *arena, td_binding **bindings,
                             size_t *count, td_error *error) {
-    const td_graph *graph = &model->loaded.graph;
+    const td_loaded_graph *graph = &model->loaded.graph;
     if (!(*bindings = td_arena_alloc(arena, graph->variable_count, sizeof **bindings, error)))
         return TD_RESOURCE_EXHAUSTED;
     *count = 0;
@@ -187,13 +188,13 @@ uint64_t td_plan_key(const td_plan_order *order) {
 /* Marks the nodes and, by id, the values that the order depends on, besides those `given`. */
 static void find_needed(const td_plan_order *order, td_value *const *given, bool *nodes,
                         bool *values) {
-    const td_graph *graph = &order->model->loaded.graph;
+    const td_loaded_graph *graph = &order->model->loaded.graph;
     for (size_t i = 0; i < order->fetch_count; i++)
         values[order->fetches[i]->id] = true;
-    for (size_t i = 0; i < graph->update_count && !order->skip_updates; i++)
-        values[graph->updates[i].value->id] = values[graph->updates[i].target->id] = true;
-    for (size_t i = graph->node_count; i-- > 0;) {
-        const td_node *node = graph->nodes[i];
+    for (size_t i = 0; i < graph->ir.update_count && !order->skip_updates; i++)
+        values[graph->ir.updates[i].value->id] = values[graph->ir.updates[i].target->id] = true;
+    for (size_t i = graph->ir.node_count; i-- > 0;) {
+        const td_node *node = graph->ir.nodes[i];
         nodes[i] = td_node_has_effects(node) && !(node->op->flags & TD_OP_LATE);
         for (size_t k = 0; k < node->output_count; k++)
             nodes[i] |=
@@ -206,10 +207,11 @@ static void find_needed(const td_plan_order *order, td_value *const *given, bool
 
 static td_value *emit_source(td_builder *builder, const td_plan_order *order, size_t index,
                              bool is_needed) {
-    const td_graph *graph = &order->model->loaded.graph;
-    bool is_input = index < graph->input_count;
+    const td_loaded_graph *graph = &order->model->loaded.graph;
+    bool is_input = index < graph->ir.input_count;
     const char *name =
-        (is_input ? graph->inputs[index] : graph->variables[index - graph->input_count])->name;
+        (is_input ? graph->ir.inputs[index] : graph->variables[index - graph->ir.input_count])
+            ->name;
     td_value *value = td_argument_emit(builder, order->arguments[index]);
     if (!value && is_needed && is_input) {
         if (!order->unsized_if_absent)
@@ -226,11 +228,12 @@ static td_value *emit_source(td_builder *builder, const td_plan_order *order, si
     return value;
 }
 
-static void emit_updates(td_builder *builder, const td_graph *graph, td_value *const *values) {
-    builder->graph.updates = td_build_alloc(builder, graph->update_count, sizeof(td_update));
-    builder->graph.update_count = graph->update_count;
-    for (size_t i = 0; i < graph->update_count; i++) {
-        const td_update *update = &graph->updates[i];
+static void emit_updates(td_builder *builder, const td_loaded_graph *graph,
+                         td_value *const *values) {
+    builder->graph.updates = td_build_alloc(builder, graph->ir.update_count, sizeof(td_update));
+    builder->graph.update_count = graph->ir.update_count;
+    for (size_t i = 0; i < graph->ir.update_count; i++) {
+        const td_update *update = &graph->ir.updates[i];
         td_value *target = values[update->target->id], *value = values[update->value->id];
         builder->graph.updates[i] = (td_update){update->variable, target, value};
         td_tensor before = td_value_type(target), after = td_value_type(value);
@@ -242,11 +245,11 @@ static void emit_updates(td_builder *builder, const td_graph *graph, td_value *c
 
 void td_model_emit(td_builder *builder, void *context) {
     td_plan_order *order = context;
-    const td_graph *graph = &order->model->loaded.graph;
-    bool *needed_nodes = td_build_alloc(builder, graph->node_count, sizeof(bool));
-    bool *needed_values = td_build_alloc(builder, graph->value_count, sizeof(bool));
+    const td_loaded_graph *graph = &order->model->loaded.graph;
+    bool *needed_nodes = td_build_alloc(builder, graph->ir.node_count, sizeof(bool));
+    bool *needed_values = td_build_alloc(builder, graph->ir.value_count, sizeof(bool));
     td_value **values = order->values =
-        td_build_alloc(builder, graph->value_count, sizeof(td_value *));
+        td_build_alloc(builder, graph->ir.value_count, sizeof(td_value *));
     for (size_t i = 0; i < order->zero_count; i++)
         values[id_of_zero(order, i)] = td_scalar(builder, order->zeros[i].dtype, 0);
     find_needed(order, values, needed_nodes, needed_values);

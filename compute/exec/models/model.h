@@ -5,7 +5,7 @@
 #pragma once
 
 #include "compute/core/scope.h"
-#include "compute/graph/graph.h"
+#include "compute/graph/loaded_graph.h"
 
 typedef struct td_model td_model;
 
@@ -31,7 +31,7 @@ td_model *td_model_retain(td_model *model);
 void td_model_release(td_model *model);
 
 /* Its `desc` and the model's variables are all that it takes to make another like it. */
-const td_graph *td_model_graph(const td_model *model);
+const td_loaded_graph *td_model_graph(const td_model *model);
 bool td_model_is_optimized(const td_model *model);
 
 /* One for each of the graph's outputs: what it declares, or else what loading could infer. */

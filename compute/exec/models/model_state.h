@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compute/exec/models/model.h"
-#include "compute/graph/load.h"
+#include "compute/graph/loader/load.h"
 #include "compute/plan/argument.h"
 #include "compute/plan/cache/cache.h"
 
@@ -16,7 +16,7 @@ typedef struct {
 
 struct td_model {
     atomic_long references;
-    td_loaded loaded;
+    td_loaded_root loaded;
     td_scope *variables;
     td_port *outputs;
     td_trend *trend;
@@ -45,8 +45,8 @@ typedef struct {
     td_value **values; /* set by td_model_emit: what each value of the graph became, by id */
 } td_plan_order;
 
-static inline size_t td_argument_count(const td_graph *graph) {
-    return graph->input_count + graph->variable_count + 1;
+static inline size_t td_argument_count(const td_loaded_graph *graph) {
+    return graph->ir.input_count + graph->variable_count + 1;
 }
 
 /* A hash of all that the order's plan depends on. */

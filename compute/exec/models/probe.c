@@ -6,6 +6,7 @@
  * and in which format each weight is read. */
 #include "compute/core/schema.h"
 #include "compute/exec/models/model_state.h"
+#include "compute/graph/builder/driver.h"
 #include "compute/plan/compile.h"
 
 #include <string.h>
@@ -87,8 +88,8 @@ static td_format format_for_all(td_builder *builder, const td_value *value) {
 }
 
 static void find_formats(td_builder *builder, probe *p) {
-    const td_graph *source = &p->model->loaded.graph;
-    p->formats = td_build_alloc(builder, source->value_count, sizeof(td_format));
+    const td_loaded_graph *source = &p->model->loaded.graph;
+    p->formats = td_build_alloc(builder, source->ir.value_count, sizeof(td_format));
     for (size_t i = 0; i < builder->graph.node_count; i++) {
         const td_node *node = builder->graph.nodes[i];
         for (size_t k = 0; k < node->input_count; k++) {
@@ -104,7 +105,7 @@ static void find_formats(td_builder *builder, probe *p) {
 }
 
 /* For clients' patterns, which may ask for a dtype. */
-static void note_dtypes(const td_graph *graph, td_value *const *values) {
+static void note_dtypes(const td_loaded_graph *graph, td_value *const *values) {
     td_value *value = NULL;
     for (size_t at = 0; (value = td_map_next(&graph->names, &at));)
         if (values[value->id])
@@ -113,16 +114,16 @@ static void note_dtypes(const td_graph *graph, td_value *const *values) {
 
 static void build(td_builder *builder, void *context) {
     probe *p = context;
-    const td_graph *graph = &p->model->loaded.graph;
+    const td_loaded_graph *graph = &p->model->loaded.graph;
     td_plan_order *order = &p->order;
     *order = (td_plan_order){
         .model = p->model,
         .arguments = td_build_alloc(builder, td_argument_count(graph), sizeof(td_argument)),
         .unsized_if_absent = true,
-        .fetches = (const td_value **)graph->outputs,
-        .fetch_count = graph->output_count,
+        .fetches = (const td_value **)graph->ir.outputs,
+        .fetch_count = graph->ir.output_count,
     };
-    for (size_t i = 0; i < graph->input_count; i++)
+    for (size_t i = 0; i < graph->ir.input_count; i++)
         order->arguments[i].tensor = made_up_input(builder, p, i);
     for (size_t i = 0; i < graph->variable_count; i++) {
         const td_value *variable = graph->variables[i];
@@ -174,7 +175,7 @@ static bool fail_alike(const probe *small, const probe *large) {
 /* How many of the graph's values were emitted. */
 static size_t progress(const probe *p) {
     size_t count = 0;
-    for (size_t id = 0; p->order.values && id < p->model->loaded.graph.value_count; id++)
+    for (size_t id = 0; p->order.values && id < p->model->loaded.graph.ir.value_count; id++)
         count += p->order.values[id] != NULL;
     return count;
 }
@@ -255,7 +256,7 @@ static bool loosen_outputs(const probe *small, const probe *large, const probe *
 
 static void infer_outputs(td_job *job, const probe *small, const probe *large) {
     td_model *model = small->model;
-    for (size_t i = 0; i < model->loaded.graph.output_count; i++) {
+    for (size_t i = 0; i < model->loaded.graph.ir.output_count; i++) {
         td_port *port = &model->outputs[i];
         const td_value *value = small->builder.graph.outputs[i];
         if (value->sized && port->dtype == TD_NO_DTYPE)
@@ -279,7 +280,7 @@ static void infer_outputs(td_job *job, const probe *small, const probe *large) {
 
 /* Each weight's plain copy goes as its packed one comes, so the probes must have let go of them. */
 static td_status pack(td_job *job, td_model *model, const td_format *formats) {
-    const td_graph *graph = &model->loaded.graph;
+    const td_loaded_graph *graph = &model->loaded.graph;
     for (size_t i = 0; i < graph->variable_count; i++) {
         td_variable *variable = td_scope_find(model->variables, graph->variables[i]->name);
         td_format format = formats[graph->variables[i]->id];
@@ -295,7 +296,7 @@ static td_status pack(td_job *job, td_model *model, const td_format *formats) {
 }
 
 td_status td_model_probe(td_job *job, td_model *model) {
-    const td_graph *graph = &model->loaded.graph;
+    const td_loaded_graph *graph = &model->loaded.graph;
     probe small = {model, small_sizes, true}, second = {model, large_sizes, true};
     probe *large = has_free_sizes(graph->desc) ? &second : &small;
     attempt(job, &small);
@@ -314,7 +315,7 @@ td_status td_model_probe(td_job *job, td_model *model) {
     td_arena arena = {.account = job->account};
     const td_format *formats = NULL;
     if (status == TD_OK && usable &&
-        !(formats = td_arena_copy(&arena, usable->formats, graph->value_count, sizeof(td_format),
+        !(formats = td_arena_copy(&arena, usable->formats, graph->ir.value_count, sizeof(td_format),
                                   &job->error)))
         status = TD_RESOURCE_EXHAUSTED;
     td_builder_clear(&small.builder);

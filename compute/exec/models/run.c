@@ -6,7 +6,7 @@
 
 typedef struct {
     td_job *job;
-    const td_graph *graph;
+    const td_loaded_graph *graph;
     td_plan_order order;
     uint64_t key;
     td_variable **targets; /* by argument */
@@ -18,7 +18,7 @@ typedef struct {
 
 static td_status allocate_lists(running *r, const td_run *run) {
     size_t count = td_argument_count(r->graph);
-    size_t pointers = (3 * count) + r->graph->update_count + run->fetch_count;
+    size_t pointers = (3 * count) + r->graph->ir.update_count + run->fetch_count;
     td_argument *block = td_alloc_zeroed(
         r->job->account, 1, (count * sizeof *block) + (pointers * sizeof(void *)), &r->job->error);
     if (!(r->order.arguments = block))
@@ -26,12 +26,12 @@ static td_status allocate_lists(running *r, const td_run *run) {
     r->targets = (td_variable **)(block + count);
     r->inputs = (td_tensor **)(r->targets + count);
     r->updated = r->inputs + (2 * count);
-    r->order.fetches = (const td_value **)(r->updated + r->graph->update_count);
+    r->order.fetches = (const td_value **)(r->updated + r->graph->ir.update_count);
     return TD_OK;
 }
 
 static td_status find_plan(td_job *job, const td_model *model, const td_run *run, running *r) {
-    const td_graph *graph = &model->loaded.graph;
+    const td_loaded_graph *graph = &model->loaded.graph;
     *r = (running){.job = job,
                    .graph = graph,
                    .order = {.model = model,
@@ -46,7 +46,7 @@ static td_status find_plan(td_job *job, const td_model *model, const td_run *run
             return TD_FAIL(&job->error, TD_NOT_FOUND, "the graph has no value '%s'",
                            run->fetches[i]);
     r->key = td_plan_key(&r->order);
-    return td_plan_cache_get(job, graph->plans, r->key, td_model_emit, &r->order, &r->plan);
+    return td_plan_cache_get(job, graph->root->plans, r->key, td_model_emit, &r->order, &r->plan);
 }
 
 td_status td_model_plan(td_job *job, td_model *model, const td_run *run, td_plan **plan) {
@@ -69,7 +69,7 @@ static td_status begin(running *r, td_profile *profile) {
 }
 
 static td_variable *target_of(const running *r, size_t update) {
-    return r->targets[r->graph->updates[update].target->id];
+    return r->targets[r->graph->ir.updates[update].target->id];
 }
 
 /* Gets in hand all the memory that the commit needs. Claims come last, when every other reference
@@ -123,7 +123,7 @@ td_status td_model_run(td_job *job, td_model *model, td_run *run) {
     } else {
         td_tensors_release(run->results, run->fetch_count);
     }
-    td_tensors_release(r.updated, r.updated ? r.graph->update_count : 0);
+    td_tensors_release(r.updated, r.updated ? r.graph->ir.update_count : 0);
     td_execution_end(&r.execution);
     td_plan_release(r.plan);
     td_free(r.order.arguments);

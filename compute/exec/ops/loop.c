@@ -16,7 +16,7 @@ typedef struct {
 
 typedef struct {
     td_call *call;
-    const td_graph *body;
+    const td_loaded_graph *body;
     size_t carried_count, stack_count;
     td_tensor **inputs, **outputs; /* of the body */
     stack *stacks;
@@ -24,20 +24,20 @@ typedef struct {
 } loop;
 
 static td_status check_body(const td_node *node, td_error *error) {
-    const td_graph *body = td_attr_graph(node->attrs, "body");
+    const td_loaded_graph *body = td_attr_graph(node->attrs, "body");
     size_t carried = node->input_count - FIRST_CARRIED;
     for (size_t i = FIRST_CARRIED; i < node->input_count; i++)
         if (!node->inputs[i])
             return TD_FAIL(error, TD_INVALID_ARGUMENT, "a carried value is absent");
-    if (body->input_count != node->input_count)
+    if (body->ir.input_count != node->input_count)
         return TD_FAIL(error, TD_INVALID_ARGUMENT,
                        "the body has %zu inputs, and needs the iteration, the condition and %zu "
                        "carried values",
-                       body->input_count, carried);
-    if (body->output_count < 1 + TD_MAX(carried, node->output_count))
+                       body->ir.input_count, carried);
+    if (body->ir.output_count < 1 + TD_MAX(carried, node->output_count))
         return TD_FAIL(error, TD_INVALID_ARGUMENT,
                        "the body has %zu outputs, and needs the condition and %zu more",
-                       body->output_count, TD_MAX(carried, node->output_count));
+                       body->ir.output_count, TD_MAX(carried, node->output_count));
     return TD_OK;
 }
 
@@ -103,7 +103,7 @@ static td_status iterate(loop *l, int64_t *proceed) {
     td_tensors_release(l->inputs + CONDITION, 1 + l->carried_count);
     for (size_t i = 0; i < 1 + l->carried_count; i++)
         l->inputs[CONDITION + i] = td_tensor_retain(l->outputs[i]);
-    td_tensors_release(l->outputs, l->body->output_count);
+    td_tensors_release(l->outputs, l->body->ir.output_count);
     l->iterations++;
     return td_job_poll(call->job);
 }
@@ -145,14 +145,14 @@ static td_status run_iterations(loop *l) {
 static td_status run_loop(td_call *call) {
     loop l = {call, td_attr_graph(call->attrs, "body"), call->input_count - FIRST_CARRIED};
     l.stack_count = call->output_count - TD_MIN(call->output_count, l.carried_count);
-    size_t tensor_count = l.body->input_count + l.body->output_count;
+    size_t tensor_count = l.body->ir.input_count + l.body->ir.output_count;
     l.stacks = td_alloc_zeroed(
         call->job->account, 1,
         (l.stack_count * sizeof(stack)) + (tensor_count * sizeof(td_tensor *)), call->error);
     if (!l.stacks)
         return TD_RESOURCE_EXHAUSTED;
     l.inputs = (td_tensor **)(l.stacks + l.stack_count);
-    l.outputs = l.inputs + l.body->input_count;
+    l.outputs = l.inputs + l.body->ir.input_count;
     td_status status = run_iterations(&l);
     td_tensors_release(l.inputs, tensor_count);
     for (size_t i = 0; i < l.stack_count; i++)

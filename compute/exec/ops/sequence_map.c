@@ -10,17 +10,17 @@ static td_status check_mapped_body(const td_node *node, td_error *error) {
 }
 
 /* `tensors` has room for the body's inputs and outputs, and then for each output's items. */
-static td_status map_items(td_call *call, const td_graph *body, size_t length,
+static td_status map_items(td_call *call, const td_loaded_graph *body, size_t length,
                            td_tensor **tensors) {
-    td_tensor **results = tensors + body->input_count, **items = results + body->output_count;
+    td_tensor **results = tensors + body->ir.input_count, **items = results + body->ir.output_count;
     for (size_t item = 0; item < length; item++) {
-        for (size_t i = 0; i < body->input_count; i++) {
+        for (size_t i = 0; i < body->ir.input_count; i++) {
             td_tensor *input = call->inputs[i];
             tensors[i] = input->kind == TD_ARRAY ? input->items[item] : input;
         }
         TD_TRY(td_job_poll(call->job));
         TD_TRY(td_subgraph_run(call, body, (int64_t)item, tensors, results));
-        for (size_t i = 0; i < body->output_count; i++)
+        for (size_t i = 0; i < body->ir.output_count; i++)
             items[(i * length) + item] = results[i];
     }
     for (size_t i = 0; i < call->output_count; i++) {
@@ -37,13 +37,14 @@ static td_status map_items(td_call *call, const td_graph *body, size_t length,
 }
 
 static td_status run_sequence_map(td_call *call) {
-    const td_graph *body = td_attr_graph(call->attrs, "body");
+    const td_loaded_graph *body = td_attr_graph(call->attrs, "body");
     size_t length = td_input(call, 0)->item_count;
     for (size_t i = 1; i < call->input_count; i++)
         if (td_input(call, i)->kind == TD_ARRAY && td_input(call, i)->item_count != length)
             return TD_REFUSE(call, "the sequences have %zu and %zu items", length,
                              td_input(call, i)->item_count);
-    size_t ports = body->input_count + body->output_count, items = body->output_count * length;
+    size_t ports = body->ir.input_count + body->ir.output_count,
+           items = body->ir.output_count * length;
     td_tensor **tensors =
         td_alloc_zeroed(call->job->account, ports + items, sizeof(td_tensor *), call->error);
     if (!tensors)

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "compute/core/call.h"
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 #include "compute/ops/common/formulas.h"
 
 #define TD_CHAIN_INPUTS 12

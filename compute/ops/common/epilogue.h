@@ -6,7 +6,7 @@
  * An op takes them as optional inputs, and the activation as TD_ACTIVATION_ATTRS. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 /* Enumerator, and value of the `activation` attribute. */
 #define TD_ACTIVATIONS(X)                                                                          \

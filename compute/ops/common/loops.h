@@ -2,7 +2,7 @@
  * elements lie, so that transposes, slices and broadcasts around them cost nothing. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 #define TD_MAX_LOOPS 16
 #define TD_LOOP_OPERANDS 6

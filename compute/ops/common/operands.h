@@ -2,7 +2,7 @@
  * fail by not returning. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 #define TD_BUILD_REFUSE(builder, ...) td_build_fail(builder, TD_INVALID_ARGUMENT, __VA_ARGS__)
 

@@ -1,6 +1,6 @@
 /* Call and If. Both are their graph, inlined: an If as soon as its condition is known, which for
  * some is only when it runs. */
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 #include <inttypes.h>
 
@@ -14,7 +14,7 @@ static void expand_if(td_builder *builder, const td_node *node, td_value **outpu
     if (td_tensor_count(condition) != 1)
         td_build_fail(builder, TD_INVALID_ARGUMENT, "the condition has %" PRId64 " elements, not 1",
                       td_tensor_count(condition));
-    const td_graph *branch =
+    const td_loaded_graph *branch =
         td_attr_graph(node->attrs, td_tensor_int(condition, 0) ? "then_branch" : "else_branch");
     td_inline(builder, branch, NULL, 0, node->inputs + node->input_count + branch->first_capture,
               outputs, node->output_count);
@@ -22,11 +22,11 @@ static void expand_if(td_builder *builder, const td_node *node, td_value **outpu
 
 static td_status check_branches(const td_node *node, td_error *error) {
     for (const td_attr *attr = node->attrs; attr->name; attr++) {
-        const td_graph *branch = td_graph_of(attr);
-        if (branch->input_count > 0 || branch->output_count != node->output_count)
+        const td_loaded_graph *branch = td_graph_of(attr);
+        if (branch->ir.input_count > 0 || branch->ir.output_count != node->output_count)
             return TD_FAIL(error, TD_INVALID_ARGUMENT,
                            "%s has %zu inputs and %zu outputs, and must have 0 and %zu", attr->name,
-                           branch->input_count, branch->output_count, node->output_count);
+                           branch->ir.input_count, branch->ir.output_count, node->output_count);
     }
     return TD_OK;
 }

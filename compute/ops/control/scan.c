@@ -8,7 +8,7 @@
 
 typedef struct {
     const td_node *node;
-    const td_graph *body;
+    const td_loaded_graph *body;
     size_t states, inputs, outputs; /* the last two are the scanned ones */
 } scan;
 
@@ -16,16 +16,16 @@ static scan describe(const td_node *node) {
     scan s = {node, td_attr_graph(node->attrs, "body")};
     s.inputs = (size_t)td_attr_int(node->attrs, "num_scan_inputs");
     s.states = node->input_count - TD_MIN(s.inputs, node->input_count);
-    s.outputs = s.body->output_count - TD_MIN(s.states, s.body->output_count);
+    s.outputs = s.body->ir.output_count - TD_MIN(s.states, s.body->ir.output_count);
     return s;
 }
 
 td_status td_check_body(const td_node *node, td_error *error) {
-    const td_graph *body = td_attr_graph(node->attrs, "body");
-    if (body->input_count != node->input_count || body->output_count < node->output_count)
+    const td_loaded_graph *body = td_attr_graph(node->attrs, "body");
+    if (body->ir.input_count != node->input_count || body->ir.output_count < node->output_count)
         return TD_FAIL(error, TD_INVALID_ARGUMENT,
                        "the body takes %zu inputs and gives %zu outputs, but the node %zu and %zu",
-                       body->input_count, body->output_count, node->input_count,
+                       body->ir.input_count, body->ir.output_count, node->input_count,
                        node->output_count);
     return TD_OK;
 }
@@ -33,11 +33,11 @@ td_status td_check_body(const td_node *node, td_error *error) {
 static td_status check_scan(const td_node *node, td_error *error) {
     TD_TRY(td_check_body(node, error));
     scan s = describe(node);
-    if (s.inputs > node->input_count || s.states > s.body->output_count)
+    if (s.inputs > node->input_count || s.states > s.body->ir.output_count)
         return TD_FAIL(
             error, TD_INVALID_ARGUMENT,
             "num_scan_inputs is %zu, but the body takes %zu inputs and gives %zu outputs", s.inputs,
-            s.body->input_count, s.body->output_count);
+            s.body->ir.input_count, s.body->ir.output_count);
     for (const td_attr *list = node->attrs; list->name; list++) {
         size_t needed = strstr(list->name, "input") ? s.inputs : s.outputs;
         if (list->type == TD_ATTR_INTS && list->ints.count != 0 && list->ints.count != needed)
@@ -87,7 +87,7 @@ static void expand_scan(td_builder *builder, const td_node *node, td_value **out
     td_value ***slices = slice_inputs(builder, &s, &steps);
     size_t trips = TD_MAX(steps, 1);
     td_value **given = td_build_alloc(builder, node->input_count, sizeof(td_value *));
-    td_value **results = td_build_alloc(builder, s.body->output_count, sizeof(td_value *));
+    td_value **results = td_build_alloc(builder, s.body->ir.output_count, sizeof(td_value *));
     td_value **collected = td_build_alloc(builder, s.outputs * trips, sizeof(td_value *));
     td_value *const *captures = node->inputs + node->input_count + s.body->first_capture;
 
@@ -97,7 +97,7 @@ static void expand_scan(td_builder *builder, const td_node *node, td_value **out
         for (size_t i = 0; i < s.inputs; i++)
             given[s.states + i] = slices[i][place(&s, "scan_input_directions", i, step, trips)];
         td_inline(builder, s.body, given, node->input_count, captures, results,
-                  s.body->output_count);
+                  s.body->ir.output_count);
         for (size_t i = 0; i < s.outputs; i++) {
             size_t at = place(&s, "scan_output_directions", i, step, trips);
             collected[(i * trips) + at] = results[s.states + i];

@@ -12,7 +12,7 @@
  */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 /* The dtypes in which ScatterRows can reduce. It can put any. */
 #define TD_REDUCED_DTYPES                                                                          \

@@ -1,5 +1,5 @@
 /* The ops behind row-sparse values; see td_from_rows. Their ids are known to be in range. */
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 static td_status from_rows_shape(td_call *call) {
     const td_tensor *rows = td_input(call, 0), *values = td_input(call, 1);

@@ -7,7 +7,7 @@
  * No two indices i may reach the same element. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 /* How one side of a copy is walked. */
 typedef struct {

@@ -1,5 +1,5 @@
 /* Ops that compute nothing: they name, reshape or supply a value. */
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 #include <inttypes.h>
 

@@ -4,7 +4,7 @@
  *   Blend(x, indices, weights)         y[i] is the sum over t of weights[i, t] * x[indices[i, t]]
  *   Spread(x, indices, weights; size)  weights[i, t] * x[i] is added to y[indices[i, t]] */
 #include "compute/core/call.h"
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 static td_status blend_shape(td_call *call) {
     td_shape shape = td_input(call, 0)->shape;

@@ -6,7 +6,7 @@
 #pragma once
 
 #include "compute/core/rounding.h"
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 #include "compute/ops/vision/window_geometry.h"
 
 /* The attributes that public ops have in common, and all those of an internal op's window. */

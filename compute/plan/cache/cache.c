@@ -11,6 +11,7 @@
 
 #include "compute/collective/group.h"
 #include "compute/core/device.h"
+#include "compute/graph/builder/driver.h"
 #include "compute/plan/compile.h"
 #include "protocol/base/account.h"
 

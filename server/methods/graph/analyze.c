@@ -10,15 +10,16 @@ static void write_label(td_writer *reply, const td_replica_labels *labels, const
         td_write_boolean(td_key(reply, value->name), !labels->differs[value->id]);
 }
 
-static void write_equal(td_writer *reply, const td_graph *graph, const td_replica_labels *labels) {
+static void write_equal(td_writer *reply, const td_loaded_graph *graph,
+                        const td_replica_labels *labels) {
     td_nest map = td_write_map(td_key(reply, "equal"));
-    for (size_t i = 0; i < graph->input_count; i++)
-        write_label(reply, labels, graph->inputs[i]);
+    for (size_t i = 0; i < graph->ir.input_count; i++)
+        write_label(reply, labels, graph->ir.inputs[i]);
     for (size_t i = 0; i < graph->variable_count; i++)
         write_label(reply, labels, graph->variables[i]);
-    for (size_t i = 0; i < graph->node_count; i++)
-        for (size_t k = 0; k < graph->nodes[i]->output_count; k++)
-            write_label(reply, labels, graph->nodes[i]->outputs[k]);
+    for (size_t i = 0; i < graph->ir.node_count; i++)
+        for (size_t k = 0; k < graph->ir.nodes[i]->output_count; k++)
+            write_label(reply, labels, graph->ir.nodes[i]->outputs[k]);
     td_write_end(reply, map);
 }
 
@@ -33,10 +34,11 @@ static void write_operands(td_writer *reply, const td_replica_labels *labels,
     td_write_end(reply, list);
 }
 
-static void write_nodes(td_writer *reply, const td_graph *graph, const td_replica_labels *labels) {
+static void write_nodes(td_writer *reply, const td_loaded_graph *graph,
+                        const td_replica_labels *labels) {
     td_nest list = td_write_list(td_key(reply, "nodes"));
-    for (size_t i = 0; i < graph->node_count; i++) {
-        const td_node *node = graph->nodes[i];
+    for (size_t i = 0; i < graph->ir.node_count; i++) {
+        const td_node *node = graph->ir.nodes[i];
         td_nest map = td_write_map(reply);
         td_write_string(td_key(reply, "name"), node->name);
         td_write_string(td_key(reply, "op"), node->op->name);
@@ -47,7 +49,7 @@ static void write_nodes(td_writer *reply, const td_graph *graph, const td_replic
     td_write_end(reply, list);
 }
 
-static td_status write_diverging(td_request *request, const td_graph *graph,
+static td_status write_diverging(td_request *request, const td_loaded_graph *graph,
                                  const td_replica_labels *labels) {
     td_writer *reply = &request->reply;
     td_nest list = td_write_list(td_key(reply, "diverging"));
@@ -77,13 +79,13 @@ static td_status analyze_replicas(td_request *request) {
     td_replica_labels labels;
     TD_TRY(td_request_model(request, &named));
     TD_TRY(td_read_per_replica(request, &own));
-    const td_graph *graph = td_model_graph(named->model);
+    const td_loaded_graph *graph = td_model_graph(named->model);
     if (size > 1)
         TD_TRY(td_analyze_replicas(&request->job, graph, td_model_variables(named->model), own,
                                    request->arena, &labels));
-    else if (!(labels.differs = td_arena_alloc(request->arena, graph->value_count, sizeof(bool),
+    else if (!(labels.differs = td_arena_alloc(request->arena, graph->ir.value_count, sizeof(bool),
                                                request->error)) ||
-             !(labels.causes = td_arena_alloc(request->arena, graph->value_count,
+             !(labels.causes = td_arena_alloc(request->arena, graph->ir.value_count,
                                               sizeof(td_value *), request->error)))
         return TD_RESOURCE_EXHAUSTED;
     write_equal(&request->reply, graph, &labels);

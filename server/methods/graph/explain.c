@@ -44,16 +44,17 @@ static td_status make_up_type(td_request *request, const given_shapes *shapes,
     return td_request_hold_tensor(request, type->lod);
 }
 
-static td_status read_shapes(td_request *request, const td_graph *graph, given_shapes *given) {
+static td_status read_shapes(td_request *request, const td_loaded_graph *graph,
+                             given_shapes *given) {
     given->by_input =
-        td_arena_alloc(request->arena, graph->input_count, sizeof(td_object *), request->error);
+        td_arena_alloc(request->arena, graph->ir.input_count, sizeof(td_object *), request->error);
     if (!given->by_input)
         return TD_RESOURCE_EXHAUSTED;
     const td_object *shapes = td_object_get(request->arguments, "shapes");
     for (size_t i = 0; i < td_object_count(shapes); i++) {
         const char *name = td_object_key(shapes, i)->bytes;
         const td_value *value = td_map_get(&graph->names, name);
-        if (!value || value->id >= graph->input_count)
+        if (!value || value->id >= graph->ir.input_count)
             return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "the graph has no input '%s'",
                            name);
         const td_object *sizes = given->by_input[value->id] = td_object_value(shapes, i);
@@ -73,25 +74,25 @@ static td_status plan_for(td_request *request, td_model *model, const given_shap
         td_tensor type;
         td_variable variable;
     } stand_in;
-    const td_graph *graph = td_model_graph(model);
+    const td_loaded_graph *graph = td_model_graph(model);
     td_arena *arena = request->arena;
-    td_feed *feeds = td_arena_alloc(arena, graph->input_count, sizeof *feeds, request->error);
-    stand_in *inputs = td_arena_alloc(arena, graph->input_count, sizeof *inputs, request->error);
+    td_feed *feeds = td_arena_alloc(arena, graph->ir.input_count, sizeof *feeds, request->error);
+    stand_in *inputs = td_arena_alloc(arena, graph->ir.input_count, sizeof *inputs, request->error);
     const char **fetches =
-        td_arena_alloc(arena, graph->output_count, sizeof(char *), request->error);
+        td_arena_alloc(arena, graph->ir.output_count, sizeof(char *), request->error);
     if (!feeds || !inputs || !fetches)
         return TD_RESOURCE_EXHAUSTED;
-    for (size_t i = 0; i < graph->input_count; i++) {
+    for (size_t i = 0; i < graph->ir.input_count; i++) {
         TD_TRY(make_up_type(request, shapes, graph->desc, i, &inputs[i].type));
         inputs[i].variable.value = &inputs[i].type;
-        feeds[i] = (td_feed){graph->inputs[i]->name, .variable = &inputs[i].variable};
+        feeds[i] = (td_feed){graph->ir.inputs[i]->name, .variable = &inputs[i].variable};
     }
-    for (size_t i = 0; i < graph->output_count; i++)
-        fetches[i] = graph->outputs[i]->name;
+    for (size_t i = 0; i < graph->ir.output_count; i++)
+        fetches[i] = graph->ir.outputs[i]->name;
     td_run run = {.feeds = feeds,
-                  .feed_count = graph->input_count,
+                  .feed_count = graph->ir.input_count,
                   .fetches = fetches,
-                  .fetch_count = graph->output_count,
+                  .fetch_count = graph->ir.output_count,
                   .random = &(td_tensor){.dtype = TD_INT64, .shape = TD_SHAPE(2)}};
     return td_model_plan(&request->job, model, &run, plan);
 }

@@ -1,5 +1,5 @@
 /* graph.match and graph.rewrite: the pattern detector, on a client's patterns. */
-#include "compute/graph/rewrite.h"
+#include "compute/graph/detector/rewrite.h"
 #include "protocol/msgpack/decode.h"
 #include "server/methods/support/session_models.h"
 #include "server/models/names.h"
@@ -203,7 +203,7 @@ static td_status match(td_request *request) {
     td_matches matches;
     TD_TRY(td_request_model(request, &named));
     TD_TRY(decode_pattern(request, named, &decoded));
-    const td_graph *graph = td_model_graph(named->model);
+    const td_loaded_graph *graph = td_model_graph(named->model);
     TD_TRY(td_pattern_match(&request->job, &decoded.pattern, graph, request->arena, &matches));
     td_writer *reply = &request->reply;
     td_nest list = td_write_list(td_key(reply, "matches"));

@@ -16,7 +16,7 @@ typedef struct {
     td_request *request;
     td_job *job;
     td_named_model *named;
-    const td_graph *graph;
+    const td_loaded_graph *graph;
     td_strings own;
     uint64_t own_hash;
 } joint_run;
@@ -48,8 +48,8 @@ static uint64_t fingerprint_of(const joint_run *r) {
     uint64_t hash = r->own_hash;
     for (size_t i = 0; i < r->graph->variable_count; i++)
         hash = mix_text(hash, r->graph->variables[i]->name);
-    for (size_t i = 0; i < r->graph->node_count; i++) {
-        const td_node *node = r->graph->nodes[i];
+    for (size_t i = 0; i < r->graph->ir.node_count; i++) {
+        const td_node *node = r->graph->ir.nodes[i];
         hash = mix_text(hash, node->op->name);
         for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
             hash = mix_attr(hash, attr);
@@ -57,7 +57,7 @@ static uint64_t fingerprint_of(const joint_run *r) {
     return hash;
 }
 
-static uint64_t mix_details(uint64_t hash, const td_graph *graph);
+static uint64_t mix_details(uint64_t hash, const td_loaded_graph *graph);
 
 static uint64_t mix_attr_details(uint64_t hash, const td_attr *attr) {
     if (attr->type == TD_ATTR_INTS)
@@ -73,17 +73,17 @@ static uint64_t mix_attr_details(uint64_t hash, const td_attr *attr) {
 }
 
 /* Members may differ in these on purpose, as in the offset of a shard. */
-static uint64_t mix_details(uint64_t hash, const td_graph *graph) {
-    for (size_t i = 0; i < graph->node_count; i++) {
-        const td_node *node = graph->nodes[i];
+static uint64_t mix_details(uint64_t hash, const td_loaded_graph *graph) {
+    for (size_t i = 0; i < graph->ir.node_count; i++) {
+        const td_node *node = graph->ir.nodes[i];
         hash = mix_text(hash, node->op->name);
         for (size_t k = 0; k < td_node_operand_count(node); k++)
             hash = node->inputs[k] ? mix(hash, &node->inputs[k]->id, sizeof(size_t)) : hash + 1;
         for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
             hash = mix_attr_details(hash, attr);
     }
-    for (size_t i = 0; i < graph->update_count; i++)
-        hash = mix(hash, &graph->updates[i].value->id, sizeof(size_t));
+    for (size_t i = 0; i < graph->ir.update_count; i++)
+        hash = mix(hash, &graph->ir.updates[i].value->id, sizeof(size_t));
     return hash;
 }
 
@@ -118,7 +118,7 @@ static td_status prove(const joint_run *r) {
     *state = (td_replica_state){state->epoch, state->runs, .is_proved = true,
                                 .per_replica_hash = r->own_hash, .fingerprint = fingerprint_of(r)};
     /* A trainer's members apply the same sums, whatever computed them. */
-    if (!r->named->trainer && r->graph->update_count > 0)
+    if (!r->named->trainer && r->graph->ir.update_count > 0)
         state->details = mix_details(0, r->graph);
     return TD_OK;
 }
@@ -191,11 +191,11 @@ static td_status open_run(joint_run *r) {
     return reconcile(r);
 }
 
-static bool involves_others(const td_graph *graph) {
-    for (size_t i = 0; i < graph->input_count; i++)
+static bool involves_others(const td_loaded_graph *graph) {
+    for (size_t i = 0; i < graph->ir.input_count; i++)
         if (graph->desc->inputs[i].broadcast)
             return true;
-    return graph->has_effects || graph->update_count > 0;
+    return graph->has_effects || graph->ir.update_count > 0;
 }
 
 td_status td_replica_run_begin(td_request *request, td_named_model *named, bool evaluates,
@@ -232,8 +232,8 @@ static td_status broadcast_feed(td_request *request, td_feed *feed) {
 }
 
 td_status td_replica_run_feed(td_request *request, const td_named_model *named, td_run *run) {
-    const td_graph *graph = td_model_graph(named->model);
-    td_feed *feeds = td_arena_alloc(request->arena, run->feed_count + graph->input_count,
+    const td_loaded_graph *graph = td_model_graph(named->model);
+    td_feed *feeds = td_arena_alloc(request->arena, run->feed_count + graph->ir.input_count,
                                     sizeof *feeds, request->error);
     if (!feeds)
         return TD_RESOURCE_EXHAUSTED;
@@ -244,7 +244,7 @@ td_status td_replica_run_feed(td_request *request, const td_named_model *named, 
                            "'%s' is a variable, which a group's run cannot be fed", feeds[i].name);
     }
     run->feeds = feeds;
-    for (size_t i = 0; i < graph->input_count; i++) {
+    for (size_t i = 0; i < graph->ir.input_count; i++) {
         const td_port *port = &graph->desc->inputs[i];
         size_t at = 0;
         if (!port->broadcast)

@@ -94,7 +94,7 @@ static uint64_t key_of(td_tensor *const *feeds, size_t count, int64_t rows) {
 
 bool td_batch_proofs_allow(td_job *job, td_batch_proofs *proofs, td_tensor *const *feeds,
                            int64_t rows) {
-    uint64_t key = key_of(feeds, td_model_graph(proofs->model)->input_count, rows);
+    uint64_t key = key_of(feeds, td_model_graph(proofs->model)->ir.input_count, rows);
     _Atomic uint64_t *slot = &proofs->slots[(key >> 1) % SLOTS];
     uint64_t known = *slot;
     if (known >> 1 == key >> 1)

@@ -111,7 +111,7 @@ static td_status write_description(transfer *file, const td_named_model *named, 
 /* `held` has room for each variable. Those that safetensors cannot hold stay in the graph. */
 static td_status gather_contents(td_job *job, transfer *file, const td_named_model *named,
                                  td_tensor **held) {
-    const td_graph *graph = td_model_graph(named->model);
+    const td_loaded_graph *graph = td_model_graph(named->model);
     td_arena *arena = &file->message->arena;
     size_t room = graph->variable_count + 1, dense_count = 1, other_count = 0;
     td_variable_desc *dense = td_arena_alloc(arena, 2 * room, sizeof *dense, file->error);

@@ -2,6 +2,7 @@
  * kernels in float64. The sizes cross those of vectors, panels, blocks, tiles and rounds. */
 #include "compute/cpu/isa.h"
 #include "compute/exec/eager.h"
+#include "compute/graph/builder/driver.h"
 #include "compute/ops/vision/conv.h"
 
 #include <criterion/criterion.h>

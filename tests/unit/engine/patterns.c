@@ -1,15 +1,15 @@
-#include "compute/graph/load.h"
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
+#include "compute/graph/loader/load.h"
 #include "tests/unit/engine/support.h"
 
 #include <stdio.h>
 
-static td_loaded loaded;
+static td_loaded_root loaded;
 static td_arena arena;
 static td_matches matches;
 
 static void unload(void) {
-    td_loaded_clear(&loaded);
+    td_loaded_root_clear(&loaded);
     td_arena_clear(&arena);
     close_job();
 }

@@ -1,16 +1,10 @@
 /* What happens to an op that is emitted: it is checked, and then expanded, folded or appended. */
 #include "compute/core/kernel.h"
 #include "compute/core/random_key.h"
-#include "compute/core/schema.h"
-#include "compute/graph/builder.h"
-#include "compute/graph/held.h"
+#include "compute/graph/builder/internal.h"
 
 #define MOST_FOLDED_ELEMENTS 4096 /* in any one operand */
 #define MOST_EMITTED (4 * (size_t)TD_MAX_GRAPH_NODES)
-
-static const td_slot *slot_at(const td_node *node, size_t position) {
-    return &node->op->inputs[td_slot_of(node->op->inputs, node->input_count, position)];
-}
 
 td_call td_node_call(td_builder *builder, const td_node *node) {
     size_t count = node->input_count + node->output_count;
@@ -55,8 +49,8 @@ static readiness inspect(td_builder *builder, td_node *node) {
         bool has_offsets = input->levels && !input->constant;
         ragged |= has_offsets;
         /* An op that takes only ragged values is expanded in terms of their offsets. */
-        waits |= has_offsets && slot_at(node, i)->kinds != TD_ONLY(TD_RAGGED);
-        if (!(slot_at(node, i)->flags & TD_SIZING))
+        waits |= has_offsets && td_input_slot(node, i)->kinds != TD_ONLY(TD_RAGGED);
+        if (!(td_input_slot(node, i)->flags & TD_SIZING))
             continue;
         sizing_known &= input->constant != NULL;
         if (input->constant && !td_host_can_read(input->constant)) {
@@ -76,8 +70,8 @@ static void check_inputs(td_builder *builder, const td_node *node, td_call *call
     for (size_t i = 0; i < node->input_count; i++) {
         const td_value *input = node->inputs[i];
         if (input && !input->sized && !input->constant &&
-            !td_slot_takes(slot_at(node, i), TD_DENSE))
-            call->inputs[i]->kind = (td_kind)__builtin_ctz(slot_at(node, i)->kinds);
+            !td_slot_takes(td_input_slot(node, i), TD_DENSE))
+            call->inputs[i]->kind = (td_kind)__builtin_ctz(td_input_slot(node, i)->kinds);
     }
     td_build_check(builder, td_call_check_inputs(call));
 }
@@ -116,7 +110,7 @@ static bool folds(const td_node *node) {
     bool is_view = (node->op->flags & TD_OP_VIEW) != 0;
     for (size_t i = 0; i < node->input_count; i++) {
         const td_value *input = node->inputs[i];
-        if (!input || (slot_at(node, i)->flags & TD_SHAPE_ONLY))
+        if (!input || (td_input_slot(node, i)->flags & TD_SHAPE_ONLY))
             continue;
         if (!td_is_readable_constant(input) || input->traced || !(is_view || is_small(input)))
             return false;
@@ -139,7 +133,8 @@ static void fold(td_builder *builder, td_node *node, td_call *call, const td_ker
         node->outputs[i]->constant = results[i];
         node->outputs[i]->producer = NULL;
         builder->held_bytes += kernel ? td_tensor_bytes(results[i]) : 0;
-        if (td_hold(&builder->held, results[i], &builder->arena, builder->error) != TD_OK)
+        if (td_tensor_refs_add(&builder->held, results[i], &builder->arena, builder->error) !=
+            TD_OK)
             status = TD_RESOURCE_EXHAUSTED;
     }
     td_build_check(builder, status);
@@ -249,7 +244,7 @@ static td_node *draft(td_builder *builder, const td_op *op, td_value *const *ope
                       .origin = builder->origin,
                       .name = builder->origin ? builder->origin->name : NULL,
                       .fusion = builder->fusion,
-                      .order = builder->order};
+                      .sort_key = builder->sort_key};
     for (size_t i = 0; i < given; i++)
         node->inputs[i] = td_value_current(operands[i]);
     return node;

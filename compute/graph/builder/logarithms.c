@@ -1,7 +1,7 @@
 /* Logarithms that exporters spell out in a form which overflows or cancels, although the function
  * itself does not. Each is emitted in a stable form instead, whether or not the graph is optimized.
  */
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/internal.h"
 
 /* Whether `one` is the scalar 1, and leaves the shape of `other` alone. */
 static bool is_one(const td_value *one, const td_value *other) {

@@ -1,5 +1,5 @@
-/* The few ops that nearly every rule emits. */
-#include "compute/graph/builder.h"
+/* The few ops that nearly every rule emits, and the ways into and out of a FromRows node. */
+#include "compute/graph/builder/driver.h"
 
 static td_value *sizes_of(td_builder *builder, const td_shape *shape) {
     return td_int_list(builder, shape->sizes, (size_t)shape->rank);
@@ -66,4 +66,35 @@ td_value *td_filled(td_builder *builder, td_dtype dtype, td_shape shape, double 
 
 td_value *td_from_rows(td_builder *builder, td_value *rows, td_value *values, int64_t height) {
     return TD_OP_WITH(builder, "FromRows", TD_ATTRS(TD_INT("height", height)), rows, values);
+}
+
+td_value *td_as_row_sparse(td_builder *builder, const td_node *from_rows) {
+    td_value *parts[2] = {from_rows->inputs[0], from_rows->inputs[1]};
+    td_dtype dtype = from_rows->outputs[0]->dtype;
+    if (td_attr_int(from_rows->attrs, "is_sum")) {
+        td_value *wide = td_cast(builder, parts[1], dtype == TD_FLOAT64 ? dtype : TD_FLOAT32);
+        td_emit_many(builder, "MergeRows", NULL, TD_VALUES(parts[0], wide), parts, 2);
+        parts[1] = td_cast(builder, parts[1], dtype);
+    }
+    const td_attr *attrs = TD_ATTRS(TD_INT("height", td_attr_int(from_rows->attrs, "height")));
+    return td_emit(builder, "AsRowSparse", attrs, parts, 2);
+}
+
+/* A row-sparse tensor becomes two constants, its row ids and its values, under a FromRows node. */
+static td_value *constant(td_builder *builder, td_tensor *tensor, bool traced) {
+    td_tensor *dense = NULL;
+    if (tensor->kind == TD_ROW_SPARSE)
+        td_build_check(builder, td_tensor_view(builder->job, tensor, &tensor->shape, &dense));
+    td_value *value = td_constant_taken(builder, dense ? dense : td_tensor_retain(tensor));
+    value->traced = traced;
+    return dense ? td_from_rows(builder, td_constant(builder, tensor->rows), value, tensor->height)
+                 : value;
+}
+
+td_value *td_constant(td_builder *builder, td_tensor *tensor) {
+    return constant(builder, tensor, false);
+}
+
+td_value *td_traced(td_builder *builder, td_tensor *tensor) {
+    return constant(builder, tensor, true);
 }

@@ -1,8 +1,8 @@
-#include "compute/graph/load.h"
+#include "compute/graph/loader/load.h"
 
 #include "compute/core/schema.h"
-#include "compute/graph/copy.h"
-#include "compute/graph/slots.h"
+#include "compute/graph/loader/check_names.h"
+#include "compute/graph/loader/copy_desc.h"
 
 #include <string.h>
 
@@ -12,7 +12,7 @@ typedef struct {
     td_job *job;
     td_arena *arena;
     td_error *error;
-    td_graph *root;
+    td_loaded_root *root;
     bool trusted;
     int depth;
 } loader;
@@ -24,7 +24,7 @@ typedef struct {
 
 /* A graph that is being loaded. */
 typedef struct frame {
-    td_graph *graph;
+    td_loaded_graph *graph;
     struct frame *enclosing; /* whose functions it sees */
     bool is_subgraph;        /* it sees the enclosing graph's values too */
     bool is_open;            /* any name may be read */
@@ -35,7 +35,7 @@ typedef struct frame {
 typedef struct {
     const td_function_desc *desc;
     frame *owner;
-    td_graph *graph;
+    td_loaded_graph *graph;
     bool is_complete;
 } function;
 
@@ -48,21 +48,9 @@ typedef struct {
 
 static td_status load_graph(loader *l, frame *f, const td_graph_desc *desc, td_strings variables);
 
-static td_status push(loader *l, td_value ***items, size_t *count, td_value *value) {
-    if ((*count & (*count - 1)) == 0) { /* It doubles at powers of 2. */
-        td_value **grown = NULL;
-        ALLOCATE(l, grown, TD_MAX(1, 2 * *count), sizeof(td_value *));
-        for (size_t i = 0; i < *count; i++)
-            grown[i] = (*items)[i];
-        *items = grown;
-    }
-    (*items)[(*count)++] = value;
-    return TD_OK;
-}
-
 static td_status new_value(loader *l, frame *f, const char *name, td_value **value) {
     ALLOCATE(l, *value, 1, sizeof **value);
-    (*value)->id = f->graph->value_count++;
+    (*value)->id = f->graph->ir.value_count++;
     (*value)->name = name;
     return TD_OK;
 }
@@ -87,13 +75,14 @@ static td_status resolve(loader *l, frame *f, const char *name, td_value **value
     td_value *outer = NULL;
     value_list *captured = &f->enclosing->captured;
     TD_TRY(resolve(l, f->enclosing, name, &outer));
-    TD_TRY(push(l, &captured->items, &captured->count, outer));
+    TD_TRY(td_values_append(&captured->items, &captured->count, outer, l->arena, l->error));
     TD_TRY(define(l, f, name, value));
-    return push(l, &f->graph->captures, &f->graph->capture_count, *value);
+    return td_values_append(&f->graph->captures, &f->graph->capture_count, *value, l->arena,
+                            l->error);
 }
 
 static td_status load_nested(loader *l, frame *enclosing, const td_graph_desc *desc,
-                             bool is_subgraph, td_graph **graph) {
+                             bool is_subgraph, td_loaded_graph **graph) {
     if (l->depth + 1 == TD_MAX_GRAPH_DEPTH)
         return TD_FAIL(l->error, TD_RESOURCE_EXHAUSTED, "graphs nest past the limit of %d",
                        TD_MAX_GRAPH_DEPTH);
@@ -139,7 +128,7 @@ static td_status load_attrs(loader *l, frame *f, td_node *node) {
     node->attrs = attrs;
     f->captured = (value_list){0};
     for (td_attr *attr = attrs; attr && attr->name; attr++) {
-        td_graph *graph = NULL;
+        td_loaded_graph *graph = NULL;
         if (attr->type == TD_ATTR_GRAPH) {
             TD_TRY(load_nested(l, f, attr->graph, true, &graph));
             attr->loaded = graph;
@@ -219,8 +208,8 @@ static td_status add_node(loader *l, frame *f, const td_node_desc *desc, td_node
                        .op_index = td_op_index(op),
                        .name = desc->name && desc->name[0] ? desc->name : NULL,
                        .desc = desc,
-                       .order = f->graph->node_count};
-    return td_graph_append(f->graph, *node, l->arena, l->error);
+                       .sort_key = f->graph->ir.node_count};
+    return td_graph_append(&f->graph->ir, *node, l->arena, l->error);
 }
 
 static td_status load_nodes(loader *l, frame *f, const td_graph_desc *desc) {
@@ -231,21 +220,21 @@ static td_status load_nodes(loader *l, frame *f, const td_graph_desc *desc) {
         TD_TRY(td_job_poll(l->job));
     }
     for (size_t i = 0; i < desc->node_count; i++) {
-        TD_TRY(blame(l, f->graph->nodes[i], load_inputs(l, f, f->graph->nodes[i])));
-        TD_TRY(check_node(l, f->graph->nodes[i]));
+        TD_TRY(blame(l, f->graph->ir.nodes[i], load_inputs(l, f, f->graph->ir.nodes[i])));
+        TD_TRY(check_node(l, f->graph->ir.nodes[i]));
         TD_TRY(td_job_poll(l->job));
     }
     return TD_OK;
 }
 
 static td_status load_updates(loader *l, frame *f, const td_graph_desc *desc) {
-    td_graph *graph = f->graph;
+    td_loaded_graph *graph = f->graph;
     bool *updated = NULL;
-    ALLOCATE(l, updated, desc->update_count ? graph->value_count : 0, sizeof *updated);
-    ALLOCATE(l, graph->updates, desc->update_count, sizeof *graph->updates);
-    for (; graph->update_count < desc->update_count; graph->update_count++) {
-        td_update *update = &graph->updates[graph->update_count];
-        update->variable = desc->updates[graph->update_count].variable;
+    ALLOCATE(l, updated, desc->update_count ? graph->ir.value_count : 0, sizeof *updated);
+    ALLOCATE(l, graph->ir.updates, desc->update_count, sizeof *graph->ir.updates);
+    for (; graph->ir.update_count < desc->update_count; graph->ir.update_count++) {
+        td_update *update = &graph->ir.updates[graph->ir.update_count];
+        update->variable = desc->updates[graph->ir.update_count].variable;
         update->target = td_map_get(&graph->names, update->variable);
         if (!update->target || update->target->producer)
             return TD_FAIL(l->error, TD_INVALID_ARGUMENT,
@@ -254,7 +243,7 @@ static td_status load_updates(loader *l, frame *f, const td_graph_desc *desc) {
             return TD_FAIL(l->error, TD_INVALID_ARGUMENT, "'%s' is updated twice",
                            update->variable);
         updated[update->target->id] = true;
-        TD_TRY(resolve(l, f, desc->updates[graph->update_count].value, &update->value));
+        TD_TRY(resolve(l, f, desc->updates[graph->ir.update_count].value, &update->value));
     }
     return TD_OK;
 }
@@ -273,26 +262,26 @@ static td_status declare_functions(loader *l, frame *f, const td_graph_desc *des
 }
 
 static td_status load_parts(loader *l, frame *f, const td_graph_desc *desc, td_strings variables) {
-    td_graph *graph = f->graph;
+    td_loaded_graph *graph = f->graph;
     function *functions = NULL;
     TD_TRY(declare_functions(l, f, desc, &functions));
-    ALLOCATE(l, graph->inputs, desc->input_count, sizeof(td_value *));
+    ALLOCATE(l, graph->ir.inputs, desc->input_count, sizeof(td_value *));
     ALLOCATE(l, graph->variables, variables.count, sizeof(td_value *));
-    ALLOCATE(l, graph->outputs, desc->output_count, sizeof(td_value *));
-    graph->input_count = desc->input_count;
+    ALLOCATE(l, graph->ir.outputs, desc->output_count, sizeof(td_value *));
+    graph->ir.input_count = desc->input_count;
     graph->variable_count = variables.count;
-    graph->output_count = desc->output_count;
+    graph->ir.output_count = desc->output_count;
     for (size_t i = 0; i < desc->input_count; i++)
-        TD_TRY(define(l, f, desc->inputs[i].name, &graph->inputs[i]));
+        TD_TRY(define(l, f, desc->inputs[i].name, &graph->ir.inputs[i]));
     for (size_t i = 0; i < variables.count; i++)
         TD_TRY(define(l, f, variables.items[i], &graph->variables[i]));
     TD_TRY(load_nodes(l, f, desc));
     for (size_t i = 0; i < desc->output_count; i++)
-        TD_TRY(resolve(l, f, desc->outputs[i].name, &graph->outputs[i]));
+        TD_TRY(resolve(l, f, desc->outputs[i].name, &graph->ir.outputs[i]));
     TD_TRY(load_updates(l, f, desc));
     for (size_t i = 0; i < desc->function_count; i++)
         TD_TRY(load_function(l, &functions[i]));
-    return td_graph_sort(graph, l->arena, l->error);
+    return td_graph_sort(&graph->ir, l->arena, l->error);
 }
 
 static td_status load_graph(loader *l, frame *f, const td_graph_desc *desc, td_strings variables) {
@@ -304,13 +293,17 @@ static td_status load_graph(loader *l, frame *f, const td_graph_desc *desc, td_s
     return status;
 }
 
-static loader start(td_job *job, td_loaded *loaded, bool trusted) {
-    *loaded = (td_loaded){.arena = {.account = job->account}};
-    return (loader){job, &loaded->arena, &job->error, &loaded->graph, trusted};
+static loader start(td_job *job, td_loaded_root *loaded, bool trusted) {
+    *loaded = (td_loaded_root){.arena = {.account = job->account}};
+    return (loader){.job = job,
+                    .arena = &loaded->arena,
+                    .error = &job->error,
+                    .root = loaded,
+                    .trusted = trusted};
 }
 
 td_status td_graph_load(td_job *job, const td_graph_desc *desc, const td_load_options *options,
-                        td_loaded *loaded) {
+                        td_loaded_root *loaded) {
     loader l = start(job, loaded, options->trusted);
     size_t count = desc->variable_count + options->variables.count;
     const char **names = NULL;
@@ -338,21 +331,21 @@ static size_t implied_outputs(const td_node *node) {
         return slots;
     for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
         if (td_graph_of(attr)) { /* Loop's body returns its condition first. */
-            size_t count = td_graph_of(attr)->output_count;
+            size_t count = td_graph_of(attr)->ir.output_count;
             return count - (count > 0 && td_node_is(node, "Loop"));
         }
     int64_t stated = td_attr_int(node->attrs, "num_outputs");
     return slots - 1 + (size_t)TD_MIN(TD_MAX(stated, 1), MOST_IMPLIED_OUTPUTS);
 }
 
-td_status td_node_load(td_job *job, const td_node_desc *desc, td_loaded *loaded) {
+td_status td_node_load(td_job *job, const td_node_desc *desc, td_loaded_root *loaded) {
     loader l = start(job, loaded, false);
     td_node_desc *copy = NULL;
     ALLOCATE(&l, copy, 1, sizeof *copy);
     TD_TRY(td_copy_node_desc(job, desc, loaded, copy));
     TD_TRY(td_check_ops(&(td_graph_desc){.nodes = copy, .node_count = 1}, false, l.error));
     frame f = {.graph = &loaded->graph, .is_open = true};
-    f.graph->root = f.graph;
+    f.graph->root = loaded;
     td_node *node = NULL;
     TD_TRY(add_node(&l, &f, copy, &node));
     node->standalone = true;
@@ -364,8 +357,8 @@ td_status td_node_load(td_job *job, const td_node_desc *desc, td_loaded *loaded)
     return check_node(&l, node);
 }
 
-void td_loaded_clear(td_loaded *loaded) {
+void td_loaded_root_clear(td_loaded_root *loaded) {
     td_map_clear(&loaded->graph.names);
-    td_held_release(loaded->held);
+    td_tensor_refs_release(loaded->tensors);
     td_arena_clear(&loaded->arena);
 }

@@ -1,7 +1,7 @@
-#include "compute/graph/rewrite.h"
+#include "compute/graph/detector/rewrite.h"
 
 typedef struct {
-    const td_graph *graph;
+    const td_loaded_graph *graph;
     const td_replacement *replacement;
     td_arena *arena;
     td_error *error;
@@ -159,7 +159,7 @@ static td_status rewrite_matches(td_job *job, rewriter *r, const td_matches *mat
     return TD_OK;
 }
 
-td_status td_rewrite(td_job *job, const td_graph *graph, const td_replacement *replacement,
+td_status td_rewrite(td_job *job, const td_loaded_graph *graph, const td_replacement *replacement,
                      td_arena *arena, td_graph_desc *desc, size_t *rewritten) {
     td_matches matches;
     TD_TRY(td_pattern_match(job, replacement->pattern, graph, arena, &matches));

@@ -1,4 +1,4 @@
-#include "compute/graph/slots.h"
+#include "compute/graph/loader/check_names.h"
 
 #include "compute/core/schema.h"
 

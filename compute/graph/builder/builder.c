@@ -1,8 +1,5 @@
 /* The builder's lifetime, its failures, and the values that have no producer. */
-#include "compute/graph/builder.h"
-
-#include "compute/core/schema.h"
-#include "compute/graph/held.h"
+#include "compute/graph/builder/internal.h"
 
 #include <stdarg.h>
 #include <stdio.h>
@@ -12,11 +9,11 @@ void td_builder_init(td_builder *builder, td_job *job) {
                             .error = &job->error,
                             .arena = {.account = job->account},
                             .target = td_job_target(job),
-                            .order = SIZE_MAX};
+                            .sort_key = SIZE_MAX};
 }
 
 void td_builder_clear(td_builder *builder) {
-    td_held_release(builder->held);
+    td_tensor_refs_release(builder->held);
     builder->held = NULL;
     builder->graph = (td_graph){0};
     td_arena_clear(&builder->arena);
@@ -75,7 +72,7 @@ void *td_build_alloc(td_builder *builder, size_t count, size_t size) {
 
 void td_builder_emit_for(td_builder *builder, const td_node *node, const char *fusion) {
     builder->origin = node ? node->origin : NULL;
-    builder->order = node ? node->order : SIZE_MAX;
+    builder->sort_key = node ? node->sort_key : SIZE_MAX;
     builder->fusion = fusion;
 }
 
@@ -107,7 +104,8 @@ td_value *td_new_value(td_builder *builder, const td_tensor *type) {
 }
 
 void td_builder_hold(td_builder *builder, td_tensor *tensor) {
-    td_build_check(builder, td_hold(&builder->held, tensor, &builder->arena, builder->error));
+    td_build_check(builder,
+                   td_tensor_refs_add(&builder->held, tensor, &builder->arena, builder->error));
 }
 
 td_value *td_parameter(td_builder *builder, const td_tensor *like) {
@@ -115,14 +113,9 @@ td_value *td_parameter(td_builder *builder, const td_tensor *like) {
     td_value *value = td_new_value(builder, like);
     if (value->lod)
         td_builder_hold(builder, td_tensor_retain(value->lod));
-    if ((graph->input_count & (graph->input_count - 1)) == 0) { /* It doubles at powers of 2. */
-        td_value **inputs =
-            td_build_alloc(builder, TD_MAX(1, 2 * graph->input_count), sizeof(td_value *));
-        for (size_t i = 0; i < graph->input_count; i++)
-            inputs[i] = graph->inputs[i];
-        graph->inputs = inputs;
-    }
-    return graph->inputs[graph->input_count++] = value;
+    td_build_check(builder, td_values_append(&graph->inputs, &graph->input_count, value,
+                                             &builder->arena, builder->error));
+    return value;
 }
 
 td_value *td_constant_taken(td_builder *builder, td_tensor *tensor) {
@@ -130,24 +123,6 @@ td_value *td_constant_taken(td_builder *builder, td_tensor *tensor) {
     td_value *value = td_new_value(builder, tensor);
     value->constant = tensor;
     return value;
-}
-
-static td_value *constant(td_builder *builder, td_tensor *tensor, bool traced) {
-    td_tensor *dense = NULL;
-    if (tensor->kind == TD_ROW_SPARSE)
-        td_build_check(builder, td_tensor_view(builder->job, tensor, &tensor->shape, &dense));
-    td_value *value = td_constant_taken(builder, dense ? dense : td_tensor_retain(tensor));
-    value->traced = traced;
-    return dense ? td_from_rows(builder, td_constant(builder, tensor->rows), value, tensor->height)
-                 : value;
-}
-
-td_value *td_constant(td_builder *builder, td_tensor *tensor) {
-    return constant(builder, tensor, false);
-}
-
-td_value *td_traced(td_builder *builder, td_tensor *tensor) {
-    return constant(builder, tensor, true);
 }
 
 td_value *td_constant_data(td_builder *builder, td_dtype dtype, td_shape shape, const void *data) {

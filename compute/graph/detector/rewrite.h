@@ -2,7 +2,7 @@
  * description, to be loaded and checked like any other. */
 #pragma once
 
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 
 typedef struct {
     const td_pattern *pattern;
@@ -20,6 +20,6 @@ typedef struct {
 
 /* Deletes each match's intermediate ops, and its other ops but inputs whose output the replacement
  * assigns. `desc` has only the new variables, and points into the arena and both arguments. */
-TD_MUST_USE td_status td_rewrite(td_job *job, const td_graph *graph,
+TD_MUST_USE td_status td_rewrite(td_job *job, const td_loaded_graph *graph,
                                  const td_replacement *replacement, td_arena *arena,
                                  td_graph_desc *desc, size_t *rewritten);

@@ -1,7 +1,9 @@
-/* The detector's inner interface, for running many patterns over one graph. */
+/* The detector's inner interface, for running many patterns over one graph. A prepared pattern may
+ * be shared by any threads. An index lies in its arena, serves one job, and holds until the graph
+ * is tidied again. */
 #pragma once
 
-#include "compute/graph/pattern.h"
+#include "compute/graph/detector/pattern.h"
 
 #define TD_OP_SET_WORDS 8
 
@@ -19,14 +21,16 @@ TD_MUST_USE td_status td_pattern_prepare(const td_pattern *pattern, td_prepared_
 /* A graph's nodes by op: those of op i are [first[i], first[i + 1]), in the graph's order. */
 typedef struct {
     const td_graph *graph;
+    td_value *const *variables; /* of a loaded graph: values that a pattern may match too */
+    size_t variable_count;
     td_node **nodes;
     size_t *first;
-    uint64_t present[TD_OP_SET_WORDS];
-    /* By node id, found out when it is first asked; NULL if every node may match. */
+    uint64_t present[TD_OP_SET_WORDS]; /* a bit for each op that has a node */
+    /* By node id: whether it is static, filled in when first needed. NULL if any node may match. */
     enum td_eligibility { TD_UNASKED, TD_ELIGIBLE, TD_INELIGIBLE } * eligibility;
 } td_node_index;
 
-/* With `static_only`, other nodes never match. */
+/* With `static_only`, only static nodes (td_node_is_static) can match. */
 TD_MUST_USE td_status td_index_nodes(const td_graph *graph, bool static_only, td_arena *arena,
                                      td_node_index *index, td_error *error);
 

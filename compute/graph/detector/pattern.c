@@ -1,6 +1,6 @@
 /* Prepares patterns and graphs for the search in search.c. */
 #include "compute/core/schema.h"
-#include "compute/graph/search.h"
+#include "compute/graph/detector/search.h"
 
 #include <assert.h>
 #include <string.h>
@@ -95,19 +95,5 @@ td_status td_index_nodes(const td_graph *graph, bool static_only, td_arena *aren
         index->first[op + 2] += index->first[op + 1];
     for (size_t i = 0; i < graph->node_count; i++)
         index->nodes[index->first[graph->nodes[i]->op_index + 1]++] = graph->nodes[i];
-    return TD_OK;
-}
-
-td_status td_pattern_match(td_job *job, const td_pattern *pattern, const td_graph *graph,
-                           td_arena *arena, td_matches *matches) {
-    td_prepared_pattern prepared;
-    td_node_index index;
-    bool exhausted = false;
-    TD_TRY(td_pattern_prepare(pattern, &prepared, &job->error));
-    TD_TRY(td_index_nodes(graph, false, arena, &index, &job->error));
-    TD_TRY(td_search(job, &prepared, &index, arena, matches, &exhausted));
-    if (exhausted)
-        return TD_FAIL(&job->error, TD_RESOURCE_EXHAUSTED,
-                       "the search passed its budget of steps; make the pattern more specific");
     return TD_OK;
 }

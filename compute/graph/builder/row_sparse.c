@@ -1,5 +1,5 @@
 /* The ops that can work on a row-sparse value's rows alone. */
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/internal.h"
 
 static const td_node *sparse(const td_value *value) {
     const td_node *node = td_produced_by(value, "FromRows");
@@ -81,18 +81,6 @@ static const struct {
     {"Add", add_or_subtract}, {"Sub", add_or_subtract}, {"Mul", scale},
     {"Div", scale},           {"Neg", negate},          {"Cast", cast},
 };
-
-td_value *td_as_row_sparse(td_builder *builder, const td_node *from_rows) {
-    td_value *parts[2] = {from_rows->inputs[0], from_rows->inputs[1]};
-    td_dtype dtype = from_rows->outputs[0]->dtype;
-    if (td_attr_int(from_rows->attrs, "is_sum")) {
-        td_value *wide = td_cast(builder, parts[1], dtype == TD_FLOAT64 ? dtype : TD_FLOAT32);
-        td_emit_many(builder, "MergeRows", NULL, TD_VALUES(parts[0], wide), parts, 2);
-        parts[1] = td_cast(builder, parts[1], dtype);
-    }
-    const td_attr *attrs = TD_ATTRS(TD_INT("height", td_attr_int(from_rows->attrs, "height")));
-    return td_emit(builder, "AsRowSparse", attrs, parts, 2);
-}
 
 td_value *td_keep_sparse(td_builder *builder, const td_node *node) {
     bool any = false;

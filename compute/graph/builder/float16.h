@@ -1,7 +1,7 @@
 /* Keeps the float16 values of a graph in float32 between its ops. For td_build. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 /* The `fusion` label of a node that widens a float16 value for the op that reads it. */
 #define TD_WIDENING "widen float16"

@@ -1,5 +1,5 @@
 /* Finds a pattern's matches by backtracking outward from its rarest node. */
-#include "compute/graph/search.h"
+#include "compute/graph/detector/search.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -335,8 +335,8 @@ static void start_from_values(search *s) {
     const td_graph *graph = s->index->graph;
     for (size_t i = 0; i < graph->input_count; i++)
         try_binding(s, 0, (td_bound){.value = graph->inputs[i]});
-    for (size_t i = 0; i < graph->variable_count; i++)
-        try_binding(s, 0, (td_bound){.value = graph->variables[i]});
+    for (size_t i = 0; i < s->index->variable_count; i++)
+        try_binding(s, 0, (td_bound){.value = s->index->variables[i]});
     for (size_t i = 0; i < graph->node_count; i++)
         for (size_t k = 0; k < graph->nodes[i]->output_count; k++)
             try_binding(s, 0, (td_bound){.value = graph->nodes[i]->outputs[k]});
@@ -411,4 +411,20 @@ td_status td_search(td_job *job, const td_prepared_pattern *prepared, const td_n
         drop_overlaps(&s, matches);
     *exhausted = s.steps_left == 0;
     return s.status;
+}
+
+td_status td_pattern_match(td_job *job, const td_pattern *pattern, const td_loaded_graph *graph,
+                           td_arena *arena, td_matches *matches) {
+    td_prepared_pattern prepared;
+    td_node_index index;
+    bool exhausted = false;
+    TD_TRY(td_pattern_prepare(pattern, &prepared, &job->error));
+    TD_TRY(td_index_nodes(&graph->ir, false, arena, &index, &job->error));
+    index.variables = graph->variables;
+    index.variable_count = graph->variable_count;
+    TD_TRY(td_search(job, &prepared, &index, arena, matches, &exhausted));
+    if (exhausted)
+        return TD_FAIL(&job->error, TD_RESOURCE_EXHAUSTED,
+                       "the search passed its budget of steps; make the pattern more specific");
+    return TD_OK;
 }

@@ -40,15 +40,15 @@ static void mark_live(td_graph *graph, workspace *work) {
     }
 }
 
-/* A stable counting sort of all nodes, by `order`, into the queue. */
+/* A stable counting sort of all nodes, by `sort_key`, into the queue. */
 static void rank(const td_graph *graph, workspace *work) {
     size_t count = graph->node_count;
     for (size_t i = 0; i < count; i++)
-        work->cursor[TD_MIN(graph->nodes[i]->order, count - 1) + 1]++;
+        work->cursor[TD_MIN(graph->nodes[i]->sort_key, count - 1) + 1]++;
     for (size_t i = 0; i < count; i++)
         work->cursor[i + 1] += work->cursor[i];
     for (size_t i = 0; i < count; i++)
-        work->queue[work->cursor[TD_MIN(graph->nodes[i]->order, count - 1)]++] = graph->nodes[i];
+        work->queue[work->cursor[TD_MIN(graph->nodes[i]->sort_key, count - 1)]++] = graph->nodes[i];
     memset(work->cursor, 0, count * sizeof *work->cursor);
 }
 
@@ -93,7 +93,7 @@ static td_status list_uses(td_graph *graph, td_arena *arena, td_error *error) {
     forget_uses(graph->outputs, graph->output_count);
     for (size_t i = 0; i < graph->node_count; i++) {
         td_node *node = graph->nodes[i];
-        node->id = node->order = i;
+        node->id = node->sort_key = i;
         forget_uses(node->inputs, td_node_operand_count(node));
         forget_uses(node->outputs, node->output_count);
         total += td_node_operand_count(node);
@@ -175,20 +175,4 @@ td_status td_graph_tidy(td_graph *graph, td_arena *arena, td_error *error) {
 
 td_status td_graph_sort(td_graph *graph, td_arena *arena, td_error *error) {
     return arrange(graph, true, arena, error);
-}
-
-td_status td_graph_append(td_graph *graph, td_node *node, td_arena *arena, td_error *error) {
-    if (graph->node_count == graph->node_capacity) {
-        size_t capacity = TD_MAX(8, 2 * graph->node_capacity);
-        td_node **nodes = td_arena_alloc(arena, capacity, sizeof(td_node *), error);
-        if (!nodes)
-            return TD_RESOURCE_EXHAUSTED;
-        for (size_t i = 0; i < graph->node_count; i++)
-            nodes[i] = graph->nodes[i];
-        graph->nodes = nodes;
-        graph->node_capacity = capacity;
-    }
-    node->id = graph->node_count;
-    graph->nodes[graph->node_count++] = node;
-    return TD_OK;
 }

@@ -2,10 +2,11 @@
  *
  * A pattern is a small connected graph of op nodes and value nodes, each with a predicate. The
  * detector finds its one-to-one matches in a tidy graph, drops the invalid ones and then those that
- * overlap an earlier one, and only then are handlers called. */
+ * overlap an earlier one, and only then are handlers called. Patterns are constant data, which any
+ * thread may read. */
 #pragma once
 
-#include "compute/graph/builder.h"
+#include "compute/graph/builder/builder.h"
 
 #define TD_PATTERN_NODES 32
 #define TD_PATTERN_EDGES 48
@@ -34,7 +35,7 @@ typedef struct td_pattern_node {
     td_role role;
     const char *ops; /* of an op node: "Add" or "Add|Sub"; NULL for any */
 
-    /* Either may be NULL. They are never called on no node. */
+    /* Either may be NULL. Their first argument never is. */
     bool (*op_is)(const td_node *node, const struct td_pattern_node *self);
     bool (*value_is)(const td_value *value, const struct td_pattern_node *self);
     const void *details; /* for the predicate */
@@ -63,7 +64,7 @@ typedef struct td_pattern {
     int rank;
 
     td_pattern_node nodes[TD_PATTERN_NODES]; /* up to the first TD_NO_NODE */
-    td_pattern_edge edges[TD_PATTERN_EDGES]; /* up to the first from a node to itself */
+    td_pattern_edge edges[TD_PATTERN_EDGES]; /* up to the first whose `from` is its `to` */
 
     /* A condition on the whole match, or NULL; it is tested before overlaps are dropped. */
     bool (*accept)(const td_bound *match);
@@ -101,7 +102,8 @@ typedef struct {
 /* Only reads the graph, and allocates in `arena`. Fails if the pattern is malformed, or if the
  * search passes a budget of steps that grows with the graph. */
 TD_MUST_USE td_status td_pattern_match(td_job *job, const td_pattern *pattern,
-                                       const td_graph *graph, td_arena *arena, td_matches *matches);
+                                       const td_loaded_graph *graph, td_arena *arena,
+                                       td_matches *matches);
 
 /* Whether one of a pattern's nodes could bind that node or value; false for NULL. */
 bool td_pattern_accepts_op(const td_pattern_node *wanted, const td_node *node);

@@ -16,9 +16,9 @@
  *
  * Where shapes depend on data, so that a value's dtype is not known yet, the casts are the ops
  * WidenFloat16 and RoundToFloat16, which pass any other dtype on as it is. */
-#include "compute/graph/float16.h"
+#include "compute/graph/builder/float16.h"
 
-#include "compute/core/schema.h"
+#include "compute/graph/builder/internal.h"
 
 #include <string.h>
 
@@ -87,13 +87,9 @@ static td_value *rounded(td_builder *builder, td_value *wide) {
     return value;
 }
 
-static const td_slot *slot_at(const td_node *node, size_t position) {
-    return &node->op->inputs[td_slot_of(node->op->inputs, node->input_count, position)];
-}
-
 /* Whether the operand at `position` must have the dtype that the op works in. */
 static bool has_op_dtype(const td_node *node, size_t position) {
-    const td_slot *slot = slot_at(node, position);
+    const td_slot *slot = td_input_slot(node, position);
     return slot == &node->op->inputs[node->op->dtype_slot] || (slot->flags & TD_SAME_DTYPE);
 }
 

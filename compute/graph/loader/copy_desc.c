@@ -1,10 +1,10 @@
-#include "compute/graph/copy.h"
+#include "compute/graph/loader/copy_desc.h"
 
 #include <string.h>
 
 typedef struct {
     td_job *job;
-    td_loaded *loaded;
+    td_loaded_root *loaded;
     size_t nodes;
     int depth;
 } copier;
@@ -44,14 +44,14 @@ static td_status copy_tensor(copier *c, td_attr *attr) {
     td_tensor *tensor = td_tensor_retain(attr->loaded), *held = NULL;
     if (!tensor)
         TD_TRY(td_tensor_from_literal(c->job, attr->literal, &tensor));
-    TD_TRY(td_hold(&c->loaded->held, tensor, arena, &c->job->error));
+    TD_TRY(td_tensor_refs_add(&c->loaded->tensors, tensor, arena, &c->job->error));
     td_literal *literal = td_arena_alloc(arena, 1, sizeof *literal, &c->job->error);
     if (!literal)
         return TD_RESOURCE_EXHAUSTED;
     TD_TRY(td_tensor_to_literal(c->job, tensor, arena, literal, &held));
     attr->literal = literal;
     attr->loaded = tensor;
-    return td_hold(&c->loaded->held, held, arena, &c->job->error);
+    return td_tensor_refs_add(&c->loaded->tensors, held, arena, &c->job->error);
 }
 
 static td_status copy_attr(copier *c, td_attr *attr) {
@@ -177,13 +177,13 @@ static td_status copy_graph(copier *c, const td_graph_desc **graph) {
     return TD_OK;
 }
 
-td_status td_copy_graph_desc(td_job *job, const td_graph_desc *desc, td_loaded *loaded,
+td_status td_copy_graph_desc(td_job *job, const td_graph_desc *desc, td_loaded_root *loaded,
                              const td_graph_desc **copy) {
     *copy = desc;
     return copy_graph(&(copier){.job = job, .loaded = loaded}, copy);
 }
 
-td_status td_copy_node_desc(td_job *job, const td_node_desc *desc, td_loaded *loaded,
+td_status td_copy_node_desc(td_job *job, const td_node_desc *desc, td_loaded_root *loaded,
                             td_node_desc *copy) {
     *copy = *desc;
     return copy_node(&(copier){.job = job, .loaded = loaded, .depth = 1}, copy);
