@@ -79,18 +79,14 @@ td_status td_cuda_start_device(td_job *job, cudaMemPool_t *pool) {
     return status;
 }
 
-/* A recording is replayed on other operands, so it keeps every check. */
 static td_status queue(const td_kernel *kernel, td_call *call) {
     if (call->op->flags & TD_OP_EFFECT)
         return td_kernel_run(kernel, call); /* A collective parks, so it may not hold a handle. */
     td_cuda_stream *stream = td_cuda_stream_of(call->job);
-    bool might_refuse = stream->base.may_refuse;
     stream->blas = td_blas_borrow(stream->base.device);
     td_status status = td_kernel_run(kernel, call);
     td_blas_return(stream->base.device, stream->blas);
     stream->blas = NULL;
-    if (stream->base.may_refuse && !might_refuse && stream->lane == stream->work)
-        stream->base.may_refuse = !td_cuda_will_accept(call);
     return status;
 }
 

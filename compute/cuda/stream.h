@@ -78,9 +78,6 @@ TD_MUST_USE td_status td_blas_start(td_job *job, cudaMemPool_t pool);
 cublasHandle_t td_blas_borrow(int device);
 void td_blas_return(int device, cublasHandle_t handle);
 
-/* acceptance.c */
-bool td_cuda_will_accept(td_call *call);
-
 /* memory.c */
 TD_MUST_USE td_status td_cuda_create_pool(int device, cudaMemPool_t *pool, td_error *error);
 td_status td_cuda_allocate(td_job *job, size_t bytes, const void *contents,

@@ -203,6 +203,7 @@ static void vacate_after(placer *p, size_t step, td_value *const *values, size_t
 
 static void prepare_step(td_builder *builder, placer *p, td_step *step) {
     td_call call = td_node_call(builder, step->node);
+    call.node = step->node;
     td_build_check(builder, td_kernel_prepare(step->kernel, &call, &builder->arena));
     step->state = call.state;
     if (step->kernel->backend != builder->target.backend)

@@ -1,18 +1,24 @@
-/* Every element-wise op is a chain, as on the CPU. */
+/* Element-wise ops, casts and epilogues. Each is a chain of formulas, as on the CPU, and one
+ * launch. */
 #include "compute/ops/common/elementwise.h"
 #include "compute/cuda/kernels/kernel.h"
+#include "compute/cuda/kernels/operand_range.h"
 
 #include <string.h>
 
 _Static_assert(TD_LINK_INPUTS == TD_CHAIN_INPUTS && TD_LINKS == TD_CHAIN_LENGTH, "a chain fits");
 
-static void link_up(const td_chain *chain, td_chain_work *work) {
-    int writers[TD_CHAIN_REGISTERS] = {0};
+/* Turns instructions into links. A result that only the next link reads is handed straight on, and
+ * only the others are kept in registers. */
+static void link_chain(const td_chain *chain, td_chain_work *work) {
+    int writers[TD_CHAIN_REGISTERS] = {0}; /* the last link to write each register */
     for (int i = 0; i < chain->length; i++) {
         const td_instruction *instruction = &chain->code[i];
         td_link *link = &work->links[i];
-        *link =
-            (td_link){instruction->alpha, instruction->beta, instruction->formula, .kept_in = -1};
+        *link = (td_link){.alpha = instruction->alpha,
+                          .beta = instruction->beta,
+                          .formula = instruction->formula,
+                          .kept_in = -1};
         for (size_t k = 0; k < TD_COUNT_OF(link->operands); k++) {
             int from = instruction->operands[k], writer = writers[from];
             if (from >= TD_CHAIN_INPUTS && writer == i - 1) {
@@ -28,47 +34,91 @@ static void link_up(const td_chain *chain, td_chain_work *work) {
     work->length = chain->length;
 }
 
-static td_status run_chain(td_call *call, const td_chain *chain, td_dtype domain) {
+/* Fills in all of a zeroed `work` but its operands. */
+static void prepare_chain(const td_call *call, const td_chain *chain, td_dtype domain,
+                          td_chain_work *work) {
     td_broadcast_walk walk;
     td_broadcast_walk_of(call, &walk);
-    td_chain_work work = {domain, .rank = walk.rank, .output = td_elements_of(td_output(call, 0))};
-    link_up(chain, &work);
+    work->domain = domain;
+    work->rank = walk.rank;
+    link_chain(chain, work);
     size_t bytes = (size_t)walk.rank * sizeof(int64_t);
-    memcpy(work.sizes, walk.sizes, bytes);
-    for (size_t i = 0; i < call->input_count; i++) {
-        work.inputs[i] = td_elements_of(td_input(call, i));
-        memcpy(work.strides[i], walk.strides[i], bytes);
-    }
-    if (td_dtype_in(domain, TD_INTEGERS) && td_formula_divides(work.links[0].formula))
-        work.alarm = td_alarm_for(call);
-    if (td_dtype_in(work.output.dtype, TD_SIGNED))
-        work.lowest = INT64_MIN >> (64 - (8 * td_dtype_size(work.output.dtype)));
-    TD_LAUNCH(call, td_launch_chain, &work);
-    return TD_OK;
-}
-
-static td_status run_elementwise(td_call *call) {
-    td_chain chain;
-    td_chain_of(call, &chain);
-    return run_chain(call, &chain, td_chain_dtype(call));
+    memcpy(work->sizes, walk.sizes, bytes);
+    for (size_t i = 0; i < call->input_count; i++)
+        memcpy(work->strides[i], walk.strides[i], bytes);
+    td_dtype dtype = td_output(call, 0)->dtype;
+    if (td_dtype_in(dtype, TD_SIGNED))
+        work->lowest = INT64_MIN >> (64 - (8 * td_dtype_size(dtype)));
 }
 
 /* Applies a formula to the result so far, or to the first input, and to input `operand` if any. */
 static void append(td_chain *chain, td_formula formula, int operand, double alpha) {
     int so_far = chain->length ? TD_CHAIN_INPUTS : 0;
-    chain->code[chain->length++] = (td_instruction){
-        formula, TD_CHAIN_INPUTS, {so_far, operand ? operand : so_far, so_far}, alpha};
+    chain->code[chain->length++] =
+        (td_instruction){.formula = formula,
+                         .result = TD_CHAIN_INPUTS,
+                         .operands = {so_far, operand ? operand : so_far, so_far},
+                         .alpha = alpha};
 }
 
-static td_status run_cast(td_call *call) {
+/* ---- The ops ---- */
+
+enum { DIVISOR = 1 }; /* or a power's exponent */
+
+typedef struct {
+    td_chain_work work;
+    bool checks_divisor;
+    td_integer_range divisor;
+} elementwise_state;
+
+static td_status prepare_elementwise(td_call *call, void *memory) {
+    elementwise_state *state = memory;
+    td_chain chain;
+    td_chain_of(call, &chain);
+    prepare_chain(call, &chain, td_chain_dtype(call), &state->work);
+    state->checks_divisor =
+        td_dtype_in(state->work.domain, TD_INTEGERS) && td_formula_divides(chain.code[0].formula);
+    if (state->checks_divisor)
+        state->divisor = td_range_from_producer(call, DIVISOR);
+    return TD_OK;
+}
+
+static td_status prepare_cast(td_call *call, void *memory) {
+    elementwise_state *state = memory;
     td_chain chain = {0};
     append(&chain, TD_FORMULA_COPY, 0, 0);
-    return run_chain(call, &chain, td_chain_dtype(call));
+    prepare_chain(call, &chain, td_chain_dtype(call), &state->work);
+    return TD_OK;
 }
 
-td_status td_cuda_finish(td_call *call, td_tensor *y, const td_tensor *scale,
-                         const td_tensor *shift, const td_tensor *residual,
-                         td_activation activation) {
+/* A negative power of 0 divides by zero, and dividing by -1 can overflow. */
+static bool is_safe_divisor(td_formula formula, td_integer_range range) {
+    if (formula == TD_FORMULA_POW)
+        return td_range_is_within(range, 0, INT64_MAX);
+    return td_range_is_within(range, 1, INT64_MAX) || td_range_is_within(range, INT64_MIN, -2);
+}
+
+static td_status run_elementwise(td_call *call) {
+    const elementwise_state *state = call->state;
+    td_chain_work work = state->work;
+    work.output = td_elements_of(td_output(call, 0));
+    for (size_t i = 0; i < call->input_count; i++)
+        work.inputs[i] = td_elements_of(td_input(call, i));
+    if (state->checks_divisor) {
+        td_integer_range divisor = td_range_of_input(call, DIVISOR, state->divisor);
+        work.alarm = td_alarm_unless(call, is_safe_divisor(work.links[0].formula, divisor));
+    }
+    TD_LAUNCH(call, td_launch_chain, &work);
+    return TD_OK;
+}
+
+/* ---- Epilogues ---- */
+
+/* The inputs of an epilogue's chain. */
+enum { SUMS, SCALE, SHIFT, RESIDUAL, EPILOGUE_INPUTS };
+
+void td_cuda_prepare_epilogue(const td_call *call, td_epilogue_operands given,
+                              td_activation activation, td_chain_work *epilogue) {
     static const td_formula formulas[] = {
         [TD_ACTIVATE_CLIP] = TD_FORMULA_CLAMP,
         [TD_ACTIVATE_GELU] = TD_FORMULA_GELU,
@@ -79,8 +129,8 @@ td_status td_cuda_finish(td_call *call, td_tensor *y, const td_tensor *scale,
         [TD_ACTIVATE_HARD_SWISH] = TD_FORMULA_HARD_SWISH,
         [TD_ACTIVATE_LEAKY_RELU] = TD_FORMULA_LEAKY_RELU,
     };
-    enum { SCALE = 1, SHIFT, RESIDUAL };
-    td_tensor *inputs[] = {y, (td_tensor *)scale, (td_tensor *)shift, (td_tensor *)residual};
+    td_tensor *inputs[EPILOGUE_INPUTS] = {td_output(call, 0), (td_tensor *)given.scale,
+                                          (td_tensor *)given.shift, (td_tensor *)given.residual};
     td_chain chain = {0};
     for (int i = SCALE; i <= RESIDUAL; i++)
         if (inputs[i])
@@ -90,16 +140,32 @@ td_status td_cuda_finish(td_call *call, td_tensor *y, const td_tensor *scale,
                activation.kind == TD_ACTIVATE_SILU ? 1 : activation.low);
         chain.code[chain.length - 1].beta = activation.high;
     }
-    td_call finishing = *call;
-    finishing.inputs = inputs;
-    finishing.input_count = TD_COUNT_OF(inputs);
-    finishing.outputs = &y;
-    td_dtype domain = y->dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32;
-    return chain.length ? run_chain(&finishing, &chain, domain) : TD_OK;
+    td_call as_elementwise = *call;
+    as_elementwise.inputs = inputs;
+    as_elementwise.input_count = EPILOGUE_INPUTS;
+    td_dtype domain = inputs[SUMS]->dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32;
+    prepare_chain(&as_elementwise, &chain, domain, epilogue);
+}
+
+td_status td_cuda_run_epilogue(td_call *call, td_epilogue_operands given,
+                               const td_chain_work *epilogue) {
+    if (epilogue->length == 0)
+        return TD_OK;
+    td_chain_work work = *epilogue;
+    work.output = work.inputs[SUMS] = td_elements_of(td_output(call, 0));
+    work.inputs[SCALE] = td_elements_of(given.scale);
+    work.inputs[SHIFT] = td_elements_of(given.shift);
+    work.inputs[RESIDUAL] = td_elements_of(given.residual);
+    TD_LAUNCH(call, td_launch_chain, &work);
+    return TD_OK;
 }
 
 /* The CPU's kernels say which dtypes each op takes, and are asked first. */
-#define CHAIN(op) TD_CUDA_KERNEL(#op, TD_ALL_DTYPES, run_elementwise)
+#define CHAIN(op)                                                                                  \
+    TD_CUDA_KERNEL(#op, TD_ALL_DTYPES, run_elementwise,                                            \
+                   TD_PREPARE(prepare_elementwise, elementwise_state))
+#define CAST(op, dtypes)                                                                           \
+    TD_CUDA_KERNEL(#op, dtypes, run_elementwise, TD_PREPARE(prepare_cast, elementwise_state))
 
 // clang-format off
 static const td_kernel kernels[] = {
@@ -115,8 +181,8 @@ static const td_kernel kernels[] = {
     CHAIN(SigmoidGradient), CHAIN(Sign), CHAIN(Sin), CHAIN(Sinh), CHAIN(Softplus), CHAIN(Sqrt),
     CHAIN(Sub), CHAIN(Swish), CHAIN(Tan), CHAIN(Tanh), CHAIN(TanhGradient), CHAIN(Where), CHAIN(Xor),
     CHAIN(RoundThrough),
-    TD_CUDA_KERNEL("Cast", TD_ALL_DTYPES, run_cast),
-    TD_CUDA_KERNEL("CastThrough", TD_FLOATS, run_cast),
+    CAST(Cast, TD_ALL_DTYPES),
+    CAST(CastThrough, TD_FLOATS),
 };
 // clang-format on
 TD_REGISTER_CUDA_KERNELS(kernels);

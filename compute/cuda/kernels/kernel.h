@@ -30,10 +30,18 @@ static inline td_elements td_elements_from(td_elements all, int64_t first) {
     return all;
 }
 
-/* For a kernel that may refuse its operands. The job then waits for it before it succeeds. */
+/* For a kernel that checks its operands on the GPU. The job waits for the outcome before it
+ * succeeds, unless the host knows that they are valid. A recording is replayed on other operands,
+ * so there that knowledge counts for nothing. */
+static inline td_alarm td_alarm_unless(const td_call *call, bool is_known_valid) {
+    td_cuda_stream *stream = td_cuda_stream_of(call->job);
+    if (!is_known_valid || stream->lane != stream->work)
+        stream->base.may_refuse = true;
+    return (td_alarm){stream->refusal, call->node};
+}
+
 static inline td_alarm td_alarm_for(const td_call *call) {
-    call->job->stream->may_refuse = true;
-    return (td_alarm){td_cuda_stream_of(call->job)->refusal, call->node};
+    return td_alarm_unless(call, false);
 }
 
 static inline void td_grid_append(td_grid *grid, int64_t size, int64_t first, int64_t second,
@@ -50,10 +58,15 @@ TD_MUST_USE td_status td_cuda_move(td_call *call, td_elements to, td_elements fr
 /* Sets each element to the one at `element`, or without that to zero. */
 TD_MUST_USE td_status td_cuda_fill(td_call *call, td_tensor *tensor, const void *element);
 
-/* elementwise.c: applies compute/ops/common/epilogue.h in place. Any of the tensors may be NULL. */
-TD_MUST_USE td_status td_cuda_finish(td_call *call, td_tensor *y, const td_tensor *scale,
-                                     const td_tensor *shift, const td_tensor *residual,
-                                     td_activation activation);
+/* elementwise.c: applies compute/ops/common/epilogue.h to the call's output, in place. */
+typedef struct {
+    const td_tensor *scale, *shift, *residual; /* any may be NULL */
+} td_epilogue_operands;
+/* Fills a zeroed `epilogue` from the operands' types, and keeps no pointer to them. */
+void td_cuda_prepare_epilogue(const td_call *call, td_epilogue_operands given,
+                              td_activation activation, td_chain_work *epilogue);
+TD_MUST_USE td_status td_cuda_run_epilogue(td_call *call, td_epilogue_operands given,
+                                           const td_chain_work *epilogue);
 
 /* product.c: the loops of compute/ops/math/product.h, over operands of one dtype. */
 typedef struct {

@@ -51,6 +51,30 @@ static td_status check_finite(td_call *call) {
     return TD_OK;
 }
 
+typedef struct {
+    td_update_settings settings;
+    size_t parameter_count, operands_each;
+} update_state;
+
+static td_status prepare_update(td_call *call, void *state) {
+    td_update_inputs in = td_update_inputs_of(call);
+    *(update_state *)state = (update_state){in.settings, in.parameter_count, in.operands_each};
+    return TD_OK;
+}
+
+static td_update_inputs inputs_of(td_call *call) {
+    const update_state *state = call->state;
+    td_tensor *const *inputs = td_all_inputs(call);
+    td_tensor *const *factors = inputs + call->input_count - TD_FACTOR_COUNT;
+    return (td_update_inputs){.settings = state->settings,
+                              .parameter_count = state->parameter_count,
+                              .operands_each = state->operands_each,
+                              .operands = inputs,
+                              .gradients = factors - state->parameter_count,
+                              .ids = state->settings.sparse ? inputs[state->operands_each] : NULL,
+                              .factors = factors};
+}
+
 /* A check is an update without outputs. */
 static bool is_trial(const td_call *call) {
     return call->output_count == 0;
@@ -92,7 +116,7 @@ static size_t rule_workspace(td_call *call) {
 }
 
 static td_status update_or_try(td_call *call) {
-    td_update_inputs in = td_update_inputs_of(call);
+    td_update_inputs in = inputs_of(call);
     TD_TRY(begin_update(call, &in));
     for (size_t next = 0; next < in.parameter_count;) {
         td_update_work work = {call->workspace, .first_parameter = (int64_t)next};
@@ -108,11 +132,11 @@ static td_status update_or_try(td_call *call) {
 }
 
 static size_t rows_workspace(td_call *call) {
-    return RULE_BYTES + td_cuda_sort_workspace(td_update_inputs_of(call).gradients[0]);
+    return RULE_BYTES + td_cuda_sort_workspace(inputs_of(call).gradients[0]);
 }
 
 static td_status update_rows(td_call *call) {
-    td_update_inputs in = td_update_inputs_of(call);
+    td_update_inputs in = inputs_of(call);
     TD_TRY(begin_update(call, &in));
     td_update_rows_work work = {call->workspace, .table = elements_of_parameter(call, &in, 0)};
     TD_TRY(td_cuda_sort_rows(call, in.ids, in.gradients[0], in.operands[TD_WEIGHTS]->shape.sizes[0],
@@ -122,7 +146,7 @@ static td_status update_rows(td_call *call) {
 }
 
 static td_status try_rows(td_call *call) {
-    td_update_inputs in = td_update_inputs_of(call);
+    td_update_inputs in = inputs_of(call);
     TD_TRY(begin_update(call, &in));
     const td_shape *shape = &in.gradients[0]->shape;
     td_try_rows_work work = {.rule = call->workspace,
@@ -137,14 +161,16 @@ static td_status try_rows(td_call *call) {
     return TD_OK;
 }
 
+#define UPDATE_KERNEL(op, run, workspace_bytes)                                                    \
+    TD_CUDA_KERNEL(op, TD_ONLY(TD_FLOAT64), run, .workspace = workspace_bytes,                     \
+                   TD_PREPARE(prepare_update, update_state))
+
 static const td_kernel kernels[] = {
     TD_CUDA_KERNEL("GradientNorm", TD_ONLY(TD_FLOAT64), gradient_norm, .workspace = norm_workspace),
     TD_CUDA_KERNEL("CheckFinite", TD_ALL_DTYPES, check_finite),
-    TD_CUDA_KERNEL("CheckUpdate", TD_ONLY(TD_FLOAT64), update_or_try, .workspace = rule_workspace),
-    TD_CUDA_KERNEL("CheckUpdateRows", TD_ONLY(TD_FLOAT64), try_rows, .workspace = rule_workspace),
-    TD_CUDA_KERNEL("OptimizerUpdate", TD_ONLY(TD_FLOAT64), update_or_try,
-                   .workspace = rule_workspace),
-    TD_CUDA_KERNEL("OptimizerUpdateRows", TD_ONLY(TD_FLOAT64), update_rows,
-                   .workspace = rows_workspace),
+    UPDATE_KERNEL("CheckUpdate", update_or_try, rule_workspace),
+    UPDATE_KERNEL("CheckUpdateRows", try_rows, rule_workspace),
+    UPDATE_KERNEL("OptimizerUpdate", update_or_try, rule_workspace),
+    UPDATE_KERNEL("OptimizerUpdateRows", update_rows, rows_workspace),
 };
 TD_REGISTER_CUDA_KERNELS(kernels);

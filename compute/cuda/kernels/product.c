@@ -302,33 +302,40 @@ static packing plan_packing(td_call *call) {
     return terms >= FEWEST_PACKED_TERMS ? packed : unpacked;
 }
 
+static td_status prepare_product(td_call *call, void *state) {
+    packing *packed = state;
+    *packed = plan_packing(call);
+    return TD_OK;
+}
+
 static size_t product_workspace(td_call *call) {
-    packing packed = plan_packing(call);
-    return packed.bytes[TD_A] + packed.bytes[TD_B] +
-           td_cuda_multiplication_workspace(&packed.loops);
+    const packing *packed = call->state;
+    return packed->bytes[TD_A] + packed->bytes[TD_B] +
+           td_cuda_multiplication_workspace(&packed->loops);
 }
 
 static td_status run_product(td_call *call) {
     assert(!td_input(call, TD_PRODUCT_SHIFT) && "on a GPU, chains take the place of epilogues");
-    packing packed = plan_packing(call);
-    td_multiplication product = {packed.loops,
-                                 {td_elements_of(td_input(call, TD_A)),
-                                  td_elements_of(td_input(call, TD_B)),
-                                  td_elements_of(td_output(call, 0))},
+    const packing *packed = call->state;
+    td_multiplication product = {.loops = packed->loops,
+                                 .operands = {td_elements_of(td_input(call, TD_A)),
+                                              td_elements_of(td_input(call, TD_B)),
+                                              td_elements_of(td_output(call, 0))},
                                  .workspace = call->workspace};
-    if (td_loops_are_empty(&packed.loops))
+    if (td_loops_are_empty(&packed->loops))
         return td_cuda_fill(call, td_output(call, 0), NULL);
-    for (int operand = TD_A; operand <= TD_B && packed.bytes[operand]; operand++) {
+    for (int operand = TD_A; operand <= TD_B && packed->bytes[operand]; operand++) {
         td_elements given = product.operands[operand];
         product.operands[operand].data = product.workspace;
-        TD_TRY(td_cuda_move(call, product.operands[operand], given, packed.copies[operand]));
-        product.workspace = (char *)product.workspace + packed.bytes[operand];
+        TD_TRY(td_cuda_move(call, product.operands[operand], given, packed->copies[operand]));
+        product.workspace = (char *)product.workspace + packed->bytes[operand];
     }
     return td_cuda_multiply(call, &product);
 }
 
 static const td_kernel kernels[] = {
     TD_CUDA_KERNEL("Product", TD_FLOATS | TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64),
-                   run_product, .workspace = product_workspace),
+                   run_product, .workspace = product_workspace,
+                   TD_PREPARE(prepare_product, packing)),
 };
 TD_REGISTER_CUDA_KERNELS(kernels);

@@ -1,9 +1,11 @@
 /* Reduce, softmax and its losses, and the norms. */
 #include "compute/core/rounding.h"
 #include "compute/cuda/kernels/kernel.h"
+#include "compute/cuda/kernels/operand_range.h"
 #include "compute/ops/nn/normalization.h"
 
-/* What one team folds in a round, of a row or of a column. */
+/* Reduce works in rounds. Each cuts the lines into parts of at most this length, and a team folds
+ * each part into one element of the next round's lines, until a line is a single part. */
 enum { ROW_PART = 8192, COLUMN_PART = 1024 };
 
 static void split(td_reduce_work *round) {
@@ -11,20 +13,29 @@ static void split(td_reduce_work *round) {
     round->parts = TD_MAX(1, td_divide_up(round->length, round->part_length));
 }
 
-static td_reduce_work first_round(td_call *call) {
+typedef struct {
+    td_reduce_work first_round; /* without its operands */
+    int64_t divisor;            /* of the last round */
+} reduce_state;
+
+static td_status prepare_reduce(td_call *call, void *memory) {
     static const td_fold folds[] = {[TD_REDUCE_SUM] = TD_FOLD_SUM,
                                     [TD_REDUCE_MEAN] = TD_FOLD_SUM,
                                     [TD_REDUCE_MAX] = TD_FOLD_MAX,
                                     [TD_REDUCE_MIN] = TD_FOLD_MIN,
                                     [TD_REDUCE_PRODUCT] = TD_FOLD_PRODUCT};
-    const td_tensor *x = td_input(call, 0);
-    td_lines lines = td_lines_of(&x->shape, (int)td_attr_int(call->attrs, "first"),
+    reduce_state *state = memory;
+    td_reduction kind = td_reduction_of(call->attrs);
+    td_lines lines = td_lines_of(&td_input(call, 0)->shape, (int)td_attr_int(call->attrs, "first"),
                                  (int)td_attr_int(call->attrs, "end"));
-    td_reduce_work round = {td_elements_of(x),    .fold = folds[td_reduction_of(call->attrs)],
-                            .outer = lines.outer, .length = lines.length,
-                            .inner = lines.inner, .divisor = -1};
-    split(&round);
-    return round;
+    state->first_round = (td_reduce_work){.fold = folds[kind],
+                                          .outer = lines.outer,
+                                          .length = lines.length,
+                                          .inner = lines.inner,
+                                          .divisor = -1};
+    split(&state->first_round);
+    state->divisor = kind == TD_REDUCE_MEAN ? lines.length : -1;
+    return TD_OK;
 }
 
 static size_t partial_bytes(const td_reduce_work *round) {
@@ -33,8 +44,9 @@ static size_t partial_bytes(const td_reduce_work *round) {
 }
 
 static size_t reduce_workspace(td_call *call) {
+    const reduce_state *state = call->state;
     size_t bytes = 0;
-    for (td_reduce_work round = first_round(call); round.parts > 1; split(&round)) {
+    for (td_reduce_work round = state->first_round; round.parts > 1; split(&round)) {
         bytes += partial_bytes(&round);
         round.length = round.parts;
     }
@@ -42,8 +54,9 @@ static size_t reduce_workspace(td_call *call) {
 }
 
 static td_status run_reduce(td_call *call) {
-    td_reduce_work round = first_round(call);
-    int64_t length = round.length;
+    const reduce_state *state = call->state;
+    td_reduce_work round = state->first_round;
+    round.from = td_elements_of(td_input(call, 0));
     td_dtype dtype = td_dtype_in(round.from.dtype, TD_HALVES) ? TD_FLOAT32 : round.from.dtype;
     for (char *room = call->workspace; round.parts > 1; split(&round)) {
         round.to = (td_elements){room, dtype};
@@ -53,7 +66,7 @@ static td_status run_reduce(td_call *call) {
         round.length = round.parts;
     }
     round.to = td_elements_of(td_output(call, 0));
-    round.divisor = td_reduction_of(call->attrs) == TD_REDUCE_MEAN ? length : -1;
+    round.divisor = state->divisor;
     TD_LAUNCH(call, td_launch_reduce, &round);
     return TD_OK;
 }
@@ -80,26 +93,46 @@ DEFINE_KERNEL(label_loss, TD_ROW_LABEL_LOSS)
 DEFINE_KERNEL(cross_entropy, TD_ROW_CROSS_ENTROPY)
 DEFINE_KERNEL(cross_entropy_gradient, TD_ROW_CROSS_ENTROPY_GRADIENT)
 
+typedef struct {
+    td_labels_work work; /* without its operands */
+    td_integer_range labels;
+} labels_state;
+
+static td_status prepare_labels(td_call *call, void *memory) {
+    labels_state *state = memory;
+    state->work = (td_labels_work){.count = td_tensor_count(td_input(call, 0)),
+                                   .classes = td_attr_int(call->attrs, "classes"),
+                                   .ignored = td_attr_int(call->attrs, "ignore_index"),
+                                   .ignores = td_attr_find(call->attrs, "ignore_index") != NULL};
+    state->labels = td_range_from_producer(call, 0);
+    return TD_OK;
+}
+
 static td_status check_labels(td_call *call) {
-    td_labels_work work = {td_input(call, 0)->data,
-                           td_output(call, 0)->data,
-                           td_tensor_count(td_input(call, 0)),
-                           td_attr_int(call->attrs, "classes"),
-                           td_attr_int(call->attrs, "ignore_index"),
-                           td_attr_find(call->attrs, "ignore_index") != NULL,
-                           td_alarm_for(call)};
+    const labels_state *state = call->state;
+    td_integer_range range = td_range_of_input(call, 0, state->labels);
+    td_labels_work work = state->work;
+    work.labels = td_input(call, 0)->data;
+    work.checked = td_output(call, 0)->data;
+    work.alarm = td_alarm_unless(call, td_range_fits_axis(range, work.classes, false));
     TD_LAUNCH(call, td_launch_labels, &work);
     return TD_OK;
 }
 
+static td_status prepare_norm(td_call *call, void *state) {
+    td_norm *norm = state;
+    *norm = td_norm_of(call);
+    return TD_OK;
+}
+
 static td_norm_work norm_work(td_call *call) {
-    td_norm norm = td_norm_of(call);
+    const td_norm *norm = call->state;
     return (td_norm_work){.y = td_elements_of(td_output(call, 0)),
-                          .rows = norm.rows,
-                          .length = norm.length,
-                          .part_rows = td_norm_part_rows(norm.length),
-                          .epsilon = norm.epsilon,
-                          .centered = norm.centered};
+                          .rows = norm->rows,
+                          .length = norm->length,
+                          .part_rows = td_norm_part_rows(norm->length),
+                          .epsilon = norm->epsilon,
+                          .centered = norm->centered};
 }
 
 static td_status normalize(td_call *call) {
@@ -112,7 +145,8 @@ static td_status normalize(td_call *call) {
 }
 
 static size_t statistics_workspace(td_call *call) {
-    return 2 * (size_t)td_norm_of(call).rows * sizeof(double);
+    const td_norm *norm = call->state;
+    return 2 * (size_t)norm->rows * sizeof(double);
 }
 
 static td_status norm_gradient(td_call *call) {
@@ -129,18 +163,20 @@ static td_status norm_gradient(td_call *call) {
 
 static const td_kernel kernels[] = {
     TD_CUDA_KERNEL("Reduce", TD_FLOATS | TD_ONLY(TD_INT64) | TD_ONLY(TD_UINT64), run_reduce,
-                   .workspace = reduce_workspace),
+                   .workspace = reduce_workspace, TD_PREPARE(prepare_reduce, reduce_state)),
     TD_CUDA_KERNEL("SoftmaxRows", TD_FLOATS, softmax),
     TD_CUDA_KERNEL("LogSoftmaxRows", TD_FLOATS, log_softmax),
     TD_CUDA_KERNEL("SoftmaxGradient", TD_FLOATS, softmax_gradient),
     TD_CUDA_KERNEL("LabelLoss", TD_FLOATS, label_loss),
     TD_CUDA_KERNEL("CrossEntropy", TD_FLOATS, cross_entropy),
     TD_CUDA_KERNEL("CrossEntropyGradient", TD_FLOATS, cross_entropy_gradient),
-    TD_CUDA_KERNEL("CheckLabels", TD_ONLY(TD_INT64), check_labels),
-    TD_CUDA_KERNEL("LayerNorm", TD_FLOATS, normalize),
-    TD_CUDA_KERNEL("RmsNorm", TD_FLOATS, normalize),
-    TD_CUDA_KERNEL("LayerNormGradient", TD_FLOATS, norm_gradient,
-                   .workspace = statistics_workspace),
-    TD_CUDA_KERNEL("RmsNormGradient", TD_FLOATS, norm_gradient, .workspace = statistics_workspace),
+    TD_CUDA_KERNEL("CheckLabels", TD_ONLY(TD_INT64), check_labels,
+                   TD_PREPARE(prepare_labels, labels_state)),
+    TD_CUDA_KERNEL("LayerNorm", TD_FLOATS, normalize, TD_PREPARE(prepare_norm, td_norm)),
+    TD_CUDA_KERNEL("RmsNorm", TD_FLOATS, normalize, TD_PREPARE(prepare_norm, td_norm)),
+    TD_CUDA_KERNEL("LayerNormGradient", TD_FLOATS, norm_gradient, .workspace = statistics_workspace,
+                   TD_PREPARE(prepare_norm, td_norm)),
+    TD_CUDA_KERNEL("RmsNormGradient", TD_FLOATS, norm_gradient, .workspace = statistics_workspace,
+                   TD_PREPARE(prepare_norm, td_norm)),
 };
 TD_REGISTER_CUDA_KERNELS(kernels);

@@ -77,15 +77,22 @@ static td_status add_rows(td_call *call) {
     return scatter_over_input(call, TD_FOLD_SUM);
 }
 
-static td_status scatter_rows(td_call *call) {
+static td_status prepare_scatter_rows(td_call *call, void *state) {
     static const char *const names[] = {[TD_FOLD_SUM] = "add",
                                         [TD_FOLD_MAX] = "max",
                                         [TD_FOLD_MIN] = "min",
                                         [TD_FOLD_PRODUCT] = "mul"};
-    td_fold fold = TD_FOLD_SUM;
-    while (fold < TD_FOLD_LAST && !td_attr_is(call->attrs, "reduction", names[fold]))
-        fold++;
-    return scatter_over_input(call, fold);
+    td_fold *fold = state;
+    *fold = TD_FOLD_LAST; /* for "none" */
+    for (size_t i = 0; i < TD_COUNT_OF(names); i++)
+        if (td_attr_is(call->attrs, "reduction", names[i]))
+            *fold = (td_fold)i;
+    return TD_OK;
+}
+
+static td_status scatter_rows(td_call *call) {
+    const td_fold *fold = call->state;
+    return scatter_over_input(call, *fold);
 }
 
 static size_t merge_workspace(td_call *call) {
@@ -109,7 +116,8 @@ static td_status merge_rows(td_call *call) {
 static const td_kernel kernels[] = {
     TD_CUDA_KERNEL("FromRows", TD_ALL_DTYPES, from_rows, .workspace = scatter_workspace),
     TD_CUDA_KERNEL("AddRows", TD_ALL_DTYPES, add_rows, .workspace = scatter_workspace),
-    TD_CUDA_KERNEL("ScatterRows", TD_ALL_DTYPES, scatter_rows, .workspace = scatter_workspace),
+    TD_CUDA_KERNEL("ScatterRows", TD_ALL_DTYPES, scatter_rows, .workspace = scatter_workspace,
+                   TD_PREPARE(prepare_scatter_rows, td_fold)),
     TD_CUDA_KERNEL("MergeRows", TD_ONLY(TD_FLOAT32) | TD_ONLY(TD_FLOAT64), merge_rows,
                    .workspace = merge_workspace),
 };

@@ -1,6 +1,10 @@
-/* Pools, and convolutions as products with patches: [output pixels, groups, taps, input channels].
+/* Convolutions and pools.
+ *
+ * A convolution is a product with patches (im2col): [output pixels, groups, taps, input channels].
  * Channels come last there as in the images, so the filter is reordered to match. Patches are made
- * for some images at a time. */
+ * for some images at a time. A depthwise convolution has a kernel of its own instead.
+ *
+ * The workspace holds the reordered filter, then the patches, then the product's own workspace. */
 #include "compute/cuda/kernels/kernel.h"
 #include "compute/ops/math/product.h"
 #include "compute/ops/vision/conv.h"
@@ -9,71 +13,102 @@
 
 typedef enum { FORWARD, TRANSPOSED, FILTER_GRADIENT } direction;
 
+/* The window's input, the filter, and the window's output. Each direction has a different one of
+ * the three as its result. */
+enum { X, FILTER, Y, TENSORS };
+
 typedef struct {
     direction direction;
     td_conv conv;
-    td_elements x, y, filter; /* the window's input and output */
-    bool is_empty;            /* the result is sums of no terms */
-    bool is_direct;           /* it needs no product */
-    int64_t images;           /* at a time */
-    size_t patch_bytes;       /* 0 if `x` is its own patches */
-    size_t filter_bytes;      /* of its reordered copy; 0 if it needs none */
+    bool is_empty;       /* the result is sums of no terms */
+    bool is_depthwise;   /* it needs no product */
+    int64_t images;      /* at a time */
+    size_t patch_bytes;  /* 0 if `x` is its own patches */
+    size_t filter_bytes; /* of its reordered copy; 0 if it needs none */
+    td_chain_work epilogue;
 } convolution;
 
-static convolution read_convolution(td_call *call, direction way) {
-    const td_tensor *first = td_input(call, 0), *second = td_input(call, 1);
-    const td_tensor *result = td_output(call, 0),
-                    *filter = way == FILTER_GRADIENT ? result : second;
-    convolution c = {way,
-                     td_conv_of(call->attrs, &first->shape, &filter->shape),
-                     td_elements_of(way == TRANSPOSED ? result : first),
-                     td_elements_of(way == FORWARD      ? result
-                                    : way == TRANSPOSED ? first
-                                                        : second),
-                     td_elements_of(filter),
-                     .is_empty = td_tensor_count(first) == 0 || td_tensor_count(second) == 0};
-    c.is_direct = way != FILTER_GRADIENT && td_conv_is_depthwise(&c.conv);
-    if (!c.is_empty && td_window_taps(&c.conv.window) > 1 && (c.is_direct || c.conv.inputs > 1) &&
-        !td_attr_int(call->attrs, "taps_first"))
-        c.filter_bytes = (size_t)td_round_up(
-            td_tensor_count(filter) * (int64_t)td_dtype_size(filter->dtype), TD_ALIGNMENT);
-    c.images = c.conv.batch;
-    if (c.is_empty || c.is_direct || td_window_is_pointwise(&c.conv.window))
-        return c;
-    double image_bytes = (double)td_window_outputs(&c.conv.window) *
-                         (double)(c.conv.groups * c.conv.inputs * td_window_taps(&c.conv.window)) *
-                         (double)td_dtype_size(c.x.dtype);
-    c.images = (int64_t)TD_MAX(1, TD_MIN((double)c.images, (double)MOST_PATCH_BYTES / image_bytes));
-    double bytes = TD_MIN(image_bytes * (double)c.images, (double)TD_MAX_WORKSPACE);
-    c.patch_bytes = (size_t)td_round_up((int64_t)bytes, TD_ALIGNMENT);
-    return c;
+/* Which of the three tensors the op's first input, second input and output are. */
+static const int ROLES[][TENSORS] = {
+    [FORWARD] = {X, FILTER, Y}, [TRANSPOSED] = {Y, FILTER, X}, [FILTER_GRADIENT] = {X, Y, FILTER}};
+
+static td_epilogue_operands epilogue_operands(td_call *call) {
+    return (td_epilogue_operands){.scale = td_input(call, TD_CONV_SCALE),
+                                  .shift = td_input(call, TD_CONV_SHIFT),
+                                  .residual = td_input(call, TD_CONV_RESIDUAL)};
 }
 
-/* Each direction has a different one of the three as its result. */
-static td_multiplication multiplication_of(const convolution *c, int64_t images,
-                                           td_elements patches, td_elements y) {
+static void size_patches(convolution *state, td_dtype dtype) {
+    const td_conv *conv = &state->conv;
+    double image_bytes = (double)td_window_outputs(&conv->window) *
+                         (double)(conv->groups * conv->inputs * td_window_taps(&conv->window)) *
+                         (double)td_dtype_size(dtype);
+    double fitting = (double)MOST_PATCH_BYTES / image_bytes;
+    state->images = (int64_t)TD_MAX(1, TD_MIN((double)conv->batch, fitting));
+    double bytes = TD_MIN(image_bytes * (double)state->images, (double)TD_MAX_WORKSPACE);
+    state->patch_bytes = (size_t)td_round_up((int64_t)bytes, TD_ALIGNMENT);
+}
+
+static td_status prepare_convolution(td_call *call, direction way, convolution *state) {
+    const td_tensor *first = td_input(call, 0), *second = td_input(call, 1);
+    const td_tensor *filter = way == FILTER_GRADIENT ? td_output(call, 0) : second;
+    const td_tensor *x = way == TRANSPOSED ? td_output(call, 0) : first;
+    const td_conv *conv = &state->conv;
+    state->direction = way;
+    state->conv = td_conv_of(call->attrs, &first->shape, &filter->shape);
+    state->is_empty = td_tensor_count(first) == 0 || td_tensor_count(second) == 0;
+    state->is_depthwise = way != FILTER_GRADIENT && td_conv_is_depthwise(conv);
+    state->images = conv->batch;
+    td_cuda_prepare_epilogue(call, epilogue_operands(call), td_activation_read(call->attrs),
+                             &state->epilogue);
+    if (state->is_empty)
+        return TD_OK;
+    bool has_channels = state->is_depthwise || conv->inputs > 1;
+    if (td_window_taps(&conv->window) > 1 && has_channels &&
+        !td_attr_int(call->attrs, "taps_first"))
+        state->filter_bytes = (size_t)td_round_up(
+            td_tensor_count(filter) * (int64_t)td_dtype_size(filter->dtype), TD_ALIGNMENT);
+    if (!state->is_depthwise && !td_window_is_pointwise(&conv->window))
+        size_patches(state, x->dtype);
+    return TD_OK;
+}
+
+static td_status prepare_forward(td_call *call, void *state) {
+    return prepare_convolution(call, FORWARD, state);
+}
+
+static td_status prepare_transposed(td_call *call, void *state) {
+    return prepare_convolution(call, TRANSPOSED, state);
+}
+
+static td_status prepare_filter_gradient(td_call *call, void *state) {
+    return prepare_convolution(call, FILTER_GRADIENT, state);
+}
+
+/* The product for some images. In `tensors`, their patches take the place of X. */
+static td_multiplication multiplication_of(const convolution *state, int64_t images,
+                                           const td_elements tensors[TENSORS]) {
     enum { PIXELS, OUTPUTS, PATCH, GROUPS, AXES };
-    enum { PATCHES, FILTER, Y };
-    const td_conv *conv = &c->conv;
+    const td_conv *conv = &state->conv;
     int64_t patch = conv->inputs * td_window_taps(&conv->window);
     const int64_t sizes[] = {images * td_window_outputs(&conv->window), conv->outputs, patch,
                              conv->groups};
-    const int64_t strides[][AXES] = {[PATCHES] = {conv->groups * patch, 0, 1, patch},
+    const int64_t strides[][AXES] = {[X] = {conv->groups * patch, 0, 1, patch},
                                      [FILTER] = {0, patch, 1, conv->outputs * patch},
                                      [Y] = {conv->groups * conv->outputs, 1, 0, conv->outputs}};
-    const td_elements tensors[] = {patches, c->filter, y};
+    /* Which tensors are its A, B and Y, and which axes its rows, columns, depth and batch. */
     static const struct {
         int operands[3], loops[AXES];
-    } roles[] = {[FORWARD] = {{PATCHES, FILTER, Y}, {PIXELS, OUTPUTS, PATCH, GROUPS}},
-                 [TRANSPOSED] = {{Y, FILTER, PATCHES}, {PIXELS, PATCH, OUTPUTS, GROUPS}},
-                 [FILTER_GRADIENT] = {{Y, PATCHES, FILTER}, {OUTPUTS, PATCH, PIXELS, GROUPS}}};
+    } forms[] = {[FORWARD] = {{X, FILTER, Y}, {PIXELS, OUTPUTS, PATCH, GROUPS}},
+                 [TRANSPOSED] = {{Y, FILTER, X}, {PIXELS, PATCH, OUTPUTS, GROUPS}},
+                 [FILTER_GRADIENT] = {{Y, X, FILTER}, {OUTPUTS, PATCH, PIXELS, GROUPS}}};
 
-    td_multiplication product = {{TD_PRODUCT_LOOPS, AXES}};
+    td_multiplication product = {.loops = {.fixed = TD_PRODUCT_LOOPS, .count = AXES}};
     for (int operand = TD_A; operand <= TD_Y; operand++) {
-        int tensor = roles[c->direction].operands[operand];
+        int tensor = forms[state->direction].operands[operand];
         product.operands[operand] = tensors[tensor];
         for (int loop = 0; loop < AXES; loop++) {
-            int axis = roles[c->direction].loops[loop];
+            int axis = forms[state->direction].loops[loop];
             product.loops.sizes[loop] = sizes[axis];
             product.loops.operands[operand].strides[loop] = strides[tensor][axis];
         }
@@ -81,52 +116,60 @@ static td_multiplication multiplication_of(const convolution *c, int64_t images,
     return product;
 }
 
-static size_t workspace(td_call *call, direction way) {
-    convolution c = read_convolution(call, way);
-    if (c.is_empty || c.is_direct || c.patch_bytes == TD_MAX_WORKSPACE)
-        return c.filter_bytes + c.patch_bytes;
-    /* The last images may be too few for what ruled cuBLAS out for the others. */
-    td_multiplication most = multiplication_of(&c, c.images, c.x, c.y);
-    td_multiplication rest = multiplication_of(&c, c.conv.batch % c.images, c.x, c.y);
-    return c.filter_bytes + c.patch_bytes +
-           TD_MAX(td_cuda_multiplication_workspace(&most.loops),
-                  td_cuda_multiplication_workspace(&rest.loops));
+static size_t convolution_workspace(td_call *call) {
+    const convolution *state = call->state;
+    size_t bytes = state->filter_bytes + state->patch_bytes;
+    if (state->is_empty || state->is_depthwise || state->patch_bytes == TD_MAX_WORKSPACE)
+        return bytes;
+    /* The last, smaller product may suit cuBLAS even if the others are too large for it. */
+    const td_elements none[TENSORS] = {0};
+    td_multiplication most = multiplication_of(state, state->images, none);
+    td_multiplication last = multiplication_of(state, state->conv.batch % state->images, none);
+    return bytes + TD_MAX(td_cuda_multiplication_workspace(&most.loops),
+                          td_cuda_multiplication_workspace(&last.loops));
 }
 
-static td_status convolve_directly(td_call *call, const convolution *c) {
-    bool forward = c->direction == FORWARD;
-    td_window_work work = {forward ? TD_DEPTHWISE : TD_DEPTHWISE_TRANSPOSED,
-                           c->conv.window,
-                           .from = forward ? c->x : c->y,
-                           .other = c->filter,
-                           .to = forward ? c->y : c->x,
-                           .batch = c->conv.batch,
+static td_status convolve_depthwise(td_call *call, const td_elements tensors[TENSORS]) {
+    const convolution *state = call->state;
+    bool forward = state->direction == FORWARD;
+    td_window_work work = {.formula = forward ? TD_DEPTHWISE : TD_DEPTHWISE_TRANSPOSED,
+                           .window = state->conv.window,
+                           .from = tensors[forward ? X : Y],
+                           .other = tensors[FILTER],
+                           .to = tensors[forward ? Y : X],
+                           .batch = state->conv.batch,
                            .groups = 1,
-                           .channels = c->conv.groups};
+                           .channels = state->conv.groups};
     TD_LAUNCH(call, td_launch_window, &work);
     return TD_OK;
 }
 
-static td_status convolve_images(td_call *call, const convolution *c, int64_t first,
+static td_status convolve_images(td_call *call, const td_elements tensors[TENSORS], int64_t first,
                                  int64_t count) {
-    const td_conv *conv = &c->conv;
-    td_elements x = td_elements_from(c->x, first * td_window_inputs(&conv->window) * conv->groups *
-                                               conv->inputs);
-    td_elements y = td_elements_from(c->y, first * td_window_outputs(&conv->window) * conv->groups *
-                                               conv->outputs);
-    char *room = (char *)call->workspace + c->filter_bytes;
-    td_elements patches = c->patch_bytes ? (td_elements){room, x.dtype} : x;
-    td_window_work work = {TD_TO_PATCHES,           conv->window,   .from = x,
-                           .to = patches,           .batch = count, .groups = conv->groups,
+    const convolution *state = call->state;
+    const td_conv *conv = &state->conv;
+    int64_t x_each = td_window_inputs(&conv->window) * conv->groups * conv->inputs;
+    int64_t y_each = td_window_outputs(&conv->window) * conv->groups * conv->outputs;
+    td_elements x = td_elements_from(tensors[X], first * x_each);
+    td_elements y = td_elements_from(tensors[Y], first * y_each);
+    char *room = (char *)call->workspace + state->filter_bytes;
+    td_elements patches = state->patch_bytes ? (td_elements){room, x.dtype} : x;
+    td_window_work work = {.formula = TD_TO_PATCHES,
+                           .window = conv->window,
+                           .from = x,
+                           .to = patches,
+                           .batch = count,
+                           .groups = conv->groups,
                            .channels = conv->inputs};
-    if (c->patch_bytes && c->direction != TRANSPOSED)
+    if (state->patch_bytes && state->direction != TRANSPOSED)
         TD_LAUNCH(call, td_launch_window, &work);
 
-    td_multiplication product = multiplication_of(c, count, patches, y);
-    product.accumulate = c->direction == FILTER_GRADIENT && first > 0;
-    product.workspace = room + c->patch_bytes;
+    const td_elements operands[] = {[X] = patches, [FILTER] = tensors[FILTER], [Y] = y};
+    td_multiplication product = multiplication_of(state, count, operands);
+    product.accumulate = state->direction == FILTER_GRADIENT && first > 0;
+    product.workspace = room + state->patch_bytes;
     TD_TRY(td_cuda_multiply(call, &product));
-    if (c->patch_bytes && c->direction == TRANSPOSED) {
+    if (state->patch_bytes && state->direction == TRANSPOSED) {
         work.formula = TD_FROM_PATCHES;
         work.from = patches;
         work.to = x;
@@ -144,77 +187,82 @@ static td_status transpose(td_call *call, td_elements to, td_elements from, int6
                                      .to.strides = {height * width, height, 1}});
 }
 
-static td_status sum_products(td_call *call, convolution c) {
-    const td_conv *conv = &c.conv;
-    td_elements given = c.filter;
+static td_status sum_products(td_call *call) {
+    const convolution *state = call->state;
+    const td_conv *conv = &state->conv;
+    const int *roles = ROLES[state->direction];
+    td_elements tensors[TENSORS] = {0};
+    tensors[roles[0]] = td_elements_of(td_input(call, 0));
+    tensors[roles[1]] = td_elements_of(td_input(call, 1));
+    tensors[roles[2]] = td_elements_of(td_output(call, 0));
+
+    td_elements given_filter = tensors[FILTER];
     td_shape stack = td_conv_filter_stack(conv);
     int64_t rows = stack.sizes[0], channels = stack.sizes[1], taps = stack.sizes[2];
-    if (c.filter_bytes)
-        c.filter.data = call->workspace;
-    if (c.filter_bytes && c.direction != FILTER_GRADIENT)
-        TD_TRY(transpose(call, c.filter, given, rows, channels, taps));
-    if (c.is_direct)
-        return convolve_directly(call, &c);
-    for (int64_t first = 0; first < conv->batch; first += c.images)
-        TD_TRY(convolve_images(call, &c, first, TD_MIN(c.images, conv->batch - first)));
-    if (c.filter_bytes && c.direction == FILTER_GRADIENT)
-        TD_TRY(transpose(call, given, c.filter, rows, taps, channels));
+    if (state->filter_bytes)
+        tensors[FILTER].data = call->workspace;
+    if (state->filter_bytes && state->direction != FILTER_GRADIENT)
+        TD_TRY(transpose(call, tensors[FILTER], given_filter, rows, channels, taps));
+    if (state->is_depthwise)
+        return convolve_depthwise(call, tensors);
+    for (int64_t first = 0; first < conv->batch; first += state->images)
+        TD_TRY(convolve_images(call, tensors, first, TD_MIN(state->images, conv->batch - first)));
+    if (state->filter_bytes && state->direction == FILTER_GRADIENT)
+        TD_TRY(transpose(call, given_filter, tensors[FILTER], rows, taps, channels));
     return TD_OK;
 }
 
-static td_status convolve(td_call *call, direction way) {
-    convolution c = read_convolution(call, way);
-    TD_TRY(c.is_empty ? td_cuda_fill(call, td_output(call, 0), NULL) : sum_products(call, c));
-    return td_cuda_finish(call, td_output(call, 0), td_input(call, TD_CONV_SCALE),
-                          td_input(call, TD_CONV_SHIFT), td_input(call, TD_CONV_RESIDUAL),
-                          td_activation_read(call->attrs));
+static td_status convolve(td_call *call) {
+    const convolution *state = call->state;
+    TD_TRY(state->is_empty ? td_cuda_fill(call, td_output(call, 0), NULL) : sum_products(call));
+    return td_cuda_run_epilogue(call, epilogue_operands(call), &state->epilogue);
 }
 
-#define DEFINE_CONVOLUTION(name, way)                                                              \
-    static td_status name(td_call *call) {                                                         \
-        return convolve(call, way);                                                                \
-    }                                                                                              \
-    static size_t name##_workspace(td_call *call) {                                                \
-        return workspace(call, way);                                                               \
-    }
+/* ---- Pools ---- */
 
-DEFINE_CONVOLUTION(forward, FORWARD)
-DEFINE_CONVOLUTION(transposed, TRANSPOSED)
-DEFINE_CONVOLUTION(filter_gradient, FILTER_GRADIENT)
-
-static td_status pool(td_call *call, td_window_formula formula) {
-    td_tensor *result = td_output(call, 0);
-    td_window_work work = {formula,
-                           td_window_of(call->attrs),
-                           (td_divisor)td_attr_int(call->attrs, "divisor"),
-                           td_elements_of(td_input(call, 0)),
-                           td_elements_of(td_input(call, 1)),
-                           td_elements_of(result),
-                           .batch = result->shape.sizes[0],
-                           .groups = 1,
-                           .channels = td_channel_count(&result->shape)};
-    TD_LAUNCH(call, td_launch_window, &work);
+static td_status prepare_pool(td_call *call, td_window_formula formula, td_window_work *work) {
+    const td_shape *result = &td_output(call, 0)->shape;
+    *work = (td_window_work){.formula = formula,
+                             .window = td_window_of(call->attrs),
+                             .divisor = (td_divisor)td_attr_int(call->attrs, "divisor"),
+                             .batch = result->sizes[0],
+                             .groups = 1,
+                             .channels = td_channel_count(result)};
     return TD_OK;
 }
 
 #define DEFINE_POOL(name, formula)                                                                 \
-    static td_status name(td_call *call) {                                                         \
-        return pool(call, formula);                                                                \
+    static td_status name(td_call *call, void *state) {                                            \
+        return prepare_pool(call, formula, state);                                                 \
     }
 
-DEFINE_POOL(max, TD_POOL_MAX)
-DEFINE_POOL(mean, TD_POOL_MEAN)
-DEFINE_POOL(max_gradient, TD_POOL_MAX_GRADIENT)
-DEFINE_POOL(mean_gradient, TD_POOL_MEAN_GRADIENT)
+DEFINE_POOL(prepare_max, TD_POOL_MAX)
+DEFINE_POOL(prepare_mean, TD_POOL_MEAN)
+DEFINE_POOL(prepare_max_gradient, TD_POOL_MAX_GRADIENT)
+DEFINE_POOL(prepare_mean_gradient, TD_POOL_MEAN_GRADIENT)
+
+static td_status pool(td_call *call) {
+    td_window_work work = *(const td_window_work *)call->state;
+    work.from = td_elements_of(td_input(call, 0));
+    work.other = td_elements_of(td_input(call, 1));
+    work.to = td_elements_of(td_output(call, 0));
+    TD_LAUNCH(call, td_launch_window, &work);
+    return TD_OK;
+}
+
+#define CONVOLUTION(op, prepare_state)                                                             \
+    TD_CUDA_KERNEL(op, TD_FLOATS, convolve, .workspace = convolution_workspace,                    \
+                   TD_PREPARE(prepare_state, convolution))
+#define POOL(op, prepare_state)                                                                    \
+    TD_CUDA_KERNEL(op, TD_FLOATS, pool, TD_PREPARE(prepare_state, td_window_work))
 
 static const td_kernel kernels[] = {
-    TD_CUDA_KERNEL("Convolve", TD_FLOATS, forward, .workspace = forward_workspace),
-    TD_CUDA_KERNEL("ConvolveTransposed", TD_FLOATS, transposed, .workspace = transposed_workspace),
-    TD_CUDA_KERNEL("ConvolveFilterGradient", TD_FLOATS, filter_gradient,
-                   .workspace = filter_gradient_workspace),
-    TD_CUDA_KERNEL("WindowMax", TD_FLOATS, max),
-    TD_CUDA_KERNEL("WindowMean", TD_FLOATS, mean),
-    TD_CUDA_KERNEL("WindowMaxGradient", TD_FLOATS, max_gradient),
-    TD_CUDA_KERNEL("WindowMeanGradient", TD_FLOATS, mean_gradient),
+    CONVOLUTION("Convolve", prepare_forward),
+    CONVOLUTION("ConvolveTransposed", prepare_transposed),
+    CONVOLUTION("ConvolveFilterGradient", prepare_filter_gradient),
+    POOL("WindowMax", prepare_max),
+    POOL("WindowMean", prepare_mean),
+    POOL("WindowMaxGradient", prepare_max_gradient),
+    POOL("WindowMeanGradient", prepare_mean_gradient),
 };
 TD_REGISTER_CUDA_KERNELS(kernels);

@@ -5,6 +5,8 @@
 #include "compute/cuda/kernels/kernel.h"
 #include "compute/cuda/nccl/channel.h"
 
+#include <assert.h>
+#include <stdalign.h>
 #include <stdio.h>
 #include <string.h>
 
@@ -134,17 +136,35 @@ static td_status accept_invitation(td_job *job, const td_note *invitation) {
 const td_device_network td_nccl_network = {td_nccl_prepare_environment, td_channels_stop,
                                            open_mover, invite, accept_invitation};
 
-/* The CPU's kernels only hand their tensors to the group, which picks the mover by where they are.
- */
-static td_status hand_to_group(td_call *call) {
-    return td_kernel_find(call->op, TD_CPU, td_kernel_dtype(call), NULL)->run(call);
+/* The CPU's collective kernels only hand their tensors to the group, which picks the mover by where
+ * they are. So they serve a GPU too, and its state holds theirs. */
+typedef struct {
+    const td_kernel *host_kernel;
+    alignas(max_align_t) char host_state[32];
+} collective_state;
+
+static td_status prepare_collective(td_call *call, void *memory) {
+    collective_state *state = memory;
+    const td_kernel *kernel = td_kernel_find(call->op, TD_CPU, td_kernel_dtype(call), NULL);
+    assert(kernel->state_bytes <= sizeof state->host_state);
+    state->host_kernel = kernel;
+    return kernel->prepare ? kernel->prepare(call, state->host_state) : TD_OK;
 }
 
+static td_status run_collective(td_call *call) {
+    const collective_state *state = call->state;
+    call->state = state->host_state;
+    td_status status = state->host_kernel->run(call);
+    call->state = state;
+    return status;
+}
+
+#define COLLECTIVE(op)                                                                             \
+    TD_CUDA_KERNEL(op, TD_ALL_DTYPES, run_collective,                                              \
+                   TD_PREPARE(prepare_collective, collective_state))
+
 static const td_kernel kernels[] = {
-    TD_CUDA_KERNEL("AllReduceMany", TD_ALL_DTYPES, hand_to_group),
-    TD_CUDA_KERNEL("StartSum", TD_ALL_DTYPES, hand_to_group),
-    TD_CUDA_KERNEL("AwaitSum", TD_ALL_DTYPES, hand_to_group),
-    TD_CUDA_KERNEL("AllGather", TD_ALL_DTYPES, hand_to_group),
-    TD_CUDA_KERNEL("Broadcast", TD_ALL_DTYPES, hand_to_group),
+    COLLECTIVE("AllReduceMany"), COLLECTIVE("StartSum"),  COLLECTIVE("AwaitSum"),
+    COLLECTIVE("AllGather"),     COLLECTIVE("Broadcast"),
 };
 TD_REGISTER_CUDA_KERNELS(kernels);
