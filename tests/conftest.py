@@ -17,6 +17,8 @@ import tensord
 # No test reports to a library's makers.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 
+pytest.register_assert_rewrite("tests.support", "tests.ops.oracle")
+
 ROOT = Path(__file__).resolve().parent.parent
 BINARY = Path(os.environ.get("TENSORD", ROOT / "build" / "tensord")).resolve()
 DEVICE = os.environ.get("TENSORD_TEST_DEVICE")

@@ -15,10 +15,10 @@ import numpy as np
 import onnx
 import onnxruntime
 from huggingface_hub import hf_hub_download
-from measure import table, tcp_server
 from onnxruntime.transformers.float16 import convert_float_to_float16
 
 import tensord
+from tests.bench.measure import table, tcp_server
 
 WHEELS = Path(os.environ.get("XDG_CACHE_HOME", Path.home() / ".cache")) / "tensord" / "wheels"
 TOLERANCE, COARSE_TOLERANCE = 1e-3, 1e-2

@@ -8,11 +8,10 @@ import statistics
 import sys
 import time
 
-from crowd import Connection
-from measure import milliseconds, table, tcp_server
-from models import WORKLOADS, to_numpy
-
 import tensord
+from tests.bench.crowd import Connection
+from tests.bench.measure import milliseconds, table, tcp_server
+from tests.bench.models import WORKLOADS, to_numpy
 
 CLIENTS = 32
 TURNS = 3

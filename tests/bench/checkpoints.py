@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 import torch
 import transformers
-from models import CACHE, Image, Text
 from torch import nn
+
+from tests.bench.models import CACHE, Image, Text
 
 EXPORTERS = ["dynamo", "TorchScript"]
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"

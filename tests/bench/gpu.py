@@ -23,10 +23,18 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from measure import milliseconds, race, table, tcp_server
-from models import CLASSES, WORKLOADS, label, optimizer_for, to_half, to_numpy, torch_optimizer
 
 import tensord
+from tests.bench.measure import milliseconds, race, table, tcp_server
+from tests.bench.models import (
+    CLASSES,
+    WORKLOADS,
+    label,
+    optimizer_for,
+    to_half,
+    to_numpy,
+    torch_optimizer,
+)
 
 DEVICE = os.environ.get("TENSORD_TEST_DEVICE", "cuda:0")
 CONTENDERS = ["tensord", "PyTorch eager", "PyTorch compiled"]

@@ -7,10 +7,10 @@ import sys
 import time
 
 import numpy as np
-from crowd import ENDLESS, layer
-from measure import milliseconds, table, tcp_server
 
 import tensord
+from tests.bench.crowd import ENDLESS, layer
+from tests.bench.measure import milliseconds, table, tcp_server
 
 WIDTH = 2048
 STEPS_AHEAD = 4000

@@ -9,15 +9,15 @@ import argparse
 import functools
 import time
 
-import checkpoints
 import numpy as np
 import onnxruntime
 import torch
 import transformers
-from checkpoints import CHECKPOINTS, EXPORTERS
-from measure import CORES, milliseconds, race, table, tcp_server
 
 import tensord
+from tests.bench import checkpoints
+from tests.bench.checkpoints import CHECKPOINTS, EXPORTERS
+from tests.bench.measure import CORES, milliseconds, race, table, tcp_server
 
 TOLERANCE = 2e-4
 NEW_TOKENS = 72  # more lengths than the plan cache holds, so that each token needs a new plan

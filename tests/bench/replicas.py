@@ -17,10 +17,18 @@ import numpy as np
 import torch
 import torch.distributed
 import torch.multiprocessing
-from measure import milliseconds, race, table, tcp_server
-from models import CLASSES, TRAINING, WORKLOADS, label, optimizer_for, to_numpy, torch_optimizer
 
 import tensord
+from tests.bench.measure import milliseconds, race, table, tcp_server
+from tests.bench.models import (
+    CLASSES,
+    TRAINING,
+    WORKLOADS,
+    label,
+    optimizer_for,
+    to_numpy,
+    torch_optimizer,
+)
 
 REPLICAS = 2
 NAMES = ["mlp", "cnn", "bert-tiny"]

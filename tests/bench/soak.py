@@ -11,8 +11,9 @@ import sys
 import time
 
 import numpy as np
-from crowd import ENDLESS, Connection, layer
-from measure import resident_bytes, table, tcp_server
+
+from tests.bench.crowd import ENDLESS, Connection, layer
+from tests.bench.measure import resident_bytes, table, tcp_server
 
 WIDTH = 32
 SAMPLES = 30

@@ -12,8 +12,10 @@ import numpy as np
 import onnxruntime
 import openvino
 import torch
-from measure import CORES, milliseconds, race, table, tcp_server
-from models import (
+
+import tensord
+from tests.bench.measure import CORES, milliseconds, race, table, tcp_server
+from tests.bench.models import (
     CLASSES,
     INFERENCE,
     TRAINING,
@@ -23,8 +25,6 @@ from models import (
     to_numpy,
     torch_optimizer,
 )
-
-import tensord
 
 PEERS = ["ONNX Runtime", "OpenVINO", "PyTorch"]
 

@@ -9,10 +9,10 @@ from pathlib import Path
 
 import msgpack
 import numpy as np
-from measure import race, resident_bytes, table, tcp_server
-from models import WORKLOADS, to_numpy
 
 import tensord
+from tests.bench.measure import race, resident_bytes, table, tcp_server
+from tests.bench.models import WORKLOADS, to_numpy
 
 DEPTH = 500
 SETTLE_S = 5

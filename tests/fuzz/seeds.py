@@ -11,11 +11,12 @@ import msgpack
 import numpy as np
 import onnx
 import safetensors.numpy
-from marked_seeds import marked_models
 from onnx.backend.test.case.node import collect_testcases
 
+from tests.fuzz.marked_seeds import marked_models
+from tests.support.graphs import counter, linear, node, trips
 from tests.support.paths import STORED_FORMATS
-from tests.support.wire import counter, linear, node, request, to_wire, trips
+from tests.support.wire import request, to_wire
 
 LONGEST = 4096
 X = np.arange(4, dtype="float32").reshape(2, 2)

@@ -1,7 +1,7 @@
 """Runs the op table's rows and some training steps on a server under the given command, if any."""
 
 import contextlib
-import importlib
+import itertools
 import os
 import signal
 import socket
@@ -10,26 +10,25 @@ import subprocess
 import sys
 import tempfile
 import time
-from pathlib import Path
-
-sys.path.append(str(Path(__file__).parents[1] / "ops"))
-
-from rows import Refusal
-from runner import Runner
-from test_sessions import ADAM, batch, network
 
 import tensord
+from tests.ops.case_spec import Refusal
+from tests.ops.cases import cases_by_family
+from tests.ops.runner import Runner
+from tests.support.gpu import ADAM, batch, network
 
 
 def exercise(client):
-    runner, cases = Runner(client), Path(sys.path[-1], "cases")
-    # The collectives need a group, and have no kernels of ours.
-    for path in sorted(set(cases.glob("*.py")) - {cases / "collective.py"}):
-        for case in importlib.import_module(f"cases.{path.stem}").CASES:
-            dtypes = runner.dtypes(case)
-            inputs = case.values("float32" if "float32" in dtypes else dtypes[0])
-            with contextlib.suppress(*[tensord.Error] * isinstance(case, Refusal)):
-                runner.eager(case, inputs)
+    runner, families = Runner(client), cases_by_family()
+    del families["collective"]  # They need a group, and have no kernels of ours.
+    for case in itertools.chain(*families.values()):
+        dtypes = runner.dtypes(case)
+        inputs = case.values("float32" if "float32" in dtypes else dtypes[0])
+        try:
+            runner.eager(case, inputs)
+        except tensord.Error:
+            if not isinstance(case, Refusal):
+                raise
     for optimizer in [ADAM, ADAM | {"lazy": True}]:
         trainer = client.load(network()).trainer("cross_entropy", optimizer)
         for seed in range(6):

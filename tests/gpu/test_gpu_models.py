@@ -1,21 +1,17 @@
 """Small models of each of the benchmarks' kinds stay on the GPU, and agree with the CPU."""
 
-import sys
-from pathlib import Path
-
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from test_sessions import cuda_graphs, traced
 
 import tensord
-from tests.e2e.fusions.test_product_fusions import SPELLINGS, Net, attend
+from tests.support.gpu import cuda_graphs, traced
+from tests.support.products import SPELLINGS, Net, attend
 
 
 @pytest.fixture(scope="module")
 def workloads(gpu_environment):
-    sys.path.append(str(Path(__file__).parents[1] / "bench"))
-    import models
+    from tests.bench import models  # slow to import, so not where the tests are skipped
 
     auto, text = models.transformers, (models.sentences, (2, 16))
     small = {"vocab_size": 1000, "num_labels": models.CLASSES}

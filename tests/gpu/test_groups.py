@@ -7,26 +7,25 @@ import subprocess
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
-from test_sessions import ADAM, eventually, network, traced
-from test_sessions import batch as ids_batch
 
 import tensord
+from tests.support.arrays import normal
+from tests.support.gpu import ADAM, network, traced
+from tests.support.gpu import batch as ids_batch
+from tests.support.graphs import node, port
 from tests.support.replicas import (
     assert_identical,
     batch,
-    bits_of,
     call_all,
     join,
     make_trainer,
-    node,
-    normal,
     outcome,
     perceptron,
-    port,
-    state_of,
     step_on,
     submit_all,
 )
+from tests.support.variables import bits_of, state_of
+from tests.support.waiting import eventually
 
 TIMEOUT_MS = 2000
 

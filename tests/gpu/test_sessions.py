@@ -1,7 +1,5 @@
 """What a session on a GPU does besides computing: devices, waits, recordings, memory and faults."""
 
-import time
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -10,48 +8,8 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tensord
-
-RANDOM = np.random.default_rng(0)
-ADAM = {"kind": "adam", "lr": 0.01}
-WEIGHTS = [RANDOM.normal(size=shape).astype("float32") for shape in [(50, 16), (16, 24), (24, 5)]]
-
-
-def network():
-    graph = tensord.Graph()
-    table, first, second = (graph.variable(f"w{i}", w) for i, w in enumerate(WEIGHTS))
-    rows = graph.op("Gather", table, graph.input("ids", "int64", ["n"]))
-    graph.output(y=graph.op("Tanh", rows @ first) @ second)
-    return graph
-
-
-def expected(ids):
-    return np.tanh(WEIGHTS[0][ids] @ WEIGHTS[1]) @ WEIGHTS[2]
-
-
-def batch(seed, size=8):
-    generator = np.random.default_rng(seed)
-    return {"ids": generator.integers(50, size=size), "target": generator.integers(5, size=size)}
-
-
-def traced(server, action):
-    """How many launches, replays and waits the stand-in sees during an action."""
-    before = len(server.log)
-    action()
-    lines = server.log[before:].splitlines()
-    return Counter(line.removeprefix("trace: ") for line in lines if line.startswith("trace: "))
-
-
-def cuda_graphs(client):
-    """The server's counts of captures, failed captures and replays."""
-    counts = client.call("server.stats")["cuda_graphs"]
-    return counts["captures_total"], counts["failed_captures_total"], counts["replays_total"]
-
-
-def eventually(holds):
-    deadline = time.monotonic() + 60
-    while not holds():
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+from tests.support.gpu import ADAM, RANDOM, WEIGHTS, batch, cuda_graphs, expected, network, traced
+from tests.support.waiting import eventually
 
 
 @pytest.fixture

@@ -1,9 +1,9 @@
 """Servers for the op table. One that a row brings down is replaced, so that only that row fails."""
 
 import pytest
-from runner import Runner
 
 import tensord
+from tests.ops.runner import Runner
 
 # Small enough that a hostile size is refused before much is written.
 QUOTA = ("--session-memory", "256M")

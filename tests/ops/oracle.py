@@ -5,7 +5,8 @@ import warnings
 import numpy as np
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
-from rows import FLOATS, Ragged
+
+from tests.ops.case_spec import FLOATS, Ragged
 
 # Of an element's error, relative to the element, a typical element or 1, whichever is largest.
 TOLERANCES = {"float64": 1e-9, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}

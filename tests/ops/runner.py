@@ -3,10 +3,10 @@
 import functools
 
 import numpy as np
-from oracle import elements, feeds_of, input_names, onnx_model, output_names
-from rows import ALL_DTYPES, Ragged
 
 import tensord
+from tests.ops.case_spec import ALL_DTYPES, Ragged
+from tests.ops.oracle import elements, feeds_of, input_names, onnx_model, output_names
 
 
 def encoded(value):

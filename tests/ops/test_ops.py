@@ -1,24 +1,19 @@
 """Runs every row of cases/ against a real server. rows.py says what a row can hold."""
 
 import contextlib
-import importlib
 from collections import Counter
-from pathlib import Path
 
 import numpy as np
 import onnx
 import pytest
-from oracle import assert_close, converted, each_array, elements, expected_outputs
-from rows import FLOATS, Ragged, Refusal
-from variations import emptied, hostile
 
 import tensord
+from tests.ops.case_spec import FLOATS, Ragged, Refusal
+from tests.ops.cases import cases_by_family
+from tests.ops.oracle import assert_close, converted, each_array, elements, expected_outputs
+from tests.ops.variations import emptied, hostile
 
-ROWS = [
-    row
-    for path in sorted(Path(__file__).with_name("cases").glob("*.py"))
-    for row in importlib.import_module(f"cases.{path.stem}").CASES
-]
+ROWS = [row for family in cases_by_family().values() for row in family]
 CASES = [row for row in ROWS if not isinstance(row, Refusal)]
 TYPED_ERRORS = {"invalid_argument", "invalid_type", "unsupported", "resource_exhausted"}
 STEP = 1e-6

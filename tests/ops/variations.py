@@ -4,7 +4,8 @@ import math
 from dataclasses import replace
 
 import numpy as np
-from rows import INT64_MAX, INT64_MIN, Uniform
+
+from tests.ops.case_spec import INT64_MAX, INT64_MIN, Uniform
 
 HOSTILE_INTEGERS = (INT64_MIN, INT64_MAX, 2**62, 2**32, -1, 0)
 HOSTILE_FLOATS = (math.nan, math.inf, 1e30, -1.0, 0.0)

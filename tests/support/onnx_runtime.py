@@ -5,19 +5,6 @@ import onnxruntime
 from onnx import helper, numpy_helper, parser, printer
 
 
-def ints(*items):
-    return np.array(items, np.int64)
-
-
-def floats(*items):
-    return np.array(items, np.float32)
-
-
-def noise(*shape):
-    """The same normal float32 elements for each shape."""
-    return np.asarray(np.random.default_rng([7, *shape]).standard_normal(shape), np.float32)
-
-
 def port(name, value, shape):
     return helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), shape)
 

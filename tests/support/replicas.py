@@ -5,6 +5,9 @@ import itertools
 import numpy as np
 
 import tensord
+from tests.support.arrays import normal
+from tests.support.graphs import node, port
+from tests.support.variables import bits_of
 
 NAMES = (f"group-{number}" for number in itertools.count())
 
@@ -43,18 +46,6 @@ def group_on(server, size, **options):
     return join([server.connect() for _ in range(size)], server.address, **options)
 
 
-def node(op, inputs, outputs, **attrs):
-    return {"op": op, "inputs": inputs.split(), "outputs": outputs.split(), "attrs": attrs}
-
-
-def port(name, *shape, dtype="float32", **more):
-    return {"name": name, "dtype": dtype, "shape": list(shape), **more}
-
-
-def normal(seed, *shape):
-    return np.random.default_rng(seed).standard_normal(shape, "float32")
-
-
 def perceptron(seed=0):
     return {
         "inputs": [port("x", "n", 6)],
@@ -90,15 +81,6 @@ def step_on(feeds, shares):
         "graph": "trainer",
         "feeds": {name: column[ends[rank] : ends[rank + 1]] for name, column in feeds.items()},
     }
-
-
-def state_of(client, scope="trainer"):
-    names = [variable["name"] for variable in client.call("var.list", scope=scope)["variables"]]
-    return {name: client.call("var.get", scope=scope, name=name)["value"] for name in names}
-
-
-def bits_of(client, scope="trainer"):
-    return {name: value.tobytes() for name, value in state_of(client, scope).items()}
 
 
 def assert_identical(clients, scope="trainer"):

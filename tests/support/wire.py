@@ -1,12 +1,11 @@
-"""A bare MessagePack-RPC peer and a few graphs, for tests of what the real client never sends."""
+"""A bare MessagePack-RPC peer, for tests of what the real client never sends."""
 
 import socket
-import time
 
 import msgpack
 import numpy as np
 
-PATIENCE_S = 60
+from tests.support.waiting import PATIENCE_S
 
 
 def to_wire(value):
@@ -73,55 +72,3 @@ class Peer:
         assert (kind, name) == (2, "error")
         assert self.receive() is None
         return error
-
-
-def eventually(condition):
-    give_up = time.monotonic() + PATIENCE_S
-    while not condition():
-        assert time.monotonic() < give_up, "it never came about"
-        time.sleep(0.005)
-
-
-def await_running(observer, count=1):
-    eventually(lambda: observer.call("server.stats")["running_requests"] == count)
-
-
-def node(op, inputs, outputs, **attrs):
-    return {"op": op, "inputs": inputs.split(), "outputs": outputs.split(), "attrs": attrs}
-
-
-def port(name, *shape, dtype="float32"):
-    return {"name": name, "dtype": dtype, "shape": shape}
-
-
-def linear(weights):
-    """y = x @ weights."""
-    weights = np.asarray(weights, "float32")
-    return {
-        "inputs": [port("x", "n", len(weights))],
-        "variables": {"w": weights},
-        "nodes": [node("MatMul", "x w", "y")],
-        "outputs": ["y"],
-    }
-
-
-def counter(step=1):
-    """y = trips * step, by adding `step` that many times."""
-    body = {
-        "inputs": ["trip", "going", "sum"],
-        "nodes": [node("Identity", "going", "still"), node("Add", "sum step", "more")],
-        "outputs": ["still", "more"],
-    }
-    return {
-        "inputs": [port("trips", dtype="int64")],
-        "variables": {"yes": np.array(True), "zero": np.array(0), "step": np.array(step)},
-        "nodes": [node("Loop", "trips yes zero", "y", body=body)],
-        "outputs": ["y"],
-    }
-
-
-def trips(count):
-    return {"trips": np.array(count, "int64")}
-
-
-FOREVER = trips(2**62)

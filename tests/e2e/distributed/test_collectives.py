@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import tensord
-from tests.support.replicas import call_all, group_on, join, node, normal, outcome, port, submit_all
+from tests.support.arrays import normal
+from tests.support.graphs import node, port
+from tests.support.replicas import call_all, group_on, join, outcome, submit_all
 
 REDUCTIONS = {"sum": np.sum, "mean": np.mean, "min": np.min, "max": np.max}
 

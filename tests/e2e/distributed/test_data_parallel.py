@@ -7,21 +7,19 @@ import numpy as np
 import pytest
 
 import tensord
+from tests.support.arrays import normal
+from tests.support.graphs import node, port
 from tests.support.replicas import (
     assert_identical,
     batch,
-    bits_of,
     call_all,
     group_on,
     make_trainer,
-    node,
-    normal,
     perceptron,
-    port,
-    state_of,
     step_on,
     submit_all,
 )
+from tests.support.variables import bits_of, state_of
 
 SGD = {"kind": "sgd", "lr": 0.1}
 

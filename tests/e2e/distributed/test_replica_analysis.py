@@ -4,7 +4,9 @@ import numpy as np
 import pytest
 
 import tensord
-from tests.support.replicas import call_all, group_on, node, normal, port, submit_all
+from tests.support.arrays import normal
+from tests.support.graphs import node, port
+from tests.support.replicas import call_all, group_on, submit_all
 
 ONES = np.ones(4, "float32")
 

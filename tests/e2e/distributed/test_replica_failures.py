@@ -14,20 +14,19 @@ import numpy as np
 import pytest
 
 import tensord
+from tests.support.graphs import node, port
 from tests.support.replicas import (
     assert_identical,
     batch,
-    bits_of,
     call_all,
     join,
     make_trainer,
-    node,
     outcome,
     perceptron,
-    port,
     step_on,
     submit_all,
 )
+from tests.support.variables import bits_of
 
 TIMEOUT_MS = 2000
 

@@ -4,19 +4,19 @@ import numpy as np
 import pytest
 
 import tensord
+from tests.support.graphs import node
 from tests.support.replicas import (
     assert_identical,
     batch,
-    bits_of,
     call_all,
     group_on,
     join,
     make_trainer,
-    node,
     perceptron,
     step_on,
     submit_all,
 )
+from tests.support.variables import bits_of
 
 STEP = step_on(batch(0), [4, 4])
 

@@ -7,7 +7,8 @@ import pytest
 import torch
 
 import tensord
-from tests.support.onnx_runtime import assert_agrees, build, floats, ints, noise, tensord_outputs
+from tests.support.arrays import floats, ints, noise
+from tests.support.onnx_runtime import assert_agrees, build, tensord_outputs
 
 LARGE = (noise(2, 256) * 30).astype(np.float16)  # a row's squares add up to more than 65,504
 NORM = "q = Mul({0}, {0}) s = ReduceSum(q, last) m = Mul(s, share) r = Sqrt(m) y = Div({0}, r)"

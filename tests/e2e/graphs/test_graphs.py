@@ -4,14 +4,8 @@ import numpy as np
 import pytest
 
 import tensord
-
-
-def node(op, inputs, outputs, **attrs):
-    return {"op": op, "inputs": inputs.split(), "outputs": outputs.split(), "attrs": attrs}
-
-
-def port(name, *shape, dtype="float32"):
-    return {"name": name, "dtype": dtype, "shape": list(shape)}
+from tests.support.arrays import floats, ints
+from tests.support.graphs import node, port
 
 
 def load(client, inputs, nodes, outputs, **more):
@@ -25,10 +19,6 @@ def run(client, options=None, **feeds):
 
 def variable(client, name, scope="g"):
     return client.call("var.get", name=name, scope=scope)["value"]
-
-
-def floats(*values):
-    return np.array(values, "float32")
 
 
 def test_nodes_may_come_in_any_order(client):
@@ -61,10 +51,6 @@ def test_a_graph_that_suits_only_some_sizes_loads_and_is_checked_per_run(client)
     assert run(client, x=floats(1, 2, 3, 4, 5))["y"].tolist() == [2, 3, 4, 5, 6]
     with pytest.raises(tensord.InvalidArgument, match="4 and 5"):
         run(client, x=floats(1, 2, 3, 4))
-
-
-def ints(*values):
-    return np.array(values, "int64")
 
 
 SIZE_GAP = [node("Shape", "a", "n"), node("Shape", "b", "m"), node("Sub", "n m", "gap")]

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import tensord
+from tests.support.graphs import node
 
 RNG = np.random.default_rng(0)
 X, W1, W2 = (RNG.standard_normal(shape, "float32") for shape in [(3, 4), (4, 4), (4, 2)])
@@ -22,10 +23,6 @@ PRODUCT = {
 def with_demand(which, **demand):
     nodes = [{**node, **demand} if node["id"] == which else node for node in PRODUCT["nodes"]]
     return {**PRODUCT, "nodes": nodes}
-
-
-def node(op, inputs, outputs):
-    return {"op": op, "inputs": inputs.split(), "outputs": outputs.split()}
 
 
 @pytest.fixture

@@ -11,16 +11,13 @@ import pytest
 
 import tensord
 from tensord import Graph
-from tests.support.wire import node, port
+from tests.support.arrays import ints
+from tests.support.graphs import node, port
 
 RANDOM_GRAPHS = int(os.environ.get("TENSORD_RANDOM_BATCHES", "60"))
 SIZE = 4  # of each axis, and of a batch, so that a graph that confuses two axes still runs
 MEMBERS = (1, 2, 1)
 NAMES = (f"joined-{serial}" for serial in itertools.count())
-
-
-def ints(*items):
-    return np.array(items, "int64")
 
 
 def assert_same(actual, expected):

@@ -6,7 +6,8 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 import tensord
-from tests.support.onnx_runtime import assert_agrees, build, ints, noise, onnxruntime_outputs, port
+from tests.support.arrays import ints, noise
+from tests.support.onnx_runtime import assert_agrees, build, onnxruntime_outputs, port
 
 X, W = noise(2, 3), noise(3)
 

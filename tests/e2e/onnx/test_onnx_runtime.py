@@ -11,7 +11,8 @@ from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
 import tensord
-from tests.support.onnx_runtime import assert_agrees, build, floats, ints, noise, tensord_outputs
+from tests.support.arrays import floats, ints, noise
+from tests.support.onnx_runtime import assert_agrees, build, tensord_outputs
 
 X, IMAGE = noise(2, 3, 4), noise(1, 2, 4, 5)
 ONE, NOTHING = np.int64(1), floats()

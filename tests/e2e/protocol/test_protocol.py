@@ -6,33 +6,14 @@ import onnx
 import pytest
 
 import tensord
-from tests.support.wire import (
-    Peer,
-    code_of,
-    counter,
-    eventually,
-    from_wire,
-    linear,
-    node,
-    port,
-    request,
-    to_wire,
-    trips,
-)
+from tests.support.graphs import counter, linear, node, port, trips
+from tests.support.variables import get
+from tests.support.waiting import eventually
+from tests.support.wire import code_of, from_wire, request, to_wire
 
 DTYPES = [f"{kind}{bits}" for kind in ("int", "uint") for bits in (8, 16, 32, 64)]
 DTYPES += ["bool", "float16", "bfloat16", "float32", "float64"]
 ONES = np.ones(2, "float32")
-
-
-@pytest.fixture
-def peer(server):
-    with Peer(server) as peer:
-        yield peer
-
-
-def get(client, name, **arguments):
-    return client.call("var.get", name=name, **arguments)["value"]
 
 
 def names(client, **arguments):

@@ -6,8 +6,9 @@ import msgpack
 import numpy as np
 import pytest
 
+from tests.support.graphs import linear, node
 from tests.support.paths import ROOT
-from tests.support.wire import Peer, code_of, from_wire, linear, node, pack, to_wire
+from tests.support.wire import Peer, code_of, from_wire, pack, to_wire
 
 LARGEST_EXACT = 2**53 - 1
 
@@ -34,12 +35,6 @@ def with_floats(value):
     if isinstance(value, list | tuple):
         return [with_floats(item) for item in value]
     return float(value) if type(value) is int else value
-
-
-@pytest.fixture
-def peer(server):
-    with Peer(server) as connected:
-        yield connected
 
 
 def test_luas_empty_tables_serve_as_maps(start_server):

@@ -7,16 +7,11 @@ import numpy as np
 import onnx
 import pytest
 
-from tests.support.wire import Peer, code_of, from_wire, linear, node, pack, port, request, to_wire
+from tests.support.graphs import linear, node, port
+from tests.support.wire import Peer, code_of, from_wire, pack, request, to_wire
 
 PING = request(7, "server.ping")
 PONG = [1, 7, None, {}]
-
-
-@pytest.fixture
-def peer(server):
-    with Peer(server) as peer:
-        yield peer
 
 
 def nested(depth):

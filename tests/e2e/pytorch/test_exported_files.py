@@ -11,11 +11,12 @@ import numpy as np
 import onnx
 import onnxruntime
 import pytest
+import torch
 from numpy.testing import assert_allclose, assert_array_equal
 
 import tensord
+from tests.support.pytorch import Module, assert_steps_alike, assert_trains_alike, regression_steps
 
-torch = pytest.importorskip("torch")
 save_tensors = pytest.importorskip("safetensors.torch").save
 nn, functional = torch.nn, torch.nn.functional
 
@@ -24,19 +25,8 @@ both_ways = pytest.mark.parametrize("optimized", [False, True], ids=["plain", "o
 
 PORTS = {"input_names": ["x"], "output_names": ["y"]}
 MSE = {"kind": "mse", "output": "y"}
-SGD = {"kind": "sgd", "lr": 0.05}
-
-
-class Module(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            is_buffer = type(part) is torch.Tensor
-            (self.register_buffer if is_buffer else self.__setattr__)(name, part)
-
-    def forward(self, x):
-        return self.function(self, x)
+RATE = {"lr": 0.05}
+SGD = {"kind": "sgd", **RATE}
 
 
 def scalar(value):
@@ -232,25 +222,10 @@ def assert_runs_as_in_onnx_runtime(model, file, x):
     assert_allclose(model(x=x)["y"], expected, rtol=1e-3, atol=1e-4)
 
 
-def assert_steps_alike(trainer, module, x):
-    optimizer = torch.optim.SGD(module.parameters(), SGD["lr"])
-    target = torch.randn_like(copy.deepcopy(module)(x))
-    for _ in range(4):
-        loss = functional.mse_loss(module(x), target)
-        assert trainer.step({"x": x, "target": target}) == pytest.approx(loss.item(), rel=1e-4)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-
-
-def assert_trains_alike(model, module, x):
-    trainer = model.trainer(MSE, SGD)
-    assert_steps_alike(trainer, module, x)
+def assert_file_trains(model, module, x):
+    trainer = assert_trains_alike(model, module, [x] * 4, RATE, tolerance=1e-3)
     expected = copy.deepcopy(module).eval()(x).detach()
     assert_allclose(trainer(x=x)["y"], expected, rtol=1e-3, atol=1e-4)
-    state = module.state_dict()
-    for name in state.keys() & trainer.variables().keys():
-        assert_allclose(trainer[name], state[name], rtol=1e-3, atol=1e-4, err_msg=name)
     return trainer
 
 
@@ -270,7 +245,7 @@ def test_an_export_trains_as_its_module_does(client, build, optimized):
     module, x = fresh(build)
     model = client.load(exported(build, optimized))
     assert_runs_as_in_onnx_runtime(model, exported(build, optimized), x)
-    assert_trains_alike(model, module, x)
+    assert_file_trains(model, module, x)
 
 
 def test_parameters_are_trained_and_buffers_are_not(client):
@@ -284,7 +259,7 @@ def test_norms_use_the_batch_in_a_step_and_keep_pytorch_s_statistics(client):
     module, x = fresh(norms)
     model = client.load(exported(norms))
     assert_runs_as_in_onnx_runtime(model, exported(norms), x)
-    trainer = assert_trains_alike(model, module, x)
+    trainer = assert_file_trains(model, module, x)
     assert {"twice.running_var", "bare_instance.running_mean"} <= trainer.variables().keys()
 
 
@@ -306,13 +281,13 @@ def test_what_the_optimizer_lost_is_refused_by_name(client, build, lost):
     assert "optimize=False" in refusal(damaged)
     assert_runs_as_in_onnx_runtime(damaged, exported(build, optimized=True), x)
     assert trained_names(client, damaged.trainer(MSE, SGD, params=["out.weight"])) == {"out.weight"}
-    assert_trains_alike(client.load(exported(build)), module, x)
+    assert_file_trains(client.load(exported(build)), module, x)
 
 
 def test_a_lost_parameter_that_the_loss_does_not_reach_is_no_reason_to_refuse(client):
     module, x = fresh(folded_scalar)
     trainer = client.load(exported(folded_scalar, True)).trainer({**MSE, "output": "linear"}, SGD)
-    assert_steps_alike(trainer, module.out, x)
+    assert_steps_alike(trainer, module.out, RATE, regression_steps(module.out, [x] * 4))
 
 
 @both_ways
@@ -364,13 +339,13 @@ def test_marks_survive_rewriting_publishing_and_a_restart(start_server, tmp_path
         "edges": [["in", "tanh"], ["tanh", "out"]],
     }
     same = [{"op": "Tanh", "inputs": ["in"], "outputs": ["out"]}]
-    trainer = assert_trains_alike(client.load(exported(norms)).rewrite(pattern, same), module, x)
+    trainer = assert_file_trains(client.load(exported(norms)).rewrite(pattern, same), module, x)
     trainer.publish("trained")
     server.stop()
 
     client = start_server("--data-dir", tmp_path).connect()
     assert "'first.weight'" in refusal(client.model("damaged"))
-    assert_trains_alike(client.model("trained"), module, x)
+    assert_file_trains(client.model("trained"), module, x)
 
 
 @pytest.mark.parametrize("dropped", ["embed.weight", "head.weight", None])
@@ -436,7 +411,7 @@ def test_the_older_exporter_s_equal_parameters_train_apart_and_tied_ones_togethe
     assert "3.weight" not in {each.name for each in onnx.load_from_string(file).graph.initializer}
     model = client.load(file)
     assert_runs_as_in_onnx_runtime(model, file, x)
-    assert_trains_alike(model, module, x)
+    assert_file_trains(model, module, x)
 
 
 def test_a_row_of_zeros_from_the_older_exporter_may_be_padding_and_is_refused(client):
@@ -537,7 +512,7 @@ def convolution_and_norm(**options):
 def test_the_older_exporter_s_batch_norm_keeps_the_unbiased_variance(client):
     module, x = convolution_and_norm()
     file = traced(module, x, training=torch.onnx.TrainingMode.TRAINING)
-    assert_trains_alike(client.load(file), module, x)
+    assert_file_trains(client.load(file), module, x)
 
 
 def test_what_the_older_exporter_lost_or_left_in_doubt_is_refused_with_the_cause(client):
@@ -551,7 +526,7 @@ def test_what_the_older_exporter_lost_or_left_in_doubt_is_refused_with_the_cause
     shared = nn.Sequential(layer, nn.Tanh(), layer)
     for options in {}, training:
         assert "do_constant_folding=False" in refusal(client.load(traced(shared, x, **options)))
-    assert_trains_alike(client.load(traced(shared, x, do_constant_folding=False)), shared, x)
+    assert_file_trains(client.load(traced(shared, x, do_constant_folding=False)), shared, x)
 
 
 def test_the_older_exporter_s_attention_drops_in_a_step(client):

@@ -10,15 +10,17 @@ import io
 from collections.abc import Callable
 
 import pytest
+import torch
 from numpy.testing import assert_allclose
 
 import tensord
+from tests.support.pytorch import assert_steps_alike
 
-torch = pytest.importorskip("torch")
 transformers = pytest.importorskip("transformers")
 nn = torch.nn
 
 WORDS, CLASSES = 23, 3
+SGD = {"lr": 0.1, "momentum": 0.9}
 
 
 def gpt2():
@@ -95,16 +97,12 @@ def family(request):
     return FAMILIES[request.param]
 
 
-def assert_trains_alike(trainer, module, batches):
-    optimizer = torch.optim.SGD(module.parameters(), 0.1, momentum=0.9)
+def classification_steps(module, batches):
     for batch in batches:
         logits = module(**batch)["logits"]
         target = torch.randint(CLASSES, logits.shape[:-1])
         loss = nn.functional.cross_entropy(logits.flatten(0, -2), target.flatten())
-        assert trainer.step({**batch, "target": target}) == pytest.approx(loss.item(), rel=1e-4)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
+        yield {**batch, "target": target}, loss
 
 
 def assert_evaluates_alike(trainer, module, batch):
@@ -114,14 +112,15 @@ def assert_evaluates_alike(trainer, module, batch):
 
 def make_trainer(model):
     loss = {"kind": "cross_entropy", "output": "logits", "axis": -1}
-    return model.trainer(loss, {"kind": "sgd", "lr": 0.1, "momentum": 0.9})
+    return model.trainer(loss, {"kind": "sgd", **SGD})
 
 
 def test_a_module_trains_at_sizes_other_than_its_example_s(client, family):
     module = family.build().train()
     trainer = make_trainer(client.load(module, family.batch(1, 4)))
     sizes = [(3, 5), (4, 7), (2, 3), (3, 5), (5, 6)]
-    assert_trains_alike(trainer, module, [family.batch(*size) for size in sizes])
+    batches = [family.batch(*size) for size in sizes]
+    assert_steps_alike(trainer, module, SGD, classification_steps(module, batches))
     assert_evaluates_alike(trainer, module, family.batch(1, 1))
     assert_evaluates_alike(trainer, module, family.batch(2, 9))
 
@@ -150,5 +149,6 @@ def test_a_file_trains_or_is_refused_with_the_way_to_export(client, family, dyna
     except tensord.Error as refusal:
         assert "optimize=False" in refusal.message
         return
-    assert_trains_alike(trainer, module, [family.batch(3, 5) for _ in range(5)])
+    batches = [family.batch(3, 5) for _ in range(5)]
+    assert_steps_alike(trainer, module, SGD, classification_steps(module, batches))
     assert_evaluates_alike(trainer, module, example)

@@ -13,23 +13,13 @@ from pathlib import Path
 import numpy as np
 import pytest
 import safetensors.numpy
+import torch
 from numpy.testing import assert_allclose
 
 import tensord
+from tests.support.pytorch import Module, assert_trains_alike
 
-torch = pytest.importorskip("torch")
 nn = torch.nn
-
-
-class Module(nn.Module):
-    def __init__(self, function, **parts):
-        super().__init__()
-        self.function = function
-        for name, part in parts.items():
-            setattr(self, name, part)
-
-    def forward(self, x):
-        return self.function(self, x)
 
 
 @pytest.fixture(autouse=True)
@@ -41,22 +31,9 @@ def assert_same_output(model, module, x):
     assert_allclose(model(x)["output"], module(x).detach(), rtol=1e-4, atol=1e-5, strict=True)
 
 
-def assert_trains_alike(model, module, x):
-    trainer = model.trainer("mse", {"kind": "sgd", "lr": 0.1, "weight_decay": 0.1})
-    optimizer = torch.optim.SGD(module.parameters(), 0.1, weight_decay=0.1)
-    for step in range(3):
-        output = module(x + step)
-        target = torch.randn_like(output)
-        loss = nn.functional.mse_loss(output, target)
-        assert trainer.step({"x": x + step, "target": target}) == pytest.approx(loss.item(), 1e-4)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-    state = module.state_dict()
-    for name in state.keys() & trainer.variables().keys():
-        if state[name].is_floating_point():
-            assert_allclose(trainer[name], state[name], rtol=1e-4, atol=1e-5, err_msg=name)
-    return trainer
+def assert_module_trains(model, module, x):
+    sgd = {"lr": 0.1, "weight_decay": 0.1}
+    return assert_trains_alike(model, module, [x, x + 1, x + 2], sgd, tolerance=1e-4)
 
 
 def test_gradients_stop_where_pytorch_stops_them(client):
@@ -77,7 +54,7 @@ def test_gradients_stop_where_pytorch_stops_them(client):
     module.frozen.bias = module.first.bias
     with torch.no_grad():  # which is the caller's business, and not the module's
         model = client.load(module, torch.randn(3, 4))
-    trainer = assert_trains_alike(model, module, torch.randn(5, 4))
+    trainer = assert_module_trains(model, module, torch.randn(5, 4))
     assert "frozen.weight" not in trainer.params
     for name in ("first.bias", "frozen.bias"):  # a tied weight loads under either name
         model.restore(safetensors.numpy.save({name: np.ones(4, "float32")}), strict=False)
@@ -94,7 +71,7 @@ def test_attention_with_a_learned_bias_trains(client):
 
     module = Module(forward, project=nn.Linear(4, 4), bias=nn.Parameter(torch.randn(1, 2, 3, 3)))
     x = torch.randn(5, 3, 4)
-    assert "bias" in assert_trains_alike(client.load(module, x), module, x).params
+    assert "bias" in assert_module_trains(client.load(module, x), module, x).params
 
 
 def test_a_query_that_sees_no_key_gives_zeros(client):
@@ -105,7 +82,7 @@ def test_a_query_that_sees_no_key_gives_zeros(client):
     module, x = Module(forward, project=nn.Linear(4, 4)), torch.randn(3, 1, 2, 4)
     model = client.load(module, x)
     assert_same_output(model, module, x)
-    assert_trains_alike(model, module, x)
+    assert_module_trains(model, module, x)
 
 
 def test_an_lstm_with_a_projection_is_refused_with_the_cause(client):
@@ -138,7 +115,7 @@ def test_loading_leaves_no_trace_and_norms_keep_pytorch_s_statistics(
     assert not module._forward_hooks and torch.equal(random, torch.get_rng_state())
     torch.testing.assert_close(module.state_dict(), state, rtol=0, atol=0)
 
-    trainer = assert_trains_alike(model, module, x)
+    trainer = assert_module_trains(model, module, x)
     assert_same_output(trainer, module.eval(), x)
 
 

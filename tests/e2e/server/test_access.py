@@ -8,17 +8,10 @@ import numpy as np
 import pytest
 
 import tensord
+from tests.support.graphs import FOREVER, counter, linear
 from tests.support.replicas import join
-from tests.support.wire import (
-    FOREVER,
-    Peer,
-    await_running,
-    code_of,
-    counter,
-    eventually,
-    linear,
-    request,
-)
+from tests.support.waiting import await_running, eventually
+from tests.support.wire import Peer, code_of, request
 
 TOKENS = "red red-secret\nred red-spare\nblue blue-secret\nstaff staff-secret admin\n"
 

@@ -6,39 +6,13 @@ import numpy as np
 import pytest
 
 import tensord
+from tests.support.graphs import FOREVER, counter, linear, node, port, trips
 from tests.support.paths import STORED_FORMATS
-from tests.support.wire import (
-    FOREVER,
-    Peer,
-    await_running,
-    counter,
-    eventually,
-    linear,
-    node,
-    port,
-    request,
-    trips,
-)
+from tests.support.publishing import ONE, model_files, publish, scale_of
+from tests.support.waiting import await_running, eventually
+from tests.support.wire import Peer, request
 
 pytestmark = pytest.mark.threaded
-
-ONE = {"x": np.ones((1, 1), "float32")}
-
-
-def publish(client, graph, name="m", **arguments):
-    client.call("graph.load", name="source", graph=graph)
-    version = client.call("graph.publish", graph="source", name=name, **arguments)["version"]
-    client.call("graph.drop", name="source")
-    return version
-
-
-def scale_of(client, name="m"):
-    result = client.call("graph.run", graph=name, feeds=ONE)
-    return result["version"], result["outputs"]["y"].item()
-
-
-def model_files(server):
-    return sorted(path.name for path in server.data_dir.glob("default/models/*/*"))
 
 
 @pytest.fixture

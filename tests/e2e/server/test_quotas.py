@@ -13,7 +13,9 @@ import pytest
 from onnx import helper
 
 from tests.support import onnx_models
-from tests.support.wire import FOREVER, Peer, code_of, counter, eventually, node, port, request
+from tests.support.graphs import FOREVER, counter, node, port
+from tests.support.waiting import eventually
+from tests.support.wire import Peer, code_of, request
 
 pytestmark = pytest.mark.cpu_only
 

@@ -11,18 +11,9 @@ import numpy as np
 import pytest
 
 import tensord
-from tests.support.wire import (
-    FOREVER,
-    Peer,
-    await_running,
-    code_of,
-    counter,
-    eventually,
-    from_wire,
-    linear,
-    request,
-    trips,
-)
+from tests.support.graphs import FOREVER, counter, linear, trips
+from tests.support.waiting import await_running, eventually
+from tests.support.wire import Peer, code_of, from_wire, request
 
 pytestmark = pytest.mark.threaded
 

@@ -11,8 +11,10 @@ import pytest
 from onnx import helper
 
 from tests.support import onnx_models
+from tests.support.graphs import FOREVER, counter
 from tests.support.replicas import call_all, group_on
-from tests.support.wire import FOREVER, Peer, await_running, counter, eventually, request
+from tests.support.waiting import await_running, eventually
+from tests.support.wire import Peer, request
 
 THREADS = 2
 

@@ -1,6 +1,5 @@
 """Checkpoints, and plain safetensors files."""
 
-import json
 import resource
 import shlex
 import struct
@@ -15,35 +14,16 @@ import safetensors.numpy
 
 import tensord
 from tensord import Graph
+from tests.support.checkpoints import entry, file_with, make_trainer
 from tests.support.paths import STORED_FORMATS
+from tests.support.variables import state
 
 VERSION_1 = STORED_FORMATS / "checkpoint-version-1.safetensors"
 BATCH = {"x": np.linspace(-1, 1, 32).reshape(16, 2), "target": np.arange(16) % 3}
 
 
-def network():
-    graph = Graph()
-    w = graph.variable("w", np.arange(6, dtype="f4").reshape(2, 3))
-    y = graph.input("x", "float32", ["batch", 2]) @ w + graph.variable("b", np.zeros(3, "f4"))
-    graph.output(y=graph.op("Dropout", y, np.float32(0.25), np.True_))
-    return graph
-
-
-def make_trainer(client, **options):
-    return client.load(network()).trainer("cross_entropy", {"kind": "adam", "lr": 0.1}, **options)
-
-
-def state(model):
-    return {name: model[name].tobytes() for name in model.variables()}
-
-
 def folder_of(server):
     return Path(server.data_dir) / "default" / "checkpoints"
-
-
-def file_with(header, data=b""):
-    text = header if isinstance(header, bytes) else json.dumps(header).encode()
-    return struct.pack("<Q", len(text)) + text + data
 
 
 @pytest.mark.parametrize("accumulate", [1, 2])
@@ -145,10 +125,6 @@ def test_a_flipped_bit_or_a_cut_anywhere_is_data_loss_and_loads_nothing(client):
             with pytest.raises(tensord.DataLoss):
                 trainer.restore(damaged, strict=False)
     assert state(trainer) == before
-
-
-def entry(shape=(1,), offsets=(0, 4), dtype="F32"):
-    return {"dtype": dtype, "shape": shape, "data_offsets": offsets}
 
 
 @pytest.mark.parametrize(

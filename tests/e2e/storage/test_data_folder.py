@@ -16,9 +16,10 @@ import pytest
 import safetensors.numpy
 
 import tensord
-from tests.e2e.server.test_publish import ONE, model_files, publish, scale_of
+from tests.support.graphs import linear, node, port
 from tests.support.paths import STORED_FORMATS
-from tests.support.wire import await_running, eventually, linear, node, port
+from tests.support.publishing import ONE, model_files, publish, scale_of
+from tests.support.waiting import await_running, eventually
 
 pytestmark = pytest.mark.threaded
 

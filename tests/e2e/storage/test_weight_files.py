@@ -13,7 +13,8 @@ import safetensors.numpy
 
 import tensord
 from tensord import Graph
-from tests.e2e.storage.test_checkpoints import entry, file_with, make_trainer, state
+from tests.support.checkpoints import entry, file_with, make_trainer
+from tests.support.variables import state
 
 FLOATS = [np.float16, ml_dtypes.bfloat16, np.float32, np.float64]
 

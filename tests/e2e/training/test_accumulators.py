@@ -5,6 +5,7 @@ import pytest
 
 import tensord
 from tensord import Graph, RowSparse
+from tests.support.variables import get
 
 
 def dense(value, dtype="float32"):
@@ -19,10 +20,6 @@ def described(value):
     if isinstance(value, RowSparse):
         return list(value.rows), value.height, value.data.dtype, value.data.tolist()
     return value.dtype, value.tolist()
-
-
-def get(client, name):
-    return client.call("var.get", name=name)["value"]
 
 
 def leaf(client, value, name="x"):

@@ -8,14 +8,12 @@ import torch
 
 import tensord
 from tensord import Graph, RowSparse
-from tests.support.replicas import assert_identical, call_all, group_on, make_trainer, node, port
+from tests.support.graphs import node, port
+from tests.support.replicas import assert_identical, call_all, group_on, make_trainer
+from tests.support.variables import state
 
 HALVES = {"float16": np.float16, "bfloat16": ml_dtypes.bfloat16}
 OPTIMIZERS = {"sgd": torch.optim.SGD, "adam": torch.optim.Adam, "adamw": torch.optim.AdamW}
-
-
-def state(model):
-    return {name: model[name].tobytes() for name in model.variables()}
 
 
 def fed_gradient(client, weights, optimizer, sparse=False, **options):

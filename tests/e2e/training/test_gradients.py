@@ -5,10 +5,7 @@ import pytest
 
 import tensord
 from tensord import Graph, Ragged, RowSparse
-
-
-def get(client, name, **options):
-    return client.call("var.get", name=name, **options)["value"]
+from tests.support.variables import get
 
 
 def leaf(client, name, value):

@@ -6,7 +6,7 @@ import torch
 from torch.nn import functional
 
 from tensord import Graph
-from tests.support.replicas import normal
+from tests.support.arrays import normal
 
 SCALE = np.float32(0.0125)
 

@@ -3,16 +3,10 @@
 import numpy as np
 import pytest
 
-from tests.support.replicas import (
-    call_all,
-    group_on,
-    make_trainer,
-    node,
-    normal,
-    port,
-    state_of,
-    step_on,
-)
+from tests.support.arrays import normal
+from tests.support.graphs import node, port
+from tests.support.replicas import call_all, group_on, make_trainer, step_on
+from tests.support.variables import state_of
 
 SGD = {"kind": "sgd", "lr": 0.1}
 START = normal(0, 4, 1)

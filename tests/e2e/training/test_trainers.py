@@ -5,6 +5,7 @@ import pytest
 
 import tensord
 from tensord import Graph, Ragged
+from tests.support.variables import state
 
 SGD = {"kind": "sgd", "lr": 0.1}
 ADAM = {"kind": "adam", "lr": 0.01}
@@ -21,10 +22,6 @@ def linear(after=lambda graph, y: y, dtype="float32"):
 
 def dropout(graph, y):
     return graph.op("Dropout", y, np.float32(0.5), np.True_)
-
-
-def state(model):
-    return {name: model[name].tobytes() for name in model.variables()}
 
 
 def log_softmax(y):

@@ -1,7 +1,8 @@
 """Einsum, Det, and the parts of transformer layers."""
 
 import numpy as np
-from rows import FLOATS, Case, Refusal, given, uniform
+
+from tests.ops.case_spec import FLOATS, Case, Refusal, given, uniform
 
 
 def einsum(equation, *shapes, **options):

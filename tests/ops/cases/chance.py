@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 from onnx import TensorProto
-from rows import FLOATS, Case, Refusal, given, positive
+
+from tests.ops.case_spec import FLOATS, Case, Refusal, given, positive
 
 COUNT = 4099
 

@@ -1,6 +1,6 @@
 """The collectives in a group of one. tests/e2e/distributed has larger groups."""
 
-from rows import Case, Refusal
+from tests.ops.case_spec import Case, Refusal
 
 
 def same(x, **_):

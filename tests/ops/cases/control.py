@@ -1,5 +1,6 @@
 import numpy as np
-from rows import FLOATS, Case, Refusal
+
+from tests.ops.case_spec import FLOATS, Case, Refusal
 
 
 def body(inputs, outputs, *nodes):

@@ -4,7 +4,8 @@ import math
 
 import numpy as np
 from onnx import TensorProto
-from rows import (
+
+from tests.ops.case_spec import (
     FLOATS,
     INT64_MAX,
     INT64_MIN,

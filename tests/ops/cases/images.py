@@ -9,7 +9,8 @@ import itertools
 import math
 
 import numpy as np
-from rows import FLOATS, Case, Refusal, given, positive, uniform
+
+from tests.ops.case_spec import FLOATS, Case, Refusal, given, positive, uniform
 
 
 def per_axis(kernel, strides, dilations):

@@ -1,5 +1,6 @@
 import numpy as np
-from rows import (
+
+from tests.ops.case_spec import (
     FLOATS,
     INT64_MAX,
     INT64_MIN,

@@ -1,7 +1,8 @@
 """Matrix products and attention."""
 
 import numpy as np
-from rows import FLOATS, Case, Refusal, uniform
+
+from tests.ops.case_spec import FLOATS, Case, Refusal, small, uniform
 
 
 def multi_dot(*operands):
@@ -52,10 +53,6 @@ def attention(q, k, v, mask=None, past_key=None, past_value=None, lengths=None, 
     weights = np.where(seen, np.exp(stages[-1]), 0)
     y = weights @ v / np.maximum(weights.sum(3, keepdims=True), 1e-300)
     return y, k, v, stages[attrs.get("qk_matmul_output_mode", 0)]
-
-
-def small(*shape):
-    return uniform(*shape, low=-1, high=1)
 
 
 WIDE = ("float32", "float64", "int32")

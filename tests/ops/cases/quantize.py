@@ -1,7 +1,8 @@
 """Quantization. Scales are powers of two, so that no rounding error decides a tie."""
 
 import numpy as np
-from rows import Case, Refusal, given, uniform
+
+from tests.ops.case_spec import Case, Refusal, given, uniform
 
 f32, u8, i8 = np.float32, np.uint8, np.int8
 X = f32([[-1000, -1.25, 0.25, 0.75, 3.3], [1000, 1.25, -0.25, -7.9, 0]])

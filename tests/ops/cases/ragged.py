@@ -1,7 +1,8 @@
 from itertools import pairwise
 
 import numpy as np
-from rows import Case, Ragged, Refusal, given, ragged
+
+from tests.ops.case_spec import Case, Ragged, Refusal, given, ragged
 
 POOLS = {
     "sum": lambda rows: rows.sum(0),

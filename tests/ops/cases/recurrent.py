@@ -3,7 +3,8 @@
 from functools import partial
 
 import numpy as np
-from rows import Case, Refusal, sequence, uniform
+
+from tests.ops.case_spec import Case, Refusal, sequence, uniform
 
 FUNCTIONS = {
     "Sigmoid": lambda x: 1 / (1 + np.exp(-x)),

@@ -3,7 +3,8 @@
 import math
 
 import numpy as np
-from rows import FLOATS, Case, Refusal, given, positive, uniform
+
+from tests.ops.case_spec import FLOATS, Case, Refusal, given, positive, uniform
 
 PLAIN_FLOATS = ("float32", "float64")
 LONG_ROW = 2**18 + 3

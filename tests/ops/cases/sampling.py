@@ -3,7 +3,8 @@
 import itertools
 
 import numpy as np
-from rows import FLOATS, Case, Refusal, given, uniform
+
+from tests.ops.case_spec import FLOATS, Case, Refusal, given, uniform
 
 SINGLE = ("float32", "float64")
 

@@ -1,5 +1,6 @@
 import numpy as np
-from rows import ALL_DTYPES, Case, Refusal, sequence
+
+from tests.ops.case_spec import ALL_DTYPES, Case, Refusal, sequence
 
 THREE = sequence((2, 3), (1, 3), (4, 3))
 PLAIN = {"exact": True, "gradient": False}

@@ -1,5 +1,15 @@
 import numpy as np
-from rows import INT64_MAX, INT64_MIN, NUMBERS, Case, Refusal, given, ragged, sequence
+
+from tests.ops.case_spec import (
+    INT64_MAX,
+    INT64_MIN,
+    NUMBERS,
+    Case,
+    Refusal,
+    given,
+    ragged,
+    sequence,
+)
 
 CASES = [
     Case("Identity", (2, 3), exact=True),

@@ -1,7 +1,8 @@
 """Fourier transforms, windows and filter banks."""
 
 import numpy as np
-from rows import Case, Refusal
+
+from tests.ops.case_spec import Case, Refusal
 
 SINGLE = ("float32", "float64")
 

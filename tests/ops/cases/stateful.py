@@ -1,7 +1,8 @@
 """The layers of linear transformers."""
 
 import numpy as np
-from rows import HALVES, Case, Refusal, uniform
+
+from tests.ops.case_spec import HALVES, Case, Refusal, small, uniform
 
 
 def causal_conv(x, weight, bias=None, past=None, activation="none", dilation=1):
@@ -35,10 +36,6 @@ def linear_attention(q, k, v, past=None, decay=None, beta=None, *, scale=0, **at
     y = np.einsum("bthk,bthkv->bthv", q, states.repeat(output_heads // heads, 2))
     y = y.reshape(*y.shape[:2], output_heads * v.shape[3]) * (scale or k.shape[3] ** -0.5)
     return y, state, states
-
-
-def small(*shape):
-    return uniform(*shape, low=-1, high=1)
 
 
 def decays(width):

@@ -1,7 +1,8 @@
 import itertools
 
 import numpy as np
-from rows import INT64_MAX, INT64_MIN, Case, Refusal
+
+from tests.ops.case_spec import INT64_MAX, INT64_MIN, Case, Refusal
 
 SIZES = ("float32", "float64", "float16", "uint8")  # a dtype of each width
 

@@ -66,6 +66,10 @@ def uniform(*shape, low=None, high=None, dtype=None):
     return Uniform(shape, low, high, dtype)
 
 
+def small(*shape):
+    return uniform(*shape, low=-1, high=1)
+
+
 def positive(*shape):
     return Uniform(shape, low=0.25)
 
