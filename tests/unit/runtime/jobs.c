@@ -96,11 +96,11 @@ static void light_job_passes_endless_one(int threads) {
     cr_assert_eq(finish(&endless), TD_DEADLINE_EXCEEDED);
 }
 
-Test(jobs, an_endless_step_gives_way_and_can_be_stopped_on_one_thread) {
+Test(jobs, an_endless_step_yields_and_can_be_stopped_on_one_thread) {
     light_job_passes_endless_one(1);
 }
 
-Test(jobs, an_endless_step_gives_way_and_can_be_stopped_on_two_threads) {
+Test(jobs, an_endless_step_yields_and_can_be_stopped_on_two_threads) {
     light_job_passes_endless_one(2);
 }
 

@@ -1,0 +1,1 @@
+td_add_tests(runtime td_compute)
