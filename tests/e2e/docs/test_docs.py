@@ -1,7 +1,7 @@
 """The snippets of the README and the docs run, and their links lead somewhere.
 
-A page's snippets run in order, in a folder that holds the files which they mention. Every address
-in them is replaced by one on loopback.
+A page's snippets run in order, in a folder that holds the files which they mention, and with no
+names but those that the page defines. Every address in them is replaced by one on loopback.
 """
 
 import json
@@ -9,6 +9,7 @@ import os
 import re
 import shlex
 import subprocess
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -22,11 +23,9 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPET = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 ADDRESS = re.compile(r"[\w.-]+:7464")
 
-# These change the machine, need a cluster, or are the commands that run the tests.
-ELSEWHERE = ("sudo", "sudoedit", "docker", "sbatch", "kubectl")
+# These change the machine, need a cluster, or build what is under test.
+ELSEWHERE = ("sudo", "sudoedit", "docker", "sbatch", "kubectl", "cmake", "python3", "export")
 SCRIPTS = ("tests/", "deploy/")
-
-C_PROGRAM = "#include <err.h>\n{includes}\nint main(void) {{\n{body}\n}}\n"
 
 
 class Reader:
@@ -35,28 +34,30 @@ class Reader:
     def __init__(self, start_server, build):
         self.start_server, self.build = start_server, build
         self.server = start_server()
-        client = self.client = self.server.connect()
+        client = self.server.connect()
         features = np.random.default_rng(0).standard_normal((64, 4), "float32")
         labels = features[:, :3].argmax(axis=1)
         for name, array in [("in", features), ("images", features), ("labels", labels)]:
             np.save(name, array)
         onnx_models.linear(Path("model.onnx"))
         onnx_models.decoder(Path("decoder.onnx"))
-        client.load("model.onnx", name="encoder").publish("classifier")
+        client.load("model.onnx").publish("classifier")
         Path("tokens").write_text(f"team {'0' * 64}\n")
-        self.names = {"tensord": tensord, "np": np}
-        self.names |= {"features": features, "labels": labels, "held_out": features}
-        self.names["batches"] = [(features, labels)]
+        self.names = {}
 
     def python(self, code):
-        if "torch." in code or "module" in code:
-            torch = self.names["torch"] = pytest.importorskip("torch")
-            self.names |= {"module": torch.nn.Linear(4, 3).eval(), "example": (torch.ones(2, 4),)}
-        self.names["client"] = self.client  # in place of one that an earlier snippet has closed
-        exec(
-            ADDRESS.sub(self.server.address, code).replace("7464", str(self.server.port)),
-            self.names,
-        )
+        if "import torch" in code:
+            pytest.importorskip("torch")
+        if "cuda:0" in code and not Path(os.environ["TENSORD_CUDA_MODULE"]).exists():
+            pytest.skip("this build has no stand-in for a GPU")
+        code = ADDRESS.sub(self.server.address, code).replace("7464", str(self.server.port))
+        exec(code, self.names)
+
+    def close(self):
+        """Stops the private servers that the page has left running."""
+        for value in self.names.values():
+            if isinstance(value, tensord.Client):
+                value.close()
 
     def sh(self, code):
         for command in code.replace("\\\n", " ").splitlines():
@@ -89,14 +90,13 @@ class Reader:
         self.serve(["--config", "tensord.conf"])
 
     def c(self, code):
-        includes, body = ADDRESS.sub(self.server.address, code).split("\n\n", 1)
-        body = body.replace("/* ... */", 'if (y[1] != 0 || y[2] != 3) errx(1, "a wrong result");')
-        Path("snippet.c").write_text(C_PROGRAM.format(includes=includes, body=body))
+        Path("snippet.c").write_text(ADDRESS.sub(self.server.address, code))
         cache = (self.build / "CMakeCache.txt").read_text()
         sanitizers = [f"-fsanitize={s}" for s in re.findall(r"TENSORD_SANITIZE:STRING=(.+)", cache)]
         flags = [f"-I{ROOT}/client/c", f"-L{self.build}", f"-Wl,-rpath,{self.build}", *sanitizers]
         subprocess.run(["cc", "-Wall", "-Werror", "snippet.c", "-ltensord", *flags], check=True)
-        subprocess.run(["./a.out"], check=True)
+        [promised] = re.findall(r"/\* prints (.*) \*/", code)
+        assert subprocess.check_output(["./a.out"], text=True).strip() == promised
 
     def json(self, code):
         json.loads(code)
@@ -105,10 +105,17 @@ class Reader:
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_snippets_run(page, start_server, build, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    reader = Reader(start_server, build)
-    for language, code in SNIPPET.findall(page.read_text()):
-        if language not in ("", "yaml"):  # a grammar, a listing, or a part of a manifest
-            getattr(reader, language)(code)
+    monkeypatch.setenv("TENSORD_CUDA_MODULE", str(build / "tensord-cuda-standin.so"))
+    with closing(Reader(start_server, build)) as reader:
+        for language, code in SNIPPET.findall(page.read_text()):
+            if language not in ("", "yaml"):  # a diagram, a listing, or a part of a manifest
+                getattr(reader, language)(code)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_a_page_opens_with_an_example(page):
+    opening = page.read_text().split("\n## ")[0]
+    assert {language for language, _ in SNIPPET.findall(opening)} & {"python", "sh", "c"}
 
 
 def anchors(page):

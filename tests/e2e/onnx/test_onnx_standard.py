@@ -19,7 +19,7 @@ import tensord
 PASSING = Path(__file__).with_name("onnx_passing_cases.txt")
 # The standard's expected values for these come from NumPy's generator, which it does not prescribe.
 UNREPEATABLE = re.compile("bernoulli|random|training_dropout(?!_zero_ratio)")
-# ONNX Runtime and PyTorch agree against these; see docs/ops.md.
+# ONNX Runtime and PyTorch agree against these; see docs/onnx.md.
 DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 TOLERANCES = {"float16": 4e-3, "bfloat16": 2e-2, "float32": 1e-4, "float64": 1e-4}
 
