@@ -1,4 +1,9 @@
-/* A node's attributes, as plain data that owns nothing. */
+/* A node's attributes, as plain data that owns nothing. Any thread may read them.
+ *
+ * A list is of one of two kinds. An unchecked one is what a client sent or a rule wrote, and may
+ * hold any names and types. A checked one comes from td_attrs_check (compute/core/schema.h): it has
+ * its op's types and defaults, and remembers which names the op declares. Nodes and calls have
+ * checked lists, and descriptions have unchecked ones. */
 #pragma once
 
 #include "protocol/literal.h"
@@ -38,6 +43,10 @@ typedef struct {
         td_strings strings;
         const td_literal *literal;
         const struct td_graph_desc *graph;
+        struct {
+            const struct td_attr_spec *specs;
+            size_t count;
+        } declared; /* only in the nameless entry that ends a checked list */
     };
     void *loaded; /* the engine's form of the literal, graph or function, once it has one */
 } td_attr;
@@ -53,14 +62,32 @@ typedef struct {
     {.name = (key), .type = TD_ATTR_FLOATS, .floats = {(list), (size_t)(n)}}
 // clang-format on
 
+/* How an op declares an attribute. */
+typedef struct td_attr_spec {
+    /* The name, type and default: `{TD_INT("axis", -1)}`, or one of the macros below. */
+    td_attr attr;
+    enum { TD_DEFAULTED, TD_MAY_BE_ABSENT, TD_REQUIRED } presence;
+    /* Applies to a number, or to each of a list. */
+    enum { TD_ANY_NUMBER, TD_POSITIVE, TD_NOT_NEGATIVE, TD_FLAG } range;
+    const char *choices; /* of a string, such as "none|sum|mean" */
+} td_attr_spec;
+
+/* Within a td_attr_spec's braces: `{TD_REQUIRED_ATTR("to", TD_ATTR_INT)}`. */
+#define TD_OPTIONAL_ATTR(key, of) {.name = (key), .type = (of)}, TD_MAY_BE_ABSENT
+#define TD_REQUIRED_ATTR(key, of) {.name = (key), .type = (of)}, TD_REQUIRED
+
 /* "an integer", "a list of floats" and so on, for messages. */
 const char *td_attr_type_name(td_attr_type type);
 
-/* NULL when the attribute is absent. */
+/* These two take any list and any name. They are for unchecked lists, and for a rule that serves
+ * several ops of which only some have the attribute. The first gives NULL if it is not there, and
+ * the second gives `otherwise` unless it is there and is an integer. */
 const td_attr *td_attr_find(const td_attr *attrs, const char *name);
+int64_t td_attr_int_or(const td_attr *attrs, const char *name, int64_t otherwise);
 
-/* For a list that was checked against a schema, which fixes the types and fills in the defaults.
- * An absent attribute reads as 0, "" or an empty list. */
+/* The rest take a checked list, and assert that its op declares the attribute, with the type that
+ * they read. One that is declared but absent reads as NULL, 0, "" or an empty list. */
+const td_attr *td_attr_get(const td_attr *attrs, const char *name);
 int64_t td_attr_int(const td_attr *attrs, const char *name);
 double td_attr_float(const td_attr *attrs, const char *name);
 const char *td_attr_string(const td_attr *attrs, const char *name);

@@ -154,6 +154,7 @@ td_status td_attrs_check(const td_op *op, const td_attr *given, td_arena *arena,
         else if (spec->presence == TD_REQUIRED)
             return refuse_name(op, "required", spec->attr.name, error);
     }
+    *next = (td_attr){.declared = {op->attrs, count}};
     return TD_OK;
 }
 

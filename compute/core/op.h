@@ -44,19 +44,6 @@ typedef struct {
 
 #define TD_ANY_KIND (TD_ONLY(TD_DENSE) | TD_ONLY(TD_RAGGED) | TD_ONLY(TD_ARRAY))
 
-typedef struct {
-    /* The name, type and default: `{TD_INT("axis", -1)}`, or one of the macros below. */
-    td_attr attr;
-    enum { TD_DEFAULTED, TD_MAY_BE_ABSENT, TD_REQUIRED } presence;
-    /* Applies to a number, or to each of a list. */
-    enum { TD_ANY_NUMBER, TD_POSITIVE, TD_NOT_NEGATIVE, TD_FLAG } range;
-    const char *choices; /* of a string, such as "none|sum|mean" */
-} td_attr_spec;
-
-/* Within a td_attr_spec's braces: `{TD_REQUIRED_ATTR("to", TD_ATTR_INT)}`. */
-#define TD_OPTIONAL_ATTR(key, of) {.name = (key), .type = (of)}, TD_MAY_BE_ABSENT
-#define TD_REQUIRED_ATTR(key, of) {.name = (key), .type = (of)}, TD_REQUIRED
-
 /* Checks the inputs' shapes, and sets each output's dtype and shape with td_set_output. Slots,
  * dtypes and attributes are checked before it runs, and the outputs' shapes after.
  *

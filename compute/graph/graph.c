@@ -52,7 +52,7 @@ bool td_node_draws_random(const td_node *node) {
 }
 
 td_tensor *td_attr_tensor(const td_attr *attrs, const char *name) {
-    const td_attr *attr = td_attr_find(attrs, name);
+    const td_attr *attr = td_attr_get(attrs, name);
     return attr && attr->type == TD_ATTR_TENSOR ? attr->loaded : NULL;
 }
 

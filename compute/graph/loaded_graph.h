@@ -45,6 +45,6 @@ static inline const td_loaded_graph *td_graph_of(const td_attr *attr) {
 
 /* The same by the attribute's name; NULL when it is absent. */
 static inline const td_loaded_graph *td_attr_graph(const td_attr *attrs, const char *name) {
-    const td_attr *attr = td_attr_find(attrs, name);
+    const td_attr *attr = td_attr_get(attrs, name);
     return attr ? td_graph_of(attr) : NULL;
 }

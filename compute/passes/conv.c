@@ -236,7 +236,7 @@ static bool suits_winograd(const td_node *node, const td_pattern_node *self) {
     const td_shape *filter =
         td_node_is(node, "ConvolveFilterGradient") ? &result->shape : &other->shape;
     if (x->dtype != TD_FLOAT32 || x->shape.rank != 4 || td_attr_int(node->attrs, "group") != 1 ||
-        td_attr_int(node->attrs, "exact") ||
+        td_attr_int_or(node->attrs, "exact", 0) ||
         TD_MAX(filter->sizes[0], filter->sizes[1]) > TD_WINOGRAD_CHANNELS ||
         td_shape_count(&x->shape) == 0 || td_shape_count(&other->shape) == 0 ||
         td_shape_count(&result->shape) == 0)

@@ -13,7 +13,7 @@ static bool replace(td_builder *builder, td_value *old, const td_product *produc
 
 static bool has_epilogue(const td_node *node) {
     return node->inputs[TD_PRODUCT_SCALE] || node->inputs[TD_PRODUCT_SHIFT] ||
-           node->inputs[TD_PRODUCT_RESIDUAL] || td_attr_find(node->attrs, "activation");
+           node->inputs[TD_PRODUCT_RESIDUAL] || td_attr_get(node->attrs, "activation");
 }
 
 /* ---- Copies ---- */
@@ -82,7 +82,7 @@ static bool absorb_output(td_builder *builder, const td_bound *match) {
 /* A product of constants is computed once, which an epilogue's other operands would prevent. */
 static bool takes_epilogue(const td_node *node, const td_pattern_node *self) {
     (void)self;
-    if (td_attr_find(node->attrs, "activation") ||
+    if (td_attr_get(node->attrs, "activation") ||
         (node->inputs[TD_A]->constant && node->inputs[TD_B]->constant))
         return false;
     td_loops merged = td_product_merged(td_product_loops(node->attrs));
@@ -168,7 +168,7 @@ static bool is_projection(const td_node *node, td_loops *loops) {
     const td_shape *shape = &node->outputs[0]->shape;
     if (weight->producer || (shift && shift->producer) || node->inputs[TD_PRODUCT_SCALE] ||
         node->inputs[TD_PRODUCT_RESIDUAL] || node->inputs[TD_A]->constant ||
-        td_attr_find(node->attrs, "activation") || td_attr_find(node->attrs, "order"))
+        td_attr_get(node->attrs, "activation") || td_attr_get(node->attrs, "order"))
         return false;
     *loops = td_product_merged(td_product_loops(node->attrs));
     const int64_t columns = loops->sizes[TD_COLUMNS], *y = loops->operands[TD_Y].strides;

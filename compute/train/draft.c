@@ -1,6 +1,7 @@
 #include "compute/train/draft.h"
 
 #include "compute/autograd/sum.h"
+#include "compute/core/schema.h"
 #include "compute/ops/optimizers/optimizer.h"
 #include "compute/train/given_state.h"
 #include "compute/train/modes.h"
@@ -230,7 +231,9 @@ static td_status add_step(drafting *d) {
     TD_TRY(add_variable(d, TD_RATE_VARIABLE, TD_FLOAT64, (td_shape){0}, &optimizer->learning_rate));
     TD_TRY(add_variable(d, TD_PLACE_VARIABLE, TD_INT64, TD_SHAPE(TD_PLACE_SIZE),
                         (int64_t[TD_PLACE_SIZE]){0}));
-    TD_TRY(add_all_state(d, attrs));
+    td_attr *checked = NULL;
+    TD_TRY(td_attrs_check(td_op_find("TrainingStep"), attrs, &d->draft->arena, &checked, d->error));
+    TD_TRY(add_all_state(d, checked));
     d->step_inputs[0] = TD_LOSS_SUM;
     d->step_inputs[1] = TD_LOSS_COUNT;
     d->step_inputs[2] = TD_RATE_VARIABLE;

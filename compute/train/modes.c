@@ -35,7 +35,7 @@ static const char **by_slot(td_operand_names *operands, const td_slot *slots, td
 
 static bool gathers_statistics(const td_node_desc *node) {
     return strcmp(node->op, "BatchNormalization") == 0 &&
-           td_attr_int(node->attrs, "training_mode") != 0;
+           td_attr_int_or(node->attrs, "training_mode", 0) != 0;
 }
 
 td_status td_node_keep_statistics(td_node_desc *node, size_t number, td_arena *arena,
@@ -50,7 +50,7 @@ td_status td_node_keep_statistics(td_node_desc *node, size_t number, td_arena *a
     for (size_t i = 0; i < STATISTICS; i++) {
         const char *statistic = inputs[FIRST_STATISTIC_INPUT + i];
         const char *earlier = td_map_get(newest, statistic);
-        if (!*statistic || (earlier && !td_attr_int(node->attrs, "trains")))
+        if (!*statistic || (earlier && !td_attr_int_or(node->attrs, "trains", 0)))
             continue;
         const char **updated = &outputs[FIRST_STATISTIC_OUTPUT + i];
         if (!**updated)
@@ -108,7 +108,7 @@ static td_status set_attrs_mode(td_node_desc *node, mode wanted, td_arena *arena
         return TD_RESOURCE_EXHAUSTED;
     node->attrs = memcpy(attrs, node->attrs, count * sizeof *attrs);
     td_attr *training_mode = (td_attr *)td_attr_find(attrs, "training_mode");
-    if (wanted == TRAINING && td_attr_int(attrs, "trains"))
+    if (wanted == TRAINING && td_attr_int_or(attrs, "trains", 0))
         *(training_mode ? training_mode : &attrs[count]) = (td_attr)TD_INT("training_mode", 1);
     if (wanted == INFERENCE && training_mode)
         *training_mode = (td_attr)TD_INT("training_mode", 0);

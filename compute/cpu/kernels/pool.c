@@ -128,7 +128,8 @@ static const td_pooling_routines *routines_for(td_call *call) {
 static td_pooling pooling_of(td_call *call) {
     td_tensor *result = td_output(call, 0);
     return (td_pooling){td_window_of(call->attrs), td_channel_count(&result->shape),
-                        (td_divisor)td_attr_int(call->attrs, "divisor"), .result = result->data};
+                        (td_divisor)td_attr_int_or(call->attrs, "divisor", 0),
+                        .result = result->data};
 }
 
 /* How many windows make about that many reads. */

@@ -65,7 +65,7 @@ static td_status prepare_convolution(td_call *call, direction way, convolution *
         return TD_OK;
     bool has_channels = state->is_depthwise || conv->inputs > 1;
     if (td_window_taps(&conv->window) > 1 && has_channels &&
-        !td_attr_int(call->attrs, "taps_first"))
+        !td_attr_int_or(call->attrs, "taps_first", 0))
         state->filter_bytes = (size_t)td_round_up(
             td_tensor_count(filter) * (int64_t)td_dtype_size(filter->dtype), TD_ALIGNMENT);
     if (!state->is_depthwise && !td_window_is_pointwise(&conv->window))
@@ -224,7 +224,7 @@ static td_status prepare_pool(td_call *call, td_window_formula formula, td_windo
     const td_shape *result = &td_output(call, 0)->shape;
     *work = (td_window_work){.formula = formula,
                              .window = td_window_of(call->attrs),
-                             .divisor = (td_divisor)td_attr_int(call->attrs, "divisor"),
+                             .divisor = (td_divisor)td_attr_int_or(call->attrs, "divisor", 0),
                              .batch = result->sizes[0],
                              .groups = 1,
                              .channels = td_channel_count(result)};

@@ -334,7 +334,7 @@ static size_t implied_outputs(const td_node *node) {
             size_t count = td_graph_of(attr)->ir.output_count;
             return count - (count > 0 && td_node_is(node, "Loop"));
         }
-    int64_t stated = td_attr_int(node->attrs, "num_outputs");
+    int64_t stated = td_attr_int_or(node->attrs, "num_outputs", 0);
     return slots - 1 + (size_t)TD_MIN(TD_MAX(stated, 1), MOST_IMPLIED_OUTPUTS);
 }
 

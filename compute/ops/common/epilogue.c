@@ -12,9 +12,9 @@ static const char *const names[] = {
 };
 
 td_activation td_activation_read(const td_attr *attrs) {
-    const char *name = td_attr_string(attrs, "activation");
-    for (size_t kind = 1; kind < TD_COUNT_OF(names); kind++)
-        if (strcmp(name, names[kind]) == 0)
+    const td_attr *named = td_attr_find(attrs, "activation");
+    for (size_t kind = 1; named && kind < TD_COUNT_OF(names); kind++)
+        if (strcmp(named->string, names[kind]) == 0)
             return (td_activation){(td_activation_kind)kind, (float)td_attr_float(attrs, "low"),
                                    (float)td_attr_float(attrs, "high")};
     return (td_activation){0};

@@ -40,6 +40,7 @@ typedef struct {
     {TD_OPTIONAL_ATTR("high", TD_ATTR_FLOAT)}
 // clang-format on
 
+/* An op without those attributes has none. */
 td_activation td_activation_read(const td_attr *attrs);
 
 /* Whether the node applies such an activation to its first input, and if so which. */

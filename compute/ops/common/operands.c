@@ -101,7 +101,7 @@ td_status td_check_parts(td_ints parts, int64_t size, td_error *error) {
 }
 
 td_status td_dtype_attribute(const td_attr *attrs, td_dtype *dtype, td_error *error) {
-    const td_attr *named = td_attr_find(attrs, "dtype");
+    const td_attr *named = td_attr_get(attrs, "dtype");
     if (named && !(*dtype = td_dtype_from_onnx(named->integer)))
         return TD_FAIL(error, TD_UNSUPPORTED, "dtype %" PRId64 " is not a supported ONNX type",
                        named->integer);

@@ -61,7 +61,7 @@ static void expand_totals(td_builder *b, const td_node *node, td_value **outputs
     int axis = td_build_axis(b, axis_of(b, node), x->shape.rank);
     td_value *totals = td_accumulate_along(
         b, *(const td_reduction *)node->op->details, td_widen(b, x), axis,
-        td_attr_int(node->attrs, "exclusive"), td_attr_int(node->attrs, "reverse"));
+        td_attr_int_or(node->attrs, "exclusive", 0), td_attr_int_or(node->attrs, "reverse", 0));
     outputs[0] = td_cast(b, totals, x->dtype);
 }
 

@@ -17,7 +17,7 @@ td_product td_product_of(const td_node *node) {
                           .activation = td_activation_read(node->attrs)};
     for (size_t i = 0; i < TD_PRODUCT_INPUTS; i++)
         product.inputs[i] = node->inputs[i];
-    if (td_attr_find(node->attrs, "order")) {
+    if (td_attr_get(node->attrs, "order")) {
         product.order = td_attr_string(node->attrs, "order");
         product.cost = td_attr_int(node->attrs, "cost");
     }

@@ -30,7 +30,7 @@ static td_value *seeded_key(td_builder *b, int64_t seed, int draw_number) {
 
 /* A node that draws more than once numbers its draws. */
 static td_value *key_of(td_builder *b, const td_node *node, int draw_number) {
-    const td_attr *seed = td_attr_find(node->attrs, "seed");
+    const td_attr *seed = td_attr_get(node->attrs, "seed");
     if (!seed)
         return td_random_key(b);
     int64_t bits = seed->integer;
@@ -54,7 +54,7 @@ static td_value *draw(td_builder *b, td_value *key, td_dtype result, const td_sh
 /* That of the `dtype` attribute, or else of the input. */
 static td_dtype result_dtype(td_builder *b, const td_node *node, td_set allowed) {
     td_dtype dtype;
-    if (td_attr_find(node->attrs, "dtype")) {
+    if (td_attr_get(node->attrs, "dtype")) {
         td_build_check(b, td_attr_dtype(node->attrs, "dtype", allowed, &dtype, b->error));
         return dtype;
     }

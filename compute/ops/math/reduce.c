@@ -191,7 +191,7 @@ static void expand_reduction(td_builder *b, const td_node *node, td_value **outp
     td_set axes = axes_of(b, node);
     td_value *x = td_widen(b, node->inputs[0]);
     td_value *y;
-    if (td_attr_int(node->attrs, "first_wins"))
+    if (td_attr_int_or(node->attrs, "first_wins", 0))
         y = first_extreme(b, how->kind, x, axes);
     else
         y = how->emit ? how->emit(b, x, axes) : td_reduce_axes(b, how->kind, x, axes);

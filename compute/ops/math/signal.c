@@ -123,9 +123,13 @@ static td_value *count_up_in_floats(td_builder *builder, int64_t count) {
 
 /* A window is a sum of cosines. `details` has their three weights, unless attributes give them. */
 static void expand_window(td_builder *builder, const td_node *node, td_value **outputs) {
-    const double given[] = {td_attr_float(node->attrs, "alpha"),
-                            -td_attr_float(node->attrs, "beta"), 0};
-    const double *weights = node->op->details ? node->op->details : given;
+    const double *weights = node->op->details;
+    double given[3] = {0};
+    if (!weights) {
+        given[0] = td_attr_float(node->attrs, "alpha");
+        given[1] = -td_attr_float(node->attrs, "beta");
+        weights = given;
+    }
     int64_t size = size_input(builder, node, 0);
     int64_t period = TD_MAX(1, td_attr_int(node->attrs, "periodic") ? size : size - 1);
     td_value *angles =

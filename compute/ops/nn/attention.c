@@ -172,7 +172,7 @@ static void add_masks(td_builder *builder, const td_node *node, const td_shape *
 /* Halves are computed in float32 whatever `softmax_precision` says, and rounded once. */
 static td_dtype working_dtype(td_builder *builder, const td_node *node) {
     td_dtype precision = TD_FLOAT32;
-    if (td_attr_find(node->attrs, "softmax_precision"))
+    if (td_attr_get(node->attrs, "softmax_precision"))
         td_build_check(builder, td_attr_dtype(node->attrs, "softmax_precision", TD_FLOATS,
                                               &precision, builder->error));
     bool wide = precision == TD_FLOAT64 || node->inputs[TD_Q]->dtype == TD_FLOAT64 ||
@@ -194,7 +194,7 @@ static td_attention arrange(td_builder *builder, const td_node *node, const head
                                 v[HEADS] ? q[HEADS] / v[HEADS] : 0}},
                      .scale = 1 / sqrt((double)TD_MAX(q[WIDTH], 1)),
                      .guard = TD_GUARD_HIDDEN_ROWS}};
-    if (td_attr_find(node->attrs, "scale"))
+    if (td_attr_get(node->attrs, "scale"))
         attention.geometry.scale = td_attr_float(node->attrs, "scale");
     for (int i = TD_Q; i <= TD_V; i++)
         attention.inputs[i] = td_cast(builder, operands[i].value, working_dtype(builder, node));

@@ -59,7 +59,7 @@ static td_value *classes_last(td_builder *b, td_value *x) {
 
 static td_value *checked_labels(td_builder *b, const td_node *node) {
     td_value *labels = node->inputs[1];
-    const td_attr *ignored = td_attr_find(node->attrs, "ignore_index");
+    const td_attr *ignored = td_attr_get(node->attrs, "ignore_index");
     td_attr attrs[3] = {TD_INT("classes", node->inputs[0]->shape.sizes[1])};
     if (ignored)
         attrs[1] = *ignored;
@@ -82,7 +82,7 @@ static td_value *total_loss(td_builder *b, const td_node *node, const char *row_
 
     if (td_attr_is(node->attrs, "reduction", "sum")) {
         loss = td_reduce(b, TD_REDUCE_SUM, loss, 0, 1);
-    } else if (!weights && !td_attr_find(node->attrs, "ignore_index")) {
+    } else if (!weights && !td_attr_get(node->attrs, "ignore_index")) {
         loss = td_reduce(b, TD_REDUCE_MEAN, loss, 0, 1);
     } else {
         td_value *counts = TD_OP(b, "GreaterOrEqual", labels, td_number(b, labels, 0));

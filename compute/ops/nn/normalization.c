@@ -132,7 +132,7 @@ static td_status shape_by_channel(td_call *call) {
     if (shape->rank < 2)
         return TD_REFUSE(call, "the input has rank %d, and needs axes for batch and channels",
                          shape->rank);
-    int64_t channels = shape->sizes[1], groups = td_attr_int(call->attrs, "num_groups");
+    int64_t channels = shape->sizes[1], groups = td_attr_int_or(call->attrs, "num_groups", 0);
     if (groups > 0 && channels % groups != 0)
         return TD_REFUSE(call, "%" PRId64 " channels do not split into %" PRId64 " groups",
                          channels, groups);
@@ -149,7 +149,7 @@ static td_status shape_by_channel(td_call *call) {
 static void expand_groups(td_builder *b, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[0];
     td_lines lines = td_lines_of(&x->shape, 1, 2);
-    int64_t groups = td_attr_int(node->attrs, "num_groups");
+    int64_t groups = td_attr_int_or(node->attrs, "num_groups", 0);
     if (groups > 0)
         (void)stash_type_of(b, node);
     if (groups == 0 || lines.length == 0)

@@ -178,7 +178,8 @@ static bool is_usual(const layer *l) {
         if (l->functions[i].name != usual_function(l->cell, i)->name)
             return false;
     return l->dtype == TD_FLOAT32 && !(variant && !strcmp(variant, TD_REFERENCE)) &&
-           !l->peepholes && !td_attr_find(attrs, "clip") && !td_attr_int(attrs, "input_forget") &&
+           !l->peepholes && !td_attr_get(attrs, "clip") &&
+           (l->cell != TD_LSTM || !td_attr_int(attrs, "input_forget")) &&
            (l->cell != TD_GRU || td_attr_int(attrs, "linear_before_reset"));
 }
 

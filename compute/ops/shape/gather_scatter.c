@@ -107,7 +107,7 @@ static selection by_elements(td_builder *builder, const td_node *node) {
 
 static selection by_tuples(td_builder *builder, const td_node *node) {
     const td_shape *data = &node->inputs[0]->shape, *indices = &node->inputs[1]->shape;
-    int64_t batch = td_attr_int(node->attrs, "batch_dims");
+    int64_t batch = td_attr_int_or(node->attrs, "batch_dims", 0);
     if (batch >= indices->rank || batch >= data->rank)
         TD_BUILD_REFUSE(builder, "ranks %d and %d must both be above %" PRId64, data->rank,
                         indices->rank, batch);

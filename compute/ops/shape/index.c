@@ -38,7 +38,7 @@ static void gather_offsets(td_call *call) {
 /* What an embedding does to the gradient of each row that it looked up. */
 static td_value *weighted_rows(td_builder *builder, const td_node *node, td_value *ids,
                                td_value *rows) {
-    const td_attr *padding = td_attr_find(node->attrs, "padding_idx");
+    const td_attr *padding = td_attr_get(node->attrs, "padding_idx");
     td_shape column = rows->shape;
     for (int axis = 1; axis < column.rank; axis++)
         column.sizes[axis] = 1;

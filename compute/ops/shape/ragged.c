@@ -133,7 +133,7 @@ static void pad_to(td_builder *builder, const td_node *node, int64_t length, td_
 
 /* With `length`, longer segments are cut and the shape is known ahead of the run. */
 static void expand_pad(td_builder *builder, const td_node *node, td_value **outputs) {
-    if (td_attr_find(node->attrs, "length"))
+    if (td_attr_get(node->attrs, "length"))
         pad_to(builder, node, td_attr_int(node->attrs, "length"), outputs);
     else
         td_emit_many(builder, "RaggedPadToLongest", NULL, node->inputs, 2, outputs, 2);

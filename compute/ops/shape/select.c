@@ -63,7 +63,7 @@ static td_status non_zero_shape(td_call *call) {
 static void expand_compress(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[0];
     const td_tensor *condition = node->inputs[1]->constant;
-    if (!td_attr_find(node->attrs, "axis"))
+    if (!td_attr_get(node->attrs, "axis"))
         x = td_reshape(builder, x, TD_SHAPE(td_shape_count(&x->shape)));
     int axis = td_build_axis(builder, td_attr_int(node->attrs, "axis"), x->shape.rank);
 

@@ -9,7 +9,7 @@ static int64_t clamped_axis(int64_t axis, int rank) {
 
 static void expand_shape(td_builder *builder, const td_node *node, td_value **outputs) {
     const td_shape *shape = &node->inputs[0]->shape;
-    const td_attr *last = td_attr_find(node->attrs, "end");
+    const td_attr *last = td_attr_get(node->attrs, "end");
     int64_t start = clamped_axis(td_attr_int(node->attrs, "start"), shape->rank);
     int64_t end = last ? clamped_axis(last->integer, shape->rank) : shape->rank;
     outputs[0] = td_int_list(builder, shape->sizes + start, (size_t)TD_MAX(end - start, 0));

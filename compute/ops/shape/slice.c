@@ -49,7 +49,7 @@ static void expand_slice(td_builder *builder, const td_node *node, td_value **ou
 }
 
 static td_ints even_parts(td_builder *builder, const td_node *node, int64_t size) {
-    const td_attr *asked = td_attr_find(node->attrs, "num_outputs");
+    const td_attr *asked = td_attr_get(node->attrs, "num_outputs");
     int64_t count = (int64_t)node->output_count;
     if (asked && asked->integer != count)
         TD_BUILD_REFUSE(builder, "num_outputs is %" PRId64 ", but there are %" PRId64 " outputs",
@@ -71,7 +71,7 @@ static void expand_split(td_builder *builder, const td_node *node, td_value **ou
     td_ints parts = td_sizing_ints(builder, node, 1);
     if (parts.count == 0)
         parts = even_parts(builder, node, size);
-    else if (td_attr_find(node->attrs, "num_outputs"))
+    else if (td_attr_get(node->attrs, "num_outputs"))
         TD_BUILD_REFUSE(builder, "split and num_outputs exclude each other");
     if (parts.count != node->output_count)
         TD_BUILD_REFUSE(builder, "split lists %zu parts, but there are %zu outputs", parts.count,
@@ -175,7 +175,7 @@ static void expand_center_crop_pad(td_builder *builder, const td_node *node, td_
     td_value *x = node->inputs[0];
     td_shape sizes = td_shape_from(builder, td_sizing_ints(builder, node, 1));
     td_axis_list axes =
-        td_attr_find(node->attrs, "axes")
+        td_attr_get(node->attrs, "axes")
             ? td_build_axes(builder, td_attr_ints(node->attrs, "axes"), x->shape.rank)
             : td_first_axes(x->shape.rank);
     if (sizes.rank != axes.count)

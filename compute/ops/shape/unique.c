@@ -58,7 +58,7 @@ static int64_t *first_equals(td_builder *builder, td_ranking *order) {
 static void expand_unique(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[0];
     const td_tensor *elements = x->constant;
-    if (!td_attr_find(node->attrs, "axis"))
+    if (!td_attr_get(node->attrs, "axis"))
         x = td_reshape(builder, x, TD_SHAPE(td_shape_count(&x->shape)));
     int axis = td_build_axis(builder, td_attr_int(node->attrs, "axis"), x->shape.rank);
     int64_t outer = td_shape_product(&x->shape, 0, axis), size = x->shape.sizes[axis];

@@ -34,7 +34,7 @@ static td_value *float_list(td_builder *builder, td_floats list) {
 }
 
 static void expand_constant(td_builder *builder, const td_node *node, td_value **outputs) {
-    const td_attr *value = NULL, *for_trainers = td_attr_find(node->attrs, "training_float");
+    const td_attr *value = NULL, *for_trainers = td_attr_get(node->attrs, "training_float");
     size_t count = 0;
     for (const td_attr *attr = node->attrs; attr->name; attr++) {
         if (attr != for_trainers) {

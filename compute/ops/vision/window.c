@@ -45,9 +45,20 @@ static td_status check_list(const char *name, td_ints list, int count, td_error 
     return TD_OK;
 }
 
+/* The ops that have windows differ in which of the attributes they take. */
+static td_ints optional_list(const td_attr *attrs, const char *name) {
+    const td_attr *attr = td_attr_find(attrs, name);
+    return attr ? attr->ints : (td_ints){0};
+}
+
+static bool auto_pad_is(const td_attr *attrs, const char *mode) {
+    const td_attr *attr = td_attr_find(attrs, "auto_pad");
+    return attr && strcmp(attr->string, mode) == 0;
+}
+
 static td_status read_list(const td_attr *attrs, const char *name, int count, int64_t otherwise,
                            int64_t *values, td_error *error) {
-    td_ints list = td_attr_ints(attrs, name);
+    td_ints list = optional_list(attrs, name);
     if (list.count > 0)
         TD_TRY(check_list(name, list, count, error));
     for (int i = 0; i < count; i++)
@@ -56,8 +67,7 @@ static td_status read_list(const td_attr *attrs, const char *name, int count, in
 }
 
 static bool pads_automatically(const td_attr *attrs) {
-    return td_attr_is(attrs, "auto_pad", "SAME_UPPER") ||
-           td_attr_is(attrs, "auto_pad", "SAME_LOWER");
+    return auto_pad_is(attrs, "SAME_UPPER") || auto_pad_is(attrs, "SAME_LOWER");
 }
 
 /* All but the sizes of the input and output. */
@@ -76,7 +86,7 @@ static td_status parse_attributes(const td_attr *attrs, const td_shape *x, td_in
     TD_TRY(read_list(attrs, "strides", rank, 1, strides, error));
     TD_TRY(read_list(attrs, "dilations", rank, 1, dilations, error));
     TD_TRY(read_list(attrs, "pads", 2 * rank, 0, pads, error));
-    bool automatic = pads_automatically(attrs) || td_attr_is(attrs, "auto_pad", "VALID");
+    bool automatic = pads_automatically(attrs) || auto_pad_is(attrs, "VALID");
     *window = single_window(rank);
     for (int i = 0; i < rank; i++) {
         if (kernel.items[i] == 0)
@@ -99,7 +109,7 @@ static td_status parse_attributes(const td_attr *attrs, const td_shape *x, td_in
 /* Splits the padding between both ends. SAME_UPPER gives the end the greater part. */
 static void share_padding(td_window_axis *axis, int64_t total, const td_attr *attrs) {
     int64_t lesser = total >= 0 ? total / 2 : -td_divide_up(-total, 2);
-    axis->before = td_attr_is(attrs, "auto_pad", "SAME_UPPER") ? lesser : total - lesser;
+    axis->before = auto_pad_is(attrs, "SAME_UPPER") ? lesser : total - lesser;
     axis->after = total - axis->before;
 }
 
@@ -121,7 +131,7 @@ static void size_with_automatic_pads(td_window_axis *axis, window_use use, const
 
 /* Returns false if the kernel is too large for the padded input. */
 static bool size_with_given_pads(td_window_axis *axis, window_use use, const td_attr *attrs) {
-    bool round_up = td_attr_int(attrs, "ceil_mode");
+    bool round_up = use == FOR_POOL && td_attr_int(attrs, "ceil_mode");
     int64_t room = axis->before + axis->input + axis->after - td_window_span(axis);
     if (room < 0 && (use != FOR_POOL || axis->input == 0))
         return false;
@@ -166,7 +176,7 @@ td_status td_window_parse_transposed(const td_attr *attrs, const td_shape *x, td
     TD_TRY(parse_attributes(attrs, x, kernel, window, error));
     int64_t extra[TD_WINDOW_AXES] = {0};
     TD_TRY(read_list(attrs, "output_padding", window->rank, 0, extra, error));
-    td_ints wanted = td_attr_ints(attrs, "output_shape");
+    td_ints wanted = optional_list(attrs, "output_shape");
     if (wanted.count == (size_t)x->rank)
         wanted = (td_ints){wanted.items + 2, wanted.count - 2};
     if (wanted.count > 0)

@@ -1,6 +1,8 @@
+#include "compute/core/schema.h"
 #include "compute/exec/models/model.h"
 #include "tests/unit/engine/support.h"
 
+#include <signal.h>
 #include <stdio.h>
 
 TestSuite(operators, .init = open_job, .fini = close_job);
@@ -173,6 +175,36 @@ Test(operators, a_wrong_name_is_named_along_with_the_valid_ones) {
     td_operand_names inputs = {(const char *[]){"x"}, (const char *[]){"x"}, 1};
     ASSERT_FAILS(RUN("TestCopy", inputs, NAMES("y"), NULL), TD_INVALID_ARGUMENT,
                  "no input 'x'; the inputs are: X");
+}
+
+static const td_attr *default_attrs(const char *op) {
+    static td_arena arena;
+    arena.account = job.account;
+    td_attr *checked = NULL;
+    ASSERT_OK(td_attrs_check(td_op_find(op), NULL, &arena, &checked, &job.error));
+    return checked;
+}
+
+Test(operators, a_declared_attribute_that_is_absent_reads_as_zero) {
+    td_arena arena = {.account = job.account};
+    td_attr *attrs = NULL;
+    ASSERT_OK(td_attrs_check(td_op_find("Shape"), NULL, &arena, &attrs, &job.error));
+    cr_assert_null(td_attr_get(attrs, "end"));
+    cr_assert_eq(td_attr_int(attrs, "end"), 0);
+    cr_assert_eq(td_attr_int_or(attrs, "undeclared", 7), 7);
+    td_arena_clear(&arena);
+}
+
+Test(operators, reading_an_undeclared_attribute_aborts, .signal = SIGABRT) {
+    td_attr_int(default_attrs("Shape"), "ends");
+}
+
+Test(operators, reading_an_attribute_as_another_type_aborts, .signal = SIGABRT) {
+    td_attr_float(default_attrs("Shape"), "start");
+}
+
+Test(operators, reading_from_no_attributes_aborts, .signal = SIGABRT) {
+    td_attr_int(NULL, "axis");
 }
 
 Test(operators, an_internal_op_is_unknown_to_clients) {
