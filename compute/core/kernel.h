@@ -10,6 +10,16 @@ typedef enum { TD_CPU, TD_CUDA } td_backend;
 /* More than can ever be allocated. Workspace sizes saturate here, so that sums of them are safe. */
 #define TD_MAX_WORKSPACE ((size_t)1 << 56)
 
+/* What ops and passes must know of a kernel to give it the right graph; see td_target_has_trait. */
+typedef enum {
+    /* It is fastest on float16 operands as they are, and sums them in float32. */
+    TD_PREFERS_FLOAT16 = 1 << 0,
+    /* It reads a filter with the taps outermost, and would reorder any other in each run. */
+    TD_PREFERS_TAPS_FIRST = 1 << 1,
+    /* Its minimum and maximum pass over a NaN. */
+    TD_SKIPS_NAN = 1 << 2,
+} td_kernel_trait;
+
 typedef struct td_kernel {
     const char *op;
     td_set dtypes; /* of the op's `dtype_slot` */
@@ -41,6 +51,7 @@ typedef struct td_kernel {
     td_status (*prepare)(td_call *call, void *state);
     size_t state_bytes;
 
+    unsigned traits; /* of td_kernel_trait */
     td_backend backend;
 } td_kernel;
 

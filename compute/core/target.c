@@ -2,6 +2,7 @@
 
 #include "compute/core/device.h"
 
+#include <assert.h>
 #include <string.h>
 
 td_target td_job_target(const td_job *job) {
@@ -64,4 +65,36 @@ td_status td_target_choose_kernel(const td_target *target, td_call *call,
     if (on_device)
         *kernel = on_device;
     return TD_OK;
+}
+
+static bool is_own(const td_target *target, const td_kernel *kernel) {
+    bool wants_reference = target->variant && strcmp(target->variant, TD_REFERENCE) == 0;
+    return kernel && !wants_reference && !is_variant(kernel, TD_REFERENCE);
+}
+
+static const td_kernel *kernel_named(td_backend backend, const char *name, td_dtype dtype,
+                                     const char *variant) {
+    const td_op *op = td_op_find(name);
+    assert(op && "a rule asked for a kernel of what is no op");
+    return td_kernel_find(op, backend, dtype, variant);
+}
+
+const td_kernel *td_target_own_kernel(const td_target *target, const char *op, td_dtype dtype) {
+    const td_kernel *kernel = kernel_named(target->backend, op, dtype, target->variant);
+    return is_own(target, kernel) ? kernel : NULL;
+}
+
+bool td_target_has_kernel_or_fallback(const td_target *target, const char *op, td_dtype dtype) {
+    td_target cpu = td_cpu_target(target->variant);
+    return td_target_has_kernel(target, op, dtype) || td_target_has_kernel(&cpu, op, dtype);
+}
+
+bool td_target_supports(const td_target *target, td_call *call) {
+    return is_own(target, find_kernel(target->backend, target->variant, call));
+}
+
+bool td_target_has_trait(const td_target *target, const char *op, td_dtype dtype,
+                         td_kernel_trait trait) {
+    const td_kernel *kernel = kernel_named(target->backend, op, dtype, NULL);
+    return kernel && (kernel->traits & trait);
 }

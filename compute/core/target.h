@@ -2,7 +2,8 @@
  * client asked for. It is plain data, and plans for equal targets are interchangeable.
  *
  * Ops and passes never test which back end they are on. They ask the target whether it has a kernel
- * for the node that they would emit. */
+ * for the node that they would emit, so registering a kernel is all it takes to have it used. Any
+ * thread may ask. */
 #pragma once
 
 #include "compute/core/kernel.h"
@@ -30,3 +31,23 @@ static inline td_placement td_target_placement(const td_target *target) {
  * kernel for the call falls back on the CPU's. */
 TD_MUST_USE td_status td_target_choose_kernel(const td_target *target, td_call *call,
                                               const td_kernel **kernel);
+
+/* The target's own kernel for an op and dtype, or NULL. Neither a reference kernel nor the CPU's
+ * standing in for a GPU's counts, and a target that asks for the reference kernels has none. The
+ * kernel may still decline a call. */
+const td_kernel *td_target_own_kernel(const td_target *target, const char *op, td_dtype dtype);
+
+static inline bool td_target_has_kernel(const td_target *target, const char *op, td_dtype dtype) {
+    return td_target_own_kernel(target, op, dtype) != NULL;
+}
+
+/* The same, but the CPU's kernel counts too. It is for an op that is worth a trip to the host. */
+bool td_target_has_kernel_or_fallback(const td_target *target, const char *op, td_dtype dtype);
+
+/* Whether one of the target's own kernels takes this very call, whose outputs are sized. Ops and
+ * passes ask through td_would_support (compute/ops/common/support.h). */
+bool td_target_supports(const td_target *target, td_call *call);
+
+/* Whether the back end's default kernel for an op and dtype has the trait, whatever the variant. */
+bool td_target_has_trait(const td_target *target, const char *op, td_dtype dtype,
+                         td_kernel_trait trait);

@@ -168,8 +168,9 @@ static bool place_masks(tracing *t) {
     return true;
 }
 
-/* A GPU has no tiled kernel, but its products can still do without the copies and the scaling of
- * their operands. Unscaled scores might overflow a float16. */
+/* For a target that has no tiled kernel: emits the attention in plain ops again, so that its
+ * products do without the copies and the scaling of their operands. That scales the scores instead,
+ * which until then might overflow a float16. */
 static bool respell(td_builder *builder, td_value *old, td_attention *attention) {
     if (old->dtype == TD_FLOAT16 || !td_attention_is_regular(&attention->geometry.loops))
         return false;
@@ -205,10 +206,9 @@ static bool recognise(td_builder *builder, const td_bound *match, td_guard guard
     if (!scoring || scoring->inputs[TD_B]->constant || mixing->inputs[TD_B]->constant ||
         !join_products(&t.attention, scoring, mixing) || !place_masks(&t))
         return false;
-    if (builder->job->stream)
-        return respell(builder, match[RESULT].value, &t.attention);
     if (!td_attention_can_tile(builder, &t.attention))
-        return false;
+        return !td_target_has_kernel(&builder->target, "TiledAttention", TD_FLOAT32) &&
+               respell(builder, match[RESULT].value, &t.attention);
     absorb_operands(&t.attention, false);
     td_value *outputs[2];
     td_emit_attention(builder, &t.attention, outputs);

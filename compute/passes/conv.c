@@ -2,12 +2,21 @@
 #include "compute/ops/vision/conv.h"
 
 #include "compute/graph/detector/pattern.h"
+#include "compute/ops/common/support.h"
 #include "compute/ops/shape/box.h"
 
 #include <math.h>
 
 /* FIRST gives BETWEEN, which only SECOND reads, perhaps through a transpose. */
 enum { SECOND, RESULT, FIRST, BETWEEN, TRANSPOSE, TRANSPOSED };
+
+static bool replace_if_supported(td_builder *builder, const td_bound *match, const char *op,
+                                 const td_attr *attrs, td_value *const *inputs, size_t count) {
+    if (!td_would_support(builder, op, attrs, inputs, count, 1))
+        return false;
+    td_value_replace(match[RESULT].value, td_emit(builder, op, attrs, inputs, count));
+    return true;
+}
 
 /* ---- Zero padding before ---- */
 
@@ -184,14 +193,11 @@ static bool activate_alike(const td_bound *match) {
 
 static bool merge_pair(td_builder *builder, const td_bound *match) {
     td_value *const *first = match[FIRST].node->inputs, *const *second = match[SECOND].node->inputs;
-    if (!td_targets_tuned_cpu(builder))
-        return false;
-    td_value_replace(match[RESULT].value,
-                     TD_OP_WITH(builder, "PointwiseDepthwise", match[SECOND].node->attrs,
-                                first[TD_CONV_X], second[TD_CONV_FILTER], second[TD_CONV_SHIFT],
-                                second[TD_CONV_SCALE], second[TD_CONV_RESIDUAL],
-                                first[TD_CONV_FILTER], first[TD_CONV_SHIFT], first[TD_CONV_SCALE]));
-    return true;
+    td_value *inputs[] = {first[TD_CONV_X],      second[TD_CONV_FILTER],   second[TD_CONV_SHIFT],
+                          second[TD_CONV_SCALE], second[TD_CONV_RESIDUAL], first[TD_CONV_FILTER],
+                          first[TD_CONV_SHIFT],  first[TD_CONV_SCALE]};
+    return replace_if_supported(builder, match, "PointwiseDepthwise", match[SECOND].node->attrs,
+                                inputs, TD_COUNT_OF(inputs));
 }
 
 /* ---- Winograd's method ---- */
@@ -268,20 +274,26 @@ static bool use_winograd(td_builder *builder, const td_bound *match) {
     bool transposed = td_node_is(node, "ConvolveTransposed");
     td_conv conv = transposed ? as_plain(conv_of(node)) : conv_of(node);
     int64_t tile = best_tile(&conv, filter->constant != NULL);
-    if (tile == 0 || !td_targets_tuned_cpu(builder))
+    if (tile == 0 || !td_target_has_kernel(&builder->target, "WinogradConvolve", TD_FLOAT32))
         return false;
-    filter = TD_OP_WITH(builder, "WinogradFilter",
-                        TD_ATTRS(TD_INT("tile", tile), TD_INT("transposed", transposed)), filter);
     const td_attr *attrs = td_attrs_with_activation(
         builder,
         td_window_attrs(builder, &conv.window,
                         TD_ATTRS(TD_INT("tile", tile), TD_INT("channels", conv.outputs),
                                  TD_INT("transposed", transposed))),
         td_activation_read(node->attrs));
+    td_value transformed =
+        td_placeholder(TD_FLOAT32, td_winograd_filter_shape(&filter->shape, tile, transposed));
+    td_value *operands[] = {inputs[TD_CONV_X],        &transformed,
+                            inputs[TD_CONV_SHIFT],    inputs[TD_CONV_SCALE],
+                            inputs[TD_CONV_RESIDUAL], filter};
+    if (!td_would_support(builder, "WinogradConvolve", attrs, operands, TD_COUNT_OF(operands), 1))
+        return false;
+    operands[TD_CONV_FILTER] =
+        TD_OP_WITH(builder, "WinogradFilter",
+                   TD_ATTRS(TD_INT("tile", tile), TD_INT("transposed", transposed)), filter);
     td_value_replace(match[RESULT].value,
-                     TD_OP_WITH(builder, "WinogradConvolve", attrs, inputs[TD_CONV_X], filter,
-                                inputs[TD_CONV_SHIFT], inputs[TD_CONV_SCALE],
-                                inputs[TD_CONV_RESIDUAL], inputs[TD_CONV_FILTER]));
+                     td_emit(builder, "WinogradConvolve", attrs, operands, TD_COUNT_OF(operands)));
     return true;
 }
 
@@ -289,15 +301,13 @@ static bool use_winograd_for_gradient(td_builder *builder, const td_bound *match
     const td_node *node = match[SECOND].node;
     td_conv conv = td_conv_of(node->attrs, &node->inputs[0]->shape, &match[RESULT].value->shape);
     int64_t tile = best_tile(&conv, false);
-    if (tile == 0 || !td_targets_tuned_cpu(builder))
+    if (tile == 0 || !td_target_has_kernel(&builder->target, "WinogradFilterGradient", TD_FLOAT32))
         return false;
     const td_attr *attrs = td_window_attrs(builder, &conv.window, TD_ATTRS(TD_INT("tile", tile)));
-    td_value_replace(match[RESULT].value, TD_OP_WITH(builder, "WinogradFilterGradient", attrs,
-                                                     node->inputs[0], node->inputs[1]));
-    return true;
+    return replace_if_supported(builder, match, "WinogradFilterGradient", attrs, node->inputs, 2);
 }
 
-/* ---- A GPU's order of the filter ---- */
+/* ---- The order of the filter ---- */
 
 static bool has_constant_filter(const td_node *node, const td_pattern_node *self) {
     (void)self;
@@ -311,8 +321,9 @@ static bool put_taps_first(td_builder *builder, const td_bound *match) {
     td_value *const *inputs = node->inputs, *filter = inputs[TD_CONV_FILTER];
     td_conv conv = conv_of(node);
     td_shape stack = td_conv_filter_stack(&conv);
-    if (!builder->job->stream || builder->target.variant || stack.sizes[1] < 2 ||
-        stack.sizes[2] < 2)
+    if (stack.sizes[1] < 2 || stack.sizes[2] < 2 ||
+        !td_target_has_kernel(&builder->target, "Convolve", filter->dtype) ||
+        !td_target_has_trait(&builder->target, "Convolve", filter->dtype, TD_PREFERS_TAPS_FIRST))
         return false;
     td_value *turned =
         td_transpose(builder, td_reshape(builder, filter, stack), (int64_t[]){0, 2, 1});

@@ -2,7 +2,8 @@
 #include "compute/core/schema.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/graph/detector/pattern.h"
-#include "compute/ops/vision/conv.h"
+#include "compute/ops/common/support.h"
+#include "compute/ops/vision/window.h"
 
 #define WINNERS "pool and its gradient"
 
@@ -37,7 +38,8 @@ static bool can_note_winners(const td_bound *match) {
 static bool note_winners(td_builder *builder, const td_bound *match) {
     const td_node *pool = match[POOL].node, *gradient = match[GRADIENT].node;
     td_value *outputs[2];
-    if (!td_targets_tuned_cpu(builder))
+    if (!td_target_has_kernel(&builder->target, "WindowWinnersGradient", TD_FLOAT32) ||
+        !td_would_support(builder, "WindowWinners", pool->attrs, pool->inputs, 1, 2))
         return false;
     td_builder_emit_for(builder, pool, WINNERS);
     td_emit_many(builder, "WindowWinners", pool->attrs, pool->inputs, 1, outputs, 2);

@@ -2,6 +2,8 @@
 #include "compute/ops/math/product.h"
 
 #include "compute/graph/detector/pattern.h"
+#include "compute/ops/common/support.h"
+#include "compute/passes/polynomial.h"
 #include "compute/passes/strides.h"
 
 enum { PRODUCT, Y, READER, RESULT };
@@ -104,38 +106,51 @@ static td_value *combined(td_builder *builder, const char *op, td_value *old, td
     return old ? TD_OP(builder, op, old, x) : x;
 }
 
+/* Asks about the product with that one of its epilogue's inputs, before the input is emitted. */
+static bool supports_input(td_builder *builder, td_product product, int position, td_shape shape) {
+    td_value input = td_placeholder(product.inputs[TD_A]->dtype, shape);
+    product.inputs[position] = &input;
+    return td_product_is_supported(builder, &product);
+}
+
+/* Adds `term` to each row of the product, or multiplies each by it. */
+static void absorb_by_column(td_builder *builder, td_value **inputs, bool adds, td_value *term,
+                             int64_t columns) {
+    term = td_reshape(builder, term, TD_SHAPE(td_shape_count(&term->shape)));
+    term = td_broadcast_to(builder, term, TD_SHAPE(columns));
+    if (!adds)
+        inputs[TD_PRODUCT_SCALE] = combined(builder, "Mul", inputs[TD_PRODUCT_SCALE], term);
+    if (adds || inputs[TD_PRODUCT_SHIFT])
+        inputs[TD_PRODUCT_SHIFT] =
+            combined(builder, adds ? "Add" : "Mul", inputs[TD_PRODUCT_SHIFT], term);
+}
+
 static bool absorb_arithmetic(td_builder *builder, const td_bound *match) {
     const td_node *reader = match[READER].node;
     td_value *y = match[Y].value, *result = match[RESULT].value;
-    td_value *other = reader->inputs[reader->inputs[0] == y];
+    td_value *other = td_other_input(reader, y);
     td_product product = td_product_of(match[PRODUCT].node);
     td_value **inputs = product.inputs;
     int64_t columns = td_product_merged(product.loops).sizes[TD_COLUMNS];
     int64_t count = td_shape_count(&y->shape);
-    if (other == y || td_shape_count(&result->shape) != count || !td_may_fuse(builder, y->dtype))
+    if (other == y || td_shape_count(&result->shape) != count || inputs[TD_PRODUCT_RESIDUAL])
         return false;
+    product.shape = result->shape;
     bool adds = td_node_is(reader, "Add");
-    bool by_column = varies_by_column(&other->shape, &y->shape, columns);
-    /* Terms are only combined when that is done once, and rounds as finely as the epilogue. */
+    /* A term joins an earlier one only if that is computed once, as a constant is, and rounds as
+     * finely as the epilogue would. */
     bool combines = other->constant && y->dtype == TD_FLOAT32;
     bool is_first = !inputs[TD_PRODUCT_SHIFT] && (adds || !inputs[TD_PRODUCT_SCALE]);
-    if (inputs[TD_PRODUCT_RESIDUAL])
-        return false;
-    if (by_column && (is_first || combines)) {
-        other = td_reshape(builder, other, TD_SHAPE(td_shape_count(&other->shape)));
-        other = td_broadcast_to(builder, other, TD_SHAPE(columns));
-        if (!adds)
-            inputs[TD_PRODUCT_SCALE] = combined(builder, "Mul", inputs[TD_PRODUCT_SCALE], other);
-        if (adds || inputs[TD_PRODUCT_SHIFT])
-            inputs[TD_PRODUCT_SHIFT] =
-                combined(builder, reader->op->name, inputs[TD_PRODUCT_SHIFT], other);
-    } else if (adds && td_shape_count(&other->shape) == count) {
-        inputs[TD_PRODUCT_RESIDUAL] = other;
-    } else {
-        return false;
+    if ((is_first || combines) && varies_by_column(&other->shape, &y->shape, columns)) {
+        int position = adds ? TD_PRODUCT_SHIFT : TD_PRODUCT_SCALE;
+        if (!supports_input(builder, product, position, TD_SHAPE(columns)))
+            return false;
+        absorb_by_column(builder, inputs, adds, other, columns);
+        return replace(builder, result, &product);
     }
-    product.shape = result->shape;
-    return replace(builder, result, &product);
+    inputs[TD_PRODUCT_RESIDUAL] = other;
+    return adds && td_shape_count(&other->shape) == count &&
+           td_product_is_supported(builder, &product) && replace(builder, result, &product);
 }
 
 static bool is_activation(const td_node *node, const td_pattern_node *self) {
@@ -146,12 +161,12 @@ static bool is_activation(const td_node *node, const td_pattern_node *self) {
 
 static bool absorb_activation(td_builder *builder, const td_bound *match) {
     td_product product = td_product_of(match[PRODUCT].node);
-    const td_value *y = match[Y].value;
-    if (match[READER].node->inputs[0] != y || !td_may_fuse(builder, y->dtype))
+    if (match[READER].node->inputs[0] != match[Y].value)
         return false;
     td_activation_of(match[READER].node, &product.activation);
     product.shape = match[RESULT].value->shape;
-    return replace(builder, match[RESULT].value, &product);
+    return td_product_is_supported(builder, &product) &&
+           replace(builder, match[RESULT].value, &product);
 }
 
 /* ---- Siblings ---- */
@@ -204,7 +219,8 @@ static bool join_siblings(td_builder *builder, const td_bound *match) {
     const td_node *node = match[PRODUCT].node, *siblings[TD_MAX_PROJECTIONS];
     const td_value *a = node->inputs[TD_A];
     td_loops loops, other;
-    if (match[Y].value->replacement || !td_may_fuse(builder, a->dtype) ||
+    if (match[Y].value->replacement ||
+        !td_target_has_kernel(&builder->target, "Projections", a->dtype) ||
         !is_projection(node, &loops))
         return false;
     size_t count = 0;
@@ -214,10 +230,9 @@ static bool join_siblings(td_builder *builder, const td_bound *match) {
             !reader->outputs[0]->replacement && are_siblings(node, &loops, reader, &other))
             siblings[count++] = reader;
     }
-    if (count < 2)
-        return false;
     td_value *outputs[TD_MAX_PROJECTIONS];
-    td_emit_projections(builder, &loops, siblings, count, outputs);
+    if (count < 2 || !td_try_projections(builder, &loops, siblings, count, outputs))
+        return false;
     for (size_t i = 0; i < count; i++) {
         td_value *old = siblings[i]->outputs[0];
         td_value_replace(old, td_reshape(builder, outputs[i], old->shape));

@@ -325,9 +325,11 @@ static td_status run_float64(td_call *call) {
 static const td_kernel kernels[] = {
     {"Product", TUNED, run_float32, .computes_in = TD_FLOAT32, .workspace = product_workspace,
      .format = product_format},
-    {"Product", TD_ONLY(TD_FLOAT64), run_float64},
-    {"Product", TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64), run_plain},
-    {"Product", TD_FLOATS, run_plain, TD_REFERENCE, .computes_in = TD_FLOAT64},
+    {"Product", TD_ONLY(TD_FLOAT64), run_float64, .supports = td_product_lacks_epilogue},
+    {"Product", TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64), run_plain,
+     .supports = td_product_lacks_epilogue},
+    {"Product", TD_FLOATS, run_plain, TD_REFERENCE, .computes_in = TD_FLOAT64,
+     .supports = td_product_lacks_epilogue},
     {"Projections", TUNED, run_projections, .computes_in = TD_FLOAT32,
      .format = projections_format},
 };

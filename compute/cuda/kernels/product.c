@@ -315,7 +315,6 @@ static size_t product_workspace(td_call *call) {
 }
 
 static td_status run_product(td_call *call) {
-    assert(!td_input(call, TD_PRODUCT_SHIFT) && "on a GPU, chains take the place of epilogues");
     const packing *packed = call->state;
     td_multiplication product = {.loops = packed->loops,
                                  .operands = {td_elements_of(td_input(call, TD_A)),
@@ -336,6 +335,7 @@ static td_status run_product(td_call *call) {
 static const td_kernel kernels[] = {
     TD_CUDA_KERNEL("Product", TD_FLOATS | TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64),
                    run_product, .workspace = product_workspace,
-                   TD_PREPARE(prepare_product, packing)),
+                   TD_PREPARE(prepare_product, packing), .supports = td_product_lacks_epilogue,
+                   .traits = TD_PREFERS_FLOAT16),
 };
 TD_REGISTER_CUDA_KERNELS(kernels);

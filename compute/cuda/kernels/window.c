@@ -250,16 +250,16 @@ static td_status pool(td_call *call) {
     return TD_OK;
 }
 
-#define CONVOLUTION(op, prepare_state)                                                             \
+#define CONVOLUTION(op, prepare_state, kernel_traits)                                              \
     TD_CUDA_KERNEL(op, TD_FLOATS, convolve, .workspace = convolution_workspace,                    \
-                   TD_PREPARE(prepare_state, convolution))
+                   TD_PREPARE(prepare_state, convolution), .traits = (kernel_traits))
 #define POOL(op, prepare_state)                                                                    \
     TD_CUDA_KERNEL(op, TD_FLOATS, pool, TD_PREPARE(prepare_state, td_window_work))
 
 static const td_kernel kernels[] = {
-    CONVOLUTION("Convolve", prepare_forward),
-    CONVOLUTION("ConvolveTransposed", prepare_transposed),
-    CONVOLUTION("ConvolveFilterGradient", prepare_filter_gradient),
+    CONVOLUTION("Convolve", prepare_forward, TD_PREFERS_FLOAT16 | TD_PREFERS_TAPS_FIRST),
+    CONVOLUTION("ConvolveTransposed", prepare_transposed, TD_PREFERS_FLOAT16),
+    CONVOLUTION("ConvolveFilterGradient", prepare_filter_gradient, TD_PREFERS_FLOAT16),
     POOL("WindowMax", prepare_max),
     POOL("WindowMean", prepare_mean),
     POOL("WindowMaxGradient", prepare_max_gradient),

@@ -164,7 +164,11 @@ static td_status run_collective(td_call *call) {
                    TD_PREPARE(prepare_collective, collective_state))
 
 static const td_kernel kernels[] = {
-    COLLECTIVE("AllReduceMany"), COLLECTIVE("StartSum"),  COLLECTIVE("AwaitSum"),
-    COLLECTIVE("AllGather"),     COLLECTIVE("Broadcast"),
+    TD_CUDA_KERNEL("AllReduceMany", TD_ALL_DTYPES, run_collective,
+                   TD_PREPARE(prepare_collective, collective_state), .traits = TD_SKIPS_NAN),
+    COLLECTIVE("StartSum"),
+    COLLECTIVE("AwaitSum"),
+    COLLECTIVE("AllGather"),
+    COLLECTIVE("Broadcast"),
 };
 TD_REGISTER_CUDA_KERNELS(kernels);

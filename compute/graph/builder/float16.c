@@ -32,8 +32,15 @@
     "Compress|Concat|Expand|Flatten|Gather|GatherElements|GatherND|Pad|Reshape|Shape|Size|Slice|"  \
     "Split|Squeeze|StopGradient|TensorScatter|Tile|Transpose|Unsqueeze"
 
-/* On a GPU these keep their float16 operands, which the tensor cores need, and sum in float32. */
-#define MULTIPLY_MATRICES "Conv|ConvTranspose|Einsum|Gemm|GroupedMatMul|MatMul|MultiDot"
+/* These keep their float16 operands if the op that they expand into has a kernel that prefers
+ * them, as one on tensor cores does. */
+static const struct {
+    const char *ops, *expand_into;
+} matrix_ops[] = {
+    {"Einsum|Gemm|GroupedMatMul|MatMul|MultiDot", "Product"},
+    {"Conv", "Convolve"},
+    {"ConvTranspose", "ConvolveTransposed"},
+};
 
 enum { AN_ATTRIBUTE = -1 };
 
@@ -114,8 +121,11 @@ static bool should_widen(const td_builder *builder, const td_node *node,
     const td_op *op = node->op;
     if (td_is_one_of(op->name, NEED_FLOAT16))
         return false;
-    if (builder->job->stream && td_is_one_of(op->name, MULTIPLY_MATRICES))
-        return false;
+    for (size_t i = 0; i < TD_COUNT_OF(matrix_ops); i++)
+        if (td_is_one_of(op->name, matrix_ops[i].ops) &&
+            td_target_has_trait(&builder->target, matrix_ops[i].expand_into, TD_FLOAT16,
+                                TD_PREFERS_FLOAT16))
+            return false;
     bool any_computed = false;
     for (size_t i = 0; i < node->input_count; i++) {
         /* Adding a few rows to a table must not convert all of it. */

@@ -1,7 +1,5 @@
 #include "compute/ops/common/epilogue.h"
 
-#include "compute/core/kernel.h"
-
 #include <math.h>
 #include <string.h>
 
@@ -61,24 +59,25 @@ static bool describes_activation(const char *name) {
     return strcmp(name, "activation") == 0 || strcmp(name, "low") == 0 || strcmp(name, "high") == 0;
 }
 
+size_t td_activation_write(td_attr *to, td_activation activation) {
+    size_t count = 0;
+    if (activation.kind != TD_ACTIVATE_NOTHING)
+        to[count++] = (td_attr)TD_STRING("activation", names[activation.kind]);
+    if (activation.low != 0)
+        to[count++] = (td_attr)TD_FLOAT("low", activation.low);
+    if (activation.high != 0)
+        to[count++] = (td_attr)TD_FLOAT("high", activation.high);
+    return count;
+}
+
 const td_attr *td_attrs_with_activation(td_builder *builder, const td_attr *attrs,
                                         td_activation activation) {
     td_attr *result = td_build_alloc(builder, TD_MAX_ATTRS + 4, sizeof *result), *next = result;
     for (; attrs && attrs->name; attrs++)
         if (!describes_activation(attrs->name))
             *next++ = *attrs;
-    if (activation.kind != TD_ACTIVATE_NOTHING)
-        *next++ = (td_attr)TD_STRING("activation", names[activation.kind]);
-    if (activation.low != 0)
-        *next++ = (td_attr)TD_FLOAT("low", activation.low);
-    if (activation.high != 0)
-        *next = (td_attr)TD_FLOAT("high", activation.high);
+    td_activation_write(next, activation);
     return result;
-}
-
-bool td_may_fuse(const td_builder *builder, td_dtype dtype) {
-    return td_dtype_in(dtype, TD_ONLY(TD_FLOAT32) | TD_HALVES) && !builder->job->stream &&
-           !(builder->target.variant && strcmp(builder->target.variant, TD_REFERENCE) == 0);
 }
 
 double td_activate(td_activation activation, double x) {

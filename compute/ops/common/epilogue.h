@@ -46,12 +46,12 @@ td_activation td_activation_read(const td_attr *attrs);
 /* Whether the node applies such an activation to its first input, and if so which. */
 bool td_activation_of(const td_node *node, td_activation *activation);
 
+/* Writes the activation's attributes, which are three at most, and returns how many. */
+size_t td_activation_write(td_attr *to, td_activation activation);
+
 /* A copy of `attrs` that has this activation. */
 const td_attr *td_attrs_with_activation(td_builder *builder, const td_attr *attrs,
                                         td_activation activation);
-
-/* Whether the CPU's tuned float32 kernels will serve this dtype. Only they have fused forms. */
-bool td_may_fuse(const td_builder *builder, td_dtype dtype);
 
 /* The formula, for reference kernels. */
 double td_activate(td_activation activation, double x);

@@ -25,7 +25,8 @@ static td_value *reduced(td_builder *builder, td_value *x, const char *reduce) {
     return TD_OP_WITH(builder, "AllReduceMany", TD_ATTRS(TD_STRING("reduce", reduce)), x);
 }
 
-/* NCCL's extremes skip a NaN, so the members also tell each other where they have one. */
+/* For a kernel whose extremes skip a NaN, as NCCL's do: the members tell each other where they have
+ * one. */
 static td_value *with_nans_of(td_builder *builder, td_value *x, td_value *extreme) {
     td_value *own = td_cast(builder, TD_OP(builder, "IsNaN", x), TD_FLOAT32);
     td_value *any = td_cast(builder, reduced(builder, own, "max"), TD_BOOL);
@@ -42,7 +43,8 @@ static td_value *all_reduced(td_builder *builder, const td_node *node) {
     td_value *y = reduced(builder, td_cast(builder, x, wide),
                           mean ? "sum" : td_attr_string(node->attrs, "reduce"));
     bool is_extreme = !mean && !td_attr_is(node->attrs, "reduce", "sum");
-    if (is_extreme && builder->job->stream && td_dtype_in(wide, TD_FLOATS))
+    if (is_extreme && td_dtype_in(wide, TD_FLOATS) &&
+        td_target_has_trait(&builder->target, "AllReduceMany", wide, TD_SKIPS_NAN))
         y = with_nans_of(builder, x, y);
     if (mean)
         y = TD_OP(builder, "Div", y, td_scalar(builder, wide, (double)group_size(builder->job)));

@@ -1,6 +1,7 @@
 #include "compute/ops/math/product.h"
 
 #include "compute/core/call.h"
+#include "compute/ops/common/support.h"
 
 static const td_loop_names names = {TD_PRODUCT_LOOPS, {"a_strides", "b_strides", "y_strides"}};
 
@@ -24,17 +25,30 @@ td_product td_product_of(const td_node *node) {
     return product;
 }
 
+static void write_attrs(td_loop_attrs *list, const td_product *product) {
+    td_loops_write(list, &product->loops, &names, &product->shape);
+    if (product->order) {
+        list->attrs[list->count++] = (td_attr)TD_STRING("order", product->order);
+        list->attrs[list->count++] = (td_attr)TD_INT("cost", product->cost);
+    }
+    list->count += td_activation_write(list->attrs + list->count, product->activation);
+}
+
 td_value *td_emit_product(td_builder *builder, const td_product *product) {
     td_loop_attrs list = {0};
-    td_loops_write(&list, &product->loops, &names, &product->shape);
-    if (product->order) {
-        list.attrs[list.count++] = (td_attr)TD_STRING("order", product->order);
-        list.attrs[list.count++] = (td_attr)TD_INT("cost", product->cost);
-    }
-    const td_attr *attrs = list.attrs;
-    if (product->activation.kind != TD_ACTIVATE_NOTHING)
-        attrs = td_attrs_with_activation(builder, attrs, product->activation);
-    return td_emit(builder, "Product", attrs, product->inputs, TD_PRODUCT_INPUTS);
+    write_attrs(&list, product);
+    return td_emit(builder, "Product", list.attrs, product->inputs, TD_PRODUCT_INPUTS);
+}
+
+bool td_product_is_supported(td_builder *builder, const td_product *product) {
+    td_loop_attrs list = {0};
+    write_attrs(&list, product);
+    return td_would_support(builder, "Product", list.attrs, product->inputs, TD_PRODUCT_INPUTS, 1);
+}
+
+bool td_product_lacks_epilogue(td_call *call) {
+    return !td_input(call, TD_PRODUCT_SCALE) && !td_input(call, TD_PRODUCT_SHIFT) &&
+           !td_input(call, TD_PRODUCT_RESIDUAL) && !td_attr_get(call->attrs, "activation");
 }
 
 bool td_product_is_regular(const td_loops *loops) {
@@ -153,8 +167,8 @@ static void product_gradient(td_builder *builder, const td_node *node,
             gradient_of(builder, td_product_of(node), operand, output_gradients[0]);
 }
 
-void td_emit_projections(td_builder *builder, const td_loops *loops, const td_node *const *products,
-                         size_t count, td_value **outputs) {
+bool td_try_projections(td_builder *builder, const td_loops *loops, const td_node *const *products,
+                        size_t count, td_value **outputs) {
     td_value *inputs[1 + (2 * TD_MAX_PROJECTIONS)] = {products[0]->inputs[TD_A]};
     for (size_t i = 0; i < count; i++) {
         inputs[1 + i] = products[i]->inputs[TD_B];
@@ -163,8 +177,12 @@ void td_emit_projections(td_builder *builder, const td_loops *loops, const td_no
     const td_shape shape = TD_SHAPE(loops->sizes[TD_ROWS], loops->sizes[TD_COLUMNS]);
     td_loop_attrs list = {0};
     td_loops_write(&list, loops, &names, &shape);
-    td_emit_many(builder, "Projections", list.attrs, inputs,
-                 1 + (inputs[1 + count] ? 2 * count : count), outputs, count);
+    bool has_shifts = inputs[1 + count] != NULL;
+    size_t input_count = 1 + (has_shifts ? 2 * count : count);
+    if (!td_would_support(builder, "Projections", list.attrs, inputs, input_count, count))
+        return false;
+    td_emit_many(builder, "Projections", list.attrs, inputs, input_count, outputs, count);
+    return true;
 }
 
 static td_status projections_shape(td_call *call) {

@@ -31,6 +31,12 @@ typedef struct {
 td_product td_product_of(const td_node *node);
 td_value *td_emit_product(td_builder *builder, const td_product *product);
 
+/* Whether the target has a kernel of its own for it; see td_would_support. */
+bool td_product_is_supported(td_builder *builder, const td_product *product);
+
+/* The `supports` hook of a kernel that has no epilogue. */
+bool td_product_lacks_epilogue(td_call *call);
+
 td_loops td_product_loops(const td_attr *attrs);
 
 /* Whether each operand's elements are adjacent along one of its two axes, which kernels rely on. */
@@ -47,9 +53,9 @@ td_format td_product_packing(const td_loops *merged, const td_shape *b);
  * columns] or all [columns, depth], and each output is [rows, columns]. */
 #define TD_MAX_PROJECTIONS 8
 
-/* Emits it in the place of some Products. */
-void td_emit_projections(td_builder *builder, const td_loops *loops, const td_node *const *products,
-                         size_t count, td_value **outputs);
+/* Emits it in the place of some Products, unless the target does not support it. */
+bool td_try_projections(td_builder *builder, const td_loops *loops, const td_node *const *products,
+                        size_t count, td_value **outputs);
 
 /* ---- Chains of products ---- */
 

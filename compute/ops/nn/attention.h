@@ -57,8 +57,8 @@ td_attention td_attention_of(const td_node *node);
 /* Whether the strides and sizes suit the tiled op. */
 bool td_attention_is_regular(const td_loops *loops);
 
-/* The same, and whether the dtype and the builder's variant do. */
-bool td_attention_can_tile(const td_builder *builder, const td_attention *attention);
+/* The same, and whether the target supports the node. */
+bool td_attention_can_tile(td_builder *builder, const td_attention *attention);
 
 /* Emits a TiledAttention; `outputs` gets both of its outputs. */
 void td_emit_attention(td_builder *builder, const td_attention *attention, td_value *outputs[2]);

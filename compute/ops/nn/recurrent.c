@@ -2,7 +2,6 @@
  * The rest is one Recurrence if the layer is of the usual kind, and is unrolled otherwise. */
 #include "compute/ops/nn/recurrent.h"
 
-#include "compute/core/kernel.h"
 #include "compute/ops/common/expansion.h"
 
 #include <string.h>
@@ -173,19 +172,18 @@ static state unroll(const layer *l, td_value *projected, state first) {
 
 static bool is_usual(const layer *l) {
     const td_attr *attrs = l->node->attrs;
-    const char *variant = l->builder->target.variant;
     for (int i = 0; i < function_count(l->cell); i++)
         if (l->functions[i].name != usual_function(l->cell, i)->name)
             return false;
-    return l->dtype == TD_FLOAT32 && !(variant && !strcmp(variant, TD_REFERENCE)) &&
-           !l->peepholes && !td_attr_get(attrs, "clip") &&
+    return !l->peepholes && !td_attr_get(attrs, "clip") &&
            (l->cell != TD_LSTM || !td_attr_int(attrs, "input_forget")) &&
            (l->cell != TD_GRU || td_attr_int(attrs, "linear_before_reset"));
 }
 
 /* All states, from the first on: [steps + 1, batch, size]. */
 static state run_through_time(const layer *l, td_value *projected, state first) {
-    if (!is_usual(l))
+    if (!is_usual(l) ||
+        !td_target_has_kernel_or_fallback(&l->builder->target, "Recurrence", l->dtype))
         return unroll(l, projected, first);
     td_value *all[2] = {0};
     td_emit_many(l->builder, "Recurrence", TD_ATTRS(TD_INT("gates", l->cell)),
@@ -307,21 +305,23 @@ static void expand_recurrent(td_builder *builder, const td_node *node, td_value 
 }
 
 static td_status recurrence_shape(td_call *call) {
+    td_dtype dtype = td_input(call, TD_PROJECTED)->dtype;
     const td_shape *projected = &td_input(call, TD_PROJECTED)->shape;
     td_shape states = TD_SHAPE(projected->sizes[0] + 1, projected->sizes[1],
                                td_input(call, TD_WEIGHTS)->shape.sizes[1]);
-    td_set_output(call, 0, TD_FLOAT32, &states);
-    td_set_output(call, 1, TD_FLOAT32, &states);
+    td_set_output(call, 0, dtype, &states);
+    td_set_output(call, 1, dtype, &states);
     return TD_OK;
 }
 
 static td_status recurrence_gradient_shape(td_call *call) {
+    td_dtype dtype = td_input(call, TD_PROJECTED)->dtype;
     const td_shape *projected = &td_input(call, TD_PROJECTED)->shape;
     td_shape one = TD_SHAPE(projected->sizes[1], td_input(call, TD_WEIGHTS)->shape.sizes[1]);
-    td_set_output(call, TD_D_PROJECTED, TD_FLOAT32, projected);
-    td_set_output(call, TD_D_FIRST_HIDDEN, TD_FLOAT32, &one);
-    td_set_output(call, TD_D_FIRST_CELL, TD_FLOAT32, &one);
-    td_set_output(call, TD_D_RECURRENT, TD_FLOAT32, projected);
+    td_set_output(call, TD_D_PROJECTED, dtype, projected);
+    td_set_output(call, TD_D_FIRST_HIDDEN, dtype, &one);
+    td_set_output(call, TD_D_FIRST_CELL, dtype, &one);
+    td_set_output(call, TD_D_RECURRENT, dtype, projected);
     return TD_OK;
 }
 
@@ -335,7 +335,7 @@ static void recurrence_gradient(td_builder *builder, const td_node *node,
                                   TD_SHAPE(sizes[0] * sizes[1], hidden->shape.sizes[2]));
     td_value *recurrent = linear(builder, before, weights, node->inputs[TD_BIAS]);
     td_value *d_hidden =
-        gradients[0] ? gradients[0] : td_filled(builder, TD_FLOAT32, hidden->shape, 0);
+        gradients[0] ? gradients[0] : td_filled(builder, hidden->dtype, hidden->shape, 0);
 
     bool is_gru = td_attr_int(node->attrs, "gates") == TD_GRU;
     td_value *d[4];

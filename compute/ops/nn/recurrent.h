@@ -1,4 +1,4 @@
-/* The two internal ops that run a recurrent layer of the usual kind through time, in float32.
+/* The two internal ops that run a recurrent layer of the usual kind through time.
  *
  *   Recurrence(projected, weights, bias, first_hidden, first_cell?) -> hidden, cell?
  *   RecurrenceGradient(projected, weights, recurrent, hidden, cell?, d_hidden, d_cell?)

@@ -3,6 +3,7 @@
 #include "compute/core/call.h"
 #include "compute/ops/common/elementwise.h"
 #include "compute/ops/common/operands.h"
+#include "compute/ops/common/support.h"
 #include "compute/ops/math/product.h"
 #include "compute/ops/math/reduce.h"
 #include "compute/ops/shape/strided.h"
@@ -64,25 +65,37 @@ bool td_attention_is_regular(const td_loops *loops) {
            TD_MAX(loops->sizes[TD_KEY_WIDTH], loops->sizes[TD_VALUE_WIDTH]) <= TD_MAX_HEAD_WIDTH;
 }
 
-bool td_attention_can_tile(const td_builder *builder, const td_attention *attention) {
-    return td_may_fuse(builder, attention->inputs[TD_Q]->dtype) &&
-           td_attention_is_regular(&attention->geometry.loops);
+/* The attributes borrow from `attention` and from `bounds`. */
+static void write_attrs(td_loop_attrs *list, const td_attention *attention, int64_t bounds[2]) {
+    const td_attention_geometry *g = &attention->geometry;
+    bounds[0] = g->earliest;
+    bounds[1] = g->latest;
+    td_loops_write(list, &g->loops, &names, &attention->shape);
+    list->attrs[list->count++] = (td_attr)TD_FLOAT("scale", g->scale);
+    list->attrs[list->count++] = (td_attr)TD_INT("guard", g->guard);
+    if (has_window(g))
+        list->attrs[list->count++] = (td_attr)TD_INTS("window", bounds, 2);
+    if (attention->inputs[TD_CHOICE]) {
+        list->attrs[list->count++] = (td_attr)TD_FLOAT("fill", g->fill);
+        list->attrs[list->count++] = (td_attr)TD_INT("fill_where", g->fill_where);
+        list->attrs[list->count++] = (td_attr)TD_INT("fills_last", g->fills_last);
+    }
+}
+
+bool td_attention_can_tile(td_builder *builder, const td_attention *attention) {
+    if (!td_attention_is_regular(&attention->geometry.loops))
+        return false;
+    int64_t bounds[2];
+    td_loop_attrs list = {0};
+    write_attrs(&list, attention, bounds);
+    return td_would_support(builder, "TiledAttention", list.attrs, attention->inputs,
+                            TD_ATTENTION_INPUTS, 2);
 }
 
 void td_emit_attention(td_builder *builder, const td_attention *attention, td_value *outputs[2]) {
-    const td_attention_geometry *g = &attention->geometry;
-    const int64_t window[] = {g->earliest, g->latest};
+    int64_t bounds[2];
     td_loop_attrs list = {0};
-    td_loops_write(&list, &g->loops, &names, &attention->shape);
-    list.attrs[list.count++] = (td_attr)TD_FLOAT("scale", g->scale);
-    list.attrs[list.count++] = (td_attr)TD_INT("guard", g->guard);
-    if (has_window(g))
-        list.attrs[list.count++] = (td_attr)TD_INTS("window", window, 2);
-    if (attention->inputs[TD_CHOICE]) {
-        list.attrs[list.count++] = (td_attr)TD_FLOAT("fill", g->fill);
-        list.attrs[list.count++] = (td_attr)TD_INT("fill_where", g->fill_where);
-        list.attrs[list.count++] = (td_attr)TD_INT("fills_last", g->fills_last);
-    }
+    write_attrs(&list, attention, bounds);
     td_emit_many(builder, "TiledAttention", list.attrs, attention->inputs, TD_ATTENTION_INPUTS,
                  outputs, 2);
 }
@@ -274,12 +287,14 @@ static void attention_gradient(td_builder *builder, const td_node *node,
                                td_value *const *output_gradients, td_value **input_gradients) {
     td_attention attention = td_attention_of(node);
     td_value *const *in = node->inputs;
-    bool tiled = has_tiled_gradient(&attention.geometry.loops);
+    td_value *operands[] = {in[TD_Q],      in[TD_K],         in[TD_V],         in[TD_MASK],
+                            in[TD_CHOICE], node->outputs[0], node->outputs[1], output_gradients[0]};
+    const size_t count = TD_COUNT_OF(operands);
+    bool tiled = has_tiled_gradient(&attention.geometry.loops) &&
+                 td_would_support(builder, "AttentionGradient", node->attrs, operands, count, 3);
     if (tiled)
-        td_emit_many(builder, "AttentionGradient", node->attrs,
-                     TD_VALUES(in[TD_Q], in[TD_K], in[TD_V], in[TD_MASK], in[TD_CHOICE],
-                               node->outputs[0], node->outputs[1], output_gradients[0]),
-                     input_gradients, 3);
+        td_emit_many(builder, "AttentionGradient", node->attrs, operands, count, input_gradients,
+                     3);
     if (!tiled || in[TD_MASK])
         plain_gradient(builder, &attention, output_gradients[0], tiled, input_gradients);
 }

@@ -156,14 +156,17 @@ static td_status filter_shape(td_call *call) {
     return TD_OK;
 }
 
-/* For each point, the [inputs, outputs] matrix in panels. */
+td_shape td_winograd_filter_shape(const td_shape *filter, int64_t tile, bool transposed) {
+    int64_t outputs = filter->sizes[transposed ? 1 : 0], inputs = filter->sizes[transposed ? 0 : 1];
+    return TD_SHAPE(td_winograd_points(tile), td_divide_up(outputs, TD_PANEL_WIDTH), inputs,
+                    TD_PANEL_WIDTH);
+}
+
 static td_status winograd_filter_shape(td_call *call) {
-    const td_shape *filter = &td_input(call, 0)->shape;
-    bool transposed = td_attr_int(call->attrs, "transposed");
-    int64_t panels = td_divide_up(filter->sizes[transposed], TD_PANEL_WIDTH);
-    td_set_output(call, 0, TD_FLOAT32,
-                  &TD_SHAPE(td_winograd_points(td_attr_int(call->attrs, "tile")), panels,
-                            filter->sizes[!transposed], TD_PANEL_WIDTH));
+    td_shape shape =
+        td_winograd_filter_shape(&td_input(call, 0)->shape, td_attr_int(call->attrs, "tile"),
+                                 td_attr_int(call->attrs, "transposed"));
+    td_set_output(call, 0, TD_FLOAT32, &shape);
     return TD_OK;
 }
 
@@ -234,7 +237,8 @@ static const td_op ops[] = {
      .outputs = {{"y"}}, .attrs = {PUBLIC_ATTRS}, .expand = expand_conv_integer},
 
     /* If `exact`, it must add up plain products, which rules out Winograd's method. With
-     * `taps_first`, which is for GPUs, the matrices of td_conv_filter_stack come transposed. */
+     * `taps_first` (see TD_PREFERS_TAPS_FIRST), the matrices of td_conv_filter_stack come
+     * transposed. */
     {"Convolve", .inputs = {FUSED_OPERANDS}, .outputs = {{"Y"}},
      .attrs = {TD_WINDOW_ATTRS,
                GROUP,

@@ -49,15 +49,13 @@ static inline td_conv td_conv_with_channels_swapped(td_conv conv) {
     return conv;
 }
 
-/* Whether passes may emit the ops that only the CPU's tuned float32 kernels have. */
-static inline bool td_targets_tuned_cpu(const td_builder *builder) {
-    return td_may_fuse(builder, TD_FLOAT32) && !builder->job->stream;
-}
-
 /* Winograd's method makes a square of `tile` x `tile` outputs from this many products. */
 static inline int64_t td_winograd_points(int64_t tile) {
     return (tile + 2) * (tile + 2);
 }
+
+/* Of WinogradFilter's result: for each point, the [inputs, outputs] matrix in panels. */
+td_shape td_winograd_filter_shape(const td_shape *filter, int64_t tile, bool transposed);
 
 /* How many such squares cover one output image. */
 static inline int64_t td_winograd_squares(const td_window *window, int64_t tile) {

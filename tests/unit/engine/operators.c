@@ -1,5 +1,7 @@
 #include "compute/core/schema.h"
 #include "compute/exec/models/model.h"
+#include "compute/graph/builder/driver.h"
+#include "compute/ops/common/support.h"
 #include "tests/unit/engine/support.h"
 
 #include <signal.h>
@@ -64,6 +66,10 @@ static td_status special_copy(td_call *call) {
     return copy(call);
 }
 
+static bool is_vector(td_call *call) {
+    return td_output(call, 0)->shape.rank == 1;
+}
+
 static td_status only_ask_for_names(td_call *call) {
     snprintf(seen.names, sizeof seen.names, "%s %s", td_input_name(call, 0),
              td_output_name(call, 0));
@@ -91,6 +97,7 @@ static const td_op ops[] = {
     {"TestNoKernel", {{"X", .flags = TD_OPTIONAL}}, {{"Y"}}, SCALE, .run = run_on_scope},
     {"TestToArray", {{"X"}}, {{"Y"}}, SCALE, .run = run_to_array},
     {"TestCopy", {{"X"}}, {{"Y"}}, .shape = td_shape_like_input},
+    {"TestPicky", {{"X"}}, {{"Y"}}, .shape = td_shape_like_input},
     {"TestLazy", {{"X"}}, {{"Y"}}, .shape = td_shape_like_input},
     {"TestShapeOnly", {{"X", .flags = TD_SHAPE_ONLY}}, {{"Y"}}, .shape = td_shape_like_input},
     {"TestGetsLevels", {{"X"}}, {{"Y"}}, .shape = one_level_fewer},
@@ -105,6 +112,9 @@ TD_REGISTER_OPS(ops);
 static const td_kernel kernels[] = {
     {"TestCopy", TD_ONLY(TD_FLOAT32), special_copy, "special"},
     {"TestCopy", TD_ONLY(TD_FLOAT32), copy},
+    {"TestPicky", TD_FLOATS, copy, TD_REFERENCE},
+    {"TestPicky", TD_ONLY(TD_FLOAT32), copy, .supports = is_vector},
+    {"TestPicky", TD_ONLY(TD_FLOAT16), copy, .traits = TD_SKIPS_NAN, .backend = TD_CUDA},
     {"TestLazy", TD_ONLY(TD_FLOAT32), only_ask_for_names},
     {"TestShapeOnly", TD_ONLY(TD_FLOAT32), only_ask_for_names},
     {"TestVariadic", TD_FLOATS, note_slots},
@@ -218,6 +228,35 @@ Test(operators, only_the_default_kernel_runs_unless_another_is_asked_for) {
     cr_assert(seen.runs == 1 && seen.special_runs == 0);
     ASSERT_OK(run_variant(node, "special"));
     cr_assert(seen.runs == 1 && seen.special_runs == 1);
+}
+
+Test(operators, a_target_owns_neither_reference_kernels_nor_fallbacks) {
+    const td_target cpu = td_cpu_target(NULL), reference = td_cpu_target(TD_REFERENCE);
+    const td_target gpu = {.backend = TD_CUDA};
+    cr_assert(td_target_has_kernel(&cpu, "TestPicky", TD_FLOAT32));
+    cr_assert_not(td_target_has_kernel(&cpu, "TestPicky", TD_FLOAT64));
+    cr_assert_not(td_target_has_kernel(&reference, "TestCopy", TD_FLOAT32));
+    cr_assert(td_target_has_kernel(&gpu, "TestPicky", TD_FLOAT16));
+    cr_assert_not(td_target_has_kernel(&gpu, "TestPicky", TD_FLOAT32));
+    cr_assert(td_target_has_kernel_or_fallback(&gpu, "TestPicky", TD_FLOAT32));
+    cr_assert(td_target_has_trait(&gpu, "TestPicky", TD_FLOAT16, TD_SKIPS_NAN));
+    cr_assert_not(td_target_has_trait(&cpu, "TestPicky", TD_FLOAT16, TD_SKIPS_NAN));
+}
+
+static void ask_about_picky_nodes(td_builder *builder, void *unused) {
+    (void)unused;
+    td_value vector = td_placeholder(TD_FLOAT32, TD_SHAPE(2));
+    td_value matrix = td_placeholder(TD_FLOAT32, TD_SHAPE(2, 2));
+    cr_assert(td_would_support(builder, "TestPicky", NULL, TD_VALUES(&vector), 1));
+    cr_assert_not(td_would_support(builder, "TestPicky", NULL, TD_VALUES(&matrix), 1));
+    cr_assert_eq(builder->graph.node_count + builder->graph.value_count, 0);
+}
+
+Test(operators, a_kernel_is_asked_about_a_node_that_is_not_emitted) {
+    td_builder builder;
+    td_builder_init(&builder, &job);
+    ASSERT_OK(td_build(&builder, ask_about_picky_nodes, NULL));
+    td_builder_clear(&builder);
 }
 
 Test(operators, a_kernel_never_serves_another_dtype) {
