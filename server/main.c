@@ -32,14 +32,14 @@ static void raise_descriptor_limit(void) {
 
 /* `input` is a handle of the server's loop, so it must last until the server is destroyed. */
 static td_status listen_and_run(td_server *server, uv_poll_t *input, td_error *error) {
-    bool watches_input = server->config->exit_with_stdin;
+    bool watches_input = server->context.config->exit_with_stdin;
     if (watches_input) {
-        if (uv_poll_init(&server->loop, input, STDIN_FILENO) != 0)
+        if (uv_poll_init(&server->context.loop, input, STDIN_FILENO) != 0)
             return TD_FAIL(error, TD_INVALID_ARGUMENT,
                            "--exit-with-stdin needs a pipe or terminal");
         uv_poll_start(input, UV_READABLE, on_input);
     }
-    td_status status = td_listeners_open(server, stdout, error);
+    td_status status = td_listeners_open(&server->network, stdout, error);
     if (status == TD_OK) {
         TD_LOG(TD_INFO, "ready", "version", TD_VERSION, "isa", td_isa_name(td_isa_chosen()));
         td_server_run(server);
@@ -64,13 +64,14 @@ static td_status serve(const td_config *config, td_error *error) {
     return status;
 }
 
-int main(int count, char **words) {
+int main(int argc, char **argv) {
+    const char *const *flags = (const char *const *)argv + 1;
     td_config config = {0};
     td_error error;
     int exit_status = EXIT_SUCCESS;
     if (td_signals_catch(&error) != TD_OK) {
         exit_status = EXIT_FAILURE;
-    } else if (td_config_read(&config, (const char *const *)words + 1, (size_t)count - 1, &error)) {
+    } else if (td_config_read(&config, flags, (size_t)argc - 1, &error) != TD_OK) {
         exit_status = EXIT_USAGE;
     } else if (config.help) {
         td_config_print_help(stdout);

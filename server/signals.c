@@ -63,7 +63,7 @@ td_status td_signals_catch(td_error *error) {
 }
 
 td_status td_signals_watch(td_server *server, td_error *error) {
-    int failure = uv_poll_init(&server->loop, &wakeup, wakeup_descriptor);
+    int failure = uv_poll_init(&server->context.loop, &wakeup, wakeup_descriptor);
     if (failure != 0)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "cannot watch signals: %s",
                        uv_strerror(failure));

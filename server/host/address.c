@@ -39,12 +39,13 @@ td_status td_address_resolve(const char *text, td_address *address, td_error *er
     int bracket = text[0] == '[' && colon[-1] == ']';
     snprintf(host, sizeof host, "%.*s", (int)(colon - text) - (2 * bracket), text + bracket);
 
-    struct addrinfo wanted = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV},
-                    *found = NULL;
+    struct addrinfo wanted = {.ai_socktype = SOCK_STREAM, .ai_flags = AI_NUMERICSERV};
+    struct addrinfo *found = NULL;
     int failure = getaddrinfo(host, colon + 1, &wanted, &found);
     if (failure)
         return TD_FAIL(error, TD_NOT_FOUND, "cannot resolve %s: %s", host, gai_strerror(failure));
-    memcpy(&address->storage, found->ai_addr, address->size = found->ai_addrlen);
+    address->size = found->ai_addrlen;
+    memcpy(&address->storage, found->ai_addr, address->size);
     freeaddrinfo(found);
     return TD_OK;
 }

@@ -9,8 +9,9 @@
 /* The positive number at a position of a file's first line; NAN for "max", -1 or no such file. */
 static double read_number(const char *folder, const char *name, int position) {
     char path[PATH_MAX], line[64] = "", *rest = line;
-    FILE *file =
-        snprintf(path, sizeof path, "%s/%s", folder, name) < PATH_MAX ? fopen(path, "re") : NULL;
+    if (snprintf(path, sizeof path, "%s/%s", folder, name) >= PATH_MAX)
+        return NAN;
+    FILE *file = fopen(path, "re");
     if (!file)
         return NAN;
     double number = 0;
@@ -21,7 +22,7 @@ static double read_number(const char *folder, const char *name, int position) {
     return number > 0 ? number : NAN;
 }
 
-/* fmin passes over a NAN. */
+/* A limit that is not set reads as NAN, which fmin ignores. */
 static void tighten(td_allowance *allowance, const char *folder) {
     double cores = read_number(folder, "cpu.max", 0) / read_number(folder, "cpu.max", 1);
     double cores_in_version_1 =

@@ -1,3 +1,5 @@
+/* To add an option, give td_config a field and `options` a row. The row serves the flag, the line
+ * of the configuration file, the default and --help alike. */
 #include "server/host/config.h"
 
 #include "compute/collective/peers.h"
@@ -22,7 +24,7 @@ typedef struct {
     const char *name, *placeholder;
     option_type type;
     size_t offset;
-    const char *preset; /* or NULL, where the default depends on the host or there is none */
+    const char *default_text; /* or NULL, where the default depends on the host or there is none */
     const char *help;
 } option;
 
@@ -67,14 +69,15 @@ static const option options[] = {
     {"help", "", SWITCH, AT(help), NULL, "print this"},
 };
 
-/* Where a value came from. A later source replaces an earlier one's, whatever their order. */
-typedef enum { PRESET, FROM_FILE, FROM_FLAG } source;
+/* Where a value came from, from the weakest source to the strongest. The flags are read before the
+ * file, since they name it, so each option remembers its source. */
+typedef enum { FROM_DEFAULT, FROM_FILE, FROM_FLAG } source;
 
 typedef struct {
     td_config *config;
     source reading;
     source origins[TD_COUNT_OF(options)];
-} reader;
+} option_reader;
 
 void td_config_print_help(FILE *stream) {
     fputs("Usage: tensord [OPTION]...\nRuns and trains tensor programs for MessagePack-RPC clients."
@@ -83,8 +86,8 @@ void td_config_print_help(FILE *stream) {
     for (const option *row = options; row < options + TD_COUNT_OF(options); row++) {
         fprintf(stream, "  --%s %-*s %s", row->name, 23 - (int)strlen(row->name), row->placeholder,
                 row->help);
-        if (row->preset)
-            fprintf(stream, " (default: %s)", row->preset);
+        if (row->default_text)
+            fprintf(stream, " (default: %s)", row->default_text);
         fputc('\n', stream);
     }
     fputs("\nA SIZE is a number of bytes, with K, M, G or T for a power of 1024, or `unlimited`.\n",
@@ -112,7 +115,9 @@ static bool parse_size(const char *text, size_t *size) {
     const char *unit = *text ? strchr(units, toupper((unsigned char)*text)) : NULL;
     if (unit) {
         number = ldexp(number, 10 * (int)(unit - units + 1));
-        text += strcasecmp(text + 1, "iB") == 0 || strcasecmp(text + 1, "i") == 0 ? 2 : 1;
+        text++;
+        if (strcasecmp(text, "iB") == 0 || strcasecmp(text, "i") == 0)
+            text++;
     }
     if (number < 1 || number > 0x1p62)
         return false;
@@ -197,39 +202,43 @@ static td_status store(td_config *config, const option *row, const char *text, t
     return TD_OK;
 }
 
-static td_status set(reader *from, const option *row, const char *value, td_error *error) {
-    source *origin = &from->origins[row - options];
+static td_status set(option_reader *reader, const option *row, const char *value, td_error *error) {
+    source *origin = &reader->origins[row - options];
     if (!value && row->type == SWITCH)
         value = "true";
     if (!value || !*value)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s needs a value: %s", row->name,
                        row->placeholder);
-    if (*origin > from->reading)
+    if (*origin > reader->reading)
         return TD_OK;
-    if (*origin < from->reading && row->type == TEXTS)
-        *(td_strings *)((char *)from->config + row->offset) = (td_strings){0};
-    *origin = from->reading;
-    const char *text = td_arena_string(&from->config->arena, value, strlen(value), error);
-    return text ? store(from->config, row, text, error) : TD_RESOURCE_EXHAUSTED;
+    if (*origin < reader->reading && row->type == TEXTS)
+        *(td_strings *)((char *)reader->config + row->offset) = (td_strings){0};
+    *origin = reader->reading;
+    const char *text = td_arena_string(&reader->config->arena, value, strlen(value), error);
+    return text ? store(reader->config, row, text, error) : TD_RESOURCE_EXHAUSTED;
 }
 
 /* In any case, and with '_' for '-'. */
+static bool is_named(const option *row, const char *name, size_t length) {
+    for (size_t i = 0; i < length; i++)
+        if (row->name[i] != (name[i] == '_' ? '-' : tolower((unsigned char)name[i])))
+            return false;
+    return row->name[length] == '\0';
+}
+
 static td_status find_option(const char *name, size_t length, const option **found,
                              td_error *error) {
-    for (*found = options; *found < options + TD_COUNT_OF(options); ++*found) {
-        const char *known = (*found)->name;
-        size_t same = 0;
-        while (same < length &&
-               known[same] == (name[same] == '_' ? '-' : tolower((unsigned char)name[same])))
-            same++;
-        if (same == length && !known[same])
+    for (const option *row = options; row < options + TD_COUNT_OF(options); row++)
+        if (is_named(row, name, length)) {
+            *found = row;
             return TD_OK;
-    }
+        }
     return TD_FAIL(error, TD_INVALID_ARGUMENT, "there is no option \"%.*s\"; --help lists them",
                    (int)length, name);
 }
 
-static td_status take_flags(reader *from, const char *const *flags, size_t count, td_error *error) {
+static td_status take_flags(option_reader *reader, const char *const *flags, size_t count,
+                            td_error *error) {
     for (size_t i = 0; i < count; i++) {
         const char *flag = strcmp(flags[i], "-h") == 0 ? "--help" : flags[i];
         if (strncmp(flag, "--", 2) != 0)
@@ -242,13 +251,12 @@ static td_status take_flags(reader *from, const char *const *flags, size_t count
             value++;
         else if (row->type != SWITCH && i + 1 < count && strncmp(flags[i + 1], "--", 2) != 0)
             value = flags[++i];
-        TD_TRY(set(from, row, value, error));
+        TD_TRY(set(reader, row, value, error));
     }
     return TD_OK;
 }
 
-/* Takes off the quotes around a value, or else the comment after it. */
-static td_status bare_value(char **value, td_error *error) {
+static td_status strip_quotes_or_comment(char **value, td_error *error) {
     char *text = *value;
     if (*text == '"' || *text == '\'') {
         char *end = strchr(text + 1, *text);
@@ -270,7 +278,8 @@ static td_status bare_value(char **value, td_error *error) {
 
 static td_status take_line(void *context, char *line, td_error *error) {
     const option *row = NULL;
-    line += strncmp(line, "--", 2) == 0 ? 2 : 0;
+    if (strncmp(line, "--", 2) == 0)
+        line += 2;
     size_t length = strcspn(line, " \t=");
     TD_TRY(find_option(line, length, &row, error));
     if (row->offset == AT(config))
@@ -278,7 +287,7 @@ static td_status take_line(void *context, char *line, td_error *error) {
     char *value = td_trim(line + length);
     bool assigns = *value == '=';
     value = td_trim(value + assigns);
-    TD_TRY(bare_value(&value, error));
+    TD_TRY(strip_quotes_or_comment(&value, error));
     return set(context, row, *value || assigns ? value : NULL, error);
 }
 
@@ -312,15 +321,15 @@ static td_status check(const td_config *config, td_error *error) {
 td_status td_config_read(td_config *config, const char *const *flags, size_t count,
                          td_error *error) {
     *config = (td_config){0};
-    reader from = {config, PRESET};
+    option_reader reader = {.config = config, .reading = FROM_DEFAULT};
     for (const option *row = options; row < options + TD_COUNT_OF(options); row++)
-        if (row->preset)
-            TD_TRY(set(&from, row, row->preset, error));
-    from.reading = FROM_FLAG;
-    TD_TRY(take_flags(&from, flags, count, error));
-    from.reading = FROM_FILE;
+        if (row->default_text)
+            TD_TRY(set(&reader, row, row->default_text, error));
+    reader.reading = FROM_FLAG;
+    TD_TRY(take_flags(&reader, flags, count, error));
+    reader.reading = FROM_FILE;
     if (config->config)
-        TD_TRY(td_text_file_read(config->config, take_line, &from, error));
+        TD_TRY(td_text_file_read(config->config, take_line, &reader, error));
     fit_to_host(config);
     return check(config, error);
 }

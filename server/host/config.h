@@ -1,4 +1,5 @@
-/* The server's settings, from its flags and its configuration file. They never change once read. */
+/* The server's settings, from its flags and its configuration file. They never change once read,
+ * so any thread may read them. main owns them. */
 #pragma once
 
 #include "protocol/attr.h"
@@ -22,7 +23,7 @@ typedef struct {
     bool allow_anonymous, defer_data_dir, exit_with_stdin, help, version;
 } td_config;
 
-/* Reads flags, without the model's name. They override the file that `--config` names, which
+/* Reads flags, without the executable's name. They override the file that `--config` names, which
  * overrides the defaults. Clear the configuration afterwards, even after a failure. */
 TD_MUST_USE td_status td_config_read(td_config *config, const char *const *flags, size_t count,
                                      td_error *error);

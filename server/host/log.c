@@ -12,9 +12,11 @@ static const char *const level_names[] = {"debug", "info", "warning", "error"};
 static td_log_level lowest_shown = TD_INFO;
 
 bool td_log_level_find(const char *name, td_log_level *level) {
-    for (*level = TD_DEBUG; *level <= TD_ERROR; ++*level)
-        if (strcasecmp(name, level_names[*level]) == 0)
+    for (td_log_level each = TD_DEBUG; each <= TD_ERROR; each++)
+        if (strcasecmp(name, level_names[each]) == 0) {
+            *level = each;
             return true;
+        }
     return false;
 }
 
@@ -39,7 +41,7 @@ void td_log(td_log_level level, const char *const *words, size_t count) {
     json_t *entry =
         json_pack("{sossss}", "time", timestamp(), "level", level_names[level], "event", words[0]);
     for (size_t i = 1; i + 1 < count; i += 2) {
-        td_error text; /* which cuts it, and mends what is not UTF-8 */
+        td_error text; /* td_error_set bounds the length, and replaces what is not UTF-8. */
         td_error_set(&text, "%s", words[i + 1]);
         json_object_set_new(entry, words[i], json_string(text.message));
     }

@@ -13,7 +13,7 @@ bool td_log_level_find(const char *name, td_log_level *level);
 void td_log_set_level(td_log_level level);
 bool td_log_shows(td_log_level level);
 
-/* `words` is the event, and then keys and values by turns. Values may be any client's text. */
+/* `words` is the event, and then pairs of a key and a value. Values may be any client's text. */
 void td_log(td_log_level level, const char *const *words, size_t count);
 
 /* `TD_LOG(TD_INFO, "published", "model", name)`; the words are evaluated only if they show. */

@@ -1,3 +1,25 @@
+/* Quotas count the bytes of live blocks, but the pages around them are resident too. So the
+ * allocator also counts pages, as the process's footprint (protocol/base/footprint.h), and refuses
+ * them past a limit. This file divides up the promised bound to find that limit:
+ *
+ *     the bound   +--------------------------------------------------------------
+ *                 | the executable, its libraries and stacks: PROGRAM_BYTES
+ *                 | each thread's scratch memory
+ *     the limit   +-- nothing more is allocated
+ *                 | reading requests and sending replies: ANSWERS_BYTES
+ *                 +-- the `admission` account is refused
+ *                 | new connections and sessions: ADMISSION_BYTES + --memory / 20
+ *                 +-- the server's account, which is the tenants' work, is refused
+ *                 | holes between blocks, and pages kept for reuse: LEAST_SLACK or more
+ *                 | live blocks: --memory
+ *     0           +--------------------------------------------------------------
+ *
+ * Each account has a margin, which is how far below the limit it is refused. So as the process
+ * fills, work fails first, while clients can still connect. Those who are connected can be heard
+ * and answered to the last, so that they can free memory.
+ *
+ * Freed pages are kept for reuse. After any work, a timer starts a job each second that returns to
+ * the system those that have lain unused. It stops when none are left, so an idle server sleeps. */
 #include "server/host/residency.h"
 
 #include "protocol/base/account.h"
@@ -9,13 +31,13 @@
 #define LARGEST_MEMORY (SIZE_MAX / 2) /* so that no sum below overflows */
 
 /* The 100 MB have two parts. */
-#define PROGRAM_BYTES (23 * MEBIBYTE) /* the model, its libraries and its threads' stacks */
+#define PROGRAM_BYTES (23 * MEBIBYTE) /* the executable, its libraries and its threads' stacks */
 #define COUNTED_BYTES (72 * MEBIBYTE) /* pages that the allocator counts, and threads' scratch */
 
-#define NEWCOMERS_BYTES (16 * MEBIBYTE)
+#define ADMISSION_BYTES (16 * MEBIBYTE)
 #define ANSWERS_BYTES (16 * MEBIBYTE)
 
-/* However many threads there are, work may have so much past --memory. */
+/* The least room that work has for holes, beyond --memory, however many threads there are. */
 #define LEAST_SLACK (16 * MEBIBYTE)
 
 #define MALLOC_MAPS_FROM (128 << 10)
@@ -28,12 +50,12 @@ static void keep_malloc_from_hoarding(void) {
     mallopt(M_MXFAST, 0);
 }
 
-/* What work must leave of the limit. It gets a fifth more than --memory, of the promised quarter.
- */
+/* Of the promised quarter above --memory, work gets a fifth of --memory and leaves a twentieth. */
 static size_t margin_of_work(size_t memory) {
-    return (memory / 20) + NEWCOMERS_BYTES + ANSWERS_BYTES;
+    return (memory / 20) + ADMISSION_BYTES + ANSWERS_BYTES;
 }
 
+/* The bound, less PROGRAM_BYTES. */
 static size_t promised_bytes(size_t memory) {
     return memory + (memory / 4) + COUNTED_BYTES;
 }
@@ -52,8 +74,8 @@ size_t td_residency_most_threads(size_t memory) {
 size_t td_residency_limit(const td_config *config) {
     size_t memory = TD_MIN(config->memory, LARGEST_MEMORY);
     size_t most = promised_bytes(memory);
-    /* Holes and pages kept for reuse must not get the process killed. A --memory above the host's
-     * says that there is swap. */
+    /* Stay within the host's memory too, or holes and kept pages could get the process killed. An
+     * operator who sets --memory above the host's is taken to rely on swap. */
     if (memory < config->host_memory)
         most = TD_MIN(most, config->host_memory - TD_MIN(config->host_memory, PROGRAM_BYTES));
     size_t scratch = (config->threads + 1) * TD_SCRATCH_BYTES;
@@ -64,13 +86,13 @@ td_status td_residency_start(td_residency *residency, uv_loop_t *loop, const td_
                              td_account *work, td_error *error) {
     uv_timer_init(loop, &residency->timer);
     residency->timer.data = residency;
-    residency->newcomers = td_account_create("--memory", TD_UNLIMITED, NULL);
-    if (!work || !residency->newcomers)
+    residency->admission = td_account_create("--memory", TD_UNLIMITED, NULL);
+    if (!work || !residency->admission)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory");
     td_footprint_limit_process(td_residency_limit(config));
     td_account_set_margin(work, margin_of_work(TD_MIN(config->memory, LARGEST_MEMORY)));
-    td_account_set_margin(residency->newcomers, ANSWERS_BYTES);
-    residency->strangers_bytes = (config->memory / 10) + LEAST_SLACK;
+    td_account_set_margin(residency->admission, ANSWERS_BYTES);
+    residency->unauthenticated_bytes = (config->memory / 10) + LEAST_SLACK;
     keep_malloc_from_hoarding();
     return TD_OK;
 }
@@ -80,7 +102,7 @@ static td_residency *owner_of(td_job *job) {
 }
 
 static td_status trim(td_job *job) {
-    owner_of(job)->some_remain = td_memory_trim();
+    owner_of(job)->has_unused_pages = td_memory_trim();
     malloc_trim(0); /* for what the libraries have freed */
     return TD_OK;
 }
@@ -94,7 +116,7 @@ static void on_tick(uv_timer_t *timer) {
     td_residency *residency = timer->data;
     if (residency->is_trimming)
         return;
-    if (!residency->worked_since_trim && !residency->some_remain) {
+    if (!residency->worked_since_trim && !residency->has_unused_pages) {
         uv_timer_stop(timer);
         return;
     }
@@ -115,5 +137,5 @@ void td_residency_stop(td_residency *residency) {
     while (residency->is_trimming)
         uv_sleep(1);
     uv_close((uv_handle_t *)&residency->timer, NULL);
-    td_account_release(residency->newcomers);
+    td_account_release(residency->admission);
 }

@@ -1,10 +1,6 @@
 /* Keeps the process's resident memory within 1.25 times --memory plus 100 MB, and returns to the
- * system what has lain unused for a second or two. Loop thread only.
- *
- * The allocator refuses pages past a limit (protocol/base/footprint.h), which three kinds of memory
- * reach in turn. First the tenants' work is refused. New connections and sessions are let in for a
- * while longer. The rest is for hearing and answering those who are in, so that they can free
- * memory. */
+ * system what has lain unused for a second or two; residency.c explains how. The context owns it.
+ * Loop thread only. */
 #pragma once
 
 #include "compute/runtime/job.h"
@@ -13,15 +9,15 @@
 #include <uv.h>
 
 typedef struct {
-    td_account *newcomers;  /* for connections and sessions, which count against no quota */
-    size_t strangers_bytes; /* the most for connections without a token, so that work keeps room */
+    td_account *admission;        /* pays for connections and sessions, which no quota counts */
+    size_t unauthenticated_bytes; /* the most that connections without a token may take together */
 
     /* The rest is private. */
     uv_timer_t timer;
     td_pool *pool;
     td_job trimming;
     atomic_bool is_trimming;
-    bool some_remain; /* of the unused pages, after the last trim */
+    bool has_unused_pages; /* that the last trim left, for a later one to return */
     bool worked_since_trim;
 } td_residency;
 

@@ -68,7 +68,10 @@ td_status td_text_file_read(const char *path,
     char *rest = text;
     for (size_t number = 1; status == TD_OK && rest; number++) {
         char *line = td_trim(strsep(&rest, "\n"));
-        if (*line && *line != '#' && (status = take(context, line, error)) != TD_OK)
+        if (!*line || *line == '#')
+            continue;
+        status = take(context, line, error);
+        if (status != TD_OK)
             td_error_prepend(error, "%s:%zu: ", path, number);
     }
     explicit_bzero(text, size); /* It may hold secrets. */

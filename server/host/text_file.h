@@ -1,4 +1,4 @@
-/* Reads the files that an operator types: the configuration and the tokens. */
+/* Reads the files that an operator types: the configuration and the tokens. Any thread. */
 #pragma once
 
 #include "protocol/base/status.h"

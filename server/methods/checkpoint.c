@@ -10,7 +10,6 @@
 #include "server/models/group/equalize.h"
 #include "server/models/names.h"
 #include "server/rpc/method.h"
-#include "server/tenancy/upload.h"
 
 #include <string.h>
 #include <unistd.h>

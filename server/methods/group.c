@@ -124,7 +124,7 @@ static td_status read_application(td_request *request, application *a) {
     if (td_get_integer(arguments, "checksum_every", 0) < 0)
         return TD_FAIL(a->error, TD_INVALID_ARGUMENT, "checksum_every cannot be negative");
     TD_TRY(COPY_TEXT(self->name, "name", td_get_string(arguments, "name", NULL), a->error));
-    TD_TRY(COPY_TEXT(self->token, "token", request->connection->token, a->error));
+    TD_TRY(COPY_TEXT(self->token, "token", td_connection_of(request)->token, a->error));
     TD_TRY(COPY_TEXT(self->peers, "--peers", a->config->peers, a->error));
     return td_job_block(&request->job, find_addresses, a);
 }
@@ -139,7 +139,7 @@ static td_status group_leave(td_request *request) {
 static td_status join_within_limit(td_request *request, const td_enrolment *enrolment,
                                    td_group **group) {
     td_tenant *tenant = request->session->tenant;
-    size_t added = !request->session->group, limit = tenant->config->tenant_members;
+    size_t added = !request->session->group, limit = request->context->config->tenant_members;
     td_status status = atomic_fetch_add(&tenant->members, added) >= limit && added
                            ? TD_FAIL(request->error, TD_RESOURCE_EXHAUSTED,
                                      "the tenant has reached --tenant-members (%zu)", limit)
@@ -154,7 +154,7 @@ static td_status group_join(td_request *request) {
     if (session->group && !td_group_is_dissolved(session->group))
         return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
                        "the session is in a group already; see group.leave");
-    application a = {session->server->config, td_get_string(request->arguments, "leader", NULL),
+    application a = {request->context->config, td_get_string(request->arguments, "leader", NULL),
                      request->error};
     td_group *group = NULL;
     TD_TRY(read_application(request, &a));

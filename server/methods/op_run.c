@@ -4,6 +4,7 @@
 #include "protocol/msgpack/decode.h"
 #include "server/methods/support/stores.h"
 #include "server/rpc/method.h"
+#include "server/server.h"
 
 #include <stdlib.h>
 #include <string.h>
@@ -158,9 +159,10 @@ static td_status run_call(td_request *request, op_call *call) {
 static td_status op_run(td_request *request) {
     op_call call = {0};
     TD_TRY(decode_call(request, &call));
-    td_server *server = request->session->server;
+    td_server *server = td_server_of(request);
     if (request->on_loop)
-        call.operation = td_operation_cache_get(&server->operations, server->pool, &call.desc);
+        call.operation =
+            td_operation_cache_get(&server->operations, request->context->pool, &call.desc);
     call.is_cached = call.operation != NULL;
     if (!call.is_cached)
         TD_TRY(td_operation_create(&request->job, &call.desc, &call.operation));
@@ -178,6 +180,6 @@ static const td_method methods[] = {
                    {"attrs", TD_FIELD_ANY},
                    {"kernel", TD_FIELD_STRING},
                    {"grad", TD_FIELD_BOOLEAN}},
-     .is_brisk = true},
+     .may_run_inline = true},
 };
 TD_REGISTER_METHODS(methods);

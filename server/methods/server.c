@@ -1,54 +1,19 @@
 /* server.hello, server.ping and request.cancel. */
 #include "compute/cpu/isa.h"
-#include "server/host/log.h"
-#include "server/net/connection.h"
+#include "server/net/admission.h"
+#include "server/rpc/cancel.h"
 #include "server/rpc/method.h"
 
 #define PROTOCOL 1
 
-/* It is one of the token file's, so its length is bounded. */
-static td_status keep_token(td_connection *connection, const td_object *token, td_error *error) {
-    char *copy = td_alloc_zeroed(NULL, token->count + 1, 1, error);
-    if (!copy)
-        return TD_RESOURCE_EXHAUSTED;
-    td_free(connection->token);
-    connection->token = memcpy(copy, token->bytes, token->count);
-    return TD_OK;
-}
-
-static td_status refuse_unknown(td_connection *connection, td_error *error) {
-    td_address_string peer = td_address_text(&connection->peer);
-    TD_LOG(TD_WARNING, "unknown token", "peer", peer.text);
-    if (++connection->unknown_tokens == TD_MAX_UNKNOWN_TOKENS) {
-        td_error_set(error, "the connection has presented %d unknown tokens",
-                     TD_MAX_UNKNOWN_TOKENS);
-        td_connection_hang_up(connection, TD_UNAUTHENTICATED, error->message);
-    }
-    return TD_FAIL(error, TD_UNAUTHENTICATED, "the token is not known");
-}
-
 static td_status authenticate(td_request *request, const td_object *token) {
-    td_connection *connection = request->connection;
-    const td_tokens *tokens = connection->server->tokens;
-    if (!tokens || (!token && connection->grant.tenant))
+    td_connection *connection = td_connection_of(request);
+    if (!connection->network->tokens)
         return TD_OK;
-    if (!token)
-        return TD_FAIL(request->error, TD_UNAUTHENTICATED, "this server needs a token");
-    if (connection->unknown_tokens >=
-        TD_MAX_UNKNOWN_TOKENS) /* for those that were queued by then */
-        return TD_FAIL(request->error, TD_UNAUTHENTICATED, "the connection may try no more tokens");
-    td_token_digest digest;
-    TD_TRY(td_token_hash(token->bytes, token->count, &digest, request->error));
-    const td_grant *grant = td_tokens_find(tokens, &digest);
-    if (!grant)
-        return refuse_unknown(connection, request->error);
-    if (connection->grant.tenant && grant->tenant != connection->grant.tenant)
-        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
-                       "a connection stays with its first tenant; open another");
-    TD_TRY(keep_token(connection, token, request->error));
+    if (token)
+        return td_connection_present_token(connection, token->bytes, token->count, request->error);
     if (!connection->grant.tenant)
-        return td_connection_admit(connection, grant, request->error);
-    connection->grant = *grant;
+        return TD_FAIL(request->error, TD_UNAUTHENTICATED, "this server needs a token");
     return TD_OK;
 }
 
@@ -91,34 +56,37 @@ static void write_devices(td_writer *reply) {
 
 static td_status server_hello(td_request *request) {
     TD_TRY(authenticate(request, td_object_get(request->arguments, "token")));
-    const td_connection *connection = request->connection;
+    const td_config *config = request->context->config;
+    const td_grant *grant = request->queue->grant;
     td_writer *reply = &request->reply;
     request->arena->account = NULL; /* The reply is small, and a full session must get it too. */
     td_write_string(td_key(reply, "version"), TD_VERSION);
     td_write_integer(td_key(reply, "protocol"), PROTOCOL);
     write_devices(td_key(reply, "devices"));
     td_write_string(td_key(reply, "isa"), td_isa_name(td_isa_chosen()));
-    td_write_unsigned(td_key(reply, "threads"), connection->server->config->threads);
-    td_write_string(td_key(reply, "tenant"), connection->grant.tenant->name);
-    td_write_boolean(td_key(reply, "admin"), connection->grant.is_admin);
-    write_limits(td_key(reply, "limits"), connection->server->config);
+    td_write_unsigned(td_key(reply, "threads"), config->threads);
+    td_write_string(td_key(reply, "tenant"), grant->tenant->name);
+    td_write_boolean(td_key(reply, "admin"), grant->is_admin);
+    write_limits(td_key(reply, "limits"), config);
     return TD_OK;
 }
 
 static td_status server_ping(td_request *request) {
-    if (request->connection->server->draining)
+    if (request->context->draining)
         return TD_FAIL(request->error, TD_UNAVAILABLE, "the server is stopping");
     return TD_OK;
 }
 
 static td_status request_cancel(td_request *request) {
-    td_queue_cancel(request->connection, td_get_integer(request->arguments, "id", 0));
+    td_queue_cancel(request->queue, td_get_integer(request->arguments, "id", 0));
     return TD_OK;
 }
 
 static const td_method methods[] = {
-    {"server.hello", server_hello, TD_ON_LOOP, {{"token", TD_FIELD_BYTES}}, TD_ANYONE},
+    {"server.hello", server_hello, TD_ON_LOOP, .arguments = {{"token", TD_FIELD_BYTES}},
+     .permission = TD_ANYONE},
     {"server.ping", server_ping, TD_AT_ONCE, .permission = TD_ANYONE},
-    {"request.cancel", request_cancel, TD_AT_ONCE, {{"id", TD_FIELD_INTEGER, .required = true}}},
+    {"request.cancel", request_cancel, TD_AT_ONCE,
+     .arguments = {{"id", TD_FIELD_INTEGER, .required = true}}},
 };
 TD_REGISTER_METHODS(methods);

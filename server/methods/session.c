@@ -1,13 +1,12 @@
 /* session.open, session.attach and session.close. */
-#include "server/net/connection.h"
 #include "server/rpc/method.h"
+#include "server/rpc/queue.h"
 
 #include <math.h>
 
 #define LONGEST_TTL_S (366.0 * 24 * 60 * 60)
 
 static td_status session_open(td_request *request) {
-    td_connection *connection = request->connection;
     double ttl = td_get_number(request->arguments, "ttl_s", 0);
     if (!(ttl >= 0 && ttl <= LONGEST_TTL_S))
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "ttl_s is from 0 to %.0f, not %g",
@@ -20,8 +19,7 @@ static td_status session_open(td_request *request) {
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "tf32 is for sessions on a GPU");
 
     td_session *session = NULL;
-    TD_TRY(
-        td_session_create(connection->server, connection->grant.tenant, &session, request->error));
+    TD_TRY(td_session_create(request->session->tenant, &session, request->error));
     session->device = device;
     session->tf32 = tf32;
     td_status status = td_session_share(session, (uint64_t)ceil(ttl * 1000), request->error);
@@ -30,16 +28,17 @@ static td_status session_open(td_request *request) {
         status = request->reply.status;
     }
     if (status == TD_OK)
-        td_connection_move(connection, session);
+        td_queue_set_session(request->queue, session);
     else
         td_session_end(session);
     return status;
 }
 
-/* Another tenant's session is missing in just the same words. */
+/* Another tenant's session gets the same error as none at all, so ids cannot be probed. */
 static td_status find_shared(td_request *request, td_session **session) {
     const char *id = td_get_string(request->arguments, "session", NULL);
-    if (!(*session = td_map_get(&request->session->tenant->shared_sessions, id)))
+    *session = td_map_get(&request->session->tenant->shared_sessions, id);
+    if (!*session)
         return TD_FAIL(request->error, TD_NOT_FOUND, "there is no such session, or it has expired");
     return TD_OK;
 }
@@ -47,7 +46,7 @@ static td_status find_shared(td_request *request, td_session **session) {
 static td_status session_attach(td_request *request) {
     td_session *session = NULL;
     TD_TRY(find_shared(request, &session));
-    td_connection_move(request->connection, session);
+    td_queue_set_session(request->queue, session);
     return TD_OK;
 }
 
@@ -58,10 +57,10 @@ static td_status session_close(td_request *request) {
     if (named != request->session)
         return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
                        "a connection closes only the session that it is in; attach to it first");
-    TD_TRY(td_session_create(named->server, named->tenant, &fresh, request->error));
+    TD_TRY(td_session_create(named->tenant, &fresh, request->error));
     if (td_get_boolean(request->arguments, "destroy", false))
         td_session_end(named);
-    td_connection_move(request->connection, fresh);
+    td_queue_set_session(request->queue, fresh);
     return TD_OK;
 }
 

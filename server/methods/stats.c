@@ -4,7 +4,8 @@
 #include "compute/plan/plan.h"
 #include "server/models/catalog/catalog.h"
 #include "server/net/connection.h"
-#include "server/tenancy/statistics.h"
+#include "server/rpc/method.h"
+#include "server/server.h"
 
 typedef struct {
     size_t sessions, connections, queued, running, unread_bytes;
@@ -12,41 +13,38 @@ typedef struct {
     td_statistics answered;
 } totals;
 
-static void count_requests(totals *sum, const td_queue *queue) {
-    size_t running = queue->in_order.first && queue->in_order.first->stage == TD_RUNNING;
-    for (const td_request *request = queue->overlapping.first; request; request = request->next)
-        running += request->stage == TD_RUNNING;
-    sum->running += running;
-    sum->queued += queue->length - running;
-}
-
 /* Of one tenant, or with NULL of all. */
 static void add_up(totals *sum, const td_server *server, const td_tenant *only) {
-    for (const td_tenant *tenant = server->tenants; tenant; tenant = tenant->next)
+    const td_tenant *tenant = NULL;
+    STAILQ_FOREACH (tenant, &server->tenants.list, link)
         if (!only || tenant == only) {
             sum->sessions += tenant->sessions;
             sum->batches += td_catalog_batch_counts(tenant->catalog)->batches;
             sum->batched_requests += td_catalog_batch_counts(tenant->catalog)->runs;
-            td_statistics_add(&sum->answered, tenant->statistics);
+            td_statistics_add(&sum->answered, &tenant->statistics);
         }
-    for (const td_connection *each = server->oldest; each; each = each->newer)
-        if (!only || each->grant.tenant == only) {
+    const td_connection *connection = NULL;
+    TAILQ_FOREACH (connection, &server->network.connections, in_network)
+        if (!only || connection->grant.tenant == only) {
             sum->connections++;
-            sum->unread_bytes += each->outbox.bytes;
-            count_requests(sum, &each->queue);
+            sum->unread_bytes += connection->outbox.bytes;
+            size_t running = td_queue_count_running(&connection->queue);
+            sum->running += running;
+            sum->queued += connection->queue.length - running;
         }
 }
 
-static void write_latency(td_writer *reply, const td_method_statistics *of) {
-    td_nest map = td_write_map(reply), list = td_write_list(td_key(reply, "bounds"));
+static void write_latency(td_writer *reply, const td_method_statistics *counts) {
+    td_nest map = td_write_map(reply);
+    td_nest list = td_write_list(td_key(reply, "bounds"));
     for (size_t i = 0; i < TD_LATENCY_BOUNDS; i++)
         td_write_real(reply, td_latency_bounds[i]);
     td_write_end(reply, list);
     list = td_write_list(td_key(reply, "counts"));
-    for (size_t i = 0; i < TD_COUNT_OF(of->buckets); i++)
-        td_write_unsigned(reply, of->buckets[i]);
+    for (size_t i = 0; i < TD_COUNT_OF(counts->buckets); i++)
+        td_write_unsigned(reply, counts->buckets[i]);
     td_write_end(reply, list);
-    td_write_real(td_key(reply, "sum"), (double)of->nanoseconds / 1e9);
+    td_write_real(td_key(reply, "sum"), (double)counts->nanoseconds / 1e9);
     td_write_end(reply, map);
 }
 
@@ -55,14 +53,14 @@ static void write_methods(td_writer *reply, const td_statistics *answered) {
     const td_method *all = td_method_list(&count);
     td_nest list = td_write_list(reply);
     for (size_t i = 0; i < count; i++) {
-        const td_method_statistics *of = &answered->methods[i];
-        if (of->count == 0)
+        const td_method_statistics *counts = &answered->methods[i];
+        if (counts->count == 0)
             continue;
         td_nest map = td_write_map(reply);
         td_write_string(td_key(reply, "method"), all[i].name);
-        td_write_unsigned(td_key(reply, "requests_total"), of->count);
-        td_write_unsigned(td_key(reply, "errors_total"), of->errors);
-        write_latency(td_key(reply, "latency_seconds"), of);
+        td_write_unsigned(td_key(reply, "requests_total"), counts->count);
+        td_write_unsigned(td_key(reply, "errors_total"), counts->errors);
+        write_latency(td_key(reply, "latency_seconds"), counts);
         td_write_end(reply, map);
     }
     td_write_end(reply, list);
@@ -105,14 +103,15 @@ static void write_admin_entries(td_writer *reply, const td_server *server) {
     size_t resident = 0;
     if (uv_resident_set_memory(&resident) == 0)
         td_write_unsigned(td_key(reply, "resident_bytes"), resident);
-    td_write_unsigned(td_key(reply, "threads"), server->config->threads);
-    td_write_unsigned(td_key(reply, "pool_backlog"), td_pool_backlog(server->pool));
+    td_write_unsigned(td_key(reply, "threads"), server->context.config->threads);
+    td_write_unsigned(td_key(reply, "pool_backlog"), td_pool_backlog(server->context.pool));
     write_plan_cache(td_key(reply, "plan_cache"));
     if (td_device_count() > 0)
         write_cuda_graphs(td_key(reply, "cuda_graphs"));
 
     td_nest tenants = td_write_list(td_key(reply, "tenants"));
-    for (const td_tenant *tenant = server->tenants; tenant; tenant = tenant->next) {
+    const td_tenant *tenant = NULL;
+    STAILQ_FOREACH (tenant, &server->tenants.list, link) {
         td_nest map = td_write_map(reply);
         td_write_string(td_key(reply, "tenant"), tenant->name);
         td_write_unsigned(td_key(reply, "sessions"), tenant->sessions);
@@ -124,13 +123,13 @@ static void write_admin_entries(td_writer *reply, const td_server *server) {
 }
 
 static td_status server_stats(td_request *request) {
-    const td_server *server = request->connection->server;
-    const td_grant *grant = &request->connection->grant;
+    const td_server *server = td_server_of(request);
+    const td_grant *grant = request->queue->grant;
     td_writer *reply = &request->reply;
     totals sum = {0};
     add_up(&sum, server, grant->is_admin ? NULL : grant->tenant);
-    const td_account *account = grant->is_admin ? server->account : grant->tenant->account;
-    size_t limit = grant->is_admin ? TD_UNLIMITED : server->config->tenant_memory;
+    const td_account *account = grant->is_admin ? server->context.account : grant->tenant->account;
+    size_t limit = grant->is_admin ? TD_UNLIMITED : server->context.config->tenant_memory;
 
     td_write_real(td_key(reply, "uptime_seconds"),
                   (double)(uv_hrtime() - server->start_time) / 1e9);
@@ -138,8 +137,9 @@ static td_status server_stats(td_request *request) {
     td_write_unsigned(td_key(reply, "connections"), sum.connections);
     td_write_unsigned(td_key(reply, "tensor_bytes"), td_account_used(account));
     td_write_unsigned(td_key(reply, "session_bytes"),
-                      td_account_used(request->connection->session->account));
-    td_write_unsigned(td_key(reply, "memory_limit_bytes"), TD_MIN(limit, server->config->memory));
+                      td_account_used(td_queue_account(request->queue)));
+    td_write_unsigned(td_key(reply, "memory_limit_bytes"),
+                      TD_MIN(limit, server->context.config->memory));
     td_write_unsigned(td_key(reply, "unread_bytes"), sum.unread_bytes);
     td_write_unsigned(td_key(reply, "queued_requests"), sum.queued);
     td_write_unsigned(td_key(reply, "running_requests"), sum.running);

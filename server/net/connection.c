@@ -1,52 +1,53 @@
+/* One timer, the watchdog, limits each wait for the client, and ends the connection when it fires:
+ *
+ *     waiting for                               for at most
+ *     a TLS handshake and a token               --hello-timeout
+ *     a stalled client to read some more        --unread-timeout
+ *     a dismissed client to take its replies    DISMISSAL_MS
+ *     the client to close its end               LINGER_MS */
 #include "server/net/connection.h"
 
 #include "protocol/base/account.h"
 #include "server/host/log.h"
+#include "server/rpc/cancel.h"
 #include "server/rpc/envelope.h"
 
-#include <string.h>
 #include <unistd.h>
 
-#define BYTES_AT_ONCE ((size_t)2 << 20) /* of a large binary, before others have their turn */
-#define FAREWELL_MS 2000                /* for a dismissed client to take its last replies */
+#define DISMISSAL_MS 2000
 #define LINGER_MS 1000
 #define DRAINING_LINGER_MS 100
 
-/* What the libraries allocate for a connection, at most. */
-#define PLAIN_LIBRARY_BYTES ((size_t)1 << 10)
-#define TLS_LIBRARY_BYTES ((size_t)64 << 10)
-
-static const char *tenant_name(const td_connection *connection) {
-    return connection->grant.tenant ? connection->grant.tenant->name : "";
-}
-
 static void log_event(const td_connection *connection, td_log_level level, const char *event,
                       const char *reason) {
+    const td_tenant *tenant = connection->grant.tenant;
     td_address_string peer = {""};
     if (td_log_shows(level))
         peer = td_address_text(&connection->peer);
-    TD_LOG(level, event, "peer", peer.text, "tenant", tenant_name(connection), "reason", reason);
+    TD_LOG(level, event, "peer", peer.text, "tenant", tenant ? tenant->name : "", "reason", reason);
 }
 
-void td_connection_stir(td_connection *connection) {
-    if (connection->is_stirred || connection->state == TD_CLOSING)
+void td_connection_mark_dirty(td_connection *connection) {
+    if (connection->is_dirty || connection->state == TD_CLOSING)
         return;
-    connection->is_stirred = true;
-    connection->next_stirred = connection->server->stirred;
-    connection->server->stirred = connection;
+    connection->is_dirty = true;
+    SLIST_INSERT_HEAD(&connection->network->dirty, connection, in_dirty);
 }
 
 /* Ending. */
-
-static void forget_incoming(td_connection *connection) {
-    td_request_destroy(connection->incoming);
-    connection->incoming = NULL;
-}
 
 static void on_handle_closed(uv_handle_t *handle) {
     td_connection *connection = handle->data;
     if (--connection->open_handles == 0)
         td_free(connection);
+}
+
+static void release_slot(td_connection *connection) {
+    connection->has_slot = false;
+    connection->network->slots_taken--;
+    if (!connection->grant.tenant)
+        connection->network->unauthenticated--;
+    td_heap_give_pages_back(&td_common_heap, connection->library_bytes);
 }
 
 void td_connection_drop(td_connection *connection) {
@@ -55,14 +56,13 @@ void td_connection_drop(td_connection *connection) {
     const char *failure = connection->transport.failure;
     log_event(connection, failure ? TD_WARNING : TD_DEBUG, "disconnected", failure ? failure : "");
     connection->state = TD_DROPPED;
-    connection->server->seats_taken -= connection->has_seat;
-    connection->server->strangers -= connection->has_seat && !connection->grant.tenant;
     uv_timer_stop(&connection->watchdog);
     uv_close((uv_handle_t *)&connection->poll, on_handle_closed);
     td_transport_close(&connection->transport);
-    td_heap_give_pages_back(&td_common_heap, connection->library_bytes);
+    if (connection->has_slot)
+        release_slot(connection);
     td_outbox_clear(&connection->outbox);
-    td_connection_stir(connection);
+    td_connection_mark_dirty(connection);
 }
 
 static void on_watchdog(uv_timer_t *watchdog) {
@@ -78,102 +78,123 @@ static void on_watchdog(uv_timer_t *watchdog) {
     td_connection_drop(connection);
 }
 
+static void set_watchdog(td_connection *connection, uint64_t milliseconds) {
+    uv_timer_start(&connection->watchdog, on_watchdog, milliseconds, 0);
+}
+
 void td_connection_hang_up(td_connection *connection, td_status status, const char *message) {
     if (connection->state != TD_OPEN)
         return;
     log_event(connection, status == TD_UNAVAILABLE ? TD_DEBUG : TD_WARNING, "hanging up", message);
     connection->state = TD_FINISHING;
-    connection->farewell_status = status;
-    td_error_set(&connection->farewell, "%s", message);
+    connection->close_status = status;
+    td_error_set(&connection->close_reason, "%s", message);
     if (!connection->grant.tenant)
-        uv_timer_start(&connection->watchdog, on_watchdog, LINGER_MS, 0);
-    td_connection_stir(connection);
+        set_watchdog(connection, LINGER_MS);
+    td_connection_mark_dirty(connection);
 }
 
 void td_connection_dismiss(td_connection *connection, td_status status, const char *message) {
     if (connection->state >= TD_LINGERING)
         return;
     td_connection_hang_up(connection, status, message);
-    td_queue_stop_all(connection);
+    td_queue_cancel_all(&connection->queue);
     connection->is_dismissed = true;
-    uv_timer_start(&connection->watchdog, on_watchdog, FAREWELL_MS, 0);
+    set_watchdog(connection, DISMISSAL_MS);
 }
 
-static void release(td_connection *connection) {
-    td_server *server = connection->server;
-    *(connection->older ? &connection->older->newer : &server->oldest) = connection->newer;
-    *(connection->newer ? &connection->newer->older : &server->newest) = connection->older;
-    server->connections--;
-    if (connection->grant.tenant) {
+void td_connection_destroy(td_connection *connection) {
+    TAILQ_REMOVE(&connection->network->connections, connection, in_network);
+    if (connection->grant.tenant)
         connection->grant.tenant->connections--;
-        td_session_detach(connection->session);
-    }
+    td_queue_set_session(&connection->queue, NULL);
     td_free(connection->token);
     connection->state = TD_CLOSING;
     uv_close((uv_handle_t *)&connection->watchdog, on_handle_closed);
-    uv_close((uv_handle_t *)&connection->queue.timer, on_handle_closed);
+    uv_close((uv_handle_t *)&connection->queue.deadline_timer, on_handle_closed);
 }
 
-/* Writing. */
+/* What the queue reports. */
 
-static td_account *account_of(const td_connection *connection) {
-    return connection->session ? connection->session->account : NULL;
+/* A client that would miss a reply cannot go on. */
+TD_COLD static void drop_for_lost_reply(td_connection *connection, const td_error *error) {
+    log_event(connection, TD_ERROR, "hanging up", error->message);
+    td_connection_drop(connection);
 }
 
-static void after_adding(td_connection *connection, td_status status, const td_error *error) {
-    if (status != TD_OK) {
-        log_event(connection, TD_ERROR, "hanging up", error->message);
-        td_connection_drop(connection);
-    }
-    td_connection_stir(connection);
-}
-
-void td_connection_reply(td_connection *connection, td_request *request) {
+static void reply(td_queue *queue, td_request *request) {
+    td_connection *connection = TD_OWNER(queue, td_connection, queue);
     if (request->caller.is_notification || connection->state >= TD_FLUSHING) {
         td_request_destroy(request);
         return;
     }
     td_error error;
-    after_adding(connection,
-                 td_outbox_take(&connection->outbox, request, account_of(connection), &error),
-                 &error);
+    if (td_outbox_take(&connection->outbox, request, td_queue_account(queue), &error) != TD_OK)
+        drop_for_lost_reply(connection, &error);
+    td_connection_mark_dirty(connection);
 }
 
-void td_connection_reply_error(td_connection *connection, td_caller caller, td_status status,
-                               const char *message) {
+static void reply_error(td_queue *queue, td_caller caller, td_status status, const char *message) {
+    td_connection *connection = TD_OWNER(queue, td_connection, queue);
     if (connection->state >= TD_FLUSHING)
         return;
     td_error error;
     td_arena arena = {0};
     td_writer writer = {.arena = &arena, .error = &error};
     td_write_failure(&writer, caller, status, message);
-    if (writer.status == TD_OK)
-        writer.status =
-            td_outbox_copy(&connection->outbox, &writer, account_of(connection), &error);
-    after_adding(connection, writer.status, &error);
+    if (writer.status != TD_OK ||
+        td_outbox_copy(&connection->outbox, &writer, td_queue_account(queue), &error) != TD_OK)
+        drop_for_lost_reply(connection, &error);
+    td_connection_mark_dirty(connection);
     td_arena_clear(&arena);
 }
 
-bool td_connection_is_backed_up(const td_connection *connection) {
-    return connection->outbox.overdrawn ||
-           connection->outbox.bytes > connection->server->config->max_unread;
+static void mark_dirty(td_queue *queue) {
+    td_connection_mark_dirty(TD_OWNER(queue, td_connection, queue));
 }
 
-/* A client that holds the server up has so long to read some more. */
+static bool is_backed_up(const td_queue *queue) {
+    return td_connection_is_backed_up(TD_OWNER(queue, td_connection, queue));
+}
+
+static const td_queue_callbacks queue_callbacks = {
+    .reply = reply,
+    .reply_error = reply_error,
+    .mark_dirty = mark_dirty,
+    .is_backed_up = is_backed_up,
+};
+
+/* Sending. */
+
+bool td_connection_is_backed_up(const td_connection *connection) {
+    return connection->outbox.overdrawn ||
+           connection->outbox.bytes > connection->network->context->config->max_unread;
+}
+
+/* A client is stalled if its unread replies hold up its requests, or the closing of its connection.
+ * Each time that it reads some, it has --unread-timeout again. */
 static void watch_for_stall(td_connection *connection, bool made_progress) {
+    bool watchdog_is_taken =
+        !connection->grant.tenant || connection->is_dismissed || connection->state > TD_FLUSHING;
+    if (watchdog_is_taken)
+        return;
     bool is_stalled = td_connection_is_backed_up(connection) ||
                       (connection->state != TD_OPEN && connection->outbox.bytes > 0);
-    if (!connection->grant.tenant || connection->is_dismissed || connection->state > TD_FLUSHING)
-        return;
     if (is_stalled && (made_progress || !connection->is_stalled))
-        uv_timer_start(&connection->watchdog, on_watchdog,
-                       connection->server->config->unread_timeout_ms, 0);
+        set_watchdog(connection, connection->network->context->config->unread_timeout_ms);
     else if (!is_stalled && connection->is_stalled)
         uv_timer_stop(&connection->watchdog);
     connection->is_stalled = is_stalled;
 }
 
-static void flush(td_connection *connection) {
+void td_connection_flush(td_connection *connection) {
+    if (connection->state == TD_FINISHING && td_queue_is_empty(&connection->queue)) {
+        reply_error(&connection->queue, (td_caller){.is_notification = true},
+                    connection->close_status, connection->close_reason.message);
+        if (connection->state == TD_DROPPED)
+            return;
+        connection->state = TD_FLUSHING;
+    }
     bool was_backed_up = td_connection_is_backed_up(connection);
     ssize_t written = td_outbox_send(&connection->outbox, &connection->transport);
     if (written < 0) {
@@ -182,266 +203,52 @@ static void flush(td_connection *connection) {
     }
     watch_for_stall(connection, written > 0);
     if (was_backed_up && !td_connection_is_backed_up(connection))
-        td_connection_stir(connection);
+        td_connection_mark_dirty(connection); /* so that its queue advances again */
     if (connection->state == TD_FLUSHING && connection->outbox.bytes == 0) {
         connection->state = TD_LINGERING;
         td_transport_finish(&connection->transport);
-        uv_timer_start(&connection->watchdog, on_watchdog,
-                       connection->server->draining ? DRAINING_LINGER_MS : LINGER_MS, 0);
+        set_watchdog(connection,
+                     connection->network->context->draining ? DRAINING_LINGER_MS : LINGER_MS);
     }
 }
 
-/* Reading. */
+/* Opening. */
 
-static td_status begin_message(td_connection *connection, td_error *error) {
-    td_message_limits limits = TD_STRANGER_LIMITS;
-    if (connection->grant.tenant) {
-        limits = TD_WIDEST_LIMITS;
-        limits.bytes = connection->server->config->max_message;
-    } else if (++connection->stranger_messages > TD_STRANGER_MESSAGES) {
-        return TD_FAIL(error, TD_UNAUTHENTICATED, "no token came in the first %d messages",
-                       TD_STRANGER_MESSAGES);
-    }
-    connection->incoming = td_request_create(connection, account_of(connection), error);
-    if (!connection->incoming)
-        return TD_RESOURCE_EXHAUSTED;
-    if (connection->grant.tenant && connection->queue.length < TD_FREE_REQUESTS)
-        connection->incoming->arena->overdraft = connection->grant.tenant->overdraft;
-    td_scanner_start(&connection->scanner, &connection->incoming->message, limits);
-    return TD_OK;
-}
-
-TD_COLD static td_status refuse_framing(td_connection *connection, td_status status,
-                                        td_error *error) {
-    const td_request *request = connection->incoming;
-    *error = *request->error;
-    if (!connection->grant.tenant)
-        td_error_append(error, ", before server.hello has given a token");
-    else if (request->message.bytes > connection->server->config->max_message)
-        td_error_append(error, " that --max-message sets; upload.write takes a file in pieces");
-    return status;
-}
-
-static td_status scan(td_connection *connection, const char *bytes, size_t size, td_error *error) {
-    uint64_t now = uv_hrtime();
-    for (size_t used = 0; size > 0 && connection->state == TD_OPEN; bytes += used, size -= used) {
-        if (!connection->incoming)
-            TD_TRY(begin_message(connection, error));
-        td_request *request = connection->incoming;
-        td_status status =
-            td_scanner_feed(&connection->scanner, bytes, size, &used, request->error);
-        if (status != TD_OK)
-            return refuse_framing(connection, status, error);
-        if (connection->scanner.done) {
-            connection->incoming = NULL;
-            request->arrival = now;
-            TD_TRY(td_queue_add(request, error));
-        }
-    }
-    return TD_OK;
-}
-
-/* Without tokens, whoever gets through any TLS handshake is the default tenant's admin. */
-static void admit_if_anonymous(td_connection *connection) {
-    td_server *server = connection->server;
-    if (connection->grant.tenant || server->tokens || connection->state != TD_OPEN ||
-        !td_transport_is_established(&connection->transport))
-        return;
-    td_error error;
-    td_grant everything = {.tenant = server->tenants, .is_admin = true};
-    td_status status = td_connection_admit(connection, &everything, &error);
-    if (status != TD_OK)
-        td_connection_hang_up(connection, status, error.message);
-}
-
-static void receive(td_connection *connection) {
-    for (size_t total = 0; total < BYTES_AT_ONCE;) {
-        void *place = NULL;
-        bool scans = connection->state == TD_OPEN && connection->incoming;
-        size_t window = scans ? td_scanner_window(&connection->scanner, &place) : 0;
-        bool is_direct = window >= TD_INBOX_BYTES;
-        place = is_direct ? place : connection->server->inbox;
-        size_t room = is_direct ? TD_MIN(window, BYTES_AT_ONCE) : TD_INBOX_BYTES;
-        ssize_t size = td_transport_read(&connection->transport, place, room);
-        if (size < 0)
-            td_connection_drop(connection);
-        else
-            admit_if_anonymous(connection);
-        if (size <= 0)
-            return;
-        td_error error;
-        td_status status = scan(connection, place, (size_t)size, &error);
-        if (status != TD_OK)
-            td_connection_hang_up(connection, status, error.message);
-        if (!is_direct)
-            return;
-        total += (size_t)size;
-    }
-}
-
-static bool is_paused(const td_connection *connection) {
-    return connection->state == TD_OPEN && td_connection_is_backed_up(connection);
-}
-
-static void on_events(uv_poll_t *poll, int status, int events) {
-    td_connection *connection = poll->data;
-    if (status < 0 || (events & UV_DISCONNECT))
-        td_connection_drop(connection);
-    else if ((events & UV_READABLE) || connection->transport.read_awaits_room)
-        receive(connection);
-    td_connection_stir(connection);
-    td_server_note_work(connection->server);
-}
-
-static void choose_events(td_connection *connection) {
-    const td_transport *transport = &connection->transport;
-    int events = is_paused(connection) ? UV_DISCONNECT : UV_READABLE;
-    if (connection->outbox.bytes > 0)
-        events |= transport->write_awaits_input ? UV_READABLE : UV_WRITABLE;
-    if (transport->read_awaits_room)
-        events |= UV_WRITABLE;
-    if (events != connection->events)
-        uv_poll_start(&connection->poll, connection->events = events, on_events);
-}
-
-static void settle(td_connection *connection) {
-    if (connection->state == TD_DROPPED)
-        td_queue_stop_all(connection);
-    td_queue_advance(connection);
-    bool is_idle = td_queue_is_empty(&connection->queue);
-    if (is_idle && connection->server->draining)
-        td_connection_hang_up(connection, TD_UNAVAILABLE, "the server is stopping");
-    if (connection->state != TD_OPEN)
-        forget_incoming(connection);
-    if (is_idle && connection->state == TD_FINISHING) {
-        td_connection_reply_error(connection, (td_caller){.is_notification = true},
-                                  connection->farewell_status, connection->farewell.message);
-        connection->state = TD_MAX(connection->state, TD_FLUSHING);
-    }
-    if (connection->state < TD_DROPPED)
-        flush(connection);
-    if (connection->state < TD_DROPPED)
-        choose_events(connection);
-    else if (is_idle && !connection->is_stirred)
-        release(connection);
-}
-
-void td_connections_settle(td_server *server) {
-    for (td_connection *connection = NULL; (connection = server->stirred);) {
-        server->stirred = connection->next_stirred;
-        connection->is_stirred = false;
-        settle(connection);
-    }
-}
-
-/* Admitting. */
-
-void td_connection_move(td_connection *connection, td_session *session) {
-    td_session_attach(session);
-    if (connection->session)
-        td_session_detach(connection->session);
-    connection->session = session;
-}
-
-td_status td_connection_admit(td_connection *connection, const td_grant *grant, td_error *error) {
-    size_t limit = connection->server->config->tenant_connections;
-    if (connection->server->tokens && grant->tenant->connections >= limit)
-        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
-                       "the tenant has reached --tenant-connections (%zu)", limit);
-    td_session *session = NULL;
-    TD_TRY(td_session_create(connection->server, grant->tenant, &session, error));
-    td_connection_move(connection, session);
-    connection->grant = *grant;
-    grant->tenant->connections++;
-    connection->server->strangers -= connection->has_seat && connection->state < TD_DROPPED;
-    uv_timer_stop(&connection->watchdog);
-    return TD_OK;
-}
-
-void td_connection_recheck_token(td_connection *connection) {
-    if (!connection->grant.tenant)
-        return;
-    const td_grant *grant = td_tokens_find(connection->server->tokens, &connection->grant.digest);
-    if (grant && grant->tenant == connection->grant.tenant)
-        connection->grant = *grant;
-    else
-        td_connection_dismiss(connection, TD_UNAUTHENTICATED, "the token was revoked");
-}
-
-/* The oldest stranger gives way, so that strangers cannot keep clients out. */
-static bool make_room(td_server *server) {
-    for (td_connection *old = server->oldest; old && server->strangers > 0; old = old->newer)
-        if (!old->grant.tenant && old->has_seat && old->state < TD_DROPPED) {
-            td_connection_drop(old);
-            return true;
-        }
-    return false;
-}
-
-static td_status take_seat(td_connection *connection, td_error *error) {
-    td_server *server = connection->server;
-    size_t limit = server->config->max_connections;
-    if (server->seats_taken >= limit && !make_room(server))
-        return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
-                       "the server has reached --max-connections (%zu)", limit);
-    size_t bytes = connection->transport.tls ? TLS_LIBRARY_BYTES : PLAIN_LIBRARY_BYTES;
-    size_t stranger_bytes = bytes + sizeof *connection + (2 * sizeof(td_request));
-    if (server->strangers >= server->residency.strangers_bytes / stranger_bytes)
-        make_room(server);
-    td_status status = td_account_take_pages(server->residency.newcomers, bytes, error);
-    /* A stranger's memory is free only after this turn of the loop, so it is lent in advance. */
-    if (status != TD_OK && make_room(server))
-        status = td_account_take_pages(NULL, bytes, error);
-    TD_TRY(status);
-    server->strangers++;
-    connection->library_bytes = bytes;
-    connection->has_seat = true;
-    server->seats_taken++;
-    return TD_OK;
-}
-
-static td_status start(td_connection *connection, int socket, struct ssl_ctx_st *tls,
-                       td_error *error) {
-    uv_loop_t *loop = &connection->server->loop;
+static td_status open_socket(td_connection *connection, uv_loop_t *loop, int socket,
+                             struct ssl_ctx_st *tls, td_error *error) {
     TD_TRY(td_transport_open(&connection->transport, socket, tls, error));
     int failure = uv_poll_init(loop, &connection->poll, socket);
     if (failure) {
         td_transport_close(&connection->transport);
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "%s", uv_strerror(failure));
     }
-    uv_timer_init(loop, &connection->watchdog);
-    uv_timer_init(loop, &connection->queue.timer);
-    connection->poll.data = connection->watchdog.data = connection->queue.timer.data = connection;
-    connection->open_handles = 3;
     return TD_OK;
 }
 
-void td_connection_open(td_server *server, int socket, struct ssl_ctx_st *tls,
-                        const td_address *peer) {
-    td_error error;
-    td_connection *connection = td_alloc_zeroed(NULL, 1, sizeof *connection, &error);
-    if (connection) {
-        connection->server = server;
-        connection->peer = *peer;
-    } else {
+td_status td_connection_create(td_network *network, int socket, struct ssl_ctx_st *tls,
+                               const td_address *peer, td_connection **connection,
+                               td_error *error) {
+    td_context *context = network->context;
+    td_connection *made = td_alloc_zeroed(NULL, 1, sizeof *made, error);
+    if (!made) {
         close(socket);
+        return TD_RESOURCE_EXHAUSTED;
     }
-    if (!connection || start(connection, socket, tls, &error) != TD_OK) {
-        TD_LOG(TD_ERROR, "cannot accept", "error", error.message);
-        td_free(connection);
-        return;
+    td_status status = open_socket(made, &context->loop, socket, tls, error);
+    if (status != TD_OK) {
+        td_free(made);
+        return status;
     }
-    td_status status = take_seat(connection, &error);
-    connection->older = server->newest;
-    *(server->newest ? &server->newest->newer : &server->oldest) = connection;
-    server->newest = connection;
-    server->connections++;
-    log_event(connection, TD_DEBUG, "connected", "");
-    td_connection_stir(connection);
-
-    uv_timer_start(&connection->watchdog, on_watchdog, server->config->hello_timeout_ms, 0);
-    if (status == TD_OK)
-        admit_if_anonymous(connection);
-    else
-        td_connection_hang_up(connection, status, error.message);
+    made->network = network;
+    made->peer = *peer;
+    td_queue_init(&made->queue, &network->scheduler, &made->grant, &queue_callbacks);
+    td_outbox_init(&made->outbox);
+    uv_timer_init(&context->loop, &made->watchdog);
+    made->poll.data = made->watchdog.data = made->queue.deadline_timer.data = made;
+    made->open_handles = 3;
+    TAILQ_INSERT_TAIL(&network->connections, made, in_network);
+    log_event(made, TD_DEBUG, "connected", "");
+    set_watchdog(made, context->config->hello_timeout_ms);
+    *connection = made;
+    return TD_OK;
 }

@@ -1,81 +1,81 @@
-/* A client's connection: it scans what arrives, hands each message to the scheduler, and sends the
- * replies. Loop thread only.
+/* A client's connection: its state, the sending of its replies, and the ways in which it ends. The
+ * network owns it, and it owns its socket, its queue and its outbox. Loop thread only.
  *
- * No function here frees a connection or calls back. Whatever changes one stirs it, and it is
- * settled before the loop next sleeps: requests start, replies go out, a finished one is freed. */
+ * But for td_connection_destroy, no function here frees a connection or runs a request, so handlers
+ * may call them. They mark the connection dirty, and network.c does the rest before the loop next
+ * sleeps. */
 #pragma once
 
-#include "server/host/address.h"
+#include "server/net/network.h"
 #include "server/net/outbox.h"
-#include "server/rpc/scheduler.h"
-#include "server/tenancy/tokens.h"
 
-/* What a connection may send before it has presented a token. */
-#define TD_STRANGER_LIMITS ((td_message_limits){.bytes = 4096, .objects = 64, .nesting = 8})
-#define TD_STRANGER_MESSAGES 64
-
-/* So many unknown tokens end a connection, even one that has presented a good one. */
-#define TD_MAX_UNKNOWN_TOKENS 8
+/* A connection only moves down this list, and may go to TD_DROPPED from any state above that. */
+typedef enum {
+    TD_OPEN,
+    TD_FINISHING, /* it ignores input, and answers the requests that came before */
+    TD_FLUSHING,  /* it sends the rest of its outbox, which ends with the reason for closing */
+    TD_LINGERING, /* it discards input: closing with some unread would reset the connection, and
+                     the client could lose the last replies */
+    TD_DROPPED,   /* the socket is closed; it waits for its jobs to stop */
+    TD_CLOSING,   /* it waits for libuv to let go of its handles */
+} td_connection_state;
 
 typedef struct td_connection {
-    td_server *server;
+    td_network *network;
     td_address peer;
-    td_grant grant;      /* without a tenant until it is authenticated */
-    td_session *session; /* likewise */
-    char *token;         /* that it presented, or NULL; a group's leader asks for it too */
-    int unknown_tokens;
+    td_grant grant; /* without a tenant until it is authenticated */
     td_queue queue;
+    int unknown_tokens; /* how many it has presented */
 
-    /* The rest is private. */
-    enum {
-        TD_OPEN,
-        TD_FINISHING, /* it ignores input, and answers what came before */
-        TD_FLUSHING,  /* the farewell is in the outbox */
-        TD_LINGERING, /* closing with input unread would reset it, and lose the farewell */
-        TD_DROPPED,   /* the socket is closed; it waits for its jobs to stop */
-        TD_CLOSING,   /* it waits for libuv to let go of its handles */
-    } state;
-    struct td_connection *older, *newer, *next_stirred;
-    bool has_seat, is_stirred, is_stalled, is_dismissed;
-    int events, open_handles;
-    size_t stranger_messages;
-    size_t library_bytes; /* counted in the footprint for it */
+    /* The one that it presented, or NULL. Only server.hello changes it, so an ordered request may
+     * read it from its job, as group.join does to present it to the leader. */
+    char *token;
+
+    /* The rest is private to server/net. */
+    td_connection_state state;
+    TAILQ_ENTRY(td_connection) in_network;
+    SLIST_ENTRY(td_connection) in_dirty;
+    bool is_dirty, has_slot;
+    bool is_stalled;   /* the watchdog is running because the client does not read */
+    bool is_dismissed; /* the watchdog is running, and reading does not put it off */
+    int events;        /* that `poll` waits for */
+    int open_handles;
+    size_t unauthenticated_messages;
+    size_t library_bytes; /* counted in the process's footprint for what libuv and OpenSSL take */
     td_transport transport;
     uv_poll_t poll;
     uv_timer_t watchdog;
     td_outbox outbox;
-    td_status farewell_status;
-    td_error farewell;
-    td_request *incoming;
+    td_status close_status;
+    td_error close_reason;
+    td_request *incoming; /* whose message is being scanned, or NULL */
     td_scanner scanner;
 } td_connection;
 
-/* Takes over a non-blocking socket. `tls` may be NULL. */
-void td_connection_open(td_server *server, int socket, struct ssl_ctx_st *tls,
-                        const td_address *peer);
+static inline td_connection *td_connection_of(const td_request *request) {
+    return TD_OWNER(request->queue, td_connection, queue);
+}
 
-/* Makes it the grant's tenant's, with a session of its own. */
-TD_MUST_USE td_status td_connection_admit(td_connection *connection, const td_grant *grant,
-                                          td_error *error);
-
-/* Dismisses it unless its token still belongs to its tenant. */
-void td_connection_recheck_token(td_connection *connection);
-
-void td_connection_move(td_connection *connection, td_session *session);
-
-/* Both do nothing for a caller who cannot be reached. The first takes over the request. */
-void td_connection_reply(td_connection *connection, td_request *request);
-void td_connection_reply_error(td_connection *connection, td_caller caller, td_status status,
-                               const char *message);
-
-/* Whether the client has so much to read that no more of its work should start. */
-bool td_connection_is_backed_up(const td_connection *connection);
-
-/* Three ways to end it: once its requests are answered, and saying why; the same, but stopping the
- * requests; and at once, in silence. */
+/* Three ways to end it: once its requests are answered, and saying why; the same, but cancelling
+ * the requests; and at once, in silence. */
 void td_connection_hang_up(td_connection *connection, td_status status, const char *message);
 void td_connection_dismiss(td_connection *connection, td_status status, const char *message);
 void td_connection_drop(td_connection *connection);
 
-void td_connection_stir(td_connection *connection);
-void td_connections_settle(td_server *server);
+void td_connection_mark_dirty(td_connection *connection);
+
+/* The rest is for network.c. */
+
+/* Takes over the socket, even on failure. The connection has no slot yet. */
+TD_MUST_USE td_status td_connection_create(td_network *network, int socket, struct ssl_ctx_st *tls,
+                                           const td_address *peer, td_connection **connection,
+                                           td_error *error);
+
+/* For one that is dropped, has no requests and is not dirty. libuv frees it a little later. */
+void td_connection_destroy(td_connection *connection);
+
+/* Whether the client has so much to read that no more of its work should start. */
+bool td_connection_is_backed_up(const td_connection *connection);
+
+/* Sends what the socket will take, and moves a connection that has hung up on to its next state. */
+void td_connection_flush(td_connection *connection);

@@ -1,18 +1,21 @@
-/* What a connection has yet to send. Small replies are gathered, so that a pipeline's go out in one
- * write; large ones are sent from their tensors. Loop thread only. */
+/* What a connection has yet to send, as a list of segments. Small replies are copied into shared
+ * segments, so that a pipeline's go out in one write. A large reply is sent straight from its
+ * tensors, and its segment owns the request until then. Loop thread only. */
 #pragma once
 
 #include "server/net/transport.h"
 #include "server/rpc/request.h"
 
-/* Zeroed, it is empty. */
 typedef struct {
-    struct td_parcel *first, *last;
+    STAILQ_HEAD(, td_segment) segments;
+    struct td_segment *last; /* or NULL */
     size_t bytes;
     bool overdrawn; /* it holds memory that its account had no room for */
 } td_outbox;
 
-/* Copies a message. What waits behind the first parcel is charged to `account`. */
+void td_outbox_init(td_outbox *outbox);
+
+/* Copies a message. What waits behind the first segment is charged to `account`. */
 TD_MUST_USE td_status td_outbox_copy(td_outbox *outbox, const td_writer *message,
                                      td_account *account, td_error *error);
 

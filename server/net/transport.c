@@ -32,8 +32,8 @@ static void enforce_revocation_lists(X509_STORE *store) {
 static td_status configure(SSL_CTX *tls, const td_config *config, td_error *error) {
     SSL_CTX_set_min_proto_version(tls, TLS1_2_VERSION);
     SSL_CTX_set_mode(tls, SSL_MODE_ENABLE_PARTIAL_WRITE | SSL_MODE_RELEASE_BUFFERS);
-    /* Messages delimit themselves, so an end without a goodbye truncates nothing unseen. A resumed
-     * session would skip the check of a client's certificate. */
+    /* A message that is cut short is never run, so an end without close_notify does no harm.
+     * Sessions are not resumed, since that would skip the check of a client's certificate. */
     SSL_CTX_set_options(tls,
                         SSL_OP_NO_RENEGOTIATION | SSL_OP_IGNORE_UNEXPECTED_EOF | SSL_OP_NO_TICKET);
     SSL_CTX_set_session_cache_mode(tls, SSL_SESS_CACHE_OFF);
@@ -100,10 +100,11 @@ static ssize_t socket_outcome(ssize_t moved) {
     return moved < 0 && (errno == EAGAIN || errno == EINTR) ? 0 : -1;
 }
 
-/* For a call that moved nothing. `*crossed` says whether it waits for the opposite direction. */
-static ssize_t tls_outcome(td_transport *transport, int opposite, bool *crossed) {
+/* For a TLS call that moved nothing. `opposite` is the SSL_ERROR_WANT_ code of the other direction,
+ * such as writing for a read, and `*awaits_opposite` says whether the call waits for that. */
+static ssize_t tls_outcome(td_transport *transport, int opposite, bool *awaits_opposite) {
     int reason = SSL_get_error(transport->tls, 0);
-    *crossed = reason == opposite;
+    *awaits_opposite = reason == opposite;
     if (reason == SSL_ERROR_WANT_READ || reason == SSL_ERROR_WANT_WRITE)
         return 0;
     if (reason == SSL_ERROR_SSL)

@@ -18,7 +18,8 @@ typedef struct {
     struct ssl_st *tls;  /* or NULL */
     const char *failure; /* why TLS failed, or NULL */
 
-    /* TLS may have to write in order to read, and the other way round. */
+    /* TLS may have to write in order to read, and the other way round. These say that the last read
+     * waits for the socket to be writable, and the last write for it to be readable. */
     bool read_awaits_room, write_awaits_input;
 } td_transport;
 
@@ -30,8 +31,9 @@ void td_transport_close(td_transport *transport);
 /* Whether any TLS handshake is over. */
 bool td_transport_is_established(const td_transport *transport);
 
-/* Both return the bytes moved: 0 if it would block, and -1 if the connection is over. So that TLS
- * keeps nothing back that a poll would miss, read 16 KiB or more. */
+/* Both return the bytes moved: 0 if it would block, and -1 if the connection is over. Read 16 KiB
+ * or more: OpenSSL would keep the rest of a record in its own buffer, and no poll would report it.
+ */
 ssize_t td_transport_read(td_transport *transport, void *buffer, size_t size);
 ssize_t td_transport_write(td_transport *transport, const struct iovec *pieces, size_t count);
 

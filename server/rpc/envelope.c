@@ -30,10 +30,11 @@ static td_status find_method(td_request *request, const td_object *name) {
 static td_status find_arguments(td_request *request, const td_object *list) {
     if (list->type == TD_OBJECT_NIL || td_object_is_empty_list(list))
         return TD_OK;
-    const td_object *map = list->type == TD_OBJECT_LIST && list->count == 1 ? list->items : list;
-    if (map == list || (!td_object_is_map(map) && map->type != TD_OBJECT_NIL))
+    const td_object *map = list->type == TD_OBJECT_LIST && list->count == 1 ? list->items : NULL;
+    if (!map || (!td_object_is_map(map) && map->type != TD_OBJECT_NIL))
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
                        "the parameters must be a list of one map, which holds the arguments");
+    /* No method takes so many, so this fails, before the loop thread searches a map of any size. */
     if (map->count > TD_MAX_ARGUMENTS)
         return td_object_check_fields(map, request->method->arguments, request->method->name,
                                       request->error);
@@ -41,7 +42,7 @@ static td_status find_arguments(td_request *request, const td_object *list) {
     return TD_OK;
 }
 
-static td_status read_scheduling(td_request *request) {
+static td_status read_chain_and_deadline(td_request *request) {
     const td_object *chain = td_object_get(request->arguments, "chain");
     const td_object *deadline = td_object_get(request->arguments, "deadline_ms");
     if (chain)
@@ -59,15 +60,17 @@ static td_status read_scheduling(td_request *request) {
     return TD_OK;
 }
 
+/* `items` are those after the type and any id. */
 static td_status read_call(td_request *request, const td_object *items, size_t count) {
     TD_TRY(request->message.status);
     if (count != 2)
-        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "a %s, method, [arguments]]",
-                       request->caller.is_notification ? "notification is [2"
-                                                       : "request is [0, id");
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "%s",
+                       request->caller.is_notification
+                           ? "a notification is [2, method, [arguments]]"
+                           : "a request is [0, id, method, [arguments]]");
     TD_TRY(find_method(request, &items[0]));
     TD_TRY(find_arguments(request, &items[1]));
-    return read_scheduling(request);
+    return read_chain_and_deadline(request);
 }
 
 td_status td_envelope_open(td_request *request, td_error *error) {

@@ -1,4 +1,10 @@
-/* What MessagePack-RPC puts around a request's arguments and a reply's result. */
+/* What MessagePack-RPC puts around a request's arguments and a reply's result:
+ *
+ *     [0, id, method, [arguments]]    a request
+ *     [1, id, error, result]          its response
+ *     [2, method, [arguments]]        a notification, which gets a reply only if it fails
+ *
+ * For the thread that has the request. */
 #pragma once
 
 #include "server/rpc/request.h"

@@ -11,12 +11,13 @@ static size_t method_count;
 
 /* So large that it never has to grow. */
 static td_map_entry entries[2 * TD_MAX_METHODS];
-static td_map names = {.entries = entries, .capacity = TD_COUNT_OF(entries)};
+static td_map by_name = {.entries = entries, .capacity = TD_COUNT_OF(entries)};
 
-static int by_name(const void *a, const void *b) {
+static int compare_names(const void *a, const void *b) {
     return strcmp(((const td_method *)a)->name, ((const td_method *)b)->name);
 }
 
+/* Copies the row, and appends the arguments that every method takes. */
 static void add_method(const td_method *row) {
     assert(method_count < TD_MAX_METHODS);
     td_method *method = &methods[method_count++];
@@ -33,10 +34,10 @@ __attribute__((constructor)) static void collect_methods(void) {
     for (const td_table *table = td_method_tables_begin; table < td_method_tables_end; table++)
         for (size_t i = 0; i < table->count; i++)
             add_method((const td_method *)table->rows + i);
-    qsort(methods, method_count, sizeof *methods, by_name);
+    qsort(methods, method_count, sizeof *methods, compare_names);
     for (td_method *method = methods; method < methods + method_count; method++) {
         td_error error;
-        td_status status = td_map_put(&names, method->name, method, &error);
+        td_status status = td_map_put(&by_name, method->name, method, &error);
         assert(status == TD_OK);
     }
 }
@@ -46,6 +47,10 @@ const td_method *td_method_list(size_t *count) {
     return methods;
 }
 
+size_t td_method_index(const td_method *method) {
+    return (size_t)(method - methods);
+}
+
 const td_method *td_method_find(const char *name) {
-    return td_map_get(&names, name);
+    return td_map_get(&by_name, name);
 }

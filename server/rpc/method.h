@@ -1,22 +1,63 @@
-/* The method table. Each file of server/methods adds its rows with TD_REGISTER_METHODS. */
+/* The table of methods, and all that a handler needs. The table is constant once main begins, and
+ * any thread may read it.
+ *
+ * To add a method, write a handler and a row in a file of server/methods/. The build finds a new
+ * file by itself, and nothing else refers to it:
+ *
+ *     static td_status var_rank(td_request *request) {
+ *         const char *name = td_get_string(request->arguments, "name", NULL);
+ *         td_variable *variable = NULL;
+ *         TD_TRY(td_request_variable(request, name, &variable));
+ *         td_write_integer(td_key(&request->reply, "rank"), variable->value->shape.rank);
+ *         return TD_OK;
+ *     }
+ *
+ *     static const td_method methods[] = {
+ *         {"var.rank", var_rank, TD_ON_POOL,
+ *          .arguments = {{"name", TD_FIELD_STRING, .required = true}}},
+ *     };
+ *     TD_REGISTER_METHODS(methods);
+ *
+ * Then describe it in docs/protocol.md, test it in tests/e2e/, and if it changes any state, give it
+ * a scenario in tests/unit/server/allocation_failures.c. Authentication, deadlines, `chain`,
+ * cancellation and statistics need nothing from the handler.
+ *
+ * A handler:
+ *
+ * - Reads `request->arguments`, whose names and types have been checked against its row. Their
+ *   values are still the client's, so it checks ranges itself. See arguments.h.
+ * - Writes the entries of the result's map to `request->reply`. A write that fails sets
+ *   `reply.status` and makes the later ones do nothing, so they need no checks. See reply.h.
+ * - Fails with `return TD_FAIL(request->error, ...)`, which discards what it has written.
+ * - Changes nothing if it fails. Since writing can fail too, it computes, replies, checks
+ *   `reply.status`, and only then commits.
+ * - Takes temporary memory from `request->arena`, and leaves references to td_request_hold.
+ * - Passes `&request->job` to the engine. In a job, it calls td_job_poll in any long loop of its
+ *   own, and waits for the disk only through td_job_block.
+ *
+ * On the loop thread, td_connection_of and td_server_of lead from a request to the layers above. */
 #pragma once
 
 #include "compute/core/op.h"
+#include "server/rpc/arguments.h"
+#include "server/rpc/reply.h"
 #include "server/rpc/request.h"
 
-#define TD_MAX_METHODS 64
 #define TD_MAX_ARGUMENTS 16 /* with `deadline_ms` and `chain`, which every method takes */
 
+/* Where a handler is called. With the first three, the request waits for those that its connection
+ * sent earlier, and then has the session to itself. The loop thread serves every connection, so a
+ * handler that is called there must be done in microseconds. */
 typedef enum {
-    /* In the session's order, as a job that has the session to itself. */
+    /* In a job. Choose this unless there is a reason not to. */
     TD_ON_POOL,
-    /* The same, but a small request is first tried on the loop thread, with `on_loop` set. There
-     * the handler is done in microseconds, or returns td_request_defer before it changes a thing.
-     */
+    /* A small request is first tried on the loop thread, with `on_loop` set. If the handler finds
+     * that the work is slow, it returns td_request_defer before it changes anything, and is called
+     * again in a job. */
     TD_LOOP_FIRST,
-    /* In the session's order, on the loop thread: for what concerns the connection. */
+    /* Always on the loop thread: for methods that change the connection. */
     TD_ON_LOOP,
-    /* On the loop thread, ahead of all that is queued. */
+    /* On the loop thread as soon as it arrives, ahead of all that is queued, with no session. */
     TD_AT_ONCE,
 } td_place_to_run;
 
@@ -24,27 +65,29 @@ typedef enum { TD_AUTHENTICATED, TD_ANYONE } td_permission;
 
 typedef struct td_method {
     const char *name;
-    /* Gets checked arguments, and writes the entries of the result to `request->reply`. A failed
-     * request changes nothing and writing can fail, so it replies first, checks `reply.status`, and
-     * only then commits. */
     td_status (*handle)(td_request *request);
     td_place_to_run where;
     td_field arguments[TD_MAX_ARGUMENTS + 1];
     td_permission permission;
 
-    /* Its job is often short and always polls often, so it may begin on the loop thread; see
-     * td_job_begin_here. */
-    bool is_brisk;
+    /* Its job may begin on the loop thread, and move to a worker only if it takes long. For jobs
+     * that are often short and always poll often; see td_job_begin_here. */
+    bool may_run_inline;
 
-    /* Optional. Asked on the loop thread, with arguments that are not yet checked: how many such
-     * requests of one session may run at once, outside its order. 0 keeps this one in order. */
+    /* Optional. How many such requests of one session may run at once, without waiting for earlier
+     * requests or holding the session. 0 makes this one an ordered request. It is called on the
+     * loop thread, before the arguments are checked, and finds the session at
+     * `request->queue->session`. */
     size_t (*overlap)(td_request *request);
 } td_method;
 
 #define TD_REGISTER_METHODS(array) TD_REGISTER(td_method_tables, array)
 
-/* All methods, sorted by name. Any thread. */
+/* All methods, sorted by name. There are TD_MAX_METHODS at most. */
 const td_method *td_method_list(size_t *count);
+
+/* Its position in that list. */
+size_t td_method_index(const td_method *method);
 
 /* NULL when there is none of that name. */
 const td_method *td_method_find(const char *name);

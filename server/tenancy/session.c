@@ -2,7 +2,7 @@
 
 #include "compute/collective/group.h"
 #include "server/models/named_model.h"
-#include "server/tenancy/upload.h"
+#include "server/tenancy/uploads.h"
 
 #include <openssl/crypto.h>
 #include <openssl/rand.h>
@@ -10,32 +10,34 @@
 /* Contents up to this size are freed on the loop thread. */
 #define QUICK_TO_FREE ((size_t)128 << 10)
 
-td_status td_session_create(td_server *server, td_tenant *tenant, td_session **session,
-                            td_error *error) {
+td_status td_session_create(td_tenant *tenant, td_session **session, td_error *error) {
+    td_context *context = tenant->context;
     int64_t seed = 0;
     if (uv_random(NULL, NULL, &seed, sizeof seed, 0, NULL) != 0)
         return TD_FAIL(error, TD_INTERNAL, "the system has no random numbers");
     td_account *account =
-        td_account_create("--session-memory", server->config->session_memory, tenant->account);
+        td_account_create("--session-memory", context->config->session_memory, tenant->account);
     if (!account)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory for a session");
-    td_session *made = td_alloc_zeroed(server->residency.newcomers, 1, sizeof *made, error);
+    td_session *made = td_alloc_zeroed(context->residency.admission, 1, sizeof *made, error);
     if (!made) {
         td_account_release(account);
         return TD_RESOURCE_EXHAUSTED;
     }
-    made->server = server;
     made->tenant = tenant;
     made->account = made->graphs.account = made->uploads.account = account;
     made->seed = seed;
     made->device = TD_NO_DEVICE;
     made->references = 1;
     pthread_mutex_init(&made->graphs_lock, NULL);
-    uv_timer_init(&server->loop, &made->expiry);
-    server->sessions++;
+    uv_timer_init(&context->loop, &made->expiry);
+    TAILQ_INIT(&made->ordered_waiters);
+    TAILQ_INIT(&made->overlapping_waiters);
     tenant->sessions++;
+    tenant->sessions_in_memory++;
 
-    /* A full server still lets a client in, to see its statistics; each request tries again. */
+    /* A full server still lets a client in, to see its statistics. Each later request tries
+     * again to make the scope. */
     td_error ignored;
     if (td_session_prepare(made, &ignored) != TD_OK)
         made->variables = NULL;
@@ -47,13 +49,14 @@ td_status td_session_prepare(td_session *session, td_error *error) {
     if (session->ended)
         return TD_FAIL(error, TD_NOT_FOUND,
                        "the session was destroyed; session.open or session.close gives a new one");
-    return session->variables ? TD_OK
-                              : td_scope_create(NULL, session->account, &session->variables, error);
+    if (session->variables)
+        return TD_OK;
+    return td_scope_create(NULL, session->account, &session->variables, error);
 }
 
 td_status td_session_share(td_session *session, uint64_t ttl_ms, td_error *error) {
     td_map *shared = &session->tenant->shared_sessions;
-    size_t limit = session->server->config->tenant_sessions;
+    size_t limit = session->tenant->context->config->tenant_sessions;
     if (shared->count >= limit)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
                        "the tenant has reached --tenant-sessions (%zu)", limit);
@@ -73,7 +76,7 @@ td_session *td_session_retain(td_session *session) {
 
 static void free_session(uv_handle_t *expiry) {
     td_session *session = TD_OWNER(expiry, td_session, expiry);
-    session->server->sessions--;
+    session->tenant->sessions_in_memory--;
     pthread_mutex_destroy(&session->graphs_lock);
     td_account_release(session->account);
     td_free(session);
@@ -91,16 +94,18 @@ void td_session_leave_group(td_session *session) {
     session->group = NULL;
 }
 
-/* Frees the contents, on any thread. A job, if there is one, gives way to others meanwhile. */
-static void empty(td_session *session, td_job *job) {
+/* Any thread. In a job, it yields between models; `job` is otherwise NULL. */
+static void free_contents(td_session *session, td_job *job) {
     td_named_model *named = NULL;
     for (size_t at = 0; (named = td_map_next(&session->graphs, &at));) {
         td_named_model_release(named);
+        /* Nobody cancels this job, so a failed poll means that memory is short. Carry on freeing,
+         * without yielding. */
         if (job && td_job_poll(job) != TD_OK)
-            job = NULL; /* It was stopped for want of memory, which going on will cure. */
+            job = NULL;
     }
     td_map_clear(&session->graphs);
-    td_uploads_clear(session);
+    td_uploads_clear(&session->uploads);
     td_session_leave_group(session);
     td_scope_destroy(session->variables);
     session->variables = NULL;
@@ -108,22 +113,22 @@ static void empty(td_session *session, td_job *job) {
     session->stream = NULL;
 }
 
-static td_status empty_in_job(td_job *job) {
-    empty(TD_OWNER(job, td_session, emptying), job);
+static td_status run_cleanup(td_job *job) {
+    free_contents(TD_OWNER(job, td_session, cleanup), job);
     return TD_OK;
 }
 
-static void on_emptied(td_errand *errand) {
-    td_session *session = TD_OWNER(errand, td_session, emptied);
-    empty(session, NULL); /* in case the job could not start */
-    td_server_note_work(session->server);
+static void finish_ending(td_task *task) {
+    td_session *session = TD_OWNER(task, td_session, cleanup_done);
+    free_contents(session, NULL); /* if there was no job, or it could not start */
+    td_context_note_work(session->tenant->context);
     td_session_release(session);
 }
 
-static void on_job_done(td_job *job, td_status status) {
+static void on_cleanup_done(td_job *job, td_status status) {
     (void)status;
-    td_session *session = TD_OWNER(job, td_session, emptying);
-    td_server_post(session->server, &session->emptied, on_emptied);
+    td_session *session = TD_OWNER(job, td_session, cleanup);
+    td_context_post(session->tenant->context, &session->cleanup_done, finish_ending);
 }
 
 void td_session_end(td_session *session) {
@@ -134,11 +139,11 @@ void td_session_end(td_session *session) {
     uv_timer_stop(&session->expiry);
     td_map_remove(&session->tenant->shared_sessions, session->id);
     if (td_account_used(session->account) <= QUICK_TO_FREE && !session->group) {
-        on_emptied(&session->emptied);
+        finish_ending(&session->cleanup_done);
         return;
     }
-    td_job_init(&session->emptying, session->server->pool, session->account);
-    td_job_submit(&session->emptying, empty_in_job, on_job_done);
+    td_job_init(&session->cleanup, session->tenant->context->pool, session->account);
+    td_job_submit(&session->cleanup, run_cleanup, on_cleanup_done);
 }
 
 void td_session_attach(td_session *session) {
@@ -152,7 +157,7 @@ static void on_expiry(uv_timer_t *expiry) {
 
 void td_session_detach(td_session *session) {
     if (--session->connections == 0 && !session->ended) {
-        if (session->ttl_ms > 0 && !session->server->draining)
+        if (session->ttl_ms > 0 && !session->tenant->context->draining)
             uv_timer_start(&session->expiry, on_expiry, session->ttl_ms, 0);
         else
             td_session_end(session);
@@ -160,6 +165,7 @@ void td_session_detach(td_session *session) {
     td_session_release(session);
 }
 
+/* Ending a session would change the map, so that is left to its timer. */
 void td_sessions_expire(td_tenant *tenant) {
     td_session *session = NULL;
     for (size_t at = 0; (session = td_map_next(&tenant->shared_sessions, &at));)

@@ -5,20 +5,20 @@ const double td_latency_bounds[TD_LATENCY_BOUNDS] = {
     0.05,  0.1,    0.25,   0.5,    1,     2.5,    5,     10,   60,
 };
 
-void td_statistics_record(td_statistics *statistics, const td_method *method, td_status status,
+void td_statistics_record(td_statistics *statistics, size_t method, td_status status,
                           uint64_t nanoseconds) {
     statistics->errors[status] += status != TD_OK;
-    if (!method)
+    if (method == TD_NO_METHOD)
         return;
-    size_t count = 0, bucket = 0;
-    td_method_statistics *of = &statistics->methods[method - td_method_list(&count)];
+    size_t bucket = 0;
+    td_method_statistics *counts = &statistics->methods[method];
     double seconds = (double)nanoseconds / 1e9;
     while (bucket < TD_LATENCY_BOUNDS && seconds > td_latency_bounds[bucket])
         bucket++;
-    of->count++;
-    of->errors += status != TD_OK;
-    of->nanoseconds += nanoseconds;
-    of->buckets[bucket]++;
+    counts->count++;
+    counts->errors += status != TD_OK;
+    counts->nanoseconds += nanoseconds;
+    counts->buckets[bucket]++;
 }
 
 void td_statistics_add(td_statistics *total, const td_statistics *part) {

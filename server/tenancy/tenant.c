@@ -2,49 +2,73 @@
 
 #include "protocol/base/account.h"
 #include "server/models/catalog/catalog.h"
-#include "server/server.h"
-#include "server/tenancy/statistics.h"
 
 #include <string.h>
 
 #define OVERDRAFT_BYTES ((size_t)256 << 10)
 
-static td_status fill(td_tenant *tenant, td_server *server, td_error *error) {
+static td_status init_tenant(td_tenant *tenant, const td_tenants *tenants, const char *name,
+                             td_error *error) {
+    const td_config *config = tenants->context->config;
+    snprintf(tenant->name, sizeof tenant->name, "%s", name);
+    tenant->context = tenants->context;
     tenant->account =
-        td_account_create("--tenant-memory", server->config->tenant_memory, server->account);
+        td_account_create("--tenant-memory", config->tenant_memory, tenant->context->account);
     tenant->overdraft = td_account_create("the overdraft", OVERDRAFT_BYTES, NULL);
     if (!tenant->account || !tenant->overdraft || !td_account_make_tenant(tenant->account))
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory for a tenant");
-    tenant->statistics = td_alloc_zeroed(NULL, 1, sizeof *tenant->statistics, error);
-    if (!tenant->statistics)
-        return TD_RESOURCE_EXHAUSTED;
-    TD_TRY(td_data_folder_init(&tenant->data_folder, server->config, tenant->name, error));
-    return td_catalog_create(&tenant->data_folder, tenant->account, &server->preloaded,
+    TD_TRY(td_data_folder_init(&tenant->data_folder, config, tenant->name, error));
+    return td_catalog_create(&tenant->data_folder, tenant->account, tenants->preloaded,
                              &tenant->catalog, error);
 }
 
-td_status td_tenant_create(td_server *server, const char *name, td_tenant **tenant,
-                           td_error *error) {
-    td_tenant *made = td_alloc_zeroed(NULL, 1, sizeof *made, error);
-    if (!made)
-        return TD_RESOURCE_EXHAUSTED;
-    snprintf(made->name, sizeof made->name, "%s", name);
-    made->config = server->config;
-    td_status status = fill(made, server, error);
-    if (status == TD_OK)
-        *tenant = made;
-    else
-        td_tenant_destroy(made);
-    return status;
-}
-
-void td_tenant_destroy(td_tenant *tenant) {
-    if (!tenant)
-        return;
+static void destroy_tenant(td_tenant *tenant) {
     td_catalog_destroy(tenant->catalog);
     td_map_clear(&tenant->shared_sessions);
-    td_free(tenant->statistics);
     td_account_release(tenant->account);
     td_account_release(tenant->overdraft);
     td_free(tenant);
+}
+
+void td_tenants_init(td_tenants *tenants, td_context *context, const td_map *preloaded) {
+    tenants->context = context;
+    tenants->preloaded = preloaded;
+    STAILQ_INIT(&tenants->list);
+}
+
+td_status td_tenants_find_or_add(td_tenants *tenants, const char *name, td_tenant **tenant,
+                                 td_error *error) {
+    td_tenant *known = NULL;
+    STAILQ_FOREACH (known, &tenants->list, link)
+        if (strcmp(known->name, name) == 0) {
+            *tenant = known;
+            return TD_OK;
+        }
+    td_tenant *made = td_alloc_zeroed(NULL, 1, sizeof *made, error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    td_status status = init_tenant(made, tenants, name, error);
+    if (status != TD_OK) {
+        destroy_tenant(made);
+        return status;
+    }
+    STAILQ_INSERT_TAIL(&tenants->list, made, link);
+    *tenant = made;
+    return TD_OK;
+}
+
+bool td_tenants_have_sessions(const td_tenants *tenants) {
+    const td_tenant *tenant = NULL;
+    STAILQ_FOREACH (tenant, &tenants->list, link)
+        if (tenant->sessions_in_memory > 0)
+            return true;
+    return false;
+}
+
+void td_tenants_clear(td_tenants *tenants) {
+    while (!STAILQ_EMPTY(&tenants->list)) {
+        td_tenant *tenant = STAILQ_FIRST(&tenants->list);
+        STAILQ_REMOVE_HEAD(&tenants->list, link);
+        destroy_tenant(tenant);
+    }
 }

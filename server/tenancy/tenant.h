@@ -1,23 +1,24 @@
-/* A tenant: those who share published models, checkpoints and quotas. It lives as long as the
- * server. */
+/* A tenant: the clients who share published models, checkpoints and quotas. The server's list of
+ * tenants owns it, and never removes one, so a pointer to it is good for as long as the server.
+ * The functions are for the loop thread. */
 #pragma once
 
 #include "protocol/base/map.h"
-#include "server/host/config.h"
+#include "server/host/context.h"
 #include "server/models/data_folder.h"
+#include "server/tenancy/statistics.h"
 
 #include <stdatomic.h>
+#include <sys/queue.h>
 
 #define TD_DEFAULT_TENANT "default"
-
-struct td_server;
 
 typedef struct td_tenant {
     /* Constant. */
     char name[TD_MAX_FILE_NAME + 1];
-    const td_config *config;
+    td_context *context;
     td_account *account;
-    td_account *overdraft; /* lets a small request be heard when `account` is full */
+    td_account *overdraft; /* pays for reading a small request when `account` is full */
     struct td_catalog *catalog;
 
     /* Any thread. */
@@ -25,12 +26,27 @@ typedef struct td_tenant {
     atomic_size_t members; /* its sessions that are in a group, or are joining one */
 
     /* Loop thread only. */
-    struct td_tenant *next;
+    STAILQ_ENTRY(td_tenant) link;
     td_map shared_sessions; /* by id */
-    size_t sessions, connections;
-    struct td_statistics *statistics;
+    size_t connections, sessions;
+    size_t sessions_in_memory; /* with those that have ended, and are not yet freed */
+    td_statistics statistics;
 } td_tenant;
 
-TD_MUST_USE td_status td_tenant_create(struct td_server *server, const char *name,
-                                       td_tenant **tenant, td_error *error);
-void td_tenant_destroy(td_tenant *tenant);
+typedef struct {
+    td_context *context;
+    const td_map *preloaded; /* the models of --model, which every tenant's catalog shows */
+    STAILQ_HEAD(, td_tenant) list;
+} td_tenants;
+
+/* It borrows both. */
+void td_tenants_init(td_tenants *tenants, td_context *context, const td_map *preloaded);
+
+TD_MUST_USE td_status td_tenants_find_or_add(td_tenants *tenants, const char *name,
+                                             td_tenant **tenant, td_error *error);
+
+/* Whether any session is still in memory. */
+bool td_tenants_have_sessions(const td_tenants *tenants);
+
+/* Once there is none. */
+void td_tenants_clear(td_tenants *tenants);

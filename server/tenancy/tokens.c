@@ -13,10 +13,15 @@
 #define SHORTEST_SAFE_TOKEN 16
 
 struct td_tokens {
-    td_server *server;
-    size_t count, short_count;
+    size_t count;
     td_grant grants[MOST_TOKENS];
 };
+
+typedef struct {
+    td_tokens *tokens;
+    td_tenants *tenants;
+    bool has_short_token;
+} file_reader;
 
 td_status td_token_hash(const char *token, size_t length, td_token_digest *digest,
                         td_error *error) {
@@ -40,9 +45,11 @@ static char *next_word(char **rest) {
 
 /* No message quotes the line, since any word of it may be a secret. */
 static td_status take_line(void *context, char *line, td_error *error) {
-    td_tokens *tokens = context;
+    file_reader *reader = context;
+    td_tokens *tokens = reader->tokens;
     char *rest = NULL;
-    const char *tenant = strtok_r(line, " \t", &rest), *token = next_word(&rest);
+    const char *tenant = strtok_r(line, " \t", &rest);
+    const char *token = next_word(&rest);
     const char *role = token ? next_word(&rest) : NULL;
     if (!token || (role && (strcasecmp(role, "admin") != 0 || next_word(&rest))))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "expected TENANT TOKEN, or TENANT TOKEN admin");
@@ -58,26 +65,26 @@ static td_status take_line(void *context, char *line, td_error *error) {
 
     td_grant grant = {.is_admin = role != NULL};
     TD_TRY(td_token_hash(token, strlen(token), &grant.digest, error));
-    TD_TRY(td_server_tenant(tokens->server, tenant, &grant.tenant, error));
+    TD_TRY(td_tenants_find_or_add(reader->tenants, tenant, &grant.tenant, error));
     const td_grant *earlier = td_tokens_find(tokens, &grant.digest);
     if (earlier && (earlier->tenant != grant.tenant || earlier->is_admin != grant.is_admin))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "an earlier line gives this token other rights");
     tokens->grants[tokens->count++] = grant;
-    tokens->short_count += strlen(token) < SHORTEST_SAFE_TOKEN;
+    reader->has_short_token |= strlen(token) < SHORTEST_SAFE_TOKEN;
     return TD_OK;
 }
 
-td_status td_tokens_read(td_server *server, td_tokens **tokens, td_error *error) {
+td_status td_tokens_read(const char *path, td_tenants *tenants, td_tokens **tokens,
+                         td_error *error) {
     td_tokens *made = td_alloc(NULL, sizeof *made, error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    made->server = server;
-    made->count = made->short_count = 0;
-    const char *path = server->config->token_file;
-    td_status status = td_text_file_read(path, take_line, made, error);
+    made->count = 0;
+    file_reader reader = {.tokens = made, .tenants = tenants};
+    td_status status = td_text_file_read(path, take_line, &reader, error);
     if (status == TD_OK && made->count == 0)
         status = TD_FAIL(error, TD_INVALID_ARGUMENT, "%s holds no token", path);
-    if (status == TD_OK && made->short_count > 0)
+    if (status == TD_OK && reader.has_short_token)
         TD_LOG(TD_WARNING, "a token is short enough to guess", "file", path);
     if (status == TD_OK)
         *tokens = made;

@@ -1,12 +1,13 @@
 /* The tokens of --token-file. Only their digests are kept. Loop thread only. */
 #pragma once
 
-#include "server/server.h"
+#include "server/tenancy/tenant.h"
 
 typedef struct {
     unsigned char bytes[32];
 } td_token_digest;
 
+/* What a token gives to the connection that presents it. */
 typedef struct {
     td_token_digest digest;
     td_tenant *tenant;
@@ -15,8 +16,9 @@ typedef struct {
 
 typedef struct td_tokens td_tokens;
 
-/* Reads the server's token file, and makes the tenants that are new. */
-TD_MUST_USE td_status td_tokens_read(td_server *server, td_tokens **tokens, td_error *error);
+/* Reads a token file, and adds the tenants that are new. */
+TD_MUST_USE td_status td_tokens_read(const char *path, td_tenants *tenants, td_tokens **tokens,
+                                     td_error *error);
 void td_tokens_destroy(td_tokens *tokens);
 
 TD_MUST_USE td_status td_token_hash(const char *token, size_t length, td_token_digest *digest,

@@ -35,7 +35,14 @@ SERVER = [
     "compute/train",
     "compute/cpu",
     "compute/cuda",
+    "server/gloo",
+    "server/host",
+    "server/models",
+    "server/tenancy",
+    "server/rpc",
+    "server/net",
     "server",
+    "server/methods",
 ]
 CLIENT = ["protocol", "client/c", "client/cli"]
 

@@ -5,7 +5,6 @@
 #include "server/models/catalog/catalog.h"
 #include "server/models/names.h"
 #include "server/rpc/method.h"
-#include "server/tenancy/upload.h"
 
 #define LARGE_MODEL_BYTES ((size_t)8 << 20)
 

@@ -9,8 +9,8 @@
 #include "server/methods/support/session_models.h"
 #include "server/methods/support/stores.h"
 #include "server/models/catalog/catalog.h"
-#include "server/net/connection.h"
 #include "server/rpc/method.h"
+#include "server/rpc/queue.h"
 
 #include <inttypes.h>
 
@@ -307,7 +307,7 @@ static bool leaves_session_alone(const td_object *arguments) {
  * busy, so that it cannot crowd out others. */
 static size_t graph_run_overlap(td_request *request) {
     const td_object *name = td_object_get(request->arguments, "graph");
-    td_session *session = request->connection->session;
+    td_session *session = request->queue->session;
     if (!is_boolean(td_object_get(request->arguments, "ordered"), false) || !name ||
         !td_object_has_bytes(name) || name->count > LONGEST_PUBLISHED_NAME ||
         !leaves_session_alone(request->arguments))
@@ -318,7 +318,7 @@ static size_t graph_run_overlap(td_request *request) {
     int64_t batch_size = 0;
     if (is_own || !td_catalog_peek(session->tenant->catalog, name->bytes, &batch_size))
         return 0;
-    return TD_MAX(session->server->config->threads + 1,
+    return TD_MAX(request->context->config->threads + 1,
                   TD_MIN(2 * (size_t)batch_size, MOST_IN_BATCHES));
 }
 
@@ -335,6 +335,6 @@ static const td_method methods[] = {
                    {"lr", TD_FIELD_NUMBER},
                    {"place", TD_FIELD_INTEGERS},
                    {"mode", TD_FIELD_STRING}},
-     .is_brisk = true, .overlap = graph_run_overlap},
+     .may_run_inline = true, .overlap = graph_run_overlap},
 };
 TD_REGISTER_METHODS(methods);

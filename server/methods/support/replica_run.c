@@ -4,6 +4,7 @@
 #include "compute/graph/replicas.h"
 #include "compute/train/trainer.h"
 #include "server/models/group/equalize.h"
+#include "server/rpc/arguments.h"
 
 #include <xxhash.h>
 

@@ -1,5 +1,6 @@
 #include "server/methods/support/stores.h"
 #include "server/models/names.h"
+#include "server/rpc/arguments.h"
 
 TD_OUT_OF_LINE static td_status check_distinct(td_request *request, td_store *stores,
                                                size_t count) {

@@ -21,7 +21,8 @@ static void connect_pair(td_harness *harness) {
     if (socketpair(AF_UNIX, SOCK_STREAM | SOCK_NONBLOCK, 0, ends) != 0)
         give_up("no socket pair");
     harness->socket = ends[0];
-    td_connection_open(harness->server, ends[1], NULL, &(td_address){.any.sa_family = AF_UNIX});
+    td_network_add(&harness->server->network, ends[1], NULL,
+                   &(td_address){.any.sa_family = AF_UNIX});
 }
 
 void td_harness_start(td_harness *harness, const char *const *flags, size_t count) {
@@ -36,11 +37,12 @@ void td_harness_start(td_harness *harness, const char *const *flags, size_t coun
 size_t td_harness_reconnect(td_harness *harness) {
     td_server *server = harness->server;
     close(harness->socket);
-    while (server->connections > 0 || server->sessions > 0) {
-        td_sessions_expire(server->tenants);
-        uv_run(&server->loop, UV_RUN_ONCE);
+    while (!TAILQ_EMPTY(&server->network.connections) ||
+           td_tenants_have_sessions(&server->tenants)) {
+        td_sessions_expire(STAILQ_FIRST(&server->tenants.list));
+        uv_run(&server->context.loop, UV_RUN_ONCE);
     }
-    size_t left = td_account_used(server->account);
+    size_t left = td_account_used(server->context.account);
     connect_pair(harness);
     return left;
 }
@@ -50,7 +52,7 @@ static bool is_busy(const td_connection *connection) {
     if (!connection || connection->state >= TD_LINGERING)
         return false;
     ioctl(connection->transport.socket, FIONREAD, &unread);
-    return unread > 0 || connection->is_stirred || connection->outbox.bytes > 0 ||
+    return unread > 0 || connection->is_dirty || connection->outbox.bytes > 0 ||
            !td_queue_is_empty(&connection->queue);
 }
 
@@ -70,20 +72,21 @@ size_t td_harness_exchange(td_harness *harness, const void *bytes, size_t size, 
         ssize_t written =
             send(harness->socket, (const char *)bytes + sent, size - sent, MSG_NOSIGNAL);
         sent += written > 0 ? (size_t)written : 0;
-        uv_run(&server->loop, UV_RUN_NOWAIT);
-        td_connections_settle(server);
+        uv_run(&server->context.loop, UV_RUN_NOWAIT);
+        td_network_update(&server->network);
         received = take_replies(harness->socket, replies, room, received);
-        bool is_open = server->oldest && server->oldest->state == TD_OPEN;
-        if (!is_busy(server->oldest) && (sent == size || !is_open))
+        const td_connection *connection = TAILQ_FIRST(&server->network.connections);
+        bool is_open = connection && connection->state == TD_OPEN;
+        if (!is_busy(connection) && (sent == size || !is_open))
             break;
         if (sent == size)
-            poll(&(struct pollfd){uv_backend_fd(&server->loop), POLLIN}, 1, 1);
+            poll(&(struct pollfd){uv_backend_fd(&server->context.loop), POLLIN}, 1, 1);
     }
     return received;
 }
 
 size_t td_harness_stop(td_harness *harness) {
-    td_account *account = td_account_retain(harness->server->account);
+    td_account *account = td_account_retain(harness->server->context.account);
     close(harness->socket);
     td_server_destroy(harness->server);
     td_config_clear(&harness->config);

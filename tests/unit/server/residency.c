@@ -4,7 +4,7 @@
 
 #define MEBIBYTE ((size_t)1 << 20)
 
-/* What may be resident, but for the model itself. */
+/* What may be resident, but for the executable itself. */
 static size_t most_resident(const td_config *config) {
     return td_residency_limit(config) + ((config->threads + 1) * TD_SCRATCH_BYTES);
 }
