@@ -26,6 +26,24 @@ td_status td_named_model_build(td_job *job, const char *name, const td_graph_des
     return status;
 }
 
+td_status td_named_model_build_published(td_job *job, const char *name, const td_graph_desc *desc,
+                                         const td_model_options *options, td_batching batching,
+                                         td_batch_counts *counts, td_named_model **named) {
+    td_model_options shared = *options;
+    shared.trusted = true;
+    shared.for_any_device = true;
+    td_named_model *made = NULL;
+    TD_TRY(td_named_model_build(job, name, desc, &shared, &made));
+    td_status status = TD_OK;
+    if (batching.size > 0)
+        status = td_batcher_create(job, made->model, batching, counts, &made->batcher);
+    if (status == TD_OK)
+        *named = made;
+    else
+        td_named_model_release(made);
+    return status;
+}
+
 void td_named_model_written(td_named_model *named) {
     td_model_forget_plans(named->model);
     named->replica.is_equal = false;

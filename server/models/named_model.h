@@ -6,6 +6,8 @@
 #include "compute/exec/models/model.h"
 #include "server/models/batching/batcher.h"
 
+#define TD_PRELOADED_VERSION 1 /* of each --model */
+
 /* What runs in a group remember of a model; see group/joint_run.c. */
 typedef struct {
     uint64_t epoch; /* of the group that its plans are for; 0 for none */
@@ -45,6 +47,14 @@ TD_MUST_USE td_status td_named_model_create(td_job *job, const char *name, td_mo
 /* The same, with a new model. */
 TD_MUST_USE td_status td_named_model_build(td_job *job, const char *name, const td_graph_desc *desc,
                                            const td_model_options *options, td_named_model **named);
+
+/* The same, for sessions on any device to share. The description is trusted, so it must come from a
+ * model that was loaded before. The caller sets `version`; `counts` is for the batcher. */
+TD_MUST_USE td_status td_named_model_build_published(td_job *job, const char *name,
+                                                     const td_graph_desc *desc,
+                                                     const td_model_options *options,
+                                                     td_batching batching, td_batch_counts *counts,
+                                                     td_named_model **named);
 
 td_named_model *td_named_model_retain(td_named_model *named);
 void td_named_model_release(td_named_model *named);

@@ -33,19 +33,20 @@ static td_status list_own(td_request *request) {
 }
 
 /* As td_reply_model_entries would, had the model been loaded. */
-static void write_outline(td_writer *reply, const td_named_model_outline *outline) {
-    td_encode_ports(td_key(reply, "inputs"), outline->desc.inputs, outline->desc.input_count);
-    td_encode_ports(td_key(reply, "outputs"), outline->desc.outputs, outline->desc.output_count);
+static void write_outline(td_writer *reply, const td_model_outline *outline) {
+    const td_stored_description *stored = &outline->stored;
+    td_encode_ports(td_key(reply, "inputs"), stored->graph.inputs, stored->graph.input_count);
+    td_encode_ports(td_key(reply, "outputs"), stored->graph.outputs, stored->graph.output_count);
     td_write_integer(td_key(reply, "version"), outline->version);
-    if (outline->batching.size > 0)
-        td_write_batching(td_key(reply, "batch"), outline->batching);
+    if (stored->batching.size > 0)
+        td_encode_batching(td_key(reply, "batch"), stored->batching);
 }
 
 /* One whose file cannot be read is listed with the reason, so that it hides no other. */
 static void list_one_published(td_request *request, td_catalog *catalog, const char *name) {
     td_writer *reply = &request->reply;
     td_named_model *named = NULL;
-    td_named_model_outline outline = {0};
+    td_model_outline outline = {0};
     td_status status = td_catalog_browse(&request->job, catalog, name, &named, &outline);
     if (status != TD_NOT_FOUND) {
         td_nest map = td_write_map(reply);
@@ -61,7 +62,7 @@ static void list_one_published(td_request *request, td_catalog *catalog, const c
         td_write_end(reply, map);
     }
     td_named_model_release(named);
-    td_message_clear(&outline.message);
+    td_stored_description_clear(&outline.stored);
 }
 
 static td_status list_published(td_request *request) {

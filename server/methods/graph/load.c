@@ -1,4 +1,4 @@
-/* graph.load, graph.drop, graph.publish and graph.unpublish. */
+/* graph.load and graph.drop. */
 #include "protocol/msgpack/decode.h"
 #include "protocol/onnx/onnx.h"
 #include "server/methods/support/session_models.h"
@@ -77,76 +77,20 @@ static td_status graph_drop(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", NULL);
     if (td_request_drop_model(request, name))
         return TD_OK;
-    int64_t batch_size = 0;
-    bool is_published = td_catalog_peek(request->session->tenant->catalog, name, &batch_size);
+    bool is_published = td_catalog_peek(request->session->tenant->catalog, name, NULL);
     return TD_FAIL(request->error, TD_NOT_FOUND, "the session has no graph \"%.200s\"%s", name,
                    is_published ? "; graph.unpublish withdraws a published one" : "");
 }
 
-/* An update of an input writes the session of whoever runs it, and so is no change to the model. */
-static td_status check_is_constant(const td_named_model *source, const td_graph_desc *desc,
-                                   td_error *error) {
-    for (size_t i = 0; i < desc->update_count; i++)
-        if (td_scope_find_local(td_model_variables(source->model), desc->updates[i].variable))
-            return TD_FAIL(error, TD_FAILED_PRECONDITION,
-                           "the graph updates its variable \"%.200s\", and a published version "
-                           "never changes",
-                           desc->updates[i].variable);
-    return TD_OK;
-}
-
-static td_status graph_publish(td_request *request) {
-    const td_object *arguments = request->arguments;
-    const char *name = td_get_string(arguments, "name", NULL);
-    td_batching batching;
-    td_named_model *source = NULL;
-    td_graph_desc desc;
-    td_model_options options;
-    td_catalog_receipt receipt;
-    TD_TRY(td_read_batching(td_object_get(arguments, "batch"), &batching, request->error));
-    TD_TRY(td_request_model(request, &source));
-    TD_TRY(td_named_model_definition(source, request->arena, &desc, &options, request->error));
-    TD_TRY(check_is_constant(source, &desc, request->error));
-    if (batching.size == 0 && source->batcher)
-        batching = td_batcher_settings(source->batcher);
-    TD_TRY(td_catalog_publish(&request->job, request->session->tenant->catalog, name, &desc,
-                              &options, batching, &receipt));
-    td_named_model *namesake = td_map_get(&request->session->graphs, name);
-    if (namesake)
-        namesake->hidden_version = namesake == source ? 0 : receipt.version;
-
-    /* So short a reply fits into what the writer already has, and cannot fail. */
-    td_write_integer(td_key(&request->reply, "version"), receipt.version);
-    td_reply_batch_obstacle(request, receipt.obstacle);
-    if (!receipt.is_durable)
-        td_write_boolean(td_key(&request->reply, "durable"), false);
-    return TD_OK;
-}
-
-static td_status graph_unpublish(td_request *request) {
-    td_catalog_receipt receipt;
-    TD_TRY(request->reply.status);
-    TD_TRY(td_catalog_unpublish(&request->job, request->session->tenant->catalog,
-                                td_get_string(request->arguments, "name", NULL), &receipt));
-    if (!receipt.is_durable)
-        td_write_boolean(td_key(&request->reply, "durable"), false);
-    return TD_OK;
-}
-
-#define NAME                                                                                       \
-    { "name", TD_FIELD_STRING, .required = true }
-
 static const td_method methods[] = {
     {"graph.load", graph_load, TD_ON_POOL,
-     .arguments = {NAME,
+     .arguments = {{"name", TD_FIELD_STRING, .required = true},
                    {"graph", TD_FIELD_MAP},
                    {"onnx", TD_FIELD_ANY},
                    {"external", TD_FIELD_MAP},
                    {"optimize", TD_FIELD_BOOLEAN},
                    {"repair", TD_FIELD_BOOLEAN}}},
-    {"graph.drop", graph_drop, TD_ON_POOL, .arguments = {NAME}},
-    {"graph.publish", graph_publish, TD_ON_POOL,
-     .arguments = {{"graph", TD_FIELD_STRING, .required = true}, NAME, {"batch", TD_FIELD_MAP}}},
-    {"graph.unpublish", graph_unpublish, TD_ON_POOL, .arguments = {NAME}},
+    {"graph.drop", graph_drop, TD_ON_POOL,
+     .arguments = {{"name", TD_FIELD_STRING, .required = true}}},
 };
 TD_REGISTER_METHODS(methods);

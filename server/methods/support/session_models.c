@@ -22,8 +22,7 @@ td_status td_request_model(td_request *request, td_named_model **named) {
 
 td_status td_request_install_model(td_request *request, td_named_model *named) {
     td_session *session = request->session;
-    int64_t batch_size = 0;
-    if (td_catalog_peek(session->tenant->catalog, named->name, &batch_size))
+    if (td_catalog_peek(session->tenant->catalog, named->name, NULL))
         td_write_boolean(td_key(&request->reply, "hides_published"), true);
     TD_TRY(request->reply.status);
     td_named_model *replaced = td_map_get(&session->graphs, named->name);
@@ -63,7 +62,7 @@ void td_reply_model_entries(td_request *request, const td_named_model *named) {
     if (named->version > 0)
         td_write_integer(td_key(reply, "version"), named->version);
     if (named->batcher)
-        td_write_batching(td_key(reply, "batch"), td_batcher_settings(named->batcher));
+        td_encode_batching(td_key(reply, "batch"), td_batcher_settings(named->batcher));
 }
 
 void td_reply_batch_obstacle(td_request *request, td_batch_obstacle obstacle) {

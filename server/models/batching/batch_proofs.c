@@ -1,3 +1,6 @@
+/* Every batched run asks, so the verdicts are in a direct-mapped cache that needs no lock. A slot
+ * is one atomic word: a hash of the feeds' types and the number of rows, with the verdict in its
+ * lowest bit. Two jobs that miss at once both make the proof, and store the same word. */
 #include "server/models/batching/batch_proofs.h"
 
 #include "compute/exec/independence/proof.h"
@@ -6,7 +9,7 @@
 #include <string.h>
 
 #define SLOTS 4096
-#define ALLOWED 1U /* the bit of a slot that holds its verdict; the others are the key */
+#define ALLOWED UINT64_C(1)
 
 struct td_batch_proofs {
     td_model *model;
@@ -15,14 +18,15 @@ struct td_batch_proofs {
     td_batch_obstacle obstacle;
 };
 
-/* Keeps the job's error, cut at the end of a character. */
+/* Keeps the job's error, cut at the end of a UTF-8 character. */
 static void note_obstacle(td_batch_proofs *proofs, const td_error *error) {
     pthread_mutex_lock(&proofs->lock);
     char *text = proofs->obstacle.text;
     size_t length = strnlen(error->message, sizeof proofs->obstacle.text - 1);
     while (length > 0 && ((unsigned char)error->message[length] & 0xc0) == 0x80)
         length--;
-    *(char *)mempcpy(text, error->message, length) = '\0';
+    memcpy(text, error->message, length);
+    text[length] = '\0';
     pthread_mutex_unlock(&proofs->lock);
 }
 
@@ -35,7 +39,8 @@ static td_status prove(td_job *job, td_batch_proofs *proofs, td_tensor *const *f
     return TD_OK;
 }
 
-/* So that whoever publishes a model learns at once that its runs will not be joined. */
+/* Whoever publishes a model should learn at once if its runs will not be batched. So this tries a
+ * proof with a small number for each free size, and if the graph refuses that, with an image's. */
 static td_status try_made_up_sizes(td_job *job, td_batch_proofs *proofs, td_arena *arena) {
     static const int64_t free_sizes[] = {8, 224};
     const td_graph_desc *desc = td_model_graph(proofs->model)->desc;
@@ -97,14 +102,14 @@ bool td_batch_proofs_allow(td_job *job, td_batch_proofs *proofs, td_tensor *cons
     uint64_t key = key_of(feeds, td_model_graph(proofs->model)->ir.input_count, rows);
     _Atomic uint64_t *slot = &proofs->slots[(key >> 1) % SLOTS];
     uint64_t known = *slot;
-    if (known >> 1 == key >> 1)
+    if ((known & ~ALLOWED) == (key & ~ALLOWED))
         return known & ALLOWED;
 
     td_row_verdict verdict = TD_ROWS_UNPROVED;
     if (prove(job, proofs, feeds, rows, &verdict) != TD_OK)
         return false;
     bool is_allowed = verdict == TD_ROWS_INDEPENDENT;
-    *slot = (key >> 1 << 1) | (is_allowed ? ALLOWED : 0);
+    *slot = is_allowed ? key | ALLOWED : key & ~ALLOWED;
     return is_allowed;
 }
 

@@ -1,21 +1,24 @@
 /* A tenant's published models, and beside them those of --model, each of which is version 1 of its
- * name. Any thread or job.
+ * name. The tenant owns it, and any thread or job may use it.
  *
  * With a data folder every version is on the disk, and is read when it is first wanted. Publishing
  * drops the version before from memory, once the runs that hold it are over. What another server
  * does to the folder shows here within a second. */
 #pragma once
 
+#include "protocol/base/map.h"
 #include "server/models/catalog/model_file.h"
 
 typedef struct td_catalog td_catalog;
 
-/* Finds what is on the disk, without loading it. It borrows the map of preloaded models. */
+/* Finds what is on the disk, without loading it. It borrows the folder, the account that pays for
+ * its models, and the map of preloaded ones. */
 TD_MUST_USE td_status td_catalog_create(td_data_folder *data, td_account *account,
                                         const td_map *preloaded, td_catalog **catalog,
                                         td_error *error);
 void td_catalog_destroy(td_catalog *catalog);
 
+/* The sums over all its models. */
 const td_batch_counts *td_catalog_batch_counts(const td_catalog *catalog);
 
 /* `name` is the newest version, and `name@N` that one. The caller owns the reference. A name that
@@ -23,13 +26,13 @@ const td_batch_counts *td_catalog_batch_counts(const td_catalog *catalog);
 TD_MUST_USE td_status td_catalog_find(td_job *job, td_catalog *catalog, const char *name,
                                       td_named_model **named);
 
-/* The same, but one that is only on the disk stays there: then `*model` is NULL, and the outline,
- * which must be zeroed, is filled instead. */
+/* The same, but a version that is only on the disk is not loaded: `*named` is then NULL, and the
+ * outline, which must be zeroed, is filled instead. */
 TD_MUST_USE td_status td_catalog_browse(td_job *job, td_catalog *catalog, const char *name,
-                                        td_named_model **named, td_named_model_outline *outline);
+                                        td_named_model **named, td_model_outline *outline);
 
-/* At once: whether it is known to exist, and its batch size, or 0 if it has none or is not loaded.
- */
+/* Whether the name is known to exist, without asking the disk. `batch_size` may be NULL; it gets 0
+ * if the version has no batching or is not loaded. */
 bool td_catalog_peek(td_catalog *catalog, const char *name, int64_t *batch_size);
 
 /* The names that may have versions, in no order, in the arena. */
@@ -40,14 +43,15 @@ TD_MUST_USE td_status td_catalog_names(td_job *job, td_catalog *catalog, td_aren
 typedef struct {
     int64_t version;            /* that was published */
     bool is_durable;            /* whether the change will outlast the server, and a power cut */
-    td_batch_obstacle obstacle; /* to joining the new version's runs */
+    td_batch_obstacle obstacle; /* to batching the new version's runs */
 } td_catalog_receipt;
 
-/* Makes the next version of `name`. It shares the weights in `options`, which from then on the
- * tenant pays for rather than the session. */
+/* Makes the next version of `name`, with the graph of `source`. It shares the source's weights,
+ * which from then on the catalog's account pays for. A batch size of 0 keeps the source's batching.
+ * The arena is for the call alone. */
 TD_MUST_USE td_status td_catalog_publish(td_job *job, td_catalog *catalog, const char *name,
-                                         const td_graph_desc *desc, const td_model_options *options,
-                                         td_batching batching, td_catalog_receipt *receipt);
+                                         const td_named_model *source, td_batching batching,
+                                         td_arena *arena, td_catalog_receipt *receipt);
 
 /* Withdraws `name@N`, or all versions of `name`. Their numbers are not used again. */
 TD_MUST_USE td_status td_catalog_unpublish(td_job *job, td_catalog *catalog, const char *name,

@@ -1,3 +1,11 @@
+/* The empty files N.retired and N.used are called marks here. Withdrawing all versions writes a
+ * mark before it removes any file, so that a crash cannot leave just some of them published.
+ * Pruning then removes the files and marks that the folder does not need.
+ *
+ * A change never waits in flock: that could not be cancelled, the holder may be a server that
+ * hangs, and it would occupy a blocking thread. Each attempt is one blocking call, which tries the
+ * lock and, if it gets it, makes the whole change and unlocks. Between attempts the job parks on a
+ * timer, and holds neither a thread nor the data folder's writer lock. */
 #include "server/models/catalog/model_folder.h"
 
 #include "server/host/log.h"
@@ -7,7 +15,6 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
-#include <time.h>
 #include <unistd.h>
 
 #define MODELS "models"
@@ -139,29 +146,15 @@ static void prune(const td_model_folder *folder, td_strings files) {
 /* Changing. */
 
 typedef struct {
-    int models, file;
+    int models; /* the folder */
+    int file;   /* the locked file in it, or -1 if someone else has the lock */
 } held_lock;
 
-/* It polls, because a wait in flock could not be cancelled, and the holder may be a server that
- * hangs. Without a job it tries once. */
-static td_status take_lock(const td_model_folder *folder, held_lock *lock) {
-    for (;;) {
-        TD_TRY(td_file_try_lock(lock->models, LOCK_FILE, &lock->file, folder->error));
-        if (lock->file >= 0)
-            return TD_OK;
-        td_status stop = folder->job ? folder->job->stop : TD_UNAVAILABLE;
-        if (stop != TD_OK)
-            return TD_FAIL(folder->error, stop,
-                           "another server is changing the tenant's models, and holds " MODELS
-                           "/" LOCK_FILE);
-        nanosleep(&(struct timespec){.tv_nsec = LOCK_RETRY_NS}, NULL);
-    }
-}
-
-static td_status lock_models(const td_model_folder *folder, bool create, held_lock *lock) {
+/* It leaves nothing open unless it gets the lock. */
+static td_status try_lock_models(const td_model_folder *folder, bool create, held_lock *lock) {
     TD_TRY(td_data_folder_open(folder->data, MODELS, NULL, create, &lock->models, folder->error));
-    td_status status = take_lock(folder, lock);
-    if (status != TD_OK)
+    td_status status = td_file_try_lock(lock->models, LOCK_FILE, &lock->file, folder->error);
+    if (status != TD_OK || lock->file < 0)
         close(lock->models);
     return status;
 }
@@ -181,7 +174,7 @@ td_status td_model_folder_recover(td_model_folder *folder) {
     TD_TRY(read_versions(folder, &files));
     if (files.count > 0)
         prune(folder, files);
-    else if (lock_models(folder, false, &lock) == TD_OK)
+    else if (try_lock_models(folder, false, &lock) == TD_OK && lock.file >= 0)
         unlock_models(folder, lock);
     return TD_OK;
 }
@@ -202,14 +195,6 @@ static td_status add_locked(td_model_folder *folder, const td_chunk *chunks, siz
         prune(folder, files);
     }
     close(descriptor);
-    return status;
-}
-
-td_status td_model_folder_add(td_model_folder *folder, const td_chunk *chunks, size_t count) {
-    held_lock lock;
-    TD_TRY(lock_models(folder, true, &lock));
-    td_status status = add_locked(folder, chunks, count);
-    unlock_models(folder, lock);
     return status;
 }
 
@@ -244,13 +229,56 @@ static td_status withdraw_locked(td_model_folder *folder, int64_t number) {
     return status;
 }
 
-td_status td_model_folder_withdraw(td_model_folder *folder, int64_t number) {
+typedef struct {
+    td_model_folder *folder;
+    const td_chunk *chunks; /* of the file to add; NULL to withdraw */
+    size_t chunk_count;
+    int64_t number; /* to withdraw */
+    bool was_busy;  /* someone else had the lock at the last attempt */
+} folder_change;
+
+static td_status attempt_change(void *context) {
+    folder_change *change = context;
+    td_model_folder *folder = change->folder;
+    bool adds = change->chunks != NULL;
     held_lock lock;
-    td_status status = lock_models(folder, false, &lock);
-    if (status == TD_NOT_FOUND)
+    td_status status = try_lock_models(folder, adds, &lock);
+    if (status == TD_NOT_FOUND && !adds)
         td_error_set(folder->error, "there is no published model \"%s\"", folder->name);
     TD_TRY(status);
-    status = withdraw_locked(folder, number);
+    change->was_busy = lock.file < 0;
+    if (change->was_busy)
+        return TD_OK;
+    status = adds ? add_locked(folder, change->chunks, change->chunk_count)
+                  : withdraw_locked(folder, change->number);
     unlock_models(folder, lock);
     return status;
+}
+
+static td_status make_change(td_job *job, folder_change *change) {
+    for (;;) {
+        if (change->chunks)
+            TD_TRY(
+                td_data_folder_block_as_writer(job, change->folder->data, attempt_change, change));
+        else
+            TD_TRY(td_job_block(job, attempt_change, change));
+        if (!change->was_busy)
+            return TD_OK;
+        td_job_park_until(job, td_now() + LOCK_RETRY_NS);
+        td_status stop = job->stop;
+        if (stop != TD_OK)
+            return TD_FAIL(change->folder->error, stop,
+                           "another server is changing the tenant's models, and holds " MODELS
+                           "/" LOCK_FILE);
+    }
+}
+
+td_status td_model_folder_add(td_job *job, td_model_folder *folder, const td_chunk *chunks,
+                              size_t count) {
+    return make_change(job,
+                       &(folder_change){.folder = folder, .chunks = chunks, .chunk_count = count});
+}
+
+td_status td_model_folder_withdraw(td_job *job, td_model_folder *folder, int64_t number) {
+    return make_change(job, &(folder_change){.folder = folder, .number = number});
 }

@@ -8,7 +8,8 @@
  * reading the versions until the change is made, so no number is given out twice. Each change takes
  * effect in one rename or unlink, so readers need no lock.
  *
- * These functions block on the disk, so a job calls them through td_job_block. Any thread. */
+ * A function that takes a job parks it, for the disk and until the lock is free or the job is
+ * stopped. The others block, so a job calls them through td_job_block. Any thread. */
 #pragma once
 
 #include "compute/runtime/job.h"
@@ -19,12 +20,12 @@
 typedef struct {
     td_data_folder *data;
     const char *name;
-    td_arena *arena; /* for the list */
+    td_arena *arena;
     td_error *error;
-    const td_job *job; /* for a change, which waits for the lock until this job is stopped */
 
-    /* The functions below bring it up to date. Its `last` never goes down, so a number that the
-     * caller remembers stays used even if an operator has deleted its file. */
+    /* The functions below bring it up to date, with a list in the arena. Its `last` never goes
+     * down, so a number that the caller remembers stays used even if an operator has deleted its
+     * file. */
     td_version_list versions;
     bool is_durable; /* set by a change: whether it will outlast a power cut */
 } td_model_folder;
@@ -40,11 +41,12 @@ TD_MUST_USE td_status td_model_folder_read(td_model_folder *folder);
 TD_MUST_USE td_status td_model_folder_recover(td_model_folder *folder);
 
 /* Writes a file as the next version, and then removes those that --keep-versions does not keep. */
-TD_MUST_USE td_status td_model_folder_add(td_model_folder *folder, const td_chunk *chunks,
-                                          size_t count);
+TD_MUST_USE td_status td_model_folder_add(td_job *job, td_model_folder *folder,
+                                          const td_chunk *chunks, size_t count);
 
 /* Withdraws one version, or all of them if `number` is 0. */
-TD_MUST_USE td_status td_model_folder_withdraw(td_model_folder *folder, int64_t number);
+TD_MUST_USE td_status td_model_folder_withdraw(td_job *job, td_model_folder *folder,
+                                               int64_t number);
 
 typedef struct {
     char text[48];

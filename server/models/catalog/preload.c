@@ -9,11 +9,12 @@
 #include <fcntl.h>
 #include <string.h>
 #include <sys/mman.h>
+#include <sys/queue.h>
 #include <sys/stat.h>
 #include <unistd.h>
 
 typedef struct mapping {
-    struct mapping *next;
+    SLIST_ENTRY(mapping) link;
     void *data;
     size_t bytes;
 } mapping;
@@ -21,12 +22,12 @@ typedef struct mapping {
 typedef struct {
     td_job job;
     td_arena arena;
-    mapping *mappings;
+    SLIST_HEAD(, mapping) mappings; /* in the arena */
 } loader;
 
-static td_status map_file(loader *of, const char *path, td_onnx_file *file) {
-    td_error *error = &of->job.error;
-    mapping *made = td_arena_alloc(&of->arena, 1, sizeof *made, error);
+static td_status map_file(loader *load, const char *path, td_onnx_file *file) {
+    td_error *error = &load->job.error;
+    mapping *made = td_arena_alloc(&load->arena, 1, sizeof *made, error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
     struct stat about;
@@ -35,25 +36,27 @@ static td_status map_file(loader *of, const char *path, td_onnx_file *file) {
         return TD_FAIL(error, TD_NOT_FOUND, "cannot open %s: %s", path, strerror(errno));
     bool is_regular = fstat(descriptor, &about) == 0 && S_ISREG(about.st_mode);
     size_t bytes = is_regular ? (size_t)about.st_size : 0;
+    /* An empty file cannot be mapped, and any address will do for its bytes. */
     void *data = bytes ? mmap(NULL, bytes, PROT_READ, MAP_PRIVATE, descriptor, 0) : made;
     close(descriptor);
     if (!is_regular || data == MAP_FAILED)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s is no file that can be read", path);
-    *made = (mapping){of->mappings, data, bytes};
+    *made = (mapping){.data = data, .bytes = bytes};
     if (bytes > 0)
-        of->mappings = made;
+        SLIST_INSERT_HEAD(&load->mappings, made, link);
     file->data = data;
     file->bytes = bytes;
     return TD_OK;
 }
 
-static td_status import(loader *of, const char *path, td_graph_desc *desc) {
-    td_error *error = &of->job.error;
-    td_onnx_file named;
+/* The files of external weights are beside the ONNX file. */
+static td_status import(loader *load, const char *path, td_graph_desc *desc) {
+    td_error *error = &load->job.error;
+    td_onnx_file onnx;
     td_strings locations;
-    TD_TRY(map_file(of, path, &named));
-    TD_TRY(td_onnx_locations(named.data, named.bytes, &of->arena, &locations, error));
-    td_onnx_file *files = td_arena_alloc(&of->arena, locations.count, sizeof *files, error);
+    TD_TRY(map_file(load, path, &onnx));
+    TD_TRY(td_onnx_locations(onnx.data, onnx.bytes, &load->arena, &locations, error));
+    td_onnx_file *files = td_arena_alloc(&load->arena, locations.count, sizeof *files, error);
     if (!files)
         return TD_RESOURCE_EXHAUSTED;
     const char *slash = strrchr(path, '/');
@@ -61,18 +64,18 @@ static td_status import(loader *of, const char *path, td_graph_desc *desc) {
     for (size_t i = 0; i < locations.count; i++) {
         files[i].location = locations.items[i];
         const char *beside =
-            td_arena_printf(&of->arena, error, "%.*s%s", folder_length, path, files[i].location);
-        TD_TRY(beside ? map_file(of, beside, &files[i]) : TD_RESOURCE_EXHAUSTED);
+            td_arena_printf(&load->arena, error, "%.*s%s", folder_length, path, files[i].location);
+        TD_TRY(beside ? map_file(load, beside, &files[i]) : TD_RESOURCE_EXHAUSTED);
     }
-    return td_onnx_import(named.data, named.bytes, files, locations.count, &of->arena, desc, error);
+    return td_onnx_import(onnx.data, onnx.bytes, files, locations.count, &load->arena, desc, error);
 }
 
-static td_status preload(loader *of, td_map *models, const char *flag) {
-    td_error *error = &of->job.error;
+static td_status preload(loader *load, td_map *models, const char *flag) {
+    td_error *error = &load->job.error;
     const char *equals = strchr(flag, '=');
     if (!equals)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "expected NAME=FILE");
-    const char *name = td_arena_string(&of->arena, flag, (size_t)(equals - flag), error);
+    const char *name = td_arena_string(&load->arena, flag, (size_t)(equals - flag), error);
     if (!name)
         return TD_RESOURCE_EXHAUSTED;
     TD_TRY(td_check_new_name(name, error));
@@ -82,11 +85,11 @@ static td_status preload(loader *of, td_map *models, const char *flag) {
 
     td_graph_desc desc;
     td_named_model *named = NULL;
-    TD_TRY(import(of, equals + 1, &desc));
+    TD_TRY(import(load, equals + 1, &desc));
     TD_TRY(td_map_reserve(models, 1, error));
-    TD_TRY(
-        td_named_model_build(&of->job, name, &desc, &(td_model_options){.optimize = true}, &named));
-    named->version = 1;
+    TD_TRY(td_named_model_build(&load->job, name, &desc, &(td_model_options){.optimize = true},
+                                &named));
+    named->version = TD_PRELOADED_VERSION;
     return td_map_put(models, named->name, named, error);
 }
 
@@ -94,14 +97,16 @@ td_status td_preload_models(td_pool *pool, td_account *account, td_strings flags
                             td_error *error) {
     for (size_t i = 0; i < flags.count; i++) {
         const char *flag = flags.items[i];
-        loader of = {.arena = {.account = account}};
-        td_job_init(&of.job, pool, account);
-        td_status status = preload(&of, models, flag);
-        for (const mapping *each = of.mappings; each; each = each->next)
+        loader load = {.arena = {.account = account}};
+        td_job_init(&load.job, pool, account);
+        td_status status = preload(&load, models, flag);
+        const mapping *each = NULL;
+        SLIST_FOREACH (each, &load.mappings, link) {
             munmap(each->data, each->bytes);
-        td_arena_clear(&of.arena);
+        }
+        td_arena_clear(&load.arena);
         if (status != TD_OK)
-            return TD_FAIL(error, status, "--model %s: %s", flag, of.job.error.message);
+            return TD_FAIL(error, status, "--model %s: %s", flag, load.job.error.message);
     }
     return TD_OK;
 }

@@ -42,3 +42,17 @@ int64_t td_parse_version(const char *text, const char **rest) {
     *rest = text + digits;
     return digits > 0 && digits <= MOST_DIGITS && *text != '0' ? strtoll(text, NULL, 10) : 0;
 }
+
+bool td_parse_version_reference(const char *text, td_version_reference *parsed) {
+    size_t length = strcspn(text, "@");
+    if (length > TD_MAX_FILE_NAME)
+        return false;
+    memcpy(parsed->name, text, length);
+    parsed->name[length] = '\0';
+    parsed->number = 0;
+    if (text[length] == '\0')
+        return true;
+    const char *rest = NULL;
+    parsed->number = td_parse_version(text + length + 1, &rest);
+    return parsed->number > 0 && *rest == '\0';
+}

@@ -1,8 +1,10 @@
-/* The versions that a published name has, as plain data, and what each change does to them. */
+/* The versions that a published name has, as plain data, and what each change does to them.
+ * Any thread. */
 #pragma once
 
 #include "protocol/base/arena.h"
 #include "protocol/literal.h"
+#include "protocol/safetensors/file.h"
 
 typedef struct {
     td_ints numbers; /* ascending */
@@ -21,3 +23,11 @@ TD_MUST_USE td_status td_version_list_remove(td_version_list *list, const char *
 
 /* A version's number from the digits that `text` begins with; 0 if there is none. */
 int64_t td_parse_version(const char *text, const char **rest);
+
+typedef struct {
+    char name[TD_MAX_FILE_NAME + 1];
+    int64_t number; /* 0 for the newest */
+} td_version_reference;
+
+/* Reads `name` or `name@N`. False if the text is neither. */
+bool td_parse_version_reference(const char *text, td_version_reference *parsed);

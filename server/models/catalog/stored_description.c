@@ -1,0 +1,102 @@
+#include "server/models/catalog/stored_description.h"
+
+#include "protocol/msgpack/decode.h"
+#include "protocol/msgpack/encode.h"
+#include "protocol/onnx/onnx.h"
+
+#include <inttypes.h>
+
+#define FORMAT 2
+#define FORMAT_1_OPSET 29
+#define DEFAULT_DELAY_MS 2
+
+_Static_assert(TD_ONNX_NEWEST_OPSET == FORMAT_1_OPSET,
+               "decoding must upgrade the stored graphs of earlier opsets");
+
+td_status td_decode_batching(const td_object *object, td_batching *batching, td_error *error) {
+    static const td_field fields[] = {
+        {"size", TD_FIELD_INTEGER, .required = true}, {"delay_ms", TD_FIELD_NUMBER}, {0}};
+    *batching = (td_batching){0};
+    if (!object)
+        return TD_OK;
+    TD_TRY(td_object_check_fields(object, fields, "batch", error));
+    batching->size = td_get_integer(object, "size", 0);
+    batching->delay_ms = td_get_number(object, "delay_ms", DEFAULT_DELAY_MS);
+    if (batching->size < 1 || batching->size > TD_MAX_BATCH_SIZE)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "a batch's size is from 1 to %d, not %" PRId64,
+                       TD_MAX_BATCH_SIZE, batching->size);
+    if (!(batching->delay_ms >= 0 && batching->delay_ms <= TD_MAX_BATCH_DELAY_MS))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "a batch's delay_ms is from 0 to %d, not %g",
+                       TD_MAX_BATCH_DELAY_MS, batching->delay_ms);
+    return TD_OK;
+}
+
+void td_encode_batching(td_writer *writer, td_batching batching) {
+    td_nest map = td_write_map(writer);
+    td_write_integer(td_key(writer, "size"), batching.size);
+    td_write_real(td_key(writer, "delay_ms"), batching.delay_ms);
+    td_write_end(writer, map);
+}
+
+/* It comes before the fields are checked, since a later format may have others. */
+static td_status check_is_readable(const td_object *root, td_error *error) {
+    const td_object *format = td_object_get(root, "format");
+    const td_object *opset = td_object_get(root, "opset");
+    if (!format || format->type != TD_OBJECT_INTEGER)
+        return TD_FAIL(error, TD_DATA_LOSS, "its file does not say its format");
+    if (format->integer < 1 || format->integer > FORMAT)
+        return TD_FAIL(error, TD_UNSUPPORTED,
+                       "its file has format %" PRId64 ", and this server reads formats 1 to %d",
+                       format->integer, FORMAT);
+    if (format->integer == 1)
+        return TD_OK;
+    if (!opset || opset->type != TD_OBJECT_INTEGER)
+        return TD_FAIL(error, TD_DATA_LOSS, "its file does not say its opset");
+    if (opset->integer != TD_ONNX_NEWEST_OPSET)
+        return TD_FAIL(error, TD_UNSUPPORTED,
+                       "its ops are those of ONNX opset %" PRId64 ", and this server's are of %d",
+                       opset->integer, TD_ONNX_NEWEST_OPSET);
+    return TD_OK;
+}
+
+td_status td_stored_description_decode(td_stored_description *stored, td_chunk bytes,
+                                       td_error *error) {
+    static const td_field fields[] = {{"format", TD_FIELD_INTEGER, .required = true},
+                                      {"opset", TD_FIELD_INTEGER},
+                                      {"graph", TD_FIELD_MAP, .required = true},
+                                      {"optimize", TD_FIELD_BOOLEAN},
+                                      {"batch", TD_FIELD_MAP},
+                                      {0}};
+    const td_object *root = &stored->memory.root;
+    TD_TRY(td_message_parse(&stored->memory, bytes.data, bytes.bytes, error));
+    TD_TRY(check_is_readable(root, error));
+    TD_TRY(td_object_check_fields(root, fields, "its description", error));
+    stored->optimize = td_get_boolean(root, "optimize", true);
+    TD_TRY(td_decode_batching(td_object_get(root, "batch"), &stored->batching, error));
+    return td_decode_graph(td_object_get(root, "graph"), &stored->memory.arena, &stored->graph,
+                           error);
+}
+
+td_status td_stored_description_encode(td_stored_description *stored, td_chunk *bytes,
+                                       td_error *error) {
+    td_writer writer = {.arena = &stored->memory.arena, .error = error};
+    td_nest map = td_write_map(&writer);
+    td_write_integer(td_key(&writer, "format"), FORMAT);
+    td_write_integer(td_key(&writer, "opset"), TD_ONNX_NEWEST_OPSET);
+    td_encode_graph(td_key(&writer, "graph"), &stored->graph);
+    td_write_boolean(td_key(&writer, "optimize"), stored->optimize);
+    if (stored->batching.size > 0)
+        td_encode_batching(td_key(&writer, "batch"), stored->batching);
+    td_write_end(&writer, map);
+    TD_TRY(writer.status);
+    void *data = td_arena_alloc(writer.arena, writer.total, 1, error);
+    if (!data)
+        return TD_RESOURCE_EXHAUSTED;
+    td_writer_copy(&writer, data);
+    *bytes = (td_chunk){data, writer.total};
+    return td_stored_description_decode(stored, *bytes, error);
+}
+
+void td_stored_description_clear(td_stored_description *stored) {
+    td_message_clear(&stored->memory);
+}

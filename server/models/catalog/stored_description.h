@@ -1,0 +1,34 @@
+/* What the file of a published version says besides its weights. Any thread.
+ *
+ * It is stored as the MessagePack map {format: 2, opset, graph, optimize, batch?}. The graph is as
+ * graph.load takes it, and its ops mean what they do in that ONNX opset. Format 1 has no `opset`,
+ * and means 29. */
+#pragma once
+
+#include "protocol/msgpack/scanner.h"
+#include "protocol/msgpack/writer.h"
+#include "protocol/safetensors/file.h"
+#include "server/models/batching/batcher.h"
+
+/* `td_stored_description stored = {.memory.arena.account = account};` is an empty one. */
+typedef struct {
+    td_graph_desc graph;
+    bool optimize;
+    td_batching batching;
+    td_message memory; /* holds what was decoded or encoded */
+} td_stored_description;
+
+/* The bytes are in its memory. It refuses what could not be decoded again, such as a graph past a
+ * message's limits. */
+TD_MUST_USE td_status td_stored_description_encode(td_stored_description *stored, td_chunk *bytes,
+                                                   td_error *error);
+
+/* A format or opset that this server does not know is TD_UNSUPPORTED. */
+TD_MUST_USE td_status td_stored_description_decode(td_stored_description *stored, td_chunk bytes,
+                                                   td_error *error);
+void td_stored_description_clear(td_stored_description *stored);
+
+/* The map {size, delay_ms}, which is the same here as on the wire. NULL is no batching. */
+TD_MUST_USE td_status td_decode_batching(const td_object *object, td_batching *batching,
+                                         td_error *error);
+void td_encode_batching(td_writer *writer, td_batching batching);
