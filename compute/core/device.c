@@ -15,16 +15,18 @@
 
 static const td_device_module *module;
 static int device_count;
-static td_error absence = {"GPUs were not looked for"};
+static td_error load_error = {"GPUs were not looked for"};
 
-/* It lies beside the model in a build or a bundle, and under lib/ once that is installed. */
+/* It lies beside the executable in a build or a bundle, and under lib/ once that is installed. */
 static bool find_module(char *path, size_t size) {
     static const char *const folders[] = {"", "/../lib/tensord"};
-    char model[PATH_MAX] = {0};
-    char *name =
-        readlink("/proc/self/exe", model, sizeof model - 1) > 0 ? strrchr(model, '/') : NULL;
+    char executable[PATH_MAX] = {0};
+    char *name = readlink("/proc/self/exe", executable, sizeof executable - 1) > 0
+                     ? strrchr(executable, '/')
+                     : NULL;
     for (size_t i = 0; name && i < TD_COUNT_OF(folders); i++) {
-        snprintf(path, size, "%.*s%s/" MODULE_FILE, (int)(name - model), model, folders[i]);
+        snprintf(path, size, "%.*s%s/" MODULE_FILE, (int)(name - executable), executable,
+                 folders[i]);
         if (access(path, F_OK) == 0)
             return true;
     }
@@ -73,7 +75,7 @@ static td_status load(td_error *error) {
 }
 
 void td_devices_start(void) {
-    if (load(&absence) != TD_OK)
+    if (load(&load_error) != TD_OK)
         device_count = 0;
 }
 
@@ -98,7 +100,7 @@ td_status td_device_find(const char *name, int *device, td_error *error) {
                        name);
     if (!module)
         return TD_FAIL(error, TD_UNAVAILABLE, "this server has no device \"%.200s\": %s", name,
-                       absence.message);
+                       load_error.message);
     unsigned long index = strtoul(number, NULL, 10);
     if (index >= (unsigned long)device_count)
         return TD_FAIL(error, TD_UNAVAILABLE,

@@ -1,23 +1,24 @@
 /* What the engine asks of a GPU back end, which is a module that is loaded at start-up.
  *
- * A job with a stream queues its work there, and waits only for what the host must see. A tensor
- * that is TD_ON_DEVICE belongs to that stream's order. Functions that take a job are called
- * on it, one job at a time for each stream, and may park it. The others make no call to the GPU's
- * driver, so any thread may call them, the event loop's too. */
+ * A job with a stream queues its work there, and waits only for what the host must see. Running one
+ * of the module's kernels only queues it, and only a collective's parks. The elements of a tensor
+ * that is TD_ON_DEVICE are valid for whatever is queued later on the same stream.
+ *
+ * Functions that take a job are called on it, one job at a time for each stream, and may park it.
+ * The others make no call to the GPU's driver, so any thread may call them, the event loop's too.
+ */
 #pragma once
 
 #include "compute/core/op.h"
 
 typedef struct td_device_module td_device_module;
 typedef struct td_recording td_recording;
-struct td_kernel;
 
 /* The start of a back end's own stream. Its address stays valid after it is closed. */
 typedef struct td_stream {
     const td_device_module *module;
     int device;
     bool tf32;           /* float32 products may round their operands to TensorFloat-32 */
-    bool may_refuse;     /* work was queued that checks its operands, and `verdict` is due */
     td_account *account; /* a reference; charged for the stream while it is open */
 } td_stream;
 
@@ -55,8 +56,6 @@ struct td_device_module {
     /* Takes effect after all that has been queued on the block's own stream. */
     void (*free)(td_device_block *block);
 
-    /* td_kernel_run, for one of the module's kernels. Only a collective's parks. */
-    td_status (*queue)(const struct td_kernel *kernel, td_call *call);
     /* Each queues a copy. `upload` is done with `from` when it returns. `download` is done with
      * `to` only after `wait`, which must follow whatever the status. */
     td_status (*upload)(td_job *job, void *to, const void *from, size_t bytes);
@@ -64,16 +63,17 @@ struct td_device_module {
     td_status (*copy)(td_job *job, void *to, const void *from, size_t bytes);
     /* Returns when the stream is idle, even if the job is stopped meanwhile. */
     td_status (*wait)(td_job *job);
-    /* Waits if `may_refuse`, and reports the first operand that a kernel has refused since the last
-     * verdict. `*culprit` is then the `node` of that kernel's call. */
-    td_status (*verdict)(td_job *job, td_error *error, const td_node **culprit);
+    /* Fails with the first bad operand that a kernel has found since the last call, and sets
+     * `*culprit` to the `node` of that kernel's call. It waits for the stream if a kernel that
+     * checks its operands has been queued, or if the host is far ahead of the GPU. */
+    td_status (*take_operand_error)(td_job *job, td_error *error, const td_node **culprit);
 
     /* Records the kernels that `queue` runs, rather than running them. It may do nothing else: no
      * allocation, copy or wait, and it may not yield. A recording is for this stream only. */
     td_status (*record)(td_job *job, td_status (*queue)(void *context), void *context,
                         td_recording **recording);
     td_status (*replay)(td_job *job, td_recording *recording);
-    void (*forget)(td_recording *recording);
+    void (*free_recording)(td_recording *recording);
 };
 
 /* The symbol under which a module exports its td_device_module. */

@@ -1,10 +1,11 @@
 #include "compute/core/device_tensor.h"
 
-/* The host reads scalars, sizes and lists of ids while it plans, and folds small tensors. */
-#define MOST_FLOAT_BYTES_AT_HOME 256
-#define MOST_BYTES_AT_HOME ((size_t)32 << 10)
-/* More would take longer to look through than the wait that it may save. */
-#define MOST_SURVEYED ((int64_t)1 << 18)
+/* Tensors up to these sizes are kept on the host, which reads scalars, sizes and lists of ids while
+ * it plans, and folds small constants. */
+#define MOST_FLOAT_BYTES_ON_HOST 256
+#define MOST_BYTES_ON_HOST ((size_t)32 << 10)
+/* Finding the range of more integers would take longer than the wait that it may save. */
+#define MOST_SCANNED ((int64_t)1 << 18)
 
 td_status td_storage_allocate_on_device(td_job *job, td_storage *storage, const void *contents) {
     if (storage->bytes == 0)
@@ -34,7 +35,7 @@ td_status td_device_create_bytes(td_job *job, size_t bytes, td_tensor **tensor) 
 void td_tensor_note_range(td_tensor *tensor, const td_tensor *source) {
     enum { PART = 256 };
     int64_t count = td_tensor_count(source), size = (int64_t)td_dtype_size(source->dtype);
-    if (!td_dtype_in(source->dtype, TD_INTEGERS) || count == 0 || count > MOST_SURVEYED)
+    if (!td_dtype_in(source->dtype, TD_INTEGERS) || count == 0 || count > MOST_SCANNED)
         return;
     td_integer_range range = {true, INT64_MAX, INT64_MIN};
     for (int64_t first = 0; first < count; first += PART) {
@@ -69,6 +70,6 @@ td_status td_tensor_download(td_job *job, const td_tensor *source, td_tensor **t
 
 td_placement td_resting_placement(const td_job *job, const td_tensor *tensor) {
     size_t most =
-        td_dtype_in(tensor->dtype, TD_FLOATS) ? MOST_FLOAT_BYTES_AT_HOME : MOST_BYTES_AT_HOME;
+        td_dtype_in(tensor->dtype, TD_FLOATS) ? MOST_FLOAT_BYTES_ON_HOST : MOST_BYTES_ON_HOST;
     return job->stream && td_tensor_bytes(tensor) > most ? TD_ON_DEVICE : tensor->placement;
 }

@@ -1,10 +1,11 @@
-/* The part of tensors that deals with a GPU's memory. The job has a stream. */
+/* The part of tensors that deals with a GPU's memory. The job has a stream, and the
+ * rules for threads are those of device.h. */
 #pragma once
 
 #include "compute/core/device.h"
 
 /* Gives a new storage its `bytes` on the device, filled from the host unless `contents` is NULL.
- * They are charged to the account that the storage itself is. */
+ * They are charged to the same account as the storage itself. */
 TD_MUST_USE td_status td_storage_allocate_on_device(td_job *job, td_storage *storage,
                                                     const void *contents);
 void td_storage_free_on_device(td_storage *storage);

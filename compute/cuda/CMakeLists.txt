@@ -27,7 +27,7 @@ else()
   message(STATUS "No groups of GPUs: they need nccl.h")
 endif()
 
-file(GLOB kernels CONFIGURE_DEPENDS kernels/*.cu)
+file(GLOB kernels CONFIGURE_DEPENDS kernels/device/*.cu)
 add_library(tensord-cuda MODULE ${kernels})
 target_link_libraries(tensord-cuda PRIVATE td_cuda_host CUDA::cudart CUDA::cublas)
 target_compile_options(tensord-cuda PRIVATE

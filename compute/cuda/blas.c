@@ -1,6 +1,5 @@
-/* Each device's cuBLAS handles. One takes megabytes there, and destroying it would stall the whole
- * device, so a few are made at the start and lent to whichever kernel is being queued. Each product
- * sets its own stream and workspace. */
+#include "compute/cuda/blas.h"
+
 #include "compute/cuda/stream.h"
 
 #include <pthread.h>
@@ -14,15 +13,14 @@
 typedef struct {
     cublasHandle_t handles[MOST_HANDLES];
     int count; /* that are not lent */
-} shelf;
+} handle_pool;
 
-static shelf shelves[TD_MOST_DEVICES];
+static handle_pool pools[TD_MOST_DEVICES];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t returned = PTHREAD_COND_INITIALIZER;
 
-/* Queueing a kernel takes microseconds and never parks, so nobody waits here for long. */
 cublasHandle_t td_blas_borrow(int device) {
-    shelf *own = &shelves[device];
+    handle_pool *own = &pools[device];
     pthread_mutex_lock(&lock);
     while (own->count == 0)
         pthread_cond_wait(&returned, &lock);
@@ -32,7 +30,7 @@ cublasHandle_t td_blas_borrow(int device) {
 }
 
 void td_blas_return(int device, cublasHandle_t handle) {
-    shelf *own = &shelves[device];
+    handle_pool *own = &pools[device];
     pthread_mutex_lock(&lock);
     own->handles[own->count++] = handle;
     pthread_cond_broadcast(&returned);
@@ -69,14 +67,15 @@ static td_status multiply_each_way(cublasHandle_t handle, arithmetic kind, char 
 }
 
 /* cuBLAS loads its tables and kernels at the first product of each kind. */
-static td_status warm(cublasHandle_t handle, cudaStream_t lane, char *memory, td_error *error) {
+static td_status warm(cublasHandle_t handle, cudaStream_t cuda_stream, char *memory,
+                      td_error *error) {
     static const arithmetic kinds[] = {{CUDA_R_32F, CUBLAS_COMPUTE_32F},
                                        {CUDA_R_32F, CUBLAS_COMPUTE_32F_FAST_TF32},
                                        {CUDA_R_16F, CUBLAS_COMPUTE_32F},
                                        {CUDA_R_16BF, CUBLAS_COMPUTE_32F},
                                        {CUDA_R_64F, CUBLAS_COMPUTE_64F}};
-    TD_CUDA_TRY(error, cudaMemsetAsync, memory, 0, WARM_MATRIX_BYTES, lane);
-    TD_BLAS_TRY(error, cublasSetStream, handle, lane);
+    TD_CUDA_TRY(error, cudaMemsetAsync, memory, 0, WARM_MATRIX_BYTES, cuda_stream);
+    TD_BLAS_TRY(error, cublasSetStream, handle, cuda_stream);
     TD_BLAS_TRY(error, cublasSetWorkspace, handle, memory + (2 * WARM_MATRIX_BYTES),
                 WARM_WORKSPACE_BYTES);
     for (size_t i = 0; i < TD_COUNT_OF(kinds); i++)
@@ -87,10 +86,9 @@ static td_status warm(cublasHandle_t handle, cudaStream_t lane, char *memory, td
 td_status td_blas_start(td_job *job, cudaMemPool_t pool) {
     td_error *error = &job->error;
     const td_cuda_stream *stream = td_cuda_stream_of(job);
-    shelf *own = &shelves[stream->base.device];
-    /* Each worker may be queueing a kernel. */
-    for (int wanted = TD_MIN(td_pool_threads(job->pool), MOST_HANDLES); own->count < wanted;
-         own->count++) {
+    handle_pool *own = &pools[stream->base.device];
+    int wanted = TD_MIN(td_pool_threads(job->pool), MOST_HANDLES); /* one for each worker */
+    for (; own->count < wanted; own->count++) {
         cublasHandle_t *handle = &own->handles[own->count];
         if (!*handle)
             TD_BLAS_TRY(error, cublasCreate, handle);

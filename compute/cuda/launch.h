@@ -13,42 +13,43 @@
 extern "C" {
 #endif
 
-/* Every kernel of the module, listed as it is loaded. */
+/* Every kernel of the module. Static constructors build the list, and context.c loads them all. */
 typedef struct td_entry_point {
     const void *kernel;
     struct td_entry_point *next;
 } td_entry_point;
 extern td_entry_point *td_entry_points;
 
+/* An operand's elements. */
 typedef struct {
     void *data; /* NULL when it is absent */
     td_dtype dtype;
 } td_elements;
 
-/* A kernel never traps, which would end every session on the GPU. It skips what it must refuse and
- * leaves a record, of which the first stands. */
+/* What a kernel found wrong with an operand; see operand_error.h. */
 typedef enum {
-    TD_NOT_REFUSED,
-    TD_BAD_INDEX,
-    TD_BAD_LABEL,
+    TD_OPERANDS_VALID,
+    TD_BAD_INDEX, /* `value` is the index, and `limit` the size of the axis */
+    TD_BAD_LABEL, /* `value` is the label, and `limit` the number of classes */
     TD_BAD_DIVISOR,
     TD_BAD_QUOTIENT, /* `value` is the dtype */
     TD_BAD_LOSS,     /* `value` has its bits */
     TD_BAD_GRADIENT, /* `value` is its place among them */
     TD_BAD_UPDATE,   /* `value` is the parameter, and `limit` the place among its operands */
     TD_BAD_VARIABLE, /* `value` is its place among them */
-} td_refusal_kind;
+} td_operand_error_kind;
 
 typedef struct {
-    int kind;
+    int kind; /* a td_operand_error_kind, as an int for atomicCAS */
     const struct td_node *node;
     int64_t value, limit;
-} td_refusal;
+} td_operand_error;
 
+/* Where a kernel reports, and the node that it names as the culprit. */
 typedef struct {
-    td_refusal *record; /* NULL if nothing can be refused */
+    td_operand_error *record; /* NULL if the kernel is not to check */
     const struct td_node *node;
-} td_alarm;
+} td_error_sink;
 
 /* Nested loops, outermost first, and how far each step moves in up to three operands. */
 #define TD_GRID_AXES 16
@@ -70,6 +71,7 @@ enum { TD_LINK_INPUTS = 12, TD_LINKS = 24 };
 /* Where an operand is, if it is not an input: in the link before, or in a numbered register. */
 enum { TD_FROM_PREVIOUS = TD_LINK_INPUTS, TD_FROM_REGISTER };
 
+/* One formula of a chain. */
 typedef struct {
     double alpha, beta;
     td_formula formula;
@@ -83,10 +85,10 @@ typedef struct {
     td_link links[TD_LINKS];
     td_elements inputs[TD_LINK_INPUTS], output; /* which may be one of the inputs */
     int64_t sizes[TD_MAX_RANK], strides[TD_LINK_INPUTS][TD_MAX_RANK];
-    td_alarm alarm;
+    td_error_sink errors;
     int64_t lowest; /* of the output's dtype, for a division that is checked */
 } td_chain_work;
-cudaError_t td_launch_chain(const td_chain_work *work, cudaStream_t lane);
+cudaError_t td_launch_chain(const td_chain_work *work, cudaStream_t stream);
 
 /* ---- movement.cu ---- */
 
@@ -98,7 +100,7 @@ typedef struct {
     int from_unit; /* if it is the smaller, each such unit is repeated to fill one of `to` */
     td_grid grid;  /* over `to` and `from` */
 } td_move_work;
-cudaError_t td_launch_move(const td_move_work *work, cudaStream_t lane);
+cudaError_t td_launch_move(const td_move_work *work, cudaStream_t stream);
 
 /* to[outer, count, width] = from[outer, indices[count], width], in such units. */
 typedef struct {
@@ -107,9 +109,9 @@ typedef struct {
     td_elements indices;
     int unit;
     int64_t outer, height, count, width;
-    td_alarm alarm;
+    td_error_sink errors;
 } td_gather_work;
-cudaError_t td_launch_gather(const td_gather_work *work, cudaStream_t lane);
+cudaError_t td_launch_gather(const td_gather_work *work, cudaStream_t stream);
 
 /* Each id is its place in `places`, plus each of its tuple's indices times that axis's stride. */
 typedef struct {
@@ -117,9 +119,9 @@ typedef struct {
     td_elements indices;
     td_grid places, tuple;
     bool from_end;
-    td_alarm alarm;
+    td_error_sink errors;
 } td_ids_work;
-cudaError_t td_launch_ids(const td_ids_work *work, cudaStream_t lane);
+cudaError_t td_launch_ids(const td_ids_work *work, cudaStream_t stream);
 
 /* ---- generate.cu ---- */
 
@@ -129,17 +131,17 @@ typedef struct {
     double real_start, real_step;
     uint64_t start, step;
 } td_range_work;
-cudaError_t td_launch_range(const td_range_work *work, cudaStream_t lane);
+cudaError_t td_launch_range(const td_range_work *work, cudaStream_t stream);
 
 typedef struct {
     td_elements output;
     const int64_t *key;
     int64_t count; /* of the numbers to draw; for a derived key, its index */
 } td_random_work;
-cudaError_t td_launch_key(const td_random_work *work, cudaStream_t lane);
-cudaError_t td_launch_draw(const td_random_work *work, cudaStream_t lane);
+cudaError_t td_launch_key(const td_random_work *work, cudaStream_t stream);
+cudaError_t td_launch_draw(const td_random_work *work, cudaStream_t stream);
 
-/* ---- rows.cu ---- */
+/* ---- reductions.cu ---- */
 
 typedef enum { TD_FOLD_SUM, TD_FOLD_MAX, TD_FOLD_MIN, TD_FOLD_PRODUCT, TD_FOLD_LAST } td_fold;
 
@@ -150,7 +152,7 @@ typedef struct {
     int64_t outer, length, inner, parts, part_length;
     int64_t divisor; /* or negative for none */
 } td_reduce_work;
-cudaError_t td_launch_reduce(const td_reduce_work *work, cudaStream_t lane);
+cudaError_t td_launch_reduce(const td_reduce_work *work, cudaStream_t stream);
 
 typedef enum {
     TD_ROW_SOFTMAX,
@@ -167,16 +169,16 @@ typedef struct {
     td_elements inputs[3], output;
     int64_t rows, length;
 } td_softmax_work;
-cudaError_t td_launch_softmax(const td_softmax_work *work, cudaStream_t lane);
+cudaError_t td_launch_softmax(const td_softmax_work *work, cudaStream_t stream);
 
 typedef struct {
     const int64_t *labels;
     int64_t *checked;
     int64_t count, classes, ignored;
     bool ignores;
-    td_alarm alarm;
+    td_error_sink errors;
 } td_labels_work;
-cudaError_t td_launch_labels(const td_labels_work *work, cudaStream_t lane);
+cudaError_t td_launch_labels(const td_labels_work *work, cudaStream_t stream);
 
 /* With `dy`, it gives gradients: `y` is then x's, and `statistics` has room for two per row. */
 typedef struct {
@@ -186,7 +188,7 @@ typedef struct {
     double epsilon;
     bool centered;
 } td_norm_work;
-cudaError_t td_launch_norm(const td_norm_work *work, cudaStream_t lane);
+cudaError_t td_launch_norm(const td_norm_work *work, cudaStream_t stream);
 
 /* ---- product.cu ---- */
 
@@ -197,7 +199,7 @@ typedef struct {
     int64_t depth, a_step, b_step;
     bool accumulate;
 } td_product_work;
-cudaError_t td_launch_product(const td_product_work *work, cudaStream_t lane);
+cudaError_t td_launch_product(const td_product_work *work, cudaStream_t stream);
 
 /* Lists each operand's address for every member of a batch, one list after another. */
 typedef struct {
@@ -205,7 +207,7 @@ typedef struct {
     char *bases[3];
     td_grid batch; /* in bytes */
 } td_addresses_work;
-cudaError_t td_launch_addresses(const td_addresses_work *work, cudaStream_t lane);
+cudaError_t td_launch_addresses(const td_addresses_work *work, cudaStream_t stream);
 
 /* ---- window.cu ---- */
 
@@ -227,7 +229,7 @@ typedef struct {
     td_elements from, other, to;
     int64_t batch, groups, channels; /* in each group; only patches have more than one */
 } td_window_work;
-cudaError_t td_launch_window(const td_window_work *work, cudaStream_t lane);
+cudaError_t td_launch_window(const td_window_work *work, cudaStream_t stream);
 
 /* ---- sparse.cu ---- */
 
@@ -244,7 +246,7 @@ typedef struct {
     td_placed_row *room;
     int64_t count;
 } td_sort_work;
-cudaError_t td_launch_sort(const td_sort_work *work, cudaStream_t lane);
+cudaError_t td_launch_sort(const td_sort_work *work, cudaStream_t stream);
 
 /* Rows of `values`, with their ids in order. Those outside [0, height) are skipped.
  *
@@ -259,14 +261,14 @@ typedef struct {
     void *batches; /* TD_BATCH_BYTES for every four columns; NULL if there are none */
 } td_sorted_rows;
 enum { TD_BATCH_BYTES = 4 * sizeof(double) };
-cudaError_t td_launch_batches(const td_sorted_rows *rows, cudaStream_t lane);
+cudaError_t td_launch_batches(const td_sorted_rows *rows, cudaStream_t stream);
 
 /* Folds rows into a table. */
 typedef struct {
     td_sorted_rows rows;
     td_elements table;
 } td_scatter_work;
-cudaError_t td_launch_scatter(const td_scatter_work *work, cudaStream_t lane);
+cudaError_t td_launch_scatter(const td_scatter_work *work, cudaStream_t stream);
 
 typedef struct {
     td_sorted_rows rows;
@@ -274,7 +276,7 @@ typedef struct {
     int64_t *ids;
     td_elements merged;
 } td_merge_work;
-cudaError_t td_launch_merge(const td_merge_work *work, cudaStream_t lane);
+cudaError_t td_launch_merge(const td_merge_work *work, cudaStream_t stream);
 
 /* ---- optimizer.cu ---- */
 
@@ -298,16 +300,16 @@ typedef struct {
     int64_t first_gradient;
     td_tile_sum *sums;
 } td_squares_work;
-cudaError_t td_launch_squares(const td_squares_work *work, cudaStream_t lane);
+cudaError_t td_launch_squares(const td_squares_work *work, cudaStream_t stream);
 
 typedef struct {
     const td_tile_sum *sums;
     int64_t count;
     const double *loss;
     double *norm;
-    td_alarm alarm;
+    td_error_sink errors;
 } td_total_work;
-cudaError_t td_launch_total(const td_total_work *work, cudaStream_t lane);
+cudaError_t td_launch_total(const td_total_work *work, cudaStream_t stream);
 
 /* Works the rule out from factors that are on the device. It has no states if no step is due, or if
  * it is for a trial that td_update_stays_finite makes needless. */
@@ -319,30 +321,30 @@ typedef struct {
     int64_t repeats; /* see td_most_repeats */
     td_update_rule *rule;
 } td_rule_work;
-cudaError_t td_launch_rule(const td_rule_work *work, cudaStream_t lane);
+cudaError_t td_launch_rule(const td_rule_work *work, cudaStream_t stream);
 
 typedef struct {
     td_elements states[TD_MAX_STATES];
     td_elements half; /* of which the weights among those are the master copy, or absent */
 } td_parameter_elements;
 
-/* Either all the weights are float64, or none is. With an alarm it is a trial, and writes nothing.
+/* Either all the weights are float64, or none is. With `errors` it is a trial, and writes nothing.
  */
 typedef struct {
     const td_update_rule *rule;
     td_gradient_list list;
     td_parameter_elements parameters[TD_TENSORS_PER_LAUNCH];
     int64_t first_parameter;
-    td_alarm alarm;
+    td_error_sink errors;
 } td_update_work;
-cudaError_t td_launch_update(const td_update_work *work, cudaStream_t lane);
+cudaError_t td_launch_update(const td_update_work *work, cudaStream_t stream);
 
 typedef struct {
     const td_update_rule *rule;
     td_sorted_rows rows;
     td_parameter_elements table;
 } td_update_rows_work;
-cudaError_t td_launch_update_rows(const td_update_rows_work *work, cudaStream_t lane);
+cudaError_t td_launch_update_rows(const td_update_rows_work *work, cudaStream_t stream);
 
 /* A trial takes each row by itself, so it needs no sort. */
 typedef struct {
@@ -351,18 +353,18 @@ typedef struct {
     td_elements rows;
     int64_t count, width, height;
     td_parameter_elements table;
-    td_alarm alarm;
+    td_error_sink errors;
 } td_try_rows_work;
-cudaError_t td_launch_try_rows(const td_try_rows_work *work, cudaStream_t lane);
+cudaError_t td_launch_try_rows(const td_try_rows_work *work, cudaStream_t stream);
 
 /* The list is of variables' new values. An old one is absent unless it has the same type. */
 typedef struct {
     td_gradient_list list;
     td_elements old[TD_TENSORS_PER_LAUNCH];
     int64_t first_variable;
-    td_alarm alarm;
+    td_error_sink errors;
 } td_finite_work;
-cudaError_t td_launch_finite(const td_finite_work *work, cudaStream_t lane);
+cudaError_t td_launch_finite(const td_finite_work *work, cudaStream_t stream);
 
 #ifdef __cplusplus
 }

@@ -1,22 +1,36 @@
-/* The module's entry and its devices. A device is left alone until a session first uses it, since a
- * context takes hundreds of megabytes there. */
+/* The CUDA module's entry: the table through which the engine reaches it (compute/core/device.h).
+ *
+ * Its files, of which each calls only those before it:
+ *
+ *   errors         statuses from CUDA's results, and fatal faults
+ *   cleanup        deferred frees, and the thread that notices when the GPUs are idle
+ *   stream         a session's CUDA streams, and waiting for an event
+ *   blas, context  what all sessions share on a GPU
+ *   stream_pool    opening and closing streams, and giving idle memory back
+ *   transfer       copies to and from the host
+ *   memory         allocating and freeing tensors
+ *   recording      CUDA graphs
+ *   operand_error  how a kernel reports a bad operand
+ *   kernels/       the host half of each kernel; launch.h joins it to the half in kernels/device/
+ *   nccl/          a group's collectives between GPUs */
 #include "compute/collective/devices.h"
-#include "compute/cuda/janitor.h"
+#include "compute/cuda/cleanup.h"
+#include "compute/cuda/memory.h"
+#include "compute/cuda/operand_error.h"
+#include "compute/cuda/recording.h"
+#include "compute/cuda/stream.h"
+#include "compute/cuda/stream_pool.h"
+#include "compute/cuda/transfer.h"
 
-#include <pthread.h>
-
-typedef struct {
-    pthread_mutex_t starting;
-    _Atomic(cudaMemPool_t) pool;
-    bool is_ready;
-} device;
-
+extern const td_device_module td_cuda_module;
 TD_DECLARE_TABLE(td_cuda_tables);
-/* At NULL in a build without nccl/. */
+/* Its address is NULL in a build without nccl/. */
 extern const td_device_network td_nccl_network __attribute__((weak));
 
-td_entry_point *td_entry_points;
-static device devices[TD_MOST_DEVICES];
+static void trim(void) {
+    td_cuda_trim_memory_pools();
+    td_cuda_trim_closed_streams();
+}
 
 static td_status start(int *count, td_error *error) {
     cudaError_t result = cudaGetDeviceCount(count);
@@ -26,68 +40,19 @@ static td_status start(int *count, td_error *error) {
         return TD_FAIL(error, TD_UNAVAILABLE, "the NVIDIA driver cannot be used: %s",
                        cudaGetErrorString(result));
     *count = TD_MIN(*count, TD_MOST_DEVICES);
-    for (int i = 0; i < *count; i++)
-        pthread_mutex_init(&devices[i].starting, NULL);
     if (td_cuda_module.network)
         td_cuda_module.network->start();
-    return td_janitor_start(error);
+    return td_cleanup_start(trim, error);
 }
 
 static void stop(void) {
     if (td_cuda_module.network)
         td_cuda_module.network->stop();
-    td_janitor_stop();
+    td_cleanup_stop();
 }
 
-static td_status trim_pool(int index, td_error *error) {
-    TD_CUDA_TRY(error, cudaSetDevice, index);
-    TD_TRY(td_cuda_observe_streams(index, error));
-    TD_CUDA_TRY(error, cudaMemPoolTrimTo, devices[index].pool, 0);
-    return TD_OK;
-}
-
-void td_cuda_trim_pools(void) {
-    td_error unheard;
-    for (int i = 0; i < TD_MOST_DEVICES; i++)
-        if (devices[i].pool)
-            trim_pool(i, &unheard);
-}
-
-/* A kernel that is loaded on first use may have to wait for every other session's work. So they are
- * loaded now, while the device has no other. */
-static td_status start_device(td_job *job, device *own) {
-    td_error *error = &job->error;
-    for (const td_entry_point *entry = td_entry_points; entry; entry = entry->next) {
-        struct cudaFuncAttributes attributes;
-        TD_CUDA_TRY(error, cudaFuncGetAttributes, &attributes, entry->kernel);
-    }
-    cudaMemPool_t pool = own->pool;
-    if (!pool)
-        TD_TRY(td_cuda_create_pool(job->stream->device, &pool, error));
-    own->pool = pool;
-    TD_TRY(td_blas_start(job, pool));
-    own->is_ready = true;
-    return TD_OK;
-}
-
-td_status td_cuda_start_device(td_job *job, cudaMemPool_t *pool) {
-    device *own = &devices[job->stream->device];
-    pthread_mutex_lock(&own->starting);
-    td_status status = own->is_ready ? TD_OK : start_device(job, own);
-    pthread_mutex_unlock(&own->starting);
-    *pool = own->pool;
-    return status;
-}
-
-static td_status queue(const td_kernel *kernel, td_call *call) {
-    if (call->op->flags & TD_OP_EFFECT)
-        return td_kernel_run(kernel, call); /* A collective parks, so it may not hold a handle. */
-    td_cuda_stream *stream = td_cuda_stream_of(call->job);
-    stream->blas = td_blas_borrow(stream->base.device);
-    td_status status = td_kernel_run(kernel, call);
-    td_blas_return(stream->base.device, stream->blas);
-    stream->blas = NULL;
-    return status;
+static td_status open_stream(td_job *job, int device) {
+    return td_cuda_open(&td_cuda_module, job, device);
 }
 
 const td_device_module td_cuda_module = {
@@ -98,18 +63,17 @@ const td_device_module td_cuda_module = {
     .stream_bytes = TD_PINNED_BYTES,
     .start = start,
     .stop = stop,
-    .open = td_cuda_open,
+    .open = open_stream,
     .close = td_cuda_close,
     .check_health = td_cuda_check_health,
     .allocate = td_cuda_allocate,
     .free = td_cuda_free,
-    .queue = queue,
     .upload = td_cuda_upload,
     .download = td_cuda_download,
     .copy = td_cuda_copy,
     .wait = td_cuda_wait,
-    .verdict = td_cuda_verdict,
+    .take_operand_error = td_cuda_take_operand_error,
     .record = td_cuda_record,
     .replay = td_cuda_replay,
-    .forget = td_cuda_forget,
+    .free_recording = td_cuda_free_recording,
 };

@@ -1,64 +1,49 @@
-/* Copies to and from a device, and waiting for it. Transfers go through a ring of pinned buffers,
- * so that the host fills or empties one while the device works on another. */
+/* CUDA copies asynchronously only to and from pinned memory, so transfers go through the stream's
+ * ring of staging buffers. The host fills or empties one while the device works on another.
+ *
+ * Transfers take room from the current buffer until it is full. An event is then recorded behind
+ * them, and the ring moves on; a buffer is reused once its event has come. A download's bytes reach
+ * their tensor only then, or when the whole stream is waited for. */
+#include "compute/cuda/transfer.h"
+
 #include "compute/core/rounding.h"
-#include "compute/cuda/stream.h"
 
 #include <string.h>
 
-/* Parking and waking cost tens of microseconds, which is as long as many graphs run. */
-#define SPIN_NS 1000000
-
-typedef struct {
-    td_job *job;
-    cudaEvent_t event;
-} waiting;
-
-static td_status block_on_event(void *context) {
-    const waiting *wait = context;
-    TD_CUDA_TRY(&wait->job->error, cudaSetDevice, wait->job->stream->device);
-    TD_CUDA_TRY(&wait->job->error, cudaEventSynchronize, wait->event);
-    return TD_OK;
+static void finish_downloads(const td_staging *buffer) {
+    for (size_t i = 0; i < buffer->download_count; i++)
+        memcpy(buffer->downloads[i].to, buffer->downloads[i].from, buffer->downloads[i].bytes);
 }
 
-/* An event also tells of a fault, which a host function in the stream would not. */
-td_status td_cuda_await_event(td_job *job, cudaEvent_t event) {
-    uint64_t end = td_now() + SPIN_NS;
-    do {
-        cudaError_t result = cudaEventQuery(event);
-        if (result != cudaErrorNotReady)
-            return td_cuda_check(&job->error, "cudaEventQuery", result);
-        cudaGetLastError(); /* That was no failure, and must not pass for a later call's. */
-    } while (td_pool_backlog(job->pool) == 0 && td_now() < end);
-    waiting wait = {job, event};
-    td_status status = td_job_block(job, block_on_event, &wait);
-    /* Without a thread to spare, this one waits: memory is about to be reused. */
-    return status == TD_RESOURCE_EXHAUSTED ? block_on_event(&wait) : status;
+static void reset(td_staging *buffer) {
+    buffer->used = buffer->download_count = 0;
 }
 
-static void empty(td_staging *buffer, bool arrived) {
-    for (size_t i = 0; arrived && i < buffer->landing_count; i++)
-        memcpy(buffer->landings[i].to, buffer->landings[i].from, buffer->landings[i].bytes);
-    buffer->used = buffer->landing_count = 0;
+static bool can_take(const td_staging *buffer, cudaStream_t cuda_stream, size_t bytes) {
+    return buffer->used == 0 ||
+           (buffer->cuda_stream == cuda_stream && bytes <= TD_STAGING_BYTES - buffer->used &&
+            buffer->download_count < TD_DOWNLOADS_PER_BUFFER);
 }
 
-/* The buffer that has room for a transfer on `lane`. */
-static td_status find_room(td_job *job, cudaStream_t lane, size_t bytes, td_staging **found) {
+/* The buffer that has room for a transfer on `cuda_stream`. */
+static td_status find_room(td_job *job, cudaStream_t cuda_stream, size_t bytes,
+                           td_staging **found) {
     td_cuda_stream *stream = td_cuda_stream_of(job);
     td_staging *buffer = &stream->staging[stream->filling];
     TD_TRY(td_cuda_enter(job));
-    if (buffer->used > 0 && (buffer->lane != lane || bytes > TD_STAGING_BYTES - buffer->used ||
-                             buffer->landing_count == TD_LANDINGS)) {
-        TD_CUDA_TRY(&job->error, cudaEventRecord, buffer->drained, buffer->lane);
+    if (!can_take(buffer, cuda_stream, bytes)) {
+        TD_CUDA_TRY(&job->error, cudaEventRecord, buffer->drained, buffer->cuda_stream);
         size_t next = (stream->filling + 1) % TD_STAGING_BUFFERS;
         buffer = &stream->staging[next];
         if (buffer->used > 0) {
             TD_TRY(td_cuda_await_event(job, buffer->drained));
-            empty(buffer, true);
+            finish_downloads(buffer);
+            reset(buffer);
             TD_TRY(td_cuda_enter(job));
         }
         stream->filling = next;
     }
-    buffer->lane = lane;
+    buffer->cuda_stream = cuda_stream;
     *found = buffer;
     return TD_OK;
 }
@@ -69,16 +54,17 @@ static char *take_room(td_staging *buffer, size_t bytes) {
     return room;
 }
 
-td_status td_cuda_upload_on(td_job *job, cudaStream_t lane, void *to, const void *from,
+td_status td_cuda_upload_on(td_job *job, cudaStream_t cuda_stream, void *to, const void *from,
                             size_t bytes) {
     for (size_t done = 0; done < bytes; done += TD_STAGING_BYTES) {
         size_t part = TD_MIN(bytes - done, TD_STAGING_BYTES);
         td_staging *buffer = NULL;
-        TD_TRY(done ? td_job_poll(job) : TD_OK);
-        TD_TRY(find_room(job, lane, part, &buffer));
+        if (done > 0)
+            TD_TRY(td_job_poll(job));
+        TD_TRY(find_room(job, cuda_stream, part, &buffer));
         void *pinned = memcpy(take_room(buffer, part), (const char *)from + done, part);
         TD_CUDA_TRY(&job->error, cudaMemcpyAsync, (char *)to + done, pinned, part,
-                    cudaMemcpyHostToDevice, lane);
+                    cudaMemcpyHostToDevice, cuda_stream);
     }
     return TD_OK;
 }
@@ -88,18 +74,18 @@ td_status td_cuda_upload(td_job *job, void *to, const void *from, size_t bytes) 
 }
 
 td_status td_cuda_download(td_job *job, void *to, const void *from, size_t bytes) {
-    cudaStream_t lane = td_cuda_stream_of(job)->work;
+    cudaStream_t cuda_stream = td_cuda_stream_of(job)->work;
     for (size_t done = 0; done < bytes; done += TD_STAGING_BYTES) {
         size_t part = TD_MIN(bytes - done, TD_STAGING_BYTES);
         td_staging *buffer = NULL;
-        TD_TRY(done ? td_job_poll(job) : TD_OK);
-        TD_TRY(find_room(job, lane, part, &buffer));
+        if (done > 0)
+            TD_TRY(td_job_poll(job));
+        TD_TRY(find_room(job, cuda_stream, part, &buffer));
         void *pinned = take_room(buffer, part);
         TD_CUDA_TRY(&job->error, cudaMemcpyAsync, pinned, (const char *)from + done, part,
-                    cudaMemcpyDeviceToHost, lane);
-        buffer->landings[buffer->landing_count].to = (char *)to + done;
-        buffer->landings[buffer->landing_count].from = pinned;
-        buffer->landings[buffer->landing_count++].bytes = part;
+                    cudaMemcpyDeviceToHost, cuda_stream);
+        buffer->downloads[buffer->download_count++] =
+            (td_pending_download){(char *)to + done, pinned, part};
     }
     return TD_OK;
 }
@@ -109,7 +95,7 @@ td_status td_cuda_copy(td_job *job, void *to, const void *from, size_t bytes) {
         return TD_OK;
     TD_TRY(td_cuda_enter(job));
     TD_CUDA_TRY(&job->error, cudaMemcpyAsync, to, from, bytes, cudaMemcpyDeviceToDevice,
-                td_cuda_stream_of(job)->lane);
+                td_cuda_stream_of(job)->current);
     return TD_OK;
 }
 
@@ -125,8 +111,11 @@ td_status td_cuda_wait(td_job *job) {
     if (stream->queued == 0)
         return TD_OK;
     td_status status = await_work(job);
-    for (size_t i = 0; i < TD_STAGING_BUFFERS; i++)
-        empty(&stream->staging[i], status == TD_OK);
+    for (size_t i = 0; i < TD_STAGING_BUFFERS; i++) {
+        if (status == TD_OK)
+            finish_downloads(&stream->staging[i]);
+        reset(&stream->staging[i]);
+    }
     if (status == TD_OK)
         stream->queued = 0;
     return status;

@@ -19,7 +19,7 @@ target_include_directories(td_standin SYSTEM PUBLIC
 
 # One unit for all kernels, since most of the time goes into the headers. A misaligned access, which
 # a GPU does not survive, traps here too.
-file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/compute/cuda/kernels/*.cu)
+file(GLOB kernels CONFIGURE_DEPENDS ${PROJECT_SOURCE_DIR}/compute/cuda/kernels/device/*.cu)
 list(TRANSFORM kernels REPLACE "(.+)" "#include \"\\1\"\n")
 string(JOIN "" unit "#include \"tests/gpu/standin/language.h\"\n" ${kernels})
 file(CONFIGURE OUTPUT kernels.cc CONTENT "${unit}")

@@ -106,7 +106,7 @@ static td_status run_elementwise(td_call *call) {
         work.inputs[i] = td_elements_of(td_input(call, i));
     if (state->checks_divisor) {
         td_integer_range divisor = td_range_of_input(call, DIVISOR, state->divisor);
-        work.alarm = td_alarm_unless(call, is_safe_divisor(work.links[0].formula, divisor));
+        work.errors = td_error_sink_unless(call, is_safe_divisor(work.links[0].formula, divisor));
     }
     TD_LAUNCH(call, td_launch_chain, &work);
     return TD_OK;

@@ -1,9 +1,13 @@
-/* What the host halves of kernels share. One of them only queues work on its stream's `lane`: it
- * never waits, allocates or polls, so that it can be recorded. */
+/* What the host halves of kernels share.
+ *
+ * A kernel's `prepare` reads the attributes and the operands' types, and calls no CUDA function.
+ * Its `run` adds the operands' addresses to make a description from launch.h, and queues that on
+ * its stream's `current` CUDA stream. It never waits, allocates or polls, so it can be recorded. */
 #pragma once
 
 #include "compute/core/kernel.h"
-#include "compute/cuda/stream.h"
+#include "compute/cuda/operand_error.h"
+#include "compute/cuda/transfer.h"
 #include "compute/ops/common/epilogue.h"
 #include "compute/ops/common/loops.h"
 #include "compute/ops/shape/strided.h"
@@ -17,33 +21,21 @@
 #define TD_LAUNCH(call, launcher, work)                                                            \
     do {                                                                                           \
         TD_TRY(td_cuda_enter((call)->job));                                                        \
-        TD_CUDA_TRY((call)->error, launcher, work, td_cuda_stream_of((call)->job)->lane);          \
+        TD_CUDA_TRY((call)->error, launcher, work, td_cuda_stream_of((call)->job)->current);       \
     } while (0)
 
 static inline td_elements td_elements_of(const td_tensor *tensor) {
     return tensor ? (td_elements){tensor->data, tensor->dtype} : (td_elements){0};
 }
 
+/* The elements from `first` on. */
 static inline td_elements td_elements_from(td_elements all, int64_t first) {
     if (all.data)
         all.data = (char *)all.data + (first * (int64_t)td_dtype_size(all.dtype));
     return all;
 }
 
-/* For a kernel that checks its operands on the GPU. The job waits for the outcome before it
- * succeeds, unless the host knows that they are valid. A recording is replayed on other operands,
- * so there that knowledge counts for nothing. */
-static inline td_alarm td_alarm_unless(const td_call *call, bool is_known_valid) {
-    td_cuda_stream *stream = td_cuda_stream_of(call->job);
-    if (!is_known_valid || stream->lane != stream->work)
-        stream->base.may_refuse = true;
-    return (td_alarm){stream->refusal, call->node};
-}
-
-static inline td_alarm td_alarm_for(const td_call *call) {
-    return td_alarm_unless(call, false);
-}
-
+/* Adds an innermost loop, with its stride in each of three operands. */
 static inline void td_grid_append(td_grid *grid, int64_t size, int64_t first, int64_t second,
                                   int64_t third) {
     grid->strides[0][grid->rank] = first;

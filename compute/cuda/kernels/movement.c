@@ -111,7 +111,7 @@ static td_status run_gather(td_call *call) {
         .outer = state->outer,
         .height = state->height,
         .count = td_tensor_count(indices),
-        .alarm = td_alarm_unless(call, td_range_fits_axis(range, state->height, true))};
+        .errors = td_error_sink_unless(call, td_range_fits_axis(range, state->height, true))};
     work.unit = widest_unit((uintptr_t)work.to | (uintptr_t)work.from | (uint64_t)state->row_bytes);
     work.width = state->row_bytes / work.unit;
     TD_LAUNCH(call, td_launch_gather, &work);
@@ -168,8 +168,8 @@ static td_status run_ids(td_call *call) {
     td_ids_work work = state->work;
     work.ids = td_output(call, 0)->data;
     work.indices = td_elements_of(td_input(call, 0));
-    work.alarm =
-        td_alarm_unless(call, td_range_fits_axis(range, state->shortest_axis, work.from_end));
+    work.errors =
+        td_error_sink_unless(call, td_range_fits_axis(range, state->shortest_axis, work.from_end));
     TD_LAUNCH(call, td_launch_ids, &work);
     return TD_OK;
 }

@@ -23,7 +23,7 @@ static size_t norm_workspace(td_call *call) {
 
 static td_status gradient_norm(td_call *call) {
     td_total_work total = {call->workspace, 0, td_input(call, 0)->data, td_output(call, 0)->data,
-                           td_alarm_for(call)};
+                           td_error_sink_for(call)};
     for (size_t next = 1; next < call->input_count;) {
         td_squares_work work = {.first_gradient = (int64_t)next - 1,
                                 .sums = (td_tile_sum *)call->workspace + total.count};
@@ -39,7 +39,7 @@ static td_status gradient_norm(td_call *call) {
 static td_status check_finite(td_call *call) {
     size_t count = call->input_count / 2;
     for (size_t next = 0; next < count;) {
-        td_finite_work work = {.first_variable = (int64_t)next, .alarm = td_alarm_for(call)};
+        td_finite_work work = {.first_variable = (int64_t)next, .errors = td_error_sink_for(call)};
         for (; next < count && work.list.count < TD_TENSORS_PER_LAUNCH; next++) {
             const td_tensor *after = td_input(call, next), *before = td_input(call, count + next);
             if (before->dtype == after->dtype && td_shape_equal(&before->shape, &after->shape))
@@ -121,7 +121,7 @@ static td_status update_or_try(td_call *call) {
     for (size_t next = 0; next < in.parameter_count;) {
         td_update_work work = {call->workspace, .first_parameter = (int64_t)next};
         if (is_trial(call))
-            work.alarm = td_alarm_for(call);
+            work.errors = td_error_sink_for(call);
         for (; next < in.parameter_count && work.list.count < TD_TENSORS_PER_LAUNCH; next++) {
             work.parameters[work.list.count] = elements_of_parameter(call, &in, next);
             add_gradient(&work.list, in.gradients[next], TD_UPDATE_TILE);
@@ -156,7 +156,7 @@ static td_status try_rows(td_call *call) {
                              .width = td_shape_product(shape, 1, shape->rank),
                              .height = in.operands[TD_WEIGHTS]->shape.sizes[0],
                              .table = elements_of_parameter(call, &in, 0),
-                             .alarm = td_alarm_for(call)};
+                             .errors = td_error_sink_for(call)};
     TD_LAUNCH(call, td_launch_try_rows, &work);
     return TD_OK;
 }

@@ -1,12 +1,19 @@
-/* Products on cuBLAS. What it cannot describe, such as integers, goes to a plain kernel. */
+/* Products on cuBLAS. What it cannot describe, such as integers, goes to a plain kernel.
+ *
+ * A product's loops become one column-major GEMM, a batch of them, and the terms: batch loops that
+ * do not move in the result, and so are summed. A batch of one loop is one strided call. A deeper
+ * one is one call with lists of addresses if those are aligned, and otherwise a strided call along
+ * its longest loop for each point of the others. Each term is a further call that accumulates,
+ * unless there are enough of them to be worth packing into the depth. */
 #include "compute/ops/math/product.h"
 #include "compute/core/rounding.h"
+#include "compute/cuda/blas.h"
 #include "compute/cuda/kernels/kernel.h"
 
 #include <assert.h>
 #include <limits.h>
 
-#define MOST_CALLS 256
+#define MOST_CALLS 256 /* to cuBLAS, for one product */
 #define FEWEST_PACKED_TERMS 4
 #define MOST_PACKED ((int64_t)1 << 28) /* elements of one operand */
 #define WORKSPACE_ALIGNMENT 256
@@ -31,6 +38,7 @@ typedef struct {
     td_grid batch, terms;
 } gemm;
 
+/* Drops a loop of one step, and merges it with the grid's last if all operands walk them as one. */
 static void append_loop(td_grid *grid, const td_loops *loops, int loop) {
     const td_access *of = loops->operands;
     int64_t size = loops->sizes[loop];
@@ -50,6 +58,7 @@ static void split_batch(const td_loops *loops, td_grid *batch, td_grid *terms) {
         append_loop(loops->operands[TD_Y].strides[loop] ? batch : terms, loops, loop);
 }
 
+/* Whether the operand is stored with its columns along the loop `down`, as cuBLAS wants it. */
 static bool describe_as(const td_loops *loops, int operand, int down, int across,
                         cublasOperation_t operation, matrix *described) {
     int64_t height = loops->sizes[down];
@@ -64,39 +73,40 @@ static bool describe(const td_loops *loops, int operand, int down, int across, m
 }
 
 /* `m` is the loop along which the result is adjacent. */
-static bool arrange_along(const td_loops *loops, int m, gemm *call) {
+static bool arrange_along(const td_loops *loops, int m, gemm *shape) {
     int n = TD_ROWS + TD_COLUMNS - m;
-    call->m = (int)loops->sizes[m];
-    call->n = (int)loops->sizes[n];
-    call->k = (int)loops->sizes[TD_DEPTH];
-    return describe_as(loops, TD_Y, m, n, CUBLAS_OP_N, &call->result) &&
-           describe(loops, m == TD_ROWS ? TD_A : TD_B, m, TD_DEPTH, &call->left) &&
-           describe(loops, m == TD_ROWS ? TD_B : TD_A, TD_DEPTH, n, &call->right);
+    shape->m = (int)loops->sizes[m];
+    shape->n = (int)loops->sizes[n];
+    shape->k = (int)loops->sizes[TD_DEPTH];
+    return describe_as(loops, TD_Y, m, n, CUBLAS_OP_N, &shape->result) &&
+           describe(loops, m == TD_ROWS ? TD_A : TD_B, m, TD_DEPTH, &shape->left) &&
+           describe(loops, m == TD_ROWS ? TD_B : TD_A, TD_DEPTH, n, &shape->right);
 }
 
-static bool arrange(const td_loops *loops, gemm *call) {
-    *call = (gemm){0};
+/* False if cuBLAS cannot compute it. */
+static bool arrange(const td_loops *loops, gemm *shape) {
+    *shape = (gemm){0};
     if (td_loops_are_empty(loops))
         return false;
     for (int loop = 0; loop < loops->fixed; loop++)
         if (loops->sizes[loop] > INT_MAX)
             return false;
-    split_batch(loops, &call->batch, &call->terms);
-    return td_grid_count(&call->batch) <= INT_MAX &&
-           (arrange_along(loops, TD_COLUMNS, call) || arrange_along(loops, TD_ROWS, call));
+    split_batch(loops, &shape->batch, &shape->terms);
+    return td_grid_count(&shape->batch) <= INT_MAX &&
+           (arrange_along(loops, TD_COLUMNS, shape) || arrange_along(loops, TD_ROWS, shape));
 }
 
-static int64_t library_bytes(const gemm *call) {
-    int64_t outputs = (int64_t)call->m * call->n * td_grid_count(&call->batch);
+static int64_t library_bytes(const gemm *shape) {
+    int64_t outputs = (int64_t)shape->m * shape->n * td_grid_count(&shape->batch);
     return TD_MIN(TD_MAX(outputs * WORKSPACE_PER_OUTPUT, LEAST_WORKSPACE), MOST_WORKSPACE);
 }
 
 size_t td_cuda_multiplication_workspace(const td_loops *loops) {
-    gemm call;
-    if (!arrange(loops, &call))
+    gemm shape;
+    if (!arrange(loops, &shape))
         return 0;
-    size_t addresses = call.batch.rank > 1 ? 3 * (size_t)td_grid_count(&call.batch) : 0;
-    return WORKSPACE_ALIGNMENT + (size_t)library_bytes(&call) + (addresses * sizeof(void *));
+    size_t addresses = shape.batch.rank > 1 ? 3 * (size_t)td_grid_count(&shape.batch) : 0;
+    return WORKSPACE_ALIGNMENT + (size_t)library_bytes(&shape) + (addresses * sizeof(void *));
 }
 
 static td_elements start_of(const td_multiplication *product, int operand) {
@@ -121,10 +131,13 @@ static td_status multiply_plainly(td_call *call, const td_multiplication *produc
 
 /* Moves the operands to one point of a grid. */
 static void advance(td_elements *operands, const td_grid *grid, int64_t index) {
-    for (int axis = grid->rank - 1; axis >= 0; index /= grid->sizes[axis--])
+    for (int axis = grid->rank - 1; axis >= 0; axis--) {
+        int64_t step = index % grid->sizes[axis];
         for (int operand = TD_A; operand <= TD_Y; operand++)
-            operands[operand] = td_elements_from(
-                operands[operand], index % grid->sizes[axis] * grid->strides[operand][axis]);
+            operands[operand] =
+                td_elements_from(operands[operand], step * grid->strides[operand][axis]);
+        index /= grid->sizes[axis];
+    }
 }
 
 static bool can_list(const gemm *shape, const td_elements *operands) {
@@ -164,45 +177,68 @@ static td_status list_addresses(td_call *call, const gemm *shape, const td_eleme
     return TD_OK;
 }
 
-static td_status call_library(td_call *call, const gemm *g, const td_elements *operands,
-                              bool accumulate, char **addresses) {
+static td_status call_library(td_call *call, cublasHandle_t handle, const gemm *shape,
+                              const td_elements *operands, bool accumulate, char **addresses) {
     static const cudaDataType types[] = {[TD_FLOAT16] = CUDA_R_16F,
                                          [TD_BFLOAT16] = CUDA_R_16BF,
                                          [TD_FLOAT32] = CUDA_R_32F,
                                          [TD_FLOAT64] = CUDA_R_64F};
     static const float floats[] = {0, 1};
     static const double doubles[] = {0, 1};
-    const td_cuda_stream *stream = td_cuda_stream_of(call->job);
     cudaDataType type = types[operands[TD_Y].dtype];
     bool is_double = type == CUDA_R_64F;
     const void *alpha = is_double ? (const void *)&doubles[1] : &floats[1];
     const void *beta = is_double ? (const void *)&doubles[accumulate] : &floats[accumulate];
     cublasComputeType_t precision = is_double ? CUBLAS_COMPUTE_64F : CUBLAS_COMPUTE_32F;
-    if (type == CUDA_R_32F && stream->base.tf32)
+    if (type == CUDA_R_32F && call->job->stream->tf32)
         precision = CUBLAS_COMPUTE_32F_FAST_TF32;
-    int count = (int)td_grid_count(&g->batch), left = g->left.operand, right = g->right.operand;
+    int count = (int)td_grid_count(&shape->batch), left = shape->left.operand,
+        right = shape->right.operand;
 
-    if (g->batch.rank == 0) {
-        TD_BLAS_TRY(call->error, cublasGemmEx, stream->blas, g->left.operation, g->right.operation,
-                    g->m, g->n, g->k, alpha, operands[left].data, type, g->left.leading,
-                    operands[right].data, type, g->right.leading, beta, operands[TD_Y].data, type,
-                    g->result.leading, precision, CUBLAS_GEMM_DEFAULT);
-    } else if (g->batch.rank == 1) {
-        TD_BLAS_TRY(call->error, cublasGemmStridedBatchedEx, stream->blas, g->left.operation,
-                    g->right.operation, g->m, g->n, g->k, alpha, operands[left].data, type,
-                    g->left.leading, g->batch.strides[left][0], operands[right].data, type,
-                    g->right.leading, g->batch.strides[right][0], beta, operands[TD_Y].data, type,
-                    g->result.leading, g->batch.strides[TD_Y][0], count, precision,
+    if (shape->batch.rank == 0) {
+        TD_BLAS_TRY(call->error, cublasGemmEx, handle, shape->left.operation,
+                    shape->right.operation, shape->m, shape->n, shape->k, alpha,
+                    operands[left].data, type, shape->left.leading, operands[right].data, type,
+                    shape->right.leading, beta, operands[TD_Y].data, type, shape->result.leading,
+                    precision, CUBLAS_GEMM_DEFAULT);
+    } else if (shape->batch.rank == 1) {
+        TD_BLAS_TRY(call->error, cublasGemmStridedBatchedEx, handle, shape->left.operation,
+                    shape->right.operation, shape->m, shape->n, shape->k, alpha,
+                    operands[left].data, type, shape->left.leading, shape->batch.strides[left][0],
+                    operands[right].data, type, shape->right.leading,
+                    shape->batch.strides[right][0], beta, operands[TD_Y].data, type,
+                    shape->result.leading, shape->batch.strides[TD_Y][0], count, precision,
                     CUBLAS_GEMM_DEFAULT);
     } else {
-        TD_TRY(list_addresses(call, g, operands, addresses));
+        TD_TRY(list_addresses(call, shape, operands, addresses));
         void **lists = (void **)addresses;
-        TD_BLAS_TRY(call->error, cublasGemmBatchedEx, stream->blas, g->left.operation,
-                    g->right.operation, g->m, g->n, g->k, alpha,
-                    (const void *const *)lists + ((size_t)left * count), type, g->left.leading,
-                    (const void *const *)lists + ((size_t)right * count), type, g->right.leading,
-                    beta, lists + ((size_t)TD_Y * count), type, g->result.leading, count, precision,
-                    CUBLAS_GEMM_DEFAULT);
+        TD_BLAS_TRY(call->error, cublasGemmBatchedEx, handle, shape->left.operation,
+                    shape->right.operation, shape->m, shape->n, shape->k, alpha,
+                    (const void *const *)lists + ((size_t)left * count), type, shape->left.leading,
+                    (const void *const *)lists + ((size_t)right * count), type,
+                    shape->right.leading, beta, lists + ((size_t)TD_Y * count), type,
+                    shape->result.leading, count, precision, CUBLAS_GEMM_DEFAULT);
+    }
+    return TD_OK;
+}
+
+/* One call for each term, at each point of `outer`: the batch loops that `shape` leaves out. */
+static td_status queue_calls(td_call *call, cublasHandle_t handle, const td_multiplication *product,
+                             const gemm *shape, const td_grid *outer, size_t workspace_bytes) {
+    /* The workspace is the step's own, so a recording keeps it. Setting the stream discards it. */
+    char *workspace = product->workspace;
+    workspace += -(uintptr_t)workspace % WORKSPACE_ALIGNMENT;
+    TD_TRY(td_cuda_enter(call->job));
+    TD_BLAS_TRY(call->error, cublasSetStream, handle, td_cuda_stream_of(call->job)->current);
+    TD_BLAS_TRY(call->error, cublasSetWorkspace, handle, workspace, workspace_bytes);
+    int64_t terms = td_grid_count(&shape->terms), count = td_grid_count(outer) * terms;
+    for (int64_t i = 0; i < count; i++) {
+        td_elements operands[] = {start_of(product, TD_A), start_of(product, TD_B),
+                                  start_of(product, TD_Y)};
+        advance(operands, outer, i / terms);
+        advance(operands, &shape->terms, i % terms);
+        TD_TRY(call_library(call, handle, shape, operands, product->accumulate || i % terms > 0,
+                            (char **)(workspace + workspace_bytes)));
     }
     return TD_OK;
 }
@@ -213,27 +249,16 @@ td_status td_cuda_multiply(td_call *call, const td_multiplication *product) {
     gemm shape;
     if (!td_dtype_in(starts[TD_Y].dtype, TD_FLOATS) || !arrange(&product->loops, &shape))
         return multiply_plainly(call, product);
-    char *workspace = product->workspace;
-    workspace += -(uintptr_t)workspace % WORKSPACE_ALIGNMENT;
-    size_t bytes = (size_t)library_bytes(&shape);
-    td_grid others = can_list(&shape, starts) ? (td_grid){0} : keep_longest(&shape.batch);
-    int64_t parts = td_grid_count(&others), terms = td_grid_count(&shape.terms);
-    if (parts > MOST_CALLS / terms)
+    size_t workspace_bytes = (size_t)library_bytes(&shape);
+    td_grid outer = can_list(&shape, starts) ? (td_grid){0} : keep_longest(&shape.batch);
+    if (td_grid_count(&outer) > MOST_CALLS / td_grid_count(&shape.terms))
         return multiply_plainly(call, product);
 
-    /* The workspace is the step's own, so a recording keeps it. Setting the stream discards it. */
-    const td_cuda_stream *stream = td_cuda_stream_of(call->job);
-    TD_TRY(td_cuda_enter(call->job));
-    TD_BLAS_TRY(call->error, cublasSetStream, stream->blas, stream->lane);
-    TD_BLAS_TRY(call->error, cublasSetWorkspace, stream->blas, workspace, bytes);
-    for (int64_t i = 0; i < parts * terms; i++) {
-        td_elements operands[] = {starts[TD_A], starts[TD_B], starts[TD_Y]};
-        advance(operands, &others, i / terms);
-        advance(operands, &shape.terms, i % terms);
-        TD_TRY(call_library(call, &shape, operands, product->accumulate || i % terms > 0,
-                            (char **)(workspace + bytes)));
-    }
-    return TD_OK;
+    int device = call->job->stream->device;
+    cublasHandle_t handle = td_blas_borrow(device);
+    td_status status = queue_calls(call, handle, product, &shape, &outer, workspace_bytes);
+    td_blas_return(device, handle);
+    return status;
 }
 
 static td_loops loops_of(const td_call *call) {

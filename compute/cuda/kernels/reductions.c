@@ -114,7 +114,7 @@ static td_status check_labels(td_call *call) {
     td_labels_work work = state->work;
     work.labels = td_input(call, 0)->data;
     work.checked = td_output(call, 0)->data;
-    work.alarm = td_alarm_unless(call, td_range_fits_axis(range, work.classes, false));
+    work.errors = td_error_sink_unless(call, td_range_fits_axis(range, work.classes, false));
     TD_LAUNCH(call, td_launch_labels, &work);
     return TD_OK;
 }

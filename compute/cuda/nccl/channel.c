@@ -1,21 +1,20 @@
 #include "compute/cuda/nccl/channel.h"
 
 #include "compute/collective/group.h"
-#include "compute/cuda/janitor.h"
+#include "compute/cuda/cleanup.h"
 
 #include <pthread.h>
 #include <stdlib.h>
 #include <time.h>
 
 #define NS_PER_MS 1000000
-#define NS_PER_SECOND 1000000000
 #define WATCH_NS ((uint64_t)5 * NS_PER_MS)
 #define SHORTEST_PAUSE_NS 5000
 /* A cancelled step that still gets its sums can cast its vote, which keeps the group whole. */
 #define STOP_GRACE_NS ((uint64_t)250 * NS_PER_MS)
 
 /* A session that has just ended is emptied in the background, and its successor may be quicker. */
-#define CLAIM_PATIENCE_NS ((uint64_t)NS_PER_SECOND)
+#define CLAIM_PATIENCE_NS ((uint64_t)TD_NS_PER_SECOND)
 
 /* What a job has the thread do. It is on the job's stack. */
 typedef struct order {
@@ -32,9 +31,9 @@ struct td_channel {
     int device;
     pthread_t thread;
     bool is_claimed; /* under `channels_lock` */
-    cudaStream_t lane;
-    cudaEvent_t ended, drained; /* on the lane: after the last launch, and after an abort */
-    _Atomic uint64_t passed;    /* how many launches the lane has got past */
+    cudaStream_t cuda_stream;
+    cudaEvent_t ended, drained; /* on the cuda_stream: after the last launch, and after an abort */
+    _Atomic uint64_t passed;    /* how many launches the cuda_stream has got past */
 
     /* The thread's own. */
     ncclComm_t communicator;
@@ -58,8 +57,8 @@ static pthread_cond_t channel_closed = PTHREAD_COND_INITIALIZER;
 /* ---- The thread ---- */
 
 static struct timespec time_of(uint64_t nanoseconds) {
-    return (struct timespec){(time_t)(nanoseconds / NS_PER_SECOND),
-                             (long)(nanoseconds % NS_PER_SECOND)};
+    return (struct timespec){(time_t)(nanoseconds / TD_NS_PER_SECOND),
+                             (long)(nanoseconds % TD_NS_PER_SECOND)};
 }
 
 static void free_parcel(td_parcel *parcel) {
@@ -82,7 +81,7 @@ static void settle(td_channel *channel, uint64_t number) {
 }
 
 static td_status drain(const td_channel *channel, td_error *error) {
-    TD_CUDA_TRY(error, cudaEventRecord, channel->drained, channel->lane);
+    TD_CUDA_TRY(error, cudaEventRecord, channel->drained, channel->cuda_stream);
     TD_CUDA_TRY(error, cudaEventSynchronize, channel->drained);
     return TD_OK;
 }
@@ -109,7 +108,7 @@ static td_status inspect(td_channel *channel, const td_job *job, bool *is_busy, 
     TD_TRY(td_nccl_check(error, td_nccl.CommGetAsyncError(channel->communicator, &state)));
     TD_TRY(td_nccl_check(error, state));
     *is_busy = state == ncclInProgress;
-    td_janitor_disturb();
+    td_cleanup_note_activity();
     uint64_t now = td_now();
     if (job && job->stop != TD_OK)
         channel->deadline = TD_MIN(channel->deadline, now + STOP_GRACE_NS);
@@ -135,9 +134,9 @@ static td_status see_through(td_channel *channel, td_job *job, ncclResult_t resu
 static td_status prepare(td_channel *channel, const order *given) {
     td_error *error = &given->job->error;
     TD_CUDA_TRY(error, cudaSetDevice, channel->device);
-    TD_TRY(td_cuda_create_lane(&channel->lane, error));
-    TD_TRY(td_cuda_create_event(&channel->ended, error));
-    TD_TRY(td_cuda_create_event(&channel->drained, error));
+    TD_TRY(td_cuda_ensure_stream(&channel->cuda_stream, error));
+    TD_TRY(td_cuda_ensure_event(&channel->ended, error));
+    TD_TRY(td_cuda_ensure_event(&channel->drained, error));
     return td_nccl_load(given->input, error);
 }
 
@@ -172,9 +171,9 @@ static td_status launch(td_channel *channel, const order *given) {
     parcel->number = ++channel->launched;
     pthread_mutex_unlock(&channel->lock);
     TD_TRY(see_through(channel, given->job,
-                       given->call(given->input, channel->communicator, channel->lane)));
-    TD_CUDA_TRY(error, cudaEventRecord, channel->ended, channel->lane);
-    TD_CUDA_TRY(error, cudaLaunchHostFunc, channel->lane, note_passing, channel);
+                       given->call(given->input, channel->communicator, channel->cuda_stream)));
+    TD_CUDA_TRY(error, cudaEventRecord, channel->ended, channel->cuda_stream);
+    TD_CUDA_TRY(error, cudaLaunchHostFunc, channel->cuda_stream, note_passing, channel);
     return TD_OK;
 }
 
@@ -308,7 +307,7 @@ td_status td_channel_launch(td_job *job, td_channel *channel, td_parcel *parcel,
     const td_cuda_stream *stream = td_cuda_stream_of(job);
     TD_TRY(td_cuda_enter(job));
     TD_CUDA_TRY(&job->error, cudaEventRecord, stream->mark, stream->work);
-    TD_CUDA_TRY(&job->error, cudaStreamWaitEvent, channel->lane, stream->mark,
+    TD_CUDA_TRY(&job->error, cudaStreamWaitEvent, channel->cuda_stream, stream->mark,
                 cudaEventWaitDefault);
     return give(channel, &(order){launch, job, call, context, parcel});
 }

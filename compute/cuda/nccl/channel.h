@@ -25,7 +25,8 @@ TD_MUST_USE td_status td_channel_invite(td_job *job, td_channel *channel, ncclUn
 TD_MUST_USE td_status td_channel_connect(td_job *job, td_channel *channel, const ncclUniqueId *id);
 
 /* Queues the collective that `call` makes, behind the job's work so far and beside what follows. */
-typedef ncclResult_t td_nccl_call(const void *context, ncclComm_t communicator, cudaStream_t lane);
+typedef ncclResult_t td_nccl_call(const void *context, ncclComm_t communicator,
+                                  cudaStream_t cuda_stream);
 TD_MUST_USE td_status td_channel_launch(td_job *job, td_channel *channel, td_parcel *parcel,
                                         td_nccl_call *call, const void *context);
 /* Returns when all that were launched have ended. After a failure their elements are wrong. */

@@ -48,7 +48,8 @@ static td_status get(td_job *job, const td_transfer *transfer, size_t offset, vo
     return bytes ? td_cuda_copy(job, to, buffer_of(transfer) + offset, bytes) : TD_OK;
 }
 
-static ncclResult_t call_library(const void *context, ncclComm_t communicator, cudaStream_t lane) {
+static ncclResult_t call_library(const void *context, ncclComm_t communicator,
+                                 cudaStream_t cuda_stream) {
     static const ncclDataType_t types[] = {[TD_FLOAT32] = ncclFloat32,
                                            [TD_FLOAT64] = ncclFloat64,
                                            [TD_INT64] = ncclInt64,
@@ -62,12 +63,12 @@ static ncclResult_t call_library(const void *context, ncclComm_t communicator, c
     if (terms->collective == TD_ALL_REDUCE)
         return td_nccl.AllReduce(buffer, buffer, bytes / td_dtype_size((td_dtype)terms->dtype),
                                  types[terms->dtype], reductions[terms->option], communicator,
-                                 lane);
+                                 cuda_stream);
     if (terms->collective == TD_ALL_GATHER)
         return td_nccl.AllGather(buffer + (rank * bytes), buffer, bytes, ncclUint8, communicator,
-                                 lane);
+                                 cuda_stream);
     return td_nccl.Broadcast(buffer, buffer, bytes, ncclUint8, (int)terms->option, communicator,
-                             lane);
+                             cuda_stream);
 }
 
 static td_status launch(td_job *job, td_transfer *transfer) {

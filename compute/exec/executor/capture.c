@@ -51,7 +51,7 @@ static void let_go(td_capture *capture) {
         return;
     for (size_t i = 0; i < capture->schedule->first_commit; i++) {
         if (capture->segments[i].recording)
-            capture->module->forget(capture->segments[i].recording);
+            capture->module->free_recording(capture->segments[i].recording);
         capture->segments[i] = (segment){0};
     }
     td_tensors_release(capture->fixed, capture->schedule->graph->value_count);

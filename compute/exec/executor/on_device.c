@@ -37,7 +37,7 @@ static td_status queue_kernel(const td_kernel *kernel, td_call *call) {
     for (size_t i = 0; i < call->input_count; i++)
         assert(!call->inputs[i] || !td_device_reads(call->node, i) ||
                call->inputs[i]->placement == TD_ON_DEVICE);
-    return call->job->stream->module->queue(kernel, call);
+    return td_kernel_run(kernel, call);
 }
 
 static td_status allocate_and_queue(const td_kernel *kernel, td_call *call, td_tensor *const *types,
@@ -52,7 +52,7 @@ static td_status allocate_and_queue(const td_kernel *kernel, td_call *call, td_t
     call->workspace = (*workspace)->data;
     TD_TRY(queue_kernel(kernel, call));
     const td_node *culprit = NULL;
-    return call->job->stream->module->verdict(call->job, call->error, &culprit);
+    return call->job->stream->module->take_operand_error(call->job, call->error, &culprit);
 }
 
 static td_status run_on_host(const td_kernel *kernel, const td_call *sized, td_tensor **results) {
@@ -159,7 +159,7 @@ td_status td_device_begin(td_execution *run, td_tensor *const *inputs) {
 
 td_status td_device_verdict(td_job *job) {
     const td_node *culprit = NULL;
-    td_status status = job->stream->module->verdict(job, &job->error, &culprit);
+    td_status status = job->stream->module->take_operand_error(job, &job->error, &culprit);
     if (culprit)
         td_node_blame(culprit, &job->error);
     return status;
@@ -258,6 +258,6 @@ void td_device_end(td_execution *run) {
     /* A run that failed for another reason must leave no refusal for the next. */
     const td_node *culprit = NULL;
     td_error unheard;
-    stream->module->verdict(run->job, &unheard, &culprit);
+    stream->module->take_operand_error(run->job, &unheard, &culprit);
     td_tensors_release(&run->device_arena, 1);
 }

@@ -1,16 +1,19 @@
 /* Devices, errors, streams, events and graphs. */
 #include "tests/gpu/standin/machine.h"
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <memory>
+#include <optional>
 #include <unistd.h>
 
 struct CUevent_st {
     int device;
     cudaStream_t stream = nullptr;
     uint64_t after = 0;
-    long queries_left = 0;
+    std::chrono::milliseconds delay{};
+    std::optional<std::chrono::steady_clock::time_point> first_query;
 };
 
 struct CUgraphExec_st {
@@ -160,9 +163,9 @@ cudaError_t cudaGetLastError() {
 }
 
 const char *cudaGetErrorString(cudaError_t error) {
-    return error == cudaErrorIllegalAddress     ? "an illegal memory access was encountered"
-           : error == cudaErrorMemoryAllocation ? "out of memory"
-                                                : "some other error";
+    if (error == cudaErrorIllegalAddress)
+        return "an illegal memory access was encountered";
+    return error == cudaErrorMemoryAllocation ? "out of memory" : "some other error";
 }
 
 cudaError_t cudaFuncGetAttributes(cudaFuncAttributes *attributes, const void *kernel) {
@@ -201,13 +204,15 @@ cudaError_t cudaEventCreateWithFlags(cudaEvent_t *event, unsigned flags) {
     return outcome();
 }
 
-/* Most events are ready at the second query, and the others long after a caller stops spinning. */
+/* Most events are ready at the second query, and the others only once a caller has given up
+ * spinning. */
 cudaError_t cudaEventRecord(cudaEvent_t event, cudaStream_t stream) {
     static unsigned records;
     auto held = lock();
     require(stream && !stream->capture, "an event cannot be waited for in a capture");
     require(event->device == stream->device, "the event and the stream are of different devices");
-    *event = {event->device, stream, stream->queued, ++records % 16 ? 1 : 1 << 16};
+    *event = {event->device, stream, stream->queued,
+              std::chrono::milliseconds(++records % 16 ? 0 : 2)};
     return outcome();
 }
 
@@ -220,8 +225,14 @@ cudaError_t cudaEventSynchronize(cudaEvent_t event) {
 cudaError_t cudaEventQuery(cudaEvent_t event) {
     auto held = lock();
     require_no_capture();
-    cudaError_t result =
-        event->queries_left-- > 0 ? cudaErrorNotReady : try_to_reach(event->stream, event->after);
+    auto now = std::chrono::steady_clock::now();
+    if (!event->first_query) {
+        event->first_query = now;
+        return cudaErrorNotReady;
+    }
+    if (now < *event->first_query + event->delay)
+        return cudaErrorNotReady;
+    cudaError_t result = try_to_reach(event->stream, event->after);
     if (result != cudaErrorNotReady)
         trace("wait");
     return result;

@@ -2,7 +2,7 @@
  * and picks its operands' dtypes as it runs, by branches that all its threads take alike. */
 #pragma once
 
-#include "compute/cuda/kernels/threads.cuh"
+#include "compute/cuda/kernels/device/threads.cuh"
 
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>

@@ -1,5 +1,5 @@
 /* Checks and applies gradients, many tensors to a launch. */
-#include "compute/cuda/kernels/sorted.cuh"
+#include "compute/cuda/kernels/device/sorted.cuh"
 
 #include <string.h>
 
@@ -51,9 +51,9 @@ struct total : td_total_work {
         int64_t bits;
         memcpy(&bits, loss, sizeof bits);
         if (!isfinite(*loss))
-            refuse(alarm, TD_BAD_LOSS, bits, 0);
+            report(errors, TD_BAD_LOSS, bits, 0);
         else if (!isfinite(sum))
-            refuse(alarm, TD_BAD_GRADIENT, sums[first_bad].gradient, 0);
+            report(errors, TD_BAD_GRADIENT, sums[first_bad].gradient, 0);
         *norm = sqrt(sum);
     }
 };
@@ -141,7 +141,7 @@ __device__ float overflow_limit(td_dtype half) {
 
 template <class T>
 __device__ void try_quad(td_update_rule rule, const td_parameter_elements &parameter, int64_t first,
-                         int count, quad<T> gradient, td_alarm alarm, int64_t which) {
+                         int count, quad<T> gradient, td_error_sink errors, int64_t which) {
     state_quads<T> before = load_states<T>(rule, parameter, first, count);
     state_quads<T> after = stepped(rule, before, gradient);
     T weight_limit = parameter.half.data ? overflow_limit(parameter.half.dtype) : INFINITY;
@@ -149,7 +149,7 @@ __device__ void try_quad(td_update_rule rule, const td_parameter_elements &param
     for (int i = 0; i < TD_MAX_STATES; i++) {
         T limit = i == TD_WEIGHTS ? weight_limit : (T)INFINITY;
         if (i < rule.states && any_overflows(before.of[i], after.of[i], count, limit))
-            refuse(alarm, TD_BAD_UPDATE, which, i);
+            report(errors, TD_BAD_UPDATE, which, i);
     }
 }
 
@@ -161,7 +161,7 @@ template <class T, bool is_trial> struct update : td_update_work {
         stretch part = stretch_of(list, tile, TD_UPDATE_TILE);
         quad<T> gradient = load_quad<T>(list.gradients[part.tensor], part.first, part.count);
         if constexpr (is_trial)
-            try_quad(*rule, parameters[part.tensor], part.first, part.count, gradient, alarm,
+            try_quad(*rule, parameters[part.tensor], part.first, part.count, gradient, errors,
                      first_parameter + part.tensor);
         else
             step_quad(*rule, parameters[part.tensor], part.first, part.count, gradient);
@@ -183,7 +183,7 @@ template <class T> struct try_rows : td_try_rows_work {
         columns own = split_off_quad(row, width);
         if (rule->states > 0 && (uint64_t)ids[row] < (uint64_t)height)
             try_quad(*rule, table, (ids[row] * width) + own.first, own.count,
-                     load_quad<T>(rows, (row * width) + own.first, own.count), alarm, 0);
+                     load_quad<T>(rows, (row * width) + own.first, own.count), errors, 0);
     }
 };
 
@@ -197,49 +197,49 @@ struct check_finite : td_finite_work {
         if (old[part.tensor].data)
             before = load_quad<double>(old[part.tensor], part.first, part.count);
         if (any_overflows(before, after, part.count))
-            refuse(alarm, TD_BAD_VARIABLE, first_variable + part.tensor, 0);
+            report(errors, TD_BAD_VARIABLE, first_variable + part.tensor, 0);
     }
 };
 
 } // namespace
 } // namespace td
 
-cudaError_t td_launch_squares(const td_squares_work *work, cudaStream_t lane) {
+cudaError_t td_launch_squares(const td_squares_work *work, cudaStream_t stream) {
     return td::for_each_in_teams(td::squares{*work}, work->list.first_tiles[work->list.count],
-                                 td::quads_in(TD_NORM_TILE), 1, lane);
+                                 td::quads_in(TD_NORM_TILE), 1, stream);
 }
 
-cudaError_t td_launch_total(const td_total_work *work, cudaStream_t lane) {
-    return td::for_each_in_teams(td::total{*work}, 1, work->count, 1, lane);
+cudaError_t td_launch_total(const td_total_work *work, cudaStream_t stream) {
+    return td::for_each_in_teams(td::total{*work}, 1, work->count, 1, stream);
 }
 
-cudaError_t td_launch_rule(const td_rule_work *work, cudaStream_t lane) {
-    return td::for_each(td::ruling{*work}, 1, lane);
+cudaError_t td_launch_rule(const td_rule_work *work, cudaStream_t stream) {
+    return td::for_each(td::ruling{*work}, 1, stream);
 }
 
-cudaError_t td_launch_update(const td_update_work *work, cudaStream_t lane) {
+cudaError_t td_launch_update(const td_update_work *work, cudaStream_t stream) {
     int64_t tiles = work->list.first_tiles[work->list.count];
     return td::in_real_type(work->parameters[0].states[TD_WEIGHTS].dtype, [&](auto zero) {
-        if (work->alarm.record)
-            return td::for_each(td::update<decltype(zero), true>{*work}, tiles, lane);
-        return td::for_each(td::update<decltype(zero), false>{*work}, tiles, lane);
+        if (work->errors.record)
+            return td::for_each(td::update<decltype(zero), true>{*work}, tiles, stream);
+        return td::for_each(td::update<decltype(zero), false>{*work}, tiles, stream);
     });
 }
 
-cudaError_t td_launch_update_rows(const td_update_rows_work *work, cudaStream_t lane) {
+cudaError_t td_launch_update_rows(const td_update_rows_work *work, cudaStream_t stream) {
     return td::in_real_type(work->table.states[TD_WEIGHTS].dtype, [&](auto zero) {
         return td::for_each(td::update_rows<decltype(zero)>{*work},
-                            work->rows.count * td::quads_in(work->rows.width), lane);
+                            work->rows.count * td::quads_in(work->rows.width), stream);
     });
 }
 
-cudaError_t td_launch_try_rows(const td_try_rows_work *work, cudaStream_t lane) {
+cudaError_t td_launch_try_rows(const td_try_rows_work *work, cudaStream_t stream) {
     return td::in_real_type(work->table.states[TD_WEIGHTS].dtype, [&](auto zero) {
         return td::for_each(td::try_rows<decltype(zero)>{*work},
-                            work->count * td::quads_in(work->width), lane);
+                            work->count * td::quads_in(work->width), stream);
     });
 }
 
-cudaError_t td_launch_finite(const td_finite_work *work, cudaStream_t lane) {
-    return td::for_each(td::check_finite{*work}, work->list.first_tiles[work->list.count], lane);
+cudaError_t td_launch_finite(const td_finite_work *work, cudaStream_t stream) {
+    return td::for_each(td::check_finite{*work}, work->list.first_tiles[work->list.count], stream);
 }

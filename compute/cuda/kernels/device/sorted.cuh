@@ -2,7 +2,7 @@
  * need no atomics and repeat bit for bit. */
 #pragma once
 
-#include "compute/cuda/kernels/elements.cuh"
+#include "compute/cuda/kernels/device/elements.cuh"
 
 namespace td {
 

@@ -1,6 +1,6 @@
 /* Ranges and random numbers, which are the CPU's own. */
 #include "compute/core/random_key.h"
-#include "compute/cuda/kernels/elements.cuh"
+#include "compute/cuda/kernels/device/elements.cuh"
 #include "compute/ops/math/philox.h"
 
 namespace td {
@@ -44,16 +44,16 @@ struct draw : td_random_work {
 } // namespace
 } // namespace td
 
-cudaError_t td_launch_range(const td_range_work *work, cudaStream_t lane) {
+cudaError_t td_launch_range(const td_range_work *work, cudaStream_t stream) {
     return td::for_each(td::range{*work, td_dtype_in(work->output.dtype, TD_FLOATS)},
-                        td::quads_in(work->count), lane);
+                        td::quads_in(work->count), stream);
 }
 
-cudaError_t td_launch_key(const td_random_work *work, cudaStream_t lane) {
-    return td::for_each(td::derivation{*work}, 1, lane);
+cudaError_t td_launch_key(const td_random_work *work, cudaStream_t stream) {
+    return td::for_each(td::derivation{*work}, 1, stream);
 }
 
-cudaError_t td_launch_draw(const td_random_work *work, cudaStream_t lane) {
+cudaError_t td_launch_draw(const td_random_work *work, cudaStream_t stream) {
     int per_block = work->output.dtype == TD_FLOAT64 ? 2 : td::LANES;
-    return td::for_each(td::draw{*work}, td::divide_up(work->count, per_block), lane);
+    return td::for_each(td::draw{*work}, td::divide_up(work->count, per_block), stream);
 }

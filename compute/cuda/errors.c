@@ -1,5 +1,4 @@
-/* Tells CUDA's failures apart. After some of them, only a new process can use a GPU again. */
-#include "compute/cuda/janitor.h"
+#include "compute/cuda/errors.h"
 
 static _Atomic cudaError_t fatal_fault = cudaSuccess;
 
@@ -38,7 +37,7 @@ td_status td_cuda_check_health(td_error *error) {
 td_status td_cuda_check(td_error *error, const char *call, cudaError_t result) {
     if (result == cudaSuccess)
         return TD_OK;
-    cudaGetLastError(); /* Else cuBLAS would take it for its own, in this thread's next job. */
+    cudaGetLastError(); /* Clear it, or cuBLAS would report it in this thread's next job. */
     if (is_fatal(result))
         fatal_fault = result;
     TD_TRY(td_cuda_check_health(error));
@@ -58,10 +57,4 @@ td_status td_blas_check(td_error *error, const char *call, cublasStatus_t result
     return TD_FAIL(error,
                    result == CUBLAS_STATUS_ALLOC_FAILED ? TD_RESOURCE_EXHAUSTED : TD_INTERNAL,
                    "the GPU: %s: %s", call, cublasGetStatusString(result));
-}
-
-td_status td_cuda_enter(td_job *job) {
-    td_cuda_stream_of(job)->queued++;
-    td_janitor_disturb();
-    return td_cuda_check(&job->error, "cudaSetDevice", cudaSetDevice(job->stream->device));
 }

@@ -1,5 +1,5 @@
 /* Sorting ids, and folding the rows that they belong to. */
-#include "compute/cuda/kernels/sorted.cuh"
+#include "compute/cuda/kernels/device/sorted.cuh"
 
 namespace td {
 namespace {
@@ -79,7 +79,7 @@ template <class T> struct merge : td_merge_work {
 } // namespace
 } // namespace td
 
-cudaError_t td_launch_sort(const td_sort_work *work, cudaStream_t lane) {
+cudaError_t td_launch_sort(const td_sort_work *work, cudaStream_t stream) {
     int passes = 1;
     for (int64_t run = td::WAYS; run < work->count; run *= td::WAYS)
         passes++;
@@ -88,31 +88,31 @@ cudaError_t td_launch_sort(const td_sort_work *work, cudaStream_t lane) {
     for (; passes-- > 0 && result == cudaSuccess; pass.run *= td::WAYS) {
         pass.from = pass.to;
         pass.to = work->room + (passes % 2 * work->count);
-        result = td::for_each_in_teams(pass, work->count, td::WAYS, work->count, lane);
+        result = td::for_each_in_teams(pass, work->count, td::WAYS, work->count, stream);
     }
     return result;
 }
 
-cudaError_t td_launch_batches(const td_sorted_rows *rows, cudaStream_t lane) {
+cudaError_t td_launch_batches(const td_sorted_rows *rows, cudaStream_t stream) {
     int64_t across = td::quads_in(rows->width);
     return td::in_type(rows->values.dtype, [&](auto zero) {
         using T = decltype(zero);
         return td::for_each_in_teams(td::batching<T>{*rows, td::neutral<T>(rows->fold)},
                                      (rows->count >> rows->batch_bits) * across,
-                                     int64_t{1} << rows->batch_bits, across, lane);
+                                     int64_t{1} << rows->batch_bits, across, stream);
     });
 }
 
-cudaError_t td_launch_scatter(const td_scatter_work *work, cudaStream_t lane) {
+cudaError_t td_launch_scatter(const td_scatter_work *work, cudaStream_t stream) {
     return td::in_type(work->table.dtype, [&](auto zero) {
         return td::for_each(td::scatter<decltype(zero)>{*work},
-                            work->rows.count * td::quads_in(work->rows.width), lane);
+                            work->rows.count * td::quads_in(work->rows.width), stream);
     });
 }
 
-cudaError_t td_launch_merge(const td_merge_work *work, cudaStream_t lane) {
+cudaError_t td_launch_merge(const td_merge_work *work, cudaStream_t stream) {
     return td::in_real_type(work->merged.dtype, [&](auto zero) {
         return td::for_each(td::merge<decltype(zero)>{*work},
-                            work->rows.count * td::quads_in(TD_MAX(work->rows.width, 1)), lane);
+                            work->rows.count * td::quads_in(TD_MAX(work->rows.width, 1)), stream);
     });
 }

@@ -1,6 +1,6 @@
 /* Runs a chain of the element-wise formulas, four elements of a row to a thread. A result stays in
  * registers for the next link; only one that is read later is set aside. */
-#include "compute/cuda/kernels/elements.cuh"
+#include "compute/cuda/kernels/device/elements.cuh"
 
 namespace td {
 namespace {
@@ -58,9 +58,9 @@ template <class T> struct chain : td_chain_work {
 
     __device__ T apply_to_integers(td_formula formula, T a, T b, T c) const {
         td_arithmetic_fault fault =
-            alarm.record ? td_integer_fault(formula, a, b, lowest) : TD_NO_FAULT;
+            errors.record ? td_integer_fault(formula, a, b, lowest) : TD_NO_FAULT;
         if (fault != TD_NO_FAULT)
-            refuse(alarm, fault == TD_DIVISION_BY_ZERO ? TD_BAD_DIVISOR : TD_BAD_QUOTIENT,
+            report(errors, fault == TD_DIVISION_BY_ZERO ? TD_BAD_DIVISOR : TD_BAD_QUOTIENT,
                    output.dtype, 0);
         return evaluate_integer(formula, a, b, c, std::is_unsigned_v<T>);
     }
@@ -118,11 +118,11 @@ template <class T> struct chain : td_chain_work {
 } // namespace
 } // namespace td
 
-cudaError_t td_launch_chain(const td_chain_work *work, cudaStream_t lane) {
+cudaError_t td_launch_chain(const td_chain_work *work, cudaStream_t stream) {
     int64_t count = td::quads_in(work->sizes[work->rank - 1]);
     for (int axis = 0; axis < work->rank - 1; axis++)
         count *= work->sizes[axis];
     return td::in_type(work->domain, [&](auto zero) {
-        return td::for_each(td::chain<decltype(zero)>{*work}, count, lane);
+        return td::for_each(td::chain<decltype(zero)>{*work}, count, stream);
     });
 }

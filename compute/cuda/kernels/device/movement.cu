@@ -1,5 +1,5 @@
 /* Strided copies, transposes, gathers, and the ids behind indexing. */
-#include "compute/cuda/kernels/elements.cuh"
+#include "compute/cuda/kernels/device/elements.cuh"
 
 namespace td {
 namespace {
@@ -103,7 +103,7 @@ int adjacent_axis(const td_grid &grid, int operand) {
 }
 
 template <class Unit>
-cudaError_t transpose(const td_move_work &work, int read, int written, cudaStream_t lane) {
+cudaError_t transpose(const td_move_work &work, int read, int written, cudaStream_t stream) {
     const td_grid &all = work.grid;
     transposer<Unit> body = {work,
                              {all.sizes[read], all.strides[0][read]},
@@ -116,23 +116,23 @@ cudaError_t transpose(const td_move_work &work, int read, int written, cudaStrea
     (&narrow == &body.read ? body.written : body.read).bits = TILE_BITS - narrow.bits;
     int64_t tiles = td_grid_count(&body.grid) * divide_up(body.read.size, 1 << body.read.bits) *
                     divide_up(body.written.size, 1 << body.written.bits);
-    return for_each_tile(body, tiles, (TILE + (1U << body.written.bits)) * sizeof(Unit), lane);
+    return for_each_tile(body, tiles, (TILE + (1U << body.written.bits)) * sizeof(Unit), stream);
 }
 
-/* Counted from the start, or -1 once it is refused. */
+/* Counted from the start, or -1 if it is out of range. */
 __device__ int64_t checked_index(td_elements indices, int64_t place, int64_t size, bool from_end,
-                                 td_alarm alarm) {
+                                 td_error_sink errors) {
     int64_t index = load<int64_t>(indices, place);
     if (index < size && index >= (from_end ? -size : 0))
         return index < 0 ? index + size : index;
-    refuse(alarm, TD_BAD_INDEX, index, size);
+    report(errors, TD_BAD_INDEX, index, size);
     return -1;
 }
 
 struct gatherer : td_gather_work {
     __device__ void operator()(int64_t item) const {
         int64_t table = item, column = split_off(table, width), place = split_off(table, count);
-        int64_t row = checked_index(indices, place, height, true, alarm);
+        int64_t row = checked_index(indices, place, height, true, errors);
         int64_t source = (((table * height) + row) * width) + column;
         write_unit(unit, to, item, read_unit(unit, row < 0 ? nullptr : from, source));
     }
@@ -144,7 +144,7 @@ struct identifier : td_ids_work {
         TD_ROLLED
         for (int axis = 0; axis < tuple.rank; axis++) {
             int64_t index = checked_index(indices, (item * tuple.rank) + axis, tuple.sizes[axis],
-                                          from_end, alarm);
+                                          from_end, errors);
             id += TD_MAX(index, 0) * tuple.strides[0][axis];
         }
         ids[item] = id;
@@ -154,23 +154,23 @@ struct identifier : td_ids_work {
 } // namespace
 } // namespace td
 
-cudaError_t td_launch_move(const td_move_work *work, cudaStream_t lane) {
+cudaError_t td_launch_move(const td_move_work *work, cudaStream_t stream) {
     const td_grid &grid = work->grid;
     int read = td::adjacent_axis(grid, 1), written = td::adjacent_axis(grid, 0);
     if (read < 0 || written < 0 || read == written || work->from_unit != work->unit ||
         work->unit == 16 || grid.sizes[read] * grid.sizes[written] < td::WORTH_TILING)
-        return td::for_each(td::mover{*work}, td_grid_count(&grid), lane);
+        return td::for_each(td::mover{*work}, td_grid_count(&grid), stream);
     auto transpose = work->unit == 8   ? td::transpose<uint64_t>
                      : work->unit == 4 ? td::transpose<uint32_t>
                      : work->unit == 2 ? td::transpose<uint16_t>
                                        : td::transpose<uint8_t>;
-    return transpose(*work, read, written, lane);
+    return transpose(*work, read, written, stream);
 }
 
-cudaError_t td_launch_gather(const td_gather_work *work, cudaStream_t lane) {
-    return td::for_each(td::gatherer{*work}, work->outer * work->count * work->width, lane);
+cudaError_t td_launch_gather(const td_gather_work *work, cudaStream_t stream) {
+    return td::for_each(td::gatherer{*work}, work->outer * work->count * work->width, stream);
 }
 
-cudaError_t td_launch_ids(const td_ids_work *work, cudaStream_t lane) {
-    return td::for_each(td::identifier{*work}, td_grid_count(&work->places), lane);
+cudaError_t td_launch_ids(const td_ids_work *work, cudaStream_t stream) {
+    return td::for_each(td::identifier{*work}, td_grid_count(&work->places), stream);
 }

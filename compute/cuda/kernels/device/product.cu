@@ -1,5 +1,5 @@
 /* What products need besides cuBLAS. */
-#include "compute/cuda/kernels/elements.cuh"
+#include "compute/cuda/kernels/device/elements.cuh"
 
 namespace td {
 namespace {
@@ -31,17 +31,17 @@ struct address_list : td_addresses_work {
 } // namespace
 } // namespace td
 
-cudaError_t td_launch_product(const td_product_work *work, cudaStream_t lane) {
+cudaError_t td_launch_product(const td_product_work *work, cudaStream_t stream) {
     auto launch = [&](auto zero) {
         return td::for_each(td::plain_product<decltype(zero)>{*work}, td_grid_count(&work->outputs),
-                            lane);
+                            stream);
     };
     /* Signed integers wrap, so they are multiplied as unsigned ones. */
     return td_dtype_in(work->y.dtype, TD_FLOATS) ? td::in_real_type(work->y.dtype, launch)
                                                  : launch(uint64_t{0});
 }
 
-cudaError_t td_launch_addresses(const td_addresses_work *work, cudaStream_t lane) {
+cudaError_t td_launch_addresses(const td_addresses_work *work, cudaStream_t stream) {
     int64_t count = td_grid_count(&work->batch);
-    return td::for_each(td::address_list{*work, count}, count, lane);
+    return td::for_each(td::address_list{*work, count}, count, stream);
 }

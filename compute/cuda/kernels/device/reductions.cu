@@ -1,5 +1,5 @@
 /* What works along a row or an axis: reductions, softmax, its losses, and normalisation. */
-#include "compute/cuda/kernels/elements.cuh"
+#include "compute/cuda/kernels/device/elements.cuh"
 
 namespace td {
 namespace {
@@ -156,7 +156,7 @@ struct label_check : td_labels_work {
         int64_t label = labels[i];
         bool counts = !ignores || label != ignored, is_class = label >= 0 && label < classes;
         if (counts && !is_class)
-            refuse(alarm, TD_BAD_LABEL, label, classes);
+            report(errors, TD_BAD_LABEL, label, classes);
         checked[i] = counts && is_class ? label : -1;
     }
 };
@@ -219,38 +219,39 @@ template <class T> struct norm_sums : td_norm_work {
 } // namespace
 } // namespace td
 
-cudaError_t td_launch_reduce(const td_reduce_work *work, cudaStream_t lane) {
+cudaError_t td_launch_reduce(const td_reduce_work *work, cudaStream_t stream) {
     return td::in_type(work->from.dtype, [&](auto zero) {
         using T = decltype(zero);
         td::reduction<T> body = {*work, td::neutral<T>(work->fold)};
         int64_t across = td::quads_in(work->inner);
         int64_t quads = body.quads_of_part(TD_MIN(work->length, work->part_length));
         return td::for_each_in_teams(body, work->outer * work->parts * across,
-                                     td::divide_up(quads, body.AHEAD), across, lane);
+                                     td::divide_up(quads, body.AHEAD), across, stream);
     });
 }
 
-cudaError_t td_launch_softmax(const td_softmax_work *work, cudaStream_t lane) {
+cudaError_t td_launch_softmax(const td_softmax_work *work, cudaStream_t stream) {
     int64_t steps = work->formula == TD_ROW_LABEL_LOSS ? 1 : td::quads_in(work->length);
     return td::in_real_type(work->output.dtype, [&](auto zero) {
         return td::for_each_in_teams(td::softmax<decltype(zero)>{*work}, work->rows, steps, 1,
-                                     lane);
+                                     stream);
     });
 }
 
-cudaError_t td_launch_labels(const td_labels_work *work, cudaStream_t lane) {
-    return td::for_each(td::label_check{*work}, work->count, lane);
+cudaError_t td_launch_labels(const td_labels_work *work, cudaStream_t stream) {
+    return td::for_each(td::label_check{*work}, work->count, stream);
 }
 
-cudaError_t td_launch_norm(const td_norm_work *work, cudaStream_t lane) {
+cudaError_t td_launch_norm(const td_norm_work *work, cudaStream_t stream) {
     return td::in_real_type(work->x.dtype, [&](auto zero) {
         using T = decltype(zero);
         int64_t quads = td::quads_in(work->length);
-        cudaError_t result = td::for_each_in_teams(td::norm<T>{*work}, work->rows, quads, 1, lane);
+        cudaError_t result =
+            td::for_each_in_teams(td::norm<T>{*work}, work->rows, quads, 1, stream);
         if (result != cudaSuccess || !(work->scale_sums.data || work->bias_sums.data))
             return result;
         return td::for_each_in_teams(td::norm_sums<T>{*work},
                                      td::divide_up(work->rows, work->part_rows) * quads,
-                                     TD_MIN(work->rows, work->part_rows), quads, lane);
+                                     TD_MIN(work->rows, work->part_rows), quads, stream);
     });
 }

@@ -119,26 +119,26 @@ template <class Body> listing listed_for_teams((const void *)run_teams<Body>);
 
 template <class Body>
 cudaError_t launch(void (*kernel)(job<Body>), job<Body> all, dim3 block, size_t shared_bytes,
-                   cudaStream_t lane) {
+                   cudaStream_t stream) {
     static_assert(sizeof all <= 4096, "a kernel's arguments are limited");
     if (all.count == 0)
         return cudaSuccess;
     int64_t blocks = TD_MIN(divide_up(all.count, block.x * block.z), MOST_BLOCKS);
     void *arguments[] = {&all};
-    return cudaLaunchKernel(kernel, dim3((unsigned)blocks), block, arguments, shared_bytes, lane);
+    return cudaLaunchKernel(kernel, dim3((unsigned)blocks), block, arguments, shared_bytes, stream);
 }
 
 /* A thread for each item, so neighbouring items should touch neighbouring memory. */
-template <class Body> cudaError_t for_each(const Body &body, int64_t count, cudaStream_t lane) {
+template <class Body> cudaError_t for_each(const Body &body, int64_t count, cudaStream_t stream) {
     (void)listed_for_items<Body>.kernel;
-    return launch<Body>(run_items<Body>, {body, count}, dim3(BLOCK), 0, lane);
+    return launch<Body>(run_items<Body>, {body, count}, dim3(BLOCK), 0, stream);
 }
 
 /* A team for each item, sized for about `steps`. With `columns` of 1, neighbouring steps should
  * touch neighbouring memory; otherwise that many neighbouring items should, at each step. */
 template <class Body>
 cudaError_t for_each_in_teams(const Body &body, int64_t count, int64_t steps, int64_t columns,
-                              cudaStream_t lane) {
+                              cudaStream_t stream) {
     (void)listed_for_teams<Body>.kernel;
     constexpr unsigned MOST_ABREAST = 8; /* of 16 bytes each, which make a line of the cache */
     dim3 block;
@@ -152,24 +152,25 @@ cudaError_t for_each_in_teams(const Body &body, int64_t count, int64_t steps, in
                (threads() < BLOCK / 2 && block.z < MOST_DEPTH && block.x * block.z < count))
             block.z *= 2;
     return launch<Body>(run_teams<Body>, {body, count}, block,
-                        BLOCK / WARP * block.x * sizeof(double), lane);
+                        BLOCK / WARP * block.x * sizeof(double), stream);
 }
 
 /* A whole block as the team for each item, with a tile of shared memory. */
 template <class Body>
-cudaError_t for_each_tile(const Body &body, int64_t count, size_t tile_bytes, cudaStream_t lane) {
+cudaError_t for_each_tile(const Body &body, int64_t count, size_t tile_bytes, cudaStream_t stream) {
     (void)listed_for_teams<Body>.kernel;
-    return launch<Body>(run_teams<Body>, {body, count}, dim3(1, BLOCK), tile_bytes, lane);
+    return launch<Body>(run_teams<Body>, {body, count}, dim3(1, BLOCK), tile_bytes, stream);
 }
 
 /* The record is across the bus, where an atomic for each of many bad elements would take long. */
-__device__ inline void refuse(td_alarm alarm, td_refusal_kind kind, int64_t value, int64_t limit) {
-    if (*(volatile int *)&alarm.record->kind != TD_NOT_REFUSED ||
-        atomicCAS(&alarm.record->kind, TD_NOT_REFUSED, kind) != TD_NOT_REFUSED)
+__device__ inline void report(td_error_sink errors, td_operand_error_kind kind, int64_t value,
+                              int64_t limit) {
+    if (*(volatile int *)&errors.record->kind != TD_OPERANDS_VALID ||
+        atomicCAS(&errors.record->kind, TD_OPERANDS_VALID, kind) != TD_OPERANDS_VALID)
         return;
-    alarm.record->node = alarm.node;
-    alarm.record->value = value;
-    alarm.record->limit = limit;
+    errors.record->node = errors.node;
+    errors.record->value = value;
+    errors.record->limit = limit;
 }
 
 } // namespace td

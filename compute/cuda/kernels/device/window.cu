@@ -1,6 +1,6 @@
 /* Pools, and the patches that make a convolution a product. A thread has four channels of one
  * pixel of what is written, so a gradient gathers rather than scatters, and repeats bit for bit. */
-#include "compute/cuda/kernels/elements.cuh"
+#include "compute/cuda/kernels/device/elements.cuh"
 
 namespace td {
 namespace {
@@ -200,7 +200,7 @@ template <class T> constexpr int BLOCKS_TO_FIT<spreading<T, true>> = 2;
 
 } // namespace td
 
-cudaError_t td_launch_window(const td_window_work *work, cudaStream_t lane) {
+cudaError_t td_launch_window(const td_window_work *work, cudaStream_t stream) {
     td_window_formula formula = work->formula;
     bool unpools = formula == TD_POOL_MAX_GRADIENT || formula == TD_POOL_MEAN_GRADIENT;
     bool spreads = unpools || formula == TD_FROM_PATCHES || formula == TD_DEPTHWISE_TRANSPOSED;
@@ -210,11 +210,11 @@ cudaError_t td_launch_window(const td_window_work *work, cudaStream_t lane) {
     return td::in_real_type(work->to.dtype, [&](auto zero) {
         using T = decltype(zero);
         if (unpools)
-            return td::for_each(td::spreading<T, true>{{*work}}, count, lane);
+            return td::for_each(td::spreading<T, true>{{*work}}, count, stream);
         if (spreads)
-            return td::for_each(td::spreading<T, false>{{*work}}, count, lane);
+            return td::for_each(td::spreading<T, false>{{*work}}, count, stream);
         if (formula == TD_TO_PATCHES)
-            return td::for_each(td::patching<T>{{*work}}, count, lane);
-        return td::for_each(td::pooling<T>{{*work}}, count, lane);
+            return td::for_each(td::patching<T>{{*work}}, count, stream);
+        return td::for_each(td::pooling<T>{{*work}}, count, stream);
     });
 }
