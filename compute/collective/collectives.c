@@ -5,10 +5,10 @@
 #include <string.h>
 #include <xxhash.h>
 
-/* Of a broadcast, which may be of a table that is far larger than any gradient. */
+/* A broadcast goes in pieces, since it may be of a table that is far larger than any gradient. */
 #define LARGEST_PIECE ((size_t)4 << 20)
 
-/* With a buffer that holds the tensors one after another. */
+/* A transfer whose buffer holds the tensors one after another. */
 static td_transfer transfer_of(td_collective collective, int64_t option, td_tensor *const *tensors,
                                size_t count) {
     td_transfer transfer = {.terms = {.collective = collective,
@@ -28,25 +28,31 @@ static td_transfer transfer_of(td_collective collective, int64_t option, td_tens
 
 static td_status start(td_job *job, td_transfer *transfer, td_tensor *const *inputs, size_t count) {
     TD_TRY(td_transfer_open(job, transfer));
-    for (size_t i = 0, offset = 0; i < count; offset += td_tensor_bytes(inputs[i++]))
-        TD_TRY(transfer->mover->put(job, transfer, offset, inputs[i]->data,
-                                    td_tensor_bytes(inputs[i])));
+    size_t offset = 0;
+    for (size_t i = 0; i < count; i++) {
+        size_t bytes = td_tensor_bytes(inputs[i]);
+        TD_TRY(transfer->transport->put(job, transfer, offset, inputs[i]->data, bytes));
+        offset += bytes;
+    }
     return td_transfer_start(job, transfer);
 }
 
+/* Closes the transfer, whatever `status` its start had. */
 static td_status finish(td_job *job, td_transfer *transfer, td_status status,
                         td_tensor *const *outputs, size_t count) {
     if (status == TD_OK)
         status = td_transfer_await(job, transfer);
-    for (size_t i = 0, offset = 0; i < count && status == TD_OK;
-         offset += td_tensor_bytes(outputs[i++]))
-        status = transfer->mover->get(job, transfer, offset, outputs[i]->data,
-                                      td_tensor_bytes(outputs[i]));
+    size_t offset = 0;
+    for (size_t i = 0; i < count && status == TD_OK; i++) {
+        size_t bytes = td_tensor_bytes(outputs[i]);
+        status = transfer->transport->get(job, transfer, offset, outputs[i]->data, bytes);
+        offset += bytes;
+    }
     td_transfer_close(transfer);
     return status;
 }
 
-td_status td_group_all_reduce(td_job *job, td_reduction reduction, td_tensor *const *inputs,
+td_status td_group_all_reduce(td_job *job, td_group_reduction reduction, td_tensor *const *inputs,
                               td_tensor *const *outputs, size_t count) {
     td_transfer transfer = transfer_of(TD_ALL_REDUCE, reduction, inputs, count);
     return finish(job, &transfer, start(job, &transfer, inputs, count), outputs, count);
@@ -54,14 +60,14 @@ td_status td_group_all_reduce(td_job *job, td_reduction reduction, td_tensor *co
 
 td_status td_group_start_sum(td_job *job, size_t bucket, td_tensor *const *inputs, size_t count) {
     td_transfer *transfer = &job->group->buckets[bucket];
-    assert(!transfer->mover);
+    assert(!transfer->transport);
     *transfer = transfer_of(TD_ALL_REDUCE, TD_SUM, inputs, count);
     return start(job, transfer, inputs, count);
 }
 
 td_status td_group_await_sum(td_job *job, size_t bucket, td_tensor *const *outputs, size_t count) {
     td_transfer *transfer = &job->group->buckets[bucket];
-    assert(transfer->mover);
+    assert(transfer->transport);
     return finish(job, transfer, TD_OK, outputs, count);
 }
 
@@ -70,12 +76,12 @@ static td_status broadcast_piece(td_job *job, td_transfer *piece, size_t offset,
     TD_TRY(td_transfer_open(job, piece));
     bool is_root = job->group->rank == piece->terms.option;
     if (is_root)
-        TD_TRY(piece->mover->put(job, piece, 0, (char *)input->data + offset, piece->bytes));
+        TD_TRY(piece->transport->put(job, piece, 0, (char *)input->data + offset, piece->bytes));
     TD_TRY(td_transfer_start(job, piece));
     TD_TRY(td_transfer_await(job, piece));
     if (is_root && input == output)
         return TD_OK;
-    return piece->mover->get(job, piece, 0, (char *)output->data + offset, piece->bytes);
+    return piece->transport->get(job, piece, 0, (char *)output->data + offset, piece->bytes);
 }
 
 td_status td_group_broadcast(td_job *job, int root, td_tensor *input, td_tensor *output) {
@@ -100,37 +106,54 @@ typedef struct {
     size_t total_rows, most_rows;
 } gathering;
 
-static size_t row_bytes(const gathering *g, size_t tensor) {
-    return g->total_rows ? td_tensor_bytes(g->outputs[tensor]) / g->total_rows : 0;
+static size_t row_bytes(const gathering *gather, size_t tensor) {
+    return gather->total_rows ? td_tensor_bytes(gather->outputs[tensor]) / gather->total_rows : 0;
 }
 
-static td_status gather_through(td_job *job, const gathering *g, td_transfer *transfer) {
-    TD_TRY(td_transfer_open(job, transfer));
+static td_status put_share(td_job *job, const gathering *gather, const td_transfer *transfer) {
     size_t offset = (size_t)job->group->rank * transfer->bytes;
-    for (size_t i = 0; i < g->count; offset += g->most_rows * row_bytes(g, i++))
-        TD_TRY(transfer->mover->put(job, transfer, offset, g->inputs[i]->data,
-                                    td_tensor_bytes(g->inputs[i])));
-    TD_TRY(td_transfer_start(job, transfer));
-    TD_TRY(td_transfer_await(job, transfer));
-    offset = 0;
-    for (size_t rank = 0, before = 0; rank < (size_t)job->group->size; before += g->rows[rank++])
-        for (size_t i = 0; i < g->count; offset += g->most_rows * row_bytes(g, i++))
-            TD_TRY(transfer->mover->get(job, transfer, offset,
-                                        (char *)g->outputs[i]->data + (before * row_bytes(g, i)),
-                                        (size_t)g->rows[rank] * row_bytes(g, i)));
+    for (size_t i = 0; i < gather->count; i++) {
+        const td_tensor *input = gather->inputs[i];
+        TD_TRY(
+            transfer->transport->put(job, transfer, offset, input->data, td_tensor_bytes(input)));
+        offset += gather->most_rows * row_bytes(gather, i);
+    }
     return TD_OK;
 }
 
-static td_status gather(td_job *job, gathering g, td_transfer transfer) {
+static td_status get_shares(td_job *job, const gathering *gather, const td_transfer *transfer) {
+    size_t offset = 0, rows_before = 0;
     for (int rank = 0; rank < job->group->size; rank++) {
-        g.total_rows += (size_t)g.rows[rank];
-        g.most_rows = TD_MAX(g.most_rows, (size_t)g.rows[rank]);
+        size_t rows = (size_t)gather->rows[rank];
+        for (size_t i = 0; i < gather->count; i++) {
+            size_t bytes_each = row_bytes(gather, i);
+            char *to = (char *)gather->outputs[i]->data + (rows_before * bytes_each);
+            TD_TRY(transfer->transport->get(job, transfer, offset, to, rows * bytes_each));
+            offset += gather->most_rows * bytes_each;
+        }
+        rows_before += rows;
+    }
+    return TD_OK;
+}
+
+static td_status gather_through(td_job *job, const gathering *gather, td_transfer *transfer) {
+    TD_TRY(td_transfer_open(job, transfer));
+    TD_TRY(put_share(job, gather, transfer));
+    TD_TRY(td_transfer_start(job, transfer));
+    TD_TRY(td_transfer_await(job, transfer));
+    return get_shares(job, gather, transfer);
+}
+
+static td_status run_gather(td_job *job, gathering gather, td_transfer transfer) {
+    for (int rank = 0; rank < job->group->size; rank++) {
+        gather.total_rows += (size_t)gather.rows[rank];
+        gather.most_rows = TD_MAX(gather.most_rows, (size_t)gather.rows[rank]);
     }
     transfer.bytes = 0;
-    for (size_t i = 0; i < g.count; i++)
-        transfer.bytes += g.most_rows * row_bytes(&g, i);
+    for (size_t i = 0; i < gather.count; i++)
+        transfer.bytes += gather.most_rows * row_bytes(&gather, i);
     transfer.room = transfer.bytes * (size_t)job->group->size;
-    td_status status = gather_through(job, &g, &transfer);
+    td_status status = gather_through(job, &gather, &transfer);
     td_transfer_close(&transfer);
     return status;
 }
@@ -141,14 +164,14 @@ td_status td_group_all_gather(td_job *job, td_tensor *input, td_tensor *output) 
     int64_t ones[TD_MAX_REPLICAS];
     for (size_t rank = 0; rank < TD_MAX_REPLICAS; rank++)
         ones[rank] = 1;
-    return gather(job, (gathering){&input, &output, 1, ones},
-                  transfer_of(TD_ALL_GATHER, 0, &input, 1));
+    return run_gather(job, (gathering){&input, &output, 1, ones},
+                      transfer_of(TD_ALL_GATHER, 0, &input, 1));
 }
 
 td_status td_group_gather_rows(td_job *job, const int64_t *rows, td_tensor *const *inputs,
                                td_tensor *const *outputs, size_t count) {
-    return gather(job, (gathering){inputs, outputs, count, rows},
-                  transfer_of(TD_ALL_GATHER, 0, outputs, count));
+    return run_gather(job, (gathering){inputs, outputs, count, rows},
+                      transfer_of(TD_ALL_GATHER, 0, outputs, count));
 }
 
 static td_status share_plain(td_job *job, int root, td_tensor *plain, td_tensor **copy) {

@@ -1,76 +1,62 @@
-/* Membership, and the order of collectives: their headers, the discords between those, and votes.
- */
+/* How a group keeps its members in step.
+ *
+ * Every collective is a numbered command to the member's tensord-gloo process. The processes first
+ * swap headers, which say what each member is about to do, and move elements only if all agree.
+ * Otherwise there is a mismatch, and every member reads the same headers to find out why:
+ *
+ *   - One of them is a vote that carries a failure. All members fail with that status, their own
+ *     votes are skipped, and the group goes on to its next run.
+ *   - The members are at different collectives. That dissolves the group, as does a lost member.
+ *
+ * A vote is a header without elements, which each member sends at the end of a run with its status.
+ * A member that fails early votes early, so its vote meets whatever collective the others are at,
+ * and none is left waiting. Members commit only after a vote that all have passed.
+ *
+ * Elements on the host are moved by that same command, in shared memory. Those on a GPU are
+ * launched on the device transport once the headers have agreed. It can leave wrong elements and no
+ * error when another member gives up, so members confirm to each other that it has finished. */
 #include "compute/collective/group.h"
 
-#include "compute/collective/devices.h"
-#include "compute/collective/helper.h"
-#include "compute/collective/window.h"
+#include "compute/collective/gloo/process.h"
+#include "compute/collective/gloo/shared_memory.h"
 
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
-
-static td_status enrol(td_job *job, td_group *group, const td_enrolment *enrolment) {
-    td_answer answer;
-    TD_TRY(td_window_create(job, &group->window));
-    TD_TRY(td_helper_start(job, group->window->file, &group->helper));
-    uint64_t ticket = td_helper_send(group->helper, enrolment, sizeof *enrolment);
-    TD_TRY(td_helper_await(job, group->helper, ticket, group->timeout_ms, &answer));
-    group->isa = answer.isa;
-    group->epoch = answer.epoch;
-    td_group *earlier = job->group;
-    job->group = group;
-    td_status status = td_group_connect_devices(job, enrolment->host);
-    job->group = earlier;
-    return status;
-}
-
-td_status td_group_join(td_job *job, const td_enrolment *enrolment, td_group **group) {
-    td_group *made = td_alloc(job->account, sizeof *made, &job->error);
-    if (!made)
-        return TD_RESOURCE_EXHAUSTED;
-    *made = (td_group){enrolment->rank, enrolment->size, .timeout_ms = enrolment->timeout_ms};
-    td_status status = enrol(job, made, enrolment);
-    if (status == TD_OK)
-        *group = made;
-    else
-        td_group_destroy(made);
-    return status;
-}
 
 static void drop_buckets(td_group *group) {
     for (size_t i = 0; i < TD_MAX_BUCKETS; i++)
         td_transfer_close(&group->buckets[i]);
 }
 
-static void destroy_movers(td_group *group) {
+static void destroy_transports(td_group *group) {
     drop_buckets(group);
-    if (group->device_mover)
-        group->device_mover->destroy(group->device_mover);
-    if (group->window)
-        group->window->mover.destroy(&group->window->mover);
-    group->device_mover = NULL;
-    group->window = NULL;
+    if (group->device_transport)
+        group->device_transport->destroy(group->device_transport);
+    if (group->shm)
+        group->shm->transport.destroy(&group->shm->transport);
+    group->device_transport = NULL;
+    group->shm = NULL;
 }
 
 void td_group_destroy(td_group *group) {
     if (!group)
         return;
-    td_helper_destroy(group->helper);
-    destroy_movers(group);
+    td_gloo_destroy(group->gloo);
+    destroy_transports(group);
     td_free(group);
 }
 
 /* `transfer` is the one that failed, or NULL. */
 static td_status dissolve(td_job *job, td_transfer *transfer, td_status status) {
     td_group *group = job->group;
-    if (!td_helper_has_reported(group->helper)) {
-        td_helper_destroy(group->helper);
-        group->helper = NULL;
+    if (!td_gloo_has_reported(group->gloo)) {
+        td_gloo_destroy(group->gloo);
+        group->gloo = NULL;
     }
     if (transfer)
         td_transfer_close(transfer);
-    destroy_movers(group);
+    destroy_transports(group);
     snprintf(group->cause, sizeof group->cause, "%.500s", job->error.message);
     td_error_append(&job->error, "; the group is dissolved");
     return status;
@@ -87,11 +73,13 @@ static td_status check_membership(td_job *job) {
     return TD_OK;
 }
 
+/* ---- Commands and mismatches ---- */
+
 static void describe(td_error *error, int rank, const td_terms *terms) {
     static const char *const names[] = {"the end of a run", "the start of a run or a transfer",
                                         "AllReduce", "AllGather", "Broadcast"};
     static const char *const reductions[] = {"sum", "min", "max"};
-    uint32_t collective = (uint32_t)terms->collective;
+    uint32_t collective = (uint32_t)terms->collective; /* from a peer, so it may be anything */
     td_error_append(error, "rank %d is at %s", rank, names[collective % TD_COUNT_OF(names)]);
     if (collective == TD_ALL_REDUCE)
         td_error_append(error, " (%s)",
@@ -103,7 +91,9 @@ static void describe(td_error *error, int rank, const td_terms *terms) {
                         td_dtype_name((td_dtype)terms->dtype), terms->on_device ? " on a GPU" : "");
 }
 
-static td_status refuse_disagreement(td_error *error, const td_header *headers, int size) {
+/* Names rank 0's collective, and that of the first rank that differs. */
+static td_status refuse_disagreement(td_error *error, const td_collective_header *headers,
+                                     int size) {
     const td_terms *first = &headers->terms;
     int rank = 0;
     while (rank < size - 1 && memcmp(&headers[rank].terms, first, sizeof *first) == 0)
@@ -118,11 +108,12 @@ static td_status refuse_disagreement(td_error *error, const td_header *headers, 
     return TD_INVALID_ARGUMENT;
 }
 
-/* Every member sees the same headers, and so comes to the same verdict. */
-static td_status judge_discord(td_job *job, td_transfer *transfer) {
+/* Every member sees the same headers, and so comes to the same result. They may have queued
+ * different numbers of commands behind it, which were skipped, so the numbering is set back. */
+static td_status resolve_mismatch(td_job *job, td_transfer *transfer) {
     td_group *group = job->group;
-    const td_header *headers = group->window->headers;
-    group->discords++;
+    const td_collective_header *headers = group->shm->headers;
+    group->mismatches++;
     group->sequence = headers[group->rank].terms.sequence + 1;
     for (int rank = 0; rank < group->size; rank++)
         if (headers[rank].status > TD_OK && headers[rank].status < TD_STATUS_COUNT) {
@@ -133,43 +124,45 @@ static td_status judge_discord(td_job *job, td_transfer *transfer) {
     return dissolve(job, transfer, refuse_disagreement(&job->error, headers, group->size));
 }
 
-static uint64_t place(td_group *group, td_order *order) {
-    order->header.terms.epoch = group->epoch;
-    order->header.terms.sequence = group->sequence++;
-    order->discords = group->discords;
-    order->window_bytes = group->window->bytes;
-    return td_helper_send(group->helper, order, sizeof *order);
+static uint64_t send_command(td_group *group, td_gloo_command *command) {
+    command->header.terms.epoch = group->epoch;
+    command->header.terms.sequence = group->sequence++;
+    command->mismatches = group->mismatches;
+    command->shared_bytes = group->shm->bytes;
+    return td_gloo_send(group->gloo, command, sizeof *command);
 }
 
-/* A discord fails this even if it came at a later order, since the run is lost either way. */
-static td_status await_order(td_job *job, uint64_t ticket, td_transfer *transfer) {
+/* This fails even if the mismatch came at a later command, since the run is lost either way. */
+static td_status await_command(td_job *job, uint64_t ticket, td_transfer *transfer) {
     td_group *group = job->group;
-    td_answer answer;
-    td_status status = td_helper_await(job, group->helper, ticket, group->timeout_ms, &answer);
+    td_gloo_reply reply;
+    td_status status = td_gloo_await(job, group->gloo, ticket, group->timeout_ms, &reply);
     if (status != TD_OK)
         return dissolve(job, transfer, status);
-    return answer.discords == group->discords ? TD_OK : judge_discord(job, transfer);
+    return reply.mismatches == group->mismatches ? TD_OK : resolve_mismatch(job, transfer);
 }
 
 td_status td_group_compare(td_job *job, const int64_t *words, size_t count) {
     TD_TRY(check_membership(job));
-    td_order order = {.header.terms.collective = TD_COMPARE};
-    memcpy(order.header.words, words, count * sizeof *words);
-    return await_order(job, place(job->group, &order), NULL);
+    td_gloo_command command = {.header.terms.collective = TD_COMPARE};
+    memcpy(command.header.words, words, count * sizeof *words);
+    return await_command(job, send_command(job->group, &command), NULL);
 }
 
 const int64_t *td_group_words(const td_group *group, int rank) {
-    return group->window->headers[rank].words;
+    return group->shm->headers[rank].words;
 }
 
+/* ---- Votes ---- */
+
 static td_status cast_vote(td_job *job, td_status status) {
-    td_order order = {.header = {.terms.collective = TD_VOTE, .status = status}};
+    td_gloo_command command = {.header = {.terms.collective = TD_VOTE, .status = status}};
     td_error own = job->error;
     if (status != TD_OK)
-        snprintf(order.header.message, sizeof order.header.message, "%.320s", own.message);
-    td_status verdict = await_order(job, place(job->group, &order), NULL);
+        snprintf(command.header.message, sizeof command.header.message, "%.320s", own.message);
+    td_status outcome = await_command(job, send_command(job->group, &command), NULL);
     if (status == TD_OK)
-        return verdict;
+        return outcome;
     job->error = own;
     return status;
 }
@@ -183,52 +176,53 @@ td_status td_group_vote(td_job *job, td_status status) {
     return status;
 }
 
+/* ---- Transfers ---- */
+
 td_status td_transfer_open(td_job *job, td_transfer *transfer) {
     TD_TRY(check_membership(job));
-    td_mover *mover =
-        transfer->terms.on_device ? job->group->device_mover : &job->group->window->mover;
-    if (!mover)
+    td_group_transport *transport =
+        transfer->terms.on_device ? job->group->device_transport : &job->group->shm->transport;
+    if (!transport)
         return TD_FAIL(&job->error, TD_UNSUPPORTED, "this group cannot move a GPU's elements");
-    transfer->mover = mover;
-    td_status status = mover->reserve(job, transfer);
+    transfer->transport = transport;
+    td_status status = transport->reserve(job, transfer);
     if (status != TD_OK)
-        transfer->mover = NULL;
+        transfer->transport = NULL;
     return status;
 }
 
 td_status td_transfer_start(td_job *job, td_transfer *transfer) {
-    const td_mover *mover = transfer->mover;
-    td_order order = {.header.terms = transfer->terms};
-    if (!mover->launch) {
-        order.offset = transfer->offset;
-        order.bytes = transfer->bytes;
-    }
-    transfer->ticket = place(job->group, &order);
-    if (!mover->launch)
+    td_gloo_command command = {.header.terms = transfer->terms};
+    if (!transfer->terms.on_device) {
+        command.offset = transfer->offset;
+        command.bytes = transfer->bytes;
+        transfer->ticket = send_command(job->group, &command);
         return TD_OK;
-    TD_TRY(await_order(job, transfer->ticket, transfer));
+    }
+    TD_TRY(await_command(job, send_command(job->group, &command), transfer));
     job->group->is_unconfirmed = true;
-    td_status status = mover->launch(job, transfer);
+    td_status status = transfer->transport->launch(job, transfer);
     return status == TD_OK ? TD_OK : dissolve(job, transfer, status);
 }
 
-/* Tells the others, without waiting long for them. If one is lost, tensord-gloo can say which. */
+/* After the device transport has failed here: sends a confirmation that says so, without waiting
+ * long for the others. If tensord-gloo finds a member lost, its message is the better one. */
 static td_status give_up(td_job *job, td_transfer *transfer, td_status status) {
     td_group *group = job->group;
-    td_order order = {.header = {.terms.collective = TD_COMPARE, .words = {true}}};
+    td_gloo_command command = {.header = {.terms.collective = TD_COMPARE, .words = {true}}};
     td_error own = job->error;
-    td_answer answer;
-    if (td_helper_await(job, group->helper, place(group, &order), 0, &answer) == TD_OK ||
-        !td_helper_has_reported(group->helper))
+    td_gloo_reply reply;
+    if (td_gloo_await(job, group->gloo, send_command(group, &command), 0, &reply) == TD_OK ||
+        !td_gloo_has_reported(group->gloo))
         job->error = own;
     return dissolve(job, transfer, status);
 }
 
-/* A member whose mover gives up can leave the others with wrong elements, and no error. */
+/* Each member's first word says whether it has given up. */
 static td_status confirm(td_job *job, td_transfer *transfer) {
     td_group *group = job->group;
-    td_order order = {.header.terms.collective = TD_COMPARE};
-    TD_TRY(await_order(job, place(group, &order), transfer));
+    td_gloo_command command = {.header.terms.collective = TD_COMPARE};
+    TD_TRY(await_command(job, send_command(group, &command), transfer));
     for (int rank = 0; rank < group->size; rank++)
         if (*td_group_words(group, rank))
             return dissolve(job, transfer,
@@ -239,16 +233,16 @@ static td_status confirm(td_job *job, td_transfer *transfer) {
 }
 
 td_status td_transfer_await(td_job *job, td_transfer *transfer) {
-    if (!transfer->mover->wait)
-        return await_order(job, transfer->ticket, transfer);
-    td_status status = transfer->mover->wait(job, transfer);
+    if (!transfer->terms.on_device)
+        return await_command(job, transfer->ticket, transfer);
+    td_status status = transfer->transport->wait(job, transfer);
     if (status != TD_OK)
         return give_up(job, transfer, status);
     return job->group->is_unconfirmed ? confirm(job, transfer) : TD_OK;
 }
 
 void td_transfer_close(td_transfer *transfer) {
-    if (transfer->mover)
-        transfer->mover->release(transfer);
-    transfer->mover = NULL;
+    if (transfer->transport)
+        transfer->transport->release(transfer);
+    transfer->transport = NULL;
 }

@@ -5,7 +5,7 @@
  * dissolves the group, after which every call fails with TD_UNAVAILABLE. */
 #pragma once
 
-#include "compute/collective/mover.h"
+#include "compute/collective/transport.h"
 #include "compute/core/tensor.h"
 
 #define TD_MAX_BUCKETS 16
@@ -19,26 +19,28 @@ typedef struct td_group {
 
     int64_t checksum_every; /* runs of a graph; 0 for never */
     bool has_voted;         /* the run's vote is over; its owner clears this */
-    td_mover *device_mover; /* for TD_ON_DEVICE tensors, or NULL; the group destroys it */
+    td_group_transport
+        *device_transport; /* for TD_ON_DEVICE tensors, or NULL; the group destroys it */
 
     /* Private to this folder. */
-    struct td_window *window; /* NULL once it is dissolved */
-    struct td_helper *helper;
-    uint64_t sequence, discords;
-    bool is_unconfirmed; /* the device mover has launched since members last said all was well */
-    td_transfer buckets[TD_MAX_BUCKETS];
-    char cause[512];
+    struct td_shm *shm; /* NULL once it is dissolved */
+    struct td_gloo_process *gloo;
+    uint64_t sequence;   /* of the next collective */
+    uint64_t mismatches; /* that this member has dealt with */
+    bool is_unconfirmed; /* a collective was launched on the GPUs since the last confirmation */
+    td_transfer buckets[TD_MAX_BUCKETS]; /* of td_group_start_sum */
+    char cause[512];                     /* why it was dissolved */
 } td_group;
 
 /* Parks until all members have joined. */
-TD_MUST_USE td_status td_group_join(td_job *job, const td_enrolment *enrolment, td_group **group);
+TD_MUST_USE td_status td_group_join(td_job *job, const td_join_command *join, td_group **group);
 void td_group_destroy(td_group *group);
 
 static inline bool td_group_is_dissolved(const td_group *group) {
-    return !group->window;
+    return !group->shm;
 }
 
-/* Tells the others up to 16 words. td_group_words has anyone's until the next collective. */
+/* Tells the others up to 16 words. td_group_words has any member's until the next collective. */
 TD_MUST_USE td_status td_group_compare(td_job *job, const int64_t *words, size_t count);
 const int64_t *td_group_words(const td_group *group, int rank);
 
@@ -50,7 +52,7 @@ TD_MUST_USE td_status td_group_vote(td_job *job, td_status status);
 
 /* Reduces tensors of one dtype (float32, float64, int64 or uint64) as one. Members get the same
  * bits. */
-TD_MUST_USE td_status td_group_all_reduce(td_job *job, td_reduction reduction,
+TD_MUST_USE td_status td_group_all_reduce(td_job *job, td_group_reduction reduction,
                                           td_tensor *const *inputs, td_tensor *const *outputs,
                                           size_t count);
 

@@ -36,11 +36,13 @@ static size_t next_word(const char **text) {
 
 td_status td_peers_check(const char *peers, td_error *error) {
     network parsed;
-    for (size_t length = 0; (length = next_word(&peers)); peers += length)
+    for (size_t length = next_word(&peers); length > 0; length = next_word(&peers)) {
         if (!parse_network(peers, length, &parsed))
             return TD_FAIL(error, TD_INVALID_ARGUMENT,
                            "peers takes numeric addresses such as 10.0.0.0/24, not \"%.*s\"",
                            (int)length, peers);
+        peers += length;
+    }
     return TD_OK;
 }
 
@@ -59,9 +61,11 @@ static bool contains(const network *net, const struct sockaddr *address) {
 
 static bool lists(const char *peers, const struct sockaddr *address) {
     network parsed;
-    for (size_t length = 0; (length = next_word(&peers)); peers += length)
+    for (size_t length = next_word(&peers); length > 0; length = next_word(&peers)) {
         if (parse_network(peers, length, &parsed) && contains(&parsed, address))
             return true;
+        peers += length;
+    }
     return false;
 }
 

@@ -13,7 +13,7 @@
  *   operand_error  how a kernel reports a bad operand
  *   kernels/       the host half of each kernel; launch.h joins it to the half in kernels/device/
  *   nccl/          a group's collectives between GPUs */
-#include "compute/collective/devices.h"
+#include "compute/collective/device_network.h"
 #include "compute/cuda/cleanup.h"
 #include "compute/cuda/memory.h"
 #include "compute/cuda/operand_error.h"

@@ -1,7 +1,7 @@
 /* tensord-gloo: one member's end of a replica group. A server starts it; see
- * compute/collective/orders.h. */
+ * compute/collective/gloo/commands.h. */
 #include "client/c/tensord.h"
-#include "compute/collective/mesh.h"
+#include "compute/collective/gloo/mesh.h"
 #include "compute/collective/peers.h"
 #include "protocol/base/status.h"
 
@@ -36,7 +36,7 @@ typedef struct {
 /* Gloo cannot be interrupted, so this ends the process when its server goes. */
 static void *watch_server(void *unused) {
     (void)unused;
-    while (poll(&(struct pollfd){TD_ORDERS_FD, POLLRDHUP}, 1, -1) <= 0)
+    while (poll(&(struct pollfd){TD_COMMANDS_FD, POLLRDHUP}, 1, -1) <= 0)
         continue;
     _exit(EXIT_SUCCESS);
 }
@@ -51,7 +51,7 @@ static const char *unless_empty(const char *text) {
     return *text ? text : NULL;
 }
 
-static tensord_status reach_leader(const td_enrolment *self, int64_t deadline,
+static tensord_status reach_leader(const td_join_command *self, int64_t deadline,
                                    tensord_client **client) {
     tensord_options options = {.address = self->leader,
                                .token = unless_empty(self->token),
@@ -68,8 +68,8 @@ static tensord_status reach_leader(const td_enrolment *self, int64_t deadline,
     }
 }
 
-static bool meet(const td_enrolment *self, const card *own, tensord_value **result,
-                 td_answer *answer) {
+static bool meet(const td_join_command *self, const card *own, tensord_value **result,
+                 td_gloo_reply *answer) {
     int64_t deadline = now_ms() + self->timeout_ms;
     tensord_client *client = NULL;
     tensord_status status = reach_leader(self, deadline, &client);
@@ -92,7 +92,8 @@ static bool meet(const td_enrolment *self, const card *own, tensord_value **resu
     return met;
 }
 
-static bool check_card(const td_enrolment *self, int rank, const card *theirs, td_answer *answer) {
+static bool check_card(const td_join_command *self, int rank, const card *theirs,
+                       td_gloo_reply *answer) {
     if (strncmp(theirs->build, BUILD, sizeof theirs->build) != 0)
         return REFUSE(answer, TD_FAILED_PRECONDITION, "rank %d runs version %.48s, not " BUILD,
                       rank, theirs->build);
@@ -108,7 +109,7 @@ static bool check_card(const td_enrolment *self, int rank, const card *theirs, t
     return true;
 }
 
-static bool write_cards(const td_enrolment *self, card *cards, td_answer *answer) {
+static bool write_cards(const td_join_command *self, card *cards, td_gloo_reply *answer) {
     uint64_t nonce = 0;
     if (getrandom(&nonce, sizeof nonce, 0) != sizeof nonce)
         return REFUSE(answer, TD_INTERNAL, "the system has no random numbers");
@@ -121,7 +122,7 @@ static bool write_cards(const td_enrolment *self, card *cards, td_answer *answer
 }
 
 /* Gives the others this member's cards, and replaces them with the ones that they wrote for it. */
-static bool exchange_cards(const td_enrolment *self, card *cards, td_answer *answer) {
+static bool exchange_cards(const td_join_command *self, card *cards, td_gloo_reply *answer) {
     tensord_value *result = NULL;
     if (!meet(self, cards, &result, answer))
         return false;
@@ -134,7 +135,7 @@ static bool exchange_cards(const td_enrolment *self, card *cards, td_answer *ans
     return is_whole || REFUSE(answer, TD_DATA_LOSS, "the leader's answer is malformed");
 }
 
-static bool enrol(const td_enrolment *self, td_answer *answer) {
+static bool enrol(const td_join_command *self, td_gloo_reply *answer) {
     static card cards[TD_MAX_REPLICAS];
     if (!write_cards(self, cards, answer) || !exchange_cards(self, cards, answer))
         return false;
@@ -153,24 +154,24 @@ static bool enrol(const td_enrolment *self, td_answer *answer) {
 }
 
 int main(void) {
-    td_enrolment self;
+    td_join_command self;
     pthread_t watcher;
     signal(SIGPIPE, SIG_IGN);
     /* Gloo allocates for each collective, and fresh pages cost more than the sum does. */
     mallopt(M_MMAP_THRESHOLD, KEPT_BYTES);
     mallopt(M_TRIM_THRESHOLD, 2 * KEPT_BYTES);
     setrlimit(RLIMIT_CORE, &(struct rlimit){0}); /* Anyone who reaches Gloo can make it abort. */
-    if (recv(TD_ORDERS_FD, &self, sizeof self, 0) != sizeof self ||
+    if (recv(TD_COMMANDS_FD, &self, sizeof self, 0) != sizeof self ||
         pthread_create(&watcher, NULL, watch_server, NULL) != 0) {
         fputs("tensord-gloo is for tensord to start\n", stderr);
         return EXIT_FAILURE;
     }
-    td_answer answer = {0};
-    td_order order;
+    td_gloo_reply answer = {0};
+    td_gloo_command command;
     bool works = enrol(&self, &answer);
-    while (send(TD_ORDERS_FD, &answer, sizeof answer, 0) == sizeof answer && works &&
-           recv(TD_ORDERS_FD, &order, sizeof order, 0) == sizeof order)
-        works = td_mesh_carry_out(&order, &answer);
+    while (send(TD_COMMANDS_FD, &answer, sizeof answer, 0) == sizeof answer && works &&
+           recv(TD_COMMANDS_FD, &command, sizeof command, 0) == sizeof command)
+        works = td_mesh_execute(&command, &answer);
     if (td_mesh_knows_who_is_lost())
         pthread_join(watcher, NULL);
     _exit(works ? EXIT_SUCCESS : EXIT_FAILURE); /* Gloo's destructors would wait for the others. */

@@ -42,7 +42,7 @@ typedef struct {
     const td_config *config;
     const char *leader;
     td_error *error;
-    td_enrolment enrolment;
+    td_join_command enrolment;
 } application;
 
 static td_status name_host(const td_address *address, char host[64], td_error *error) {
@@ -83,7 +83,7 @@ static td_status check_listens_at(const application *a, const td_address *own) {
 
 /* A server that serves TLS expects it of the leader, under the authorities that it trusts. */
 static td_status describe_tls(application *a) {
-    td_enrolment *self = &a->enrolment;
+    td_join_command *self = &a->enrolment;
     int bracket = a->leader[0] == '[';
     int length = (int)(strrchr(a->leader, ':') - a->leader) - (2 * bracket);
     snprintf(self->leader_host, sizeof self->leader_host, "%.*s", length, a->leader + bracket);
@@ -114,7 +114,7 @@ static td_status find_addresses(void *context) {
 
 static td_status read_application(td_request *request, application *a) {
     const td_object *arguments = request->arguments;
-    td_enrolment *self = &a->enrolment;
+    td_join_command *self = &a->enrolment;
     TD_TRY(read_place(request, &self->rank, &self->size));
     self->isa = td_isa_chosen();
     self->timeout_ms = td_get_integer(arguments, "timeout_ms", DEFAULT_TIMEOUT_MS);
@@ -136,7 +136,7 @@ static td_status group_leave(td_request *request) {
 }
 
 /* A session whose group is dissolved keeps its place in the count. */
-static td_status join_within_limit(td_request *request, const td_enrolment *enrolment,
+static td_status join_within_limit(td_request *request, const td_join_command *enrolment,
                                    td_group **group) {
     td_tenant *tenant = request->session->tenant;
     size_t added = !request->session->group, limit = request->context->config->tenant_members;
@@ -271,7 +271,7 @@ static td_status group_meet(td_request *request) {
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
                        "cards has the same number of bytes for each rank, from 1 to %d",
                        LARGEST_CARD);
-    if (strlen(self.name) >= sizeof((td_enrolment *)0)->name)
+    if (strlen(self.name) >= sizeof((td_join_command *)0)->name)
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "name is too long");
     td_tensor *cards = NULL;
     TD_TRY(td_tensor_create(self.job, TD_UINT8, &TD_SHAPE((int64_t)given->count), &cards));

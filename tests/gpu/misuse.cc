@@ -103,7 +103,7 @@ void capture() {
 }
 
 #ifdef NCCL_VERSION_CODE
-void see_through(ncclComm_t communicator) {
+void await_enqueued(ncclComm_t communicator) {
     for (ncclResult_t state = ncclInProgress; state == ncclInProgress;)
         ncclCommGetAsyncError(communicator, &state);
 }
@@ -118,7 +118,7 @@ ncclComm_t join_alone() {
     ncclGetUniqueId(&id);
     ncclCommInitRankConfig(&communicator, 1, id, 0, &config);
     if (mistake != "nccl not ready")
-        see_through(communicator);
+        await_enqueued(communicator);
     return communicator;
 }
 
@@ -132,9 +132,9 @@ void pass_through_group() {
     ncclAllReduce(mistake == "nccl host elements" ? pinned : numbers + 4, numbers + 1, 1,
                   ncclFloat32, ncclSum, communicator, stream);
     if (mistake == "nccl other thread")
-        std::thread(see_through, communicator).join();
+        std::thread(await_enqueued, communicator).join();
     if (mistake != "nccl not polled")
-        see_through(communicator);
+        await_enqueued(communicator);
     cudaMemcpyAsync(pinned + 2, numbers + 1, sizeof(float), cudaMemcpyDeviceToHost, stream);
     cudaEventRecord(event, stream);
     if (mistake != "nccl aborted")

@@ -3,9 +3,9 @@
 #include "compute/core/kernel.h"
 
 static td_status all_reduce(td_call *call) {
-    td_reduction reduction = td_attr_is(call->attrs, "reduce", "sum")   ? TD_SUM
-                             : td_attr_is(call->attrs, "reduce", "min") ? TD_LEAST
-                                                                        : TD_GREATEST;
+    td_group_reduction reduction = td_attr_is(call->attrs, "reduce", "sum")   ? TD_SUM
+                                   : td_attr_is(call->attrs, "reduce", "min") ? TD_LEAST
+                                                                              : TD_GREATEST;
     call->inputs_read = UINT64_MAX;
     return td_group_all_reduce(call->job, reduction, call->inputs, call->outputs,
                                call->input_count);

@@ -5,7 +5,8 @@
 #define LEAST_BATCH_BITS 4
 #define FEWEST_BATCHES 4
 
-/* With batches of about the root of the count, a thread meets as many batches as loose rows. */
+/* One thread folds all the rows of an id: its whole batches, and the single rows at either end.
+ * Batches of about the square root of the count keep both numbers small. */
 static td_sorted_rows rows_of(const td_tensor *values) {
     td_sorted_rows rows = {.values = td_elements_of(values),
                            .count = values->shape.sizes[0],

@@ -1,3 +1,16 @@
+/* The group's job hands the channel's thread one command at a time, and parks until it is done. The
+ * communicator is non-blocking, so the thread polls it until NCCL has enqueued each call.
+ *
+ * Collectives run on a CUDA stream of the channel's own, beside the session's kernels, and are
+ * numbered from 1. Three counts follow them:
+ *
+ *     launched >= completed, which a host function behind each collective advances
+ *     launched >= retired, up to which their buffers may be freed
+ *
+ * While any is not retired, the thread acts as a watchdog. If NCCL reports an error, or none has
+ * completed within the group's timeout, it records the failure and then aborts the communicator.
+ * The abort lets the CUDA stream go on, so a job that waits for it wakes up and finds the failure.
+ * The watchdog makes no CUDA call, which might block behind the very collective that is stuck. */
 #include "compute/cuda/nccl/channel.h"
 
 #include "compute/collective/group.h"
@@ -13,46 +26,49 @@
 /* A cancelled step that still gets its sums can cast its vote, which keeps the group whole. */
 #define STOP_GRACE_NS ((uint64_t)250 * NS_PER_MS)
 
-/* A session that has just ended is emptied in the background, and its successor may be quicker. */
-#define CLAIM_PATIENCE_NS ((uint64_t)TD_NS_PER_SECOND)
+/* A session that has just ended closes its channel in the background, so the next waits a little.
+ */
+#define CLAIM_TIMEOUT_NS TD_NS_PER_SECOND
+#define CLAIM_RETRY_NS NS_PER_MS
 
 /* What a job has the thread do. It is on the job's stack. */
-typedef struct order {
-    td_status (*task)(td_channel *channel, const struct order *order);
+typedef struct command {
+    td_status (*task)(td_channel *channel, const struct command *given);
     td_job *job;
+    const char *host;       /* for `load_library` */
+    ncclUniqueId *id;       /* `invite` writes it, and `connect_members` reads it */
+    td_nccl_buffer *buffer; /* these three are for `launch` */
     td_nccl_call *call;
-    const void *input;
-    void *output;
+    const void *context;
     td_status status;
     atomic_bool is_done;
-} order;
+} command;
 
 struct td_channel {
     int device;
     pthread_t thread;
-    bool is_claimed; /* under `channels_lock` */
+    atomic_bool is_claimed;
     cudaStream_t cuda_stream;
-    cudaEvent_t ended, drained; /* on the cuda_stream: after the last launch, and after an abort */
-    _Atomic uint64_t passed;    /* how many launches the cuda_stream has got past */
+    cudaEvent_t ended, drained; /* recorded after the last launch, and after an abort */
+    _Atomic uint64_t completed;
 
     /* The thread's own. */
     ncclComm_t communicator;
     uint64_t timeout_ns, deadline;
 
     pthread_mutex_t lock; /* guards the rest */
-    pthread_cond_t bell;
-    order *order;
-    const td_job *waiting;
+    pthread_cond_t wake;
+    command *command;      /* that the thread has yet to take */
+    const td_job *waiting; /* in td_channel_wait; if it is stopped, the deadline is cut short */
     bool is_closing, is_stopping;
-    uint64_t launched, settled; /* those up to `settled` are known to have left their parcels */
-    td_parcel *discarded;
-    td_status failure;
+    uint64_t launched, retired;
+    LIST_HEAD(, td_nccl_buffer) discarded; /* whose collectives are not yet retired */
+    td_status failure; /* every command fails with it until the channel is closed */
     td_error cause;
 };
 
 static td_channel *channels[TD_MOST_DEVICES];
-static pthread_mutex_t channels_lock = PTHREAD_MUTEX_INITIALIZER;
-static pthread_cond_t channel_closed = PTHREAD_COND_INITIALIZER;
+static pthread_mutex_t channels_lock = PTHREAD_MUTEX_INITIALIZER; /* for creating them */
 
 /* ---- The thread ---- */
 
@@ -61,22 +77,23 @@ static struct timespec time_of(uint64_t nanoseconds) {
                              (long)(nanoseconds % TD_NS_PER_SECOND)};
 }
 
-static void free_parcel(td_parcel *parcel) {
-    td_tensor_release(parcel->buffer);
-    td_free(parcel);
+static void free_buffer(td_nccl_buffer *buffer) {
+    td_tensor_release(buffer->tensor);
+    td_free(buffer);
 }
 
-/* With the lock held. */
-static void settle(td_channel *channel, uint64_t number) {
-    channel->settled = TD_MAX(channel->settled, number);
-    for (td_parcel **link = &channel->discarded; *link;) {
-        td_parcel *parcel = *link;
-        if (parcel->number > channel->settled) {
-            link = &parcel->next;
-            continue;
+/* With the lock held. Notes that the collectives up to `number` have ended, and frees the discarded
+ * buffers of those that have. */
+static void retire(td_channel *channel, uint64_t number) {
+    channel->retired = TD_MAX(channel->retired, number);
+    td_nccl_buffer *buffer = LIST_FIRST(&channel->discarded);
+    while (buffer) {
+        td_nccl_buffer *next = LIST_NEXT(buffer, link);
+        if (buffer->number <= channel->retired) {
+            LIST_REMOVE(buffer, link);
+            free_buffer(buffer);
         }
-        *link = parcel->next;
-        free_parcel(parcel);
+        buffer = next;
     }
 }
 
@@ -92,18 +109,19 @@ static void disconnect(td_channel *channel) {
     if (!channel->communicator)
         return;
     pthread_mutex_unlock(&channel->lock);
-    td_error unheard;
+    td_error ignored;
     td_nccl.CommAbort(channel->communicator);
     channel->communicator = NULL;
-    drain(channel, &unheard);
+    drain(channel, &ignored);
     pthread_mutex_lock(&channel->lock);
-    channel->passed = channel->launched;
-    settle(channel, channel->launched);
+    channel->completed = channel->launched;
+    retire(channel, channel->launched);
 }
 
-/* Says whether NCCL is still at work on the last call. `job` is one that may be stopped, or NULL.
- */
-static td_status inspect(td_channel *channel, const td_job *job, bool *is_busy, td_error *error) {
+/* Says whether NCCL is still enqueuing the last call, and fails on its error or at the deadline.
+ * `job`, which may be NULL, brings the deadline forward if it has been stopped. */
+static td_status poll_communicator(td_channel *channel, const td_job *job, bool *is_busy,
+                                   td_error *error) {
     ncclResult_t state = ncclSuccess;
     TD_TRY(td_nccl_check(error, td_nccl.CommGetAsyncError(channel->communicator, &state)));
     TD_TRY(td_nccl_check(error, state));
@@ -118,94 +136,95 @@ static td_status inspect(td_channel *channel, const td_job *job, bool *is_busy, 
     return TD_OK;
 }
 
-/* Nothing may follow a call, on the communicator or on its stream, until NCCL is through with it.
- */
-static td_status see_through(td_channel *channel, td_job *job, ncclResult_t result) {
+/* Nothing may follow a call, on the communicator or on its stream, until NCCL has enqueued it. */
+static td_status await_enqueued(td_channel *channel, td_job *job, ncclResult_t result) {
     TD_TRY(td_nccl_check(&job->error, result));
     bool is_busy = result == ncclInProgress;
     for (uint64_t pause = SHORTEST_PAUSE_NS; is_busy; pause = TD_MIN(2 * pause, NS_PER_MS)) {
         struct timespec time = time_of(pause);
         nanosleep(&time, NULL);
-        TD_TRY(inspect(channel, job, &is_busy, &job->error));
+        TD_TRY(poll_communicator(channel, job, &is_busy, &job->error));
     }
     return TD_OK;
 }
 
-static td_status prepare(td_channel *channel, const order *given) {
+static td_status load_library(td_channel *channel, const command *given) {
     td_error *error = &given->job->error;
     TD_CUDA_TRY(error, cudaSetDevice, channel->device);
     TD_TRY(td_cuda_ensure_stream(&channel->cuda_stream, error));
     TD_TRY(td_cuda_ensure_event(&channel->ended, error));
     TD_TRY(td_cuda_ensure_event(&channel->drained, error));
-    return td_nccl_load(given->input, error);
+    return td_nccl_load(given->host, error);
 }
 
-static td_status invite(td_channel *channel, const order *given) {
+static td_status invite(td_channel *channel, const command *given) {
     (void)channel;
-    return td_nccl_check(&given->job->error, td_nccl.GetUniqueId(given->output));
+    return td_nccl_check(&given->job->error, td_nccl.GetUniqueId(given->id));
 }
 
-static td_status connect_members(td_channel *channel, const order *given) {
+static td_status connect_members(td_channel *channel, const command *given) {
     const td_group *group = given->job->group;
-    const ncclUniqueId *id = given->input;
     ncclConfig_t config = NCCL_CONFIG_INITIALIZER;
     config.blocking = 0;
     channel->timeout_ns = (uint64_t)group->timeout_ms * NS_PER_MS;
     channel->deadline = td_now() + channel->timeout_ns;
-    return see_through(
-        channel, given->job,
-        td_nccl.CommInitRankConfig(&channel->communicator, group->size, *id, group->rank, &config));
+    return await_enqueued(channel, given->job,
+                          td_nccl.CommInitRankConfig(&channel->communicator, group->size,
+                                                     *given->id, group->rank, &config));
 }
 
-/* It does not run after a fault of the device, which `ended` tells the job of. */
-static void note_passing(void *channel) {
-    ((td_channel *)channel)->passed++;
+/* CUDA does not call this after a fault of the device. The job learns of that from `ended`. */
+static void note_completion(void *channel) {
+    ((td_channel *)channel)->completed++;
 }
 
-static td_status launch(td_channel *channel, const order *given) {
+static td_status launch(td_channel *channel, const command *given) {
     td_error *error = &given->job->error;
-    td_parcel *parcel = given->output;
+    td_nccl_buffer *buffer = given->buffer;
     pthread_mutex_lock(&channel->lock);
-    if (channel->settled == channel->launched)
+    if (channel->retired == channel->launched)
         channel->deadline = td_now() + channel->timeout_ns;
-    parcel->number = ++channel->launched;
+    buffer->number = ++channel->launched;
     pthread_mutex_unlock(&channel->lock);
-    TD_TRY(see_through(channel, given->job,
-                       given->call(given->input, channel->communicator, channel->cuda_stream)));
+    TD_TRY(
+        await_enqueued(channel, given->job,
+                       given->call(given->context, channel->communicator, channel->cuda_stream)));
     TD_CUDA_TRY(error, cudaEventRecord, channel->ended, channel->cuda_stream);
-    TD_CUDA_TRY(error, cudaLaunchHostFunc, channel->cuda_stream, note_passing, channel);
+    TD_CUDA_TRY(error, cudaLaunchHostFunc, channel->cuda_stream, note_completion, channel);
     return TD_OK;
 }
 
-/* These two have the lock, and let it go meanwhile. */
-static void carry_out(td_channel *channel) {
-    order *given = channel->order;
-    channel->order = NULL;
+/* With the lock held, which it lets go meanwhile. */
+static void run_command(td_channel *channel) {
+    command *given = channel->command;
+    channel->command = NULL;
     if (channel->failure == TD_OK) {
         pthread_mutex_unlock(&channel->lock);
         td_status status = given->task(channel, given);
         pthread_mutex_lock(&channel->lock);
-        if ((channel->failure = status) != TD_OK)
+        channel->failure = status;
+        if (status != TD_OK)
             channel->cause = given->job->error;
     }
-    if ((given->status = channel->failure) != TD_OK)
+    given->status = channel->failure;
+    if (given->status != TD_OK)
         given->job->error = channel->cause;
     td_job_signal(given->job, &given->is_done);
 }
 
+/* One turn of the watchdog, with the lock held. Any progress renews the deadline. */
 static void watch(td_channel *channel) {
     struct timespec time = time_of(td_now() + WATCH_NS);
-    if (pthread_cond_clockwait(&channel->bell, &channel->lock, CLOCK_MONOTONIC, &time) == 0)
+    if (pthread_cond_clockwait(&channel->wake, &channel->lock, CLOCK_MONOTONIC, &time) == 0)
         return;
-    if (channel->passed > channel->settled)
+    if (channel->completed > channel->retired)
         channel->deadline = td_now() + channel->timeout_ns;
-    settle(channel, channel->passed);
+    retire(channel, channel->completed);
     bool is_busy = false;
-    if (channel->settled < channel->launched)
-        channel->failure = inspect(channel, channel->waiting, &is_busy, &channel->cause);
+    if (channel->retired < channel->launched)
+        channel->failure = poll_communicator(channel, channel->waiting, &is_busy, &channel->cause);
 }
 
-/* A failure is on record before the abort, which is what lets a waiting job go on. */
 static void *serve(void *argument) {
     td_channel *channel = argument;
     pthread_mutex_lock(&channel->lock);
@@ -216,12 +235,12 @@ static void *serve(void *argument) {
             channel->failure = TD_OK;
         } else if (channel->failure != TD_OK && channel->communicator) {
             disconnect(channel);
-        } else if (channel->order) {
-            carry_out(channel);
-        } else if (channel->settled < channel->launched) {
+        } else if (channel->command) {
+            run_command(channel);
+        } else if (channel->retired < channel->launched) {
             watch(channel);
         } else {
-            pthread_cond_wait(&channel->bell, &channel->lock);
+            pthread_cond_wait(&channel->wake, &channel->lock);
         }
     }
     pthread_mutex_unlock(&channel->lock);
@@ -237,10 +256,10 @@ static td_status outcome(td_job *job, td_status status) {
     return status;
 }
 
-static td_status give(td_channel *channel, order *given) {
+static td_status submit(td_channel *channel, command *given) {
     pthread_mutex_lock(&channel->lock);
-    channel->order = given;
-    pthread_cond_signal(&channel->bell);
+    channel->command = given;
+    pthread_cond_signal(&channel->wake);
     pthread_mutex_unlock(&channel->lock);
     td_job_await(given->job, &given->is_done);
     return outcome(given->job, given->status);
@@ -252,7 +271,7 @@ static td_status create(int device, td_error *error) {
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory");
     made->device = device;
     pthread_mutex_init(&made->lock, NULL);
-    pthread_cond_init(&made->bell, NULL);
+    pthread_cond_init(&made->wake, NULL);
     if (pthread_create(&made->thread, NULL, serve, made) != 0) {
         free(made);
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "cannot start a thread");
@@ -262,31 +281,28 @@ static td_status create(int device, td_error *error) {
     return TD_OK;
 }
 
-static td_status claim_locked(int device, td_error *error) {
-    if (!channels[device])
-        TD_TRY(create(device, error));
-    struct timespec end = time_of(td_now() + CLAIM_PATIENCE_NS);
-    while (channels[device]->is_claimed)
-        if (pthread_cond_clockwait(&channel_closed, &channels_lock, CLOCK_MONOTONIC, &end) != 0)
-            return TD_FAIL(error, TD_FAILED_PRECONDITION,
+static td_status claim(td_job *job, td_channel **channel) {
+    int device = job->stream->device;
+    pthread_mutex_lock(&channels_lock);
+    td_status status = channels[device] ? TD_OK : create(device, &job->error);
+    pthread_mutex_unlock(&channels_lock);
+    TD_TRY(status);
+    uint64_t deadline = td_now() + CLAIM_TIMEOUT_NS;
+    while (atomic_exchange(&channels[device]->is_claimed, true)) {
+        if (td_now() >= deadline)
+            return TD_FAIL(&job->error, TD_FAILED_PRECONDITION,
                            "another session on cuda:%d is in a group, and a GPU can be in only one",
                            device);
-    channels[device]->is_claimed = true;
+        td_job_park_until(job, td_now() + CLAIM_RETRY_NS);
+    }
+    *channel = channels[device];
     return TD_OK;
 }
 
-static td_status claim(void *context) {
-    td_job *job = context;
-    pthread_mutex_lock(&channels_lock);
-    td_status status = claim_locked(job->stream->device, &job->error);
-    pthread_mutex_unlock(&channels_lock);
-    return status;
-}
-
 td_status td_channel_open(td_job *job, const char *host, td_channel **channel) {
-    TD_TRY(td_job_block(job, claim, job));
-    td_channel *claimed = channels[job->stream->device];
-    td_status status = give(claimed, &(order){prepare, job, .input = host});
+    td_channel *claimed = NULL;
+    TD_TRY(claim(job, &claimed));
+    td_status status = submit(claimed, &(command){load_library, job, .host = host});
     if (status == TD_OK)
         *channel = claimed;
     else
@@ -295,21 +311,22 @@ td_status td_channel_open(td_job *job, const char *host, td_channel **channel) {
 }
 
 td_status td_channel_invite(td_job *job, td_channel *channel, ncclUniqueId *id) {
-    return give(channel, &(order){invite, job, .output = id});
+    return submit(channel, &(command){invite, job, .id = id});
 }
 
-td_status td_channel_connect(td_job *job, td_channel *channel, const ncclUniqueId *id) {
-    return give(channel, &(order){connect_members, job, .input = id});
+td_status td_channel_connect(td_job *job, td_channel *channel, ncclUniqueId id) {
+    return submit(channel, &(command){connect_members, job, .id = &id});
 }
 
-td_status td_channel_launch(td_job *job, td_channel *channel, td_parcel *parcel, td_nccl_call *call,
-                            const void *context) {
+td_status td_channel_launch(td_job *job, td_channel *channel, td_nccl_buffer *buffer,
+                            td_nccl_call *call, const void *context) {
     const td_cuda_stream *stream = td_cuda_stream_of(job);
     TD_TRY(td_cuda_enter(job));
     TD_CUDA_TRY(&job->error, cudaEventRecord, stream->mark, stream->work);
     TD_CUDA_TRY(&job->error, cudaStreamWaitEvent, channel->cuda_stream, stream->mark,
                 cudaEventWaitDefault);
-    return give(channel, &(order){launch, job, call, context, parcel});
+    return submit(channel,
+                  &(command){launch, job, .buffer = buffer, .call = call, .context = context});
 }
 
 td_status td_channel_wait(td_job *job, td_channel *channel) {
@@ -320,32 +337,32 @@ td_status td_channel_wait(td_job *job, td_channel *channel) {
     td_status status = td_cuda_await_event(job, channel->ended);
     pthread_mutex_lock(&channel->lock);
     channel->waiting = NULL;
-    if (status == TD_OK && (status = channel->failure) != TD_OK)
+    if (status == TD_OK && channel->failure != TD_OK) {
+        status = channel->failure;
         job->error = channel->cause;
+    }
     if (status == TD_OK)
-        settle(channel, channel->launched);
+        retire(channel, channel->launched);
     pthread_mutex_unlock(&channel->lock);
     return outcome(job, status);
 }
 
-void td_channel_discard(td_channel *channel, td_parcel *parcel) {
+void td_channel_discard(td_channel *channel, td_nccl_buffer *buffer) {
     pthread_mutex_lock(&channel->lock);
-    parcel->next = channel->discarded;
-    channel->discarded = parcel;
-    settle(channel, 0);
+    if (buffer->number <= channel->retired)
+        free_buffer(buffer);
+    else
+        LIST_INSERT_HEAD(&channel->discarded, buffer, link);
     pthread_mutex_unlock(&channel->lock);
 }
 
-/* The next group's orders wait behind the closing. */
+/* The next group may claim it at once, since the thread disconnects before it takes a command. */
 void td_channel_close(td_channel *channel) {
     pthread_mutex_lock(&channel->lock);
     channel->is_closing = true;
-    pthread_cond_signal(&channel->bell);
+    pthread_cond_signal(&channel->wake);
     pthread_mutex_unlock(&channel->lock);
-    pthread_mutex_lock(&channels_lock);
     channel->is_claimed = false;
-    pthread_cond_broadcast(&channel_closed);
-    pthread_mutex_unlock(&channels_lock);
 }
 
 void td_channels_stop(void) {
@@ -355,7 +372,7 @@ void td_channels_stop(void) {
             continue;
         pthread_mutex_lock(&channel->lock);
         channel->is_stopping = true;
-        pthread_cond_signal(&channel->bell);
+        pthread_cond_signal(&channel->wake);
         pthread_mutex_unlock(&channel->lock);
         pthread_join(channel->thread, NULL);
     }

@@ -25,10 +25,11 @@ typedef struct {
 td_nccl_library td_nccl;
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
-static interface chosen; /* once it is loaded */
+static interface chosen; /* empty until NCCL is loaded */
 
-/* Adding a variable would race with other threads' getenv, so these are filled in where they lie.
- */
+/* NCCL reads its interface from the environment, but that is known only at the first join, when
+ * setenv would race with other threads' getenv. So these strings are put into the environment at
+ * start-up, and their values are filled in later, in place. */
 static char interface_setting[sizeof INTERFACE_IS + IF_NAMESIZE] = INTERFACE_IS;
 static char family_setting[sizeof FAMILY_IS "AF_INET6"] = FAMILY_IS;
 

@@ -27,7 +27,9 @@ struct operand {
     int rows, columns;
 
     size_t element_bytes() const {
-        return type == CUDA_R_64F ? 8 : type == CUDA_R_32F ? 4 : 2;
+        if (type == CUDA_R_64F)
+            return 8;
+        return type == CUDA_R_32F ? 4 : 2;
     }
     size_t place(int row, int column) const {
         return operation == CUBLAS_OP_N ? row + (size_t)column * leading
@@ -37,10 +39,13 @@ struct operand {
 
 template <class T> T read(const operand &of, const char *matrix, int row, int column) {
     size_t i = of.place(row, column);
-    return of.type == CUDA_R_32F   ? ((const float *)matrix)[i]
-           : of.type == CUDA_R_64F ? (T)((const double *)matrix)[i]
-           : of.type == CUDA_R_16F ? __half2float(((const __half *)matrix)[i])
-                                   : __bfloat162float(((const __nv_bfloat16 *)matrix)[i]);
+    if (of.type == CUDA_R_64F)
+        return (T)((const double *)matrix)[i];
+    if (of.type == CUDA_R_32F)
+        return ((const float *)matrix)[i];
+    if (of.type == CUDA_R_16F)
+        return __half2float(((const __half *)matrix)[i]);
+    return __bfloat162float(((const __nv_bfloat16 *)matrix)[i]);
 }
 
 void write(const operand &of, char *matrix, size_t i, double value) {

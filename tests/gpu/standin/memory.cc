@@ -110,8 +110,10 @@ void release(allocation &block) {
 
 bool is_pinned(const void *address, size_t bytes) {
     auto after = pinned.upper_bound((const char *)address);
-    return after-- != pinned.begin() &&
-           (const char *)address + bytes <= after->first + after->second;
+    if (after == pinned.begin())
+        return false;
+    auto [start, size] = *std::prev(after);
+    return (const char *)address + bytes <= start + size;
 }
 
 size_t capacity() {

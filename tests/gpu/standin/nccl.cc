@@ -38,12 +38,14 @@ struct terms {
                count == other.count;
     }
     size_t bytes() const {
-        return count * (type == ncclUint8 ? 1 : type == ncclFloat32 ? 4 : 8);
+        if (type == ncclUint8)
+            return count;
+        return count * (type == ncclFloat32 ? 4 : 8);
     }
 };
 
 /* Elements cross in rounds. In each, every rank offers a piece and then takes the others'. */
-struct seat {
+struct rank_slot {
     std::atomic<bool> is_taken, has_aborted;
     char gpu[128];
     std::atomic<uint64_t> offered, taken;
@@ -52,27 +54,27 @@ struct seat {
 };
 
 /* One rank's view of the memory that all of them map. Its queued work keeps it. */
-struct table {
-    seat *seats;
+struct shared_ranks {
+    rank_slot *slots;
     int rank, size;
 
-    ~table() {
-        munmap(seats, MOST_RANKS * sizeof(seat));
+    ~shared_ranks() {
+        munmap(slots, MOST_RANKS * sizeof(rank_slot));
     }
-    seat &own() const {
-        return seats[rank];
+    rank_slot &own() const {
+        return slots[rank];
     }
     template <class Test> bool all(Test test) const {
-        return std::all_of(seats, seats + size,
-                           [&](const seat &each) { return each.has_aborted || test(each); });
+        return std::all_of(slots, slots + size,
+                           [&](const rank_slot &each) { return each.has_aborted || test(each); });
     }
 };
 
-template <class T> void reduce(const table &at, int reduction, char *to, size_t bytes) {
+template <class T> void reduce(const shared_ranks &at, int reduction, char *to, size_t bytes) {
     for (size_t i = 0; i < bytes / sizeof(T); i++) {
-        T result = ((const T *)at.seats[0].piece)[i];
+        T result = ((const T *)at.slots[0].piece)[i];
         for (int rank = 1; rank < at.size; rank++) {
-            T term = ((const T *)at.seats[rank].piece)[i];
+            T term = ((const T *)at.slots[rank].piece)[i];
             if (reduction == ncclSum)
                 result += term;
             else if (result != result || (reduction == ncclMin ? term < result : term > result))
@@ -83,7 +85,7 @@ template <class T> void reduce(const table &at, int reduction, char *to, size_t 
 }
 
 struct collective {
-    std::shared_ptr<const table> at;
+    std::shared_ptr<const shared_ranks> at;
     terms wanted;
     const char *from;
     char *to;
@@ -92,35 +94,39 @@ struct collective {
 
     void take(size_t bytes) const {
         if (wanted.kind == terms::BROADCAST)
-            memcpy(to + done, at->seats[wanted.option].piece, bytes);
+            memcpy(to + done, at->slots[wanted.option].piece, bytes);
         else if (wanted.kind == terms::ALL_GATHER)
             for (int rank = 0; rank < at->size; rank++)
-                memcpy(to + (rank * wanted.bytes()) + done, at->seats[rank].piece, bytes);
+                memcpy(to + (rank * wanted.bytes()) + done, at->slots[rank].piece, bytes);
+        else if (wanted.type == ncclFloat32)
+            reduce<float>(*at, wanted.option, to + done, bytes);
+        else if (wanted.type == ncclFloat64)
+            reduce<double>(*at, wanted.option, to + done, bytes);
+        else if (wanted.type == ncclInt64)
+            reduce<int64_t>(*at, wanted.option, to + done, bytes);
         else
-            (wanted.type == ncclFloat32   ? reduce<float>
-             : wanted.type == ncclFloat64 ? reduce<double>
-             : wanted.type == ncclInt64   ? reduce<int64_t>
-                                          : reduce<uint64_t>)(*at, wanted.option, to + done, bytes);
+            reduce<uint64_t>(*at, wanted.option, to + done, bytes);
     }
 
-    bool play_round() {
-        seat &own = at->own();
+    /* False if it must wait for another rank. */
+    bool run_round() {
+        rank_slot &own = at->own();
         uint64_t round = own.taken + 1;
         size_t bytes = std::min(wanted.bytes() - done, PIECE_BYTES);
         if (own.offered < round) {
-            if (!at->all([&](const seat &each) { return each.taken >= round - 1; }))
+            if (!at->all([&](const rank_slot &each) { return each.taken >= round - 1; }))
                 return false;
             own.wanted = wanted;
             memcpy(own.piece, from + done, bytes);
             own.offered = round;
         }
-        if (!at->all([&](const seat &each) { return each.offered >= round; }))
+        if (!at->all([&](const rank_slot &each) { return each.offered >= round; }))
             return false;
-        require(at->all([&](const seat &each) { return each.wanted == wanted; }),
+        require(at->all([&](const rank_slot &each) { return each.wanted == wanted; }),
                 "the ranks are at different collectives");
         take(bytes);
-        if (std::any_of(at->seats, at->seats + at->size,
-                        [&](const seat &each) { return each.offered < round; }))
+        if (std::any_of(at->slots, at->slots + at->size,
+                        [&](const rank_slot &each) { return each.offered < round; }))
             memset(to + done, 0xFF, bytes);
         done += bytes;
         own.taken = round;
@@ -129,7 +135,7 @@ struct collective {
 
     void operator()() {
         while (done < wanted.bytes() && !at->own().has_aborted)
-            if (never_starts || !play_round())
+            if (never_starts || !run_round())
                 return stall();
     }
 };
@@ -155,7 +161,7 @@ void check_environment() {
 using namespace standin;
 
 struct ncclComm {
-    std::shared_ptr<const table> at;
+    std::shared_ptr<const shared_ranks> at;
     int device, own_file;
     std::thread::id caller = std::this_thread::get_id();
     ncclResult_t state = ncclInProgress;
@@ -169,7 +175,7 @@ struct ncclComm {
 
     ncclResult_t meet() const {
         std::set<std::string> gpus;
-        for (const seat *each = at->seats; each < at->seats + at->size; each++) {
+        for (const rank_slot *each = at->slots; each < at->slots + at->size; each++) {
             if (!each->is_taken)
                 return ncclInProgress;
             gpus.insert(each->gpu);
@@ -195,7 +201,8 @@ struct ncclComm {
         pending = collective{at, wanted, (const char *)from, (char *)to, ++collectives == stalling};
         stream = on;
         polls = 0;
-        return state = ncclInProgress;
+        state = ncclInProgress;
+        return state;
     }
 };
 
@@ -217,7 +224,7 @@ ncclResult_t ncclGetUniqueId(ncclUniqueId *id) {
     check_environment();
     trace("invitation");
     int file = memfd_create("nccl-standin", MFD_CLOEXEC);
-    if (file < 0 || ftruncate(file, MOST_RANKS * sizeof(seat)) != 0)
+    if (file < 0 || ftruncate(file, MOST_RANKS * sizeof(rank_slot)) != 0)
         return ncclSystemError;
     *id = {};
     snprintf(id->internal, sizeof id->internal, "/proc/%d/fd/%d", getpid(), file);
@@ -232,17 +239,18 @@ ncclResult_t ncclCommInitRankConfig(ncclComm_t *made, int size, ncclUniqueId id,
     require(rank >= 0 && rank < size && size <= MOST_RANKS, "there is no such rank");
     require(devices_in_use.insert(current_device()).second, "two groups on one GPU can deadlock");
     int file = open(id.internal, O_RDWR | O_CLOEXEC);
-    void *seats =
-        mmap(nullptr, MOST_RANKS * sizeof(seat), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
+    void *slots =
+        mmap(nullptr, MOST_RANKS * sizeof(rank_slot), PROT_READ | PROT_WRITE, MAP_SHARED, file, 0);
     if (file >= 0)
         close(file);
-    if (seats == MAP_FAILED) {
+    if (slots == MAP_FAILED) {
         devices_in_use.erase(current_device());
         return ncclSystemError;
     }
-    *made = new ncclComm{std::shared_ptr<table>(new table{(seat *)seats, rank, size}),
-                         current_device(), rank == 0 ? atoi(strrchr(id.internal, '/') + 1) : -1};
-    seat &own = (*made)->at->own();
+    *made = new ncclComm{
+        std::shared_ptr<shared_ranks>(new shared_ranks{(rank_slot *)slots, rank, size}),
+        current_device(), rank == 0 ? atoi(strrchr(id.internal, '/') + 1) : -1};
+    rank_slot &own = (*made)->at->own();
     const char *host = getenv("NCCL_HOSTID");
     snprintf(own.gpu, sizeof own.gpu, "%d on %s", current_device(), host ? host : "");
     own.is_taken = true;

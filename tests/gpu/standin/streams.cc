@@ -38,10 +38,12 @@ cudaError_t try_to_reach(cudaStream_t stream, uint64_t until) {
 }
 
 cudaError_t reach(cudaStream_t stream, uint64_t until) {
-    cudaError_t result = cudaSuccess;
-    while ((result = try_to_reach(stream, until)) == cudaErrorNotReady)
+    for (;;) {
+        cudaError_t result = try_to_reach(stream, until);
+        if (result != cudaErrorNotReady)
+            return result;
         usleep(500);
-    return result;
+    }
 }
 
 template <class T> T read_locked(const T &value) {
@@ -94,8 +96,11 @@ void trace(const char *what) {
 }
 
 cudaError_t outcome(cudaError_t result) {
-    result = fatal_fault ? fatal_fault : result;
-    return result ? last_error = result : result;
+    if (fatal_fault)
+        result = fatal_fault;
+    if (result != cudaSuccess)
+        last_error = result;
+    return result;
 }
 
 void suffer_fatal_fault() {

@@ -25,13 +25,14 @@ constexpr unsigned char POISON = 0xFF; /* as a float, a NaN */
 
 enum place { AT_SHUFFLE, AT_BARRIER, AT_END };
 
-struct strand {
+struct gpu_thread {
     td_fiber *fiber;
     place waits;
     unsigned shuffles;
     uint64_t offers[2];
-} strands[MOST_THREADS];
+} threads[MOST_THREADS];
 
+/* How the current block runs: it has no teams, each thread is a whole team, or teams are real. */
 enum { INDEPENDENT, ALONE, TOGETHER } mode;
 unsigned running;
 
@@ -47,12 +48,12 @@ void become(unsigned thread) {
 
 void wait_at(place where) {
     require(mode != INDEPENDENT, "threads met in a launch without shared memory");
-    strands[running].waits = where;
+    threads[running].waits = where;
     if (mode == TOGETHER)
-        td_fiber_suspend(strands[running].fiber);
+        td_fiber_suspend(threads[running].fiber);
 }
 
-void run_strand(td_fiber *fiber) {
+void run_thread(td_fiber *fiber) {
     for (;;) {
         (*(const work *)td_fiber_argument(fiber))();
         wait_at(AT_END);
@@ -61,12 +62,12 @@ void run_strand(td_fiber *fiber) {
 
 /* Takes a warp through its shuffles, to a barrier or the end. */
 place run_warp(const work &thread, unsigned first) {
-    const strand &last = strands[first + WARP - 1];
+    const gpu_thread &last = threads[first + WARP - 1];
     do
         for (unsigned i = first + WARP; i-- > first;) {
             become(i);
-            td_fiber_resume(strands[i].fiber, (void *)&thread);
-            require(strands[i].waits == last.waits,
+            td_fiber_resume(threads[i].fiber, (void *)&thread);
+            require(threads[i].waits == last.waits,
                     "only some threads of a warp reached a meeting");
         }
     while (last.waits == AT_SHUFFLE);
@@ -76,7 +77,7 @@ place run_warp(const work &thread, unsigned first) {
 void run_together(const work &thread) {
     unsigned count = threads_in(blockDim);
     for (unsigned i = 0; i < count; i++)
-        strands[i] = {strands[i].fiber ? strands[i].fiber : td_fiber_create(run_strand)};
+        threads[i] = {threads[i].fiber ? threads[i].fiber : td_fiber_create(run_thread)};
     for (place reached = AT_BARRIER; reached != AT_END;) {
         reached = run_warp(thread, count - WARP);
         for (unsigned warp = (count / WARP) - 1; warp-- > 0;)
@@ -102,7 +103,10 @@ void run(const work &thread, dim3 grid, dim3 block, size_t shared_bytes) {
     gridDim = grid;
     for (blockIdx.x = grid.x; blockIdx.x-- > 0;) {
         bool is_outermost = blockIdx.x == 0 || blockIdx.x == grid.x - 1;
-        mode = shared_bytes == 0 ? INDEPENDENT : is_outermost ? TOGETHER : ALONE;
+        if (shared_bytes == 0)
+            mode = INDEPENDENT;
+        else
+            mode = is_outermost ? TOGETHER : ALONE;
         blockDim = mode == ALONE ? dim3(block.x, 1, block.z) : block;
         memset(shared, POISON, shared_bytes + GUARD_BYTES);
         run_block(thread);
@@ -116,11 +120,11 @@ void run(const work &thread, dim3 grid, dim3 block, size_t shared_bytes) {
 uint64_t exchange_in_warp(unsigned members, uint64_t bits, int lane_mask) {
     require(members == ~0U && lane_mask > 0 && lane_mask < warpSize && mode != ALONE,
             "a shuffle is among all the threads of one warp, and within a team");
-    strand &own = strands[running];
+    gpu_thread &own = threads[running];
     unsigned turn = own.shuffles++ % 2;
     own.offers[turn] = bits;
     wait_at(AT_SHUFFLE);
-    return strands[running ^ lane_mask].offers[turn];
+    return threads[running ^ lane_mask].offers[turn];
 }
 
 cudaError_t launch(work thread, dim3 grid, dim3 block, size_t shared_bytes, cudaStream_t stream) {

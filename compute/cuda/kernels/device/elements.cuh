@@ -25,6 +25,7 @@ struct offsets {
     int64_t of[3];
 };
 
+/* Where the point of a grid with that row-major index lies in each operand. */
 __device__ inline offsets locate(const td_grid &grid, int64_t index) {
     offsets at = {};
     TD_ROLLED
@@ -70,7 +71,8 @@ __device__ inline columns quad_at(int64_t place, int64_t width) {
     return {place * LANES, (int)TD_MIN(width - (place * LANES), LANES)};
 }
 
-/* Of an index over the quads of many rows, it leaves the row. */
+/* Splits an index over the quads of many rows: leaves the row in `index`, and returns the columns.
+ */
 __device__ inline columns split_off_quad(int64_t &index, int64_t width) {
     return quad_at(split_off(index, quads_in(width)), width);
 }
@@ -174,8 +176,8 @@ __device__ __noinline__ void store_rare(void *data, td_dtype dtype, int64_t firs
 #undef TD_STORE
 }
 
-/* Only the commonest case is inlined. Its result is not touched, so several loads can be under way
- * at once. An integer T takes only integers. */
+/* Only aligned float32 is inlined. That path does not convert what it loads, so a thread can have
+ * several loads in flight. An integer T takes only integers. */
 template <class T, dtypes among = ALIKE>
 __device__ quad<T> load_quad(td_elements from, int64_t first, int count) {
     if constexpr (std::is_same_v<T, float>)
@@ -246,7 +248,11 @@ template <class T> T neutral(td_fold fold) {
     using limits = std::numeric_limits<T>;
     T highest = limits::has_infinity ? limits::infinity() : limits::max();
     T lowest = limits::has_infinity ? -limits::infinity() : limits::lowest();
-    return fold == TD_FOLD_MAX ? lowest : fold == TD_FOLD_MIN ? highest : fold == TD_FOLD_PRODUCT;
+    if (fold == TD_FOLD_MAX)
+        return lowest;
+    if (fold == TD_FOLD_MIN)
+        return highest;
+    return fold == TD_FOLD_PRODUCT ? 1 : 0;
 }
 
 /* Combines the first `count` lanes across a team. All its members must give the same `count`, as

@@ -71,6 +71,7 @@ template <class T> struct chain : td_chain_work {
             TD_FOR_EACH_LANE (i)
                 y.at[i] = apply_to_integers(link.formula, a.at[i], b.at[i], c.at[i]);
         } else {
+/* The short, common formulas are inlined, and the rest go through one call. */
 #define EACH_LANE(function, formula)                                                               \
     TD_FOR_EACH_LANE (i)                                                                           \
         y.at[i] = function<T>(formula, a.at[i], b.at[i], c.at[i], (T)link.alpha, (T)link.beta);    \
@@ -101,9 +102,10 @@ template <class T> struct chain : td_chain_work {
         TD_ROLLED
         for (const td_link *link = links; link < links + length; link++) {
             auto operand = [&](int from) {
-                return from == TD_FROM_PREVIOUS  ? result
-                       : from > TD_FROM_PREVIOUS ? registers[from - TD_FROM_REGISTER]
-                                                 : read(from, row, own);
+                if (from == TD_FROM_PREVIOUS)
+                    return result;
+                return from >= TD_FROM_REGISTER ? registers[from - TD_FROM_REGISTER]
+                                                : read(from, row, own);
             };
             const int8_t *from = link->operands;
             quad<T> a = operand(from[0]), b = from[1] == from[0] ? a : operand(from[1]);

@@ -1,4 +1,4 @@
-/* Ranges and random numbers, which are the CPU's own. */
+/* Ranges and random numbers, from the same generator as the CPU's. */
 #include "compute/core/random_key.h"
 #include "compute/cuda/kernels/device/elements.cuh"
 #include "compute/ops/math/philox.h"
@@ -20,7 +20,7 @@ struct range : td_range_work {
     }
 };
 
-struct derivation : td_random_work {
+struct derive_key : td_random_work {
     __device__ void operator()(int64_t) const {
         td_derive_key(key, (uint64_t)count, (int64_t *)output.data);
     }
@@ -50,7 +50,7 @@ cudaError_t td_launch_range(const td_range_work *work, cudaStream_t stream) {
 }
 
 cudaError_t td_launch_key(const td_random_work *work, cudaStream_t stream) {
-    return td::for_each(td::derivation{*work}, 1, stream);
+    return td::for_each(td::derive_key{*work}, 1, stream);
 }
 
 cudaError_t td_launch_draw(const td_random_work *work, cudaStream_t stream) {

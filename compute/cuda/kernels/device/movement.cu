@@ -14,9 +14,13 @@ __device__ uint4 read_unit(int unit, const void *from, int64_t source) {
         uint2 pair = ((const uint2 *)from)[source];
         return {pair.x, pair.y, pair.x, pair.y};
     }
-    uint32_t word = unit == 4   ? ((const uint32_t *)from)[source]
-                    : unit == 2 ? ((const uint16_t *)from)[source] * 0x00010001U
-                                : ((const uint8_t *)from)[source] * 0x01010101U;
+    uint32_t word;
+    if (unit == 4)
+        word = ((const uint32_t *)from)[source];
+    else if (unit == 2)
+        word = ((const uint16_t *)from)[source] * 0x00010001U;
+    else
+        word = ((const uint8_t *)from)[source] * 0x01010101U;
     return {word, word, word, word};
 }
 
@@ -33,7 +37,7 @@ __device__ void write_unit(int unit, void *to, int64_t target, uint4 bits) {
         ((uint8_t *)to)[target] = (uint8_t)bits.x;
 }
 
-struct mover : td_move_work {
+struct strided_copy : td_move_work {
     __device__ void operator()(int64_t item) const {
         offsets at = locate(grid, item);
         write_unit(unit, to, at.of[0], read_unit(from_unit, from, at.of[1]));
@@ -109,17 +113,19 @@ cudaError_t transpose(const td_move_work &work, int read, int written, cudaStrea
                              {all.sizes[read], all.strides[0][read]},
                              {all.sizes[written], all.strides[1][written]}};
     body.grid.sizes[read] = body.grid.sizes[written] = 1;
-    tiled_axis &narrow = body.read.size < body.written.size ? body.read : body.written;
+    bool reads_narrow = body.read.size < body.written.size;
+    tiled_axis &narrow = reads_narrow ? body.read : body.written;
+    tiled_axis &wide = reads_narrow ? body.written : body.read;
     body.read.bits = body.written.bits = TILE_BITS / 2;
     while (narrow.bits > LEAST_SIDE_BITS && narrow.size <= 1 << (narrow.bits - 1))
         narrow.bits--;
-    (&narrow == &body.read ? body.written : body.read).bits = TILE_BITS - narrow.bits;
+    wide.bits = TILE_BITS - narrow.bits;
     int64_t tiles = td_grid_count(&body.grid) * divide_up(body.read.size, 1 << body.read.bits) *
                     divide_up(body.written.size, 1 << body.written.bits);
     return for_each_tile(body, tiles, (TILE + (1U << body.written.bits)) * sizeof(Unit), stream);
 }
 
-/* Counted from the start, or -1 if it is out of range. */
+/* The index at `place`, counted from the axis's start, or -1 if it is out of range. */
 __device__ int64_t checked_index(td_elements indices, int64_t place, int64_t size, bool from_end,
                                  td_error_sink errors) {
     int64_t index = load<int64_t>(indices, place);
@@ -138,7 +144,7 @@ struct gatherer : td_gather_work {
     }
 };
 
-struct identifier : td_ids_work {
+struct flat_ids : td_ids_work {
     __device__ void operator()(int64_t item) const {
         int64_t id = locate(places, item).of[0];
         TD_ROLLED
@@ -159,12 +165,17 @@ cudaError_t td_launch_move(const td_move_work *work, cudaStream_t stream) {
     int read = td::adjacent_axis(grid, 1), written = td::adjacent_axis(grid, 0);
     if (read < 0 || written < 0 || read == written || work->from_unit != work->unit ||
         work->unit == 16 || grid.sizes[read] * grid.sizes[written] < td::WORTH_TILING)
-        return td::for_each(td::mover{*work}, td_grid_count(&grid), stream);
-    auto transpose = work->unit == 8   ? td::transpose<uint64_t>
-                     : work->unit == 4 ? td::transpose<uint32_t>
-                     : work->unit == 2 ? td::transpose<uint16_t>
-                                       : td::transpose<uint8_t>;
-    return transpose(*work, read, written, stream);
+        return td::for_each(td::strided_copy{*work}, td_grid_count(&grid), stream);
+    switch (work->unit) {
+    case 8:
+        return td::transpose<uint64_t>(*work, read, written, stream);
+    case 4:
+        return td::transpose<uint32_t>(*work, read, written, stream);
+    case 2:
+        return td::transpose<uint16_t>(*work, read, written, stream);
+    default:
+        return td::transpose<uint8_t>(*work, read, written, stream);
+    }
 }
 
 cudaError_t td_launch_gather(const td_gather_work *work, cudaStream_t stream) {
@@ -172,5 +183,5 @@ cudaError_t td_launch_gather(const td_gather_work *work, cudaStream_t stream) {
 }
 
 cudaError_t td_launch_ids(const td_ids_work *work, cudaStream_t stream) {
-    return td::for_each(td::identifier{*work}, td_grid_count(&work->places), stream);
+    return td::for_each(td::flat_ids{*work}, td_grid_count(&work->places), stream);
 }

@@ -6,6 +6,7 @@
 namespace td {
 namespace {
 
+/* The elements of one tile: which tensor of the list, and where in it. */
 struct stretch {
     int tensor, count;
     int64_t first;
@@ -58,7 +59,7 @@ struct total : td_total_work {
     }
 };
 
-struct ruling : td_rule_work {
+struct make_rule : td_rule_work {
     __device__ void operator()(int64_t) const {
         *rule = td_update_rule_for(&settings, *learning_rate, *scale, TD_MAX(*step, 1));
         bool is_needless =
@@ -66,7 +67,9 @@ struct ruling : td_rule_work {
             td_update_stays_finite(&settings, rule, td_known_magnitudes(&settings, *norm, repeats));
         if (*step <= 0 || is_needless)
             rule->states = 0;
-        if (is_trial) /* If each row could be taken that many times over, any mix of them can. */
+        /* A trial takes each sparse row alone, though up to `repeats` may share an id. If each is
+         * safe at that many times the rate, so is their sum. */
+        if (is_trial)
             rule->rate *= (double)repeats;
     }
 };
@@ -74,7 +77,8 @@ struct ruling : td_rule_work {
 template <class T>
 __device__ void step(const td_update_rule &rule, T g, T &w, T &m, T &v, T &peak) {
     /* Without decay, an infinite weight must not make the gradient NaN. */
-    T direction = g = ((T)rule.scale * g) + (rule.decay != 0 ? (T)rule.decay * w : 0);
+    g = ((T)rule.scale * g) + (rule.decay != 0 ? (T)rule.decay * w : 0);
+    T direction = g;
     if (rule.states > TD_FIRST_MOMENT) {
         m = ((T)rule.first_keep * m) + ((T)rule.first_gain * g);
         direction = rule.nesterov ? g + ((T)rule.first_keep * m) : m;
@@ -139,6 +143,7 @@ __device__ float overflow_limit(td_dtype half) {
     return half == TD_FLOAT16 ? 0x1.ffep15F : 0x1.ffp127F;
 }
 
+/* Takes the step without storing it, and reports a value that it would make infinite or NaN. */
 template <class T>
 __device__ void try_quad(td_update_rule rule, const td_parameter_elements &parameter, int64_t first,
                          int count, quad<T> gradient, td_error_sink errors, int64_t which) {
@@ -214,7 +219,7 @@ cudaError_t td_launch_total(const td_total_work *work, cudaStream_t stream) {
 }
 
 cudaError_t td_launch_rule(const td_rule_work *work, cudaStream_t stream) {
-    return td::for_each(td::ruling{*work}, 1, stream);
+    return td::for_each(td::make_rule{*work}, 1, stream);
 }
 
 cudaError_t td_launch_update(const td_update_work *work, cudaStream_t stream) {

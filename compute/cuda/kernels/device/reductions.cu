@@ -17,9 +17,9 @@ template <class T> struct reduction : td_reduce_work {
     __device__ quad<T> fold_share(team crew, int64_t base, int64_t count, int width) const {
         int64_t quads = quads_of_part(count), steps = divide_up(quads, AHEAD);
         auto span_at = [&](int64_t place) {
-            return place >= quads ? columns{}
-                   : inner == 1   ? quad_at(place, count)
-                                  : columns{place * inner, width};
+            if (place >= quads)
+                return columns{};
+            return inner == 1 ? quad_at(place, count) : columns{place * inner, width};
         };
         quad<T> result = repeated(start);
         crew.share_out(steps, [&](int64_t step) {
@@ -28,7 +28,8 @@ template <class T> struct reduction : td_reduce_work {
             TD_UNROLLED
             for (int k = 0; k < AHEAD; k++) {
                 columns span = span_at(step + (k * steps));
-                if ((counts[k] = span.count) > 0)
+                counts[k] = span.count;
+                if (span.count > 0)
                     terms[k] = load_quad<T>(from, base + span.first, span.count);
             }
             TD_UNROLLED
@@ -113,6 +114,8 @@ template <class T> struct passes {
     }
 };
 
+/* One body serves all the row formulas, since most begin with a row's maximum and its sum of
+ * exponentials. A negative label is one that is ignored. */
 template <class T> struct softmax : td_softmax_work {
     __device__ void gradient(passes<T> pass, int64_t first) const {
         row_of<T> dys = {inputs[0], first}, ys = {inputs[1], first};
@@ -161,6 +164,7 @@ struct label_check : td_labels_work {
     }
 };
 
+/* Normalises a row, or with `dy` gives its gradient and leaves its statistics for norm_sums. */
 template <class T> struct norm : td_norm_work {
     __device__ void operator()(int64_t row, team crew) const {
         passes<T> pass = {crew, length};
@@ -191,6 +195,7 @@ template <class T> struct norm : td_norm_work {
     }
 };
 
+/* The gradients of the scale and the bias, each summed over one part of the rows. */
 template <class T> struct norm_sums : td_norm_work {
     __device__ void operator()(int64_t part, team crew) const {
         columns own = split_off_quad(part, length);

@@ -6,7 +6,7 @@
 
 namespace td {
 
-/* The first place in [first, end) whose id does not satisfy `is_before`. */
+/* The first place in [first, end) that does not satisfy `is_before`, by binary search. */
 template <class Test> __device__ int64_t search(int64_t first, int64_t end, Test is_before) {
     while (first < end) {
         int64_t middle = first + ((end - first) / 2);

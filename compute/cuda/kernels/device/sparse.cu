@@ -13,7 +13,11 @@ struct merge_pass : td_sort_work {
     int64_t run; /* a power of two */
 
     __device__ uint64_t id_at(int64_t i) const {
-        return from ? from[i].id : ids ? ids[i] : i > 0 && sorted[i - 1].id == sorted[i].id;
+        if (from)
+            return from[i].id;
+        if (ids)
+            return ids[i];
+        return i > 0 && sorted[i - 1].id == sorted[i].id;
     }
 
     __device__ void operator()(int64_t i, team crew) const {
@@ -33,6 +37,7 @@ struct merge_pass : td_sort_work {
     }
 };
 
+/* Folds each aligned batch of sorted rows that all have one id; see td_sorted_rows. */
 template <class T> struct batching : td_sorted_rows {
     T start;
     __device__ void operator()(int64_t batch, team crew) const {
@@ -85,10 +90,12 @@ cudaError_t td_launch_sort(const td_sort_work *work, cudaStream_t stream) {
         passes++;
     td::merge_pass pass = {*work, nullptr, nullptr, 1};
     cudaError_t result = cudaSuccess;
-    for (; passes-- > 0 && result == cudaSuccess; pass.run *= td::WAYS) {
+    /* The passes alternate between the halves of `room`, and the last one writes the first. */
+    for (int left = passes - 1; left >= 0 && result == cudaSuccess; left--) {
         pass.from = pass.to;
-        pass.to = work->room + (passes % 2 * work->count);
+        pass.to = work->room + (left % 2 * work->count);
         result = td::for_each_in_teams(pass, work->count, td::WAYS, work->count, stream);
+        pass.run *= td::WAYS;
     }
     return result;
 }

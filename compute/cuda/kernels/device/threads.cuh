@@ -24,18 +24,24 @@ __host__ __device__ constexpr int64_t divide_up(int64_t size, int64_t divisor) {
     return (size + divisor - 1) / divisor;
 }
 
-/* The threads that share an item. They lie along a block's y, so teams that are abreast on its x
- * interleave within a warp. A block has several such sets, along z, only if each fits in a warp.
+/* The threads that work together on one item, such as a row.
  *
- * All the threads of a launch must call `join` and `relay` equally often. So a team past the last
- * item runs the body for that one again, but is given no work and has no leader. */
+ * A team's members lie along a block's y. Teams side by side on its x ("abreast") interleave within
+ * a warp, so that neighbouring items are read together. A block has several such sets, along z,
+ * only if each fits in a warp.
+ *
+ * `join` and `relay` have barriers, so all the threads of a launch must call them equally often. A
+ * team past the last item therefore runs the body for that item again, but with `is_needed` false:
+ * it is given no steps and has no leader. */
 struct team {
     bool is_needed;
 
+    /* True for the one member that writes the team's result. */
     __device__ bool leads() const {
         return is_needed && threadIdx.y == 0;
     }
 
+    /* Calls `action(i)` for this member's share of [0, steps). */
     template <class Action> __device__ void share_out(int64_t steps, Action action) const {
         TD_ROLLED
         for (int64_t i = is_needed ? threadIdx.y : steps; i < steps; i += blockDim.y)
@@ -79,18 +85,18 @@ struct team {
     }
 };
 
-template <class Body> struct job {
+template <class Body> struct launch_arguments {
     Body body;
     int64_t count;
 };
 
-/* Left to itself, as it is by 0, nvcc may spill registers to fit more blocks on a multiprocessor.
- */
+/* How many blocks should fit on a multiprocessor. With 0 nvcc chooses, and may spill registers to
+ * fit more, so a body that needs many registers specialises this. */
 template <class Body> constexpr int BLOCKS_TO_FIT = 0;
 
 template <class Body>
 __global__ void __launch_bounds__(BLOCK, BLOCKS_TO_FIT<Body>)
-    run_items(const __grid_constant__ job<Body> all) {
+    run_items(const __grid_constant__ launch_arguments<Body> all) {
     int64_t step = (int64_t)gridDim.x * blockDim.x;
     TD_ROLLED
     for (int64_t item = (int64_t)blockIdx.x * blockDim.x + threadIdx.x; item < all.count;
@@ -99,7 +105,8 @@ __global__ void __launch_bounds__(BLOCK, BLOCKS_TO_FIT<Body>)
 }
 
 template <class Body>
-__global__ void __launch_bounds__(BLOCK) run_teams(const __grid_constant__ job<Body> all) {
+__global__ void __launch_bounds__(BLOCK)
+    run_teams(const __grid_constant__ launch_arguments<Body> all) {
     int64_t teams = blockDim.x * blockDim.z;
     TD_ROLLED
     for (int64_t first = blockIdx.x * teams; first < all.count; first += gridDim.x * teams) {
@@ -108,6 +115,8 @@ __global__ void __launch_bounds__(BLOCK) run_teams(const __grid_constant__ job<B
     }
 }
 
+/* Naming one of the two variables below instantiates it, and its constructor adds that body's
+ * kernel to td_entry_points when the module is loaded. */
 struct listing : td_entry_point {
     explicit listing(const void *function) : td_entry_point{function, td_entry_points} {
         td_entry_points = this;
@@ -118,8 +127,8 @@ template <class Body> listing listed_for_items((const void *)run_items<Body>);
 template <class Body> listing listed_for_teams((const void *)run_teams<Body>);
 
 template <class Body>
-cudaError_t launch(void (*kernel)(job<Body>), job<Body> all, dim3 block, size_t shared_bytes,
-                   cudaStream_t stream) {
+cudaError_t launch(void (*kernel)(launch_arguments<Body>), launch_arguments<Body> all, dim3 block,
+                   size_t shared_bytes, cudaStream_t stream) {
     static_assert(sizeof all <= 4096, "a kernel's arguments are limited");
     if (all.count == 0)
         return cudaSuccess;
@@ -162,7 +171,8 @@ cudaError_t for_each_tile(const Body &body, int64_t count, size_t tile_bytes, cu
     return launch<Body>(run_teams<Body>, {body, count}, dim3(1, BLOCK), tile_bytes, stream);
 }
 
-/* The record is across the bus, where an atomic for each of many bad elements would take long. */
+/* Keeps only the first error. The record is in host memory, where an atomic for each of many bad
+ * elements would be slow, so it is read first. */
 __device__ inline void report(td_error_sink errors, td_operand_error_kind kind, int64_t value,
                               int64_t limit) {
     if (*(volatile int *)&errors.record->kind != TD_OPERANDS_VALID ||

@@ -120,6 +120,7 @@ template <class T> struct windowed : td_window_work {
     }
 };
 
+/* im2col: a thread copies one tap of one output's patch, or zeros for padding. */
 template <class T> struct patching : windowed<T> {
     __device__ void operator()(int64_t row) const {
         columns own = split_off_quad(row, this->channels);
@@ -145,6 +146,7 @@ template <class T> struct patching : windowed<T> {
     }
 };
 
+/* Each output combines the inputs in its window: the pools, and a depthwise convolution. */
 template <class T> struct pooling : windowed<T> {
     __device__ void operator()(int64_t row) const {
         columns own = split_off_quad(row, this->channels);
@@ -162,7 +164,8 @@ template <class T> struct pooling : windowed<T> {
     }
 };
 
-/* Pools are compiled apart, since they need more registers. */
+/* The transposes of those two: each input sums over the outputs that read it. The pools' gradients
+ * are compiled apart, since they need more registers. */
 template <class T, bool pools> struct spreading : windowed<T> {
     /* What an input gets of the value `given` at one of its readers, under a pool. */
     __device__ quad<T> share(quad<T> given, int64_t input, int64_t reader, columns own) const {

@@ -1,5 +1,6 @@
-/* Moves a group's elements between GPUs: each transfer is one NCCL collective, in place. */
-#include "compute/collective/devices.h"
+/* A group's transport between GPUs: each transfer is one NCCL collective, in place in a buffer on
+ * the device. The GPU's kernels for the collective ops are here too, since they need it. */
+#include "compute/collective/device_network.h"
 #include "compute/collective/group.h"
 #include "compute/core/device_tensor.h"
 #include "compute/cuda/kernels/kernel.h"
@@ -13,28 +14,28 @@
 _Static_assert(sizeof(ncclUniqueId) == sizeof(td_note), "an invitation is NCCL's id");
 
 typedef struct {
-    td_mover base;
+    td_group_transport base;
     td_channel *channel;
     int rank;
-} nccl_mover;
+} nccl_transport;
 
-static td_channel *channel_of(const td_mover *mover) {
-    return ((const nccl_mover *)mover)->channel;
+static td_channel *channel_of(const td_group_transport *transport) {
+    return ((const nccl_transport *)transport)->channel;
 }
 
 static char *buffer_of(const td_transfer *transfer) {
-    return ((const td_parcel *)transfer->record)->buffer->data;
+    return ((const td_nccl_buffer *)transfer->record)->tensor->data;
 }
 
 static td_status reserve(td_job *job, td_transfer *transfer) {
-    td_parcel *parcel = td_alloc_zeroed(job->account, 1, sizeof *parcel, &job->error);
-    if (!parcel)
+    td_nccl_buffer *buffer = td_alloc_zeroed(job->account, 1, sizeof *buffer, &job->error);
+    if (!buffer)
         return TD_RESOURCE_EXHAUSTED;
-    td_status status = td_device_create_bytes(job, transfer->room, &parcel->buffer);
+    td_status status = td_device_create_bytes(job, transfer->room, &buffer->tensor);
     if (status == TD_OK)
-        transfer->record = parcel;
+        transfer->record = buffer;
     else
-        td_free(parcel);
+        td_free(buffer);
     return status;
 }
 
@@ -59,7 +60,8 @@ static ncclResult_t call_library(const void *context, ncclComm_t communicator,
     const td_transfer *transfer = context;
     const td_terms *terms = &transfer->terms;
     char *buffer = buffer_of(transfer);
-    size_t bytes = transfer->bytes, rank = (size_t)((const nccl_mover *)transfer->mover)->rank;
+    size_t bytes = transfer->bytes,
+           rank = (size_t)((const nccl_transport *)transfer->transport)->rank;
     if (terms->collective == TD_ALL_REDUCE)
         return td_nccl.AllReduce(buffer, buffer, bytes / td_dtype_size((td_dtype)terms->dtype),
                                  types[terms->dtype], reductions[terms->option], communicator,
@@ -74,21 +76,21 @@ static ncclResult_t call_library(const void *context, ncclComm_t communicator,
 static td_status launch(td_job *job, td_transfer *transfer) {
     if (transfer->bytes == 0)
         return TD_OK;
-    return td_channel_launch(job, channel_of(transfer->mover), transfer->record, call_library,
+    return td_channel_launch(job, channel_of(transfer->transport), transfer->record, call_library,
                              transfer);
 }
 
 static td_status wait_for_all(td_job *job, td_transfer *transfer) {
-    return td_channel_wait(job, channel_of(transfer->mover));
+    return td_channel_wait(job, channel_of(transfer->transport));
 }
 
 static void release(td_transfer *transfer) {
-    td_channel_discard(channel_of(transfer->mover), transfer->record);
+    td_channel_discard(channel_of(transfer->transport), transfer->record);
 }
 
-static void destroy(td_mover *mover) {
-    td_channel_close(channel_of(mover));
-    td_free(mover);
+static void destroy(td_group_transport *transport) {
+    td_channel_close(channel_of(transport));
+    td_free(transport);
 }
 
 /* cuBLAS gives the same bits only in one version, on one architecture with as many SMs. */
@@ -106,24 +108,30 @@ static td_status describe(td_job *job, td_note *traits) {
     return TD_OK;
 }
 
-static td_status open_mover(td_job *job, const char *host, td_note *traits) {
-    nccl_mover *made = td_alloc(job->account, sizeof *made, &job->error);
+static td_status open_transport(td_job *job, const char *host, td_note *traits) {
+    nccl_transport *made = td_alloc(job->account, sizeof *made, &job->error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    *made = (nccl_mover){{reserve, put, get, launch, wait_for_all, release, destroy},
-                         .rank = job->group->rank};
+    *made = (nccl_transport){.base = {.reserve = reserve,
+                                      .put = put,
+                                      .get = get,
+                                      .launch = launch,
+                                      .wait = wait_for_all,
+                                      .release = release,
+                                      .destroy = destroy},
+                             .rank = job->group->rank};
     td_status status = td_channel_open(job, host, &made->channel);
     if (status != TD_OK) {
         td_free(made);
         return status;
     }
-    job->group->device_mover = &made->base;
+    job->group->device_transport = &made->base;
     return describe(job, traits);
 }
 
 static td_status invite(td_job *job, td_note *invitation) {
     ncclUniqueId id;
-    TD_TRY(td_channel_invite(job, channel_of(job->group->device_mover), &id));
+    TD_TRY(td_channel_invite(job, channel_of(job->group->device_transport), &id));
     memcpy(invitation, &id, sizeof id);
     return TD_OK;
 }
@@ -131,14 +139,19 @@ static td_status invite(td_job *job, td_note *invitation) {
 static td_status accept_invitation(td_job *job, const td_note *invitation) {
     ncclUniqueId id;
     memcpy(&id, invitation, sizeof id);
-    return td_channel_connect(job, channel_of(job->group->device_mover), &id);
+    return td_channel_connect(job, channel_of(job->group->device_transport), id);
 }
 
-const td_device_network td_nccl_network = {td_nccl_prepare_environment, td_channels_stop,
-                                           open_mover, invite, accept_invitation};
+const td_device_network td_nccl_network = {.start = td_nccl_prepare_environment,
+                                           .stop = td_channels_stop,
+                                           .open = open_transport,
+                                           .invite = invite,
+                                           .accept = accept_invitation};
 
-/* The CPU's collective kernels only hand their tensors to the group, which picks the mover by where
- * they are. So they serve a GPU too, and its state holds theirs. */
+/* ---- Kernels ---- */
+
+/* The CPU's collective kernels only hand their tensors to the group, which picks the transport by
+ * where they are. So they serve a GPU too, and its state holds theirs. */
 typedef struct {
     const td_kernel *host_kernel;
     alignas(max_align_t) char host_state[32];

@@ -1,5 +1,9 @@
-#include "compute/collective/devices.h"
-
+/* Joining a group. The member starts its tensord-gloo process, which meets the others through the
+ * leader and connects to them. Members then make sure that they compute alike, those on GPUs
+ * connect these too, and a vote makes the join succeed on all or on none. */
+#include "compute/collective/device_network.h"
+#include "compute/collective/gloo/process.h"
+#include "compute/collective/gloo/shared_memory.h"
 #include "compute/collective/group.h"
 #include "compute/core/device.h"
 
@@ -42,10 +46,38 @@ static td_status connect_gpus(td_job *job, const char *host) {
     return network->accept(job, &invitation);
 }
 
-td_status td_group_connect_devices(td_job *job, const char *host) {
+static td_status connect_devices(td_job *job, const char *host) {
     td_status status =
         job->stream ? connect_gpus(job, host) : check_alike(job, &(td_note){"the CPU"});
     status = td_group_vote(job, status);
     job->group->has_voted = false;
+    return status;
+}
+
+static td_status connect_members(td_job *job, td_group *group, const td_join_command *join) {
+    td_gloo_reply reply;
+    TD_TRY(td_shm_create(job, &group->shm));
+    TD_TRY(td_gloo_start(job, group->shm->file, &group->gloo));
+    uint64_t ticket = td_gloo_send(group->gloo, join, sizeof *join);
+    TD_TRY(td_gloo_await(job, group->gloo, ticket, group->timeout_ms, &reply));
+    group->isa = reply.isa;
+    group->epoch = reply.epoch;
+    td_group *earlier = job->group;
+    job->group = group;
+    td_status status = connect_devices(job, join->host);
+    job->group = earlier;
+    return status;
+}
+
+td_status td_group_join(td_job *job, const td_join_command *join, td_group **group) {
+    td_group *made = td_alloc(job->account, sizeof *made, &job->error);
+    if (!made)
+        return TD_RESOURCE_EXHAUSTED;
+    *made = (td_group){.rank = join->rank, .size = join->size, .timeout_ms = join->timeout_ms};
+    td_status status = connect_members(job, made, join);
+    if (status == TD_OK)
+        *group = made;
+    else
+        td_group_destroy(made);
     return status;
 }

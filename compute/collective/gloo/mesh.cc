@@ -1,5 +1,5 @@
 extern "C" {
-#include "compute/collective/mesh.h"
+#include "compute/collective/gloo/mesh.h"
 #include "protocol/base/status.h"
 #include "protocol/dtype.h"
 }
@@ -30,14 +30,14 @@ constexpr uint64_t header_slot = 1;
 constexpr size_t most_halved_bytes = 4 << 20;
 
 struct Mesh : gloo::Context {
-    explicit Mesh(const td_enrolment &enrolment) : Context(enrolment.rank, enrolment.size) {
-        /* Its I/O thread inherits this. Otherwise it preempts the thread that has just woken it,
-         * and spins for a whole time slice on a lock which that one holds. */
+    explicit Mesh(const td_join_command &join) : Context(join.rank, join.size) {
+        /* Gloo's I/O thread inherits SCHED_BATCH. Without it, it preempts the thread that has just
+         * woken it, and spins for a whole time slice on a lock which that one holds. */
         sched_param priority{};
         sched_setscheduler(0, SCHED_BATCH, &priority);
-        device_ = gloo::transport::tcp::CreateDevice(enrolment.host);
+        device_ = gloo::transport::tcp::CreateDevice(join.host);
         sched_setscheduler(0, SCHED_OTHER, &priority);
-        setTimeout(milliseconds(enrolment.timeout_ms));
+        setTimeout(milliseconds(join.timeout_ms));
         transportContext_ = device_->createContext(rank, size);
         transportContext_->setTimeout(getTimeout());
     }
@@ -54,14 +54,15 @@ struct Mesh : gloo::Context {
 Mesh *mesh;       /* never destroyed, since that could wait for a member that is gone */
 std::string lost; /* the members that a failure was due to, where that is known */
 
-template <typename Action> bool attempt(td_answer *answer, Action action) {
+/* Turns an exception into a failed reply, without the "[file:line] " that Gloo puts first. */
+template <typename Action> bool attempt(td_gloo_reply *reply, Action action) {
     try {
         action();
         return true;
     } catch (const std::exception &failure) {
         const char *after_place = std::strstr(failure.what(), "] ");
-        answer->status = TD_UNAVAILABLE;
-        std::snprintf(answer->message, sizeof answer->message, "lost %.200s: %.280s",
+        reply->status = TD_UNAVAILABLE;
+        std::snprintf(reply->message, sizeof reply->message, "lost %.200s: %.280s",
                       lost.empty() ? "a member" : lost.c_str(),
                       after_place ? after_place + 2 : failure.what());
         return false;
@@ -72,22 +73,25 @@ void note_lost(int rank) {
     lost += (lost.empty() ? "rank " : ", rank ") + std::to_string(rank);
 }
 
-void *map_window(size_t bytes, off_t from) {
-    void *memory = mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, TD_WINDOW_FD, from);
+void *map_shared(size_t bytes, off_t from) {
+    void *memory =
+        mmap(nullptr, bytes, PROT_READ | PROT_WRITE, MAP_SHARED, TD_SHARED_MEMORY_FD, from);
     if (memory == MAP_FAILED)
         throw std::system_error(errno, std::generic_category());
     return memory;
 }
 
-char *elements_of(const td_order &order) {
+/* Maps the shared memory again if the server has resized it. */
+char *elements_of(const td_gloo_command &command) {
     static void *elements;
     static size_t mapped;
-    if (mapped != order.window_bytes) {
+    if (mapped != command.shared_bytes) {
         if (elements)
             munmap(elements, mapped);
-        elements = map_window(mapped = order.window_bytes, TD_HEADERS_BYTES);
+        mapped = command.shared_bytes;
+        elements = map_shared(mapped, TD_HEADERS_BYTES);
     }
-    return static_cast<char *>(elements) + order.offset;
+    return static_cast<char *>(elements) + command.offset;
 }
 
 /* Goes on after a failure, so that the members that are left still get this one's header. */
@@ -99,15 +103,16 @@ template <typename Action> void for_each_other(Action action) {
                 action(peer);
         } catch (const std::exception &) {
             note_lost(peer);
-            failure = failure ? failure : std::current_exception();
+            if (!failure)
+                failure = std::current_exception();
         }
     if (failure)
         std::rethrow_exception(failure);
 }
 
 /* Member by member, rather than by an all-gather, to know which one is missing. */
-const td_header *swap_headers(const td_header &own) {
-    static auto *headers = static_cast<td_header *>(map_window(TD_HEADERS_BYTES, 0));
+const td_collective_header *swap_headers(const td_collective_header &own) {
+    static auto *headers = static_cast<td_collective_header *>(map_shared(TD_HEADERS_BYTES, 0));
     static std::vector<std::unique_ptr<gloo::transport::UnboundBuffer>> sent, received;
     for (int peer = (int)sent.size(); peer < mesh->size; peer++) {
         sent.push_back(mesh->createUnboundBuffer(&headers[mesh->rank], sizeof *headers));
@@ -129,8 +134,8 @@ const td_header *swap_headers(const td_header &own) {
     return headers;
 }
 
-bool is_discord(const td_header *headers) {
-    return std::any_of(headers, headers + mesh->size, [&](const td_header &header) {
+bool is_mismatch(const td_collective_header *headers) {
+    return std::any_of(headers, headers + mesh->size, [&](const td_collective_header &header) {
         return header.status != TD_OK ||
                std::memcmp(&header.terms, &headers->terms, sizeof header.terms) != 0;
     });
@@ -145,39 +150,41 @@ template <typename T, typename Combine> gloo::AllreduceOptions::Func combining(C
 }
 
 /* A NaN wins, whichever side it is on. */
-template <typename T> void all_reduce(const td_order &order, char *elements) {
+template <typename T> void all_reduce(const td_gloo_command &command, char *elements) {
     gloo::AllreduceOptions options({std::shared_ptr<void>(), mesh});
-    options.setOutput(reinterpret_cast<T *>(elements), order.bytes / sizeof(T));
-    if (order.bytes <= most_halved_bytes && (mesh->size & (mesh->size - 1)) == 0)
+    options.setOutput(reinterpret_cast<T *>(elements), command.bytes / sizeof(T));
+    if (command.bytes <= most_halved_bytes && (mesh->size & (mesh->size - 1)) == 0)
         options.setAlgorithm(gloo::AllreduceOptions::Algorithm::BCUBE);
-    int64_t reduction = order.header.terms.option;
-    options.setReduceFunction(reduction == TD_SUM ? combining<T>([](T a, T b) { return a + b; })
-                              : reduction == TD_LEAST
-                                  ? combining<T>([](T a, T b) { return a < b || a != a ? a : b; })
-                                  : combining<T>([](T a, T b) { return a > b || a != a ? a : b; }));
+    int64_t reduction = command.header.terms.option;
+    if (reduction == TD_SUM)
+        options.setReduceFunction(combining<T>([](T a, T b) { return a + b; }));
+    else if (reduction == TD_LEAST)
+        options.setReduceFunction(combining<T>([](T a, T b) { return a < b || a != a ? a : b; }));
+    else
+        options.setReduceFunction(combining<T>([](T a, T b) { return a > b || a != a ? a : b; }));
     gloo::allreduce(options);
 }
 
-void move_elements(const td_order &order, char *elements) {
-    const td_terms &terms = order.header.terms;
+void move_elements(const td_gloo_command &command, char *elements) {
+    const td_terms &terms = command.header.terms;
     std::shared_ptr<gloo::Context> context(std::shared_ptr<void>(), mesh);
     if (terms.collective == TD_ALL_GATHER) {
         gloo::AllgatherOptions options(context);
-        options.setOutput(elements, order.bytes * mesh->size);
+        options.setOutput(elements, command.bytes * mesh->size);
         gloo::allgather(options);
     } else if (terms.collective == TD_BROADCAST) {
         gloo::BroadcastOptions options(context);
-        options.setOutput(elements, order.bytes);
+        options.setOutput(elements, command.bytes);
         options.setRoot((int)terms.option);
         gloo::broadcast(options);
     } else if (terms.dtype == TD_FLOAT32) {
-        all_reduce<float>(order, elements);
+        all_reduce<float>(command, elements);
     } else if (terms.dtype == TD_FLOAT64) {
-        all_reduce<double>(order, elements);
+        all_reduce<double>(command, elements);
     } else if (terms.dtype == TD_INT64 && terms.option != TD_SUM) {
-        all_reduce<int64_t>(order, elements);
+        all_reduce<int64_t>(command, elements);
     } else {
-        all_reduce<uint64_t>(order, elements); /* Sums of either sign wrap. */
+        all_reduce<uint64_t>(command, elements); /* Sums of either sign wrap. */
     }
 }
 
@@ -193,12 +200,12 @@ bool is_numbered(const Address &address) {
 
 } // namespace
 
-bool td_mesh_open(const td_enrolment *enrolment, td_answer *answer) {
-    return attempt(answer, [&] { mesh = new Mesh(*enrolment); });
+bool td_mesh_open(const td_join_command *join, td_gloo_reply *reply) {
+    return attempt(reply, [&] { mesh = new Mesh(*join); });
 }
 
-bool td_mesh_listen(int rank, td_mesh_address *address, td_answer *answer) {
-    return attempt(answer, [&] {
+bool td_mesh_listen(int rank, td_mesh_address *address, td_gloo_reply *reply) {
+    return attempt(reply, [&] {
         mesh->listen(rank);
         std::vector<char> bytes = mesh->address_for(rank).bytes();
         if (bytes.size() > sizeof address->bytes)
@@ -218,8 +225,8 @@ bool td_mesh_read_address(int rank, const td_mesh_address *address,
     return is_numbered(theirs) == is_numbered(own);
 }
 
-bool td_mesh_connect(int rank, const td_mesh_address *address, td_answer *answer) {
-    return attempt(answer, [&] {
+bool td_mesh_connect(int rank, const td_mesh_address *address, td_gloo_reply *reply) {
+    return attempt(reply, [&] {
         try {
             mesh->getPair(rank)->connect(bytes_of(*address));
         } catch (const std::exception &) {
@@ -229,13 +236,15 @@ bool td_mesh_connect(int rank, const td_mesh_address *address, td_answer *answer
     });
 }
 
-bool td_mesh_carry_out(const td_order *order, td_answer *answer) {
-    return order->discords != answer->discords || attempt(answer, [&] {
-               if (is_discord(swap_headers(order->header)))
-                   answer->discords++;
-               else if (order->bytes > 0 && mesh->size > 1)
-                   move_elements(*order, elements_of(*order));
-           });
+bool td_mesh_execute(const td_gloo_command *command, td_gloo_reply *reply) {
+    if (command->mismatches != reply->mismatches)
+        return true;
+    return attempt(reply, [&] {
+        if (is_mismatch(swap_headers(command->header)))
+            reply->mismatches++;
+        else if (command->bytes > 0 && mesh->size > 1)
+            move_elements(*command, elements_of(*command));
+    });
 }
 
 bool td_mesh_knows_who_is_lost(void) {
