@@ -1,5 +1,5 @@
 /* Cuts a product into tiles for the pool, and each tile into blocks for the caches. */
-#include "compute/cpu/vector/gemm.h"
+#include "compute/cpu/vector/gemm32.h"
 
 #include "compute/core/rounding.h"
 

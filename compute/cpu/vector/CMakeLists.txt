@@ -4,7 +4,7 @@ option(TENSORD_PORTABLE_AVX512 "For tests: build the 16-lane variant from AVX2 i
 # Instrumented, the convolutions take minutes to compile if unrolled, and the GEMM to run below -O2.
 if(TENSORD_SANITIZE AND NOT TENSORD_SANITIZE MATCHES fuzzer)
   set_source_files_properties(depthwise.c winograd.c PROPERTIES COMPILE_DEFINITIONS TD_NO_UNROLLING)
-  set_source_files_properties(gemm.c gemm64.c PROPERTIES COMPILE_OPTIONS -O2)
+  set_source_files_properties(gemm32.c gemm64.c PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 
 function(td_add_variant isa lanes)

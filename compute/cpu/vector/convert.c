@@ -1,6 +1,6 @@
 /* Between types of unlike width, compilers vectorise a plain loop of constant length better than
  * they do a conversion of vectors, as long as its body has no branch. */
-#include "compute/cpu/convert.h"
+#include "compute/cpu/vector/convert.h"
 #include "compute/cpu/vector/vector.h"
 
 enum { STRETCH = 32 };

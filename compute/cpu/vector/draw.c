@@ -1,4 +1,4 @@
-#include "compute/cpu/draw.h"
+#include "compute/cpu/vector/draw.h"
 #include "compute/cpu/vector/vector.h"
 #include "compute/ops/math/philox.h"
 

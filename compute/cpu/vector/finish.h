@@ -1,7 +1,7 @@
 /* An epilogue on sums that are still in registers, for the files of this folder alone. */
 #pragma once
 
-#include "compute/cpu/vector/gemm.h"
+#include "compute/cpu/vector/gemm32.h"
 #include "compute/cpu/vector/vector.h"
 
 #include <math.h>

@@ -1,4 +1,4 @@
-#include "compute/cpu/row_reductions.h"
+#include "compute/cpu/vector/row_reductions.h"
 #include "compute/cpu/vector/functions.h"
 
 /* Within TD_EACH_VECTOR. */

@@ -1,6 +1,6 @@
 /* The vector conversions and draws give the bits that their scalar forms do. */
-#include "compute/cpu/convert.h"
-#include "compute/cpu/draw.h"
+#include "compute/cpu/vector/convert.h"
+#include "compute/cpu/vector/draw.h"
 #include "compute/ops/math/philox.h"
 #include "fenced.h"
 

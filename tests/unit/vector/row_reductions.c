@@ -1,5 +1,5 @@
 /* The row routines, against their formulas in double. */
-#include "compute/cpu/row_reductions.h"
+#include "compute/cpu/vector/row_reductions.h"
 #include "fenced.h"
 
 #define EXPECT(actual, expected)                                                                   \

@@ -1,7 +1,7 @@
 /* Applies gradients, in the commit of a step. A half parameter is updated in its float32 master
  * copy, and then rounded from that. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/update.h"
+#include "compute/cpu/kernels/optimizers/update.h"
 
 typedef struct {
     td_optimizer_step step;

@@ -3,8 +3,8 @@
  * cache. */
 #include "compute/ops/common/elementwise.h"
 #include "compute/core/kernel.h"
-#include "compute/cpu/convert.h"
 #include "compute/cpu/formulas.h"
+#include "compute/cpu/vector/convert.h"
 
 #include <string.h>
 

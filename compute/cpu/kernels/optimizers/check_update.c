@@ -5,7 +5,7 @@
  * added to the gradient, have no bound of their own. So what was measured of those is kept with
  * their storage, and is raised at each step by as much as the step could add. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/update.h"
+#include "compute/cpu/kernels/optimizers/update.h"
 #include "compute/ops/optimizers/update_bound.h"
 
 #include <string.h>

@@ -1,6 +1,6 @@
-#include "compute/cpu/convolution.h"
+#include "compute/cpu/kernels/vision/direct_conv.h"
 
-#include "compute/cpu/patches.h"
+#include "compute/cpu/kernels/vision/patches.h"
 #include "compute/cpu/vector/depthwise.h"
 
 #include <string.h>

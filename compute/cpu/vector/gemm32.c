@@ -1,4 +1,4 @@
-#include "compute/cpu/vector/gemm.h"
+#include "compute/cpu/vector/gemm32.h"
 
 #include "compute/core/rounding.h"
 #include "compute/cpu/vector/functions.h"

@@ -2,8 +2,8 @@
 #include "compute/cpu/vector/winograd.h"
 
 #include "compute/core/kernel.h"
-#include "compute/cpu/convolution.h"
-#include "compute/cpu/vector/gemm.h"
+#include "compute/cpu/kernels/vision/direct_conv.h"
+#include "compute/cpu/vector/gemm32.h"
 
 #include <assert.h>
 #include <math.h>

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compute/core/rounding.h"
-#include "compute/cpu/convert.h"
+#include "compute/cpu/vector/convert.h"
 #include "compute/cpu/vector/optimizer.h"
 
 #define TD_UPDATE_TILE_ELEMENTS ((int64_t)16384)

@@ -2,7 +2,7 @@
 #include "compute/ops/shape/index.h"
 
 #include "compute/core/kernel.h"
-#include "compute/cpu/copy.h"
+#include "compute/cpu/kernels/shape/strided_copy.h"
 
 #include <string.h>
 

@@ -2,7 +2,7 @@
  * way that depends only on the shape, and rounding errors grow slowly. */
 #include "compute/core/kernel.h"
 #include "compute/core/rounding.h"
-#include "compute/cpu/row_reductions.h"
+#include "compute/cpu/vector/row_reductions.h"
 
 enum { TILE = 16384, MIN_PART_ROWS = 64, MAX_PART_ROWS = 256 };
 

@@ -1,6 +1,6 @@
 /* LayerNorm, RmsNorm and their gradients. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/row_reductions.h"
+#include "compute/cpu/vector/row_reductions.h"
 
 #include <string.h>
 

@@ -4,7 +4,7 @@
  * Each part has sums of its own, [taps * inputs, channels], and these are added at the end. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/gemm.h"
-#include "compute/cpu/patches.h"
+#include "compute/cpu/kernels/vision/patches.h"
 #include "compute/cpu/vector/depthwise.h"
 
 #include <string.h>

@@ -1,6 +1,6 @@
 /* A copy is cut into blocks of rows and columns. The columns are its last axis; the rows are the
  * axis that is contiguous in the source if the last is not, and otherwise the one before. */
-#include "compute/cpu/copy.h"
+#include "compute/cpu/kernels/shape/strided_copy.h"
 
 #include "compute/cpu/vector/transpose.h"
 

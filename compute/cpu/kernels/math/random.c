@@ -1,6 +1,6 @@
 /* RandomDraw and Quantile, from which the random ops are made. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/draw.h"
+#include "compute/cpu/vector/draw.h"
 #include "compute/ops/math/philox.h"
 
 enum { TILE = 8192 }; /* a whole number of blocks */

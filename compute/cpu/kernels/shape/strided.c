@@ -1,6 +1,6 @@
 /* Kernels of the ops in compute/ops/shape/strided.h. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/copy.h"
+#include "compute/cpu/kernels/shape/strided_copy.h"
 
 #include <string.h>
 

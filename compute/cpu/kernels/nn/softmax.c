@@ -1,6 +1,6 @@
 /* Softmax along rows, the losses that are built on it, and their gradients. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/row_reductions.h"
+#include "compute/cpu/vector/row_reductions.h"
 
 #include <inttypes.h>
 #include <string.h>

@@ -1,6 +1,6 @@
 /* Adds up the rows of a sparse gradient that share an id. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/update.h"
+#include "compute/cpu/kernels/optimizers/update.h"
 
 #include <string.h>
 

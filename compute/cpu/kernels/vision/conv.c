@@ -1,6 +1,6 @@
 /* The float32 kernels of Convolve and ConvolveTransposed. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/convolution.h"
+#include "compute/cpu/kernels/vision/direct_conv.h"
 #include "compute/cpu/vector/depthwise.h"
 
 static td_conv conv_of(td_call *call) {

@@ -1,7 +1,7 @@
 /* The kernel of PointwiseDepthwise. The image between the two convolutions is the largest of a
  * mobile network, so a tile makes only the lines and channels that it needs, in its own cache. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/convolution.h"
+#include "compute/cpu/kernels/vision/direct_conv.h"
 #include "compute/cpu/vector/depthwise.h"
 
 enum { CACHED_FLOATS = 1 << 16, LEAST_COLUMNS = 32, LEAST_LINES = 7, TILES_PER_THREAD = 4 };

@@ -1,7 +1,7 @@
 /* The checks that refuse a run, before its commit, for a value that is not finite: the loss and
  * the gradients, and the new values of variables that no optimizer writes. */
 #include "compute/core/kernel.h"
-#include "compute/cpu/update.h"
+#include "compute/cpu/kernels/optimizers/update.h"
 
 /* ---- Gradients ---- */
 

@@ -1,4 +1,4 @@
-#include "compute/cpu/patches.h"
+#include "compute/cpu/kernels/vision/patches.h"
 
 #include <string.h>
 

@@ -1,4 +1,4 @@
-#include "compute/cpu/update.h"
+#include "compute/cpu/kernels/optimizers/update.h"
 
 #include "compute/ops/optimizers/update_bound.h"
 
