@@ -1,11 +1,12 @@
-/* What a shape rule or a kernel sees of one use of an op. It borrows all of it. */
+/* What a shape rule or a kernel sees of one use of an op. The call borrows all that it points to,
+ * and belongs to the thread that runs its job. */
 #pragma once
 
 #include "compute/core/op.h"
 
 struct td_call {
     const td_op *op;
-    const td_attr *attrs; /* checked, with defaults filled in */
+    const td_attr *attrs; /* checked, with defaults filled in; NULL while a kernel runs */
     td_job *job;
     td_error *error;
 
@@ -17,21 +18,27 @@ struct td_call {
     size_t capture_count; /* values that the node's subgraphs read; they follow the inputs */
     const td_node *node;  /* for td_input_name and td_output_name; or NULL */
 
-    const void *state;    /* what the kernel's `prepare` made */
-    void *workspace;      /* aligned and uninitialised, of the size that the kernel asked for */
-    td_tensor *random;    /* for `run`: an int64[2] key if a subgraph draws random numbers */
-    bool building;        /* a graph is being built, rather than run */
-    uint64_t inputs_read; /* a bit for each of the first 64 */
+    const void *state;     /* what the kernel's `prepare` made */
+    td_arena *state_arena; /* only in `prepare`: memory that lasts as long as the state */
+    void *workspace;       /* aligned and uninitialised, of the size that the kernel asked for */
+    td_tensor *random;     /* for an op's `run`: an int64[2] key if a subgraph draws numbers */
+    bool building;         /* a graph is being built, rather than run */
+    uint64_t inputs_read;  /* a bit for each of the first 64 inputs, for td_kernel_check_inputs */
 };
 
 /* The input or output at a position; NULL when it is absent. In a shape rule, an input's `data` is
- * valid only in a sizing slot. A kernel is not run when all its outputs are empty, and must write
- * every element of those that are present, whose memory is dirty. */
+ * valid only in a sizing slot. */
 static inline const td_tensor *td_input(td_call *call, size_t position) {
     if (position >= call->input_count)
         return NULL;
     call->inputs_read |= position < 64 ? (uint64_t)1 << position : 0;
     return call->inputs[position];
+}
+
+/* As td_input, for a kernel that takes its inputs as a list. */
+static inline td_tensor *const *td_all_inputs(td_call *call) {
+    call->inputs_read = UINT64_MAX;
+    return call->inputs;
 }
 
 /* The elements of an optional input, or NULL. */
@@ -51,7 +58,7 @@ td_span td_output_span(const td_call *call, const char *slot);
 /* For shape rules. An absent output is ignored. */
 void td_set_output(td_call *call, size_t position, td_dtype dtype, const td_shape *shape);
 
-/* For `run`: hands over a reference. An absent output's is released. */
+/* For an op's `run`: hands over a reference. An absent output's is released. */
 void td_give_output(td_call *call, size_t position, td_tensor *tensor);
 
 /* The number of ragged levels. Both fail unless a graph is being built: in a run, kernels set the

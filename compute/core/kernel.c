@@ -1,7 +1,14 @@
+/* Calls a kernel's hooks, and does around them what is the same for all kernels.
+ *
+ * For a kernel with `computes_in`, each float operand of another dtype gets a stand-in: a tensor of
+ * that dtype in the workspace. Inputs are cast into their stand-ins before the run, and outputs are
+ * cast from theirs after it. The workspace then holds, in this order, the stand-ins' headers and
+ * the new list of operands, the stand-ins' elements, and the kernel's own workspace. */
 #include "compute/core/kernel.h"
 
+#include "compute/core/target.h"
+
 #include <assert.h>
-#include <stdalign.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -14,43 +21,6 @@ __attribute__((constructor)) static void read_environment(void) {
 
 void td_kernel_check_inputs(bool enabled) {
     checking_inputs = enabled;
-}
-
-const td_kernel *td_kernel_find(const td_op *op, td_backend backend, td_dtype dtype,
-                                const char *variant) {
-    size_t count = 0;
-    const td_kernel *const *kernels = td_kernel_list(op, &count);
-    const td_kernel *usual = NULL, *reference = NULL;
-    for (size_t i = 0; i < count; i++) {
-        const td_kernel *kernel = kernels[i];
-        if (kernel->backend != backend || !td_dtype_in(dtype, kernel->dtypes))
-            continue;
-        if (!kernel->variant && !variant)
-            return kernel;
-        if (!kernel->variant)
-            usual = usual ? usual : kernel;
-        else if (variant && strcmp(kernel->variant, variant) == 0)
-            return kernel;
-        else if (!reference && strcmp(kernel->variant, TD_REFERENCE) == 0)
-            reference = kernel;
-    }
-    return usual ? usual : reference;
-}
-
-bool td_op_has_kernels(const td_op *op) {
-    size_t count = 0;
-    td_kernel_list(op, &count);
-    return count > 0;
-}
-
-td_dtype td_kernel_dtype(const td_call *call) {
-    const td_op *op = call->op;
-    const td_tensor *tensor = td_output(call, 0);
-    if (op->inputs[op->dtype_slot].name) {
-        td_span span = td_slot_span(op->inputs, call->input_count, op->dtype_slot);
-        tensor = span.count ? call->inputs[span.first] : NULL;
-    }
-    return tensor ? tensor->dtype : TD_NO_DTYPE;
 }
 
 static size_t operand_count(const td_call *call) {
@@ -103,13 +73,26 @@ td_status td_kernel_prepare(const td_kernel *kernel, td_call *call, td_arena *ar
     if (!state)
         return TD_RESOURCE_EXHAUSTED;
     call->state = state;
-    return kernel->prepare(call, state);
+    call->state_arena = arena;
+    td_status status = kernel->prepare(call, state);
+    call->state_arena = NULL;
+    return status;
+}
+
+/* `workspace` and `run` must take what they need from the state, so they are not shown the
+ * attributes. Returns those, for the caller to put back. */
+static const td_attr *hide_attrs(td_call *call) {
+    const td_attr *attrs = call->attrs;
+    call->attrs = NULL;
+    return attrs;
 }
 
 size_t td_kernel_workspace(const td_kernel *kernel, td_call *call) {
     if ((!kernel->workspace && !kernel->computes_in) || has_nothing_to_do(call))
         return 0;
+    const td_attr *attrs = hide_attrs(call);
     size_t bytes = kernel->workspace ? kernel->workspace(call) : 0;
+    call->attrs = attrs;
     bytes = TD_MIN(bytes, TD_MAX_WORKSPACE);
     if (!converts(kernel, call))
         return bytes;
@@ -122,10 +105,22 @@ size_t td_kernel_workspace(const td_kernel *kernel, td_call *call) {
     return bytes;
 }
 
+/* The kernel of Cast needs neither a state nor a workspace, so it is simply run. */
 static td_status convert(td_job *job, td_tensor *to, td_tensor *from) {
-    td_call cast = {td_op_find("Cast"), .job = job,       .error = &job->error, .inputs = &from,
-                    .outputs = &to,     .input_count = 1, .output_count = 1};
-    return from->data ? td_kernel_find(cast.op, TD_CPU, from->dtype, NULL)->run(&cast) : TD_OK;
+    if (!from->data)
+        return TD_OK;
+    td_call call = {.op = td_op_find("Cast"),
+                    .job = job,
+                    .error = &job->error,
+                    .inputs = &from,
+                    .outputs = &to,
+                    .input_count = 1,
+                    .output_count = 1};
+    td_target cpu = td_cpu_target(NULL);
+    const td_kernel *cast = NULL;
+    TD_TRY(td_target_choose_kernel(&cpu, &call, &cast));
+    assert(!cast->prepare && !cast->workspace);
+    return cast->run(&call);
 }
 
 TD_OUT_OF_LINE static td_status run_converted(const td_kernel *kernel, td_call *call) {
@@ -134,7 +129,8 @@ TD_OUT_OF_LINE static td_status run_converted(const td_kernel *kernel, td_call *
     td_tensor **operands = (td_tensor **)(stand_ins + operand_count(call));
     char *free_space = (char *)call->workspace + stand_in_bytes(call);
     for (size_t i = 0; i < operand_count(call); i++) {
-        td_tensor *real = operands[i] = operand(call, i);
+        td_tensor *real = operand(call, i);
+        operands[i] = real;
         if (!is_converted(kernel, call, i))
             continue;
         operands[i] = &stand_ins[i];
@@ -183,7 +179,10 @@ td_status td_kernel_run(const td_kernel *kernel, td_call *call) {
     if (has_nothing_to_do(call))
         return TD_OK;
     call->inputs_read = 0;
-    TD_TRY(converts(kernel, call) ? run_converted(kernel, call) : kernel->run(call));
+    const td_attr *attrs = hide_attrs(call);
+    td_status status = converts(kernel, call) ? run_converted(kernel, call) : kernel->run(call);
+    call->attrs = attrs;
+    TD_TRY(status);
     return checking_inputs ? check_inputs_read(call) : TD_OK;
 }
 
@@ -194,11 +193,11 @@ static td_status allocate_and_run(const td_kernel *kernel, td_call *call, td_ten
             TD_TRY(td_tensor_create_like(call->job, types[i], &call->outputs[i]));
     if (!call->state)
         TD_TRY(td_kernel_prepare(kernel, call, arena));
-    /* Not NULL, to which a kernel could not add even an offset of zero. */
+    /* An empty workspace is not NULL, since C forbids adding even an offset of 0 to NULL. */
     alignas(TD_ALIGNMENT) static char no_workspace;
     size_t bytes = td_kernel_workspace(kernel, call);
-    void *allocated = NULL;
-    if (bytes && !(allocated = td_alloc(call->job->account, bytes, call->error)))
+    void *allocated = bytes ? td_alloc(call->job->account, bytes, call->error) : NULL;
+    if (bytes && !allocated)
         return TD_RESOURCE_EXHAUSTED;
     call->workspace = bytes ? allocated : &no_workspace;
     td_status status = td_kernel_run(kernel, call);
@@ -213,9 +212,10 @@ td_status td_kernel_run_allocating(const td_kernel *kernel, const td_call *sized
     call.building = false;
     for (size_t i = 0; i < call.output_count; i++)
         results[i] = NULL;
-    td_arena arena = {.account = call.job->account};
-    td_status status = allocate_and_run(kernel, &call, sized->outputs, &arena);
-    td_arena_clear(&arena);
+    td_state_arena local;
+    td_state_arena_init(&local, call.job->account);
+    td_status status = allocate_and_run(kernel, &call, sized->outputs, &local.arena);
+    td_arena_clear(&local.arena);
     if (status != TD_OK)
         td_tensors_release(results, call.output_count);
     return status;

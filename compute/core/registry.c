@@ -100,3 +100,19 @@ const td_kernel *const *td_kernel_list(const td_op *op, size_t *count) {
     *count = first_kernel[index + 1] - first_kernel[index];
     return &kernels[first_kernel[index]];
 }
+
+bool td_op_has_kernels(const td_op *op) {
+    size_t count = 0;
+    td_kernel_list(op, &count);
+    return count > 0;
+}
+
+td_dtype td_kernel_dtype(const td_call *call) {
+    const td_op *op = call->op;
+    const td_tensor *tensor = td_output(call, 0);
+    if (op->inputs[op->dtype_slot].name) {
+        td_span span = td_slot_span(op->inputs, call->input_count, op->dtype_slot);
+        tensor = span.count ? call->inputs[span.first] : NULL;
+    }
+    return tensor ? tensor->dtype : TD_NO_DTYPE;
+}

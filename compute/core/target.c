@@ -16,16 +16,17 @@ static bool is_variant(const td_kernel *kernel, const char *variant) {
     return kernel->variant && variant && strcmp(kernel->variant, variant) == 0;
 }
 
-/* The kernel of that variant, else the default one, else the reference; NULL if there is none. */
-static const td_kernel *find_kernel(td_backend backend, const char *variant, td_call *call) {
-    td_dtype dtype = td_kernel_dtype(call);
+/* The kernel of that variant, else the default one, else the reference; NULL if there is none. If
+ * `call` is not NULL, only the kernels that support it count. */
+static const td_kernel *find_by_dtype(const td_op *op, td_backend backend, td_dtype dtype,
+                                      const char *variant, td_call *call) {
     size_t count = 0;
-    const td_kernel *const *kernels = td_kernel_list(call->op, &count);
+    const td_kernel *const *kernels = td_kernel_list(op, &count);
     const td_kernel *usual = NULL, *reference = NULL;
     for (size_t i = 0; i < count; i++) {
         const td_kernel *kernel = kernels[i];
         if (kernel->backend != backend || !td_dtype_in(dtype, kernel->dtypes) ||
-            (kernel->supports && !kernel->supports(call)))
+            (call && kernel->supports && !kernel->supports(call)))
             continue;
         if (variant ? is_variant(kernel, variant) : !kernel->variant)
             return kernel;
@@ -35,6 +36,10 @@ static const td_kernel *find_kernel(td_backend backend, const char *variant, td_
             reference = kernel;
     }
     return usual ? usual : reference;
+}
+
+static const td_kernel *find_kernel(td_backend backend, const char *variant, td_call *call) {
+    return find_by_dtype(call->op, backend, td_kernel_dtype(call), variant, call);
 }
 
 static bool inputs_can_move(const td_call *call) {
@@ -76,7 +81,7 @@ static const td_kernel *kernel_named(td_backend backend, const char *name, td_dt
                                      const char *variant) {
     const td_op *op = td_op_find(name);
     assert(op && "a rule asked for a kernel of what is no op");
-    return td_kernel_find(op, backend, dtype, variant);
+    return find_by_dtype(op, backend, dtype, variant, NULL);
 }
 
 const td_kernel *td_target_own_kernel(const td_target *target, const char *op, td_dtype dtype) {

@@ -39,8 +39,9 @@ static inline int64_t td_row_grain(int64_t length) {
 }
 
 // clang-format off
-/* The tuned and the reference kernel of an op whose `run` takes both float32 and float64. */
-#define TD_ROW_KERNELS(op, run)                                                                    \
-    {op, TD_HALVES | TD_ONLY(TD_FLOAT32), run, .computes_in = TD_FLOAT32},                         \
-    {op, TD_FLOATS, run, TD_REFERENCE, TD_FLOAT64}
+/* The tuned and the reference kernel of an op whose `run` takes both float32 and float64. After the
+ * op come `run` and any other fields. */
+#define TD_ROW_KERNELS(op, ...)                                                                    \
+    {op, TD_HALVES | TD_ONLY(TD_FLOAT32), __VA_ARGS__, .computes_in = TD_FLOAT32},                 \
+    {op, TD_FLOATS, __VA_ARGS__, .variant = TD_REFERENCE, .computes_in = TD_FLOAT64}
 // clang-format on

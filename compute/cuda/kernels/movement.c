@@ -70,13 +70,10 @@ static td_status prepare_concat(td_call *call, void *axis) {
 static td_status run_concat(td_call *call) {
     const int *axis = call->state;
     const td_tensor *whole = td_output(call, 0);
-    td_walk to = td_walk_whole(&whole->shape);
-    for (size_t i = 0; i < call->input_count; i++) {
-        const td_tensor *part = td_input(call, i);
-        td_strided copy = {.shape = part->shape, .from = td_walk_whole(&part->shape), .to = to};
-        TD_TRY(td_cuda_move(call, td_elements_of(whole), td_elements_of(part), copy));
-        to.offset += part->shape.sizes[*axis] * to.strides[*axis];
-    }
+    int64_t start = 0;
+    for (size_t i = 0; i < call->input_count; i++)
+        TD_TRY(td_cuda_move(call, td_elements_of(whole), td_elements_of(td_input(call, i)),
+                            td_strided_of_part(call, i, *axis, &start)));
     return TD_OK;
 }
 

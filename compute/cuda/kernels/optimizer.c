@@ -51,28 +51,13 @@ static td_status check_finite(td_call *call) {
     return TD_OK;
 }
 
-typedef struct {
-    td_update_settings settings;
-    size_t parameter_count, operands_each;
-} update_state;
-
 static td_status prepare_update(td_call *call, void *state) {
-    td_update_inputs in = td_update_inputs_of(call);
-    *(update_state *)state = (update_state){in.settings, in.parameter_count, in.operands_each};
+    *(td_update_settings *)state = td_update_settings_of(call);
     return TD_OK;
 }
 
 static td_update_inputs inputs_of(td_call *call) {
-    const update_state *state = call->state;
-    td_tensor *const *inputs = td_all_inputs(call);
-    td_tensor *const *factors = inputs + call->input_count - TD_FACTOR_COUNT;
-    return (td_update_inputs){.settings = state->settings,
-                              .parameter_count = state->parameter_count,
-                              .operands_each = state->operands_each,
-                              .operands = inputs,
-                              .gradients = factors - state->parameter_count,
-                              .ids = state->settings.sparse ? inputs[state->operands_each] : NULL,
-                              .factors = factors};
+    return td_update_inputs_of(call, call->state);
 }
 
 /* A check is an update without outputs. */
@@ -163,7 +148,7 @@ static td_status try_rows(td_call *call) {
 
 #define UPDATE_KERNEL(op, run, workspace_bytes)                                                    \
     TD_CUDA_KERNEL(op, TD_ONLY(TD_FLOAT64), run, .workspace = workspace_bytes,                     \
-                   TD_PREPARE(prepare_update, update_state))
+                   TD_PREPARE(prepare_update, td_update_settings))
 
 static const td_kernel kernels[] = {
     TD_CUDA_KERNEL("GradientNorm", TD_ONLY(TD_FLOAT64), gradient_norm, .workspace = norm_workspace),

@@ -3,6 +3,7 @@
 #include "compute/collective/device_network.h"
 #include "compute/collective/group.h"
 #include "compute/core/device_tensor.h"
+#include "compute/core/target.h"
 #include "compute/cuda/kernels/kernel.h"
 #include "compute/cuda/nccl/channel.h"
 
@@ -159,7 +160,9 @@ typedef struct {
 
 static td_status prepare_collective(td_call *call, void *memory) {
     collective_state *state = memory;
-    const td_kernel *kernel = td_kernel_find(call->op, TD_CPU, td_kernel_dtype(call), NULL);
+    td_target cpu = td_cpu_target(NULL);
+    const td_kernel *kernel = NULL;
+    TD_TRY(td_target_choose_kernel(&cpu, call, &kernel));
     assert(kernel->state_bytes <= sizeof state->host_state);
     state->host_kernel = kernel;
     return kernel->prepare ? kernel->prepare(call, state->host_state) : TD_OK;

@@ -84,9 +84,10 @@ td_status td_device_run_allocating(const td_kernel *kernel, const td_call *sized
     td_call call = *sized;
     td_tensor *workspace = NULL;
     call.outputs = results;
-    td_arena arena = {.account = call.job->account};
-    td_status status = allocate_and_queue(kernel, &call, sized->outputs, &arena, &workspace);
-    td_arena_clear(&arena);
+    td_state_arena local;
+    td_state_arena_init(&local, call.job->account);
+    td_status status = allocate_and_queue(kernel, &call, sized->outputs, &local.arena, &workspace);
+    td_arena_clear(&local.arena);
     td_tensor_release(workspace);
     if (status != TD_OK)
         td_tensors_release(results, call.output_count);

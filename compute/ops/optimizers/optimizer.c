@@ -14,16 +14,10 @@ const char *td_adam_slot(int state) {
     return slots[state];
 }
 
-td_tensor *const *td_all_inputs(td_call *call) {
-    for (size_t i = 0; i < call->input_count; i++)
-        td_input(call, i);
-    return call->inputs;
-}
-
 /* The `details` of the ops that take a sparse gradient. */
 static const bool takes_rows = true;
 
-static td_update_settings settings_of(const td_call *call) {
+td_update_settings td_update_settings_of(const td_call *call) {
     const td_attr *attrs = call->attrs;
     return (td_update_settings){.states = td_update_states(attrs),
                                 .nesterov = td_attr_int(attrs, "nesterov"),
@@ -39,8 +33,8 @@ static td_update_settings settings_of(const td_call *call) {
                                 .epsilon = td_attr_float(attrs, "eps")};
 }
 
-td_update_inputs td_update_inputs_of(td_call *call) {
-    td_update_inputs in = {.settings = settings_of(call), .operands = td_all_inputs(call)};
+td_update_inputs td_update_inputs_of(td_call *call, const td_update_settings *settings) {
+    td_update_inputs in = {.settings = *settings, .operands = td_all_inputs(call)};
     size_t tensor_count = call->input_count - TD_FACTOR_COUNT;
     in.operands_each = (size_t)in.settings.states + in.settings.has_master;
     in.parameter_count = in.settings.sparse ? 1 : tensor_count / (in.operands_each + 1);

@@ -32,8 +32,8 @@ int td_update_states(const td_attr *attrs);
 /* PyTorch's name for one of Adam's states, from TD_FIRST_MOMENT on. */
 const char *td_adam_slot(int state);
 
-/* As td_input, for a kernel that takes its inputs as lists. */
-td_tensor *const *td_all_inputs(td_call *call);
+/* What the attributes and the dtype fix of an update or of its check. */
+td_update_settings td_update_settings_of(const td_call *call);
 
 /* Where things are among the inputs of an update or of its check. */
 typedef struct {
@@ -46,7 +46,7 @@ typedef struct {
     td_tensor *const *factors;
 } td_update_inputs;
 
-td_update_inputs td_update_inputs_of(td_call *call);
+td_update_inputs td_update_inputs_of(td_call *call, const td_update_settings *settings);
 
 /* The refusals of the checks, in the same words on every back end. `operand` is a place in the
  * parameter's run of operands. */

@@ -151,9 +151,8 @@ static int concat_axis(const td_attr *attrs, int rank) {
     return axis < 0 ? axis + rank : axis;
 }
 
-td_strided td_strided_of_part(td_call *call, size_t input, int64_t *start) {
+td_strided td_strided_of_part(td_call *call, size_t input, int axis, int64_t *start) {
     const td_shape *part = &td_input(call, input)->shape;
-    int axis = concat_axis(call->attrs, part->rank);
     td_strided copy = {*part, td_walk_whole(part), td_walk_whole(&td_output(call, 0)->shape)};
     copy.to.offset = *start * copy.to.strides[axis];
     *start += part->sizes[axis];

@@ -28,7 +28,7 @@ void td_strided_simplify(td_strided *copy);
 td_strided td_strided_of(td_call *call);
 
 /* The copy of one of a Concat's inputs. `*start` is its place on the axis, and moves past it. */
-td_strided td_strided_of_part(td_call *call, size_t input, int64_t *start);
+td_strided td_strided_of_part(td_call *call, size_t input, int axis, int64_t *start);
 
 /* The order of axes that a sized Transpose has, given or by default. */
 void td_permutation_of(const td_attr *attrs, int rank, int64_t *permutation);

@@ -10,10 +10,12 @@ typedef struct {
     td_reduction kind;
     td_lines lines;
     bool exclusive, reverse, is_real;
+    int64_t strips; /* of STRIP neighbouring lines */
+
+    /* Set by each run, in its own copy. */
     const void *x;
     void *y;
-    int64_t strips;
-    int64_t first_step, end_step;
+    int64_t first_step, end_step; /* the stretch of the lines that is in hand */
 } scan;
 
 static double next_real(td_reduction kind, double total, double x) {
@@ -63,19 +65,23 @@ static void scan_strips(void *context, int64_t first, int64_t end, void *scratch
     }
 }
 
-static td_status run_scan(td_call *call) {
+static td_status prepare_scan(td_call *call, void *memory) {
+    scan *state = memory;
     const td_tensor *x = td_input(call, 0);
     int axis = (int)td_attr_int(call->attrs, "axis");
-    scan self = {
-        .kind = td_reduction_of(call->attrs),
-        .lines = td_lines_of(&x->shape, axis, axis + 1),
-        .exclusive = td_attr_int(call->attrs, "exclusive"),
-        .reverse = td_attr_int(call->attrs, "reverse"),
-        .is_real = x->dtype == TD_FLOAT64,
-        .x = x->data,
-        .y = td_output(call, 0)->data,
-    };
-    self.strips = td_divide_up(self.lines.inner, STRIP);
+    state->kind = td_reduction_of(call->attrs);
+    state->lines = td_lines_of(&x->shape, axis, axis + 1);
+    state->exclusive = td_attr_int(call->attrs, "exclusive");
+    state->reverse = td_attr_int(call->attrs, "reverse");
+    state->is_real = td_dtype_in(x->dtype, TD_FLOATS);
+    state->strips = td_divide_up(state->lines.inner, STRIP);
+    return TD_OK;
+}
+
+static td_status run_scan(td_call *call) {
+    scan self = *(const scan *)call->state;
+    self.x = td_input(call, 0)->data;
+    self.y = td_output(call, 0)->data;
     int64_t columns = TD_MIN(STRIP, self.lines.inner);
     int64_t steps = TD_MIN(self.lines.length, TILE / columns);
     for (; self.first_step < self.lines.length; self.first_step = self.end_step) {
@@ -88,7 +94,9 @@ static td_status run_scan(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
-    {"Accumulate", TD_ONLY(TD_INT64) | TD_ONLY(TD_UINT64), run_scan},
-    {"Accumulate", TD_FLOATS, run_scan, TD_REFERENCE, TD_FLOAT64},
+    {"Accumulate", TD_ONLY(TD_INT64) | TD_ONLY(TD_UINT64), run_scan,
+     TD_PREPARE(prepare_scan, scan)},
+    {"Accumulate", TD_FLOATS, run_scan, TD_REFERENCE, .computes_in = TD_FLOAT64,
+     TD_PREPARE(prepare_scan, scan)},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -8,9 +8,10 @@
 typedef struct {
     td_job *job;
     int64_t size;
-    double *matrix;  /* a copy, which elimination destroys */
-    double *inverse; /* or NULL */
-    double least_pivot, determinant;
+    double *matrix;     /* a copy, which elimination destroys */
+    double *inverse;    /* or NULL */
+    double least_pivot; /* takes the place of a pivot of 0 */
+    double determinant;
 } elimination;
 
 static void swap_rows(double *matrix, int64_t size, int64_t a, int64_t b) {
@@ -65,7 +66,8 @@ static td_status eliminate(elimination *e, const double *x) {
 
 static elimination elimination_of(td_call *call) {
     const td_shape *shape = &td_input(call, 0)->shape;
-    return (elimination){call->job, shape->sizes[shape->rank - 1], call->workspace};
+    return (elimination){
+        .job = call->job, .size = shape->sizes[shape->rank - 1], .matrix = call->workspace};
 }
 
 static size_t one_matrix(td_call *call) {
@@ -90,8 +92,8 @@ static td_status run_determinant(td_call *call) {
     return TD_OK;
 }
 
-/* They are the determinant times the transposed inverse. A singular matrix has them too: they are
- * continuous, so it is nudged by a rounding error wherever a pivot is 0. */
+/* The cofactors are the determinant times the transposed inverse. A singular matrix has no inverse,
+ * but cofactors are continuous, so a pivot of 0 is replaced by one as small as a rounding error. */
 static td_status run_cofactors(td_call *call) {
     elimination e = elimination_of(call);
     int64_t n = e.size;
@@ -113,7 +115,9 @@ static td_status run_cofactors(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
-    {"Det", TD_FLOATS, run_determinant, TD_REFERENCE, TD_FLOAT64, one_matrix},
-    {"Cofactors", TD_FLOATS, run_cofactors, TD_REFERENCE, TD_FLOAT64, two_matrices},
+    {"Det", TD_FLOATS, run_determinant, TD_REFERENCE, .computes_in = TD_FLOAT64,
+     .workspace = one_matrix},
+    {"Cofactors", TD_FLOATS, run_cofactors, TD_REFERENCE, .computes_in = TD_FLOAT64,
+     .workspace = two_matrices},
 };
 TD_REGISTER_KERNELS(kernels);

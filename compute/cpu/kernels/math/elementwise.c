@@ -1,6 +1,16 @@
-/* The one kernel of all element-wise ops. It takes the output a block at a time: it finds, converts
- * or gathers each input's part, and runs the chain's formulas over that while it is in the nearest
- * cache. */
+/* The one kernel of all element-wise ops. Each is a chain of formulas, of which a single op has one
+ * and a fused `Elementwise` node many (compute/ops/common/elementwise.h).
+ *
+ * The kernel is a small interpreter whose registers are runs of elements. It takes the output a
+ * block of BLOCK elements at a time, so that all the registers stay in the nearest cache:
+ *
+ *   1. It points each input's register at that input's part of the block. An input is read where it
+ *      lies, unless it must be converted or gathered into the register's buffer, in the scratch.
+ *   2. It runs each instruction over the whole block, with the loops of compute/cpu/formulas.h.
+ *   3. The last instruction writes to the output, by way of a conversion if the dtypes differ.
+ *
+ * For broadcasting, the output is seen as rows along which each input either advances or repeats
+ * one element. A block is then a part of one long row, or several short rows side by side. */
 #include "compute/ops/common/elementwise.h"
 #include "compute/core/kernel.h"
 #include "compute/cpu/formulas.h"
@@ -16,40 +26,49 @@ enum {
 };
 _Static_assert((size_t)TD_CHAIN_REGISTERS *REGISTER_BYTES <= TD_SCRATCH_BYTES, "registers fit");
 
+typedef enum {
+    ABSENT,
+    WHOLE,    /* it is not broadcast */
+    SINGLE,   /* it has one element */
+    PERIODIC, /* it is the same in every row */
+    STRIDED,
+} source_kind;
+
+typedef struct {
+    const td_instruction *code;
+    int length;
+    td_dtype dtype; /* of the registers */
+    int64_t width;  /* of one of their elements, in bytes */
+    uint8_t source_kinds[TD_CHAIN_INPUTS];
+    const td_broadcast_walk *walk; /* NULL unless a source is PERIODIC or STRIDED */
+    int64_t row_length;
+    int64_t rows_per_block; /* 0 when rows are long: a block is then a part of one */
+} chain_state;
+
 typedef struct {
     const char *data;
     td_dtype dtype;
     int64_t width; /* of an element, in bytes */
-    enum {
-        ABSENT,
-        WHOLE,    /* it is not broadcast */
-        SINGLE,   /* it has one element */
-        PERIODIC, /* it is the same in every row */
-        STRIDED,
-    } kind;
+    source_kind kind;
 } source;
 
+/* One run of the kernel, which its tiles share. */
 typedef struct {
-    td_chain chain;
-    td_broadcast_walk walk; /* set only if a source is PERIODIC or STRIDED */
+    chain_state state;
     source sources[TD_CHAIN_INPUTS];
     size_t source_count;
     td_tensor *output;
-    td_dtype dtype; /* of the registers */
-    int64_t width;
     td_isa isa;
-    int64_t row_length;
-    int64_t rows_per_block; /* 0 when rows are long: a block is then a part of one */
     _Atomic td_arithmetic_fault fault;
 } pass;
 
-/* `count` elements from `offset` on, or one that is repeated; in `buffer` if they need converting.
- */
+/* `count` elements from `offset` on, or one that is repeated. If they are not of the registers'
+ * dtype, they are converted into `buffer`. */
 static inline td_formula_operand read_run(const pass *self, const source *from, int64_t offset,
                                           int64_t count, bool repeated, void *buffer) {
     td_formula_operand operand = {from->data + (offset * from->width), repeated ? 0 : SIZE_MAX};
-    if (from->dtype != self->dtype) {
-        td_vector_convert(self->isa)->convert(buffer, self->dtype, operand.data, from->dtype,
+    if (from->dtype != self->state.dtype) {
+        td_vector_convert(self->isa)->convert(buffer, self->state.dtype, operand.data, from->dtype,
                                               repeated ? 1 : (size_t)count);
         operand.data = buffer;
     }
@@ -57,7 +76,7 @@ static inline td_formula_operand read_run(const pass *self, const source *from, 
 }
 
 static void fill(const pass *self, char *to, const void *element, int64_t count) {
-    if (self->dtype == TD_FLOAT32) {
+    if (self->state.dtype == TD_FLOAT32) {
         td_vector_formulas(self->isa)->fill((float *)to, *(const float *)element, (size_t)count);
         return;
     }
@@ -68,44 +87,49 @@ static void fill(const pass *self, char *to, const void *element, int64_t count)
 /* Lays an input's part of several short rows side by side. */
 static td_formula_operand gather_rows(const pass *self, size_t input, int64_t row, int64_t count,
                                       char *buffer) {
-    int rank = self->walk.rank;
-    const int64_t *strides = self->walk.strides[input];
-    int64_t length = self->row_length, period = self->walk.sizes[rank - 2];
-    int64_t offset = td_broadcast_row(&self->walk, input, row),
-            until_carry = period - (row % period);
+    int rank = self->state.walk->rank;
+    const int64_t *strides = self->state.walk->strides[input];
+    int64_t length = self->state.row_length, period = self->state.walk->sizes[rank - 2];
+    int64_t offset = td_broadcast_row(self->state.walk, input, row);
+    int64_t until_carry = period - (row % period); /* rows until an axis further out moves */
     bool repeated = strides[rank - 1] == 0;
-    for (char *to = buffer; to < buffer + (count * self->width); to += length * self->width) {
+    for (char *to = buffer; to < buffer + (count * self->state.width);
+         to += length * self->state.width) {
         const void *from = read_run(self, &self->sources[input], offset, length, repeated, to).data;
         if (repeated)
             fill(self, to, from, length);
         else if (from != to)
-            memcpy(to, from, (size_t)(length * self->width));
+            memcpy(to, from, (size_t)(length * self->state.width));
         row++;
-        offset =
-            --until_carry ? offset + strides[rank - 2] : td_broadcast_row(&self->walk, input, row);
-        until_carry = until_carry ? until_carry : period;
+        if (--until_carry > 0) {
+            offset += strides[rank - 2];
+        } else {
+            offset = td_broadcast_row(self->state.walk, input, row);
+            until_carry = period;
+        }
     }
     return (td_formula_operand){buffer, SIZE_MAX};
 }
 
-/* Points an input's register at a block. In a tile's later blocks it may be right already. */
+/* Points an input's register at the block that starts at `at`. An input that is the same in every
+ * block is loaded only for the first block of a tile. */
 static void load(const pass *self, size_t input, int64_t at, int64_t count, bool is_first,
                  td_formula_operand *operand, char *buffer) {
     const source *from = &self->sources[input];
-    bool is_fixed = from->kind == SINGLE || (from->kind == PERIODIC && self->rows_per_block);
+    bool is_fixed = from->kind == SINGLE || (from->kind == PERIODIC && self->state.rows_per_block);
     if (from->kind == ABSENT || (is_fixed && !is_first))
         return;
     if (from->kind == WHOLE || from->kind == SINGLE) {
         *operand = read_run(self, from, is_fixed ? 0 : at, count, is_fixed, buffer);
         return;
     }
-    int64_t row = at / self->row_length, column = at % self->row_length;
-    if (self->rows_per_block) {
+    int64_t row = at / self->state.row_length, column = at % self->state.row_length;
+    if (self->state.rows_per_block) {
         *operand = gather_rows(self, input, row, count, buffer);
         return;
     }
-    int64_t stride = self->walk.strides[input][self->walk.rank - 1];
-    int64_t offset = td_broadcast_row(&self->walk, input, row) + (column * stride);
+    int64_t stride = self->state.walk->strides[input][self->state.walk->rank - 1];
+    int64_t offset = td_broadcast_row(self->state.walk, input, row) + (column * stride);
     *operand = read_run(self, from, offset, count, stride == 0, buffer);
 }
 
@@ -125,14 +149,14 @@ static void check_division(pass *self, const td_formula_run *run) {
 }
 
 static void execute(pass *self, const td_formula_run *run) {
-    if (self->dtype == TD_FLOAT32) {
+    if (self->state.dtype == TD_FLOAT32) {
         td_formula_on_floats(run, self->isa);
-    } else if (self->dtype == TD_FLOAT64) {
+    } else if (self->state.dtype == TD_FLOAT64) {
         td_formula_on_doubles(run);
     } else {
         if (td_formula_divides(run->formula))
             check_division(self, run);
-        td_formula_on_integers(run, self->dtype == TD_UINT64);
+        td_formula_on_integers(run, self->state.dtype == TD_UINT64);
     }
 }
 
@@ -140,8 +164,8 @@ static void run_chain(pass *self, td_formula_operand *registers, int64_t at, int
                       char *scratch) {
     td_dtype dtype = self->output->dtype;
     void *target = (char *)self->output->data + ((size_t)at * td_dtype_size(dtype));
-    const td_instruction *last = &self->chain.code[self->chain.length - 1];
-    for (const td_instruction *next = self->chain.code; next <= last; next++) {
+    const td_instruction *last = &self->state.code[self->state.length - 1];
+    for (const td_instruction *next = self->state.code; next <= last; next++) {
         void *buffer = scratch + ((size_t)next->result * REGISTER_BYTES);
         td_formula_run run = {
             .formula = next->formula,
@@ -150,22 +174,23 @@ static void run_chain(pass *self, td_formula_operand *registers, int64_t at, int
             .a = registers[next->operands[0]],
             .b = registers[next->operands[1]],
             .c = registers[next->operands[2]],
-            .result = next == last && dtype == self->dtype ? target : buffer,
+            .result = next == last && dtype == self->state.dtype ? target : buffer,
             .count = (size_t)count,
         };
         execute(self, &run);
         registers[next->result] = (td_formula_operand){run.result, SIZE_MAX};
     }
-    if (dtype != self->dtype)
+    if (dtype != self->state.dtype)
         td_vector_convert(self->isa)->convert(target, dtype, registers[last->result].data,
-                                              self->dtype, (size_t)count);
+                                              self->state.dtype, (size_t)count);
 }
 
 /* The most elements that a block at `at` may have. */
 static int64_t block_length(const pass *self, int64_t at) {
-    if (self->rows_per_block)
-        return self->rows_per_block * self->row_length;
-    return TD_MIN(BLOCK, self->row_length - (at < self->row_length ? at : at % self->row_length));
+    if (self->state.rows_per_block)
+        return self->state.rows_per_block * self->state.row_length;
+    return TD_MIN(BLOCK, self->state.row_length -
+                             (at < self->state.row_length ? at : at % self->state.row_length));
 }
 
 static void run_tile(void *context, int64_t first, int64_t end, void *scratch) {
@@ -181,52 +206,80 @@ static void run_tile(void *context, int64_t first, int64_t end, void *scratch) {
     }
 }
 
-static source source_of(const td_tensor *input, int64_t output_count) {
+static source_kind kind_of(const td_tensor *input, int64_t output_count) {
     if (!input)
-        return (source){.kind = ABSENT};
+        return ABSENT;
     int64_t count = td_tensor_count(input);
-    source found = {input->data, input->dtype, (int64_t)td_dtype_size(input->dtype), STRIDED};
     if (count == 1)
-        found.kind = SINGLE;
-    else if (count == output_count)
-        found.kind = WHOLE;
-    return found;
+        return SINGLE;
+    return count == output_count ? WHOLE : STRIDED;
 }
 
 /* Cuts the output into the rows that its strided inputs need. */
-static void find_rows(pass *self, const td_call *call) {
-    td_broadcast_walk_of(call, &self->walk);
-    int last = self->walk.rank - 1;
-    self->row_length = self->walk.sizes[last];
-    self->rows_per_block = self->row_length > BLOCK / 4 ? 0 : BLOCK / self->row_length;
-    for (size_t i = 0; i < self->source_count; i++)
-        if (self->sources[i].kind == STRIDED && self->walk.strides[i][last] == 1 &&
-            td_tensor_count(call->inputs[i]) == self->row_length)
-            self->sources[i].kind = PERIODIC;
+static td_status find_rows(td_call *call, chain_state *state) {
+    td_broadcast_walk *walk = td_arena_reserve(call->state_arena, sizeof *walk, call->error);
+    if (!walk)
+        return TD_RESOURCE_EXHAUSTED;
+    td_broadcast_walk_of(call, walk);
+    int last = walk->rank - 1;
+    state->walk = walk;
+    state->row_length = walk->sizes[last];
+    state->rows_per_block = state->row_length > BLOCK / 4 ? 0 : BLOCK / state->row_length;
+    for (size_t i = 0; i < call->input_count; i++)
+        if (state->source_kinds[i] == STRIDED && walk->strides[i][last] == 1 &&
+            td_tensor_count(td_input(call, i)) == state->row_length)
+            state->source_kinds[i] = PERIODIC;
+    return TD_OK;
 }
 
-static td_status run_in(td_call *call, td_dtype dtype) {
-    pass self; /* not cleared, which would cost a small call more than all its work */
-    td_chain_of(call, &self.chain);
-    self.output = td_output(call, 0);
-    self.dtype = dtype;
-    self.width = (int64_t)td_dtype_size(dtype);
-    self.isa = td_job_isa(call->job);
-    atomic_init(&self.fault, TD_NO_FAULT);
-    int64_t count = td_tensor_count(self.output);
-    self.row_length = count;
-    self.rows_per_block = 0;
-    self.source_count = call->input_count;
+static td_status prepare_in(td_call *call, td_dtype dtype, chain_state *state) {
+    td_chain chain;
+    td_chain_of(call, &chain);
+    state->code = td_arena_copy(call->state_arena, chain.code, (size_t)chain.length,
+                                sizeof *chain.code, call->error);
+    if (!state->code)
+        return TD_RESOURCE_EXHAUSTED;
+    state->length = chain.length;
+    state->dtype = dtype;
+    state->width = (int64_t)td_dtype_size(dtype);
+    int64_t count = td_tensor_count(td_output(call, 0));
+    state->row_length = count;
     bool any_strided = false;
     for (size_t i = 0; i < call->input_count; i++) {
-        self.sources[i] = source_of(td_input(call, i), count);
-        any_strided |= self.sources[i].kind == STRIDED;
+        state->source_kinds[i] = kind_of(td_input(call, i), count);
+        any_strided |= state->source_kinds[i] == STRIDED;
     }
-    if (any_strided)
-        find_rows(&self, call);
+    return any_strided ? find_rows(call, state) : TD_OK;
+}
 
-    int64_t grain = self.rows_per_block ? TILE - (TILE % self.row_length) : TILE;
-    TD_TRY(td_parallel_ranges(call->job, count, grain, run_tile, &self));
+static td_status prepare_tuned(td_call *call, void *state) {
+    return prepare_in(call, td_chain_dtype(call), state);
+}
+
+static td_status prepare_reference(td_call *call, void *state) {
+    td_dtype dtype = td_chain_dtype(call);
+    return prepare_in(call, dtype == TD_FLOAT32 ? TD_FLOAT64 : dtype, state);
+}
+
+static source source_of(const td_tensor *input, source_kind kind) {
+    if (!input)
+        return (source){.kind = ABSENT};
+    return (source){input->data, input->dtype, (int64_t)td_dtype_size(input->dtype), kind};
+}
+
+static td_status run_elementwise(td_call *call) {
+    const chain_state *state = call->state;
+    pass self; /* Clearing all of it would cost a small call more than its work. */
+    self.state = *state;
+    self.source_count = call->input_count;
+    for (size_t i = 0; i < call->input_count; i++)
+        self.sources[i] = source_of(td_input(call, i), state->source_kinds[i]);
+    self.output = td_output(call, 0);
+    self.isa = td_job_isa(call->job);
+    atomic_init(&self.fault, TD_NO_FAULT);
+
+    int64_t grain = state->rows_per_block ? TILE - (TILE % state->row_length) : TILE;
+    TD_TRY(td_parallel_ranges(call->job, td_tensor_count(self.output), grain, run_tile, &self));
     if (self.fault == TD_DIVISION_BY_ZERO)
         return TD_REFUSE(call, "integer division by zero");
     if (self.fault == TD_QUOTIENT_OVERFLOWS)
@@ -235,40 +288,12 @@ static td_status run_in(td_call *call, td_dtype dtype) {
     return TD_OK;
 }
 
-static td_status run_tuned(td_call *call) {
-    return run_in(call, td_chain_dtype(call));
-}
-
-static td_status run_reference(td_call *call) {
-    td_dtype dtype = td_chain_dtype(call);
-    return run_in(call, dtype == TD_FLOAT32 ? TD_FLOAT64 : dtype);
-}
-
-typedef struct {
-    const td_tensor *from;
-    td_tensor *to;
-    td_isa isa;
-} cast;
-
-static void cast_range(void *context, int64_t first, int64_t end, void *scratch) {
-    (void)scratch;
-    const cast *self = context;
-    td_dtype to = self->to->dtype, from = self->from->dtype;
-    td_vector_convert(self->isa)->convert(
-        (char *)self->to->data + ((size_t)first * td_dtype_size(to)), to,
-        (const char *)self->from->data + ((size_t)first * td_dtype_size(from)), from,
-        (size_t)(end - first));
-}
-
-static td_status run_cast(td_call *call) {
-    cast self = {td_input(call, 0), td_output(call, 0), td_job_isa(call->job)};
-    return td_parallel_ranges(call->job, td_tensor_count(call->outputs[0]), TILE, cast_range,
-                              &self);
-}
-
 // clang-format off
-#define EXACT(op, dtypes) {op, dtypes, run_tuned}
-#define MIXED(op, dtypes) {op, dtypes, run_tuned}, {op, dtypes, run_reference, TD_REFERENCE}
+/* An op whose results involve no rounding needs no reference kernel. */
+#define EXACT(op, dtypes) {op, dtypes, run_elementwise, TD_PREPARE(prepare_tuned, chain_state)}
+#define MIXED(op, dtypes)                                                                          \
+    EXACT(op, dtypes),                                                                             \
+    {op, dtypes, run_elementwise, TD_REFERENCE, TD_PREPARE(prepare_reference, chain_state)}
 #define REAL(op) MIXED(op, TD_FLOATS)
 
 static const td_kernel kernels[] = {
@@ -295,9 +320,6 @@ static const td_kernel kernels[] = {
     EXACT("BitwiseAnd", TD_INTEGERS), EXACT("BitwiseOr", TD_INTEGERS),
     EXACT("BitwiseXor", TD_INTEGERS), EXACT("BitShift", TD_INTEGERS),
     MIXED("Where", TD_ALL_DTYPES), MIXED("Elementwise", TD_ALL_DTYPES),
-
-    {"Cast", TD_ALL_DTYPES, run_cast}, {"Cast", TD_ALL_DTYPES, run_cast, TD_REFERENCE},
-    {"CastThrough", TD_FLOATS, run_cast},
 };
 // clang-format on
 TD_REGISTER_KERNELS(kernels);

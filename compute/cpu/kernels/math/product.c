@@ -1,4 +1,9 @@
-/* Product and Projections: float32 and float64 on our GEMMs, and the rest in plain loops. */
+/* Product and Projections: float32 and float64 on our GEMMs, and the other dtypes in plain loops.
+ *
+ * A Product is a nest of loops (compute/ops/math/product.h). `prepare` merges as many of its batch
+ * loops as it can into the matrices, and sorts the rest into two kinds. Those that move in Y stay a
+ * batch of independent products, which run in parallel. Those that do not are a sum, whose terms
+ * run one after another, each adding to Y. The epilogue is applied with the last term. */
 #include "compute/ops/math/product.h"
 
 #include "compute/core/kernel.h"
@@ -9,72 +14,108 @@
 #include <assert.h>
 #include <string.h>
 
-/* One call, arranged so that the columns of Y are adjacent. */
+/* It is arranged so that the columns of Y are adjacent. */
 typedef struct {
-    td_loops loops; /* its batch has only the loops that move in Y */
-    td_loops sums;  /* and this one's the others */
+    td_loops loops;       /* whose batch has only the loops that move in Y */
+    const td_loops *sums; /* whose batch has the others; NULL if there are none */
+    bool is_transposed;   /* so the call's B is the loops' A, and its A their B */
+    td_activation activation;
+} product_state;
+
+/* One run. */
+typedef struct {
+    const td_loops *loops;
     const td_tensor *a, *b, *scale, *shift, *residual;
     td_tensor *y;
     td_activation activation;
     void *workspace;
 
-    /* The term of `sums` in hand. */
+    /* The term of the sum that is in hand. */
     int64_t offsets[TD_LOOP_OPERANDS];
     bool is_first, is_last;
 } product;
 
-/* Y transposed is B transposed times A transposed. */
-static void transpose(product *p) {
-    td_loops from = p->loops, *to = &p->loops;
-    to->sizes[TD_ROWS] = from.sizes[TD_COLUMNS];
-    to->sizes[TD_COLUMNS] = from.sizes[TD_ROWS];
-    for (int operand = TD_A; operand <= TD_Y; operand++) {
-        const td_access *source = &from.operands[operand == TD_Y ? TD_Y : TD_B - operand];
-        to->operands[operand] = *source;
-        to->operands[operand].strides[TD_ROWS] = source->strides[TD_COLUMNS];
-        to->operands[operand].strides[TD_COLUMNS] = source->strides[TD_ROWS];
-    }
-    const td_tensor *a = p->a;
-    p->a = p->b;
-    p->b = a;
+static td_access transposed(td_access access) {
+    int64_t row_stride = access.strides[TD_ROWS];
+    access.strides[TD_ROWS] = access.strides[TD_COLUMNS];
+    access.strides[TD_COLUMNS] = row_stride;
+    return access;
 }
 
-/* Field by field, since loops are large: each needless copy or clearing shows in a small product.
- */
-static void read_product(td_call *call, product *p) {
-    p->loops = td_product_loops(call->attrs);
-    p->a = td_input(call, TD_A);
-    p->b = td_input(call, TD_B);
-    p->scale = td_input(call, TD_PRODUCT_SCALE);
-    p->shift = td_input(call, TD_PRODUCT_SHIFT);
-    p->residual = td_input(call, TD_PRODUCT_RESIDUAL);
-    p->y = td_output(call, 0);
-    p->activation = td_activation_read(call->attrs);
-    p->workspace = call->workspace;
-    assert(p->a && p->b && p->y);
-    if (td_loops_are_empty(&p->loops)) {
-        /* Y is not empty, so it is sums of no terms. */
-        p->loops = (td_loops){TD_PRODUCT_LOOPS, TD_PRODUCT_LOOPS, {td_tensor_count(p->y), 1, 0}};
-        p->loops.operands[TD_Y].strides[TD_ROWS] = 1;
+/* Y transposed is B transposed times A transposed. */
+static void transpose(td_loops *loops) {
+    int64_t rows = loops->sizes[TD_ROWS];
+    loops->sizes[TD_ROWS] = loops->sizes[TD_COLUMNS];
+    loops->sizes[TD_COLUMNS] = rows;
+    td_access a = loops->operands[TD_A];
+    loops->operands[TD_A] = transposed(loops->operands[TD_B]);
+    loops->operands[TD_B] = transposed(a);
+    loops->operands[TD_Y] = transposed(loops->operands[TD_Y]);
+}
+
+static bool has_summed_loops(const td_loops *loops) {
+    for (int loop = loops->fixed; loop < loops->count; loop++)
+        if (loops->operands[TD_Y].strides[loop] == 0)
+            return true;
+    return false;
+}
+
+static td_status separate_sums(td_call *call, product_state *state) {
+    td_loops *loops = &state->loops;
+    td_loops *sums = td_arena_copy(call->state_arena, loops, 1, sizeof *loops, call->error);
+    if (!sums)
+        return TD_RESOURCE_EXHAUSTED;
+    for (int loop = loops->count - 1; loop >= loops->fixed; loop--) {
+        if (loops->operands[TD_Y].strides[loop] == 0)
+            td_loops_remove(loops, loop);
+        else
+            td_loops_remove(sums, loop);
     }
-    if (p->loops.count > p->loops.fixed)
-        p->loops = td_product_merged(p->loops);
-    if (!td_loops_are_adjacent(&p->loops, TD_Y, TD_COLUMNS))
-        transpose(p);
-    p->sums = p->loops;
-    for (int loop = p->loops.count - 1; loop >= p->loops.fixed; loop--)
-        td_loops_remove(p->loops.operands[TD_Y].strides[loop] ? &p->sums : &p->loops, loop);
     for (int operand = TD_A; operand <= TD_Y; operand++)
-        p->loops.operands[operand].offset = 0;
+        sums->operands[operand].offset = 0;
+    state->sums = sums;
+    return TD_OK;
+}
+
+static td_status prepare_product(td_call *call, void *memory) {
+    product_state *state = memory;
+    td_loops *loops = &state->loops;
+    state->activation = td_activation_read(call->attrs);
+    *loops = td_product_loops(call->attrs);
+    if (td_loops_are_empty(loops)) {
+        /* Y is not empty, so each of its elements is a sum of no terms. */
+        *loops = (td_loops){
+            .fixed = TD_PRODUCT_LOOPS,
+            .count = TD_PRODUCT_LOOPS,
+            .sizes = {[TD_ROWS] = td_tensor_count(td_output(call, 0)), [TD_COLUMNS] = 1}};
+        loops->operands[TD_Y].strides[TD_ROWS] = 1;
+    }
+    if (loops->count > loops->fixed)
+        *loops = td_product_merged(*loops);
+    state->is_transposed = !td_loops_are_adjacent(loops, TD_Y, TD_COLUMNS);
+    if (state->is_transposed)
+        transpose(loops);
+    return has_summed_loops(loops) ? separate_sums(call, state) : TD_OK;
 }
 
 static td_status run_terms(td_call *call, td_status (*run_term)(td_job *job, const product *p)) {
-    product p;
-    read_product(call, &p);
-    for (int64_t term = 0, count = td_loops_batch_count(&p.sums); term < count; term++) {
-        td_loops_locate(&p.sums, term, p.offsets);
+    const product_state *state = call->state;
+    product p = {.loops = &state->loops,
+                 .a = td_input(call, state->is_transposed ? TD_B : TD_A),
+                 .b = td_input(call, state->is_transposed ? TD_A : TD_B),
+                 .scale = td_input(call, TD_PRODUCT_SCALE),
+                 .shift = td_input(call, TD_PRODUCT_SHIFT),
+                 .residual = td_input(call, TD_PRODUCT_RESIDUAL),
+                 .y = td_output(call, 0),
+                 .activation = state->activation,
+                 .workspace = call->workspace};
+    assert(p.a && p.b && p.y);
+    int64_t terms = state->sums ? td_loops_batch_count(state->sums) : 1;
+    for (int64_t term = 0; term < terms; term++) {
+        if (state->sums)
+            td_loops_locate(state->sums, term, p.offsets);
         p.is_first = term == 0;
-        p.is_last = term == count - 1;
+        p.is_last = term == terms - 1;
         if (!p.is_first)
             TD_TRY(td_job_poll(call->job));
         TD_TRY(run_term(call->job, &p));
@@ -83,7 +124,7 @@ static td_status run_terms(td_call *call, td_status (*run_term)(td_job *job, con
 }
 
 static void locate(const product *p, int64_t index, int64_t *offsets) {
-    td_loops_locate(&p->loops, index, offsets);
+    td_loops_locate(p->loops, index, offsets);
     for (int operand = TD_A; operand <= TD_Y; operand++)
         offsets[operand] += p->offsets[operand];
 }
@@ -114,16 +155,19 @@ static void locate_gemm(const void *context, int64_t index, td_gemm *gemm) {
     gemm->b = floats(p->b) + offsets[TD_B];
     gemm->c = (float *)p->y->data + offsets[TD_Y];
     if (p->is_last)
-        gemm->epilogue = (td_epilogue){floats(p->scale), floats(p->shift),
-                                       p->residual ? floats(p->residual) + offsets[TD_Y] : NULL,
-                                       gemm->c_row_stride, p->activation};
+        gemm->epilogue =
+            (td_epilogue){.scale = floats(p->scale),
+                          .shift = floats(p->shift),
+                          .residual = p->residual ? floats(p->residual) + offsets[TD_Y] : NULL,
+                          .residual_stride = gemm->c_row_stride,
+                          .activation = p->activation};
 }
 
 static td_status run_gemm_term(td_job *job, const product *p) {
-    td_gemm gemm = gemm_of(&p->loops);
+    td_gemm gemm = gemm_of(p->loops);
     gemm.b_panel_stride = p->b->format == TD_PLAIN ? 0 : gemm.depth * TD_PANEL_WIDTH;
     gemm.accumulate = !p->is_first;
-    int64_t count = td_loops_batch_count(&p->loops);
+    int64_t count = td_loops_batch_count(p->loops);
     if (count > 1)
         return td_gemm_run_batch(job, &gemm, count, locate_gemm, p);
     locate_gemm(p, 0, &gemm);
@@ -135,10 +179,9 @@ static td_status run_float32(td_call *call) {
 }
 
 static size_t product_workspace(td_call *call) {
-    product p;
-    read_product(call, &p);
-    td_gemm gemm = gemm_of(&p.loops);
-    return td_loops_batch_count(&p.loops) == 1 ? td_gemm_split_bytes(&gemm) : 0;
+    const product_state *state = call->state;
+    td_gemm gemm = gemm_of(&state->loops);
+    return td_loops_batch_count(&state->loops) == 1 ? td_gemm_split_bytes(&gemm) : 0;
 }
 
 static td_format product_format(td_call *call, size_t input) {
@@ -159,11 +202,34 @@ static td_loops projection_loops(td_call *call, size_t output) {
     return loops;
 }
 
+typedef struct {
+    const td_gemm *gemms; /* by output, with their sizes and strides but no operands */
+    int64_t a_offset;
+} projections_state;
+
+static td_status prepare_projections(td_call *call, void *memory) {
+    projections_state *state = memory;
+    td_gemm *gemms =
+        td_arena_alloc(call->state_arena, call->output_count, sizeof *gemms, call->error);
+    if (!gemms)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < call->output_count; i++) {
+        if (!td_output(call, i))
+            continue;
+        td_loops loops = projection_loops(call, i);
+        gemms[i] = gemm_of(&loops);
+        state->a_offset = loops.operands[TD_A].offset;
+    }
+    state->gemms = gemms;
+    return TD_OK;
+}
+
 static void locate_projection(const void *context, int64_t index, td_gemm *gemm) {
     *gemm = ((const td_gemm *)context)[index];
 }
 
 static td_status run_projections(td_call *call) {
+    const projections_state *state = call->state;
     td_gemm gemms[TD_MAX_PROJECTIONS];
     size_t count = 0, widest = 0;
     for (size_t i = 0; i < call->output_count; i++) {
@@ -171,9 +237,8 @@ static td_status run_projections(td_call *call) {
         const td_tensor *shift = td_input(call, 1 + call->output_count + i);
         if (!td_output(call, i))
             continue;
-        td_loops loops = projection_loops(call, i);
-        td_gemm gemm = gemm_of(&loops);
-        gemm.a = floats(td_input(call, TD_A)) + loops.operands[TD_A].offset;
+        td_gemm gemm = state->gemms[i];
+        gemm.a = floats(td_input(call, TD_A)) + state->a_offset;
         gemm.b = weight->data;
         gemm.b_panel_stride = weight->format == TD_PLAIN ? 0 : gemm.depth * TD_PANEL_WIDTH;
         gemm.c = td_output(call, i)->data;
@@ -192,7 +257,7 @@ static td_format projections_format(td_call *call, size_t input) {
     return td_product_packing(&loops, &td_input(call, input)->shape);
 }
 
-/* ---- Other dtypes, which are never fused. Their blocks have one size on every host. ---- */
+/* ---- Other dtypes. They have no epilogue, and their blocks have one size on every host. ---- */
 
 typedef struct {
     int64_t rows, columns, depth;
@@ -220,9 +285,9 @@ typedef struct {
 static void run_blocks(void *context, int64_t first, int64_t end, void *scratch) {
     const blocking *all = context;
     const product *p = all->product;
-    const int64_t *sizes = p->loops.sizes, side = all->method.side, k = all->first_depth;
-    const int64_t *a = p->loops.operands[TD_A].strides, *b = p->loops.operands[TD_B].strides;
-    const int64_t y_stride = p->loops.operands[TD_Y].strides[TD_ROWS];
+    const int64_t *sizes = p->loops->sizes, side = all->method.side, k = all->first_depth;
+    const int64_t *a = p->loops->operands[TD_A].strides, *b = p->loops->operands[TD_B].strides;
+    const int64_t y_stride = p->loops->operands[TD_Y].strides[TD_ROWS];
     const int64_t size = (int64_t)td_dtype_size(p->y->dtype);
     for (int64_t index = first, at[TD_LOOP_OPERANDS]; index < end; index++) {
         int64_t j = index % all->column_blocks * side;
@@ -245,15 +310,19 @@ static void run_blocks(void *context, int64_t first, int64_t end, void *scratch)
 }
 
 static td_status run_in_blocks(td_job *job, const product *p, method how) {
-    const int64_t *sizes = p->loops.sizes;
-    blocking all = {p, how, td_divide_up(sizes[TD_ROWS], how.side),
-                    td_divide_up(sizes[TD_COLUMNS], how.side), .isa = td_job_isa(job)};
-    int64_t count = td_loops_batch_count(&p->loops) * all.row_blocks * all.column_blocks;
+    const int64_t *sizes = p->loops->sizes;
+    blocking all = {.product = p,
+                    .method = how,
+                    .row_blocks = td_divide_up(sizes[TD_ROWS], how.side),
+                    .column_blocks = td_divide_up(sizes[TD_COLUMNS], how.side),
+                    .isa = td_job_isa(job)};
+    int64_t count = td_loops_batch_count(p->loops) * all.row_blocks * all.column_blocks;
     int64_t work = TD_MIN(how.side, sizes[TD_ROWS]) * TD_MIN(how.side, sizes[TD_COLUMNS]) *
                    TD_MIN(how.depth, sizes[TD_DEPTH] + 1);
     for (;;) {
         TD_TRY(td_parallel_ranges(job, count, 65536 / (work + 256), run_blocks, &all));
-        if ((all.first_depth += how.depth) >= sizes[TD_DEPTH])
+        all.first_depth += how.depth;
+        if (all.first_depth >= sizes[TD_DEPTH])
             return TD_OK;
         TD_TRY(td_job_poll(job));
     }
@@ -281,7 +350,7 @@ DEFINE_PLAIN(multiply_32_bits, uint32_t)
 DEFINE_PLAIN(multiply_64_bits, uint64_t)
 
 static td_status run_plain_term(td_job *job, const product *p) {
-    method how = {multiply_doubles, 64, 256};
+    method how = {multiply_doubles, .side = 64, .depth = 256};
     if (p->y->dtype != TD_FLOAT64)
         how.multiply = td_dtype_size(p->y->dtype) == 4 ? multiply_32_bits : multiply_64_bits;
     return run_in_blocks(job, p, how);
@@ -309,11 +378,12 @@ static void multiply_by_gemm64(const block *m) {
 
 /* A small product is done in less time than its operands take to pack. */
 static td_status run_float64_term(td_job *job, const product *p) {
-    const int64_t *sizes = p->loops.sizes;
+    const int64_t *sizes = p->loops->sizes;
     if (sizes[TD_DEPTH] == 0 ||
         td_product_cost(sizes[TD_ROWS], sizes[TD_DEPTH], sizes[TD_COLUMNS]) < 512)
         return run_plain_term(job, p);
-    return run_in_blocks(job, p, (method){multiply_by_gemm64, TD_GEMM64_MAX_COLUMNS, 1024});
+    return run_in_blocks(
+        job, p, (method){multiply_by_gemm64, .side = TD_GEMM64_MAX_COLUMNS, .depth = 1024});
 }
 
 static td_status run_float64(td_call *call) {
@@ -321,16 +391,18 @@ static td_status run_float64(td_call *call) {
 }
 
 #define TUNED (TD_ONLY(TD_FLOAT32) | TD_HALVES)
+#define PREPARE_PRODUCT TD_PREPARE(prepare_product, product_state)
 
 static const td_kernel kernels[] = {
-    {"Product", TUNED, run_float32, .computes_in = TD_FLOAT32, .workspace = product_workspace,
-     .format = product_format},
-    {"Product", TD_ONLY(TD_FLOAT64), run_float64, .supports = td_product_lacks_epilogue},
+    {"Product", TUNED, run_float32, .computes_in = TD_FLOAT32, .format = product_format,
+     PREPARE_PRODUCT, .workspace = product_workspace},
+    {"Product", TD_ONLY(TD_FLOAT64), run_float64, .supports = td_product_lacks_epilogue,
+     PREPARE_PRODUCT},
     {"Product", TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64), run_plain,
-     .supports = td_product_lacks_epilogue},
+     .supports = td_product_lacks_epilogue, PREPARE_PRODUCT},
     {"Product", TD_FLOATS, run_plain, TD_REFERENCE, .computes_in = TD_FLOAT64,
-     .supports = td_product_lacks_epilogue},
-    {"Projections", TUNED, run_projections, .computes_in = TD_FLOAT32,
-     .format = projections_format},
+     .supports = td_product_lacks_epilogue, PREPARE_PRODUCT},
+    {"Projections", TUNED, run_projections, .computes_in = TD_FLOAT32, .format = projections_format,
+     TD_PREPARE(prepare_projections, projections_state)},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -1,9 +1,22 @@
-/* RandomDraw and Quantile, from which the random ops are made. */
+/* RandomKey, RandomDraw and Quantile, from which the random ops are made. */
 #include "compute/core/kernel.h"
+#include "compute/core/random_key.h"
 #include "compute/cpu/vector/draw.h"
 #include "compute/ops/math/philox.h"
 
-enum { TILE = 8192 }; /* a whole number of blocks */
+enum { TILE = 8192 }; /* a whole number of the generator's blocks */
+
+static td_status prepare_key(td_call *call, void *memory) {
+    uint64_t *index = memory;
+    *index = (uint64_t)td_attr_int(call->attrs, "index");
+    return TD_OK;
+}
+
+static td_status run_key(td_call *call) {
+    const uint64_t *index = call->state;
+    td_derive_key(td_input(call, 0)->data, *index, td_output(call, 0)->data);
+    return TD_OK;
+}
 
 typedef struct {
     const int64_t *key;
@@ -63,8 +76,11 @@ static void search_range(void *context, int64_t first, int64_t end, void *scratc
 
 static td_status run_quantile(td_call *call) {
     const td_tensor *totals = td_input(call, 0), *fractions = td_input(call, 1);
-    search self = {totals->data, fractions->data, td_output(call, 0)->data, totals->shape.sizes[1],
-                   fractions->shape.sizes[1]};
+    search self = {.totals = totals->data,
+                   .fractions = fractions->data,
+                   .positions = td_output(call, 0)->data,
+                   .classes = totals->shape.sizes[1],
+                   .samples = fractions->shape.sizes[1]};
     TD_TRY(td_parallel_ranges(call->job, td_tensor_count(fractions), TILE, search_range, &self));
     if (self.has_nan)
         return TD_REFUSE(call, "a row's log-probabilities hold NaN or +inf, or are all -inf");
@@ -72,6 +88,7 @@ static td_status run_quantile(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
+    {"RandomKey", TD_ONLY(TD_INT64), run_key, TD_PREPARE(prepare_key, uint64_t)},
     {"RandomDraw", TD_ONLY(TD_INT64), run_draw},
     {"Quantile", TD_ONLY(TD_FLOAT64), run_quantile},
 };

@@ -1,5 +1,6 @@
-/* Reduce. A long line is folded in parts, and those again, so that the work splits into tiles in a
- * way that depends only on the shape, and rounding errors grow slowly. */
+/* Reduce. A long line is cut into parts, each part is folded into one value, and further rounds
+ * fold those values in the same way. So the tiles depend only on the shape, and rounding errors
+ * grow slowly. */
 #include "compute/core/kernel.h"
 #include "compute/core/rounding.h"
 #include "compute/cpu/vector/row_reductions.h"
@@ -37,20 +38,38 @@ static void fold_floats(const stage *self, float *y, const float *x, int64_t row
         y[i] /= (float)self->divisor;
 }
 
+/* The result of a reduction of no elements. */
+static double real_identity(td_reduction kind) {
+    if (kind == TD_REDUCE_MAX)
+        return -INFINITY;
+    if (kind == TD_REDUCE_MIN)
+        return INFINITY;
+    return kind == TD_REDUCE_PRODUCT ? 1 : 0;
+}
+
+static int64_t integer_identity(td_reduction kind, bool is_unsigned) {
+    int64_t lowest = is_unsigned ? 0 : INT64_MIN;
+    if (kind == TD_REDUCE_MAX)
+        return lowest;
+    if (kind == TD_REDUCE_MIN)
+        return ~lowest;
+    return kind == TD_REDUCE_PRODUCT ? 1 : 0;
+}
+
 static void fold_doubles(const stage *self, double *y, const double *x, int64_t rows,
                          int64_t columns) {
     td_reduction kind = self->kind;
-    double start = kind == TD_REDUCE_MAX   ? -INFINITY
-                   : kind == TD_REDUCE_MIN ? INFINITY
-                                           : (double)(kind == TD_REDUCE_PRODUCT);
+    double start = real_identity(kind);
     for (int64_t column = 0; column < columns; column++) {
         double a = start;
         for (int64_t row = 0; row < rows; row++) {
             double b = x[(row * self->lines.inner) + column];
-            a = kind == TD_REDUCE_MAX       ? TD_LARGER(a, b)
-                : kind == TD_REDUCE_MIN     ? TD_SMALLER(a, b)
-                : kind == TD_REDUCE_PRODUCT ? a * b
-                                            : a + b;
+            if (kind == TD_REDUCE_MAX)
+                a = TD_LARGER(a, b);
+            else if (kind == TD_REDUCE_MIN)
+                a = TD_SMALLER(a, b);
+            else
+                a = kind == TD_REDUCE_PRODUCT ? a * b : a + b;
         }
         y[column] = self->divisor >= 0 ? a / (double)self->divisor : a;
     }
@@ -60,10 +79,7 @@ static void fold_integers(const stage *self, int64_t *y, const int64_t *x, int64
                           int64_t columns) {
     td_reduction kind = self->kind;
     bool is_unsigned = self->dtype == TD_UINT64;
-    int64_t lowest = is_unsigned ? 0 : INT64_MIN;
-    int64_t start = kind == TD_REDUCE_MAX   ? lowest
-                    : kind == TD_REDUCE_MIN ? ~lowest
-                                            : kind == TD_REDUCE_PRODUCT;
+    int64_t start = integer_identity(kind, is_unsigned);
     for (int64_t column = 0; column < columns; column++) {
         int64_t a = start;
         for (int64_t row = 0; row < rows; row++) {
@@ -108,14 +124,23 @@ static void fold_items(void *context, int64_t first, int64_t end, void *scratch)
     }
 }
 
-static td_lines lines_of(td_call *call) {
-    return td_lines_of(&td_input(call, 0)->shape, (int)td_attr_int(call->attrs, "first"),
-                       (int)td_attr_int(call->attrs, "end"));
+typedef struct {
+    td_reduction kind;
+    td_lines lines;
+} reduce_state;
+
+static td_status prepare_reduce(td_call *call, void *memory) {
+    reduce_state *state = memory;
+    state->kind = td_reduction_of(call->attrs);
+    state->lines = td_lines_of(&td_input(call, 0)->shape, (int)td_attr_int(call->attrs, "first"),
+                               (int)td_attr_int(call->attrs, "end"));
+    return TD_OK;
 }
 
 /* Room for every round's parts, in the widest dtype. */
-static size_t workspace(td_call *call) {
-    stage next = {.lines = lines_of(call)};
+static size_t reduce_workspace(td_call *call) {
+    const reduce_state *state = call->state;
+    stage next = {.lines = state->lines};
     size_t bytes = 0;
     for (split(&next); next.parts > 1; split(&next)) {
         bytes += (size_t)(next.lines.outer * next.parts * next.lines.inner) * sizeof(double);
@@ -125,11 +150,12 @@ static size_t workspace(td_call *call) {
 }
 
 static td_status run_reduce(td_call *call) {
+    const reduce_state *state = call->state;
     stage next = {
-        .kind = td_reduction_of(call->attrs),
+        .kind = state->kind,
         .dtype = td_input(call, 0)->dtype,
         .routines = td_vector_rows(td_job_isa(call->job)),
-        .lines = lines_of(call),
+        .lines = state->lines,
         .from = td_input(call, 0)->data,
     };
     int64_t length = next.lines.length;
@@ -150,10 +176,11 @@ static td_status run_reduce(td_call *call) {
     }
 }
 
+#define HOOKS TD_PREPARE(prepare_reduce, reduce_state), .workspace = reduce_workspace
+
 static const td_kernel kernels[] = {
-    {"Reduce", TD_HALVES | TD_ONLY(TD_FLOAT32), run_reduce, .computes_in = TD_FLOAT32,
-     .workspace = workspace},
-    {"Reduce", TD_ONLY(TD_INT64) | TD_ONLY(TD_UINT64), run_reduce, .workspace = workspace},
-    {"Reduce", TD_FLOATS, run_reduce, TD_REFERENCE, TD_FLOAT64, workspace},
+    {"Reduce", TD_HALVES | TD_ONLY(TD_FLOAT32), run_reduce, .computes_in = TD_FLOAT32, HOOKS},
+    {"Reduce", TD_ONLY(TD_INT64) | TD_ONLY(TD_UINT64), run_reduce, HOOKS},
+    {"Reduce", TD_FLOATS, run_reduce, TD_REFERENCE, .computes_in = TD_FLOAT64, HOOKS},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -1,4 +1,14 @@
-/* TiledAttention and its gradient. The scores exist a block at a time, in a tile's scratch. */
+/* TiledAttention and its gradient, in the manner of FlashAttention: the scores exist only a block
+ * at a time, in a tile's scratch.
+ *
+ * Forward, a tile takes up to BLOCK_QUERIES queries of one head through the keys, BLOCK_KEYS at a
+ * time. For each block it multiplies Q by K into scores, turns those into exponentials, and adds
+ * their product with V to the queries' sums. Each query keeps its greatest score so far and its sum
+ * of exponentials, and its sums are scaled down whenever the greatest rises. At the end they are
+ * divided by that sum. The last keys are skipped where a mask hides them from all the queries.
+ *
+ * Backward, a tile takes whole heads. It computes each block's weights again from Q, K and the
+ * statistics that the forward pass saved, and adds the block's share to dQ, dK and dV. */
 #include "compute/ops/nn/attention.h"
 
 #include "compute/core/kernel.h"
@@ -25,8 +35,9 @@ enum {
 /* A mask this low leaves a key no weight, as long as the query sees another. */
 #define HIDDEN (-1e30F)
 
+/* One run, which its tiles share. */
 typedef struct {
-    td_attention_geometry geometry;
+    const td_attention_geometry *geometry; /* the kernel's state */
     td_isa isa;
     const void *inputs[TD_ATTENDED_GRADIENT + 1];
     float *outputs[3];
@@ -46,16 +57,16 @@ typedef struct {
 } range;
 
 static head head_at(const attention *all, int64_t index) {
-    head h = {all, all->geometry.loops.sizes, index};
-    td_loops_locate(&all->geometry.loops, index, h.offsets);
+    head h = {all, all->geometry->loops.sizes, index};
+    td_loops_locate(&all->geometry->loops, index, h.offsets);
     return h;
 }
 
 static int64_t stride(const head *h, int operand, int loop) {
-    return h->all->geometry.loops.operands[operand].strides[loop];
+    return h->all->geometry->loops.operands[operand].strides[loop];
 }
 
-/* Where an operand's elements for a query and a key start; it moves with one or both. */
+/* Where an operand's elements for a query and a key start. Most operands depend on only one. */
 static int64_t offset_of(const head *h, int operand, int64_t query, int64_t key) {
     return h->offsets[operand] + (query * stride(h, operand, TD_QUERIES)) +
            (key * stride(h, operand, TD_KEYS));
@@ -66,7 +77,7 @@ static const float *input_at(const head *h, int operand, int64_t query, int64_t 
 }
 
 static td_score_block score_block(const head *h, range queries, range keys, float *scores) {
-    const td_attention_geometry *g = &h->all->geometry;
+    const td_attention_geometry *g = h->all->geometry;
     const uint8_t *choice = h->all->inputs[TD_CHOICE];
     return (td_score_block){
         .scores = scores,
@@ -97,9 +108,9 @@ static bool is_hidden(const td_score_block *b, int64_t row, int64_t key) {
 /* The keys that have any weight for these queries. Causal masks and padding hide the last ones. */
 static range visible_keys(const head *h, range queries) {
     td_score_block b = score_block(h, queries, (range){0, h->sizes[TD_KEYS]}, NULL);
-    range window = {TD_MAX(0, b.earliest), TD_MIN(b.keys, b.latest + b.rows)};
-    int64_t needed = window.first;
-    for (int64_t row = b.rows - 1; row >= 0 && needed < window.end; row--) {
+    range band = {TD_MAX(0, b.earliest), TD_MIN(b.keys, b.latest + b.rows)};
+    int64_t needed = band.first;
+    for (int64_t row = b.rows - 1; row >= 0 && needed < band.end; row--) {
         int64_t first = TD_MAX(0, b.earliest + row), end = TD_MIN(b.keys, b.latest + row + 1);
         int64_t seen = first, last = end;
         while (seen < end && is_hidden(&b, row, seen))
@@ -108,10 +119,10 @@ static range visible_keys(const head *h, range queries) {
             last--;
         needed = TD_MAX(needed, last);
     }
-    return (range){window.first, needed};
+    return (range){band.first, needed};
 }
 
-static range piece(range whole, int64_t first, int64_t most) {
+static range part_from(range whole, int64_t first, int64_t most) {
     return (range){first, TD_MIN(whole.end, first + most)};
 }
 
@@ -179,7 +190,7 @@ static void attend_to_block(const head *h, range queries, range keys, bool is_fi
         pack_b(isa, &mix, s->values);
     }
     for (int64_t row = 0; queries.first + row < queries.end; row += TD_SCORE_ROWS) {
-        range strip = piece(queries, queries.first + row, TD_SCORE_ROWS);
+        range strip = part_from(queries, queries.first + row, TD_SCORE_ROWS);
         /* The first block always runs, since it is what sets the sums. */
         int64_t count = TD_MIN(keys.end, s->visible[row / TD_SCORE_ROWS].end) - keys.first;
         if (count <= 0 && !is_first)
@@ -191,7 +202,8 @@ static void attend_to_block(const head *h, range queries, range keys, bool is_fi
         /* Whole panels are quicker than an edge, and there is room for them. */
         score.columns = packs ? td_round_up(mix.depth, TD_PANEL_WIDTH) : mix.depth;
         td_gemm_run_serial(isa, &score, s->gemm);
-        td_score_block block = score_block(h, strip, piece(keys, keys.first, mix.depth), s->scores);
+        td_score_block block =
+            score_block(h, strip, part_from(keys, keys.first, mix.depth), s->scores);
         td_attention_loops(isa)->exponentiate(&block, s->running + row, is_first ? NULL : mix.c,
                                               width);
         td_gemm_run_serial(isa, &mix, s->gemm);
@@ -200,7 +212,7 @@ static void attend_to_block(const head *h, range queries, range keys, bool is_fi
 
 static void finish_row(const head *h, int64_t query, td_running_softmax running,
                        const float *mixed) {
-    const td_guard guard = h->all->geometry.guard;
+    const td_guard guard = h->all->geometry->guard;
     const int64_t width = h->sizes[TD_VALUE_WIDTH];
     float *y = h->all->outputs[0] + offset_of(h, TD_ATTENDED, query, 0);
     bool is_zero =
@@ -220,7 +232,7 @@ static void finish_row(const head *h, int64_t query, td_running_softmax running,
 static void attend(const head *h, range queries, forward_scratch *s) {
     range keys = {h->sizes[TD_KEYS] - 1, 0};
     for (int64_t row = 0; queries.first + row < queries.end; row += TD_SCORE_ROWS) {
-        range visible = visible_keys(h, piece(queries, queries.first + row, TD_SCORE_ROWS));
+        range visible = visible_keys(h, part_from(queries, queries.first + row, TD_SCORE_ROWS));
         s->visible[row / TD_SCORE_ROWS] = visible;
         keys = (range){TD_MIN(keys.first, visible.first), TD_MAX(keys.end, visible.end)};
     }
@@ -228,7 +240,7 @@ static void attend(const head *h, range queries, forward_scratch *s) {
     for (int64_t row = 0; queries.first + row < queries.end; row++)
         s->running[row] = (td_running_softmax){-INFINITY, 0};
     for (int64_t key = keys.first; key < keys.end; key += BLOCK_KEYS)
-        attend_to_block(h, queries, piece(keys, key, BLOCK_KEYS), key == keys.first, s);
+        attend_to_block(h, queries, part_from(keys, key, BLOCK_KEYS), key == keys.first, s);
     for (int64_t row = 0; queries.first + row < queries.end; row++)
         finish_row(h, queries.first + row, s->running[row],
                    s->mixed + (row * h->sizes[TD_VALUE_WIDTH]));
@@ -239,14 +251,21 @@ static void attend_tiles(void *context, int64_t first, int64_t end, void *scratc
     for (int64_t tile = first; tile < end; tile++) {
         head h = head_at(all, tile / all->tiles_per_head);
         int64_t query = tile % all->tiles_per_head * all->queries_per_tile;
-        attend(&h, piece((range){0, h.sizes[TD_QUERIES]}, query, all->queries_per_tile), scratch);
+        attend(&h, part_from((range){0, h.sizes[TD_QUERIES]}, query, all->queries_per_tile),
+               scratch);
     }
 }
 
+static td_status prepare_attention(td_call *call, void *memory) {
+    td_attention_geometry *geometry = memory;
+    *geometry = td_attention_read(call->attrs);
+    return TD_OK;
+}
+
 static attention read_call(td_call *call) {
-    attention all = {td_attention_read(call->attrs), td_job_isa(call->job)};
+    attention all = {.geometry = call->state, .isa = td_job_isa(call->job)};
     for (size_t i = 0; i < call->input_count; i++)
-        all.inputs[i] = td_input(call, i) ? td_input(call, i)->data : NULL;
+        all.inputs[i] = td_input_data(call, i);
     for (size_t i = 0; i < call->output_count; i++)
         all.outputs[i] = td_output(call, i) ? td_output(call, i)->data : NULL;
     return all;
@@ -259,9 +278,10 @@ static int64_t work_per_query(const int64_t *sizes) {
 
 static td_status run_forward(td_call *call) {
     attention all = read_call(call);
-    const int64_t *sizes = all.geometry.loops.sizes, queries = sizes[TD_QUERIES];
-    const int64_t heads = td_loops_batch_count(&all.geometry.loops), work = work_per_query(sizes);
-    /* Few heads make more tiles; by their number alone, since the cuts show in the bits. */
+    const int64_t *sizes = all.geometry->loops.sizes, queries = sizes[TD_QUERIES];
+    const int64_t heads = td_loops_batch_count(&all.geometry->loops), work = work_per_query(sizes);
+    /* With few heads, each is cut into more tiles. The cuts affect the result's bits, so they must
+     * not depend on the number of threads. */
     int64_t most = TD_MIN(heads < 8 ? BLOCK_QUERIES / 2 : BLOCK_QUERIES, MOST_TILE_WORK / work);
     all.queries_per_tile = td_even_part(queries, td_round_up(TD_MAX(most, 1), 6), 6);
     all.tiles_per_head = td_divide_up(queries, all.queries_per_tile);
@@ -338,7 +358,7 @@ static void differentiate_heads(void *context, int64_t first, int64_t end, void 
         head h = head_at(all, index);
         range keys = {0, TD_MIN(h.sizes[TD_KEYS], TD_MAX(1, visible_keys(&h, queries).end))};
         for (int64_t key = 0; key < keys.end; key += BLOCK_KEYS)
-            differentiate_block(&h, queries, piece(keys, key, BLOCK_KEYS), scratch);
+            differentiate_block(&h, queries, part_from(keys, key, BLOCK_KEYS), scratch);
         if (queries.first == 0) {
             clear_keys(&h, TD_K, TD_KEY_WIDTH, (range){keys.end, h.sizes[TD_KEYS]});
             clear_keys(&h, TD_V, TD_VALUE_WIDTH, (range){keys.end, h.sizes[TD_KEYS]});
@@ -349,12 +369,12 @@ static void differentiate_heads(void *context, int64_t first, int64_t end, void 
 /* All queries add to the same rows of dK and dV, so a head's blocks of them go in rounds. */
 static td_status run_backward(td_call *call) {
     attention all = read_call(call);
-    const int64_t *sizes = all.geometry.loops.sizes, work = 3 * work_per_query(sizes);
+    const int64_t *sizes = all.geometry->loops.sizes, work = 3 * work_per_query(sizes);
     const int64_t step = TD_MAX(FEW_QUERIES, TD_MIN(BLOCK_QUERIES / 2, MOST_TILE_WORK / work));
     for (; all.first_query < sizes[TD_QUERIES]; all.first_query = all.end_query) {
         all.end_query = TD_MIN(sizes[TD_QUERIES], all.first_query + step);
         TD_TRY(td_job_poll(call->job));
-        TD_TRY(td_parallel_ranges(call->job, td_loops_batch_count(&all.geometry.loops),
+        TD_TRY(td_parallel_ranges(call->job, td_loops_batch_count(&all.geometry->loops),
                                   LEAST_TILE_WORK / (work * (all.end_query - all.first_query)),
                                   differentiate_heads, &all));
     }
@@ -365,7 +385,9 @@ static td_status run_backward(td_call *call) {
 
 /* Their reference is the same attention in plain ops. */
 static const td_kernel kernels[] = {
-    {"TiledAttention", TUNED, run_forward, .computes_in = TD_FLOAT32},
-    {"AttentionGradient", TUNED, run_backward, .computes_in = TD_FLOAT32},
+    {"TiledAttention", TUNED, run_forward, .computes_in = TD_FLOAT32,
+     TD_PREPARE(prepare_attention, td_attention_geometry)},
+    {"AttentionGradient", TUNED, run_backward, .computes_in = TD_FLOAT32,
+     TD_PREPARE(prepare_attention, td_attention_geometry)},
 };
 TD_REGISTER_KERNELS(kernels);

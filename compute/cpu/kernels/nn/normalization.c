@@ -55,10 +55,17 @@ typedef struct {
     const td_tensor *inputs[3], *outputs[3];
 } batch;
 
+static td_status prepare_norm(td_call *call, void *memory) {
+    td_norm *norm = memory;
+    *norm = td_norm_of(call);
+    return TD_OK;
+}
+
 static batch batch_of(td_call *call) {
+    const td_norm *norm = call->state;
     td_dtype dtype = td_input(call, 0)->dtype;
-    batch self = {td_norm_of(call),
-                  dtype == TD_FLOAT32 ? td_vector_rows(td_job_isa(call->job)) : NULL};
+    batch self = {.norm = *norm,
+                  .routines = dtype == TD_FLOAT32 ? td_vector_rows(td_job_isa(call->job)) : NULL};
     self.row_bytes = self.norm.length * (int64_t)td_dtype_size(dtype);
     for (size_t i = 0; i < TD_COUNT_OF(self.inputs); i++) {
         self.inputs[i] = td_input(call, i);
@@ -123,9 +130,9 @@ static td_status run_backward(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
-    TD_ROW_KERNELS("LayerNorm", run_forward),
-    TD_ROW_KERNELS("RmsNorm", run_forward),
-    TD_ROW_KERNELS("LayerNormGradient", run_backward),
-    TD_ROW_KERNELS("RmsNormGradient", run_backward),
+    TD_ROW_KERNELS("LayerNorm", run_forward, TD_PREPARE(prepare_norm, td_norm)),
+    TD_ROW_KERNELS("RmsNorm", run_forward, TD_PREPARE(prepare_norm, td_norm)),
+    TD_ROW_KERNELS("LayerNormGradient", run_backward, TD_PREPARE(prepare_norm, td_norm)),
+    TD_ROW_KERNELS("RmsNormGradient", run_backward, TD_PREPARE(prepare_norm, td_norm)),
 };
 TD_REGISTER_KERNELS(kernels);

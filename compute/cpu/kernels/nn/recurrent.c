@@ -1,6 +1,9 @@
-/* The time loops of compute/ops/nn/recurrent.h: each step is one product and one pass over its
- * sums.
- */
+/* The time loops of compute/ops/nn/recurrent.h. Each time step is one product of the hidden states
+ * with the weights, and one pass of the cell's formulas over its sums; the gradient does the two in
+ * the other order, from the last step to the first.
+ *
+ * If the weights fit in a core's own cache, each tile takes a few sequences through many steps.
+ * Otherwise all the workers share each step. */
 #include "compute/core/kernel.h"
 
 #include "compute/core/rounding.h"
@@ -23,7 +26,7 @@ typedef struct {
     const float *projected;
     float *recurrent; /* going forward, only of the step at hand */
     float *hidden, *cells;
-    td_cell_gradients d;
+    td_cell_gradients gradients;
 
     td_isa isa;
     bool backward;
@@ -40,10 +43,17 @@ static float *row_of(const float *rows, int64_t row, int64_t length) {
     return rows ? (float *)rows + (row * length) : NULL;
 }
 
+static td_status prepare_cell(td_call *call, void *memory) {
+    td_cell *cell = memory;
+    *cell = (td_cell)td_attr_int(call->attrs, "gates");
+    return TD_OK;
+}
+
 static time_loop describe(td_call *call) {
+    const td_cell *cell = call->state;
     const td_tensor *projected = td_input(call, TD_PROJECTED);
     return (time_loop){.isa = td_job_isa(call->job),
-                       .cell = (td_cell)td_attr_int(call->attrs, "gates"),
+                       .cell = *cell,
                        .steps = projected->shape.sizes[0],
                        .batch = projected->shape.sizes[1],
                        .size = td_input(call, TD_WEIGHTS)->shape.sizes[1],
@@ -67,9 +77,9 @@ static void move_to(time_loop *loop, int64_t turn) {
 static void run_group(void *context, int64_t first, int64_t end, void *scratch) {
     time_loop loop = *(time_loop *)context;
     const td_gemm *all = &loop.product;
-    td_gemm_block block = {end - first,
-                           all->columns,
-                           all->depth,
+    td_gemm_block block = {.rows = end - first,
+                           .columns = all->columns,
+                           .depth = all->depth,
                            .a_row_stride = all->depth,
                            .a_depth_stride = 1,
                            .b = all->b,
@@ -103,7 +113,7 @@ static td_status share_sequences(td_job *job, time_loop *loop) {
     return TD_OK;
 }
 
-/* With more weights than that, each thread is better off with its own part of them. */
+/* The weights do not fit in one core's cache, so each thread keeps to its own part of them. */
 static td_status share_steps(td_job *job, time_loop *loop) {
     int64_t grain = GATES_PER_TILE / loop->width;
     for (; loop->done < loop->steps; loop->done++) {
@@ -172,9 +182,12 @@ static td_status run_forward(td_call *call) {
         TD_TRY(td_parallel_copy(call->job, td_output(call, i)->data, first->data,
                                 td_tensor_bytes(first)));
     }
-    loop.product = (td_gemm){loop.batch,          loop.width,
-                             loop.size,           loop.hidden,
-                             .c = loop.recurrent, .epilogue.shift = td_input(call, TD_BIAS)->data};
+    loop.product = (td_gemm){.rows = loop.batch,
+                             .columns = loop.width,
+                             .depth = loop.size,
+                             .a = loop.hidden,
+                             .c = loop.recurrent,
+                             .epilogue.shift = td_input(call, TD_BIAS)->data};
     loop.run_cells = step_forward;
     return run_steps(call, TD_PANELS_FIRST, &loop);
 }
@@ -182,7 +195,7 @@ static td_status run_forward(td_call *call) {
 static void step_backward(void *context, int64_t first, int64_t end, void *scratch) {
     (void)scratch;
     const time_loop *loop = context;
-    const td_cell_gradients *all = &loop->d;
+    const td_cell_gradients *all = &loop->gradients;
     for (int64_t sequence = first; sequence < end; sequence++) {
         int64_t row = loop->at + sequence, next = row + loop->batch;
         td_cell_step step = step_at(loop, row, row);
@@ -204,7 +217,7 @@ static td_status run_backward(td_call *call) {
     loop.recurrent = data_of(td_input(call, TD_RECURRENT));
     loop.hidden = data_of(td_input(call, TD_HIDDEN));
     loop.cells = data_of(td_input(call, TD_CELL));
-    td_cell_gradients d = loop.d = (td_cell_gradients){
+    td_cell_gradients d = {
         td_input(call, TD_D_HIDDEN)->data,
         data_of(td_input(call, TD_D_CELL)),
         td_output(call, TD_D_FIRST_HIDDEN)->data,
@@ -212,11 +225,16 @@ static td_status run_backward(td_call *call) {
         td_output(call, TD_D_PROJECTED)->data,
         data_of(td_output(call, loop.cell == TD_GRU ? TD_D_RECURRENT : TD_D_PROJECTED)),
     };
+    loop.gradients = d;
     int64_t count = loop.batch * loop.size;
     memset(d.hidden, 0, (size_t)count * sizeof(float));
     memset(d.cell, 0, (size_t)count * sizeof(float));
-    loop.product = (td_gemm){loop.batch,  loop.size,     loop.width,
-                             d.recurrent, .c = d.hidden, .accumulate = true};
+    loop.product = (td_gemm){.rows = loop.batch,
+                             .columns = loop.size,
+                             .depth = loop.width,
+                             .a = d.recurrent,
+                             .c = d.hidden,
+                             .accumulate = true};
     loop.run_cells = step_backward;
     loop.backward = true;
     TD_TRY(run_steps(call, TD_PANELS_LAST, &loop));
@@ -229,8 +247,9 @@ static td_status run_backward(td_call *call) {
 
 /* Their reference is the unrolled layer. */
 static const td_kernel kernels[] = {
-    {"Recurrence", TD_ONLY(TD_FLOAT32), run_forward, .workspace = forward_workspace,
-     .format = forward_format},
-    {"RecurrenceGradient", TD_ONLY(TD_FLOAT32), run_backward, .workspace = backward_workspace},
+    {"Recurrence", TD_ONLY(TD_FLOAT32), run_forward, .format = forward_format,
+     TD_PREPARE(prepare_cell, td_cell), .workspace = forward_workspace},
+    {"RecurrenceGradient", TD_ONLY(TD_FLOAT32), run_backward, TD_PREPARE(prepare_cell, td_cell),
+     .workspace = backward_workspace},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -28,7 +28,9 @@ static void run_range(void *context, int64_t first, int64_t end, void *scratch) 
 
 static td_status each_row(td_call *call, row_function *function) {
     td_lines rows = td_rows_of(&td_input(call, 0)->shape);
-    batch self = {function, td_vector_rows(td_job_isa(call->job)), rows.length,
+    batch self = {.function = function,
+                  .routines = td_vector_rows(td_job_isa(call->job)),
+                  .length = rows.length,
                   .output = td_output(call, 0)->data};
     for (size_t i = 0; i < call->input_count; i++)
         self.inputs[i] = td_input(call, i)->data;
@@ -131,6 +133,7 @@ static void cross_entropy_gradient_reference(const batch *self, int64_t row) {
         dx[i] = label < 0 ? 0 : (dx[i] - (i == label)) * dy;
 }
 
+/* Defines the `run` of both kernels of an op. The reference is the one that sees doubles. */
 #define DEFINE_KERNEL(name)                                                                        \
     static td_status name(td_call *call) {                                                         \
         bool is_wide = td_input(call, 0)->dtype == TD_FLOAT64;                                     \
@@ -143,14 +146,29 @@ DEFINE_KERNEL(label_loss)
 DEFINE_KERNEL(cross_entropy)
 DEFINE_KERNEL(cross_entropy_gradient)
 
+typedef struct {
+    int64_t classes;
+    bool has_ignored;
+    int64_t ignored; /* the label that becomes -1 */
+} labels_state;
+
+static td_status prepare_labels(td_call *call, void *memory) {
+    labels_state *state = memory;
+    const td_attr *ignored = td_attr_get(call->attrs, "ignore_index");
+    state->classes = td_attr_int(call->attrs, "classes");
+    state->has_ignored = ignored != NULL;
+    state->ignored = ignored ? ignored->integer : 0;
+    return TD_OK;
+}
+
 static td_status check_labels(td_call *call) {
+    const labels_state *state = call->state;
     const td_tensor *labels = td_input(call, 0);
-    const td_attr *ignored = td_attr_find(call->attrs, "ignore_index");
-    int64_t classes = td_attr_int(call->attrs, "classes"), count = td_tensor_count(labels);
+    int64_t classes = state->classes, count = td_tensor_count(labels);
     int64_t *checked = td_output(call, 0)->data;
     for (int64_t i = 0; i < count; i++) {
         int64_t label = ((const int64_t *)labels->data)[i];
-        bool is_ignored = ignored && label == ignored->integer;
+        bool is_ignored = state->has_ignored && label == state->ignored;
         if (!is_ignored && (label < 0 || label >= classes))
             return TD_REFUSE(call, "label %" PRId64 " is out of range for %" PRId64 " classes",
                              label, classes);
@@ -168,6 +186,6 @@ static const td_kernel kernels[] = {
     TD_ROW_KERNELS("LabelLoss", label_loss),
     TD_ROW_KERNELS("CrossEntropy", cross_entropy),
     TD_ROW_KERNELS("CrossEntropyGradient", cross_entropy_gradient),
-    {"CheckLabels", TD_ONLY(TD_INT64), check_labels},
+    {"CheckLabels", TD_ONLY(TD_INT64), check_labels, TD_PREPARE(prepare_labels, labels_state)},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -1,11 +1,17 @@
 /* Refuses an optimizer's update, before the commit, if it would leave a value that is not finite.
  *
- * An update is cleared in the cheapest of three ways that succeeds: by bounds that are known, by
- * bounds that are measured, or by a trial on a copy. SGD's momentum, and weights whose decay is
- * added to the gradient, have no bound of their own. So what was measured of those is kept with
- * their storage, and is raised at each step by as much as the step could add. */
+ * The kernel shows that an update is safe in the cheapest of three ways that succeeds:
+ *   1. from bounds on the magnitudes that are already known
+ * (compute/ops/optimizers/update_bound.h);
+ *   2. from bounds that it measures, a tile at a time;
+ *   3. by a trial, which updates a copy of the tile and looks at the result.
+ *
+ * Nothing bounds SGD's momentum, or weights whose decay is added to the gradient, without reading
+ * them. So the bound that was measured is kept in their storage's `magnitude_bound`, and each step
+ * raises it by as much as the step could add. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/kernels/optimizers/update.h"
+#include "compute/graph/graph.h"
 #include "compute/ops/optimizers/update_bound.h"
 
 #include <string.h>
@@ -83,7 +89,8 @@ static td_magnitudes recall(const trial *work, size_t parameter) {
     return most;
 }
 
-/* Only the variable and the run hold storage that is the trainer's alone. */
+/* A bound is kept only in storage that the trainer alone can change, which is so when the variable
+ * and this run hold the only two references. */
 static void keep_bound(const td_tensor *state, bool is_proved, double bound) {
     const double rounding = 1.0001;
     bool is_own = state->references <= 2 && state->storage->references == 1;
@@ -134,7 +141,7 @@ static td_magnitudes as_measured(const trial *work, size_t parameter) {
 }
 
 static size_t trial_workspace(td_call *call) {
-    td_update_inputs in = td_update_inputs_of(call);
+    td_update_inputs in = td_update_inputs_of(call, call->state);
     int64_t tiles = 0;
     for (size_t i = 0; i < in.parameter_count; i++)
         tiles += td_tile_count(in.gradients[i]);
@@ -171,7 +178,8 @@ static td_status check_rows(td_call *call, trial *work, int64_t repeats) {
     in->operands[TD_WEIGHTS]->storage->magnitude_bound = 0;
     if (is_safe(work, work->known))
         return TD_OK;
-    /* If each row could be taken `repeats` times over, any mix of that many can. */
+    /* Up to `repeats` rows may have one id. If each is safe at that many times the rate, then so
+     * is any mix of them. */
     work->step.rule.rate *= (double)repeats;
     int64_t grain = TD_UPDATE_TILE_ELEMENTS / TD_MAX(td_row_width(in->gradients[0]), 16);
     return td_parallel_ranges(call->job, td_tensor_count(in->ids), TD_MAX(grain, 1), try_rows,
@@ -189,12 +197,13 @@ static td_status check_update(td_call *call) {
     TD_TRY(in->ids ? check_rows(call, &work, repeats) : check_dense(call, &work));
     if (work.fault == TD_NO_FAULT_FOUND)
         return TD_OK;
-    return td_refuse_update(call->error, call->attrs, work.fault / in->operands_each,
+    return td_refuse_update(call->error, call->node->attrs, work.fault / in->operands_each,
                             (int)(work.fault % in->operands_each));
 }
 
 static const td_kernel kernels[] = {
-    {"CheckUpdate", TD_ONLY(TD_FLOAT64), check_update, .workspace = trial_workspace},
-    {"CheckUpdateRows", TD_ONLY(TD_FLOAT64), check_update},
+    {"CheckUpdate", TD_ONLY(TD_FLOAT64), check_update, TD_PREPARE_UPDATE,
+     .workspace = trial_workspace},
+    {"CheckUpdateRows", TD_ONLY(TD_FLOAT64), check_update, TD_PREPARE_UPDATE},
 };
 TD_REGISTER_KERNELS(kernels);

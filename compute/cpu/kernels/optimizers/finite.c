@@ -2,6 +2,7 @@
  * the gradients, and the new values of variables that no optimizer writes. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/kernels/optimizers/update.h"
+#include "compute/graph/graph.h"
 
 /* ---- Gradients ---- */
 
@@ -53,7 +54,7 @@ static td_status gradient_norm(td_call *call) {
             total += work.sums[tile];
         if (!isfinite(total))
             return TD_REFUSE(call, "the gradient of '%s' is not finite, so the step was not taken",
-                             td_attr_strings(call->attrs, "names").items[i]);
+                             td_attr_strings(call->node->attrs, "names").items[i]);
     }
     *(double *)td_output(call, 0)->data = sqrt(total);
     return TD_OK;
@@ -81,12 +82,13 @@ static void compare_tile(void *context, int64_t tile, void *scratch) {
 
 static td_status check_finite(td_call *call) {
     size_t count = call->input_count / 2;
-    comparison work = {call->job, td_cut_into_tiles(call, td_all_inputs(call), count),
-                       TD_NO_FAULT_FOUND};
+    comparison work = {.job = call->job,
+                       .tiles = td_cut_into_tiles(call, td_all_inputs(call), count),
+                       .fault = TD_NO_FAULT_FOUND};
     TD_TRY(td_parallel(call->job, work.tiles.first_tiles[count], compare_tile, &work));
     return work.fault == TD_NO_FAULT_FOUND
                ? TD_OK
-               : td_refuse_new_value(call->error, call->attrs, work.fault);
+               : td_refuse_new_value(call->error, call->node->attrs, work.fault);
 }
 
 static const td_kernel kernels[] = {

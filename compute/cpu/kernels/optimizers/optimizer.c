@@ -7,7 +7,7 @@ typedef struct {
     td_optimizer_step step;
     td_tensor *const *outputs;
     td_tiling tiles; /* of dense gradients */
-    int64_t shares;  /* of a table: a power of 2 */
+    int64_t shares;  /* into which a table's rows are dealt, one for each tile; a power of 2 */
 } update_work;
 
 static void update_runs(const update_work *work, size_t parameter, const td_update_run *runs,
@@ -27,7 +27,7 @@ static void update_runs(const update_work *work, size_t parameter, const td_upda
                                  (size_t)length);
 }
 
-/* Leaves each state in its output, to be updated there. */
+/* Copies each weight and moment to its output, unless it is there already, to be updated there. */
 static td_status begin_update(td_call *call, update_work *work) {
     for (size_t i = 0; i < call->output_count; i++) {
         const td_tensor *state = td_input(call, i);
@@ -55,7 +55,8 @@ static td_status update(td_call *call) {
     return td_parallel(call->job, work.tiles.first_tiles[work.tiles.count], update_tile, &work);
 }
 
-/* Each share of the table takes its own rows, in the order given, so ids may repeat. */
+/* A tile goes through all the ids in order, and applies those whose row is in its share of the
+ * table. No two tiles write the same row, so ids may repeat. */
 static void update_share(void *context, int64_t share, void *scratch) {
     (void)scratch;
     enum { BATCH = 1024, NEIGHBOURS = 16 };
@@ -89,7 +90,8 @@ static td_status update_rows(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
-    {"OptimizerUpdate", TD_ONLY(TD_FLOAT64), update, .workspace = td_tiling_workspace},
-    {"OptimizerUpdateRows", TD_ONLY(TD_FLOAT64), update_rows},
+    {"OptimizerUpdate", TD_ONLY(TD_FLOAT64), update, TD_PREPARE_UPDATE,
+     .workspace = td_tiling_workspace},
+    {"OptimizerUpdateRows", TD_ONLY(TD_FLOAT64), update_rows, TD_PREPARE_UPDATE},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -29,8 +29,14 @@ td_tile td_tile_at(const td_tiling *tiles, int64_t tile) {
     return (td_tile){low, first, TD_MIN(left, TD_UPDATE_TILE_ELEMENTS)};
 }
 
+td_status td_prepare_update(td_call *call, void *state) {
+    td_update_settings *settings = state;
+    *settings = td_update_settings_of(call);
+    return TD_OK;
+}
+
 td_optimizer_step td_optimizer_step_of(td_call *call) {
-    td_update_inputs in = td_update_inputs_of(call);
+    td_update_inputs in = td_update_inputs_of(call, call->state);
     double learning_rate = td_tensor_double(in.factors[TD_LEARNING_RATE], 0);
     double scale = td_tensor_double(in.factors[TD_GRADIENT_SCALE], 0);
     int64_t number = td_tensor_int(in.factors[TD_STEP_NUMBER], 0);

@@ -44,6 +44,11 @@ typedef struct {
     const td_convert_routines *converter;
 } td_optimizer_step;
 
+/* The `prepare` of updates and of their checks. Its state is a td_update_settings. */
+td_status td_prepare_update(td_call *call, void *state);
+#define TD_PREPARE_UPDATE TD_PREPARE(td_prepare_update, td_update_settings)
+
+/* The step that a run takes, from that state and the factors among its inputs. */
 td_optimizer_step td_optimizer_step_of(td_call *call);
 
 /* Updates `length` elements of each run, in order and in place. The states and the gradient are
@@ -53,10 +58,11 @@ void td_update_runs(const td_optimizer_step *step, void *const *states, const vo
 
 #define TD_NO_FAULT_FOUND SIZE_MAX
 
-/* Tiles run in any order, and the first fault among the call's inputs is the one to report. */
+/* Lowers `*first` to `input`, from any worker. Tiles run in any order, so this is how the fault
+ * that is reported is always the first among the call's inputs. */
 void td_note_fault(atomic_size_t *first, size_t input);
 
-/* Compares at most a tile of elements, with room for twice as many doubles. Without `before`, no
- * value that is not finite is excused. */
+/* Whether an element is infinite or NaN in `after` and was not so in `before`, which may be NULL.
+ * `count` is at most a tile, and `room` holds twice that many doubles. */
 bool td_any_stops_being_finite(const td_job *job, td_dtype dtype, const void *before,
                                const void *after, int64_t count, double *room);

@@ -1,4 +1,4 @@
-/* Adds rows into a dense tensor by id. */
+/* FromRows and AddRows, which add rows into a dense tensor by id. */
 #include "compute/core/kernel.h"
 
 #include <string.h>
@@ -65,10 +65,14 @@ static void add_range(const addition *sum, int64_t first, int64_t end) {
     }
 }
 
-/* In order and on one thread, since ids repeat and the sums must too. */
+/* Ids may repeat, so rows are added in order and on one thread. The sums are then the same in
+ * every run. */
 static td_status add_rows(td_call *call, const td_tensor *rows, const td_tensor *values) {
-    addition sum = {td_output(call, 0), values, rows->data,
-                    td_shape_product(&values->shape, 1, values->shape.rank), td_tensor_count(rows)};
+    addition sum = {.dense = td_output(call, 0),
+                    .values = values,
+                    .ids = rows->data,
+                    .width = td_shape_product(&values->shape, 1, values->shape.rank),
+                    .count = td_tensor_count(rows)};
     int64_t total = td_tensor_count(values);
     for (int64_t first = 0; first < total; first += ELEMENTS_PER_TILE) {
         TD_TRY(td_job_poll(call->job));

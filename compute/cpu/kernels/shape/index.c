@@ -19,7 +19,7 @@ static inline int64_t from_start(int64_t index, int64_t size) {
     return index < 0 ? index + size : index;
 }
 
-/* The indices are tuples, with one for each of `sizes`. */
+/* `indices` is a list of tuples, each with one index for each of `sizes`. */
 static td_status check_indices(td_call *call, const td_tensor *indices, td_ints sizes,
                                bool from_end) {
     int64_t count = td_tensor_count(indices), length = (int64_t)sizes.count;
@@ -48,11 +48,16 @@ static inline void copy_row(char *to, const char *from, int64_t bytes) {
         memcpy(to, from, (size_t)bytes);
 }
 
+/* ---- Gather ---- */
+
+/* The data is seen as `tables` tables of `height` rows, and `count` rows are taken from each. */
 typedef struct {
+    int64_t tables, count, height, row_bytes;
+
+    /* Set by each run, in its own copy. */
     char *to;
     const char *from;
     const td_tensor *indices;
-    int64_t count, height, row_bytes;
 } gather;
 
 /* Inlined with a constant `row_bytes` where a row is one element. */
@@ -101,32 +106,51 @@ static td_status gather_long_rows(td_job *job, const gather *task, int64_t rows)
     return TD_OK;
 }
 
-static td_status run_gather(td_call *call) {
-    const td_tensor *data = td_input(call, 0), *indices = td_input(call, 1);
+static td_status prepare_gather(td_call *call, void *memory) {
+    gather *state = memory;
+    const td_tensor *data = td_input(call, 0);
     const td_shape *shape = &data->shape;
     int axis = (int)from_start(td_attr_int(call->attrs, "axis"), shape->rank);
-    gather task = {td_output(call, 0)->data,
-                   data->data,
-                   indices,
-                   td_tensor_count(indices),
-                   shape->sizes[axis],
-                   td_shape_product(shape, axis + 1, shape->rank) *
-                       (int64_t)td_dtype_size(data->dtype)};
-    TD_TRY(check_indices(call, indices, (td_ints){&task.height, 1}, true));
-    int64_t rows = td_shape_product(shape, 0, axis) * task.count;
+    state->tables = td_shape_product(shape, 0, axis);
+    state->count = td_tensor_count(td_input(call, 1));
+    state->height = shape->sizes[axis];
+    state->row_bytes =
+        td_shape_product(shape, axis + 1, shape->rank) * (int64_t)td_dtype_size(data->dtype);
+    return TD_OK;
+}
+
+static td_status run_gather(td_call *call) {
+    gather task = *(const gather *)call->state;
+    task.to = td_output(call, 0)->data;
+    task.from = td_input(call, 0)->data;
+    task.indices = td_input(call, 1);
+    TD_TRY(check_indices(call, task.indices, (td_ints){&task.height, 1}, true));
+    int64_t rows = task.tables * task.count;
     if (task.row_bytes > 16 * TILE_BYTES)
         return gather_long_rows(call->job, &task, rows);
     return td_parallel_ranges(call->job, rows, (TILE_BYTES / (task.row_bytes + 8)) + 1, gather_rows,
                               &task);
 }
 
+/* ---- ElementIds and TupleIds ---- */
+
 typedef struct {
+    td_ints sizes;
+    int axis;                  /* of ElementIds; for TupleIds, the first that the tuples index */
+    bool from_end;             /* of ElementIds: an index may be negative */
+    int64_t tuples_per_sample; /* of TupleIds */
+
+    /* Set by each run, in its own copy. */
     int64_t *ids;
     const td_tensor *indices;
-    td_ints sizes;
-    int axis; /* of ElementIds; for TupleIds, the first that the tuples index */
-    int64_t tuples_per_sample;
 } id_task;
+
+static id_task id_task_of(td_call *call) {
+    id_task task = *(const id_task *)call->state;
+    task.ids = td_output(call, 0)->data;
+    task.indices = td_input(call, 0);
+    return task;
+}
 
 static void find_element_ids(void *context, int64_t first, int64_t end, void *scratch) {
     (void)scratch;
@@ -151,14 +175,20 @@ static void find_element_ids(void *context, int64_t first, int64_t end, void *sc
     }
 }
 
+static td_status prepare_element_ids(td_call *call, void *memory) {
+    id_task *state = memory;
+    state->sizes = td_attr_ints(call->attrs, "shape");
+    state->axis = (int)td_attr_int(call->attrs, "axis");
+    state->from_end = td_attr_int(call->attrs, "from_end");
+    return TD_OK;
+}
+
 static td_status run_element_ids(td_call *call) {
-    const td_tensor *indices = td_input(call, 0);
-    id_task task = {td_output(call, 0)->data, indices, td_attr_ints(call->attrs, "shape"),
-                    (int)td_attr_int(call->attrs, "axis")};
-    TD_TRY(check_indices(call, indices, (td_ints){task.sizes.items + task.axis, 1},
-                         td_attr_int(call->attrs, "from_end")));
-    return td_parallel_ranges(call->job, td_tensor_count(indices), TILE_INDICES, find_element_ids,
-                              &task);
+    id_task task = id_task_of(call);
+    TD_TRY(check_indices(call, task.indices, (td_ints){task.sizes.items + task.axis, 1},
+                         task.from_end));
+    return td_parallel_ranges(call->job, td_tensor_count(task.indices), TILE_INDICES,
+                              find_element_ids, &task);
 }
 
 static void find_tuple_ids(void *context, int64_t first, int64_t end, void *scratch) {
@@ -181,18 +211,26 @@ static void find_tuple_ids(void *context, int64_t first, int64_t end, void *scra
     }
 }
 
-static td_status run_tuple_ids(td_call *call) {
-    td_tensor *ids = td_output(call, 0);
-    int batch = (int)td_attr_int(call->attrs, "batch_dims");
-    const td_tensor *indices = td_input(call, 0);
-    id_task task = {ids->data, indices, td_attr_ints(call->attrs, "shape"), batch,
-                    td_shape_product(&ids->shape, batch, ids->shape.rank)};
-    if (task.sizes.count > (size_t)batch)
-        TD_TRY(check_indices(call, indices,
-                             (td_ints){task.sizes.items + batch, task.sizes.count - (size_t)batch},
-                             true));
-    return td_parallel_ranges(call->job, td_tensor_count(ids), TILE_INDICES, find_tuple_ids, &task);
+static td_status prepare_tuple_ids(td_call *call, void *memory) {
+    id_task *state = memory;
+    const td_shape *ids = &td_output(call, 0)->shape;
+    state->sizes = td_attr_ints(call->attrs, "shape");
+    state->axis = (int)td_attr_int(call->attrs, "batch_dims");
+    state->tuples_per_sample = td_shape_product(ids, state->axis, ids->rank);
+    return TD_OK;
 }
+
+static td_status run_tuple_ids(td_call *call) {
+    id_task task = id_task_of(call);
+    if (task.sizes.count > (size_t)task.axis) {
+        td_ints indexed = {task.sizes.items + task.axis, task.sizes.count - (size_t)task.axis};
+        TD_TRY(check_indices(call, task.indices, indexed, true));
+    }
+    return td_parallel_ranges(call->job, td_tensor_count(td_output(call, 0)), TILE_INDICES,
+                              find_tuple_ids, &task);
+}
+
+/* ---- ScatterRows ---- */
 
 typedef struct {
     void *output;
@@ -249,7 +287,11 @@ DEFINE_REDUCTION(min_signed, int64_t, TD_MIN(a, b))
 DEFINE_REDUCTION(max_unsigned, uint64_t, TD_MAX(a, b))
 DEFINE_REDUCTION(min_unsigned, uint64_t, TD_MIN(a, b))
 
-static td_range_function *scatter_function(const td_attr *attrs, td_dtype dtype) {
+typedef struct {
+    td_range_function *scatter_columns;
+} scatter_state;
+
+static td_status prepare_scatter_rows(td_call *call, void *memory) {
     static const char *const names[] = {"add", "mul", "max", "min"};
     static td_range_function *const functions[TD_DTYPE_COUNT][TD_COUNT_OF(names)] = {
         [TD_FLOAT32] = {add_float, mul_float, max_float, min_float},
@@ -257,10 +299,12 @@ static td_range_function *scatter_function(const td_attr *attrs, td_dtype dtype)
         [TD_INT64] = {add_wrapping, mul_wrapping, max_signed, min_signed},
         [TD_UINT64] = {add_wrapping, mul_wrapping, max_unsigned, min_unsigned},
     };
+    scatter_state *state = memory;
+    state->scatter_columns = put_columns;
     for (size_t i = 0; i < TD_COUNT_OF(names); i++)
-        if (td_attr_is(attrs, "reduction", names[i]))
-            return functions[dtype][i];
-    return put_columns;
+        if (td_attr_is(call->attrs, "reduction", names[i]))
+            state->scatter_columns = functions[td_input(call, 0)->dtype][i];
+    return TD_OK;
 }
 
 /* Rows go in order, in batches, and threads share a batch by columns, so repeated ids are safe. */
@@ -270,27 +314,28 @@ static td_status run_scatter_rows(td_call *call) {
     td_tensor *output = td_output(call, 0);
     TD_TRY(td_parallel_copy(call->job, output->data, data->data, td_tensor_bytes(data)));
 
-    td_range_function *function = scatter_function(call->attrs, data->dtype);
+    const scatter_state *state = call->state;
     int64_t count = td_tensor_count(ids), width = data->shape.sizes[1];
     int64_t element = (int64_t)td_dtype_size(data->dtype), band = TD_MIN(width, 1024);
     int64_t batch = 4 * TILE_BYTES / ((band * element) + 8);
     for (int64_t row = 0; row < count; row += batch) {
-        scatter task = {output->data,
-                        updates + (row * width * element),
-                        (const int64_t *)ids->data + row,
-                        TD_MIN(batch, count - row),
-                        width,
-                        element};
-        TD_TRY(td_parallel_ranges(call->job, width, band, function, &task));
+        scatter task = {.output = output->data,
+                        .updates = updates + (row * width * element),
+                        .ids = (const int64_t *)ids->data + row,
+                        .count = TD_MIN(batch, count - row),
+                        .width = width,
+                        .element = element};
+        TD_TRY(td_parallel_ranges(call->job, width, band, state->scatter_columns, &task));
         TD_TRY(td_job_poll(call->job));
     }
     return TD_OK;
 }
 
 static const td_kernel kernels[] = {
-    {"Gather", TD_ALL_DTYPES, run_gather},
-    {"ElementIds", TD_INDICES, run_element_ids},
-    {"TupleIds", TD_INDICES, run_tuple_ids},
-    {"ScatterRows", TD_ALL_DTYPES, run_scatter_rows},
+    {"Gather", TD_ALL_DTYPES, run_gather, TD_PREPARE(prepare_gather, gather)},
+    {"ElementIds", TD_INDICES, run_element_ids, TD_PREPARE(prepare_element_ids, id_task)},
+    {"TupleIds", TD_INDICES, run_tuple_ids, TD_PREPARE(prepare_tuple_ids, id_task)},
+    {"ScatterRows", TD_ALL_DTYPES, run_scatter_rows,
+     TD_PREPARE(prepare_scatter_rows, scatter_state)},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -13,7 +13,10 @@ static void label_rows(void *context, int64_t first, int64_t end, void *scratch)
     int64_t segment = 0; /* the last one that starts at or before the row */
     for (int64_t beyond = (int64_t)task->offsets.count - 1; beyond - segment > 1;) {
         int64_t middle = segment + ((beyond - segment) / 2);
-        *(offsets[middle] <= first ? &segment : &beyond) = middle;
+        if (offsets[middle] <= first)
+            segment = middle;
+        else
+            beyond = middle;
     }
     for (int64_t row = first; row < end; row++) {
         while (offsets[segment + 1] <= row)
@@ -37,7 +40,7 @@ static td_status run_segments(td_call *call) {
 }
 
 static td_status run_with_levels(td_call *call) {
-    td_input(call, 1); /* The op's `offsets` reads it. */
+    td_input(call, 1); /* Marks it as read: the op's `offsets` rule is what uses it. */
     return copy_values(call);
 }
 

@@ -7,11 +7,16 @@
 #define TILE_ENTRIES 4096
 
 typedef struct {
+    int64_t k;
+    uint64_t flip;        /* of the keys' bits, so that the wanted ones always come first */
+    bool row_fits_a_tile; /* or else the rows are ranked one by one, in the workspace */
+
+    /* Set by each run, in its own copy. */
     const td_tensor *x;
     int64_t *indices;
-    int64_t k;
-    uint64_t flip; /* of the keys' bits, so that the wanted ones always come first */
 } top_task;
+
+/* Keeps the best k of the row so far in a heap, with the worst of them on top. */
 
 static td_status rank_row(const top_task *task, int64_t row, td_ranking *best) {
     int64_t size = task->x->shape.sizes[1];
@@ -42,30 +47,47 @@ static void rank_rows(void *context, int64_t first, int64_t end, void *scratch) 
     const top_task *task = context;
     td_ranking best = {scratch, task->k};
     for (int64_t row = first; row < end; row++)
-        (void)rank_row(task, row, &best); /* which has no job to be stopped by */
+        (void)rank_row(task, row, &best); /* Without a job to poll, it cannot fail. */
 }
 
-static bool row_fits_a_tile(td_call *call) {
-    return td_input(call, 0)->shape.sizes[1] <= 16 * (int64_t)TILE_ELEMENTS &&
-           td_attr_int(call->attrs, "k") <= TILE_ENTRIES;
+static td_status prepare_top_indices(td_call *call, void *memory) {
+    top_task *state = memory;
+    state->k = td_attr_int(call->attrs, "k");
+    state->flip = td_attr_int(call->attrs, "largest") ? UINT64_MAX : 0;
+    state->row_fits_a_tile = td_input(call, 0)->shape.sizes[1] <= 16 * (int64_t)TILE_ELEMENTS &&
+                             state->k <= TILE_ENTRIES;
+    return TD_OK;
 }
 
 static size_t top_workspace(td_call *call) {
-    bool needed = !row_fits_a_tile(call) && td_tensor_count(td_input(call, 0)) > 0;
-    return needed ? (size_t)td_attr_int(call->attrs, "k") * sizeof(td_ranked) : 0;
+    const top_task *state = call->state;
+    bool needed = !state->row_fits_a_tile && td_tensor_count(td_input(call, 0)) > 0;
+    return needed ? (size_t)state->k * sizeof(td_ranked) : 0;
 }
 
 static td_status run_top_indices(td_call *call) {
-    top_task task = {td_input(call, 0), td_output(call, 0)->data, td_attr_int(call->attrs, "k"),
-                     td_attr_int(call->attrs, "largest") ? UINT64_MAX : 0};
+    top_task task = *(const top_task *)call->state;
+    task.x = td_input(call, 0);
+    task.indices = td_output(call, 0)->data;
     const int64_t *sizes = task.x->shape.sizes;
-    if (row_fits_a_tile(call))
+    if (task.row_fits_a_tile)
         return td_parallel_ranges(call->job, sizes[0], (TILE_ELEMENTS / sizes[1]) + 1, rank_rows,
                                   &task);
     td_ranking best = {call->workspace, task.k, .job = call->job};
     for (int64_t row = 0; row < sizes[0]; row++)
         TD_TRY(rank_row(&task, row, &best));
     return TD_OK;
+}
+
+/* Moves an index on to the next element, in row-major order. */
+static inline void step_to_next(int64_t *place, const td_shape *shape) {
+    int axis = shape->rank - 1;
+    place[axis]++;
+    while (place[axis] == shape->sizes[axis] && axis > 0) {
+        place[axis] = 0;
+        axis--;
+        place[axis]++;
+    }
 }
 
 static td_status run_non_zero(td_call *call) {
@@ -81,8 +103,7 @@ static td_status run_non_zero(td_call *call) {
             for (int axis = 0; truths[i] && axis < x->shape.rank; axis++)
                 places[axis * total] = place[axis];
             places += truths[i];
-            for (int axis = x->shape.rank - 1; ++place[axis] == x->shape.sizes[axis] && axis > 0;)
-                place[axis--] = 0;
+            step_to_next(place, &x->shape);
         }
         if (first / CHUNK % 64 == 63)
             TD_TRY(td_job_poll(call->job));
@@ -91,7 +112,8 @@ static td_status run_non_zero(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
-    {"TopIndices", TD_NUMBERS, run_top_indices, .workspace = top_workspace},
+    {"TopIndices", TD_NUMBERS, run_top_indices, TD_PREPARE(prepare_top_indices, top_task),
+     .workspace = top_workspace},
     {"NonZero", TD_ALL_DTYPES, run_non_zero},
 };
 TD_REGISTER_KERNELS(kernels);

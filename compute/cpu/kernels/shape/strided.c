@@ -24,10 +24,16 @@ static td_status copy_one_by_one(td_job *job, void *to, const void *from, size_t
     return TD_OK;
 }
 
+static td_status prepare_move(td_call *call, void *memory) {
+    td_strided *state = memory;
+    *state = td_strided_of(call);
+    return TD_OK;
+}
+
 static td_status move_with(td_call *call, copy_function *copy) {
+    const td_strided *state = call->state;
     td_tensor *y = td_output(call, 0);
-    return copy(call->job, y->data, td_input(call, 0)->data, td_dtype_size(y->dtype),
-                td_strided_of(call));
+    return copy(call->job, y->data, td_input(call, 0)->data, td_dtype_size(y->dtype), *state);
 }
 
 static td_status write_with(td_call *call, copy_function *copy) {
@@ -38,13 +44,20 @@ static td_status write_with(td_call *call, copy_function *copy) {
     return move_with(call, copy);
 }
 
+static td_status prepare_concat(td_call *call, void *memory) {
+    int *axis = memory;
+    return td_axis_resolve(td_attr_int(call->attrs, "axis"), td_output(call, 0)->shape.rank, axis,
+                           call->error);
+}
+
 static td_status concat_with(td_call *call, copy_function *copy) {
+    const int *axis = call->state;
     td_tensor *y = td_output(call, 0);
     int64_t start = 0, unpolled = 0;
     for (size_t i = 0; i < call->input_count; i++) {
         const td_tensor *part = td_input(call, i);
         TD_TRY(copy(call->job, y->data, part->data, td_dtype_size(y->dtype),
-                    td_strided_of_part(call, i, &start)));
+                    td_strided_of_part(call, i, *axis, &start)));
         unpolled += td_tensor_count(part) + 64;
         if (unpolled > 1 << 18) {
             TD_TRY(td_job_poll(call->job));
@@ -58,7 +71,7 @@ static td_status run_move(td_call *call) {
     return move_with(call, td_copy_strided);
 }
 
-static td_status run_move_plainly(td_call *call) {
+static td_status run_move_reference(td_call *call) {
     return move_with(call, copy_one_by_one);
 }
 
@@ -66,7 +79,7 @@ static td_status run_write(td_call *call) {
     return write_with(call, td_copy_strided);
 }
 
-static td_status run_write_plainly(td_call *call) {
+static td_status run_write_reference(td_call *call) {
     return write_with(call, copy_one_by_one);
 }
 
@@ -74,20 +87,22 @@ static td_status run_concat(td_call *call) {
     return concat_with(call, td_copy_strided);
 }
 
-static td_status run_concat_plainly(td_call *call) {
+static td_status run_concat_reference(td_call *call) {
     return concat_with(call, copy_one_by_one);
 }
 
+#define PREPARE_MOVE TD_PREPARE(prepare_move, td_strided)
+
 static const td_kernel kernels[] = {
-    {"Transpose", TD_ALL_DTYPES, run_move},
-    {"Transpose", TD_ALL_DTYPES, run_move_plainly, TD_REFERENCE},
-    {"Expand", TD_ALL_DTYPES, run_move},
-    {"Expand", TD_ALL_DTYPES, run_move_plainly, TD_REFERENCE},
-    {"StridedRead", TD_ALL_DTYPES, run_move},
-    {"StridedRead", TD_ALL_DTYPES, run_move_plainly, TD_REFERENCE},
-    {"StridedWrite", TD_ALL_DTYPES, run_write},
-    {"StridedWrite", TD_ALL_DTYPES, run_write_plainly, TD_REFERENCE},
-    {"Concat", TD_ALL_DTYPES, run_concat},
-    {"Concat", TD_ALL_DTYPES, run_concat_plainly, TD_REFERENCE},
+    {"Transpose", TD_ALL_DTYPES, run_move, PREPARE_MOVE},
+    {"Transpose", TD_ALL_DTYPES, run_move_reference, TD_REFERENCE, PREPARE_MOVE},
+    {"Expand", TD_ALL_DTYPES, run_move, PREPARE_MOVE},
+    {"Expand", TD_ALL_DTYPES, run_move_reference, TD_REFERENCE, PREPARE_MOVE},
+    {"StridedRead", TD_ALL_DTYPES, run_move, PREPARE_MOVE},
+    {"StridedRead", TD_ALL_DTYPES, run_move_reference, TD_REFERENCE, PREPARE_MOVE},
+    {"StridedWrite", TD_ALL_DTYPES, run_write, PREPARE_MOVE},
+    {"StridedWrite", TD_ALL_DTYPES, run_write_reference, TD_REFERENCE, PREPARE_MOVE},
+    {"Concat", TD_ALL_DTYPES, run_concat, TD_PREPARE(prepare_concat, int)},
+    {"Concat", TD_ALL_DTYPES, run_concat_reference, TD_REFERENCE, TD_PREPARE(prepare_concat, int)},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -134,9 +134,11 @@ td_status td_copy_strided(td_job *job, void *to, const void *from, size_t elemen
     if (bytes == 0)
         return TD_OK;
     td_strided_simplify(&copy);
-    blocked_copy blocked = {(char *)to + (copy.to.offset * size),
-                            (const char *)from + (copy.from.offset * size), size, td_job_isa(job)};
-    if (bytes <= 256 && copy.shape.rank <= 2) { /* shape arithmetic, above all */
+    blocked_copy blocked = {.to = (char *)to + (copy.to.offset * size),
+                            .from = (const char *)from + (copy.from.offset * size),
+                            .element = size,
+                            .isa = td_job_isa(job)};
+    if (bytes <= 256 && copy.shape.rank <= 2) { /* too small to cut, as lists of sizes are */
         copy_block(&blocked, blocked.to, blocked.from, extent_of(&copy, copy.shape.rank - 2),
                    extent_of(&copy, copy.shape.rank - 1));
         return TD_OK;

@@ -1,32 +1,32 @@
-/* The float32 kernels of Convolve and ConvolveTransposed. */
+/* The float32 kernels of Convolve and ConvolveTransposed, on direct_conv.h.
+ *
+ * A transposed convolution of stride s has s phases along each axis. Each combination of phases is
+ * a plain convolution with some of the taps, whose outputs are interleaved with the others'. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/kernels/vision/direct_conv.h"
 #include "compute/cpu/vector/depthwise.h"
 
-static td_conv conv_of(td_call *call) {
-    return td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
-                      &td_input(call, TD_CONV_FILTER)->shape);
-}
-
 static td_convolution convolution_of(td_call *call) {
-    return (td_convolution){.conv = conv_of(call),
+    const td_conv_state *state = call->state;
+    return (td_convolution){.conv = state->conv,
                             .x = td_input(call, TD_CONV_X)->data,
                             .packed_filter = call->workspace,
                             .y = td_output(call, 0)->data,
-                            .epilogue = td_conv_epilogue(call)};
+                            .epilogue = td_conv_epilogue(call, state->activation)};
 }
 
-/* A tensor's panels serve only if none of them straddles two groups that are multiplied apart. */
+/* Groups are multiplied one by one, so a packed filter is of use only if no panel spans two. */
 static td_format filter_format(td_call *call, size_t input) {
-    td_conv conv = conv_of(call);
+    td_conv conv = td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
+                              &td_input(call, TD_CONV_FILTER)->shape);
     bool aligned =
         conv.groups == 1 || conv.outputs % TD_PANEL_WIDTH == 0 || td_runs_along_channels(&conv);
     return input == TD_CONV_FILTER && aligned ? TD_PANELS_FIRST : TD_PLAIN;
 }
 
 static size_t convolve_workspace(td_call *call) {
-    td_conv conv = conv_of(call);
-    return td_filter_workspace(&conv, td_input(call, TD_CONV_FILTER));
+    const td_conv_state *state = call->state;
+    return td_filter_workspace(&state->conv, td_input(call, TD_CONV_FILTER));
 }
 
 static td_status convolve(td_call *call) {
@@ -37,7 +37,8 @@ static td_status convolve(td_call *call) {
 }
 
 static size_t transposed_workspace(td_call *call) {
-    td_conv conv = td_conv_with_channels_swapped(conv_of(call));
+    const td_conv_state *state = call->state;
+    td_conv conv = td_conv_with_channels_swapped(state->conv);
     return (size_t)td_filter_packed_count(&conv) * sizeof(float);
 }
 
@@ -123,8 +124,8 @@ static td_status convolve_transposed(td_call *call) {
 
 static const td_kernel kernels[] = {
     {"Convolve", TD_HALVES | TD_ONLY(TD_FLOAT32), convolve, .computes_in = TD_FLOAT32,
-     .workspace = convolve_workspace, .format = filter_format},
+     .format = filter_format, TD_PREPARE_CONV, .workspace = convolve_workspace},
     {"ConvolveTransposed", TD_HALVES | TD_ONLY(TD_FLOAT32), convolve_transposed,
-     .computes_in = TD_FLOAT32, .workspace = transposed_workspace},
+     .computes_in = TD_FLOAT32, TD_PREPARE_CONV, .workspace = transposed_workspace},
 };
 TD_REGISTER_KERNELS(kernels);

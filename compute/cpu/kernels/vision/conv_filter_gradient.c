@@ -19,14 +19,17 @@ enum {
 };
 
 typedef struct {
-    td_isa isa;
     td_conv conv;
     td_patches patches;
-    const float *x, *y_gradient;
-    float *sums, *result;
     int64_t pixels, depth, channels;
     int64_t columns, column_tiles; /* within a group */
-    int64_t tiles_per_part, parts, span;
+    int64_t tiles_per_part, parts;
+    int64_t span; /* the pixels that a part takes in one round */
+
+    /* Set by each run, in its own copy. */
+    td_isa isa;
+    const float *x, *y_gradient;
+    float *sums, *result;
     int64_t first_pixel; /* of this round */
 } correlation;
 
@@ -61,12 +64,18 @@ static correlation correlation_of(td_call *call) {
     return c;
 }
 
-static size_t workspace(td_call *call) {
-    correlation c = correlation_of(call);
-    return (size_t)(c.parts * c.depth * c.channels) * sizeof(float);
+static td_status prepare_correlation(td_call *call, void *memory) {
+    correlation *state = memory;
+    *state = correlation_of(call);
+    return TD_OK;
 }
 
-/* Those of a grey image are too short to be worth a call. */
+static size_t correlation_workspace(td_call *call) {
+    const correlation *state = call->state;
+    return (size_t)(state->parts * state->depth * state->channels) * sizeof(float);
+}
+
+/* The pieces of an image with one channel are too short to be worth a call of memcpy. */
 static void copy_piece(float *to, const float *from, int64_t length) {
     if (length < 2 || length > 4) {
         memcpy(to, from, (size_t)length * sizeof *to);
@@ -165,8 +174,8 @@ static void add_parts(void *context, int64_t first, int64_t end, void *scratch) 
     }
 }
 
-static td_status run(td_call *call) {
-    correlation c = correlation_of(call);
+static td_status correlate(td_call *call) {
+    correlation c = *(const correlation *)call->state;
     c.isa = td_job_isa(call->job);
     c.x = td_input(call, 0)->data;
     c.y_gradient = td_input(call, 1)->data;
@@ -183,7 +192,8 @@ static td_status run(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
-    {"ConvolveFilterGradient", TD_HALVES | TD_ONLY(TD_FLOAT32), run, .computes_in = TD_FLOAT32,
-     .workspace = workspace},
+    {"ConvolveFilterGradient", TD_HALVES | TD_ONLY(TD_FLOAT32), correlate,
+     .computes_in = TD_FLOAT32, TD_PREPARE(prepare_correlation, correlation),
+     .workspace = correlation_workspace},
 };
 TD_REGISTER_KERNELS(kernels);

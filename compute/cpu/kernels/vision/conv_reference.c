@@ -1,6 +1,5 @@
 /* The convolutions as their formulas, one result at a time. */
-#include "compute/core/kernel.h"
-#include "compute/ops/vision/conv.h"
+#include "compute/cpu/kernels/vision/direct_conv.h"
 
 enum { PRODUCTS_PER_TILE = 1 << 17 };
 
@@ -8,7 +7,7 @@ typedef struct formula formula;
 struct formula {
     td_conv conv;
     double (*sum)(const formula *, int64_t index);
-    const double *x, *y, *filter; /* the window's input and output; the result's is NULL */
+    const double *x, *y, *filter; /* x and y are the window's input and output; one is NULL */
     const double *scale, *shift, *residual;
     td_activation activation;
     int64_t channels; /* of the result */
@@ -120,13 +119,13 @@ static td_status evaluate(td_call *call, formula *f, int64_t products) {
 }
 
 static formula with_filter(td_call *call) {
-    return (formula){.conv = td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
-                                        &td_input(call, TD_CONV_FILTER)->shape),
+    const td_conv_state *state = call->state;
+    return (formula){.conv = state->conv,
                      .filter = td_input_data(call, TD_CONV_FILTER),
                      .scale = td_input_data(call, TD_CONV_SCALE),
                      .shift = td_input_data(call, TD_CONV_SHIFT),
                      .residual = td_input_data(call, TD_CONV_RESIDUAL),
-                     .activation = td_activation_read(call->attrs)};
+                     .activation = state->activation};
 }
 
 static td_status convolve(td_call *call) {
@@ -143,15 +142,24 @@ static td_status convolve_transposed(td_call *call) {
     return evaluate(call, &f, td_window_taps(&f.conv.window) * (f.conv.outputs + 16));
 }
 
+static td_status prepare_filter_gradient(td_call *call, void *memory) {
+    td_conv *conv = memory;
+    *conv = td_conv_of(call->attrs, &td_input(call, 0)->shape, &td_output(call, 0)->shape);
+    return TD_OK;
+}
+
 static td_status filter_gradient(td_call *call) {
-    formula f = {td_conv_of(call->attrs, &td_input(call, 0)->shape, &td_output(call, 0)->shape),
-                 correlated, td_input_data(call, 0), td_input_data(call, 1)};
+    const td_conv *conv = call->state;
+    formula f = {
+        .conv = *conv, .sum = correlated, .x = td_input_data(call, 0), .y = td_input_data(call, 1)};
     return evaluate(call, &f, 16 * f.conv.batch * td_window_outputs(&f.conv.window));
 }
 
 static const td_kernel kernels[] = {
-    {"Convolve", TD_FLOATS, convolve, TD_REFERENCE, TD_FLOAT64},
-    {"ConvolveTransposed", TD_FLOATS, convolve_transposed, TD_REFERENCE, TD_FLOAT64},
-    {"ConvolveFilterGradient", TD_FLOATS, filter_gradient, TD_REFERENCE, TD_FLOAT64},
+    {"Convolve", TD_FLOATS, convolve, TD_REFERENCE, .computes_in = TD_FLOAT64, TD_PREPARE_CONV},
+    {"ConvolveTransposed", TD_FLOATS, convolve_transposed, TD_REFERENCE, .computes_in = TD_FLOAT64,
+     TD_PREPARE_CONV},
+    {"ConvolveFilterGradient", TD_FLOATS, filter_gradient, TD_REFERENCE, .computes_in = TD_FLOAT64,
+     TD_PREPARE(prepare_filter_gradient, td_conv)},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -1,3 +1,15 @@
+/* A convolution is the product of a matrix of patches, with a row for each output pixel, and the
+ * filter, with a column for each output channel. The filter is packed into the GEMM's panels, once
+ * if it is a constant. The patches are never copied: the GEMM gets pointers to their pieces in the
+ * images (patches.h).
+ *
+ * A tile takes some pixels and some channels of one group. It goes through the depth a block at a
+ * time, and the GEMM applies the epilogue with the last block.
+ *
+ * There are two special cases. Groups too narrow to fill a panel, as in a depthwise convolution,
+ * run in vectors along the channels instead (compute/cpu/vector/depthwise.h). And the outputs of
+ * one phase of a transposed convolution are not adjacent, so they are summed in scratch and then
+ * scattered. */
 #include "compute/cpu/kernels/vision/direct_conv.h"
 
 #include "compute/cpu/kernels/vision/patches.h"
@@ -15,22 +27,30 @@ enum {
     PACKED_PER_TILE = 1 << 15,
 };
 
-td_epilogue td_conv_epilogue(td_call *call) {
+td_status td_prepare_conv(td_call *call, void *state) {
+    td_conv_state *prepared = state;
+    prepared->conv = td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
+                                &td_input(call, TD_CONV_FILTER)->shape);
+    prepared->activation = td_activation_read(call->attrs);
+    return TD_OK;
+}
+
+td_epilogue td_conv_epilogue(td_call *call, td_activation activation) {
     return (td_epilogue){.scale = td_input_data(call, TD_CONV_SCALE),
                          .shift = td_input_data(call, TD_CONV_SHIFT),
                          .residual = td_input_data(call, TD_CONV_RESIDUAL),
                          .residual_stride = td_channel_count(&td_output(call, 0)->shape),
-                         .activation = td_activation_read(call->attrs)};
+                         .activation = activation};
 }
 
 td_filter td_filter_of(const td_conv *conv, const float *elements) {
     const td_window_axis *axes = conv->window.axes;
     int64_t taps = td_window_taps(&conv->window);
-    return (td_filter){elements,
-                       conv->outputs * conv->inputs * taps,
-                       taps,
-                       conv->inputs * taps,
-                       {axes[1].kernel * axes[2].kernel, axes[2].kernel, 1}};
+    return (td_filter){.first = elements,
+                       .group_stride = conv->outputs * conv->inputs * taps,
+                       .input_stride = taps,
+                       .output_stride = conv->inputs * taps,
+                       .tap_strides = {axes[1].kernel * axes[2].kernel, axes[2].kernel, 1}};
 }
 
 static td_conv as_packed(td_conv conv) {
@@ -100,12 +120,15 @@ static void pack_range(void *context, int64_t first, int64_t end, void *scratch)
 }
 
 td_status td_filter_pack(td_job *job, const td_conv *conv, const td_filter *filter, float *packed) {
-    packing work = {td_job_isa(job), as_packed(*conv), *filter, packed,
-                    td_runs_along_channels(conv)};
+    packing work = {.isa = td_job_isa(job),
+                    .conv = as_packed(*conv),
+                    .filter = *filter,
+                    .packed = packed,
+                    .narrow = td_runs_along_channels(conv)};
     int64_t item = conv->inputs * TD_PANEL_WIDTH, taps = td_window_taps(&conv->window);
     if (item == 0)
         return TD_OK;
-    /* A panel's taps share cache lines. */
+    /* A panel's taps read the same cache lines of the filter, so they go into one tile. */
     int64_t grain = TD_MAX(PACKED_PER_TILE / (item + 64), TD_MIN(taps, 64));
     return td_parallel_ranges(job, td_filter_packed_count(conv) / item, grain, pack_range, &work);
 }
@@ -157,7 +180,7 @@ static destination destination_of(const tiling *t, const td_pixel *pixel, int64_
     return to;
 }
 
-/* Finishes the sums of a tile, which are zeros if `sums` is NULL, in their places. */
+/* Copies a tile's sums, or zeros if `sums` is NULL, to their outputs, and applies the epilogue. */
 static void scatter(const tiling *t, const float *sums, int64_t first, int64_t rows,
                     int64_t channel, int64_t columns) {
     const td_window *window = &t->whole->conv.window;
@@ -276,9 +299,11 @@ td_status td_convolve(td_job *job, const td_convolution *convolution) {
             whole.image_step *= conv->window.axes[i].output;
         }
     }
-    tiling t = {&whole, td_job_isa(job),
-                td_patches_of(&conv->window, conv->inputs, conv->groups * conv->inputs),
-                conv->batch * td_window_outputs(&conv->window), conv->groups * conv->outputs};
+    tiling t = {.whole = &whole,
+                .isa = td_job_isa(job),
+                .patches = td_patches_of(&conv->window, conv->inputs, conv->groups * conv->inputs),
+                .pixels = conv->batch * td_window_outputs(&conv->window),
+                .channels = conv->groups * conv->outputs};
     if (td_runs_along_channels(conv)) {
         int64_t work = ((td_window_taps(&conv->window) * conv->inputs) + 1) *
                        TD_MAX(t.channels, TD_PANEL_WIDTH);

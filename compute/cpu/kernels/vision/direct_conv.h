@@ -1,8 +1,9 @@
-/* The direct float32 convolution: products of patches with a packed filter, or for a depthwise one
- * sums along its channels. How it is cut into tiles never changes a result's bits. */
+/* The direct float32 convolution, which the kernels of all the convolutions build on. It is called
+ * on a job's thread, and borrows all its operands. How it is cut into tiles never changes a
+ * result's bits. */
 #pragma once
 
-#include "compute/core/call.h"
+#include "compute/core/kernel.h"
 #include "compute/cpu/gemm.h"
 #include "compute/ops/vision/conv.h"
 
@@ -39,5 +40,14 @@ typedef struct {
 
 TD_MUST_USE td_status td_convolve(td_job *job, const td_convolution *convolution);
 
-/* That of a call of one of the ops of compute/ops/vision/conv.h. */
-td_epilogue td_conv_epilogue(td_call *call);
+/* The state of a kernel whose inputs start with images and a filter, as Convolve's do. */
+typedef struct {
+    td_conv conv;
+    td_activation activation;
+} td_conv_state;
+
+td_status td_prepare_conv(td_call *call, void *state);
+#define TD_PREPARE_CONV TD_PREPARE(td_prepare_conv, td_conv_state)
+
+/* The epilogue of a call of one of the ops of compute/ops/vision/conv.h. */
+td_epilogue td_conv_epilogue(td_call *call, td_activation activation);

@@ -1,5 +1,6 @@
-/* Blend and Spread, and the two ops of RoiAlign. Their float32 and reference
- * kernels differ only in how they mix two rows. */
+/* Kernels whose outputs are weighted sums of rows: Blend and its gradient Spread, which resize
+ * along one axis, and RegionPool and RegionSpread, which are RoiAlign and its gradient. Their
+ * float32 and reference kernels differ only in how they mix two rows. */
 #include "compute/core/kernel.h"
 #include "compute/core/rounding.h"
 #include "compute/cpu/vector/blend.h"
@@ -28,13 +29,13 @@ static void mix_doubles(void *to, const void *a, double a_weight, const void *b,
 
 static rows rows_of(td_call *call, int64_t length) {
     const td_tensor *x = td_input(call, 0);
-    return (rows){x->dtype == TD_FLOAT32 ? td_blend(td_job_isa(call->job))->mix : mix_doubles,
-                  x->data,
-                  td_output(call, 0)->data,
-                  (int64_t)td_dtype_size(x->dtype),
-                  length,
-                  0,
-                  length};
+    return (rows){.mix =
+                      x->dtype == TD_FLOAT32 ? td_blend(td_job_isa(call->job))->mix : mix_doubles,
+                  .from = x->data,
+                  .to = td_output(call, 0)->data,
+                  .element = (int64_t)td_dtype_size(x->dtype),
+                  .length = length,
+                  .count = length};
 }
 
 static rows some_columns(rows all, int64_t block, int64_t width) {
@@ -59,10 +60,16 @@ static void add_row(const rows *r, int64_t to, int64_t from, double weight) {
     r->mix(output_row(r, to), output_row(r, to), 1, input_row(r, from), weight, r->count);
 }
 
+/* ---- Blend and Spread ---- */
+
 typedef struct {
-    rows rows;
+    bool spreads;
+    int64_t outer, length;         /* the elements of the axes before the axis, and after it */
     int64_t inputs, outputs, taps; /* along the axis */
     int64_t width, blocks;         /* into which rows are cut */
+
+    /* Set by each run, in its own copy. */
+    rows rows;
     const int64_t *indices;
     const void *weights;
 } blend;
@@ -125,35 +132,47 @@ static void spread_rows(void *context, int64_t first, int64_t end, void *scratch
     }
 }
 
-static td_status run_blend(td_call *call) {
-    const td_shape *x = &td_input(call, 0)->shape, *y = &td_output(call, 0)->shape;
+static td_status prepare_blend(td_call *call, void *memory) {
+    blend *state = memory;
+    const td_shape *x = &td_input(call, 0)->shape;
     int axis = (int)td_attr_int(call->attrs, "axis");
-    bool spreads = td_attr_find(call->attrs, "size") != NULL;
-    int64_t outer = td_shape_product(x, 0, axis), length = td_shape_product(x, axis + 1, x->rank);
-    blend b = {.rows = rows_of(call, length),
-               .inputs = x->sizes[axis],
-               .outputs = y->sizes[axis],
-               .taps = td_input(call, 1)->shape.sizes[1],
-               .width = TD_MIN(length, spreads ? COLUMNS_PER_TILE : PRODUCTS_PER_TILE / 4),
-               .indices = td_input(call, 1)->data,
-               .weights = td_input(call, 2)->data};
-    b.blocks = td_divide_up(length, b.width);
+    state->spreads = td_attr_find(call->attrs, "size") != NULL;
+    state->outer = td_shape_product(x, 0, axis);
+    state->length = td_shape_product(x, axis + 1, x->rank);
+    state->inputs = x->sizes[axis];
+    state->outputs = td_output(call, 0)->shape.sizes[axis];
+    state->taps = td_input(call, 1)->shape.sizes[1];
+    state->width = TD_MIN(state->length, state->spreads ? COLUMNS_PER_TILE : PRODUCTS_PER_TILE / 4);
+    state->blocks = td_divide_up(state->length, state->width);
+    return TD_OK;
+}
+
+static td_status run_blend(td_call *call) {
+    blend b = *(const blend *)call->state;
+    b.rows = rows_of(call, b.length);
+    b.indices = td_input(call, 1)->data;
+    b.weights = td_input(call, 2)->data;
     int64_t grain = PRODUCTS_PER_TILE / b.width / b.taps;
-    if (spreads)
-        return td_parallel_ranges(call->job, outer * b.blocks,
+    if (b.spreads)
+        return td_parallel_ranges(call->job, b.outer * b.blocks,
                                   TD_MAX(1, grain / (b.inputs + b.outputs)), spread_rows, &b);
-    bool scalar = length == 1 && b.rows.element == sizeof(float) && b.taps % 2 == 0;
-    return td_parallel_ranges(call->job, outer * b.outputs * b.blocks, TD_MAX(1, grain),
+    bool scalar = b.length == 1 && b.rows.element == sizeof(float) && b.taps % 2 == 0;
+    return td_parallel_ranges(call->job, b.outer * b.outputs * b.blocks, TD_MAX(1, grain),
                               scalar ? blend_floats : blend_rows, &b);
 }
 
+/* ---- RegionPool and RegionSpread ---- */
+
 typedef struct {
-    rows rows; /* of pixels, and of bins */
-    const td_tensor *rois, *images;
-    int64_t count, size[2], bins[2], sampling_ratio;
+    int64_t bins[2], sampling_ratio;
     double scale;
     bool half_pixel;
     enum { AVERAGE, MAXIMUM, SPREAD } action;
+
+    /* Set by each run, in its own copy. */
+    rows rows; /* of pixels, and of bins */
+    const td_tensor *rois, *images;
+    int64_t count, size[2];
     int64_t region; /* that is being spread */
 } regions;
 
@@ -226,19 +245,26 @@ static void spread_region(void *context, int64_t block, void *scratch) {
         visit_bin(g, &r, (g->region * bins) + bin);
 }
 
-static td_status read_regions(td_call *call, const td_shape *image, regions *g) {
+static td_status prepare_regions(td_call *call, void *memory) {
+    regions *state = memory;
     const td_attr *attrs = call->attrs;
-    *g =
-        (regions){.rows = rows_of(call, image->sizes[3]),
-                  .rois = td_input(call, 1),
-                  .images = td_input(call, 2),
-                  .count = td_input(call, 2)->shape.sizes[0],
-                  .size = {image->sizes[1], image->sizes[2]},
-                  .bins = {td_attr_int(attrs, "output_height"), td_attr_int(attrs, "output_width")},
-                  .sampling_ratio = td_attr_int(attrs, "sampling_ratio"),
-                  .scale = td_attr_float(attrs, "spatial_scale"),
-                  .half_pixel = td_attr_is(attrs, "coordinate_transformation_mode", "half_pixel"),
-                  .action = td_attr_is(attrs, "mode", "avg") ? AVERAGE : MAXIMUM};
+    state->bins[0] = td_attr_int(attrs, "output_height");
+    state->bins[1] = td_attr_int(attrs, "output_width");
+    state->sampling_ratio = td_attr_int(attrs, "sampling_ratio");
+    state->scale = td_attr_float(attrs, "spatial_scale");
+    state->half_pixel = td_attr_is(attrs, "coordinate_transformation_mode", "half_pixel");
+    state->action = td_attr_is(attrs, "mode", "avg") ? AVERAGE : MAXIMUM;
+    return TD_OK;
+}
+
+static td_status read_regions(td_call *call, const td_shape *image, regions *g) {
+    *g = *(const regions *)call->state;
+    g->rows = rows_of(call, image->sizes[3]);
+    g->rois = td_input(call, 1);
+    g->images = td_input(call, 2);
+    g->count = g->images->shape.sizes[0];
+    g->size[0] = image->sizes[1];
+    g->size[1] = image->sizes[2];
     for (int64_t i = 0; i < g->count; i++) {
         int64_t index = td_tensor_int(g->images, i);
         if (index < 0 || index >= image->sizes[0])
@@ -271,14 +297,16 @@ static td_status run_region_spread(td_call *call) {
     return TD_OK;
 }
 
+// clang-format off
+#define KERNELS(op, run, ...)                                                                  \
+    {op, TD_ONLY(TD_FLOAT32), run, __VA_ARGS__},                                                       \
+    {op, TD_FLOATS, run, TD_REFERENCE, .computes_in = TD_FLOAT64, __VA_ARGS__}
+// clang-format on
+
 static const td_kernel kernels[] = {
-    {"Blend", TD_ONLY(TD_FLOAT32), run_blend},
-    {"Blend", TD_FLOATS, run_blend, TD_REFERENCE, TD_FLOAT64},
-    {"Spread", TD_ONLY(TD_FLOAT32), run_blend},
-    {"Spread", TD_FLOATS, run_blend, TD_REFERENCE, TD_FLOAT64},
-    {"RegionPool", TD_ONLY(TD_FLOAT32), run_region_pool},
-    {"RegionPool", TD_FLOATS, run_region_pool, TD_REFERENCE, TD_FLOAT64},
-    {"RegionSpread", TD_ONLY(TD_FLOAT32), run_region_spread},
-    {"RegionSpread", TD_FLOATS, run_region_spread, TD_REFERENCE, TD_FLOAT64},
+    KERNELS("Blend", run_blend, TD_PREPARE(prepare_blend, blend)),
+    KERNELS("Spread", run_blend, TD_PREPARE(prepare_blend, blend)),
+    KERNELS("RegionPool", run_region_pool, TD_PREPARE(prepare_regions, regions)),
+    KERNELS("RegionSpread", run_region_spread, TD_PREPARE(prepare_regions, regions)),
 };
 TD_REGISTER_KERNELS(kernels);

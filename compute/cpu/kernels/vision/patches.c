@@ -5,7 +5,12 @@
 static const float zeros[TD_PATCH_DEPTH];
 
 td_patches td_patches_of(const td_window *window, int64_t channels, int64_t pixel_stride) {
-    td_patches patches = {*window, channels, pixel_stride, 1, 1, 1, 0};
+    td_patches patches = {.window = *window,
+                          .channels = channels,
+                          .pixel_stride = pixel_stride,
+                          .piece_taps = 1,
+                          .pieces_per_block = 1,
+                          .chunks_per_tap = 1};
     const td_window_axis *line = &window->axes[2];
     int64_t taps = td_window_taps(window);
     if (channels == 0 || taps == 0)
@@ -27,9 +32,11 @@ td_patch_block td_patches_block(const td_patches *patches, int64_t index) {
     int64_t length = patches->piece_taps * patches->channels;
     int64_t chunk = td_divide_up(length, patches->chunks_per_tap);
     int64_t skipped = index % patches->chunks_per_tap * chunk;
-    return (td_patch_block){first * patches->piece_taps, skipped,
-                            TD_MIN(patches->pieces_per_block, left),
-                            TD_MIN(chunk, length - skipped), (first * length) + skipped};
+    return (td_patch_block){.first_tap = first * patches->piece_taps,
+                            .first_channel = skipped,
+                            .pieces = TD_MIN(patches->pieces_per_block, left),
+                            .length = TD_MIN(chunk, length - skipped),
+                            .first_column = (first * length) + skipped};
 }
 
 /* One piece of the patches of some consecutive pixels in a row. */

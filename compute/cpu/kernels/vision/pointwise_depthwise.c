@@ -14,8 +14,8 @@ typedef struct {
     int64_t inputs;
     const float *x, *pointwise_filter, *depthwise_filter;
     float *y;
-    td_epilogue first, second;
-    int64_t lines, columns; /* of a tile's output */
+    td_epilogue first, second; /* of the pointwise convolution, and of the depthwise one */
+    int64_t lines, columns;    /* of a tile's output */
     int64_t bands, column_tiles;
 } pair;
 
@@ -58,8 +58,10 @@ static void convolve_tile(void *context, int64_t tile, void *scratch) {
     }
 }
 
-/* Neighbouring bands make the lines that they share twice, so bands are as tall as will fit.
- * But the convolutions around this one share out pixels, and data should stay with its core. */
+/* A band is some lines of the output. Neighbouring bands both compute the input lines that they
+ * share, so bands are as tall as will fit in the cache. But a tall image has an even number of
+ * them: the convolutions before and after this one share out pixels too, and then each core keeps
+ * the same data. */
 static void choose_tiles(pair *p, int64_t threads) {
     const td_window_axis *down = &p->depthwise.window.axes[1], *across = down + 1;
     int64_t channels = p->depthwise.groups, span = td_window_span(down);
@@ -77,15 +79,12 @@ static void choose_tiles(pair *p, int64_t threads) {
     p->column_tiles = td_divide_up(channels, p->columns);
 }
 
-static td_conv depthwise_of(td_call *call) {
-    return td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
-                      &td_input(call, TD_CONV_FILTER)->shape);
-}
-
+/* The 1 x 1 convolution, as far as packing its filter needs it. */
 static td_conv pointwise_of(td_call *call) {
+    const td_conv_state *depthwise = call->state;
     td_conv conv = {.groups = 1,
                     .inputs = td_channel_count(&td_input(call, TD_CONV_X)->shape),
-                    .outputs = td_attr_int(call->attrs, "group")};
+                    .outputs = depthwise->conv.groups};
     for (int i = 0; i < TD_WINDOW_AXES; i++)
         conv.window.axes[i].kernel = 1;
     return conv;
@@ -96,20 +95,22 @@ static td_format filter_format(td_call *call, size_t input) {
     return input == TD_CONV_FILTER || input == TD_POINTWISE_FILTER ? TD_PANELS_FIRST : TD_PLAIN;
 }
 
-static size_t workspace(td_call *call) {
-    td_conv depthwise = depthwise_of(call), pointwise = pointwise_of(call);
-    return td_filter_workspace(&depthwise, td_input(call, TD_CONV_FILTER)) +
+static size_t pair_workspace(td_call *call) {
+    const td_conv_state *depthwise = call->state;
+    td_conv pointwise = pointwise_of(call);
+    return td_filter_workspace(&depthwise->conv, td_input(call, TD_CONV_FILTER)) +
            td_filter_workspace(&pointwise, td_input(call, TD_POINTWISE_FILTER));
 }
 
-static td_status run(td_call *call) {
+static td_status convolve_pair(td_call *call) {
+    const td_conv_state *depthwise = call->state;
     td_conv pointwise = pointwise_of(call);
-    pair p = {td_job_isa(call->job),
-              depthwise_of(call),
-              pointwise.inputs,
-              td_input_data(call, TD_CONV_X),
+    pair p = {.isa = td_job_isa(call->job),
+              .depthwise = depthwise->conv,
+              .inputs = pointwise.inputs,
+              .x = td_input_data(call, TD_CONV_X),
               .y = td_output(call, 0)->data,
-              .second = td_conv_epilogue(call)};
+              .second = td_conv_epilogue(call, depthwise->activation)};
     p.first = (td_epilogue){.scale = td_input_data(call, TD_POINTWISE_SCALE),
                             .shift = td_input_data(call, TD_POINTWISE_SHIFT),
                             .activation = p.second.activation};
@@ -125,7 +126,7 @@ static td_status run(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
-    {"PointwiseDepthwise", TD_ONLY(TD_FLOAT32), run, .workspace = workspace,
-     .format = filter_format},
+    {"PointwiseDepthwise", TD_ONLY(TD_FLOAT32), convolve_pair, .format = filter_format,
+     TD_PREPARE_CONV, .workspace = pair_workspace},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -1,4 +1,5 @@
-/* Pools and their gradients: the sharing out of their work, and the reference loops. */
+/* Pools and their gradients. This file shares their work out among tiles, and has the reference
+ * loops; the float32 loops are in compute/cpu/vector/pool.c. */
 #include "compute/cpu/vector/pool.h"
 
 #include "compute/core/kernel.h"
@@ -27,7 +28,7 @@ static int64_t input_index(const td_pooling *pooling, const site *at, int64_t pi
     return ((at->image + pixel) * pooling->channels) + at->channel;
 }
 
-/* Its pixel in the image, or -1 if the window lies in the padding. */
+/* The pixel of the image that has the window's largest value, or -1 if it is all padding. */
 static int64_t find_winner(const td_pooling *pooling, const site *at, double *largest) {
     const double *x = pooling->x;
     int64_t winner = -1;
@@ -125,10 +126,38 @@ static const td_pooling_routines *routines_for(td_call *call) {
     return td_input(call, 0)->dtype == TD_FLOAT64 ? &reference : td_poolings(td_job_isa(call->job));
 }
 
+typedef struct {
+    td_window window;
+    td_divisor divisor; /* of a mean */
+    bool column_major;  /* of WindowMaxIndices */
+} pool_state;
+
+static td_status prepare_max(td_call *call, void *memory) {
+    pool_state *state = memory;
+    state->window = td_window_of(call->attrs);
+    return TD_OK;
+}
+
+static td_status prepare_indices(td_call *call, void *memory) {
+    pool_state *state = memory;
+    state->window = td_window_of(call->attrs);
+    state->column_major = td_attr_int(call->attrs, "storage_order");
+    return TD_OK;
+}
+
+static td_status prepare_mean(td_call *call, void *memory) {
+    pool_state *state = memory;
+    state->window = td_window_of(call->attrs);
+    state->divisor = (td_divisor)td_attr_int(call->attrs, "divisor");
+    return TD_OK;
+}
+
 static td_pooling pooling_of(td_call *call) {
+    const pool_state *state = call->state;
     td_tensor *result = td_output(call, 0);
-    return (td_pooling){td_window_of(call->attrs), td_channel_count(&result->shape),
-                        (td_divisor)td_attr_int_or(call->attrs, "divisor", 0),
+    return (td_pooling){.window = state->window,
+                        .channels = td_channel_count(&result->shape),
+                        .divisor = state->divisor,
                         .result = result->data};
 }
 
@@ -170,8 +199,8 @@ typedef struct {
     int64_t quota, round;
 } unpool_work;
 
-/* The first slice of the batch's outputs whose windows, `reach` on from their start, are at or past
- * that slice of its inputs. */
+/* The first slice of the batch's outputs whose windows have reached that slice of its inputs, where
+ * a window is taken to be at `reach` slices past its start. */
 static int64_t first_reaching(const td_window_axis *axis, int64_t image, int64_t slice,
                               int64_t reach) {
     int64_t distance = TD_MAX(0, slice - (image * axis->input) + axis->before - reach);
@@ -226,7 +255,8 @@ static td_status unpool(td_call *call, td_unpool_routine *routine) {
         reached = TD_MIN(reached, 2 * (((thickness + td_window_span(axis)) / axis->stride) + 1));
     do {
         TD_TRY(td_parallel_ranges(call->job, batch * axis->input, thickness, unpool_slab, &work));
-    } while (++work.round * work.quota < reached * work.slice_outputs);
+        work.round++;
+    } while (work.round * work.quota < reached * work.slice_outputs);
     return TD_OK;
 }
 
@@ -235,8 +265,8 @@ static td_status run_max(td_call *call) {
 }
 
 static td_status run_indices(td_call *call) {
-    return pool(call, td_attr_int(call->attrs, "storage_order") ? column_major_indices
-                                                                : row_major_indices);
+    const pool_state *state = call->state;
+    return pool(call, state->column_major ? column_major_indices : row_major_indices);
 }
 
 static td_status run_mean(td_call *call) {
@@ -259,19 +289,26 @@ static td_status run_winners_gradient(td_call *call) {
     return unpool(call, routines_for(call)->winners_gradient);
 }
 
-#define NARROW_FLOATS (TD_HALVES | TD_ONLY(TD_FLOAT32))
+// clang-format off
+#define TUNED(op, run, prepare)                                                                    \
+    {op, TD_HALVES | TD_ONLY(TD_FLOAT32), run, .computes_in = TD_FLOAT32,                          \
+     TD_PREPARE(prepare, pool_state)}
+#define REFERENCE(op, run, prepare)                                                                \
+    {op, TD_FLOATS, run, TD_REFERENCE, .computes_in = TD_FLOAT64, TD_PREPARE(prepare, pool_state)}
+// clang-format on
 
 static const td_kernel kernels[] = {
-    {"WindowMax", NARROW_FLOATS, run_max, .computes_in = TD_FLOAT32},
-    {"WindowMax", TD_FLOATS, run_max, TD_REFERENCE, TD_FLOAT64},
-    {"WindowMaxIndices", TD_FLOATS, run_indices, TD_REFERENCE, TD_FLOAT64},
-    {"WindowMaxGradient", NARROW_FLOATS, run_max_gradient, .computes_in = TD_FLOAT32},
-    {"WindowMaxGradient", TD_FLOATS, run_max_gradient, TD_REFERENCE, TD_FLOAT64},
-    {"WindowWinners", TD_ONLY(TD_FLOAT32), run_winners},
-    {"WindowWinnersGradient", TD_ONLY(TD_FLOAT32), run_winners_gradient},
-    {"WindowMean", NARROW_FLOATS, run_mean, .computes_in = TD_FLOAT32},
-    {"WindowMean", TD_FLOATS, run_mean, TD_REFERENCE, TD_FLOAT64},
-    {"WindowMeanGradient", NARROW_FLOATS, run_mean_gradient, .computes_in = TD_FLOAT32},
-    {"WindowMeanGradient", TD_FLOATS, run_mean_gradient, TD_REFERENCE, TD_FLOAT64},
+    TUNED("WindowMax", run_max, prepare_max),
+    REFERENCE("WindowMax", run_max, prepare_max),
+    REFERENCE("WindowMaxIndices", run_indices, prepare_indices),
+    TUNED("WindowMaxGradient", run_max_gradient, prepare_max),
+    REFERENCE("WindowMaxGradient", run_max_gradient, prepare_max),
+    {"WindowWinners", TD_ONLY(TD_FLOAT32), run_winners, TD_PREPARE(prepare_max, pool_state)},
+    {"WindowWinnersGradient", TD_ONLY(TD_FLOAT32), run_winners_gradient,
+     TD_PREPARE(prepare_max, pool_state)},
+    TUNED("WindowMean", run_mean, prepare_mean),
+    REFERENCE("WindowMean", run_mean, prepare_mean),
+    TUNED("WindowMeanGradient", run_mean_gradient, prepare_mean),
+    REFERENCE("WindowMeanGradient", run_mean_gradient, prepare_mean),
 };
 TD_REGISTER_KERNELS(kernels);

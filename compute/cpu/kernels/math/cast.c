@@ -1,0 +1,34 @@
+/* Cast. It has no state, because td_kernel_run also calls it to convert other kernels' operands. */
+#include "compute/core/kernel.h"
+#include "compute/cpu/vector/convert.h"
+
+enum { TILE = 16384 };
+
+typedef struct {
+    const td_tensor *from;
+    td_tensor *to;
+    td_isa isa;
+} cast;
+
+static void cast_range(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    const cast *self = context;
+    td_dtype to = self->to->dtype, from = self->from->dtype;
+    td_vector_convert(self->isa)->convert(
+        (char *)self->to->data + ((size_t)first * td_dtype_size(to)), to,
+        (const char *)self->from->data + ((size_t)first * td_dtype_size(from)), from,
+        (size_t)(end - first));
+}
+
+static td_status run_cast(td_call *call) {
+    cast self = {td_input(call, 0), td_output(call, 0), td_job_isa(call->job)};
+    return td_parallel_ranges(call->job, td_tensor_count(call->outputs[0]), TILE, cast_range,
+                              &self);
+}
+
+static const td_kernel kernels[] = {
+    {"Cast", TD_ALL_DTYPES, run_cast},
+    {"Cast", TD_ALL_DTYPES, run_cast, TD_REFERENCE},
+    {"CastThrough", TD_FLOATS, run_cast},
+};
+TD_REGISTER_KERNELS(kernels);
