@@ -1,6 +1,10 @@
+/* Arrays that were made by appending share one list of items, and each sees a prefix of it. The
+ * list counts the places in use. An array that sees them all claims the next place, with a
+ * compare-and-swap since two threads may append to the same array at once. Any other array, and one
+ * whose list is full, copies its items to a new list with room to spare. */
 #include "compute/core/array.h"
 
-/* It holds a reference to each item in use. Only the array that sees them all may add one. */
+/* It holds a reference to each item in use. */
 typedef struct td_shared_items {
     atomic_long references;
     atomic_size_t used;
@@ -35,7 +39,9 @@ td_status td_array_append(td_job *job, const td_tensor *array, td_tensor *item,
                           td_tensor **longer) {
     TD_TRY(td_tensor_array(job, item->dtype, NULL, 0, longer));
     td_shared_items *list = claim_next_place(array);
-    if (!list && !(list = copy_with_room(job, array))) {
+    if (!list)
+        list = copy_with_room(job, array);
+    if (!list) {
         td_tensors_release(longer, 1);
         return TD_RESOURCE_EXHAUSTED;
     }

@@ -17,6 +17,8 @@ int td_variadic_slot(const td_slot *slots) {
     return -1;
 }
 
+/* Slots before the variadic one are counted from the first operand, and those after it from the
+ * last. The variadic slot has whatever lies between. */
 int td_slot_of(const td_slot *slots, size_t count, size_t position) {
     int slot = 0;
     while ((size_t)slot < position && !(slots[slot].flags & TD_VARIADIC))

@@ -48,8 +48,9 @@ typedef struct {
  * dtypes and attributes are checked before it runs, and the outputs' shapes after.
  *
  * A message names the sizes at fault ("inner sizes 3 and 4 differ") and no others; the caller adds
- * the op and the inputs' shapes. A graph is refused at load when a rule fails in the same words
- * whatever the free sizes are, so a fault that some size would cure must print that size. */
+ * the op and the inputs' shapes. Loading a graph tries its rules with several values of the free
+ * sizes, and refuses the graph if they all give the same message. So if some other size would cure
+ * a fault, the message must print that size. */
 typedef td_status td_shape_rule(td_call *call);
 
 /* Computes the node's outputs with other ops, and stores them in `outputs`, which has room for the
@@ -84,7 +85,7 @@ enum {
      * unsized: for ops that differentiate what precedes them. */
     TD_OP_LATE = 1 << 5,
     TD_OP_COMMUTATIVE = 1 << 6,
-    /* Its outputs are flat wherever they have a slope, as Floor's: gradients stop, silently. */
+    /* Its slope is 0 wherever it has one, as Floor's is. Gradients stop at it, without an error. */
     TD_OP_ZERO_GRADIENT = 1 << 7,
     /* Its expansion only passes operands on, so they may be unsized or ragged, as Call's. */
     TD_OP_FORWARDS = 1 << 8,

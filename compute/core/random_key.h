@@ -13,9 +13,9 @@ TD_PORTABLE uint64_t td_mix(uint64_t state, uint64_t index) {
     return bits ^ (bits >> 31);
 }
 
-/* A state is a seed and a position in its stream, and so is a key. The key's position does not
- * depend on the state's seed, so a node with a seed of its own repeats at any depth of subgraphs.
- */
+/* A state and a key are each two numbers: a seed, and a position in its stream. The key's position
+ * does not depend on the state's seed. So a node that replaces the seed with its own draws the same
+ * numbers whatever the seed outside it is, however deep in subgraphs it lies. */
 TD_PORTABLE void td_derive_key(const int64_t *state, uint64_t index, int64_t *key) {
     uint64_t seed = td_mix(td_mix(td_mix((uint64_t)state[0], 0), (uint64_t)state[1]), index);
     key[1] = (int64_t)td_mix((uint64_t)state[1], index);

@@ -1,5 +1,5 @@
-/* Indexes the ops and kernels that the linker has collected. The index is built before main, and
- * only read afterwards. */
+/* Indexes the ops and kernels that the linker has collected. The index is built before main, and a
+ * GPU's module adds its kernels at start-up. After that it is only read, by any thread. */
 #include "compute/core/kernel.h"
 
 #include <assert.h>
@@ -23,7 +23,8 @@ static uint16_t by_name[BUCKETS], by_address[BUCKETS];
 static const td_kernel *kernels[MOST_KERNELS];
 static size_t first_kernel[MOST_OPS + 1];
 
-/* Clients cannot add entries, so a hash without a seed will do. */
+/* The entry that has the name, or the empty one where it would go. Clients cannot add entries, so a
+ * hash without a seed will do. */
 static uint16_t *locate_name(const char *name) {
     size_t at = 0;
     for (const char *letter = name; *letter; letter++)
@@ -76,7 +77,8 @@ __attribute__((constructor(101))) static void build_index(void) {
     qsort(ops, op_count, sizeof(const td_op *), compare_ops);
     for (size_t i = 0; i < op_count; i++) {
         assert(!*locate_name(ops[i]->name) && "two ops have one name");
-        *locate_name(ops[i]->name) = *locate_address(ops[i]) = (uint16_t)(i + 1);
+        *locate_name(ops[i]->name) = (uint16_t)(i + 1);
+        *locate_address(ops[i]) = (uint16_t)(i + 1);
     }
     td_kernels_add(td_kernel_tables_begin, td_kernel_tables_end);
 }

@@ -1,3 +1,6 @@
+/* A tensor is a header that refers to a storage, and each of the two counts its references. A new
+ * tensor is one allocation that holds the storage, the header and the elements, so that header is
+ * freed with the storage. A view is a header of its own, with a reference to the same storage. */
 #include "compute/core/tensor.h"
 
 #include "compute/core/array.h"
@@ -10,14 +13,14 @@
 #include <stdalign.h>
 #include <string.h>
 
-/* A storage shares its block with the tensor that it was made for, and with the elements. */
 typedef struct {
     td_storage storage;
     td_tensor tensor;
     alignas(TD_ALIGNMENT) char elements[];
 } storage_block;
 
-/* Whoever has the only reference is spared an atomic write, since nobody can take another. */
+/* Drops a reference. The holder of the only one skips the atomic write, since no other thread can
+ * take a new reference then. */
 static bool release_is_last(atomic_long *references) {
     return atomic_load_explicit(references, memory_order_acquire) == 1 ||
            atomic_fetch_sub(references, 1) == 1;
@@ -311,15 +314,17 @@ static td_status describe(const td_tensor *tensor, td_arena *arena, td_literal *
                             .item_count = tensor->item_count};
     if (tensor->kind == TD_RAGGED) {
         td_ints *lod = td_arena_alloc(arena, literal->levels, sizeof *lod, error);
-        if (!(literal->lod = lod))
+        if (!lod)
             return TD_RESOURCE_EXHAUSTED;
+        literal->lod = lod;
         for (int level = 0; level < tensor->levels; level++)
             lod[level] = td_tensor_offsets(tensor, level);
     }
     if (tensor->kind == TD_ARRAY) {
         td_literal *items = td_arena_alloc(arena, tensor->item_count, sizeof *items, error);
-        if (!(literal->items = items))
+        if (!items)
             return TD_RESOURCE_EXHAUSTED;
+        literal->items = items;
         for (size_t i = 0; i < tensor->item_count; i++)
             TD_TRY(describe(tensor->items[i], arena, &items[i], error));
     }

@@ -20,8 +20,8 @@ typedef struct td_storage {
     void *block; /* from td_alloc, and freed with the storage; NULL when the data follows inline */
     size_t bytes;
     struct td_device_block *on_device; /* or NULL */
-    /* Unless it is 0, no element is larger than this. The check of an optimizer's update keeps it.
-     */
+    /* Unless it is 0, no element has a larger magnitude than this. The kernel of CheckUpdate keeps
+     * it for an optimizer's variables, so that it need not read them at each step. */
     _Atomic double magnitude_bound;
 } td_storage;
 

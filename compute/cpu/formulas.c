@@ -1,3 +1,5 @@
+/* The scalar loops of the element-wise formulas. A float32 formula that has no vector form goes
+ * through the float64 loop, and is rounded afterwards. */
 #include "compute/cpu/formulas.h"
 
 #include <assert.h>
@@ -18,7 +20,7 @@
 typedef double real;
 
 void td_formula_on_doubles(const td_formula_run *run) {
-    const td_formula_run own = *run; /* which no store can alias */
+    const td_formula_run own = *run; /* a copy, so the compiler knows that no store changes it */
     const real alpha = own.alpha, beta = own.beta;
     switch (own.formula) {
         TD_REAL_FORMULAS(REAL_LOOP)

@@ -1,4 +1,5 @@
-/* One element-wise formula over a run of elements, in each dtype that formulas work in. */
+/* One element-wise formula over a run of elements, in each dtype that formulas work in. Any thread.
+ */
 #pragma once
 
 #include "compute/cpu/isa.h"

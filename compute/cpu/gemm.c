@@ -1,4 +1,20 @@
-/* Cuts a product into tiles for the pool, and each tile into blocks for the caches. */
+/* The float32 product, cut into pieces at three levels:
+ *
+ *   tiles    for the workers. A tile is a cell of a grid over C, or several small products of a
+ *            batch. The grid depends on the number of threads (cut_into_tiles).
+ *   blocks   for the caches. A tile takes BLOCK_ROWS of A by BLOCK_DEPTH at a time, which stay in
+ * the second-level cache while the panels of B pass through the first (run_part). strips   for the
+ * registers: a few rows by a few panels (compute/cpu/vector/gemm32.c).
+ *
+ * Each element of C is one chain of multiply-adds along the depth, which a block takes up from what
+ * the block before left in C. That is why no cut changes a result's bits.
+ *
+ * The microkernel reads B as panels of TD_PANEL_WIDTH columns. Weights are packed so once, and any
+ * other B a block at a time, in scratch. With few rows that would not pay, so a row-major B is then
+ * read in place, and a column-major one by dot products.
+ *
+ * Two paths sum in another order: those dot products, and the split of a deep product along its
+ * depth. Both are chosen by the whole product's shape alone. */
 #include "compute/cpu/vector/gemm32.h"
 
 #include "compute/core/rounding.h"
@@ -7,7 +23,6 @@
 #include <string.h>
 
 enum {
-    /* A block of A stays in the second-level cache while panels of B pass through the first. */
     BLOCK_ROWS = 192,
     BLOCK_DEPTH = 512,
     /* Of a row-major B, packed at a time, so that it is read in runs of several cache lines. */
@@ -85,7 +100,7 @@ static bool has_epilogue(const td_gemm *gemm) {
 }
 
 /* A lone column would fill one lane of each vector, so it is computed as a row. */
-static td_gemm upright(td_gemm gemm) {
+static td_gemm column_as_row(td_gemm gemm) {
     if (gemm.columns != 1 || gemm.c_row_stride != 1 || gemm.b_panel_stride || has_epilogue(&gemm))
         return gemm;
     return (td_gemm){.rows = 1,
@@ -141,7 +156,7 @@ static td_gemm_block block_of(const td_gemm *gemm) {
 }
 
 static void run_packing_b(const td_gemm_routines *loops, const td_gemm *gemm, float *panels) {
-    const int64_t step = gemm->b_column_stride == 1 ? BLOCK_COLUMNS : loops->tile_columns;
+    const int64_t step = gemm->b_column_stride == 1 ? BLOCK_COLUMNS : loops->strip_columns;
     for (int64_t j = 0; j < gemm->columns; j += step) {
         td_gemm part = columns_of(*gemm, j, step);
         loops->pack(panels, part.b, part.b_depth_stride, part.b_column_stride, part.depth,
@@ -153,7 +168,7 @@ static void run_packing_b(const td_gemm_routines *loops, const td_gemm *gemm, fl
     }
 }
 
-/* A row-major B is its own whole panels. */
+/* Reads a row-major B in place: each TD_PANEL_WIDTH columns are a panel with a wide row stride. */
 static void run_streaming_b(const td_gemm_routines *loops, const td_gemm *gemm) {
     int64_t step = gemm->b_depth_stride <= NARROW_STRIDE ? BLOCK_DEPTH : STREAMS;
     for (int64_t k = 0; k < gemm->depth; k += step) {
@@ -165,7 +180,8 @@ static void run_streaming_b(const td_gemm_routines *loops, const td_gemm *gemm) 
     }
 }
 
-/* The steps down a wide transposed A compete for a few sets of the cache. */
+/* In a wide transposed A, successive steps in depth fall into the same few sets of the cache. Such
+ * an A is copied into scratch as rows. */
 static bool packs_a(const td_gemm *gemm) {
     return gemm->a_depth_stride > NARROW_STRIDE && gemm->columns > TD_PANEL_WIDTH && gemm->rows > 1;
 }
@@ -217,7 +233,7 @@ static void run_part(const td_gemm_routines *loops, td_gemm gemm, bool by_dots, 
             return;
         gemm = columns_of(gemm, whole, TD_PANEL_WIDTH);
     }
-    int64_t step = td_even_part(gemm.rows, BLOCK_ROWS, loops->tile_rows);
+    int64_t step = td_even_part(gemm.rows, BLOCK_ROWS, loops->strip_rows);
     for (int64_t i = 0; i < gemm.rows; i += step) {
         td_gemm part = rows_of(gemm, i, step);
         run_rows(loops, &part, b_next, scratch);
@@ -225,7 +241,7 @@ static void run_part(const td_gemm_routines *loops, td_gemm gemm, bool by_dots, 
 }
 
 void td_gemm_run_serial(td_isa isa, const td_gemm *gemm, void *scratch) {
-    td_gemm whole = upright(*gemm);
+    td_gemm whole = column_as_row(*gemm);
     run_part(td_gemm_loops(isa), whole, suits_dots(&whole), NULL, scratch);
 }
 
@@ -252,8 +268,9 @@ static int64_t piece_start(int64_t size, int64_t unit, int64_t count, int64_t in
 
 static void run_tile(void *context, int64_t tile, void *scratch) {
     const tiling *t = context;
-    /* Helpers take tiles from the end. Reversing the later half has them move forwards through B
-     * too, so that each tile can prefetch for the next. */
+    /* The job's own thread takes tiles from the start, and the other workers from the end.
+     * Reversing the later half has those move forwards through B too, so that each tile can
+     * prefetch for the next. */
     if (2 * tile >= t->tiles)
         tile = td_divide_up(t->tiles, 2) + (t->tiles - 1 - tile);
     int64_t column_tile = tile % t->column_tiles, row_tile = tile / t->column_tiles % t->row_tiles;
@@ -263,12 +280,12 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
         if (t->locate)
             t->locate(t->context, index, &gemm);
         if (t->like->columns == 1)
-            gemm = upright(gemm);
+            gemm = column_as_row(gemm);
         bool by_dots = suits_dots(&gemm);
-        int64_t unit = t->loops->tile_rows;
+        int64_t unit = t->loops->strip_rows;
         int64_t top = piece_start(gemm.rows, unit, t->row_tiles, row_tile);
         int64_t bottom = piece_start(gemm.rows, unit, t->row_tiles, row_tile + 1);
-        unit = t->loops->tile_columns;
+        unit = t->loops->strip_columns;
         int64_t left = piece_start(gemm.columns, unit, t->column_tiles, column_tile);
         int64_t right = piece_start(gemm.columns, unit, t->column_tiles, column_tile + 1);
         if (top == bottom || left == right || t->first_depth > gemm.depth)
@@ -284,7 +301,8 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
 /* Each cut across the rows fetches or packs B once more, and each cut across the columns A; the
  * grid's cells are shaped so that the two cost the same. */
 static void cut_into_tiles(tiling *t, const td_gemm *gemm, int threads) {
-    /* Memory bounds a product with few rows, and overheads a shallow one. */
+    /* A product with few rows waits for memory, and a shallow one is mostly overhead, so each
+     * counts as more work than its multiply-adds. */
     double rows = (double)TD_MAX(gemm->rows, 2 * FEW_ROWS), columns = (double)gemm->columns;
     double work = rows * TD_MAX(columns, TD_PANEL_WIDTH) *
                   (double)(TD_MIN(gemm->depth, ROUND_DEPTH) + TD_PANEL_WIDTH);
@@ -298,10 +316,11 @@ static void cut_into_tiles(tiling *t, const td_gemm *gemm, int threads) {
      * core the rows that it had in the step before, and will have in the next. */
     double free_cuts = fmin(floor(rows / (BLOCK_ROWS * 2.0 / 3)), round(pieces));
     t->row_tiles = TD_MAX(t->row_tiles, (int64_t)free_cuts);
-    int64_t most_columns = td_divide_up(gemm->columns, t->loops->tile_columns);
+    int64_t most_columns = td_divide_up(gemm->columns, t->loops->strip_columns);
     t->row_tiles = TD_MAX(t->row_tiles, llround(pieces / (double)most_columns));
-    t->row_tiles = TD_MIN(t->row_tiles, td_divide_up(gemm->rows, t->loops->tile_rows));
+    t->row_tiles = TD_MIN(t->row_tiles, td_divide_up(gemm->rows, t->loops->strip_rows));
     t->column_tiles = (int64_t)fmax(1, round(pieces / (double)t->row_tiles));
+    /* Add cuts until the tiles divide evenly among the threads. */
     int64_t *finer = t->column_tiles > 1 ? &t->column_tiles : &t->row_tiles;
     while (*finer > 1 && t->count * t->row_tiles * t->column_tiles % threads != 0)
         ++*finer;
@@ -315,13 +334,18 @@ td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
     td_gemm whole = *like;
     if (locate && like->columns == 1)
         locate(context, 0, &whole);
-    whole = upright(whole);
-    tiling t = {td_gemm_loops(td_job_isa(job)), like, locate, context, count};
+    whole = column_as_row(whole);
+    tiling t = {.loops = td_gemm_loops(td_job_isa(job)),
+                .like = like,
+                .locate = locate,
+                .context = context,
+                .count = count};
     cut_into_tiles(&t, &whole, td_pool_threads(job->pool));
     t.tiles = td_divide_up(count, t.products_per_tile) * t.row_tiles * t.column_tiles;
     for (;;) {
         TD_TRY(td_parallel(job, t.tiles, run_tile, &t));
-        if ((t.first_depth += ROUND_DEPTH) >= like->depth)
+        t.first_depth += ROUND_DEPTH;
+        if (t.first_depth >= like->depth)
             return TD_OK;
         TD_TRY(td_job_poll(job));
     }
@@ -333,8 +357,9 @@ td_status td_gemm_run(td_job *job, const td_gemm *gemm) {
 
 /* ---- Split along the depth ---- */
 
-/* A tiny C makes too few tiles. With a transposed A, as in a weight's gradient, a small one is
- * enough: every tile would read most of both operands, whereas a part reads only its own rows. */
+/* The depth is split when C is too tiny to make enough tiles. It is also split for a small C with a
+ * transposed A, as in a weight's gradient. There every tile of C would read most of both operands,
+ * whereas a part of the depth reads only its own rows of them. */
 static int64_t depth_parts(const td_gemm *gemm) {
     const int64_t sums = gemm->rows * gemm->columns;
     const bool is_tiny = sums <= (int64_t)TD_PANEL_WIDTH * TD_PANEL_WIDTH;
@@ -387,7 +412,8 @@ static void add_parts(void *context, int64_t first, int64_t end, void *scratch) 
 }
 
 td_status td_gemm_run_split(td_job *job, const td_gemm *gemm, void *workspace) {
-    splitting s = {td_job_isa(job), gemm, depth_parts(gemm), .sums = workspace};
+    splitting s = {
+        .isa = td_job_isa(job), .whole = gemm, .parts = depth_parts(gemm), .sums = workspace};
     if (s.parts == 1)
         return td_gemm_run(job, gemm);
     s.part_depth = td_divide_up(gemm->depth, s.parts);

@@ -3,7 +3,9 @@
  *     C[rows, columns] = epilogue(A[rows, depth] B[depth, columns])
  *
  * Strides count elements. Nothing is read or written outside the operands, and C overlaps none of
- * them. How the work is cut into blocks or shared between threads never changes a result's bits. */
+ * them. How the work is cut into blocks or shared between threads never changes a result's bits.
+ *
+ * Functions that take a job are called on its thread, and the others on any. None allocates. */
 #pragma once
 
 #include "compute/cpu/isa.h"

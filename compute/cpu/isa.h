@@ -39,7 +39,8 @@ td_isa td_isa_chosen(void);
 /* Fails if TENSORD_ISA was passed over, because td_isa_find refuses it. */
 TD_MUST_USE td_status td_isa_check_override(td_error *error);
 
-/* The variant that a job's kernels use. */
+/* The one that a job's kernels use. The members of a group all use the best that they share, so
+ * that their results have the same bits. A kernel therefore asks in each run. */
 td_isa td_job_isa(const td_job *job);
 
 #define TD_ISA_EXTERN(isa, type, name) extern const type name##_##isa;

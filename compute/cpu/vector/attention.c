@@ -66,7 +66,8 @@ static void scale(float *to, const float *from, float factor, int64_t count) {
         to[i] = from[i] * factor;
 }
 
-/* What to subtract from a row's scores; one that sees no key must not get infinity less itself. */
+/* What to subtract from a row's scores. If it sees no key they are all minus infinity, and
+ * subtracting that would make them NaN. */
 TD_INLINE float origin(float greatest) {
     return greatest == -INFINITY ? 0 : greatest;
 }

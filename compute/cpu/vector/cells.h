@@ -4,8 +4,7 @@
 #include "compute/cpu/isa.h"
 #include "compute/ops/nn/recurrent.h"
 
-/* Rows of the tensors that compute/ops/nn/recurrent.h describes. A cell's are NULL if it has none.
- */
+/* Rows of the tensors of compute/ops/nn/recurrent.h. Only an LSTM has a `cell_before`. */
 typedef struct {
     td_cell cell;
     int64_t size;
@@ -15,8 +14,8 @@ typedef struct {
 
 typedef struct {
     const float *given_hidden, *given_cell; /* from outside the layer; `given_cell` may be NULL */
-    /* In: what later steps add to that. Out: the gradients of the states before the step, less
-     * what passes through `recurrent`. */
+    /* On entry, the gradients that later steps pass back to this step's states. On return, those of
+     * the states before the step, except for the part that passes through `recurrent`. */
     float *hidden, *cell;
     float *projected, *recurrent; /* out; they may be the same unless it is a GRU */
 } td_cell_gradients;

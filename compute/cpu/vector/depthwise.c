@@ -1,3 +1,9 @@
+/* A vector holds neighbouring channels of one pixel, so a depthwise convolution is an element-wise
+ * multiply-add for each tap. A row of outputs is taken in runs of RUN pixels by one panel of
+ * channels, whose sums stay in registers. A pixel with much padding under it is taken alone.
+ *
+ * The loops are written once, as inline functions of a `specialization` whose fields are constants.
+ * DEFINE_ROW makes a copy of them for each common kernel size, stride and group width. */
 #include "compute/cpu/vector/depthwise.h"
 
 #include "compute/cpu/vector/finish.h"
@@ -20,7 +26,8 @@ typedef struct {
     td_epilogue epilogue;
 } row;
 
-/* Some adjacent outputs. Of the steps along the line from `start` on, those `inside` are input. */
+/* Some adjacent outputs, from offset `y` on. Their windows begin at pixel `start` of the line, and
+ * the steps from there that are not in the padding are those `inside`. */
 typedef struct {
     int64_t y, start;
     td_interval inside;
@@ -31,9 +38,9 @@ typedef struct {
 typedef struct {
     int pixels, kernel, stride, group;
     int vectors, lanes;
-} form;
+} specialization;
 
-TD_INLINE void add_sliding(form f, td_vec *sums, const row *r, run at, const float *x,
+TD_INLINE void add_sliding(specialization f, td_vec *sums, const row *r, run at, const float *x,
                            const float *filter) {
     TD_UNROLL
     for (int64_t v = 0; v < f.vectors; v++) {
@@ -60,8 +67,9 @@ TD_INLINE void add_sliding(form f, td_vec *sums, const row *r, run at, const flo
     }
 }
 
-/* For each lane of vector `v` of a panel, that member of its group. */
-TD_INLINE td_vec load_members(form f, const float *panel, int64_t v, int member) {
+/* Each lane of vector `v` of a panel is an output channel. This loads, for each, the input channel
+ * that is number `member` in its group. */
+TD_INLINE td_vec load_members(specialization f, const float *panel, int64_t v, int member) {
     if (f.group >= TD_LANES)
         return td_vec_splat(panel[(v * TD_LANES / f.group * f.group) + member]);
     td_vec all = td_vec_load_lanes(panel + (v * TD_LANES), f.lanes);
@@ -70,7 +78,7 @@ TD_INLINE td_vec load_members(form f, const float *panel, int64_t v, int member)
 #undef MEMBER
 }
 
-TD_INLINE void add_taps(form f, td_vec *sums, const row *r, run at, const float *x,
+TD_INLINE void add_taps(specialization f, td_vec *sums, const row *r, run at, const float *x,
                         const float *filter) {
     for (int64_t tap = at.inside.first; tap < at.inside.end; tap++) {
         TD_UNROLL
@@ -89,7 +97,7 @@ TD_INLINE void add_taps(form f, td_vec *sums, const row *r, run at, const float 
 }
 
 /* Some vectors of channels, all in one panel. */
-TD_INLINE void convolve_channels(form f, const row *r, run at, int64_t channel,
+TD_INLINE void convolve_channels(specialization f, const row *r, run at, int64_t channel,
                                  const float *filter) {
     td_vec sums[SUMS];
     TD_UNROLL
@@ -116,7 +124,7 @@ TD_INLINE void convolve_channels(form f, const row *r, run at, int64_t channel,
     }
 }
 
-TD_INLINE void convolve_run(form f, const row *r, run at) {
+TD_INLINE void convolve_run(specialization f, const row *r, run at) {
     f.vectors = PANEL_VECTORS;
     f.lanes = TD_LANES;
     int64_t channel = 0;
@@ -135,18 +143,18 @@ __attribute__((noinline)) static void convolve_one(const row *r, int64_t output,
     td_interval taps = td_steps_within(start, r->axis->dilation, r->axis->kernel, r->axis->input);
     run at = {y, start, taps};
     if (r->group == 1)
-        convolve_run((form){.pixels = 1, .group = 1}, r, at);
+        convolve_run((specialization){.pixels = 1, .group = 1}, r, at);
     else if (r->group == 4)
-        convolve_run((form){.pixels = 1, .group = 4}, r, at);
+        convolve_run((specialization){.pixels = 1, .group = 4}, r, at);
     else
-        convolve_run((form){.pixels = 1, .group = 8}, r, at);
+        convolve_run((specialization){.pixels = 1, .group = 8}, r, at);
 }
 
-/* In runs of RUN outputs wherever those have little enough padding. The last one may go over some
- * outputs again. */
+/* Takes runs of RUN outputs wherever those have little enough padding, and single outputs
+ * elsewhere. The last run may overlap the one before it. */
 TD_INLINE void convolve_row(int kernel, int stride, int group, const row *shared, int64_t output,
                             int64_t count) {
-    const row r = *shared; /* which stores cannot alias */
+    const row r = *shared; /* a copy, so the compiler knows that no store changes it */
     const td_window_axis axis = *r.axis;
     const int64_t reach = ((RUN - 1) * axis.stride) + td_window_span(&axis), margin = kernel / 2;
     for (int64_t done = 0; done < count;) {
@@ -158,7 +166,7 @@ TD_INLINE void convolve_row(int kernel, int stride, int group, const row *shared
             continue;
         }
         td_interval inside = {kernel ? -start : 0, kernel ? axis.input - start : axis.kernel};
-        convolve_run((form){RUN, kernel, stride, group}, &r,
+        convolve_run((specialization){RUN, kernel, stride, group}, &r,
                      (run){first * r.y_stride, start, inside});
         done = first + RUN;
     }

@@ -6,7 +6,7 @@
 
 #include <math.h>
 
-/* The epilogue of one vector of columns, less any activation but a clip. */
+/* The epilogue of one vector of columns, without its activation unless that is a clip. */
 typedef struct {
     td_vec scale, shift, low, high;
 } td_finish;

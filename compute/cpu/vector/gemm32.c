@@ -1,3 +1,10 @@
+/* The float32 microkernel, and the packing and the epilogue around it.
+ *
+ * run_block takes a few adjacent panels of B and sweeps them down the rows of A, a strip of rows at
+ * a time. A strip's sums stay in registers through the whole depth: each step loads one row of the
+ * panels, and multiplies it by one element from each row of A. The microkernel is one inline
+ * function, run_strip, of which there is a copy for each number of rows and of panels that fits in
+ * the registers. During a sweep, the panels of the next one are prefetched. */
 #include "compute/cpu/vector/gemm32.h"
 
 #include "compute/core/rounding.h"
@@ -7,8 +14,8 @@
 enum {
     PANEL_VECTORS = TD_PANEL_WIDTH / TD_LANES,
     /* Three quarters of the registers hold sums, and the rest feed them. */
-    TILE_VECTORS = TD_VEC_REGISTERS * 3 / 4,
-    TILE_ROWS = TD_MIN(6, TILE_VECTORS / PANEL_VECTORS),
+    SUM_VECTORS = TD_VEC_REGISTERS * 3 / 4,
+    STRIP_ROWS = TD_MIN(6, SUM_VECTORS / PANEL_VECTORS),
     MOST_PANELS = 4,
     CHAINS = 4,
     CACHE_LINE = 64,
@@ -51,7 +58,7 @@ TD_INLINE td_vec activate(td_activation_kind kind, td_activation activation, td_
     return x;
 }
 
-/* The formulas are long chains, so the vectors of a few rows go through them side by side. */
+/* Each step of an activation waits for the one before, so a few rows go through it side by side. */
 TD_INLINE void activate_rows(td_activation_kind kind, td_activation activation, float *c,
                              int64_t stride, int rows, int64_t columns) {
     for (float *at = c; at < c + columns; at += TD_PANEL_WIDTH) {
@@ -195,7 +202,7 @@ static void add_dots(float *sums, const float *x, const float *y, int64_t stride
 
 /* ---- The microkernel ---- */
 
-/* The way of a few adjacent panels down the rows of A, a strip of rows at a time. */
+/* The progress of a few adjacent panels down the rows of A. */
 typedef struct {
     const td_gemm_block *block;
     int64_t column, row;
@@ -207,13 +214,13 @@ typedef struct {
     int64_t run_length; /* steps in depth between prefetches */
 } sweep;
 
-typedef td_vec tile[TILE_ROWS][MOST_PANELS * PANEL_VECTORS];
+typedef td_vec strip_sums[STRIP_ROWS][MOST_PANELS * PANEL_VECTORS];
 
 // clang-format off
 #define EACH_ROW(i) TD_UNROLL for (int i = 0; i < rows; i++)
 #define EACH_VECTOR(v) TD_UNROLL for (int64_t v = 0; v < (int64_t)panels * PANEL_VECTORS; v++)
 
-/* Does `action` for each of the tile's sums, with `at` its place in a matrix. */
+/* Does `action` for each of the strip's sums, with `at` its place in a matrix. */
 #define ACROSS(at, first, stride, action)                                                          \
     do {                                                                                           \
         __auto_type row_ = (first);                                                                \
@@ -237,10 +244,11 @@ TD_INLINE void fetch_ahead(int panels, int64_t steps, sweep *s) {
     s->ahead = end;
 }
 
-/* A core that another thread shares issues instructions at half its rate, and that then bounds the
- * inner loop. So it holds nothing but loads and multiply-adds, and prefetches come between runs. */
-TD_INLINE void multiply(int rows, int panels, tile sums, const float *const *a, int64_t a_step,
-                        const float *b, sweep *s) {
+/* A core that runs two hardware threads issues each one's instructions at half the rate, and that
+ * rate then limits the inner loop. So the loop has only loads and multiply-adds, and prefetches
+ * come between runs of it. */
+TD_INLINE void multiply(int rows, int panels, strip_sums sums, const float *const *a,
+                        int64_t a_step, const float *b, sweep *s) {
     const int64_t b_step = s->b_row_stride, panel_stride = s->block->b_panel_stride;
     for (int64_t left = s->block->depth, k = 0; left > 0;) {
         int64_t steps = TD_MIN(left, s->run_length);
@@ -263,17 +271,17 @@ TD_INLINE void multiply(int rows, int panels, tile sums, const float *const *a, 
     }
 }
 
-/* Makes the compiler read everything again. Addresses that it worked out ahead would take the
- * registers that the inner loop needs, and more time than they save. */
+/* A barrier that makes the compiler load its addresses again. It would otherwise compute them
+ * before the inner loop, and keep them in registers that the loop needs. */
 TD_INLINE void forget_addresses(void) {
     __asm__ volatile("" ::: "memory");
 }
 
-TD_INLINE void multiply_strip(int rows, int panels, tile sums, sweep *s) {
+TD_INLINE void multiply_strip(int rows, int panels, strip_sums sums, sweep *s) {
     int64_t segment = 0;
     do {
         const td_gemm_block *block = s->block;
-        const float *a[TILE_ROWS], *b = s->b;
+        const float *a[STRIP_ROWS], *b = s->b;
         int64_t a_step = 1;
         if (block->a_rows) {
             EACH_ROW(i) {
@@ -306,8 +314,9 @@ TD_INLINE const float *residuals(const sweep *s) {
     return e->residual + (s->row * e->residual_stride) + s->column;
 }
 
-/* Rows of C and of the residual lie too far apart for the hardware to see them coming. */
-TD_INLINE void start_strip(int rows, int panels, tile sums, const sweep *s) {
+/* Rows of C and of the residual lie too far apart for the hardware's prefetcher, so they are
+ * prefetched here, while the sums are computed. */
+TD_INLINE void start_strip(int rows, int panels, strip_sums sums, const sweep *s) {
     const td_gemm_block *block = s->block;
     if (block->accumulate)
         ACROSS(at, results(s), block->c_row_stride, sums[i][v] = td_vec_load(at));
@@ -318,8 +327,9 @@ TD_INLINE void start_strip(int rows, int panels, tile sums, const sweep *s) {
         ACROSS(at, residuals(s), block->epilogue.residual_stride, prefetch_line(at, v));
 }
 
-/* With all of the epilogue that is cheap enough to repeat in each copy of the microkernel. */
-TD_INLINE void finish_strip(int rows, int panels, tile sums, sweep *s) {
+/* Applies the epilogue and stores the sums. Activations other than a clip are too long to repeat in
+ * each copy of the microkernel, so run_block applies those afterwards. */
+TD_INLINE void finish_strip(int rows, int panels, strip_sums sums, sweep *s) {
     const td_epilogue *e = &s->block->epilogue;
     if (e->scale)
         ACROSS(at, e->scale + s->column, 0, sums[i][v] = scaled(sums[i][v], td_vec_load(at)));
@@ -338,7 +348,7 @@ TD_INLINE void finish_strip(int rows, int panels, tile sums, sweep *s) {
 }
 
 TD_INLINE void run_strip(int rows, int panels, sweep *s) {
-    tile sums;
+    strip_sums sums;
     start_strip(rows, panels, sums, s);
     multiply_strip(rows, panels, sums, s);
     finish_strip(rows, panels, sums, s);
@@ -346,11 +356,11 @@ TD_INLINE void run_strip(int rows, int panels, sweep *s) {
 
 /* Few rows take several panels at once, so that enough sums are in flight. */
 #define FITS(rows, panels)                                                                         \
-    ((rows) <= TILE_ROWS &&                                                                        \
+    ((rows) <= STRIP_ROWS &&                                                                       \
      ((panels) == 1 || ((rows) + ((rows) > 1)) * (panels)*PANEL_VECTORS < TD_VEC_REGISTERS))
 
 #define EACH_WIDTH(X, rows) X(rows, 1) X(rows, 2) X(rows, 4)
-#define EACH_TILE(X)                                                                               \
+#define EACH_STRIP_SIZE(X)                                                                         \
     EACH_WIDTH(X, 1)                                                                               \
     EACH_WIDTH(X, 2) EACH_WIDTH(X, 3) EACH_WIDTH(X, 4) EACH_WIDTH(X, 5) EACH_WIDTH(X, 6)
 
@@ -359,33 +369,34 @@ TD_INLINE void run_strip(int rows, int panels, sweep *s) {
         if (FITS(rows, panels))                                                                    \
             run_strip(rows, panels, s);                                                            \
     }
-EACH_TILE(DEFINE)
+EACH_STRIP_SIZE(DEFINE)
 #undef DEFINE
 
 static void (*const microkernels[][MOST_PANELS + 1])(sweep *s) = {
 #define ROW(rows, panels) [rows][panels] = strip_##rows##_by_##panels,
-    EACH_TILE(ROW)
+    EACH_STRIP_SIZE(ROW)
 #undef ROW
 };
 
 static int panels_for(int64_t rows, int64_t columns) {
     int panels = MOST_PANELS;
     while (panels > 1 &&
-           (!FITS(TD_MIN(rows, TILE_ROWS), panels) || (int64_t)panels * TD_PANEL_WIDTH > columns))
+           (!FITS(TD_MIN(rows, STRIP_ROWS), panels) || (int64_t)panels * TD_PANEL_WIDTH > columns))
         panels /= 2;
     return panels;
 }
 
-/* A last strip of a row or two would wait on its own sums, so it shares with the one before. */
+/* A last strip of a row or two has too few sums to hide the latency of a multiply-add, so it and
+ * the strip before it share their rows evenly. */
 static void sweep_rows(sweep *s, int panels) {
-    int64_t strips = s->block->rows / TILE_ROWS, rest = s->block->rows % TILE_ROWS;
-    bool shares = strips > 0 && rest > 0 && rest <= TILE_ROWS / 3;
+    int64_t strips = s->block->rows / STRIP_ROWS, rest = s->block->rows % STRIP_ROWS;
+    bool shares = strips > 0 && rest > 0 && rest <= STRIP_ROWS / 3;
     for (int64_t strip = shares; strip < strips; strip++)
-        microkernels[TILE_ROWS][panels](s);
+        microkernels[STRIP_ROWS][panels](s);
     if (shares) {
-        int64_t half = (TILE_ROWS + rest) / 2;
+        int64_t half = (STRIP_ROWS + rest) / 2;
         microkernels[half][panels](s);
-        rest += TILE_ROWS - half;
+        rest += STRIP_ROWS - half;
     }
     if (rest)
         microkernels[rest][panels](s);
@@ -393,7 +404,7 @@ static void sweep_rows(sweep *s, int panels) {
 
 /* A panel that C has only part of is computed whole, on the stack. */
 static void sweep_edge(sweep s) {
-    enum { ROWS = 8 * TILE_ROWS };
+    enum { ROWS = 8 * STRIP_ROWS };
     _Alignas(CACHE_LINE) float sums[ROWS * TD_PANEL_WIDTH] = {0};
     const td_gemm_block *block = s.block;
     const int64_t column = s.column, width = block->columns - column;
@@ -420,7 +431,7 @@ static void sweep_edge(sweep s) {
 }
 
 static void run_block(const td_gemm_block *block) {
-    const int64_t strips = td_divide_up(block->rows, TILE_ROWS);
+    const int64_t strips = td_divide_up(block->rows, STRIP_ROWS);
     const td_activation activation = block->epilogue.activation;
     for (int64_t column = 0, width; column < block->columns && strips > 0; column += width) {
         int panels = panels_for(block->rows, block->columns - column);
@@ -448,8 +459,8 @@ static void run_block(const td_gemm_block *block) {
 }
 
 const td_gemm_routines TD_VARIANT(td_gemm_loops) = {
-    .tile_rows = TILE_ROWS,
-    .tile_columns = TD_PANEL_WIDTH * (FITS(TILE_ROWS, MOST_PANELS) ? MOST_PANELS : 1),
+    .strip_rows = STRIP_ROWS,
+    .strip_columns = TD_PANEL_WIDTH * (FITS(STRIP_ROWS, MOST_PANELS) ? MOST_PANELS : 1),
     .run_block = run_block,
     .apply_epilogue = apply_epilogue,
     .pack = pack,

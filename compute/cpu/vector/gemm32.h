@@ -5,7 +5,7 @@
 
 typedef struct {
     /* The sums that the microkernel keeps in registers. Blocks are best cut at multiples. */
-    int tile_rows, tile_columns;
+    int strip_rows, strip_columns;
 
     void (*run_block)(const td_gemm_block *block);
     void (*apply_epilogue)(const td_epilogue *epilogue, float *c, int64_t row_stride, int64_t rows,

@@ -1,6 +1,6 @@
-/* The depth is taken a slice at a time. All of B's slice is packed into panels of TILE_COLUMNS
- * columns, which stay in the second-level cache. A is packed TILE_ROWS rows at a time, and those
- * meet each panel in a tile of C that is summed in registers. Packing pads with zeros, so that one
+/* The depth is taken a slice at a time. All of B's slice is packed into panels of STRIP_COLUMNS
+ * columns, which stay in the second-level cache. A is packed STRIP_ROWS rows at a time, and those
+ * meet each panel in a strip of C that is summed in registers. Packing pads with zeros, so that one
  * microkernel serves every size and every stride. */
 #include "compute/cpu/vector/gemm64.h"
 
@@ -8,15 +8,15 @@
 
 enum {
     LANES = TD_LANES / 2,
-    TILE_VECTORS = 2,
-    TILE_COLUMNS = TILE_VECTORS * LANES,
-    TILE_ROWS = TD_VEC_REGISTERS * 3 / 4 / TILE_VECTORS, /* the other registers hold operands */
+    STRIP_VECTORS = 2,
+    STRIP_COLUMNS = STRIP_VECTORS * LANES,
+    STRIP_ROWS = TD_VEC_REGISTERS * 3 / 4 / STRIP_VECTORS, /* the other registers hold operands */
     SLICE_DEPTH = 256,
-    STRIP_DEPTH = 8, /* B is read this many rows at a time, which the prefetcher can follow */
+    PACKING_DEPTH = 8, /* B is read this many rows at a time, which the prefetcher can follow */
 };
 
-_Static_assert(TD_GEMM64_MAX_COLUMNS % TILE_COLUMNS == 0, "the padding fits");
-_Static_assert(sizeof(double) * SLICE_DEPTH * (TD_GEMM64_MAX_COLUMNS + TILE_ROWS) <=
+_Static_assert(TD_GEMM64_MAX_COLUMNS % STRIP_COLUMNS == 0, "the padding fits");
+_Static_assert(sizeof(double) * SLICE_DEPTH * (TD_GEMM64_MAX_COLUMNS + STRIP_ROWS) <=
                    TD_SCRATCH_BYTES,
                "the packed operands fit");
 
@@ -55,36 +55,36 @@ typedef struct {
     int64_t row_stride;
     int64_t rows, columns; /* those that exist in C */
     bool accumulate;
-} tile;
+} strip;
 
 TD_INLINE void store_row(double *to, const doubles *sums, int64_t columns, bool accumulate) {
-    if (columns == TILE_COLUMNS) {
+    if (columns == STRIP_COLUMNS) {
         doubles *vectors = (doubles *)to;
         TD_UNROLL
-        for (int v = 0; v < TILE_VECTORS; v++)
+        for (int v = 0; v < STRIP_VECTORS; v++)
             vectors[v] = accumulate ? vectors[v] + sums[v] : sums[v];
         return;
     }
-    double row[TILE_COLUMNS];
+    double row[STRIP_COLUMNS];
     TD_UNROLL
-    for (int v = 0; v < TILE_VECTORS; v++)
+    for (int v = 0; v < STRIP_VECTORS; v++)
         ((doubles *)row)[v] = sums[v];
     for (int64_t column = 0; column < columns; column++)
         to[column] = accumulate ? to[column] + row[column] : row[column];
 }
 
-static void multiply_tile(const double *a, const doubles *b, int64_t depth, tile to) {
-    doubles sums[TILE_ROWS][TILE_VECTORS] = {0};
-    for (int64_t k = 0; k < depth; k++, a += TILE_ROWS, b += TILE_VECTORS) {
+static void multiply_strip(const double *a, const doubles *b, int64_t depth, strip to) {
+    doubles sums[STRIP_ROWS][STRIP_VECTORS] = {0};
+    for (int64_t k = 0; k < depth; k++, a += STRIP_ROWS, b += STRIP_VECTORS) {
         TD_UNROLL
-        for (int row = 0; row < TILE_ROWS; row++) {
+        for (int row = 0; row < STRIP_ROWS; row++) {
             TD_UNROLL
-            for (int v = 0; v < TILE_VECTORS; v++)
+            for (int v = 0; v < STRIP_VECTORS; v++)
                 sums[row][v] = multiply_add(a[row], b[v], sums[row][v]);
         }
     }
     TD_UNROLL
-    for (int row = 0; row < TILE_ROWS; row++)
+    for (int row = 0; row < STRIP_ROWS; row++)
         if (row < to.rows)
             store_row(to.c + (row * to.row_stride), sums[row], to.columns, to.accumulate);
 }
@@ -94,26 +94,26 @@ static void multiply_slice(const td_gemm64_block *block, int64_t first, double *
     const double *a = block->a + (first * block->a_depth_stride);
     const double *b = block->b + (first * block->b_depth_stride);
     double *packed_a = scratch;
-    double *packed_b = scratch + ((size_t)SLICE_DEPTH * TILE_ROWS);
+    double *packed_b = scratch + ((size_t)SLICE_DEPTH * STRIP_ROWS);
 
-    for (int64_t k = 0; k < depth; k += STRIP_DEPTH)
-        for (int64_t column = 0; column < block->columns; column += TILE_COLUMNS)
-            pack(packed_b + (column * depth) + (k * TILE_COLUMNS), TILE_COLUMNS,
+    for (int64_t k = 0; k < depth; k += PACKING_DEPTH)
+        for (int64_t column = 0; column < block->columns; column += STRIP_COLUMNS)
+            pack(packed_b + (column * depth) + (k * STRIP_COLUMNS), STRIP_COLUMNS,
                  b + (column * block->b_column_stride) + (k * block->b_depth_stride),
-                 TD_MIN(TILE_COLUMNS, block->columns - column), block->b_column_stride,
-                 TD_MIN(STRIP_DEPTH, depth - k), block->b_depth_stride);
+                 TD_MIN(STRIP_COLUMNS, block->columns - column), block->b_column_stride,
+                 TD_MIN(PACKING_DEPTH, depth - k), block->b_depth_stride);
 
-    for (int64_t row = 0; row < block->rows; row += TILE_ROWS) {
-        int64_t rows = TD_MIN(TILE_ROWS, block->rows - row);
-        pack(packed_a, TILE_ROWS, a + (row * block->a_row_stride), rows, block->a_row_stride, depth,
-             block->a_depth_stride);
-        for (int64_t column = 0; column < block->columns; column += TILE_COLUMNS)
-            multiply_tile(packed_a, (const doubles *)(packed_b + (column * depth)), depth,
-                          (tile){.c = block->c + (row * block->c_row_stride) + column,
-                                 .row_stride = block->c_row_stride,
-                                 .rows = rows,
-                                 .columns = TD_MIN(TILE_COLUMNS, block->columns - column),
-                                 .accumulate = block->accumulate || first > 0});
+    for (int64_t row = 0; row < block->rows; row += STRIP_ROWS) {
+        int64_t rows = TD_MIN(STRIP_ROWS, block->rows - row);
+        pack(packed_a, STRIP_ROWS, a + (row * block->a_row_stride), rows, block->a_row_stride,
+             depth, block->a_depth_stride);
+        for (int64_t column = 0; column < block->columns; column += STRIP_COLUMNS)
+            multiply_strip(packed_a, (const doubles *)(packed_b + (column * depth)), depth,
+                           (strip){.c = block->c + (row * block->c_row_stride) + column,
+                                   .row_stride = block->c_row_stride,
+                                   .rows = rows,
+                                   .columns = TD_MIN(STRIP_COLUMNS, block->columns - column),
+                                   .accumulate = block->accumulate || first > 0});
     }
 }
 

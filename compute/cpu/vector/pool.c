@@ -1,3 +1,5 @@
+/* A vector holds neighbouring channels of one pixel. visit_windows walks over the outputs and their
+ * channels, and is inlined into each routine together with what that routine does to one window. */
 #include "compute/cpu/vector/pool.h"
 
 #include "compute/cpu/vector/vector.h"
@@ -65,7 +67,8 @@ TD_INLINE void take_max(const td_pooling *pooling, const site *at, width w) {
     }
 }
 
-/* The winners' numbers travel as the bits of floats. */
+/* A winner is the pixel with a window's largest value. Its int32 number is kept in a float's bits.
+ */
 TD_INLINE td_vec number_of(int64_t pixel) {
     return (td_vec)((td_ivec){0} + (int32_t)pixel);
 }
@@ -161,7 +164,7 @@ typedef void window_function(const td_pooling *pooling, const site *at, width w)
 
 TD_INLINE void visit_windows(const td_pooling *shared, int64_t first, int64_t end,
                              td_interval owned, window_function *visit) {
-    const td_pooling pooling = *shared; /* which stores cannot alias */
+    const td_pooling pooling = *shared; /* a copy, so the compiler knows that no store changes it */
     const td_window *window = &shared->window;
     int64_t channels = pooling.channels, inputs = td_window_inputs(window);
     td_pixel pixel = td_pixel_at(window, first);

@@ -10,7 +10,9 @@ typedef struct {
     td_divisor divisor;
     const void *x, *y_gradient; /* whichever the op has */
     void *result, *winners;
-    bool adds; /* to the input's gradient, since some pixels are in two windows or in none */
+    /* Some pixels are in two windows or in none, so the input's gradient is cleared and then added
+     * to, rather than just stored. */
+    bool adds;
 } td_pooling;
 
 typedef void td_pool_routine(const td_pooling *pooling, int64_t first, int64_t end);

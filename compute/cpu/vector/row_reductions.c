@@ -89,7 +89,7 @@ static void reduce_rows(td_reduction kind, float *y, const float *x, int64_t row
     SPECIALIZE(fold_rows, kind, y, x, rows, columns, stride);
 }
 
-/* It may miss a NaN, which the exponentials then find. */
+/* The row's largest element. This may miss a NaN, but the exponentials then carry that NaN on. */
 TD_INLINE float top_of(const float *x, int64_t length) {
     totals t = start_totals(-INFINITY);
     TD_EACH_VECTOR(length,

@@ -14,8 +14,8 @@ typedef struct {
 } td_norm_gradient_row;
 
 typedef struct {
-    /* Both take a sum for a mean. The first folds a line of any length. The second folds any number
-     * of rows, `stride` apart, of at most TD_REDUCE_COLUMNS elements. */
+    /* For a mean, both give the sum. The first folds a line of any length. The second folds any
+     * number of rows, `stride` apart, of at most TD_REDUCE_COLUMNS elements. */
     float (*reduce_line)(td_reduction kind, const float *x, int64_t length);
     void (*reduce_rows)(td_reduction kind, float *y, const float *x, int64_t rows, int64_t columns,
                         int64_t stride);

@@ -270,7 +270,7 @@ TD_INLINE float td_vec_sum_lanes(td_vec v) {
     return v[0];
 }
 
-/* It may or may not notice a NaN. */
+/* If a lane is NaN, the result may or may not be. */
 TD_INLINE float td_vec_max_lanes(td_vec v) {
     if (TD_LANES > 8)
         v = td_vec_max(v, TD_VEC_SWAP(v, 8));

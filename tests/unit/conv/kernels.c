@@ -15,6 +15,7 @@ static td_builder builder;
 static td_tensor *made[4096];
 static size_t made_count;
 
+/* The linker sends the kernels' calls of td_job_isa here, so that the tests choose the variant. */
 td_isa __wrap_td_job_isa(const td_job *asking) { // NOLINT(bugprone-reserved-identifier)
     (void)asking;
     return TD_MIN(isa, td_isa_best());
@@ -45,7 +46,7 @@ static td_tensor **next_tensor(void) {
     return &made[made_count++];
 }
 
-/* In eighths, so that pools meet ties. */
+/* Multiples of an eighth, so that a pool's window often has two largest elements. */
 static td_tensor *noise(td_shape shape) {
     static uint32_t state = 1;
     td_tensor **tensor = next_tensor();
@@ -311,8 +312,8 @@ static void check_pool(const char *op, const char *gradient_op, const td_attr *o
     size_t count = others ? 1 : 2;
     td_tensor *y = RUN(op, attrs, wide(x));
     td_tensor *gradient = run(gradient_op, attrs, (td_tensor *[]){wide(given), wide(x)}, count);
-    /* Both variants share out their work alike, so a window missed or met twice would not differ.
-     */
+    /* The tuned and the reference kernel cut their work the same way, so both could miss a window
+     * or visit it twice and still agree. This identity would then fail. */
     cr_assert_float_eq(dot(y, given), dot(x, gradient), 1e-6, "row %zu", row);
     EACH_ISA {
         expect_close(RUN(op, attrs, x), y, row);

@@ -11,7 +11,7 @@
 #define EACH(name, ...)                                                                            \
     for (int64_t name##s[] = {__VA_ARGS__, -1}, *name = name##s; *name >= 0; name++)
 
-typedef enum { ROW_MAJOR, TRANSPOSED, SPREAD, PACKED } storage;
+typedef enum { ROW_MAJOR, TRANSPOSED, SPREAD, PACKED } arrangement;
 
 typedef struct {
     td_gemm gemm, plain; /* the second never has a packed B */
@@ -28,19 +28,28 @@ static float *noise(problem *p, int64_t count) {
         state = (state * 1664525) + 1013904223;
         data[i] = ((float)(state >> 8) / (1 << 23)) - 1;
     }
-    return p->blocks[p->block_count++] = data;
+    p->blocks[p->block_count++] = data;
+    return data;
 }
 
-static const float *matrix(problem *p, storage how, int64_t rows, int64_t columns,
+static const float *matrix(problem *p, arrangement how, int64_t rows, int64_t columns,
                            int64_t *row_stride, int64_t *column_stride) {
-    *column_stride = how == TRANSPOSED ? rows : how == SPREAD ? 3 : 1;
-    *row_stride = how == TRANSPOSED ? 1 : (*column_stride * columns) + (how == SPREAD);
+    if (how == TRANSPOSED) {
+        *column_stride = rows;
+        *row_stride = 1;
+    } else if (how == SPREAD) {
+        *column_stride = 3;
+        *row_stride = (3 * columns) + 1;
+    } else {
+        *column_stride = 1;
+        *row_stride = columns;
+    }
     bool empty = rows * columns == 0;
     return noise(p, empty ? 0 : ((rows - 1) * *row_stride) + ((columns - 1) * *column_stride) + 1);
 }
 
-static problem pose(td_isa isa, int64_t rows, int64_t columns, int64_t depth, storage a,
-                    storage b) {
+static problem make_problem(td_isa isa, int64_t rows, int64_t columns, int64_t depth, arrangement a,
+                            arrangement b) {
     problem p = {.gemm = {.rows = rows, .columns = columns, .depth = depth}};
     td_gemm *g = &p.gemm;
     g->a = matrix(&p, a, rows, depth, &g->a_row_stride, &g->a_depth_stride);
@@ -106,14 +115,14 @@ static void check_serial(td_isa isa, problem p) {
     check(isa, &p);
 }
 
-Test(gemm, is_right_below_at_and_above_each_tile_for_every_storage) {
+Test(gemm, is_right_below_at_and_above_each_strip_size_for_every_arrangement) {
     EACH_ISA(isa)
     EACH(m, 1, 2, 3, 4, 5, 6, 7, 8, 9, 12, 13, 19)
     EACH(n, 1, 7, 15, 16, 17, 32, 49, 64, 113)
     EACH(k, 1, 7, 16, 19)
-    for (storage a = 0; a < PACKED; a++)
-        for (storage b = 0; b <= PACKED; b++)
-            check_serial(isa, pose(isa, *m, *n, *k, a, b));
+    for (arrangement a = 0; a < PACKED; a++)
+        for (arrangement b = 0; b <= PACKED; b++)
+            check_serial(isa, make_problem(isa, *m, *n, *k, a, b));
 }
 
 Test(gemm, applies_each_epilogue_once_across_blocks_and_edges) {
@@ -121,8 +130,8 @@ Test(gemm, applies_each_epilogue_once_across_blocks_and_edges) {
     EACH(m, 1, 8, 53)
     EACH(k, 0, 5, 530)
     for (td_activation_kind kind = 0; kind <= TD_ACTIVATE_LEAKY_RELU; kind++) {
-        storage b = *k ? (kind + *m) % (PACKED + 1) : ROW_MAJOR;
-        problem p = pose(isa, *m, 83, *k, ROW_MAJOR, b);
+        arrangement b = *k ? (kind + *m) % (PACKED + 1) : ROW_MAJOR;
+        problem p = make_problem(isa, *m, 83, *k, ROW_MAJOR, b);
         add_epilogue(&p, kind);
         check_serial(isa, p);
     }
@@ -130,9 +139,9 @@ Test(gemm, applies_each_epilogue_once_across_blocks_and_edges) {
 
 Test(gemm, is_right_past_each_cache_block) {
     EACH_ISA(isa)
-    for (storage b = 0; b <= PACKED; b++) {
-        check_serial(isa, pose(isa, 197, 33, 515, b % 2 ? TRANSPOSED : ROW_MAJOR, b));
-        check_serial(isa, pose(isa, 3, 300, 40, ROW_MAJOR, b));
+    for (arrangement b = 0; b <= PACKED; b++) {
+        check_serial(isa, make_problem(isa, 197, 33, 515, b % 2 ? TRANSPOSED : ROW_MAJOR, b));
+        check_serial(isa, make_problem(isa, 3, 300, 40, ROW_MAJOR, b));
     }
 }
 
@@ -152,9 +161,9 @@ Test(gemm, gives_the_same_right_bits_for_any_number_of_threads) {
     static const int64_t sizes[][3] = {{100, 150, 70}, {1, 700, 300},  {700, 1, 300},
                                        {3, 5, 262150}, {70, 40, 1001}, {9, 33, 16500}};
     for (size_t s = 0; s < TD_COUNT_OF(sizes); s++)
-        for (storage b = 0; b <= PACKED; b++) {
+        for (arrangement b = 0; b <= PACKED; b++) {
             td_isa isa = td_isa_chosen();
-            problem p = pose(isa, sizes[s][0], sizes[s][1], sizes[s][2], b % 2, b);
+            problem p = make_problem(isa, sizes[s][0], sizes[s][1], sizes[s][2], b % 2, b);
             if (b >= SPREAD)
                 add_epilogue(&p, TD_ACTIVATE_GELU);
             td_gemm again = p.gemm;

@@ -14,8 +14,8 @@
 #define LONGEST ((4 * TD_MAX_LANES) + 3)
 #define EACH_LENGTH(length) for (int64_t length = 1; length <= LONGEST; length++)
 
-/* The end of a page that the process may not pass, which stops masked accesses too, as a sanitizer
- * does not. It lasts until the test's process ends. */
+/* The end of a page after which any access crashes the process. That catches masked loads and
+ * stores too, which a sanitizer does not. It lasts until the test's process ends. */
 static inline float *fence(void) {
     size_t page = (size_t)sysconf(_SC_PAGESIZE);
     char *pages = mmap(NULL, 2 * page, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);

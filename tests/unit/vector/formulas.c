@@ -7,8 +7,14 @@
 
 static td_formula_run run_of(td_formula formula, const void *a, const void *b, const void *c,
                              void *result, size_t count) {
-    return (td_formula_run){formula,       1,      0.25, {a, SIZE_MAX}, {b, SIZE_MAX},
-                            {c, SIZE_MAX}, result, count};
+    return (td_formula_run){.formula = formula,
+                            .alpha = 1,
+                            .beta = 0.25,
+                            .a = {a, SIZE_MAX},
+                            .b = {b, SIZE_MAX},
+                            .c = {c, SIZE_MAX},
+                            .result = result,
+                            .count = count};
 }
 
 static void expect_as_in_double(td_isa isa, const td_formula_run *run) {

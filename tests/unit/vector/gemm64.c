@@ -59,7 +59,7 @@ static void check(td_isa isa, int64_t rows, int64_t columns, int64_t depth, bool
     free(expected);
 }
 
-Test(gemm64, every_edge_of_a_tile_gives_the_formula_and_writes_nothing_else) {
+Test(gemm64, every_edge_of_a_strip_gives_the_formula_and_writes_nothing_else) {
     EACH_ISA(isa) {
         for (int64_t rows = 1; rows <= 25; rows++)
             for (int64_t columns = 1; columns <= 33; columns++)

@@ -7,11 +7,15 @@
 
 static double fold(td_reduction kind, const float *x, int64_t count, int64_t stride) {
     double total = x[0];
-    for (const float *next = x + stride; --count > 0; next += count > 1 ? stride : 0)
-        total = kind == TD_REDUCE_MAX       ? fmax(total, *next)
-                : kind == TD_REDUCE_MIN     ? fmin(total, *next)
-                : kind == TD_REDUCE_PRODUCT ? total * *next
-                                            : total + *next;
+    for (int64_t i = 1; i < count; i++) {
+        double next = x[i * stride];
+        if (kind == TD_REDUCE_MAX)
+            total = fmax(total, next);
+        else if (kind == TD_REDUCE_MIN)
+            total = fmin(total, next);
+        else
+            total = kind == TD_REDUCE_PRODUCT ? total * next : total + next;
+    }
     return total;
 }
 
