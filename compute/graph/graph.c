@@ -13,14 +13,17 @@ td_node *td_produced_by(const td_value *value, const char *op) {
     return value && value->producer && td_node_is(value->producer, op) ? value->producer : NULL;
 }
 
+const td_slot *td_input_slot(const td_node *node, size_t position) {
+    return &node->op->inputs[td_slot_of(node->op->inputs, node->input_count, position)];
+}
+
 static bool is_static(const td_value *value) {
     return !value || (value->sized && (value->levels == 0 || value->constant));
 }
 
 bool td_node_leaves_open(const td_node *node, size_t position) {
-    const td_slot *slots = node->op->inputs;
-    return node->inputs[position] && !node->inputs[position]->sized &&
-           (slots[td_slot_of(slots, node->input_count, position)].flags & TD_ANY_SIZE);
+    const td_value *input = node->inputs[position];
+    return input && !input->sized && (td_input_slot(node, position)->flags & TD_ANY_SIZE);
 }
 
 bool td_node_is_static(const td_node *node) {

@@ -93,6 +93,14 @@ static inline bool td_is_readable_constant(const td_value *value) {
     return value->constant && td_host_can_read(value->constant);
 }
 
+/* Whether the value is a constant that needs no gradient. */
+static inline bool td_is_fixed(const td_value *value) {
+    return value->constant && !value->traced;
+}
+
+/* The slot of its op that a node's input is in. */
+const td_slot *td_input_slot(const td_node *node, size_t position);
+
 /* A node's operands are its inputs, its captures and its key. */
 static inline size_t td_node_operand_count(const td_node *node) {
     return node->input_count + node->capture_count + node->keyed;

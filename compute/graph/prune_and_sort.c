@@ -1,68 +1,83 @@
-/* Puts a graph's nodes in order, drops the dead ones, and lists each value's uses. */
+/* td_graph_tidy and td_graph_sort. Tidying has five parts, each linear in the graph's size:
+ *
+ * 1. Nodes that an earlier tidy dropped are listed again if something has come to read them.
+ * 2. A walk back from the outputs, updates and effects marks the live nodes. It also points each
+ *    operand that it passes at the operand's replacement.
+ * 3. The nodes are queued by `sort_key`.
+ * 4. Each live node of the queue is placed, after any of its producers that are not placed yet.
+ * 5. Each value's uses are listed, in the new order.
+ *
+ * Sorting is the last three, with every node live. Graphs can be very deep, so nothing recurses. */
 #include "compute/graph/graph.h"
 
 #include <string.h>
 
+/* A node is OPEN while its producers are being placed. */
 enum { DEAD, LIVE, OPEN, PLACED };
 
 typedef struct {
     td_node **queue, **stack;
-    size_t *cursor; /* by node id: a count while ranking, then the next operand to visit */
+    size_t *cursor; /* by node id: the next operand to visit; also the counts of queue_by_key */
     uint8_t *state; /* by node id */
+    size_t height;  /* of the stack */
 } workspace;
 
 static td_node *producer_of(const td_value *value) {
     return value ? value->producer : NULL;
 }
 
-static void mark(workspace *work, size_t *height, td_node *node) {
+static void mark(workspace *work, td_node *node) {
     if (node && work->state[node->id] == DEAD) {
         work->state[node->id] = LIVE;
-        work->stack[(*height)++] = node;
+        work->stack[work->height++] = node;
     }
+}
+
+/* Brings the operand up to date, and marks its producer. */
+static void mark_operand(workspace *work, td_value **operand) {
+    *operand = td_value_current(*operand);
+    mark(work, producer_of(*operand));
 }
 
 static void mark_live(td_graph *graph, workspace *work) {
-    size_t height = 0;
     for (size_t i = 0; i < graph->output_count; i++)
-        mark(work, &height, producer_of(graph->outputs[i] = td_value_current(graph->outputs[i])));
-    for (size_t i = 0; i < graph->update_count; i++) {
-        td_update *update = &graph->updates[i];
-        mark(work, &height, producer_of(update->value = td_value_current(update->value)));
-    }
+        mark_operand(work, &graph->outputs[i]);
+    for (size_t i = 0; i < graph->update_count; i++)
+        mark_operand(work, &graph->updates[i].value);
     for (size_t i = 0; i < graph->node_count; i++)
         if (td_node_has_effects(graph->nodes[i]))
-            mark(work, &height, graph->nodes[i]);
-    while (height > 0) {
-        td_node *node = work->stack[--height];
+            mark(work, graph->nodes[i]);
+    while (work->height > 0) {
+        td_node *node = work->stack[--work->height];
         for (size_t i = 0; i < td_node_operand_count(node); i++)
-            mark(work, &height, producer_of(node->inputs[i] = td_value_current(node->inputs[i])));
+            mark_operand(work, &node->inputs[i]);
     }
 }
 
-/* A stable counting sort of all nodes, by `sort_key`, into the queue. */
-static void rank(const td_graph *graph, workspace *work) {
-    size_t count = graph->node_count;
+/* A stable counting sort of all nodes into the queue. Keys past the last place count as that. */
+static void queue_by_key(const td_graph *graph, workspace *work) {
+    size_t count = graph->node_count, *starts = work->cursor;
     for (size_t i = 0; i < count; i++)
-        work->cursor[TD_MIN(graph->nodes[i]->sort_key, count - 1) + 1]++;
+        starts[TD_MIN(graph->nodes[i]->sort_key, count - 1) + 1]++;
     for (size_t i = 0; i < count; i++)
-        work->cursor[i + 1] += work->cursor[i];
-    for (size_t i = 0; i < count; i++)
-        work->queue[work->cursor[TD_MIN(graph->nodes[i]->sort_key, count - 1)]++] = graph->nodes[i];
+        starts[i + 1] += starts[i];
+    for (size_t i = 0; i < count; i++) {
+        size_t key = TD_MIN(graph->nodes[i]->sort_key, count - 1);
+        work->queue[starts[key]++] = graph->nodes[i];
+    }
     memset(work->cursor, 0, count * sizeof *work->cursor);
 }
 
 /* Appends `last` to the graph, after whatever it needs that is not there yet. */
 static td_status place(td_graph *graph, workspace *work, td_node *last, td_error *error) {
-    size_t height = 0;
-    work->stack[height++] = last;
+    work->stack[work->height++] = last;
     work->state[last->id] = OPEN;
-    while (height > 0) {
-        td_node *node = work->stack[height - 1];
+    while (work->height > 0) {
+        td_node *node = work->stack[work->height - 1];
         if (work->cursor[node->id] == td_node_operand_count(node)) {
             work->state[node->id] = PLACED;
             graph->nodes[graph->node_count++] = node;
-            height--;
+            work->height--;
             continue;
         }
         const td_value *operand = node->inputs[work->cursor[node->id]++];
@@ -72,7 +87,7 @@ static td_status place(td_graph *graph, workspace *work, td_node *last, td_error
                            operand->name ? operand->name : needed->op->name);
         if (needed && work->state[needed->id] == LIVE) {
             work->state[needed->id] = OPEN;
-            work->stack[height++] = needed;
+            work->stack[work->height++] = needed;
         }
     }
     return TD_OK;
@@ -87,6 +102,8 @@ static void forget_uses(td_value *const *values, size_t count) {
         }
 }
 
+/* Also renumbers the nodes. Uses are counted first, so that each value can take a stretch of the
+ * pool when its first use is met. */
 static td_status list_uses(td_graph *graph, td_arena *arena, td_error *error) {
     size_t total = 0;
     forget_uses(graph->inputs, graph->input_count);
@@ -99,9 +116,11 @@ static td_status list_uses(td_graph *graph, td_arena *arena, td_error *error) {
         total += td_node_operand_count(node);
     }
     if (total > graph->use_capacity) {
-        if (!(graph->use_pool = td_arena_alloc(arena, total + (total / 4), sizeof(td_use), error)))
+        size_t capacity = total + (total / 4);
+        graph->use_pool = td_arena_alloc(arena, capacity, sizeof(td_use), error);
+        if (!graph->use_pool)
             return TD_RESOURCE_EXHAUSTED;
-        graph->use_capacity = total + (total / 4);
+        graph->use_capacity = capacity;
     }
     for (size_t i = 0; i < graph->node_count; i++)
         for (size_t k = 0; k < td_node_operand_count(graph->nodes[i]); k++)
@@ -111,13 +130,14 @@ static td_status list_uses(td_graph *graph, td_arena *arena, td_error *error) {
     for (size_t i = 0; i < graph->node_count; i++)
         for (size_t k = 0; k < td_node_operand_count(graph->nodes[i]); k++) {
             td_value *value = graph->nodes[i]->inputs[k];
-            if (value && !value->uses) {
+            if (!value)
+                continue;
+            if (!value->uses) {
                 value->uses = unused;
                 unused += value->use_count;
                 value->use_count = 0;
             }
-            if (value)
-                value->uses[value->use_count++] = (td_use){graph->nodes[i], k};
+            value->uses[value->use_count++] = (td_use){graph->nodes[i], k};
         }
     for (size_t i = 0; i < graph->output_count; i++)
         if (graph->outputs[i])
@@ -127,7 +147,6 @@ static td_status list_uses(td_graph *graph, td_arena *arena, td_error *error) {
     return TD_OK;
 }
 
-/* A node that an earlier tidy dropped comes back if something has been made to read it. */
 static bool is_listed(const td_graph *graph, const td_node *node) {
     return node->id < graph->node_count && graph->nodes[node->id] == node;
 }
@@ -152,13 +171,14 @@ static td_status arrange(td_graph *graph, bool keep_all, td_arena *arena, td_err
                                        (2 * sizeof(td_node *)) + sizeof(size_t) + 1, error);
     if (!memory)
         return TD_RESOURCE_EXHAUSTED;
-    workspace work = {memory, memory + count, (size_t *)(memory + (2 * count))};
+    workspace work = {
+        .queue = memory, .stack = memory + count, .cursor = (size_t *)(memory + (2 * count))};
     work.state = (uint8_t *)(work.cursor + count + 1);
     if (keep_all)
         memset(work.state, LIVE, count);
     else
         mark_live(graph, &work);
-    rank(graph, &work);
+    queue_by_key(graph, &work);
     graph->node_count = 0;
     td_status status = TD_OK;
     for (size_t i = 0; i < count && status == TD_OK; i++)

@@ -1,4 +1,7 @@
-/* The builder's lifetime, its failures, and the values that have no producer. */
+/* The builder's lifetime, its failures, and the values that have no producer.
+ *
+ * td_build sets a jump buffer, and td_build_check jumps to it on a failure. Everything that was
+ * made until then is in the arena or on the list of held tensors, so the jump leaks nothing. */
 #include "compute/graph/builder/internal.h"
 
 #include <stdarg.h>
@@ -143,8 +146,8 @@ td_value *td_int_list(td_builder *builder, const int64_t *items, size_t count) {
 }
 
 bool td_is_scalar(const td_value *value, double *scalar) {
-    if (!value || !value->constant || value->traced || !value->sized ||
-        value->placement == TD_ON_DEVICE || td_shape_count(&value->shape) != 1)
+    if (!value || !td_is_fixed(value) || !value->sized || value->placement == TD_ON_DEVICE ||
+        td_shape_count(&value->shape) != 1)
         return false;
     *scalar = td_tensor_double(value->constant, 0);
     return true;

@@ -1,9 +1,24 @@
-/* What happens to an op that is emitted: it is checked, and then expanded, folded or appended. */
+/* What happens to an op that is emitted. A node is made for it, its inputs are checked against the
+ * schema, and its outputs are sized if enough is known. Then the first of these that applies is
+ * done:
+ *
+ * 1. It is expanded, if its op has an expansion and the inputs' types are known. The expansion
+ * emits other ops, which come through here in turn.
+ * 2. It is appended as it is, if only a run can tell its sizes or its inputs' offsets, or if its
+ *    expansion is put off (TD_OP_LATE).
+ * 3. Other ops take its place, if they keep a gradient sparse (row_sparse.c) or are more accurate
+ *    (logarithms.c). This too recurses.
+ * 4. It is folded, if its operands are small constants: a CPU kernel runs it, and its outputs
+ * become constants.
+ * 5. It is appended, sized.
+ *
+ * Only an appended node is part of the graph. The others are left behind in the arena. */
 #include "compute/core/kernel.h"
 #include "compute/core/random_key.h"
 #include "compute/graph/builder/internal.h"
 
 #define MOST_FOLDED_ELEMENTS 4096 /* in any one operand */
+#define OPS_BETWEEN_POLLS 512
 #define MOST_EMITTED (4 * (size_t)TD_MAX_GRAPH_NODES)
 
 td_call td_node_call(td_builder *builder, const td_node *node) {
@@ -34,11 +49,12 @@ td_call td_node_call(td_builder *builder, const td_node *node) {
 }
 
 typedef struct {
-    bool known;  /* each input's type is, and the elements of those in sizing slots */
+    bool known;  /* each input's type is known, and so are the elements of those in sizing slots */
     bool ragged; /* an input has offsets that only a run will tell */
-    bool ready;  /* to be expanded */
+    bool ready;  /* enough is known to run the op's expansion */
 } readiness;
 
+/* Also brings the constants in sizing slots to the host, where shape rules can read them. */
 static readiness inspect(td_builder *builder, td_node *node) {
     bool typed = true, sizing_known = true, ragged = false, waits = false;
     for (size_t i = 0; i < node->input_count; i++) {
@@ -88,7 +104,8 @@ static void size_outputs(td_builder *builder, const td_node *node, td_call *call
     }
 }
 
-/* Offsets are passed on as a run goes, so all that follows a ragged value is sized then too. */
+/* Tells how many ragged levels the first output of a node with a ragged input has. The offsets
+ * themselves are passed on only when the graph runs. */
 static void size_levels(const td_node *node, const td_call *call) {
     td_value *output = node->output_count ? node->outputs[0] : NULL;
     if (!output)
@@ -96,7 +113,8 @@ static void size_levels(const td_node *node, const td_call *call) {
     const td_tensor *source = td_call_kept_rows(call, &output->shape);
     output->levels = source ? source->levels : call->outputs[0]->levels;
     for (size_t i = call->input_count; i-- > 0 && !source;)
-        source = call->inputs[i] && call->inputs[i]->levels ? call->inputs[i] : NULL;
+        if (call->inputs[i] && call->inputs[i]->levels)
+            source = call->inputs[i];
     output->lod = source && output->levels ? source->lod : NULL;
 }
 
@@ -104,7 +122,7 @@ static bool is_small(const td_value *value) {
     return td_shape_count(&value->shape) <= MOST_FOLDED_ELEMENTS;
 }
 
-static bool folds(const td_node *node) {
+static bool can_fold(const td_node *node) {
     if ((node->op->flags & TD_OP_EFFECT) || td_node_is(node, "FromRows"))
         return false;
     bool is_view = (node->op->flags & TD_OP_VIEW) != 0;
@@ -121,6 +139,7 @@ static bool folds(const td_node *node) {
     return true;
 }
 
+/* `kernel` is NULL for a view. */
 static void fold(td_builder *builder, td_node *node, td_call *call, const td_kernel *kernel) {
     td_tensor **results = td_build_alloc(builder, node->output_count, sizeof(td_tensor *));
     td_build_check(builder, kernel ? td_kernel_run_allocating(kernel, call, results)
@@ -140,6 +159,9 @@ static void fold(td_builder *builder, td_node *node, td_call *call, const td_ker
     td_build_check(builder, status);
 }
 
+/* A key comes from the run's random state and an index. The index hashes `key_path`, which tells
+ * where the client's node is in its nest of graphs, and the number of keys that this node has
+ * drawn. */
 td_value *td_random_key(td_builder *builder) {
     td_value *state = builder->random ? builder->random : TD_INT_LIST(builder, 0, 0);
     int64_t index = (int64_t)td_mix(builder->key_path, ++builder->keys_drawn);
@@ -158,7 +180,7 @@ static void append(td_builder *builder, td_node *node) {
 bool td_expand(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *random = builder->random;
     uint64_t key_path = builder->key_path, keys_drawn = builder->keys_drawn;
-    if (node->keyed) {
+    if (node->keyed) { /* The expansion draws from the key that the node was given. */
         builder->random = node->inputs[td_node_operand_count(node) - 1];
         builder->key_path = builder->keys_drawn = 0;
     }
@@ -179,12 +201,12 @@ bool td_expand(td_builder *builder, const td_node *node, td_value **outputs) {
     return !declined;
 }
 
-static void emit_computed(td_builder *builder, td_node *node, td_call *call) {
+static void fold_or_append(td_builder *builder, td_node *node, td_call *call) {
     const td_kernel *kernel = NULL;
     td_target cpu = td_cpu_target(builder->target.variant); /* constants are folded there */
     if (!(node->op->flags & TD_OP_VIEW))
         td_build_check(builder, td_target_choose_kernel(&cpu, call, &kernel));
-    if (folds(node))
+    if (can_fold(node))
         fold(builder, node, call, kernel);
     else
         append(builder, node);
@@ -197,13 +219,13 @@ static td_value *better_form(td_builder *builder, const td_node *node) {
     return td_keep_sparse(builder, node);
 }
 
-/* `node` is a draft with blank outputs. Those are `outputs`, unless other values take their place.
- */
+/* `outputs` gets the node's own outputs, which come here blank, or the values that take their
+ * place. */
 static void emit(td_builder *builder, td_node *node, td_value **outputs) {
     if (++builder->emitted > MOST_EMITTED)
         td_build_fail(builder, TD_RESOURCE_EXHAUSTED,
                       "the graph expands past the limit of %zu nodes", MOST_EMITTED);
-    if (builder->emitted % 512 == 0)
+    if (builder->emitted % OPS_BETWEEN_POLLS == 0)
         td_build_check(builder, td_job_poll(builder->job));
     const td_op *op = node->op;
     readiness state = inspect(builder, node);
@@ -218,20 +240,22 @@ static void emit(td_builder *builder, td_node *node, td_value **outputs) {
     for (size_t i = 0; i < node->output_count; i++)
         outputs[i] = node->outputs[i];
 
-    td_value *other_form = NULL;
     if (op->expand && state.ready && !is_late && td_expand(builder, node, outputs))
         return;
-    if (!sized || state.ragged)
+    if (!sized || state.ragged) {
         append(builder, node);
-    else if ((other_form = better_form(builder, node)))
-        outputs[0] = other_form;
+        return;
+    }
+    td_value *better = better_form(builder, node);
+    if (better)
+        outputs[0] = better;
     else
-        emit_computed(builder, node, &call);
+        fold_or_append(builder, node, &call);
 }
 
 /* A node with room for its operands and a key, and none of its outputs. */
-static td_node *draft(td_builder *builder, const td_op *op, td_value *const *operands, size_t given,
-                      size_t input_count, size_t output_count) {
+static td_node *new_node(td_builder *builder, const td_op *op, td_value *const *operands,
+                         size_t given, size_t input_count, size_t output_count) {
     size_t operand_room = TD_MAX(given, input_count) + 1;
     td_node *node = td_build_alloc(
         builder, 1, sizeof *node + ((operand_room + output_count) * sizeof(td_value *)));
@@ -251,7 +275,8 @@ static td_node *draft(td_builder *builder, const td_op *op, td_value *const *ope
 }
 
 static void add_output(td_builder *builder, td_node *node, size_t position) {
-    td_value *value = node->outputs[position] = td_new_value(builder, NULL);
+    td_value *value = td_new_value(builder, NULL);
+    node->outputs[position] = value;
     value->producer = node;
     value->position = position;
 }
@@ -267,17 +292,21 @@ void td_emit_many(td_builder *builder, const char *name, const td_attr *attrs,
                                              builder->error));
     td_build_check(builder, td_positions_for(op->outputs, "output", output_count, &output_positions,
                                              builder->error));
-    td_node *node = draft(builder, op, inputs, input_count, input_positions, output_positions);
+    td_node *node = new_node(builder, op, inputs, input_count, input_positions, output_positions);
     td_attr *checked = NULL;
     td_build_check(builder, td_attrs_check(op, attrs, &builder->arena, &checked, builder->error));
     node->attrs = checked;
     for (size_t i = 0; i < output_positions; i++)
         if (i < output_count || !(op->outputs[i].flags & TD_OPTIONAL))
             add_output(builder, node, i);
-    td_value *padded[TD_MAX_SLOTS];
-    emit(builder, node, output_positions > output_count ? padded : outputs);
-    for (size_t i = 0; i < output_count && output_positions > output_count; i++)
-        outputs[i] = padded[i];
+    if (output_positions <= output_count) {
+        emit(builder, node, outputs);
+        return;
+    }
+    td_value *all_outputs[TD_MAX_SLOTS]; /* The caller wants only the first ones. */
+    emit(builder, node, all_outputs);
+    for (size_t i = 0; i < output_count; i++)
+        outputs[i] = all_outputs[i];
 }
 
 td_value *td_emit(td_builder *builder, const char *op, const td_attr *attrs,
@@ -300,8 +329,8 @@ void td_emit_again_as(td_builder *builder, const td_node *source, td_value *cons
         builder->origin = source->origin ? source->origin : source;
     builder->blamed = source;
     builder->blamed_inputs = described;
-    td_node *node = draft(builder, source->op, operands, td_node_operand_count(source),
-                          source->input_count, source->output_count);
+    td_node *node = new_node(builder, source->op, operands, td_node_operand_count(source),
+                             source->input_count, source->output_count);
     node->attrs = source->attrs;
     node->capture_count = source->capture_count;
     node->keyed = source->keyed;

@@ -3,6 +3,7 @@
 #include "compute/graph/builder/float16.h"
 #include "compute/graph/builder/internal.h"
 
+/* `operands` is scratch memory, with room for the node's operands and outputs. */
 static void inline_node(td_builder *builder, const td_node *node, td_value **values,
                         td_value **operands) {
     td_value **outputs = operands + td_node_operand_count(node);
@@ -78,7 +79,8 @@ bool td_expand_late(td_builder *builder) {
         for (size_t k = 0; k < node->output_count; k++)
             if (node->outputs[k])
                 td_value_replace(node->outputs[k], outputs[k]);
-        node->expanded = found = true;
+        node->expanded = true;
+        found = true;
     }
     td_builder_emit_for(builder, NULL, NULL);
     return found;

@@ -4,10 +4,6 @@
 #include "compute/core/schema.h"
 #include "compute/graph/builder/driver.h"
 
-static inline const td_slot *td_input_slot(const td_node *node, size_t position) {
-    return &node->op->inputs[td_slot_of(node->op->inputs, node->input_count, position)];
-}
-
 /* A value of that type, or unsized, that is nobody's output or input yet. */
 td_value *td_new_value(td_builder *builder, const td_tensor *type);
 

@@ -1,4 +1,18 @@
-/* Finds a pattern's matches by backtracking outward from its rarest node. */
+/* Finds a pattern's matches in a graph. Here an "id" is the place of a node in the pattern.
+ *
+ * 1. choose_order lists the pattern's nodes. It starts from the op that is rarest in the graph, and
+ *    reaches each further node by an edge from an earlier one.
+ * 2. try_binding and extend backtrack through that list. The candidates for a node are the graph's
+ *    neighbours, along that edge, of what is bound already. A candidate must pass the node's
+ *    predicate, and satisfy every edge whose other end is bound.
+ * 3. is_valid checks a complete binding: nothing outside may use an intermediate, the pattern's own
+ *    condition must hold, and merging the intermediates into one node must not make a cycle.
+ * 4. drop_overlaps sorts the matches by their first op, and keeps each that does not clash with one
+ *    that it has kept before.
+ *
+ * Clients send patterns too, and backtracking can take exponential time. So each loop that a graph
+ * can make long calls `spend`, and the search unwinds once its budget is gone or its job is
+ * stopped. */
 #include "compute/graph/detector/search.h"
 
 #include <stdlib.h>
@@ -9,7 +23,8 @@
 #define STEPS_PER_POLL 16384
 
 typedef struct {
-    size_t first_node, sequence;
+    size_t first_node; /* the lowest id among the graph nodes that it binds */
+    size_t sequence;   /* how many were found before it */
     td_bound *bound;
 } found_match;
 
@@ -24,73 +39,77 @@ typedef struct {
 
     /* The order in which nodes are bound, and the edge that leads to each from an earlier one. */
     int order[TD_PATTERN_NODES], via[TD_PATTERN_NODES];
-    td_bound bound[TD_PATTERN_NODES];
+    td_bound bound[TD_PATTERN_NODES]; /* by id; NULL while it is unbound */
 
     found_match *found;
     size_t found_count;
-    size_t *visited, walks; /* by node id: the last walk that reached it */
+
+    /* For makes_cycle, which allocates them when it first needs them. */
+    size_t walks;
+    size_t *visited; /* for each of the graph's nodes, the last walk that reached it */
     const td_node **stack;
 } search;
 
-static bool is_op(const search *s, int id) {
-    return s->pattern->nodes[id].kind == TD_OP_NODE;
+static bool is_op(const search *state, int id) {
+    return state->pattern->nodes[id].kind == TD_OP_NODE;
 }
 
-static bool is_intermediate(const search *s, int id) {
-    return s->pattern->nodes[id].role == TD_ROLE_INTERMEDIATE;
+static bool is_intermediate(const search *state, int id) {
+    return state->pattern->nodes[id].role == TD_ROLE_INTERMEDIATE;
 }
 
-static bool spend(search *s) {
-    if (s->status != TD_OK || s->steps_left == 0)
+/* Takes one step from the budget. False if the search must end. */
+static bool spend(search *state) {
+    if (state->status != TD_OK || state->steps_left == 0)
         return false;
-    if (--s->steps_left % STEPS_PER_POLL == 0)
-        s->status = td_job_poll(s->job);
+    if (--state->steps_left % STEPS_PER_POLL == 0)
+        state->status = td_job_poll(state->job);
     return true;
 }
 
-static void *allocate(search *s, size_t count, size_t size) {
-    void *memory = td_arena_alloc(s->arena, count, size, &s->job->error);
+static void *allocate(search *state, size_t count, size_t size) {
+    void *memory = td_arena_alloc(state->arena, count, size, &state->job->error);
     if (!memory)
-        s->status = TD_RESOURCE_EXHAUSTED;
+        state->status = TD_RESOURCE_EXHAUSTED;
     return memory;
 }
 
-static size_t candidate_count(const search *s, int id) {
+static size_t candidate_count(const search *state, int id) {
     size_t count = 0;
     for (size_t word = 0; word < TD_OP_SET_WORDS; word++)
-        for (uint64_t ops = s->prepared->ops[id][word] & s->index->present[word]; ops;
+        for (uint64_t ops = state->prepared->ops[id][word] & state->index->present[word]; ops;
              ops &= ops - 1) {
             size_t op = (word * 64) + (size_t)__builtin_ctzll(ops);
-            count += s->index->first[op + 1] - s->index->first[op];
+            count += state->index->first[op + 1] - state->index->first[op];
         }
     return count;
 }
 
 /* False if some op node has no candidate. Edges that lead to few nodes are followed before those
  * from a value to its readers, which may be many. */
-static bool choose_order(search *s) {
+static bool choose_order(search *state) {
     size_t fewest = SIZE_MAX;
-    s->order[0] = 0;
-    for (int id = 0; id < s->prepared->node_count && fewest > 0; id++) {
-        size_t count = is_op(s, id) ? candidate_count(s, id) : SIZE_MAX;
+    state->order[0] = 0;
+    for (int id = 0; id < state->prepared->node_count && fewest > 0; id++) {
+        size_t count = is_op(state, id) ? candidate_count(state, id) : SIZE_MAX;
         if (count < fewest) {
             fewest = count;
-            s->order[0] = id;
+            state->order[0] = id;
         }
     }
-    uint64_t placed = (uint64_t)1 << s->order[0];
-    for (int depth = 1; depth < s->prepared->node_count && fewest > 0; depth++) {
+    uint64_t placed = (uint64_t)1 << state->order[0];
+    for (int depth = 1; depth < state->prepared->node_count && fewest > 0; depth++) {
         bool fans_out = true;
-        for (int i = 0; i < s->prepared->edge_count && fans_out; i++) {
-            td_pattern_edge edge = s->pattern->edges[i];
+        for (int i = 0; i < state->prepared->edge_count && fans_out; i++) {
+            td_pattern_edge edge = state->pattern->edges[i];
             bool forward = (placed >> edge.from) & 1;
             if (forward == ((placed >> edge.to) & 1))
                 continue;
-            s->order[depth] = forward ? edge.to : edge.from;
-            s->via[depth] = i;
-            fans_out = forward && !is_op(s, edge.from);
+            state->order[depth] = forward ? edge.to : edge.from;
+            state->via[depth] = i;
+            fans_out = forward && !is_op(state, edge.from);
         }
-        placed |= (uint64_t)1 << s->order[depth];
+        placed |= (uint64_t)1 << state->order[depth];
     }
     return fewest > 0;
 }
@@ -101,156 +120,178 @@ static bool commutes(const td_node *node) {
 
 /* The first position from `start` on that an edge into `node` may take, or SIZE_MAX. */
 static size_t next_position(const td_node *node, int port, size_t start) {
-    size_t first = port == TD_ANY_PORT || (commutes(node) && port < 2) ? 0 : (size_t)port;
-    size_t end = port == TD_ANY_PORT ? node->input_count : (size_t)TD_MAX(port, commutes(node)) + 1;
+    size_t first = (size_t)port, end = (size_t)port + 1;
+    if (port == TD_ANY_PORT || (commutes(node) && port < 2)) {
+        first = 0;
+        end = node->input_count;
+    }
     start = TD_MAX(start, first);
     return start < TD_MIN(end, node->input_count) ? start : SIZE_MAX;
 }
 
-static size_t position_of(search *s, const td_node *node, int port, const td_value *value) {
+/* The first position that the edge may take at which `node` reads `value`, or SIZE_MAX. */
+static size_t position_of(search *state, const td_node *node, int port, const td_value *value) {
     size_t at = next_position(node, port, 0);
     while (at != SIZE_MAX && node->inputs[at] != value)
-        at = spend(s) ? next_position(node, port, at + 1) : SIZE_MAX;
+        at = spend(state) ? next_position(node, port, at + 1) : SIZE_MAX;
     return at;
 }
 
-static bool edge_holds(search *s, td_pattern_edge edge) {
-    td_bound from = s->bound[edge.from], to = s->bound[edge.to];
+/* True as long as either end is unbound. */
+static bool edge_holds(search *state, td_pattern_edge edge) {
+    td_bound from = state->bound[edge.from], to = state->bound[edge.to];
     if (!from.node || !to.node)
         return true;
-    if (is_op(s, edge.from))
+    if (is_op(state, edge.from))
         return to.value->producer == from.node &&
                (edge.port == TD_ANY_PORT || to.value->position == (size_t)edge.port);
-    return position_of(s, to.node, edge.port, from.value) != SIZE_MAX;
+    return position_of(state, to.node, edge.port, from.value) != SIZE_MAX;
 }
 
 /* Edges into one op need an input each, so `x` can stand for two of them only in Add(x, x). */
-static bool has_enough_inputs(search *s, td_pattern_edge edge) {
-    const td_node *node = s->bound[edge.to].node;
-    const td_value *value = s->bound[edge.from].value;
+static bool has_enough_inputs(search *state, td_pattern_edge edge) {
+    const td_node *node = state->bound[edge.to].node;
+    const td_value *value = state->bound[edge.from].value;
     size_t wanted = 0;
-    for (int i = 0; i < s->prepared->edge_count; i++)
-        wanted += s->pattern->edges[i].to == edge.to &&
-                  s->bound[s->pattern->edges[i].from].value == value;
+    for (int i = 0; i < state->prepared->edge_count; i++)
+        wanted += state->pattern->edges[i].to == edge.to &&
+                  state->bound[state->pattern->edges[i].from].value == value;
     if (wanted == 1)
         return true;
-    for (size_t i = 0; i < node->input_count && wanted > 0 && spend(s); i++)
+    for (size_t i = 0; i < node->input_count && wanted > 0 && spend(state); i++)
         wanted -= node->inputs[i] == value;
     return wanted == 0;
 }
 
-static int binding_of(const search *s, const void *element) {
-    for (int id = 0; id < s->prepared->node_count; id++)
-        if (s->bound[id].node == element)
+/* The id that is bound to that node or value of the graph, or -1. */
+static int binding_of(const search *state, const void *element) {
+    for (int id = 0; id < state->prepared->node_count; id++)
+        if (state->bound[id].node == element)
             return id;
     return -1;
 }
 
-static bool is_used_outside(const search *s, int id) {
-    if (is_op(s, id)) {
-        const td_node *node = s->bound[id].node;
+static bool is_used_outside(const search *state, int id) {
+    if (is_op(state, id)) {
+        const td_node *node = state->bound[id].node;
         for (size_t i = 0; i < node->output_count; i++) {
             const td_value *output = node->outputs[i];
-            if (output && (output->use_count || output->is_output) && binding_of(s, output) < 0)
+            if (output && (output->use_count || output->is_output) && binding_of(state, output) < 0)
                 return true;
         }
         return false;
     }
-    const td_value *value = s->bound[id].value;
+    const td_value *value = state->bound[id].value;
     for (size_t i = 0; i < value->use_count; i++)
-        if (binding_of(s, value->uses[i].node) < 0 ||
+        if (binding_of(state, value->uses[i].node) < 0 ||
             value->uses[i].position >= value->uses[i].node->input_count)
             return true;
     return value->is_output;
 }
 
-static bool will_be_deleted(const search *s, const void *element) {
-    int id = binding_of(s, element);
-    return id >= 0 && is_intermediate(s, id);
+static bool will_be_deleted(const search *state, const void *element) {
+    int id = binding_of(state, element);
+    return id >= 0 && is_intermediate(state, id);
 }
 
-/* Stacks the readers of a value that stay and come before `limit`. True if the path has been
- * outside the intermediates and now meets one. */
-static bool follow(search *s, const td_value *value, bool outside, size_t limit, size_t *height) {
-    bool deleted = will_be_deleted(s, value);
+/* One step of makes_cycle's walk. Stacks the value's readers that are not intermediates, up to the
+ * node id `limit`. `outside` tells that the path has left the intermediates already. True if it
+ * comes back to one. */
+static bool follow(search *state, const td_value *value, bool outside, size_t limit,
+                   size_t *height) {
+    bool deleted = will_be_deleted(state, value);
     if (deleted && outside)
         return true;
-    for (size_t i = 0; i < value->use_count && value->uses[i].node->id <= limit && spend(s); i++) {
+    for (size_t i = 0; i < value->use_count && value->uses[i].node->id <= limit && spend(state);
+         i++) {
         const td_node *reader = value->uses[i].node;
-        if (will_be_deleted(s, reader)) {
+        if (will_be_deleted(state, reader)) {
             if (!deleted)
                 return true;
-        } else if (s->visited[reader->id] != s->walks) {
-            s->visited[reader->id] = s->walks;
-            s->stack[(*height)++] = reader;
+        } else if (state->visited[reader->id] != state->walks) {
+            state->visited[reader->id] = state->walks;
+            state->stack[(*height)++] = reader;
         }
     }
     return false;
 }
 
-static bool follow_outputs(search *s, const td_node *node, bool outside, size_t limit,
+static bool follow_outputs(search *state, const td_node *node, bool outside, size_t limit,
                            size_t *height) {
     for (size_t i = 0; i < node->output_count; i++)
-        if (node->outputs[i] && follow(s, node->outputs[i], outside, limit, height))
+        if (node->outputs[i] && follow(state, node->outputs[i], outside, limit, height))
             return true;
     return false;
 }
 
-/* Whether a path leaves the intermediates and comes back, so that contracting them makes a cycle.
- */
-static bool makes_cycle(search *s) {
+/* Whether a path leaves the intermediates and comes back, so that merging them makes a cycle.
+ * Nodes are sorted, so no path that has passed the last intermediate (`limit`) can come back. */
+static bool makes_cycle(search *state) {
     size_t limit = 0, height = 0, count = 0;
-    for (int id = 0; id < s->prepared->node_count; id++) {
-        const td_node *node = is_op(s, id) ? s->bound[id].node : s->bound[id].value->producer;
-        count += is_intermediate(s, id);
-        if (node && is_intermediate(s, id))
+    for (int id = 0; id < state->prepared->node_count; id++) {
+        const td_node *node =
+            is_op(state, id) ? state->bound[id].node : state->bound[id].value->producer;
+        count += is_intermediate(state, id);
+        if (node && is_intermediate(state, id))
             limit = TD_MAX(limit, node->id);
     }
-    size_t node_count = s->index->graph->node_count;
-    if (count < 2 || (!s->stack && (!(s->visited = allocate(s, node_count, sizeof(size_t))) ||
-                                    !(s->stack = allocate(s, node_count, sizeof(td_node *))))))
+    if (count < 2)
         return false;
-    s->walks++;
-    for (int id = 0; id < s->prepared->node_count; id++)
-        if (is_intermediate(s, id) &&
-            (is_op(s, id) ? follow_outputs(s, s->bound[id].node, false, limit, &height)
-                          : follow(s, s->bound[id].value, false, limit, &height)))
+    if (!state->stack) {
+        state->visited = allocate(state, state->index->graph->node_count, sizeof(size_t));
+        state->stack = allocate(state, state->index->graph->node_count, sizeof(td_node *));
+    }
+    if (!state->visited || !state->stack)
+        return false;
+    state->walks++;
+    for (int id = 0; id < state->prepared->node_count; id++) {
+        if (!is_intermediate(state, id))
+            continue;
+        bool returns = is_op(state, id)
+                           ? follow_outputs(state, state->bound[id].node, false, limit, &height)
+                           : follow(state, state->bound[id].value, false, limit, &height);
+        if (returns)
             return true;
+    }
     while (height > 0) {
-        const td_node *node = s->stack[--height];
-        if (follow_outputs(s, node, true, limit, &height))
+        const td_node *node = state->stack[--height];
+        if (follow_outputs(state, node, true, limit, &height))
             return true;
     }
     return false;
 }
 
-static bool is_valid(search *s) {
-    for (int i = 0; i < s->prepared->edge_count; i++)
-        if (is_op(s, s->pattern->edges[i].to) && !has_enough_inputs(s, s->pattern->edges[i]))
+static bool is_valid(search *state) {
+    for (int i = 0; i < state->prepared->edge_count; i++)
+        if (is_op(state, state->pattern->edges[i].to) &&
+            !has_enough_inputs(state, state->pattern->edges[i]))
             return false;
-    for (int id = 0; id < s->prepared->node_count; id++)
-        if (is_intermediate(s, id) && is_used_outside(s, id))
+    for (int id = 0; id < state->prepared->node_count; id++)
+        if (is_intermediate(state, id) && is_used_outside(state, id))
             return false;
-    return (!s->pattern->accept || s->pattern->accept(s->bound)) && !makes_cycle(s) && spend(s);
+    return (!state->pattern->accept || state->pattern->accept(state->bound)) &&
+           !makes_cycle(state) && spend(state);
 }
 
-static void record(search *s) {
-    if ((s->found_count & (s->found_count - 1)) == 0) { /* It doubles at powers of 2. */
-        found_match *grown = allocate(s, TD_MAX(1, 2 * s->found_count), sizeof *grown);
+static void record(search *state) {
+    if ((state->found_count & (state->found_count - 1)) == 0) { /* It doubles at powers of 2. */
+        found_match *grown = allocate(state, TD_MAX(1, 2 * state->found_count), sizeof *grown);
         if (!grown)
             return;
-        for (size_t i = 0; i < s->found_count; i++)
-            grown[i] = s->found[i];
-        s->found = grown;
+        for (size_t i = 0; i < state->found_count; i++)
+            grown[i] = state->found[i];
+        state->found = grown;
     }
-    found_match match = {SIZE_MAX, s->found_count,
-                         allocate(s, (size_t)s->prepared->node_count, sizeof(td_bound))};
-    for (int id = 0; match.bound && id < s->prepared->node_count; id++) {
-        match.bound[id] = s->bound[id];
-        if (is_op(s, id))
-            match.first_node = TD_MIN(match.first_node, s->bound[id].node->id);
+    found_match match = {
+        .first_node = SIZE_MAX,
+        .sequence = state->found_count,
+        .bound = allocate(state, (size_t)state->prepared->node_count, sizeof(td_bound))};
+    for (int id = 0; match.bound && id < state->prepared->node_count; id++) {
+        match.bound[id] = state->bound[id];
+        if (is_op(state, id))
+            match.first_node = TD_MIN(match.first_node, state->bound[id].node->id);
     }
-    s->found[s->found_count++] = match;
+    state->found[state->found_count++] = match;
 }
 
 /* The answer is kept, since a node with many operands is reached from each of them. */
@@ -262,94 +303,97 @@ static bool is_eligible(const td_node_index *index, const td_node *node) {
     return index->eligibility[node->id] == TD_ELIGIBLE;
 }
 
-static bool may_bind(const search *s, int id, td_bound candidate) {
-    const td_pattern_node *wanted = &s->pattern->nodes[id];
-    if (is_op(s, id)) {
+static bool may_bind(const search *state, int id, td_bound candidate) {
+    const td_pattern_node *wanted = &state->pattern->nodes[id];
+    if (is_op(state, id)) {
         size_t op = candidate.node->op_index;
-        if (!((s->prepared->ops[id][op / 64] >> (op % 64)) & 1) ||
-            !is_eligible(s->index, candidate.node))
+        if (!((state->prepared->ops[id][op / 64] >> (op % 64)) & 1) ||
+            !is_eligible(state->index, candidate.node))
             return false;
     }
-    int other = binding_of(s, candidate.node);
-    if (other >= 0 && (is_op(s, id) || wanted->role != TD_ROLE_INPUT ||
-                       s->pattern->nodes[other].role != TD_ROLE_INPUT))
+    /* Only a value can be bound twice, and only as two inputs. */
+    int other = binding_of(state, candidate.node);
+    if (other >= 0 && (is_op(state, id) || wanted->role != TD_ROLE_INPUT ||
+                       state->pattern->nodes[other].role != TD_ROLE_INPUT))
         return false;
-    return is_op(s, id) ? !wanted->op_is || wanted->op_is(candidate.node, wanted)
-                        : td_pattern_accepts_value(wanted, candidate.value);
+    return is_op(state, id) ? !wanted->op_is || wanted->op_is(candidate.node, wanted)
+                            : td_pattern_accepts_value(wanted, candidate.value);
 }
 
-static void extend(search *s, int depth);
+static void extend(search *state, int depth);
 
-static void try_binding(search *s, int depth, td_bound candidate) {
-    int id = s->order[depth];
-    if (!candidate.node || !spend(s) || !may_bind(s, id, candidate))
+static void try_binding(search *state, int depth, td_bound candidate) {
+    int id = state->order[depth];
+    if (!candidate.node || !spend(state) || !may_bind(state, id, candidate))
         return;
-    s->bound[id] = candidate;
+    state->bound[id] = candidate;
     bool holds = true;
-    for (int i = 0; i < s->prepared->edge_count && holds; i++) {
-        td_pattern_edge edge = s->pattern->edges[i];
-        holds = (edge.from != id && edge.to != id) || edge_holds(s, edge);
+    for (int i = 0; i < state->prepared->edge_count && holds; i++) {
+        td_pattern_edge edge = state->pattern->edges[i];
+        holds = (edge.from != id && edge.to != id) || edge_holds(state, edge);
     }
-    if (holds && depth + 1 < s->prepared->node_count)
-        extend(s, depth + 1);
-    else if (holds && is_valid(s))
-        record(s);
-    s->bound[id].node = NULL;
+    if (holds && depth + 1 < state->prepared->node_count)
+        extend(state, depth + 1);
+    else if (holds && is_valid(state))
+        record(state);
+    state->bound[id].node = NULL;
 }
 
-static void try_inputs(search *s, int depth, const td_node *node, int port) {
+static void try_inputs(search *state, int depth, const td_node *node, int port) {
     /* The way that the pattern is written comes first, so that it wins over its mirror image. */
     size_t written = port >= 0 && (size_t)port < node->input_count ? (size_t)port : SIZE_MAX;
     if (written != SIZE_MAX)
-        try_binding(s, depth, (td_bound){.value = node->inputs[written]});
-    for (size_t at = next_position(node, port, 0); at != SIZE_MAX && spend(s);
+        try_binding(state, depth, (td_bound){.value = node->inputs[written]});
+    for (size_t at = next_position(node, port, 0); at != SIZE_MAX && spend(state);
          at = next_position(node, port, at + 1)) {
         td_value *input = node->inputs[at];
         if (input && (written == SIZE_MAX || input != node->inputs[written]) &&
-            position_of(s, node, port, input) == at)
-            try_binding(s, depth, (td_bound){.value = input});
+            position_of(state, node, port, input) == at)
+            try_binding(state, depth, (td_bound){.value = input});
     }
 }
 
-static void extend(search *s, int depth) {
-    td_pattern_edge edge = s->pattern->edges[s->via[depth]];
-    bool forward = edge.to == s->order[depth];
-    td_bound known = s->bound[forward ? edge.from : edge.to];
-    if (forward && is_op(s, edge.from)) {
+/* Tries each candidate for the node at `depth` in the order: an op's outputs, a value's readers, a
+ * value's producer or an op's inputs, as the edge that leads to it says. */
+static void extend(search *state, int depth) {
+    td_pattern_edge edge = state->pattern->edges[state->via[depth]];
+    bool forward = edge.to == state->order[depth];
+    td_bound known = state->bound[forward ? edge.from : edge.to];
+    if (forward && is_op(state, edge.from)) {
         for (size_t i = 0; i < known.node->output_count; i++)
-            try_binding(s, depth, (td_bound){.value = known.node->outputs[i]});
+            try_binding(state, depth, (td_bound){.value = known.node->outputs[i]});
     } else if (forward) {
         const td_use *uses = known.value->uses;
-        for (size_t i = 0; i < known.value->use_count && spend(s); i++)
+        for (size_t i = 0; i < known.value->use_count && spend(state); i++)
             if (i == 0 || uses[i].node != uses[i - 1].node)
-                try_binding(s, depth, (td_bound){.node = uses[i].node});
-    } else if (is_op(s, edge.from)) {
-        try_binding(s, depth, (td_bound){.node = known.value->producer});
+                try_binding(state, depth, (td_bound){.node = uses[i].node});
+    } else if (is_op(state, edge.from)) {
+        try_binding(state, depth, (td_bound){.node = known.value->producer});
     } else {
-        try_inputs(s, depth, known.node, edge.port);
+        try_inputs(state, depth, known.node, edge.port);
     }
 }
 
 /* Only a pattern of one node starts from a value. */
-static void start_from_values(search *s) {
-    const td_graph *graph = s->index->graph;
+static void start_from_values(search *state) {
+    const td_graph *graph = state->index->graph;
     for (size_t i = 0; i < graph->input_count; i++)
-        try_binding(s, 0, (td_bound){.value = graph->inputs[i]});
-    for (size_t i = 0; i < s->index->variable_count; i++)
-        try_binding(s, 0, (td_bound){.value = s->index->variables[i]});
+        try_binding(state, 0, (td_bound){.value = graph->inputs[i]});
+    for (size_t i = 0; i < state->index->variable_count; i++)
+        try_binding(state, 0, (td_bound){.value = state->index->variables[i]});
     for (size_t i = 0; i < graph->node_count; i++)
         for (size_t k = 0; k < graph->nodes[i]->output_count; k++)
-            try_binding(s, 0, (td_bound){.value = graph->nodes[i]->outputs[k]});
+            try_binding(state, 0, (td_bound){.value = graph->nodes[i]->outputs[k]});
 }
 
-static void start_from_ops(search *s) {
-    const td_node_index *index = s->index;
+static void start_from_ops(search *state) {
+    const td_node_index *index = state->index;
     for (size_t word = 0; word < TD_OP_SET_WORDS; word++)
-        for (uint64_t ops = s->prepared->ops[s->order[0]][word] & index->present[word]; ops;
+        for (uint64_t ops = state->prepared->ops[state->order[0]][word] & index->present[word]; ops;
              ops &= ops - 1) {
             size_t op = (word * 64) + (size_t)__builtin_ctzll(ops);
             for (size_t i = index->first[op]; i < index->first[op + 1]; i++)
-                try_binding(s, 0, (td_bound){.node = index->nodes[i]});
+                try_binding(state, 0, (td_bound){.node = index->nodes[i]});
         }
 }
 
@@ -359,58 +403,66 @@ static int compare_sizes(size_t a, size_t b) {
 
 static int compare_matches(const void *a, const void *b, void *context) {
     const found_match *left = a, *right = b;
-    const search *s = context;
+    const search *state = context;
     int order = compare_sizes(left->first_node, right->first_node);
-    for (int id = 0; id < s->prepared->node_count && order == 0; id++)
-        if (is_op(s, id))
+    for (int id = 0; id < state->prepared->node_count && order == 0; id++)
+        if (is_op(state, id))
             order = compare_sizes(left->bound[id].node->id, right->bound[id].node->id);
     return order ? order : compare_sizes(left->sequence, right->sequence);
 }
 
-static void drop_overlaps(search *s, td_matches *matches) {
+static void drop_overlaps(search *state, td_matches *matches) {
     enum { FREE, SHARED, TAKEN };
-    const td_graph *graph = s->index->graph;
-    size_t width = (size_t)s->prepared->node_count;
-    uint8_t *claims = allocate(s, graph->node_count + graph->value_count, 1);
-    if (!claims || !(matches->bound = allocate(s, s->found_count * width, sizeof(td_bound))))
+    const td_graph *graph = state->index->graph;
+    size_t width = (size_t)state->prepared->node_count;
+    /* On each of the graph's nodes, and then on each of its values. */
+    uint8_t *claims = allocate(state, graph->node_count + graph->value_count, 1);
+    matches->bound = allocate(state, state->found_count * width, sizeof(td_bound));
+    if (!claims || !matches->bound)
         return;
-    qsort_r(s->found, s->found_count, sizeof *s->found, compare_matches, s);
-    for (size_t i = 0; i < s->found_count; i++) {
-        const td_bound *bound = s->found[i].bound;
+    qsort_r(state->found, state->found_count, sizeof *state->found, compare_matches, state);
+    for (size_t i = 0; i < state->found_count; i++) {
+        const td_bound *bound = state->found[i].bound;
         uint8_t *claim[TD_PATTERN_NODES], wanted[TD_PATTERN_NODES];
         bool is_free = true;
         for (size_t id = 0; id < width; id++) {
-            td_role role = s->pattern->nodes[id].role;
+            td_role role = state->pattern->nodes[id].role;
             wanted[id] = role == TD_ROLE_INPUT || role == TD_ROLE_OUTPUT ? SHARED : TAKEN;
-            claim[id] = &claims[is_op(s, (int)id) ? bound[id].node->id
-                                                  : graph->node_count + bound[id].value->id];
+            claim[id] = &claims[is_op(state, (int)id) ? bound[id].node->id
+                                                      : graph->node_count + bound[id].value->id];
             is_free &= *claim[id] == FREE || (*claim[id] == SHARED && wanted[id] == SHARED);
         }
-        for (size_t id = 0; id < width && is_free; id++) {
+        if (!is_free)
+            continue;
+        for (size_t id = 0; id < width; id++) {
             *claim[id] = wanted[id];
             matches->bound[(matches->count * width) + id] = bound[id];
         }
-        matches->count += is_free;
+        matches->count++;
     }
 }
 
 td_status td_search(td_job *job, const td_prepared_pattern *prepared, const td_node_index *index,
                     td_arena *arena, td_matches *matches, bool *exhausted) {
     const td_graph *graph = index->graph;
-    search s = {job,
-                prepared,
-                prepared->pattern,
-                index,
-                arena,
-                .steps_left =
-                    STEPS_AT_LEAST + (STEPS_PER_NODE * (graph->node_count + graph->value_count))};
-    if (choose_order(&s))
-        (is_op(&s, s.order[0]) ? start_from_ops : start_from_values)(&s);
-    *matches = (td_matches){.before_overlaps = s.found_count};
-    if (s.status == TD_OK && s.found_count > 0)
-        drop_overlaps(&s, matches);
-    *exhausted = s.steps_left == 0;
-    return s.status;
+    size_t budget = STEPS_AT_LEAST + (STEPS_PER_NODE * (graph->node_count + graph->value_count));
+    search state = {.job = job,
+                    .prepared = prepared,
+                    .pattern = prepared->pattern,
+                    .index = index,
+                    .arena = arena,
+                    .steps_left = budget};
+    if (choose_order(&state)) {
+        if (is_op(&state, state.order[0]))
+            start_from_ops(&state);
+        else
+            start_from_values(&state);
+    }
+    *matches = (td_matches){.before_overlaps = state.found_count};
+    if (state.status == TD_OK && state.found_count > 0)
+        drop_overlaps(&state, matches);
+    *exhausted = state.steps_left == 0;
+    return state.status;
 }
 
 td_status td_pattern_match(td_job *job, const td_pattern *pattern, const td_loaded_graph *graph,

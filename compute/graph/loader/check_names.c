@@ -86,8 +86,11 @@ td_status td_order_names(const td_slot *slots, const char *side, td_operand_name
         TD_TRY(count_by_slot(slots, side, given, counts, error));
         count = (size_t)td_slot_count(slots) + (variadic < 0 ? 0 : counts[variadic] - 1);
     }
-    while (!given.slots && variadic < 0 && count > 0 && !given.names[count - 1][0])
-        count = --given.count;
+    if (!given.slots && variadic < 0) { /* Empty names at the end count as not given. */
+        while (given.count > 0 && !given.names[given.count - 1][0])
+            given.count--;
+        count = given.count;
+    }
     TD_TRY(td_positions_for(slots, side, count, &count, error));
     const char **names = td_arena_alloc(arena, count, sizeof(char *), error);
     if (!names)
@@ -96,9 +99,12 @@ td_status td_order_names(const td_slot *slots, const char *side, td_operand_name
         names[i] = "";
     size_t placed[TD_MAX_SLOTS] = {0};
     for (size_t i = 0; i < given.count; i++) {
-        int slot = given.slots ? td_slot_find(slots, given.slots[i]) : -1;
-        names[slot < 0 ? i : td_slot_span(slots, count, slot).first + placed[slot]++] =
-            given.names[i];
+        size_t position = i;
+        if (given.slots) {
+            int slot = td_slot_find(slots, given.slots[i]);
+            position = td_slot_span(slots, count, slot).first + placed[slot]++;
+        }
+        names[position] = given.names[i];
     }
     *ordered = (td_strings){names, count};
     return TD_OK;

@@ -24,8 +24,7 @@ static void mul_gradient(td_builder *b, const td_node *node, td_value *const *dy
 static void div_gradient(td_builder *b, const td_node *node, td_value *const *dy, td_value **dx) {
     td_value *quotient = TD_OP(b, "Div", dy[0], node->inputs[1]);
     td_value *product = TD_OP(b, "Mul", quotient, node->outputs[0]);
-    bool is_by_constant = node->inputs[1]->constant && !node->inputs[1]->traced;
-    dx[0] = is_by_constant ? quotient : td_unless_passed_over(b, dy[0], quotient);
+    dx[0] = td_is_fixed(node->inputs[1]) ? quotient : td_unless_passed_over(b, dy[0], quotient);
     dx[1] = negated_for(b, td_unless_passed_over(b, dy[0], product), node->inputs[1]);
 }
 
