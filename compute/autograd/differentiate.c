@@ -1,8 +1,8 @@
 #include "compute/autograd/differentiate.h"
 
 #include "compute/autograd/composites.h"
-#include "compute/autograd/replay.h"
-#include "compute/autograd/sum.h"
+#include "compute/autograd/replay_backward.h"
+#include "compute/autograd/running_sum.h"
 #include "compute/graph/builder/driver.h"
 
 #include <string.h>

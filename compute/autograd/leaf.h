@@ -3,7 +3,7 @@
  * One job at a time for all that a session can reach. */
 #pragma once
 
-#include "compute/autograd/total.h"
+#include "compute/autograd/grad_variable.h"
 
 typedef struct td_hook {
     int64_t id;

@@ -1,7 +1,7 @@
 #include "compute/autograd/tape.h"
 
 #include "compute/autograd/differentiate.h"
-#include "compute/autograd/replay.h"
+#include "compute/autograd/replay_backward.h"
 #include "compute/core/kernel.h"
 #include "compute/plan/argument.h"
 

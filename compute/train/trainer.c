@@ -1,9 +1,9 @@
 #include "compute/train/trainer.h"
 
 #include "compute/collective/group.h"
-#include "compute/train/draft.h"
-#include "compute/train/modes.h"
 #include "compute/train/parameters.h"
+#include "compute/train/trainer_desc.h"
+#include "compute/train/training_mode.h"
 
 #include <float.h>
 #include <inttypes.h>

@@ -1,6 +1,6 @@
 /* checkpoint.*: the variables of a scope, as safetensors files in the tenant's folder. */
 #include "compute/autograd/leaf.h"
-#include "compute/train/given_state.h"
+#include "compute/train/optimizer_state.h"
 #include "protocol/base/text.h"
 #include "protocol/safetensors/shards.h"
 #include "server/methods/support/named_scope.h"

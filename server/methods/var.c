@@ -1,7 +1,7 @@
 /* var.put, var.get, var.list and var.drop. */
 #include "compute/autograd/leaf.h"
 #include "compute/exec/eager.h"
-#include "compute/train/given_state.h"
+#include "compute/train/optimizer_state.h"
 #include "server/methods/support/named_scope.h"
 #include "server/models/group/equalize.h"
 #include "server/models/names.h"

@@ -2,7 +2,7 @@
 #include "compute/autograd/graph_hook.h"
 #include "compute/collective/group.h"
 #include "compute/core/random_key.h"
-#include "compute/train/given_state.h"
+#include "compute/train/optimizer_state.h"
 #include "compute/train/trainer.h"
 #include "server/methods/support/profile.h"
 #include "server/methods/support/replica_run.h"

@@ -1,7 +1,7 @@
 #include "server/models/checkpoint/repair.h"
 
 #include "compute/autograd/leaf.h"
-#include "compute/train/given_state.h"
+#include "compute/train/optimizer_state.h"
 
 #include <string.h>
 

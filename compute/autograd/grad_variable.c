@@ -1,4 +1,4 @@
-#include "compute/autograd/total.h"
+#include "compute/autograd/grad_variable.h"
 
 #include "compute/plan/argument.h"
 

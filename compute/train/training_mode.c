@@ -1,4 +1,4 @@
-#include "compute/train/modes.h"
+#include "compute/train/training_mode.h"
 
 #include "compute/core/op.h"
 

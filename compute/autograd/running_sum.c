@@ -1,4 +1,4 @@
-#include "compute/autograd/sum.h"
+#include "compute/autograd/running_sum.h"
 
 #include "compute/exec/eager.h"
 #include "compute/graph/builder/driver.h"

@@ -1,4 +1,4 @@
-#include "compute/train/step.h"
+#include "compute/train/training_step.h"
 
 #include "compute/autograd/differentiate.h"
 #include "compute/ops/common/elementwise.h"

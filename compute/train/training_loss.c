@@ -1,5 +1,5 @@
 /* The op TrainingLoss; see step.h. */
-#include "compute/train/step.h"
+#include "compute/train/training_step.h"
 
 #include "compute/ops/common/elementwise.h"
 #include "compute/ops/common/operands.h"

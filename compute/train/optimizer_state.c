@@ -1,4 +1,4 @@
-#include "compute/train/given_state.h"
+#include "compute/train/optimizer_state.h"
 
 #include "compute/exec/eager.h"
 #include "compute/graph/builder/driver.h"

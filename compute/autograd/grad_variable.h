@@ -2,7 +2,7 @@
  * to it and to other variables can be taken back. One job at a time. */
 #pragma once
 
-#include "compute/autograd/sum.h"
+#include "compute/autograd/running_sum.h"
 #include "compute/core/scope.h"
 
 /* A total is worked out only when it is wanted, so call this before reading any variable that may

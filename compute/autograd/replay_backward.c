@@ -1,4 +1,4 @@
-#include "compute/autograd/replay.h"
+#include "compute/autograd/replay_backward.h"
 
 #include "compute/autograd/differentiate.h"
 #include "compute/core/call.h"

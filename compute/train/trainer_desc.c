@@ -1,10 +1,10 @@
-#include "compute/train/draft.h"
+#include "compute/train/trainer_desc.h"
 
-#include "compute/autograd/sum.h"
+#include "compute/autograd/running_sum.h"
 #include "compute/core/schema.h"
 #include "compute/ops/optimizers/optimizer.h"
-#include "compute/train/given_state.h"
-#include "compute/train/modes.h"
+#include "compute/train/optimizer_state.h"
+#include "compute/train/training_mode.h"
 
 #include <string.h>
 
