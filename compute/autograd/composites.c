@@ -9,10 +9,6 @@ static td_value *input_of(const td_node *node, size_t position) {
     return td_value_current(node->inputs[position]);
 }
 
-static bool is_fixed(const td_value *value) {
-    return value->constant && !value->traced;
-}
-
 static td_value *is_zero(td_builder *b, td_value *x) {
     return TD_OP(b, "Equal", x, td_number(b, x, 0));
 }
@@ -40,12 +36,13 @@ static double exponent_of(const td_node *node) {
 static const td_value *linear_input(const td_node *node) {
     if (is_sum(node) || td_node_is(node, "View") || td_node_is(node, "Cast"))
         return input_of(node, 0);
-    if ((td_node_is(node, "Mul") || td_node_is(node, "Div")) && is_fixed(input_of(node, 1)))
+    if ((td_node_is(node, "Mul") || td_node_is(node, "Div")) && td_is_fixed(input_of(node, 1)))
         return input_of(node, 0);
-    return td_node_is(node, "Mul") && is_fixed(input_of(node, 0)) ? input_of(node, 1) : NULL;
+    return td_node_is(node, "Mul") && td_is_fixed(input_of(node, 0)) ? input_of(node, 1) : NULL;
 }
 
-/* As under the root of a norm, a distance or a standard deviation. The sum may have one term. */
+/* Whether the value is a scaled sum of powers above 1, like that under the root of a norm, a
+ * distance or a standard deviation. The sum may have one term. */
 static bool is_sum_of_powers(const td_value *value) {
     for (int i = 0; i < MOST_OPS_IN_A_NORM && value && value->producer; i++) {
         if (exponent_of(value->producer) > 1)
@@ -76,7 +73,7 @@ static bool root_in_a_norm(td_builder *b, const td_node *node, td_value *dy, td_
     return true;
 }
 
-/* atan(y / x), as in atan2. */
+/* atan(y / x), as in atan2. Its gradient is (x, -y) / (x * x + y * y), and 0 at the origin. */
 static bool angle(td_builder *b, const td_node *node, td_value *dy, td_partial *partials) {
     const td_node *quotient = td_static_producer(input_of(node, 0), "Div");
     if (!quotient)
@@ -97,7 +94,7 @@ static bool cosine(td_builder *b, const td_node *node, td_value *dy, td_partial 
     const td_node *floored = td_static_producer(input_of(node, 1), "Maximum");
     const td_node *root = floored ? td_static_producer(input_of(floored, 0), "Sqrt") : NULL;
     const td_node *product = root ? td_static_producer(input_of(root, 0), "Mul") : NULL;
-    if (!product || !is_fixed(input_of(floored, 1)) ||
+    if (!product || !td_is_fixed(input_of(floored, 1)) ||
         !(is_sum_of_powers(input_of(product, 0)) || is_sum_of_powers(input_of(product, 1))))
         return false;
     td_value *dot = input_of(node, 0);
@@ -109,24 +106,24 @@ static bool cosine(td_builder *b, const td_node *node, td_value *dy, td_partial 
         dot_gradient = TD_OP(b, "Div", dot_gradient, divisors[i]);
     }
     partials[0] = (td_partial){dot, dot_gradient};
-    td_value *pull = td_times(b, TD_OP(b, "Mul", dot_gradient, dot), -0.5);
+    td_value *shared_factor = td_times(b, TD_OP(b, "Mul", dot_gradient, dot), -0.5);
     for (size_t i = 0; i < 2; i++) {
-        td_value *gradient = TD_OP(b, "Div", TD_OP(b, "Div", pull, divisors[i]), norms[i]);
+        td_value *gradient = TD_OP(b, "Div", TD_OP(b, "Div", shared_factor, divisors[i]), norms[i]);
         partials[1 + i] =
             (td_partial){input_of(product, i), zero_where(b, is_zero(b, norms[i]), gradient)};
     }
     return true;
 }
 
-/* Attention replaces the NaNs of a row that is all masked with zeros, which then get no gradient.
- */
+/* Where(IsNaN(y), 0, y) for a softmax y, as attention has for rows that are all masked. The
+ * softmax's gradient is taken from the guarded result, so those rows get zeros rather than NaNs. */
 static bool guarded_softmax(td_builder *b, const td_node *node, td_value *dy,
                             td_partial *partials) {
     const td_node *softmax = td_static_producer(input_of(node, 2), "SoftmaxRows");
     const td_node *test = td_static_producer(input_of(node, 0), "IsNaN");
     double filler = NAN;
     if (!softmax || !test || input_of(test, 0) != input_of(node, 2) ||
-        !is_fixed(input_of(node, 1)) || !td_is_scalar(input_of(node, 1), &filler) || filler != 0)
+        !td_is_scalar(input_of(node, 1), &filler) || filler != 0)
         return false;
     partials[0] =
         (td_partial){input_of(softmax, 0), TD_OP(b, "SoftmaxGradient", dy, node->outputs[0])};

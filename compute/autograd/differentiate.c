@@ -1,7 +1,20 @@
+/* Differentiation appends the gradients' nodes to the graph that has the forward ones, in two
+ * sweeps. A forward sweep marks as active each value that depends on a source and can carry a
+ * gradient. A backward sweep then visits each node whose outputs have gradients, its "seeds". It
+ * runs the op's gradient rule, and adds the results to the gradients of the node's active operands.
+ *
+ * Ops with an expansion were expanded when they were emitted, so they need no rule. Four kinds of
+ * node are not given to their own rule as they are (see differentiate_node):
+ *
+ * - One that only passes ragged offsets on is emitted again on dense operands, and that is swept.
+ * - One on quantized integers is emitted again on floats, and that is swept.
+ * - The last op of a function in composites.c gets the gradient of the whole function.
+ * - One whose sizes only a run will tell is deferred: a Replay node (replay_node.h) comes back here
+ *   when the graph runs, with real tensors. That is how an If or a Loop is differentiated. */
 #include "compute/autograd/differentiate.h"
 
 #include "compute/autograd/composites.h"
-#include "compute/autograd/replay_backward.h"
+#include "compute/autograd/replay_node.h"
 #include "compute/autograd/running_sum.h"
 #include "compute/graph/builder/driver.h"
 
@@ -16,28 +29,24 @@ typedef struct {
     td_builder *builder;
     adjoint *adjoints; /* by value id */
     size_t capacity;
-    bool looks_ahead;
+    bool looks_ahead; /* see td_differentiation */
 } sweep;
 
-static void sweep_back(sweep *s, size_t first_node, td_value *const *results,
+static void sweep_back(sweep *pass, size_t first_node, td_value *const *results,
                        td_value *const *seeds, size_t count);
 
-/* Valid until the next call. */
-static adjoint *adjoint_of(sweep *s, td_value *value) {
+/* The table grows with the graph, so the result is valid only until the next call. */
+static adjoint *adjoint_of(sweep *pass, td_value *value) {
     size_t id = td_value_current(value)->id;
-    if (id >= s->capacity) {
-        size_t capacity = TD_MAX(2 * s->capacity, s->builder->graph.value_count);
-        adjoint *grown = td_build_alloc(s->builder, capacity, sizeof *grown);
-        if (s->adjoints)
-            memcpy(grown, s->adjoints, s->capacity * sizeof *grown);
-        s->adjoints = grown;
-        s->capacity = capacity;
+    if (id >= pass->capacity) {
+        size_t capacity = TD_MAX(2 * pass->capacity, pass->builder->graph.value_count);
+        adjoint *grown = td_build_alloc(pass->builder, capacity, sizeof *grown);
+        if (pass->adjoints)
+            memcpy(grown, pass->adjoints, pass->capacity * sizeof *grown);
+        pass->adjoints = grown;
+        pass->capacity = capacity;
     }
-    return &s->adjoints[id];
-}
-
-static const td_slot *input_slot(const td_node *node, size_t position) {
-    return &node->op->inputs[td_slot_of(node->op->inputs, node->input_count, position)];
+    return &pass->adjoints[id];
 }
 
 static bool may_carry_gradient(const td_slot *slot) {
@@ -47,40 +56,41 @@ static bool may_carry_gradient(const td_slot *slot) {
 bool td_gradient_enters(const td_node *node, size_t position) {
     if (position >= node->input_count)
         return position < node->input_count + node->capture_count;
-    const td_slot *slot = input_slot(node, position);
+    const td_slot *slot = td_input_slot(node, position);
     return may_carry_gradient(slot) && !(slot->flags & (TD_NO_GRADIENT | TD_SHAPE_ONLY));
 }
 
-static bool wants_gradient(sweep *s, const td_node *node, size_t position) {
+static bool wants_gradient(sweep *pass, const td_node *node, size_t position) {
     td_value *operand = node->inputs[position];
-    return operand && adjoint_of(s, operand)->active && td_gradient_enters(node, position);
+    return operand && adjoint_of(pass, operand)->active && td_gradient_enters(node, position);
 }
 
 /* The dtype of an integer input that wants a gradient, or TD_NO_DTYPE. */
-static td_dtype quantized_input_dtype(sweep *s, const td_node *node) {
+static td_dtype quantized_input_dtype(sweep *pass, const td_node *node) {
     for (size_t i = 0; i < node->input_count; i++) {
         const td_value *input = td_value_current(node->inputs[i]);
-        if (wants_gradient(s, node, i) && input->sized && td_dtype_in(input->dtype, TD_QUANTIZED))
+        if (wants_gradient(pass, node, i) && input->sized &&
+            td_dtype_in(input->dtype, TD_QUANTIZED))
             return input->dtype;
     }
     return TD_NO_DTYPE;
 }
 
-static void mark_active(sweep *s, const td_node *node) {
+static void mark_active(sweep *pass, const td_node *node) {
     bool any = false;
     for (size_t i = 0; i < td_node_operand_count(node) && !any; i++)
-        any = wants_gradient(s, node, i);
+        any = wants_gradient(pass, node, i);
     if (!any || (node->op->flags & (TD_OP_ZERO_GRADIENT | TD_OP_LATE)))
         return;
     td_set carriers = TD_FLOATS;
-    if (td_node_is(node, "CastThrough") || quantized_input_dtype(s, node) != TD_NO_DTYPE)
+    if (td_node_is(node, "CastThrough") || quantized_input_dtype(pass, node) != TD_NO_DTYPE)
         carriers |= TD_QUANTIZED;
     for (size_t i = 0; i < node->output_count; i++) {
         td_value *output = node->outputs[i];
         const td_slot *slot =
             &node->op->outputs[td_slot_of(node->op->outputs, node->output_count, i)];
         if (output)
-            adjoint_of(s, output)->active =
+            adjoint_of(pass, output)->active =
                 output->sized ? td_dtype_in(output->dtype, carriers) : may_carry_gradient(slot);
     }
 }
@@ -94,20 +104,21 @@ td_value *td_known_to_be(td_builder *builder, td_value *x, td_dtype dtype, td_sh
     return view;
 }
 
-static td_value *dense_like(td_builder *builder, td_value *x, const td_value *like) {
-    return td_known_to_be(builder, x, like->dtype, like->shape);
+static td_value *without_offsets(td_builder *builder, td_value *x) {
+    return td_known_to_be(builder, x, x->dtype, x->shape);
 }
 
-static void add_gradient(sweep *s, td_value *value, td_value *gradient) {
-    td_builder *builder = s->builder;
+/* Rules need not undo broadcasting or match dtypes: this does. Halves are summed in float32. */
+static void add_gradient(sweep *pass, td_value *value, td_value *gradient) {
+    td_builder *builder = pass->builder;
     value = td_value_current(value);
-    td_value *earlier = adjoint_of(s, value)->gradient;
+    td_value *earlier = adjoint_of(pass, value)->gradient;
     if (value->sized) {
-        if (!gradient->sized || gradient->levels)
-            gradient = gradient->sized
-                           ? dense_like(builder, gradient, gradient)
-                           : td_known_to_be(builder, gradient, td_gradient_dtype(value->dtype),
-                                            value->shape);
+        if (!gradient->sized)
+            gradient =
+                td_known_to_be(builder, gradient, td_gradient_dtype(value->dtype), value->shape);
+        else if (gradient->levels)
+            gradient = without_offsets(builder, gradient);
         gradient = td_sum_to(builder, gradient, value->shape);
     }
     if (earlier && value->sized) {
@@ -115,17 +126,17 @@ static void add_gradient(sweep *s, td_value *value, td_value *gradient) {
         gradient = td_cast(builder, gradient, earlier->dtype);
     }
     td_value *sum = earlier ? TD_OP(builder, "Add", earlier, gradient) : gradient;
-    adjoint_of(s, value)->gradient = sum;
+    adjoint_of(pass, value)->gradient = sum;
 }
 
-static td_value *gradient_of(sweep *s, td_value *value) {
-    td_value *gradient = value ? adjoint_of(s, value)->gradient : NULL;
+static td_value *gradient_of(sweep *pass, td_value *value) {
+    td_value *gradient = value ? adjoint_of(pass, value)->gradient : NULL;
     if (!gradient || !value->sized)
         return gradient;
-    return td_cast(s->builder, gradient, td_gradient_dtype(value->dtype));
+    return td_cast(pass->builder, gradient, td_gradient_dtype(value->dtype));
 }
 
-/* What stands between a node and its rule. */
+/* What may keep a node's gradient rule from being called on it now. */
 typedef struct {
     bool unsized;       /* only a run will tell the type of an input, or the elements of a size */
     bool offsets;       /* only a run will tell an input's offsets */
@@ -138,7 +149,7 @@ static obstacles find_obstacles(const td_node *node, td_value *const *seeds) {
     obstacles found = {.needs_offsets = node->op->offsets != NULL};
     for (size_t i = 0; i < node->input_count; i++) {
         const td_value *input = td_value_current(node->inputs[i]);
-        const td_slot *slot = input_slot(node, i);
+        const td_slot *slot = td_input_slot(node, i);
         if (!input)
             continue;
         found.unsized |= !input->constant && (!input->sized || (slot->flags & TD_SIZING));
@@ -151,30 +162,31 @@ static obstacles find_obstacles(const td_node *node, td_value *const *seeds) {
     return found;
 }
 
-static void add_gradients(sweep *s, const td_node *node, td_value *const *gradients) {
+static void add_gradients(sweep *pass, const td_node *node, td_value *const *gradients) {
     for (size_t i = 0; i < td_node_operand_count(node); i++)
-        if (gradients[i] && wants_gradient(s, node, i))
-            add_gradient(s, node->inputs[i], gradients[i]);
+        if (gradients[i] && wants_gradient(pass, node, i))
+            add_gradient(pass, node->inputs[i], gradients[i]);
 }
 
 /* Offsets that only pass through a node make no difference to its gradients, and without them it
  * can be planned. So a table that is indexed by ragged ids still gets a row-sparse gradient. */
-static void differentiate_without_offsets(sweep *s, const td_node *node, td_value *const *seeds) {
-    td_builder *builder = s->builder;
+static void differentiate_without_offsets(sweep *pass, const td_node *node,
+                                          td_value *const *seeds) {
+    td_builder *builder = pass->builder;
     size_t first_node = builder->graph.node_count, count = td_node_operand_count(node);
     td_value **operands = td_build_alloc(builder, count + node->output_count, sizeof(td_value *));
     for (size_t i = 0; i < count; i++) {
         td_value *operand = td_value_current(node->inputs[i]);
-        operands[i] = operand && operand->levels ? dense_like(builder, operand, operand) : operand;
+        operands[i] = operand && operand->levels ? without_offsets(builder, operand) : operand;
     }
     td_emit_again(builder, node, operands, operands + count);
-    sweep_back(s, first_node, operands + count, seeds, node->output_count);
+    sweep_back(pass, first_node, operands + count, seeds, node->output_count);
 }
 
 /* An op on quantized integers has the gradients of the same op on floats. */
-static void differentiate_as_floats(sweep *s, const td_node *node, td_value *const *seeds,
+static void differentiate_as_floats(sweep *pass, const td_node *node, td_value *const *seeds,
                                     td_dtype quantized) {
-    td_builder *builder = s->builder;
+    td_builder *builder = pass->builder;
     size_t first_node = builder->graph.node_count, count = td_node_operand_count(node);
     td_value **operands = td_build_alloc(builder, count + node->output_count, sizeof(td_value *));
     for (size_t i = 0; i < count; i++) {
@@ -183,17 +195,17 @@ static void differentiate_as_floats(sweep *s, const td_node *node, td_value *con
             operands[i] = td_cast(builder, operands[i], TD_FLOAT32);
     }
     td_emit_again(builder, node, operands, operands + count);
-    sweep_back(s, first_node, operands + count, seeds, node->output_count);
+    sweep_back(pass, first_node, operands + count, seeds, node->output_count);
 }
 
 /* False unless the node ends a function that has a better gradient than its parts give. */
-static bool differentiate_composite(sweep *s, const td_node *node, td_value *seed) {
+static bool differentiate_composite(sweep *pass, const td_node *node, td_value *seed) {
     td_partial partials[TD_MOST_PARTIALS] = {0};
-    if (!td_composite_gradient(s->builder, node, seed, partials))
+    if (!td_composite_gradient(pass->builder, node, seed, partials))
         return false;
     for (size_t i = 0; i < TD_MOST_PARTIALS && partials[i].value; i++)
-        if (adjoint_of(s, partials[i].value)->active)
-            add_gradient(s, partials[i].value, partials[i].gradient);
+        if (adjoint_of(pass, partials[i].value)->active)
+            add_gradient(pass, partials[i].value, partials[i].gradient);
     return true;
 }
 
@@ -202,7 +214,7 @@ typedef struct {
     const td_loaded_graph *branch;
     const bool *wanted;
     td_value *const *seeds;
-} rehearsal;
+} branch_check;
 
 static td_value *parameter_like(td_builder *builder, const td_value *value) {
     td_tensor type = td_value_type(value);
@@ -210,81 +222,86 @@ static td_value *parameter_like(td_builder *builder, const td_value *value) {
 }
 
 static void differentiate_branch(td_builder *builder, void *context) {
-    const rehearsal *work = context;
+    const branch_check *work = context;
     size_t first = work->node->input_count + work->branch->first_capture;
     size_t count = work->branch->capture_count, result_count = work->node->output_count;
     td_value **captures = td_build_alloc(builder, count + (2 * result_count), sizeof(td_value *));
     td_value **results = captures + count, **seeds = results + result_count;
-    sweep s = {.builder = builder, .looks_ahead = true};
+    sweep pass = {.builder = builder, .looks_ahead = true};
     for (size_t i = 0; i < count; i++) {
         const td_value *outer = td_value_current(work->node->inputs[first + i]);
         bool wanted = work->wanted[first + i];
         captures[i] = outer->constant && !wanted ? td_constant(builder, outer->constant)
                                                  : parameter_like(builder, outer);
-        adjoint_of(&s, captures[i])->active = wanted;
+        adjoint_of(&pass, captures[i])->active = wanted;
     }
     td_inline(builder, work->branch, NULL, 0, captures, results, result_count);
     for (size_t i = 0; i < result_count; i++)
         seeds[i] = work->seeds[i] ? parameter_like(builder, results[i]) : NULL;
-    sweep_back(&s, 0, results, seeds, result_count);
+    sweep_back(&pass, 0, results, seeds, result_count);
 }
 
-/* Differentiates each branch of an If aside. Other faults may be why a branch is not taken, so they
- * are left to the run that takes it; as is all of an If whose condition the client feeds. */
+/* An If is differentiated only when it runs, so an op without a gradient in a rare branch could
+ * fail a step late in training. To find it now, this differentiates each branch in a scratch
+ * builder. Any other failure is ignored, since it may be the reason why that branch is not taken.
+ * An If whose condition is fed is not checked, since the client may never choose the other branch.
+ */
 static void check_branches(td_builder *builder, const td_node *node, const bool *wanted,
                            td_value *const *seeds) {
     if (!td_node_is(node, "If") || !td_value_current(node->inputs[0])->producer)
         return;
     for (const td_attr *attr = node->attrs; attr->name; attr++) {
-        td_builder aside;
-        td_builder_init(&aside, builder->job);
-        aside.emitted = builder->emitted;
-        td_status status = td_build(&aside, differentiate_branch,
-                                    &(rehearsal){node, td_graph_of(attr), wanted, seeds});
-        builder->emitted = aside.emitted;
-        td_builder_clear(&aside);
+        td_builder scratch;
+        td_builder_init(&scratch, builder->job);
+        scratch.emitted = builder->emitted;
+        td_status status = td_build(&scratch, differentiate_branch,
+                                    &(branch_check){node, td_graph_of(attr), wanted, seeds});
+        builder->emitted = scratch.emitted;
+        td_builder_clear(&scratch);
         td_build_check(builder, status == TD_UNSUPPORTED ? status : td_job_poll(builder->job));
     }
 }
 
-static void differentiate_node(sweep *s, const td_node *node, td_value *const *seeds) {
-    td_builder *builder = s->builder;
+static void differentiate_node(sweep *pass, const td_node *node, td_value *const *seeds) {
+    td_builder *builder = pass->builder;
     const td_op *op = node->op;
     size_t count = td_node_operand_count(node);
     td_value **gradients = td_build_alloc(builder, count, sizeof(td_value *));
     obstacles found = find_obstacles(node, seeds);
     bool is_view = (op->flags & TD_OP_VIEW) != 0;
-    bool waits = found.unsized || (found.offsets && !op->gradient) || found.unsized_seed;
-    bool possible = op->gradient || (waits && (op->expand || (found.unsized && !op->run)));
-    if (!possible)
+    bool is_deferred = found.unsized || (found.offsets && !op->gradient) || found.unsized_seed;
+    bool has_gradient =
+        op->gradient || (is_deferred && (op->expand || (found.unsized && !op->run)));
+    if (!has_gradient)
         td_build_fail(builder, TD_UNSUPPORTED, "%s has no gradient", op->name);
 
     if (found.ragged && !found.needs_offsets && !found.unsized && !is_view && !op->run) {
-        differentiate_without_offsets(s, node, seeds);
+        differentiate_without_offsets(pass, node, seeds);
         return;
     }
-    td_dtype quantized = quantized_input_dtype(s, node);
-    if (!waits && quantized != TD_NO_DTYPE && !td_node_is(node, "Cast") && !is_view) {
-        differentiate_as_floats(s, node, seeds, quantized);
+    td_dtype quantized = quantized_input_dtype(pass, node);
+    if (!is_deferred && quantized != TD_NO_DTYPE && !td_node_is(node, "Cast") && !is_view) {
+        differentiate_as_floats(pass, node, seeds, quantized);
         return;
     }
-    if (!waits && differentiate_composite(s, node, seeds[0]))
+    if (!is_deferred && differentiate_composite(pass, node, seeds[0]))
         return;
-    if (waits) {
+    if (is_deferred) {
         bool *wanted = td_build_alloc(builder, count, sizeof *wanted);
         for (size_t i = 0; i < count; i++)
-            wanted[i] = wants_gradient(s, node, i);
-        if (s->looks_ahead)
+            wanted[i] = wants_gradient(pass, node, i);
+        if (pass->looks_ahead)
             check_branches(builder, node, wanted, seeds);
         td_emit_replay(builder, node, wanted, seeds, gradients);
     } else {
         op->gradient(builder, node, seeds, gradients);
     }
-    add_gradients(s, node, gradients);
+    add_gradients(pass, node, gradients);
 }
 
-/* A gradient that is float32 already stays so through these, on its way to a half parameter. It is
- * summed over a batch, and so may be out of a half's range although its mean is not. */
+/* Whether the node only rearranges half-precision elements. A float32 gradient passes through such
+ * a node without being rounded to a half. It is a sum over the batch, which may be out of a half's
+ * range although the mean is not. */
 static bool only_moves_halves(const td_node *node) {
     const td_value *output = node->outputs[0];
     return output && output->sized && td_dtype_in(output->dtype, TD_HALVES) &&
@@ -292,55 +309,55 @@ static bool only_moves_halves(const td_node *node) {
             td_node_is(node, "StridedRead") || td_node_is(node, "Concat"));
 }
 
-static void visit(sweep *s, td_node *node) {
-    td_builder *builder = s->builder;
+static void visit(sweep *pass, td_node *node) {
+    td_builder *builder = pass->builder;
     bool seeded = false;
     for (size_t i = 0; i < node->output_count; i++)
-        seeded |= node->outputs[i] && adjoint_of(s, node->outputs[i])->gradient;
+        seeded |= node->outputs[i] && adjoint_of(pass, node->outputs[i])->gradient;
     if (!seeded)
         return;
-    builder->origin = node->origin;
+    builder->origin = node->origin; /* Errors and profiles name the forward node. */
     builder->blamed = node;
     builder->blamed_inputs = node->inputs;
     td_value **seeds = td_build_alloc(builder, node->output_count, sizeof(td_value *));
     if (only_moves_halves(node) && td_node_is_static(node))
-        seeds[0] = adjoint_of(s, node->outputs[0])->gradient;
+        seeds[0] = adjoint_of(pass, node->outputs[0])->gradient;
     else
         for (size_t i = 0; i < node->output_count; i++)
-            seeds[i] = gradient_of(s, node->outputs[i]);
-    differentiate_node(s, node, seeds);
+            seeds[i] = gradient_of(pass, node->outputs[i]);
+    differentiate_node(pass, node, seeds);
 }
 
 /* Takes the seeds back through the nodes from `first_node` on. */
-static void sweep_back(sweep *s, size_t first_node, td_value *const *results,
+static void sweep_back(sweep *pass, size_t first_node, td_value *const *results,
                        td_value *const *seeds, size_t count) {
-    td_builder *builder = s->builder;
+    td_builder *builder = pass->builder;
     const td_node *origin = builder->origin, *blamed = builder->blamed;
     td_value *const *blamed_inputs = builder->blamed_inputs;
     size_t end = builder->graph.node_count;
     for (size_t i = first_node; i < end; i++)
-        mark_active(s, builder->graph.nodes[i]);
+        mark_active(pass, builder->graph.nodes[i]);
     for (size_t i = 0; i < count; i++)
-        if (seeds[i] && adjoint_of(s, results[i])->active)
-            add_gradient(s, results[i], seeds[i]);
+        if (seeds[i] && adjoint_of(pass, results[i])->active)
+            add_gradient(pass, results[i], seeds[i]);
     for (size_t i = end; i-- > first_node;)
-        visit(s, builder->graph.nodes[i]);
+        visit(pass, builder->graph.nodes[i]);
     builder->origin = origin;
     builder->blamed = blamed;
     builder->blamed_inputs = blamed_inputs;
 }
 
 void td_differentiate(td_builder *builder, const td_differentiation *task) {
-    sweep s = {.builder = builder, .looks_ahead = task->looks_ahead};
+    sweep pass = {.builder = builder, .looks_ahead = task->looks_ahead};
     for (size_t i = 0; i < task->source_count; i++)
         if (task->sources[i])
-            adjoint_of(&s, task->sources[i])->active = true;
-    sweep_back(&s, 0, task->results, task->seeds, task->result_count);
+            adjoint_of(&pass, task->sources[i])->active = true;
+    sweep_back(&pass, 0, task->results, task->seeds, task->result_count);
     for (size_t i = 0; i < task->source_count; i++) {
         td_value *source = task->sources[i];
-        td_value *gradient = source ? adjoint_of(&s, source)->gradient : NULL;
+        td_value *gradient = source ? adjoint_of(&pass, source)->gradient : NULL;
         task->gradients[i] = gradient && task->widens_halves
                                  ? td_cast(builder, gradient, td_summing_dtype(source->dtype))
-                                 : gradient_of(&s, source);
+                                 : gradient_of(&pass, source);
     }
 }

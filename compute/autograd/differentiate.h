@@ -1,5 +1,5 @@
 /* Reverse-mode differentiation of a builder's graph. Eager backward passes and training steps both
- * come here, so an op's one gradient rule serves both. */
+ * come here, so an op's one gradient rule serves both. Only the builder's job may call it. */
 #pragma once
 
 #include "compute/graph/builder/builder.h"
@@ -21,7 +21,7 @@ typedef struct {
 } td_differentiation;
 
 /* Emits the gradients. It fails, naming the op, if one would have to pass through an op that has no
- * rule. Call it within td_build, on nodes that are in order. */
+ * rule. Call it within td_build, with the graph's producers before their readers. */
 void td_differentiate(td_builder *builder, const td_differentiation *task);
 
 /* A sized, dense value with the elements of `x`, whose type the caller knows although no rule can

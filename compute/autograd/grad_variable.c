@@ -4,18 +4,19 @@
 
 #include <string.h>
 
+/* The `tracking` of a variable that shows a total. */
 typedef struct {
     td_sum *sum;      /* NULL once it is zeroed */
     td_tensor *shown; /* what the variable was last refreshed with; NULL while it is stale */
-    bool dense;
+    bool dense;       /* whether a zero total is shown as dense, or as row-sparse */
 } total;
 
 struct td_journal_entry {
-    struct td_journal_entry *earlier;
+    SLIST_ENTRY(td_journal_entry) link;
     td_scope *scope; /* set if the variable is new */
     td_variable *variable;
-    td_tensor *value;
-    total before;
+    td_tensor *value; /* the old one; NULL if the write cannot be undone */
+    total before;     /* the old state, if the variable is a total */
 };
 
 static void clear_total(total *state) {
@@ -83,8 +84,8 @@ static td_status note(td_journal *journal, td_variable *variable, bool undoable)
         td_arena_alloc(&journal->arena, 1, sizeof *entry, &journal->job->error);
     if (!entry)
         return TD_RESOURCE_EXHAUSTED;
-    *entry = (struct td_journal_entry){.earlier = journal->latest, .variable = variable};
-    journal->latest = entry;
+    *entry = (struct td_journal_entry){.variable = variable};
+    SLIST_INSERT_HEAD(&journal->entries, entry, link);
     const total *state = total_of(variable);
     if (undoable)
         entry->value = td_tensor_retain(variable->value);
@@ -108,7 +109,7 @@ static td_status open_total(td_journal *journal, td_scope *scope, const char *na
         return status;
     }
     if (!(*variable)->value)
-        journal->latest->scope = scope;
+        SLIST_FIRST(&journal->entries)->scope = scope;
     if (!(*variable)->tracking) {
         (*variable)->tracking = td_alloc_zeroed(job->account, 1, sizeof(total), &job->error);
         (*variable)->forget = forget_total;
@@ -130,7 +131,7 @@ td_status td_total_add(td_journal *journal, td_scope *scope, const char *name,
     state->dense = (state->sum && state->dense) || gradient->kind != TD_ROW_SPARSE;
     TD_TRY(td_sum_add(journal->job, &state->sum, gradient));
     td_tensors_release(&state->shown, 1);
-    td_variable_set(variable, gradient);
+    td_variable_set(variable, gradient); /* Stale, but of the type that a refresh needs. */
     return TD_OK;
 }
 
@@ -140,7 +141,7 @@ static void undo(struct td_journal_entry *entry) {
     } else if (entry->value) {
         td_variable_set(entry->variable, entry->value);
         total *state = total_of(entry->variable);
-        if (state) {
+        if (state) { /* Swapped, so that closing the journal releases the newer state. */
             total undone = *state;
             *state = entry->before;
             entry->before = undone;
@@ -149,7 +150,8 @@ static void undo(struct td_journal_entry *entry) {
 }
 
 td_status td_journal_close(td_journal *journal, td_status status, void (*kept)(td_variable *)) {
-    for (struct td_journal_entry *entry = journal->latest; entry; entry = entry->earlier) {
+    struct td_journal_entry *entry = NULL;
+    SLIST_FOREACH (entry, &journal->entries, link) {
         if (status == TD_OK)
             kept(entry->variable);
         else
@@ -158,6 +160,6 @@ td_status td_journal_close(td_journal *journal, td_status status, void (*kept)(t
         clear_total(&entry->before);
     }
     td_arena_clear(&journal->arena);
-    journal->latest = NULL;
+    SLIST_INIT(&journal->entries);
     return status;
 }

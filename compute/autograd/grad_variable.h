@@ -1,12 +1,17 @@
 /* The variable `x@GRAD`, which shows the total of x's gradients, and a journal with which changes
- * to it and to other variables can be taken back. One job at a time. */
+ * to it and to other variables can be undone. One job at a time.
+ *
+ * The total is kept apart from the variable, as a running sum. Adding to it or zeroing it only
+ * makes the variable stale, and its value is computed when something is about to read it. */
 #pragma once
 
 #include "compute/autograd/running_sum.h"
 #include "compute/core/scope.h"
 
-/* A total is worked out only when it is wanted, so call this before reading any variable that may
- * be one. It accepts NULL, and changes nothing that a client can see. */
+#include <sys/queue.h>
+
+/* Call it before reading any variable that may be a total. It accepts NULL, and changes nothing
+ * that a client can see. */
 TD_MUST_USE td_status td_variable_refresh(td_job *job, td_variable *variable);
 
 /* Whether td_variable_refresh has work to do. */
@@ -14,14 +19,14 @@ bool td_variable_is_stale(const td_variable *variable);
 
 bool td_variable_is_total(const td_variable *variable);
 
-/* Makes a total zero, and such that the next gradient replaces it. It accepts NULL. */
+/* Makes a total zero. The next gradient decides anew whether it is dense. It accepts NULL. */
 void td_total_zero(td_variable *variable);
 
-/* `td_journal journal = {job, {.account = job->account}};` is an empty journal. */
+/* It starts empty, with only `job` and the arena's account set. */
 typedef struct {
     td_job *job;
     td_arena arena;
-    struct td_journal_entry *latest;
+    SLIST_HEAD(, td_journal_entry) entries; /* the latest first */
     bool final; /* nothing can fail after the next write, so it needs no way back */
 } td_journal;
 

@@ -4,7 +4,7 @@
 
 typedef struct {
     td_model *model;
-    int64_t random[2];
+    int64_t random[2]; /* a seed, and how many times the hook has run */
 } graph_hook;
 
 td_status td_run_refresh(td_job *job, const td_model *model, const td_run *run) {
@@ -21,6 +21,7 @@ typedef struct {
     td_map written; /* from the name of a session's variable to the update that writes it */
 } input_updates;
 
+/* An update of an input writes the variable that the input is fed from, if there is one. */
 static td_status note_input(td_journal *journal, const td_model *model, const td_run *run,
                             const td_update *update, input_updates *seen) {
     td_error *error = &journal->job->error;
@@ -43,7 +44,7 @@ static td_status note_input(td_journal *journal, const td_model *model, const td
 td_status td_run_note_updates(td_journal *journal, td_model *model, const td_run *run) {
     const td_loaded_graph *graph = td_model_graph(model);
     td_job *job = journal->job;
-    input_updates seen = {{.account = job->account}, {.account = job->account}};
+    input_updates seen = {.feeds = {.account = job->account}, .written = {.account = job->account}};
     td_status status = TD_OK;
     for (size_t i = 0; graph->ir.update_count && i < run->feed_count && status == TD_OK; i++)
         status = td_map_put(&seen.feeds, run->feeds[i].name, (void *)&run->feeds[i], &job->error);

@@ -1,4 +1,5 @@
-/* Hooks that run a graph, and what any run of a graph owes to the session's tracked variables. */
+/* Gradient hooks that run a model, and the two things that any run of a model on a session's
+ * variables must do first. One job at a time for all that a session can reach. */
 #pragma once
 
 #include "compute/autograd/leaf.h"

@@ -15,9 +15,8 @@ void td_leaf_release(td_leaf *leaf) {
         td_free(leaf);
 }
 
-static void unlink_hook(td_hook **link) {
-    td_hook *hook = *link;
-    *link = hook->next;
+static void remove_hook(td_leaf *leaf, td_hook *hook) {
+    TAILQ_REMOVE(&leaf->hooks, hook, link);
     if (hook->destroy)
         hook->destroy(hook->context);
     td_free(hook);
@@ -25,12 +24,16 @@ static void unlink_hook(td_hook **link) {
 
 static void forget_leaf(void *tracking) {
     td_leaf *leaf = tracking;
-    while (leaf->hooks)
-        unlink_hook(&leaf->hooks);
+    for (td_hook *hook = TAILQ_FIRST(&leaf->hooks), *next = NULL; hook; hook = next) {
+        next = TAILQ_NEXT(hook, link);
+        remove_hook(leaf, hook);
+    }
     leaf->variable = NULL;
     td_leaf_release(leaf);
 }
 
+/* A variable's `forget` function tells what its `tracking` is: a leaf, a total or a recorded
+ * result. */
 td_leaf *td_leaf_of(const td_variable *variable) {
     return variable && variable->forget == forget_leaf ? variable->tracking : NULL;
 }
@@ -68,6 +71,7 @@ static td_leaf *make_leaf(td_job *job, td_scope *scope, const char *name, const 
     if (leaf) {
         *leaf = (td_leaf){
             .references = 1, .scope = scope, .dtype = value->dtype, .shape = value->shape};
+        TAILQ_INIT(&leaf->hooks);
         memcpy(leaf->gradient_name, gradient_name, size);
     }
     td_arena_clear(&arena);
@@ -101,18 +105,15 @@ td_status td_leaf_add_hook(td_job *job, td_leaf *leaf, const td_hook *hook) {
     if (!copy)
         return TD_RESOURCE_EXHAUSTED;
     *copy = *hook;
-    copy->next = NULL;
-    td_hook **link = &leaf->hooks;
-    while (*link)
-        link = &(*link)->next;
-    *link = copy;
+    TAILQ_INSERT_TAIL(&leaf->hooks, copy, link);
     return TD_OK;
 }
 
 bool td_leaf_remove_hook(td_leaf *leaf, int64_t id) {
-    for (td_hook **link = &leaf->hooks; *link; link = &(*link)->next)
-        if ((*link)->id == id) {
-            unlink_hook(link);
+    td_hook *hook = NULL;
+    TAILQ_FOREACH (hook, &leaf->hooks, link)
+        if (hook->id == id) {
+            remove_hook(leaf, hook);
             return true;
         }
     return false;
@@ -152,43 +153,48 @@ static td_status take_gradient(td_journal *journal, const td_leaf *leaf, td_tens
         td_error_prepend(error, "'%s': ", leaf->variable->name);
         return status;
     }
-    for (const td_hook *hook = leaf->hooks; hook; hook = hook->next)
+    const td_hook *hook = NULL;
+    TAILQ_FOREACH (hook, &leaf->hooks, link)
         if (hook->when == TD_INCOMING)
             TD_TRY(call_hook(journal, leaf, hook, gradient));
     return td_total_add(journal, leaf->scope, leaf->gradient_name, *gradient);
 }
 
-static td_status fire(td_journal *journal, td_leaf *const *leaves, size_t count) {
+/* Nothing can fail after the last hook, so the journal keeps no old values for that one, and it can
+ * update its variables in place. */
+static td_status run_reduced_hooks(td_journal *journal, td_leaf *const *leaves, size_t count) {
+    const td_hook *hook = NULL;
     size_t left = 0;
     for (size_t i = 0; i < count; i++)
-        for (const td_hook *hook = leaves[i]->hooks; hook; hook = hook->next)
+        TAILQ_FOREACH (hook, &leaves[i]->hooks, link)
             left += hook->when == TD_REDUCED;
     for (size_t i = 0; i < count; i++)
-        for (const td_hook *hook = leaves[i]->hooks; hook; hook = hook->next)
+        TAILQ_FOREACH (hook, &leaves[i]->hooks, link)
             if (hook->when == TD_REDUCED) {
-                journal->final = --left == 0;
+                left--;
+                journal->final = left == 0;
                 TD_TRY(call_hook(journal, leaves[i], hook, NULL));
             }
     for (size_t i = 0; i < count; i++)
-        for (const td_hook *hook = leaves[i]->hooks; hook; hook = hook->next)
+        TAILQ_FOREACH (hook, &leaves[i]->hooks, link)
             if (hook->clear)
                 td_leaf_zero(leaves[i]);
     return TD_OK;
 }
 
 td_status td_leaves_accumulate(td_job *job, const td_delivery *delivery) {
-    td_journal journal = {job, {.account = job->account}};
+    td_journal journal = {.job = job, .arena = {.account = job->account}};
     td_status status = TD_OK;
     for (size_t i = 0; i < delivery->count && status == TD_OK; i++)
         status = take_gradient(&journal, delivery->leaves[i], &delivery->gradients[i]);
     if (status == TD_OK && delivery->taken)
         status = delivery->taken(delivery->context, delivery->gradients);
     if (status == TD_OK)
-        status = fire(&journal, delivery->leaves, delivery->count);
+        status = run_reduced_hooks(&journal, delivery->leaves, delivery->count);
     return td_journal_close(&journal, status, td_variable_written);
 }
 
 td_status td_leaf_fire(td_job *job, td_leaf *leaf) {
-    td_journal journal = {job, {.account = job->account}};
-    return td_journal_close(&journal, fire(&journal, &leaf, 1), td_variable_written);
+    td_journal journal = {.job = job, .arena = {.account = job->account}};
+    return td_journal_close(&journal, run_reduced_hooks(&journal, &leaf, 1), td_variable_written);
 }

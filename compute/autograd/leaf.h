@@ -1,9 +1,19 @@
-/* Trainable variables. Each has an accumulator, which passes a gradient through its incoming hooks,
- * adds the result to `x@GRAD` in the variable's own scope, and fires its reduced hooks.
+/* Trainable variables, which are the leaves of the tape. Each has an accumulator, which takes a
+ * gradient in three stages:
+ *
+ * 1. The variable's incoming hooks each replace the gradient, in the order that they were added.
+ * 2. The result is added to the total, the variable `x@GRAD` in the same scope (grad_variable.h).
+ * 3. Its reduced hooks run, such as an optimizer's update. One with `clear` then zeroes the total.
+ *
+ * Gradients for several leaves are delivered together, and all of them pass stage 2 before any
+ * enters stage 3. Writes go through a journal, so that a failure anywhere undoes them all.
+ *
  * One job at a time for all that a session can reach. */
 #pragma once
 
 #include "compute/autograd/grad_variable.h"
+
+#include <sys/queue.h>
 
 typedef struct td_hook {
     int64_t id;
@@ -16,7 +26,7 @@ typedef struct td_hook {
     void (*destroy)(void *context); /* or NULL */
     void *context;
 
-    struct td_hook *next;
+    TAILQ_ENTRY(td_hook) link;
 } td_hook;
 
 /* The variable holds one reference, and each record that read it another. */
@@ -26,13 +36,13 @@ typedef struct td_leaf {
     td_scope *scope;
     td_dtype dtype;
     td_shape shape;
-    td_hook *hooks;
+    TAILQ_HEAD(, td_hook) hooks;
 
-    /* While a backward pass runs, what it has found so far and the leaf that it reached before. */
+    /* While a backward pass runs, the gradient so far, and a place among the leaves it reached. */
     td_sum *contributions;
-    struct td_leaf *next;
+    SLIST_ENTRY(td_leaf) reached_link;
 
-    char gradient_name[];
+    char gradient_name[]; /* "x@GRAD" */
 } td_leaf;
 
 /* NULL unless the variable is trainable. It accepts NULL. */
@@ -46,8 +56,8 @@ void td_leaf_release(td_leaf *leaf);
 TD_MUST_USE td_status td_scope_put_trainable(td_job *job, td_scope *scope, const char *name,
                                              td_tensor *value);
 
-/* Call it after any unrecorded write. A trainable variable stays so if its dtype and shape did, and
- * a recorded result stops being one. */
+/* Call it after any unrecorded write. A trainable variable stays trainable if its dtype and shape
+ * are unchanged. Any other variable loses its place on the tape. */
 void td_variable_written(td_variable *variable);
 
 /* Makes a variable an ordinary one, without a gradient, hooks or history. Call it before dropping
@@ -81,4 +91,5 @@ TD_MUST_USE td_status td_leaves_accumulate(td_job *job, const td_delivery *deliv
 /* Fires the reduced hooks alone. */
 TD_MUST_USE td_status td_leaf_fire(td_job *job, td_leaf *leaf);
 
+/* Zeroes the leaf's total. */
 void td_leaf_zero(td_leaf *leaf);

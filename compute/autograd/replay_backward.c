@@ -1,6 +1,7 @@
 #include "compute/autograd/replay_backward.h"
 
 #include "compute/autograd/differentiate.h"
+#include "compute/autograd/replay_node.h"
 #include "compute/core/call.h"
 #include "compute/exec/eager.h"
 #include "compute/graph/builder/driver.h"
@@ -14,15 +15,17 @@ typedef struct {
     td_value **gradients;
 } replay;
 
-/* Rules would see through a row-sparse or packed operand, and its gradient would be lost. */
+/* A traced constant for an operand that wants a gradient. It is made dense and plain first.
+ * Otherwise ops would be emitted on its parts, and no gradient would reach the whole. */
 static td_value *trace(td_builder *builder, td_tensor *tensor) {
-    td_shape shape = td_dense_shape(tensor);
     td_tensor *plain = NULL;
-    td_build_check(builder, tensor->kind == TD_ROW_SPARSE
-                                ? td_op_run(builder->job, "View",
-                                            TD_ATTRS(TD_INTS("shape", shape.sizes, shape.rank)),
-                                            &tensor, 1, &plain)
-                                : td_tensor_unpack(builder->job, tensor, &plain));
+    if (tensor->kind == TD_ROW_SPARSE) {
+        td_shape shape = td_dense_shape(tensor);
+        const td_attr *attrs = TD_ATTRS(TD_INTS("shape", shape.sizes, shape.rank));
+        td_build_check(builder, td_op_run(builder->job, "View", attrs, &tensor, 1, &plain));
+    } else {
+        td_build_check(builder, td_tensor_unpack(builder->job, tensor, &plain));
+    }
     td_builder_hold(builder, plain);
     return td_traced(builder, plain);
 }
@@ -43,7 +46,8 @@ static const bool *nodes_behind_seeds(td_builder *builder, const replay *work) {
     return needed;
 }
 
-/* Ops on a ragged constant give dense values. This one hands its offsets on, as a feed does. */
+/* Ops on a ragged constant give dense values, but ops on a ragged feed pass its offsets on. This
+ * makes a constant behave like the feed that it was in the forward run. */
 static td_value *as_fed(td_builder *builder, td_value *operand) {
     if (!operand || !operand->levels)
         return operand;
@@ -88,8 +92,12 @@ static void emit_backward(td_builder *builder, void *context) {
         emit_graph(builder, work, operands, results);
     for (size_t i = 0; i < result_count; i++)
         seeds[i] = work->seeds[i] ? td_constant(builder, work->seeds[i]) : NULL;
-    td_differentiate(
-        builder, &(td_differentiation){results, seeds, result_count, sources, gradients, count});
+    td_differentiate(builder, &(td_differentiation){.results = results,
+                                                    .seeds = seeds,
+                                                    .result_count = result_count,
+                                                    .sources = sources,
+                                                    .gradients = gradients,
+                                                    .source_count = count});
     work->gradients = gradients;
 }
 
@@ -107,45 +115,9 @@ td_status td_replay_backward(td_job *job, const td_computation *computation,
     return status;
 }
 
-/* What a Replay node needs of the node that it stands for. It lives as long as their graph. The
- * Replay node's inputs are the operands and then the seeds, less those that are absent. */
-typedef struct {
-    td_loaded_graph
-        graph;    /* empty; it lets an attribute refer to the recipe as Call's does to a function */
-    td_node node; /* a copy, which passes leave alone */
-    bool *wanted;
-    bool *present; /* by operand, and then by seed */
-} recipe;
-
-void td_emit_replay(td_builder *builder, const td_node *node, const bool *wanted,
-                    td_value *const *seeds, td_value **gradients) {
-    size_t count = td_node_operand_count(node), all = count + node->output_count;
-    recipe *saved = td_build_alloc(builder, 1, sizeof *saved);
-    td_value **copies = td_build_alloc(builder, (2 * all) + count, sizeof(td_value *));
-    td_value **inputs = copies + all, **outputs = inputs + all;
-    *saved = (recipe){.node = *node,
-                      .wanted = td_build_alloc(builder, count, sizeof(bool)),
-                      .present = td_build_alloc(builder, all, sizeof(bool))};
-    saved->node.inputs = copies;
-    saved->node.outputs = copies + count;
-    size_t input_count = 0, output_count = 0;
-    for (size_t i = 0; i < all; i++) {
-        td_value *input = i < count ? node->inputs[i] : seeds[i - count];
-        copies[i] = i < count ? input : node->outputs[i - count];
-        if ((saved->present[i] = input != NULL))
-            inputs[input_count++] = input;
-        if (i < count)
-            output_count += saved->wanted[i] = wanted[i];
-    }
-    td_attr attrs[2] = {TD_STRING("of", node->op->name)};
-    attrs->loaded = &saved->graph;
-    td_emit_many(builder, "Replay", attrs, inputs, input_count, outputs, output_count);
-    for (size_t i = 0; i < count; i++)
-        gradients[i] = wanted[i] ? *outputs++ : NULL;
-}
-
-/* A planned graph cannot do without a value, as when the branch that was taken did not use an
- * operand. One that turns out to be no float gets float32 zeros, which its producer ignores. */
+/* A Replay node must give all its outputs, even for an operand that no gradient reached, as when
+ * the branch that was taken did not read it. An operand that turns out to be no float gets float32
+ * zeros, which its producer ignores. */
 static td_status make_zero_gradient(td_job *job, const td_tensor *operand, td_tensor **zero) {
     td_dtype dtype = td_gradient_dtype(operand->dtype);
     td_shape shape = td_dense_shape(operand);
@@ -155,7 +127,7 @@ static td_status make_zero_gradient(td_job *job, const td_tensor *operand, td_te
 }
 
 static td_status run_replay(td_call *call) {
-    const recipe *saved = (const recipe *)td_attr_graph(call->attrs, "of");
+    const td_replay_recipe *saved = (const td_replay_recipe *)td_attr_graph(call->attrs, "of");
     size_t count = td_node_operand_count(&saved->node), all = count + saved->node.output_count;
     td_tensor **given =
         td_alloc_zeroed(call->job->account, all + count, sizeof(td_tensor *), call->error);

@@ -1,22 +1,23 @@
-/* Gradients of a node or graph that has already run. It is built again on the tensors that it read,
- * and differentiated; of its own work, only what the gradients need is done a second time. */
+/* Gradients of a node or graph that has already run. It is emitted again with the tensors that it
+ * read as constants, and differentiated. Only the gradients are evaluated, so of the forward work
+ * only what they need is done a second time. Runs on the job's thread. */
 #pragma once
 
 #include "compute/graph/builder/builder.h"
 
-/* It borrows everything. */
+/* What ran: either a node or a loaded graph. It borrows everything. */
 typedef struct {
-    const td_node *node;          /* or else */
-    const td_loaded_graph *graph; /* a loaded one, */
-    const td_value **results;     /* and which of its values were fetched */
-    size_t result_count;          /* of those, or of the node's outputs */
+    const td_node *node;
+    const td_loaded_graph *graph;
+    const td_value **results; /* the graph's values that were fetched */
+    size_t result_count;      /* of those, or of the node's outputs */
 
     td_tensor **operands; /* the node's, or the graph's inputs and variables; NULL where absent */
     bool *wanted;         /* whether each needs its gradient */
     size_t operand_count;
 
-    td_tensor *random; /* the state that it ran with, or NULL */
-    const char *variant;
+    td_tensor *random;   /* the state that it ran with, or NULL */
+    const char *variant; /* of kernels, or NULL for the default */
     bool optimize;
 } td_computation;
 
@@ -30,8 +31,3 @@ static inline const td_value *td_computation_operand(const td_loaded_graph *grap
  * operand that one reaches, and NULL for the rest. */
 TD_MUST_USE td_status td_replay_backward(td_job *job, const td_computation *computation,
                                          td_tensor *const *seeds, td_tensor **gradients);
-
-/* For a node whose rule has to wait for what only a run will tell: emits one that does the above
- * when the graph runs. Each wanted operand gets an unsized gradient. */
-void td_emit_replay(td_builder *builder, const td_node *node, const bool *wanted,
-                    td_value *const *seeds, td_value **gradients);

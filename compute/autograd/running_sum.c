@@ -1,6 +1,10 @@
+/* A sum is an immutable list of terms, the newest first, whose tails are shared by reference.
+ * Merging adds the terms up into a new list of one. A dense term is merged at once. Row-sparse
+ * terms wait until they have about as many rows together as the oldest term has. */
 #include "compute/autograd/running_sum.h"
 
 #include "compute/exec/eager.h"
+#include "compute/exec/expression.h"
 #include "compute/graph/builder/driver.h"
 
 /* So that a small sum is not merged again for each small term. */
@@ -31,7 +35,8 @@ void td_sum_release(td_sum *sum) {
 }
 
 static td_status extend(td_job *job, td_sum *earlier, td_tensor *term, td_sum **sum) {
-    if (!(*sum = td_alloc(job->account, sizeof **sum, &job->error)))
+    *sum = td_alloc(job->account, sizeof **sum, &job->error);
+    if (!*sum)
         return TD_RESOURCE_EXHAUSTED;
     int64_t rows = term->shape.rank > 0 ? term->shape.sizes[0] : 0;
     **sum = (td_sum){.references = 1,
@@ -43,11 +48,6 @@ static td_status extend(td_job *job, td_sum *earlier, td_tensor *term, td_sum **
     return TD_OK;
 }
 
-typedef struct {
-    const td_sum *sum;
-    td_value *result;
-} merging;
-
 /* The elements of a tensor of any kind, as a dense constant. */
 static td_value *elements_of(td_builder *builder, const td_tensor *tensor) {
     td_tensor *view = NULL;
@@ -55,13 +55,14 @@ static td_value *elements_of(td_builder *builder, const td_tensor *tensor) {
     return td_constant_taken(builder, view);
 }
 
-static void emit_merge(td_builder *builder, void *context) {
-    merging *work = context;
-    size_t end = work->sum->length, first = end;
+/* The row-sparse terms fill `ids` and `rows` from the end, which puts them in order of arrival. */
+static td_value *emit_merge(td_builder *builder, const void *context) {
+    const td_sum *newest = context;
+    size_t end = newest->length, first = end;
     td_value **ids = td_build_alloc(builder, end, sizeof(td_value *));
     td_value **rows = td_build_alloc(builder, end, sizeof(td_value *));
     td_value *dense = NULL;
-    for (const td_sum *sum = work->sum; sum; sum = sum->earlier) {
+    for (const td_sum *sum = newest; sum; sum = sum->earlier) {
         td_value *term =
             td_cast(builder, elements_of(builder, sum->term), td_summing_dtype(sum->term->dtype));
         if (sum->term->kind == TD_ROW_SPARSE) {
@@ -71,34 +72,24 @@ static void emit_merge(td_builder *builder, void *context) {
             dense = dense ? TD_OP(builder, "Add", term, dense) : term;
         }
     }
-    work->result = dense;
     if (first == end)
-        return;
+        return dense;
     const td_attr *by_row = TD_ATTRS(TD_INT("axis", 0));
     td_value *all_ids = td_emit(builder, "Concat", by_row, ids + first, end - first);
     td_value *all_rows = td_emit(builder, "Concat", by_row, rows + first, end - first);
-    if (dense) {
-        work->result = TD_OP(builder, "AddRows", dense, all_ids, all_rows);
-        return;
-    }
+    if (dense)
+        return TD_OP(builder, "AddRows", dense, all_ids, all_rows);
     td_value *merged[2];
     td_emit_many(builder, "MergeRows", NULL, TD_VALUES(all_ids, all_rows), merged, 2);
-    work->result = td_emit(builder, "AsRowSparse",
-                           TD_ATTRS(TD_INT("height", work->sum->term->height)), merged, 2);
+    return td_emit(builder, "AsRowSparse", TD_ATTRS(TD_INT("height", newest->term->height)), merged,
+                   2);
 }
 
 static td_status merge(td_job *job, td_sum **sum) {
-    td_builder builder;
-    td_builder_init(&builder, job);
-    merging work = {.sum = *sum};
     td_tensor *value = NULL;
-    td_status status = td_build(&builder, emit_merge, &work);
-    if (status == TD_OK)
-        status = td_evaluate(&builder, &work.result, 1, false, &value);
-    td_builder_clear(&builder);
+    TD_TRY(td_expression_run(job, emit_merge, *sum, false, &value));
     td_sum *merged = NULL;
-    if (status == TD_OK)
-        status = extend(job, NULL, value, &merged);
+    td_status status = extend(job, NULL, value, &merged);
     td_tensor_release(value);
     TD_TRY(status);
     merged->merged = true;
@@ -110,12 +101,15 @@ static td_status merge(td_job *job, td_sum **sum) {
 td_status td_sum_add(td_job *job, td_sum **sum, td_tensor *term) {
     td_sum *longer = NULL;
     TD_TRY(extend(job, *sum, term, &longer));
-    bool due = *sum && (term->kind != TD_ROW_SPARSE || longer->credit < 0);
-    td_status status = due ? merge(job, &longer) : TD_OK;
-    td_sum_release(status == TD_OK ? *sum : longer);
-    if (status == TD_OK)
-        *sum = longer;
-    return status;
+    bool must_merge = *sum && (term->kind != TD_ROW_SPARSE || longer->credit < 0);
+    td_status status = must_merge ? merge(job, &longer) : TD_OK;
+    if (status != TD_OK) {
+        td_sum_release(longer);
+        return status;
+    }
+    td_sum_release(*sum);
+    *sum = longer;
+    return TD_OK;
 }
 
 td_status td_sum_read(td_job *job, td_sum **sum, td_dtype dtype, td_tensor **value) {

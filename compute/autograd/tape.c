@@ -1,3 +1,18 @@
+/*     variable --> result of a record --> sources of its operands --> leaves, or earlier results
+ *
+ * A record keeps what ran and the tensors that it read, but no gradient code: that is emitted when
+ * a backward pass gets there (replay_backward.h). A pass has four stages.
+ *
+ * 1. find_records walks back from the loss, and counts for each record the operands of later
+ *    records that read its results.
+ * 2. propagate takes a record once all of those have contributed, and turns the gradients of its
+ *    results into contributions to its sources.
+ * 3. deliver gives each leaf the sum of its contributions (leaf.h).
+ * 4. end_pass clears what the pass left in the records. After a success it also empties them,
+ *    unless the client retains the graph. An empty record is "spent".
+ *
+ * Chains of records can be very long, so neither a pass nor a release recurses. They keep their
+ * work in lists that run through the records. */
 #include "compute/autograd/tape.h"
 
 #include "compute/autograd/differentiate.h"
@@ -6,18 +21,19 @@
 #include "compute/plan/argument.h"
 
 #include <string.h>
+#include <sys/queue.h>
 
 /* One of a record's results; a variable that holds it has this for its `tracking`. */
 typedef struct {
     td_record *record;
     td_dtype dtype;
     td_sum *contributions; /* during a backward pass */
-} outlet;
+} result_slot;
 
 /* Where the gradient of an operand goes: to one of the two, or nowhere. */
 typedef struct {
     td_leaf *leaf;
-    outlet *outlet;
+    result_slot *result;
 } source;
 
 /* Its lists follow it in the same block. */
@@ -27,21 +43,22 @@ struct td_record {
     td_operation *operation;
     td_model *model;
     source *sources;
-    outlet *outlets;
+    result_slot *results;
     bool spent;
 
-    /* Chains can be long, so passes and releases keep their work in these links, not on the stack.
-     */
-    td_record *next_reached, *next_due;
-    size_t waiting; /* for how many gradients from reached records */
+    SLIST_ENTRY(td_record) reached_link; /* among the records that a pass has found */
+    SLIST_ENTRY(td_record) work_link;    /* among those ready to propagate, or else to be freed */
+    size_t waiting;                      /* for how many gradients from reached records */
 };
 
-static void forget_outlet(void *tracking) {
-    td_record_release(((outlet *)tracking)->record);
+SLIST_HEAD(record_list, td_record);
+
+static void forget_result(void *tracking) {
+    td_record_release(((result_slot *)tracking)->record);
 }
 
 static source source_of(const td_variable *variable) {
-    bool recorded = variable && variable->forget == forget_outlet;
+    bool recorded = variable && variable->forget == forget_result;
     return (source){td_leaf_of(variable), recorded ? variable->tracking : NULL};
 }
 
@@ -49,19 +66,17 @@ bool td_variable_requires_gradient(const td_variable *variable) {
     if (!variable || !variable->tracking)
         return false;
     source found = source_of(variable);
-    return found.leaf || found.outlet;
+    return found.leaf || found.result;
 }
 
 /* Lets go of all that the record holds. Records that nothing else held are put on `orphans`. */
-static void empty_record(td_record *record, td_record **orphans) {
+static void empty_record(td_record *record, struct record_list *orphans) {
     td_computation *computation = &record->computation;
     for (size_t i = 0; i < computation->operand_count; i++) {
         td_leaf_release(record->sources[i].leaf);
-        td_record *earlier = record->sources[i].outlet ? record->sources[i].outlet->record : NULL;
-        if (earlier && --earlier->references == 0) {
-            earlier->next_due = *orphans;
-            *orphans = earlier;
-        }
+        td_record *earlier = record->sources[i].result ? record->sources[i].result->record : NULL;
+        if (earlier && --earlier->references == 0)
+            SLIST_INSERT_HEAD(orphans, earlier, work_link);
     }
     td_tensors_release(computation->operands, computation->operand_count);
     td_tensor_release(computation->random);
@@ -73,32 +88,34 @@ static void empty_record(td_record *record, td_record **orphans) {
     record->spent = true;
 }
 
-static void free_orphans(td_record *orphans) {
-    while (orphans) {
-        td_record *record = orphans;
-        orphans = record->next_due;
-        empty_record(record, &orphans);
+static void free_orphans(struct record_list *orphans) {
+    while (!SLIST_EMPTY(orphans)) {
+        td_record *record = SLIST_FIRST(orphans);
+        SLIST_REMOVE_HEAD(orphans, work_link);
+        empty_record(record, orphans);
         td_free(record);
     }
 }
 
 void td_record_release(td_record *record) {
     if (record && --record->references == 0) {
-        record->next_due = NULL;
-        free_orphans(record);
+        struct record_list orphans = SLIST_HEAD_INITIALIZER(orphans);
+        SLIST_INSERT_HEAD(&orphans, record, work_link);
+        free_orphans(&orphans);
     }
 }
 
 static td_record *make_record(td_job *job, size_t operands, size_t results, td_tensor *random) {
-    size_t bytes = sizeof(td_record) + (operands * (sizeof(source) + sizeof(td_tensor *) + 1)) +
-                   (results * (sizeof(outlet) + sizeof(td_value *)));
+    size_t bytes = sizeof(td_record) +
+                   (operands * (sizeof(source) + sizeof(td_tensor *) + sizeof(bool))) +
+                   (results * (sizeof(result_slot) + sizeof(td_value *)));
     td_record *record = td_alloc_zeroed(job->account, 1, bytes, &job->error);
     if (!record)
         return NULL;
     td_computation *computation = &record->computation;
     record->references = 1;
-    record->outlets = (outlet *)(record + 1);
-    record->sources = (source *)(record->outlets + results);
+    record->results = (result_slot *)(record + 1);
+    record->sources = (source *)(record->results + results);
     computation->operands = (td_tensor **)(record->sources + operands);
     computation->results = (const td_value **)(computation->operands + operands);
     computation->wanted = (bool *)(computation->results + results);
@@ -106,19 +123,20 @@ static td_record *make_record(td_job *job, size_t operands, size_t results, td_t
     computation->result_count = results;
     computation->random = td_tensor_retain(random);
     for (size_t i = 0; i < results; i++)
-        record->outlets[i].record = record;
+        record->results[i].record = record;
     return record;
 }
 
 static void set_operand(td_record *record, size_t position, td_tensor *value,
                         const td_variable *variable) {
-    source from = record->sources[position] = source_of(variable);
+    source from = source_of(variable);
+    record->sources[position] = from;
     if (from.leaf)
         td_leaf_retain(from.leaf);
-    if (from.outlet)
-        from.outlet->record->references++;
+    if (from.result)
+        from.result->record->references++;
     record->computation.operands[position] = td_tensor_retain(value);
-    record->computation.wanted[position] = from.leaf || from.outlet;
+    record->computation.wanted[position] = from.leaf || from.result;
 }
 
 td_status td_record_operation(td_job *job, td_operation *operation, td_variable *const *sources,
@@ -132,7 +150,8 @@ td_status td_record_operation(td_job *job, td_operation *operation, td_variable 
     *record = NULL;
     if (!wanted)
         return TD_OK;
-    if (!(*record = make_record(job, count, node->output_count, options->random)))
+    *record = make_record(job, count, node->output_count, options->random);
+    if (!*record)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < count; i++)
         set_operand(*record, i, operands[i], td_gradient_enters(node, i) ? sources[i] : NULL);
@@ -231,16 +250,16 @@ void td_record_store(td_record *record, size_t position, td_tensor *result, td_v
     if (!is_recorded(record, result))
         return;
     record->references++;
-    record->outlets[position].dtype = td_gradient_dtype(result->dtype);
-    variable->tracking = &record->outlets[position];
-    variable->forget = forget_outlet;
+    record->results[position].dtype = td_gradient_dtype(result->dtype);
+    variable->tracking = &record->results[position];
+    variable->forget = forget_result;
 }
 
 /* One backward pass. It holds a reference to each record that it has reached. */
 typedef struct {
     td_job *job;
-    td_record *reached;
-    td_leaf *leaves; /* those with contributions */
+    struct record_list reached;
+    SLIST_HEAD(, td_leaf) leaves; /* those with contributions */
     size_t leaf_count;
 } pass;
 
@@ -251,19 +270,18 @@ static td_status refuse_spent(td_job *job) {
 }
 
 /* Finds every record behind `root`, and how many gradients each must wait for. */
-static td_status reach(pass *state, td_record *root) {
-    state->reached = root;
+static td_status find_records(pass *state, td_record *root) {
+    SLIST_INSERT_HEAD(&state->reached, root, reached_link);
     root->references++;
-    root->next_reached = NULL;
-    for (td_record *record = root; record; record = record->next_reached) {
+    td_record *record = NULL;
+    SLIST_FOREACH (record, &state->reached, reached_link) {
         if (record->spent)
             return refuse_spent(state->job);
         for (size_t i = 0; i < record->computation.operand_count; i++) {
-            const outlet *from = record->sources[i].outlet;
+            const result_slot *from = record->sources[i].result;
             if (from && from->record->waiting++ == 0) {
                 from->record->references++;
-                from->record->next_reached = record->next_reached;
-                record->next_reached = from->record;
+                SLIST_INSERT_AFTER(record, from->record, reached_link);
             }
         }
     }
@@ -271,15 +289,14 @@ static td_status reach(pass *state, td_record *root) {
 }
 
 static td_status contribute(pass *state, source to, td_tensor *gradient) {
-    if (to.outlet)
-        return td_sum_add(state->job, &to.outlet->contributions, gradient);
-    if (!to.leaf->variable)
+    if (to.result)
+        return td_sum_add(state->job, &to.result->contributions, gradient);
+    if (!to.leaf->variable) /* It was dropped or frozen after it was read. */
         return TD_OK;
     bool first = !to.leaf->contributions;
     TD_TRY(td_sum_add(state->job, &to.leaf->contributions, gradient));
     if (first) {
-        to.leaf->next = state->leaves;
-        state->leaves = to.leaf;
+        SLIST_INSERT_HEAD(&state->leaves, to.leaf, reached_link);
         state->leaf_count++;
     }
     return TD_OK;
@@ -302,7 +319,7 @@ static td_status pass_through(pass *state, td_record *record) {
     td_status status = td_job_poll(job);
     bool seeded = false;
     for (size_t i = 0; i < computation->result_count && status == TD_OK; i++) {
-        outlet *result = &record->outlets[i];
+        result_slot *result = &record->results[i];
         if (result->contributions)
             status = td_sum_read(job, &result->contributions, result->dtype, &seeds[i]);
         discard(&result->contributions);
@@ -319,16 +336,17 @@ static td_status pass_through(pass *state, td_record *record) {
 }
 
 static td_status propagate(pass *state, td_record *root) {
-    TD_TRY(reach(state, root));
-    root->next_due = NULL;
-    for (td_record *record = root; record; record = record->next_due) {
+    TD_TRY(find_records(state, root));
+    struct record_list ready = SLIST_HEAD_INITIALIZER(ready);
+    SLIST_INSERT_HEAD(&ready, root, work_link);
+    while (!SLIST_EMPTY(&ready)) {
+        td_record *record = SLIST_FIRST(&ready);
+        SLIST_REMOVE_HEAD(&ready, work_link);
         TD_TRY(pass_through(state, record));
         for (size_t i = 0; i < record->computation.operand_count; i++) {
-            const outlet *from = record->sources[i].outlet;
-            if (from && --from->record->waiting == 0) {
-                from->record->next_due = record->next_due;
-                record->next_due = from->record;
-            }
+            const result_slot *from = record->sources[i].result;
+            if (from && --from->record->waiting == 0)
+                SLIST_INSERT_HEAD(&ready, from->record, work_link);
         }
     }
     return TD_OK;
@@ -341,31 +359,37 @@ static td_status deliver(const pass *state) {
     td_tensor **sums = td_arena_alloc(&arena, state->leaf_count, sizeof(td_tensor *), &job->error);
     td_status status = leaves && sums ? TD_OK : TD_RESOURCE_EXHAUSTED;
     size_t count = 0;
-    for (td_leaf *leaf = state->leaves; leaf && status == TD_OK; leaf = leaf->next) {
+    td_leaf *leaf = NULL;
+    SLIST_FOREACH (leaf, &state->leaves, reached_link) {
+        if (status != TD_OK)
+            break;
         leaves[count] = leaf;
         status = td_sum_read(job, &leaf->contributions, leaf->dtype, &sums[count++]);
     }
     if (status == TD_OK)
-        status = td_leaves_accumulate(job, &(td_delivery){leaves, sums, count});
+        status = td_leaves_accumulate(
+            job, &(td_delivery){.leaves = leaves, .gradients = sums, .count = count});
     td_tensors_release(sums, count);
     td_arena_clear(&arena);
     return status;
 }
 
-static void end_pass(const pass *state, bool spend) {
-    for (td_leaf *leaf = state->leaves; leaf; leaf = leaf->next)
+static void end_pass(pass *state, bool spend) {
+    td_leaf *leaf = NULL;
+    SLIST_FOREACH (leaf, &state->leaves, reached_link)
         discard(&leaf->contributions);
-    td_record *orphans = NULL;
-    for (td_record *record = state->reached, *next = NULL; record; record = next) {
-        next = record->next_reached;
+    struct record_list orphans = SLIST_HEAD_INITIALIZER(orphans);
+    while (!SLIST_EMPTY(&state->reached)) {
+        td_record *record = SLIST_FIRST(&state->reached);
+        SLIST_REMOVE_HEAD(&state->reached, reached_link);
         record->waiting = 0;
         for (size_t i = 0; i < record->computation.result_count; i++)
-            discard(&record->outlets[i].contributions);
+            discard(&record->results[i].contributions);
         if (spend)
             empty_record(record, &orphans);
         td_record_release(record);
     }
-    free_orphans(orphans);
+    free_orphans(&orphans);
 }
 
 static td_status make_seed(td_job *job, const td_variable *loss, td_tensor *given,
@@ -390,11 +414,11 @@ static td_status make_seed(td_job *job, const td_variable *loss, td_tensor *give
 
 td_status td_backward(td_job *job, const td_variable *loss, td_tensor *seed, bool retain) {
     source root = source_of(loss);
-    if (!root.leaf && !root.outlet)
+    if (!root.leaf && !root.result)
         return TD_FAIL(&job->error, TD_FAILED_PRECONDITION,
                        "'%s' was not recorded as coming from a variable that requires a gradient",
                        loss->name);
-    if (root.outlet && root.outlet->record->spent)
+    if (root.result && root.result->record->spent)
         return refuse_spent(job);
     pass state = {.job = job};
     td_tensor *first = NULL;
@@ -402,8 +426,8 @@ td_status td_backward(td_job *job, const td_variable *loss, td_tensor *seed, boo
     if (status == TD_OK)
         status = contribute(&state, root, first);
     td_tensor_release(first);
-    if (status == TD_OK && root.outlet)
-        status = propagate(&state, root.outlet->record);
+    if (status == TD_OK && root.result)
+        status = propagate(&state, root.result->record);
     if (status == TD_OK)
         status = deliver(&state);
     end_pass(&state, status == TD_OK && !retain);

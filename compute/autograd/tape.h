@@ -1,9 +1,9 @@
 /* The tape: records of the ops and graph runs that led from trainable variables to others.
  *
- * There is no list. A variable refers to the record that made its value, and that to the records
- * and leaves behind its operands, so a record lives as long as a backward pass could reach it. It
- * holds its operands' tensors, whatever happens to their variables. One job at a time for all that
- * a session can reach. */
+ * The tape is a graph rather than a list. A variable refers to the record that made its value, and
+ * that to the records and leaves behind its operands, so a record lives as long as a backward pass
+ * could reach it. It holds its operands' tensors, whatever happens to their variables. One job at a
+ * time for all that a session can reach. */
 #pragma once
 
 #include "compute/autograd/leaf.h"

@@ -1,6 +1,6 @@
 /* How a step's replicas add up their batches. Which collectives there are, and in what order,
  * depends on the trainer alone and never on a batch, so members with different plans still match.
- */
+ * For td_build. */
 #pragma once
 
 #include "compute/graph/builder/builder.h"
@@ -8,7 +8,7 @@
 typedef struct {
     td_value *weights;
     const td_value *declared; /* the same in the loaded graph */
-    td_value **gradient;      /* NULL there if this replica has none */
+    td_value **gradient;      /* points to NULL if this replica has none */
     td_value **is_reached;    /* gets, in that case, whether another replica has one */
 } td_shared_parameter;
 

@@ -1,16 +1,8 @@
 #include "compute/train/optimizer_state.h"
 
-#include "compute/exec/eager.h"
-#include "compute/graph/builder/driver.h"
+#include "compute/exec/expression.h"
 #include "compute/ops/optimizers/optimizer.h"
 #include "compute/ops/optimizers/update_bound.h"
-
-#include <string.h>
-
-bool td_is_master_name(const char *name) {
-    const char *slot = strrchr(name, '@');
-    return slot && strcmp(slot + 1, TD_MASTER_SLOT) == 0;
-}
 
 static td_status find_slot(const td_trainer *trainer, const char *parameter, const char *slot,
                            td_arena *arena, td_variable **variable, td_error *error) {
@@ -26,53 +18,25 @@ td_status td_trainer_find_master(const td_trainer *trainer, const char *name, td
     return find_slot(trainer, name, TD_MASTER_SLOT, arena, master, error);
 }
 
-/* Computes one value from constants. */
 typedef struct {
-    td_tensor *operands[2];
+    td_tensor *tensor;
     double low, high;
-    td_value *result;
-} formula;
+} range_test;
 
-static td_status evaluate(td_job *job, void (*emit)(td_builder *, void *), formula *work,
-                          td_tensor **result) {
-    td_builder builder;
-    td_builder_init(&builder, job);
-    td_status status = td_build(&builder, emit, work);
-    if (status == TD_OK)
-        status = td_evaluate(&builder, &work->result, 1, true, result);
-    td_builder_clear(&builder);
-    return status;
-}
-
-static void emit_master(td_builder *builder, void *context) {
-    formula *work = context;
-    td_value *weights = td_constant(builder, work->operands[0]);
-    work->result = td_cast(builder, weights, TD_FLOAT32);
-    if (!work->operands[1])
-        return;
-    td_value *saved = td_constant(builder, work->operands[1]);
-    td_value *agrees = TD_OP(builder, "Equal", td_cast(builder, saved, weights->dtype), weights);
-    work->result = TD_OP(builder, "Where", agrees, saved, work->result);
-}
-
-td_status td_master_copy(td_job *job, td_tensor *weights, td_tensor *saved, td_tensor **master) {
-    return evaluate(job, emit_master, &(formula){{weights, saved}}, master);
-}
-
-static void emit_is_in_range(td_builder *builder, void *context) {
-    formula *work = context;
-    td_value *x = td_constant(builder, work->operands[0]);
+static td_value *emit_is_in_range(td_builder *builder, const void *context) {
+    const range_test *test = context;
+    td_value *x = td_constant(builder, test->tensor);
     td_value *above = TD_OP(builder, "GreaterOrEqual", TD_OP(builder, "ReduceMin", x),
-                            td_scalar(builder, x->dtype, work->low));
+                            td_scalar(builder, x->dtype, test->low));
     td_value *below = TD_OP(builder, "LessOrEqual", TD_OP(builder, "ReduceMax", x),
-                            td_scalar(builder, x->dtype, work->high));
-    work->result = td_cast(builder, TD_OP(builder, "And", above, below), TD_INT64);
+                            td_scalar(builder, x->dtype, test->high));
+    return td_cast(builder, TD_OP(builder, "And", above, below), TD_INT64);
 }
 
 static td_status check_range(td_job *job, const td_variable *state, double low, double high) {
     td_tensor *answers[2] = {NULL}; /* where it was computed, and on the host */
-    td_status status =
-        evaluate(job, emit_is_in_range, &(formula){{state->value}, low, high}, &answers[0]);
+    td_status status = td_expression_run(job, emit_is_in_range,
+                                         &(range_test){state->value, low, high}, true, &answers[0]);
     if (status == TD_OK)
         status = td_tensor_to_host(job, answers[0], &answers[1]);
     if (status == TD_OK && !td_tensor_int(answers[1], 0))
@@ -98,9 +62,11 @@ static td_status check_moments(td_job *job, const td_trainer *trainer, const cha
     return TD_OK;
 }
 
+/* Those of the trainer's TrainingStep node. */
 static const td_attr *step_attrs(const td_trainer *trainer) {
     const td_loaded_graph *graph = td_model_graph(td_trainer_model(trainer));
-    return ((const td_value *)td_map_get(&graph->names, TD_NEXT_STEP))->producer->attrs;
+    const td_value *next_step = td_map_get(&graph->names, TD_NEXT_STEP);
+    return next_step->producer->attrs;
 }
 
 td_status td_trainer_check_state(td_job *job, const td_trainer *trainer) {

@@ -3,7 +3,7 @@
  * the model's author meant, and the loss would show it, the default is refused. */
 #include "compute/train/parameters.h"
 
-#include "compute/autograd/differentiate.h"
+#include "compute/train/influence.h"
 
 #include <string.h>
 
@@ -32,17 +32,16 @@ static td_status find_nested_use(td_job *job, td_use use, bool *found) {
 static td_status find_fixed_use(td_job *job, const td_value *value, bool *found) {
     for (size_t i = 0; i < value->use_count && !*found; i++) {
         td_use use = value->uses[i];
-        const td_slot *slots = use.node->op->inputs;
         if (use.position < use.node->input_count)
             *found =
                 (td_node_is(use.node, "BatchNormalization") && use.position >= FIRST_STATISTIC) ||
-                (slots[td_slot_of(slots, use.node->input_count, use.position)].flags & TD_SIZING);
+                (td_input_slot(use.node, use.position)->flags & TD_SIZING);
         TD_TRY(find_nested_use(job, use, found));
     }
     return TD_OK;
 }
 
-typedef enum { FREE, UPDATED, CHOSEN } standing;
+typedef enum { AVAILABLE, UPDATED, CHOSEN } variable_status;
 
 static bool is_dense_float(const td_tensor *value) {
     return value->kind == TD_DENSE && td_dtype_in(value->dtype, TD_FLOATS);
@@ -59,51 +58,22 @@ static const td_value *find_variable(const td_model *model, const char *name) {
                : NULL;
 }
 
-/* How a value bears on the loss. Each includes those before it. */
-typedef enum { NO_INFLUENCE, CHANGES_LOSS, GETS_GRADIENT } influence;
-
-static influence influence_through(const td_node *node, size_t position, influence of_outputs) {
-    const td_slot *slots = node->op->inputs;
-    if (position < node->input_count &&
-        (slots[td_slot_of(slots, node->input_count, position)].flags & TD_SHAPE_ONLY))
-        return NO_INFLUENCE;
-    if (td_gradient_enters(node, position) && !(node->op->flags & TD_OP_ZERO_GRADIENT))
-        return of_outputs;
-    return TD_MIN(of_outputs, CHANGES_LOSS);
-}
-
-/* Fills in `influences`, by value id. */
-static void trace_influences(const td_loaded_graph *graph, const td_value *loss,
-                             influence *influences) {
-    influences[loss->id] = GETS_GRADIENT;
-    for (size_t i = graph->ir.node_count; i-- > 0;) {
-        const td_node *node = graph->ir.nodes[i];
-        influence of_outputs = NO_INFLUENCE;
-        for (size_t k = 0; k < node->output_count; k++)
-            if (node->outputs[k])
-                of_outputs = TD_MAX(of_outputs, influences[node->outputs[k]->id]);
-        for (size_t k = 0; k < node->input_count + node->capture_count; k++) {
-            if (!node->inputs[k])
-                continue;
-            influence found = influence_through(node, k, of_outputs);
-            influences[node->inputs[k]->id] = TD_MAX(influences[node->inputs[k]->id], found);
-        }
-    }
-}
-
-/* Whether the mark is of a doubt or a lack that would show in the loss. */
+/* Whether the mark is a reason to refuse the default: it is on a variable that may or may not be a
+ * parameter and would get a gradient, or it says that the export lost something that the loss
+ * needs. */
 static bool spoils_training(const td_model *model, const td_mark *mark,
-                            const influence *influences) {
+                            const td_influence *influences) {
     const td_value *variable = find_variable(model, mark->name);
     if (mark->kind == TD_MARK_UNKNOWN)
         return variable && is_dense_float(value_of(model, variable)) &&
-               influences[variable->id] == GETS_GRADIENT;
+               influences[variable->id] == TD_GETS_GRADIENT;
     if (mark->kind != TD_MARK_LOST)
         return false;
     const td_value *affected =
         mark->value ? td_map_get(&td_model_graph(model)->names, mark->value) : NULL;
-    /* What fails to follow a variable goes stale, even where no gradient flows. */
-    return !affected || influences[affected->id] >= (variable ? CHANGES_LOSS : GETS_GRADIENT);
+    /* A value that should have been computed from a variable goes stale as that is trained, so it
+     * is enough that it changes the loss. */
+    return !affected || influences[affected->id] >= (variable ? TD_CHANGES_LOSS : TD_GETS_GRADIENT);
 }
 
 static const char *cause_of(const td_mark *mark) {
@@ -115,7 +85,7 @@ static const char *cause_of(const td_mark *mark) {
 
 /* Names the marks that spoil training for the same cause as the first. */
 static td_status refuse_spoiled(const td_model *model, const td_mark *first,
-                                const influence *influences, td_map *named, td_error *error) {
+                                const td_influence *influences, td_map *named, td_error *error) {
     enum { MOST_SHOWN = 8 };
     const td_graph_desc *desc = td_model_graph(model)->desc;
     td_error_set(error, "cannot train as the model's author would: ");
@@ -137,13 +107,10 @@ static td_status check_marks(td_job *job, const td_model *model, const char *los
                              td_arena *scratch) {
     const td_loaded_graph *graph = td_model_graph(model);
     const td_value *loss = td_map_get(&graph->names, loss_name);
-    if (!loss) /* The draft refuses it. */
+    if (!loss) /* td_describe_trainer refuses it. */
         return TD_OK;
-    influence *influences =
-        td_arena_alloc(scratch, graph->ir.value_count, sizeof *influences, &job->error);
-    if (!influences)
-        return TD_RESOURCE_EXHAUSTED;
-    trace_influences(graph, loss, influences);
+    td_influence *influences = NULL;
+    TD_TRY(td_trace_influences(graph, loss, scratch, &influences, &job->error));
 
     /* What is lost comes first, since naming the parameters would not bring it back. */
     const td_mark *worst = NULL;
@@ -161,8 +128,9 @@ static td_status check_marks(td_job *job, const td_model *model, const char *los
     return status;
 }
 
-static td_status choose_by_default(td_job *job, const td_model *model, const standing *standings,
-                                   td_arena *scratch, const char **names, size_t *count) {
+static td_status choose_by_default(td_job *job, const td_model *model,
+                                   const variable_status *statuses, td_arena *scratch,
+                                   const char **names, size_t *count) {
     const td_loaded_graph *graph = td_model_graph(model);
     const td_mark **marks =
         td_arena_alloc(scratch, graph->ir.value_count, sizeof(void *), &job->error);
@@ -178,7 +146,7 @@ static td_status choose_by_default(td_job *job, const td_model *model, const sta
         const td_value *variable = graph->variables[i];
         const td_tensor *value = value_of(model, variable);
         const td_mark *mark = marks[variable->id];
-        bool fixed = !is_dense_float(value) || standings[variable->id] != FREE ||
+        bool fixed = !is_dense_float(value) || statuses[variable->id] != AVAILABLE ||
                      (mark ? mark->kind != TD_MARK_PARAMETER : value->shape.rank == 0);
         if (!mark)
             TD_TRY(find_fixed_use(job, variable, &fixed));
@@ -188,7 +156,7 @@ static td_status choose_by_default(td_job *job, const td_model *model, const sta
     return TD_OK;
 }
 
-static td_status choose_by_name(const td_model *model, const char *name, standing *standings,
+static td_status choose_by_name(const td_model *model, const char *name, variable_status *statuses,
                                 td_error *error) {
     const td_variable *variable = td_scope_find_local(td_model_variables(model), name);
     const td_value *value = td_map_get(&td_model_graph(model)->names, name);
@@ -197,10 +165,10 @@ static td_status choose_by_name(const td_model *model, const char *name, standin
     if (!is_dense_float(variable->value))
         return TD_FAIL(error, TD_INVALID_TYPE, "params: '%s' is %s %s, not a dense float", name,
                        td_kind_name(variable->value->kind), td_dtype_name(variable->value->dtype));
-    if (standings[value->id] != FREE)
+    if (statuses[value->id] != AVAILABLE)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "params: '%s' is %s", name,
-                       standings[value->id] == CHOSEN ? "repeated" : "updated by the graph itself");
-    standings[value->id] = CHOSEN;
+                       statuses[value->id] == CHOSEN ? "repeated" : "updated by the graph itself");
+    statuses[value->id] = CHOSEN;
     return TD_OK;
 }
 
@@ -209,31 +177,34 @@ td_status td_choose_parameters(td_job *job, const td_model *model, td_strings wa
     const td_loaded_graph *graph = td_model_graph(model);
     td_error *error = &job->error;
     size_t count = 0;
-    standing *standings = td_arena_alloc(arena, graph->ir.value_count, sizeof *standings, error);
+    variable_status *statuses =
+        td_arena_alloc(arena, graph->ir.value_count, sizeof *statuses, error);
     const char **names = td_arena_alloc(arena, graph->variable_count, sizeof *names, error);
-    if (!standings || !names)
+    if (!statuses || !names)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->ir.update_count; i++)
-        standings[graph->ir.updates[i].target->id] = UPDATED;
+        statuses[graph->ir.updates[i].target->id] = UPDATED;
     if (!wanted.items) {
         td_arena scratch = {.account = job->account};
         td_status status = check_marks(job, model, loss, &scratch);
         if (status == TD_OK)
-            status = choose_by_default(job, model, standings, &scratch, names, &count);
+            status = choose_by_default(job, model, statuses, &scratch, names, &count);
         td_arena_clear(&scratch);
         TD_TRY(status);
     }
     for (size_t i = 0; wanted.items && i < wanted.count; i++) {
-        TD_TRY(choose_by_name(model, wanted.items[i], standings, error));
+        TD_TRY(choose_by_name(model, wanted.items[i], statuses, error));
         names[count++] = wanted.items[i];
     }
     if (count == 0)
         return TD_FAIL(
             error, TD_INVALID_ARGUMENT, "there is no parameter to train%s",
             wanted.items ? "" : "; a buffer, or a variable of rank 0, must be named in 'params'");
-    for (size_t i = 0; i < count; i++)
-        if (!(names[i] = td_arena_string(arena, names[i], strlen(names[i]), error)))
+    for (size_t i = 0; i < count; i++) {
+        names[i] = td_arena_string(arena, names[i], strlen(names[i]), error);
+        if (!names[i])
             return TD_RESOURCE_EXHAUSTED;
+    }
     *parameters = (td_strings){names, count};
     return TD_OK;
 }

@@ -1,4 +1,4 @@
-/* Which of a model's variables a trainer trains. */
+/* Which of a model's variables a trainer trains. It only reads the model. */
 #pragma once
 
 #include "compute/exec/models/model.h"

@@ -17,8 +17,11 @@ struct td_trainer {
     td_model *evaluator; /* made when it is first needed */
     td_strings parameters;
     td_port loss;
-    td_port *shares; /* what a replica's batch adds to a step; NULL if the model must always run */
-    size_t share_count;
+
+    /* What a replica's batch adds to a step. One with an empty batch takes these to be 0, and skips
+     * the source graph. NULL if that has effects, and so must always run. */
+    td_port *contributions;
+    size_t contribution_count;
 
     /* Of the source graph. */
     td_port *outputs;
@@ -57,9 +60,10 @@ static td_status check_options(const td_trainer_options *options, td_error *erro
 }
 
 static td_status keep_string(td_arena *arena, const char **text, td_error *error) {
-    if (*text && !(*text = td_arena_string(arena, *text, strlen(*text), error)))
-        return TD_RESOURCE_EXHAUSTED;
-    return TD_OK;
+    if (!*text)
+        return TD_OK;
+    *text = td_arena_string(arena, *text, strlen(*text), error);
+    return *text ? TD_OK : TD_RESOURCE_EXHAUSTED;
 }
 
 /* The trainer does not hold on to the source, whose packed weights would double its memory. */
@@ -83,20 +87,23 @@ static td_status remember_source(td_trainer *trainer, const td_model *source, td
 }
 
 /* The loss's sum and count, and the new running statistics, which that count weighs. */
-static td_status list_shares(td_trainer *trainer, td_error *error) {
+static td_status list_contributions(td_trainer *trainer, td_error *error) {
     const td_loaded_graph *graph = td_model_graph(trainer->model);
-    td_port *shares =
-        td_arena_alloc(&trainer->arena, 2 + graph->ir.update_count, sizeof *shares, error);
-    if (!(trainer->shares = shares))
+    td_port *ports =
+        td_arena_alloc(&trainer->arena, 2 + graph->ir.update_count, sizeof *ports, error);
+    if (!ports)
         return TD_RESOURCE_EXHAUSTED;
-    *shares++ = (td_port){TD_LOSS_SUM, trainer->loss.dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32};
-    *shares++ = (td_port){TD_LOSS_COUNT, TD_FLOAT64};
+    size_t count = 0;
+    ports[count++] =
+        (td_port){TD_LOSS_SUM, trainer->loss.dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32};
+    ports[count++] = (td_port){TD_LOSS_COUNT, TD_FLOAT64};
     for (size_t i = 0; i < graph->ir.node_count; i++) {
         const td_node *node = graph->ir.nodes[i];
         for (size_t k = 0; td_node_is(node, "MeanStatistics") && k < node->output_count; k++)
-            *shares++ = (td_port){node->inputs[1 + node->output_count + k]->name, TD_FLOAT64};
+            ports[count++] = (td_port){node->inputs[1 + node->output_count + k]->name, TD_FLOAT64};
     }
-    trainer->share_count = (size_t)(shares - trainer->shares);
+    trainer->contributions = ports;
+    trainer->contribution_count = count;
     return TD_OK;
 }
 
@@ -106,20 +113,20 @@ static td_status build(td_job *job, td_trainer *trainer, const td_model *source,
     TD_TRY(td_choose_parameters(job, source, options.parameters, options.loss.output,
                                 &trainer->arena, &trainer->parameters));
     options.parameters = trainer->parameters;
-    td_draft draft;
-    td_status status = td_draft_trainer(job, source, &options, &draft);
+    td_trainer_desc described;
+    td_status status = td_describe_trainer(job, source, &options, &described);
     if (status == TD_OK)
-        status = td_model_create(job, &draft.desc,
+        status = td_model_create(job, &described.desc,
                                  &(td_model_options){.optimize = td_model_is_optimized(source),
                                                      .trusted = true,
-                                                     .variables = draft.variables,
-                                                     .variable_count = draft.variable_count},
+                                                     .variables = described.variables,
+                                                     .variable_count = described.variable_count},
                                  &trainer->model);
-    td_draft_clear(&draft);
+    td_trainer_desc_clear(&described);
     TD_TRY(status);
     trainer->loss = (td_port){
         .name = LOSS_NAME, .dtype = td_model_outputs(trainer->model)->dtype, .has_shape = true};
-    return td_model_graph(source)->has_effects ? TD_OK : list_shares(trainer, &job->error);
+    return td_model_graph(source)->has_effects ? TD_OK : list_contributions(trainer, &job->error);
 }
 
 td_status td_trainer_create(td_job *job, const td_model *source, const td_trainer_options *options,
@@ -197,8 +204,9 @@ static td_status run_with(td_job *job, td_model *model, const td_run *run, const
     return status;
 }
 
-/* Replicas hold the same random state, and each draws from a seed of its own. Each also has its own
- * stretch of the stream, for the nodes that bring their seed. */
+/* Replicas hold the same random state, but must draw different numbers. So the rank changes the
+ * seed. It changes the position in the stream too, since a node with a `seed` attribute uses only
+ * that. */
 static td_status own_random_state(td_job *job, const td_trainer *trainer, td_tensor **state) {
     td_tensor *shared = value_of(trainer, TD_RANDOM_VARIABLE);
     if (!job->group) {
@@ -248,9 +256,9 @@ td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
     }
     td_run step = *run;
     step.random = NULL;
-    if (job->group && has_empty_batch(trainer, run)) { /* which many models cannot take */
-        step.zeros = trainer->shares;
-        step.zero_count = trainer->share_count;
+    if (job->group && has_empty_batch(trainer, run)) { /* Many models fail on no rows. */
+        step.zeros = trainer->contributions;
+        step.zero_count = trainer->contribution_count;
     }
     td_status status = own_random_state(job, trainer, &step.random);
     if (status == TD_OK)
@@ -293,7 +301,8 @@ static td_status make_evaluator(td_job *job, td_trainer *trainer, td_arena *aren
     bool *written = td_arena_alloc(arena, graph->ir.value_count, sizeof *written, error);
     if (!inputs || !frozen || !written)
         return TD_RESOURCE_EXHAUSTED;
-    td_model_options options = {td_model_is_optimized(trainer->model), true, .variables = frozen};
+    td_model_options options = {
+        .optimize = td_model_is_optimized(trainer->model), .trusted = true, .variables = frozen};
     td_graph_desc desc = *graph->desc;
     for (size_t i = 0; i < graph->ir.input_count; i++)
         inputs[i] = desc.inputs[i];
@@ -311,7 +320,7 @@ static td_status make_evaluator(td_job *job, td_trainer *trainer, td_arena *aren
     desc.inputs = inputs;
     desc.outputs = trainer->outputs;
     desc.output_count = trainer->output_count;
-    desc.node_count = trainer->node_count + 1;
+    desc.node_count = trainer->node_count + 1; /* with TrainingLoss */
     desc.update_count = 0;
     TD_TRY(td_desc_for_inference(&desc, arena, error));
     return td_model_create(job, &desc, &options, &trainer->evaluator);

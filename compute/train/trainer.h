@@ -1,6 +1,10 @@
 /* Trainers. A trainer is a model whose every run is one step: the source graph, its loss, the
  * loss's gradients and the optimizer, planned together and committed all or none.
  *
+ * Making one chooses the parameters (parameters.h), and adds a loss node and a step node to the
+ * source's description (trainer_desc.h). That is loaded like any model. Whenever it is planned, the
+ * step node expands into the gradients and the updates (training_step.c).
+ *
  * The model's variables are the source's, each parameter's `NAME@SLOT` state, and those named
  * below. One job at a time. */
 #pragma once

@@ -1,5 +1,4 @@
-/* The op TrainingLoss; see step.h. */
-#include "compute/train/training_step.h"
+#include "compute/train/training_loss.h"
 
 #include "compute/ops/common/elementwise.h"
 #include "compute/ops/common/operands.h"
@@ -68,19 +67,23 @@ static void sum_and_count(td_builder *builder, const td_node *node, td_value **o
         return;
     }
     outputs[1] = td_scalar(builder, TD_FLOAT64, (double)td_shape_count(&output->shape));
-    /* Broadcasting [n] against [n, 1] would train on nonsense without a word. */
+    /* Broadcasting [n] against [n, 1] would train on nonsense, with no error. */
     if (!td_shape_equal(&output->shape, &target->shape))
         TD_BUILD_REFUSE(builder, "the target has shape %s, and the output %s",
                         td_shape_text(&target->shape).text, td_shape_text(&output->shape).text);
-    td_value *miss = TD_OP(builder, "Sub", output, td_cast(builder, target, output->dtype));
+    td_value *difference = TD_OP(builder, "Sub", output, td_cast(builder, target, output->dtype));
     bool squared = td_attr_is(node->attrs, "kind", "mse");
-    outputs[0] = sum_of_all(builder, squared ? TD_OP(builder, "Mul", miss, miss)
-                                             : TD_OP(builder, "Abs", miss));
+    outputs[0] = sum_of_all(builder, squared ? TD_OP(builder, "Mul", difference, difference)
+                                             : TD_OP(builder, "Abs", difference));
+}
+
+td_value *td_at_least_one(td_builder *builder, td_value *x) {
+    return TD_OP(builder, "Max", x, td_scalar(builder, TD_FLOAT64, 1));
 }
 
 td_value *td_mean_loss(td_builder *builder, td_value *sum, td_value *count) {
-    td_value *divisor = TD_OP(builder, "Max", count, td_scalar(builder, TD_FLOAT64, 1));
-    return TD_OP(builder, "Div", sum, TD_OP(builder, "CastLike", divisor, sum));
+    return TD_OP(builder, "Div", sum,
+                 TD_OP(builder, "CastLike", td_at_least_one(builder, count), sum));
 }
 
 static void expand_loss(td_builder *builder, const td_node *node, td_value **outputs) {

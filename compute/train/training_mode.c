@@ -50,10 +50,10 @@ td_status td_node_keep_statistics(td_node_desc *node, size_t number, td_arena *a
     for (size_t i = 0; i < STATISTICS; i++) {
         const char *statistic = inputs[FIRST_STATISTIC_INPUT + i];
         const char *earlier = td_map_get(newest, statistic);
-        if (!*statistic || (earlier && !td_attr_int_or(node->attrs, "trains", 0)))
+        if (!statistic[0] || (earlier && !td_attr_int_or(node->attrs, "trains", 0)))
             continue;
         const char **updated = &outputs[FIRST_STATISTIC_OUTPUT + i];
-        if (!**updated)
+        if ((*updated)[0] == '\0')
             *updated = td_arena_printf(arena, error, "%s" RUNNING "%zu", statistic,
                                        (number * STATISTICS) + i);
         if (!*updated)
@@ -79,9 +79,11 @@ static td_status freeze_statistics(td_node_desc *node, td_node_desc *nodes, size
         const char **old = &inputs[FIRST_STATISTIC_INPUT + i];
         const char **updated = &outputs[FIRST_STATISTIC_OUTPUT + i];
         const char *suffix = strstr(*old, RUNNING);
-        if (suffix && !(*old = td_arena_string(arena, *old, (size_t)(suffix - *old), error)))
+        if (suffix)
+            *old = td_arena_string(arena, *old, (size_t)(suffix - *old), error);
+        if (!*old)
             return TD_RESOURCE_EXHAUSTED;
-        if (**updated && !strstr(*updated, RUNNING))
+        if ((*updated)[0] != '\0' && !strstr(*updated, RUNNING))
             nodes[(*count)++] = (td_node_desc){
                 .op = "Identity", .inputs = {old, .count = 1}, .outputs = {updated, .count = 1}};
     }
@@ -103,13 +105,17 @@ static td_status set_attrs_mode(td_node_desc *node, mode wanted, td_arena *arena
         count++;
     if (count == 0)
         return TD_OK;
+    /* With room for `training_mode`, and for the end of the list. */
     td_attr *attrs = td_arena_alloc(arena, count + 2, sizeof *attrs, error);
     if (!attrs)
         return TD_RESOURCE_EXHAUSTED;
     node->attrs = memcpy(attrs, node->attrs, count * sizeof *attrs);
     td_attr *training_mode = (td_attr *)td_attr_find(attrs, "training_mode");
-    if (wanted == TRAINING && td_attr_int_or(attrs, "trains", 0))
-        *(training_mode ? training_mode : &attrs[count]) = (td_attr)TD_INT("training_mode", 1);
+    if (wanted == TRAINING && td_attr_int_or(attrs, "trains", 0)) {
+        if (!training_mode)
+            training_mode = &attrs[count];
+        *training_mode = (td_attr)TD_INT("training_mode", 1);
+    }
     if (wanted == INFERENCE && training_mode)
         *training_mode = (td_attr)TD_INT("training_mode", 0);
     td_attr *number = (td_attr *)td_attr_find(attrs, "value_float");

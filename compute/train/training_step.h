@@ -1,8 +1,4 @@
-/* The two internal ops that turn a graph into a training step.
- *
- * TrainingLoss(output, target?, batch?) gives a batch's summed loss, its number of terms and their
- * mean. Without a target, `output` is the mean already, and `batch` is an input with a row for each
- * term.
+/* The internal op that differentiates a loss and applies the optimizer.
  *
  * TrainingStep(sum, count, learning_rate, state...) gives the mean loss, and a new value for each
  * of `state`. That is the step count; then, with micro-batches, how many are pending and their
@@ -11,9 +7,5 @@
  */
 #pragma once
 
-#include "compute/graph/builder/builder.h"
-
+/* Places in `state`. */
 enum { TD_STATE_STEP, TD_STATE_PENDING_RUNS, TD_STATE_PENDING_COUNT };
-
-/* The mean of no terms is 0, so that an empty or wholly ignored batch is no failure. */
-td_value *td_mean_loss(td_builder *builder, td_value *sum, td_value *count);

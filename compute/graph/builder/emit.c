@@ -3,13 +3,13 @@
  * done:
  *
  * 1. It is expanded, if its op has an expansion and the inputs' types are known. The expansion
- * emits other ops, which come through here in turn.
+ *    emits other ops, which come through here in turn.
  * 2. It is appended as it is, if only a run can tell its sizes or its inputs' offsets, or if its
  *    expansion is put off (TD_OP_LATE).
  * 3. Other ops take its place, if they keep a gradient sparse (row_sparse.c) or are more accurate
  *    (logarithms.c). This too recurses.
  * 4. It is folded, if its operands are small constants: a CPU kernel runs it, and its outputs
- * become constants.
+ *    become constants.
  * 5. It is appended, sized.
  *
  * Only an appended node is part of the graph. The others are left behind in the arena. */
