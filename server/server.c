@@ -1,6 +1,6 @@
 #include "server/server.h"
 
-#include "compute/plan/plan.h"
+#include "compute/plan/cache/eviction.h"
 #include "protocol/base/account.h"
 #include "server/host/log.h"
 #include "server/models/catalog/preload.h"

@@ -7,8 +7,8 @@
 #pragma once
 
 #include "compute/autograd/leaf.h"
-#include "compute/exec/eager.h"
 #include "compute/exec/models/model.h"
+#include "compute/exec/operation.h"
 
 typedef struct td_record td_record;
 

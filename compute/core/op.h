@@ -47,10 +47,11 @@ typedef struct {
 /* Checks the inputs' shapes, and sets each output's dtype and shape with td_set_output. Slots,
  * dtypes and attributes are checked before it runs, and the outputs' shapes after.
  *
- * A message names the sizes at fault ("inner sizes 3 and 4 differ") and no others; the caller adds
- * the op and the inputs' shapes. Loading a graph tries its rules with several values of the free
- * sizes, and refuses the graph if they all give the same message. So if some other size would cure
- * a fault, the message must print that size. */
+ * A message names the sizes at fault ("inner sizes 3 and 4 differ"); the caller adds the op and the
+ * inputs' shapes. A graph is refused at load only for a fault that none of its free sizes bear on.
+ * That is known when no free size reaches the node, or when the rule fails with TD_FAIL_MISMATCH,
+ * giving the two numbers that decide the check, and they are the same whatever the free sizes are.
+ * Any other TD_INVALID_ARGUMENT is left to the run. The same holds for expansions. */
 typedef td_status td_shape_rule(td_call *call);
 
 /* Computes the node's outputs with other ops, and stores them in `outputs`, which has room for the

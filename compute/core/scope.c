@@ -1,28 +1,16 @@
 #include "compute/core/scope.h"
 
-#include "protocol/base/map.h"
-
 #include <stdlib.h>
 #include <string.h>
 
-#define GRADIENT_SUFFIX "@GRAD"
 #define QUICK_TO_COPY 4096 /* variables */
 
-struct td_scope {
-    td_scope *parent, *first_child, *next_sibling;
-    td_map variables;
-};
-
-td_status td_scope_create(td_scope *parent, td_account *account, td_scope **scope,
-                          td_error *error) {
-    td_scope *made = td_alloc(account, sizeof *made, error);
+td_status td_scope_create(td_account *account, td_scope **scope, td_error *error) {
+    td_scope *made = td_alloc(account, sizeof *made + sizeof(td_map), error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    *made = (td_scope){.parent = parent, .variables = {.account = td_account_retain(account)}};
-    if (parent) {
-        made->next_sibling = parent->first_child;
-        parent->first_child = made;
-    }
+    *made = (td_scope){.variables = (td_map *)(made + 1)};
+    *made->variables = (td_map){.account = td_account_retain(account)};
     *scope = made;
     return TD_OK;
 }
@@ -39,31 +27,20 @@ static void destroy_variable(td_variable *variable) {
 void td_scope_destroy(td_scope *scope) {
     if (!scope)
         return;
-    for (td_scope *child = scope->first_child, *next = NULL; child; child = next) {
-        next = child->next_sibling;
-        child->parent = NULL;
-        td_scope_destroy(child);
-    }
-    if (scope->parent) {
-        td_scope **link = &scope->parent->first_child;
-        while (*link != scope)
-            link = &(*link)->next_sibling;
-        *link = scope->next_sibling;
-    }
     td_variable *variable = NULL;
-    for (size_t at = 0; (variable = td_map_next(&scope->variables, &at));)
+    for (size_t at = 0; (variable = td_map_next(scope->variables, &at));)
         destroy_variable(variable);
-    td_map_clear(&scope->variables);
-    td_account_release(scope->variables.account);
+    td_map_clear(scope->variables);
+    td_account_release(scope->variables->account);
     td_free(scope);
 }
 
 bool td_scope_is_slow_to_grow(const td_scope *scope, size_t more) {
-    return scope->variables.count >= QUICK_TO_COPY && !td_map_has_room(&scope->variables, more);
+    return scope->variables->count >= QUICK_TO_COPY && !td_map_has_room(scope->variables, more);
 }
 
 td_variable *td_scope_find_local(const td_scope *scope, const char *name) {
-    td_variable *variable = td_map_get(&scope->variables, name);
+    td_variable *variable = td_map_get(scope->variables, name);
     return variable && variable->value ? variable : NULL;
 }
 
@@ -76,14 +53,15 @@ td_variable *td_scope_find(const td_scope *scope, const char *name) {
 
 td_status td_scope_declare(td_scope *scope, const char *name, td_variable **variable,
                            td_error *error) {
-    if ((*variable = td_map_get(&scope->variables, name)))
+    *variable = td_map_get(scope->variables, name);
+    if (*variable)
         return TD_OK;
     size_t name_size = strlen(name) + 1;
-    td_variable *made = td_alloc(scope->variables.account, sizeof *made + name_size, error);
+    td_variable *made = td_alloc(scope->variables->account, sizeof *made + name_size, error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
     *made = (td_variable){.name = memcpy(made + 1, name, name_size)};
-    td_status status = td_map_put(&scope->variables, made->name, made, error);
+    td_status status = td_map_put(scope->variables, made->name, made, error);
     if (status == TD_OK)
         *variable = made;
     else
@@ -110,9 +88,9 @@ td_status td_scope_put(td_scope *scope, const char *name, td_tensor *value, td_e
 }
 
 void td_scope_drop(td_scope *scope, const char *name) {
-    destroy_variable(td_map_remove(&scope->variables, name));
-    if (scope->variables.count == 0)
-        td_map_clear(&scope->variables);
+    destroy_variable(td_map_remove(scope->variables, name));
+    if (scope->variables->count == 0)
+        td_map_clear(scope->variables);
 }
 
 static int by_name(const void *a, const void *b) {
@@ -122,12 +100,12 @@ static int by_name(const void *a, const void *b) {
 td_status td_scope_list(const td_scope *scope, td_arena *arena, td_variable ***variables,
                         size_t *count, td_error *error) {
     td_variable **list =
-        td_arena_alloc(arena, scope->variables.count, sizeof(td_variable *), error);
+        td_arena_alloc(arena, scope->variables->count, sizeof(td_variable *), error);
     if (!list)
         return TD_RESOURCE_EXHAUSTED;
     *count = 0;
     td_variable *variable = NULL;
-    for (size_t at = 0; (variable = td_map_next(&scope->variables, &at));)
+    for (size_t at = 0; (variable = td_map_next(scope->variables, &at));)
         if (variable->value)
             list[(*count)++] = variable;
     qsort(list, *count, sizeof(td_variable *), by_name);
@@ -136,12 +114,5 @@ td_status td_scope_list(const td_scope *scope, td_arena *arena, td_variable ***v
 }
 
 const char *td_gradient_name(td_arena *arena, const char *name, td_error *error) {
-    return td_arena_printf(arena, error, "%s" GRADIENT_SUFFIX, name);
-}
-
-const char *td_name_without_gradient(td_arena *arena, const char *name, td_error *error) {
-    size_t length = strlen(name), suffix = strlen(GRADIENT_SUFFIX);
-    if (length >= suffix && strcmp(name + length - suffix, GRADIENT_SUFFIX) == 0)
-        length -= suffix;
-    return td_arena_string(arena, name, length, error);
+    return td_arena_printf(arena, error, "%s@GRAD", name);
 }

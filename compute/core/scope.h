@@ -1,9 +1,18 @@
-/* Scopes: a tree of named variables. One job at a time, or any number that only read. */
+/* Scopes: tables of named variables, which nest. A name is made in one scope, where it shadows the
+ * same name further out, and a lookup walks outward.
+ *
+ * A session has a scope and so has each model, and whoever creates a scope owns it. A published
+ * model runs within many sessions at once, so nesting is not stored with the variables: each run
+ * makes its own link, with td_scope_within. One job at a time, or any number that only read. */
 #pragma once
 
 #include "compute/core/tensor.h"
+#include "protocol/base/map.h"
 
-typedef struct td_scope td_scope;
+typedef struct td_scope {
+    td_map *variables;
+    const struct td_scope *parent; /* or NULL */
+} td_scope;
 
 typedef struct td_variable {
     const char *name;
@@ -19,10 +28,15 @@ typedef struct td_variable {
     bool is_disputed;
 } td_variable;
 
-/* A parent destroys the children that it still has. The scope retains the account. */
-TD_MUST_USE td_status td_scope_create(td_scope *parent, td_account *account, td_scope **scope,
-                                      td_error *error);
+/* A scope with no parent. It retains the account. */
+TD_MUST_USE td_status td_scope_create(td_account *account, td_scope **scope, td_error *error);
 void td_scope_destroy(td_scope *scope);
+
+/* The variables of `scope`, nested in `parent`, which may be NULL. It borrows both, and is not to
+ * be destroyed. */
+static inline td_scope td_scope_within(const td_scope *scope, const td_scope *parent) {
+    return (td_scope){scope->variables, parent};
+}
 
 /* Whether `more` new variables would make it copy a large table. */
 bool td_scope_is_slow_to_grow(const td_scope *scope, size_t more);
@@ -54,6 +68,5 @@ void td_scope_drop(td_scope *scope, const char *name);
 TD_MUST_USE td_status td_scope_list(const td_scope *scope, td_arena *arena,
                                     td_variable ***variables, size_t *count, td_error *error);
 
-/* "x" to "x@GRAD" and back, in the arena; NULL when that is full. Only a whole suffix goes. */
+/* "x@GRAD" for "x", in the arena; NULL when that is full. */
 const char *td_gradient_name(td_arena *arena, const char *name, td_error *error);
-const char *td_name_without_gradient(td_arena *arena, const char *name, td_error *error);

@@ -7,7 +7,7 @@
 #include "compute/cuda/context.h"
 #include "compute/cuda/stream_pool.h"
 #include "compute/cuda/transfer.h"
-#include "compute/plan/plan.h"
+#include "compute/plan/cache/eviction.h"
 
 #include <stdlib.h>
 

@@ -1,7 +1,7 @@
 #include "compute/exec/subgraph.h"
 
 #include "compute/core/random_key.h"
-#include "compute/exec/executor/execute.h"
+#include "compute/exec/eager.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/plan/argument.h"
 #include "compute/plan/cache/cache.h"
@@ -24,9 +24,9 @@ static td_argument argument_at(const invocation *run, size_t index) {
     if (index + 1 == argument_count(run))
         return (td_argument){run->random};
     td_tensor *capture = run->captures[index - run->graph->ir.input_count];
-    return (td_argument){capture, capture && capture->kind == TD_DENSE &&
-                                      capture->dtype == TD_INT64 && td_host_can_read(capture) &&
-                                      td_tensor_count(capture) <= TD_MAX_RANK};
+    bool is_short_list = capture && capture->kind == TD_DENSE && capture->dtype == TD_INT64 &&
+                         td_host_can_read(capture) && td_tensor_count(capture) <= TD_MAX_RANK;
+    return (td_argument){capture, .as_constant = is_short_list};
 }
 
 static void build(td_builder *builder, void *context) {
@@ -42,6 +42,21 @@ static void build(td_builder *builder, void *context) {
     td_set_outputs(builder, values + count, graph->ir.output_count);
 }
 
+/* Out of line, so that the key is off the stack while nested graphs run. */
+TD_OUT_OF_LINE static td_status find_plan(td_job *job, invocation *run, td_plan **plan) {
+    td_arena arena = {.account = job->account};
+    td_key_writer writer;
+    td_plan_key_begin(&writer, job, run->graph, &arena);
+    for (size_t i = 0; i < argument_count(run); i++)
+        td_key_add_argument(&writer, argument_at(run, i));
+    td_cache_key key;
+    td_status status = td_key_finish(&writer, &key);
+    if (status == TD_OK)
+        status = td_plan_cache_get(job, run->graph->root->plans, &key, build, run, plan);
+    td_arena_clear(&arena);
+    return status;
+}
+
 static td_status execute(td_job *job, const invocation *run, const td_plan *plan,
                          td_tensor **outputs) {
     size_t bound = 0;
@@ -51,7 +66,7 @@ static td_status execute(td_job *job, const invocation *run, const td_plan *plan
     for (size_t i = 0; i < argument_count(run) && status == TD_OK; i++)
         status = td_argument_bind(job, argument_at(run, i), inputs, &bound);
     if (status == TD_OK)
-        status = td_execute(job, &plan->schedule, inputs, outputs);
+        status = td_execute(job, &plan->schedule, td_node_run, inputs, outputs);
     td_tensors_release(inputs, bound);
     td_free(inputs);
     return status;
@@ -59,6 +74,8 @@ static td_status execute(td_job *job, const invocation *run, const td_plan *plan
 
 static td_status bring_to_host(td_job *job, td_tensor **tensors, size_t count) {
     for (size_t i = 0; i < count; i++) {
+        if (!tensors[i] || td_host_can_read(tensors[i]))
+            continue;
         td_tensor *plain = NULL;
         td_status status = td_tensor_to_host(job, tensors[i], &plain);
         if (status != TD_OK) {
@@ -84,14 +101,11 @@ td_status td_subgraph_run(const td_call *call, const td_loaded_graph *graph, int
         td_tensor_release(state);
         TD_TRY(td_tensor_from_data(call->job, TD_INT64, &TD_SHAPE(2), key, &run.random));
     }
-    uint64_t key = (uintptr_t)graph;
-    for (size_t i = 0; i < argument_count(&run); i++)
-        key = td_argument_hash(argument_at(&run, i), key);
     td_plan *plan = NULL;
-    td_status status = td_plan_cache_get(call->job, graph->root->plans, key, build, &run, &plan);
+    td_status status = find_plan(call->job, &run, &plan);
     if (status == TD_OK)
         status = execute(call->job, &run, plan, outputs);
-    if (status == TD_OK && call->job->stream)
+    if (status == TD_OK)
         status = bring_to_host(call->job, outputs, graph->ir.output_count);
     td_plan_release(plan);
     td_tensor_release(run.random);

@@ -2,23 +2,21 @@
 
 #include "compute/graph/builder/driver.h"
 
-uint64_t td_argument_hash(td_argument argument, uint64_t so_far) {
+void td_key_add_argument(td_key_writer *writer, td_argument argument) {
     const td_tensor *tensor = argument.tensor;
-    int64_t words[4 + TD_MAX_RANK + TD_MAX_LEVELS] = {-1};
-    size_t count = 1;
-    if (tensor) {
-        words[0] = tensor->kind;
-        words[count++] = tensor->dtype;
-        words[count++] = tensor->height;
-        words[count++] = tensor->shape.rank;
-        for (int axis = 0; axis < tensor->shape.rank; axis++)
-            words[count++] = tensor->shape.sizes[axis];
-        for (int level = 0; level < tensor->levels; level++)
-            words[count++] = (int64_t)td_tensor_offsets(tensor, level).count;
-    }
-    so_far = td_hash(words, count * sizeof *words, so_far);
-    return tensor && argument.as_constant ? td_hash(tensor->data, td_tensor_bytes(tensor), so_far)
-                                          : so_far;
+    td_key_add(writer, tensor ? tensor->kind + 1 : 0);
+    if (!tensor)
+        return;
+    td_key_add(writer, tensor->dtype);
+    td_key_add_shape(writer, &tensor->shape);
+    if (tensor->kind == TD_ROW_SPARSE)
+        td_key_add(writer, (uint64_t)tensor->height);
+    td_key_add(writer, (uint64_t)tensor->levels);
+    for (int level = 0; level < tensor->levels; level++)
+        td_key_add(writer, td_tensor_offsets(tensor, level).count);
+    td_key_add(writer, argument.as_constant);
+    if (argument.as_constant)
+        td_key_add_bytes(writer, tensor->data, td_tensor_bytes(tensor));
 }
 
 td_value *td_argument_emit(td_builder *builder, td_argument argument) {

@@ -3,13 +3,15 @@
 #pragma once
 
 #include "compute/graph/builder/builder.h"
+#include "compute/plan/key.h"
 
 typedef struct {
     td_tensor *tensor; /* borrowed; NULL when it is absent */
     bool as_constant;
 } td_argument;
 
-uint64_t td_argument_hash(td_argument argument, uint64_t so_far);
+/* Adds all that a plan knows of the argument. */
+void td_key_add_argument(td_key_writer *writer, td_argument argument);
 
 /* NULL for one that is absent. */
 td_value *td_argument_emit(td_builder *builder, td_argument argument);

@@ -22,10 +22,10 @@ static void emit_check(td_builder *builder, const change *changes, size_t count)
     td_emit_many(builder, "CheckFinite", attrs, inputs, 2 * count, NULL, 0);
 }
 
-/* AddRows writes a table in the commit, so what it will write is worked out beforehand, for its
- * rows alone. Ids may repeat. Merging their rows takes a sort, which only the narrow range of a
- * half calls for: elsewhere it is enough that each row could be added as many times as there are
- * rows. */
+/* AddRows writes its table in the commit, too late for a check. So the rows that it will write are
+ * computed beforehand. An id may repeat, and summing such rows takes a sort. Halves overflow so
+ * easily that they need the exact sums. For wider dtypes a bound is enough: each row, times the
+ * number of rows. */
 static change added_rows(td_builder *builder, const char *variable, const td_node *addition) {
     td_value *table = addition->inputs[0];
     td_value *parts[2] = {addition->inputs[1], addition->inputs[2]};

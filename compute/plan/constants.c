@@ -1,11 +1,14 @@
-/* What a plan derives from weights: the results of nodes that read nothing else, and other formats.
- * Each is looked up by what it was made from, so that the plans for all shapes share one copy. */
-#include "compute/core/schema.h"
-#include "compute/exec/eager.h"
-#include "compute/exec/executor/on_device.h"
+/* A plan derives two kinds of tensor from its constants: the results of nodes that read nothing
+ * else, and copies in the format and placement that a kernel wants. Each is first looked up in the
+ * table of derived tensors, by a key that says how it is made and from what, so that the plans for
+ * all shapes share one copy. */
+#include "compute/plan/constants.h"
+
+#include "compute/dispatch/device_kernel.h"
+#include "compute/dispatch/dispatch.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/graph/builder/float16.h"
-#include "compute/plan/compile.h"
+#include "compute/plan/schedule.h"
 
 #include <string.h>
 
@@ -14,16 +17,74 @@
 #define MOST_SHRINKAGE 8
 #define MOST_INPUTS_WITH_FORMATS 64
 
-static uint64_t hash_constant(const td_tensor *tensor, uint64_t so_far) {
+/* One tensor to derive: the output of `node`, or without a node, the one source converted. */
+typedef struct {
+    const td_node *node;
+    td_tensor *const *sources;
+    size_t source_count;
+    td_format format;
+    td_placement placement;
+} derivation;
+
+static void add_source_to_key(td_key_writer *writer, const td_tensor *tensor) {
+    td_key_add(writer, tensor ? tensor->dtype + 1 : 0);
     if (!tensor)
-        return so_far + 1;
-    so_far = td_hash(tensor->shape.sizes, (size_t)tensor->shape.rank * sizeof(int64_t),
-                     so_far + tensor->dtype + ((uint64_t)tensor->format << 8) +
-                         ((uint64_t)tensor->placement << 16));
+        return;
+    td_key_add(writer, tensor->format);
+    td_key_add(writer, tensor->placement);
+    td_key_add_shape(writer, &tensor->shape);
     size_t bytes = td_tensor_bytes(tensor);
-    return bytes <= KEYED_BY_CONTENT && tensor->placement != TD_ON_DEVICE
-               ? td_hash(tensor->data, bytes, so_far)
-               : td_hash(&tensor->data, sizeof tensor->data, so_far);
+    if (bytes <= KEYED_BY_CONTENT && tensor->placement == TD_ON_HOST)
+        td_key_add_bytes(writer, tensor->data, bytes);
+    else
+        td_key_add(writer, (uintptr_t)tensor->data);
+}
+
+static td_cache_key key_of(td_builder *builder, const derivation *wanted, td_key_writer *writer) {
+    td_key_begin(writer, &builder->target, &builder->arena, builder->error);
+    td_key_add(writer, wanted->node ? wanted->node->op_index + 1 : 0);
+    td_key_add_attrs(writer, wanted->node ? wanted->node->attrs : NULL);
+    td_key_add(writer, wanted->format);
+    td_key_add(writer, wanted->placement);
+    for (size_t i = 0; i < wanted->source_count; i++)
+        add_source_to_key(writer, wanted->sources[i]);
+    td_cache_key key;
+    td_build_check(builder, td_key_finish(writer, &key));
+    return key;
+}
+
+/* A new reference, charged to `payer`. */
+static td_tensor *compute(td_builder *builder, const derivation *wanted, td_account *payer) {
+    td_job *job = builder->job;
+    td_account *own = job->account;
+    td_tensor *result = NULL;
+    job->account = payer;
+    td_status status = wanted->node ? td_dispatch(job, &builder->target, wanted->node,
+                                                  wanted->sources, NULL, &result)
+                                    : td_tensor_convert(job, wanted->sources[0], wanted->format,
+                                                        wanted->placement, &result);
+    job->account = own;
+    td_build_check(builder, status);
+    return result;
+}
+
+/* A new reference to the tensor, which another plan may have derived already. */
+static td_tensor *derive(td_builder *builder, const td_plan_sharing *sharing,
+                         const derivation *wanted) {
+    if (!sharing)
+        return compute(builder, wanted, builder->job->account);
+    if (wanted->node && (wanted->node->op->flags & TD_OP_VIEW))
+        return compute(builder, wanted, sharing->table->account);
+    td_key_writer writer;
+    td_cache_key key = key_of(builder, wanted, &writer);
+    td_tensor *result = NULL;
+    td_build_check(builder, td_derived_find(builder->job, sharing, &builder->arena, &key, &result));
+    if (result)
+        return result;
+    result = compute(builder, wanted, sharing->table->account);
+    td_derived_add(builder->job, sharing, &builder->arena, &key, wanted->sources,
+                   wanted->source_count, result);
+    return result;
 }
 
 static size_t bytes_of(td_value *const *values, size_t count) {
@@ -37,8 +98,8 @@ static size_t bytes_of(td_value *const *values, size_t count) {
     return bytes;
 }
 
-/* A result much larger than its inputs, as a broadcast's, is cheaper to make than to keep, and one
- * much smaller, as a slice of a table, is cheap to make and differs from shape to shape. */
+/* A result much larger than its inputs, such as a broadcast, is cheaper to make than to keep. One
+ * much smaller, such as a slice of a table, is cheap to make and differs from shape to shape. */
 static bool is_worth_deriving(const td_node *node) {
     if (!td_node_is_static(node) || td_node_has_effects(node) || node->output_count != 1)
         return false;
@@ -52,58 +113,29 @@ static bool is_worth_deriving(const td_node *node) {
     return written <= MOST_GROWTH * read && read <= MOST_SHRINKAGE * written;
 }
 
-/* Returns the job's own account, which the caller puts back. */
-static td_account *charge_to_sharers(td_job *job, const td_plan_sharing *sharing) {
-    td_account *own = job->account;
-    if (sharing)
-        job->account = sharing->derived->account;
-    return own;
-}
-
+/* Turns the node's output into a constant, which leaves the node to be dropped. */
 static void derive_output(td_builder *builder, const td_plan_sharing *sharing,
                           const td_node *node) {
     td_tensor **inputs = td_build_alloc(builder, node->input_count, sizeof(td_tensor *));
-    uint64_t key =
-        td_attrs_hash(node->attrs, node->op_index + (td_stream_key(builder->job->stream) << 32));
-    for (size_t i = 0; i < node->input_count; i++) {
+    for (size_t i = 0; i < node->input_count; i++)
         inputs[i] = node->inputs[i] ? node->inputs[i]->constant : NULL;
-        key = hash_constant(inputs[i], key);
-    }
-    bool is_view = (node->op->flags & TD_OP_VIEW) != 0;
-    td_tensor *result = is_view ? NULL : td_derived_find(sharing->derived, sharing->plan, key);
-    if (!result) {
-        td_eager_options options = {.variant = builder->target.variant};
-        td_account *own = charge_to_sharers(builder->job, sharing);
-        td_status status = td_node_run(builder->job, node, inputs, &options, &result);
-        builder->job->account = own;
-        td_build_check(builder, status);
-        if (!is_view)
-            td_derived_add(sharing->derived, sharing->plan, key, inputs, node->input_count, result);
-    }
+    derivation wanted = {.node = node, .sources = inputs, .source_count = node->input_count};
+    td_tensor *result = derive(builder, sharing, &wanted);
     td_builder_hold(builder, result);
-    node->outputs[0]->constant = result;
-    node->outputs[0]->format = result->format;
-    node->outputs[0]->placement = result->placement;
-    node->outputs[0]->producer = NULL;
+    td_value *output = node->outputs[0];
+    output->constant = result;
+    output->format = result->format;
+    output->placement = result->placement;
+    output->producer = NULL;
 }
 
 static td_value *converted_to(td_builder *builder, const td_plan_sharing *sharing, td_value *value,
                               td_format format, td_placement placement) {
     if (value->format == format && value->placement == placement)
         return value;
-    uint64_t key = hash_constant(value->constant, ~(format + (placement << 8) +
-                                                    (td_stream_key(builder->job->stream) << 32)));
-    td_tensor *result = sharing ? td_derived_find(sharing->derived, sharing->plan, key) : NULL;
-    if (!result) {
-        td_account *own = charge_to_sharers(builder->job, sharing);
-        td_status status =
-            td_tensor_convert(builder->job, value->constant, format, placement, &result);
-        builder->job->account = own;
-        td_build_check(builder, status);
-        if (sharing)
-            td_derived_add(sharing->derived, sharing->plan, key, &value->constant, 1, result);
-    }
-    td_value *converted = td_constant_taken(builder, result);
+    derivation wanted = {
+        .sources = &value->constant, .source_count = 1, .format = format, .placement = placement};
+    td_value *converted = td_constant_taken(builder, derive(builder, sharing, &wanted));
     converted->name = value->name;
     return converted;
 }
@@ -132,15 +164,18 @@ td_format td_wanted_format(td_builder *builder, td_use use) {
 
 static void convert_operands(td_builder *builder, const td_plan_sharing *sharing, td_node *node) {
     if (!td_node_is_static(node))
-        return; /* A step without a kernel hands its operands on as they are. */
+        return; /* A dynamic step hands its operands on as they are. */
+    bool is_for_host = td_target_placement(&builder->target) == TD_ON_HOST;
     for (size_t i = 0; i < td_node_operand_count(node); i++) {
         td_value *input = node->inputs[i];
-        if (input && input->constant &&
-            (sharing || !td_host_can_read(input->constant) ||
-             td_target_placement(&builder->target) == TD_ON_DEVICE))
-            node->inputs[i] =
-                converted_to(builder, sharing, input, td_wanted_format(builder, (td_use){node, i}),
-                             wanted_placement(builder, (td_use){node, i}));
+        if (!input || !input->constant)
+            continue;
+        /* Packing does not pay for a plan that runs once. */
+        if (!sharing && is_for_host && td_host_can_read(input->constant))
+            continue;
+        td_use use = {node, i};
+        node->inputs[i] = converted_to(builder, sharing, input, td_wanted_format(builder, use),
+                                       wanted_placement(builder, use));
     }
 }
 

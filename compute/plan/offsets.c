@@ -1,3 +1,11 @@
+/* A best-fit allocator over a list of gaps, which is in no order.
+ *
+ *     0                                              size
+ *     |#####|  gap  |########|   gap    |####| gap |
+ *
+ * A request takes the start of the smallest gap that fits it. If none does, the arena grows, from
+ * the start of the gap at its end if there is one. What is given back merges with the gaps on
+ * either side. The list is bounded, so that planning takes time in proportion to the graph. */
 #include "compute/plan/offsets.h"
 
 #include "compute/core/kernel.h"
@@ -15,15 +23,16 @@ static void remove_gap(td_offsets *offsets, size_t gap) {
 }
 
 size_t td_offsets_take(td_offsets *offsets, size_t bytes) {
-    if ((bytes = padded(bytes)) == 0)
+    bytes = padded(bytes);
+    if (bytes == 0)
         return 0;
-    size_t none = offsets->gap_count, best = none, last = none;
+    size_t none = offsets->gap_count, best = none, at_end = none;
     for (size_t gap = 0; gap < offsets->gap_count; gap++) {
         size_t size = gap_size(offsets, gap);
         if (size >= bytes && (best == none || size < gap_size(offsets, best)))
             best = gap;
         if (offsets->gaps[gap].end == offsets->size)
-            last = gap;
+            at_end = gap;
     }
     if (best != none) {
         size_t start = offsets->gaps[best].start;
@@ -32,9 +41,9 @@ size_t td_offsets_take(td_offsets *offsets, size_t bytes) {
             remove_gap(offsets, best);
         return start;
     }
-    size_t start = last == none ? offsets->size : offsets->gaps[last].start;
-    if (last != none)
-        remove_gap(offsets, last);
+    size_t start = at_end == none ? offsets->size : offsets->gaps[at_end].start;
+    if (at_end != none)
+        remove_gap(offsets, at_end);
     offsets->size = TD_MIN(start + bytes, TD_MAX_WORKSPACE);
     return start;
 }

@@ -1,8 +1,25 @@
-/* Orders a graph's steps, and decides where each of its values lives. */
+/* Turns a graph, whose nodes are already sorted, into steps, and gives each value a home.
+ *
+ * 1. Values are numbered again, so that those which passes dropped take no room in a run.
+ * 2. Each node becomes a step, but for a view, whose output only names its input's memory. A node
+ *    that can update variables in place is moved to the end, into the commit.
+ * 3. A value lives from the step that writes it to the last that reads it, or a view of it.
+ * 4. Temporaries, whose types and lifetimes are then known, share one arena (arena_layout.c).
+ *
+ *                          step 0   step 1   step 2 | commit    home
+ *     x                    =====================    |           given
+ *     w                    ================================     given
+ *     a = MatMul(x, w)     ============             |           in the arena
+ *     b = Reshape(a)                ===             |           viewed, in a
+ *     c = Relu(b)                   =======================     in the arena, over a
+ *     y = Add(c, x)                          ==============>    allocated, as an output
+ *     w' = Sub(w, c)                                |   ===>    committed, over w
+ */
+#include "compute/plan/schedule.h"
+
 #include "compute/core/device.h"
 #include "compute/graph/builder/driver.h"
-#include "compute/plan/compile.h"
-#include "compute/plan/offsets.h"
+#include "compute/plan/arena_layout.h"
 
 #define UNNUMBERED SIZE_MAX
 
@@ -36,66 +53,90 @@ static void assign_id(td_value *value, void *graph) {
         value->id = ((td_graph *)graph)->value_count++;
 }
 
-static void start_place(td_value *value, void *schedule) {
-    const td_storage *storage = value->constant ? value->constant->storage : NULL;
-    if (storage && storage->on_device &&
-        storage->on_device->stream != ((td_schedule *)schedule)->stream)
-        ((td_schedule *)schedule)->stream = NULL;
-    ((td_schedule *)schedule)->places[value->id] =
-        (td_place){.home = TD_GIVEN, .value = value, .base = value};
+static void note_stream(td_schedule *schedule, const td_tensor *constant) {
+    if (!constant->storage || !constant->storage->on_device)
+        return;
+    const td_stream *stream = constant->storage->on_device->stream;
+    if (!schedule->constants_stream)
+        schedule->constants_stream = stream;
+    schedule->has_constants_of_other_streams |= stream != schedule->constants_stream;
+}
+
+static void start_as_given(td_value *value, void *context) {
+    td_schedule *schedule = context;
+    schedule->homes[value->id] = (td_home){.kind = TD_GIVEN, .value = value, .base = value};
+    if (value->constant)
+        note_stream(schedule, value->constant);
+}
+
+static bool is_planned_view(const td_node *node) {
+    return (node->op->flags & TD_OP_VIEW) && td_node_is_static(node);
 }
 
 static void start_outputs(td_schedule *schedule, const td_node *node) {
-    bool is_static = td_node_is_static(node);
-    bool is_view = is_static && (node->op->flags & TD_OP_VIEW);
+    td_home_kind kind = td_node_is_static(node) ? TD_IN_ARENA : TD_PRODUCED;
+    if (is_planned_view(node))
+        kind = TD_VIEWED;
     for (size_t i = 0; i < node->output_count; i++) {
         if (!node->outputs[i])
             continue;
-        td_place *place = &schedule->places[node->outputs[i]->id];
-        place->home = is_view ? TD_VIEWED : is_static ? TD_IN_ARENA : TD_PRODUCED;
-        if (is_view)
-            place->base = schedule->places[node->inputs[0]->id].base;
+        td_home *home = &schedule->homes[node->outputs[i]->id];
+        home->kind = kind;
+        if (kind == TD_VIEWED)
+            home->base = schedule->homes[node->inputs[0]->id].base;
     }
 }
 
-static td_place *memory_of(const td_schedule *schedule, const td_value *value) {
-    td_place *place = &schedule->places[value->id];
-    return place->home == TD_VIEWED ? &schedule->places[place->base->id] : place;
-}
+/* Commits. */
 
+/* Of one value. */
 typedef struct {
-    const td_value *target; /* of the one update that takes this value */
+    const td_value *target; /* of the update that takes it, if just one does */
     size_t takers;          /* updates and outputs */
-    bool overwritten;
+    bool is_overwritten;    /* it is a variable that a commit step so far writes */
 } commit_facts;
 
-/* Whether a node can wait for the commit and write its variables in place: nothing else may see its
- * outputs, and it may read no variable that is already overwritten by then. */
-static bool can_commit(const td_schedule *schedule, commit_facts *facts, const td_node *node) {
-    if (!(node->op->flags & TD_OP_IN_PLACE) || !td_node_is_static(node) || node->output_count == 0)
-        return false;
-    for (size_t i = 0; i < node->output_count; i++) {
-        const td_value *output = node->outputs[i];
-        if (output &&
-            (output->use_count > 0 || facts[output->id].takers != 1 || i >= node->input_count ||
-             facts[output->id].target != node->inputs[i] || node->inputs[i]->producer))
-            return false;
-    }
-    bool clear = true;
-    for (size_t i = 0; i < node->input_count; i++)
-        clear &=
-            !node->inputs[i] || !facts[memory_of(schedule, node->inputs[i])->value->id].overwritten;
-    if (!clear)
-        return false;
-    for (size_t i = 0; i < node->output_count; i++)
-        if (node->outputs[i])
-            facts[node->inputs[i]->id].overwritten = true;
-    for (size_t i = 0; i < node->input_count; i++)
-        if (node->inputs[i] && (i >= node->output_count || !node->outputs[i]))
-            clear &= !facts[memory_of(schedule, node->inputs[i])->value->id].overwritten;
-    return clear;
+static bool overwrites(const td_node *node, size_t input) {
+    return input < node->output_count && node->outputs[input];
 }
 
+/* Whether each output is only the update of the input in its own position, which is a variable. */
+static bool only_updates_its_inputs(const commit_facts *facts, const td_node *node) {
+    for (size_t i = 0; i < node->output_count; i++) {
+        const td_value *output = node->outputs[i];
+        if (!output)
+            continue;
+        if (output->use_count > 0 || facts[output->id].takers != 1 || i >= node->input_count ||
+            facts[output->id].target != node->inputs[i] || node->inputs[i]->producer)
+            return false;
+    }
+    return true;
+}
+
+static bool reads_overwritten(const td_schedule *schedule, const commit_facts *facts,
+                              const td_value *input) {
+    return input && facts[td_owning_home(schedule, input)->value->id].is_overwritten;
+}
+
+/* Whether a node can wait for the commit and write its variables in place. It must not read one
+ * that an earlier commit step overwrites, nor read one of its own through a second operand. */
+static bool can_commit(const td_schedule *schedule, commit_facts *facts, const td_node *node) {
+    if (!(node->op->flags & TD_OP_IN_PLACE) || !td_node_is_static(node) ||
+        node->output_count == 0 || !only_updates_its_inputs(facts, node))
+        return false;
+    for (size_t i = 0; i < node->input_count; i++)
+        if (reads_overwritten(schedule, facts, node->inputs[i]))
+            return false;
+    for (size_t i = 0; i < node->input_count; i++)
+        if (overwrites(node, i))
+            facts[node->inputs[i]->id].is_overwritten = true;
+    for (size_t i = 0; i < node->input_count; i++)
+        if (!overwrites(node, i) && reads_overwritten(schedule, facts, node->inputs[i]))
+            return false;
+    return true;
+}
+
+/* Says for each node whether it is a commit step. */
 static bool *find_commits(td_builder *builder, td_schedule *schedule) {
     const td_graph *graph = &builder->graph;
     bool *commits = td_build_alloc(builder, graph->node_count, sizeof *commits);
@@ -114,38 +155,56 @@ static bool *find_commits(td_builder *builder, td_schedule *schedule) {
         commits[i] = can_commit(schedule, facts, node);
         for (size_t k = 0; commits[i] && k < node->output_count; k++)
             if (node->outputs[k]) {
-                schedule->places[node->outputs[k]->id].home = TD_COMMITTED;
-                schedule->places[node->outputs[k]->id].base = node->inputs[k];
+                schedule->homes[node->outputs[k]->id].kind = TD_COMMITTED;
+                schedule->homes[node->outputs[k]->id].base = node->inputs[k];
             }
     }
     return commits;
 }
 
-static void order_steps(td_builder *builder, td_schedule *schedule) {
+/* Steps. */
+
+const td_kernel *td_kernel_for(td_builder *builder, const td_node *node) {
+    const td_kernel *kernel = NULL;
+    if (td_node_is_static(node) && !(node->op->flags & TD_OP_VIEW)) {
+        td_call call = td_node_call(builder, node);
+        td_build_check(builder, td_target_choose_kernel(&builder->target, &call, &kernel));
+    }
+    return kernel;
+}
+
+static void add_step(td_builder *builder, td_schedule *schedule, const td_node *node) {
+    const td_kernel *kernel = td_kernel_for(builder, node);
+    schedule->steps[schedule->step_count++] = (td_step){.node = node, .kernel = kernel};
+    schedule->has_dynamic_steps |= !kernel;
+    schedule->most_operands =
+        TD_MAX(schedule->most_operands, td_node_operand_count(node) + node->output_count);
+}
+
+static void list_steps(td_builder *builder, td_schedule *schedule) {
     const td_graph *graph = &builder->graph;
     const bool *commits = find_commits(builder, schedule);
     schedule->steps = td_build_alloc(builder, graph->node_count, sizeof(td_step));
-    for (int committing = 0; committing <= 1; committing++) {
-        schedule->first_commit = schedule->step_count;
-        for (size_t i = 0; i < graph->node_count; i++) {
-            const td_node *node = graph->nodes[i];
-            if (commits[i] != committing ||
-                ((node->op->flags & TD_OP_VIEW) && td_node_is_static(node)))
-                continue;
-            schedule->steps[schedule->step_count++] = (td_step){node, td_kernel_for(builder, node)};
-            schedule->most_operands =
-                TD_MAX(schedule->most_operands, td_node_operand_count(node) + node->output_count);
-        }
-    }
+    for (size_t i = 0; i < graph->node_count; i++)
+        if (!commits[i] && !is_planned_view(graph->nodes[i]))
+            add_step(builder, schedule, graph->nodes[i]);
+    schedule->first_commit = schedule->step_count;
+    for (size_t i = 0; i < graph->node_count; i++)
+        if (commits[i])
+            add_step(builder, schedule, graph->nodes[i]);
 }
 
-static void note_use(td_schedule *schedule, const td_value *value, size_t step, bool leaves_plan) {
+/* Lifetimes. */
+
+/* A value needs a tensor of its own if its reader may keep a reference to it. */
+static void note_use(td_schedule *schedule, const td_value *value, size_t step, bool needs_tensor) {
     if (!value)
         return;
-    td_place *memory = memory_of(schedule, value);
-    memory->last_step = schedule->places[value->id].last_step = step;
-    if (leaves_plan && memory->home == TD_IN_ARENA)
-        memory->home = TD_ALLOCATED;
+    td_home *owner = td_owning_home(schedule, value);
+    schedule->homes[value->id].last_step = step;
+    owner->last_step = step;
+    if (needs_tensor && owner->kind == TD_IN_ARENA)
+        owner->kind = TD_ALLOCATED;
 }
 
 static void find_lifetimes(td_schedule *schedule) {
@@ -158,82 +217,9 @@ static void find_lifetimes(td_schedule *schedule) {
             note_use(schedule, node->outputs[k], i, false);
     }
     for (size_t i = 0; i < graph->output_count; i++)
-        note_use(schedule, graph->outputs[i], SIZE_MAX, true);
+        note_use(schedule, graph->outputs[i], TD_END_OF_RUN, true);
     for (size_t i = 0; i < graph->update_count; i++)
-        note_use(schedule, graph->updates[i].value, SIZE_MAX, true);
-}
-
-static size_t bytes_of(const td_value *value) {
-    return (size_t)td_shape_count(&value->shape) * td_dtype_size(value->dtype);
-}
-
-typedef struct {
-    td_schedule *schedule;
-    td_offsets offsets;
-    bool *vacated; /* by value id: its memory was given back, or passed on to an output */
-} placer;
-
-/* The arena value that output `position` may overwrite: this step is the last to read it, and reads
- * it through no other operand. */
-static const td_place *reusable_input(const placer *p, size_t step, size_t position) {
-    const td_node *node = p->schedule->steps[step].node;
-    if (!(node->op->flags & TD_OP_IN_PLACE) || position >= node->input_count ||
-        !node->inputs[position] || node->input_count > TD_MAX_SLOTS)
-        return NULL;
-    const td_place *input = memory_of(p->schedule, node->inputs[position]);
-    const td_value *output = node->outputs[position];
-    for (size_t i = 0; i < node->input_count; i++)
-        if (i != position && node->inputs[i] && memory_of(p->schedule, node->inputs[i]) == input)
-            return NULL;
-    bool fits = input->home == TD_IN_ARENA && input->last_step == step &&
-                input->value->dtype == output->dtype && bytes_of(input->value) == bytes_of(output);
-    return fits ? input : NULL;
-}
-
-static void vacate_after(placer *p, size_t step, td_value *const *values, size_t count) {
-    for (size_t i = 0; i < count; i++) {
-        const td_place *place = values[i] ? memory_of(p->schedule, values[i]) : NULL;
-        if (!place || place->home != TD_IN_ARENA || place->last_step != step ||
-            p->vacated[place->value->id])
-            continue;
-        p->vacated[place->value->id] = true;
-        td_offsets_give_back(&p->offsets, place->offset, bytes_of(place->value));
-    }
-}
-
-static void prepare_step(td_builder *builder, placer *p, td_step *step) {
-    td_call call = td_node_call(builder, step->node);
-    call.node = step->node;
-    td_build_check(builder, td_kernel_prepare(step->kernel, &call, &builder->arena));
-    step->state = call.state;
-    if (step->kernel->backend != builder->target.backend)
-        return; /* A kernel that a GPU falls back on brings its own workspace. */
-    for (size_t i = 0; i < step->node->input_count; i++)
-        step->is_open |= td_node_leaves_open(step->node, i);
-    if (step->is_open)
-        return;
-    size_t bytes = td_kernel_workspace(step->kernel, &call);
-    step->workspace = td_offsets_take(&p->offsets, bytes);
-    td_offsets_give_back(&p->offsets, step->workspace, bytes);
-}
-
-static void place_step(td_builder *builder, placer *p, size_t index) {
-    td_step *step = &p->schedule->steps[index];
-    const td_node *node = step->node;
-    for (size_t i = 0; i < node->output_count; i++) {
-        td_place *place = node->outputs[i] ? &p->schedule->places[node->outputs[i]->id] : NULL;
-        if (!place || place->home != TD_IN_ARENA)
-            continue;
-        const td_place *input = reusable_input(p, index, i);
-        if (input)
-            p->vacated[input->value->id] = true;
-        place->offset =
-            input ? input->offset : td_offsets_take(&p->offsets, bytes_of(place->value));
-    }
-    if (step->kernel)
-        prepare_step(builder, p, step);
-    vacate_after(p, index, node->inputs, td_node_operand_count(node));
-    vacate_after(p, index, node->outputs, node->output_count);
+        note_use(schedule, graph->updates[i].value, TD_END_OF_RUN, true);
 }
 
 void td_compile_schedule(td_builder *builder, bool optimized, td_schedule *schedule) {
@@ -243,18 +229,14 @@ void td_compile_schedule(td_builder *builder, bool optimized, td_schedule *sched
     visit_values(graph, assign_id, graph);
     *schedule = (td_schedule){
         .graph = graph,
-        .places = td_build_alloc(builder, graph->value_count, sizeof(td_place)),
+        .homes = td_build_alloc(builder, graph->value_count, sizeof(td_home)),
         .target = builder->target,
         .optimized = optimized,
-        .stream = builder->job->stream,
     };
-    visit_values(graph, start_place, schedule);
+    visit_values(graph, start_as_given, schedule);
     for (size_t i = 0; i < graph->node_count; i++)
         start_outputs(schedule, graph->nodes[i]);
-    order_steps(builder, schedule);
+    list_steps(builder, schedule);
     find_lifetimes(schedule);
-    placer p = {schedule, .vacated = td_build_alloc(builder, graph->value_count, sizeof(bool))};
-    for (size_t i = 0; i < schedule->step_count; i++)
-        place_step(builder, &p, i);
-    schedule->arena_bytes = p.offsets.size;
+    td_lay_out_arena(builder, schedule);
 }

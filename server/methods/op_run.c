@@ -1,6 +1,6 @@
 /* op.run. */
 #include "compute/core/kernel.h"
-#include "compute/exec/eager.h"
+#include "compute/exec/operation.h"
 #include "protocol/msgpack/decode.h"
 #include "server/methods/support/stores.h"
 #include "server/rpc/method.h"

@@ -1,7 +1,7 @@
 /* server.stats. An admin sees the whole server, and anyone else only their tenant. */
 #include "compute/core/device.h"
-#include "compute/exec/executor/capture.h"
-#include "compute/plan/plan.h"
+#include "compute/exec/executor/recordings.h"
+#include "compute/plan/cache/statistics.h"
 #include "server/models/catalog/catalog.h"
 #include "server/net/connection.h"
 #include "server/rpc/method.h"
@@ -91,10 +91,10 @@ static void write_plan_cache(td_writer *reply) {
 }
 
 static void write_cuda_graphs(td_writer *reply) {
-    td_capture_statistics graphs = td_capture_totals();
+    td_recording_statistics graphs = td_recording_totals();
     td_nest map = td_write_map(reply);
-    td_write_unsigned(td_key(reply, "captures_total"), graphs.captures);
-    td_write_unsigned(td_key(reply, "failed_captures_total"), graphs.failed_captures);
+    td_write_unsigned(td_key(reply, "captures_total"), graphs.recordings);
+    td_write_unsigned(td_key(reply, "failed_captures_total"), graphs.failures);
     td_write_unsigned(td_key(reply, "replays_total"), graphs.replays);
     td_write_end(reply, map);
 }

@@ -3,7 +3,7 @@
  * Loop thread only. */
 #pragma once
 
-#include "compute/exec/eager.h"
+#include "compute/exec/operation.h"
 
 #define TD_CACHED_OPERATIONS 64
 

@@ -51,7 +51,7 @@ td_status td_session_prepare(td_session *session, td_error *error) {
                        "the session was destroyed; session.open or session.close gives a new one");
     if (session->variables)
         return TD_OK;
-    return td_scope_create(NULL, session->account, &session->variables, error);
+    return td_scope_create(session->account, &session->variables, error);
 }
 
 td_status td_session_share(td_session *session, uint64_t ttl_ms, td_error *error) {

@@ -26,6 +26,7 @@ SERVER = [
     "compute/ops/control",
     "compute/ops/distributed",
     "compute/passes",
+    "compute/dispatch",
     "compute/plan",
     "compute/exec/executor",
     "compute/exec",

@@ -255,14 +255,11 @@ static void prove(td_builder *builder, void *context) {
 
 static td_status attempt(td_job *job, proof *p) {
     td_builder builder;
-
-    /* Ops mean the same on every device, and constants are compared on the host. */
-    struct td_stream *stream = job->stream;
-    job->stream = NULL;
     td_builder_init(&builder, job);
+    /* Ops mean the same on every device, and constants are compared on the host. */
+    builder.target = td_cpu_target(NULL);
     td_status status = td_build(&builder, prove, p);
     td_builder_clear(&builder);
-    job->stream = stream;
     return status;
 }
 

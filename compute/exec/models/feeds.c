@@ -1,5 +1,4 @@
-/* Finds the tensors that a run is given, and checks them against what the graph declares. */
-#include "compute/exec/models/model_state.h"
+#include "compute/exec/models/feeds.h"
 
 #include <inttypes.h>
 
@@ -39,6 +38,7 @@ static td_status check_port(const td_port *port, const td_tensor *tensor, td_err
     return fits ? TD_OK : refuse_shape(port, &shape, error);
 }
 
+/* Sizes that share a symbol must be equal. */
 static td_status check_symbols(const td_model *model, const td_argument *arguments, size_t input,
                                td_error *error) {
     const td_port *ports = model->loaded.graph.desc->inputs;
@@ -83,15 +83,22 @@ static td_status bind_feeds(const td_loaded_graph *graph, const td_run *run, td_
 }
 
 td_variable *td_model_look_up(const td_model *model, const td_run *run, const char *input) {
-    td_variable *own = td_scope_find(model->variables, input);
-    return own ? own : td_scope_find(run->session, input);
+    td_scope nested = td_scope_within(model->variables, run->session);
+    return td_scope_find(&nested, input);
+}
+
+static bool is_readable_flag(const td_tensor *tensor) {
+    return tensor->kind == TD_DENSE && tensor->dtype == TD_BOOL && tensor->data &&
+           td_host_can_read(tensor) && tensor->shape.rank <= 1 && td_tensor_count(tensor) == 1;
 }
 
 static td_status bind_input(const td_model *model, const td_run *run, size_t input,
                             td_argument *arguments, td_variable **targets, td_error *error) {
     const td_port *port = &model->loaded.graph.desc->inputs[input];
-    if (!arguments[input].tensor && (targets[input] = td_model_look_up(model, run, port->name)))
-        arguments[input].tensor = targets[input]->value;
+    if (!arguments[input].tensor) {
+        targets[input] = td_model_look_up(model, run, port->name);
+        arguments[input].tensor = targets[input] ? targets[input]->value : NULL;
+    }
     const td_tensor *tensor = arguments[input].tensor;
     if (!tensor)
         return TD_OK;
@@ -102,14 +109,12 @@ static td_status bind_input(const td_model *model, const td_run *run, size_t inp
                        "the graph updates input '%s', so it must be fed from a variable",
                        port->name);
     /* A flag picks a branch, which can then be planned like the rest of the graph. */
-    arguments[input].as_constant =
-        !is_updated && tensor->kind == TD_DENSE && tensor->dtype == TD_BOOL && tensor->data &&
-        td_host_can_read(tensor) && tensor->shape.rank <= 1 && td_tensor_count(tensor) == 1;
+    arguments[input].as_constant = !is_updated && is_readable_flag(tensor);
     return port->loose ? TD_OK : check_symbols(model, arguments, input, error);
 }
 
-td_status td_model_bind(const td_model *model, const td_run *run, td_argument *arguments,
-                        td_variable **targets, td_error *error) {
+td_status td_bind_arguments(const td_model *model, const td_run *run, td_argument *arguments,
+                            td_variable **targets, td_error *error) {
     const td_loaded_graph *graph = &model->loaded.graph;
     TD_TRY(bind_feeds(graph, run, arguments, targets, error));
     for (size_t i = 0; i < graph->ir.input_count; i++)
@@ -118,7 +123,8 @@ td_status td_model_bind(const td_model *model, const td_run *run, td_argument *a
         size_t id = graph->ir.updates[i].target->id;
         if (id < graph->ir.input_count)
             continue;
-        if (!(targets[id] = td_scope_find(model->variables, graph->ir.updates[i].variable)))
+        targets[id] = td_scope_find_local(model->variables, graph->ir.updates[i].variable);
+        if (!targets[id])
             return TD_FAIL(error, TD_NOT_FOUND, "the graph's variable '%s' was dropped",
                            graph->ir.updates[i].variable);
         if (!arguments[id].tensor)
@@ -132,17 +138,4 @@ td_status td_model_bind(const td_model *model, const td_run *run, td_argument *a
     }
     arguments[td_argument_count(graph) - 1].tensor = graph->draws_random ? run->random : NULL;
     return TD_OK;
-}
-
-td_status td_check_update(const char *name, const td_tensor *before, const td_tensor *after,
-                          td_error *error) {
-    td_shape old_shape = td_dense_shape(before), new_shape = td_dense_shape(after);
-    bool same_type = (before->kind == TD_ARRAY) == (after->kind == TD_ARRAY) &&
-                     (before->dtype == after->dtype || before->dtype == TD_NO_DTYPE);
-    if (same_type && td_shape_equal(&old_shape, &new_shape))
-        return TD_OK;
-    return TD_FAIL(error, same_type ? TD_INVALID_ARGUMENT : TD_INVALID_TYPE,
-                   "'%s' is %s%s, and cannot be updated to %s%s", name,
-                   td_dtype_name(before->dtype), td_shape_text(&old_shape).text,
-                   td_dtype_name(after->dtype), td_shape_text(&new_shape).text);
 }

@@ -1,3 +1,6 @@
+/* Whenever a run needs another plan than the last one did, the next run's input shapes are guessed
+ * by continuing their growth. Once a guess has come true, the following one is trusted, and its
+ * plan is compiled by a second job. A wrong guess costs only the time and memory of that plan. */
 #include "compute/exec/models/forecast.h"
 
 #include "protocol/base/account.h"
@@ -8,9 +11,10 @@ struct td_forecast {
     td_job planning; /* first, so that its callbacks can find the rest */
     td_job *waiting;
     atomic_bool done;
-    td_plan_order order;
-    uint64_t key;
-    td_tensor inputs[]; /* types alone; the order's arguments follow them */
+    td_plan_spec spec;
+    uint64_t hash; /* of its plan's key */
+    bool is_cached;
+    td_tensor inputs[]; /* types alone; the spec's arguments follow them */
 };
 
 static bool can_grow(td_argument argument) {
@@ -29,8 +33,8 @@ static bool extrapolate(const td_shape *before, td_shape *shape) {
     return true;
 }
 
-static td_forecast *guess_next(td_job *job, const td_plan_order *order, const td_shape *before) {
-    const td_loaded_graph *graph = &order->model->loaded.graph;
+static td_forecast *guess_next(td_job *job, const td_plan_spec *spec, const td_shape *before) {
+    const td_loaded_graph *graph = &spec->model->loaded.graph;
     size_t argument_bytes = td_argument_count(graph) * sizeof(td_argument);
     td_error ignored;
     td_forecast *next = td_alloc(
@@ -38,14 +42,15 @@ static td_forecast *guess_next(td_job *job, const td_plan_order *order, const td
         &ignored);
     if (!next)
         return NULL;
-    *next = (td_forecast){.waiting = job, .order = *order};
-    next->order.arguments =
-        memcpy(next->inputs + graph->ir.input_count, order->arguments, argument_bytes);
+    *next = (td_forecast){.waiting = job, .spec = *spec};
+    next->spec.arguments = (td_argument *)(next->inputs + graph->ir.input_count);
+    memcpy(next->spec.arguments, spec->arguments, argument_bytes);
     for (size_t i = 0; i < graph->ir.input_count; i++) {
-        if (!can_grow(order->arguments[i]))
+        if (!can_grow(spec->arguments[i]))
             continue;
-        const td_tensor *now = order->arguments[i].tensor;
-        td_tensor *type = next->order.arguments[i].tensor = &next->inputs[i];
+        const td_tensor *now = spec->arguments[i].tensor;
+        td_tensor *type = &next->inputs[i];
+        next->spec.arguments[i].tensor = type;
         *type = (td_tensor){.dtype = now->dtype, .shape = now->shape};
         if (!extrapolate(&before[i], &type->shape) ||
             td_shape_check(&type->shape, &ignored) != TD_OK) {
@@ -53,19 +58,21 @@ static td_forecast *guess_next(td_job *job, const td_plan_order *order, const td
             return NULL;
         }
     }
-    next->key = td_plan_key(&next->order);
-    return next;
+    if (td_spec_peek(job, &next->spec, &next->hash, &next->is_cached) == TD_OK)
+        return next;
+    td_free(next);
+    return NULL;
 }
 
 /* A guess is acted on only if the one before it came true, for the same tenant. */
-static td_forecast *follow(td_trend *trend, td_job *job, const td_plan_order *order, uint64_t key) {
-    td_forecast *next = guess_next(job, order, trend->shapes);
+static td_forecast *follow(td_trend *trend, td_job *job, const td_plan_spec *spec, uint64_t hash) {
+    td_forecast *next = guess_next(job, spec, trend->shapes);
     uintptr_t tenant = (uintptr_t)td_account_tenant(job->account);
-    bool is_trusted = (key ^ tenant) == trend->guessed_key;
-    trend->guessed_key = next ? next->key ^ tenant : 0;
-    for (size_t i = 0; i < order->model->loaded.graph.ir.input_count; i++)
-        if (order->arguments[i].tensor)
-            trend->shapes[i] = order->arguments[i].tensor->shape;
+    bool is_trusted = (hash ^ tenant) == trend->guessed_hash;
+    trend->guessed_hash = next ? next->hash ^ tenant : 0;
+    for (size_t i = 0; i < spec->model->loaded.graph.ir.input_count; i++)
+        if (spec->arguments[i].tensor)
+            trend->shapes[i] = spec->arguments[i].tensor->shape;
     if (is_trusted)
         return next;
     td_free(next);
@@ -75,8 +82,7 @@ static td_forecast *follow(td_trend *trend, td_job *job, const td_plan_order *or
 static td_status plan(td_job *job) {
     td_forecast *forecast = (td_forecast *)job;
     td_plan *made = NULL;
-    TD_TRY(td_plan_cache_get(job, forecast->order.model->loaded.plans, forecast->key, td_model_emit,
-                             &forecast->order, &made));
+    TD_TRY(td_spec_plan(job, &forecast->spec, &forecast->hash, &made));
     td_plan_release(made);
     return TD_OK;
 }
@@ -87,21 +93,21 @@ static void planned(td_job *job, td_status status) {
     td_job_signal(forecast->waiting, &forecast->done);
 }
 
-/* Planning may use a session's stream and group, which serve one job at a time. */
+/* Planning for a GPU or a group uses the session's stream or group, which serve one job at a time.
+ * And it pays only if a worker is idle. */
 static bool can_plan_aside(const td_job *job) {
-    return job->fiber && !job->stream && !job->group && td_pool_threads(job->pool) > 1 &&
-           td_pool_backlog(job->pool) == 0;
+    return job->fiber && td_job_target(job).backend == TD_CPU && !job->group &&
+           td_pool_threads(job->pool) > 1 && td_pool_backlog(job->pool) == 0;
 }
 
-td_forecast *td_forecast_begin(td_job *job, const td_plan_order *order, uint64_t key) {
-    td_trend *trend = order->model->trend;
-    if (key == trend->last_key || !can_plan_aside(job) || job->group ||
-        atomic_exchange(&trend->in_use, true))
+td_forecast *td_forecast_begin(td_job *job, const td_plan_spec *spec, uint64_t hash) {
+    td_trend *trend = spec->model->trend;
+    if (hash == trend->last_hash || !can_plan_aside(job) || atomic_exchange(&trend->in_use, true))
         return NULL;
-    td_forecast *next = follow(trend, job, order, key);
-    trend->last_key = key;
+    td_forecast *next = follow(trend, job, spec, hash);
+    trend->last_hash = hash;
     trend->in_use = false;
-    if (!next || td_plan_cache_holds(job, order->model->loaded.plans, next->key)) {
+    if (!next || next->is_cached) {
         td_free(next);
         return NULL;
     }

@@ -1,6 +1,9 @@
-/* A model's lifetime, and the graph that it emits for a plan. */
-#include "compute/exec/models/model_state.h"
-#include "compute/graph/builder/driver.h"
+/* A model's lifetime. Making one loads its graph, gives it its variables, and probes it. */
+#include "compute/exec/models/loading/output_shapes.h"
+#include "compute/exec/models/loading/packing.h"
+#include "compute/exec/models/loading/refusal.h"
+#include "compute/graph/loader/load.h"
+#include "compute/plan/cache/cache.h"
 
 static td_status load(td_job *job, const td_graph_desc *desc, const td_model_options *options,
                       td_model *model) {
@@ -28,7 +31,7 @@ static td_status share_variable(td_job *job, const td_model_options *options,
 
 static td_status fill_variables(td_job *job, const td_graph_desc *desc,
                                 const td_model_options *options, td_model *model) {
-    TD_TRY(td_scope_create(NULL, job->account, &model->variables, &job->error));
+    TD_TRY(td_scope_create(job->account, &model->variables, &job->error));
     for (size_t i = 0; i < desc->variable_count; i++) {
         td_tensor *value = NULL;
         td_status status = td_tensor_from_literal(job, &desc->variables[i].value, &value);
@@ -65,17 +68,45 @@ static td_status index_graph(td_job *job, td_model *model) {
     const td_loaded_graph *graph = &model->loaded.graph;
     td_arena *arena = &model->loaded.arena;
     size_t trend_bytes = sizeof(td_trend) + (graph->ir.input_count * sizeof(td_shape));
-    if (!(model->trend = td_arena_alloc(arena, 1, trend_bytes, &job->error)) ||
-        !(model->outputs = td_arena_copy(arena, graph->desc->outputs, graph->ir.output_count,
-                                         sizeof(td_port), &job->error)) ||
-        !(model->is_updated =
-              td_arena_alloc(arena, graph->ir.value_count, sizeof(bool), &job->error)) ||
-        !(model->first_of_symbol = td_arena_alloc(arena, graph->ir.input_count * TD_MAX_RANK,
-                                                  sizeof(size_t), &job->error)))
+    td_error *error = &job->error;
+    model->trend = td_arena_alloc(arena, 1, trend_bytes, error);
+    model->outputs =
+        td_arena_copy(arena, graph->desc->outputs, graph->ir.output_count, sizeof(td_port), error);
+    model->is_updated = td_arena_alloc(arena, graph->ir.value_count, sizeof(bool), error);
+    model->first_of_symbol =
+        td_arena_alloc(arena, graph->ir.input_count * TD_MAX_RANK, sizeof(size_t), error);
+    if (!model->trend || !model->outputs || !model->is_updated || !model->first_of_symbol)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->ir.update_count; i++)
         model->is_updated[graph->ir.updates[i].target->id] = true;
     return link_symbols(job, model);
+}
+
+/* Refuses a graph that can never run, infers its outputs' shapes, and packs its weights. */
+static td_status probe(td_job *job, td_model *model, td_target target) {
+    td_probe small = {.model = model, .target = target, .sizes = TD_SMALL_SIZES, .rewrites = true};
+    td_probe second = {.model = model, .target = target, .sizes = TD_LARGE_SIZES, .rewrites = true};
+    td_probe *large = td_has_free_sizes(model->loaded.graph.desc) ? &second : &small;
+    td_probe_run(job, &small);
+    if (large != &small)
+        td_probe_run(job, large);
+    if (small.status == TD_OK && large->status == TD_OK)
+        td_infer_output_shapes(job, &small, large);
+    td_status status = td_refuse_incurable(job, &small, large);
+    if (status == TD_OK)
+        status = td_job_poll(job);
+
+    td_probe *guide = large->status == TD_OK ? large : &small;
+    td_arena arena = {.account = job->account};
+    const td_format *formats = NULL;
+    if (status == TD_OK && guide->status == TD_OK)
+        status = td_choose_weight_formats(guide, &arena, &formats);
+    td_probe_clear(&small);
+    td_probe_clear(&second);
+    if (status == TD_OK && formats)
+        status = td_pack_weights(job, model, &target, formats);
+    td_arena_clear(&arena);
+    return status;
 }
 
 static td_status set_up(td_job *job, const td_graph_desc *desc, const td_model_options *options,
@@ -85,11 +116,7 @@ static td_status set_up(td_job *job, const td_graph_desc *desc, const td_model_o
     TD_TRY(index_graph(job, model));
     TD_TRY(td_plan_cache_create(job, options->optimize, &model->loaded.plans));
     td_model_forget_plans(model);
-    struct td_stream *stream = job->stream;
-    job->stream = options->for_any_device ? NULL : stream;
-    td_status status = td_model_probe(job, model);
-    job->stream = stream;
-    return status;
+    return probe(job, model, options->for_any_device ? td_cpu_target(NULL) : td_job_target(job));
 }
 
 td_status td_model_create(td_job *job, const td_graph_desc *desc, const td_model_options *options,
@@ -158,7 +185,8 @@ void td_model_forget_plans(td_model *model) {
 td_status td_model_bindings(const td_model *model, td_arena *arena, td_binding **bindings,
                             size_t *count, td_error *error) {
     const td_loaded_graph *graph = &model->loaded.graph;
-    if (!(*bindings = td_arena_alloc(arena, graph->variable_count, sizeof **bindings, error)))
+    *bindings = td_arena_alloc(arena, graph->variable_count, sizeof **bindings, error);
+    if (!*bindings)
         return TD_RESOURCE_EXHAUSTED;
     *count = 0;
     for (size_t i = 0; i < graph->variable_count; i++) {
@@ -167,104 +195,4 @@ td_status td_model_bindings(const td_model *model, td_arena *arena, td_binding *
             (*bindings)[(*count)++] = (td_binding){variable->name, variable->value};
     }
     return TD_OK;
-}
-
-static size_t id_of_zero(const td_plan_order *order, size_t index) {
-    const td_value *value = td_map_get(&order->model->loaded.graph.names, order->zeros[index].name);
-    return value->id;
-}
-
-uint64_t td_plan_key(const td_plan_order *order) {
-    uint64_t key =
-        td_hash(order->fetches, order->fetch_count * sizeof(td_value *), order->skip_updates);
-    for (size_t i = 0; i < td_argument_count(&order->model->loaded.graph); i++)
-        if (order->arguments[i].tensor)
-            key = td_argument_hash(order->arguments[i], key + i);
-    for (size_t i = 0; i < order->zero_count; i++)
-        key = td_hash(&order->zeros[i].dtype, sizeof(td_dtype), key + id_of_zero(order, i));
-    return key;
-}
-
-/* Marks the nodes and, by id, the values that the order depends on, besides those `given`. */
-static void find_needed(const td_plan_order *order, td_value *const *given, bool *nodes,
-                        bool *values) {
-    const td_loaded_graph *graph = &order->model->loaded.graph;
-    for (size_t i = 0; i < order->fetch_count; i++)
-        values[order->fetches[i]->id] = true;
-    for (size_t i = 0; i < graph->ir.update_count && !order->skip_updates; i++)
-        values[graph->ir.updates[i].value->id] = values[graph->ir.updates[i].target->id] = true;
-    for (size_t i = graph->ir.node_count; i-- > 0;) {
-        const td_node *node = graph->ir.nodes[i];
-        nodes[i] = td_node_has_effects(node) && !(node->op->flags & TD_OP_LATE);
-        for (size_t k = 0; k < node->output_count; k++)
-            nodes[i] |=
-                node->outputs[k] && values[node->outputs[k]->id] && !given[node->outputs[k]->id];
-        for (size_t k = 0; nodes[i] && k < td_node_operand_count(node); k++)
-            if (node->inputs[k])
-                values[node->inputs[k]->id] = true;
-    }
-}
-
-static td_value *emit_source(td_builder *builder, const td_plan_order *order, size_t index,
-                             bool is_needed) {
-    const td_loaded_graph *graph = &order->model->loaded.graph;
-    bool is_input = index < graph->ir.input_count;
-    const char *name =
-        (is_input ? graph->ir.inputs[index] : graph->variables[index - graph->ir.input_count])
-            ->name;
-    td_value *value = td_argument_emit(builder, order->arguments[index]);
-    if (!value && is_needed && is_input) {
-        if (!order->unsized_if_absent)
-            td_build_fail(builder, TD_INVALID_ARGUMENT, "input '%s' is not fed", name);
-        value = td_parameter(builder, NULL);
-    } else if (!value && is_needed) {
-        const td_variable *variable = td_scope_find(order->model->variables, name);
-        if (!variable)
-            td_build_fail(builder, TD_NOT_FOUND, "the graph's variable '%s' was dropped", name);
-        value = td_constant(builder, variable->value);
-    }
-    if (value)
-        value->name = name;
-    return value;
-}
-
-static void emit_updates(td_builder *builder, const td_loaded_graph *graph,
-                         td_value *const *values) {
-    builder->graph.updates = td_build_alloc(builder, graph->ir.update_count, sizeof(td_update));
-    builder->graph.update_count = graph->ir.update_count;
-    for (size_t i = 0; i < graph->ir.update_count; i++) {
-        const td_update *update = &graph->ir.updates[i];
-        td_value *target = values[update->target->id], *value = values[update->value->id];
-        builder->graph.updates[i] = (td_update){update->variable, target, value};
-        td_tensor before = td_value_type(target), after = td_value_type(value);
-        if (target->sized && value->sized)
-            td_build_check(builder,
-                           td_check_update(update->variable, &before, &after, builder->error));
-    }
-}
-
-void td_model_emit(td_builder *builder, void *context) {
-    td_plan_order *order = context;
-    const td_loaded_graph *graph = &order->model->loaded.graph;
-    bool *needed_nodes = td_build_alloc(builder, graph->ir.node_count, sizeof(bool));
-    bool *needed_values = td_build_alloc(builder, graph->ir.value_count, sizeof(bool));
-    td_value **values = order->values =
-        td_build_alloc(builder, graph->ir.value_count, sizeof(td_value *));
-    for (size_t i = 0; i < order->zero_count; i++)
-        values[id_of_zero(order, i)] = td_scalar(builder, order->zeros[i].dtype, 0);
-    find_needed(order, values, needed_nodes, needed_values);
-
-    /* Inputs and variables were numbered first, in the order of the arguments. */
-    size_t source_count = td_argument_count(graph) - 1;
-    for (size_t id = 0; id < source_count; id++)
-        values[id] = emit_source(builder, order, id, needed_values[id]);
-    builder->random = td_argument_emit(builder, order->arguments[source_count]);
-    td_inline_into(builder, graph, values, needed_nodes);
-
-    if (!order->skip_updates)
-        emit_updates(builder, graph, values);
-    td_value **fetched = td_build_alloc(builder, order->fetch_count, sizeof(td_value *));
-    for (size_t i = 0; i < order->fetch_count; i++)
-        fetched[i] = values[order->fetches[i]->id];
-    td_set_outputs(builder, fetched, order->fetch_count);
 }

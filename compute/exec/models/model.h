@@ -1,11 +1,11 @@
-/* A model is a loaded graph with its variables and its cache of plans.
+/* A model is a loaded graph with its variables and its cache of plans. It is counted by reference,
+ * and knows no session: a published one is shared by many, and outlives the one that made it.
  *
  * Any number of jobs may run a model at once if it has no `updates` and nobody writes its
  * variables; otherwise one at a time. */
 #pragma once
 
-#include "compute/core/scope.h"
-#include "compute/graph/loaded_graph.h"
+#include "compute/exec/executor/execute.h"
 
 typedef struct td_model td_model;
 
@@ -56,18 +56,6 @@ typedef struct {
     td_variable *variable; /* instead of `value`; an update that names the input writes it */
 } td_feed;
 
-/* When one step of a plan ran, in nanoseconds of CLOCK_MONOTONIC. */
-typedef struct {
-    const char *op, *node, *fusion; /* the last two may be NULL */
-    uint64_t start, end;
-} td_step_time;
-
-typedef struct {
-    td_arena *arena; /* for the profile */
-    td_step_time *steps;
-    size_t count;
-} td_profile;
-
 typedef struct td_run {
     const td_feed *feeds;
     size_t feed_count;
@@ -82,7 +70,7 @@ typedef struct td_run {
     const td_port *zeros;
     size_t zero_count;
 
-    /* The last word before the commit, or NULL. It is called once, with the status so far, even if
+    /* A last check before the commit, or NULL. It is called once, with the status so far, even if
      * that is a failure; on TD_OK `results` are set. Whatever else must succeed together with the
      * run, such as making room for stores or a group's vote, belongs here. It must not take a
      * reference to a variable that the run updates. */
@@ -92,7 +80,8 @@ typedef struct td_run {
     td_tensor **results; /* room for a reference to each fetch; all NULL on failure */
 } td_run;
 
-/* The variable that an input reads if it is not fed: the model's, or else the session's. */
+/* The variable that an input reads if it is not fed. For the length of a run, the model's scope is
+ * nested in the session's. */
 td_variable *td_model_look_up(const td_model *model, const td_run *run, const char *input);
 
 /* Computes without writing any state, passes the gate, and commits the updates, which cannot fail
@@ -100,9 +89,8 @@ td_variable *td_model_look_up(const td_model *model, const td_run *run, const ch
 TD_MUST_USE td_status td_model_run(td_job *job, td_model *model, td_run *run);
 
 /* The plan that `run` would use, as a new reference; see plan.h. Feeds need no elements. */
-struct td_plan;
 TD_MUST_USE td_status td_model_plan(td_job *job, td_model *model, const td_run *run,
-                                    struct td_plan **plan);
+                                    td_plan **plan);
 
 /* The `lod` of a ragged feed that has no elements, with that many segments on each level. */
 TD_MUST_USE td_status td_made_up_offsets(td_job *job, int levels, int64_t segments,

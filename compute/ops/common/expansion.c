@@ -11,17 +11,20 @@ static const char *slot_name(const td_node *node, int position) {
 
 void td_require_rank(td_builder *builder, const td_node *node, int position, int rank) {
     const td_value *x = node->inputs[position];
-    TD_REQUIRE(builder, !x || x->shape.rank == rank, "%s has rank %d and needs rank %d",
-               slot_name(node, position), x->shape.rank, rank);
+    if (x && x->shape.rank != rank)
+        TD_BUILD_MISMATCH(builder, x->shape.rank, rank, "%s has rank %d and needs rank %d",
+                          slot_name(node, position), x->shape.rank, rank);
 }
 
 void td_require_shape(td_builder *builder, const td_node *node, int position, td_shape shape) {
     const td_value *x = node->inputs[position];
     td_require_rank(builder, node, position, shape.rank);
     for (int axis = 0; x && axis < shape.rank; axis++)
-        TD_REQUIRE(builder, x->shape.sizes[axis] == shape.sizes[axis],
-                   "%s has size %" PRId64 " along axis %d and needs %" PRId64,
-                   slot_name(node, position), x->shape.sizes[axis], axis, shape.sizes[axis]);
+        if (x->shape.sizes[axis] != shape.sizes[axis])
+            TD_BUILD_MISMATCH(builder, x->shape.sizes[axis], shape.sizes[axis],
+                              "%s has size %" PRId64 " along axis %d and needs %" PRId64,
+                              slot_name(node, position), x->shape.sizes[axis], axis,
+                              shape.sizes[axis]);
 }
 
 int64_t td_only_int(td_builder *builder, const td_node *node, int position, int64_t otherwise) {

@@ -95,8 +95,9 @@ td_status td_check_parts(td_ints parts, int64_t size, td_error *error) {
             return TD_FAIL(error, TD_INVALID_ARGUMENT, "a part cannot have size %" PRId64,
                            parts.items[i]);
     if (total != size)
-        return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                       "the parts add up to %" PRId64 ", but the size is %" PRId64, total, size);
+        return TD_FAIL_MISMATCH(error, total, size,
+                                "the parts add up to %" PRId64 ", but the size is %" PRId64, total,
+                                size);
     return TD_OK;
 }
 

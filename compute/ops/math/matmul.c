@@ -25,8 +25,7 @@ typedef struct {
 static td_status check_inner_sizes(int64_t a, int64_t b, td_error *error) {
     if (a == b)
         return TD_OK;
-    return TD_FAIL(error, TD_INVALID_ARGUMENT, "inner sizes %" PRId64 " and %" PRId64 " differ", a,
-                   b);
+    return TD_FAIL_MISMATCH(error, a, b, "inner sizes %" PRId64 " and %" PRId64 " differ", a, b);
 }
 
 static td_status size_matmul(const td_shape *a, const td_shape *b, matmul_shapes *shapes,
@@ -104,8 +103,9 @@ static td_shape gemm_operand(const td_shape *stored, const td_attr *attrs, const
 static td_status gemm_shape(td_call *call) {
     const td_tensor *a = td_input(call, 0), *b = td_input(call, 1), *c = td_input(call, 2);
     if (a->shape.rank == 0 || b->shape.rank != 2)
-        return TD_REFUSE(call, "A needs rank 1 or more and B rank 2, but they have %d and %d",
-                         a->shape.rank, b->shape.rank);
+        return TD_FAIL_MISMATCH(call->error, a->shape.rank, b->shape.rank,
+                                "A needs rank 1 or more and B rank 2, but they have %d and %d",
+                                a->shape.rank, b->shape.rank);
     td_shape shape = gemm_operand(&a->shape, call->attrs, "transA");
     td_shape right = gemm_operand(&b->shape, call->attrs, "transB");
     TD_TRY(check_inner_sizes(shape.sizes[shape.rank - 1], right.sizes[0], call->error));

@@ -61,7 +61,7 @@ static heads present(td_builder *builder, heads x, td_value *past) {
 
 static void require_equal(td_builder *builder, const char *what, int64_t a, int64_t b) {
     if (a != b)
-        TD_BUILD_REFUSE(builder, "%s differ: %" PRId64 " and %" PRId64, what, a, b);
+        TD_BUILD_MISMATCH(builder, a, b, "%s differ: %" PRId64 " and %" PRId64, what, a, b);
 }
 
 static void check_heads(td_builder *builder, const int64_t *q, const int64_t *k, const int64_t *v) {

@@ -27,8 +27,9 @@ static td_status shape_of_loss(td_call *call) {
     const td_tensor *scores = td_input(call, 0), *weights = td_input(call, 2);
     const td_shape *labels = &td_input(call, 1)->shape;
     if (scores->shape.rank < 2)
-        return TD_REFUSE(call, "the scores have rank %d, and need axes for batch and classes",
-                         scores->shape.rank);
+        return TD_FAIL_MISMATCH(call->error, scores->shape.rank, 2,
+                                "the scores have rank %d, and need axes for batch and classes",
+                                scores->shape.rank);
     td_shape samples = {.rank = scores->shape.rank - 1};
     for (int axis = 0; axis < samples.rank; axis++)
         samples.sizes[axis] = scores->shape.sizes[axis ? axis + 1 : 0];

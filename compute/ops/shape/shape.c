@@ -84,7 +84,7 @@ static void expand_squeeze(td_builder *builder, const td_node *node, td_value **
         if (node->inputs[1] ? !(axes & TD_ONLY(axis)) : size != 1)
             shape.sizes[shape.rank++] = size;
         else if (size != 1)
-            TD_BUILD_REFUSE(builder, "axis %d has size %" PRId64 ", not 1", axis, size);
+            TD_BUILD_MISMATCH(builder, size, 1, "axis %d has size %" PRId64 ", not 1", axis, size);
     }
     outputs[0] = td_reshape(builder, node->inputs[0], shape);
 }

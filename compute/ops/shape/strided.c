@@ -54,7 +54,8 @@ static td_status transpose_shape(td_call *call) {
     td_ints given = td_attr_ints(call->attrs, "perm");
     td_shape shape = x->shape;
     if (given.count > 0 && given.count != (size_t)shape.rank)
-        return TD_REFUSE(call, "perm lists %zu axes, but the rank is %d", given.count, shape.rank);
+        return TD_FAIL_MISMATCH(call->error, given.count, shape.rank,
+                                "perm lists %zu axes, but the rank is %d", given.count, shape.rank);
     int64_t permutation[TD_MAX_RANK];
     td_permutation_of(call->attrs, shape.rank, permutation);
     td_set seen = 0;
@@ -127,7 +128,8 @@ static td_status concat_shape(td_call *call) {
     for (size_t i = 1; i < call->input_count; i++) {
         const td_shape *part = &td_input(call, i)->shape;
         if (part->rank != rank)
-            return TD_REFUSE(call, "ranks %d and %d differ", rank, part->rank);
+            return TD_FAIL_MISMATCH(call->error, rank, part->rank, "ranks %d and %d differ", rank,
+                                    part->rank);
         if (part->sizes[axis] == 0)
             continue;
         if (shape.sizes[axis] == 0) {
@@ -136,8 +138,9 @@ static td_status concat_shape(td_call *call) {
         }
         for (int other = 0; other < rank; other++)
             if (other != axis && part->sizes[other] != shape.sizes[other])
-                return TD_REFUSE(call, "sizes %" PRId64 " and %" PRId64 " differ on axis %d",
-                                 shape.sizes[other], part->sizes[other], other);
+                return TD_FAIL_MISMATCH(call->error, shape.sizes[other], part->sizes[other],
+                                        "sizes %" PRId64 " and %" PRId64 " differ on axis %d",
+                                        shape.sizes[other], part->sizes[other], other);
         shape.sizes[axis] += part->sizes[axis];
         if (shape.sizes[axis] > TD_MAX_ELEMENTS)
             return td_shape_check(&shape, call->error);

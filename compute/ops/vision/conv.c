@@ -27,9 +27,9 @@ static td_status check_filter(const td_attr *attrs, const td_shape *x, const td_
                        filter->sizes[1]);
     int64_t wanted = transposed ? filter->sizes[0] : filter->sizes[1] * groups;
     if (channels != wanted)
-        return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                       "the input has %" PRId64 " channels, but the filter takes %" PRId64,
-                       channels, wanted);
+        return TD_FAIL_MISMATCH(error, channels, wanted,
+                                "the input has %" PRId64 " channels, but the filter takes %" PRId64,
+                                channels, wanted);
     td_ints declared = td_attr_ints(attrs, "kernel_shape");
     if (declared.count > 0 &&
         (declared.count != (size_t)filter->rank - 2 ||
@@ -42,7 +42,8 @@ static td_status check_filter(const td_attr *attrs, const td_shape *x, const td_
 static td_window checked_window(td_builder *builder, const td_node *node, bool transposed) {
     const td_shape *x = &node->inputs[0]->shape, *filter = &node->inputs[1]->shape;
     if (x->rank != filter->rank)
-        TD_BUILD_REFUSE(builder, "the input has rank %d, but the filter %d", x->rank, filter->rank);
+        TD_BUILD_MISMATCH(builder, x->rank, filter->rank,
+                          "the input has rank %d, but the filter %d", x->rank, filter->rank);
     td_ints kernel = {filter->sizes + 2, (size_t)TD_MAX(filter->rank - 2, 0)};
     td_window window;
     td_build_check(builder, (transposed ? td_window_parse_transposed : td_window_parse)(

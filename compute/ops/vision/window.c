@@ -36,8 +36,8 @@ static int64_t *field_of(td_window *window, int axis, size_t field) {
 
 static td_status check_list(const char *name, td_ints list, int count, td_error *error) {
     if (list.count != (size_t)count)
-        return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s has %zu values and needs %d", name,
-                       list.count, count);
+        return TD_FAIL_MISMATCH(error, list.count, count, "%s has %zu values and needs %d", name,
+                                list.count, count);
     for (int i = 0; i < count; i++)
         if (list.items[i] > TD_WINDOW_LIMIT)
             return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s has %" PRId64 ", over the limit of %d",
@@ -75,9 +75,9 @@ static td_status parse_attributes(const td_attr *attrs, const td_shape *x, td_in
                                   td_window *window, td_error *error) {
     int rank = x->rank - 2;
     if (rank < 1)
-        return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                       "the input needs a batch, a channel and a spatial axis, and has rank %d",
-                       x->rank);
+        return TD_FAIL_MISMATCH(
+            error, x->rank, 3,
+            "the input needs a batch, a channel and a spatial axis, and has rank %d", x->rank);
     if (rank > TD_WINDOW_AXES)
         return TD_FAIL(error, TD_UNSUPPORTED, "%d spatial axes are more than the %d supported",
                        rank, TD_WINDOW_AXES);

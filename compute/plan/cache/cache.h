@@ -1,5 +1,5 @@
-/* The plans of one loaded graph and of those nested in it. Any can be dropped at any time. Any
- * thread.
+/* The plans of one loaded graph and of those nested in it, by key (key.h). Any of them can be
+ * evicted at any time (eviction.h). Any job may use a cache, and several at once.
  *
  * Whoever causes a plan pays for it: it is built and kept on the account of the job that first
  * needed it. What a tenant's sessions share, the tensors that are derived from weights and the
@@ -7,9 +7,8 @@
  * Tenants share nothing here, so one neither pays for another's plans nor pushes them out. */
 #pragma once
 
-#include "compute/plan/derived.h"
-
-#define TD_PLANS_PER_CACHE 64 /* for each tenant */
+#include "compute/plan/key.h"
+#include "compute/plan/plan.h"
 
 typedef struct td_plan_cache td_plan_cache;
 
@@ -21,17 +20,16 @@ void td_plan_cache_clear(td_plan_cache *cache);
 
 bool td_plan_cache_optimizes(const td_plan_cache *cache);
 
-/* A new reference to the plan for `key`, a seeded hash of all that `build` depends on. If there is
- * none, `build` emits a graph and sets its outputs, and that is compiled and cached. */
-TD_MUST_USE td_status td_plan_cache_get(td_job *job, td_plan_cache *cache, uint64_t key,
+/* Starts the key of a plan of `graph` with what the job decides: its target and its replica group.
+ * The caller adds all else that its plan depends on. `arena` is for a long key. */
+void td_plan_key_begin(td_key_writer *writer, td_job *job, const td_loaded_graph *graph,
+                       td_arena *arena);
+
+/* A new reference to the plan for `key`. If there is none, `build` emits a graph and sets its
+ * outputs, and that is compiled and cached. */
+TD_MUST_USE td_status td_plan_cache_get(td_job *job, td_plan_cache *cache, const td_cache_key *key,
                                         void (*build)(td_builder *, void *context), void *context,
                                         td_plan **plan);
 
-/* Whether the job would find the plan for `key` on the CPU. Asking does not count as a use. */
-bool td_plan_cache_holds(const td_job *job, const td_plan_cache *cache, uint64_t key);
-
-/* A plan that is being compiled for a cache, and where it shares what it derives. */
-typedef struct {
-    td_plan *plan;
-    td_derived_table *derived;
-} td_plan_sharing;
+/* Whether the job would find a plan for `key`. Asking does not count as a use. */
+bool td_plan_cache_holds(const td_job *job, const td_plan_cache *cache, const td_cache_key *key);

@@ -149,17 +149,17 @@ static void write_step(td_writer *reply, const td_step *step, int device, bool c
     td_write_end(reply, map);
 }
 
-static void write_value(td_writer *reply, const td_place *place) {
+static void write_value(td_writer *reply, const td_home *home) {
     static const char *const homes[] = {
         [TD_GIVEN] = "input", [TD_IN_ARENA] = "arena",   [TD_ALLOCATED] = "allocated",
         [TD_VIEWED] = "view", [TD_PRODUCED] = "dynamic", [TD_COMMITTED] = "variable"};
-    const td_value *value = place->value;
+    const td_value *value = home->value;
     td_nest map = td_write_map(reply);
     td_write_unsigned(td_key(reply, "id"), value->id);
     td_write_string(td_key(reply, "name"), value->name);
-    td_write_string(td_key(reply, "home"), value->constant ? "constant" : homes[place->home]);
-    if (place->base != value)
-        td_write_unsigned(td_key(reply, "base"), place->base->id);
+    td_write_string(td_key(reply, "home"), value->constant ? "constant" : homes[home->kind]);
+    if (home->base != value)
+        td_write_unsigned(td_key(reply, "base"), home->base->id);
     if (value->sized) {
         td_write_string(td_key(reply, "dtype"), td_dtype_name(value->dtype));
         td_write_integers(td_key(reply, "shape"), value->shape.sizes, (size_t)value->shape.rank);
@@ -182,7 +182,7 @@ static td_status explain(td_request *request) {
     td_write_end(reply, steps);
     td_nest values = td_write_list(td_key(reply, "values"));
     for (size_t id = 0; id < schedule->graph->value_count; id++)
-        write_value(reply, &schedule->places[id]);
+        write_value(reply, &schedule->homes[id]);
     td_write_end(reply, values);
     write_ids(td_key(reply, "outputs"), schedule->graph->outputs, schedule->graph->output_count);
     td_write_unsigned(td_key(reply, "arena_bytes"), schedule->arena_bytes);

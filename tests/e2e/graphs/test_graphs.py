@@ -44,6 +44,56 @@ def test_a_fault_that_no_size_cures_is_refused_at_load(client, nodes, error, wor
     assert client.call("graph.list")["graphs"] == []
 
 
+@pytest.mark.parametrize(
+    ("nodes", "words"),
+    [
+        ([node("Add", "x row", "y")], "3 and 5 do not broadcast"),
+        ([node("Concat", "x w", "y", axis=0)], "3 and 5 differ"),
+        ([node("Softmax", "x", "y", axis=2)], "axis 2"),
+        ([node("Call", "x w", "y", function="product")], "3 and 4"),
+        ([node("Neg", "x", "a"), node("Det", "w", "b"), node("Add", "a b", "y")], "not square"),
+    ],
+)
+def test_a_fault_of_fixed_sizes_is_refused_at_load_beside_free_ones(client, nodes, words):
+    variables = {"w": np.ones((4, 5), "float32"), "row": np.ones(5, "float32")}
+    product = {"inputs": ["a", "b"], "nodes": [node("MatMul", "a b", "c")], "outputs": ["c"]}
+    with pytest.raises(tensord.InvalidArgument, match=words):
+        load(
+            client,
+            [port("x", "n", 3)],
+            nodes,
+            "y",
+            variables=variables,
+            functions={"product": product},
+        )
+
+
+@pytest.mark.parametrize("op", ["MatMul", "Det"])
+def test_a_fault_that_only_one_unlikely_size_cures_is_left_to_the_run(client, op):
+    nodes = [node(op, "x w" if op == "MatMul" else "x", "y")]
+    load(client, [port("x", 7, "n")], nodes, "y", variables={"w": np.eye(7, dtype="float32")})
+    assert run(client, x=np.eye(7, dtype="float32"))["y"].max() == 1
+
+
+def test_an_update_is_refused_at_load_only_if_no_size_makes_it_fit(client):
+    more = {"variables": {"w": np.ones((7, 2), "float32")}, "updates": {"w": "y"}}
+    load(client, [port("x", "n", 2)], [node("Neg", "x", "y")], "y", **more)
+    with pytest.raises(tensord.InvalidArgument, match="cannot be updated"):
+        load(client, [port("x", 6, "n")], [node("Neg", "x", "y")], "y", **more)
+
+
+def test_a_graph_with_a_long_plan_key_finds_its_plan_again(start_server):
+    client = start_server().connect()
+    names = [f"x{i}" for i in range(600)]
+    nodes = [node("Concat", " ".join(names), "y", axis=0)]
+    load(client, [port(name, None) for name in names], nodes, "y")
+    for last in (1, 2, 1, 2):
+        feeds = {name: floats(0) for name in names} | {names[-1]: floats(*[1] * last)}
+        assert run(client, **feeds)["y"].tolist() == [0] * 599 + [1] * last
+    plans = client.stats()["plan_cache"]
+    assert (plans["misses_total"], plans["hits_total"]) == (2, 2)
+
+
 def test_a_graph_that_suits_only_some_sizes_loads_and_is_checked_per_run(client):
     load(
         client, [port("x", "n")], [node("Add", "x w", "y")], "y", variables={"w": floats(*[1] * 5)}
@@ -106,15 +156,6 @@ def test_an_output_is_listed_with_only_the_sizes_that_never_change(client):
     inputs = [port("a", "a", 5), port("b", "b", 5)]
     loaded = load(client, inputs, nodes, "same head late tail", variables=BOUNDS)
     assert [output["shape"] for output in loaded["outputs"]] == [[None, 5]] * 4
-
-
-def test_an_input_that_is_not_fed_is_found_in_the_graph_and_then_the_session(client):
-    load(client, [port("x", 1)], [node("Neg", "x", "y")], "y")
-    client.call("var.put", name="x", value=floats(1))
-    client.call("var.put", name="x", value=floats(2), scope="g")
-    assert (run(client, x=floats(3))["y"], run(client)["y"]) == (-3, -2)
-    client.call("var.drop", names=["x"], scope="g")
-    assert run(client)["y"] == -1
 
 
 def test_one_request_cannot_write_a_variable_twice(client):

@@ -1,3 +1,5 @@
+/* What takes an op or a kernel that only tests have. tests/e2e/graphs/test_operators.py has the
+ * rest. */
 #include "compute/core/schema.h"
 #include "compute/exec/models/model.h"
 #include "compute/graph/builder/driver.h"
@@ -16,6 +18,7 @@ static struct {
     char names[64];
     size_t xs, k, ys, items;
     const char *op;
+    td_kind kind; /* of the first result */
 } seen;
 
 static td_status run_on_scope(td_call *call) {
@@ -121,10 +124,25 @@ static const td_kernel kernels[] = {
 };
 TD_REGISTER_KERNELS(kernels);
 
+#define MOST_OPERANDS 4
+
+/* Calls td_node_run as op.run does, on the variables that the node names, and drops the results. */
+static td_status run(const td_operation *operation, const char *variant) {
+    const td_node *node = td_operation_node(operation);
+    td_tensor *operands[MOST_OPERANDS] = {0}, *results[MOST_OPERANDS];
+    for (size_t i = 0; i < node->input_count; i++)
+        if (node->inputs[i])
+            operands[i] = td_scope_find(scope, node->inputs[i]->name)->value;
+    TD_TRY(td_node_run(&job, node, operands, &(td_eager_options){variant}, results));
+    seen.kind = results[0]->kind;
+    td_tensors_release(results, node->output_count);
+    return TD_OK;
+}
+
 static td_status run_variant(td_node_desc desc, const char *variant) {
     td_operation *operation = NULL;
     TD_TRY(td_operation_create(&job, &desc, &operation));
-    td_status status = td_operation_run(&job, operation, scope, &(td_eager_options){variant});
+    td_status status = run(operation, variant);
     td_operation_release(operation);
     return status;
 }
@@ -140,23 +158,10 @@ Test(operators, an_op_runs_never_at_creation_and_once_per_run) {
                                   &operation));
     cr_assert_eq(seen.runs, 0);
     for (int runs = 1; runs <= 2; runs++) {
-        ASSERT_OK(td_operation_run(&job, operation, scope, &(td_eager_options){0}));
+        ASSERT_OK(run(operation, NULL));
         cr_assert_eq(seen.runs, runs);
     }
     cr_assert(seen.found_output && !seen.found_input);
-    td_operation_release(operation);
-}
-
-Test(operators, names_resolve_when_an_op_runs) {
-    td_operation *operation = NULL;
-    ASSERT_OK(td_operation_create(&job, &(td_node_desc){"TestCopy", NULL, NAMES("x"), NAMES("y")},
-                                  &operation));
-    ASSERT_FAILS(td_operation_run(&job, operation, scope, &(td_eager_options){0}), TD_NOT_FOUND,
-                 "'x'");
-    cr_assert_null(td_scope_find(scope, "y"));
-    put_zeros("x", TD_FLOAT32, TD_SHAPE(2));
-    ASSERT_OK(td_operation_run(&job, operation, scope, &(td_eager_options){0}));
-    cr_assert_eq(td_tensor_count(td_scope_find(scope, "y")->value), 2);
     td_operation_release(operation);
 }
 
@@ -173,18 +178,6 @@ Test(operators, attributes_are_defaulted_converted_and_constrained) {
     cr_assert_eq(seen.scale, 2.0);
     ASSERT_FAILS(run_with_scale(TD_ATTRS(TD_INT("scale", 0))), TD_INVALID_ARGUMENT, "'scale'");
     ASSERT_FAILS(run_with_scale(TD_ATTRS(TD_STRING("scale", "x"))), TD_INVALID_TYPE, "'scale'");
-}
-
-Test(operators, a_wrong_name_is_named_along_with_the_valid_ones) {
-    ASSERT_FAILS(RUN("Cast", NAMES("x"), NAMES("y"), NULL), TD_INVALID_ARGUMENT,
-                 "attribute 'to' is required; the attributes are:");
-    ASSERT_FAILS(run_with_scale(TD_ATTRS(TD_INT("Scale", 2))), TD_INVALID_ARGUMENT,
-                 "'Scale' is unknown; the attributes are: scale");
-    ASSERT_FAILS(RUN("matmul", NAMES("x"), NAMES("y"), NULL), TD_UNSUPPORTED, "no op matmul");
-    cr_assert_not_null(strstr(job.error.message, "MatMul"));
-    td_operand_names inputs = {(const char *[]){"x"}, (const char *[]){"x"}, 1};
-    ASSERT_FAILS(RUN("TestCopy", inputs, NAMES("y"), NULL), TD_INVALID_ARGUMENT,
-                 "no input 'x'; the inputs are: X");
 }
 
 static const td_attr *default_attrs(const char *op) {
@@ -215,10 +208,6 @@ Test(operators, reading_an_attribute_as_another_type_aborts, .signal = SIGABRT) 
 
 Test(operators, reading_from_no_attributes_aborts, .signal = SIGABRT) {
     td_attr_int(NULL, "axis");
-}
-
-Test(operators, an_internal_op_is_unknown_to_clients) {
-    ASSERT_FAILS(RUN("AddRows", NAMES("x", "x", "x"), NAMES("y"), NULL), TD_UNSUPPORTED, "AddRows");
 }
 
 Test(operators, only_the_default_kernel_runs_unless_another_is_asked_for) {
@@ -284,18 +273,12 @@ Test(operators, the_context_reports_an_array_output_the_op_and_its_attributes) {
     ASSERT_OK(RUN("TestToArray", NAMES("x"), NAMES("y"), TD_ATTRS(TD_FLOAT("scale", 3.14))));
     cr_assert(seen.items == 2 && seen.ys == 1 && seen.scale == 3.14);
     cr_assert_str_eq(seen.op, "TestToArray");
-    cr_assert_eq(td_scope_find(scope, "y")->value->kind, TD_ARRAY);
+    cr_assert_eq(seen.kind, TD_ARRAY);
 }
 
-Test(operators, a_slot_that_gives_no_single_dtype_is_named) {
-    put_zeros("single", TD_FLOAT32, TD_SHAPE(1));
-    put_zeros("double", TD_FLOAT64, TD_SHAPE(1));
-    ASSERT_OK(RUN("TestToArray", NAMES("single"), NAMES("array"), NULL));
-    ASSERT_FAILS(RUN("TestVariadic", NAMES("single"), NAMES("y"), NULL), TD_INVALID_TYPE, "xs");
-    ASSERT_FAILS(RUN("TestVariadic", NAMES("array", "single"), NAMES("y"), NULL), TD_INVALID_TYPE,
-                 "xs");
-    ASSERT_FAILS(RUN("TestVariadic", NAMES("single", "double", "single"), NAMES("y"), NULL),
-                 TD_INVALID_TYPE, "xs");
+Test(operators, an_empty_slot_that_should_give_the_dtype_is_named) {
+    put_zeros("k", TD_FLOAT32, TD_SHAPE(1));
+    ASSERT_FAILS(RUN("TestVariadic", NAMES("k"), NAMES("y"), NULL), TD_INVALID_TYPE, "xs");
 }
 
 Test(operators, the_level_count_is_for_build_time_only) {

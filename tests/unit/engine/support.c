@@ -10,7 +10,7 @@ void open_job(void) {
     td_pool *pool = NULL;
     cr_assert_eq(td_pool_create(2, &pool, &job.error), TD_OK);
     td_job_init(&job, pool, td_account_create("the test's quota", TD_UNLIMITED, NULL));
-    ASSERT_OK(td_scope_create(NULL, job.account, &scope, &job.error));
+    ASSERT_OK(td_scope_create(job.account, &scope, &job.error));
     td_kernel_check_inputs(true);
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compute/core/kernel.h"
-#include "compute/exec/eager.h"
+#include "compute/exec/operation.h"
 
 #include <criterion/criterion.h>
 #include <string.h>

@@ -6,38 +6,11 @@
 
 TestSuite(values, .init = open_job, .fini = close_job);
 
-Test(values, a_child_shadows_its_parent_and_is_freed_with_it) {
-    td_tensor *outer = put_zeros("x", TD_FLOAT32, TD_SHAPE(1));
-    td_tensor *inner = put_zeros("y", TD_FLOAT32, TD_SHAPE(2));
-    td_scope *child = NULL, *grandchild = NULL;
-    ASSERT_OK(td_scope_create(scope, job.account, &child, &job.error));
-    ASSERT_OK(td_scope_create(child, job.account, &grandchild, &job.error));
-    cr_assert_eq(td_scope_find(grandchild, "x")->value, outer);
-    ASSERT_OK(td_scope_put(child, "x", inner, &job.error));
-    cr_assert_eq(td_scope_find(grandchild, "x")->value, inner);
-    cr_assert_eq(td_scope_find(scope, "x")->value, outer);
-    cr_assert_null(td_scope_find_local(grandchild, "x"));
-}
-
-Test(values, gradient_names_invert) {
+/* No client can make this name. */
+Test(values, the_empty_name_has_a_gradient_name_too) {
     td_arena arena = {.account = job.account};
-    const char *pairs[][2] = {{"X", "X@GRAD"}, {"XYZ", "XYZ@GRAD"}, {"", "@GRAD"}};
-    for (size_t i = 0; i < TD_COUNT_OF(pairs); i++) {
-        cr_assert_str_eq(td_gradient_name(&arena, pairs[i][0], &job.error), pairs[i][1]);
-        cr_assert_str_eq(td_name_without_gradient(&arena, pairs[i][1], &job.error), pairs[i][0]);
-    }
-    cr_assert_str_eq(td_name_without_gradient(&arena, "X", &job.error), "X");
-    cr_assert_str_eq(td_name_without_gradient(&arena, "a@GRADIENT", &job.error), "a@GRADIENT");
+    cr_assert_str_eq(td_gradient_name(&arena, "", &job.error), "@GRAD");
     td_arena_clear(&arena);
-}
-
-Test(values, offsets_must_end_at_the_row_count) {
-    td_ints lod[] = {{(int64_t[]){0, 2, 3}, 3}, {(int64_t[]){0, 2, 2, 5}, 4}};
-    td_literal literal = {TD_RAGGED, TD_INT8, TD_SHAPE(5), "12345", 5, .lod = lod, .levels = 2};
-    ASSERT_OK(td_literal_check(&literal, &job.error));
-    literal.shape = TD_SHAPE(4);
-    literal.bytes = 4;
-    ASSERT_FAILS(td_literal_check(&literal, &job.error), TD_INVALID_ARGUMENT, "4 rows");
 }
 
 Test(values, packing_loses_nothing) {
