@@ -90,6 +90,14 @@ class Reader:
         self.serve(["--config", "tensord.conf"])
 
     def c(self, code):
+        if "int main(" in code:
+            self.client_program(code)
+        else:  # a file to add to the server
+            flags = ["-fsyntax-only", "-Wall", "-Wextra", "-Wno-missing-field-initializers"]
+            command = ["cc", *flags, "-Werror", "-D_GNU_SOURCE", f"-I{ROOT}", "-xc", "-"]
+            subprocess.run(command, input=code, text=True, check=True)
+
+    def client_program(self, code):
         Path("snippet.c").write_text(ADDRESS.sub(self.server.address, code))
         cache = (self.build / "CMakeCache.txt").read_text()
         sanitizers = [f"-fsanitize={s}" for s in re.findall(r"TENSORD_SANITIZE:STRING=(.+)", cache)]
@@ -130,6 +138,13 @@ def test_the_links_lead_somewhere(page):
         target = page.parent / path if path else page
         assert target.exists(), path
         assert not anchor or anchor in anchors(target), f"{path}#{anchor}"
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_the_source_files_that_a_page_names_exist(page):
+    prose = SNIPPET.sub("", page.read_text())
+    named = re.findall(r"`((?:protocol|compute|server|client|tests|deploy)/[\w./-]*)", prose)
+    assert [path for path in named if not (ROOT / path).exists()] == []
 
 
 def test_the_readme_lists_every_page():
