@@ -1,8 +1,7 @@
 /* train.create and train.sync. A trainer's steps are runs of its graph; see graph.run. */
-#include "compute/collective/group.h"
 #include "compute/train/trainer.h"
-#include "server/methods/support/replica_run.h"
 #include "server/methods/support/session_models.h"
+#include "server/models/group/joint_run.h"
 #include "server/models/names.h"
 #include "server/rpc/method.h"
 
@@ -128,18 +127,10 @@ static td_status create(td_request *request) {
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
                        "'%s' is a trainer; publish it to train its weights anew", source->name);
 
-    td_trainer *trainer = NULL;
-    TD_TRY(td_trainer_create(&request->job, source->model, &options, &trainer));
-    td_status status =
-        td_named_model_create(&request->job, name, td_trainer_model(trainer), &named);
-    if (status != TD_OK) {
-        td_trainer_destroy(trainer);
-        return status;
-    }
-    named->trainer = trainer;
-    td_strings parameters = td_trainer_parameters(trainer);
+    TD_TRY(td_named_model_build_trainer(&request->job, name, source->model, &options, &named));
+    td_strings parameters = td_trainer_parameters(named->trainer);
     td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);
-    status = td_request_install_model(request, named);
+    td_status status = td_request_install_model(request, named);
     td_named_model_release(named);
     return status;
 }
@@ -151,8 +142,12 @@ static td_status sync_replicas(td_request *request) {
     if (!named->trainer)
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "'%s' is not a trainer", named->name);
     bool is_joint = false;
-    td_status status = td_replica_run_begin(request, named, false, &is_joint);
-    return is_joint ? td_group_vote(&request->job, status) : status;
+    TD_TRY(td_joint_run_decide(&request->job, named, false, &is_joint));
+    if (!is_joint)
+        return TD_OK;
+    td_joint_run joint = {
+        .replica = {.job = &request->job, .arena = request->arena, .named = named}};
+    return td_joint_run_end(&joint, td_joint_run_begin(&joint, NULL));
 }
 
 static const td_method methods[] = {

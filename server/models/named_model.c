@@ -1,18 +1,14 @@
 #include "server/models/named_model.h"
 
-#include "compute/train/trainer.h"
-
 #include <string.h>
 
-td_status td_named_model_create(td_job *job, const char *name, td_model *model,
-                                td_named_model **named) {
+static td_status create(td_job *job, const char *name, td_model *model, td_named_model **named) {
     size_t name_size = strlen(name) + 1;
     td_named_model *made = td_alloc(job->account, sizeof *made + name_size, &job->error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    *made = (td_named_model){.references = 1,
-                             .name = memcpy(made + 1, name, name_size),
-                             .model = td_model_retain(model)};
+    *made = (td_named_model){.references = 1, .model = td_model_retain(model)};
+    memcpy(made->name, name, name_size);
     *named = made;
     return TD_OK;
 }
@@ -21,8 +17,20 @@ td_status td_named_model_build(td_job *job, const char *name, const td_graph_des
                                const td_model_options *options, td_named_model **named) {
     td_model *model = NULL;
     TD_TRY(td_model_create(job, desc, options, &model));
-    td_status status = td_named_model_create(job, name, model, named);
+    td_status status = create(job, name, model, named);
     td_model_release(model);
+    return status;
+}
+
+td_status td_named_model_build_trainer(td_job *job, const char *name, const td_model *source,
+                                       const td_trainer_options *options, td_named_model **named) {
+    td_trainer *trainer = NULL;
+    TD_TRY(td_trainer_create(job, source, options, &trainer));
+    td_status status = create(job, name, td_trainer_model(trainer), named);
+    if (status == TD_OK)
+        (*named)->trainer = trainer;
+    else
+        td_trainer_destroy(trainer);
     return status;
 }
 
@@ -63,19 +71,4 @@ void td_named_model_release(td_named_model *named) {
     td_trainer_destroy(named->trainer);
     td_model_release(named->model);
     td_free(named);
-}
-
-td_status td_named_model_definition(const td_named_model *named, td_arena *arena,
-                                    td_graph_desc *desc, td_model_options *options,
-                                    td_error *error) {
-    if (named->trainer)
-        return td_trainer_inference_form(named->trainer, arena, desc, options, error);
-    td_binding *bindings = NULL;
-    size_t count = 0;
-    TD_TRY(td_model_bindings(named->model, arena, &bindings, &count, error));
-    *desc = *td_model_graph(named->model)->desc;
-    *options = (td_model_options){.optimize = td_model_is_optimized(named->model),
-                                  .variables = bindings,
-                                  .variable_count = count};
-    return TD_OK;
 }

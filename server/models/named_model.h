@@ -1,9 +1,18 @@
 /* A named model: a model under a name, in a session or published, with what the server keeps about
  * it between runs. Any thread may retain and release one. One in a session belongs to the session's
- * running request; a published one never changes. */
+ * running request; a published one never changes.
+ *
+ * The rest of server/models/ is what can be done with one. None of it knows of requests:
+ *
+ *   named_run.h   running it, or taking a training step
+ *   batching/     computing several runs of a published model as one
+ *   catalog/      publishing it, and finding what is published
+ *   checkpoint/   saving and restoring its variables, or a session's
+ *   group/        joining a replica group, and keeping the members' copies of it equal
+ *   variables/    a client's own reads and writes of those variables */
 #pragma once
 
-#include "compute/exec/models/model.h"
+#include "compute/train/trainer.h"
 #include "server/models/batching/batcher.h"
 
 #define TD_PRELOADED_VERSION 1 /* of each --model */
@@ -24,11 +33,10 @@ typedef struct {
 
 typedef struct td_named_model {
     atomic_long references;
-    const char *name;
     td_model *model;
-    int64_t version;            /* 0 unless it is published or preloaded */
-    td_batcher *batcher;        /* or NULL */
-    struct td_trainer *trainer; /* or NULL; with one, `model` is its training step */
+    int64_t version;     /* 0 unless it is published or preloaded */
+    td_batcher *batcher; /* or NULL */
+    td_trainer *trainer; /* or NULL; with one, `model` is its training step */
 
     /* The rest is for one in a session. */
     td_replica_state replica;
@@ -38,15 +46,19 @@ typedef struct td_named_model {
     /* The version that the session has since published under this name from another model, or 0.
      * While the name is published, a run could mean either, and is refused. */
     int64_t hidden_version;
+
+    char name[];
 } td_named_model;
 
-/* Copies the name, and retains the model. */
-TD_MUST_USE td_status td_named_model_create(td_job *job, const char *name, td_model *model,
-                                            td_named_model **named);
-
-/* The same, with a new model. */
+/* Makes a model from a description, under a copy of the name. */
 TD_MUST_USE td_status td_named_model_build(td_job *job, const char *name, const td_graph_desc *desc,
                                            const td_model_options *options, td_named_model **named);
+
+/* The same, for a new trainer of `source`. */
+TD_MUST_USE td_status td_named_model_build_trainer(td_job *job, const char *name,
+                                                   const td_model *source,
+                                                   const td_trainer_options *options,
+                                                   td_named_model **named);
 
 /* The same, for sessions on any device to share. The description is trusted, so it must come from a
  * model that was loaded before. The caller sets `version`; `counts` is for the batcher. */
@@ -66,9 +78,3 @@ static inline bool td_named_model_is_shared(const td_named_model *named) {
 
 /* To be called after its variables were written from outside a run. */
 void td_named_model_written(td_named_model *named);
-
-/* What td_model_create needs to make a model like this one, with the same weights. Of a trainer,
- * that is the form in which it evaluates. Both are in the arena, and borrow from the model. */
-TD_MUST_USE td_status td_named_model_definition(const td_named_model *named, td_arena *arena,
-                                                td_graph_desc *desc, td_model_options *options,
-                                                td_error *error);

@@ -1,6 +1,6 @@
 /* graph.analyze_replicas. */
 #include "compute/graph/replicas.h"
-#include "server/methods/support/replica_run.h"
+#include "server/methods/support/session_models.h"
 #include "server/rpc/method.h"
 
 #include <inttypes.h>
@@ -69,25 +69,36 @@ static td_status write_diverging(td_request *request, const td_loaded_graph *gra
     return reply->status;
 }
 
+/* In a group of one, nothing can differ. */
+static td_status label_values(td_request *request, const td_model *model, int64_t size,
+                              td_replica_labels *labels) {
+    const td_loaded_graph *graph = td_model_graph(model);
+    td_arena *arena = request->arena;
+    if (size == 1) {
+        size_t count = graph->ir.value_count;
+        labels->differs = td_arena_alloc(arena, count, sizeof(bool), request->error);
+        labels->causes = td_arena_alloc(arena, count, sizeof(td_value *), request->error);
+        return labels->differs && labels->causes ? TD_OK : TD_RESOURCE_EXHAUSTED;
+    }
+    const td_object *list = td_object_get(request->arguments, "per_replica");
+    td_strings per_replica = {td_object_strings(list, arena, request->error),
+                              td_object_count(list)};
+    if (!per_replica.items)
+        return TD_RESOURCE_EXHAUSTED;
+    return td_analyze_replicas(&request->job, graph, td_model_variables(model), per_replica, arena,
+                               labels);
+}
+
 static td_status analyze_replicas(td_request *request) {
     int64_t size = td_get_integer(request->arguments, "size", 2);
     if (size < 1)
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "size is at least 1, not %" PRId64,
                        size);
     td_named_model *named = NULL;
-    td_strings own;
     td_replica_labels labels;
     TD_TRY(td_request_model(request, &named));
-    TD_TRY(td_read_per_replica(request, &own));
+    TD_TRY(label_values(request, named->model, size, &labels));
     const td_loaded_graph *graph = td_model_graph(named->model);
-    if (size > 1)
-        TD_TRY(td_analyze_replicas(&request->job, graph, td_model_variables(named->model), own,
-                                   request->arena, &labels));
-    else if (!(labels.differs = td_arena_alloc(request->arena, graph->ir.value_count, sizeof(bool),
-                                               request->error)) ||
-             !(labels.causes = td_arena_alloc(request->arena, graph->ir.value_count,
-                                              sizeof(td_value *), request->error)))
-        return TD_RESOURCE_EXHAUSTED;
     write_equal(&request->reply, graph, &labels);
     write_nodes(&request->reply, graph, &labels);
     return write_diverging(request, graph, &labels);

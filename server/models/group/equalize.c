@@ -23,8 +23,8 @@ static size_t variable_count(const td_replica *replica) {
 /* NULL for one that each member keeps to itself. */
 static td_variable *shared_variable(const td_replica *replica, size_t index) {
     const char *name = td_model_graph(replica->named->model)->variables[index]->name;
-    for (size_t i = 0; i < replica->own.count; i++)
-        if (strcmp(replica->own.items[i], name) == 0)
+    for (size_t i = 0; i < replica->per_replica.count; i++)
+        if (strcmp(replica->per_replica.items[i], name) == 0)
             return NULL;
     return td_scope_find_local(td_model_variables(replica->named->model), name);
 }

@@ -17,7 +17,7 @@ typedef struct {
     td_job *job;
     td_arena *arena;
     td_named_model *named;
-    td_strings own; /* the variables that each member keeps to itself */
+    td_strings per_replica; /* the variables that each member keeps to itself */
 } td_replica;
 
 /* Whether it has writes that the other members have not taken up. */
