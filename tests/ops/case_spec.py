@@ -1,22 +1,42 @@
-"""The vocabulary of the op table: what a row in cases/FAMILY.py can say.
+"""How to write a case of the op table: one use of an op, which test_ops.py tests in every way.
+
+To add a case, append it to the list `CASES` of a module in cases/, and run
+`tests/run tests/ops -k OP`. A new module there is found by itself. Every op needs a Case.
 
     Case("Gather", (5, 3), [0, -1], axis=0)
     Case("Log", uniform(3, 17, low=0.1, high=4))
     Case("RaggedPool", ragged((5, 2), [0, 2, 5]), mode="sum", oracle=pool_with_numpy)
     Refusal("Gather", (5, 3), [5], message="out of range")
 
-A row runs once in each dtype that the op accepts for its first swept input. An input is:
+After the op's name come its inputs. Keywords that are not options of Case are its attributes.
 
-    a tuple          the shape of a random tensor of the swept dtype
-    uniform(...)     the same, with a range, or with a dtype of its own
-    given([...])     these elements in the swept dtype; a float stands for given(that float)
+An input is *swept* if it has no dtype of its own. A case runs once in each dtype that the op
+accepts for its first swept input, and all its swept inputs take that dtype. An input is:
+
+    a tuple          swept: the shape of a random tensor
+    uniform(...)     the same with a range, as are positive(...) and small(...); fixed with `dtype`
+    given([...])     swept: these elements; a float stands for given(that float)
     a list, an int   fixed, in int64 (bool or float32 if it holds those)
     a NumPy value    fixed, as it is
     sequence(...)    an array of inputs
     ragged(x, ...)   an input and its levels of offsets
     None             absent
 
-Keywords that are not options of Case are the op's attributes.
+A Case makes up to four tests, whose ids are OP-N for the op's Nth case:
+
+    results      It runs as one op, on the reference kernels, in graphs, as an ONNX file and on each
+                 instruction set. All must match the oracle, within oracle.TOLERANCES. The oracle is
+                 onnx.reference, so an op that it lacks or gets wrong needs `oracle=`.
+    gradients    If float64 is swept, they must match finite differences, so keep the inputs away
+                 from kinks and poles. An op with no gradient belongs in NO_GRADIENT (test_ops.py).
+    empty        Each axis of the swept tensors becomes 0 in turn. The op must match the oracle or
+                 give a typed error, and at least one variation must be compared. If the oracle can
+                 compute none, pass `empty_oracle=False`. If the op rightly refuses them all, it
+                 belongs in MAY_REFUSE_ALL_EMPTY (test_ops.py).
+    hostile      Attributes and fixed inputs take absurd values, and an input loses its axes. The
+                 server must give a result or a typed error.
+
+A Refusal makes one test: the error is the same as an op, in a graph and in an ONNX file.
 """
 
 import zlib
@@ -90,7 +110,8 @@ class Case:
     """One use of an op that must succeed.
 
     oracle    f(*inputs, **attrs), giving an array, or a tuple of them for several outputs. Without
-              it, onnx.reference. Swept floats arrive widened to float64.
+              it, onnx.reference. Swept floats arrive widened to float64. It may raise ValueError
+              or IndexError, as NumPy does, for an input without elements.
     check     f(outputs, inputs), which asserts, in place of an oracle and of comparing one run
               with another: for random ops.
     outputs   how many outputs to ask for.
@@ -101,8 +122,8 @@ class Case:
     tolerance multiplies the dtype's tolerance, and the gradients'.
     gradient  the positions of the inputs to differentiate (by default the swept ones), or False.
     seeded    how many outputs, from the first, gradients flow back from (by default all floats).
-    empty_oracle  False where the oracle is wrong about tensors without elements.
-    functions those of the graph; a row that has any runs only in a graph.
+    empty_oracle  False where the oracle is wrong about tensors without elements, or takes none.
+    functions the graph's functions, by name; a case that has any runs only in a graph.
     """
 
     def __init__(
@@ -136,7 +157,7 @@ class Case:
         return np.random.default_rng(zlib.crc32(self.op.encode()))
 
     def values(self, dtype, inputs=None):
-        """The row's inputs, or those in their place, as arrays. They are the same every time."""
+        """The case's inputs, or those in their place, as arrays. They are the same every time."""
         generator = self.generator()
         return [_value(x, dtype, generator) for x in inputs or self.inputs]
 
@@ -182,7 +203,8 @@ def _random(x, dtype, generator):
     if dtype == "bool":
         return np.asarray(generator.random(x.shape) < 0.5)
     bound = 2 if dtype in FLOATS else 9
-    low, high = -bound if x.low is None else x.low, bound if x.high is None else x.high
+    low = -bound if x.low is None else x.low
+    high = bound if x.high is None else x.high
     if dtype in FLOATS:
         return np.asarray(generator.uniform(low, high, x.shape)).astype(dtype)
     low = int(np.ceil(max(low, 0) if dtype in UNSIGNED else low))

@@ -1,4 +1,4 @@
-"""Servers for the op table. One that a row brings down is replaced, so that only that row fails."""
+"""Servers for the op table. One that a case brings down is replaced, so that no other fails."""
 
 import pytest
 

@@ -1,4 +1,4 @@
-"""What a row should give, by onnx.reference or the row's own function, and how closely."""
+"""What a case should give, by onnx.reference or the case's own function, and how closely."""
 
 import warnings
 
@@ -64,7 +64,7 @@ def feeds_of(inputs):
 def onnx_model(case, inputs):
     ports = [_onnx_port(name, x) for name, x in feeds_of(inputs).items()]
     results = [helper.make_empty_tensor_value_info(name) for name in output_names(case)]
-    return helper.make_model(helper.make_graph([_onnx_node(case, inputs)], "row", ports, results))
+    return helper.make_model(helper.make_graph([_onnx_node(case, inputs)], "case", ports, results))
 
 
 def _result_dtype(case, position, dtype, computed):
@@ -79,7 +79,7 @@ def _result_dtype(case, position, dtype, computed):
 
 
 def expected_outputs(case, inputs, dtype):
-    """`dtype` is the swept one, or None if the row sweeps no input."""
+    """`dtype` is the swept one, or None if the case sweeps no input."""
     widen = dtype in FLOATS and not case.exact
     inputs = [
         converted(x, "float64") if widen and position in case.swept else each_array(np.copy, x)

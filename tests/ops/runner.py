@@ -1,4 +1,4 @@
-"""The ways in which a row is sent to a server."""
+"""The ways in which a case is sent to a server."""
 
 import functools
 
@@ -47,7 +47,7 @@ class Runner:
         return self.call("op.list")["ops"]
 
     def dtypes(self, case):
-        """Those that the row runs in: just None if it sweeps no input."""
+        """Those that the case runs in: just None if it sweeps no input."""
         if not case.swept:
             return [None]
         if case.dtypes:
@@ -88,11 +88,11 @@ class Runner:
         return self._run(case, feeds)
 
     def onnx(self, case, inputs):
-        self.call("graph.load", name="row", onnx=onnx_model(case, inputs).SerializeToString())
+        self.call("graph.load", name="case", onnx=onnx_model(case, inputs).SerializeToString())
         return self._run(case, feeds_of(inputs))
 
     def gradients(self, case, inputs, seeds, in_graph=False):
-        """Of the row's differentiated inputs, given those of the outputs at the seeds' keys."""
+        """Of the case's differentiated inputs, given those of the outputs at the seeds' keys."""
         feeds, names, outputs = feeds_of(inputs), input_names(inputs), output_names(case)
         leaves = [names[position] for position in case.differentiated]
         try:
@@ -111,12 +111,12 @@ class Runner:
         finally:
             self.call("var.drop", names=[*feeds, *outputs])
 
-    def soil(self, values):
+    def dirty_free_memory(self, values):
         """Leaves freed memory, of the sizes that these values take, full of NaN's bits."""
         for value in values:
             size = getattr(value, "nbytes", 0)
-            self.call("var.put", name="soil", value=np.full(size, 0xFF, np.uint8))
-            self.call("var.drop", names=["soil"])
+            self.call("var.put", name="dirt", value=np.full(size, 0xFF, np.uint8))
+            self.call("var.drop", names=["dirt"])
 
     def _get(self, name):
         return decoded(self.call("var.get", name=name)["value"])
@@ -138,12 +138,12 @@ class Runner:
             "variables": variables,
             "functions": case.functions,
         }
-        self.call("graph.load", name="row", graph=graph, optimize=optimize)
+        self.call("graph.load", name="case", graph=graph, optimize=optimize)
 
     def _run(self, case, values, **options):
         options.setdefault("feeds", {name: encoded(x) for name, x in values.items()})
         try:
-            outputs = self.call("graph.run", graph="row", **options)["outputs"]
+            outputs = self.call("graph.run", graph="case", **options)["outputs"]
         finally:
-            self.call("graph.drop", name="row")
+            self.call("graph.drop", name="case")
         return [decoded(outputs[name]) for name in output_names(case) if name in outputs]

@@ -1,4 +1,4 @@
-"""Runs every row of cases/ against a real server. rows.py says what a row can hold."""
+"""Runs every case of cases/ against a real server. case_spec.py says how to add one."""
 
 import contextlib
 from collections import Counter
@@ -13,16 +13,34 @@ from tests.ops.cases import cases_by_family
 from tests.ops.oracle import assert_close, converted, each_array, elements, expected_outputs
 from tests.ops.variations import emptied, hostile
 
-ROWS = [row for family in cases_by_family().values() for row in family]
-CASES = [row for row in ROWS if not isinstance(row, Refusal)]
+ALL_CASES = [case for family in cases_by_family().values() for case in family]
+CASES = [case for case in ALL_CASES if not isinstance(case, Refusal)]
 TYPED_ERRORS = {"invalid_argument", "invalid_type", "unsupported", "resource_exhausted"}
 STEP = 1e-6
 
+# Tests are chosen before there is a server to ask, so a test holds this against the server's list.
+NO_GRADIENT = {
+    *("Sign", "Floor", "Ceil", "Round", "IsNaN", "IsInf", "ArgMax", "ArgMin", "Hardmax"),
+    *("Equal", "Less", "LessOrEqual", "Greater", "GreaterOrEqual", "Not", "And", "Or", "Xor"),
+    *("BitwiseNot", "BitwiseAnd", "BitwiseOr", "BitwiseXor", "BitShift", "ConvInteger"),
+    *("Shape", "Size", "EyeLike"),
+}
+# A case of these may fix indices or sizes that no tensor without elements can fit.
+MAY_REFUSE_ALL_EMPTY = {
+    *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "MaxUnpool"),
+    *("Reshape", "Expand", "Pad", "Resize", "AffineGrid", "DequantizeLinear", "SequenceMap"),
+    *("RNN", "GRU", "LSTM", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"),
+    *("TopK", "OneHot"),
+}
 
-def for_each(rows):
-    seen = Counter()
-    numbers = {id(row): (seen.update([row.op]), seen[row.op])[1] for row in ROWS}
-    return pytest.mark.parametrize("case", rows, ids=lambda row: f"{row.op}-{numbers[id(row)]}")
+
+def for_each(cases):
+    """Parametrizes a test. A case has the same id, OP-N, in every test."""
+    counts, ids = Counter(), {}
+    for case in ALL_CASES:
+        counts[case.op] += 1
+        ids[case] = f"{case.op}-{counts[case.op]}"
+    return pytest.mark.parametrize("case", cases, ids=ids.get)
 
 
 def is_onnx(case, inputs):
@@ -33,8 +51,16 @@ def is_onnx(case, inputs):
     )
 
 
-def has_gradient_test(case):
+def has_arguments(case):
+    return case.attrs or any(x is not None for x in case.inputs)
+
+
+def asks_for_gradients(case):
     return case.differentiated and not case.check and "float64" in (case.dtypes or FLOATS)
+
+
+def has_gradient_test(case):
+    return asks_for_gradients(case) and case.op not in NO_GRADIENT
 
 
 def test_every_op_has_a_case(runner):
@@ -114,11 +140,11 @@ def seeds_for(case, outputs):
 
 @for_each([case for case in CASES if has_gradient_test(case)])
 def test_gradients_match_finite_differences(runner, other_isas, case):
-    if not runner.describe(case.op)["gradient"] or "float64" not in runner.dtypes(case):
-        return
+    assert runner.describe(case.op)["gradient"], "the op needs a gradient, or to be in NO_GRADIENT"
     single = case.values("float32")
     double = [converted(x, "float64") if at in case.swept else x for at, x in enumerate(single)]
     seeds = seeds_for(case, runner.eager(case, double))
+    assert seeds, "no output is a float, so the case needs gradient=False"
     exact = runner.gradients(case, double, seeds)
     assert_matches_finite_differences(runner, case, double, seeds, exact)
 
@@ -131,54 +157,90 @@ def test_gradients_match_finite_differences(runner, other_isas, case):
             assert_close(gradients, rounded, 4 * case.tolerance, f"float32, {isa}, {in_graph=}")
 
 
+@for_each([case for case in CASES if asks_for_gradients(case) and case.op in NO_GRADIENT])
+def test_an_op_without_a_gradient_says_so(runner, case):
+    assert not runner.describe(case.op)["gradient"], "take the op out of NO_GRADIENT"
+
+
 @contextlib.contextmanager
-def typed_error_allowed(label, codes=TYPED_ERRORS):
+def noting(label):
+    """Adds to any failure which variation of the case it came from."""
     try:
         yield
-    except tensord.Error as refusal:
-        assert refusal.code in codes, f"{label}: {refusal}"
     except Exception as failure:
         failure.add_note(f"with {label}")
         raise
 
 
-@for_each([case for case in CASES if case.swept])
+def oracle_of_empty(case, inputs, dtype):
+    """None where NumPy refuses to reshape, reduce or index an array without elements."""
+    try:
+        return expected_outputs(case, inputs, dtype)
+    except (ValueError, IndexError):
+        return None
+
+
+def assert_writes_every_element(runner, case, inputs, outputs):
+    """An output can have elements although an input has none, and a kernel may forget them."""
+    if any(np.size(elements(y)) for y in outputs if not isinstance(y, list)):
+        runner.dirty_free_memory(outputs)
+        again = runner.eager(case, inputs, kernel="reference")
+        assert_close(again, outputs, case.tolerance, "from dirty memory")
+
+
+def assert_gradients_have_their_inputs_shapes(runner, case, inputs, outputs):
+    gradients = runner.gradients(case, inputs, seeds_for(case, outputs))
+    shapes = [elements(inputs[position]).shape for position in case.differentiated]
+    assert [gradient.shape for gradient in gradients] == shapes
+
+
+@for_each([case for case in CASES if case.swept and any(emptied(case.inputs))])
 def test_a_size_of_zero_gives_the_right_result_or_a_typed_error(runner, case):
     dtype = runner.dtypes(case)[0]
+    has_oracle = case.empty_oracle and not case.check
+    accepted = compared = 0
     for specs in emptied(case.inputs):
         inputs = case.values(dtype, specs)
-        with typed_error_allowed(specs):
-            outputs = runner.eager(case, inputs)
-            if case.check:
-                continue
-            if any(np.size(elements(y)) for y in outputs if not isinstance(y, list)):
-                runner.soil(outputs)
-                again = runner.eager(case, inputs, kernel="reference")
-                assert_close(again, outputs, case.tolerance, "from dirty memory")
+        with noting(specs):
             try:
-                expected = expected_outputs(case, inputs, dtype) if case.empty_oracle else None
-            except Exception:  # NumPy refuses much that has no elements.
-                expected = None
+                outputs = runner.eager(case, inputs)
+            except tensord.Error as refusal:
+                assert refusal.code in TYPED_ERRORS
+                continue
+            accepted += 1
+            if not case.check:
+                assert_writes_every_element(runner, case, inputs, outputs)
+            expected = oracle_of_empty(case, inputs, dtype) if has_oracle else None
             if expected is not None:
                 assert_close(outputs, expected, case.tolerance, "against the oracle")
-            if runner.describe(case.op)["gradient"] and has_gradient_test(case) and dtype in FLOATS:
-                gradients = runner.gradients(case, inputs, seeds_for(case, outputs))
-                shapes = [elements(inputs[position]).shape for position in case.differentiated]
-                assert [gradient.shape for gradient in gradients] == shapes
+                compared += 1
+            if has_gradient_test(case) and dtype in FLOATS:
+                assert_gradients_have_their_inputs_shapes(runner, case, inputs, outputs)
+    assert accepted or case.op in MAY_REFUSE_ALL_EMPTY, "the server refused every variation"
+    if accepted and has_oracle:
+        assert compared, "the oracle refused every variation that the server accepted"
 
 
-@for_each([case for case in CASES if not case.functions])
+@for_each([case for case in CASES if not case.functions and has_arguments(case)])
 def test_hostile_numbers_give_a_result_or_a_typed_error(runner, case):
     inputs = case.values(runner.dtypes(case)[0])
-    for label, attrs, changed in hostile(case, inputs, runner.describe(case.op)["attrs"]):
-        with typed_error_allowed(label, TYPED_ERRORS | {"deadline_exceeded"}):
-            runner.attempt(case, changed, attrs)
+    variations = list(hostile(case, inputs, runner.describe(case.op)["attrs"]))
+    assert variations
+    for label, attrs, changed in variations:
+        with noting(label):
+            try:
+                runner.attempt(case, changed, attrs)
+            except tensord.Error as refusal:
+                assert refusal.code in TYPED_ERRORS | {"deadline_exceeded"}
 
 
-@for_each([row for row in ROWS if isinstance(row, Refusal)])
+@for_each([case for case in ALL_CASES if isinstance(case, Refusal)])
 def test_a_refusal_is_the_same_as_an_op_a_graph_and_an_onnx_file(runner, case):
     inputs = case.values(runner.dtypes(case)[0])
-    for way in (runner.eager, runner.graph, runner.onnx)[: 3 if is_onnx(case, inputs) else 2]:
+    ways = [runner.eager, runner.graph]
+    if is_onnx(case, inputs):
+        ways.append(runner.onnx)
+    for way in ways:
         with pytest.raises(tensord.Error) as refusal:
             way(case, inputs)
         assert refusal.value.code == case.code, f"{way.__name__}: {refusal.value}"

@@ -1,14 +1,27 @@
-"""Awkward variations of a row, which need not be valid."""
+"""Awkward variations of a case, which need not be valid."""
 
 import math
 from dataclasses import replace
 
 import numpy as np
 
-from tests.ops.case_spec import INT64_MAX, INT64_MIN, Uniform
+from tests.ops.case_spec import INT64_MAX, INT64_MIN, Given, Uniform
+from tests.ops.oracle import elements
 
 HOSTILE_INTEGERS = (INT64_MIN, INT64_MAX, 2**62, 2**32, -1, 0)
 HOSTILE_FLOATS = (math.nan, math.inf, 1e30, -1.0, 0.0)
+
+
+def _swept_shape(x):
+    if isinstance(x, Given):
+        return np.shape(x.elements)
+    return x.shape if isinstance(x, Uniform) else ()
+
+
+def _with_empty_axis(x, axis):
+    if isinstance(x, Given):
+        return Given(np.take(x.elements, [], axis))
+    return replace(x, shape=(*x.shape[:axis], 0, *x.shape[axis + 1 :]))
 
 
 def emptied(inputs):
@@ -16,18 +29,14 @@ def emptied(inputs):
     sizes = {
         (position, axis): size
         for position, x in enumerate(inputs)
-        if isinstance(x, Uniform)
-        for axis, size in enumerate(x.shape)
+        for axis, size in enumerate(_swept_shape(x))
     }
     groups = [(place,) for place in sizes]
     groups += [tuple(p for p in sizes if sizes[p] == size) for size in sorted(set(sizes.values()))]
     for group in dict.fromkeys(groups):
         changed = list(inputs)
         for position, axis in group:
-            shape = changed[position].shape
-            changed[position] = replace(
-                inputs[position], shape=(*shape[:axis], 0, *shape[axis + 1 :])
-            )
+            changed[position] = _with_empty_axis(changed[position], axis)
         yield changed
 
 
@@ -63,7 +72,7 @@ def _input_values(x):
 
 
 def hostile(case, inputs, described_attrs):
-    """Yields (label, attrs, inputs) with one attribute, or one fixed input, out of all reason."""
+    """Yields (label, attrs, inputs) with one attribute or one input out of all reason."""
     samples = {"int": 0, "float": 0.0, "ints": [0, 0], "floats": [0.0, 0.0]}
     unused = {attr["name"]: samples.get(attr["type"]) for attr in described_attrs}
     for name, usual in (unused | case.attrs).items():
@@ -73,3 +82,7 @@ def hostile(case, inputs, described_attrs):
         for value in () if position in case.swept else _input_values(usual):
             changed = [*inputs[:position], value, *inputs[position + 1 :]]
             yield f"input {position} = {value.ravel()[-4:]}", case.attrs, changed
+        if usual is not None:
+            scalar = np.ones((), getattr(elements(usual), "dtype", "float32"))
+            changed = [*inputs[:position], scalar, *inputs[position + 1 :]]
+            yield f"input {position} of rank 0", case.attrs, changed

@@ -32,10 +32,11 @@ def example(name, *arguments):
 @pytest.fixture(scope="module")
 def minilm():
     hub = pytest.importorskip("huggingface_hub")
+    http = pytest.importorskip("httpx2")  # the hub's own, whose proxy errors it passes on
     try:
         hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
         return hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
-    except Exception as error:  # the hub's client raises those of several libraries
+    except (OSError, http.TransportError) as error:
         pytest.skip(f"the model hub cannot be reached: {type(error).__name__}")
 
 

@@ -81,12 +81,13 @@ def images(rows, length):
 class Family:
     build: Callable
     batch: Callable
+    refused: tuple = ()  # the exporters whose default options lose what training needs
 
 
 FAMILIES = {
-    "gpt2": Family(gpt2, words),
-    "bert": Family(bert, padded_words),
-    "resnet": Family(resnet, images),
+    "gpt2": Family(gpt2, words, refused=("default",)),
+    "bert": Family(bert, padded_words, refused=("default", "older")),
+    "resnet": Family(resnet, images, refused=("default", "older")),
     "lstm": Family(Lstm, words),
 }
 
@@ -137,18 +138,18 @@ class Logits(nn.Module):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("dynamo", [True, False], ids=["default", "older"])
-def test_a_file_trains_or_is_refused_with_the_way_to_export(client, family, dynamo):
+@pytest.mark.parametrize("exporter", ["default", "older"])
+def test_a_file_trains_or_is_refused_with_the_way_to_export(client, family, exporter):
     module, example, file = family.build().train(), family.batch(3, 5), io.BytesIO()
     wrapped = Logits(copy.deepcopy(module), list(example))
     names = {"input_names": list(example), "output_names": ["logits"]}
-    torch.onnx.export(wrapped, tuple(example.values()), file, dynamo=dynamo, **names)
+    torch.onnx.export(wrapped, tuple(example.values()), file, dynamo=exporter == "default", **names)
     model = client.load(file.getvalue())
-    try:
+    if exporter in family.refused:
+        with pytest.raises(tensord.Error, match="optimize=False"):
+            make_trainer(model)
+    else:
         trainer = make_trainer(model)
-    except tensord.Error as refusal:
-        assert "optimize=False" in refusal.message
-        return
-    batches = [family.batch(3, 5) for _ in range(5)]
-    assert_steps_alike(trainer, module, SGD, classification_steps(module, batches))
-    assert_evaluates_alike(trainer, module, example)
+        batches = [family.batch(3, 5) for _ in range(5)]
+        assert_steps_alike(trainer, module, SGD, classification_steps(module, batches))
+        assert_evaluates_alike(trainer, module, example)

@@ -187,7 +187,7 @@ CASES = [
     Case("NonZero", (40, 70), dtypes=("bool", "int8")),
     Case("NonZero", 1.0, oracle=lambda _: np.zeros((0, 1), np.int64), gradient=False),
     Case("Compress", (3, 4), [True, False, True], axis=1, exact=True),
-    Case("Compress", (3, 4), [False, True, False, False, True]),
+    Case("Compress", (3, 4), [False, True, False, False, True], empty_oracle=False),
     Case("Compress", (2,), [False, True, True], oracle=lambda x, _: x[1:], empty_oracle=False),
     Case("Unique", given([[2, 1, 1], [3, 0, 3]]), outputs=4, oracle=unique, gradient=False),
     Case("Unique", (300,), sorted=0, outputs=4, oracle=unique, dtypes=("int8", "float32")),

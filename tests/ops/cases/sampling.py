@@ -125,11 +125,17 @@ CASES = [
         empty_oracle=False,
     ),
     *[
-        resize((2, channels, 3, 5), [1.0, 1, 2, 2], mode=mode, oracle=doubled)
+        resize(
+            (2, channels, 3, 5),
+            [1.0, 1, 2, 2],
+            mode=mode,
+            oracle=doubled,
+            empty_oracle=mode == "nearest",
+        )
         for channels, mode in [(19, "nearest"), (19, "linear"), (3, "linear")]
     ],
     # In float32, 0.7 is a little less, and yet gives seven of ten.
-    resize((10,), [0.7], oracle=lambda x, *_: x[[0, 2, 3, 4, 6, 7, 9]]),
+    resize((10,), [0.7], oracle=lambda x, *_: x[[0, 2, 3, 4, 6, 7, 9]], empty_oracle=False),
     Refusal("Resize", (2, 3), message="exactly one of scales and sizes"),
     Refusal("Resize", (2, 3), None, [1.0, 0], message="not positive"),
     Refusal("Resize", (2, 3), None, [2.0], message="scales has size 1"),
@@ -175,6 +181,7 @@ CASES = [
         group=2,
         offset_group=2,
         oracle=deform_conv,
+        empty_oracle=False,
     ),
     Refusal("DeformConv", (1, 1, 3, 3), (1, 1, 2, 2), (1, 4, 2, 2), message="offset has size 4"),
     Case(

@@ -41,7 +41,7 @@ CASES = [
     Refusal("Reshape", (2,), np.float32([2]), code="invalid_type"),
     Case("Flatten", (2, 3, 4), exact=True),
     Case("Flatten", (2, 3, 4), axis=0),
-    Case("Flatten", (2, 3, 4), axis=3),
+    Case("Flatten", (2, 3, 4), axis=3, oracle=lambda x, axis: x.reshape(x.size, 1)),
     Case("Flatten", (2, 3, 4), axis=-1),
     Refusal("Flatten", (2, 3), axis=3),
     Case("Squeeze", (1, 3, 1, 2), exact=True),
