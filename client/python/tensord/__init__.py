@@ -1,10 +1,22 @@
-"""A client for tensord, the server that runs and trains tensor programs.
+"""A client for tensord, the server that runs and trains models.
 
 with tensord.local() as client:  # or tensord.connect("host:7464", token=...)
     model = client.load("model.onnx")
     print(model(x=[[1.0, 2.0]]))
 
-What is public is imported from here. The modules below may change.
+What is public is imported from here. The modules may change. Their imports point one way, from the
+top of this list to the bottom:
+
+    client          Client, and connect, local and load, which make one
+    model           Model and Trainer; training_loop and epochs are the loop of `fit`
+    tensor, graph   a value on the server, and a value in a graph under construction
+    operand         the operators that those two share; promotion picks their dtypes
+    session         requests that are waited for or deferred, and the dropping of variables
+    connection      MessagePack-RPC over a socket
+    values, errors  what requests and replies carry
+
+The rest serve `client` and `model`: server starts a private server, pytorch exports a module, and
+onnx_file, weights_file and mapped_files read a model's local files.
 """
 
 from .client import Client, connect, load, local
@@ -27,10 +39,9 @@ from .errors import (
     Unsupported,
 )
 from .graph import Graph, Symbol
-from .model import Model
+from .model import Model, Trainer
 from .server import Server
 from .tensor import Tensor, no_grad
-from .trainer import Trainer
 from .values import Array, Ragged, RowSparse
 
 __version__ = "0.1.0"

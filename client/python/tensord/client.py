@@ -1,31 +1,26 @@
-"""A session on a server."""
+"""The client that users hold, and the ways to get one."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
 import importlib.util
-import itertools
 import os
-import secrets
 import ssl
 import sys
-from collections import deque
-from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
 from numpy.typing import DTypeLike
 
 from . import onnx_file
-from .connection import Connection, Reply
-from .errors import Error, FailedPrecondition, InvalidArgument, InvalidType
+from .connection import Connection
+from .errors import FailedPrecondition, InvalidArgument, InvalidType
 from .graph import Graph
-from .model import Model
+from .mapped_files import map_file
+from .model import Model, model_named
 from .server import Server
-from .tensor import Tensor, recording
-from .trainer import Trainer
+from .session import SessionClient
+from .tensor import Tensor, start_op, upload
 from .values import ValueLike, natural_value
 
 if TYPE_CHECKING:
@@ -35,54 +30,16 @@ Source: TypeAlias = "str | os.PathLike[str] | bytes | Graph | torch.nn.Module"
 
 DEFAULT_ADDRESS = "127.0.0.1:7464"
 
-_UNORDERED = frozenset({"server.ping", "server.stats", "request.cancel"})
-_NUMPY_SCALARS = (np.number, np.bool_)
-_MAX_DEFERRED = 128  # well within the server's queue
-_GARBAGE_BATCH = 8
-_PIECE_BYTES = 16 << 20
 # Rank and size, as torchrun and Slurm set them.
 _LAUNCHERS = (("RANK", "WORLD_SIZE"), ("SLURM_PROCID", "SLURM_NTASKS"))
 
 
-class Client:
+class Client(SessionClient):
     """A connection and its session. `connect` and `local` make one."""
 
     def __init__(self, connection: Connection) -> None:
-        self.rank, self.replicas = 0, 1
-        self.session: str | None = None  # set by `open_session` and `attach`
+        super().__init__(connection)
         self.server: Server | None = None  # the private server, which closes with the client
-        self._connection = connection
-        self._prefix = f"%{secrets.token_hex(4)}."  # connections may share a session
-        self._serial = itertools.count()
-        # Requests that nobody waits for, each with the names that it drops.
-        self._deferred: deque[tuple[Reply, list[str]]] = deque()
-        # Appended to by finalizers, which may run in the middle of anything.
-        self._garbage: deque[str] = deque()
-
-    def call(self, method: str, /, **arguments: Any) -> dict[str, Any]:
-        """Calls any method and returns its result, or raises the `Error` for its code.
-
-        NumPy arrays, torch tensors, `RowSparse`, `Ragged` and `Array` travel as values, both ways.
-        """
-        with self._connection.lock:
-            reply = self.submit(method, **arguments)
-            reply.wait()
-            if method not in _UNORDERED:
-                self._settle(0)
-        return reply.result()
-
-    def submit(self, method: str, /, **arguments: Any) -> Reply:
-        """Like `call`, but returns at once, so that requests can be pipelined or cancelled."""
-        with self._connection.lock:
-            if method not in _UNORDERED:
-                self._collect(1)
-            return self._send(method, _with_scalar_tensors(arguments))
-
-    def synchronize(self) -> None:
-        """Waits for all that tensors' operators have started, and raises the first error."""
-        with self._connection.lock:
-            self._collect(1)
-            self._settle(0)
 
     def tensor(
         self,
@@ -93,14 +50,7 @@ class Client:
         name: str | None = None,
     ) -> Tensor:
         """Uploads a value. With a `name` it stays in the session when the handle is gone."""
-        held = natural_value(value, dtype)
-        tensor = self._new_tensor() if name is None else Tensor(self, name)
-        self._defer("var.put", name=tensor.name, value=held, requires_grad=requires_grad)
-        tensor._leaf = requires_grad
-        if isinstance(held, np.ndarray):
-            tensor._dtype = held.dtype.name
-            tensor._shape = held.shape if name is None else None
-        return tensor
+        return upload(self, natural_value(value, dtype), name, requires_grad)
 
     def variable(self, name: str) -> Tensor:
         """A handle to a variable that the session already has."""
@@ -108,28 +58,17 @@ class Client:
 
     def op(self, op: str, /, *inputs: Tensor | ValueLike | None, **attrs: Any) -> Tensor:
         """Starts an op and gives its first output. `None` skips an optional input."""
-        return self.op_outputs(op, 1, *inputs, **attrs)[0]
+        return start_op(self, op, 1, inputs, attrs)[0]
 
     def op_outputs(
         self, op: str, count: int, /, *inputs: Tensor | ValueLike | None, **attrs: Any
     ) -> list[Tensor]:
         """Starts an op with `count` outputs."""
-        outputs = [self._new_tensor() for _ in range(count)]
-        reply = self._defer(
-            "op.run",
-            op=op,
-            inputs=[self._input(operand) for operand in inputs],
-            outputs=[output.name for output in outputs],
-            attrs=attrs or None,
-            grad=None if recording.get() else False,
-        )
-        for index, output in enumerate(outputs):
-            output._origin = reply, index
-        return outputs
+        return start_op(self, op, count, inputs, attrs)
 
     def zero_grad(self) -> None:
         """Zeroes every gradient in the session."""
-        self._defer("grad.zero")
+        self.defer("grad.zero")
 
     def load(
         self,
@@ -145,7 +84,7 @@ class Client:
         A module needs an `example` of its arguments: a tensor, a tuple, or a dict of keywords.
         With `repair=False`, a file keeps its own variables and trains just as its nodes say.
         """
-        name = name or self._new_name()
+        name = name or self.new_name()
         load = functools.partial(self.call, "graph.load", name=name, optimize=optimize)
         if not repair:
             load = functools.partial(load, repair=False)
@@ -158,19 +97,18 @@ class Client:
         elif isinstance(source, bytes):
             model, external = memoryview(source), {}
         elif isinstance(source, str | os.PathLike):
-            model = onnx_file.map_file(Path(source))
+            model = map_file(Path(source))
             external = onnx_file.external_data(model, Path(source).parent)
         else:
             raise InvalidType(f"cannot load a {type(source).__name__}")
-        with self._as_arguments(model, *external.values()) as (onnx, *data):
+        with self.file_arguments(model, *external.values()) as (onnx, *data):
             return Model(
                 self, name, load(onnx=onnx, external=dict(zip(external, data, strict=True)))
             )
 
     def model(self, name: str) -> Model:
-        """A graph that is already there: the session's, or a published `name` or `name@version`."""
-        description = self.call("graph.describe", graph=name)
-        return (Trainer if "step" in description else Model)(self, name, description)
+        """A model that is already there: the session's, or a published `name` or `name@version`."""
+        return model_named(self, name)
 
     def stats(self) -> dict[str, Any]:
         """The server's statistics, once this client's work has finished."""
@@ -205,8 +143,9 @@ class Client:
         `rank` and `size` default to what torchrun or Slurm put into the environment.
         """
         if rank is None or size is None:
-            found = _launcher_rank_and_size()
-            rank, size = found[0] if rank is None else rank, found[1] if size is None else size
+            launcher_rank, launcher_size = _launcher_rank_and_size()
+            rank = launcher_rank if rank is None else rank
+            size = launcher_size if size is None else size
         self.call(
             "group.join",
             name=name,
@@ -224,94 +163,13 @@ class Client:
 
     def close(self) -> None:
         """Disconnects at once, which stops work that nobody has waited for."""
-        self._connection.close()
+        super().close()
         if self.server is not None:
             self.server.close()
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: object, *exception: object) -> None:
-        try:
-            if kind is None and self._deferred:
-                self.synchronize()
-        finally:
-            self.close()
-
-    def _send(self, method: str, arguments: dict[str, Any]) -> Reply:
-        if self._deferred and method not in _UNORDERED:
-            arguments["chain"] = True
-        return self._connection.send(method, arguments)
-
-    def _defer(self, method: str, /, **arguments: Any) -> Reply:
-        """Sends a request whose error, if any, a later call raises."""
-        given = {key: value for key, value in arguments.items() if value is not None}
-        with self._connection.lock:
-            if len(self._deferred) >= _MAX_DEFERRED:
-                self._settle(_MAX_DEFERRED // 2)
-            self._collect(_GARBAGE_BATCH)
-            reply = self._send(method, given)
-            self._deferred.append((reply, []))
-            return reply
-
-    def _collect(self, at_least: int) -> None:
-        if len(self._garbage) >= at_least:
-            names = [self._garbage.popleft() for _ in range(len(self._garbage))]
-            self._deferred.append((self._send("var.drop", {"names": names}), names))
-
-    def _settle(self, leaving: int) -> None:
-        """Waits for deferred requests. After a failure, the chain fails all the rest too."""
-        first: Error | None = None
-        while len(self._deferred) > (0 if first else leaving):
-            reply, dropped = self._deferred[0]
-            reply.wait()
-            self._deferred.popleft()
-            if reply.error is not None:
-                self._garbage.extend(dropped)
-                first = first or reply.error
-        if first is not None:
-            raise first
-
-    @contextlib.contextmanager
-    def _as_arguments(self, *files: memoryview) -> Iterator[list[Any]]:
-        """Files for one request: their bytes if they are small, or else uploads, sent in pieces."""
-        if sum(map(len, files)) <= _PIECE_BYTES:
-            yield list(files)
-            return
-        names = [self._new_name() for _ in files]
-        try:
-            for name, file in zip(names, files, strict=True):
-                for offset in range(0, len(file) or 1, _PIECE_BYTES):
-                    piece = file[offset : offset + _PIECE_BYTES]
-                    self.call("upload.write", name=name, size=len(file), offset=offset, data=piece)
-            yield [{"upload": name} for name in names]
-        except Error:
-            for name in names:  # which a request that succeeds consumes
-                self.call("upload.drop", name=name)
-            raise
-
-    def _new_name(self) -> str:
-        return f"{self._prefix}{next(self._serial)}"
-
-    def _new_tensor(self) -> Tensor:
-        tensor = Tensor(self, self._new_name())
-        tensor._owned = True
-        return tensor
-
-    def _name_of(self, tensor: Tensor) -> str:
-        shared = self.session is not None and self.session == tensor.client.session
-        if tensor.client is not self and not shared:
-            raise InvalidArgument("the tensor belongs to another session")
-        return tensor.name
-
-    def _input(self, operand: Tensor | ValueLike | None) -> Any:
-        if operand is None:
-            return ""
-        return self._name_of(operand) if isinstance(operand, Tensor) else natural_value(operand)
-
 
 def _is_torch_module(source: object) -> bool:
-    """Whoever has a module has imported PyTorch, and nobody else should wait for that."""
+    """Without importing PyTorch, which is slow: whoever has a module has imported it already."""
     return "torch" in sys.modules and isinstance(source, sys.modules["torch"].nn.Module)
 
 
@@ -322,25 +180,9 @@ def _export(module: Any, example: Any) -> tuple[memoryview, dict[str, memoryview
         raise FailedPrecondition(
             "PyTorch's exporter needs onnxscript: pip install 'tensord[torch]'"
         )
-    from . import pytorch
+    from . import pytorch  # which imports PyTorch, an optional dependency
 
     return pytorch.export(module, example)
-
-
-def _with_scalar_tensors(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A NumPy scalar is a tensor of rank 0 where a value belongs, and a number elsewhere."""
-    for key in ("value", "seed", "inputs", "feeds"):
-        if key in arguments:
-            arguments[key] = _scalars_as_tensors(arguments[key])
-    return arguments
-
-
-def _scalars_as_tensors(item: Any) -> Any:
-    if type(item) is list:
-        return [_scalars_as_tensors(each) for each in item]
-    if type(item) is dict and "dtype" not in item:
-        return {key: _scalars_as_tensors(each) for key, each in item.items()}
-    return np.asarray(item) if isinstance(item, _NUMPY_SCALARS) else item
 
 
 def _launcher_rank_and_size() -> tuple[int, int]:
@@ -379,9 +221,10 @@ def connect(
         if cert_file is not None:
             context.load_cert_chain(cert_file, key_file)
     address = (address or os.environ.get("TENSORD_SERVER") or DEFAULT_ADDRESS).strip()
+    token = (os.environ.get("TENSORD_TOKEN", "") if token is None else token).strip()
     client = Client(Connection(address, context, server_name, timeout))
     try:
-        if token := (os.environ.get("TENSORD_TOKEN", "") if token is None else token).strip():
+        if token:
             client.call("server.hello", token=token)
         if device is not None:
             client.open_session(device=device)

@@ -1,4 +1,9 @@
-"""MessagePack-RPC over one socket, with any number of requests in flight."""
+"""MessagePack-RPC over one socket, with any number of requests in flight.
+
+There is no reader thread. Whoever sends or waits reads what has arrived, and hands each response to
+the `Reply` with its id. The first failure of the socket or of the protocol ends the connection: it
+fails every request in flight, and every later one.
+"""
 
 from __future__ import annotations
 
@@ -13,7 +18,7 @@ import msgpack
 
 from . import errors, values
 
-_REQUEST = 0
+_REQUEST = 0  # a response is of type 1, and a notification of type 2
 _CONNECT_TIMEOUT_S = 10
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
@@ -47,7 +52,8 @@ class Reply:
         if not self.done:
             self._connection.send("request.cancel", {"id": self.id})
 
-    def _finish(self, result: dict[str, Any], error: errors.Error | None) -> None:
+    def finish(self, result: dict[str, Any], error: errors.Error | None) -> None:
+        """For the connection, when the answer arrives or never will."""
         self._result, self.error, self.done = result, error, True
 
 
@@ -94,9 +100,9 @@ class Connection:
         self._poll = select.poll()
         self._inbox = memoryview(bytearray(1 << 18))
         self._unpacker = msgpack.Unpacker(max_buffer_size=2**40, unicode_errors="replace")
-        self._awaited: dict[int, Reply] = {}
+        self._in_flight: dict[int, Reply] = {}
         self._last_id = 0
-        self._farewell: errors.Error | None = None  # why the server is about to hang up
+        self._hangup_reason: errors.Error | None = None  # which the server may send first
         self._failure: errors.Error | None = None
 
     def send(self, method: str, arguments: dict[str, Any]) -> Reply:
@@ -107,7 +113,8 @@ class Connection:
             self._last_id = (self._last_id + 1) % 2**32
             packer = msgpack.Packer(default=values.encode, autoreset=False, buf_size=1024)
             packer.pack((_REQUEST, self._last_id, method, (arguments,)))
-            reply = self._awaited[self._last_id] = Reply(self, self._last_id)
+            reply = Reply(self, self._last_id)
+            self._in_flight[reply.id] = reply
             try:
                 self._write(packer.getbuffer())
             except BaseException:
@@ -121,7 +128,7 @@ class Connection:
         with self.lock:
             while not reply.done:
                 try:
-                    self._await(select.POLLIN, deadline)
+                    self._poll_for(select.POLLIN, deadline)
                 except KeyboardInterrupt:
                     reply.cancel()
                     raise
@@ -144,14 +151,14 @@ class Connection:
             try:
                 rest = rest[self._socket.send(rest) :]
             except _WOULD_BLOCK:
-                self._await(select.POLLIN | select.POLLOUT, deadline)
+                self._poll_for(select.POLLIN | select.POLLOUT, deadline)
                 self._read()
             except OSError as cause:
                 while self._read():  # the server may have said why it hung up
                     pass
                 self._fail(errors.Unavailable(f"the connection failed: {cause}"))
 
-    def _await(self, events: int, deadline: float | None) -> None:
+    def _poll_for(self, events: int, deadline: float | None) -> None:
         self._poll.register(self._socket, events)
         left_ms = None if deadline is None else max(deadline - time.monotonic(), 0) * 1000
         if not self._poll.poll(left_ms):
@@ -182,25 +189,26 @@ class Connection:
     def _dispatch(self, message: object) -> None:
         match message:
             case [1, int(request_id), None, {} as result]:
-                reply = self._awaited[request_id]
+                reply = self._in_flight[request_id]
                 try:
-                    reply._finish(values.decode(result), None)
+                    reply.finish(values.decode(result), None)
                 except ImportError:
-                    reply._finish({}, errors.Unsupported("bfloat16 needs the ml_dtypes package"))
-                del self._awaited[request_id]
+                    reply.finish({}, errors.Unsupported("bfloat16 needs the ml_dtypes package"))
+                del self._in_flight[request_id]
             case [1, int(request_id), str(error), _]:
-                self._awaited.pop(request_id)._finish({}, errors.from_wire(error))
+                self._in_flight.pop(request_id).finish({}, errors.from_wire(error))
             case [2, "error", [str(error)]]:
-                self._farewell = errors.from_wire(error)
+                self._hangup_reason = errors.from_wire(error)
             case _:
                 raise ValueError("a message is neither a response nor an error")
 
     def _fail(self, error: errors.Error) -> None:
         if self._failure is None:
-            self._failure = self._farewell or error
+            self._failure = self._hangup_reason or error
             self._socket.close()
-        while self._awaited:
-            self._awaited.popitem()[1]._finish({}, self._failure)
+        while self._in_flight:
+            _, reply = self._in_flight.popitem()
+            reply.finish({}, self._failure)
 
 
 def _deadline(timeout: float | None) -> float | None:

@@ -55,13 +55,14 @@ class Epochs:
         """From `start` on, the place before each batch, its rows, and the place after it."""
         for epoch in range(start.epoch, self.end):
             order = self._order(epoch)
-            for row in range(start.row if epoch == start.epoch else 0, self.rows, self.batch_size):
+            first_row = start.row if epoch == start.epoch else 0
+            for row in range(first_row, self.rows, self.batch_size):
                 stop = row + self.batch_size
                 after = Place(epoch, stop) if stop < self.rows else Place(epoch + 1, 0)
                 yield Place(epoch, row), order[row:stop], after
 
     def _steps_for(self, rows: int) -> int:
-        return -(-rows // self.batch_size)
+        return (rows + self.batch_size - 1) // self.batch_size
 
     def _order(self, epoch: int) -> Dense:
         if self.seed is None:

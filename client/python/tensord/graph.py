@@ -1,4 +1,11 @@
-"""Builds a graph in the protocol's own form."""
+"""Builds a graph in the protocol's own form.
+
+The client knows the dtype of an input, a variable or a constant, and of what operators make of
+those. It does not know what `Graph.op` gives. For such a value, an operator cannot promote or check
+dtypes here, so it appends nodes that do: CastLike converts, and a *check* is a node that the server
+refuses in just the case that should be an error. The check's name holds the reason, which the
+server's message quotes.
+"""
 
 from __future__ import annotations
 
@@ -10,13 +17,13 @@ import numpy as np
 from numpy.typing import DTypeLike
 
 from .errors import AlreadyExists
-from .operand import Operand
+from .operand import Operand, binary, check_holds_result
 from .promotion import FLOAT, kind_of
 from .values import Dense, Value, ValueLike, as_array, as_dtype, natural_value
 
 # Shared by all graphs, since a subgraph sees the names of the graph around it.
 _serial = itertools.count()
-_FITS_EVERY_NUMBER = 127
+_INT8_MAX = 127  # every numeric dtype holds the integers from 0 to this
 
 
 class Symbol(Operand):
@@ -25,7 +32,7 @@ class Symbol(Operand):
     def __init__(self, graph: Graph, name: str, dtype: str | None = None) -> None:
         self.graph = graph
         self.name = name
-        self._dtype = dtype
+        self.known_dtype = dtype
 
     def __repr__(self) -> str:
         return f"<tensord.Symbol {self.name}>"
@@ -33,56 +40,53 @@ class Symbol(Operand):
     def __bool__(self) -> bool:
         raise TypeError("a graph's value is not known until the graph runs; use the op If")
 
-    def _to_wire(self) -> str:
+    def to_wire(self) -> str:
         return self.name
 
-    def _apply(self, op: str, inputs: Sequence[Any], dtype: str | None, /, **attrs: Any) -> Symbol:
+    def apply_op(
+        self, op: str, inputs: Sequence[Any], dtype: str | None, /, **attrs: Any
+    ) -> Symbol:
         # With a value from around a subgraph and one from within it, the node belongs within.
         graphs = [operand.graph for operand in inputs if isinstance(operand, Symbol)]
-        result = max(graphs, key=lambda graph: graph._depth).op(op, *inputs, **attrs)
-        result._dtype = dtype or self._dtype
+        result = max(graphs, key=lambda graph: graph.depth).op(op, *inputs, **attrs)
+        result.known_dtype = dtype or self.known_dtype
         return result
 
-    def _dtype_name(self) -> str | None:
-        return self._dtype
+    def dtype_name(self) -> str | None:
+        return self.known_dtype
 
-    def _promoted(self, op: str, other: Any) -> tuple[Symbol, Any]:
+    def promoted(self, op: str, other: Any) -> tuple[Symbol, Any]:
         """Where a dtype is unknown, the server refuses what would have needed promotion."""
         if not isinstance(other, Symbol):
-            if self._dtype is not None:
-                return super()._promoted(op, other)
+            if self.known_dtype is not None:
+                return super().promoted(op, other)
             constant = as_array(other)
             # A float constant brings a check of its own.
             needs_float = op == "Div" or (op == "Pow" and (constant < 0).any())
-            own = self._as_float() if needs_float and constant.dtype.kind != "f" else self
+            own = self.as_float() if needs_float and constant.dtype.kind != "f" else self
             return own, self._cast_by_server(constant)
-        if self._dtype is not None and other._dtype is not None:
-            return super()._promoted(op, other)
-        if op == "Div" or (op == "Pow" and other._dtype and kind_of(other._dtype) == FLOAT):
-            return self._as_float(), other._as_float()
-        return self._raised_to(other), other._raised_to(self)
+        if self.known_dtype is not None and other.known_dtype is not None:
+            return super().promoted(op, other)
+        other_is_float = other.known_dtype is not None and kind_of(other.known_dtype) == FLOAT
+        if op == "Div" or (op == "Pow" and other_is_float):
+            return self.as_float(), other.as_float()
+        return _promoted_if_bool(self, other), _promoted_if_bool(other, self)
 
-    def _raised_to(self, other: Symbol) -> Symbol:
-        """Booleans go with any dtype."""
-        if self._dtype != "bool":
-            return self
-        result = self._apply("CastLike", [self, other], None)
-        result._dtype = None
-        return result
-
-    def _as_float(self) -> Symbol:
-        if self._dtype is not None:
-            return super()._as_float()
+    def as_float(self) -> Symbol:
+        if self.known_dtype is not None:
+            return super().as_float()
         graph = self.graph
         reason = "this needs a float, which the result of an op is not; cast it with astype"
-        sample = graph._check(reason, "Round", graph.op("CastLike", np.float32(0), self))
+        # Round takes only floats.
+        sample = graph.append_check(reason, "Round", graph.op("CastLike", np.float32(0), self))
         return graph.op("CastLike", self, sample)
 
-    def _as_summand(self) -> Symbol:
-        if self._dtype is not None:
-            return super()._as_summand()
+    def as_summand(self) -> Symbol:
+        if self.known_dtype is not None:
+            return super().as_summand()
         graph = self.graph
-        # A float keeps a half, and an integer of 32 bits or more keeps 2**20.
+        # A float keeps a half, and an integer of 32 bits or more keeps 2**20. A dtype that keeps
+        # neither makes the index 1, which is out of range for the Gather below.
         half = graph.op("CastLike", np.float32(0.5), self).astype("float32")
         large = graph.op("CastLike", np.int64(2**20), self).astype("float32")
         is_narrow = (half != 0.5) & (large != 2**20)
@@ -91,18 +95,20 @@ class Symbol(Operand):
         )
         zero = graph.op("CastLike", graph.constant([0]), self)
         return graph.op(
-            "CastLike", self, graph._check(reason, "Gather", zero, is_narrow.astype("int64"))
+            "CastLike", self, graph.append_check(reason, "Gather", zero, is_narrow.astype("int64"))
         )
 
-    def _in_place(self, op: str, other: Any) -> Symbol:
-        self._check_holds_result(op, other)
-        result = self._binary(op, other)
+    def apply_in_place(self, op: str, other: Any) -> Symbol:
+        check_holds_result(self, op, other)
+        result = binary(self, op, other)
         graph = result.graph
-        if self._dtype is not None and result._dtype != self._dtype:
-            result = result.astype(self._dtype)
+        if self.known_dtype is not None and result.known_dtype != self.known_dtype:
+            result = result.astype(self.known_dtype)
         if isinstance(other, Symbol) or as_array(other).ndim > 0:
             reason = "an operator in place cannot change its operand's shape"
-            result = graph._check(reason, "Reshape", result, graph.op("Shape", self), allowzero=1)
+            result = graph.append_check(
+                reason, "Reshape", result, graph.op("Shape", self), allowzero=1
+            )
         self.graph, self.name = graph, result.name
         return self
 
@@ -117,15 +123,25 @@ class Symbol(Operand):
             return cast
         if constant.dtype.kind not in "iu":
             reason = "a float constant does not convert to its operand's dtype; cast the operand"
-            return graph.op("CastLike", constant, graph._check(reason, "Round", cast))
+            return graph.op("CastLike", constant, graph.append_check(reason, "Round", cast))
         reason = "an integer constant does not fit into its operand's dtype; cast the operand"
-        if ((constant >= 0) & (constant <= _FITS_EVERY_NUMBER)).all():
-            return graph._check(reason, "Abs", cast)  # which refuses only bool
-        # Wrapping around takes an integer much further from its value than rounding does.
+        if ((constant >= 0) & (constant <= _INT8_MAX)).all():
+            return graph.append_check(reason, "Abs", cast)  # which refuses only bool
+        # Wrapping around takes an integer much further from its value than rounding does. If any
+        # element wraps, the index is 1, which is out of range for the Gather.
         exact = constant.astype(np.float64)
         wraps = abs(cast.astype("float64") - exact) > abs(exact) / 4
         only_row = graph.op("Unsqueeze", cast, [0])
-        return graph._check(reason, "Gather", only_row, wraps.astype("int64").max())
+        return graph.append_check(reason, "Gather", only_row, wraps.astype("int64").max())
+
+
+def _promoted_if_bool(symbol: Symbol, other: Symbol) -> Symbol:
+    """A boolean takes the other's dtype, whichever that turns out to be."""
+    if symbol.known_dtype != "bool":
+        return symbol
+    result = symbol.apply_op("CastLike", [symbol, other], None)
+    result.known_dtype = None
+    return result
 
 
 class Graph:
@@ -144,7 +160,7 @@ class Graph:
         self._variables: dict[str, Value] = {}
         self._updates: dict[str, str] = {}
         self._functions: dict[str, Graph] = {}
-        self._depth = 0
+        self.depth = 0  # how many graphs lie around this one
 
     def input(
         self,
@@ -165,14 +181,15 @@ class Graph:
         """Declares state: a weight to train, or something to `update`."""
         if name in self._variables:
             raise AlreadyExists(f"the graph already has a variable {name!r}")
-        held = self._variables[name] = natural_value(value, dtype)
+        held = natural_value(value, dtype)
+        self._variables[name] = held
         return Symbol(self, name, held.dtype.name if isinstance(held, np.ndarray) else None)
 
     def constant(self, value: ValueLike, dtype: DTypeLike | None = None) -> Symbol:
         """A value that neither training nor a checkpoint touches."""
         held = as_array(natural_value(value, dtype))
         result = self.op("Constant", value=held)
-        result._dtype = held.dtype.name
+        result.known_dtype = held.dtype.name
         return result
 
     def op(self, op: str, /, *inputs: Symbol | ValueLike | None, **attrs: Any) -> Symbol:
@@ -208,16 +225,16 @@ class Graph:
     def subgraph(self) -> Graph:
         """A new graph for an attribute of If, Loop or Scan, which may use this graph's values."""
         inner = Graph()
-        inner._depth = self._depth + 1
+        inner.depth = self.depth + 1
         return inner
 
-    def _check(self, reason: str, op: str, /, *inputs: Symbol, **attrs: Any) -> Symbol:
+    def append_check(self, reason: str, op: str, /, *inputs: Symbol, **attrs: Any) -> Symbol:
         """Appends a node whose failure means `reason`, which the server's message then quotes."""
         result = self.op(op, *inputs, **attrs)
         self._nodes[-1]["name"] = f"{reason} ({result.name})"
         return result
 
-    def _to_wire(self) -> dict[str, Any]:
+    def to_wire(self) -> dict[str, Any]:
         return {
             "inputs": self._inputs,
             "nodes": self._nodes,

@@ -1,4 +1,8 @@
-"""A graph on the server, called like a function."""
+"""Handles to a model on the server, which is called like a function, and to a trainer.
+
+A trainer is a kind of model, and any model can make one, so the two share this module. The loop of
+`Trainer.fit` is in training_loop.py.
+"""
 
 from __future__ import annotations
 
@@ -6,34 +10,40 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import Any, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from .connection import Reply
-from .errors import Error, InvalidArgument, InvalidType, NotFound
-from .onnx_file import map_file
+from .errors import Error, InvalidArgument, InvalidType, NotFound, Unavailable
+from .mapped_files import map_file
+from .session import SessionClient
 from .tensor import Tensor, recording
+from .training_loop import TrainingLoop
 from .values import Array, Value, ValueLike, as_value
 from .weights_file import shards_of
 
-if TYPE_CHECKING:
-    from .client import Client
-    from .trainer import Trainer
-
 Feeds: TypeAlias = Mapping[str, Tensor | ValueLike]
+
+_LOSSES = ("cross_entropy", "mse", "l1")
 
 
 class Model:
-    """A loaded or published graph. `inputs` and `outputs` describe its ports, in order."""
+    """A loaded or published model. `inputs` and `outputs` describe its ports, in order."""
 
-    def __init__(self, client: Client, name: str, description: Mapping[str, Any]) -> None:
-        self.client = client
+    def __init__(self, client: SessionClient, name: str, description: Mapping[str, Any]) -> None:
+        self._client = client
         self.name = name
         self.inputs = _ports(description["inputs"])
         self.outputs = _ports(description["outputs"])
+
+    @property
+    def client(self) -> Any:
+        """The `Client` that made it. Typed as Any, since client.py imports this module."""
+        return self._client
 
     def __repr__(self) -> str:
         ports = f"({', '.join(self.inputs)}) -> {', '.join(self.outputs)}"
@@ -52,7 +62,7 @@ class Model:
 
     def submit(self, feeds: Feeds, **options: Any) -> Reply:
         """Starts a run without waiting; its `result()["outputs"]` are the outputs."""
-        return self.client.submit("graph.run", **self._arguments(feeds, **options))
+        return self._client.submit("graph.run", **self._arguments(feeds, **options))
 
     def remote(
         self,
@@ -64,10 +74,12 @@ class Model:
     ) -> dict[str, Tensor]:
         """Starts a run whose outputs stay on the server, recorded for `backward` if `grad`."""
         names = self._default_fetch(feeds, options) if fetch is None else _names(fetch)
-        outputs = {name: self.client._new_tensor() for name in names}
+        outputs = {
+            name: Tensor(self._client, self._client.new_name(), owned=True) for name in names
+        }
         grad = grad and recording.get()
         arguments = self._arguments(feeds, store=outputs, fetch=names, grad=grad, **options)
-        self.client._defer("graph.run", **arguments)
+        self._client.defer("graph.run", **arguments)
         return outputs
 
     def profile(self, feeds: Feeds, path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
@@ -79,19 +91,19 @@ class Model:
 
     def explain(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Any]:
         """The plan for inputs of these shapes: its steps, fusions, kernels and memory."""
-        return self.client.call("graph.explain", graph=self.name, shapes=shapes and dict(shapes))
+        return self._client.call("graph.explain", graph=self.name, shapes=shapes and dict(shapes))
 
     def variables(self) -> dict[str, dict[str, Any]]:
-        """Describes each of the graph's variables."""
-        return _ports(self.client.call("var.list", scope=self.name)["variables"])
+        """Describes each of the model's variables."""
+        return _ports(self._client.call("var.list", scope=self.name)["variables"])
 
     def __getitem__(self, name: str) -> Value:
         """Downloads a variable."""
-        value: Value = self.client.call("var.get", name=name, scope=self.name)["value"]
+        value: Value = self._client.call("var.get", name=name, scope=self.name)["value"]
         return value
 
     def __setitem__(self, name: str, value: ValueLike) -> None:
-        """Overwrites a variable that the graph has. A dense one keeps its shape."""
+        """Overwrites a variable that the model has. A dense one keeps its shape."""
         variable = self.variables().get(name)
         if variable is None:
             raise NotFound(f"the model has no variable {name!r}; variables() lists them")
@@ -100,7 +112,7 @@ class Model:
             shape = tuple(variable["shape"])
             if new.shape != shape:
                 raise InvalidArgument(f"the variable {name!r} has shape {shape}, not {new.shape}")
-        self.client.call("var.put", name=name, scope=self.name, value=new)
+        self._client.call("var.put", name=name, scope=self.name, value=new)
 
     def __contains__(self, name: object) -> bool:
         return name in self.variables()
@@ -126,12 +138,10 @@ class Model:
         output, or the protocol's map. `optimizer` is a kind, or a map such as
         `{"kind": "adam", "lr": 1e-3}`.
         """
-        from .trainer import Trainer
-
         if isinstance(loss, str) and loss not in self.outputs and loss in _LOSSES:
             loss = {"kind": loss, "output": next(iter(self.outputs), None)}
-        name = name or self.client._new_name()
-        self.client.call(
+        name = name or self._client.new_name()
+        self._client.call(
             "train.create",
             name=name,
             graph=self.name,
@@ -140,13 +150,12 @@ class Model:
             params=None if params is None else _names(params),
             **options,
         )
-        trainer = Trainer(self.client, name, self.client.call("graph.describe", graph=name))
-        trainer._evaluated = list(self.outputs)
-        return trainer
+        description = self._client.call("graph.describe", graph=name)
+        return Trainer(self._client, name, description, evaluated=list(self.outputs))
 
     def match(self, pattern: Mapping[str, Any]) -> list[dict[str, str]]:
         """Where a pattern occurs: for each match, the node or value that each id stands for."""
-        return list(self.client.call("graph.match", graph=self.name, pattern=pattern)["matches"])
+        return list(self._client.call("graph.match", graph=self.name, pattern=pattern)["matches"])
 
     def rewrite(
         self,
@@ -157,10 +166,10 @@ class Model:
         **options: Any,
     ) -> Model:
         """A new model, with `replacement` in place of each match of `pattern`."""
-        name = name or self.client._new_name()
+        name = name or self._client.new_name()
         arguments = {"pattern": pattern, "replacement": replacement, **options}
-        self.client.call("graph.rewrite", graph=self.name, name=name, **arguments)
-        return self.client.model(name)
+        self._client.call("graph.rewrite", graph=self.name, name=name, **arguments)
+        return model_named(self._client, name)
 
     def save(self, checkpoint: str, metadata: Mapping[str, str] | None = None) -> int:
         """Writes a checkpoint on the server, and returns its size in bytes."""
@@ -170,7 +179,7 @@ class Model:
                 "use safetensors.numpy.save_file(model.weights(), path)"
             )
         arguments = {"scope": self.name, "metadata": metadata and dict(metadata)}
-        result = self.client.call("checkpoint.save", name=checkpoint, **arguments)
+        result = self._client.call("checkpoint.save", name=checkpoint, **arguments)
         _warn_unless_durable(result, f"the checkpoint {checkpoint!r}")
         return int(result["bytes"])
 
@@ -180,7 +189,7 @@ class Model:
         A path that ends in `.json` is the index of a sharded model, whose shards lie beside it.
         """
         load = functools.partial(
-            self.client.call, "checkpoint.load", scope=self.name, strict=strict
+            self._client.call, "checkpoint.load", scope=self.name, strict=strict
         )
         if isinstance(checkpoint, str):
             return load(name=checkpoint)
@@ -188,12 +197,12 @@ class Model:
         shards = {}
         if isinstance(checkpoint, Path) and checkpoint.suffix.lower() == ".json":
             shards = shards_of(checkpoint)
-        with self.client._as_arguments(file, *shards.values()) as (data, *files):
+        with self._client.file_arguments(file, *shards.values()) as (data, *files):
             return load(data=data, shards=dict(zip(shards, files, strict=True)) or None)
 
     def publish(self, name: str, **options: Any) -> int:
         """Makes it the next version of `name` for the whole tenant, and returns that version."""
-        result = self.client.call("graph.publish", graph=self.name, name=name, **options)
+        result = self._client.call("graph.publish", graph=self.name, name=name, **options)
         _warn_unless_durable(result, f"{name}@{result['version']}")
         if "runs_alone" in result:
             message = f"runs of {name!r} will not be batched: {result['runs_alone']}"
@@ -201,27 +210,28 @@ class Model:
         return int(result["version"])
 
     def drop(self) -> None:
-        """Frees the graph now, instead of with its session."""
-        self.client.call("graph.drop", name=self.name)
+        """Frees the model now, instead of with its session."""
+        self._client.call("graph.drop", name=self.name)
 
     def _bind(self, values: Sequence[Any], feeds: Feeds) -> Feeds:
+        """One dict of feeds from a call's positional and keyword arguments."""
         if len(values) == 1 and isinstance(values[0], Mapping):
-            if twice := sorted(values[0].keys() & feeds.keys()):
-                raise InvalidArgument(f"the inputs {twice} are given both in a dict and by name")
-            return {**values[0], **feeds}
-        if len(values) > len(self.inputs):
+            positional, how = values[0], "in a dict"
+        elif len(values) <= len(self.inputs):
+            positional, how = dict(zip(self.inputs, values, strict=False)), "in order"
+        else:
             raise InvalidArgument(f"{len(values)} values for the inputs {list(self.inputs)}")
-        in_order = dict(zip(self.inputs, values, strict=False))
-        if twice := sorted(in_order.keys() & feeds.keys()):
-            raise InvalidArgument(f"the inputs {twice} are given both in order and by name")
-        return {**in_order, **feeds}
+        twice = positional.keys() & feeds.keys()
+        if twice:
+            raise InvalidArgument(f"the inputs {sorted(twice)} are given both {how} and by name")
+        return {**positional, **feeds}
 
     def _default_fetch(self, feeds: Feeds, options: Mapping[str, Any]) -> list[str]:
         """The names of what `run` would give."""
         return list(self.outputs)
 
     def _run(self, feeds: Feeds, **options: Any) -> dict[str, Any]:
-        return self.client.call("graph.run", **self._arguments(feeds, **options))
+        return self._client.call("graph.run", **self._arguments(feeds, **options))
 
     def _arguments(
         self, feeds: Feeds, store: Mapping[str, Tensor | str] | None = None, **options: Any
@@ -230,14 +240,14 @@ class Model:
         if options.get("fetch") is not None:
             arguments["fetch"] = _names(options["fetch"])
         if store is not None:
-            arguments["store"] = {name: self._target(each) for name, each in store.items()}
+            arguments["store"] = {name: self._store_name(each) for name, each in store.items()}
         return arguments
 
-    def _target(self, variable: Tensor | str) -> str:
+    def _store_name(self, variable: Tensor | str) -> str:
         if not isinstance(variable, Tensor):
             return variable
-        variable._dtype = variable._shape = variable._origin = None  # the run decides them
-        return self.client._name_of(variable)
+        variable.forget_type()
+        return variable.name_for(self._client)
 
     def _feeds(self, feeds: Feeds) -> dict[str, Any]:
         if not hasattr(feeds, "items"):
@@ -246,7 +256,7 @@ class Model:
 
     def _feed(self, name: str, value: Any) -> Any:
         if isinstance(value, Tensor):
-            return self.client._name_of(value)
+            return value.name_for(self._client)
         port = self.inputs.get(name, {})
         if port.get("kind") == "array" and isinstance(value, list | tuple):
             value = Array(value)
@@ -256,7 +266,81 @@ class Model:
             raise type(error)(f"input {name!r}: {error.message}") from None
 
 
-_LOSSES = ("cross_entropy", "mse", "l1")
+class Trainer(Model):
+    """Made by `Model.trainer`. `step` and `fit` train.
+
+    A call, `run`, `submit`, `remote` and `profile` evaluate with the current weights: dropout is
+    off and nothing is updated, unless they are given `mode="train"`.
+    """
+
+    def __init__(
+        self,
+        client: SessionClient,
+        name: str,
+        description: Mapping[str, Any],
+        evaluated: list[str] | None = None,
+    ) -> None:
+        super().__init__(client, name, description)
+        self.params: list[str] = description["params"]
+        self._evaluated = evaluated  # the outputs of the model that it trains
+
+    @property
+    def steps(self) -> int:
+        """The number of updates so far. It asks the server."""
+        return int(self._client.call("graph.describe", graph=self.name)["step"])
+
+    def step(self, feeds: Feeds, *, lr: float | None = None, **options: Any) -> float:
+        """Trains on one batch, and returns its loss. A step that fails changes nothing."""
+        if options.get("fetch") is not None or "loss" in (options.get("store") or ()):
+            raise InvalidArgument(
+                'step returns the loss; to fetch, or to store the loss, use run(mode="train")'
+            )
+        return float(self.run(feeds, mode="train", lr=lr, **options)["loss"].item())
+
+    def fit(
+        self,
+        data: Mapping[str, ArrayLike],
+        *,
+        epochs: int = 1,
+        batch_size: int = 32,
+        lr: float | Callable[[float], float] | None = None,
+        seed: int | None = 0,
+        resume: bool = False,
+        progress: bool = True,
+        regroup: Callable[[Unavailable], None] | None = None,
+    ) -> list[float]:
+        """Trains on the rows of `data`, an array for each input, and returns each step's loss.
+
+        `lr` is a learning rate, or maps the fraction of the training that is done to one. Each
+        epoch of the trainer's life has a shuffle of its own, unless `seed` is None. With `resume`,
+        training goes on from the trainer's place in the data until it has done `epochs` in all, so
+        a restored run ends as if it had not stopped.
+
+        In a group, every replica passes the same data and takes its share of each batch. When the
+        group fails, `regroup` is called to join a new one, and training goes on from its state.
+        """
+        loop = TrainingLoop(self._client, self.name, self.step, data)
+        return loop.run(epochs, batch_size, lr, seed, resume, progress, regroup)
+
+    def _arguments(
+        self, feeds: Feeds, store: Mapping[str, Tensor | str] | None = None, **options: Any
+    ) -> dict[str, Any]:
+        return super()._arguments(feeds, store, **{"mode": "eval", **options})
+
+    def _default_fetch(self, feeds: Feeds, options: Mapping[str, Any]) -> list[str]:
+        if options.get("mode", "eval") != "eval":
+            return ["loss"]
+        if self._evaluated is None:  # `graph.describe` lists only the outputs of a step
+            self._evaluated = list(self.run(feeds, **options))
+        return self._evaluated
+
+
+def model_named(client: SessionClient, name: str) -> Model:
+    """A handle of the right class to a model that the server has."""
+    description = client.call("graph.describe", graph=name)
+    if "step" in description:
+        return Trainer(client, name, description)
+    return Model(client, name, description)
 
 
 def _warn_unless_durable(result: Mapping[str, Any], what: str) -> None:

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import mmap
 from collections.abc import Iterator
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
-from .errors import InvalidArgument, NotFound
+from .errors import InvalidArgument
+from .mapped_files import map_beside
 
 # From onnx.proto: for each message on the way to a tensor, the fields that lead there.
 _LEADS_TO = {
@@ -18,29 +18,11 @@ _LEADS_TO = {
     "sparse": {1: "tensor", 2: "tensor"},
     "tensor": {13: "entry"},
 }
+_ENTRY_KEY, _ENTRY_VALUE = 1, 2  # the fields of an entry of a tensor's external_data
+
+# Protobuf's wire types, which are the low three bits of a field's tag.
 _VARINT, _DELIMITED = 0, 2
-_FIXED_SIZES = {1: 8, 5: 4}
-
-
-def map_file(path: Path) -> memoryview:
-    """A file's bytes, which are read only as they are used."""
-    with path.open("rb") as file:
-        if path.stat().st_size == 0:  # a pipe too
-            return memoryview(file.read())
-        return memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ))
-
-
-def map_beside(folder: Path, location: str, what: str) -> memoryview:
-    """The bytes of a file that a model names, from below `folder`.
-
-    A location may not climb out of the folder. Links are followed, as a Hugging Face cache needs.
-    """
-    relative = PurePosixPath(location)
-    if relative.is_absolute() or ".." in relative.parts or "\0" in location:
-        raise InvalidArgument(f"the {what} {location!r} is outside the model's folder")
-    if not (folder / relative).is_file():
-        raise NotFound(f"the model's {what} {location!r} is not in {folder}")
-    return map_file(folder / relative)
+_FIXED_SIZES = {1: 8, 5: 4}  # in bytes, by wire type
 
 
 def external_data(model: memoryview, folder: Path) -> dict[str, memoryview]:
@@ -54,11 +36,13 @@ def _locations(model: memoryview) -> set[str]:
     try:
         while pending:
             kind, message = pending.pop()
-            if kind != "entry":
+            if kind == "entry":
+                entry = dict(_fields(message))
+                if bytes(entry.get(_ENTRY_KEY, b"")) == b"location":
+                    locations.add(bytes(entry.get(_ENTRY_VALUE, b"")).decode())
+            else:
                 leads = _LEADS_TO[kind]
                 pending += [(leads[key], part) for key, part in _fields(message) if key in leads]
-            elif bytes((entry := dict(_fields(message))).get(1, b"")) == b"location":
-                locations.add(bytes(entry.get(2, b"")).decode())
     except (IndexError, KeyError, UnicodeDecodeError):
         raise InvalidArgument("the file is not an ONNX model, or is cut short") from None
     return locations

@@ -11,7 +11,7 @@ class Progress:
 
     def __init__(self, total: int) -> None:
         self._total = total
-        self._live = sys.stderr.isatty()
+        self._is_terminal = sys.stderr.isatty()
         self._started = self._drawn = time.monotonic()
         self._losses: list[float] = []
 
@@ -20,17 +20,17 @@ class Progress:
         self._losses.append(loss)
         now = time.monotonic()
         new_tenth = done * 10 // self._total > (done - 1) * 10 // self._total
-        if not (new_tenth or (self._live and now - self._drawn > 0.1)):
+        if not (new_tenth or (self._is_terminal and now - self._drawn > 0.1)):
             return
-        filled = done * _WIDTH // self._total
+        bar = ("#" * (done * _WIDTH // self._total)).ljust(_WIDTH, "-")
         line = (
-            f"{label} [{'#' * filled:-<{_WIDTH}}] {done}/{self._total} steps"
+            f"{label} [{bar}] {done}/{self._total} steps"
             f"  loss {sum(self._losses) / len(self._losses):.4f}  {now - self._started:.1f} s"
         )
-        sys.stderr.write(f"\r{line}\x1b[K" if self._live else f"{line}\n")
+        sys.stderr.write(f"\r{line}\x1b[K" if self._is_terminal else f"{line}\n")
         sys.stderr.flush()
         self._drawn, self._losses = now, []
 
     def close(self) -> None:
-        if self._live:
+        if self._is_terminal:
             sys.stderr.write("\n")

@@ -8,7 +8,7 @@ import numpy as np
 
 from .values import Dense
 
-BOOLEAN, INTEGER, FLOAT = range(3)
+BOOLEAN, INTEGER, FLOAT = range(3)  # the kinds of dtype, from lowest to highest
 _DEFAULT_OF_KIND = ("bool", "int64", "float32")
 
 

@@ -15,7 +15,7 @@ from typing import Self
 
 from .errors import Unavailable
 
-_PATIENCE_S = 60
+_START_AND_STOP_TIMEOUT_S = 60
 _DEFAULT_DATA_DIR = "tensord-data"
 # A socket's path has at most 107 bytes, of which the folder's and the socket's names take 24.
 _LONGEST_SOCKET_PARENT = 83
@@ -48,7 +48,7 @@ class Server:
         self.data_dir = Path(_values_of("--data-dir", arguments)[-1])
         with (self._folder / "log").open("wb") as log:
             # In a session of its own, so that Ctrl-C cancels a request and not the server.
-            self.process = subprocess.Popen(  # for the tests; not public
+            self.process = subprocess.Popen(  # not among the public members
                 [program, "--exit-with-stdin", *arguments],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
@@ -88,7 +88,7 @@ class Server:
 
     def _await_listeners(self, count: int) -> list[str]:
         assert self.process.stdout is not None
-        watchdog = threading.Timer(_PATIENCE_S, self.process.kill)
+        watchdog = threading.Timer(_START_AND_STOP_TIMEOUT_S, self.process.kill)
         watchdog.start()
         try:
             lines = [self.process.stdout.readline() for _ in range(count)]
@@ -107,6 +107,7 @@ def _socket_parent() -> str:
 
 
 def _values_of(flag: str, arguments: list[str]) -> list[str]:
+    """From both `--flag VALUE` and `--flag=VALUE`."""
     apart = [value for name, value in itertools.pairwise(arguments) if name == flag]
     return apart + [word.partition("=")[2] for word in arguments if word.startswith(f"{flag}=")]
 
@@ -114,7 +115,7 @@ def _values_of(flag: str, arguments: list[str]) -> list[str]:
 def _terminate(process: subprocess.Popen[str]) -> None:
     process.terminate()
     try:
-        process.wait(_PATIENCE_S)
+        process.wait(_START_AND_STOP_TIMEOUT_S)
     except subprocess.TimeoutExpired:
         process.kill()
         process.wait()

@@ -1,17 +1,24 @@
-"""A handle to a variable in a session."""
+"""A handle to a variable in a session.
+
+Operators defer their requests (session.py), so a handle exists before its value does. It keeps what
+the client knows of the dtype and shape. For the rest it waits for the reply of the op that made it,
+or else asks the server.
+"""
 
 from __future__ import annotations
 
 import contextlib
 from collections.abc import Iterator, Sequence
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 from numpy.typing import DTypeLike
 
+from .connection import Reply
 from .errors import InvalidArgument, InvalidType, NotFound
-from .operand import Operand
+from .operand import Operand, cast, check_holds_result, op_for
+from .session import SessionClient
 from .values import (
     Array,
     Dense,
@@ -22,11 +29,8 @@ from .values import (
     as_dtype,
     as_value,
     dense_part,
+    natural_value,
 )
-
-if TYPE_CHECKING:
-    from .client import Client
-    from .connection import Reply
 
 recording: ContextVar[bool] = ContextVar("recording", default=True)
 
@@ -49,18 +53,32 @@ class Tensor(Operand):
     not given a name is freed when it is collected.
     """
 
-    def __init__(self, client: Client, name: str) -> None:
-        self.client = client
+    def __init__(
+        self,
+        client: SessionClient,
+        name: str,
+        owned: bool = False,
+        origin: tuple[Reply, int] | None = None,
+        dtype: str | None = None,
+        shape: tuple[int, ...] | None = None,
+        trainable: bool = False,
+    ) -> None:
+        self._client = client
         self.name = name
-        self._owned = False
-        self._dtype: str | None = None
-        self._shape: tuple[int, ...] | None = None
-        self._origin: tuple[Reply, int] | None = None  # the reply that describes it, and where
-        self._leaf = False
+        self._owned = owned  # whether the variable is dropped with this handle
+        self._origin = origin  # the reply of the op that made it, and which output it is
+        self._dtype = dtype
+        self._shape = shape
+        self._trainable = trainable
+
+    @property
+    def client(self) -> Any:
+        """The `Client` that made it. Typed as Any, since client.py imports this module."""
+        return self._client
 
     def __del__(self) -> None:
         if self._owned:
-            self.client._garbage.append(self.name)
+            self._client.garbage.append(self.name)
 
     def __reduce__(self) -> Any:
         raise TypeError(
@@ -70,11 +88,23 @@ class Tensor(Operand):
     def __repr__(self) -> str:
         return f"<tensord.Tensor {self.name}>"
 
-    def _to_wire(self) -> str:
+    def to_wire(self) -> str:
         return self.name
 
+    def name_for(self, client: SessionClient) -> str:
+        """Its name in a request of `client`, which must be in the same session."""
+        if client is not self._client:
+            is_shared = client.session is not None and client.session == self._client.session
+            if not is_shared:
+                raise InvalidArgument("the tensor belongs to another session")
+        return self.name
+
+    def forget_type(self) -> None:
+        """For when a run is to store a value of any dtype and shape in the variable."""
+        self._dtype = self._shape = self._origin = None
+
     def _look_up(self) -> dict[str, Any]:
-        for variable in self.client.call("var.list")["variables"]:
+        for variable in self._client.call("var.list")["variables"]:
             if variable["name"] == self.name:
                 return dict(variable)
         raise NotFound(f"the session has no variable {self.name!r}")
@@ -82,7 +112,7 @@ class Tensor(Operand):
     def _describe(self) -> dict[str, Any]:
         if self._origin is None:
             return self._look_up()
-        self.client.synchronize()
+        self._client.synchronize()
         reply, index = self._origin
         description = reply.result()["outputs"][index]
         if not isinstance(description, dict) or "shape" not in description:
@@ -107,7 +137,7 @@ class Tensor(Operand):
 
     def get(self) -> Value:
         """Downloads the value, of whichever kind."""
-        value: Value = self.client.call("var.get", name=self.name)["value"]
+        value: Value = self._client.call("var.get", name=self.name)["value"]
         return value
 
     def numpy(self) -> Dense:
@@ -136,25 +166,23 @@ class Tensor(Operand):
 
     def backward(self, seed: ValueLike | None = None, *, retain_graph: bool = False) -> None:
         """Adds this tensor's gradient to the `.grad` of each leaf that it was computed from."""
-        start = None if seed is None else self._like(seed)
-        self.client._defer("grad.backward", loss=self.name, seed=start, retain_graph=retain_graph)
+        start = None if seed is None else self._in_own_dtype(seed)
+        self._client.defer("grad.backward", loss=self.name, seed=start, retain_graph=retain_graph)
 
     @property
     def grad(self) -> Tensor:
         """The accumulated gradient. It is a live handle: later passes change what it holds."""
-        gradient = Tensor(self.client, f"{self.name}@GRAD")
-        gradient._dtype, gradient._shape = self._dtype, self._shape
-        return gradient
+        return Tensor(self._client, f"{self.name}@GRAD", dtype=self._dtype, shape=self._shape)
 
     def zero_grad(self) -> None:
-        self.client._defer("grad.zero", names=[self.name])
+        self._client.defer("grad.zero", names=[self.name])
 
     def assign(self, value: Tensor | ValueLike) -> None:
         """Overwrites the value with one of the same dtype and shape, without recording that.
 
         It waits for the shapes that it compares.
         """
-        new, shape = self._like(value), self.shape
+        new, shape = self._in_own_dtype(value), self.shape
         if isinstance(new, Tensor) and new.dtype != self.dtype:
             raise InvalidType(f"cannot assign {new.dtype} to a tensor of {self.dtype}")
         if isinstance(new, Array):
@@ -162,33 +190,34 @@ class Tensor(Operand):
         given = new.data.shape if isinstance(new, RowSparse | Ragged) else new.shape
         if given != shape:
             raise InvalidArgument(f"cannot assign shape {given} to a tensor of shape {shape}")
-        self._update("Identity", new)
+        self._overwrite("Identity", new)
 
-    def _in_place(self, op: str, other: Any) -> Tensor:
-        self._check_holds_result(op, other)
+    def apply_in_place(self, op: str, other: Any) -> Tensor:
+        check_holds_result(self, op, other)
         self._check_keeps_shape(op, other)
-        left, right = self._promoted(op, other)
-        op, dtype = left._op_for(op, right), self.dtype.name
+        left, right = self.promoted(op, other)
+        op = op_for(left, op, right)
+        dtype = self.dtype.name
         grad = None if recording.get() else False
-        if self._owned and not self._leaf:
+        if self._owned and not self._trainable:
             # The handle moves to a new variable, so that the op can be recorded.
-            self._swap(left._apply(op, [left, right], None)._cast(dtype))
+            self._swap(cast(left.apply_op(op, [left, right], None), dtype))
         elif left is self:
-            self._update(op, self, right, grad=grad)
+            self._overwrite(op, self, right, grad=grad)
         else:
-            self._update("Identity", left._apply(op, [left, right], None)._cast(dtype), grad=grad)
+            result = cast(left.apply_op(op, [left, right], None), dtype)
+            self._overwrite("Identity", result, grad=grad)
         return self
 
     def _check_keeps_shape(self, op: str, other: Any) -> None:
         """Waits for the shapes, unless `other` is a number."""
-        theirs = (
-            other._dense_shape() if isinstance(other, Tensor) else _dense_shape(as_value(other))
-        )
+        theirs = _dense_shape(other if isinstance(other, Tensor) else as_value(other))
         if theirs == ():
             return
-        own = self._dense_shape()
+        own = self.dense_shape()
         if op == "MatMul":
-            fits = theirs[-2:] == own[-1:] * 2 and _broadcasts_to(theirs[:-2], own[:-2])
+            is_square_of_last_axis = theirs[-2:] == own[-1:] * 2
+            fits = is_square_of_last_axis and _broadcasts_to(theirs[:-2], own[:-2])
         else:
             fits = _broadcasts_to(theirs, own)
         if not fits:
@@ -196,7 +225,7 @@ class Tensor(Operand):
                 f"a tensor of shape {own} cannot hold its {op} with one of shape {theirs} in place"
             )
 
-    def _dense_shape(self) -> tuple[int, ...]:
+    def dense_shape(self) -> tuple[int, ...]:
         """Like `shape`, but with a row-sparse value's height in place of its number of rows."""
         if self._shape is not None:
             return self._shape
@@ -205,27 +234,70 @@ class Tensor(Operand):
         return (description["height"], *shape[1:]) if "height" in description else shape
 
     def _swap(self, other: Tensor) -> None:
+        """Takes over the other's variable, and leaves it this one's to drop."""
         self.name, other.name = other.name, self.name
         self._origin, other._origin = other._origin, self._origin
 
-    def _update(self, op: str, *inputs: Any, grad: bool | None = False) -> None:
-        operands = [self.client._input(operand) for operand in inputs]
-        self.client._defer("op.run", op=op, inputs=operands, outputs=[self.name], grad=grad)
+    def _overwrite(self, op: str, *inputs: Any, grad: bool | None = False) -> None:
+        operands = [_op_input(self._client, operand) for operand in inputs]
+        self._client.defer("op.run", op=op, inputs=operands, outputs=[self.name], grad=grad)
         self._origin = None  # the value may have become dense
 
-    def _apply(self, op: str, inputs: Sequence[Any], dtype: str | None, /, **attrs: Any) -> Tensor:
-        result = self.client.op(op, *inputs, **attrs)
-        result._dtype = dtype or self._dtype
-        return result
+    def apply_op(
+        self, op: str, inputs: Sequence[Any], dtype: str | None, /, **attrs: Any
+    ) -> Tensor:
+        return start_op(self._client, op, 1, inputs, attrs, dtype or self._dtype)[0]
 
-    def _dtype_name(self) -> str:
+    def dtype_name(self) -> str:
         return self._dtype or self.dtype.name
 
-    def _like(self, other: Any) -> Any:
+    def _in_own_dtype(self, other: Any) -> Any:
         return other if isinstance(other, Tensor) else as_value(other, self.dtype)
 
 
-def _dense_shape(value: Value) -> tuple[int, ...]:
+def upload(client: SessionClient, value: Value, name: str | None, requires_grad: bool) -> Tensor:
+    """Puts a value into the variable `name`, or into one that is dropped with its handle."""
+    owned = name is None
+    dtype = shape = None
+    if isinstance(value, np.ndarray):
+        dtype = value.dtype.name
+        shape = value.shape if owned else None  # others can give a named variable another shape
+    name = client.new_name() if name is None else name
+    tensor = Tensor(client, name, owned, dtype=dtype, shape=shape, trainable=requires_grad)
+    client.defer("var.put", name=name, value=value, requires_grad=requires_grad)
+    return tensor
+
+
+def start_op(
+    client: SessionClient,
+    op: str,
+    count: int,
+    inputs: Sequence[Tensor | ValueLike | None],
+    attrs: dict[str, Any],
+    dtype: str | None = None,
+) -> list[Tensor]:
+    """Defers an op, and gives handles to its `count` outputs, whose `dtype` the caller may know."""
+    names = [client.new_name() for _ in range(count)]
+    reply = client.defer(
+        "op.run",
+        op=op,
+        inputs=[_op_input(client, operand) for operand in inputs],
+        outputs=names,
+        attrs=attrs or None,
+        grad=None if recording.get() else False,
+    )
+    return [Tensor(client, name, True, (reply, index), dtype) for index, name in enumerate(names)]
+
+
+def _op_input(client: SessionClient, operand: Tensor | ValueLike | None) -> Any:
+    if operand is None:
+        return ""
+    return operand.name_for(client) if isinstance(operand, Tensor) else natural_value(operand)
+
+
+def _dense_shape(value: Tensor | Value) -> tuple[int, ...]:
+    if isinstance(value, Tensor):
+        return value.dense_shape()
     shape = dense_part(value).shape
     return (value.height, *shape[1:]) if isinstance(value, RowSparse) else shape
 

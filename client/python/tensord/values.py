@@ -80,13 +80,19 @@ def as_array(value: Any, dtype: DTypeLike | None = None) -> Dense:
     integer dtype that holds them.
     """
     array = _from_torch(value) if _is_torch(value) else _from_python(value)
-    if dtype is None or array.dtype == (wanted := as_dtype(dtype)):
+    if dtype is None:
+        return array
+    wanted = as_dtype(dtype)
+    if array.dtype == wanted:
         return array
     # An empty list has no dtype of its own, although NumPy gives it one.
     if array.size == 0 and isinstance(value, list | tuple):
         return array.astype(wanted)
-    if wanted.kind in "iu" and (array.dtype.kind in "iu" or _holds_integers(value)):
-        return _narrow(array if array.dtype.kind in "iu" else np.array(value, object), wanted)
+    if wanted.kind in "iu":
+        if array.dtype.kind in "iu":
+            return _narrow(array, wanted)
+        if _holds_integers(value):
+            return _narrow(np.array(value, object), wanted)
     if not np.can_cast(_standard(array.dtype), _standard(wanted), "same_kind"):
         raise InvalidType(f"{array.dtype} does not convert to {wanted} without loss; cast it first")
     return array.astype(wanted)
@@ -122,7 +128,8 @@ def natural_value(value: Any, dtype: DTypeLike | None = None) -> Value:
 
 
 def _is_torch(value: object) -> bool:
-    return hasattr(value, "detach") and hasattr(value, "numpy") and not hasattr(value, "_to_wire")
+    """Without importing PyTorch. Our own Tensor has both methods too, and `to_wire`."""
+    return hasattr(value, "detach") and hasattr(value, "numpy") and not hasattr(value, "to_wire")
 
 
 def _from_torch(tensor: Any) -> Dense:
@@ -147,13 +154,15 @@ def _holds_integers(value: object) -> bool:
 
 def _narrow(integers: Dense, dtype: np.dtype[Any]) -> Dense:
     limits = np.iinfo(dtype)
-    for extreme in (integers.min(), integers.max()) if integers.size else ():
+    extremes = (integers.min(), integers.max()) if integers.size else ()
+    for extreme in extremes:
         if not limits.min <= int(extreme) <= limits.max:
             raise InvalidArgument(f"{extreme} does not fit into {dtype}")
     return integers.astype(dtype)
 
 
 def _standard(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    """float32 in place of bfloat16, which NumPy's rules do not know to be a float."""
     return np.dtype(np.float32) if dtype.kind == "V" and dtype.name == "bfloat16" else dtype
 
 
@@ -171,8 +180,8 @@ def encode(value: Any) -> Any:
         return {**_encode_dense(as_array(value.data)), "lod": lod}
     if isinstance(value, Array):
         return {"items": [_encode_dense(as_array(item)) for item in value]}
-    if hasattr(value, "_to_wire"):
-        return value._to_wire()
+    if hasattr(value, "to_wire"):
+        return value.to_wire()
     if isinstance(value, int):
         raise InvalidArgument(f"{value} does not fit into 64 bits")
     raise InvalidType(f"cannot send a {type(value).__name__}")

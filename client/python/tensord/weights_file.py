@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 
 from .errors import DataLoss
-from .onnx_file import map_beside
+from .mapped_files import map_beside
 
 
 def shards_of(index: Path) -> dict[str, memoryview]:
@@ -15,7 +15,7 @@ def shards_of(index: Path) -> dict[str, memoryview]:
         contents = json.loads(index.read_bytes())
     except ValueError as error:
         raise DataLoss(f"the index {index} is not JSON: {error}") from None
-    places = contents.get("weight_map") if isinstance(contents, dict) else None
-    if not isinstance(places, dict) or not all(isinstance(name, str) for name in places.values()):
+    file_of = contents.get("weight_map") if isinstance(contents, dict) else None
+    if not isinstance(file_of, dict) or not all(isinstance(name, str) for name in file_of.values()):
         raise DataLoss(f'the index {index} has no "weight_map" from tensors to files')
-    return {name: map_beside(index.parent, name, "shard") for name in sorted({*places.values()})}
+    return {name: map_beside(index.parent, name, "shard") for name in sorted({*file_of.values()})}

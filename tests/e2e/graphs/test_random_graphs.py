@@ -170,7 +170,7 @@ def test_optimized_equals_unoptimized(client):
 def test_a_value_that_fusion_would_remove_can_be_fetched(client):
     for seed in range(COUNT // 5):
         made = Maker(seed)
-        names = [name for node in made.graph._to_wire()["nodes"] for name in node["outputs"]]
+        names = [name for node in made.graph.to_wire()["nodes"] for name in node["outputs"]]
         fetch = ["y", *{made.pick(names[:-2]) for _ in range(3)}]
         fused, plain = (
             client.load(made.graph, name="model", optimize=optimize).run(made.feeds, fetch=fetch)

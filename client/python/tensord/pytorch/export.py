@@ -40,7 +40,8 @@ def export(module: torch.nn.Module, given: Any) -> tuple[memoryview, dict[str, m
     onnx_form.name_ports(graph, example.names, trace.output_names)
     onnx_form.mark_parameters(graph, module)
     onnx_form.complete_norms(graph, module)
-    if untrainable := trace.untrainable or _parameter_hook(module):
+    untrainable = trace.untrainable or _parameter_hook(module)
+    if untrainable:
         onnx_form.forbid_training(
             graph, f"the module's gradient cannot be exported, since {untrainable}"
         )
@@ -61,13 +62,14 @@ def _trace_with_free_sizes(module: torch.nn.Module, example: Example) -> _Trace:
                 raise Unsupported(
                     f"PyTorch cannot export the module: {_cause(failure)}"
                 ) from failure
+            # Try with only the batch free, and after that with nothing free.
             batch = {axis for axis in free if axis.number == 0 or axis in grown}
             free = batch if batch != free else set()
             continue
         program = trace.program.exported_program
         assert program is not None
         free &= sizes.free_axes(module, example, program)
-        if grown.keys() <= free:
+        if grown.keys() <= free:  # or else the trace has fixed a batch at its grown size
             fixed = {axis: size for axis, size in example.sizes.items() if axis not in free}
             onnx_form.fix_sizes(trace.program.model.graph, fixed)
             return trace
@@ -150,7 +152,7 @@ def _cause(failure: BaseException) -> str:
 
 def _parameter_hook(module: torch.nn.Module) -> str | None:
     for name, parameter in module.named_parameters():
-        if parameter._backward_hooks:
+        if parameter._backward_hooks:  # noqa: SLF001  (PyTorch has no public way to ask)
             return f"it has a hook on the gradient of {name}"
     return None
 

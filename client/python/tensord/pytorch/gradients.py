@@ -40,6 +40,7 @@ class GradientWatcher(TorchFunctionMode):
                 raise Unsupported("it assigns to a tensor's .data, which cannot be traced")
             function = torch.Tensor.detach
         self._check(function, args, kwargs)
+        # "__get__" reads a property, such as the shape, and computes nothing.
         if not torch.is_grad_enabled() and function.__name__ != "__get__":
             args, kwargs = pytree.tree_map_only(torch.Tensor, _stopped, (args, kwargs))
         if function in _SPATIAL_AXES:

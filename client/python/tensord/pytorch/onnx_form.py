@@ -17,7 +17,7 @@ _RUNNING_MEAN_INPUT = 3  # of BatchNormalization
 
 
 def name_ports(graph: ir.Graph, inputs: Sequence[str], outputs: Sequence[str]) -> None:
-    """Weights keep their names, and the exporter's inner values give way."""
+    """Names the inputs and outputs. In a clash, an inner value is renamed, and a weight is not."""
     ports = [*graph.inputs, *graph.outputs]
     wanted = {*inputs, *outputs}
     for node in graph.all_nodes():

@@ -66,6 +66,7 @@ def free_axes(
     symbols = {axis: stand_ins[size.expr] for axis, size in symbolic.items()}
     traced = {symbols[axis]: size.hint for axis, size in symbolic.items()}
 
+    # Each is a symbol, and a size for it at which the module would take another branch.
     trials: set[tuple[Any, int]] = set()
     for branch in _branches(next(iter(symbolic.values())).shape_env):
         condition = branch.subs(stand_ins)
@@ -110,11 +111,13 @@ def _sizes_against(condition: Any, symbol: Any, traced: Mapping[Any, int]) -> li
     of_symbol = condition.subs({each: size for each, size in traced.items() if each != symbol})
     numbers = [abs(int(atom)) for atom in of_symbol.atoms() if atom.is_Number]
     start = traced[symbol]
+    # A condition is likely to change near the numbers in it, or near their products.
     landmarks = [1, start, *numbers, *(a * b for a in numbers for b in numbers)]
     candidates = {max(1, size + step) for size in landmarks for step in (-1, 0, 1)}
     against = [size for size in sorted(candidates) if not of_symbol.subs(symbol, size)]
     below = [size for size in against if size < start]
-    return below[-1:] + against[len(below) :][:1]
+    above = [size for size in against if size >= start]
+    return below[-1:] + above[:1]
 
 
 def _agree(

@@ -1,0 +1,159 @@
+"""Requests to a session: those that are waited for, and deferred ones that are not.
+
+A tensor's operator does not wait for the server. It sends its request, and leaves the `Reply` in a
+queue here until some call waits. While that queue is not empty, requests are sent with `chain`, so
+that the server skips each one whose predecessor failed. The call that waits raises the first error.
+
+A collected tensor leaves its variable's name in `garbage`. A finalizer can run in the middle of
+sending, so it must not send anything itself; a later request drops those names in one batch.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import secrets
+from collections import deque
+from collections.abc import Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from .connection import Connection, Reply
+from .errors import Error
+
+# The server answers these at once, ahead of the session's queue, so they are no part of a chain.
+_UNQUEUED_METHODS = frozenset({"server.ping", "server.stats", "request.cancel"})
+_NUMPY_SCALARS = (np.number, np.bool_)
+_MAX_DEFERRED = 128  # well within the server's queue
+_GARBAGE_BATCH = 8
+_PIECE_BYTES = 16 << 20
+
+
+class SessionClient:
+    """The part of a `Client` that tensors and models use. Threads may share it."""
+
+    def __init__(self, connection: Connection) -> None:
+        self.session: str | None = None  # set by `open_session` and `attach`
+        self.rank, self.replicas = 0, 1  # set by `join` and `leave`
+        self.garbage: deque[str] = deque()
+        self._connection = connection
+        self._prefix = f"%{secrets.token_hex(4)}."  # connections may share a session
+        self._serial = itertools.count()
+        # Each with the names that it drops, which become garbage again if it fails.
+        self._deferred: deque[tuple[Reply, list[str]]] = deque()
+
+    def call(self, method: str, /, **arguments: Any) -> dict[str, Any]:
+        """Calls any method and returns its result, or raises the `Error` for its code.
+
+        NumPy arrays, torch tensors, `RowSparse`, `Ragged` and `Array` travel as values, both ways.
+        """
+        with self._connection.lock:
+            reply = self.submit(method, **arguments)
+            reply.wait()
+            if method not in _UNQUEUED_METHODS:
+                self._wait_for_deferred(leaving=0)
+        return reply.result()
+
+    def submit(self, method: str, /, **arguments: Any) -> Reply:
+        """Like `call`, but returns at once, so that requests can be pipelined or cancelled."""
+        with self._connection.lock:
+            if method not in _UNQUEUED_METHODS:
+                self._drop_garbage(at_least=1)
+            return self._send(method, _with_scalar_tensors(arguments))
+
+    def synchronize(self) -> None:
+        """Waits for all that tensors' operators have started, and raises the first error."""
+        with self._connection.lock:
+            self._drop_garbage(at_least=1)
+            self._wait_for_deferred(leaving=0)
+
+    def defer(self, method: str, /, **arguments: Any) -> Reply:
+        """Sends a request whose error, if any, a later call raises."""
+        given = {key: value for key, value in arguments.items() if value is not None}
+        with self._connection.lock:
+            if len(self._deferred) >= _MAX_DEFERRED:
+                self._wait_for_deferred(leaving=_MAX_DEFERRED // 2)
+            self._drop_garbage(at_least=_GARBAGE_BATCH)
+            reply = self._send(method, given)
+            self._deferred.append((reply, []))
+            return reply
+
+    @contextlib.contextmanager
+    def file_arguments(self, *files: memoryview) -> Iterator[list[Any]]:
+        """Files for one request: their bytes if they are small, or else uploads, sent in pieces."""
+        if sum(map(len, files)) <= _PIECE_BYTES:
+            yield list(files)
+            return
+        names = [self.new_name() for _ in files]
+        try:
+            for name, file in zip(names, files, strict=True):
+                for offset in range(0, len(file) or 1, _PIECE_BYTES):
+                    piece = file[offset : offset + _PIECE_BYTES]
+                    self.call("upload.write", name=name, size=len(file), offset=offset, data=piece)
+            yield [{"upload": name} for name in names]
+        except Error:
+            for name in names:  # only a request that succeeds consumes its uploads
+                self.call("upload.drop", name=name)
+            raise
+
+    def new_name(self) -> str:
+        """A name for a variable, model or upload, which nothing in the session has."""
+        return f"{self._prefix}{next(self._serial)}"
+
+    def close(self) -> None:
+        """Disconnects at once, which stops work that nobody has waited for."""
+        self._connection.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, *exception: object) -> None:
+        try:
+            if kind is None and self._deferred:
+                self.synchronize()
+        finally:
+            self.close()
+
+    def _send(self, method: str, arguments: dict[str, Any]) -> Reply:
+        if self._deferred and method not in _UNQUEUED_METHODS:
+            arguments["chain"] = True
+        return self._connection.send(method, arguments)
+
+    def _drop_garbage(self, at_least: int) -> None:
+        if len(self.garbage) >= at_least:
+            names = [self.garbage.popleft() for _ in range(len(self.garbage))]
+            self._deferred.append((self._send("var.drop", {"names": names}), names))
+
+    def _wait_for_deferred(self, leaving: int) -> None:
+        """Waits until only `leaving` requests remain, and raises the first error.
+
+        After an error it waits for them all, since the chain fails the rest too.
+        """
+        first: Error | None = None
+        while len(self._deferred) > leaving:
+            reply, dropped = self._deferred[0]
+            reply.wait()
+            self._deferred.popleft()
+            if reply.error is not None:
+                self.garbage.extend(dropped)
+                first = first or reply.error
+                leaving = 0
+        if first is not None:
+            raise first
+
+
+def _with_scalar_tensors(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A NumPy scalar is a tensor of rank 0 where a value belongs, and a number elsewhere."""
+    for key in ("value", "seed", "inputs", "feeds"):
+        if key in arguments:
+            arguments[key] = _scalars_as_tensors(arguments[key])
+    return arguments
+
+
+def _scalars_as_tensors(item: Any) -> Any:
+    if type(item) is list:
+        return [_scalars_as_tensors(each) for each in item]
+    if type(item) is dict and "dtype" not in item:
+        return {key: _scalars_as_tensors(each) for key, each in item.items()}
+    return np.asarray(item) if isinstance(item, _NUMPY_SCALARS) else item
