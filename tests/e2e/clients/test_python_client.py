@@ -122,7 +122,7 @@ def test_torch_tensors_are_taken_as_they_are(client):
 
 
 def test_each_error_code_has_its_class():
-    header = ROOT.joinpath("protocol", "status.h").read_text()
+    header = (ROOT / "protocol/base/status.h").read_text()
     codes = [line.split('"')[1] for line in header.splitlines() if line.startswith("    X(TD_")]
     assert len(codes) > 10
     assert [getattr(tensord, code.title().replace("_", "")).code for code in codes] == codes
@@ -509,8 +509,8 @@ def test_a_model_takes_only_its_own_variables_in_their_shapes(client, tmp_path):
 
 
 def test_the_members_that_the_docs_call_public_exist(client, server):
-    page = ROOT.joinpath("docs", "clients.md").read_text()
-    table = page.partition("### What is public")[2].partition("\n## ")[0]
+    page = (ROOT / "docs/python.md").read_text()
+    table = page.partition("## What is public")[2].partition("\n## ")[0]
     graph = tensord.Graph()
     x = graph.input("x", "float32", [1])
     graph.output(y=x * graph.variable("w", [1.0]))
