@@ -30,9 +30,9 @@ A Case makes up to four tests, whose ids are OP-N for the op's Nth case:
     gradients    If float64 is swept, they must match finite differences, so keep the inputs away
                  from kinks and poles. An op with no gradient belongs in NO_GRADIENT (test_ops.py).
     empty        Each axis of the swept tensors becomes 0 in turn. The op must match the oracle or
-                 give a typed error, and at least one variation must be compared. If the oracle can
-                 compute none, pass `empty_oracle=False`. If the op rightly refuses them all, it
-                 belongs in MAY_REFUSE_ALL_EMPTY (test_ops.py).
+                 give a typed error. If the oracle fails on what the op accepts, pass
+                 `empty_oracle=`. If the op rightly refuses every variation, it belongs in
+                 MAY_REFUSE_ALL_EMPTY (test_ops.py).
     hostile      Attributes and fixed inputs take absurd values, and an input loses its axes. The
                  server must give a result or a typed error.
 
@@ -110,8 +110,7 @@ class Case:
     """One use of an op that must succeed.
 
     oracle    f(*inputs, **attrs), giving an array, or a tuple of them for several outputs. Without
-              it, onnx.reference. Swept floats arrive widened to float64. It may raise ValueError
-              or IndexError, as NumPy does, for an input without elements.
+              it, onnx.reference. Swept floats arrive widened to float64.
     check     f(outputs, inputs), which asserts, in place of an oracle and of comparing one run
               with another: for random ops.
     outputs   how many outputs to ask for.
@@ -122,7 +121,7 @@ class Case:
     tolerance multiplies the dtype's tolerance, and the gradients'.
     gradient  the positions of the inputs to differentiate (by default the swept ones), or False.
     seeded    how many outputs, from the first, gradients flow back from (by default all floats).
-    empty_oracle  False where the oracle is wrong about tensors without elements, or takes none.
+    empty_oracle  another oracle for tensors without elements, or False to use none for them.
     functions the graph's functions, by name; a case that has any runs only in a graph.
     """
 
@@ -140,7 +139,7 @@ class Case:
         tolerance=1,
         gradient=None,
         seeded=None,
-        empty_oracle=True,
+        empty_oracle=None,
         functions=None,
         **attrs,
     ):

@@ -78,16 +78,17 @@ def _result_dtype(case, position, dtype, computed):
     return dtype or computed
 
 
-def expected_outputs(case, inputs, dtype):
+def expected_outputs(case, inputs, dtype, oracle=None):
     """`dtype` is the swept one, or None if the case sweeps no input."""
+    oracle = oracle or case.oracle
     widen = dtype in FLOATS and not case.exact
     inputs = [
         converted(x, "float64") if widen and position in case.swept else each_array(np.copy, x)
         for position, x in enumerate(inputs)
     ]
     with warnings.catch_warnings(action="ignore"), np.errstate(all="ignore"):
-        if case.oracle:
-            outputs = case.oracle(*inputs, **case.attrs)
+        if oracle:
+            outputs = oracle(*inputs, **case.attrs)
             outputs = outputs if isinstance(outputs, tuple) else (outputs,)
         else:
             outputs = ReferenceEvaluator(onnx_model(case, inputs)).run(None, feeds_of(inputs))

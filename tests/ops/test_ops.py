@@ -172,14 +172,6 @@ def noting(label):
         raise
 
 
-def oracle_of_empty(case, inputs, dtype):
-    """None where NumPy refuses to reshape, reduce or index an array without elements."""
-    try:
-        return expected_outputs(case, inputs, dtype)
-    except (ValueError, IndexError):
-        return None
-
-
 def assert_writes_every_element(runner, case, inputs, outputs):
     """An output can have elements although an input has none, and a kernel may forget them."""
     if any(np.size(elements(y)) for y in outputs if not isinstance(y, list)):
@@ -197,8 +189,8 @@ def assert_gradients_have_their_inputs_shapes(runner, case, inputs, outputs):
 @for_each([case for case in CASES if case.swept and any(emptied(case.inputs))])
 def test_a_size_of_zero_gives_the_right_result_or_a_typed_error(runner, case):
     dtype = runner.dtypes(case)[0]
-    has_oracle = case.empty_oracle and not case.check
-    accepted = compared = 0
+    has_oracle = case.empty_oracle is not False and not case.check
+    accepted = 0
     for specs in emptied(case.inputs):
         inputs = case.values(dtype, specs)
         with noting(specs):
@@ -210,15 +202,12 @@ def test_a_size_of_zero_gives_the_right_result_or_a_typed_error(runner, case):
             accepted += 1
             if not case.check:
                 assert_writes_every_element(runner, case, inputs, outputs)
-            expected = oracle_of_empty(case, inputs, dtype) if has_oracle else None
-            if expected is not None:
+            if has_oracle:
+                expected = expected_outputs(case, inputs, dtype, case.empty_oracle)
                 assert_close(outputs, expected, case.tolerance, "against the oracle")
-                compared += 1
             if has_gradient_test(case) and dtype in FLOATS:
                 assert_gradients_have_their_inputs_shapes(runner, case, inputs, outputs)
     assert accepted or case.op in MAY_REFUSE_ALL_EMPTY, "the server refused every variation"
-    if accepted and has_oracle:
-        assert compared, "the oracle refused every variation that the server accepted"
 
 
 @for_each([case for case in CASES if not case.functions and has_arguments(case)])

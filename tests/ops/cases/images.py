@@ -141,6 +141,10 @@ def over_images(reduce):
     return lambda x, **attrs: reduce(x, axis=tuple(range(2, x.ndim)), keepdims=True, **attrs)
 
 
+def largest(x, **where):
+    return x.max(initial=-np.inf, **where)
+
+
 def lp_norm(x, p=2, **where):
     return (abs(x) ** p).sum(**where) ** (1 / p)
 
@@ -284,7 +288,7 @@ CASES = [
     Case("LpPool", IMAGE, kernel_shape=[2, 3], pads=[1, 0, 0, 1], oracle=lp_pool),
     Case("LpPool", (2, 3, 7), kernel_shape=[3], strides=[2], p=3, oracle=lp_pool),
     Case("GlobalAveragePool", (2, 3, 4, 5), oracle=over_images(np.mean), empty_oracle=False),
-    Case("GlobalMaxPool", distinct(2, 3, 4, 5), oracle=over_images(np.max)),
+    Case("GlobalMaxPool", distinct(2, 3, 4, 5), oracle=over_images(largest)),
     Case("GlobalLpPool", (2, 3, 7), p=3, oracle=over_images(lp_norm)),
     Refusal("GlobalMaxPool", (3,), message="a channel axis"),
     Case("MaxUnpool", (1, 1, 2, 2), WINNERS, kernel_shape=[2, 2], strides=[2, 2]),

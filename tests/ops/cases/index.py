@@ -53,6 +53,11 @@ def top(x, k, axis=-1, largest=1):
     return np.take_along_axis(x, order, axis), order
 
 
+def compress(x, condition, axis):
+    """A condition that is longer than the axis is cut to it."""
+    return np.compress(condition[: x.shape[axis]], x, axis)
+
+
 def unique(x, axis=None, sorted=1):
     _, first, inverse, counts = np.unique(x, True, True, True, axis)
     order = np.arange(len(first)) if sorted else np.argsort(first)
@@ -186,7 +191,7 @@ CASES = [
     Case("NonZero", given([[[0, 1], [2, 0]], [[0, 0], [0, 3]]]), gradient=False),
     Case("NonZero", (40, 70), dtypes=("bool", "int8")),
     Case("NonZero", 1.0, oracle=lambda _: np.zeros((0, 1), np.int64), gradient=False),
-    Case("Compress", (3, 4), [True, False, True], axis=1, exact=True),
+    Case("Compress", (3, 4), [True, False, True], axis=1, exact=True, empty_oracle=compress),
     Case("Compress", (3, 4), [False, True, False, False, True], empty_oracle=False),
     Case("Compress", (2,), [False, True, True], oracle=lambda x, _: x[1:], empty_oracle=False),
     Case("Unique", given([[2, 1, 1], [3, 0, 3]]), outputs=4, oracle=unique, gradient=False),

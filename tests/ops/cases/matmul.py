@@ -33,10 +33,14 @@ def integer_product(a, b, a_zero=None, b_zero=None):
 def attention(q, k, v, mask=None, past_key=None, past_value=None, lengths=None, **attrs):
     """For what onnx.reference lacks."""
     queries, keys = np.arange(q.shape[2])[:, None], np.arange(k.shape[2])
-    scores = q @ k.swapaxes(2, 3) / np.sqrt(max(1, q.shape[3]))
+    group = q.shape[1] // max(1, k.shape[1])  # of the query heads that share a key head
+    scores = q @ k.repeat(group, 1).swapaxes(2, 3) / np.sqrt(max(1, q.shape[3]))
     seen, distances = np.ones(scores.shape, bool), keys - queries
     if mask is not None and mask.dtype == bool:
         seen, mask = seen & mask, None
+    elif mask is not None:  # the keys past its end are hidden
+        hidden = np.full((*mask.shape[:-1], len(keys) - mask.shape[-1]), -np.inf)
+        mask = np.concatenate([mask, hidden], -1)
     cap = attrs.get("softcap")
     steps = [
         lambda x: cap * np.tanh(x / cap) if cap else x,
@@ -51,8 +55,16 @@ def attention(q, k, v, mask=None, past_key=None, past_value=None, lengths=None, 
     seen &= distances >= -attrs.get("left_window_size", np.inf)
     seen &= distances <= (0 if attrs.get("is_causal") else attrs.get("right_window_size", np.inf))
     weights = np.where(seen, np.exp(stages[-1]), 0)
-    y = weights @ v / np.maximum(weights.sum(3, keepdims=True), 1e-300)
+    y = weights @ v.repeat(group, 1) / np.maximum(weights.sum(3, keepdims=True), 1e-300)
     return y, k, v, stages[attrs.get("qk_matmul_output_mode", 0)]
+
+
+def attention_of_joined_heads(q, k, v, q_num_heads, kv_num_heads):
+    def split(x, heads):
+        return x.reshape(*x.shape[:2], heads, x.shape[2] // heads).swapaxes(1, 2)
+
+    y = attention(split(q, q_num_heads), split(k, kv_num_heads), split(v, kv_num_heads))[0]
+    return y.swapaxes(1, 2).reshape(*q.shape[:2], q_num_heads * y.shape[3])
 
 
 WIDE = ("float32", "float64", "int32")
@@ -171,14 +183,22 @@ CASES = [
     Refusal("MultiDot", *[(1, 1)] * 129, message="128"),
     Refusal("MultiDot", *[np.ones((2, 2), np.int32)] * 2, code="invalid_type"),
     Refusal("MultiDot", (2, 2), np.ones((2, 2), np.float64), code="invalid_type"),
-    Case("Attention", *HEADS),
+    Case("Attention", *HEADS, empty_oracle=attention),
     Case("Attention", *HEADS, (2, 1, 3, 5), scale=0.25, empty_oracle=False),
     Case("Attention", *HEADS, (3, 4), empty_oracle=False),
     Case("Attention", *HEADS, HIDES_A_ROW, oracle=attention),
-    Case("Attention", *HEADS, is_causal=1),
+    Case("Attention", *HEADS, is_causal=1, empty_oracle=attention),
     Case("Attention", *HEADS, left_window_size=1, right_window_size=2, oracle=attention),
     Case("Attention", *GROUPED, (4, 3, 5), is_causal=1, empty_oracle=False),
-    Case("Attention", (2, 3, 16), (2, 5, 8), (2, 5, 6), q_num_heads=4, kv_num_heads=2),
+    Case(
+        "Attention",
+        (2, 3, 16),
+        (2, 5, 8),
+        (2, 5, 6),
+        q_num_heads=4,
+        kv_num_heads=2,
+        empty_oracle=attention_of_joined_heads,
+    ),
     Case("Attention", *HEADS, None, *PAST, is_causal=1, outputs=3),
     Case("Attention", *HEADS, None, None, None, [2, 5], is_causal=1, oracle=attention),
     Case(
@@ -218,7 +238,7 @@ CASES = [
         for order in (0, 1)
     ),
     Case("Attention", *HEADS, HIDES_A_ROW, softcap=1.5, mask_before_softcap=1, oracle=attention),
-    Case("Attention", *LONG, dtypes="float32", gradient=False),
+    Case("Attention", *LONG, dtypes="float32", gradient=False, empty_oracle=attention),
     Case(
         "Attention",
         *LONG,

@@ -49,6 +49,8 @@ def rms_norm(x, scale, axis=-1, epsilon=1e-5):
 
 
 def group_norm(x, scale, bias, num_groups=None, epsilon=1e-5):
+    if x.size == 0:
+        return x
     y = standard(x.reshape(len(x), num_groups or x.shape[1], -1), 2, epsilon)[0].reshape(x.shape)
     return (y.swapaxes(1, -1) * scale + bias).swapaxes(1, -1)
 

@@ -73,7 +73,7 @@ def deform_conv(x, w, offset, b=None, mask=None, *, strides, pads, dilations, **
 def col2im(x, image, block, strides, pads, dilations):
     before, after = np.split(np.array(pads), 2)
     counts = (image + before + after - (block - 1) * dilations - 1) // strides + 1
-    x = x.reshape(len(x), -1, *block, *counts)
+    x = x.reshape(len(x), x.shape[1] // np.prod(block), *block, *counts)
     y = np.zeros((*x.shape[:2], *(image + before + after)), x.dtype)
     for tap, at in itertools.product(np.ndindex(*block), np.ndindex(*counts)):
         y[:, :, *(np.multiply(tap, dilations) + np.multiply(at, strides))] += x[:, :, *tap, *at]
@@ -130,7 +130,7 @@ CASES = [
             [1.0, 1, 2, 2],
             mode=mode,
             oracle=doubled,
-            empty_oracle=mode == "nearest",
+            empty_oracle=None if mode == "nearest" else False,
         )
         for channels, mode in [(19, "nearest"), (19, "linear"), (3, "linear")]
     ],

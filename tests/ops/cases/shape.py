@@ -1,3 +1,5 @@
+import math
+
 import numpy as np
 
 from tests.ops.case_spec import (
@@ -10,6 +12,11 @@ from tests.ops.case_spec import (
     ragged,
     sequence,
 )
+
+
+def flatten(x, axis=1):
+    return x.reshape(math.prod(x.shape[:axis]), math.prod(x.shape[axis:]))
+
 
 CASES = [
     Case("Identity", (2, 3), exact=True),
@@ -39,10 +46,10 @@ CASES = [
     Refusal("Reshape", (0,), [2**32, 2**32]),
     Refusal("Reshape", (1,), [1] * 13),
     Refusal("Reshape", (2,), np.float32([2]), code="invalid_type"),
-    Case("Flatten", (2, 3, 4), exact=True),
+    Case("Flatten", (2, 3, 4), exact=True, empty_oracle=flatten),
     Case("Flatten", (2, 3, 4), axis=0),
-    Case("Flatten", (2, 3, 4), axis=3, oracle=lambda x, axis: x.reshape(x.size, 1)),
-    Case("Flatten", (2, 3, 4), axis=-1),
+    Case("Flatten", (2, 3, 4), axis=3, oracle=flatten),
+    Case("Flatten", (2, 3, 4), axis=-1, empty_oracle=flatten),
     Refusal("Flatten", (2, 3), axis=3),
     Case("Squeeze", (1, 3, 1, 2), exact=True),
     Case("Squeeze", (1, 3, 1, 2), [-2]),

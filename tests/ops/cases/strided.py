@@ -13,6 +13,11 @@ def cropped_then_padded(x, pads, mode):
     return np.pad(x[kept], np.maximum(np.stack([before, after], 1), 0), mode)
 
 
+def concat(*parts, axis):
+    """A part that adds nothing along the axis may have any other sizes."""
+    return np.concatenate([part for part in parts if part.shape[axis]] or parts[:1], axis)
+
+
 CASES = [
     Case("Transpose", (2, 3, 4), exact=True),
     Case("Transpose", (), exact=True),
@@ -48,9 +53,18 @@ CASES = [
     Refusal("Tile", (2, 3), [2], message="rank 2"),
     Refusal("Tile", (2,), [-1]),
     Refusal("Tile", (4,), [2**47]),
-    Case("Concat", (2, 3, 4), (2, 1, 4), (2, 0, 4), (2, 5, 4), axis=1, exact=True),
+    Case(
+        "Concat",
+        (2, 3, 4),
+        (2, 1, 4),
+        (2, 0, 4),
+        (2, 5, 4),
+        axis=1,
+        exact=True,
+        empty_oracle=concat,
+    ),
     Case("Concat", (3,), axis=0),
-    Case("Concat", (0, 3), (2, 3), axis=0, dtypes=SIZES),
+    Case("Concat", (0, 3), (2, 3), axis=0, dtypes=SIZES, empty_oracle=concat),
     Case("Concat", (300, 1), (300, 200), axis=-1, dtypes=SIZES),
     Case(
         "Concat",
