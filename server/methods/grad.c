@@ -1,4 +1,5 @@
-/* grad.*: backward passes, accumulators and their hooks. */
+/* grad.backward, grad.accumulate, grad.zero, grad.hook and grad.unhook. How they work is in
+ * compute/autograd/tape.h and leaf.h. */
 #include "compute/autograd/graph_hook.h"
 #include "compute/autograd/tape.h"
 #include "server/methods/support/session_models.h"
@@ -11,9 +12,10 @@ static td_status find_leaf(td_request *request, const char *name, td_leaf **leaf
     td_variable *variable = NULL;
     TD_TRY(td_request_variable(request, name, &variable));
     *leaf = td_leaf_of(variable);
-    return *leaf ? TD_OK
-                 : TD_FAIL(request->error, TD_FAILED_PRECONDITION,
-                           "'%s' is not trainable; put it with requires_grad: true", name);
+    if (!*leaf)
+        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
+                       "'%s' is not trainable; put it with requires_grad: true", name);
+    return TD_OK;
 }
 
 /* An argument that is a value, or the name of a variable. The caller owns the reference. */
@@ -27,7 +29,7 @@ static td_status read_value(td_request *request, const td_object *object, td_ten
     return TD_OK;
 }
 
-static td_status backward(td_request *request) {
+static td_status grad_backward(td_request *request) {
     const td_object *arguments = request->arguments, *given = td_object_get(arguments, "seed");
     td_variable *loss = NULL;
     td_tensor *seed = NULL;
@@ -48,12 +50,16 @@ static td_status reply_gradient(void *context, td_tensor *const *gradients) {
     return request->reply.status;
 }
 
-static td_status accumulate(td_request *request) {
+static td_status grad_accumulate(td_request *request) {
     td_leaf *leaf = NULL;
     td_tensor *gradient = NULL;
     TD_TRY(find_leaf(request, td_get_string(request->arguments, "name", ""), &leaf));
     TD_TRY(read_value(request, td_object_get(request->arguments, "value"), &gradient));
-    td_delivery delivery = {&leaf, &gradient, 1, reply_gradient, request};
+    td_delivery delivery = {.leaves = &leaf,
+                            .gradients = &gradient,
+                            .count = 1,
+                            .taken = reply_gradient,
+                            .context = request};
     td_status status = td_leaves_accumulate(&request->job, &delivery);
     td_tensor_release(gradient);
     return status;
@@ -68,6 +74,7 @@ static td_status list_scope(td_request *request, const td_scope *scope, variable
     return td_scope_list(scope, request->arena, &list->items, &list->count, request->error);
 }
 
+/* All the lists are made first, so that a failure zeroes nothing. */
 static td_status zero_all(td_request *request) {
     const td_session *session = request->session;
     variable_list *lists =
@@ -85,7 +92,7 @@ static td_status zero_all(td_request *request) {
     return TD_OK;
 }
 
-static td_status zero(td_request *request) {
+static td_status grad_zero(td_request *request) {
     const td_object *names = td_object_get(request->arguments, "names");
     TD_TRY(request->reply.status);
     if (!names)
@@ -115,7 +122,7 @@ static td_status read_hook(td_request *request, td_hook *hook) {
     return TD_OK;
 }
 
-static td_status add_hook(td_request *request) {
+static td_status grad_hook(td_request *request) {
     td_hook hook;
     td_leaf *leaf = NULL;
     td_named_model *named = NULL;
@@ -130,11 +137,12 @@ static td_status add_hook(td_request *request) {
     TD_TRY(td_request_random(request, &random));
     td_status status = td_leaf_add_graph_hook(&request->job, leaf, hook, named->model, random);
     td_tensor_release(random);
-    request->session->hooks_added += status == TD_OK;
+    if (status == TD_OK)
+        request->session->hooks_added++;
     return status;
 }
 
-static td_status remove_hook(td_request *request) {
+static td_status grad_unhook(td_request *request) {
     int64_t id = td_get_integer(request->arguments, "hook", 0);
     variable_list list;
     TD_TRY(list_scope(request, request->session->variables, &list));
@@ -148,20 +156,20 @@ static td_status remove_hook(td_request *request) {
 }
 
 static const td_method methods[] = {
-    {"grad.backward", backward, TD_ON_POOL,
+    {"grad.backward", grad_backward, TD_ON_POOL,
      .arguments = {{"loss", TD_FIELD_STRING, .required = true},
                    {"seed", TD_FIELD_ANY},
                    {"retain_graph", TD_FIELD_BOOLEAN}}},
-    {"grad.accumulate", accumulate, TD_ON_POOL,
+    {"grad.accumulate", grad_accumulate, TD_ON_POOL,
      .arguments = {{"name", TD_FIELD_STRING, .required = true},
                    {"value", TD_FIELD_ANY, .required = true}}},
-    {"grad.zero", zero, TD_ON_POOL, .arguments = {{"names", TD_FIELD_STRINGS}}},
-    {"grad.hook", add_hook, TD_ON_POOL,
+    {"grad.zero", grad_zero, TD_ON_POOL, .arguments = {{"names", TD_FIELD_STRINGS}}},
+    {"grad.hook", grad_hook, TD_ON_POOL,
      .arguments = {{"name", TD_FIELD_STRING, .required = true},
                    {"graph", TD_FIELD_STRING, .required = true},
                    {"when", TD_FIELD_STRING, .required = true},
                    {"clear", TD_FIELD_BOOLEAN}}},
-    {"grad.unhook", remove_hook, TD_ON_POOL,
+    {"grad.unhook", grad_unhook, TD_ON_POOL,
      .arguments = {{"hook", TD_FIELD_INTEGER, .required = true}}},
 };
 TD_REGISTER_METHODS(methods);

@@ -1,4 +1,10 @@
-/* op.run. */
+/* op.run: one op, on the session's variables or on values that the request carries.
+ *
+ * The request is decoded into a node's description, and checked into an operation. The loop thread
+ * tries a small request first: it takes the operation from a cache, and runs it there if the work
+ * is trivial. Otherwise it defers the request, which starts again in a job.
+ *
+ * The results go into variables only after the reply is written, so a failure changes nothing. */
 #include "compute/core/kernel.h"
 #include "compute/exec/operation.h"
 #include "protocol/msgpack/decode.h"
@@ -13,7 +19,7 @@ typedef struct {
     td_node_desc desc;
     const td_object **inline_values; /* by position in `desc.inputs` */
     td_operation *operation;
-    bool is_cached; /* then the names are those of `desc`, and not the node's */
+    bool is_cached; /* then the node's names are made up, and the real ones are in `desc` */
     const td_node *node;
     td_tensor **operands, **results;
     td_variable **sources; /* by operand; NULL for an inline value */
@@ -33,7 +39,8 @@ static td_status decode_call(td_request *request, op_call *call) {
                            request->error);
 }
 
-static td_status resolve(td_request *request, op_call *call, size_t index) {
+/* The decoder gives an inline value the name "@N", where N is its position. */
+static td_status resolve_operand(td_request *request, op_call *call, size_t index) {
     const char *name =
         call->is_cached ? call->desc.inputs.names[index] : call->node->inputs[index]->name;
     td_tensor **operand = &call->operands[index];
@@ -52,6 +59,7 @@ static td_status resolve(td_request *request, op_call *call, size_t index) {
 static td_status bind_operands(td_request *request, op_call *call) {
     const td_node *node = call->node;
     size_t count = td_node_operand_count(node);
+    /* The four lists share one allocation, since this is on the path of the smallest requests. */
     size_t pointers = (2 * count) + node->output_count;
     call->stores = td_arena_alloc(
         request->arena, 1, (node->output_count * sizeof(td_store)) + (pointers * sizeof(void *)),
@@ -63,7 +71,7 @@ static td_status bind_operands(td_request *request, op_call *call) {
     call->results = call->operands + count;
     for (size_t i = 0; i < node->input_count + node->capture_count; i++)
         if (node->inputs[i])
-            TD_TRY(resolve(request, call, i));
+            TD_TRY(resolve_operand(request, call, i));
     for (size_t i = 0; i < node->output_count && call->desc.outputs.count > 0; i++)
         if (node->outputs[i])
             call->stores[i].name =
@@ -71,7 +79,8 @@ static td_status bind_operands(td_request *request, op_call *call) {
     return TD_OK;
 }
 
-/* A variant applies to whatever the op expands to, so any op's will do. */
+/* The variant also applies to the ops that this one expands to, so it is enough that any op has it.
+ */
 TD_COLD static td_status check_variant(const char *variant, td_error *error) {
     if (strcmp(variant, "default") == 0)
         return TD_OK;

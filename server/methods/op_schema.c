@@ -56,9 +56,12 @@ static void write_slots(td_writer *reply, const td_op *op, const td_slot *slots)
 
 static void write_choices(td_writer *reply, const char *choices) {
     td_nest list = td_write_list(td_key(reply, "choices"));
-    for (size_t length = 0; *choices; choices += length + (choices[length] == '|')) {
-        length = strcspn(choices, "|");
+    while (*choices) {
+        size_t length = strcspn(choices, "|");
         td_write_object(reply, &(td_object){TD_OBJECT_STRING, (uint32_t)length, .bytes = choices});
+        choices += length;
+        if (*choices == '|')
+            choices++;
     }
     td_write_end(reply, list);
 }
@@ -129,6 +132,7 @@ static td_status op_describe(td_request *request) {
 
 static const td_method methods[] = {
     {"op.list", op_list, TD_LOOP_FIRST},
-    {"op.describe", op_describe, TD_LOOP_FIRST, {{"op", TD_FIELD_STRING, .required = true}}},
+    {"op.describe", op_describe, TD_LOOP_FIRST,
+     .arguments = {{"op", TD_FIELD_STRING, .required = true}}},
 };
 TD_REGISTER_METHODS(methods);

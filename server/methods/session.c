@@ -51,15 +51,15 @@ static td_status session_attach(td_request *request) {
 }
 
 static td_status session_close(td_request *request) {
-    td_session *named = request->session, *fresh = NULL;
+    td_session *closed = request->session, *fresh = NULL;
     if (td_object_get(request->arguments, "session"))
-        TD_TRY(find_shared(request, &named));
-    if (named != request->session)
+        TD_TRY(find_shared(request, &closed));
+    if (closed != request->session)
         return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
                        "a connection closes only the session that it is in; attach to it first");
-    TD_TRY(td_session_create(named->tenant, &fresh, request->error));
+    TD_TRY(td_session_create(closed->tenant, &fresh, request->error));
     if (td_get_boolean(request->arguments, "destroy", false))
-        td_session_end(named);
+        td_session_end(closed);
     td_queue_set_session(request->queue, fresh);
     return TD_OK;
 }

@@ -13,7 +13,7 @@ typedef struct {
     td_statistics answered;
 } totals;
 
-/* Of one tenant, or with NULL of all. */
+/* Counts for one tenant, or for all if `only` is NULL. */
 static void add_up(totals *sum, const td_server *server, const td_tenant *only) {
     const td_tenant *tenant = NULL;
     STAILQ_FOREACH (tenant, &server->tenants.list, link)

@@ -2,7 +2,7 @@
 #include "compute/train/trainer.h"
 #include "server/methods/support/session_models.h"
 #include "server/models/group/joint_run.h"
-#include "server/models/names.h"
+#include "server/models/name_rules.h"
 #include "server/rpc/method.h"
 
 /* PyTorch's defaults. */
@@ -116,7 +116,7 @@ static td_status read_options(td_request *request, td_trainer_options *options) 
     return read_optimizer(td_object_get(arguments, "optimizer"), &options->optimizer, error);
 }
 
-static td_status create(td_request *request) {
+static td_status train_create(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", "");
     td_trainer_options options;
     td_named_model *source = NULL, *named = NULL;
@@ -136,7 +136,7 @@ static td_status create(td_request *request) {
 }
 
 /* Makes the replicas of a trainer equal, as the start of a step in a group does, without a step. */
-static td_status sync_replicas(td_request *request) {
+static td_status train_sync(td_request *request) {
     td_named_model *named = NULL;
     TD_TRY(td_request_model(request, &named));
     if (!named->trainer)
@@ -151,9 +151,9 @@ static td_status sync_replicas(td_request *request) {
 }
 
 static const td_method methods[] = {
-    {"train.sync", sync_replicas, TD_ON_POOL,
+    {"train.sync", train_sync, TD_ON_POOL,
      .arguments = {{"graph", TD_FIELD_STRING, .required = true}}},
-    {"train.create", create, TD_ON_POOL,
+    {"train.create", train_create, TD_ON_POOL,
      .arguments = {{"name", TD_FIELD_STRING, .required = true},
                    {"graph", TD_FIELD_STRING, .required = true},
                    {"loss", TD_FIELD_ANY, .required = true},

@@ -1,5 +1,5 @@
 /* upload.write and upload.drop. */
-#include "server/models/names.h"
+#include "server/models/name_rules.h"
 #include "server/rpc/method.h"
 #include "server/tenancy/uploads.h"
 

@@ -1,7 +1,7 @@
 /* var.put, var.get, var.list and var.drop. */
 #include "compute/autograd/leaf.h"
 #include "server/methods/support/scope_argument.h"
-#include "server/models/names.h"
+#include "server/models/name_rules.h"
 #include "server/models/variables/select_rows.h"
 #include "server/rpc/method.h"
 

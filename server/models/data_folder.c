@@ -10,15 +10,16 @@
 /* What an entry of a folder counts for besides its bytes, so that empty ones are not free. */
 #define BYTES_PER_ENTRY 4096
 
-/* Removes the drafts of writes that were killed, and adds up the rest. It is measured each time, so
- * that an operator may delete files under a running server. */
+/* Removes the drafts (files half written) of a killed server, and adds up the sizes of the rest.
+ * Each write measures the folder again, so that an operator may delete files while the server runs.
+ */
 static td_status sweep_disk(const td_data_folder *data, size_t *bytes, td_error *error) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", data->config->data_dir, data->owner);
     FTS *walk = fts_open((char *[]){path, NULL}, FTS_PHYSICAL | FTS_NOCHDIR, NULL);
     if (!walk)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "cannot measure the tenant's files");
-    for (const FTSENT *entry = NULL; (entry = fts_read(walk));) {
+    for (const FTSENT *entry = fts_read(walk); entry; entry = fts_read(walk)) {
         if (entry->fts_info == FTS_F && !td_remove_abandoned_draft(entry->fts_path))
             *bytes += BYTES_PER_ENTRY + (size_t)entry->fts_statp->st_size;
         else if (entry->fts_info == FTS_D && entry->fts_level > 1)

@@ -65,7 +65,7 @@ td_named_model *td_named_model_retain(td_named_model *named) {
 }
 
 void td_named_model_release(td_named_model *named) {
-    if (!named || --named->references > 0)
+    if (!named || atomic_fetch_sub(&named->references, 1) > 1)
         return;
     td_batcher_destroy(named->batcher);
     td_trainer_destroy(named->trainer);

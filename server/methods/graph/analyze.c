@@ -1,4 +1,4 @@
-/* graph.analyze_replicas. */
+/* graph.analyze_replicas: which values are the same on all members of a group. */
 #include "compute/graph/replicas.h"
 #include "server/methods/support/session_models.h"
 #include "server/rpc/method.h"

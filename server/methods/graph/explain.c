@@ -13,7 +13,8 @@ typedef struct {
     td_map by_symbol; /* to one of the sizes */
 } given_shapes;
 
-/* A free size that `shapes` does not give is that of its symbol in an input that it does, or 1. */
+/* For an input that `shapes` leaves out: the size that the symbol has in another input, or else 1.
+ */
 static int64_t free_size(const given_shapes *shapes, const char *symbol) {
     const td_object *size = symbol ? td_map_get(&shapes->by_symbol, symbol) : NULL;
     return size ? td_object_integer(size) : 1;
@@ -57,7 +58,8 @@ static td_status read_shapes(td_request *request, const td_loaded_graph *graph,
         if (!value || value->id >= graph->ir.input_count)
             return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "the graph has no input '%s'",
                            name);
-        const td_object *sizes = given->by_input[value->id] = td_object_value(shapes, i);
+        const td_object *sizes = td_object_value(shapes, i);
+        given->by_input[value->id] = sizes;
         TD_TRY(td_object_check(sizes, TD_FIELD_INTEGERS, "a shape", request->error));
         const char *const *symbols = graph->desc->inputs[value->id].symbols;
         for (size_t axis = 0; axis < TD_MIN(sizes->count, TD_MAX_RANK); axis++)
@@ -68,6 +70,7 @@ static td_status read_shapes(td_request *request, const td_loaded_graph *graph,
     return TD_OK;
 }
 
+/* Plans a run whose feeds have types, and no elements. */
 static td_status plan_for(td_request *request, td_model *model, const given_shapes *shapes,
                           td_plan **plan) {
     typedef struct {
@@ -127,15 +130,19 @@ static bool runs_on_host(const td_step *step) {
     return on_host;
 }
 
+static const char *kernel_name(const td_step *step) {
+    if (!step->kernel)
+        return "dynamic";
+    return step->kernel->variant ? step->kernel->variant : "default";
+}
+
 static void write_step(td_writer *reply, const td_step *step, int device, bool commits) {
     const td_node *node = step->node;
     td_nest map = td_write_map(reply);
     td_write_string(td_key(reply, "op"), node->op->name);
     td_write_string(td_key(reply, "node"), node->name);
     td_write_string(td_key(reply, "fusion"), node->fusion);
-    td_write_string(td_key(reply, "kernel"), !step->kernel           ? "dynamic"
-                                             : step->kernel->variant ? step->kernel->variant
-                                                                     : "default");
+    td_write_string(td_key(reply, "kernel"), kernel_name(step));
     td_write_string(td_key(reply, "device"),
                     td_device_name(runs_on_host(step) ? TD_NO_DEVICE : device).text);
     td_write_boolean(td_key(reply, "commits"), commits);
@@ -168,7 +175,7 @@ static void write_value(td_writer *reply, const td_home *home) {
     td_write_end(reply, map);
 }
 
-static td_status explain(td_request *request) {
+static td_status graph_explain(td_request *request) {
     td_named_model *named = NULL;
     td_plan *plan = NULL;
     TD_TRY(td_request_model(request, &named));
@@ -191,7 +198,7 @@ static td_status explain(td_request *request) {
 }
 
 static const td_method methods[] = {
-    {"graph.explain", explain, TD_ON_POOL,
-     .arguments = {{"graph", TD_FIELD_STRING, true}, {"shapes", TD_FIELD_MAP}}},
+    {"graph.explain", graph_explain, TD_ON_POOL,
+     .arguments = {{"graph", TD_FIELD_STRING, .required = true}, {"shapes", TD_FIELD_MAP}}},
 };
 TD_REGISTER_METHODS(methods);

@@ -8,7 +8,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static int by_text(const void *a, const void *b) {
+static int compare_names(const void *a, const void *b) {
     return strcmp(*(const char *const *)a, *(const char *const *)b);
 }
 
@@ -21,7 +21,7 @@ static td_status list_own(td_request *request) {
     const td_named_model *named = NULL;
     for (size_t at = 0, i = 0; (named = td_map_next(graphs, &at));)
         names[i++] = named->name;
-    qsort((void *)names, graphs->count, sizeof *names, by_text);
+    qsort((void *)names, graphs->count, sizeof *names, compare_names);
     for (size_t i = 0; i < graphs->count; i++) {
         td_nest map = td_write_map(&request->reply);
         td_write_string(td_key(&request->reply, "name"), names[i]);
@@ -32,7 +32,7 @@ static td_status list_own(td_request *request) {
     return TD_OK;
 }
 
-/* As td_reply_model_entries would, had the model been loaded. */
+/* Writes the same entries as td_reply_model_entries, for a version that is not loaded. */
 static void write_outline(td_writer *reply, const td_model_outline *outline) {
     const td_stored_description *stored = &outline->stored;
     td_encode_ports(td_key(reply, "inputs"), stored->graph.inputs, stored->graph.input_count);
@@ -42,7 +42,7 @@ static void write_outline(td_writer *reply, const td_model_outline *outline) {
         td_encode_batching(td_key(reply, "batch"), stored->batching);
 }
 
-/* One whose file cannot be read is listed with the reason, so that it hides no other. */
+/* A model whose file cannot be read is listed with the error, and does not fail the request. */
 static void list_one_published(td_request *request, td_catalog *catalog, const char *name) {
     td_writer *reply = &request->reply;
     td_named_model *named = NULL;
@@ -70,7 +70,7 @@ static td_status list_published(td_request *request) {
     const char **names = NULL;
     size_t count = 0;
     TD_TRY(td_catalog_names(&request->job, catalog, request->arena, &names, &count));
-    qsort((void *)names, count, sizeof *names, by_text);
+    qsort((void *)names, count, sizeof *names, compare_names);
     for (size_t i = 0; i < count; i++) {
         TD_TRY(request->reply.status);
         list_one_published(request, catalog, names[i]);

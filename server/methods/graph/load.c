@@ -3,7 +3,7 @@
 #include "protocol/onnx/onnx.h"
 #include "server/methods/support/session_models.h"
 #include "server/models/catalog/catalog.h"
-#include "server/models/names.h"
+#include "server/models/name_rules.h"
 #include "server/rpc/method.h"
 
 #define LARGE_MODEL_BYTES ((size_t)8 << 20)
@@ -33,17 +33,20 @@ static td_status build_model(td_request *request, td_arena *arena, td_named_mode
     const td_object *external = td_object_get(arguments, "external");
     const char *name = td_get_string(arguments, "name", NULL);
     TD_TRY(td_check_new_name(name, request->error));
-    if (!graph == !onnx || (graph && td_object_count(external) > 0))
+    if ((graph != NULL) == (onnx != NULL) || (graph && td_object_count(external) > 0))
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
                        "graph.load needs either graph, or onnx with any external files");
     td_graph_desc desc;
-    TD_TRY(graph ? td_decode_graph(graph, arena, &desc, request->error)
-                 : import_onnx(request, onnx, external, arena, &desc));
+    if (graph)
+        TD_TRY(td_decode_graph(graph, arena, &desc, request->error));
+    else
+        TD_TRY(import_onnx(request, onnx, external, arena, &desc));
     td_model_options options = {.optimize = td_get_boolean(arguments, "optimize", true)};
     return td_named_model_build(&request->job, name, &desc, &options, named);
 }
 
-/* A large load leaves several times the model's size in freed blocks that nothing will reuse. */
+/* A large load leaves several times the model's size in freed blocks that nothing will reuse. A
+ * trim frees only what has been idle since the trim before, so it takes two. */
 static void return_freed_memory(void) {
     td_memory_trim();
     td_memory_trim();

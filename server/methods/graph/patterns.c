@@ -1,29 +1,33 @@
-/* graph.match and graph.rewrite: the pattern detector, on a client's patterns. */
+/* graph.match and graph.rewrite: the pattern detector, on a client's patterns.
+ *
+ * A pattern is decoded into the detector's td_pattern. What that cannot say of a node, such as its
+ * names, dtype and shape, is checked by the two predicates here. */
 #include "compute/graph/detector/rewrite.h"
 #include "protocol/msgpack/decode.h"
 #include "server/methods/support/session_models.h"
-#include "server/models/names.h"
+#include "server/models/name_rules.h"
 #include "server/rpc/method.h"
 
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#define LONGEST_STAND_IN 96
+#define DEFAULT_NAME_BYTES 96
 
-/* What a pattern node asks of a candidate; NULL or TD_NO_DTYPE asks nothing. */
+/* What a node or value must be like to match a pattern node. NULL and TD_NO_DTYPE allow anything.
+ */
 typedef struct {
     td_strings names; /* sorted */
     td_dtype dtype;
     bool has_shape;
     td_shape shape;
     const td_model *model;
-} demands;
+} constraints;
 
 typedef struct {
     td_pattern pattern;
     const char *ids[TD_PATTERN_NODES];
-    demands demands[TD_PATTERN_NODES];
+    constraints constraints[TD_PATTERN_NODES];
 } client_pattern;
 
 static int compare_names(const void *a, const void *b) {
@@ -41,32 +45,35 @@ static td_status sort_names(td_request *request, const td_object *list, td_strin
     return TD_OK;
 }
 
+/* Without a list, any name will do. */
 static bool is_listed(td_strings sorted, const char *name) {
-    return !sorted.items || (name && bsearch((const void *)&name, (const void *)sorted.items,
-                                             sorted.count, sizeof name, compare_names));
+    if (!sorted.items)
+        return true;
+    return name && bsearch((const void *)&name, (const void *)sorted.items, sorted.count,
+                           sizeof name, compare_names);
 }
 
-/* A node without a name goes by its op and its place in the description. */
+/* A node without a name is called by its op and its index in the description, as in "Relu#3". */
 static const char *name_of(const td_model *model, const td_node *node,
-                           char stand_in[LONGEST_STAND_IN]) {
+                           char default_name[DEFAULT_NAME_BYTES]) {
     if (node->name)
         return node->name;
-    snprintf(stand_in, LONGEST_STAND_IN, "%s#%td", node->op->name,
+    snprintf(default_name, DEFAULT_NAME_BYTES, "%s#%td", node->op->name,
              node->desc - td_model_graph(model)->desc->nodes);
-    return stand_in;
+    return default_name;
 }
 
 static bool op_is_wanted(const td_node *node, const td_pattern_node *self) {
-    const demands *wanted = self->details;
+    const constraints *wanted = self->details;
     const td_value *output = node->output_count ? node->outputs[0] : NULL;
-    char stand_in[LONGEST_STAND_IN];
+    char default_name[DEFAULT_NAME_BYTES];
     return (!wanted->names.items ||
-            is_listed(wanted->names, name_of(wanted->model, node, stand_in))) &&
+            is_listed(wanted->names, name_of(wanted->model, node, default_name))) &&
            (!wanted->dtype || (output && output->dtype == wanted->dtype));
 }
 
 static bool value_is_wanted(const td_value *value, const td_pattern_node *self) {
-    const demands *wanted = self->details;
+    const constraints *wanted = self->details;
     if (!is_listed(wanted->names, value->name) || (wanted->dtype && value->dtype != wanted->dtype))
         return false;
     if (!wanted->has_shape)
@@ -87,23 +94,27 @@ static td_status decode_role(const char *name, td_role *role, td_error *error) {
                    "role must be input, output or intermediate, not '%s'", name);
 }
 
-static td_status decode_node(const td_object *object, td_pattern_node *node, demands *wanted,
+static td_status decode_node(const td_object *object, td_pattern_node *node, constraints *wanted,
                              td_error *error) {
-    static const td_field fields[] = {
-        {"id", TD_FIELD_STRING, true}, {"kind", TD_FIELD_STRING, true},
-        {"op", TD_FIELD_STRINGS},      {"name", TD_FIELD_STRINGS},
-        {"dtype", TD_FIELD_STRING},    {"shape", TD_FIELD_INTEGERS},
-        {"role", TD_FIELD_STRING},     {0}};
+    static const td_field fields[] = {{"id", TD_FIELD_STRING, .required = true},
+                                      {"kind", TD_FIELD_STRING, .required = true},
+                                      {"op", TD_FIELD_STRINGS},
+                                      {"name", TD_FIELD_STRINGS},
+                                      {"dtype", TD_FIELD_STRING},
+                                      {"shape", TD_FIELD_INTEGERS},
+                                      {"role", TD_FIELD_STRING},
+                                      {0}};
     TD_TRY(td_object_check_fields(object, fields, "a pattern node", error));
-    const td_object *dtype = td_object_get(object, "dtype"),
-                    *shape = td_object_get(object, "shape");
+    const td_object *dtype = td_object_get(object, "dtype");
+    const td_object *shape = td_object_get(object, "shape");
     bool is_op = td_object_is(td_object_get(object, "kind"), "op");
     wanted->has_shape = shape != NULL;
     if (!is_op && !td_object_is(td_object_get(object, "kind"), "value"))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "a pattern node's kind must be op or value");
-    if (is_op ? shape : td_object_get(object, "op"))
-        return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s",
-                       is_op ? "an op node has no shape" : "a value node has no op");
+    if (is_op && shape)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "an op node has no shape");
+    if (!is_op && td_object_get(object, "op"))
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "a value node has no op");
     if (dtype)
         TD_TRY(td_decode_dtype(dtype, &wanted->dtype, error));
     TD_TRY(td_decode_shape(shape, &wanted->shape, error));
@@ -112,23 +123,25 @@ static td_status decode_node(const td_object *object, td_pattern_node *node, dem
     return decode_role(td_get_string(object, "role", ""), &node->role, error);
 }
 
-/* Lists the ops in the detector's form, each once. */
+/* Lists the ops in the detector's form, "Add|Mul|", each once. Without `ops` it gives NULL. */
 static td_status join_ops(td_request *request, const td_object *ops, const char **joined) {
-    size_t count = 0;
-    const td_op *const *all = td_op_list(&count);
-    for (size_t i = 0; ops && i < ops->count; i++)
+    *joined = NULL;
+    if (!ops)
+        return TD_OK;
+    for (size_t i = 0; i < ops->count; i++)
         if (!td_op_find(ops->items[i].bytes))
             return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "there is no op %s",
                            ops->items[i].bytes);
     td_strings sorted = {0};
     TD_TRY(sort_names(request, ops, &sorted));
-    *joined = ops ? "" : NULL;
-    for (size_t i = 0; ops && i < count; i++)
-        if (is_listed(sorted, all[i]->name) &&
-            !(*joined =
-                  td_arena_printf(request->arena, request->error, "%s|%s", all[i]->name, *joined)))
-            return TD_RESOURCE_EXHAUSTED;
-    return TD_OK;
+    size_t count = 0;
+    const td_op *const *all = td_op_list(&count);
+    *joined = "";
+    for (size_t i = 0; i < count && *joined; i++)
+        if (is_listed(sorted, all[i]->name))
+            *joined =
+                td_arena_printf(request->arena, request->error, "%s|%s", all[i]->name, *joined);
+    return *joined ? TD_OK : TD_RESOURCE_EXHAUSTED;
 }
 
 static int find_id(const client_pattern *decoded, const td_object *name) {
@@ -166,11 +179,11 @@ static td_status decode_edge(const client_pattern *decoded, const td_object *obj
 static td_status decode_pattern(td_request *request, const td_named_model *named,
                                 client_pattern *decoded) {
     static const td_field fields[] = {
-        {"nodes", TD_FIELD_LIST, true}, {"edges", TD_FIELD_LIST}, {0}};
+        {"nodes", TD_FIELD_LIST, .required = true}, {"edges", TD_FIELD_LIST}, {0}};
     const td_object *object = td_object_get(request->arguments, "pattern");
     TD_TRY(td_object_check_fields(object, fields, "a pattern", request->error));
-    const td_object *nodes = td_object_get(object, "nodes"),
-                    *edges = td_object_get(object, "edges");
+    const td_object *nodes = td_object_get(object, "nodes");
+    const td_object *edges = td_object_get(object, "edges");
     if (nodes->count > TD_PATTERN_NODES || td_object_count(edges) > TD_PATTERN_EDGES)
         return TD_FAIL(request->error, TD_RESOURCE_EXHAUSTED,
                        "the pattern is past the limit of %d nodes and %d edges", TD_PATTERN_NODES,
@@ -181,10 +194,10 @@ static td_status decode_pattern(td_request *request, const td_named_model *named
     *decoded = (client_pattern){0};
     for (size_t i = 0; i < nodes->count; i++) {
         td_pattern_node *node = &decoded->pattern.nodes[i];
-        decoded->demands[i].model = named->model;
-        TD_TRY(decode_node(&nodes->items[i], node, &decoded->demands[i], request->error));
+        decoded->constraints[i].model = named->model;
+        TD_TRY(decode_node(&nodes->items[i], node, &decoded->constraints[i], request->error));
         TD_TRY(sort_names(request, td_object_get(&nodes->items[i], "name"),
-                          &decoded->demands[i].names));
+                          &decoded->constraints[i].names));
         TD_TRY(join_ops(request, td_object_get(&nodes->items[i], "op"), &node->ops));
         const td_object *id = td_object_get(&nodes->items[i], "id");
         if (find_id(decoded, id) >= 0)
@@ -197,7 +210,7 @@ static td_status decode_pattern(td_request *request, const td_named_model *named
     return TD_OK;
 }
 
-static td_status match(td_request *request) {
+static td_status graph_match(td_request *request) {
     td_named_model *named = NULL;
     client_pattern decoded;
     td_matches matches;
@@ -212,9 +225,9 @@ static td_status match(td_request *request) {
         td_nest map = td_write_map(reply);
         for (int id = 0; id < td_pattern_node_count(&decoded.pattern); id++, bound++) {
             bool is_op = decoded.pattern.nodes[id].kind == TD_OP_NODE;
-            char stand_in[LONGEST_STAND_IN];
+            char default_name[DEFAULT_NAME_BYTES];
             const char *name =
-                is_op ? name_of(named->model, bound->node, stand_in) : bound->value->name;
+                is_op ? name_of(named->model, bound->node, default_name) : bound->value->name;
             td_write_string(td_key(reply, decoded.ids[id]), name);
         }
         td_write_end(reply, map);
@@ -231,8 +244,9 @@ static td_status decode_replacement(td_request *request, td_replacement *replace
     TD_TRY(td_decode_nodes(nodes, request->arena, &replacement->nodes, request->error));
     td_variable_desc *variables =
         td_arena_alloc(request->arena, td_object_count(given), sizeof *variables, request->error);
-    if (!(replacement->variables = variables))
+    if (!variables)
         return TD_RESOURCE_EXHAUSTED;
+    replacement->variables = variables;
     for (size_t i = 0; i < td_object_count(given); i++) {
         variables[i].name = td_object_key(given, i)->bytes;
         TD_TRY(td_decode_literal(td_object_value(given, i), request->arena, &variables[i].value,
@@ -255,7 +269,7 @@ static td_status install(td_request *request, const char *name, const td_graph_d
     return status;
 }
 
-static td_status rewrite(td_request *request) {
+static td_status graph_rewrite(td_request *request) {
     const char *name = td_get_string(request->arguments, "name", NULL);
     td_named_model *source = NULL;
     client_pattern decoded;
@@ -277,13 +291,14 @@ static td_status rewrite(td_request *request) {
 }
 
 static const td_method methods[] = {
-    {"graph.match", match, TD_ON_POOL,
-     .arguments = {{"graph", TD_FIELD_STRING, true}, {"pattern", TD_FIELD_MAP, true}}},
-    {"graph.rewrite", rewrite, TD_ON_POOL,
-     .arguments = {{"graph", TD_FIELD_STRING, true},
-                   {"name", TD_FIELD_STRING, true},
-                   {"pattern", TD_FIELD_MAP, true},
-                   {"replacement", TD_FIELD_LIST, true},
+    {"graph.match", graph_match, TD_ON_POOL,
+     .arguments = {{"graph", TD_FIELD_STRING, .required = true},
+                   {"pattern", TD_FIELD_MAP, .required = true}}},
+    {"graph.rewrite", graph_rewrite, TD_ON_POOL,
+     .arguments = {{"graph", TD_FIELD_STRING, .required = true},
+                   {"name", TD_FIELD_STRING, .required = true},
+                   {"pattern", TD_FIELD_MAP, .required = true},
+                   {"replacement", TD_FIELD_LIST, .required = true},
                    {"variables", TD_FIELD_MAP}}},
 };
 TD_REGISTER_METHODS(methods);

@@ -14,9 +14,10 @@ static td_status graph_publish(td_request *request) {
     TD_TRY(td_request_model(request, &source));
     TD_TRY(td_catalog_publish(&request->job, request->session->tenant->catalog, name, source,
                               batching, request->arena, &receipt));
-    td_named_model *namesake = td_map_get(&request->session->graphs, name);
-    if (namesake)
-        namesake->hidden_version = namesake == source ? 0 : receipt.version;
+    /* If the session has another model of that name, a run of the name has become ambiguous. */
+    td_named_model *own = td_map_get(&request->session->graphs, name);
+    if (own)
+        own->hidden_version = own == source ? 0 : receipt.version;
 
     td_write_integer(td_key(&request->reply, "version"), receipt.version);
     td_reply_batch_obstacle(request, receipt.obstacle);

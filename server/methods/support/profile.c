@@ -23,6 +23,7 @@ void td_reply_profile(td_writer *reply, const td_profile *profile) {
         write_event(reply, &profile->steps[i], profile->steps[0].start);
     td_write_end(reply, events);
     td_write_end(reply, trace);
+    /* The earlier writer is still valid, because the arena keeps the buffers that it outgrew. */
     if (reply->status != TD_OK)
-        *reply = before; /* Its buffers are in an arena, which keeps those that it outgrew. */
+        *reply = before;
 }

@@ -1,4 +1,4 @@
-/* A run's step times, in the Trace Event Format that Perfetto opens. */
+/* A run's step times, in the Trace Event Format that Perfetto opens. For handlers. */
 #pragma once
 
 #include "compute/exec/models/model.h"

@@ -26,6 +26,7 @@ td_status td_request_install_model(td_request *request, td_named_model *named) {
         td_write_boolean(td_key(&request->reply, "hides_published"), true);
     TD_TRY(request->reply.status);
     td_named_model *replaced = td_map_get(&session->graphs, named->name);
+    /* The map grows before the lock is taken, since the loop thread takes that lock too. */
     if (!replaced)
         TD_TRY(td_map_reserve_shared(&session->graphs, 1, &session->graphs_lock, request->error));
     pthread_mutex_lock(&session->graphs_lock);
@@ -59,7 +60,7 @@ void td_reply_model_entries(td_request *request, const td_named_model *named) {
     td_encode_ports(td_key(reply, "outputs"), outputs, desc->output_count);
     if (named->trainer)
         td_write_integer(td_key(reply, "step"), td_trainer_step(named->trainer));
-    if (named->version > 0)
+    if (td_named_model_is_shared(named))
         td_write_integer(td_key(reply, "version"), named->version);
     if (named->batcher)
         td_encode_batching(td_key(reply, "batch"), td_batcher_settings(named->batcher));

@@ -1,17 +1,21 @@
 #include "server/methods/support/stores.h"
-#include "server/models/names.h"
+
+#include "server/models/name_rules.h"
 #include "server/rpc/arguments.h"
 
 TD_OUT_OF_LINE static td_status check_distinct(td_request *request, td_store *stores,
                                                size_t count) {
     td_map seen = {.account = request->job.account};
     td_status status = TD_OK;
-    for (td_store *store = stores; store < stores + count && status == TD_OK; store++)
-        if (store->name && td_map_get(&seen, store->name))
+    for (td_store *store = stores; store < stores + count && status == TD_OK; store++) {
+        if (!store->name)
+            continue;
+        if (td_map_get(&seen, store->name))
             status = TD_FAIL(request->error, TD_INVALID_ARGUMENT,
                              "two results cannot both be stored in \"%.200s\"", store->name);
-        else if (store->name)
+        else
             status = td_map_put(&seen, store->name, store, request->error);
+    }
     td_map_clear(&seen);
     return status;
 }

@@ -1,4 +1,5 @@
-/* Writes of several results to a session's variables, all or none. */
+/* Stores the results of op.run or graph.run in the session's variables that the request names, all
+ * or none. For handlers, on their own thread. */
 #pragma once
 
 #include "compute/autograd/tape.h"

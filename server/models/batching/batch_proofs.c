@@ -40,7 +40,8 @@ static td_status prove(td_job *job, td_batch_proofs *proofs, td_tensor *const *f
 }
 
 /* Whoever publishes a model should learn at once if its runs will not be batched. So this tries a
- * proof with a small number for each free size, and if the graph refuses that, with an image's. */
+ * proof with a small number for each free size, and if the graph refuses that, with the usual
+ * size of an image. */
 static td_status try_made_up_sizes(td_job *job, td_batch_proofs *proofs, td_arena *arena) {
     static const int64_t free_sizes[] = {8, 224};
     const td_graph_desc *desc = td_model_graph(proofs->model)->desc;

@@ -7,7 +7,8 @@
 
 typedef struct td_batch_proofs td_batch_proofs;
 
-/* It borrows the model, whose inputs all have a first axis, and at once tries made-up sizes. */
+/* It borrows the model, whose inputs must all have a first axis. It tries a proof with made-up
+ * sizes at once, so that an obstacle is known before the first run. */
 TD_MUST_USE td_status td_batch_proofs_create(td_job *job, td_model *model,
                                              td_batch_proofs **proofs);
 void td_batch_proofs_destroy(td_batch_proofs *proofs);
@@ -17,10 +18,11 @@ void td_batch_proofs_destroy(td_batch_proofs *proofs);
 bool td_batch_proofs_allow(td_job *job, td_batch_proofs *proofs, td_tensor *const *feeds,
                            int64_t rows);
 
-/* Short enough that a reply with it needs no more memory than its writer starts with. */
+/* The reason why runs cannot be batched. It is short, so that writing it into a reply cannot fail.
+ */
 typedef struct {
     char text[160];
 } td_batch_obstacle;
 
-/* Why the latest proof that failed did; empty if none has. */
+/* The reason that the last failed proof gave, or empty if none has failed. */
 td_batch_obstacle td_batch_proofs_obstacle(td_batch_proofs *proofs);

@@ -110,8 +110,8 @@ static batch *find_open_locked(const member *self) {
     return NULL;
 }
 
-static td_status fill_batch(batch *made, const td_batcher *batcher, td_arena *arena,
-                            td_error *error) {
+static td_status allocate_lists(batch *made, const td_batcher *batcher, td_arena *arena,
+                                td_error *error) {
     size_t capacity = (size_t)batcher->settings.size; /* a member has at least one row */
     made->jobs = td_arena_alloc(arena, capacity, sizeof(td_job *), error);
     if (!made->jobs)
@@ -122,7 +122,7 @@ static td_status fill_batch(batch *made, const td_batcher *batcher, td_arena *ar
 static batch *open_locked(td_batcher *batcher, td_job *job) {
     td_arena arena = {.account = job->account};
     batch *made = td_arena_alloc(&arena, 1, sizeof *made, &job->error);
-    if (!made || fill_batch(made, batcher, &arena, &job->error) != TD_OK) {
+    if (!made || allocate_lists(made, batcher, &arena, &job->error) != TD_OK) {
         td_arena_clear(&arena);
         return NULL;
     }
@@ -172,7 +172,8 @@ static void leave(const member *self) {
     batch *left = self->batch;
     pthread_mutex_lock(&self->batcher->lock);
     left->jobs[self->index] = NULL;
-    bool is_last = --left->present == 0;
+    left->present--;
+    bool is_last = left->present == 0;
     pthread_mutex_unlock(&self->batcher->lock);
     if (is_last) {
         td_stack_clear(&left->stack);
@@ -194,7 +195,8 @@ static void await_members(const member *leader) {
     td_batcher *batcher = leader->batcher;
     uint64_t deadline = td_now() + (uint64_t)(batcher->settings.delay_ms * 1e6);
     pthread_mutex_lock(&batcher->lock);
-    for (bool is_due = false; leader->batch->state == OPEN; is_due = td_now() >= deadline) {
+    bool is_due = false;
+    while (leader->batch->state == OPEN) {
         if (is_due || leader->job->stop != TD_OK) {
             close_locked(leader->batch, leader->job);
             break;
@@ -202,6 +204,7 @@ static void await_members(const member *leader) {
         pthread_mutex_unlock(&batcher->lock);
         td_job_park_until(leader->job, deadline);
         pthread_mutex_lock(&batcher->lock);
+        is_due = td_now() >= deadline;
     }
     pthread_mutex_unlock(&batcher->lock);
 }
@@ -216,7 +219,8 @@ static void wake_followers(const member *leader, batch_state outcome) {
     pthread_mutex_unlock(&leader->batcher->lock);
 }
 
-/* Both return whether the batch has results. A leader that nobody joined just runs alone. */
+/* `lead` and `follow` return whether the batch has results. A leader that nobody joined just runs
+ * alone. */
 static bool lead(const member *leader) {
     const td_batcher *batcher = leader->batcher;
     td_stack *stack = &leader->batch->stack;

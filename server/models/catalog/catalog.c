@@ -5,6 +5,7 @@
  *   model_file.c           one version's file, with stored_description.c
  *   model_folder.c         one name's folder of such files, which servers may share
  *   version_list.c         a name's version numbers, which all of these pass to each other
+ *   preload.c              the models of --model, which all tenants' catalogs borrow
  *
  * With a data folder, the disk is the record and the table is a cache of it. A lookup reads the
  * name's folder anew if it finds no loaded model, or if the table's list is more than a second old.
@@ -14,7 +15,7 @@
  * Finding a loaded model takes only the table's mutex. Loading one takes the catalog's job lock, as
  * a change does, so that many runs that want one version read its file once. */
 #include "server/host/log.h"
-#include "server/models/catalog/internal.h"
+#include "server/models/catalog/catalog_state.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -33,8 +34,8 @@ void td_catalog_unlock(td_job *job, td_catalog *catalog, td_catalog_guard *guard
     td_job_lock_release(&catalog->lock, &guard->ticket);
 }
 
-/* The name of a --model gets an entry even without versions, for the time of its list. Each of its
- * runs would otherwise read the disk. */
+/* The name of a --model gets an entry even without versions, to remember when its folder was last
+ * read. Each of its runs would otherwise read the disk. */
 td_status td_catalog_adopt(td_catalog *catalog, const td_model_folder *folder) {
     return td_version_table_adopt(&catalog->table, folder->name, &folder->versions,
                                   td_catalog_is_preloaded(catalog, folder->name), folder->error);
@@ -102,8 +103,9 @@ static td_named_model *find_preloaded(const td_catalog *catalog,
                                                   : NULL;
 }
 
-/* Looks in memory. A --model is found with the number 0. A reference that means both that and a
- * published version gets no model, so that it goes on to `load_locked`, which refuses it. */
+/* Looks only in memory. For a --model, the result's number is 0. If the reference could mean both a
+ * --model and a published version, the result has no model, so the caller goes on to `load_locked`,
+ * which refuses it. */
 static td_found_version look_up(td_catalog *catalog, const td_version_reference *wanted) {
     td_found_version found = td_version_table_find(&catalog->table, wanted->name, wanted->number);
     td_named_model *preloaded = find_preloaded(catalog, wanted);
@@ -145,7 +147,7 @@ static td_status refresh(td_job *job, td_catalog *catalog, const char *name) {
 }
 
 /* As look_up, but from a list that is recent enough. */
-static td_status look_up_afresh(td_job *job, td_catalog *catalog,
+static td_status look_up_recent(td_job *job, td_catalog *catalog,
                                 const td_version_reference *wanted, td_found_version *found) {
     *found = look_up(catalog, wanted);
     if (!td_catalog_has_disk(catalog) ||
@@ -164,7 +166,7 @@ static td_status look_up_afresh(td_job *job, td_catalog *catalog,
     return status;
 }
 
-/* With an outline, it reads that in place of the model. */
+/* Loads the model, or if `outline` is not NULL, reads only that. */
 static td_status read_version(td_job *job, td_catalog *catalog, const char *name, int64_t number,
                               td_named_model **named, td_model_outline *outline) {
     td_model_folder folder = {.data = catalog->data, .name = name, .error = &job->error};
@@ -220,7 +222,7 @@ td_status td_catalog_browse(td_job *job, td_catalog *catalog, const char *name,
     td_version_reference wanted;
     td_found_version found = {0};
     if (td_parse_version_reference(name, &wanted))
-        TD_TRY(look_up_afresh(job, catalog, &wanted, &found));
+        TD_TRY(look_up_recent(job, catalog, &wanted, &found));
     *named = found.named;
     if (found.number > 0 && !found.named) {
         td_catalog_guard guard;
@@ -258,9 +260,10 @@ td_status td_catalog_names(td_job *job, td_catalog *catalog, td_arena *arena, co
     td_strings published = {0};
     disk_listing listing = {
         .data = catalog->data, .arena = arena, .error = &job->error, .names = &published};
-    TD_TRY(td_catalog_has_disk(catalog)
-               ? td_job_block(job, list_on_disk, &listing)
-               : td_version_table_names(&catalog->table, arena, &published, &job->error));
+    if (td_catalog_has_disk(catalog))
+        TD_TRY(td_job_block(job, list_on_disk, &listing));
+    else
+        TD_TRY(td_version_table_names(&catalog->table, arena, &published, &job->error));
     const char **all = td_arena_alloc(arena, published.count + catalog->preloaded->count,
                                       sizeof *all, &job->error);
     if (!all)

@@ -39,11 +39,11 @@ bool td_catalog_peek(td_catalog *catalog, const char *name, int64_t *batch_size)
 TD_MUST_USE td_status td_catalog_names(td_job *job, td_catalog *catalog, td_arena *arena,
                                        const char ***names, size_t *count);
 
-/* What came of a change. */
+/* The result of publishing or withdrawing. */
 typedef struct {
     int64_t version;            /* that was published */
     bool is_durable;            /* whether the change will outlast the server, and a power cut */
-    td_batch_obstacle obstacle; /* to batching the new version's runs */
+    td_batch_obstacle obstacle; /* why the new version's runs cannot be batched, or empty */
 } td_catalog_receipt;
 
 /* Makes the next version of `name`, with the graph of `source`. It shares the source's weights,

@@ -22,10 +22,10 @@ typedef struct {
     td_chunk *chunks;     /* the file, to be written */
     size_t chunk_count;
     void *block; /* the file, as it was read */
-} transfer;
+} file_io;
 
-static void init_transfer(transfer *file, td_job *job, td_model_folder *folder, int64_t version) {
-    *file = (transfer){.folder = folder, .version = version, .error = &job->error};
+static void init_file_io(file_io *file, td_job *job, td_model_folder *folder, int64_t version) {
+    *file = (file_io){.folder = folder, .version = version, .error = &job->error};
     file->arena = &file->stored.memory.arena;
     file->arena->account = job->account;
 }
@@ -34,7 +34,7 @@ static void init_transfer(transfer *file, td_job *job, td_model_folder *folder, 
 
 /* `held` gets a reference for each variable, which keeps the elements in `contents` alive. The
  * first of the dense tensors is the description. */
-static td_status gather_contents(td_job *job, transfer *file, const td_named_model *named,
+static td_status gather_contents(td_job *job, file_io *file, const td_named_model *named,
                                  td_tensor **held) {
     const td_loaded_graph *graph = td_model_graph(named->model);
     td_arena *arena = file->arena;
@@ -46,17 +46,19 @@ static td_status gather_contents(td_job *job, transfer *file, const td_named_mod
     for (size_t i = 0; i < graph->variable_count; i++) {
         const char *name = graph->variables[i]->name;
         td_tensor *value = td_scope_find_local(td_model_variables(named->model), name)->value;
-        bool is_dense = value->kind == TD_DENSE;
-        td_variable_desc *to = is_dense ? &dense[dense_count++] : &others[other_count++];
-        TD_TRY(td_tensor_to_literal(job, value, arena, &to->value, &held[i]));
-        to->name =
-            td_arena_printf(arena, file->error, "%s%s", is_dense ? VARIABLE_PREFIX : "", name);
-        if (!to->name)
+        td_literal literal;
+        TD_TRY(td_tensor_to_literal(job, value, arena, &literal, &held[i]));
+        if (value->kind != TD_DENSE) {
+            others[other_count++] = (td_variable_desc){name, literal};
+            continue;
+        }
+        const char *key = td_arena_printf(arena, file->error, VARIABLE_PREFIX "%s", name);
+        if (!key)
             return TD_RESOURCE_EXHAUSTED;
+        dense[dense_count++] = (td_variable_desc){key, literal};
     }
     file->stored.graph = *graph->desc;
-    file->stored.graph.outputs =
-        td_model_outputs(named->model); /* with the types that were inferred */
+    file->stored.graph.outputs = td_model_outputs(named->model); /* with their inferred types */
     file->stored.graph.variables = others;
     file->stored.graph.variable_count = other_count;
     file->stored.optimize = td_model_is_optimized(named->model);
@@ -75,13 +77,13 @@ static td_status gather_contents(td_job *job, transfer *file, const td_named_mod
 
 /* Sealing hashes all the weights and cannot yield, so it is not for a worker. */
 static td_status encode_file(void *context) {
-    transfer *file = context;
+    file_io *file = context;
     TD_TRY(td_safetensors_seal(&file->contents, file->arena, file->error));
     return td_safetensors_encode(&file->contents, file->arena, &file->chunks, &file->chunk_count,
                                  file->error);
 }
 
-static td_status save(td_job *job, transfer *file, const td_named_model *named, td_tensor **held) {
+static td_status save(td_job *job, file_io *file, const td_named_model *named, td_tensor **held) {
     TD_TRY(gather_contents(job, file, named, held));
     TD_TRY(td_job_poll(job));
     TD_TRY(td_job_block(job, encode_file, file));
@@ -89,8 +91,8 @@ static td_status save(td_job *job, transfer *file, const td_named_model *named, 
 }
 
 td_status td_model_file_save(td_job *job, td_model_folder *folder, const td_named_model *named) {
-    transfer file;
-    init_transfer(&file, job, folder, 0);
+    file_io file;
+    init_file_io(&file, job, folder, 0);
     size_t count = td_model_graph(named->model)->variable_count;
     td_tensor **held = td_arena_alloc(file.arena, count, sizeof(td_tensor *), file.error);
     if (!held)
@@ -104,7 +106,7 @@ td_status td_model_file_save(td_job *job, td_model_folder *folder, const td_name
 /* Loading. */
 
 static td_status read_file(void *context) {
-    transfer *file = context;
+    file_io *file = context;
     td_arena *arena = file->arena;
     int folder = -1;
     size_t bytes = 0;
@@ -118,7 +120,7 @@ static td_status read_file(void *context) {
     return td_safetensors_verify(&file->contents, file->error);
 }
 
-static td_status add_variables(transfer *file) {
+static td_status add_variables(file_io *file) {
     const td_safetensors *contents = &file->contents;
     td_graph_desc *desc = &file->stored.graph;
     td_variable_desc *all = td_arena_alloc(
@@ -136,7 +138,7 @@ static td_status add_variables(transfer *file) {
     return TD_OK;
 }
 
-static td_status build_from_contents(td_job *job, transfer *file, td_batch_counts *counts,
+static td_status build_from_contents(td_job *job, file_io *file, td_batch_counts *counts,
                                      td_named_model **named) {
     const td_variable_desc *found = file->contents.tensors;
     const td_variable_desc *end = found + file->contents.tensor_count;
@@ -155,7 +157,7 @@ static td_status build_from_contents(td_job *job, transfer *file, td_batch_count
 }
 
 /* The file was sound when it was written, so whatever is wrong with it now is damage. */
-static td_status blame_file(const transfer *file, td_status status) {
+static td_status report_damage(const file_io *file, td_status status) {
     if (status != TD_OK)
         td_error_prepend(file->error, "loading %s@%" PRId64 ": ", file->folder->name,
                          file->version);
@@ -166,18 +168,18 @@ static td_status blame_file(const transfer *file, td_status status) {
 
 td_status td_model_file_load(td_job *job, td_model_folder *folder, int64_t version,
                              td_batch_counts *counts, td_named_model **named) {
-    transfer file;
-    init_transfer(&file, job, folder, version);
+    file_io file;
+    init_file_io(&file, job, folder, version);
     td_status status = td_job_block(job, read_file, &file);
     if (status == TD_OK)
         status = build_from_contents(job, &file, counts, named);
     td_stored_description_clear(&file.stored);
     td_free(file.block);
-    return blame_file(&file, status);
+    return report_damage(&file, status);
 }
 
 static td_status read_outline(void *context) {
-    transfer *file = context;
+    file_io *file = context;
     int folder = -1;
     td_version_file name;
     TD_TRY(td_model_folder_locate(file->folder, file->version, &folder, &name));
@@ -189,8 +191,8 @@ static td_status read_outline(void *context) {
 
 td_status td_model_file_outline(td_job *job, td_model_folder *folder, int64_t version,
                                 td_model_outline *outline) {
-    transfer file;
-    init_transfer(&file, job, folder, version);
+    file_io file;
+    init_file_io(&file, job, folder, version);
     td_status status = td_job_block(job, read_outline, &file);
     if (status == TD_OK)
         status = td_stored_description_decode(&file.stored, file.description, file.error);
@@ -198,5 +200,5 @@ td_status td_model_file_outline(td_job *job, td_model_folder *folder, int64_t ve
         *outline = (td_model_outline){.version = version, .stored = file.stored};
     else
         td_stored_description_clear(&file.stored);
-    return blame_file(&file, status);
+    return report_damage(&file, status);
 }

@@ -1,6 +1,6 @@
-/* The empty files N.retired and N.used are called marks here. Withdrawing all versions writes a
- * mark before it removes any file, so that a crash cannot leave just some of them published.
- * Pruning then removes the files and marks that the folder does not need.
+/* The empty files N.retired and N.used are called markers here. Withdrawing all versions writes a
+ * marker before it removes any file, so that a crash cannot leave just some of them published.
+ * Pruning then removes the files and markers that the folder does not need.
  *
  * A change never waits in flock: that could not be cancelled, the holder may be a server that
  * hangs, and it would occupy a blocking thread. Each attempt is one blocking call, which tries the
@@ -37,7 +37,7 @@ static int64_t number_of(const char *file, const char *suffix) {
     return strcmp(rest, suffix) == 0 ? number : 0;
 }
 
-static int64_t number_of_mark(const char *file) {
+static int64_t number_of_marker(const char *file) {
     return TD_MAX(number_of(file, RETIRED_SUFFIX), number_of(file, USED_SUFFIX));
 }
 
@@ -96,7 +96,7 @@ static td_status read_versions(td_model_folder *folder, td_strings *files) {
         int64_t number = number_of(files->items[i], MODEL_SUFFIX);
         if (number > retired)
             numbers[count++] = number;
-        versions->last = TD_MAX(versions->last, TD_MAX(number, number_of_mark(files->items[i])));
+        versions->last = TD_MAX(versions->last, TD_MAX(number, number_of_marker(files->items[i])));
     }
     qsort(numbers, count, sizeof *numbers, ascending);
     versions->numbers = (td_ints){numbers, count};
@@ -119,9 +119,10 @@ static td_status remove_obsolete(const td_model_folder *folder, int descriptor, 
             TD_TRY(td_file_remove(descriptor, files.items[i], folder->error));
     }
 
-    /* A mark may go once a later number is in use, and the files that it hides are surely gone. */
+    /* A marker may go once a later number is in use, and the files that it hides are surely gone.
+     */
     for (size_t i = 0; i < files.count; i++) {
-        int64_t number = number_of_mark(files.items[i]);
+        int64_t number = number_of_marker(files.items[i]);
         if (number > 0 && number < versions->last) {
             TD_TRY(td_folder_flush(descriptor, 0, folder->error));
             TD_TRY(td_file_remove(descriptor, files.items[i], folder->error));
@@ -130,7 +131,7 @@ static td_status remove_obsolete(const td_model_folder *folder, int descriptor, 
     return TD_OK;
 }
 
-/* What stays only takes room, so a failure is logged and fails no request. */
+/* A file that stays only takes room, so a failure is logged and fails no request. */
 static void prune(const td_model_folder *folder, td_strings files) {
     int descriptor = -1;
     td_status status = open_folder(folder, false, &descriptor);
@@ -198,17 +199,17 @@ static td_status add_locked(td_model_folder *folder, const td_chunk *chunks, siz
     return status;
 }
 
-/* A mark is outside the quota, since a tenant that is full must be able to make room. */
-static td_status write_mark(td_model_folder *folder, int descriptor, const char *suffix) {
-    td_version_file mark = name_file(folder->versions.last, suffix);
-    TD_TRY(td_file_write(descriptor, mark.text, NULL, 0, folder->error));
+/* A marker is outside the quota, since a tenant that is full must be able to make room. */
+static td_status write_marker(td_model_folder *folder, int descriptor, const char *suffix) {
+    td_version_file marker = name_file(folder->versions.last, suffix);
+    TD_TRY(td_file_write(descriptor, marker.text, NULL, 0, folder->error));
     folder->is_durable = td_data_folder_flush(folder->data, descriptor, folder->name);
     return TD_OK;
 }
 
 static td_status remove_version(td_model_folder *folder, int descriptor, int64_t number) {
     if (number == folder->versions.last)
-        TD_TRY(write_mark(folder, descriptor, USED_SUFFIX));
+        TD_TRY(write_marker(folder, descriptor, USED_SUFFIX));
     TD_TRY(td_file_remove(descriptor, name_file(number, MODEL_SUFFIX).text, folder->error));
     folder->is_durable = td_data_folder_flush(folder->data, descriptor, folder->name);
     return TD_OK;
@@ -222,7 +223,7 @@ static td_status withdraw_locked(td_model_folder *folder, int64_t number) {
                                   folder->error));
     TD_TRY(open_folder(folder, false, &descriptor));
     td_status status = number > 0 ? remove_version(folder, descriptor, number)
-                                  : write_mark(folder, descriptor, RETIRED_SUFFIX);
+                                  : write_marker(folder, descriptor, RETIRED_SUFFIX);
     close(descriptor);
     if (status == TD_OK && number == 0)
         prune(folder, files);
@@ -257,9 +258,9 @@ static td_status attempt_change(void *context) {
 
 static td_status make_change(td_job *job, folder_change *change) {
     for (;;) {
+        td_data_folder *data = change->folder->data;
         if (change->chunks)
-            TD_TRY(
-                td_data_folder_block_as_writer(job, change->folder->data, attempt_change, change));
+            TD_TRY(td_data_folder_block_as_writer(job, data, attempt_change, change));
         else
             TD_TRY(td_job_block(job, attempt_change, change));
         if (!change->was_busy)

@@ -2,8 +2,8 @@
 
 #include "protocol/onnx/onnx.h"
 #include "protocol/safetensors/file.h"
+#include "server/models/name_rules.h"
 #include "server/models/named_model.h"
-#include "server/models/names.h"
 
 #include <errno.h>
 #include <fcntl.h>
@@ -65,7 +65,9 @@ static td_status import(loader *load, const char *path, td_graph_desc *desc) {
         files[i].location = locations.items[i];
         const char *beside =
             td_arena_printf(&load->arena, error, "%.*s%s", folder_length, path, files[i].location);
-        TD_TRY(beside ? map_file(load, beside, &files[i]) : TD_RESOURCE_EXHAUSTED);
+        if (!beside)
+            return TD_RESOURCE_EXHAUSTED;
+        TD_TRY(map_file(load, beside, &files[i]));
     }
     return td_onnx_import(onnx.data, onnx.bytes, files, locations.count, &load->arena, desc, error);
 }

@@ -5,8 +5,8 @@
  * made to the copy. The table then adopts that list. */
 #include "compute/train/trainer.h"
 #include "server/host/log.h"
-#include "server/models/catalog/internal.h"
-#include "server/models/names.h"
+#include "server/models/catalog/catalog_state.h"
+#include "server/models/name_rules.h"
 
 #include <inttypes.h>
 

@@ -15,17 +15,17 @@ typedef struct {
 } conversion;
 
 /* Doubles hold every float exactly, and copying a piece aligns the file's elements. */
-static void convert_piece(conversion *of, size_t first, size_t count) {
+static void convert_piece(conversion *work, size_t first, size_t count) {
     double aligned[PIECE], before[PIECE], after[PIECE];
-    size_t stored_size = td_dtype_size(of->from->dtype);
-    char *to = of->to + (first * td_dtype_size(of->dtype));
-    memcpy(aligned, (const char *)of->from->data + (first * stored_size), count * stored_size);
-    td_convert(before, TD_FLOAT64, aligned, of->from->dtype, count);
-    td_convert(to, of->dtype, before, TD_FLOAT64, count);
-    td_convert(after, TD_FLOAT64, to, of->dtype, count);
+    size_t stored_size = td_dtype_size(work->from->dtype);
+    char *to = work->to + (first * td_dtype_size(work->dtype));
+    memcpy(aligned, (const char *)work->from->data + (first * stored_size), count * stored_size);
+    td_convert(before, TD_FLOAT64, aligned, work->from->dtype, count);
+    td_convert(to, work->dtype, before, TD_FLOAT64, count);
+    td_convert(after, TD_FLOAT64, to, work->dtype, count);
     for (size_t i = 0; i < count; i++)
         if (isfinite(before[i]) && !isfinite(after[i]))
-            of->too_large = before[i];
+            work->too_large = before[i];
 }
 
 static void convert_range(void *context, int64_t first, int64_t end, void *scratch) {
@@ -38,7 +38,8 @@ td_status td_convert_floats(td_job *job, const td_variable_desc *stored, td_dtyp
                             td_literal *converted, void **block) {
     size_t count = stored->value.bytes / td_dtype_size(stored->value.dtype);
     size_t bytes = count * td_dtype_size(dtype);
-    if (!(*block = td_alloc(job->account, bytes, &job->error)))
+    *block = td_alloc(job->account, bytes, &job->error);
+    if (!*block)
         return TD_RESOURCE_EXHAUSTED;
     conversion work = {&stored->value, dtype, *block};
     TD_TRY(td_parallel_ranges(job, (int64_t)count, ELEMENTS_PER_TILE, convert_range, &work));

@@ -18,5 +18,6 @@
 TD_MUST_USE td_status td_checkpoint_repair(const td_model *model, td_arena *arena,
                                            td_safetensors *contents, td_error *error);
 
-/* Whether the graph ties a head that a checkpoint may hold apart, under this name. */
+/* Whether the name is that of an output head which the importer tied to an embedding table. The
+ * graph then has no such variable, although a checkpoint may. */
 bool td_checkpoint_is_tied_head(const td_model *model, const char *name);

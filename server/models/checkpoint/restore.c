@@ -13,7 +13,7 @@
 #include "server/models/checkpoint/repair.h"
 #include "server/models/checkpoint/snapshot.h"
 #include "server/models/group/equalize.h"
-#include "server/models/names.h"
+#include "server/models/name_rules.h"
 
 #include <string.h>
 

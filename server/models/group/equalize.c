@@ -1,3 +1,10 @@
+/* Each member lists a claim for every variable: whether its client has written it, and if so the
+ * value's checksum. The members that have writes broadcast their lists, so all members choose the
+ * same source for each variable. Each variable is then broadcast from its source into a copy. The
+ * members vote, and only then take the copies as their values.
+ *
+ * Two equally strong claims with different checksums are a conflict. The variable is then marked as
+ * disputed, which makes its claims weaker than that of any later write. */
 #include "server/models/group/equalize.h"
 
 #include <string.h>
@@ -20,7 +27,7 @@ static size_t variable_count(const td_replica *replica) {
     return td_model_graph(replica->named->model)->variable_count;
 }
 
-/* NULL for one that each member keeps to itself. */
+/* NULL for a `per_replica` variable. */
 static td_variable *shared_variable(const td_replica *replica, size_t index) {
     const char *name = td_model_graph(replica->named->model)->variables[index]->name;
     for (size_t i = 0; i < replica->per_replica.count; i++)
@@ -62,8 +69,7 @@ td_status td_replica_checksum(const td_replica *replica, int64_t *sum) {
     return TD_OK;
 }
 
-/* A tensor with this member's claim for each variable. The caller releases it, whatever the status.
- */
+/* Makes a tensor of this member's claims. The caller releases it, whatever the status. */
 static td_status list_claims(const td_replica *replica, td_tensor **list) {
     td_job *job = replica->job;
     size_t count = variable_count(replica);
@@ -87,8 +93,8 @@ static void weigh_claim(source *from, int rank, claim other) {
         from->rival = rank;
 }
 
-static td_status hear_claims(const td_replica *replica, td_tensor *own, const bool *has_writes,
-                             source *sources) {
+static td_status choose_sources(const td_replica *replica, td_tensor *own, const bool *has_writes,
+                                source *sources) {
     td_job *job = replica->job;
     for (int rank = 0; rank < job->group->size; rank++) {
         if (!has_writes[rank])
@@ -124,12 +130,13 @@ static td_status fetch_variable(td_job *job, int rank, const td_variable *variab
     const td_tensor *old = variable->value;
     td_tensor *plain = NULL;
     TD_TRY(td_group_share(job, rank, variable->value, &plain));
-    td_status status =
-        plain->dtype == old->dtype && td_shape_equal(&plain->shape, &old->shape)
-            ? td_tensor_convert(job, plain, old->format, old->placement, copy)
-            : TD_FAIL(&job->error, TD_INVALID_ARGUMENT, "'%s' is %s%s here, and %s%s on rank %d",
-                      variable->name, td_dtype_name(old->dtype), td_shape_text(&old->shape).text,
-                      td_dtype_name(plain->dtype), td_shape_text(&plain->shape).text, rank);
+    td_status status = TD_OK;
+    if (plain->dtype == old->dtype && td_shape_equal(&plain->shape, &old->shape))
+        status = td_tensor_convert(job, plain, old->format, old->placement, copy);
+    else
+        status = TD_FAIL(&job->error, TD_INVALID_ARGUMENT, "'%s' is %s%s here, and %s%s on rank %d",
+                         variable->name, td_dtype_name(old->dtype), td_shape_text(&old->shape).text,
+                         td_dtype_name(plain->dtype), td_shape_text(&plain->shape).text, rank);
     td_tensor_release(plain);
     return status;
 }
@@ -174,7 +181,7 @@ td_status td_replica_equalize(const td_replica *replica, int furthest, const boo
     td_tensor *claims = NULL;
     td_status status = list_claims(replica, &claims);
     if (status == TD_OK)
-        status = hear_claims(replica, claims, has_writes, sources);
+        status = choose_sources(replica, claims, has_writes, sources);
     td_tensor_release(claims);
     if (status == TD_OK)
         status = refuse_conflicts(replica, sources);

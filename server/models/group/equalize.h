@@ -4,7 +4,8 @@
  * the member, and writes of different values on two members are an error. Any other variable comes
  * from the member with the highest step, or the lowest rank among those.
  *
- * The error repeats until it is settled, and a write that is made after it settles it. */
+ * Each run repeats that error until a client writes the variable again, and that write then wins.
+ * For the job that has the session to itself. */
 #pragma once
 
 #include "compute/collective/group.h"
@@ -13,6 +14,7 @@
 /* To be called for each variable of a model that a client has written. */
 void td_replica_note_write(const td_group *group, td_variable *variable);
 
+/* One member's copy of a model, during a run. */
 typedef struct {
     td_job *job;
     td_arena *arena;
@@ -20,10 +22,10 @@ typedef struct {
     td_strings per_replica; /* the variables that each member keeps to itself */
 } td_replica;
 
-/* Whether it has writes that the other members have not taken up. */
+/* Whether a client has written a shared variable here since the members were last made equal. */
 bool td_replica_has_writes(const td_replica *replica);
 
-/* Of the shared variables; not 0 if there are any. */
+/* Hashes the shared variables into `*sum`, which is then not 0 if there are any. */
 TD_MUST_USE td_status td_replica_checksum(const td_replica *replica, int64_t *sum);
 
 /* All members call it together, with the rank that has the highest step, and with whether each rank

@@ -1,4 +1,4 @@
-#include "server/models/names.h"
+#include "server/models/name_rules.h"
 
 #include <string.h>
 

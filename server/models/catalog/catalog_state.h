@@ -1,4 +1,5 @@
-/* What catalog.c shares with publish.c. */
+/* A catalog's state and its lock, which lookups (catalog.c) and changes (publish.c) share. Only
+ * those two files include it. Any job. */
 #pragma once
 
 #include "server/models/catalog/catalog.h"
