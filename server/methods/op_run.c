@@ -79,8 +79,7 @@ static td_status bind_operands(td_request *request, op_call *call) {
     return TD_OK;
 }
 
-/* The variant also applies to the ops that this one expands to, so it is enough that any op has it.
- */
+/* The variant also applies to the ops that this one expands to, so any op's variant is valid. */
 TD_COLD static td_status check_variant(const char *variant, td_error *error) {
     if (strcmp(variant, "default") == 0)
         return TD_OK;

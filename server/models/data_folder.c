@@ -11,8 +11,7 @@
 #define BYTES_PER_ENTRY 4096
 
 /* Removes the drafts (files half written) of a killed server, and adds up the sizes of the rest.
- * Each write measures the folder again, so that an operator may delete files while the server runs.
- */
+ * Each write measures the folder again, so that an operator may delete files at any time. */
 static td_status sweep_disk(const td_data_folder *data, size_t *bytes, td_error *error) {
     char path[PATH_MAX];
     snprintf(path, sizeof path, "%s/%s", data->config->data_dir, data->owner);

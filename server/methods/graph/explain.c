@@ -13,8 +13,7 @@ typedef struct {
     td_map by_symbol; /* to one of the sizes */
 } given_shapes;
 
-/* For an input that `shapes` leaves out: the size that the symbol has in another input, or else 1.
- */
+/* For an input that `shapes` leaves out: the size that the symbol has in another input, or 1. */
 static int64_t free_size(const given_shapes *shapes, const char *symbol) {
     const td_object *size = symbol ? td_map_get(&shapes->by_symbol, symbol) : NULL;
     return size ? td_object_integer(size) : 1;

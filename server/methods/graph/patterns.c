@@ -14,8 +14,7 @@
 
 #define DEFAULT_NAME_BYTES 96
 
-/* What a node or value must be like to match a pattern node. NULL and TD_NO_DTYPE allow anything.
- */
+/* What a pattern node requires of a node or value. NULL and TD_NO_DTYPE allow anything. */
 typedef struct {
     td_strings names; /* sorted */
     td_dtype dtype;

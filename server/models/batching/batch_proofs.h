@@ -18,8 +18,7 @@ void td_batch_proofs_destroy(td_batch_proofs *proofs);
 bool td_batch_proofs_allow(td_job *job, td_batch_proofs *proofs, td_tensor *const *feeds,
                            int64_t rows);
 
-/* The reason why runs cannot be batched. It is short, so that writing it into a reply cannot fail.
- */
+/* Why runs cannot be batched. It is short, so that writing it into a reply cannot fail. */
 typedef struct {
     char text[160];
 } td_batch_obstacle;

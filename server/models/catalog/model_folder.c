@@ -119,8 +119,7 @@ static td_status remove_obsolete(const td_model_folder *folder, int descriptor, 
             TD_TRY(td_file_remove(descriptor, files.items[i], folder->error));
     }
 
-    /* A marker may go once a later number is in use, and the files that it hides are surely gone.
-     */
+    /* A marker may go once a later number is in use, and the files that it hides are gone. */
     for (size_t i = 0; i < files.count; i++) {
         int64_t number = number_of_marker(files.items[i]);
         if (number > 0 && number < versions->last) {

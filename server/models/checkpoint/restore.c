@@ -173,8 +173,7 @@ static td_status check_complete(td_restore *restore) {
     return TD_INVALID_ARGUMENT;
 }
 
-/* Master copies. `prepared` maps the name of each variable that is loaded to its entry in `values`.
- */
+/* Master copies. `prepared` maps each loaded variable's name to its entry in `values`. */
 
 static td_status prepare_master(td_restore *restore, size_t index, const td_map *prepared) {
     td_variable *master = NULL;
