@@ -2,7 +2,7 @@
 #pragma once
 
 #include "client/cli/cli.h"
-#include "protocol/safetensors/file.h"
+#include "protocol/base/file.h"
 
 /* A file is mapped; a pipe, or "-" for standard input, is read to its end. Links are followed. */
 TD_MUST_USE td_status td_read_bytes(td_cli *cli, const char *path, td_chunk *content);

@@ -1,13 +1,24 @@
+/* Accounts, and what happens when a limit refuses an allocation; memory.c has the overview.
+ *
+ * A charge walks up the tree with one atomic addition for each account, and is undone if any of
+ * them is full. No lock is taken. A refusal is not yet final:
+ *
+ * - If an account is full, the reclaimer evicts what is cached under it, one thing at a time, until
+ *   the charge fits or nothing is left.
+ * - If a footprint is full, idle pages are purged first, which loses nothing. Only when there are
+ *   no more does the reclaimer evict, and the pages which that frees are purged in turn. */
 #include "protocol/base/account.h"
 
 #include <stdlib.h>
 
-/* What a tenant's footprint may have besides its quarter, for the first pages of many slabs. */
+/* A tenant's footprint may pass its quota by a quarter, and by this much more. Each size class in
+ * use takes whole pages, which would otherwise use up the quarter of a small quota. */
 #define HEAP_SLACK ((size_t)4 << 20)
 
-/* One allocation evicts a number of things that is bounded by its size, not by how many there are.
- * Each of them frees more than SMALLEST_EVICTION, unless a running job still holds it. */
-#define FEWEST_EVICTIONS 1024
+/* An allocation gives up after a number of evictions that depends on its size alone, so that it
+ * cannot take long however much is cached. That number is enough, as each eviction frees more than
+ * SMALLEST_EVICTION bytes unless a running job still holds the thing. */
+#define BASE_EVICTIONS 1024
 #define SMALLEST_EVICTION 512
 #define EVICTIONS_PER_PURGE 32
 
@@ -75,11 +86,11 @@ void td_memory_set_reclaimer(td_reclaimer *reclaim) {
 }
 
 static size_t most_evictions(size_t bytes) {
-    return FEWEST_EVICTIONS + (bytes / SMALLEST_EVICTION);
+    return BASE_EVICTIONS + (bytes / SMALLEST_EVICTION);
 }
 
-/* Evicts one thing from `full` for `payer`. When the whole server is full, other tenants lose
- * nothing while the payer's own has something to give. */
+/* Evicts one thing that is charged to `full`, to make room for `payer`. If `full` is above the
+ * payer's tenant, that tenant's own things go before any other tenant's. */
 static bool evict(td_account *payer, td_account *full) {
     if (!reclaimer)
         return false;
@@ -106,9 +117,11 @@ td_status td_account_check_size(const td_account *account, size_t bytes, td_erro
 td_status td_account_evict_and_add(td_account *full, td_account *account, const td_account *end,
                                    size_t bytes, td_error *error) {
     TD_TRY(td_account_check_size(full, bytes, error));
-    for (size_t left = most_evictions(bytes); left > 0 && evict(account, full); left--)
-        if (!(full = td_account_try_add(account, end, bytes)))
+    for (size_t left = most_evictions(bytes); left > 0 && evict(account, full); left--) {
+        full = td_account_try_add(account, end, bytes);
+        if (!full)
             return TD_OK;
+    }
     return refuse_bytes(full, bytes, error);
 }
 
@@ -127,7 +140,7 @@ static td_status refuse_pages(const td_account *account, td_shortage shortage, s
         bytes, tenant ? tenant->name : "--memory");
 }
 
-/* Evicts a few things, as one alone seldom leaves a whole page. Returns how many. */
+/* Evicts a few things, as one alone seldom frees a whole page. Returns how many. */
 static size_t evict_for_pages(td_account *account, td_shortage shortage) {
     td_account *full = shortage == TD_HEAP_IS_FULL ? td_account_tenant(account) : NULL;
     size_t evicted = 0;
@@ -144,6 +157,7 @@ td_status td_account_make_room(td_account *account, td_shortage shortage, size_t
         shortage = take(account, context);
         if (shortage == TD_NO_SHORTAGE)
             return TD_OK;
+        /* Purge again before evicting, also if it is a wider limit that refuses this time. */
         if (more_may_be_idle || shortage > before)
             continue;
         size_t more = evict_for_pages(account, shortage);
@@ -154,24 +168,24 @@ td_status td_account_make_room(td_account *account, td_shortage shortage, size_t
     return refuse_pages(account, shortage, bytes, error);
 }
 
-static td_shortage take_foreign_pages(td_account *account, void *bytes) {
+static td_shortage count_external_pages(td_account *account, void *bytes) {
     size_t count = *(size_t *)bytes;
     return td_footprint_add(&td_account_heap(account)->footprint, count, count,
                             td_account_margin(account));
 }
 
 td_status td_account_take_pages(td_account *account, size_t bytes, td_error *error) {
-    td_shortage shortage = take_foreign_pages(account, &bytes);
+    td_shortage shortage = count_external_pages(account, &bytes);
     if (shortage == TD_NO_SHORTAGE)
         return TD_OK;
-    return td_account_make_room(account, shortage, bytes, take_foreign_pages, &bytes, error);
+    return td_account_make_room(account, shortage, bytes, count_external_pages, &bytes, error);
 }
 
 void td_heap_give_pages_back(td_heap *heap, size_t bytes) {
     td_footprint_remove(&heap->footprint, bytes, bytes);
 }
 
-/* Both. */
+/* Bytes and pages together. */
 
 td_status td_account_charge(td_account *account, size_t bytes, td_error *error) {
     TD_TRY(td_account_add(account, NULL, bytes, error));

@@ -1,5 +1,5 @@
 /* The inside of the accounts that memory.h declares: for the allocator, for whoever sets the
- * limits, and for the cache that gives way to them. Any thread, unless a comment says otherwise.
+ * limits, and for the plan cache, which evicts. Any thread, unless a comment says otherwise.
  *
  * Memory has to pass two tests. Its bytes are charged to an account and its ancestors, and the
  * pages that it makes resident are counted in the footprints of the account's heap and of the
@@ -56,8 +56,8 @@ typedef bool td_reclaimer(td_account *account);
 /* Call it before any other thread starts. */
 void td_memory_set_reclaimer(td_reclaimer *reclaim);
 
-/* The first test alone, for `account` and its ancestors below `end`. Every allocation makes it, so
- * its usual path is inline. */
+/* These change only the bytes, of `account` and its ancestors below `end`, and no footprint. Every
+ * allocation calls them, so the usual path is inline. */
 
 static inline void td_account_subtract(td_account *account, const td_account *end, size_t bytes) {
     for (; account != end; account = account->parent)
@@ -97,7 +97,7 @@ typedef td_shortage td_page_taker(td_account *account, void *context);
 TD_MUST_USE td_status td_account_make_room(td_account *account, td_shortage shortage, size_t bytes,
                                            td_page_taker *take, void *context, td_error *error);
 
-/* The second test alone, for pages that td_alloc does not provide and no quota is charged for, such
- * as a stack's. The caller gives them back to the account's heap. */
+/* Counts only in the footprints, for pages that td_alloc does not provide and no quota is charged
+ * for, such as a stack's. The caller gives them back to the account's heap. */
 TD_MUST_USE td_status td_account_take_pages(td_account *account, size_t bytes, td_error *error);
 void td_heap_give_pages_back(td_heap *heap, size_t bytes);

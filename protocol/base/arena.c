@@ -1,3 +1,7 @@
+/* A bump allocator. It hands out the current block from front to back, and takes another from
+ * td_alloc when that is used up. Blocks start small, so that a small request needs just one, and
+ * grow to 64 KiB. An allocation of more than half the next block gets a block to itself, and the
+ * current one stays in use. */
 #include "protocol/base/arena.h"
 
 #include <stdalign.h>
@@ -32,14 +36,14 @@ static char *add_block(td_arena *arena, size_t bytes, td_error *error) {
 
 void *td_arena_reserve_in_new_block(td_arena *arena, size_t bytes, td_error *error) {
     size_t padded = (TD_MIN(bytes, SIZE_MAX / 2) + TD_ARENA_ALIGNMENT - 1) & -TD_ARENA_ALIGNMENT;
-    size_t shared = TD_MIN(TD_MAX(3 * arena->bytes, FIRST_BLOCK), LARGEST_SHARED_BLOCK);
-    bool alone = padded > shared / 2;
-    char *memory = add_block(arena, alone ? padded : shared, error);
+    size_t shared_bytes = TD_MIN(TD_MAX(3 * arena->bytes, FIRST_BLOCK), LARGEST_SHARED_BLOCK);
+    bool gets_own_block = padded > shared_bytes / 2;
+    char *memory = add_block(arena, gets_own_block ? padded : shared_bytes, error);
     if (!memory)
         return NULL;
-    if (!alone) {
+    if (!gets_own_block) {
         arena->next = memory + padded;
-        arena->room = shared - padded;
+        arena->room = shared_bytes - padded;
     }
     ASAN_UNPOISON_MEMORY_REGION(memory, bytes);
     return memory;
@@ -86,8 +90,9 @@ void td_arena_clear(td_arena *arena) {
     /* The arena itself may lie in one of its blocks. */
     block *blocks = arena->blocks;
     *arena = (td_arena){.account = arena->account, .overdraft = arena->overdraft};
-    for (block *next = NULL; blocks; blocks = next) {
-        next = blocks->next;
+    while (blocks) {
+        block *next = blocks->next;
         td_free(blocks);
+        blocks = next;
     }
 }

@@ -26,7 +26,7 @@ TD_MUST_USE void *td_arena_reserve_in_new_block(td_arena *arena, size_t bytes, t
 
 /* Like td_arena_alloc, but the memory is not zeroed. */
 TD_MUST_USE static inline void *td_arena_reserve(td_arena *arena, size_t bytes, td_error *error) {
-    bytes += bytes == 0;
+    bytes = TD_MAX(bytes, 1);
     if (bytes > arena->room)
         return td_arena_reserve_in_new_block(arena, bytes, error);
     char *memory = arena->next;

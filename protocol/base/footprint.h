@@ -14,7 +14,7 @@ typedef struct {
     atomic_size_t bytes, limit;
 } td_footprint;
 
-/* Why pages could not be had. */
+/* Which limit refused some pages, from the narrowest to the widest. */
 typedef enum {
     TD_NO_SHORTAGE,
     TD_HEAP_IS_FULL,
@@ -38,7 +38,8 @@ static inline bool td_add_within(atomic_size_t *count, size_t more, size_t limit
 void td_footprint_limit_process(size_t bytes);
 
 /* Counts `bytes` more for a heap, and `fresh` more for the process, which must stay `margin` bytes
- * short of its limit. The two differ by pages that the process had kept for reuse. */
+ * short of its limit. The two differ when idle pages, which the process already counts, are reused.
+ */
 TD_MUST_USE td_shortage td_footprint_add(td_footprint *heap, size_t bytes, size_t fresh,
                                          size_t margin);
 
@@ -46,7 +47,8 @@ TD_MUST_USE td_shortage td_footprint_add(td_footprint *heap, size_t bytes, size_
  */
 void td_footprint_remove(td_footprint *heap, size_t bytes, size_t returned);
 
-/* Fresh pages, or NULL. They are not counted. The system has limits of its own, such as ulimit -v,
- * so a caller with a `margin` also leaves some room below those, for the callers without one. */
+/* Maps fresh pages without counting them, or gives NULL. The system has limits of its own, such as
+ * ulimit -v. With a `margin`, this also fails if the system has no room left for the margin, which
+ * keeps that room for the callers that have none. */
 void *td_map_pages(size_t bytes, size_t margin);
 void td_unmap_pages(void *pages, size_t bytes);

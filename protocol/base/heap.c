@@ -1,7 +1,10 @@
+/* The list of all heaps, and purging across it. A heap that is at its own limit purges its own
+ * slabs. When the process is at its limit, the idle pages of mappings go first, since they belong
+ * to no heap, and then those of every heap's slabs. */
 #include "protocol/base/heap.h"
 
+#include "protocol/base/mappings.h"
 #include "protocol/base/memory.h"
-#include "protocol/base/pages.h"
 
 #include <stdlib.h>
 

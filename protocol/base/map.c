@@ -1,3 +1,5 @@
+/* Open addressing with linear probing, in a table that is at most half full. Removal shifts later
+ * entries back, so there are no tombstones. */
 #include "protocol/base/map.h"
 
 #include <assert.h>
@@ -6,8 +8,6 @@
 
 #define XXH_INLINE_ALL
 #include <xxhash.h>
-
-/* Open addressing with linear probing, in a table that is at most half full. */
 
 static uint64_t seed;
 
@@ -92,21 +92,27 @@ void *td_map_remove(td_map *map, const char *key) {
     void *value = entry->value;
     size_t mask = map->capacity - 1;
     size_t hole = (size_t)(entry - map->entries);
-    /* Pulls back each later entry that a probe would no longer reach across the hole. */
-    for (size_t at = (hole + 1) & mask; map->entries[at].key; at = (at + 1) & mask)
-        if (((at - map->entries[at].hash) & mask) >= ((at - hole) & mask)) {
+    /* A probe stops at a hole, so an entry moves into it if its probe would have to cross it. */
+    for (size_t at = (hole + 1) & mask; map->entries[at].key; at = (at + 1) & mask) {
+        size_t probe_length = (at - map->entries[at].hash) & mask;
+        size_t distance_to_hole = (at - hole) & mask;
+        if (probe_length >= distance_to_hole) {
             map->entries[hole] = map->entries[at];
             hole = at;
         }
+    }
     map->entries[hole] = (td_map_entry){0};
     map->count--;
     return value;
 }
 
 void *td_map_next(const td_map *map, size_t *cursor) {
-    while (*cursor < map->capacity)
-        if (map->entries[(*cursor)++].key)
-            return map->entries[*cursor - 1].value;
+    while (*cursor < map->capacity) {
+        const td_map_entry *entry = &map->entries[*cursor];
+        *cursor += 1;
+        if (entry->key)
+            return entry->value;
+    }
     return NULL;
 }
 

@@ -1,5 +1,5 @@
 /* The one allocator: every byte is charged to an account before it is allocated. The pages that
- * hold those bytes have limits too; see footprint.h. Any thread may call these functions. */
+ * hold those bytes have limits too. memory.c says how it works. Any thread may call it. */
 #pragma once
 
 #include "protocol/base/status.h"

@@ -1,18 +1,22 @@
-/* A slab is a mapping that is cut into slots of one size. It knows, for each of its pages, how many
- * live blocks touch it, so a page is in one of three states:
+/* A block's size is rounded up to one of 80 size classes. A heap has a bin for each class, which
+ * holds slabs, and a slab is up to 1 MiB of address space that is cut into slots of that size.
+ *
+ * A slab knows how many live blocks touch each of its pages, so a page is in one of three states:
  *
  *     absent --(a block is put on it)--> in use --(its last block is freed)--> idle
  *        ^                                  ^------(a block is put on it)-------|
  *        '----------------------------(purged)----------------------------------'
  *
- * The footprint counts the pages that are in use or idle. Only leaving `absent` can be refused, and
- * only purging calls the system, so a block that comes and goes costs neither. Free slots are found
- * in a bitmap, since a purged page forgets what was written on it.
+ * The footprint counts the pages that are in use or idle. So an allocation can be refused only if
+ * it needs an absent page, and a block that is allocated and freed again and again makes no system
+ * call. Free slots are recorded in a bitmap and not in a free list, because purging a page would
+ * erase the list's links.
  *
- * A bin of small slots keeps one freed slot aside, to be taken again without its lock. That serves
- * most of the blocks of a small request.
+ * A bin of slots up to 1 KiB caches one freed slot, which is taken again without the bin's lock.
+ * That serves most of the blocks of a small request.
  *
- * malloc cannot serve here: it says neither which pages its holes pin, nor for whom. */
+ * malloc cannot do this job: it does not say which pages stay resident around its live blocks, or
+ * which tenant they should count against. */
 #include "protocol/base/slabs.h"
 
 #include <sys/mman.h>
@@ -32,13 +36,14 @@
 
 struct td_slab {
     td_bin *bin;
-    LIST_ENTRY(td_slab) in_open;
+    LIST_ENTRY(td_slab) in_available;
     TAILQ_ENTRY(td_slab) in_idle;
     uint32_t slot_bytes, live_slots;
     uint32_t bytes, page_shift;
     bool is_listed_idle;
     bool is_stale; /* no page has become idle since the last trim */
 
+    /* A bitmap of two levels: bit i of the first is set if word i of the second is not 0. */
     uint64_t words_with_free_slots;
     uint64_t free_slots[MOST_SLOTS / WORD_BITS];
     struct {
@@ -116,7 +121,7 @@ static td_shortage add_slab(td_bin *bin, size_t slot_bytes, size_t margin) {
         td_footprint_remove(bin->footprint, page, page);
         return TD_SYSTEM_IS_FULL;
     }
-    madvise(slab, bytes, MADV_NOHUGEPAGE); /* which would bring absent pages in */
+    madvise(slab, bytes, MADV_NOHUGEPAGE); /* A huge page would make absent pages resident. */
     *slab = (td_slab){.bin = bin,
                       .slot_bytes = (uint32_t)slot_bytes,
                       .bytes = (uint32_t)bytes,
@@ -124,16 +129,16 @@ static td_shortage add_slab(td_bin *bin, size_t slot_bytes, size_t margin) {
                       .pages = {{.blocks = 1, .is_resident = true}}};
     for (size_t i = 0; i < slots; i++)
         mark_free(slab, i);
-    LIST_INSERT_HEAD(&bin->open, slab, in_open);
+    LIST_INSERT_HEAD(&bin->available, slab, in_available);
     return TD_NO_SHORTAGE;
 }
 
-/* For one without blocks, which is not on the idle list. Returns the bytes that were resident. */
+/* Unmaps an empty slab that is not on the idle list. Returns the bytes that were resident. */
 static size_t remove_slab(td_slab *slab) {
     size_t resident = 0;
     for (size_t page = 0; page < MOST_PAGES; page++)
         resident += (size_t)slab->pages[page].is_resident << slab->page_shift;
-    LIST_REMOVE(slab, in_open);
+    LIST_REMOVE(slab, in_available);
     td_unmap_pages(slab, slab->bytes);
     return resident;
 }
@@ -143,7 +148,7 @@ typedef struct {
     size_t offset, first_page, last_page;
 } extent;
 
-/* A small block counts as filling its slot, so that a spare slot serves any block of its class. */
+/* A small block counts as filling its slot, so that a cached slot serves any block of its class. */
 static extent extent_of(const td_slab *slab, size_t index, size_t bytes) {
     if (slab->slot_bytes <= FINE_LIMIT)
         bytes = slab->slot_bytes;
@@ -171,19 +176,19 @@ static inline td_shortage take_from(td_slab *slab, size_t bytes, size_t margin,
     mark_taken(slab, index);
     slab->live_slots++;
     if (slab->words_with_free_slots == 0)
-        LIST_REMOVE(slab, in_open);
+        LIST_REMOVE(slab, in_available);
     *slot = (td_slab_slot){slab, (uint32_t)index, (char *)slab + block.offset};
     return TD_NO_SHORTAGE;
 }
 
-/* A slab whose first block is refused goes at once. Left idle, it would be purged to make room for
- * that block, and then be made again, without end. */
+/* If the new slab's first block is refused, the slab is unmapped at once. Otherwise the caller
+ * would purge it, take that for progress, and try again with another new slab, for ever. */
 TD_COLD static td_shortage take_from_new_slab(td_bin *bin, size_t slot_bytes, size_t bytes,
                                               size_t margin, td_slab_slot *slot) {
     td_shortage shortage = add_slab(bin, slot_bytes, margin);
     if (shortage != TD_NO_SHORTAGE)
         return shortage;
-    td_slab *slab = LIST_FIRST(&bin->open);
+    td_slab *slab = LIST_FIRST(&bin->available);
     shortage = take_from(slab, bytes, margin, slot);
     if (shortage != TD_NO_SHORTAGE) {
         size_t removed = remove_slab(slab);
@@ -192,24 +197,24 @@ TD_COLD static td_shortage take_from_new_slab(td_bin *bin, size_t slot_bytes, si
     return shortage;
 }
 
-static td_slab_slot *take_spare(td_bin *bin) {
-    if (!atomic_load_explicit(&bin->spare, memory_order_relaxed))
+static td_slab_slot *take_cached_slot(td_bin *bin) {
+    if (!atomic_load_explicit(&bin->cached_slot, memory_order_relaxed))
         return NULL;
-    return atomic_exchange(&bin->spare, NULL);
+    return atomic_exchange(&bin->cached_slot, NULL);
 }
 
-td_shortage td_slot_take(td_slabs *slabs, size_t bytes, size_t margin, td_slab_slot *slot) {
+td_shortage td_slab_alloc(td_slabs *slabs, size_t bytes, size_t margin, td_slab_slot *slot) {
     size_class class = class_of(bytes);
     td_bin *bin = &slabs->bins[class.index];
-    const td_slab_slot *spare = take_spare(bin);
-    if (spare) {
-        *slot = *spare;
+    const td_slab_slot *cached_slot = take_cached_slot(bin);
+    if (cached_slot) {
+        *slot = *cached_slot;
         return TD_NO_SHORTAGE;
     }
     pthread_mutex_lock(&bin->lock);
-    td_shortage shortage = LIST_EMPTY(&bin->open)
+    td_shortage shortage = LIST_EMPTY(&bin->available)
                                ? take_from_new_slab(bin, class.slot_bytes, bytes, margin, slot)
-                               : take_from(LIST_FIRST(&bin->open), bytes, margin, slot);
+                               : take_from(LIST_FIRST(&bin->available), bytes, margin, slot);
     pthread_mutex_unlock(&bin->lock);
     return shortage;
 }
@@ -219,39 +224,43 @@ static void free_slot(td_slab *slab, uint32_t index, size_t bytes) {
     extent block = extent_of(slab, index, bytes);
     pthread_mutex_lock(&bin->lock);
     if (slab->words_with_free_slots == 0)
-        LIST_INSERT_HEAD(&bin->open, slab, in_open);
+        LIST_INSERT_HEAD(&bin->available, slab, in_available);
     mark_free(slab, index);
-    bool has_idle_page = --slab->live_slots == 0;
-    for (size_t page = block.first_page; page <= block.last_page; page++)
-        has_idle_page |= --slab->pages[page].blocks == 0;
+    slab->live_slots--;
+    bool has_idle_page = slab->live_slots == 0; /* the page of the slab's own bookkeeping */
+    for (size_t page = block.first_page; page <= block.last_page; page++) {
+        slab->pages[page].blocks--;
+        has_idle_page |= slab->pages[page].blocks == 0;
+    }
     if (has_idle_page)
         list_as_idle(slab);
     pthread_mutex_unlock(&bin->lock);
 }
 
-/* A spare slot holds its own description. */
-static bool keep_as_spare(td_slab *slab, uint32_t index) {
+/* The td_slab_slot is written into the freed slot itself, so that one atomic pointer is enough. */
+static bool cache_slot(td_slab *slab, uint32_t index) {
     td_bin *bin = slab->bin;
-    if (slab->slot_bytes > FINE_LIMIT || atomic_load_explicit(&bin->spare, memory_order_relaxed))
+    if (slab->slot_bytes > FINE_LIMIT ||
+        atomic_load_explicit(&bin->cached_slot, memory_order_relaxed))
         return false;
-    td_slab_slot *spare = (td_slab_slot *)((char *)slab + extent_of(slab, index, 1).offset);
-    *spare = (td_slab_slot){slab, index, spare};
+    td_slab_slot *cached_slot = (td_slab_slot *)((char *)slab + extent_of(slab, index, 1).offset);
+    *cached_slot = (td_slab_slot){slab, index, cached_slot};
     td_slab_slot *none = NULL;
-    return atomic_compare_exchange_strong(&bin->spare, &none, spare);
+    return atomic_compare_exchange_strong(&bin->cached_slot, &none, cached_slot);
 }
 
-void td_slot_give_back(td_slab *slab, uint32_t index, size_t bytes) {
-    if (!keep_as_spare(slab, index))
+void td_slab_free(td_slab *slab, uint32_t index, size_t bytes) {
+    if (!cache_slot(slab, index))
         free_slot(slab, index, bytes);
 }
 
 /* Purging. */
 
-static void free_spares(td_slabs *slabs) {
+static void free_cached_slots(td_slabs *slabs) {
     for (td_bin *bin = slabs->bins; bin < slabs->bins + FINE_CLASSES; bin++) {
-        const td_slab_slot *spare = take_spare(bin);
-        if (spare)
-            free_slot(spare->slab, spare->index, spare->slab->slot_bytes);
+        const td_slab_slot *cached_slot = take_cached_slot(bin);
+        if (cached_slot)
+            free_slot(cached_slot->slab, cached_slot->index, cached_slot->slab->slot_bytes);
     }
 }
 
@@ -287,7 +296,7 @@ static size_t purge(td_bin *bin, td_slab *slab) {
  */
 
 size_t td_slabs_purge(td_slabs *slabs, size_t wanted) {
-    free_spares(slabs);
+    free_cached_slots(slabs);
     size_t purged = 0;
     for (td_bin *bin = slabs->bins; bin < slabs->bins + TD_SIZE_CLASSES; bin++)
         while (purged < wanted && bin->has_idle) {
@@ -309,7 +318,7 @@ static size_t count_idle_slabs(td_bin *bin) {
     return count;
 }
 
-/* Purges the first idle slab if it is stale, or else makes it stale and the last. */
+/* Purges the first idle slab if it is stale. If not, marks it so and moves it to the list's end. */
 static void trim_first(td_bin *bin) {
     pthread_mutex_lock(&bin->lock);
     td_slab *slab = TAILQ_FIRST(&bin->idle);
@@ -324,7 +333,7 @@ static void trim_first(td_bin *bin) {
 }
 
 bool td_slabs_trim(td_slabs *slabs) {
-    free_spares(slabs);
+    free_cached_slots(slabs);
     bool some_remain = false;
     for (td_bin *bin = slabs->bins; bin < slabs->bins + TD_SIZE_CLASSES; bin++) {
         for (size_t left = bin->has_idle ? count_idle_slabs(bin) : 0; left > 0; left--)

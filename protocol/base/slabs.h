@@ -18,14 +18,14 @@ typedef struct td_slab td_slab;
 
 /* The slabs of one size class. */
 typedef struct {
-    pthread_mutex_t lock;       /* guards the lists, and the slabs' bookkeeping */
-    LIST_HEAD(, td_slab) open;  /* those with a free slot */
-    TAILQ_HEAD(, td_slab) idle; /* those that may have idle pages, by when they first had one */
-    atomic_bool has_idle;       /* lets a search pass the bin without its lock */
+    pthread_mutex_t lock;           /* guards the lists, and the slabs' bookkeeping */
+    LIST_HEAD(, td_slab) available; /* those with a free slot */
+    TAILQ_HEAD(, td_slab) idle;     /* those that may have idle pages, by when they first had one */
+    atomic_bool has_idle;           /* lets a search pass the bin without its lock */
     td_footprint *footprint;
 
     /* A freed slot that its slab still counts as live, or NULL. It needs no lock. */
-    _Atomic(struct td_slab_slot *) spare;
+    _Atomic(struct td_slab_slot *) cached_slot;
 } td_bin;
 
 typedef struct {
@@ -41,11 +41,11 @@ typedef struct td_slab_slot {
 void td_slabs_init(td_slabs *slabs, td_footprint *footprint);
 
 /* Finds room for 1 to TD_LARGEST_SLOT bytes. `margin` is as in td_footprint_add. */
-TD_MUST_USE td_shortage td_slot_take(td_slabs *slabs, size_t bytes, size_t margin,
-                                     td_slab_slot *slot);
+TD_MUST_USE td_shortage td_slab_alloc(td_slabs *slabs, size_t bytes, size_t margin,
+                                      td_slab_slot *slot);
 
 /* `bytes` is what the slot was taken for. */
-void td_slot_give_back(td_slab *slab, uint32_t index, size_t bytes);
+void td_slab_free(td_slab *slab, uint32_t index, size_t bytes);
 
 /* Returns idle pages to the system until `wanted` bytes have gone, and says how many did. */
 size_t td_slabs_purge(td_slabs *slabs, size_t wanted);

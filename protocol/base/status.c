@@ -28,9 +28,17 @@ static size_t sequence_length(const unsigned char *text) {
         return 1;
     if (lead < 0xC2 || lead > 0xF4)
         return 0;
-    size_t length = lead < 0xE0 ? 2 : lead < 0xF0 ? 3 : 4;
-    unsigned lowest = lead == 0xE0 ? 0xA0 : lead == 0xF0 ? 0x90 : 0x80;
-    unsigned highest = lead == 0xED ? 0x9F : lead == 0xF4 ? 0x8F : 0xBF;
+    size_t length = 2 + (lead >= 0xE0) + (lead >= 0xF0);
+    /* The second byte's range rules out overlong forms, surrogates, and all past U+10FFFF. */
+    unsigned lowest = 0x80, highest = 0xBF;
+    if (lead == 0xE0)
+        lowest = 0xA0;
+    else if (lead == 0xF0)
+        lowest = 0x90;
+    else if (lead == 0xED)
+        highest = 0x9F;
+    else if (lead == 0xF4)
+        highest = 0x8F;
     if (text[1] < lowest || text[1] > highest)
         return 0;
     for (size_t i = 2; i < length; i++)
@@ -40,13 +48,17 @@ static size_t sequence_length(const unsigned char *text) {
 }
 
 bool td_is_utf8(const char *text) {
-    for (size_t length = 0; *text; text += length)
-        if ((length = sequence_length((const unsigned char *)text)) == 0)
+    while (*text) {
+        size_t length = sequence_length((const unsigned char *)text);
+        if (length == 0)
             return false;
+        text += length;
+    }
     return true;
 }
 
-/* Clients' names can hold any bytes, and stock decoders refuse a string that is not UTF-8. */
+/* Sets the message to the two texts joined. Clients' names can hold any bytes, and stock decoders
+ * refuse a string that is not UTF-8, so each malformed byte becomes '?'. */
 static void store(td_error *error, const char *first, const char *second) {
     td_error joined;
     size_t first_length = strlen(first);
@@ -57,8 +69,9 @@ static void store(td_error *error, const char *first, const char *second) {
     for (char *at = joined.message; *at;) {
         size_t length = sequence_length((const unsigned char *)at);
         if (length == 0)
-            *at = '?';
-        at += length;
+            *at++ = '?';
+        else
+            at += length;
     }
     memcpy(error->message, joined.message, first_length + second_length + 1);
 }

@@ -1,7 +1,7 @@
 /* JSON that a client sent, parsed within an account's quota. For the files of this folder. */
 #pragma once
 
-#include "protocol/safetensors/file.h"
+#include "protocol/base/file.h"
 
 #include <jansson.h>
 

@@ -1,3 +1,11 @@
+/* A safetensors file has three parts:
+ *
+ *     | N, in 8 little-endian bytes | a header of N bytes of JSON | the tensors' elements |
+ *
+ * The header maps each tensor's name to its "dtype", "shape" and "data_offsets", which count from
+ * the end of the header. The name "__metadata__" has a map of strings instead. The tensors must
+ * cover the last part exactly, without gaps or overlaps. Elements are never copied here: parsing
+ * points into the file, and encoding points at the tensors. */
 #include "protocol/safetensors/safetensors.h"
 
 #include "protocol/safetensors/json.h"
@@ -18,7 +26,7 @@ static const char *const dtype_names[TD_DTYPE_COUNT] = {
     [TD_FLOAT64] = "F64",
 };
 
-/* The rest of the format's. */
+/* Dtypes that the format has and tensord lacks. */
 static const char *const unsupported_dtypes[] = {"F4",          "F6_E2M3",     "F6_E3M2",
                                                  "F8_E4M3",     "F8_E4M3FNUZ", "F8_E5M2",
                                                  "F8_E5M2FNUZ", "F8_E8M0",     "C64"};
@@ -98,7 +106,7 @@ static td_status parse_metadata(json_t *object, td_arena *arena, td_safetensors 
     return TD_OK;
 }
 
-static int by_place(const void *a, const void *b) {
+static int compare_offsets(const void *a, const void *b) {
     const td_literal *first = &((const td_variable_desc *)a)->value;
     const td_literal *second = &((const td_variable_desc *)b)->value;
     if (first->data != second->data)
@@ -109,12 +117,14 @@ static int by_place(const void *a, const void *b) {
 /* The format allows no overlap, which would let a small file stand for a great many elements. */
 static td_status check_coverage(td_variable_desc *tensors, size_t count, td_chunk elements,
                                 td_error *error) {
-    qsort(tensors, count, sizeof *tensors, by_place);
+    qsort(tensors, count, sizeof *tensors, compare_offsets);
     size_t covered = 0;
-    for (size_t i = 0; i < count; covered += tensors[i++].value.bytes)
+    for (size_t i = 0; i < count; i++) {
         if (tensors[i].value.data != (const char *)elements.data + covered)
             return DAMAGED(error, "tensor '%s' does not start where the one before it ends",
                            tensors[i].name);
+        covered += tensors[i].value.bytes;
+    }
     if (covered != elements.bytes)
         return DAMAGED(error, "%zu bytes follow the last tensor", elements.bytes - covered);
     return TD_OK;
@@ -136,7 +146,8 @@ static td_status parse_header(json_t *header, td_chunk elements, td_arena *arena
             continue;
         }
         td_variable_desc *tensor = &list[contents->tensor_count++];
-        if (!(tensor->name = copy_string(arena, name, error)))
+        tensor->name = copy_string(arena, name, error);
+        if (!tensor->name)
             return TD_RESOURCE_EXHAUSTED;
         td_status status = parse_tensor(entry, elements, &tensor->value, error);
         if (status != TD_OK) {
@@ -204,7 +215,7 @@ static td_status add_member(json_t *object, const char *key, json_t *value, td_e
     return TD_OK;
 }
 
-static json_t *describe_tensor(const td_literal *tensor, size_t offset) {
+static json_t *header_entry(const td_literal *tensor, size_t offset) {
     json_t *shape = json_array();
     for (int axis = 0; axis < tensor->shape.rank; axis++)
         json_array_append_new(shape, json_integer(tensor->shape.sizes[axis]));
@@ -213,8 +224,8 @@ static json_t *describe_tensor(const td_literal *tensor, size_t offset) {
                      (json_int_t)offset + (json_int_t)tensor->bytes);
 }
 
-static td_status describe(const td_safetensors *contents, json_t *header, td_chunk *chunks,
-                          td_error *error) {
+static td_status build_header(const td_safetensors *contents, json_t *header, td_chunk *chunks,
+                              td_error *error) {
     json_t *metadata = json_object();
     TD_TRY(add_member(header, METADATA_KEY, metadata, error));
     for (size_t i = 0; i < contents->metadata_count; i++) {
@@ -231,8 +242,7 @@ static td_status describe(const td_safetensors *contents, json_t *header, td_chu
                                tensor->name, td_kind_name(tensor->value.kind));
             if (td_dtype_size(tensor->value.dtype) != width)
                 continue;
-            TD_TRY(
-                add_member(header, tensor->name, describe_tensor(&tensor->value, offset), error));
+            TD_TRY(add_member(header, tensor->name, header_entry(&tensor->value, offset), error));
             *chunks++ = (td_chunk){tensor->value.data, tensor->value.bytes};
             offset += tensor->value.bytes;
         }
@@ -258,7 +268,7 @@ static td_status print_header(const json_t *header, td_arena *arena, td_chunk *c
 }
 
 /* The most that Jansson allocates for a header. */
-static size_t description_bytes(const td_safetensors *contents) {
+static size_t header_memory_bound(const td_safetensors *contents) {
     enum { PER_ENTRY = 256, PER_TENSOR = 1024, PER_AXIS = 64 };
     size_t bytes = 0;
     for (size_t i = 0; i < contents->metadata_count; i++)
@@ -274,12 +284,13 @@ static size_t description_bytes(const td_safetensors *contents) {
 td_status td_safetensors_encode(const td_safetensors *contents, td_arena *arena, td_chunk **chunks,
                                 size_t *count, td_error *error) {
     *count = 1 + contents->tensor_count;
-    if (!(*chunks = td_arena_alloc(arena, *count, sizeof **chunks, error)))
+    *chunks = td_arena_alloc(arena, *count, sizeof **chunks, error);
+    if (!*chunks)
         return TD_RESOURCE_EXHAUSTED;
-    size_t charged = description_bytes(contents);
+    size_t charged = header_memory_bound(contents);
     TD_TRY(td_account_charge(arena->account, charged, error));
     json_t *header = json_object();
-    td_status status = describe(contents, header, *chunks + 1, error);
+    td_status status = build_header(contents, header, *chunks + 1, error);
     if (status == TD_OK)
         status = print_header(header, arena, *chunks, error);
     json_decref(header);

@@ -2,8 +2,8 @@
  * Any thread. Parsing recurses as deep as the header nests, so give it a thread's whole stack. */
 #pragma once
 
+#include "protocol/base/file.h"
 #include "protocol/graph_desc.h"
-#include "protocol/safetensors/file.h"
 
 #define TD_MAX_SAFETENSORS_HEADER ((size_t)64 << 20)
 

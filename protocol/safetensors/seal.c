@@ -1,4 +1,13 @@
-/* The format version and checksum in a safetensors file's metadata. */
+/* Safetensors has no checksum or version of its own, so the files that tensord saves are sealed
+ * with two keys of metadata, which other readers ignore:
+ *
+ *     tensord.format     the version of what tensord puts in the file
+ *     tensord.checksum   the sum of an XXH3 hash of each tensor (name, dtype, shape and elements)
+ *                        and of each other key with its value
+ *
+ * A sum does not depend on the order, so a tool may rewrite the file without breaking the seal. The
+ * checksum is verified before the version, and is computed in the same way in every version. That
+ * is how a newer file is told from a damaged one. A seal detects accidents, not tampering. */
 #include "protocol/safetensors/safetensors.h"
 
 #include <inttypes.h>
@@ -26,8 +35,6 @@ static uint64_t hash_tensor(const td_variable_desc *tensor) {
     return XXH3_64bits_withSeed(value->data, value->bytes, hash);
 }
 
-/* A sum, so that it survives a tool that writes the same contents in another order. It is the same
- * in every version of the format, which is what tells a newer file from a damaged one. */
 static checksum_text checksum_of(const td_safetensors *contents) {
     uint64_t sum = 0;
     for (size_t i = 0; i < contents->tensor_count; i++)

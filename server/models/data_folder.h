@@ -5,7 +5,7 @@
  * td_job_block. */
 #pragma once
 
-#include "protocol/safetensors/file.h"
+#include "protocol/base/file.h"
 #include "server/host/config.h"
 #include "server/models/job_lock.h"
 

@@ -2,7 +2,7 @@
  * values are read with td_get_string and its kin. For handlers, on their own thread. */
 #pragma once
 
-#include "protocol/safetensors/file.h"
+#include "protocol/base/file.h"
 #include "server/rpc/request.h"
 
 /* Decodes a value among the arguments. The caller owns the reference. Large data is taken from the

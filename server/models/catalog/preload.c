@@ -1,7 +1,7 @@
 #include "server/models/catalog/preload.h"
 
+#include "protocol/base/file.h"
 #include "protocol/onnx/onnx.h"
-#include "protocol/safetensors/file.h"
 #include "server/models/name_rules.h"
 #include "server/models/named_model.h"
 

@@ -5,9 +5,9 @@
  * and means 29. */
 #pragma once
 
+#include "protocol/base/file.h"
 #include "protocol/msgpack/scanner.h"
 #include "protocol/msgpack/writer.h"
-#include "protocol/safetensors/file.h"
 #include "server/models/batching/batcher.h"
 
 /* `td_stored_description stored = {.memory.arena.account = account};` is an empty one. */

@@ -3,8 +3,8 @@
 #pragma once
 
 #include "protocol/base/arena.h"
+#include "protocol/base/file.h"
 #include "protocol/literal.h"
-#include "protocol/safetensors/file.h"
 
 typedef struct {
     td_ints numbers; /* ascending */

@@ -9,17 +9,17 @@
 
 typedef struct td_mapping td_mapping;
 
-/* Addresses for `bytes`, of which only the first `usable` may be written and are counted in the
+/* Address space for `bytes`, of which only the first `usable` may be written and are counted in the
  * heap's footprint. `margin` is as in td_footprint_add. */
-TD_MUST_USE td_shortage td_mapping_take(td_footprint *heap, size_t bytes, size_t usable,
-                                        size_t margin, td_mapping **mapping);
+TD_MUST_USE td_shortage td_mapping_alloc(td_footprint *heap, size_t bytes, size_t usable,
+                                         size_t margin, td_mapping **mapping);
 
 /* Makes more of it usable. */
 TD_MUST_USE td_shortage td_mapping_extend(td_mapping *mapping, size_t usable, size_t margin);
 
-void td_mapping_give_back(td_mapping *mapping);
+void td_mapping_free(td_mapping *mapping);
 
-/* Returns spare pages to the system until `wanted` bytes have gone, and says how many did. */
+/* Returns idle pages to the system until `wanted` bytes have gone, and says how many did. */
 size_t td_mappings_purge(size_t wanted);
 
 /* The mappings' part of td_memory_trim. */

@@ -1,13 +1,21 @@
-/* Fresh pages cost more than filling them does, so freed mappings wait in a small cache. A mapping
- * has three parts:
+/* Each large block is one mmap. Page faults cost more than filling the pages does, so a freed
+ * mapping waits in a cache, which all heaps share, for a block of about its size. A mapping has
+ * three parts:
  *
- *     | usable | spare: resident, from an earlier use | absent |
+ *     | usable: the block's | idle: resident, from an earlier use | absent |
  *
- * Spare pages count for the process but for no heap, and are purged when anyone needs the room. All
- * that is resident of a cached mapping is spare. So is the rest of one that was taken for bytes
- * which have yet to arrive: a fast sender gets warm pages, and a slow one keeps them from nobody.
+ * Idle pages count in the footprint of the process but of no heap, and are purged when anyone needs
+ * the room. The mappings that have some are on one of two lists:
+ *
+ *     cached    freed, so all their resident pages are idle
+ *     filling   taken from the cache for bytes that are still arriving (see td_grow)
+ *
+ * So a fast sender writes to pages that are already resident, and a slow one cannot keep those
+ * pages from others.
+ *
+ * A trim purges the mappings that are stale, and marks the rest as stale. Any use clears the mark.
  */
-#include "protocol/base/pages.h"
+#include "protocol/base/mappings.h"
 
 #include <pthread.h>
 #include <stdint.h>
@@ -32,7 +40,7 @@ TAILQ_HEAD(mapping_list, td_mapping);
 /* The lock guards the lists, which are oldest first, and the mappings that are in them. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static struct mapping_list cached = TAILQ_HEAD_INITIALIZER(cached);
-static struct mapping_list filling = TAILQ_HEAD_INITIALIZER(filling); /* in use, with spare pages */
+static struct mapping_list filling = TAILQ_HEAD_INITIALIZER(filling);
 static size_t cached_count, cached_bytes;
 
 static size_t round_up(size_t bytes, size_t unit) {
@@ -48,7 +56,8 @@ static td_mapping *remove_cached(td_mapping *mapping) {
     return mapping;
 }
 
-/* The newest that wastes an eighth at most: it is the likeliest to be in the CPU's cache. */
+/* Finds one that is at most an eighth too large. The newest is likeliest to be in the CPU's cache.
+ */
 static td_mapping *find_cached(size_t bytes) {
     td_mapping *mapping = NULL;
     TAILQ_FOREACH_REVERSE (mapping, &cached, mapping_list, link)
@@ -64,9 +73,10 @@ static size_t unmap(td_mapping *mapping) {
     return resident;
 }
 
-/* Taking. */
+/* Allocating. */
 
-/* One byte brings in a whole huge page, so they are off until the usable part has one. */
+/* Writing one byte makes a whole huge page resident, so they are off until the usable part is at
+ * least that large. */
 static void choose_page_size(td_mapping *mapping) {
     bool is_huge = mapping->usable >= HUGE_PAGE;
     if (is_huge != mapping->is_huge)
@@ -80,6 +90,7 @@ static size_t whole_pages(size_t usable, size_t bytes) {
     return TD_MIN(rounded < HUGE_PAGE ? rounded : round_up(rounded, HUGE_PAGE), bytes);
 }
 
+/* A huge page must be aligned to its size, so this maps one more and unmaps both ends. */
 static char *map_aligned(size_t bytes, size_t margin) {
     if (bytes < HUGE_PAGE)
         return td_map_pages(bytes, margin);
@@ -111,11 +122,12 @@ static td_shortage take_fresh(td_footprint *heap, size_t bytes, size_t usable, s
     return TD_NO_SHORTAGE;
 }
 
-static bool has_spare_pages(const td_mapping *mapping) {
+static bool has_idle_pages(const td_mapping *mapping) {
     return mapping->resident > mapping->usable;
 }
 
-/* Counts a longer usable part, under the lock. The mapping leaves the list that it was in. */
+/* Makes more of a mapping usable, and moves it to the list that it then belongs on, if any. The
+ * caller holds the lock. */
 static td_shortage grow_usable(td_mapping *mapping, td_footprint *heap, size_t usable,
                                size_t margin) {
     usable = whole_pages(usable, mapping->bytes);
@@ -126,21 +138,21 @@ static td_shortage grow_usable(td_mapping *mapping, td_footprint *heap, size_t u
         return shortage;
     if (!mapping->heap)
         remove_cached(mapping);
-    else if (has_spare_pages(mapping))
+    else if (has_idle_pages(mapping))
         TAILQ_REMOVE(&filling, mapping, link);
     mapping->heap = heap;
     mapping->usable = usable;
     mapping->resident = resident;
     mapping->is_stale = false;
-    if (has_spare_pages(mapping))
+    if (has_idle_pages(mapping))
         TAILQ_INSERT_TAIL(&filling, mapping, link);
     else
         choose_page_size(mapping);
     return TD_NO_SHORTAGE;
 }
 
-td_shortage td_mapping_take(td_footprint *heap, size_t bytes, size_t usable, size_t margin,
-                            td_mapping **mapping) {
+td_shortage td_mapping_alloc(td_footprint *heap, size_t bytes, size_t usable, size_t margin,
+                             td_mapping **mapping) {
     bytes = round_up(bytes, td_page_size());
     pthread_mutex_lock(&lock);
     td_mapping *found = find_cached(bytes);
@@ -159,41 +171,41 @@ td_shortage td_mapping_extend(td_mapping *mapping, size_t usable, size_t margin)
     return shortage;
 }
 
-/* Giving back. */
+/* Freeing and purging. */
 
-void td_mapping_give_back(td_mapping *mapping) {
-    td_mapping *unwanted[CACHED_MAPPINGS];
+void td_mapping_free(td_mapping *mapping) {
+    td_mapping *to_unmap[CACHED_MAPPINGS];
     size_t count = 0;
     pthread_mutex_lock(&lock);
-    if (has_spare_pages(mapping))
+    if (has_idle_pages(mapping))
         TAILQ_REMOVE(&filling, mapping, link);
     td_footprint_remove(mapping->heap, mapping->usable, 0);
     mapping->heap = NULL;
     mapping->usable = 0;
     mapping->is_stale = false;
     if (mapping->bytes > CACHED_BYTES / 2) {
-        unwanted[count++] = mapping;
+        to_unmap[count++] = mapping;
     } else {
         while (cached_count == CACHED_MAPPINGS || cached_bytes + mapping->bytes > CACHED_BYTES)
-            unwanted[count++] = remove_cached(TAILQ_FIRST(&cached));
+            to_unmap[count++] = remove_cached(TAILQ_FIRST(&cached));
         TAILQ_INSERT_TAIL(&cached, mapping, link);
         cached_count++;
         cached_bytes += mapping->bytes;
     }
     pthread_mutex_unlock(&lock);
     for (size_t i = 0; i < count; i++)
-        unmap(unwanted[i]);
+        unmap(to_unmap[i]);
 }
 
 /* Under the lock, which keeps the mapping's owner from extending it meanwhile. */
-static size_t purge_spare_pages(td_mapping *mapping) {
-    size_t spare = mapping->resident - mapping->usable;
+static size_t purge_idle_pages(td_mapping *mapping) {
+    size_t idle = mapping->resident - mapping->usable;
     TAILQ_REMOVE(&filling, mapping, link);
     choose_page_size(mapping);
-    madvise((char *)mapping + mapping->usable, spare, MADV_DONTNEED);
+    madvise((char *)mapping + mapping->usable, idle, MADV_DONTNEED);
     mapping->resident = mapping->usable;
-    td_footprint_remove(NULL, 0, spare);
-    return spare;
+    td_footprint_remove(NULL, 0, idle);
+    return idle;
 }
 
 /* Purges one mapping, a cached one if it can, and returns how many bytes went. */
@@ -207,15 +219,19 @@ static size_t purge_oldest(bool only_stale) {
     }
     size_t purged = 0;
     if (unfilled && (unfilled->is_stale || !only_stale))
-        purged = purge_spare_pages(unfilled);
+        purged = purge_idle_pages(unfilled);
     pthread_mutex_unlock(&lock);
     return purged;
 }
 
 size_t td_mappings_purge(size_t wanted) {
-    size_t purged = 0, more = 0;
-    while (purged < wanted && (more = purge_oldest(false)) > 0)
+    size_t purged = 0;
+    while (purged < wanted) {
+        size_t more = purge_oldest(false);
+        if (more == 0)
+            break;
         purged += more;
+    }
     return purged;
 }
 

@@ -1,4 +1,11 @@
-#include "protocol/safetensors/file.h"
+/* How a file is replaced. The new contents go to a draft, a temporary file ".NAME.partial" in the
+ * same folder, which is flushed with fsync and then renamed over the file. The rename is atomic, so
+ * a reader sees the old file or the new one. td_folder_flush makes the rename itself durable.
+ *
+ * A file's draft always has the same name, so killed writers leave at most one for each file. A
+ * writer holds an flock on its draft. That makes writers of one file take turns, even in different
+ * processes, and it shows that a draft which nobody has locked is abandoned. */
+#include "protocol/base/file.h"
 
 #include <dirent.h>
 #include <errno.h>
@@ -10,9 +17,6 @@
 #include <sys/stat.h>
 #include <unistd.h>
 
-/* A file is drafted under one hidden name, so however often writes are killed, they leave at most
- * one draft for each file. A writer holds an flock on its draft, so one that nobody has locked is
- * abandoned. */
 #define DRAFT_SUFFIX ".partial"
 
 typedef struct {
@@ -109,16 +113,19 @@ td_status td_folder_list(int folder, td_arena *arena, const char ***names, size_
     if (found < 0)
         return fail_with_errno(error, "list the folder", ".");
     const char **list = td_arena_alloc(arena, (size_t)found, sizeof *list, error);
+    bool copied = list != NULL;
     for (int i = 0; i < found; i++) {
         const char *name = entries[i]->d_name;
-        if (list && !(list[i] = td_arena_string(arena, name, strlen(name), error)))
-            list = NULL;
+        if (copied) {
+            list[i] = td_arena_string(arena, name, strlen(name), error);
+            copied = list[i] != NULL;
+        }
         free(entries[i]);
     }
     free((void *)entries);
-    *names = list;
+    *names = copied ? list : NULL;
     *count = (size_t)found;
-    return list ? TD_OK : TD_RESOURCE_EXHAUSTED;
+    return copied ? TD_OK : TD_RESOURCE_EXHAUSTED;
 }
 
 td_status td_folder_flush(int folder, int parents, td_error *error) {
@@ -147,21 +154,21 @@ td_status td_file_try_lock(int folder, const char *name, int *file, td_error *er
 }
 
 /* Whether an open file still has that name. */
-static bool is_named(int file, int folder, const char *name) {
+static bool still_has_name(int file, int folder, const char *name) {
     struct stat held, named;
     return fstat(file, &held) == 0 && fstatat(folder, name, &named, AT_SYMLINK_NOFOLLOW) == 0 &&
            named.st_ino == held.st_ino;
 }
 
-/* Opens and locks the draft, or gives -1. Writers of one file take turns, and one that has waited
- * may find that what it opened has since become the file itself. */
+/* Opens and locks the draft, or gives -1. While this writer waits for the lock, the one that holds
+ * it may rename the draft. What is open here is then the finished file, so it starts again. */
 static int lock_draft(int folder, const char *draft) {
     for (;;) {
         int file = openat(folder, draft, O_WRONLY | O_CREAT | O_NOFOLLOW | O_CLOEXEC, 0600);
         if (file < 0)
             return -1;
         bool locked = flock(file, LOCK_EX) == 0;
-        if (locked && is_named(file, folder, draft))
+        if (locked && still_has_name(file, folder, draft))
             return file;
         int number = errno;
         close(file);
@@ -218,7 +225,7 @@ static td_status open_regular(int folder, const char *name, int *file, size_t *s
     return status;
 }
 
-static td_status refuse_cut(const char *name, td_error *error) {
+static td_status refuse_truncated(const char *name, td_error *error) {
     return TD_FAIL(error, TD_DATA_LOSS, "'%s' is cut short", name);
 }
 
@@ -230,7 +237,7 @@ static td_status read_at(int file, const char *name, size_t offset, char *data, 
     for (size_t done = 0; done < bytes;) {
         ssize_t got = pread(file, data + done, bytes - done, (off_t)(offset + done));
         if (got == 0)
-            return refuse_cut(name, error);
+            return refuse_truncated(name, error);
         if (got < 0 && errno != EINTR)
             return fail_with_errno(error, "read", name);
         done += (size_t)TD_MAX(got, 0);
@@ -257,10 +264,14 @@ td_status td_file_read_part(int folder, const char *name, size_t offset, size_t 
     int file = -1;
     size_t size = 0;
     TD_TRY(open_regular(folder, name, &file, &size, error));
-    bool is_within = offset <= size && bytes <= size - offset;
-    char *data = is_within ? td_arena_alloc(arena, bytes, 1, error) : NULL;
-    td_status status =
-        is_within ? read_at(file, name, offset, data, bytes, error) : refuse_cut(name, error);
+    char *data = NULL;
+    td_status status = TD_OK;
+    if (offset <= size && bytes <= size - offset) {
+        data = td_arena_alloc(arena, bytes, 1, error);
+        status = read_at(file, name, offset, data, bytes, error);
+    } else {
+        status = refuse_truncated(name, error);
+    }
     close(file);
     *part = (td_chunk){data, bytes};
     return status;
@@ -271,7 +282,7 @@ static bool remove_if_abandoned(int folder, const char *draft) {
     int file = openat(folder, draft, O_WRONLY | O_NOFOLLOW | O_NONBLOCK | O_CLOEXEC);
     if (file < 0)
         return false;
-    bool is_removed = flock(file, LOCK_EX | LOCK_NB) == 0 && is_named(file, folder, draft) &&
+    bool is_removed = flock(file, LOCK_EX | LOCK_NB) == 0 && still_has_name(file, folder, draft) &&
                       unlinkat(folder, draft, 0) == 0;
     close(file);
     return is_removed;

@@ -1,4 +1,4 @@
-/* Whole files in one folder, replaced atomically. These functions block on the disk, so
+/* Whole files in one folder, replaced atomically and durably. These functions block on the disk, so
  * a job calls them through td_job_block. Any thread.
  *
  * A folder is an open descriptor, which the caller closes. Links are never followed below the root,
@@ -51,6 +51,6 @@ TD_MUST_USE td_status td_file_read_part(int folder, const char *name, size_t off
 /* Removes a file, with whatever an interrupted write of it left behind. */
 TD_MUST_USE td_status td_file_remove(int folder, const char *name, td_error *error);
 
-/* If the path is that of a draft whose writer was killed, removes it and gives true. A draft that
- * any process is still writing stays. */
+/* A draft is the temporary file of td_file_write. If the path is that of a draft whose writer was
+ * killed, this removes it and gives true. A draft that any process is still writing stays. */
 bool td_remove_abandoned_draft(const char *path);
