@@ -57,9 +57,13 @@ static uint32_t round_off(uint32_t bits, int count) {
 
 float td_float16_to_float(uint16_t bits) {
     uint32_t magnitude = bits & 0x7FFFU;
-    float value = magnitude >= 0x7C00   ? from_bits(0x7F800000 | (magnitude << 13))
-                  : magnitude >= 0x0400 ? from_bits((magnitude << 13) + FLOAT16_REBIAS)
-                                        : (float)magnitude * 0x1p-24F;
+    float value;
+    if (magnitude >= 0x7C00) /* infinite or NaN */
+        value = from_bits(0x7F800000 | (magnitude << 13));
+    else if (magnitude >= 0x0400) /* normal */
+        value = from_bits((magnitude << 13) + FLOAT16_REBIAS);
+    else
+        value = (float)magnitude * 0x1p-24F;
     return bits & 0x8000 ? -value : value;
 }
 
@@ -70,7 +74,8 @@ uint16_t td_float16_from_float(float value) {
         return (uint16_t)(sign | 0x7E00);
     if (magnitude >= 65520.0F)
         return (uint16_t)(sign | 0x7C00);
-    if (magnitude < 0x1p-14F) /* Floats near 0.5 are 2^-24 apart, as float16's subnormals are. */
+    /* Floats near 0.5 are 2^-24 apart, as float16's subnormals are, so the addition rounds. */
+    if (magnitude < 0x1p-14F)
         return (uint16_t)(sign | (to_bits(magnitude + 0.5F) - to_bits(0.5F)));
     return (uint16_t)(sign | round_off(to_bits(magnitude) - FLOAT16_REBIAS, 13));
 }
@@ -86,6 +91,7 @@ uint16_t td_bfloat16_from_float(float value) {
 /* A conversion passes, a chunk at a time, through double or through 64-bit integers. */
 #define CHUNK 256
 
+/* The body of a case: a loop over the elements, and the break. */
 #define EACH(statement)                                                                            \
     for (size_t i = 0; i < count; i++)                                                             \
         statement;                                                                                 \
@@ -153,7 +159,9 @@ static int64_t truncate_real(double value, td_dtype dtype) {
         return 0;
     if (dtype == TD_INT32 && fabs(value) >= 0x1p31)
         return value > 0 ? INT32_MAX : INT32_MIN;
-    return value >= 0x1p63 ? INT64_MAX : value <= -0x1p63 ? INT64_MIN : (int64_t)value;
+    if (value >= 0x1p63)
+        return INT64_MAX;
+    return value <= -0x1p63 ? INT64_MIN : (int64_t)value;
 }
 
 static void write_reals(void *to, td_dtype dtype, const double *from, size_t count) {

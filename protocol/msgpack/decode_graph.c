@@ -1,11 +1,14 @@
-/* The scanner's limit on nesting bounds the recursion through subgraphs and functions. */
+/* From scanned objects to a td_graph_desc. This checks only the form of each part; the loader
+ * checks what it means. The scanner's limit on nesting bounds the recursion through subgraphs and
+ * functions. */
 #include "protocol/msgpack/decode.h"
 
 #include <inttypes.h>
 #include <math.h>
 
 /* Says in which part a failure lies. */
-static td_status within(td_status status, const char *part, const char *name, td_error *error) {
+static td_status add_context(td_status status, const char *part, const char *name,
+                             td_error *error) {
     if (status != TD_OK)
         td_error_prepend(error, "%s \"%.200s\": ", part, name);
     return status;
@@ -93,14 +96,17 @@ td_status td_decode_attrs(const td_object *object, td_arena *arena, const td_att
         return TD_OK;
     TD_TRY(td_object_check(object, TD_FIELD_MAP, "attrs", error));
     td_attr *next = td_arena_alloc(arena, (size_t)object->count + 1, sizeof *next, error);
-    if (!(*attrs = next))
+    *attrs = next;
+    if (!next)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t pair = 0; pair < object->count; pair++) {
         const char *name = td_object_key(object, pair)->bytes;
         const td_object *value = td_object_value(object, pair);
-        if (value->type != TD_OBJECT_NIL)
-            TD_TRY(
-                within(decode_attr(name, value, arena, next++, error), "attribute", name, error));
+        if (value->type == TD_OBJECT_NIL)
+            continue;
+        td_status status = decode_attr(name, value, arena, next, error);
+        TD_TRY(add_context(status, "attribute", name, error));
+        next++;
     }
     return TD_OK;
 }
@@ -120,14 +126,15 @@ static inline td_status add_operand(operand_list *list, const td_object *operand
         list->names[at] = operand->bytes;
         return td_object_check(operand, TD_FIELD_STRING, "a name", error);
     }
-    if (operand->type == TD_OBJECT_NIL)
+    if (operand->type == TD_OBJECT_NIL) {
         list->names[at] = "";
-    else if (operand->type != TD_OBJECT_MAP || !list->values)
+        return TD_OK;
+    }
+    if (operand->type != TD_OBJECT_MAP || !list->values)
         return TD_FAIL(error, TD_INVALID_TYPE, "each of %s must be a name%s", what,
                        list->values ? " or a value" : "");
-    else if (!(list->names[at] = td_arena_printf(arena, error, "@%zu", at)))
-        return TD_RESOURCE_EXHAUSTED;
-    return TD_OK;
+    list->names[at] = td_arena_printf(arena, error, "@%zu", at);
+    return list->names[at] ? TD_OK : TD_RESOURCE_EXHAUSTED;
 }
 
 static inline td_status make_list(operand_list *list, size_t room, bool takes_values,
@@ -156,7 +163,8 @@ TD_OUT_OF_LINE static td_status decode_by_slot(const td_object *map, const char 
         if (td_object_value(map, pair)->type == TD_OBJECT_LIST)
             room += td_object_value(map, pair)->count;
     TD_TRY(make_list(list, room, takes_values, arena, error));
-    if (!(list->slots = td_arena_reserve(arena, room * sizeof(char *), error)))
+    list->slots = td_arena_reserve(arena, room * sizeof(char *), error);
+    if (!list->slots)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t pair = 0; pair < map->count; pair++) {
         const td_object *given = td_object_value(map, pair);
@@ -211,12 +219,13 @@ td_status td_decode_nodes(const td_object *object, td_arena *arena, const td_nod
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the graph passes the limit graph_nodes (%d)",
                        TD_MAX_GRAPH_NODES);
     td_node_desc *list = td_arena_alloc(arena, td_object_count(object), sizeof *list, error);
-    if (!(*nodes = list))
+    *nodes = list;
+    if (!list)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < td_object_count(object); i++) {
         td_status status = decode_node(&object->items[i], arena, &list[i], error);
         if (status != TD_OK && list[i].name)
-            return within(status, "node", list[i].name, error);
+            return add_context(status, "node", list[i].name, error);
         if (status != TD_OK) {
             td_error_prepend(error, "node %zu: ", i);
             return status;
@@ -229,8 +238,8 @@ static td_status decode_sizes(const td_object *sizes, td_port *port, td_error *e
     port->has_shape = true;
     for (size_t axis = 0; axis < sizes->count; axis++) {
         const td_object *size = &sizes->items[axis];
-        bool is_named = td_object_has_bytes(size),
-             is_free = is_named || size->type == TD_OBJECT_NIL;
+        bool is_named = td_object_has_bytes(size);
+        bool is_free = is_named || size->type == TD_OBJECT_NIL;
         if (size->type != TD_OBJECT_NIL)
             TD_TRY(td_object_check(size, is_named ? TD_FIELD_STRING : TD_FIELD_INTEGER, "a size",
                                    error));
@@ -278,14 +287,15 @@ static td_status decode_port(const td_object *object, const char *part, td_port 
     }
     TD_TRY(td_object_check_fields(object, fields, "an input or output", error));
     port->name = td_get_string(object, "name", NULL);
-    return within(decode_port_type(object, port, error), part, port->name, error);
+    return add_context(decode_port_type(object, port, error), part, port->name, error);
 }
 
 static td_status decode_ports(const td_object *list, const char *part, td_arena *arena,
                               const td_port **ports, size_t *count, td_error *error) {
     *count = td_object_count(list);
     td_port *made = td_arena_alloc(arena, *count, sizeof *made, error);
-    if (!(*ports = made))
+    *ports = made;
+    if (!made)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < *count; i++)
         TD_TRY(decode_port(&list->items[i], part, &made[i], error));
@@ -296,12 +306,13 @@ static td_status decode_variables(const td_object *map, td_arena *arena, td_grap
                                   td_error *error) {
     graph->variable_count = td_object_count(map);
     td_variable_desc *list = td_arena_alloc(arena, graph->variable_count, sizeof *list, error);
-    if (!(graph->variables = list))
+    graph->variables = list;
+    if (!list)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->variable_count; i++) {
         list[i].name = td_object_key(map, i)->bytes;
         td_status status = td_decode_literal(td_object_value(map, i), arena, &list[i].value, error);
-        TD_TRY(within(status, "variable", list[i].name, error));
+        TD_TRY(add_context(status, "variable", list[i].name, error));
     }
     return TD_OK;
 }
@@ -310,7 +321,8 @@ static td_status decode_updates(const td_object *map, td_arena *arena, td_graph_
                                 td_error *error) {
     graph->update_count = td_object_count(map);
     td_update_desc *list = td_arena_alloc(arena, graph->update_count, sizeof *list, error);
-    if (!(graph->updates = list))
+    graph->updates = list;
+    if (!list)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->update_count; i++) {
         TD_TRY(td_object_check(td_object_value(map, i), TD_FIELD_STRING, "an update", error));
@@ -323,7 +335,8 @@ static td_status decode_functions(const td_object *map, td_arena *arena, td_grap
                                   td_error *error) {
     graph->function_count = td_object_count(map);
     td_function_desc *list = td_arena_alloc(arena, graph->function_count, sizeof *list, error);
-    if (!(graph->functions = list))
+    graph->functions = list;
+    if (!list)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->function_count; i++) {
         td_graph_desc *body = td_arena_alloc(arena, 1, sizeof *body, error);
@@ -331,7 +344,7 @@ static td_status decode_functions(const td_object *map, td_arena *arena, td_grap
             return TD_RESOURCE_EXHAUSTED;
         list[i] = (td_function_desc){td_object_key(map, i)->bytes, body};
         td_status status = td_decode_graph(td_object_value(map, i), arena, body, error);
-        TD_TRY(within(status, "function", list[i].name, error));
+        TD_TRY(add_context(status, "function", list[i].name, error));
     }
     return TD_OK;
 }
@@ -363,7 +376,8 @@ static td_status decode_marks(const td_object *list, td_arena *arena, td_graph_d
                               td_error *error) {
     graph->mark_count = td_object_count(list);
     td_mark *marks = td_arena_alloc(arena, graph->mark_count, sizeof *marks, error);
-    if (!(graph->marks = marks))
+    graph->marks = marks;
+    if (!marks)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->mark_count; i++)
         TD_TRY(decode_mark(&list->items[i], &marks[i], error));

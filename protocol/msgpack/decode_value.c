@@ -22,18 +22,20 @@ td_status td_decode_shape(const td_object *object, td_shape *shape, td_error *er
     return td_shape_check(shape, error);
 }
 
-/* Stores an integer that `dtype` can hold exactly. */
+/* Stores an integer, and reads it back to see whether `dtype` holds it exactly. */
 static td_status store_integer(const td_object *number, td_dtype dtype, void *to, td_error *error) {
     td_dtype given = number->type == TD_OBJECT_UNSIGNED ? TD_UINT64 : TD_INT64;
     int64_t value = number->type == TD_OBJECT_BOOLEAN ? number->boolean : td_object_integer(number);
     int64_t back = 0;
     td_convert(to, dtype, &value, given, 1);
     td_convert(&back, TD_INT64, to, dtype, 1);
-    if (back == value && (value >= 0 || (given == TD_UINT64) == (dtype == TD_UINT64)))
+    /* With the top bit set, the same bits are different numbers as int64 and as uint64. */
+    bool keeps_sign = value >= 0 || (given == TD_UINT64) == (dtype == TD_UINT64);
+    if (back == value && keeps_sign)
         return TD_OK;
+    bool is_negative = value < 0 && given == TD_INT64;
     return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s%" PRIu64 " does not fit into %s",
-                   value < 0 && given == TD_INT64 ? "-" : "",
-                   value < 0 && given == TD_INT64 ? -(uint64_t)value : (uint64_t)value,
+                   is_negative ? "-" : "", is_negative ? -(uint64_t)value : (uint64_t)value,
                    td_dtype_name(dtype));
 }
 
@@ -150,6 +152,9 @@ static bool is_array(const td_object *object) {
 td_status td_decode_literal(const td_object *object, td_arena *arena, td_literal *literal,
                             td_error *error) {
     *literal = (td_literal){TD_DENSE};
-    TD_TRY((is_array(object) ? decode_array : decode_tensor)(object, arena, literal, error));
+    if (is_array(object))
+        TD_TRY(decode_array(object, arena, literal, error));
+    else
+        TD_TRY(decode_tensor(object, arena, literal, error));
     return td_literal_check(literal, error);
 }

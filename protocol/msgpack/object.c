@@ -55,7 +55,7 @@ static inline bool is_ascii_without_nul(const td_object *object) {
     return length == object->count;
 }
 
-/* For an object that has another type than its field, but may stand for one that has. */
+/* For an object whose type is not its field's. Some are accepted all the same; see object.h. */
 TD_COLD static td_status check_other_type(const td_object *object, td_field_type type,
                                           const char *what, td_error *error, const char *part) {
     if (type == TD_FIELD_MAP && td_object_is_map(object))
@@ -113,6 +113,7 @@ td_status td_object_check(const td_object *object, td_field_type type, const cha
     return check(object, type, what, error);
 }
 
+/* Compares in place of strcmp, since most names differ from the key in their first byte. */
 static const td_field *find_field(const td_field *fields, const td_object *key) {
     if (!td_object_has_bytes(key))
         return NULL;
@@ -137,7 +138,7 @@ td_status td_object_check_fields(const td_object *map, const td_field *fields, c
                                  td_error *error) {
     if (map)
         TD_TRY(check_one(map, TD_FIELD_MAP, "", what, error));
-    uint64_t seen = 0, given = 0;
+    uint64_t seen = 0, given = 0; /* a bit for each field: it is there, and it is not nil */
     for (size_t pair = 0; pair < td_object_count(map); pair++) {
         const td_object *key = td_object_key(map, pair), *value = td_object_value(map, pair);
         const td_field *field = find_field(fields, key);

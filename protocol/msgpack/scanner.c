@@ -1,10 +1,27 @@
+/* How the scanner works.
+ *
+ * A MessagePack object is a header of 1 to 9 bytes. That of a string or binary is followed by its
+ * payload, and that of a list or map by its items. The input can end anywhere, so the scanner does
+ * not recurse. It keeps a stack of levels, one for each open list or map, and each call goes on in
+ * one of three states:
+ *
+ *     between objects     scan() begins objects for as long as it has whole headers
+ *     within a header     collect_header() saves bytes until the header is whole
+ *     within a payload    take_payload() copies them, unless they were read straight into place
+ *
+ * A header's counts are checked against the limits at once, but little memory is allocated on their
+ * word. A container or a payload starts small and grows as its contents come, so a sender who
+ * stalls holds little more than it has sent. Small ones are in the message's arena. A large or
+ * growing one has a block of its own from td_grow, which the message keeps on a list.
+ *
+ * Passing a limit ends the stream, but running out of memory does not. The scanner then parses the
+ * rest of the message without storing it, so that the request can be refused and the next one read.
+ */
 #include "protocol/msgpack/scanner.h"
 
 #include <string.h>
 
-/* Nothing is charged for what a header merely declares. A container or a payload starts small and
- * grows as its contents come, so a sender who stalls holds little more than it has sent. */
-#define FIRST_CAPACITY 64
+#define FIRST_CAPACITY 64       /* the items that a container has room for at first */
 #define FIRST_NESTED_CAPACITY 4 /* past SHALLOW_LEVELS, since each byte may open another level */
 #define SHALLOW_LEVELS 8
 #define UNSENT_ALLOWANCE 1024 /* a payload that lacks no more is given all its room at once */
@@ -13,15 +30,8 @@
 
 /* Takes the first TD_ALIGNMENT bytes of its block. */
 typedef struct td_message_block {
-    struct td_message_block *next, **link;
+    LIST_ENTRY(td_message_block) link;
 } block_header;
-
-static void link_block(td_message *message, block_header *block) {
-    *block = (block_header){.next = message->blocks, .link = &message->blocks};
-    if (block->next)
-        block->next->link = &block->next;
-    message->blocks = block;
-}
 
 /* td_grow for the contents of one of the message's blocks, which are NULL at first. On failure it
  * frees them. */
@@ -36,7 +46,7 @@ static void *grow_block(td_message *message, const void *contents, size_t needed
         td_free(before);
         return NULL;
     }
-    link_block(message, block);
+    LIST_INSERT_HEAD(&message->blocks, block, link);
     *room -= TD_ALIGNMENT;
     return (char *)block + TD_ALIGNMENT;
 }
@@ -48,17 +58,17 @@ void *td_object_block(const td_object *object) {
 
 void td_message_disown(void *block) {
     block_header *header = block;
-    *header->link = header->next;
-    if (header->next)
-        header->next->link = header->link;
+    LIST_REMOVE(header, link);
 }
 
 void td_message_free_blocks(td_message *message) {
-    for (block_header *block = message->blocks, *next = NULL; block; block = next) {
-        next = block->next;
+    block_header *block = LIST_FIRST(&message->blocks);
+    while (block) {
+        block_header *next = LIST_NEXT(block, link);
         td_free(block);
+        block = next;
     }
-    message->blocks = NULL;
+    LIST_INIT(&message->blocks);
 }
 
 void td_message_clear(td_message *message) {
@@ -71,30 +81,51 @@ typedef struct {
     td_object_type type;
     uint8_t width; /* of the big-endian number after the first byte */
     uint8_t extra; /* bytes of payload besides those that the number counts */
-} format;
+} header_format;
 
 /* For first bytes from 0xc0 to 0xdf; the rest hold their number themselves. */
-// clang-format off
-static const format formats[32] = {
-    {TD_OBJECT_NIL}, {TD_OBJECT_NIL}, {TD_OBJECT_BOOLEAN}, {TD_OBJECT_BOOLEAN},
-    {TD_OBJECT_BINARY, 1}, {TD_OBJECT_BINARY, 2}, {TD_OBJECT_BINARY, 4},
-    {TD_OBJECT_EXTENSION, 1, 1}, {TD_OBJECT_EXTENSION, 2, 1}, {TD_OBJECT_EXTENSION, 4, 1},
-    {TD_OBJECT_REAL, 4}, {TD_OBJECT_REAL, 8},
-    {TD_OBJECT_UNSIGNED, 1}, {TD_OBJECT_UNSIGNED, 2},
-    {TD_OBJECT_UNSIGNED, 4}, {TD_OBJECT_UNSIGNED, 8},
-    {TD_OBJECT_INTEGER, 1}, {TD_OBJECT_INTEGER, 2}, {TD_OBJECT_INTEGER, 4}, {TD_OBJECT_INTEGER, 8},
-    {TD_OBJECT_EXTENSION, 0, 2}, {TD_OBJECT_EXTENSION, 0, 3}, {TD_OBJECT_EXTENSION, 0, 5},
-    {TD_OBJECT_EXTENSION, 0, 9}, {TD_OBJECT_EXTENSION, 0, 17},
-    {TD_OBJECT_STRING, 1}, {TD_OBJECT_STRING, 2}, {TD_OBJECT_STRING, 4},
-    {TD_OBJECT_LIST, 2}, {TD_OBJECT_LIST, 4}, {TD_OBJECT_MAP, 2}, {TD_OBJECT_MAP, 4},
+// clang-header_format off
+static const header_format header_formats[32] = {
+    {TD_OBJECT_NIL},
+    {TD_OBJECT_NIL},
+    {TD_OBJECT_BOOLEAN},
+    {TD_OBJECT_BOOLEAN},
+    {TD_OBJECT_BINARY, 1},
+    {TD_OBJECT_BINARY, 2},
+    {TD_OBJECT_BINARY, 4},
+    {TD_OBJECT_EXTENSION, 1, 1},
+    {TD_OBJECT_EXTENSION, 2, 1},
+    {TD_OBJECT_EXTENSION, 4, 1},
+    {TD_OBJECT_REAL, 4},
+    {TD_OBJECT_REAL, 8},
+    {TD_OBJECT_UNSIGNED, 1},
+    {TD_OBJECT_UNSIGNED, 2},
+    {TD_OBJECT_UNSIGNED, 4},
+    {TD_OBJECT_UNSIGNED, 8},
+    {TD_OBJECT_INTEGER, 1},
+    {TD_OBJECT_INTEGER, 2},
+    {TD_OBJECT_INTEGER, 4},
+    {TD_OBJECT_INTEGER, 8},
+    {TD_OBJECT_EXTENSION, 0, 2},
+    {TD_OBJECT_EXTENSION, 0, 3},
+    {TD_OBJECT_EXTENSION, 0, 5},
+    {TD_OBJECT_EXTENSION, 0, 9},
+    {TD_OBJECT_EXTENSION, 0, 17},
+    {TD_OBJECT_STRING, 1},
+    {TD_OBJECT_STRING, 2},
+    {TD_OBJECT_STRING, 4},
+    {TD_OBJECT_LIST, 2},
+    {TD_OBJECT_LIST, 4},
+    {TD_OBJECT_MAP, 2},
+    {TD_OBJECT_MAP, 4},
 };
-// clang-format on
+// clang-header_format on
 
 #define NEVER_USED 0xc1
 #define TRUE_BYTE 0xc3
 
 static size_t header_length(uint8_t first) {
-    return 1 + ((first & 0xe0) == 0xc0 ? (size_t)formats[first - 0xc0].width : 0);
+    return 1 + ((first & 0xe0) == 0xc0 ? (size_t)header_formats[first - 0xc0].width : 0);
 }
 
 static double real_from_bits(uint64_t bits, size_t width) {
@@ -114,15 +145,18 @@ void td_scanner_start(td_scanner *scanner, td_message *message, td_message_limit
     scanner->message = message;
     scanner->limits = limits;
     scanner->limits.nesting = TD_MIN(limits.nesting, TD_MAX_NESTING);
-    scanner->objects = message->bytes = 1;
-    scanner->header_size = scanner->payload_left = 0;
+    scanner->objects = 1; /* the root */
+    message->bytes = 1;   /* its first byte */
+    scanner->header_size = 0;
+    scanner->payload_left = 0;
     scanner->payload = NULL;
     scanner->level = scanner->levels;
     scanner->deepest = scanner->levels + scanner->limits.nesting;
     *scanner->level = (td_scanner_level){NULL, &message->root, &message->root + 1, .left = 1};
 }
 
-/* From here on the message is only followed to its end. */
+/* Cuts the root down to its whole items, and leaves no level any room. So every later object of
+ * the message goes to `skipped`. */
 TD_COLD static void run_out_of_memory(td_scanner *scanner) {
     td_object *root = &scanner->message->root;
     scanner->message->status = TD_RESOURCE_EXHAUSTED;
@@ -160,9 +194,11 @@ TD_COLD static bool grow_items(td_scanner *scanner, td_error *error) {
     size_t filled = (size_t)(scanner->level->next - before), total = filled + scanner->level->left;
     size_t capacity = TD_MIN(total, 2 * filled);
     if (has_own_block(capacity)) {
+        /* td_grow adds room ahead by itself, so a block needs to ask for just one more item. */
+        const td_object *old_block = has_own_block(filled) ? before : NULL;
         size_t needed = has_own_block(filled) ? filled + 1 : capacity, room = 0;
-        items = grow_block(message, has_own_block(filled) ? before : NULL, needed * sizeof *items,
-                           total * sizeof *items, &room, error);
+        items = grow_block(message, old_block, needed * sizeof *items, total * sizeof *items, &room,
+                           error);
         capacity = room / sizeof *items;
     } else {
         items = td_arena_reserve(&message->arena, capacity * sizeof *items, error);
@@ -174,7 +210,7 @@ TD_COLD static bool grow_items(td_scanner *scanner, td_error *error) {
     return set_room(scanner, items, filled, capacity);
 }
 
-static td_object *next_place(td_scanner *scanner, td_error *error) {
+static td_object *next_object(td_scanner *scanner, td_error *error) {
     td_scanner_level *level = scanner->level;
     bool has_room = level->next != level->end || grow_items(scanner, error);
     return has_room ? level->next++ : &scanner->skipped;
@@ -182,16 +218,22 @@ static td_object *next_place(td_scanner *scanner, td_error *error) {
 
 /* Counts an object as whole, and with it each container that it was the last of. */
 static inline void end_object(td_scanner *scanner) {
-    for (; --scanner->level->left == 0; scanner->level--)
+    for (;;) {
+        scanner->level->left--;
+        if (scanner->level->left > 0)
+            return;
         if (scanner->level == scanner->levels) {
             scanner->done = true;
             return;
         }
+        scanner->level--;
+    }
 }
 
 /* An object's first byte was counted when its container promised it; this counts the rest. */
 static inline td_status count_bytes(td_scanner *scanner, size_t bytes, td_error *error) {
-    if ((scanner->message->bytes += bytes) > scanner->limits.bytes)
+    scanner->message->bytes += bytes;
+    if (scanner->message->bytes > scanner->limits.bytes)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
                        "the message passes the limit message_bytes (%zu)", scanner->limits.bytes);
     return TD_OK;
@@ -200,7 +242,8 @@ static inline td_status count_bytes(td_scanner *scanner, size_t bytes, td_error 
 static td_status begin_items(td_scanner *scanner, td_object *container, td_error *error) {
     const td_message_limits *limits = &scanner->limits;
     size_t count = (size_t)container->count * (container->type == TD_OBJECT_MAP ? 2 : 1);
-    if ((scanner->objects += count) > limits->objects)
+    scanner->objects += count;
+    if (scanner->objects > limits->objects)
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED,
                        "the message passes the limit message_objects (%zu)", limits->objects);
     TD_TRY(count_bytes(scanner, count, error));
@@ -211,14 +254,14 @@ static td_status begin_items(td_scanner *scanner, td_object *container, td_error
         end_object(scanner);
         return TD_OK;
     }
-    *++scanner->level = (td_scanner_level){container, .left = count};
+    scanner->level++;
+    *scanner->level = (td_scanner_level){container, .left = count};
     if (container == &scanner->skipped)
         return TD_OK;
     bool is_shallow = scanner->level <= scanner->levels + SHALLOW_LEVELS;
     size_t capacity = TD_MIN(count, is_shallow ? FIRST_CAPACITY : FIRST_NESTED_CAPACITY);
-    set_room(scanner,
-             td_arena_reserve(&scanner->message->arena, capacity * sizeof(td_object), error), 0,
-             capacity);
+    td_object *items = td_arena_reserve(&scanner->message->arena, capacity * sizeof *items, error);
+    set_room(scanner, items, 0, capacity);
     return TD_OK;
 }
 
@@ -231,8 +274,7 @@ static size_t size_of(const input *from) {
     return (size_t)(from->end - from->next);
 }
 
-/* Payloads. `scanner->payload` is the string or binary that is being filled, or NULL if the bytes
- * go nowhere. Its room counts the NUL that ends it. */
+/* Payloads. */
 
 static size_t payload_filled(const td_scanner *scanner) {
     return scanner->payload->count - scanner->payload_left;
@@ -268,13 +310,13 @@ static void take_payload(td_scanner *scanner, input *from, td_error *error) {
     }
 }
 
-/* Keeps the window wide enough that a large payload goes on being read in place. */
-static void widen_window(td_scanner *scanner, td_error *error) {
+/* Grows a large payload ahead of its bytes, so that the next read can go straight into it. */
+static void grow_for_next_read(td_scanner *scanner, td_error *error) {
     void *place = NULL;
-    size_t window = td_scanner_window(scanner, &place);
-    if (place && window < TD_MIN(scanner->payload_left, TD_BLOCK_BYTES) &&
+    size_t room = td_scanner_window(scanner, &place);
+    if (place && room < TD_MIN(scanner->payload_left, TD_BLOCK_BYTES) &&
         payload_filled(scanner) >= TD_BLOCK_BYTES)
-        grow_payload(scanner, window + 1, error);
+        grow_payload(scanner, room + 1, error);
 }
 
 TD_OUT_OF_LINE static void begin_payload(td_scanner *scanner, td_object *object, input *from,
@@ -319,34 +361,35 @@ static inline td_status begin_bytes(td_scanner *scanner, td_object *object, inpu
 
 /* Reads a whole header whose first byte is in `formats`. An extension's integer is the length of
  * its payload. */
-static td_object read_format(const uint8_t *header) {
-    format of = formats[header[0] - 0xc0];
-    uint64_t number = of.type == TD_OBJECT_INTEGER && header[1] >= 0x80 ? UINT64_MAX : 0;
-    for (size_t i = 1; i <= of.width; i++)
+static td_object read_header(const uint8_t *header) {
+    header_format kind = header_formats[header[0] - 0xc0];
+    bool is_negative = kind.type == TD_OBJECT_INTEGER && header[1] >= 0x80;
+    uint64_t number = is_negative ? UINT64_MAX : 0; /* which extends the sign */
+    for (size_t i = 1; i <= kind.width; i++)
         number = (number << 8) | header[i];
-    switch (of.type) {
+    switch (kind.type) {
     case TD_OBJECT_BOOLEAN:
-        return (td_object){of.type, .boolean = header[0] == TRUE_BYTE};
+        return (td_object){kind.type, .boolean = header[0] == TRUE_BYTE};
     case TD_OBJECT_REAL:
-        return (td_object){of.type, .real = real_from_bits(number, of.width)};
+        return (td_object){kind.type, .real = real_from_bits(number, kind.width)};
     case TD_OBJECT_INTEGER:
     case TD_OBJECT_UNSIGNED:
-        return (td_object){number > INT64_MAX ? of.type : TD_OBJECT_INTEGER,
+        return (td_object){number > INT64_MAX ? kind.type : TD_OBJECT_INTEGER,
                            .unsigned_integer = number};
     case TD_OBJECT_EXTENSION:
-        return (td_object){of.type, (uint32_t)number, .unsigned_integer = number + of.extra};
+        return (td_object){kind.type, (uint32_t)number, .unsigned_integer = number + kind.extra};
     default:
-        return (td_object){of.type, (uint32_t)number};
+        return (td_object){kind.type, (uint32_t)number};
     }
 }
 
 /* Takes the rest of a header whose first byte is in `formats`. */
-static td_status take_format(td_scanner *scanner, td_object *object, input *from, td_error *error) {
+static td_status take_header(td_scanner *scanner, td_object *object, input *from, td_error *error) {
     const uint8_t *header = from->next - 1;
     if (*header == NEVER_USED)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "the byte 0xc1 is not MessagePack");
     size_t rest = header_length(*header) - 1;
-    *object = read_format(header);
+    *object = read_header(header);
     from->next += rest;
     return count_bytes(scanner, rest, error);
 }
@@ -354,15 +397,15 @@ static td_status take_format(td_scanner *scanner, td_object *object, input *from
 /* Begins the object whose whole header is next, and takes what has come of its payload. */
 static td_status begin_object(td_scanner *scanner, input *from, td_error *error) {
     uint8_t first = *from->next++;
-    td_object *object = next_place(scanner, error);
-    if (first >= 0xa0 && first < 0xc0)
+    td_object *object = next_object(scanner, error);
+    if (first >= 0xa0 && first < 0xc0) /* fixstr */
         *object = (td_object){TD_OBJECT_STRING, first & 0x1f};
-    else if (first >= 0x80 && first < 0xa0)
+    else if (first >= 0x80 && first < 0xa0) /* fixmap or fixarray */
         *object = (td_object){first < 0x90 ? TD_OBJECT_MAP : TD_OBJECT_LIST, first & 0x0f};
-    else if (first < 0x80 || first >= 0xe0)
+    else if (first < 0x80 || first >= 0xe0) /* fixint */
         *object = (td_object){TD_OBJECT_INTEGER, .integer = first < 0x80 ? first : first - 256};
     else
-        TD_TRY(take_format(scanner, object, from, error));
+        TD_TRY(take_header(scanner, object, from, error));
 
     if (td_object_has_bytes(object))
         return begin_bytes(scanner, object, from, error);
@@ -383,7 +426,7 @@ static td_status begin_object(td_scanner *scanner, input *from, td_error *error)
 
 /* Scans until the message is whole, the bytes end, or they end within a header. */
 static td_status scan(td_scanner *scanner, input *all, td_error *error) {
-    input from = *all;
+    input from = *all; /* A local copy can stay in registers. */
     while (from.next < from.end && !scanner->done && header_length(*from.next) <= size_of(&from))
         TD_TRY(begin_object(scanner, &from, error));
     *all = from;
@@ -413,7 +456,7 @@ td_status td_scanner_feed(td_scanner *scanner, const void *bytes, size_t size, s
         *used = size - size_of(&from);
     }
     if (scanner->payload)
-        widen_window(scanner, error);
+        grow_for_next_read(scanner, error);
     return TD_OK;
 }
 

@@ -9,6 +9,8 @@
 
 #include "protocol/msgpack/object.h"
 
+#include <sys/queue.h>
+
 #define TD_MAX_NESTING 160 /* four for each level of subgraphs, and room for the request */
 #define TD_MAX_OBJECTS ((size_t)1 << 24)
 #define TD_BLOCK_BYTES ((size_t)64 << 10) /* from this size on, bytes get their own block */
@@ -24,11 +26,11 @@ typedef struct {
 typedef struct {
     td_arena arena;
     td_object root;
-    /* TD_RESOURCE_EXHAUSTED if the account had no room for it. The stream is still in step, and
-     * `root` keeps those of its leading items that were whole. */
+    /* TD_RESOURCE_EXHAUSTED if the account had no room for it. The next message can still be read,
+     * and `root` keeps those of its leading items that were whole, such as a request's id. */
     td_status status;
     size_t bytes; /* on the wire; until it is whole, the fewest that its headers allow */
-    struct td_message_block *blocks;
+    LIST_HEAD(, td_message_block) blocks; /* the large parts, which are not in the arena */
 } td_message;
 
 /* Frees everything. The message is empty, and usable, afterwards. */
@@ -43,6 +45,7 @@ void *td_object_block(const td_object *object);
 /* Leaves the freeing of such a block to the caller. */
 void td_message_disown(void *block);
 
+/* A list or map that is being filled. */
 typedef struct {
     td_object *container;
     td_object *next, *end; /* of the room for its items */
@@ -55,13 +58,13 @@ typedef struct {
     /* The rest is private. */
     td_message *message;
     td_message_limits limits;
-    size_t objects; /* seen, or promised by a header */
-    uint8_t header[9];
+    size_t objects;    /* seen, or promised by a header */
+    uint8_t header[9]; /* the start of a header that was split between two calls */
     size_t header_size;
-    td_object *payload;
-    size_t payload_left, payload_room;
-    td_object skipped;
-    td_scanner_level *level, *deepest;
+    td_object *payload; /* the string or binary that is being filled; NULL if bytes are skipped */
+    size_t payload_left, payload_room; /* the room counts the NUL that ends it */
+    td_object skipped;                 /* takes each object that there is no memory for */
+    td_scanner_level *level, *deepest; /* the innermost that is open, and the limit on that */
     td_scanner_level levels[1 + TD_MAX_NESTING]; /* the first holds the root */
 } td_scanner;
 

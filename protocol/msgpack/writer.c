@@ -1,3 +1,11 @@
+/* The output is one growing buffer in the arena, with two refinements.
+ *
+ * A long binary is not copied. The writer records a reference to it and the offset in the buffer
+ * where it belongs, so the output is a series of pieces for writev: buffer, reference, buffer...
+ *
+ * A list or map is written before its length is known. It begins with the one-byte header of an
+ * empty one, and td_write_end puts the count in. A count past 15 needs a longer header, so the body
+ * is then moved up, and the offsets of its references with it. */
 #include "protocol/msgpack/writer.h"
 
 #include <msgpack/pack.h>
@@ -54,7 +62,7 @@ static inline int append(void *writer, const char *data, size_t size) {
 /* Counts one more object, and gives the packer that writes it. */
 #define PACKER(writer) ((writer)->items++, (writer)->objects++, &(msgpack_packer){(writer), append})
 
-/* A nest begins with the header of an empty one, which its end corrects. */
+/* For a list or map whose empty header has just been written. */
 static td_nest enter(td_writer *writer) {
     td_nest nest = {.offset = writer->size - 1, .outer_items = writer->items};
     writer->items = 0;
@@ -78,21 +86,27 @@ typedef struct {
 
 static int set_header(void *context, const char *data, size_t size) {
     nest_header *header = context;
-    memcpy(header->bytes, data, header->size = size);
+    memcpy(header->bytes, data, size);
+    header->size = size;
     return 0;
 }
 
 TD_COLD static void widen_header(td_writer *writer, size_t offset, bool is_map, size_t count) {
     nest_header header = {.size = 1};
-    (is_map ? msgpack_pack_map : msgpack_pack_array)(&(msgpack_packer){&header, set_header}, count);
+    msgpack_packer packer = {&header, set_header};
+    if (is_map)
+        msgpack_pack_map(&packer, count);
+    else
+        msgpack_pack_array(&packer, count);
     size_t shift = header.size - 1, body = writer->size - offset - 1;
     if (!extend(writer, shift))
         return;
     char *place = writer->bytes + offset;
     memmove(place + header.size, place + 1, body);
     memcpy(place, header.bytes, header.size);
-    for (size_t i = writer->reference_count; i-- && writer->references[i].offset > offset;)
-        writer->references[i].offset += shift;
+    for (size_t i = writer->reference_count; i > 0 && writer->references[i - 1].offset > offset;
+         i--)
+        writer->references[i - 1].offset += shift;
 }
 
 void td_write_end(td_writer *writer, td_nest nest) {
@@ -114,7 +128,10 @@ void td_write_nil(td_writer *writer) {
 }
 
 void td_write_boolean(td_writer *writer, bool value) {
-    (value ? msgpack_pack_true : msgpack_pack_false)(PACKER(writer));
+    if (value)
+        msgpack_pack_true(PACKER(writer));
+    else
+        msgpack_pack_false(PACKER(writer));
 }
 
 void td_write_integer(td_writer *writer, int64_t value) {
@@ -144,6 +161,7 @@ static bool write_short_text(td_writer *writer, const char *text) {
         return false;
     char *header = writer->bytes + writer->size;
     size_t length = 0;
+    /* As a signed char, only ASCII other than NUL is positive. */
     for (; (signed char)text[length] > 0 && length < LONGEST_SHORT_STRING; length++)
         header[1 + length] = text[length];
     if (text[length])

@@ -1,3 +1,10 @@
+/* An .npy file is a magic string, two bytes of version, the header's length, the header, and then
+ * the elements. The header is a Python dictionary, written as source code:
+ *
+ *     {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }
+ *
+ * It is read by a small recursive-descent parser, in which each `accept` consumes a token if that
+ * comes next. */
 #include "protocol/npy/npy.h"
 
 #include <inttypes.h>
@@ -13,7 +20,7 @@ static const char *const type_codes[TD_DTYPE_COUNT] = {
     [TD_UINT64] = "u8", [TD_FLOAT16] = "f2", [TD_FLOAT32] = "f4", [TD_FLOAT64] = "f8",
 };
 
-/* The header is a Python dictionary, written as source code. */
+/* A part of the header, or what is left of it to parse. */
 typedef struct {
     const char *at, *end;
 } text;
@@ -90,8 +97,9 @@ static td_status parse_order(text *source, array_layout *layout, td_error *error
 static td_status parse_size(text *source, int64_t *size, td_error *error) {
     skip_spaces(source);
     const char *first = source->at;
-    for (*size = 0; source->at < source->end && *source->at >= '0' && *source->at <= '9';) {
-        *size = (*size * 10) + (*source->at++ - '0');
+    *size = 0;
+    for (; source->at < source->end && *source->at >= '0' && *source->at <= '9'; source->at++) {
+        *size = (*size * 10) + (*source->at - '0');
         if (*size > TD_MAX_ELEMENTS)
             return TD_FAIL(error, TD_INVALID_ARGUMENT, "a size in the npy header is too large");
     }
@@ -137,7 +145,8 @@ static td_status parse_header(text source, array_layout *layout, td_error *error
         TD_TRY(fields[field].parse(&source, layout, error));
         seen |= TD_ONLY(field);
     }
-    return seen == TD_ONLY(TD_COUNT_OF(fields)) - 1 ? TD_OK : malformed(keys, error);
+    td_set all_fields = TD_ONLY(TD_COUNT_OF(fields)) - 1;
+    return seen == all_fields ? TD_OK : malformed(keys, error);
 }
 
 static td_status find_header(const uint8_t *file, size_t bytes, text *header, td_error *error) {
