@@ -1,5 +1,6 @@
-/* A model's local functions. The engine's take no attributes, so a call that gives some gets an
- * instance of its own, with the references to them filled in. The other calls share one. */
+/* A model's local functions. An ONNX function takes attributes, which its nodes refer to by name,
+ * and a function of a description takes none. So a call that gives attributes gets an instance of
+ * its own: the body is read again, with the references filled in. The other calls share one. */
 #include "protocol/onnx/importer.h"
 
 /* Stops a small file whose functions each call the next many times. */
@@ -28,7 +29,8 @@ td_status td_onnx_define_function(td_onnx_importer *importer, td_onnx_bytes byte
 }
 
 static td_status bind_arguments(td_onnx_importer *importer, const Td__Onnx__Function *message,
-                                int64_t opset, const td_onnx_draft *call, td_map *arguments) {
+                                int64_t opset, const td_onnx_mutable_node *call,
+                                td_map *arguments) {
     td_attr *defaults =
         td_arena_alloc(importer->arena, message->n_defaults, sizeof *defaults, importer->error);
     if (!defaults)
@@ -39,7 +41,7 @@ static td_status bind_arguments(td_onnx_importer *importer, const Td__Onnx__Func
         TD_TRY(td_map_put(arguments, defaults[i].name, &defaults[i], importer->error));
     }
     for (td_attr *attr = call->attrs; attr->name; attr++) {
-        /* The names that it captures would be looked up in the function, not where it stands. */
+        /* The graph's captured names would be looked up in the function, and not in the caller. */
         if (attr->type == TD_ATTR_GRAPH)
             return TD_FAIL(importer->error, TD_UNSUPPORTED,
                            "passing a graph to a function, as '%s' to '%s', is not supported",
@@ -61,7 +63,8 @@ static td_status name_ports(td_onnx_importer *importer, const td_onnx_bytes *nam
 }
 
 static td_status read_body(td_onnx_importer *importer, const Td__Onnx__Function *message,
-                           const td_onnx_draft *call, td_map *arguments, td_graph_desc *graph) {
+                           const td_onnx_mutable_node *call, td_map *arguments,
+                           td_graph_desc *graph) {
     td_onnx_scope scope = {importer->model_opset, arguments};
     TD_TRY(td_onnx_opset(importer, message->opsets, message->n_opsets, &scope.opset));
     TD_TRY(bind_arguments(importer, message, scope.opset, call, arguments));
@@ -73,7 +76,7 @@ static td_status read_body(td_onnx_importer *importer, const Td__Onnx__Function 
 }
 
 static td_status instantiate(td_onnx_importer *importer, definition *function,
-                             const td_onnx_draft *call, const char **name) {
+                             const td_onnx_mutable_node *call, const char **name) {
     if (function->in_progress)
         return TD_FAIL(importer->error, TD_INVALID_ARGUMENT, "function '%s' calls itself",
                        call->op);
@@ -98,17 +101,15 @@ static td_status instantiate(td_onnx_importer *importer, definition *function,
     return td_onnx_append(importer, &importer->functions, &instance, sizeof instance);
 }
 
-td_status td_onnx_call_function(td_onnx_importer *importer, td_onnx_draft *node) {
+td_status td_onnx_call_function(td_onnx_importer *importer, td_onnx_mutable_node *node) {
     definition *function = td_map_get(&importer->definitions, node->op);
-    const char *own_instance = NULL;
-    const char **instance = node->attr_count > 0 ? &own_instance : &function->shared_instance;
-    if (!*instance) {
-        const char *name;
-        TD_TRY(instantiate(importer, function, node, &name));
-        *instance = name;
-    }
+    const char *instance = function->shared_instance;
+    if (node->attr_count > 0 || !instance)
+        TD_TRY(instantiate(importer, function, node, &instance));
+    if (node->attr_count == 0)
+        function->shared_instance = instance;
     node->op = "Call";
-    node->attrs[0] = (td_attr)TD_STRING("function", *instance);
+    node->attrs[0] = (td_attr)TD_STRING("function", instance);
     node->attrs[1] = (td_attr){0};
     node->attr_count = 1;
     return TD_OK;

@@ -47,15 +47,21 @@ td_status td_onnx_qualified_name(td_onnx_importer *importer, td_onnx_bytes domai
 
 /* The first versions of the format did not state the type. */
 static int type_of(const Td__Onnx__Attribute *message) {
-    return message->type != UNDEFINED ? message->type
-           : message->has_real        ? FLOAT
-           : message->has_integer     ? INT
-           : message->has_string      ? STRING
-           : message->has_tensor      ? TENSOR
-           : message->has_graph       ? GRAPH
-           : message->n_floats > 0    ? FLOATS
-           : message->n_strings > 0   ? STRINGS
-                                      : INTS;
+    if (message->type != UNDEFINED)
+        return message->type;
+    if (message->has_real)
+        return FLOAT;
+    if (message->has_integer)
+        return INT;
+    if (message->has_string)
+        return STRING;
+    if (message->has_tensor)
+        return TENSOR;
+    if (message->has_graph)
+        return GRAPH;
+    if (message->n_floats > 0)
+        return FLOATS;
+    return message->n_strings > 0 ? STRINGS : INTS;
 }
 
 static td_status read_floats(td_onnx_importer *importer, const Td__Onnx__Attribute *message,
@@ -150,19 +156,19 @@ td_status td_onnx_attribute(td_onnx_importer *importer, const td_onnx_scope *sco
 }
 
 static td_status read_attributes(td_onnx_importer *importer, const td_onnx_scope *scope,
-                                 const Td__Onnx__Node *message, td_onnx_draft *node) {
-    node->attrs = td_arena_alloc(importer->arena,
-                                 message->n_attributes + TD_ONNX_SPARE + TD_ONNX_MARK_ATTRS + 1,
-                                 sizeof *node->attrs, importer->error);
+                                 const Td__Onnx__Node *message, td_onnx_mutable_node *node) {
+    node->attrs = td_arena_alloc(
+        importer->arena, message->n_attributes + TD_ONNX_UPGRADE_ROOM + TD_ONNX_MARK_ATTRS + 1,
+        sizeof *node->attrs, importer->error);
     if (!node->attrs)
         return TD_RESOURCE_EXHAUSTED;
-    bool is_foreign =
+    bool is_custom_op =
         !is_default_domain(message->domain) && !td_map_get(&importer->definitions, node->op);
     for (size_t i = 0; i < message->n_attributes; i++) {
         td_attr attr;
         td_status status = td_onnx_attribute(importer, scope, message->attributes[i], &attr);
         /* The loader will refuse the op itself, in one list with the others that it lacks. */
-        if (status == TD_UNSUPPORTED && attr.type != TD_ATTR_GRAPH && is_foreign)
+        if (status == TD_UNSUPPORTED && attr.type != TD_ATTR_GRAPH && is_custom_op)
             continue;
         if (status != TD_OK) {
             if (attr.name && attr.type != TD_ATTR_GRAPH)
@@ -178,12 +184,14 @@ static td_status read_attributes(td_onnx_importer *importer, const td_onnx_scope
 static td_status read_node(td_onnx_importer *importer, const td_onnx_scope *scope,
                            const Td__Onnx__Node *message, td_onnx_list *nodes) {
     TD_TRY(td_onnx_check_budget(importer, 0));
-    td_onnx_draft node = {.input_count = message->n_inputs, .output_count = message->n_outputs};
+    td_onnx_mutable_node node = {.input_count = message->n_inputs,
+                                 .output_count = message->n_outputs};
     TD_TRY(td_onnx_qualified_name(importer, message->domain, message->op, message->overload,
                                   &node.op));
     if (message->name.len > 0)
         TD_TRY(td_onnx_text(importer, message->name, &node.name));
-    TD_TRY(td_onnx_texts(importer, message->inputs, node.input_count, TD_ONNX_SPARE, &node.inputs));
+    TD_TRY(td_onnx_texts(importer, message->inputs, node.input_count, TD_ONNX_UPGRADE_ROOM,
+                         &node.inputs));
     TD_TRY(td_onnx_texts(importer, message->outputs, node.output_count, 0, &node.outputs));
     TD_TRY(read_attributes(importer, scope, message, &node));
     if (td_map_get(&importer->definitions, node.op))
@@ -194,6 +202,7 @@ static td_status read_node(td_onnx_importer *importer, const td_onnx_scope *scop
     td_fx_call *call;
     TD_TRY(td_onnx_mark_node(importer, message, &node, &call));
     TD_TRY(td_onnx_upgrade(importer, scope->opset, &node, nodes));
+    /* An upgrade may make several nodes of one, and they all come from the same call. */
     while (importer->depth == 1 && importer->node_calls.count < nodes->count)
         TD_TRY(
             td_onnx_append(importer, &importer->node_calls, (const void *)&call, sizeof(void *)));
@@ -206,10 +215,11 @@ td_status td_onnx_nodes(td_onnx_importer *importer, const td_onnx_scope *scope,
     if (importer->node_count > TD_MAX_GRAPH_NODES)
         return TD_FAIL(importer->error, TD_RESOURCE_EXHAUSTED,
                        "the model has more than the limit of %d nodes", TD_MAX_GRAPH_NODES);
-    if (importer->depth++ > TD_MAX_GRAPH_DEPTH)
+    if (importer->depth > TD_MAX_GRAPH_DEPTH)
         return TD_FAIL(importer->error, TD_RESOURCE_EXHAUSTED,
                        "subgraphs and functions nest deeper than the limit of %d",
                        TD_MAX_GRAPH_DEPTH);
+    importer->depth++;
     td_onnx_list nodes = {.capacity = count};
     nodes.items = td_arena_alloc(importer->arena, count, sizeof(td_node_desc), importer->error);
     if (!nodes.items)
@@ -282,7 +292,7 @@ td_status td_onnx_graph(td_onnx_importer *importer, const td_onnx_scope *scope, 
                         td_graph_desc *graph) {
     Td__Onnx__Graph *message;
     td_onnx_list initializers = {0};
-    TD_TRY(td_onnx_unpack_around(importer, &td__onnx__graph__descriptor, bytes, INITIALIZER_FIELD,
+    TD_TRY(td_onnx_unpack_except(importer, &td__onnx__graph__descriptor, bytes, INITIALIZER_FIELD,
                                  &initializers, &message));
     TD_TRY(read_variables(importer, message, &initializers, graph));
     TD_TRY(read_inputs(importer, message, graph));

@@ -1,4 +1,5 @@
-/* What the importer's files share. All that they make lives in the importer's arena. */
+/* What the importer's files share; model.c says how they work together. An importer lasts for one
+ * call of onnx.h, on that call's thread, and all that it makes lives in the caller's arena. */
 #pragma once
 
 #include "protocol/base/map.h"
@@ -14,7 +15,8 @@ typedef struct {
     size_t count, capacity;
 } td_onnx_list;
 
-/* A kind of node that an exporter's optimizer erases wherever it finds it. */
+/* For a kind of node that PyTorch's optimizer erases: whether the metadata says that there should
+ * be one, and whether there is. */
 typedef struct {
     bool is_expected, is_found;
 } td_onnx_erasable;
@@ -29,19 +31,19 @@ typedef struct {
     td_onnx_list locations; /* of const char * */
 
     int64_t model_opset;
-    td_map definitions;     /* the model's functions, by qualified name */
-    td_onnx_list functions; /* of td_function_desc: the instances made of those so far */
-    size_t node_count, names_made;
-    int depth;
+    td_map definitions;           /* the model's functions, by qualified name */
+    td_onnx_list functions;       /* of td_function_desc: the instances made of those so far */
+    size_t node_count;            /* so far, in all graphs */
+    size_t names_made;            /* numbers the names that the importer invents */
+    int depth;                    /* of the nodes being read; 1 for those of the outermost graph */
     td_onnx_list skipped_weights; /* of td_onnx_skipped_weight */
 
     /* See marks/marks.h. */
     bool repairs; /* or else nothing is marked or repaired */
     bool is_from_pytorch;
     td_onnx_erasable nested_detach, nested_dropout; /* in any subgraph or function */
-    td_map calls_by_text;
-    td_onnx_list
-        node_calls; /* of td_fx_call *: one, or NULL, for each node of the outermost graph */
+    td_map calls_by_text;                           /* to td_fx_call */
+    td_onnx_list node_calls; /* of td_fx_call * or NULL, for each node of the outermost graph */
 } td_onnx_importer;
 
 /* message.c */
@@ -55,7 +57,7 @@ TD_MUST_USE td_status td_onnx_unpack(td_onnx_importer *importer,
 
 /* The same, but each occurrence of one field is appended to `spans` as td_onnx_bytes that point
  * into `bytes`. protobuf-c copies all that it reads, and weights are too large for that. */
-TD_MUST_USE td_status td_onnx_unpack_around(td_onnx_importer *importer,
+TD_MUST_USE td_status td_onnx_unpack_except(td_onnx_importer *importer,
                                             const ProtobufCMessageDescriptor *descriptor,
                                             td_onnx_bytes bytes, uint32_t field,
                                             td_onnx_list *spans, void *message);
@@ -91,7 +93,7 @@ TD_MUST_USE td_status td_onnx_port(td_onnx_importer *importer, const Td__Onnx__P
 
 /* graph.c */
 
-/* Where a node stands. */
+/* What a node's meaning depends on, besides the node itself. */
 typedef struct {
     int64_t opset;           /* of the default domain; 0 if that is not imported */
     const td_map *arguments; /* in a function, the td_attr that each reference stands for */
@@ -118,15 +120,16 @@ TD_MUST_USE td_status td_onnx_nodes(td_onnx_importer *importer, const td_onnx_sc
 TD_MUST_USE td_status td_onnx_graph(td_onnx_importer *importer, const td_onnx_scope *scope,
                                     td_onnx_bytes bytes, td_graph_desc *graph);
 
-/* A node that can still be changed. It has room for TD_ONNX_SPARE more inputs and attributes. */
-#define TD_ONNX_SPARE 4
-#define TD_ONNX_MARK_ATTRS 2 /* the room for those that its marks add, besides */
+/* A node that has been read, and is yet to be marked and upgraded. Its arrays have room for what
+ * those two may add. */
+#define TD_ONNX_UPGRADE_ROOM 4 /* inputs, and as many attributes */
+#define TD_ONNX_MARK_ATTRS 2
 typedef struct {
     const char *op, *name;
     const char **inputs, **outputs;
     td_attr *attrs;
     size_t input_count, output_count, attr_count;
-} td_onnx_draft;
+} td_onnx_mutable_node;
 
 /* names.c */
 
@@ -152,11 +155,11 @@ TD_MUST_USE td_status td_onnx_escape_variables(td_onnx_importer *importer, td_gr
 TD_MUST_USE td_status td_onnx_define_function(td_onnx_importer *importer, td_onnx_bytes bytes);
 
 /* Turns a node whose op is one of `definitions` into a Call. */
-TD_MUST_USE td_status td_onnx_call_function(td_onnx_importer *importer, td_onnx_draft *node);
+TD_MUST_USE td_status td_onnx_call_function(td_onnx_importer *importer, td_onnx_mutable_node *node);
 
 /* upgrade.c */
 
-/* Appends to `nodes`, a list of td_node_desc, what does at the newest opset what `node` did at
- * `opset`. */
+/* Translates a node of `opset` into one or more of the newest opset, and appends them to `nodes`, a
+ * list of td_node_desc. */
 TD_MUST_USE td_status td_onnx_upgrade(td_onnx_importer *importer, int64_t opset,
-                                      td_onnx_draft *node, td_onnx_list *nodes);
+                                      td_onnx_mutable_node *node, td_onnx_list *nodes);

@@ -1,4 +1,8 @@
-/* Protocol Buffers messages and their text, unpacked into the arena. */
+/* Protocol Buffers messages and their text, unpacked into the arena.
+ *
+ * protobuf-c does the unpacking, by schema.proto. It copies every field, which would double the
+ * memory that weights take. So for a message that holds weights, td_onnx_unpack_except first walks
+ * the wire format itself, notes where that one field lies, and gives protobuf-c only the others. */
 #include "protocol/onnx/importer.h"
 
 #include <ctype.h>
@@ -8,7 +12,7 @@
 typedef struct {
     td_onnx_importer *importer;
     bool exhausted;
-} allocation;
+} allocator_state;
 
 td_status td_onnx_check_budget(td_onnx_importer *importer, size_t more) {
     if (importer->arena->bytes + more <= importer->budget)
@@ -25,13 +29,13 @@ static void *allocate_within_budget(td_onnx_importer *importer, size_t bytes) {
 }
 
 static void *allocate(void *context, size_t bytes) {
-    allocation *state = context;
+    allocator_state *state = context;
     void *block = allocate_within_budget(state->importer, bytes);
     state->exhausted |= !block;
     return block;
 }
 
-static void keep(void *context, void *block) {
+static void free_nothing(void *context, void *block) {
     (void)context;
     (void)block;
 }
@@ -45,8 +49,8 @@ static td_status malformed(td_onnx_importer *importer,
 
 td_status td_onnx_unpack(td_onnx_importer *importer, const ProtobufCMessageDescriptor *descriptor,
                          td_onnx_bytes bytes, void *message) {
-    allocation state = {importer};
-    ProtobufCAllocator allocator = {allocate, keep, &state};
+    allocator_state state = {importer};
+    ProtobufCAllocator allocator = {allocate, free_nothing, &state};
     void *unpacked = protobuf_c_message_unpack(descriptor, &allocator, bytes.len, bytes.data);
     if (!unpacked)
         return state.exhausted ? TD_RESOURCE_EXHAUSTED : malformed(importer, descriptor);
@@ -54,6 +58,7 @@ td_status td_onnx_unpack(td_onnx_importer *importer, const ProtobufCMessageDescr
     return TD_OK;
 }
 
+/* The wire types, which are the low three bits of a field's tag. */
 enum { VARINT = 0, FIXED64 = 1, DELIMITED = 2, FIXED32 = 5 };
 
 static bool take_bytes(td_onnx_bytes *rest, uint64_t count, td_onnx_bytes *taken) {
@@ -93,7 +98,7 @@ static bool take_field(td_onnx_bytes *rest, uint64_t *tag, td_onnx_bytes *payloa
     }
 }
 
-td_status td_onnx_unpack_around(td_onnx_importer *importer,
+td_status td_onnx_unpack_except(td_onnx_importer *importer,
                                 const ProtobufCMessageDescriptor *descriptor, td_onnx_bytes bytes,
                                 uint32_t field, td_onnx_list *spans, void *message) {
     const uint64_t wanted = ((uint64_t)field << 3) | DELIMITED;
@@ -117,9 +122,12 @@ td_status td_onnx_unpack_around(td_onnx_importer *importer,
     if (!others.data)
         return TD_RESOURCE_EXHAUSTED;
     uint8_t *next = others.data;
-    for (td_onnx_bytes rest = bytes, start = rest; take_field(&rest, &tag, &payload); start = rest)
+    td_onnx_bytes rest = bytes, start = bytes;
+    while (take_field(&rest, &tag, &payload)) {
         if (tag != wanted)
             next = mempcpy(next, start.data, start.len - rest.len);
+        start = rest;
+    }
     td_status status = td_onnx_unpack(importer, descriptor, others, message);
     td_free(others.data);
     return status;
@@ -136,7 +144,8 @@ td_status td_onnx_append(td_onnx_importer *importer, td_onnx_list *list, const v
             memcpy(items, list->items, list->count * size);
         *list = (td_onnx_list){items, list->count, capacity};
     }
-    memcpy((char *)list->items + (list->count++ * size), item, size);
+    memcpy((char *)list->items + (list->count * size), item, size);
+    list->count++;
     return TD_OK;
 }
 
@@ -148,7 +157,7 @@ static bool looks_like_escape(const char *text) {
 }
 
 static bool needs_escapes(const char *text, size_t length) {
-    for (const char *next = text; (next = strchr(next, '\\')); next++)
+    for (const char *next = strchr(text, '\\'); next; next = strchr(next + 1, '\\'))
         if (looks_like_escape(next))
             return true;
     return strlen(text) != length || !td_is_utf8(text);

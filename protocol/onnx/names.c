@@ -1,12 +1,13 @@
-/* Mends what real files do with the names of their weights: they repeat them, keep weights that
- * nothing reads, and use the '@' that the server reserves for gradients and optimizer state. */
+/* Three things that real files do with weights, and that the loader would refuse: they give two the
+ * same name, keep unread ones of a type that tensord lacks, and name them with the '@' that the
+ * server reserves for gradients and optimizer state. */
 #include "protocol/onnx/importer.h"
 
 #include <string.h>
 
 typedef void name_visitor(const char **name, void *context);
 
-/* A description is const to its readers. These are the importer's own, in its arena. */
+/* Casting const away is safe, as the importer made these lists in its arena. */
 static void visit_list(const td_operand_names *list, name_visitor *visit, void *context) {
     for (size_t i = 0; i < list->count; i++)
         visit((const char **)&list->names[i], context);
@@ -37,6 +38,7 @@ static void visit_names(const td_graph_desc *graph, name_visitor *visit, void *c
 
 /* Repeated weights. */
 
+/* Walks backwards, and `later` is the set of names that it has passed. */
 static td_status keep_last_definitions(td_onnx_importer *importer, td_graph_desc *graph,
                                        td_map *later) {
     for (size_t i = graph->node_count; i-- > 0;) {

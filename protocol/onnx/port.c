@@ -13,7 +13,8 @@ static bool is_placeholder(td_onnx_bytes symbol) {
 static td_status read_shape(td_onnx_importer *importer, td_onnx_bytes bytes, td_port *port) {
     Td__Onnx__Shape *shape;
     TD_TRY(td_onnx_unpack(importer, &td__onnx__shape__descriptor, bytes, &shape));
-    port->has_shape = port->loose = true;
+    port->has_shape = true;
+    port->loose = true;
     for (size_t axis = 0; axis < shape->n_sizes; axis++) {
         const Td__Onnx__Size *size = shape->sizes[axis];
         bool fixed = size->has_value && size->value >= 0;
@@ -22,6 +23,19 @@ static td_status read_shape(td_onnx_importer *importer, td_onnx_bytes bytes, td_
             TD_TRY(td_onnx_text(importer, size->symbol, &port->symbols[axis]));
     }
     return TD_OK;
+}
+
+/* What to call the type in a refusal, or NULL if it is a plain tensor. */
+static const char *unsupported_kind(const Td__Onnx__Type *type) {
+    if (type->has_sequence)
+        return "sequences of sequences";
+    if (type->has_map)
+        return "maps";
+    if (type->has_maybe)
+        return "optional values";
+    if (type->has_sparse_tensor)
+        return "sparse tensors";
+    return type->has_opaque ? "opaque values" : NULL;
 }
 
 static td_status read_type(td_onnx_importer *importer, td_onnx_bytes bytes, td_port *port) {
@@ -34,14 +48,9 @@ static td_status read_type(td_onnx_importer *importer, td_onnx_bytes bytes, td_p
         TD_TRY(td_onnx_unpack(importer, &td__onnx__type__descriptor, sequence->item, &type));
         port->is_array = true;
     }
-    const char *lacking = type->has_sequence        ? "sequences of sequences"
-                          : type->has_map           ? "maps"
-                          : type->has_maybe         ? "optional values"
-                          : type->has_sparse_tensor ? "sparse tensors"
-                          : type->has_opaque        ? "opaque values"
-                                                    : NULL;
-    if (lacking)
-        return TD_FAIL(importer->error, TD_UNSUPPORTED, "%s are not supported", lacking);
+    const char *unsupported = unsupported_kind(type);
+    if (unsupported)
+        return TD_FAIL(importer->error, TD_UNSUPPORTED, "%s are not supported", unsupported);
 
     Td__Onnx__TensorType *tensor;
     TD_TRY(td_onnx_unpack(importer, &td__onnx__tensor_type__descriptor, type->tensor, &tensor));

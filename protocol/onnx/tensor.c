@@ -10,7 +10,7 @@ enum { RAW_DATA_FIELD = 9, EXTERNAL = 1 };
 #define REFUSE(importer, ...) TD_FAIL((importer)->error, TD_INVALID_ARGUMENT, __VA_ARGS__)
 
 td_status td_onnx_dtype(td_onnx_importer *importer, int64_t data_type, td_dtype *dtype) {
-    static const char *const lacking[] = {
+    static const char *const unsupported[] = {
         [8] = "string",          [14] = "complex64",      [15] = "complex128",
         [17] = "float8e4m3fn",   [18] = "float8e4m3fnuz", [19] = "float8e5m2",
         [20] = "float8e5m2fnuz", [21] = "uint4",          [22] = "int4",
@@ -20,14 +20,18 @@ td_status td_onnx_dtype(td_onnx_importer *importer, int64_t data_type, td_dtype 
     *dtype = td_dtype_from_onnx(data_type);
     if (*dtype != TD_NO_DTYPE)
         return TD_OK;
-    if (data_type <= 0 || data_type >= (int64_t)TD_COUNT_OF(lacking))
+    if (data_type <= 0 || data_type >= (int64_t)TD_COUNT_OF(unsupported))
         return REFUSE(importer, "%" PRId64 " is not an ONNX element type", data_type);
     return TD_FAIL(importer->error, TD_UNSUPPORTED, "the element type %s is not supported",
-                   lacking[data_type]);
+                   unsupported[data_type]);
 }
 
 td_status td_onnx_check_location(const char *location, size_t length, td_error *error) {
-    const char *fault = length == 0 ? "is empty" : location[0] == '/' ? "is absolute" : NULL;
+    const char *fault = NULL;
+    if (length == 0)
+        fault = "is empty";
+    else if (location[0] == '/')
+        fault = "is absolute";
     for (size_t end = 0, start = 0; !fault && end <= length; end++) {
         if (end == length || location[end] == '/') {
             if (end - start == 2 && !memcmp(location + start, "..", 2))
@@ -48,7 +52,7 @@ td_status td_onnx_check_location(const char *location, size_t length, td_error *
 }
 
 /* Sets the dtype, shape and size. */
-static td_status describe(td_onnx_importer *importer, td_dtype dtype, const int64_t *sizes,
+static td_status set_type(td_onnx_importer *importer, td_dtype dtype, const int64_t *sizes,
                           size_t rank, td_literal *literal) {
     *literal = (td_literal){.kind = TD_DENSE, .dtype = dtype};
     for (size_t axis = 0; axis < rank; axis++)
@@ -111,11 +115,12 @@ static td_status read_external(td_onnx_importer *importer, const Td__Onnx__Tenso
     return TD_OK;
 }
 
-/* Types without a list of their own use a wider one; the halves are kept as their bits. */
+/* A TensorProto has typed lists for only five dtypes. The others use a wider list, in which float16
+ * and bfloat16 are stored as their bits. */
 static td_status read_list(td_onnx_importer *importer, const Td__Onnx__Tensor *message,
                            td_literal *literal) {
     const struct {
-        td_set serves;
+        td_set dtypes;
         td_dtype dtype;
         const void *items;
         size_t count;
@@ -127,7 +132,7 @@ static td_status read_list(td_onnx_importer *importer, const Td__Onnx__Tensor *m
         {TD_ALL_DTYPES, TD_INT32, message->int32s, message->n_int32s},
     };
     size_t which = 0;
-    while (!td_dtype_in(literal->dtype, lists[which].serves))
+    while (!td_dtype_in(literal->dtype, lists[which].dtypes))
         which++;
     size_t count = lists[which].count;
     if (count != (size_t)td_shape_count(&literal->shape))
@@ -149,7 +154,7 @@ static td_status read_value(td_onnx_importer *importer, const Td__Onnx__Tensor *
                             const td_onnx_list *raw, td_literal *literal) {
     td_dtype dtype;
     TD_TRY(td_onnx_dtype(importer, message->data_type, &dtype));
-    TD_TRY(describe(importer, dtype, message->sizes, message->n_sizes, literal));
+    TD_TRY(set_type(importer, dtype, message->sizes, message->n_sizes, literal));
     if (message->has_segment)
         return TD_FAIL(importer->error, TD_UNSUPPORTED, "tensors in segments are not supported");
 
@@ -173,7 +178,7 @@ td_status td_onnx_tensor(td_onnx_importer *importer, td_onnx_bytes bytes,
                          td_variable_desc *tensor) {
     Td__Onnx__Tensor *message;
     td_onnx_list raw = {0};
-    TD_TRY(td_onnx_unpack_around(importer, &td__onnx__tensor__descriptor, bytes, RAW_DATA_FIELD,
+    TD_TRY(td_onnx_unpack_except(importer, &td__onnx__tensor__descriptor, bytes, RAW_DATA_FIELD,
                                  &raw, &message));
     TD_TRY(td_onnx_text(importer, message->name, &tensor->name));
     td_status status = read_value(importer, message, &raw, &tensor->value);
@@ -182,18 +187,18 @@ td_status td_onnx_tensor(td_onnx_importer *importer, td_onnx_bytes bytes,
     return status;
 }
 
-/* The place of a sparse tensor's element, whose index is a coordinate on each axis of `space`;
+/* The row-major index of a sparse tensor's element, from its coordinate on each axis of `space`;
  * negative if it is out of range. */
-static int64_t place_of(const td_literal *indices, int64_t element, const td_shape *space) {
-    int64_t place = 0;
+static int64_t flat_index(const td_literal *indices, int64_t element, const td_shape *space) {
+    int64_t position = 0;
     for (int axis = 0; axis < space->rank; axis++) {
         int64_t index;
         memcpy(&index, (const char *)indices->data + (((element * space->rank) + axis) * 8), 8);
         if (index < 0 || index >= space->sizes[axis])
             return -1;
-        place = (place * space->sizes[axis]) + index;
+        position = (position * space->sizes[axis]) + index;
     }
-    return place;
+    return position;
 }
 
 static td_status scatter(td_onnx_importer *importer, const td_literal *values,
@@ -215,11 +220,12 @@ static td_status scatter(td_onnx_importer *importer, const td_literal *values,
     td_shape space = flat ? TD_SHAPE(td_shape_count(&dense->shape)) : dense->shape;
     int64_t size = (int64_t)td_dtype_size(dense->dtype);
     for (int64_t element = 0; element < count; element++) {
-        int64_t place = place_of(indices, element, &space);
-        if (place < 0)
+        int64_t position = flat_index(indices, element, &space);
+        if (position < 0)
             return REFUSE(importer, "index %" PRId64 " lies outside the shape %s", element,
                           td_shape_text(&dense->shape).text);
-        memcpy(data + (place * size), (const char *)values->data + (element * size), (size_t)size);
+        memcpy(data + (position * size), (const char *)values->data + (element * size),
+               (size_t)size);
     }
     return TD_OK;
 }
@@ -233,7 +239,7 @@ td_status td_onnx_sparse_tensor(td_onnx_importer *importer, td_onnx_bytes bytes,
     TD_TRY(td_onnx_tensor(importer, message->indices, &indices));
     tensor->name = values.name;
     td_status status =
-        describe(importer, values.value.dtype, message->sizes, message->n_sizes, &tensor->value);
+        set_type(importer, values.value.dtype, message->sizes, message->n_sizes, &tensor->value);
     if (status == TD_OK)
         status = scatter(importer, &values.value, &indices.value, &tensor->value);
     if (status != TD_OK)

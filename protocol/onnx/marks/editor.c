@@ -69,14 +69,14 @@ bool td_desc_is(const td_node_desc *node, const char *op) {
 }
 
 int64_t td_desc_int(const td_node_desc *node, const char *name, int64_t otherwise) {
-    const td_attr *attr = td_attr_find(node->attrs, name);
-    return attr && attr->type == TD_ATTR_INT ? attr->integer : otherwise;
+    return td_attr_int_or(node->attrs, name, otherwise);
 }
 
-static td_status list_variable(td_onnx_editor *editor, const char *name, td_literal value,
-                               td_onnx_variable **variable) {
+static td_status add_variable(td_onnx_editor *editor, const char *name, td_literal value,
+                              td_onnx_variable **variable) {
     td_onnx_importer *importer = editor->importer;
-    if (!(*variable = td_arena_alloc(importer->arena, 1, sizeof **variable, importer->error)))
+    *variable = td_arena_alloc(importer->arena, 1, sizeof **variable, importer->error);
+    if (!*variable)
         return TD_RESOURCE_EXHAUSTED;
     **variable = (td_onnx_variable){name, value};
     TD_TRY(td_onnx_append(importer, &editor->variables, (const void *)variable, sizeof(void *)));
@@ -118,7 +118,7 @@ td_status td_editor_open(td_onnx_importer *importer, td_graph_desc *graph, td_on
     for (size_t i = 0; i < graph->variable_count; i++) {
         td_onnx_variable *variable;
         TD_TRY(
-            list_variable(editor, graph->variables[i].name, graph->variables[i].value, &variable));
+            add_variable(editor, graph->variables[i].name, graph->variables[i].value, &variable));
         editor->allowance += variable->value.bytes;
     }
     for (size_t i = 0; i < graph->input_count; i++)
@@ -151,7 +151,8 @@ td_status td_editor_commit(td_onnx_editor *editor) {
     td_graph_desc *graph = editor->graph;
     td_variable_desc *variables = td_arena_alloc(editor->importer->arena, editor->variables.count,
                                                  sizeof *variables, editor->importer->error);
-    if (!(graph->variables = variables))
+    graph->variables = variables;
+    if (!variables)
         return TD_RESOURCE_EXHAUSTED;
     graph->variable_count = 0;
     for (size_t i = 0; i < editor->variables.count; i++) {
@@ -211,7 +212,8 @@ td_status td_editor_set_attr(td_onnx_editor *editor, td_node_desc *node, td_attr
     if (!attrs)
         return TD_RESOURCE_EXHAUSTED;
     const td_attr *old = td_attr_find(attrs, attr.name);
-    attrs[old ? (size_t)(old - attrs) : count] = attr;
+    size_t position = old ? (size_t)(old - attrs) : count;
+    attrs[position] = attr;
     node->attrs = attrs;
     return TD_OK;
 }
@@ -282,7 +284,7 @@ td_status td_editor_add_copy(td_onnx_editor *editor, const char *name,
         return TD_OK;
     editor->allowance -= source->value.bytes;
     TD_TRY(td_editor_add_mark(editor, (td_mark){name, TD_MARK_ADDED, source->name}));
-    return list_variable(editor, name, source->value, added);
+    return add_variable(editor, name, source->value, added);
 }
 
 td_status td_editor_add_vector(td_onnx_editor *editor, const char *name, td_dtype dtype,
@@ -298,8 +300,8 @@ td_status td_editor_add_vector(td_onnx_editor *editor, const char *name, td_dtyp
     for (size_t at = 0; at < bytes; at += size)
         td_convert(data + at, dtype, &element, TD_FLOAT64, 1);
     editor->allowance -= bytes;
-    return list_variable(editor, name, (td_literal){TD_DENSE, dtype, TD_SHAPE(count), data, bytes},
-                         added);
+    return add_variable(editor, name, (td_literal){TD_DENSE, dtype, TD_SHAPE(count), data, bytes},
+                        added);
 }
 
 void td_editor_set_kind(td_onnx_variable *variable, td_mark_kind kind) {

@@ -1,10 +1,14 @@
-/* The outermost graph of a model, while its marks are worked out. An edit must not change what the
- * graph computes in a plain run, whatever the file's metadata claims. */
+/* Edits the outermost graph of a description while its marks are worked out. The editor indexes the
+ * values by name and counts each variable's readers. Nodes are changed in place, while new nodes,
+ * variables and marks are collected until td_editor_commit. It borrows the importer and the graph.
+ *
+ * An edit must not change what the graph computes in inference, whatever the metadata claims. */
 #pragma once
 
 #include "protocol/onnx/importer.h"
 
-/* An edit may look at one name or node many times, so marks are worked out only within these. */
+/* An edit may look at one name or node many times. To keep that quick, a graph that passes these
+ * limits is not edited at all. */
 #define TD_EDITOR_LONGEST_NAME 1024
 #define TD_EDITOR_MOST_ATTRS 64
 
@@ -19,7 +23,7 @@ typedef struct {
     struct td_torch_tensor *tensor; /* what it is in the module, or NULL */
     td_strings folded_from;         /* all that the optimizer computed it from */
     bool is_folded_parameter;       /* one of those is a parameter */
-    size_t stand_in_readers;        /* the readers to which it is those parameters, rearranged */
+    size_t rearranged_readers;      /* readers that may train it in those parameters' place */
 } td_onnx_variable;
 
 typedef struct {

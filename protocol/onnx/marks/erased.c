@@ -1,4 +1,4 @@
-/* Puts back what the exporter erased because a plain run does not need it. */
+/* Puts back what the exporter erased because inference does not need it. */
 #include "protocol/onnx/marks/export.h"
 
 #include <stdlib.h>
@@ -41,9 +41,9 @@ static td_status restore_batch_norm(td_torch_export *export, const td_fx_call *c
             continue;
         tensor->is_statistic |= position >= RUNNING_MEAN;
         if (is_folded) {
-            tensor->seen = call;
-            TD_TRY(td_export_lose(export, call, tensor->name,
-                                  TD_OPTIMIZER_DAMAGE("folded its batch norm into a weight")));
+            tensor->last_reader = call;
+            TD_TRY(td_export_mark_lost(export, call, tensor->name,
+                                       TD_OPTIMIZER_DAMAGE("folded its batch norm into a weight")));
         }
     }
     return TD_OK;
@@ -69,7 +69,7 @@ static td_status restore_statistic(td_torch_export *export, td_torch_tensor *ten
     tensor->is_statistic = true;
     if (tensor->variable || scale->shape.rank != 1 || !td_dtype_in(scale->dtype, TD_FLOATS))
         return TD_OK;
-    tensor->kind = TD_MARK_CONSTANT; /* which a checkpoint of the file as it was may lack */
+    tensor->kind = TD_MARK_CONSTANT; /* A checkpoint of the unrepaired file may lack it. */
     td_onnx_variable *variable;
     TD_TRY(td_editor_add_vector(export->editor, tensor->name, scale->dtype, scale->shape.sizes[0],
                                 start, &variable));
@@ -93,8 +93,8 @@ static td_status restore_instance_norm(td_torch_export *export, const td_fx_call
     TD_TRY(restore_statistic(export, mean, &scale, 0));
     TD_TRY(restore_statistic(export, variance, &scale, 1));
     if (!holds_floats(mean) || !holds_floats(variance))
-        return td_export_lose(export, call, mean->name,
-                              "the exporter left these running statistics out");
+        return td_export_mark_lost(export, call, mean->name,
+                                   "the exporter left these running statistics out");
     node->op = "BatchNormalization";
     TD_TRY(td_editor_set_input(export->editor, node, RUNNING_MEAN, mean->variable->name));
     TD_TRY(td_editor_set_input(export->editor, node, RUNNING_VAR, variance->variable->name));
@@ -107,14 +107,15 @@ static td_status restore_instance_norm(td_torch_export *export, const td_fx_call
     return TD_OK;
 }
 
-/* The Dropout came just before the product with the values. */
+/* The erased Dropout belongs just before the last MatMul, which multiplies by the values. */
 static td_status restore_attention_dropout(td_torch_export *export, const td_fx_call *call) {
     double rate = td_fx_attention_dropout(call);
     td_node_desc *product = last_node(call, "MatMul");
     if (!(rate > 0) || last_node(call, "Dropout"))
         return TD_OK;
     if (!product || !*td_desc_input(product, 0) || rate >= 1)
-        return td_export_lose(export, call, call->name, TD_OPTIMIZER_DAMAGE("erased its dropout"));
+        return td_export_mark_lost(export, call, call->name,
+                                   TD_OPTIMIZER_DAMAGE("erased its dropout"));
     td_onnx_editor *editor = export->editor;
     const char *operands[] = {td_desc_input(product, 0), ""};
     TD_TRY(td_editor_emit(editor, product, "Constant", (td_strings){0},
@@ -200,7 +201,7 @@ static td_status restore_detaches(td_torch_export *export, const td_fx_call *cal
         if (!found && erased == 1)
             TD_TRY(detach_by_elimination(export, call, &found));
         if (!found)
-            return td_export_lose(export, call, name, TD_OPTIMIZER_DAMAGE("erased it"));
+            return td_export_mark_lost(export, call, name, TD_OPTIMIZER_DAMAGE("erased it"));
     }
     return TD_OK;
 }

@@ -1,3 +1,6 @@
+/* First each call is repaired, in the order of the file. Then come the checks that need the whole
+ * graph: constants that were folded from parameters, tied weights, and calls that the optimizer
+ * erased together with all their nodes. Last, each variable and tensor gets its mark. */
 #include "protocol/onnx/marks/export.h"
 
 #include "protocol/base/text.h"
@@ -18,7 +21,8 @@ static td_status gather_calls(td_torch_export *export) {
         if (!call && td_fx_is_among(node->op, "DequantizeLinear MatMulInteger ConvInteger "
                                               "QLinearMatMul QLinearConv"))
             export->is_quantized = true;
-        if (!call || td_desc_is(node, "Constant")) /* which outlives its call if others share it */
+        /* A Constant that others share stays when the rest of its call is erased. */
+        if (!call || td_desc_is(node, "Constant"))
             continue;
         if (call->nodes.count == 0)
             TD_TRY(td_onnx_append(importer, &export->calls, (const void *)&call, sizeof(void *)));
@@ -84,10 +88,10 @@ static td_status check_parameters(td_torch_export *export, const td_fx_call *cal
         const char *name = call->operands.items[i];
         const td_torch_tensor *tensor = td_map_get(&export->by_placeholder, name);
         if (!tensor && td_starts_with(name, "p_") && td_export_is_erased(export, name))
-            TD_TRY(td_export_lose(export, call, name, LOST_PARAMETER));
-        if (tensor && tensor->kind == TD_MARK_PARAMETER && tensor->seen != call &&
+            TD_TRY(td_export_mark_lost(export, call, name, LOST_PARAMETER));
+        if (tensor && tensor->kind == TD_MARK_PARAMETER && tensor->last_reader != call &&
             !(is_indirect && tensor->variable) && !was_quantized(export, call, tensor))
-            TD_TRY(td_export_lose(export, call, tensor->name, LOST_PARAMETER));
+            TD_TRY(td_export_mark_lost(export, call, tensor->name, LOST_PARAMETER));
     }
     return TD_OK;
 }
@@ -95,12 +99,12 @@ static td_status check_parameters(td_torch_export *export, const td_fx_call *cal
 static td_status restore_call(td_torch_export *export, const td_fx_call *call) {
     if (!call->name) {
         const td_node_desc *node = td_call_node_at(call, 0);
-        return td_export_lose(export, call, td_desc_output(node, 0),
-                              "the marks that PyTorch left on its node cannot be understood");
+        return td_export_mark_lost(export, call, td_desc_output(node, 0),
+                                   "the marks that PyTorch left on its node cannot be understood");
     }
     TD_TRY(index_operands(export, call));
     TD_TRY(td_export_restore_operands(export, call));
-    TD_TRY(td_export_restore_corners(export, call));
+    TD_TRY(td_export_restore_edge_cases(export, call));
     TD_TRY(td_export_restore_erased(export, call));
     return check_parameters(export, call);
 }
@@ -109,14 +113,14 @@ static td_status restore_call(td_torch_export *export, const td_fx_call *call) {
  * from one has only taken its shape or its dtype. */
 static bool depends_on_elements(const td_onnx_variable *folded, const td_torch_tensor *tensor) {
     if (!tensor->variable)
-        return tensor->stand_in || !td_fx_is_named_after(folded->name, "detach");
+        return tensor->rearranged || !td_fx_is_named_after(folded->name, "detach");
     int64_t count = td_shape_count(&tensor->variable->value.shape);
-    return count <= TD_MOST_FOLDED || count == td_shape_count(&folded->value.shape);
+    return count <= TD_LARGEST_FOLDED || count == td_shape_count(&folded->value.shape);
 }
 
 /* A variable that was computed from parameters would not follow them as they are trained. */
 static td_status check_folded(td_torch_export *export, const td_onnx_variable *variable) {
-    if (!variable->is_folded_parameter || variable->readers <= variable->stand_in_readers)
+    if (!variable->is_folded_parameter || variable->readers <= variable->rearranged_readers)
         return TD_OK;
     for (size_t i = 0; i < variable->folded_from.count; i++) {
         const td_torch_tensor *tensor =
@@ -166,30 +170,31 @@ static unsigned layer_bit(const char *name) {
 typedef struct {
     bool arithmetic; /* such as a product with a scalar of 1 */
     unsigned layers; /* that had the same input and equal parameters as another */
-} vanished_calls;
+} erased_calls;
 
-static void note_vanished(const td_torch_export *export, const char *name, vanished_calls *found) {
+static void note_erased(const td_torch_export *export, const char *name, erased_calls *found) {
     if (!td_export_is_erased(export, name) || td_map_get(&export->folded, name))
         return;
     found->arithmetic |= td_fx_is_named_after(name, "add sub mul div matmul mm");
     found->layers |= layer_bit(name);
 }
 
-static vanished_calls find_vanished(const td_torch_export *export) {
-    vanished_calls vanished = {0};
+static erased_calls find_erased_calls(const td_torch_export *export) {
+    erased_calls erased = {0};
     for (size_t i = 0; i < export->calls.count; i++) {
         const td_fx_call *call = call_at(export, i);
         for (size_t k = 0; k < call->operands.count; k++)
             if (!(call->is_rewritten && td_fx_is_batch_norm(call)))
-                note_vanished(export, call->operands.items[k], &vanished);
+                note_erased(export, call->operands.items[k], &erased);
     }
     for (size_t i = 0; i < export->results.count; i++)
-        note_vanished(export, ((const char **)export->results.items)[i], &vanished);
-    return vanished;
+        note_erased(export, ((const char **)export->results.items)[i], &erased);
+    return erased;
 }
 
-/* A layer whose parameters all have equals may be doing the work of one that vanished, too. */
-static td_status check_twin(td_torch_export *export, const td_fx_call *call) {
+/* The optimizer merges layers that have the same input and equal parameters. So if a layer was
+ * erased, any whose parameters were all merged with others may be standing for it too. */
+static td_status check_merged_layer(td_torch_export *export, const td_fx_call *call) {
     const td_torch_tensor *first = NULL;
     for (size_t i = 0; i < call->operands.count; i++) {
         const td_torch_tensor *tensor =
@@ -198,15 +203,16 @@ static td_status check_twin(td_torch_export *export, const td_fx_call *call) {
             continue;
         if (!tensor->is_merged)
             return TD_OK;
-        first = first ? first : tensor;
+        if (!first)
+            first = tensor;
     }
-    return first
-               ? td_export_lose(export, call, first->name,
-                                TD_OPTIMIZER_DAMAGE("may have merged its layer with an equal one"))
-               : TD_OK;
+    if (!first)
+        return TD_OK;
+    return td_export_mark_lost(export, call, first->name,
+                               TD_OPTIMIZER_DAMAGE("may have merged its layer with an equal one"));
 }
 
-/* Not if it is named as PyTorch's layers name theirs: "weight", "bias_ih" or "in_proj_bias". */
+/* False for the names that PyTorch's layers use, such as "weight", "bias_ih" or "in_proj_bias". */
 static bool may_be_scalar(const char *name) {
     const char *part = td_fx_last_part(name);
     bool is_of_layer =
@@ -214,18 +220,18 @@ static bool may_be_scalar(const char *name) {
     return part == name || !is_of_layer;
 }
 
-/* A parameter that nothing names is unused, unless a call that could have read it has vanished. */
-static td_status check_unnamed(td_torch_export *export, vanished_calls vanished) {
+/* A parameter that nothing names is unused, unless a call that could have read it was erased. */
+static td_status check_unreferenced(td_torch_export *export, erased_calls erased) {
     bool is_stripped = export->calls.count == 0 && !export->is_quantized;
     const char *cause = is_stripped ? "the file lacks it, and its nodes' marks have been removed"
                                     : TD_OPTIMIZER_DAMAGE("may have deleted it");
     for (size_t i = 0; i < export->tensors.count; i++) {
         const td_torch_tensor *tensor = td_export_tensor_at(export, i);
-        /* What the file read in place of an equal tensor may have no reader left. */
+        /* A merged variable whose readers all turned out to mean other tensors does not count. */
         bool is_there = tensor->variable && (tensor->variable->readers > 0 || !tensor->is_merged);
         if (tensor->kind != TD_MARK_PARAMETER || is_there || tensor->is_used || tensor->alias_of)
             continue;
-        if (is_stripped || vanished.layers || (vanished.arithmetic && may_be_scalar(tensor->name)))
+        if (is_stripped || erased.layers || (erased.arithmetic && may_be_scalar(tensor->name)))
             TD_TRY(td_editor_add_mark(export->editor,
                                       (td_mark){tensor->name, TD_MARK_LOST, .cause = cause}));
     }
@@ -240,7 +246,52 @@ static td_status check_nested(td_torch_export *export, td_onnx_erasable nodes, c
         (td_mark){name, TD_MARK_LOST, .cause = TD_OPTIMIZER_DAMAGE("erased it from a branch")});
 }
 
-static td_status mark(td_torch_export *export, const Td__Onnx__Graph *message) {
+/* The exporter computes a buffer's new value only if the outputs need it too. */
+static td_status mark_mutation(td_torch_export *export, const td_torch_tensor *tensor) {
+    if (!tensor->new_value || !tensor->is_used || tensor->is_statistic)
+        return TD_OK;
+    td_onnx_variable *variable = tensor->variable;
+    if (variable && tensor->kind != TD_MARK_PARAMETER &&
+        td_dtype_in(variable->value.dtype, TD_FLOATS) &&
+        td_editor_producer(export->editor, tensor->new_value)) {
+        variable->mark = (td_mark){variable->name, TD_MARK_BUFFER, tensor->new_value};
+        return TD_OK;
+    }
+    const char *cause =
+        variable ? "the module's forward pass changes it, and the exporter left that out"
+                 : TD_OPTIMIZER_DAMAGE("took it for a constant, but the forward pass changes it");
+    return td_editor_add_mark(export->editor,
+                              (td_mark){tensor->name, TD_MARK_LOST, tensor->name, cause});
+}
+
+static td_mark_kind kind_of(const td_onnx_variable *variable) {
+    if (variable->tensor)
+        return variable->tensor->kind;
+    if (variable->rearranged_readers > 0)
+        return TD_MARK_PARAMETER;
+    /* A checkpoint of the parameters alone would leave it stale, and so is not complete. */
+    return variable->is_folded_parameter ? TD_MARK_BUFFER : TD_MARK_CONSTANT;
+}
+
+static td_status write_marks(td_torch_export *export) {
+    td_onnx_editor *editor = export->editor;
+    for (size_t i = 0; i < editor->variables.count; i++) {
+        td_onnx_variable *variable = td_editor_variable_at(editor, i);
+        if (!variable->mark.name)
+            td_editor_set_kind(variable, kind_of(variable));
+    }
+    for (size_t i = 0; i < export->tensors.count; i++) {
+        const td_torch_tensor *tensor = td_export_tensor_at(export, i);
+        TD_TRY(mark_mutation(export, tensor));
+        if (tensor->variable || tensor->is_used)
+            continue;
+        td_mark_kind kind = tensor->alias_of ? TD_MARK_ALIAS : TD_MARK_UNUSED;
+        TD_TRY(td_editor_add_mark(editor, (td_mark){tensor->name, kind, tensor->alias_of}));
+    }
+    return TD_OK;
+}
+
+static td_status repair_and_mark(td_torch_export *export, const Td__Onnx__Graph *message) {
     TD_TRY(td_export_read_signature(export, message));
     if (export->tensors.count == 0)
         return TD_OK;
@@ -251,14 +302,14 @@ static td_status mark(td_torch_export *export, const Td__Onnx__Graph *message) {
         TD_TRY(check_folded(export, td_editor_variable_at(export->editor, i)));
     for (size_t i = 0; i < export->calls.count; i++)
         TD_TRY(find_aliases(export, call_at(export, i)));
-    vanished_calls vanished = find_vanished(export);
-    TD_TRY(check_unnamed(export, vanished));
-    for (size_t i = 0; vanished.layers && i < export->calls.count; i++)
-        if (vanished.layers & layer_bit(call_at(export, i)->op))
-            TD_TRY(check_twin(export, call_at(export, i)));
+    erased_calls erased = find_erased_calls(export);
+    TD_TRY(check_unreferenced(export, erased));
+    for (size_t i = 0; erased.layers && i < export->calls.count; i++)
+        if (erased.layers & layer_bit(call_at(export, i)->op))
+            TD_TRY(check_merged_layer(export, call_at(export, i)));
     TD_TRY(check_nested(export, export->importer->nested_detach, "detach"));
     TD_TRY(check_nested(export, export->importer->nested_dropout, "attention's dropout"));
-    return td_export_write_marks(export);
+    return write_marks(export);
 }
 
 td_status td_mark_export(td_onnx_editor *editor, const Td__Onnx__Graph *message, bool *is_export) {
@@ -268,7 +319,7 @@ td_status td_mark_export(td_onnx_editor *editor, const Td__Onnx__Graph *message,
                       &export.operands};
     for (size_t i = 0; i < TD_COUNT_OF(maps); i++)
         maps[i]->account = editor->importer->arena->account;
-    td_status status = mark(&export, message);
+    td_status status = repair_and_mark(&export, message);
     for (size_t i = 0; i < TD_COUNT_OF(maps); i++)
         td_map_clear(maps[i]);
     *is_export = export.tensors.count > 0;

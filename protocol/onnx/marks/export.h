@@ -3,15 +3,16 @@
  *
  * By default the exporter then optimizes the file for inference, which damages it for training. It
  * merges tensors that are equal, computes ahead whatever depends only on tensors, folds batch norms
- * into convolutions, and erases nodes that do nothing in a plain run. So each call is compared with
- * what its nodes really read. A difference is repaired if only one reading of it is possible, and
+ * into convolutions, and erases nodes that do nothing in inference. So each call is compared with
+ * what its nodes really read. A difference is repaired if it can have only one cause, and
  * is otherwise marked as lost.
  *
- *   signature.c   reads the tensors, and in the end gives each name its mark
- *   operands.c    gives each node the tensors that its call names
- *   erased.c      puts back what only training needs: detach, dropout and running statistics
- *   corners.c     puts back label smoothing, and what ops do at a bound or with a fully masked row
- *   export.c      goes through the calls, and finds what is still missing */
+ *   export.c       runs the steps below, finds what is still missing, and gives each name its mark
+ *   signature.c    reads the module's tensors
+ *   operands.c     gives each node the tensors that its call names
+ *   edge_cases.c   puts back label smoothing, and what ops do at a bound or with a masked row
+ *   erased.c       puts back what only training needs: detach, dropout and running statistics
+ *   lookup.c       small helpers that all of those share */
 #pragma once
 
 #include "protocol/onnx/marks/marks.h"
@@ -19,23 +20,23 @@
 #define TD_OPTIMIZER_DAMAGE(what) "the exporter's optimizer " what "; export with optimize=False"
 
 /* The most elements of a tensor that the optimizer merges, and of one that it computes from. */
-#define TD_MOST_MERGED 1024
-#define TD_MOST_FOLDED 8192
+#define TD_LARGEST_MERGED 1024
+#define TD_LARGEST_FOLDED 8192
 
 /* A parameter, buffer or constant of the module. */
 typedef struct td_torch_tensor {
     const char *name; /* in the module's state_dict */
     td_mark_kind kind;
-    td_onnx_variable *variable; /* that holds it, or NULL */
-    td_onnx_variable *stand_in; /* without that, one that holds its elements in another order */
-    const char *arranged_by;    /* the ATen op whose order that is */
-    const char *alias_of;       /* the variable that it is tied to, or NULL */
+    td_onnx_variable *variable;   /* that holds it, or NULL */
+    td_onnx_variable *rearranged; /* without that, one that holds its elements in another order */
+    const char *arranged_by;      /* the ATen op whose order that is */
+    const char *alias_of;         /* the variable that it is tied to, or NULL */
 
-    bool is_used;           /* a call or a folded value names it */
-    bool is_merged;         /* the file has one variable for it and an equal tensor */
-    bool is_statistic;      /* a batch norm keeps it */
-    const char *new_value;  /* what the forward pass assigns to it, or NULL */
-    const td_fx_call *seen; /* the last call whose nodes were found to read it */
+    bool is_used;                  /* a call or a folded value names it */
+    bool is_merged;                /* the file has one variable for it and an equal tensor */
+    bool is_statistic;             /* a batch norm keeps it */
+    const char *new_value;         /* what the forward pass assigns to it, or NULL */
+    const td_fx_call *last_reader; /* the last call whose nodes were found to read it */
 } td_torch_tensor;
 
 typedef struct {
@@ -59,7 +60,8 @@ typedef struct {
 
 TD_MUST_USE td_status td_export_read_signature(td_torch_export *export,
                                                const Td__Onnx__Graph *message);
-TD_MUST_USE td_status td_export_write_marks(td_torch_export *export);
+
+/* lookup.c */
 
 td_torch_tensor *td_export_tensor_at(const td_torch_export *export, size_t index);
 
@@ -76,16 +78,16 @@ td_node_desc *td_call_node_at(const td_fx_call *call, size_t index);
 /* What one of the file's nodes was made from, or NULL. */
 td_fx_call *td_export_call_of(const td_torch_export *export, const td_node_desc *node);
 
-/* Marks `name` as lost, to the harm of what the call computes. */
-TD_MUST_USE td_status td_export_lose(td_torch_export *export, const td_fx_call *call,
-                                     const char *name, const char *cause);
+/* Marks `name` as lost, and the call's result as the value that this affects. */
+TD_MUST_USE td_status td_export_mark_lost(td_torch_export *export, const td_fx_call *call,
+                                          const char *name, const char *cause);
 
 /* operands.c */
 
-/* The argument that a node's input stands for, as it is; NULL if that is not known. */
+/* The call's argument that the node should read unchanged at that position; NULL if not known. */
 const char *td_argument_of_input(const td_fx_call *call, const td_node_desc *node, size_t position);
 
-/* Sets `seen` of each tensor that the call's nodes read afterwards. */
+/* Also sets `last_reader` of each tensor that the call's nodes read once they are repaired. */
 TD_MUST_USE td_status td_export_restore_operands(td_torch_export *export, const td_fx_call *call);
 
 /* erased.c */
@@ -93,6 +95,6 @@ TD_MUST_USE td_status td_export_restore_operands(td_torch_export *export, const 
 /* For a call whose operands have been restored. */
 TD_MUST_USE td_status td_export_restore_erased(td_torch_export *export, const td_fx_call *call);
 
-/* corners.c */
+/* edge_cases.c */
 
-TD_MUST_USE td_status td_export_restore_corners(td_torch_export *export, const td_fx_call *call);
+TD_MUST_USE td_status td_export_restore_edge_cases(td_torch_export *export, const td_fx_call *call);

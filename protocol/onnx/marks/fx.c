@@ -2,6 +2,7 @@
 
 #include "protocol/base/text.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define DIGITS "0123456789"
@@ -58,10 +59,10 @@ static td_status parse_items(td_onnx_importer *importer, const char **rest, td_s
 static td_status parse_operands(td_onnx_importer *importer, const char *text,
                                 td_strings *operands) {
     td_onnx_list list = {0};
-    while ((text = strchr(text, '%'))) {
-        size_t length = strspn(++text, NAME_CHARACTERS);
+    for (const char *sign = strchr(text, '%'); sign; sign = strchr(sign + 1, '%')) {
+        size_t length = strspn(sign + 1, NAME_CHARACTERS);
         if (length > 0)
-            TD_TRY(append_part(importer, &list, text, length));
+            TD_TRY(append_part(importer, &list, sign + 1, length));
     }
     *operands = (td_strings){list.items, list.count};
     return TD_OK;
@@ -92,14 +93,25 @@ const char *td_fx_argument(const td_fx_call *call, size_t position, const char *
         return call->arguments.items[position];
     for (size_t i = 0; keyword && i < call->keywords.count; i++) {
         const char *rest = after(call->keywords.items[i], keyword);
-        if (rest && (rest = after(rest, ": ")))
-            return rest;
+        const char *value = rest ? after(rest, ": ") : NULL;
+        if (value)
+            return value;
     }
     return "None";
 }
 
 const char *td_fx_operand(const char *argument) {
     return after(argument, "%");
+}
+
+bool td_fx_is_batch_norm(const td_fx_call *call) {
+    return strstr(call->op, "batch_norm") != NULL;
+}
+
+double td_fx_attention_dropout(const td_fx_call *call) {
+    enum { RATE = 4 };
+    bool is_attention = strcmp(call->op, "scaled_dot_product_attention") == 0;
+    return is_attention ? strtod(td_fx_argument(call, RATE, "dropout_p"), NULL) : 0;
 }
 
 const char *td_fx_last_part(const char *name) {
@@ -131,10 +143,16 @@ bool td_fx_is_named_after(const char *name, const char *ops) {
 
 td_status td_fx_parse_names(td_onnx_importer *importer, td_onnx_bytes text, td_strings *names) {
     td_onnx_list list = {0};
-    const char *open, *close;
-    TD_TRY(td_onnx_text(importer, text, &open));
-    for (; (open = strchr(open, '\'')) && (close = strchr(++open, '\'')); open = close + 1)
-        TD_TRY(append_part(importer, &list, open, (size_t)(close - open)));
+    const char *rest;
+    TD_TRY(td_onnx_text(importer, text, &rest));
+    for (;;) {
+        const char *open = strchr(rest, '\'');
+        const char *close = open ? strchr(open + 1, '\'') : NULL;
+        if (!close)
+            break;
+        TD_TRY(append_part(importer, &list, open + 1, (size_t)(close - open - 1)));
+        rest = close + 1;
+    }
     *names = (td_strings){list.items, list.count};
     return TD_OK;
 }

@@ -1,6 +1,7 @@
 /* The text that PyTorch's default exporter leaves in a file's metadata, which describes the FX
- * graph that the ONNX nodes were made from. It is untrusted: each function reads its text once, and
- * passes over what it does not understand. All results are in the importer's arena. */
+ * graph (PyTorch's own IR, whose ops are ATen's) that the ONNX nodes were made from. It is
+ * untrusted: each function reads its text once, and passes over what it does not understand. All
+ * results are in the importer's arena. */
 #pragma once
 
 #include "protocol/onnx/importer.h"
@@ -32,6 +33,11 @@ const char *td_fx_argument(const td_fx_call *call, size_t position, const char *
 
 /* The name in an argument such as "%relu", or NULL. */
 const char *td_fx_operand(const char *argument);
+
+bool td_fx_is_batch_norm(const td_fx_call *call);
+
+/* The dropout rate that a call of attention was given; 0 for any other call. */
+double td_fx_attention_dropout(const td_fx_call *call);
 
 /* What a tensor is called within its module: the "weight" of "layers.0.weight". */
 const char *td_fx_last_part(const char *name);

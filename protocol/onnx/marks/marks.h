@@ -1,14 +1,24 @@
-/* Works out what an ONNX file means to training, and says it in the graph's own form: as marks
- * (graph_desc.h), as StopGradient nodes, and as attributes that only a trainer looks at.
+/* Makes an ONNX file trainable.
  *
- *   nodes.c         what a node's own metadata says, as each node is read
- *   export.h        a whole file of PyTorch's default exporter, which says what each tensor is
- *   torchscript.c   the habits of PyTorch's older exporter
- *   splits.c        gives a gradient to what either exporter makes of `split`
- *   unmarked.c      any file that does not say: what is plainly a parameter by its use
+ * ONNX describes inference. It does not say which tensors are parameters, and an exporter leaves
+ * out or folds away what only training needs: detach, dropout, running statistics, or the fact that
+ * two equal weights are not the same weight. This folder recovers what it can, and says it in the
+ * graph's own form: as marks (graph_desc.h), as StopGradient nodes, and as attributes that only a
+ * trainer reads.
  *
- * Only corners.c changes the result of a plain run, and only to what PyTorch gives. What cannot be
- * repaired or understood is marked as lost or unknown, which only a trainer refuses. */
+ * nodes.c applies each node's own metadata, as the node is read. Then marks.c opens the outermost
+ * graph in an editor (editor.h), and takes one of two paths:
+ *
+ * - A file of PyTorch's default exporter says what each tensor is, and which call each node came
+ *   from. export.h checks the nodes against that, and repairs them.
+ * - Any other file has only names and structure to go by. torchscript.c undoes what PyTorch's older
+ *   exporter does, and by_use.c tells parameters from buffers by how they are used.
+ *
+ * For either of PyTorch's exporters, splits.c then makes `split` differentiable.
+ *
+ * Only edge_cases.c changes the result of inference, and only to what PyTorch gives. What cannot be
+ * repaired or understood is marked as lost or unknown. Such a model still runs, and only a trainer
+ * refuses it, with the mark's cause. */
 #pragma once
 
 #include "protocol/onnx/marks/editor.h"
@@ -17,18 +27,13 @@
 /* Adds at most TD_ONNX_MARK_ATTRS attributes. `*call` is what PyTorch made the node from, or
  * NULL. */
 TD_MUST_USE td_status td_onnx_mark_node(td_onnx_importer *importer, const Td__Onnx__Node *message,
-                                        td_onnx_draft *node, td_fx_call **call);
+                                        td_onnx_mutable_node *node, td_fx_call **call);
 
 /* For the outermost graph, once its nodes have been read. */
 TD_MUST_USE td_status td_onnx_mark_graph(td_onnx_importer *importer, const Td__Onnx__Graph *message,
                                          td_graph_desc *graph);
 
 /* The rest is for this folder. */
-
-bool td_fx_is_batch_norm(const td_fx_call *call);
-
-/* The rate that a call of attention was given; 0 for any other call. */
-double td_fx_attention_dropout(const td_fx_call *call);
 
 /* `*is_export` is false, and nothing is done, unless the file says what its tensors are. */
 TD_MUST_USE td_status td_mark_export(td_onnx_editor *editor, const Td__Onnx__Graph *message,

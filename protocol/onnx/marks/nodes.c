@@ -5,7 +5,7 @@
 #include <stdlib.h>
 #include <string.h>
 
-static void add_int(td_onnx_draft *node, const char *name, int64_t value) {
+static void add_int(td_onnx_mutable_node *node, const char *name, int64_t value) {
     if (!td_attr_find(node->attrs, name))
         node->attrs[node->attr_count++] = (td_attr)TD_INT(name, value);
 }
@@ -14,18 +14,9 @@ static bool is_true(const td_fx_call *call, size_t position, const char *keyword
     return strcmp(td_fx_argument(call, position, keyword), "True") == 0;
 }
 
-bool td_fx_is_batch_norm(const td_fx_call *call) {
-    return strstr(call->op, "batch_norm") != NULL;
-}
-
-double td_fx_attention_dropout(const td_fx_call *call) {
-    enum { RATE = 4 };
-    bool is_attention = strcmp(call->op, "scaled_dot_product_attention") == 0;
-    return is_attention ? strtod(td_fx_argument(call, RATE, "dropout_p"), NULL) : 0;
-}
-
-/* The form without running statistics computes the batch's with other nodes, and needs nothing. */
-static void mark_batch_norm(const td_fx_call *call, td_onnx_draft *node) {
+/* Without running statistics, the exporter computes the batch's own with other nodes, and those
+ * train correctly as they are. */
+static void mark_batch_norm(const td_fx_call *call, td_onnx_mutable_node *node) {
     bool has_statistics = td_fx_operand(td_fx_argument(call, 3, "running_mean")) != NULL;
     if (has_statistics && (is_true(call, 5, "training") || strstr(call->op, "with_update"))) {
         add_int(node, "trains", 1);
@@ -33,7 +24,7 @@ static void mark_batch_norm(const td_fx_call *call, td_onnx_draft *node) {
     }
 }
 
-static void mark_embedding(const td_fx_call *call, td_onnx_draft *node) {
+static void mark_embedding(const td_fx_call *call, td_onnx_mutable_node *node) {
     const char *text = td_fx_argument(call, 2, "padding_idx");
     char *end;
     long long row = strtoll(text, &end, 10);
@@ -43,8 +34,8 @@ static void mark_embedding(const td_fx_call *call, td_onnx_draft *node) {
         add_int(node, "scale_grad_by_freq", 1);
 }
 
-/* Attention has a Dropout only if it was given a rate, but does not turn it on. */
-static bool drops(const td_fx_call *call) {
+/* The exporter gives attention a Dropout only if the call has a rate, but leaves it turned off. */
+static bool drops_in_training(const td_fx_call *call) {
     if (td_fx_is_among(call->op, "dropout native_dropout"))
         return is_true(call, 2, "train");
     if (td_fx_is_among(call->op, "lstm gru"))
@@ -52,20 +43,21 @@ static bool drops(const td_fx_call *call) {
     return strcmp(call->op, "scaled_dot_product_attention") == 0;
 }
 
-/* `max` and `min` along a dimension choose one element. Without one, or as `amax`, ties share. */
+/* Along a dimension, `max` and `min` give the gradient to one element. Without a dimension, and as
+ * `amax`, they share it among equal elements. */
 static bool chooses_one_extreme(const td_fx_call *call) {
     return td_fx_is_among(call->op, "max min") &&
            strcmp(td_fx_argument(call, 1, "dim"), "None") != 0;
 }
 
-static void apply(const td_fx_call *call, td_onnx_draft *node) {
+static void restore_training_attrs(const td_fx_call *call, td_onnx_mutable_node *node) {
     if (strcmp(node->op, "Identity") == 0 && td_fx_is_among(call->op, "detach detach_copy"))
         node->op = "StopGradient";
     else if (strcmp(node->op, "BatchNormalization") == 0 && td_fx_is_batch_norm(call))
         mark_batch_norm(call, node);
     else if (strcmp(node->op, "Gather") == 0 && strcmp(call->op, "embedding") == 0)
         mark_embedding(call, node);
-    else if (strcmp(node->op, "Dropout") == 0 && drops(call))
+    else if (strcmp(node->op, "Dropout") == 0 && drops_in_training(call))
         add_int(node, "trains", 1);
     else if (td_fx_is_among(node->op, "ReduceMax ReduceMin") && chooses_one_extreme(call))
         add_int(node, "first_wins", 1);
@@ -73,7 +65,7 @@ static void apply(const td_fx_call *call, td_onnx_draft *node) {
 
 /* Nothing is repaired in a subgraph, but what was erased there must not go unnoticed. */
 static void note_nested(td_onnx_importer *importer, const td_fx_call *call,
-                        const td_onnx_draft *node) {
+                        const td_onnx_mutable_node *node) {
     importer->nested_detach.is_found |= strcmp(call->op, "detach") == 0;
     for (size_t i = 0; i < call->operands.count; i++)
         importer->nested_detach.is_expected |=
@@ -87,9 +79,11 @@ static void note_nested(td_onnx_importer *importer, const td_fx_call *call,
 /* The nodes of the outermost graph that have the same text share one call. */
 static td_status find_call(td_onnx_importer *importer, const char *text, td_fx_call **call) {
     bool is_outermost = importer->depth == 1;
-    if (is_outermost && (*call = td_map_get(&importer->calls_by_text, text)))
+    *call = is_outermost ? td_map_get(&importer->calls_by_text, text) : NULL;
+    if (*call)
         return TD_OK;
-    if (!(*call = td_arena_alloc(importer->arena, 1, sizeof **call, importer->error)))
+    *call = td_arena_alloc(importer->arena, 1, sizeof **call, importer->error);
+    if (!*call)
         return TD_RESOURCE_EXHAUSTED;
     TD_TRY(td_fx_parse_call(importer, text, *call));
     return is_outermost ? td_map_put(&importer->calls_by_text, text, *call, importer->error)
@@ -97,7 +91,7 @@ static td_status find_call(td_onnx_importer *importer, const char *text, td_fx_c
 }
 
 td_status td_onnx_mark_node(td_onnx_importer *importer, const Td__Onnx__Node *message,
-                            td_onnx_draft *node, td_fx_call **call) {
+                            td_onnx_mutable_node *node, td_fx_call **call) {
     Td__Onnx__Entry *const *entries = message->metadata;
     size_t count = message->n_metadata;
     td_onnx_bytes bytes = td_onnx_metadata(entries, count, "pkg.torch.onnx.fx_node");
@@ -112,6 +106,6 @@ td_status td_onnx_mark_node(td_onnx_importer *importer, const Td__Onnx__Node *me
         (*call)->is_rewritten = true;
     if (importer->depth > 1)
         note_nested(importer, *call, node);
-    apply(*call, node);
+    restore_training_attrs(*call, node);
     return TD_OK;
 }

@@ -2,8 +2,9 @@
  *
  * A table says which argument each input of the common layers stands for. If the node reads
  * another variable there, the optimizer merged the two because they were equal, and the tensor is
- * a copy of that variable. If it rearranged a weight ahead of time, the result is trained in the
- * weight's place, which is the same to an optimizer that works element by element. */
+ * a copy of that variable. If it transposed or reshaped a weight ahead of time, the result is
+ * trained in the weight's place, which is equivalent since weights are updated element by element.
+ */
 #include "protocol/onnx/marks/export.h"
 
 #include <string.h>
@@ -78,59 +79,60 @@ typedef struct {
     td_onnx_variable *variable;
 
     /* Whether any of the call's operands may hide a tensor, and whether any is an erased detach. */
-    bool hides_any, detaches_any;
-} reading;
+    bool may_hide_any, detaches_any;
+} node_input;
 
 static bool has_at_most(const td_onnx_variable *variable, int64_t elements) {
     return td_shape_count(&variable->value.shape) <= elements;
 }
 
 static bool could_be_merged(const td_onnx_variable *a, const td_onnx_variable *b) {
-    return a == b || (has_at_most(a, TD_MOST_MERGED) && td_literal_equals(&a->value, &b->value));
+    return a == b || (has_at_most(a, TD_LARGEST_MERGED) && td_literal_equals(&a->value, &b->value));
 }
 
-static td_status read_instead(const reading *r, td_torch_tensor *tensor,
+static td_status read_instead(const node_input *input, td_torch_tensor *tensor,
                               td_onnx_variable *variable) {
-    tensor->seen = r->call;
-    if (variable == tensor->stand_in)
-        variable->stand_in_readers++;
-    if (variable == r->variable)
+    tensor->last_reader = input->call;
+    if (variable == tensor->rearranged)
+        variable->rearranged_readers++;
+    if (variable == input->variable)
         return TD_OK;
-    r->variable->is_replaced = !r->variable->tensor;
-    return td_editor_set_input(r->export->editor, r->node, r->position, variable->name);
+    input->variable->is_replaced = !input->variable->tensor;
+    return td_editor_set_input(input->export->editor, input->node, input->position, variable->name);
 }
 
-static td_status restore_merged(const reading *r, td_torch_tensor *tensor) {
-    if (!tensor->variable && !tensor->stand_in && has_at_most(r->variable, TD_MOST_MERGED) &&
-        !r->variable->is_folded_parameter) {
+static td_status restore_merged(const node_input *input, td_torch_tensor *tensor) {
+    if (!tensor->variable && !tensor->rearranged &&
+        has_at_most(input->variable, TD_LARGEST_MERGED) && !input->variable->is_folded_parameter) {
         td_onnx_variable *copy;
-        TD_TRY(td_editor_add_copy(r->export->editor, tensor->name, r->variable, &copy));
+        TD_TRY(td_editor_add_copy(input->export->editor, tensor->name, input->variable, &copy));
         td_export_bind(tensor, copy);
         tensor->is_merged = true;
-        if (r->variable->tensor)
-            r->variable->tensor->is_merged = true;
+        if (input->variable->tensor)
+            input->variable->tensor->is_merged = true;
     }
-    return tensor->variable && could_be_merged(r->variable, tensor->variable)
-               ? read_instead(r, tensor, tensor->variable)
+    return tensor->variable && could_be_merged(input->variable, tensor->variable)
+               ? read_instead(input, tensor, tensor->variable)
                : TD_OK;
 }
 
-/* The file holds the weight itself too, as it does a tied one. */
-static td_status restore_transpose(const reading *r, td_torch_tensor *tensor) {
-    if (!has_at_most(r->variable, TD_MOST_FOLDED) ||
-        !td_literal_equals_transposed(&r->variable->value, &tensor->variable->value))
+/* The file holds both the weight and its transpose, as happens with a tied weight. */
+static td_status restore_transpose(const node_input *input, td_torch_tensor *tensor) {
+    if (!has_at_most(input->variable, TD_LARGEST_FOLDED) ||
+        !td_literal_equals_transposed(&input->variable->value, &tensor->variable->value))
         return TD_OK;
-    tensor->seen = r->call;
-    return td_editor_insert_transpose(r->export->editor, r->node, r->position, tensor->variable);
+    tensor->last_reader = input->call;
+    return td_editor_insert_transpose(input->export->editor, input->node, input->position,
+                                      tensor->variable);
 }
 
 /* Whether the tensor is the only one that the variable was computed from. */
-static bool is_folded_from(const reading *r, const td_torch_tensor *tensor) {
+static bool is_folded_from(const node_input *input, const td_torch_tensor *tensor) {
     enum { MOST_SOURCES = 8 }; /* the others are a reshape's sizes */
-    td_strings sources = r->variable->folded_from;
+    td_strings sources = input->variable->folded_from;
     bool found = false;
     for (size_t i = 0; i < sources.count && sources.count <= MOST_SOURCES; i++) {
-        const td_torch_tensor *source = td_map_get(&r->export->by_name, sources.items[i]);
+        const td_torch_tensor *source = td_map_get(&input->export->by_name, sources.items[i]);
         if (source && source != tensor)
             return false;
         found |= source == tensor;
@@ -138,60 +140,62 @@ static bool is_folded_from(const reading *r, const td_torch_tensor *tensor) {
     return found;
 }
 
-static td_status find_stand_in(const reading *r, td_torch_tensor *tensor) {
-    tensor->arranged_by = r->call->op;
-    if (is_folded_from(r, tensor)) {
-        tensor->stand_in = r->variable;
+static td_status find_rearranged(const node_input *input, td_torch_tensor *tensor) {
+    tensor->arranged_by = input->call->op;
+    if (is_folded_from(input, tensor)) {
+        tensor->rearranged = input->variable;
         return TD_OK;
     }
-    if (!has_at_most(r->variable, TD_MOST_MERGED))
+    if (!has_at_most(input->variable, TD_LARGEST_MERGED))
         return TD_OK;
     tensor->is_merged = true;
-    td_onnx_importer *importer = r->export->importer;
+    td_onnx_importer *importer = input->export->importer;
     const char *name = td_arena_printf(importer->arena, importer->error, "%s#folded", tensor->name);
     if (!name)
         return TD_RESOURCE_EXHAUSTED;
-    return td_editor_add_copy(r->export->editor, name, r->variable, &tensor->stand_in);
+    return td_editor_add_copy(input->export->editor, name, input->variable, &tensor->rearranged);
 }
 
-static td_status restore_rearranged(const reading *r, td_torch_tensor *tensor, arrangement how) {
+static td_status restore_rearranged(const node_input *input, td_torch_tensor *tensor,
+                                    arrangement how) {
     if (tensor->variable && how == TRANSPOSED)
-        return restore_transpose(r, tensor);
+        return restore_transpose(input, tensor);
     if (tensor->variable)
-        return could_be_merged(r->variable, tensor->variable)
-                   ? read_instead(r, tensor, tensor->variable)
+        return could_be_merged(input->variable, tensor->variable)
+                   ? read_instead(input, tensor, tensor->variable)
                    : TD_OK;
-    if (!tensor->stand_in)
-        TD_TRY(find_stand_in(r, tensor));
-    return tensor->stand_in && strcmp(tensor->arranged_by, r->call->op) == 0 &&
-                   could_be_merged(r->variable, tensor->stand_in)
-               ? read_instead(r, tensor, tensor->stand_in)
+    if (!tensor->rearranged)
+        TD_TRY(find_rearranged(input, tensor));
+    return tensor->rearranged && strcmp(tensor->arranged_by, input->call->op) == 0 &&
+                   could_be_merged(input->variable, tensor->rearranged)
+               ? read_instead(input, tensor, tensor->rearranged)
                : TD_OK;
 }
 
 /* An LSTM's or GRU's weights are PyTorch's with the gates in another order, and joined. */
-static bool is_recurrent_weight(const reading *r) {
-    return td_fx_is_among(r->node->op, "LSTM GRU") && td_fx_is_among(r->call->op, "lstm gru") &&
-           r->position >= 1 && r->position <= 3 && r->variable->is_folded_parameter;
+static bool is_recurrent_weight(const node_input *input) {
+    return td_fx_is_among(input->node->op, "LSTM GRU") &&
+           td_fx_is_among(input->call->op, "lstm gru") && input->position >= 1 &&
+           input->position <= 3 && input->variable->is_folded_parameter;
 }
 
-static void adopt_recurrent_weight(const reading *r) {
+static void adopt_recurrent_weight(const node_input *input) {
     enum { MOST_SOURCES = 256 }; /* nearly all are the bounds of slices */
-    td_strings sources = r->variable->folded_from;
+    td_strings sources = input->variable->folded_from;
     bool is_sole_copy = sources.count <= MOST_SOURCES;
     for (size_t i = 0; is_sole_copy && i < sources.count; i++) {
-        td_torch_tensor *tensor = td_map_get(&r->export->by_name, sources.items[i]);
+        td_torch_tensor *tensor = td_map_get(&input->export->by_name, sources.items[i]);
         if (!tensor)
             continue;
         is_sole_copy = tensor->kind == TD_MARK_PARAMETER && !tensor->variable &&
-                       (!tensor->stand_in || tensor->stand_in == r->variable);
+                       (!tensor->rearranged || tensor->rearranged == input->variable);
         if (is_sole_copy) {
-            tensor->stand_in = r->variable;
-            tensor->arranged_by = r->call->op;
-            tensor->seen = r->call;
+            tensor->rearranged = input->variable;
+            tensor->arranged_by = input->call->op;
+            tensor->last_reader = input->call;
         }
     }
-    r->variable->stand_in_readers += is_sole_copy;
+    input->variable->rearranged_readers += is_sole_copy;
 }
 
 static bool changes_in_training(const td_onnx_variable *variable) {
@@ -208,48 +212,56 @@ static bool may_hide_tensor(const td_torch_export *export, const char *name) {
                                        "zeros_like ones_like full_like detach");
 }
 
-/* The node reads a variable that its call does not name. That is either a constant that was merged
- * with it, or the variable itself behind erased nodes, and only the former can be proved. */
-static td_status restore_constant(const reading *r, const char *argument) {
-    td_torch_export *export = r->export;
+/* The node reads a variable that its call does not name. Either the call had a constant, which the
+ * optimizer merged with this equal variable, or it reads the variable through erased nodes. If it
+ * is certainly a constant, the node gets a copy that does not train. If it may be either, the
+ * variable is marked as lost. */
+static td_status restore_constant(const node_input *input, const char *argument) {
+    td_torch_export *export = input->export;
     const char *name = argument ? td_fx_operand(argument) : NULL;
     bool is_literal = argument && !name;
-    if (!changes_in_training(r->variable) || !has_at_most(r->variable, TD_MOST_MERGED))
+    if (!changes_in_training(input->variable) || !has_at_most(input->variable, TD_LARGEST_MERGED))
         return TD_OK;
-    if (!is_literal && !r->variable->tensor) /* export.c judges what was folded */
+    if (!is_literal && !input->variable->tensor) /* export.c checks what was folded */
         return TD_OK;
-    if (name ? td_fx_is_named_after(name, "detach") : !argument && r->detaches_any)
+    /* If it is not known which argument this input stands for, any of the call's may be it. */
+    bool may_be_detached = !argument && input->detaches_any;
+    bool may_be_hidden = !argument && input->may_hide_any;
+    if (name) {
+        may_be_detached = td_fx_is_named_after(name, "detach");
+        may_be_hidden = may_hide_tensor(export, name);
+    }
+    if (may_be_detached || (!argument && input->call->is_rewritten))
         return TD_OK;
-    if (!argument && r->call->is_rewritten)
-        return TD_OK;
-    if (name ? may_hide_tensor(export, name) : !argument && r->hides_any)
-        return td_export_lose(export, r->call, r->variable->name,
-                              TD_OPTIMIZER_DAMAGE("may have merged it with an equal tensor"));
-    r->variable->is_replaced = !r->variable->tensor;
-    return td_editor_insert_copy(export->editor, r->node, r->position);
+    if (may_be_hidden)
+        return td_export_mark_lost(export, input->call, input->variable->name,
+                                   TD_OPTIMIZER_DAMAGE("may have merged it with an equal tensor"));
+    input->variable->is_replaced = !input->variable->tensor;
+    return td_editor_insert_copy(export->editor, input->node, input->position);
 }
 
-static td_status restore_input(const reading *r) {
-    if (is_recurrent_weight(r)) {
-        adopt_recurrent_weight(r);
+static td_status restore_input(const node_input *input) {
+    if (is_recurrent_weight(input)) {
+        adopt_recurrent_weight(input);
         return TD_OK;
     }
-    operand meant = operand_of(r->call, r->node, r->position);
-    const char *argument = meant.how ? td_fx_argument(r->call, meant.argument, NULL) : NULL;
-    td_torch_tensor *tensor = argument ? td_export_argument(r->export, argument) : NULL;
-    if (tensor && meant.how == AS_IS)
-        return restore_merged(r, tensor);
+    operand expected = operand_of(input->call, input->node, input->position);
+    const char *argument =
+        expected.how != UNKNOWN ? td_fx_argument(input->call, expected.argument, NULL) : NULL;
+    td_torch_tensor *tensor = argument ? td_export_argument(input->export, argument) : NULL;
+    if (tensor && expected.how == AS_IS)
+        return restore_merged(input, tensor);
     if (tensor && tensor->kind == TD_MARK_PARAMETER)
-        return restore_rearranged(r, tensor, meant.how);
-    if (tensor) /* a rearranged buffer */
+        return restore_rearranged(input, tensor, expected.how);
+    if (tensor) /* A rearranged buffer is treated as a literal. */
         argument = "None";
 
-    tensor = r->variable->tensor;
-    if (!argument && tensor && td_map_get(&r->export->operands, tensor->name)) {
-        tensor->seen = r->call;
+    tensor = input->variable->tensor;
+    if (!argument && tensor && td_map_get(&input->export->operands, tensor->name)) {
+        tensor->last_reader = input->call;
         return TD_OK;
     }
-    return restore_constant(r, argument);
+    return restore_constant(input, argument);
 }
 
 /* 0 if the weight does not tell. */
@@ -273,7 +285,7 @@ static td_status restore_bias(td_torch_export *export, const td_fx_call *call, t
     td_torch_tensor *bias = argument ? td_export_argument(export, argument) : NULL;
     const td_onnx_variable *weight =
         td_editor_variable(export->editor, td_desc_input(node, WEIGHT));
-    if (!bias || bias->variable || bias->stand_in || !weight)
+    if (!bias || bias->variable || bias->rearranged || !weight)
         return TD_OK;
     td_onnx_variable *zeros;
     TD_TRY(td_editor_add_vector(export->editor, bias->name, weight->value.dtype,
@@ -281,26 +293,28 @@ static td_status restore_bias(td_torch_export *export, const td_fx_call *call, t
     if (!zeros)
         return TD_OK;
     td_export_bind(bias, zeros);
-    bias->seen = call;
+    bias->last_reader = call;
     TD_TRY(td_editor_add_mark(export->editor, (td_mark){zeros->name, TD_MARK_ADDED}));
     return td_editor_set_input(export->editor, node, BIAS, zeros->name);
 }
 
 td_status td_export_restore_operands(td_torch_export *export, const td_fx_call *call) {
-    reading r = {export, call};
+    node_input input = {export, call};
     for (size_t i = 0; i < call->operands.count; i++) {
         const char *name = call->operands.items[i];
-        r.hides_any |= may_hide_tensor(export, name);
-        r.detaches_any |= td_fx_is_named_after(name, "detach") && td_export_is_erased(export, name);
+        input.may_hide_any |= may_hide_tensor(export, name);
+        input.detaches_any |=
+            td_fx_is_named_after(name, "detach") && td_export_is_erased(export, name);
     }
     for (size_t i = 0; i < call->nodes.count; i++) {
-        r.node = td_call_node_at(call, i);
-        for (r.position = 0; r.position < r.node->inputs.count; r.position++) {
-            r.variable = td_editor_variable(export->editor, r.node->inputs.names[r.position]);
-            if (r.variable)
-                TD_TRY(restore_input(&r));
+        input.node = td_call_node_at(call, i);
+        for (input.position = 0; input.position < input.node->inputs.count; input.position++) {
+            input.variable =
+                td_editor_variable(export->editor, input.node->inputs.names[input.position]);
+            if (input.variable)
+                TD_TRY(restore_input(&input));
         }
-        TD_TRY(restore_bias(export, call, r.node));
+        TD_TRY(restore_bias(export, call, input.node));
     }
     return TD_OK;
 }

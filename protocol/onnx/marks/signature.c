@@ -1,3 +1,7 @@
+/* Reads the module's tensors from a file's metadata. The graph's signature has a line for each,
+ * such as "p_out_weight: PARAMETER target='out.weight'", which gives its placeholder (the name that
+ * calls use), its kind, and its name in the state_dict. The metadata of each value adds what the
+ * optimizer computed it from, and tensord's own clients add keys that start with "tensord.". */
 #include "protocol/onnx/marks/export.h"
 
 #include <string.h>
@@ -6,42 +10,6 @@
 #define KIND "pkg.torch.export.graph_signature.InputSpec.kind"
 #define PLACEHOLDER "pkg.torch.onnx.original_node_name"
 #define FOLDED_FROM "pkg.onnxscript.optimizer.folded_from"
-
-td_torch_tensor *td_export_tensor_at(const td_torch_export *export, size_t index) {
-    return ((td_torch_tensor **)export->tensors.items)[index];
-}
-
-td_torch_tensor *td_export_argument(const td_torch_export *export, const char *argument) {
-    const char *name = td_fx_operand(argument);
-    return name ? td_map_get(&export->by_placeholder, name) : NULL;
-}
-
-void td_export_bind(td_torch_tensor *tensor, td_onnx_variable *variable) {
-    tensor->variable = variable;
-    if (variable)
-        variable->tensor = tensor;
-}
-
-bool td_export_is_erased(const td_torch_export *export, const char *name) {
-    return !td_map_get(&export->by_placeholder, name) && !td_map_get(&export->arguments, name) &&
-           !td_map_get(&export->calls_by_name, name) && !td_editor_defines(export->editor, name);
-}
-
-td_node_desc *td_call_node_at(const td_fx_call *call, size_t index) {
-    return ((td_node_desc **)call->nodes.items)[index];
-}
-
-td_fx_call *td_export_call_of(const td_torch_export *export, const td_node_desc *node) {
-    return ((td_fx_call **)export->importer->node_calls.items)[node - export->editor->nodes];
-}
-
-td_status td_export_lose(td_torch_export *export, const td_fx_call *call, const char *name,
-                         const char *cause) {
-    /* Which output is read is not known if there are several. */
-    const td_node_desc *last = td_call_node_at(call, call->nodes.count - 1);
-    const char *value = last->outputs.count == 1 ? last->outputs.names[0] : NULL;
-    return td_editor_add_mark(export->editor, (td_mark){name, TD_MARK_LOST, value, cause});
-}
 
 /* A buffer that is not persistent is in no state_dict, and so is a constant to a checkpoint. */
 static td_status add_tensor(td_torch_export *export, td_fx_spec spec) {
@@ -80,7 +48,7 @@ static td_status read_spec(td_torch_export *export, char *line) {
     return add_tensor(export, spec);
 }
 
-/* Each value that is still there says its kind too, which serves if the signature is gone. */
+/* A value's own metadata gives its kind too, which serves if a tool has dropped the signature. */
 static td_status read_kind(td_torch_export *export, const Td__Onnx__Port *port, const char *name) {
     td_fx_spec spec = {.target = name, .is_persistent = true};
     TD_TRY(td_onnx_text(export->importer, td_onnx_metadata(port->metadata, port->n_metadata, KIND),
@@ -181,50 +149,5 @@ td_status td_export_read_signature(td_torch_export *export, const Td__Onnx__Grap
     TD_TRY(read_lines(export, message, "tensord.lost", read_lost));
     for (size_t i = 0; i < export->editor->variables.count; i++)
         TD_TRY(index_folded(export, td_editor_variable_at(export->editor, i)));
-    return TD_OK;
-}
-
-/* The exporter computes a buffer's new value only if the outputs need it too. */
-static td_status mark_mutation(td_torch_export *export, const td_torch_tensor *tensor) {
-    if (!tensor->new_value || !tensor->is_used || tensor->is_statistic)
-        return TD_OK;
-    td_onnx_variable *variable = tensor->variable;
-    if (variable && tensor->kind != TD_MARK_PARAMETER &&
-        td_dtype_in(variable->value.dtype, TD_FLOATS) &&
-        td_editor_producer(export->editor, tensor->new_value)) {
-        variable->mark = (td_mark){variable->name, TD_MARK_BUFFER, tensor->new_value};
-        return TD_OK;
-    }
-    const char *cause =
-        variable ? "the module's forward pass changes it, and the exporter left that out"
-                 : TD_OPTIMIZER_DAMAGE("took it for a constant, but the forward pass changes it");
-    return td_editor_add_mark(export->editor,
-                              (td_mark){tensor->name, TD_MARK_LOST, tensor->name, cause});
-}
-
-static td_mark_kind kind_of(const td_onnx_variable *variable) {
-    if (variable->tensor)
-        return variable->tensor->kind;
-    if (variable->stand_in_readers > 0)
-        return TD_MARK_PARAMETER;
-    /* A checkpoint of the parameters alone would leave it stale, and so is not complete. */
-    return variable->is_folded_parameter ? TD_MARK_BUFFER : TD_MARK_CONSTANT;
-}
-
-td_status td_export_write_marks(td_torch_export *export) {
-    td_onnx_editor *editor = export->editor;
-    for (size_t i = 0; i < editor->variables.count; i++) {
-        td_onnx_variable *variable = td_editor_variable_at(editor, i);
-        if (!variable->mark.name)
-            td_editor_set_kind(variable, kind_of(variable));
-    }
-    for (size_t i = 0; i < export->tensors.count; i++) {
-        const td_torch_tensor *tensor = td_export_tensor_at(export, i);
-        TD_TRY(mark_mutation(export, tensor));
-        if (tensor->variable || tensor->is_used)
-            continue;
-        td_mark_kind kind = tensor->alias_of ? TD_MARK_ALIAS : TD_MARK_UNUSED;
-        TD_TRY(td_editor_add_mark(editor, (td_mark){tensor->name, kind, tensor->alias_of}));
-    }
     return TD_OK;
 }

@@ -48,7 +48,8 @@ static int64_t known_index(const td_onnx_editor *editor, const char *name) {
     return index;
 }
 
-/* `split` is the size of every part or a list of their sizes, so repeating its last serves both. */
+/* Emits the sum of the first `index` parts' sizes. `split` is either one size for every part or a
+ * list of sizes. Padding it with its last element makes a long enough list of either. */
 static const char *offset_of(emitter *e, const char *split, int64_t index) {
     const char *sizes = emit(e, "Reshape", NULL, NAMES(split, list_of_one(e, -1)));
     sizes = emit(e, "Pad", TD_ATTRS(TD_STRING("mode", "edge")),

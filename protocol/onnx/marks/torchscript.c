@@ -1,24 +1,31 @@
-/* PyTorch's older exporter, which traces with TorchScript, leaves no marks. It keeps the names of
- * the tensors that it did not touch, and makes up names such as "onnx::MatMul_74" for those that it
- * computed ahead of time. */
+/* PyTorch's older exporter, which traces with TorchScript, leaves no metadata. It keeps the names
+ * of the tensors that it did not touch, and generates names such as "onnx::MatMul_74" for those
+ * that it computed ahead of time. So the repairs go by names and by elements:
+ *
+ * - It stores equal tensors once. Each gets a variable of its own again.
+ * - It stores a Linear's weight transposed. If that is the transpose of an embedding, the two were
+ *   tied, and the copy becomes a Transpose node.
+ * - Dropout and batch norm get the attributes that make them train.
+ *
+ * What it folded beyond recovery, such as a batch norm into a convolution, is marked as lost. */
 #include "protocol/base/text.h"
 #include "protocol/onnx/marks/marks.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-#define MADE_UP "onnx::"
+#define GENERATED_PREFIX "onnx::"
 #define FOLDING_DAMAGE(what)                                                                       \
     "the exporter " what                                                                           \
     "; export with do_constant_folding=False, or with the default exporter and optimize=False"
 #define SAME_OR_EQUAL FOLDING_DAMAGE("hid whether this is another layer's weight or only equals it")
 
-static bool is_made_up(const td_onnx_editor *editor, const char *name) {
-    return td_starts_with(name, MADE_UP) ||
+static bool is_generated(const td_onnx_editor *editor, const char *name) {
+    return td_starts_with(name, GENERATED_PREFIX) ||
            (editor->importer->is_from_pytorch && name[strspn(name, "0123456789")] == '\0');
 }
 
-static td_status lose(td_onnx_editor *editor, const char *name, const char *cause) {
+static td_status mark_lost(td_onnx_editor *editor, const char *name, const char *cause) {
     return td_editor_add_mark(editor, (td_mark){name, TD_MARK_LOST, name, cause});
 }
 
@@ -30,7 +37,7 @@ static uint64_t fingerprint(const td_literal *value, bool transposed) {
     size_t count = (size_t)td_shape_count(&value->shape), size = td_dtype_size(value->dtype);
     if (count == 0 || value->shape.rank < 2 || !td_dtype_in(value->dtype, TD_FLOATS))
         return 0;
-    size_t rows = (size_t)value->shape.sizes[transposed], columns = count / rows;
+    size_t rows = (size_t)value->shape.sizes[transposed ? 1 : 0], columns = count / rows;
     uint64_t hash = td_hash((size_t[]){rows, columns}, 2 * sizeof(size_t), 0);
     bool is_uniform = true;
     for (size_t i = 0; i < SAMPLES; i++) {
@@ -47,7 +54,7 @@ static bool names_a_tensor(const td_onnx_editor *editor, const char *name) {
     const char *dot = strrchr(name, '.');
     return editor->importer->is_from_pytorch
                ? *name != '/'
-               : td_starts_with(name, MADE_UP) ||
+               : td_starts_with(name, GENERATED_PREFIX) ||
                      (dot && td_fx_is_among(dot + 1, "weight bias running_mean running_var"));
 }
 
@@ -58,12 +65,12 @@ static td_status split_identity(td_onnx_editor *editor, td_node_desc *node) {
     if (!source || !td_dtype_in(source->value.dtype, TD_FLOATS) || !names_a_tensor(editor, name) ||
         node->outputs.count != 1 || td_editor_producer(editor, name) != node)
         return TD_OK;
-    if (is_made_up(editor, name) && fingerprint(&source->value, false))
-        return lose(editor, name, SAME_OR_EQUAL);
+    if (is_generated(editor, name) && fingerprint(&source->value, false))
+        return mark_lost(editor, name, SAME_OR_EQUAL);
     td_map_remove(&editor->producers, name);
     TD_TRY(td_editor_add_copy(editor, name, source, &copy));
     if (!copy)
-        return lose(editor, name, "the exporter merged it with an equal tensor");
+        return mark_lost(editor, name, "the exporter merged it with an equal tensor");
     node->op = NULL;
     return TD_OK;
 }
@@ -90,8 +97,9 @@ static td_status repair_batch_norm(td_onnx_editor *editor, td_node_desc *node) {
         node->outputs.count--;
     const td_attr *momentum = td_attr_find(node->attrs, "momentum");
     if (momentum && momentum->type == TD_ATTR_FLOAT && momentum->real == 0)
-        TD_TRY(lose(editor, running_mean,
-                    "the exporter does not tell momentum=None from 1; load the module itself"));
+        TD_TRY(
+            mark_lost(editor, running_mean,
+                      "the exporter does not tell momentum=None from 1; load the module itself"));
     TD_TRY(td_editor_set_attr(editor, node, (td_attr)TD_INT("trains", 1)));
     return td_editor_set_attr(editor, node, (td_attr)TD_INT("unbiased", 1));
 }
@@ -99,8 +107,9 @@ static td_status repair_batch_norm(td_onnx_editor *editor, td_node_desc *node) {
 static td_status repair_node(td_onnx_editor *editor, td_node_desc *node) {
     if (td_desc_is(node, "Conv") || td_desc_is(node, "ConvTranspose")) {
         const char *weight = td_desc_input(node, 1);
-        if (td_editor_variable(editor, weight) && is_made_up(editor, weight))
-            return lose(editor, weight, FOLDING_DAMAGE("folded a batch norm or the like into it"));
+        if (td_editor_variable(editor, weight) && is_generated(editor, weight))
+            return mark_lost(editor, weight,
+                             FOLDING_DAMAGE("folded a batch norm or the like into it"));
     }
     if (editor->importer->is_from_pytorch && td_desc_is(node, "Dropout"))
         return repair_dropout(editor, node);
@@ -109,6 +118,7 @@ static td_status repair_node(td_onnx_editor *editor, td_node_desc *node) {
     return TD_OK;
 }
 
+/* All are zero if the first is, and each equals the next. */
 static bool is_zero(const char *bytes, size_t count) {
     return bytes[0] == 0 && memcmp(bytes, bytes + 1, count - 1) == 0;
 }
@@ -131,9 +141,10 @@ static td_status note_table(td_onnx_editor *editor, const td_node_desc *node, td
         return TD_OK;
     bool is_embedding = importer->is_from_pytorch && strstr(table->name, "weight");
     if (is_embedding && may_have_padding(&table->value))
-        TD_TRY(lose(editor, table->name,
-                    "the exporter hid whether a row of zeros is its padding_idx; load the module "
-                    "itself, or export with the default exporter and optimize=False"));
+        TD_TRY(
+            mark_lost(editor, table->name,
+                      "the exporter hid whether a row of zeros is its padding_idx; load the module "
+                      "itself, or export with the default exporter and optimize=False"));
     return td_map_put(tables, table->name, table, importer->error);
 }
 
@@ -160,9 +171,9 @@ static td_status find_original(copy_search *search, td_onnx_variable *variable, 
     return *original ? TD_OK : td_map_put(&search->originals, key, variable, importer->error);
 }
 
-/* A copy of an embedding is a tied head. Layers that were cloned from one have equal weights too,
- * so any other copy is in doubt. */
-static td_status judge_copy(copy_search *search, td_onnx_variable *variable) {
+/* A transposed copy of an embedding is taken for a tied output layer. Any other copy may be either
+ * a shared weight or that of a cloned layer, and the file does not say which. */
+static td_status classify_copy(copy_search *search, td_onnx_variable *variable) {
     bool transposed = variable->value.shape.rank == 2;
     const td_onnx_variable *original;
     TD_TRY(find_original(search, variable, transposed, &original));
@@ -173,7 +184,7 @@ static td_status judge_copy(copy_search *search, td_onnx_variable *variable) {
         return td_map_put(&search->tied, variable->name, (void *)original,
                           search->editor->importer->error);
     if (is_transpose || td_literal_equals(&variable->value, &original->value))
-        return lose(search->editor, variable->name, SAME_OR_EQUAL);
+        return mark_lost(search->editor, variable->name, SAME_OR_EQUAL);
     return TD_OK;
 }
 
@@ -192,12 +203,12 @@ static td_status find_copies(copy_search *search) {
     for (size_t i = 0; i < editor->variables.count; i++) {
         td_onnx_variable *variable = td_editor_variable_at(editor, i);
         const td_onnx_variable *original;
-        if (!is_made_up(editor, variable->name))
+        if (!is_generated(editor, variable->name))
             TD_TRY(find_original(search, variable, false, &original));
     }
     for (size_t i = 0; i < editor->variables.count; i++)
-        if (is_made_up(editor, td_editor_variable_at(editor, i)->name))
-            TD_TRY(judge_copy(search, td_editor_variable_at(editor, i)));
+        if (is_generated(editor, td_editor_variable_at(editor, i)->name))
+            TD_TRY(classify_copy(search, td_editor_variable_at(editor, i)));
     for (size_t i = 0; search->tied.count > 0 && i < editor->node_count; i++)
         TD_TRY(tie_inputs(search, &editor->nodes[i]));
     return TD_OK;
@@ -234,7 +245,7 @@ td_status td_repair_torchscript(td_onnx_editor *editor) {
 static bool hides_formula(const td_onnx_editor *editor, const td_node_desc *node,
                           const td_onnx_variable *variable) {
     if (!variable || !variable->mark.name || variable->mark.kind != TD_MARK_PARAMETER ||
-        !is_made_up(editor, variable->name))
+        !is_generated(editor, variable->name))
         return false;
     if (td_fx_is_among(node->op, "Add Sub Mul"))
         return variable->value.shape.rank == 1;
@@ -247,7 +258,8 @@ td_status td_find_folded_formulas(td_onnx_editor *editor) {
         for (size_t position = 0; node->op && position < node->inputs.count; position++) {
             const char *name = node->inputs.names[position];
             if (hides_formula(editor, node, td_editor_variable(editor, name)))
-                TD_TRY(lose(editor, name, FOLDING_DAMAGE("computed it ahead from other tensors")));
+                TD_TRY(mark_lost(editor, name,
+                                 FOLDING_DAMAGE("computed it ahead from other tensors")));
         }
     }
     return TD_OK;

@@ -1,5 +1,5 @@
-/* The exporter's nodes equal PyTorch's op for most inputs and options. This file sees to the rest.
- */
+/* Repairs the edge cases in which the exporter's nodes differ from PyTorch's op: the gradient of a
+ * clamp at its bounds, attention for a query whose keys are all masked, and label smoothing. */
 #include "protocol/onnx/marks/export.h"
 
 #include <math.h>
@@ -61,17 +61,17 @@ static td_status zero_nans(td_onnx_editor *editor, td_node_desc *reader) {
 }
 
 /* The exporter turns a mask of booleans into 0 and the lowest finite number, which gives equal
- * weights to a query that sees no key. A plain run keeps that, as ONNX Runtime does, and in a
+ * weights to a query that sees no key. Inference keeps that, as ONNX Runtime does, and in a
  * trainer the number becomes -inf. */
-static td_status deepen_mask(td_onnx_editor *editor, td_node_desc *where) {
-    enum { HIDDEN = 2 };
-    const char *depth[] = {"", td_desc_input(where, HIDDEN)};
-    const char *terms[] = {td_desc_input(where, HIDDEN), ""};
+static td_status make_mask_infinite(td_onnx_editor *editor, td_node_desc *where) {
+    enum { MASKED = 2 };
+    const char *offset[] = {"", td_desc_input(where, MASKED)};
+    const char *terms[] = {td_desc_input(where, MASKED), ""};
     TD_TRY(td_editor_emit(
         editor, where, "Constant", (td_strings){0},
-        TD_ATTRS(TD_FLOAT("value_float", 0), TD_FLOAT("training_float", -INFINITY)), &depth[0]));
-    TD_TRY(td_editor_emit(editor, where, "CastLike", (td_strings){depth, 2}, NULL, &terms[1]));
-    return td_editor_insert(editor, where, HIDDEN, "Add", (td_strings){terms, 2}, NULL);
+        TD_ATTRS(TD_FLOAT("value_float", 0), TD_FLOAT("training_float", -INFINITY)), &offset[0]));
+    TD_TRY(td_editor_emit(editor, where, "CastLike", (td_strings){offset, 2}, NULL, &terms[1]));
+    return td_editor_insert(editor, where, MASKED, "Add", (td_strings){terms, 2}, NULL);
 }
 
 static bool holds_float_scalar(const td_onnx_editor *editor, const char *name) {
@@ -79,16 +79,16 @@ static bool holds_float_scalar(const td_onnx_editor *editor, const char *name) {
     return literal && literal->shape.rank == 0 && td_dtype_in(literal->dtype, TD_FLOATS);
 }
 
-/* A query that its mask hides every key from gets zeros in PyTorch. The exporter turns such a row's
+/* A query whose keys are all masked gets zeros in PyTorch. The exporter turns such a row's
  * NaNs into zeros for a mask of booleans, and leaves them for one of floats. */
-static td_status guard_attention(td_onnx_editor *editor, const td_fx_call *call) {
+static td_status restore_masked_rows(td_onnx_editor *editor, const td_fx_call *call) {
     enum { MASK = 3 };
     if (!td_fx_operand(td_fx_argument(call, MASK, "attn_mask")))
         return TD_OK;
     for (size_t i = 0; i < call->nodes.count; i++) {
         td_node_desc *node = td_call_node_at(call, i);
         if (td_desc_is(node, "Where") && holds_float_scalar(editor, td_desc_input(node, 2)))
-            TD_TRY(deepen_mask(editor, node));
+            TD_TRY(make_mask_infinite(editor, node));
         if ((td_desc_is(node, "MatMul") || td_desc_is(node, "Dropout")) &&
             td_desc_is(td_editor_producer(editor, td_desc_input(node, 0)), "Softmax"))
             return zero_nans(editor, node);
@@ -117,9 +117,10 @@ static td_status restore_label_smoothing(td_torch_export *export, const td_fx_ca
     const char *scores = td_desc_input(node, 0);
     if (!td_desc_is(node, "SoftmaxCrossEntropyLoss") || !*scores || node->outputs.count != 1 ||
         *td_desc_input(node, CLASS_WEIGHTS))
-        return td_export_lose(export, call, call->name,
-                              "the exporter left its label_smoothing out; compute the smoothed "
-                              "loss from log_softmax instead");
+        return td_export_mark_lost(
+            export, call, call->name,
+            "the exporter left its label_smoothing out; compute the smoothed "
+            "loss from log_softmax instead");
     const char *logs_and_axes[2], *mean, *terms[2];
     TD_TRY(td_editor_emit(editor, node, "LogSoftmax", (td_strings){&scores, 1},
                           TD_ATTRS(TD_INT("axis", class_axis)), &logs_and_axes[0]));
@@ -132,11 +133,11 @@ static td_status restore_label_smoothing(td_torch_export *export, const td_fx_ca
     return td_editor_insert(editor, node, 0, "Add", (td_strings){terms, 2}, NULL);
 }
 
-td_status td_export_restore_corners(td_torch_export *export, const td_fx_call *call) {
+td_status td_export_restore_edge_cases(td_torch_export *export, const td_fx_call *call) {
     if (td_fx_is_among(call->op, "clamp clamp_min clamp_max"))
         return restore_clamp(export->editor, call);
     if (strcmp(call->op, "scaled_dot_product_attention") == 0)
-        return guard_attention(export->editor, call);
+        return restore_masked_rows(export->editor, call);
     if (strcmp(call->op, "cross_entropy_loss") == 0)
         return restore_label_smoothing(export, call);
     return TD_OK;

@@ -27,14 +27,14 @@ typedef struct {
 typedef struct {
     td_onnx_editor *editor;
     td_map values;
-} survey;
+} classifier;
 
 #define AT(position) (1U << (position))
 
 static const struct {
     const char *ops;
-    unsigned weights, fixed; /* sets of inputs */
-} uses[] = {
+    unsigned weights, buffers; /* sets of inputs */
+} operand_roles[] = {
     {"MatMul Einsum", AT(0) | AT(1)},
     {"Gemm", AT(0) | AT(1) | AT(2)},
     {"Conv ConvTranspose", AT(1) | AT(2)},
@@ -51,14 +51,14 @@ static const struct {
     "Identity Cast Reshape Transpose Squeeze Unsqueeze Flatten Slice Split QuantizeLinear "        \
     "DequantizeLinear"
 
-static value value_of(const survey *s, const char *name) {
-    const value *found = td_map_get(&s->values, name);
-    td_onnx_variable *variable = found ? NULL : td_editor_variable(s->editor, name);
+static value value_of(const classifier *c, const char *name) {
+    const value *found = td_map_get(&c->values, name);
+    td_onnx_variable *variable = found ? NULL : td_editor_variable(c->editor, name);
     return found ? *found : (value){variable ? STORED : OTHER, variable};
 }
 
 /* A use as a buffer outweighs one as a parameter. */
-static void judge(value used, td_mark_kind kind) {
+static void classify(value used, td_mark_kind kind) {
     if (used.variable && (!used.variable->mark.name || kind == TD_MARK_BUFFER))
         td_editor_set_kind(used.variable, kind);
 }
@@ -73,17 +73,18 @@ static bool is_vector(const td_onnx_variable *variable) {
 }
 
 /* True if the node has a weight. */
-static bool judge_operands(const survey *s, const td_node_desc *node) {
+static bool classify_operands(const classifier *c, const td_node_desc *node) {
     bool has_weight = false;
-    for (size_t row = 0; row < TD_COUNT_OF(uses); row++) {
-        if (!td_fx_is_among(node->op, uses[row].ops))
+    for (size_t row = 0; row < TD_COUNT_OF(operand_roles); row++) {
+        if (!td_fx_is_among(node->op, operand_roles[row].ops))
             continue;
-        for (unsigned position = 0; (uses[row].weights | uses[row].fixed) >> position; position++) {
-            value input = value_of(s, td_desc_input(node, position));
-            if (uses[row].fixed & AT(position))
-                judge(input, TD_MARK_BUFFER);
-            if (uses[row].weights & AT(position) && input.variable) {
-                judge(input, TD_MARK_PARAMETER);
+        for (unsigned position = 0;
+             (operand_roles[row].weights | operand_roles[row].buffers) >> position; position++) {
+            value input = value_of(c, td_desc_input(node, position));
+            if (operand_roles[row].buffers & AT(position))
+                classify(input, TD_MARK_BUFFER);
+            if (operand_roles[row].weights & AT(position) && input.variable) {
+                classify(input, TD_MARK_PARAMETER);
                 has_weight = true;
             }
         }
@@ -105,30 +106,30 @@ static double number_in(const td_literal *scalar) {
 }
 
 /* The scalars of a norm that is spelled out: the 2 of a square, and the epsilon under a root. */
-static void judge_scalars(const survey *s, const td_node_desc *node) {
+static void classify_scalars(const classifier *c, const td_node_desc *node) {
     const double largest_epsilon = 0.01;
-    value exponent = value_of(s, td_desc_input(node, 1));
+    value exponent = value_of(c, td_desc_input(node, 1));
     if (td_desc_is(node, "Pow") && is_scalar(exponent.variable) &&
         number_in(&exponent.variable->value) == 2)
-        judge(exponent, TD_MARK_BUFFER);
-    const td_node_desc *sum = td_editor_producer(s->editor, td_desc_input(node, 0));
+        classify(exponent, TD_MARK_BUFFER);
+    const td_node_desc *sum = td_editor_producer(c->editor, td_desc_input(node, 0));
     if (!td_desc_is(node, "Sqrt") || !td_desc_is(sum, "Add"))
         return;
     for (size_t position = 0; position < 2; position++) {
-        value term = value_of(s, td_desc_input(sum, position));
+        value term = value_of(c, td_desc_input(sum, position));
         if (is_scalar(term.variable) && number_in(&term.variable->value) < largest_epsilon)
-            judge(term, TD_MARK_BUFFER);
+            classify(term, TD_MARK_BUFFER);
     }
 }
 
-/* OTHER unless the operands, in this order, fit a rule. */
-static value_kind multiply(value a, value b) {
+/* The kind of a * b. The caller also tries b * a, if this gives OTHER. */
+static value_kind classify_product(value a, value b) {
     if (a.kind == SCALE && (b.kind == STORED || b.kind == SCALE)) {
-        judge(b, TD_MARK_BUFFER);
+        classify(b, TD_MARK_BUFFER);
         return SCALE;
     }
     if ((a.kind == NORMALIZED || a.kind == DEVIATION) && is_vector(b.variable)) {
-        judge(b, TD_MARK_PARAMETER);
+        classify(b, TD_MARK_PARAMETER);
         return a.kind == DEVIATION ? GAIN : LAYER;
     }
     if (b.kind == GAIN || (a.kind == LAYER && b.kind == SCALE))
@@ -136,27 +137,27 @@ static value_kind multiply(value a, value b) {
     return b.kind == DEVIATION && a.kind != STORED ? NORMALIZED : OTHER;
 }
 
-static value_kind result_of(const survey *s, const td_node_desc *node, bool has_weight) {
-    value a = value_of(s, td_desc_input(node, 0)), b = value_of(s, td_desc_input(node, 1));
+static value_kind classify_result(const classifier *c, const td_node_desc *node, bool has_weight) {
+    value a = value_of(c, td_desc_input(node, 0)), b = value_of(c, td_desc_input(node, 1));
     if (td_desc_is(node, "Gather") && a.variable && a.variable->value.shape.rank == 2 &&
         td_desc_int(node, "axis", 0) == 0)
-        judge(a, TD_MARK_PARAMETER);
+        classify(a, TD_MARK_PARAMETER);
     if (td_fx_is_among(node->op, "Add Sub") && (a.kind == LAYER || b.kind == LAYER)) {
         value bias = a.kind == LAYER ? b : a;
         if (is_vector(bias.variable) && (td_desc_is(node, "Add") || b.kind == LAYER))
-            judge(bias, TD_MARK_PARAMETER);
+            classify(bias, TD_MARK_PARAMETER);
     }
     if (td_desc_is(node, "Mul")) {
-        value_kind kind = multiply(a, b);
-        return kind != OTHER ? kind : multiply(b, a);
+        value_kind kind = classify_product(a, b);
+        return kind != OTHER ? kind : classify_product(b, a);
     }
     if (td_desc_is(node, "Sqrt") || (td_desc_is(node, "Reciprocal") && a.kind == DEVIATION))
         return DEVIATION;
-    if (td_desc_is(node, "Div") && b.kind == DEVIATION) /* PyTorch writes rsqrt as 1 / sqrt */
-        return td_desc_is(td_editor_producer(s->editor, td_desc_input(node, 0)), "Constant") ||
-                       a.kind == STORED
-                   ? DEVIATION
-                   : NORMALIZED;
+    if (td_desc_is(node, "Div") && b.kind == DEVIATION) {
+        /* PyTorch writes rsqrt as 1 / sqrt. */
+        const td_node_desc *numerator = td_editor_producer(c->editor, td_desc_input(node, 0));
+        return td_desc_is(numerator, "Constant") || a.kind == STORED ? DEVIATION : NORMALIZED;
+    }
     if (td_fx_is_among(node->op, "InstanceNormalization MeanVarianceNormalization") ||
         (td_desc_is(node, "LayerNormalization") && !has_weight))
         return NORMALIZED;
@@ -166,40 +167,40 @@ static value_kind result_of(const survey *s, const td_node_desc *node, bool has_
                : OTHER;
 }
 
-static td_status set_value(survey *s, const char *name, value made) {
-    td_onnx_importer *importer = s->editor->importer;
+static td_status set_value(classifier *c, const char *name, value made) {
+    td_onnx_importer *importer = c->editor->importer;
     if (made.kind == OTHER || !*name)
         return TD_OK;
     value *copy = td_arena_copy(importer->arena, &made, 1, sizeof made, importer->error);
-    return copy ? td_map_put(&s->values, name, copy, importer->error) : TD_RESOURCE_EXHAUSTED;
+    return copy ? td_map_put(&c->values, name, copy, importer->error) : TD_RESOURCE_EXHAUSTED;
 }
 
-static td_status survey_node(survey *s, const td_node_desc *node) {
-    bool has_weight = judge_operands(s, node);
-    if (!s->editor->importer->is_from_pytorch) /* whose literals are no variables */
-        judge_scalars(s, node);
+static td_status classify_node(classifier *c, const td_node_desc *node) {
+    bool has_weight = classify_operands(c, node);
+    if (!c->editor->importer->is_from_pytorch) /* whose literals are no variables */
+        classify_scalars(c, node);
     if (td_desc_is(node, "DynamicQuantizeLinear"))
-        return set_value(s, td_desc_output(node, 1), (value){SCALE});
+        return set_value(c, td_desc_output(node, 1), (value){SCALE});
     if (!td_fx_is_among(node->op, REARRANGING))
-        return set_value(s, td_desc_output(node, 0), (value){result_of(s, node, has_weight)});
-    value input = value_of(s, td_desc_input(node, 0));
+        return set_value(c, td_desc_output(node, 0), (value){classify_result(c, node, has_weight)});
+    value input = value_of(c, td_desc_input(node, 0));
     for (size_t i = 0; i < node->outputs.count; i++)
-        TD_TRY(set_value(s, node->outputs.names[i], input));
+        TD_TRY(set_value(c, node->outputs.names[i], input));
     return TD_OK;
 }
 
-static td_status survey_nodes(survey *s, const td_node_desc *nodes, size_t count) {
+static td_status classify_nodes(classifier *c, const td_node_desc *nodes, size_t count) {
     for (size_t i = 0; i < count; i++) {
         if (nodes[i].op)
-            TD_TRY(survey_node(s, &nodes[i]));
+            TD_TRY(classify_node(c, &nodes[i]));
         for (const td_attr *attr = nodes[i].attrs; attr && attr->name; attr++)
             if (attr->type == TD_ATTR_GRAPH)
-                TD_TRY(survey_nodes(s, attr->graph->nodes, attr->graph->node_count));
+                TD_TRY(classify_nodes(c, attr->graph->nodes, attr->graph->node_count));
     }
     return TD_OK;
 }
 
-/* A mask that is called "bias" is no vector. */
+/* A bias must be a vector, because some models call their attention mask "bias". */
 static bool is_named_as_parameter(const td_onnx_variable *variable) {
     const char *name = td_fx_last_part(variable->name);
     bool is_recurrent = strstr(name, "_ih") || strstr(name, "_hh") || strstr(name, "_hr");
@@ -223,9 +224,9 @@ static bool is_named_as_literal(const td_onnx_editor *editor, const td_onnx_vari
 }
 
 td_status td_mark_by_use(td_onnx_editor *editor) {
-    survey s = {editor, {.account = editor->importer->arena->account}};
-    td_status status = survey_nodes(&s, editor->nodes, editor->node_count);
-    td_map_clear(&s.values);
+    classifier c = {editor, {.account = editor->importer->arena->account}};
+    td_status status = classify_nodes(&c, editor->nodes, editor->node_count);
+    td_map_clear(&c.values);
     TD_TRY(status);
     for (size_t i = 0; i < editor->variables.count; i++) {
         td_onnx_variable *variable = td_editor_variable_at(editor, i);
