@@ -1,4 +1,14 @@
-/* Requests in flight on one connection, and the matching of replies to them. */
+/* Requests in flight on one connection, and the matching of replies to them.
+ *
+ * The client has no thread of its own: all reading happens inside a send or a receive. A request
+ * that has been sent waits on the `awaited` list. When the scanner completes a reply, the request
+ * with its id moves to `answered`, where it stays until tensord_receive asks for it.
+ *
+ * A send that would block reads replies meanwhile. Otherwise a server that has stopped reading
+ * until its replies are taken, and a client that is still writing, would wait for each other.
+ *
+ * A failure of the connection is final. Replies that came before it can still be received, and
+ * every other call reports that same failure. */
 #include "client/c/codec.h"
 #include "client/c/stream.h"
 #include "protocol/msgpack/scanner.h"
@@ -9,7 +19,7 @@
 #include <sys/queue.h>
 
 enum { REQUEST, RESPONSE, NOTIFICATION };
-enum { INBOX_BYTES = 64 << 10 };
+enum { BUFFER_BYTES = 64 << 10 };
 
 typedef struct {
     tensord_value result; /* first, since the caller frees the reply through it */
@@ -37,7 +47,7 @@ struct tensord_client {
 
     td_scanner scanner;
     reply *incoming; /* what the scanner is filling, or NULL between messages */
-    char inbox[INBOX_BYTES];
+    char buffer[BUFFER_BYTES];
 };
 
 static request *find_request(const struct requests *list, int64_t id) {
@@ -68,7 +78,7 @@ static void free_requests(struct requests *list) {
 }
 
 /* Reads "code: message". */
-static td_status refusal(const td_object *text, td_error *error) {
+static td_status parse_error(const td_object *text, td_error *error) {
     const char *colon = td_object_has_bytes(text) ? strstr(text->bytes, ": ") : NULL;
     if (!colon)
         return TD_FAIL(error, TD_INTERNAL, "the server sent an error without a code");
@@ -88,20 +98,20 @@ static td_status deliver(tensord_client *client, td_error *error) {
     /* This client sends no notifications, so an error is the server's reason for hanging up. */
     if (is_message(root, NOTIFICATION, 3) && root->items[2].type == TD_OBJECT_LIST &&
         root->items[2].count == 1)
-        return refusal(&root->items[2].items[0], error);
-    request *asked = is_message(root, RESPONSE, 4) && root->items[1].type == TD_OBJECT_INTEGER
-                         ? find_request(&client->awaited, root->items[1].integer)
-                         : NULL;
-    if (!asked)
+        return parse_error(&root->items[2].items[0], error);
+    request *pending = is_message(root, RESPONSE, 4) && root->items[1].type == TD_OBJECT_INTEGER
+                           ? find_request(&client->awaited, root->items[1].integer)
+                           : NULL;
+    if (!pending)
         return TD_FAIL(error, TD_INTERNAL, "the server sent what answers no request");
 
-    TAILQ_REMOVE(&client->awaited, asked, link);
-    asked->answer = client->incoming;
+    TAILQ_REMOVE(&client->awaited, pending, link);
+    pending->answer = client->incoming;
     client->incoming = NULL;
-    if (asked->ignored)
-        free_request(asked);
+    if (pending->ignored)
+        free_request(pending);
     else
-        TAILQ_INSERT_TAIL(&client->answered, asked, link);
+        TAILQ_INSERT_TAIL(&client->answered, pending, link);
     return TD_OK;
 }
 
@@ -124,8 +134,10 @@ static td_status scan(tensord_client *client, const char *bytes, size_t size, td
 static td_status read_some(tensord_client *client, size_t *size, td_error *error) {
     void *place = NULL;
     size_t room = client->incoming ? td_scanner_window(&client->scanner, &place) : 0;
-    if (room < sizeof client->inbox)
-        place = client->inbox, room = sizeof client->inbox;
+    if (room < sizeof client->buffer) {
+        place = client->buffer;
+        room = sizeof client->buffer;
+    }
     TD_TRY(td_stream_read(&client->stream, place, room, size, error));
     return scan(client, place, *size, error);
 }
@@ -136,8 +148,8 @@ static td_status wait_and_read(tensord_client *client, short events, td_error *e
     return read_some(client, &size, error);
 }
 
-/* After a failed write: the replies that came before it, and the server's reason if it gave one. */
-static td_status read_last_words(tensord_client *client, td_error *error) {
+/* Reads the replies that have already come, and the server's reason for closing if it gave one. */
+static td_status drain_after_failed_write(tensord_client *client, td_error *error) {
     for (size_t size = 1; size > 0;)
         TD_TRY(read_some(client, &size, error));
     return TD_UNAVAILABLE;
@@ -145,14 +157,16 @@ static td_status read_last_words(tensord_client *client, td_error *error) {
 
 static td_status write_all(tensord_client *client, struct iovec *pieces, size_t count,
                            td_error *error) {
-    for (size_t written = 0;;) {
+    size_t written = 0;
+    for (;;) {
+        /* Drop what the last write took. */
         for (; count > 0 && written >= pieces->iov_len; pieces++, count--)
             written -= pieces->iov_len;
         if (count == 0)
             return TD_OK;
         *pieces = (struct iovec){(char *)pieces->iov_base + written, pieces->iov_len - written};
         if (td_stream_write(&client->stream, pieces, count, &written, error) != TD_OK)
-            return read_last_words(client, error);
+            return drain_after_failed_write(client, error);
         if (written == 0)
             TD_TRY(wait_and_read(client, POLLIN | POLLOUT, error));
     }
@@ -188,19 +202,20 @@ static td_status send_request(tensord_client *client, td_arena *arena, const cha
                               const tensord_value *arguments, uint32_t *id) {
     TD_TRY(note_failure(client, client->failure));
     td_writer writer = {.arena = arena, .error = &client->error};
-    TD_TRY(encode_request(&writer, ++client->last_id, method, arguments));
+    client->last_id++;
+    TD_TRY(encode_request(&writer, client->last_id, method, arguments));
     size_t count = td_writer_piece_count(&writer);
     struct iovec *pieces = td_arena_alloc(arena, count, sizeof *pieces, &client->error);
-    request *asked = pieces ? malloc(sizeof *asked) : NULL;
-    if (!asked)
+    request *pending = pieces ? malloc(sizeof *pending) : NULL;
+    if (!pending)
         return TD_FAIL(&client->error, TD_RESOURCE_EXHAUSTED, "out of memory");
     for (size_t i = 0; i < count; i++)
         pieces[i] = td_writer_piece(&writer, i);
 
-    *asked = (request){.id = client->last_id, .ignored = !id};
-    TAILQ_INSERT_TAIL(&client->awaited, asked, link);
+    *pending = (request){.id = client->last_id, .ignored = !id};
+    TAILQ_INSERT_TAIL(&client->awaited, pending, link);
     if (id)
-        *id = asked->id;
+        *id = pending->id;
     return note_failure(client, write_all(client, pieces, count, &client->failure_cause));
 }
 
@@ -213,25 +228,25 @@ tensord_status tensord_send(tensord_client *client, const char *method, tensord_
 }
 
 static td_status await_reply(tensord_client *client, uint32_t id, reply **answer) {
-    request *asked = find_request(&client->answered, id) ?: find_request(&client->awaited, id);
-    if (!asked || asked->ignored)
+    request *pending = find_request(&client->answered, id) ?: find_request(&client->awaited, id);
+    if (!pending || pending->ignored)
         return TD_FAIL(&client->error, TD_NOT_FOUND, "request %u is not in flight", id);
     td_status status = client->failure;
-    while (!asked->answer && status == TD_OK)
+    while (!pending->answer && status == TD_OK)
         status = wait_and_read(client, POLLIN, &client->failure_cause);
     note_failure(client, status);
-    if (!asked->answer)
+    if (!pending->answer)
         return status;
-    TAILQ_REMOVE(&client->answered, asked, link);
-    *answer = asked->answer;
-    free(asked);
+    TAILQ_REMOVE(&client->answered, pending, link);
+    *answer = pending->answer;
+    free(pending);
     return TD_OK;
 }
 
 static td_status read_result(reply *answer, td_error *error) {
     const td_object *items = answer->message.root.items;
     if (items[2].type != TD_OBJECT_NIL)
-        return refusal(&items[2], error);
+        return parse_error(&items[2], error);
     td_status status = td_read_value(&items[3], &answer->message.arena, &answer->result, error);
     if (status == TD_OK || status == TD_RESOURCE_EXHAUSTED)
         return status;
@@ -256,7 +271,8 @@ tensord_status tensord_call(tensord_client *client, const char *method, tensord_
     uint32_t id = 0;
     if (result)
         *result = NULL;
-    return tensord_send(client, method, arguments, &id) ?: tensord_receive(client, id, result);
+    tensord_status status = tensord_send(client, method, arguments, &id);
+    return status == TENSORD_OK ? tensord_receive(client, id, result) : status;
 }
 
 tensord_status tensord_cancel(tensord_client *client, uint32_t id) {
@@ -266,7 +282,8 @@ tensord_status tensord_cancel(tensord_client *client, uint32_t id) {
 void tensord_free(tensord_value *result) {
     if (!result)
         return;
-    /* First, so that this result's pages are there for the next, but no longer than that. */
+    /* Trimming before the free keeps this result's pages for the next one. Later trims return them
+     * to the system if they go unused. */
     td_memory_trim();
     free_reply((reply *)result);
 }
@@ -274,7 +291,8 @@ void tensord_free(tensord_value *result) {
 tensord_status tensord_connect(const tensord_options *options, tensord_client **connected) {
     static const tensord_options defaults;
     options = options ?: &defaults;
-    tensord_client *client = *connected = calloc(1, sizeof *client);
+    tensord_client *client = calloc(1, sizeof *client);
+    *connected = client;
     if (!client)
         return TENSORD_RESOURCE_EXHAUSTED;
     client->timeout_ms = options->timeout_ms;
@@ -300,6 +318,7 @@ void tensord_close(tensord_client *client) {
     free_requests(&client->answered);
     free_reply(client->incoming);
     free(client);
-    if (td_memory_trim()) /* which spares recent pages once */
+    /* The first trim only marks recently freed pages, and the second returns them. */
+    if (td_memory_trim())
         td_memory_trim();
 }

@@ -145,6 +145,7 @@ static td_status read_tensor(const td_object *object, td_arena *arena, tensord_v
     return td_tensor_of(&literal, arena, tensor, error);
 }
 
+/* On the wire a tensor is a map too, which is known by its dtype and its binary data. */
 static td_status read_map(const td_object *object, td_arena *arena, tensord_value *value,
                           td_error *error) {
     const td_object *data = td_object_get(object, "data");

@@ -1,4 +1,9 @@
+/* The socket is non-blocking once it is connected, and td_stream_wait is the only place that waits
+ * on it. With TLS, OpenSSL reads the socket itself, but writes through a BIO of ours (`sender`),
+ * which passes MSG_NOSIGNAL. OpenSSL's own would raise SIGPIPE in the caller's process. */
 #include "client/c/stream.h"
+
+#include "protocol/base/text.h"
 
 #include <errno.h>
 #include <netdb.h>
@@ -64,12 +69,15 @@ static td_status connect_tcp(td_stream *stream, const char *address, char host[N
     const char *colon = strrchr(address, ':');
     const char *port = colon ? colon + 1 : "";
     size_t length = colon ? (size_t)(colon - address) : 0;
-    if (length >= 2 && address[0] == '[' && colon[-1] == ']')
-        address++, length -= 2;
+    if (length >= 2 && address[0] == '[' && colon[-1] == ']') {
+        address++;
+        length -= 2;
+    }
     if (length == 0 || length >= NI_MAXHOST || !*port || port[strspn(port, "0123456789")] ||
         strtoul(port, NULL, 10) > UINT16_MAX)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "it is neither HOST:PORT nor unix:PATH");
-    *(char *)mempcpy(host, address, length) = '\0';
+    memcpy(host, address, length);
+    host[length] = '\0';
 
     struct addrinfo *found;
     int failure = getaddrinfo(host, port, &(struct addrinfo){.ai_socktype = SOCK_STREAM}, &found);
@@ -91,7 +99,6 @@ static const char *tls_reason(void) {
     return number ? strerrordesc_np(number) : "the server closed the connection";
 }
 
-/* OpenSSL's own socket BIO would raise SIGPIPE in the caller's process. */
 static int send_record(BIO *bio, const char *bytes, int size) {
     const td_stream *stream = BIO_get_data(bio);
     int sent = (int)send(stream->socket, bytes, (size_t)size, MSG_NOSIGNAL);
@@ -123,8 +130,9 @@ static td_status load_credentials(SSL_CTX *context, const tensord_options *optio
                                   td_error *error) {
     const char *key_file = options->key_file ?: options->cert_file;
     const char *refused = NULL;
-    if (options->ca_file ? !SSL_CTX_load_verify_file(context, options->ca_file)
-                         : !SSL_CTX_set_default_verify_paths(context))
+    bool has_authorities = options->ca_file ? SSL_CTX_load_verify_file(context, options->ca_file)
+                                            : SSL_CTX_set_default_verify_paths(context);
+    if (!has_authorities)
         refused = options->ca_file ?: "the system's authorities";
     else if (options->cert_file && !SSL_CTX_use_certificate_chain_file(context, options->cert_file))
         refused = options->cert_file;
@@ -163,13 +171,13 @@ static td_status tls_outcome(const td_stream *stream, int result, td_error *erro
     if (cause == SSL_ERROR_ZERO_RETURN)
         return TD_FAIL(error, TD_UNAVAILABLE, "the server closed the connection");
     td_error_set(error, "TLS: %s", tls_reason());
-    long verdict = SSL_get_verify_result(stream->tls);
-    if (verdict != X509_V_OK)
-        td_error_append(error, ": %s", X509_verify_cert_error_string(verdict));
+    long verify_result = SSL_get_verify_result(stream->tls);
+    if (verify_result != X509_V_OK)
+        td_error_append(error, ": %s", X509_verify_cert_error_string(verify_result));
     return TD_UNAVAILABLE;
 }
 
-static td_status shake_hands(td_stream *stream, int timeout_ms, td_error *error) {
+static td_status tls_handshake(td_stream *stream, int timeout_ms, td_error *error) {
     for (;;) {
         ERR_clear_error();
         int result = SSL_connect(stream->tls);
@@ -185,14 +193,15 @@ static td_status open_stream(td_stream *stream, const char *address, const tenso
                              td_error *error) {
     int timeout_ms = options->timeout_ms > 0 ? options->timeout_ms : CONNECT_TIMEOUT_MS;
     char host[NI_MAXHOST] = "localhost";
-    TD_TRY(strncmp(address, UNIX_PREFIX, strlen(UNIX_PREFIX)) == 0
-               ? connect_unix(stream, address + strlen(UNIX_PREFIX), timeout_ms, error)
-               : connect_tcp(stream, address, host, timeout_ms, error));
+    if (td_starts_with(address, UNIX_PREFIX))
+        TD_TRY(connect_unix(stream, address + strlen(UNIX_PREFIX), timeout_ms, error));
+    else
+        TD_TRY(connect_tcp(stream, address, host, timeout_ms, error));
     if (!options->tls && !options->ca_file && !options->server_name && !options->cert_file &&
         !options->key_file)
         return TD_OK;
     TD_TRY(create_tls(stream, options, options->server_name ?: host, error));
-    return shake_hands(stream, timeout_ms, error);
+    return tls_handshake(stream, timeout_ms, error);
 }
 
 td_status td_stream_open(td_stream *stream, const tensord_options *options, td_error *error) {

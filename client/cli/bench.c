@@ -17,12 +17,12 @@ enum { BUCKETS = 2400, MAX_CONNECTIONS = 10000, STACK_BYTES = 512 << 10 };
 typedef struct {
     tensord_value arguments;
     double end;
-    atomic_bool abandoned;
+    atomic_bool aborted;
     _Atomic int64_t buckets[BUCKETS];
-} load;
+} benchmark;
 
 typedef struct {
-    load *shared;
+    benchmark *shared;
     pthread_t thread;
     tensord_client *client;
     int64_t failures;
@@ -32,7 +32,7 @@ typedef struct {
 
 static void *work(void *argument) {
     worker *self = argument;
-    load *shared = self->shared;
+    benchmark *shared = self->shared;
     double now = td_seconds();
     do {
         double sent = now;
@@ -46,26 +46,30 @@ static void *work(void *argument) {
         }
         if (status == TENSORD_UNAVAILABLE)
             break;
-    } while (now < shared->end && !shared->abandoned && !td_interrupted());
+    } while (now < shared->end && !shared->aborted && !td_interrupted());
     return NULL;
 }
 
-static double percentile_ms(const load *shared, int64_t count, double fraction) {
+static double percentile_ms(const benchmark *shared, int64_t count, double fraction) {
     int bucket = 0;
-    for (int64_t seen = 0; bucket < BUCKETS - 1; bucket++)
-        if ((double)(seen += shared->buckets[bucket]) >= fraction * (double)count)
+    for (int64_t seen = 0; bucket < BUCKETS - 1; bucket++) {
+        seen += shared->buckets[bucket];
+        if ((double)seen >= fraction * (double)count)
             break;
+    }
     return count ? SHORTEST_S * pow(BUCKET_RATIO, bucket) * 1e3 : NAN;
 }
 
-static td_status report(td_cli *cli, const load *shared, const worker *workers, double seconds) {
+static td_status report(td_cli *cli, const benchmark *shared, const worker *workers,
+                        double seconds) {
     int64_t count = 0, failures = 0, connections = cli->options.connections;
     const worker *failed = NULL;
     for (int bucket = 0; bucket < BUCKETS; bucket++)
         count += shared->buckets[bucket];
     for (const worker *each = workers; each < workers + connections; each++) {
         failures += each->failures;
-        failed = each->failures ? each : failed;
+        if (each->failures)
+            failed = each;
     }
     double rate = (double)count / seconds;
     double p50 = percentile_ms(shared, count, 0.5), p90 = percentile_ms(shared, count, 0.9);
@@ -89,7 +93,7 @@ static td_status report(td_cli *cli, const load *shared, const worker *workers, 
     return TD_OK;
 }
 
-static td_status run_workers(td_cli *cli, load *shared, worker *workers) {
+static td_status run_workers(td_cli *cli, benchmark *shared, worker *workers) {
     pthread_attr_t attributes;
     pthread_attr_init(&attributes);
     pthread_attr_setstacksize(&attributes, STACK_BYTES);
@@ -100,17 +104,17 @@ static td_status run_workers(td_cli *cli, load *shared, worker *workers) {
            pthread_create(&workers[started].thread, &attributes, work, &workers[started]) == 0)
         started++;
     pthread_attr_destroy(&attributes);
-    shared->abandoned = started < cli->options.connections;
+    shared->aborted = started < cli->options.connections;
     for (int64_t i = 0; i < started; i++)
         pthread_join(workers[i].thread, NULL);
-    if (shared->abandoned)
+    if (shared->aborted)
         return TD_FAIL(&cli->error, TD_RESOURCE_EXHAUSTED, "only %" PRId64 " threads started",
                        started);
     return report(cli, shared, workers, td_seconds() - start);
 }
 
 static td_status measure(td_cli *cli, const char *name, tensord_value feeds) {
-    load *shared = td_cli_alloc(cli, 1, sizeof *shared);
+    benchmark *shared = td_cli_alloc(cli, 1, sizeof *shared);
     worker *workers = td_cli_alloc(cli, (size_t)cli->options.connections, sizeof *workers);
     if (!shared || !workers)
         return TD_RESOURCE_EXHAUSTED;
@@ -129,8 +133,8 @@ static td_status measure(td_cli *cli, const char *name, tensord_value feeds) {
     return status;
 }
 
-/* Ones, which are a valid index, mask and number. */
-static td_status invent_data(td_cli *cli, td_cli_input *input) {
+/* For an input without a file. A one is valid as an index, as a mask and as a number. */
+static td_status fill_with_ones(td_cli *cli, td_cli_input *input) {
     tensord_tensor *tensor = &input->tensor;
     if (!input->has_shape || !tensor->dtype)
         return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT,
@@ -157,13 +161,13 @@ td_status td_command_bench(td_cli *cli) {
     TD_TRY(td_cli_inputs_read(cli, &model, &inputs));
     for (size_t i = 0; i < inputs.count; i++)
         if (!inputs.items[i].tensor.data)
-            TD_TRY(invent_data(cli, &inputs.items[i]));
+            TD_TRY(fill_with_ones(cli, &inputs.items[i]));
     TD_TRY(td_cli_feeds(cli, inputs, &feeds));
     td_catch_interrupts();
     if (!model.from_file)
         return measure(cli, model.name, feeds);
 
-    /* Published for the while, so that the connections share one copy of the weights. */
+    /* It is published meanwhile, so that the connections share one copy of the weights. */
     const char *published;
     TD_TRY(td_cli_fresh_name(cli, &published));
     TD_TRY(td_cli_call(
@@ -173,5 +177,6 @@ td_status td_command_bench(td_cli *cli) {
     td_status status = measure(cli, published, feeds);
     tensord_status withdrawn = tensord_call(cli->client, "graph.unpublish",
                                             TENSORD_MAP({"name", tensord_string(published)}), NULL);
-    return status ?: td_client_status(cli->client, withdrawn, &cli->error);
+    TD_TRY(status);
+    return td_client_status(cli->client, withdrawn, &cli->error);
 }

@@ -12,7 +12,7 @@ td_status td_command_call(td_cli *cli) {
     td_words operands = cli->options.operands;
     const char *text = operands.count > 1 ? operands.items[1] : "{}", *source = "the arguments";
     if (text[0] == '@' || strcmp(text, "-") == 0) {
-        source = text + (text[0] == '@');
+        source = text[0] == '@' ? text + 1 : text;
         TD_TRY(td_read_text(cli, source, &text));
     }
     tensord_value arguments;
@@ -38,10 +38,10 @@ static void print_description(const tensord_value *op) {
             putchar('\n');
             continue;
         }
-        for (size_t at = 0; (item = tensord_at(value, at)); at++) {
+        for (size_t at = 0; at < tensord_length(value); at++) {
             if (at > 0)
                 td_print_gap(stdout, 0, INDENT);
-            td_print_value(stdout, item);
+            td_print_value(stdout, tensord_at(value, at));
             putchar('\n');
         }
     }
@@ -49,18 +49,20 @@ static void print_description(const tensord_value *op) {
 
 td_status td_command_ops(td_cli *cli) {
     td_words operands = cli->options.operands;
-    const tensord_value *result, *op;
+    const tensord_value *result;
     TD_TRY(td_cli_connect(cli));
-    TD_TRY(operands.count
-               ? td_cli_call(cli, "op.describe",
-                             TENSORD_MAP({"op", tensord_string(operands.items[0])}), &result)
-               : td_cli_call(cli, "op.list", tensord_nil(), &result));
+    if (operands.count)
+        TD_TRY(td_cli_call(cli, "op.describe",
+                           TENSORD_MAP({"op", tensord_string(operands.items[0])}), &result));
+    else
+        TD_TRY(td_cli_call(cli, "op.list", tensord_nil(), &result));
     if (cli->options.json)
         return td_json_write(cli, result, NULL);
     if (operands.count)
         print_description(result);
-    for (size_t i = 0; (op = tensord_at(tensord_get(result, "ops"), i)); i++) {
-        td_print_value(stdout, op);
+    const tensord_value *ops = tensord_get(result, "ops");
+    for (size_t i = 0; i < tensord_length(ops); i++) {
+        td_print_value(stdout, tensord_at(ops, i));
         putchar('\n');
     }
     return TD_OK;

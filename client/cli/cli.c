@@ -15,7 +15,7 @@
 
 typedef struct td_kept_result {
     tensord_value *result;
-    struct td_kept_result *next;
+    SLIST_ENTRY(td_kept_result) link;
 } kept_result;
 
 td_status td_client_status(const tensord_client *client, tensord_status status, td_error *error) {
@@ -26,7 +26,7 @@ void *td_cli_alloc(td_cli *cli, size_t count, size_t size) {
     return td_arena_alloc(&cli->arena, count, size, &cli->error);
 }
 
-/* Never from an argument, which any user could read in the list of processes. */
+/* The token never comes from the command line, which any user can read in the list of processes. */
 static td_status find_token(td_cli *cli) {
     const char *path = cli->options.token_file;
     const char *text = getenv("TENSORD_TOKEN") ?: "";
@@ -37,10 +37,10 @@ static td_status find_token(td_cli *cli) {
     if (text[length + strspn(text + length, SPACES)] || (path && length == 0))
         return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "%s must hold a token, and nothing else",
                        path ?: "TENSORD_TOKEN");
-    if (length > 0 &&
-        !(cli->endpoint.token = td_arena_string(&cli->arena, text, length, &cli->error)))
-        return TD_RESOURCE_EXHAUSTED;
-    return TD_OK;
+    if (length == 0)
+        return TD_OK;
+    cli->endpoint.token = td_arena_string(&cli->arena, text, length, &cli->error);
+    return cli->endpoint.token ? TD_OK : TD_RESOURCE_EXHAUSTED;
 }
 
 td_status td_cli_connect_again(const td_cli *cli, tensord_client **client, td_error *error) {
@@ -66,25 +66,24 @@ td_status td_cli_connect(td_cli *cli) {
         .key_file = options->key_file,
         .timeout_ms = (int)fmin(ceil(options->timeout * 1000), INT_MAX),
     };
-    TD_TRY(options->server ? find_token(cli)
-                           : td_private_server_start(options, &cli->endpoint.address, &cli->error));
+    if (options->server)
+        TD_TRY(find_token(cli));
+    else
+        TD_TRY(td_private_server_start(options, &cli->endpoint.address, &cli->error));
     return td_cli_connect_again(cli, &cli->client, &cli->error);
 }
 
 td_status td_cli_call(td_cli *cli, const char *method, tensord_value arguments,
                       const tensord_value **result) {
-    tensord_value **place = NULL;
-    if (result) {
-        kept_result *kept = td_cli_alloc(cli, 1, sizeof *kept);
-        if (!kept)
-            return TD_RESOURCE_EXHAUSTED;
-        kept->next = cli->kept;
-        cli->kept = kept;
-        place = &kept->result;
-    }
-    tensord_status status = tensord_call(cli->client, method, arguments, place);
-    if (result)
-        *result = *place;
+    if (!result)
+        return td_client_status(cli->client, tensord_call(cli->client, method, arguments, NULL),
+                                &cli->error);
+    kept_result *kept = td_cli_alloc(cli, 1, sizeof *kept);
+    if (!kept)
+        return TD_RESOURCE_EXHAUSTED;
+    SLIST_INSERT_HEAD(&cli->kept, kept, link);
+    tensord_status status = tensord_call(cli->client, method, arguments, &kept->result);
+    *result = kept->result;
     return td_client_status(cli->client, status, &cli->error);
 }
 
@@ -126,8 +125,10 @@ bool td_interrupted(void) {
 }
 
 void td_cli_clear(td_cli *cli) {
-    for (; cli->kept; cli->kept = cli->kept->next)
-        tensord_free(cli->kept->result);
+    kept_result *kept;
+    SLIST_FOREACH (kept, &cli->kept, link)
+        tensord_free(kept->result);
+    SLIST_INIT(&cli->kept);
     tensord_close(cli->client);
     cli->client = NULL;
     td_arena_clear(&cli->arena);

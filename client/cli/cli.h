@@ -1,8 +1,11 @@
-/* What tensorctl's commands share: the options, memory for the whole run, and the connection. */
+/* What tensorctl's commands share: the options, memory for the whole run, and the connection.
+ * For the main thread, unless a comment says otherwise. */
 #pragma once
 
 #include "client/c/tensord.h"
 #include "client/cli/options.h"
+
+#include <sys/queue.h>
 
 typedef struct {
     td_options options;
@@ -10,7 +13,7 @@ typedef struct {
     td_error error; /* of every function that takes a td_cli */
     tensord_options endpoint;
     tensord_client *client;
-    struct td_kept_result *kept;
+    SLIST_HEAD(, td_kept_result) kept; /* the results of td_cli_call */
 } td_cli;
 
 /* The commands. */

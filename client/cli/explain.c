@@ -17,10 +17,14 @@ static long id_of(const tensord_value *id) {
 /* A value's id is usually its place in the list. */
 static const tensord_value *find_value(const plan_view *plan, long id) {
     const tensord_value *value = tensord_at(plan->values, (size_t)id);
-    for (size_t i = 0; id >= 0 && id_of(tensord_get(value, "id")) != id; i++)
-        if (!(value = tensord_at(plan->values, i)))
-            break;
-    return value;
+    if (id < 0 || id_of(tensord_get(value, "id")) == id)
+        return value;
+    for (size_t i = 0; i < tensord_length(plan->values); i++) {
+        value = tensord_at(plan->values, i);
+        if (id_of(tensord_get(value, "id")) == id)
+            return value;
+    }
+    return NULL;
 }
 
 static int print_type(FILE *to, const tensord_value *value) {
@@ -48,10 +52,10 @@ static int column_width(const plan_view *plan, const char *key) {
     return (int)TD_MIN(width, 40);
 }
 
-/* With the sizes that the plan is for, which the server chooses where no --shape does. */
+/* Shows the sizes that the plan is for, since the server chooses any that --shape leaves open. */
 static void print_inputs(const plan_view *plan) {
-    const tensord_value *value;
-    for (size_t i = 0; (value = tensord_at(plan->values, i)); i++) {
+    for (size_t i = 0; i < tensord_length(plan->values); i++) {
+        const tensord_value *value = tensord_at(plan->values, i);
         if (strcmp(td_text_at(value, "home"), "input") != 0)
             continue;
         printf("%%%ld ", id_of(tensord_get(value, "id")));
@@ -68,8 +72,10 @@ static void print_table(const plan_view *plan, const tensord_value *result) {
     int widths[TD_COUNT_OF(columns)];
     print_inputs(plan);
     fputs("step  ", stdout);
-    for (size_t c = 0; c < TD_COUNT_OF(columns); c++)
-        printf("%-*s  ", widths[c] = column_width(plan, columns[c]), columns[c]);
+    for (size_t c = 0; c < TD_COUNT_OF(columns); c++) {
+        widths[c] = column_width(plan, columns[c]);
+        printf("%-*s  ", widths[c], columns[c]);
+    }
     puts("values");
 
     size_t count = tensord_length(plan->steps), fused = 0;
@@ -120,13 +126,14 @@ static void draw_step(const tensord_value *step, size_t index) {
     print_label_text(fusion);
     printf("\", shape=box, style=filled, fillcolor=%s];\n", *fusion ? "lightblue" : "whitesmoke");
 
-    const tensord_value *id;
-    for (size_t i = 0; (id = tensord_at(tensord_get(step, "inputs"), i)); i++)
-        if (id_of(id) >= 0)
-            printf("  v%ld -> s%zu;\n", id_of(id), index);
-    for (size_t i = 0; (id = tensord_at(tensord_get(step, "outputs"), i)); i++)
-        if (id_of(id) >= 0)
-            printf("  s%zu -> v%ld;\n", index, id_of(id));
+    const tensord_value *inputs = tensord_get(step, "inputs");
+    for (size_t i = 0; i < tensord_length(inputs); i++)
+        if (id_of(&inputs->items[i]) >= 0)
+            printf("  v%ld -> s%zu;\n", id_of(&inputs->items[i]), index);
+    const tensord_value *outputs = tensord_get(step, "outputs");
+    for (size_t i = 0; i < tensord_length(outputs); i++)
+        if (id_of(&outputs->items[i]) >= 0)
+            printf("  s%zu -> v%ld;\n", index, id_of(&outputs->items[i]));
 }
 
 static void draw(const plan_view *plan) {

@@ -14,10 +14,13 @@
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
 static td_status file_failure(td_cli *cli, const char *path) {
-    td_status status = errno == ENOENT                      ? TD_NOT_FOUND
-                       : errno == EACCES || errno == EROFS  ? TD_PERMISSION_DENIED
-                       : errno == ENOSPC || errno == EDQUOT ? TD_RESOURCE_EXHAUSTED
-                                                            : TD_INVALID_ARGUMENT;
+    td_status status = TD_INVALID_ARGUMENT;
+    if (errno == ENOENT)
+        status = TD_NOT_FOUND;
+    else if (errno == EACCES || errno == EROFS)
+        status = TD_PERMISSION_DENIED;
+    else if (errno == ENOSPC || errno == EDQUOT)
+        status = TD_RESOURCE_EXHAUSTED;
     return TD_FAIL(&cli->error, status, "%s: %m", path);
 }
 
@@ -71,8 +74,11 @@ td_status td_read_text(td_cli *cli, const char *path, const char **text) {
     return TD_OK;
 }
 
+/* NumPy's kinds: each can be cast to those above it. */
 static int kind_of(td_dtype dtype) {
-    return dtype == TD_BOOL ? 0 : td_dtype_in(dtype, TD_INTEGERS) ? 1 : 2;
+    if (dtype == TD_BOOL)
+        return 0;
+    return td_dtype_in(dtype, TD_INTEGERS) ? 1 : 2;
 }
 
 /* Conversion wraps, so an integer that did not fit has another value afterwards. */
@@ -132,7 +138,8 @@ td_status td_check_writable(td_cli *cli, const char *path) {
     }
     if (errno != EEXIST)
         return file_failure(cli, path);
-    /* Opening what is there could end a pipe. ENOENT is a link to a file that is yet to be made. */
+    /* What exists is not opened, since closing a named pipe would end its reader's input. ENOENT
+     * here means a link to a file that is yet to be made. */
     struct stat about;
     if (stat(path, &about) == 0 && S_ISDIR(about.st_mode))
         errno = EISDIR;
@@ -168,7 +175,7 @@ td_status td_make_folders(td_cli *cli, const char *path) {
     char *prefix = td_arena_string(&cli->arena, path, length, &cli->error);
     if (!prefix)
         return TD_RESOURCE_EXHAUSTED;
-    for (size_t end = length > 0; end <= length; end++) {
+    for (size_t end = TD_MIN(length, 1); end <= length; end++) {
         if (path[end] != '/' && end < length)
             continue;
         prefix[end] = '\0';

@@ -40,9 +40,11 @@ static td_status from_object(td_cli *cli, json_t *object, tensord_value *value) 
     const char *key;
     json_t *member;
     json_object_foreach(object, key, member) {
-        if (!(entry->key = td_arena_string(&cli->arena, key, strlen(key), &cli->error)))
+        entry->key = td_arena_string(&cli->arena, key, strlen(key), &cli->error);
+        if (!entry->key)
             return TD_RESOURCE_EXHAUSTED;
-        TD_TRY(from_json(cli, member, &entry++->value));
+        TD_TRY(from_json(cli, member, &entry->value));
+        entry++;
     }
     return TD_OK;
 }
@@ -102,8 +104,10 @@ static double rounded(double real, int digits) {
 }
 
 static json_t *real_to_json(double real, int *digits) {
-    if (!isfinite(real))
-        return json_string(isnan(real) ? "NaN" : real > 0 ? "Infinity" : "-Infinity");
+    if (isnan(real))
+        return json_string("NaN");
+    if (isinf(real))
+        return json_string(real > 0 ? "Infinity" : "-Infinity");
     if (*digits < DBL_DECIMAL_DIG && rounded(real, *digits) != real)
         *digits = DBL_DECIMAL_DIG;
     return json_real(real);
@@ -129,20 +133,20 @@ static json_t *element_to_json(const void *element, td_dtype dtype, int *digits)
     }
     int64_t integer;
     td_convert(&integer, TD_INT64, element, dtype, 1);
-    return dtype == TD_BOOL     ? json_boolean(integer)
-           : dtype == TD_UINT64 ? unsigned_to_json((uint64_t)integer)
-                                : json_integer(integer);
+    if (dtype == TD_BOOL)
+        return json_boolean(integer);
+    return dtype == TD_UINT64 ? unsigned_to_json((uint64_t)integer) : json_integer(integer);
 }
 
 /* These two take over both references. */
-static json_t *appended(json_t *array, json_t *item) {
+static json_t *with_item(json_t *array, json_t *item) {
     if (json_array_append_new(array, item) == 0)
         return array;
     json_decref(array);
     return NULL;
 }
 
-static json_t *with(json_t *object, const char *key, json_t *member) {
+static json_t *with_member(json_t *object, const char *key, json_t *member) {
     if (json_object_set_new(object, key, member) == 0)
         return object;
     json_decref(object);
@@ -152,7 +156,7 @@ static json_t *with(json_t *object, const char *key, json_t *member) {
 static json_t *elements_to_json(const void *data, td_dtype dtype, size_t count, int *digits) {
     json_t *array = json_array();
     for (size_t i = 0; array && i < count; i++)
-        array = appended(
+        array = with_item(
             array, element_to_json((const char *)data + (i * td_dtype_size(dtype)), dtype, digits));
     return array;
 }
@@ -162,21 +166,23 @@ static json_t *integers_to_json(const int64_t *integers, size_t count) {
 }
 
 static json_t *tensor_to_json(const tensord_tensor *tensor, int *digits) {
-    json_t *object = with(json_object(), "dtype", json_string(tensord_dtype_name(tensor->dtype)));
-    object = with(object, "shape", integers_to_json(tensor->shape, (size_t)tensor->rank));
+    json_t *object =
+        with_member(json_object(), "dtype", json_string(tensord_dtype_name(tensor->dtype)));
+    object = with_member(object, "shape", integers_to_json(tensor->shape, (size_t)tensor->rank));
     if (tensor->rows) {
-        object = with(object, "rows", integers_to_json(tensor->rows, (size_t)tensor->shape[0]));
-        object = with(object, "height", json_integer(tensor->height));
+        object =
+            with_member(object, "rows", integers_to_json(tensor->rows, (size_t)tensor->shape[0]));
+        object = with_member(object, "height", json_integer(tensor->height));
     }
     if (tensor->levels) {
         json_t *lod = json_array();
         for (size_t i = 0; i < tensor->levels; i++)
-            lod = appended(lod, integers_to_json(tensor->lod[i].offsets, tensor->lod[i].count));
-        object = with(object, "lod", lod);
+            lod = with_item(lod, integers_to_json(tensor->lod[i].offsets, tensor->lod[i].count));
+        object = with_member(object, "lod", lod);
     }
-    return with(object, "data",
-                elements_to_json(tensor->data, (td_dtype)tensor->dtype,
-                                 tensord_element_count(tensor), digits));
+    return with_member(object, "data",
+                       elements_to_json(tensor->data, (td_dtype)tensor->dtype,
+                                        tensord_element_count(tensor), digits));
 }
 
 static json_t *bytes_to_json(const void *bytes, size_t count) {
@@ -208,12 +214,13 @@ static json_t *to_json(const tensord_value *value, int *digits) {
     case TENSORD_TYPE_LIST:
         json = json_array();
         for (size_t i = 0; json && i < value->count; i++)
-            json = appended(json, to_json(&value->items[i], digits));
+            json = with_item(json, to_json(&value->items[i], digits));
         return json;
     case TENSORD_TYPE_MAP:
         json = json_object();
         for (size_t i = 0; json && i < value->count; i++)
-            json = with(json, value->entries[i].key, to_json(&value->entries[i].value, digits));
+            json =
+                with_member(json, value->entries[i].key, to_json(&value->entries[i].value, digits));
         return json;
     default:
         return json_null();

@@ -1,4 +1,8 @@
-/* tensorctl: runs, trains, inspects and measures models on a tensord server. */
+/* tensorctl: runs, trains, inspects and measures models on a tensord server.
+ *
+ * It computes nothing itself. Each command reads the user's files, makes calls through the C client
+ * and prints the results. Without --server it starts a private server for the command's duration.
+ * All that a command allocates is in one arena, and is freed here. */
 #include "client/cli/cli.h"
 #include "client/cli/print.h"
 #include "client/cli/private_server.h"
@@ -16,8 +20,8 @@ static td_status (*const commands[])(td_cli *) = {
 int main(int argc, char **argv) {
     td_cli cli = {0};
     td_status status = td_options_parse(argc, argv, &cli.arena, &cli.options, &cli.error);
-    bool understood = status == TD_OK;
-    if (understood && !cli.options.done)
+    bool parsed = status == TD_OK;
+    if (parsed && !cli.options.done)
         status = commands[cli.options.command](&cli);
     if (status == TD_OK && (fflush(stdout) != 0 || ferror(stdout)))
         status = TD_FAIL(&cli.error, TD_UNAVAILABLE, "cannot write the output: %m");
@@ -28,9 +32,11 @@ int main(int argc, char **argv) {
         return server_ended_well ? EXIT_SUCCESS : EXIT_FAILURE;
 
     fputs("tensorctl: ", stderr);
-    if (understood)
+    if (parsed)
         fprintf(stderr, "%s: ", td_status_name(status));
     td_print_text(stderr, cli.error.message);
     fputc('\n', stderr);
-    return !understood ? EXIT_USAGE : td_interrupted() ? EXIT_INTERRUPTED : EXIT_FAILURE;
+    if (!parsed)
+        return EXIT_USAGE;
+    return td_interrupted() ? EXIT_INTERRUPTED : EXIT_FAILURE;
 }

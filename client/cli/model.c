@@ -20,11 +20,12 @@ td_status td_cli_fresh_name(td_cli *cli, const char **name) {
     return *name ? TD_OK : TD_RESOURCE_EXHAUSTED;
 }
 
-/* Beside the path as it was given, not beside where a link leads: in a Hugging Face cache, only the
+/* Looks in the folder of `path` as given, without resolving links. In a Hugging Face cache only the
  * links have the names that the model uses. */
 static td_status read_files_beside(td_cli *cli, const char *path, td_strings locations,
                                    tensord_entry **files) {
-    if (!(*files = td_cli_alloc(cli, locations.count, sizeof **files)))
+    *files = td_cli_alloc(cli, locations.count, sizeof **files);
+    if (!*files)
         return TD_RESOURCE_EXHAUSTED;
     const char *slash = strrchr(path, '/');
     for (size_t i = 0; i < locations.count; i++) {
@@ -45,7 +46,9 @@ static td_status read_files_beside(td_cli *cli, const char *path, td_strings loc
 static td_status upload(td_cli *cli, tensord_value *file) {
     const char *name;
     tensord_entry *reference = td_cli_alloc(cli, 1, sizeof *reference);
-    TD_TRY(reference ? td_cli_fresh_name(cli, &name) : TD_RESOURCE_EXHAUSTED);
+    if (!reference)
+        return TD_RESOURCE_EXHAUSTED;
+    TD_TRY(td_cli_fresh_name(cli, &name));
     for (size_t offset = 0; offset == 0 || offset < file->count; offset += PIECE_BYTES) {
         tensord_value piece = tensord_bytes((const char *)file->bytes + offset,
                                             TD_MIN(file->count - offset, PIECE_BYTES));
@@ -161,17 +164,21 @@ td_status td_cli_model_open(td_cli *cli, td_cli_model *model) {
 
 /* Names and paths may both hold '=', so the model's own names decide where NAME=VALUE splits. A
  * model's only input needs no name. */
-static td_status split(td_cli *cli, td_cli_inputs inputs, const char *word, td_cli_input **input,
-                       const char **value) {
+static td_status match_input(td_cli *cli, td_cli_inputs inputs, const char *word,
+                             td_cli_input **input, const char **value) {
     *input = NULL;
     for (td_cli_input *each = inputs.items; each < inputs.items + inputs.count; each++) {
         size_t length = strlen(each->name);
         if (strncmp(word, each->name, length) == 0 && word[length] == '=' &&
-            (!*input || length > strlen((*input)->name)))
-            *input = each, *value = word + length + 1;
+            (!*input || length > strlen((*input)->name))) {
+            *input = each;
+            *value = word + length + 1;
+        }
     }
-    if (!*input && inputs.count == 1 && !strchr(word, '='))
-        *input = inputs.items, *value = word;
+    if (!*input && inputs.count == 1 && !strchr(word, '=')) {
+        *input = inputs.items;
+        *value = word;
+    }
     if (!*input) {
         td_error_set(&cli->error, "'%s' does not start with NAME=, for one of the inputs:", word);
         for (size_t i = 0; i < inputs.count; i++)
@@ -193,7 +200,8 @@ static td_status parse_sizes(td_cli *cli, const char *text, tensord_tensor *tens
         char *end;
         TD_TRY(td_shape_append(&shape, strtoll(at, &end, 10), &cli->error));
         at = end + strspn(end, " ");
-        at += *at && strchr(",xX", *at);
+        if (*at && strchr(",xX", *at))
+            at++;
         at += strspn(at, " ");
     }
     if (at[strspn(at, " ])")])
@@ -221,7 +229,8 @@ static bool take_fixed_shape(td_cli_input *input) {
 td_status td_cli_inputs_read(td_cli *cli, const td_cli_model *model, td_cli_inputs *inputs) {
     const tensord_value *ports = tensord_get(model->description, "inputs");
     inputs->count = tensord_length(ports);
-    if (!(inputs->items = td_cli_alloc(cli, inputs->count, sizeof *inputs->items)))
+    inputs->items = td_cli_alloc(cli, inputs->count, sizeof *inputs->items);
+    if (!inputs->items)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < inputs->count; i++) {
         const tensord_value *port = tensord_at(ports, i);
@@ -233,11 +242,11 @@ td_status td_cli_inputs_read(td_cli *cli, const td_cli_model *model, td_cli_inpu
     td_cli_input *input;
     const char *value = NULL;
     for (size_t i = 0; i < cli->options.inputs.count; i++) {
-        TD_TRY(split(cli, *inputs, cli->options.inputs.items[i], &input, &value));
+        TD_TRY(match_input(cli, *inputs, cli->options.inputs.items[i], &input, &value));
         TD_TRY(td_read_npy(cli, value, input->tensor.dtype, &input->tensor));
     }
     for (size_t i = 0; i < cli->options.shapes.count; i++) {
-        TD_TRY(split(cli, *inputs, cli->options.shapes.items[i], &input, &value));
+        TD_TRY(match_input(cli, *inputs, cli->options.shapes.items[i], &input, &value));
         TD_TRY(parse_sizes(cli, value, &input->tensor));
     }
     for (input = inputs->items; input < inputs->items + inputs->count; input++)

@@ -1,3 +1,5 @@
+/* The commands and the options are two tables, from which both the parser and the help are made.
+ * An option's row says which field of td_options it sets, and which commands take it. */
 #include "client/cli/options.h"
 
 #include "protocol/dtype.h"
@@ -43,7 +45,7 @@ typedef struct {
 #define BENCH TD_ONLY(TD_BENCH)
 #define STATS TD_ONLY(TD_STATS)
 #define MODELS (RUN | EXPLAIN | TRAIN | BENCH)
-#define WORK (ALL & ~TD_ONLY(TD_HEALTH))
+#define ALL_BUT_HEALTH (ALL & ~TD_ONLY(TD_HEALTH))
 
 // clang-format off
 static const option_row rows[] = {
@@ -83,10 +85,10 @@ static const option_row rows[] = {
     {"key-file", "FILE", TEXT, AT(key_file), ALL, "The certificate's key"},
     {"server-name", "NAME", TEXT, AT(server_name), ALL, "The name to verify (the address's host)"},
     {"timeout", "SECONDS", POSITIVE, AT(timeout), ALL, "Give up on a silent server"},
-    {"device", "DEVICE", TEXT, AT(device), WORK, "Open the session there, such as cuda:0"},
-    {"session", "ID", TEXT, AT(session), WORK & ~BENCH, "Attach to a session"},
-    {"threads", "N", TEXT, AT(threads), WORK, "For the private server"},
-    {"data-dir", "DIR", TEXT, AT(data_dir), WORK, "For the private server (train, call: tensord-data)"},
+    {"device", "DEVICE", TEXT, AT(device), ALL_BUT_HEALTH, "Open the session there, such as cuda:0"},
+    {"session", "ID", TEXT, AT(session), ALL_BUT_HEALTH & ~BENCH, "Attach to a session"},
+    {"threads", "N", TEXT, AT(threads), ALL_BUT_HEALTH, "For the private server"},
+    {"data-dir", "DIR", TEXT, AT(data_dir), ALL_BUT_HEALTH, "For the private server (train, call: tensord-data)"},
 };
 // clang-format on
 
@@ -110,7 +112,9 @@ static void print_help(td_command command) {
 
 static td_status append(td_words *words, const char *word, size_t capacity, td_arena *arena,
                         td_error *error) {
-    if (!words->items && !(words->items = td_arena_alloc(arena, capacity, sizeof word, error)))
+    if (!words->items)
+        words->items = td_arena_alloc(arena, capacity, sizeof word, error);
+    if (!words->items)
         return TD_RESOURCE_EXHAUSTED;
     words->items[words->count++] = word;
     return TD_OK;
@@ -119,15 +123,22 @@ static td_status append(td_words *words, const char *word, size_t capacity, td_a
 static td_status set_number(const option_row *row, const char *text, void *field, td_error *error) {
     char *end;
     errno = 0;
-    bool valid = row->type == POSITIVE
-                     ? (*(double *)field = strtod(text, &end)) > 0 && isfinite(*(double *)field)
-                     : (*(int64_t *)field = strtoll(text, &end, 10)) >= (row->type == COUNT);
+    bool valid;
+    const char *expected;
+    if (row->type == POSITIVE) {
+        double *real = field;
+        *real = strtod(text, &end);
+        valid = *real > 0 && isfinite(*real);
+        expected = "a number above 0";
+    } else {
+        int64_t *integer = field;
+        *integer = strtoll(text, &end, 10);
+        valid = row->type == COUNT ? *integer > 0 : *integer >= 0;
+        expected = row->type == COUNT ? "a whole number above 0" : "a whole number";
+    }
     if (valid && !errno && end != text && !end[strspn(end, " \t\r\n")])
         return TD_OK;
-    return TD_FAIL(error, TD_INVALID_ARGUMENT, "--%s takes %s, not '%s'", row->name,
-                   row->type == POSITIVE ? "a number above 0"
-                   : row->type == COUNT  ? "a whole number above 0"
-                                         : "a whole number",
+    return TD_FAIL(error, TD_INVALID_ARGUMENT, "--%s takes %s, not '%s'", row->name, expected,
                    text);
 }
 
@@ -148,6 +159,7 @@ static td_status set_option(const option_row *row, const char *text, size_t capa
     }
 }
 
+/* What getopt_long returns for an operand, and for the option of rows[0]. */
 enum { OPERAND = 1, FIRST_ROW = 256 };
 
 /* `argv[0]` is the command's name. */
@@ -159,7 +171,10 @@ static td_status parse_arguments(int argc, char **argv, td_arena *arena, td_opti
             known[count++] =
                 (struct option){rows[i].name, rows[i].type != SWITCH, NULL, FIRST_ROW + i};
 
-    for (int found; (found = getopt_long(argc, argv, "-:h", known, NULL)) != -1;) {
+    for (;;) {
+        int found = getopt_long(argc, argv, "-:h", known, NULL);
+        if (found == -1)
+            break;
         if (found == 'h') {
             options->done = true;
             print_help(options->command);
@@ -171,9 +186,11 @@ static td_status parse_arguments(int argc, char **argv, td_arena *arena, td_opti
             return TD_FAIL(error, TD_INVALID_ARGUMENT,
                            "%s takes no option %s; see tensorctl %s --help", argv[0],
                            argv[optind - 1], argv[0]);
-        TD_TRY(found == OPERAND ? append(&options->operands, optarg, (size_t)argc, arena, error)
-                                : set_option(&rows[found - FIRST_ROW], optarg, (size_t)argc, arena,
-                                             options, error));
+        if (found == OPERAND)
+            TD_TRY(append(&options->operands, optarg, (size_t)argc, arena, error));
+        else
+            TD_TRY(
+                set_option(&rows[found - FIRST_ROW], optarg, (size_t)argc, arena, options, error));
     }
     while (optind < argc)
         TD_TRY(append(&options->operands, argv[optind++], (size_t)argc, arena, error));
@@ -232,13 +249,18 @@ td_status td_options_parse(int argc, char **argv, td_arena *arena, td_options *o
     if (at == 0) {
         const char *word = argc > 1 ? argv[1] : "";
         options->done = true;
-        if (strcmp(word, "--version") == 0)
-            return puts("tensorctl " TD_VERSION), TD_OK;
-        if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "help") == 0)
-            return print_overview(stdout), TD_OK;
+        if (strcmp(word, "--version") == 0) {
+            puts("tensorctl " TD_VERSION);
+            return TD_OK;
+        }
+        if (strcmp(word, "--help") == 0 || strcmp(word, "-h") == 0 || strcmp(word, "help") == 0) {
+            print_overview(stdout);
+            return TD_OK;
+        }
         print_overview(stderr);
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "name one of these commands");
     }
+    /* Move the command's name to the front, where getopt_long expects a program's. */
     char *name = argv[at];
     memmove(argv + 2, argv + 1, (size_t)(at - 1) * sizeof *argv);
     argv[1] = name;

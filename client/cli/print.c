@@ -9,12 +9,16 @@ enum { SHOWN_ELEMENTS = 8 };
 int td_print_text(FILE *to, const char *text) {
     int width = 0;
     for (const unsigned char *at = (const unsigned char *)text; *at; at++) {
-        if (at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0)
-            width += fprintf(to, "\\u%04x", *++at);
-        else if (*at < ' ' || *at == 0x7F)
+        if (at[0] == 0xC2 && at[1] >= 0x80 && at[1] < 0xA0) { /* the controls U+0080 to U+009F */
+            at++;
+            width += fprintf(to, "\\u%04x", *at);
+        } else if (*at < ' ' || *at == 0x7F) {
             width += fprintf(to, "\\x%02x", *at);
-        else
-            width += (fputc(*at, to) & 0xC0) != 0x80;
+        } else {
+            fputc(*at, to);
+            bool starts_character = (*at & 0xC0) != 0x80;
+            width += starts_character;
+        }
     }
     return width;
 }
@@ -34,11 +38,12 @@ static int print_element(FILE *to, const tensord_tensor *tensor, size_t index) {
 }
 
 static int print_tensor(FILE *to, const tensord_tensor *tensor) {
-    int width = fprintf(to, "%s%s[",
-                        tensor->rows     ? "row-sparse "
-                        : tensor->levels ? "ragged "
-                                         : "",
-                        tensord_dtype_name(tensor->dtype));
+    const char *kind = "";
+    if (tensor->rows)
+        kind = "row-sparse ";
+    else if (tensor->levels)
+        kind = "ragged ";
+    int width = fprintf(to, "%s%s[", kind, tensord_dtype_name(tensor->dtype));
     for (int axis = 0; axis < tensor->rank; axis++)
         width += fprintf(to, "%s%" PRId64, axis ? "," : "", tensor->shape[axis]);
     width += fprintf(to, "]");
@@ -112,5 +117,5 @@ int td_print_bytes(FILE *to, double bytes) {
     size_t unit = 0;
     for (; bytes >= 1024 && unit + 1 < TD_COUNT_OF(units); unit++)
         bytes /= 1024;
-    return fprintf(to, "%.*f %s", unit > 0, bytes, units[unit]);
+    return fprintf(to, "%.*f %s", unit > 0 ? 1 : 0, bytes, units[unit]);
 }

@@ -1,3 +1,7 @@
+/* The private server is a child process that listens on a Unix socket in a new folder under /tmp.
+ * Its standard output is a pipe, on which its first line says that it is ready. Its log goes to a
+ * file in memory, which is shown only if it fails. The kernel sends it SIGTERM when tensorctl ends,
+ * even if that was killed. */
 #include "client/cli/private_server.h"
 
 #include <errno.h>
@@ -42,20 +46,24 @@ static const char *find_program(char beside[PATH_MAX]) {
     return access(beside, X_OK) == 0 ? beside : "tensord";
 }
 
-static _Noreturn void become_server(const td_options *options, int announcements) {
+static _Noreturn void exec_server(const td_options *options, int ready_pipe) {
     char beside[PATH_MAX];
     const char *command[9] = {find_program(beside), "--listen", server.address};
     const char **next = command + 3;
-    if (options->threads)
-        *next++ = "--threads", *next++ = options->threads;
-    if (options->data_dir)
-        *next++ = "--data-dir", *next++ = options->data_dir;
+    if (options->threads) {
+        *next++ = "--threads";
+        *next++ = options->threads;
+    }
+    if (options->data_dir) {
+        *next++ = "--data-dir";
+        *next++ = options->data_dir;
+    }
     if (options->defers_data_dir)
         *next++ = "--defer-data-dir";
 
     setsid(); /* Ctrl-C is for tensorctl, which may still want to save */
     prctl(PR_SET_PDEATHSIG, SIGTERM);
-    dup2(announcements, STDOUT_FILENO);
+    dup2(ready_pipe, STDOUT_FILENO);
     dup2(server.log, STDERR_FILENO);
     execvp(command[0], (char *const *)command);
     dprintf(STDERR_FILENO, "cannot run %s: %m; put it on the PATH, or set TENSORD\n", command[0]);
@@ -70,14 +78,15 @@ td_status td_private_server_start(const td_options *options, const char **addres
     if (!mkdtemp(server.folder))
         return TD_FAIL(error, TD_UNAVAILABLE, "cannot make a folder in " P_tmpdir ": %m");
     snprintf(server.address, sizeof server.address, UNIX_PREFIX "%s/socket", server.folder);
-    if ((server.log = memfd_create("log", MFD_CLOEXEC)) < 0 || pipe2(pipe_ends, O_CLOEXEC) != 0 ||
-        (server.process = fork()) < 0) {
+    server.log = memfd_create("log", MFD_CLOEXEC);
+    server.process = server.log >= 0 && pipe2(pipe_ends, O_CLOEXEC) == 0 ? fork() : -1;
+    if (server.process < 0) {
         td_error_set(error, "cannot start a server: %m");
         remove_folder();
         return TD_UNAVAILABLE;
     }
     if (server.process == 0)
-        become_server(options, pipe_ends[1]);
+        exec_server(options, pipe_ends[1]);
 
     static const int fatal[] = {SIGHUP, SIGINT, SIGPIPE, SIGTERM};
     struct sigaction action = {.sa_handler = remove_folder_and_die, .sa_flags = SA_RESETHAND};
@@ -95,6 +104,17 @@ td_status td_private_server_start(const td_options *options, const char **addres
     return ready ? TD_OK : TD_FAIL(error, TD_UNAVAILABLE, "the private server did not start");
 }
 
+static void print_log(void) {
+    char text[4096];
+    for (off_t at = 0;;) {
+        ssize_t size = pread(server.log, text, sizeof text, at);
+        if (size <= 0)
+            return;
+        fwrite(text, 1, (size_t)size, stderr);
+        at += size;
+    }
+}
+
 bool td_private_server_stop(void) {
     if (server.process <= 0)
         return true;
@@ -103,12 +123,8 @@ bool td_private_server_stop(void) {
     TEMP_FAILURE_RETRY(waitpid(server.process, &status, 0));
     server.process = 0;
     remove_folder();
-
-    char text[4096];
-    ssize_t size;
-    for (off_t at = 0; status != 0 && (size = pread(server.log, text, sizeof text, at)) > 0;
-         at += size)
-        fwrite(text, 1, (size_t)size, stderr);
+    if (status != 0)
+        print_log();
     close(server.log);
     return status == 0;
 }

@@ -39,12 +39,15 @@ static td_status write_output(td_cli *cli, const tensord_entry *output) {
     if (!stem)
         return TD_RESOURCE_EXHAUSTED;
     const tensord_value *items = tensord_get(&output->value, "items");
-    const tensord_tensor *tensor;
-    for (size_t i = 0; (tensor = tensord_as_tensor(tensord_at(items, i))); i++) {
+    for (size_t i = 0; i < tensord_length(items); i++) {
+        const tensord_tensor *item = tensord_as_tensor(tensord_at(items, i));
+        if (!item)
+            break;
         snprintf(part, sizeof part, "[%zu]", i);
-        TD_TRY(write_file(cli, stem, part, tensor));
+        TD_TRY(write_file(cli, stem, part, item));
     }
-    if (!(tensor = tensord_as_tensor(&output->value)))
+    const tensord_tensor *tensor = tensord_as_tensor(&output->value);
+    if (!tensor)
         return TD_OK;
     if (tensor->rows)
         TD_TRY(write_integers(cli, stem, "[rows]", tensor->rows, (size_t)tensor->shape[0]));

@@ -8,23 +8,24 @@
 #include <ctype.h>
 #include <math.h>
 #include <string.h>
+#include <sys/queue.h>
 
 typedef struct sample {
     const char *labels; /* as Prometheus writes them, less the braces */
     const tensord_value *value;
-    struct sample *next;
+    STAILQ_ENTRY(sample) link;
 } sample;
 
 /* The samples of one name, which Prometheus wants together. */
 typedef struct family {
     const char *name;
-    sample *first, **last;
-    struct family *next;
+    STAILQ_HEAD(, sample) samples;
+    STAILQ_ENTRY(family) link;
 } family;
 
 typedef struct {
     td_cli *cli;
-    family *families;
+    STAILQ_HEAD(, family) families;
 } figures;
 
 static bool is_histogram(const tensord_value *value) {
@@ -38,20 +39,23 @@ static bool ends_with(const char *text, const char *suffix) {
 
 static td_status add_sample(figures *all, const char *name, const char *labels,
                             const tensord_value *value) {
-    family **place = &all->families;
-    while (*place && strcmp((*place)->name, name) != 0)
-        place = &(*place)->next;
-    if (!*place) {
-        if (!(*place = td_cli_alloc(all->cli, 1, sizeof **place)))
+    family *metric;
+    STAILQ_FOREACH (metric, &all->families, link)
+        if (strcmp(metric->name, name) == 0)
+            break;
+    if (!metric) {
+        metric = td_cli_alloc(all->cli, 1, sizeof *metric);
+        if (!metric)
             return TD_RESOURCE_EXHAUSTED;
-        **place = (family){name, .last = &(*place)->first};
+        metric->name = name;
+        STAILQ_INIT(&metric->samples);
+        STAILQ_INSERT_TAIL(&all->families, metric, link);
     }
     sample *added = td_cli_alloc(all->cli, 1, sizeof *added);
     if (!added)
         return TD_RESOURCE_EXHAUSTED;
     *added = (sample){labels, value};
-    *(*place)->last = added;
-    (*place)->last = &added->next;
+    STAILQ_INSERT_TAIL(&metric->samples, added, link);
     return TD_OK;
 }
 
@@ -63,8 +67,11 @@ static char *put_identifier(char *at, const char *key) {
 
 static char *with_key(td_cli *cli, const char *name, const char *key) {
     char *joined = td_cli_alloc(cli, strlen(name) + strlen(key) + 2, 1);
-    if (joined)
-        put_identifier(stpcpy(stpcpy(joined, name), *name ? "_" : ""), key);
+    if (!joined)
+        return NULL;
+    char *at = stpcpy(joined, name);
+    at = stpcpy(at, *name ? "_" : "");
+    put_identifier(at, key);
     return joined;
 }
 
@@ -72,8 +79,10 @@ static char *with_label(td_cli *cli, const char *labels, const char *key, const 
     char *joined = td_cli_alloc(cli, strlen(labels) + strlen(key) + (2 * strlen(text)) + 5, 1);
     if (!joined)
         return NULL;
-    char *at =
-        stpcpy(put_identifier(stpcpy(stpcpy(joined, labels), *labels ? "," : ""), key), "=\"");
+    char *at = stpcpy(joined, labels);
+    at = stpcpy(at, *labels ? "," : "");
+    at = put_identifier(at, key);
+    at = stpcpy(at, "=\"");
     for (; *text; text++) {
         if (strchr("\"\\\n", *text))
             *at++ = '\\';
@@ -89,15 +98,20 @@ static td_status collect(figures *all, const char *name, const char *labels,
 static td_status collect_map(figures *all, const char *name, const char *labels,
                              const tensord_value *map, bool labelled) {
     const tensord_entry *end = map->entries + map->count;
-    for (const tensord_entry *entry = map->entries; labelled && entry < end; entry++)
-        if (entry->value.type == TENSORD_TYPE_STRING &&
-            !(labels = with_label(all->cli, labels, entry->key, entry->value.string)))
+    for (const tensord_entry *entry = map->entries; labelled && entry < end; entry++) {
+        if (entry->value.type != TENSORD_TYPE_STRING)
+            continue;
+        labels = with_label(all->cli, labels, entry->key, entry->value.string);
+        if (!labels)
             return TD_RESOURCE_EXHAUSTED;
+    }
     for (const tensord_entry *entry = map->entries; entry < end; entry++) {
         if (labelled && entry->value.type == TENSORD_TYPE_STRING)
             continue;
         const char *inner = with_key(all->cli, name, entry->key);
-        TD_TRY(inner ? collect(all, inner, labels, &entry->value) : TD_RESOURCE_EXHAUSTED);
+        if (!inner)
+            return TD_RESOURCE_EXHAUSTED;
+        TD_TRY(collect(all, inner, labels, &entry->value));
     }
     return TD_OK;
 }
@@ -126,9 +140,11 @@ static double total_count(const tensord_value *histogram) {
 static double quantile_bound(const tensord_value *histogram, double quantile) {
     const tensord_value *bounds = tensord_get(histogram, "bounds");
     double left = quantile * total_count(histogram);
-    for (size_t i = 0; i < tensord_length(bounds); i++)
-        if ((left -= tensord_as_number(tensord_at(tensord_get(histogram, "counts"), i))) <= 0)
+    for (size_t i = 0; i < tensord_length(bounds); i++) {
+        left -= tensord_as_number(tensord_at(tensord_get(histogram, "counts"), i));
+        if (left <= 0)
             return tensord_as_number(&bounds->items[i]);
+    }
     return INFINITY;
 }
 
@@ -150,13 +166,15 @@ static void print_row(const char *name, const sample *row, int width) {
     putchar('\n');
 }
 
-static void print_table(const family *families) {
+static void print_table(const figures *all) {
+    const family *each;
+    const sample *row;
     size_t width = 0;
-    for (const family *each = families; each; each = each->next)
-        for (const sample *row = each->first; row; row = row->next)
+    STAILQ_FOREACH (each, &all->families, link)
+        STAILQ_FOREACH (row, &each->samples, link)
             width = TD_MAX(width, strlen(each->name) + 1 + strlen(row->labels));
-    for (const family *each = families; each; each = each->next)
-        for (const sample *row = each->first; row; row = row->next)
+    STAILQ_FOREACH (each, &all->families, link)
+        STAILQ_FOREACH (row, &each->samples, link)
             print_row(each->name, row, (int)TD_MIN(width, 72));
 }
 
@@ -188,12 +206,13 @@ static td_status print_buckets(td_cli *cli, const char *name, const sample *row)
 /* A string becomes a label of a metric that is always 1. */
 static td_status print_family(td_cli *cli, const family *metric) {
     const char *name = metric->name;
-    const char *suffix = tensord_as_string(metric->first->value) ? "_info" : "";
-    printf("# TYPE tensord_%s%s %s\n", name, suffix,
-           is_histogram(metric->first->value) ? "histogram"
-           : ends_with(name, "_total")        ? "counter"
-                                              : "gauge");
-    for (const sample *row = metric->first; row; row = row->next) {
+    const sample *row = STAILQ_FIRST(&metric->samples);
+    const char *suffix = tensord_as_string(row->value) ? "_info" : "";
+    const char *type = ends_with(name, "_total") ? "counter" : "gauge";
+    if (is_histogram(row->value))
+        type = "histogram";
+    printf("# TYPE tensord_%s%s %s\n", name, suffix, type);
+    STAILQ_FOREACH (row, &metric->samples, link) {
         const tensord_value *value = row->value;
         if (is_histogram(value)) {
             TD_TRY(print_buckets(cli, name, row));
@@ -218,10 +237,14 @@ td_status td_command_stats(td_cli *cli) {
     if (cli->options.json)
         return td_json_write(cli, result, NULL);
     figures all = {cli};
+    STAILQ_INIT(&all.families);
     TD_TRY(collect(&all, "", "", result));
-    if (!cli->options.prometheus)
-        print_table(all.families);
-    for (const family *each = all.families; cli->options.prometheus && each; each = each->next)
+    if (!cli->options.prometheus) {
+        print_table(&all);
+        return TD_OK;
+    }
+    const family *each;
+    STAILQ_FOREACH (each, &all.families, link)
         TD_TRY(print_family(cli, each));
     return TD_OK;
 }

@@ -1,4 +1,10 @@
-/* tensorctl train: epochs over the shuffled rows of .npy files, with checkpoints to resume from. */
+/* tensorctl train: epochs over the shuffled rows of .npy files, with checkpoints to resume from.
+ *
+ * The server holds the trainer, and the data stays here. Each step gathers a batch of rows and
+ * sends it with graph.run. An epoch's shuffle depends only on the seed and the epoch's number, so a
+ * place in the data is just an epoch and a row. Each step also gives the trainer the place that
+ * follows it, which a checkpoint saves with the weights. A resumed run therefore sees the same
+ * batches as one that was never stopped. */
 #include "client/c/codec.h"
 #include "client/cli/files.h"
 #include "client/cli/json.h"
@@ -17,8 +23,7 @@
 #define SEED_KEY "tensorctl.seed"
 enum { BAR_WIDTH = 24 };
 
-/* The next row to train on is number `row` in the order of `epoch`. Each step hands the trainer the
- * place after it, so a checkpoint holds it too. */
+/* The next row to train on is number `row` in the shuffle of `epoch`. */
 typedef struct {
     int64_t epoch, row;
 } place;
@@ -32,12 +37,12 @@ typedef struct {
     td_cli_inputs data, batch;
     tensord_value feeds; /* of the batch */
     int64_t rows, batch_size, steps_per_epoch, total_steps;
-    int64_t *order; /* of the rows in `shuffled_epoch` */
+    int64_t *permutation; /* of the rows in `shuffled_epoch` */
     int64_t shuffled_epoch;
 
     place place;
     int64_t step;
-    double started, drawn, loss_sum;
+    double started, last_drawn, loss_sum;
     int64_t loss_count;
 } training;
 
@@ -50,17 +55,17 @@ static td_status choose_loss(td_cli *cli, const td_cli_model *model, tensord_val
     const char *text = cli->options.loss ?: "cross_entropy";
     if (strchr(text, '{'))
         return td_json_parse(cli, text, "--loss", loss);
-    const tensord_value *outputs = tensord_get(model->description, "outputs"), *output;
+    const tensord_value *outputs = tensord_get(model->description, "outputs");
     *loss = tensord_string(text);
-    for (size_t i = 0; (output = tensord_at(outputs, i)); i++)
-        if (strcmp(td_text_at(output, "name"), text) == 0)
+    for (size_t i = 0; i < tensord_length(outputs); i++)
+        if (strcmp(td_text_at(tensord_at(outputs, i), "name"), text) == 0)
             return TD_OK;
     if (!is_kind_of_loss(text)) {
         td_error_set(
             &cli->error,
             "--loss '%s' is not cross_entropy, mse, l1, JSON, or one of the outputs:", text);
-        for (size_t i = 0; (output = tensord_at(outputs, i)); i++)
-            td_error_append(&cli->error, " %s", td_text_at(output, "name"));
+        for (size_t i = 0; i < tensord_length(outputs); i++)
+            td_error_append(&cli->error, " %s", td_text_at(tensord_at(outputs, i), "name"));
         return TD_INVALID_ARGUMENT;
     }
     tensord_entry *entries = td_cli_alloc(cli, 2, sizeof *entries);
@@ -86,9 +91,11 @@ static td_status choose_optimizer(td_cli *cli, tensord_value *optimizer) {
     if (!entries)
         return TD_RESOURCE_EXHAUSTED;
     memcpy(entries, given.entries, given.count * sizeof *entries);
-    entries[given.count] =
-        (tensord_entry){"lr", tensord_real(cli->options.lr > 0 ? cli->options.lr : DEFAULT_LR)};
-    *optimizer = tensord_map(entries, given.count + !tensord_get(&given, "lr"));
+    size_t count = given.count;
+    if (!tensord_get(&given, "lr"))
+        entries[count++] =
+            (tensord_entry){"lr", tensord_real(cli->options.lr > 0 ? cli->options.lr : DEFAULT_LR)};
+    *optimizer = tensord_map(entries, count);
     return TD_OK;
 }
 
@@ -148,15 +155,16 @@ static td_status read_data(training *run) {
     TD_TRY(td_cli_feeds(cli, run->data, &run->feeds));
     TD_TRY(count_rows(run));
     run->seed = td_arena_printf(&cli->arena, &cli->error, "%" PRId64, cli->options.seed);
-    run->order = td_cli_alloc(cli, (size_t)run->rows, sizeof *run->order);
+    run->permutation = td_cli_alloc(cli, (size_t)run->rows, sizeof *run->permutation);
     run->batch.count = run->data.count;
     run->batch.items = td_arena_copy(&cli->arena, run->data.items, run->data.count,
                                      sizeof *run->data.items, &cli->error);
-    if (!run->seed || !run->order || !run->batch.items)
+    if (!run->seed || !run->permutation || !run->batch.items)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < run->batch.count; i++) {
         tensord_tensor *tensor = &run->batch.items[i].tensor;
-        if (!(tensor->data = td_cli_alloc(cli, (size_t)run->batch_size, row_bytes(tensor))))
+        tensor->data = td_cli_alloc(cli, (size_t)run->batch_size, row_bytes(tensor));
+        if (!tensor->data)
             return TD_RESOURCE_EXHAUSTED;
     }
     return td_cli_feeds(cli, run->batch, &run->feeds);
@@ -174,7 +182,8 @@ static td_status name_checkpoint(training *run) {
                            : TD_RESOURCE_EXHAUSTED;
 }
 
-/* In terms of tensorctl's options, which the server's own refusal knows nothing of. */
+/* Refuses a checkpoint that does not match the trainer. The server could, but its message would not
+ * name tensorctl's options. */
 static td_status check_complete(const training *run, const tensord_value *loaded) {
     const char *missing = tensord_as_string(tensord_at(tensord_get(loaded, "missing"), 0));
     const char *name =
@@ -188,8 +197,8 @@ static td_status check_complete(const training *run, const tensord_value *loaded
                    missing ? "lacks" : "has", name);
 }
 
-/* A checkpoint without a place has only its count of steps, which gives the place for the batches
- * that it was trained with. */
+/* For a checkpoint that holds no place. Its count of steps gives the place, provided that the rows,
+ * the batch size and the seed are the same as when it was saved. */
 static td_status place_from_steps(training *run, const tensord_value *metadata) {
     td_cli *cli = run->cli;
     const char *saved = td_text_at(metadata, SCHEDULE_KEY);
@@ -236,14 +245,20 @@ static td_status find_place(training *run, const tensord_value *metadata) {
     return TD_OK;
 }
 
+static bool is_listed(const tensord_value *checkpoints, const char *name) {
+    for (size_t i = 0; i < tensord_length(checkpoints); i++) {
+        const tensord_value *listed = tensord_at(checkpoints, i);
+        if (strcmp(tensord_as_string(listed) ?: td_text_at(listed, "name"), name) == 0)
+            return true;
+    }
+    return false;
+}
+
 static td_status resume(training *run) {
     td_cli *cli = run->cli;
-    const tensord_value *result, *listed;
+    const tensord_value *result;
     TD_TRY(td_cli_call(cli, "checkpoint.list", tensord_nil(), &result));
-    for (size_t i = 0; (listed = tensord_at(tensord_get(result, "checkpoints"), i)); i++)
-        if (strcmp(tensord_as_string(listed) ?: td_text_at(listed, "name"), run->checkpoint) == 0)
-            break;
-    if (!listed || cli->options.overwrite)
+    if (!is_listed(tensord_get(result, "checkpoints"), run->checkpoint) || cli->options.overwrite)
         return TD_OK;
     if (!cli->options.resume)
         return TD_FAIL(&cli->error, TD_ALREADY_EXISTS,
@@ -272,7 +287,7 @@ static td_status save(const training *run) {
                                    {"scope", tensord_string(run->trainer.name)},
                                    {"metadata", metadata}),
                        &result));
-    if (tensord_get(result, "durable"))
+    if (tensord_get(result, "durable")) /* The reply has this key only when it is false. */
         (void)fputs("tensorctl: the checkpoint is saved, but may not outlast a power cut\n",
                     stderr);
     return TD_OK;
@@ -280,20 +295,21 @@ static td_status save(const training *run) {
 
 /* SplitMix64. */
 static uint64_t next_random(uint64_t *state) {
-    uint64_t bits = *state += 0x9E3779B97F4A7C15U;
+    *state += 0x9E3779B97F4A7C15U;
+    uint64_t bits = *state;
     bits = (bits ^ (bits >> 30)) * 0xBF58476D1CE4E5B9U;
     bits = (bits ^ (bits >> 27)) * 0x94D049BB133111EBU;
     return bits ^ (bits >> 31);
 }
 
-/* From the seed and the epoch alone, so that a resumed run sees the same batches. */
+/* The inside-out form of Fisher-Yates, which does not depend on what the array held before. */
 static void shuffle(training *run, int64_t epoch) {
     uint64_t state = (uint64_t)run->cli->options.seed;
     state = next_random(&state) ^ (uint64_t)epoch;
     for (int64_t row = 0; row < run->rows; row++) {
         int64_t other = (int64_t)(next_random(&state) % (uint64_t)(row + 1));
-        run->order[row] = run->order[other];
-        run->order[other] = row;
+        run->permutation[row] = run->permutation[other];
+        run->permutation[other] = row;
     }
     run->shuffled_epoch = epoch;
 }
@@ -311,7 +327,8 @@ static place gather_batch(training *run) {
         batch->shape[0] = count;
         for (int64_t row = 0; row < count; row++)
             memcpy((char *)batch->data + ((size_t)row * bytes),
-                   (const char *)all->data + ((size_t)run->order[first + row] * bytes), bytes);
+                   (const char *)all->data + ((size_t)run->permutation[first + row] * bytes),
+                   bytes);
     }
     if (first + count == run->rows)
         return (place){run->place.epoch + 1, 0};
@@ -343,11 +360,11 @@ static int64_t steps_done(const training *run) {
 }
 
 /* A terminal gets one line, redrawn; a file or pipe gets a line at each tenth of the way. */
-static void show_progress(training *run, bool live) {
+static void show_progress(training *run, bool is_terminal) {
     double now = td_seconds();
     int64_t done = steps_done(run);
     bool new_tenth = done * 10 / run->total_steps > (done - 1) * 10 / run->total_steps;
-    if (!new_tenth && !(live && now - run->drawn > 0.1))
+    if (!new_tenth && !(is_terminal && now - run->last_drawn > 0.1))
         return;
     char bar[BAR_WIDTH + 1] = {0};
     for (int64_t i = 0; i < BAR_WIDTH; i++)
@@ -355,26 +372,27 @@ static void show_progress(training *run, bool live) {
     fprintf(stderr,
             "%sepoch %" PRId64 "/%" PRId64 " [%s] %" PRId64 "/%" PRId64
             " steps  loss %.4f  %.1f s%s",
-            live ? "\r" : "", run->shuffled_epoch + 1, run->cli->options.epochs, bar, done,
+            is_terminal ? "\r" : "", run->shuffled_epoch + 1, run->cli->options.epochs, bar, done,
             run->total_steps, run->loss_sum / (double)run->loss_count, now - run->started,
-            live ? "\x1b[K" : "\n");
-    run->drawn = now;
+            is_terminal ? "\x1b[K" : "\n");
+    run->last_drawn = now;
     run->loss_sum = 0;
     run->loss_count = 0;
 }
 
 static td_status take_steps(training *run) {
     const td_options *options = &run->cli->options;
-    bool live = isatty(STDERR_FILENO);
+    bool is_terminal = isatty(STDERR_FILENO);
     td_status status = TD_OK;
-    run->started = run->drawn = td_seconds();
+    run->started = td_seconds();
+    run->last_drawn = run->started;
     while (status == TD_OK && run->place.epoch < options->epochs) {
         status = take_step(run);
         if (status != TD_OK) {
             td_error_prepend(&run->cli->error, "step %" PRId64 ": ", run->step + 1);
             break;
         }
-        show_progress(run, live);
+        show_progress(run, is_terminal);
         bool stopping = td_interrupted();
         bool is_due =
             options->save_every ? run->step % options->save_every == 0 : run->place.row == 0;
@@ -384,13 +402,13 @@ static td_status take_steps(training *run) {
             status = TD_FAIL(&run->cli->error, TD_CANCELLED,
                              "saved after step %" PRId64 "; go on with --resume", run->step);
     }
-    fputs(live ? "\n" : "", stderr);
+    fputs(is_terminal ? "\n" : "", stderr);
     return status;
 }
 
 static td_status download_weights(const training *run) {
     td_cli *cli = run->cli;
-    const tensord_value *listing, *variable, *result;
+    const tensord_value *listing, *result;
     tensord_value scope = tensord_string(run->trainer.name);
     TD_TRY(td_cli_call(cli, "var.list", TENSORD_MAP({"scope", scope}), &listing));
     listing = tensord_get(listing, "variables");
@@ -398,8 +416,8 @@ static td_status download_weights(const training *run) {
     if (!weights)
         return TD_RESOURCE_EXHAUSTED;
     size_t count = 0;
-    for (size_t i = 0; (variable = tensord_at(listing, i)); i++) {
-        const char *name = td_text_at(variable, "name");
+    for (size_t i = 0; i < tensord_length(listing); i++) {
+        const char *name = td_text_at(tensord_at(listing, i), "name");
         if (strchr(name, '@')) /* the optimizer's */
             continue;
         TD_TRY(td_cli_call(cli, "var.get",
