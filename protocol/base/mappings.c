@@ -56,8 +56,7 @@ static td_mapping *remove_cached(td_mapping *mapping) {
     return mapping;
 }
 
-/* Finds one that is at most an eighth too large. The newest is likeliest to be in the CPU's cache.
- */
+/* The newest that is at most an eighth too large: it is likeliest to be in the CPU's cache. */
 static td_mapping *find_cached(size_t bytes) {
     td_mapping *mapping = NULL;
     TAILQ_FOREACH_REVERSE (mapping, &cached, mapping_list, link)

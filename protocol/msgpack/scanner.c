@@ -15,8 +15,7 @@
  * growing one has a block of its own from td_grow, which the message keeps on a list.
  *
  * Passing a limit ends the stream, but running out of memory does not. The scanner then parses the
- * rest of the message without storing it, so that the request can be refused and the next one read.
- */
+ * rest of the message without storing it, so the server can refuse it and read the next. */
 #include "protocol/msgpack/scanner.h"
 
 #include <string.h>

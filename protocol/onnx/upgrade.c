@@ -11,8 +11,7 @@
  *     y = Squeeze(x, axes=[0])    becomes    c = Constant(value_ints=[0]); y = Squeeze(x, c)
  *
  * A function edits the node in place, and may emit more nodes around it. Those are not upgraded, so
- * they must be in the newest form. No shapes are known yet, so a rule that needs one emits Shape.
- */
+ * they must be in the newest form. A rule that needs a size emits Shape, as none is known yet. */
 #include "protocol/onnx/importer.h"
 
 #include <inttypes.h>

@@ -3,8 +3,7 @@
  * A table says which argument each input of the common layers stands for. If the node reads
  * another variable there, the optimizer merged the two because they were equal, and the tensor is
  * a copy of that variable. If it transposed or reshaped a weight ahead of time, the result is
- * trained in the weight's place, which is equivalent since weights are updated element by element.
- */
+ * trained in the weight's place, which is equivalent as updates go element by element. */
 #include "protocol/onnx/marks/export.h"
 
 #include <string.h>
