@@ -10,7 +10,7 @@ set(CPACK_INSTALL_CMAKE_PROJECTS
 set(CPACK_MONOLITHIC_INSTALL ON)
 set(CPACK_STRIP_FILES ON)
 set(CPACK_PACKAGE_CONTACT "The tensord developers")
-set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Server that runs and trains tensor programs")
+set(CPACK_PACKAGE_DESCRIPTION_SUMMARY "Server that runs and trains models")
 set(CPACK_DEBIAN_PACKAGE_DESCRIPTION
   "Serves and trains ONNX models over MessagePack-RPC. With tensorctl and the C client.")
 set(CPACK_DEBIAN_FILE_NAME DEB-DEFAULT)

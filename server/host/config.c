@@ -80,7 +80,7 @@ typedef struct {
 } option_reader;
 
 void td_config_print_help(FILE *stream) {
-    fputs("Usage: tensord [OPTION]...\nRuns and trains tensor programs for MessagePack-RPC clients."
+    fputs("Usage: tensord [OPTION]...\nRuns and trains models for MessagePack-RPC clients."
           "\n\n",
           stream);
     for (const option *row = options; row < options + TD_COUNT_OF(options); row++) {

@@ -45,6 +45,7 @@ td_call td_node_call(td_builder *builder, const td_node *node) {
                      .outputs = operands + node->input_count,
                      .input_count = node->input_count,
                      .output_count = node->output_count,
+                     .node = node,
                      .building = true};
 }
 

@@ -23,7 +23,7 @@ def negated(client, graph="g", **feeds):
 
 def test_names_resolve_each_time_that_an_op_runs(client):
     negation = {"op": "Neg", "inputs": ["x"], "outputs": ["y"]}
-    with pytest.raises(tensord.NotFound, match="'x'"):
+    with pytest.raises(tensord.NotFound, match='"x"'):
         client.call("op.run", **negation)
     assert names(client) == []
     for x in floats(1, 2), floats(3):
@@ -98,8 +98,7 @@ def test_a_models_variable_shadows_the_sessions_and_leaves_it_alone(client):
     client.call("graph.load", name="g", graph=NEGATION)
     client.call("var.put", name="x", value=floats(1))
     assert negated(client) == -1
-    with pytest.raises(tensord.NotFound):
-        get(client, "x", scope="g")
+    assert get(client, "x", scope="g") == 1
     client.call("var.put", name="x", value=floats(2), scope="g")
     assert (negated(client, x=floats(3)), negated(client), get(client, "x")) == (-3, -2, 1)
     client.call("var.drop", names=["x"], scope="g")
