@@ -45,7 +45,7 @@ static inline bool td_target_has_kernel(const td_target *target, const char *op,
 bool td_target_has_kernel_or_fallback(const td_target *target, const char *op, td_dtype dtype);
 
 /* Whether one of the target's own kernels takes this very call, whose outputs are sized. Ops and
- * passes ask through td_would_support (compute/ops/common/support.h). */
+ * passes ask through td_would_support (compute/ops/common/kernel_query.h). */
 bool td_target_supports(const td_target *target, td_call *call);
 
 /* Whether the back end's default kernel for an op and dtype has the trait, whatever the variant. */

@@ -1,9 +1,18 @@
-/* Recognises activations and losses that exporters spell out. */
+/* Recognises activations and losses that exporters spell out:
+ *
+ *     x * (1 + erf(x / sqrt(2))) / 2, or its tanh form   ->  Gelu(x)
+ *     x * Sigmoid(alpha * x)                             ->  Swish(x)
+ *     LabelLoss(LogSoftmaxRows(x), labels)               ->  CrossEntropy(x, labels)
+ *
+ * The patterns match only the function and the ops after it. The handlers check its argument and
+ * the constants as polynomials in x (polynomial.h). */
 #include "compute/graph/detector/pattern.h"
 #include "compute/passes/polynomial.h"
 
 #include <math.h>
 
+/* FUNCTION gives RESULT, and READER, the last op, gives Y. For Gelu, SHIFT comes between them and
+ * gives SHIFTED = 1 + RESULT, and then perhaps INNER, a first multiplication, gives PRODUCT. */
 enum { FUNCTION, RESULT, READER, Y, SHIFT, SHIFTED, INNER, PRODUCT };
 
 /* Replaces Y if it is x * factor * (1 + f(u)), for Gelu's factor, f and u. */
@@ -70,11 +79,11 @@ static bool cross_entropy(td_builder *builder, const td_bound *match) {
     return true;
 }
 
-#define ENDS(function, reader)                                                                     \
+#define FUNCTION_AND_READER(function, reader)                                                      \
     [FUNCTION] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, function},                                     \
     [RESULT] = {TD_VALUE_NODE, TD_ROLE_INTERMEDIATE},                                              \
     [READER] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, reader}, [Y] = {TD_VALUE_NODE, TD_ROLE_OUTPUT}
-#define ONE_MORE                                                                                   \
+#define PLUS_ONE                                                                                   \
     [SHIFT] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, "Add"}, [SHIFTED] = {TD_VALUE_NODE,               \
                                                                       TD_ROLE_INTERMEDIATE}
 
@@ -82,15 +91,16 @@ static bool cross_entropy(td_builder *builder, const td_bound *match) {
 #define EARLY TD_SIMPLIFY, .rank = -1
 
 static const td_pattern patterns[] = {
-    {"gelu", EARLY, .handle = gelu_of_half, .nodes = {ENDS("Erf|Tanh", "Mul"), ONE_MORE},
+    {"gelu", EARLY, .handle = gelu_of_half,
+     .nodes = {FUNCTION_AND_READER("Erf|Tanh", "Mul"), PLUS_ONE},
      .edges = {{FUNCTION, RESULT, 0},
                {RESULT, SHIFT, 0},
                {SHIFT, SHIFTED, 0},
                {SHIFTED, READER, 0},
                {READER, Y, 0}}},
     {"gelu", EARLY, .handle = gelu_of_two_products,
-     .nodes = {ENDS("Erf|Tanh", "Mul|Div"),
-               ONE_MORE, [INNER] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, "Mul|Div"},
+     .nodes = {FUNCTION_AND_READER("Erf|Tanh", "Mul|Div"),
+               PLUS_ONE, [INNER] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, "Mul|Div"},
                [PRODUCT] = {TD_VALUE_NODE, TD_ROLE_INTERMEDIATE}},
      .edges = {{FUNCTION, RESULT, 0},
                {RESULT, SHIFT, 0},
@@ -99,10 +109,10 @@ static const td_pattern patterns[] = {
                {INNER, PRODUCT, 0},
                {PRODUCT, READER, 0},
                {READER, Y, 0}}},
-    {"swish", EARLY, .handle = swish, .nodes = {ENDS("Sigmoid", "Mul")},
+    {"swish", EARLY, .handle = swish, .nodes = {FUNCTION_AND_READER("Sigmoid", "Mul")},
      .edges = {{FUNCTION, RESULT, 0}, {RESULT, READER, 0}, {READER, Y, 0}}},
     {"softmax with cross entropy", EARLY, .handle = cross_entropy,
-     .nodes = {ENDS("LogSoftmaxRows", "LabelLoss")},
+     .nodes = {FUNCTION_AND_READER("LogSoftmaxRows", "LabelLoss")},
      .edges = {{FUNCTION, RESULT, 0}, {RESULT, READER, 0}, {READER, Y, 0}}},
 };
 TD_REGISTER_PATTERNS(patterns);

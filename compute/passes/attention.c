@@ -1,4 +1,12 @@
-/* Finds attention where a graph spells it out, and folds the copies around it into its strides. */
+/* Recognises attention where a graph spells it out, and folds the copies around it into its
+ * strides:
+ *
+ *     Product(SoftmaxRows(Product(Q, K) * scale + mask), V)  ->  TiledAttention(Q, K, V, mask)
+ *     TiledAttention(Transpose(Q), ...)                      ->  TiledAttention(Q, ...)
+ *
+ * The pattern matches only the softmax and the second product, since exporters scale and mask the
+ * scores in many ways. The handler traces the scores back to the first product, and then joins the
+ * loops of the two products into those of the attention. */
 #include "compute/ops/nn/attention.h"
 
 #include "compute/graph/detector/pattern.h"
@@ -6,9 +14,9 @@
 #include "compute/passes/strides.h"
 
 /* Bounds the ops between the scores and the softmax. */
-#define MOST_STAGES 12
+#define MAX_SCORE_OPS 12
 
-/* LAST is a pattern's last op, and FIRST the one that starts it. */
+/* FIRST gives BETWEEN, and LAST gives RESULT. A guard, Where(IsNaN(w), 0, w), may lie between. */
 enum { FIRST, BETWEEN, LAST, RESULT, IS_NAN, NANS, WHERE, GUARDED };
 
 static bool is_regular(const td_loops *loops, const td_loops *before) {
@@ -16,11 +24,11 @@ static bool is_regular(const td_loops *loops, const td_loops *before) {
     return td_attention_is_regular(loops);
 }
 
-static bool absorb_operands(td_attention *attention, bool parts) {
+static bool absorb_operands(td_attention *attention, bool slices) {
     td_attention_geometry *g = &attention->geometry;
     bool changed = false;
     for (int operand = 0; operand < TD_ATTENTION_INPUTS; operand++) {
-        const td_absorption rules = {parts, operand <= TD_K ? &g->scale : NULL, is_regular};
+        const td_absorption rules = {slices, operand <= TD_K ? &g->scale : NULL, is_regular};
         if (attention->inputs[operand])
             changed |= td_absorb_input(&g->loops, operand, &attention->inputs[operand], &rules);
     }
@@ -33,35 +41,37 @@ static bool absorb_operands(td_attention *attention, bool parts) {
 typedef struct {
     td_value *value;
     const td_shape *scores;
-} masking;
+} traced_mask;
 
 typedef struct {
     td_attention attention;
-    masking masks[TD_ATTENTION_INPUTS];
-} tracing;
+    traced_mask masks[TD_ATTENTION_INPUTS];
+} score_trace;
 
-static const td_node *trace_scores(tracing *t, const td_value *scores, int stages);
+static const td_node *trace_scores(score_trace *trace, const td_value *scores, int ops_left);
 
-/* Either operand may be the scores, and a bias may well be a product too. */
-static const td_node *trace_addition(tracing *t, const td_node *add, int stages) {
-    for (int side = 0; side < 2 && !t->masks[TD_MASK].value; side++) {
-        tracing trial = *t;
-        trial.masks[TD_MASK] = (masking){add->inputs[!side], &add->outputs[0]->shape};
-        trial.attention.geometry.fills_last = t->masks[TD_CHOICE].value != NULL;
-        const td_node *product = trace_scores(&trial, add->inputs[side], stages);
+/* Tries each operand of an Add as the scores, with the other as the mask. Being a product does not
+ * tell them apart, since a mask may be one too. */
+static const td_node *trace_addition(score_trace *trace, const td_node *add, int ops_left) {
+    for (int side = 0; side < 2 && !trace->masks[TD_MASK].value; side++) {
+        score_trace trial = *trace;
+        trial.masks[TD_MASK] = (traced_mask){add->inputs[1 - side], &add->outputs[0]->shape};
+        trial.attention.geometry.fills_last = trace->masks[TD_CHOICE].value != NULL;
+        const td_node *product = trace_scores(&trial, add->inputs[side], ops_left);
         if (product) {
-            *t = trial;
+            *trace = trial;
             return product;
         }
     }
     return NULL;
 }
 
-/* Follows the scores back to the product that made them, noting what is done to them. Scaling must
- * come before any masking, and so after it here. */
-static const td_node *trace_scores(tracing *t, const td_value *scores, int stages) {
-    td_attention_geometry *g = &t->attention.geometry;
-    if (stages == 0 || !td_is_private(scores) ||
+/* Follows the scores back to the Product that made them, and notes the scale and the masks on the
+ * way; NULL if it meets anything else. TiledAttention scales before it masks, so going backwards,
+ * no mask may follow a scale. */
+static const td_node *trace_scores(score_trace *trace, const td_value *scores, int ops_left) {
+    td_attention_geometry *g = &trace->attention.geometry;
+    if (ops_left == 0 || !td_has_one_reader(scores) ||
         td_shape_count(&scores->shape) !=
             g->loops.sizes[TD_QUERIES] * g->loops.sizes[TD_KEYS] * td_loops_batch_count(&g->loops))
         return NULL;
@@ -69,20 +79,20 @@ static const td_node *trace_scores(tracing *t, const td_value *scores, int stage
     if (td_node_is(node, "Product"))
         return node;
     if (td_node_is(node, "View"))
-        return trace_scores(t, node->inputs[0], stages - 1);
+        return trace_scores(trace, node->inputs[0], ops_left - 1);
     if (td_node_is(node, "Add"))
-        return g->scale == 1 ? trace_addition(t, node, stages - 1) : NULL;
+        return g->scale == 1 ? trace_addition(trace, node, ops_left - 1) : NULL;
     if (td_node_is(node, "Where")) {
-        if (g->scale != 1 || t->masks[TD_CHOICE].value)
+        if (g->scale != 1 || trace->masks[TD_CHOICE].value)
             return NULL;
         g->fill_where = td_is_scalar(node->inputs[1], &g->fill);
         if (!g->fill_where && !td_is_scalar(node->inputs[2], &g->fill))
             return NULL;
-        t->masks[TD_CHOICE] = (masking){node->inputs[0], &scores->shape};
-        return trace_scores(t, node->inputs[1 + g->fill_where], stages - 1);
+        trace->masks[TD_CHOICE] = (traced_mask){node->inputs[0], &scores->shape};
+        return trace_scores(trace, node->inputs[g->fill_where ? 2 : 1], ops_left - 1);
     }
     const td_value *unscaled = td_scaled_operand(node, &g->scale);
-    return unscaled ? trace_scores(t, unscaled, stages - 1) : NULL;
+    return unscaled ? trace_scores(trace, unscaled, ops_left - 1) : NULL;
 }
 
 /* Whether an operand is row-major over the batch, and then `rows` and `columns`. */
@@ -93,13 +103,15 @@ static bool is_row_major(const td_loops *loops, int operand, int rows, int colum
         (loops->sizes[rows] > 1 && strides[rows] != expected))
         return false;
     expected *= loops->sizes[rows];
-    for (int loop = loops->count - 1; loop >= loops->fixed; expected *= loops->sizes[loop--])
+    for (int loop = loops->count - 1; loop >= loops->fixed; loop--) {
         if (strides[loop] != expected)
             return false;
+        expected *= loops->sizes[loop];
+    }
     return true;
 }
 
-/* Splits the loops of two batches of one size until they are the same. */
+/* Splits the batch loops of two products, whose batches are equally large, until they match. */
 static bool align_batches(td_loops *a, td_loops *b) {
     for (int loop = a->fixed; loop < a->count && loop < b->count; loop++) {
         td_loops *coarse = a->sizes[loop] > b->sizes[loop] ? a : b;
@@ -112,7 +124,9 @@ static bool align_batches(td_loops *a, td_loops *b) {
     return a->count == b->count;
 }
 
-/* `roles` are the loops of attention that the product's rows, columns and depth are. */
+/* Copies the strides of a product's operand `from` to an operand of the attention. `roles` gives
+ * the attention's loop for the product's rows, columns and depth. The batch loops move up by one,
+ * since attention has one more fixed loop. */
 static void take_operand(td_loops *loops, int operand, const td_loops *product, int from,
                          const int roles[TD_PRODUCT_LOOPS]) {
     loops->operands[operand].offset = product->operands[from].offset;
@@ -152,12 +166,13 @@ static bool join_products(td_attention *attention, const td_node *scoring, const
 }
 
 /* A mask starts out with the strides of the scores, and follows its broadcast from there. */
-static bool place_masks(tracing *t) {
-    td_loops *loops = &t->attention.geometry.loops;
+static bool place_masks(score_trace *trace) {
+    td_loops *loops = &trace->attention.geometry.loops;
     for (int operand = TD_MASK; operand <= TD_CHOICE; operand++) {
-        const masking *mask = &t->masks[operand];
+        const traced_mask *mask = &trace->masks[operand];
         td_walk walk = {0};
-        if (!(t->attention.inputs[operand] = mask->value)) {
+        trace->attention.inputs[operand] = mask->value;
+        if (!mask->value) {
             loops->operands[operand] = (td_access){0};
             continue;
         }
@@ -168,10 +183,10 @@ static bool place_masks(tracing *t) {
     return true;
 }
 
-/* For a target that has no tiled kernel: emits the attention in plain ops again, so that its
- * products do without the copies and the scaling of their operands. That scales the scores instead,
- * which until then might overflow a float16. */
-static bool respell(td_builder *builder, td_value *old, td_attention *attention) {
+/* For a target that has no tiled kernel. Emits the attention in plain ops again, with the copies of
+ * Q and K folded into the products, and their scale applied to the scores instead. Float16 is left
+ * alone, since its unscaled scores might overflow. */
+static bool emit_untiled(td_builder *builder, td_value *old, td_attention *attention) {
     if (old->dtype == TD_FLOAT16 || !td_attention_is_regular(&attention->geometry.loops))
         return false;
     const td_attention before = *attention;
@@ -195,23 +210,23 @@ static bool recognise(td_builder *builder, const td_bound *match, td_guard guard
         !is_row_major(&second, TD_A, TD_ROWS, TD_DEPTH) ||
         mixing->inputs[TD_B] == mixing->inputs[TD_A])
         return false;
-    tracing t = {.attention.geometry = {.loops = {.fixed = TD_ATTENTION_LOOPS},
-                                        .scale = 1,
-                                        .earliest = -TD_NO_WINDOW,
-                                        .latest = TD_NO_WINDOW,
-                                        .guard = guard}};
-    take_operand(&t.attention.geometry.loops, TD_V, &second, TD_B, mixing_roles);
-    const td_node *scoring = trace_scores(&t, softmax->inputs[0], MOST_STAGES);
+    score_trace trace = {.attention.geometry = {.loops = {.fixed = TD_ATTENTION_LOOPS},
+                                                .scale = 1,
+                                                .earliest = -TD_NO_WINDOW,
+                                                .latest = TD_NO_WINDOW,
+                                                .guard = guard}};
+    take_operand(&trace.attention.geometry.loops, TD_V, &second, TD_B, mixing_roles);
+    const td_node *scoring = trace_scores(&trace, softmax->inputs[0], MAX_SCORE_OPS);
     /* Constant keys or values are weights, which products of their own can pack. */
     if (!scoring || scoring->inputs[TD_B]->constant || mixing->inputs[TD_B]->constant ||
-        !join_products(&t.attention, scoring, mixing) || !place_masks(&t))
+        !join_products(&trace.attention, scoring, mixing) || !place_masks(&trace))
         return false;
-    if (!td_attention_can_tile(builder, &t.attention))
+    if (!td_attention_can_tile(builder, &trace.attention))
         return !td_target_has_kernel(&builder->target, "TiledAttention", TD_FLOAT32) &&
-               respell(builder, match[RESULT].value, &t.attention);
-    absorb_operands(&t.attention, false);
+               emit_untiled(builder, match[RESULT].value, &trace.attention);
+    absorb_operands(&trace.attention, false);
     td_value *outputs[2];
-    td_emit_attention(builder, &t.attention, outputs);
+    td_emit_attention(builder, &trace.attention, outputs);
     td_value_replace(match[RESULT].value, outputs[0]);
     return true;
 }
@@ -238,17 +253,17 @@ static bool replace(td_builder *builder, const td_node *old, td_value *y,
     return true;
 }
 
-static bool absorb_inputs(td_builder *builder, const td_bound *match, bool parts) {
+static bool absorb_inputs(td_builder *builder, const td_bound *match, bool slices) {
     td_attention attention = td_attention_of(match[FIRST].node);
-    return absorb_operands(&attention, parts) &&
+    return absorb_operands(&attention, slices) &&
            replace(builder, match[FIRST].node, match[BETWEEN].value, &attention);
 }
 
-static bool absorb_wholes(td_builder *builder, const td_bound *match) {
+static bool absorb_transposes(td_builder *builder, const td_bound *match) {
     return absorb_inputs(builder, match, false);
 }
 
-static bool absorb_parts(td_builder *builder, const td_bound *match) {
+static bool absorb_slices(td_builder *builder, const td_bound *match) {
     return absorb_inputs(builder, match, true);
 }
 
@@ -287,9 +302,9 @@ static const td_pattern patterns[] = {
                {WHERE, GUARDED, 0},
                {GUARDED, LAST, TD_A},
                {LAST, RESULT, 0}}},
-    {"attention of split heads", TD_SIMPLIFY, .rank = 1, .handle = absorb_wholes, ALONE},
+    {"attention of split heads", TD_SIMPLIFY, .rank = 1, .handle = absorb_transposes, ALONE},
     {"attention with merged heads", TD_SIMPLIFY, .rank = 1, .handle = absorb_output,
      .nodes = {TWO("TiledAttention", TD_REORDERING_OPS)}, IN_A_ROW},
-    {"attention of slices", TD_FUSE, .handle = absorb_parts, ALONE},
+    {"attention of slices", TD_FUSE, .handle = absorb_slices, ALONE},
 };
 TD_REGISTER_PATTERNS(patterns);

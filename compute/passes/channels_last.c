@@ -1,10 +1,13 @@
-/* Keeps images channels-last from one convolution or pool to the next.
+/* Keeps images channels-last from one convolution or pool to the next, by sinking transposes:
  *
- * Each of those ops ends in a transpose back to channels-first. An op that does not mind the order
- * of axes is moved in front of it, and so the transpose sinks until it cancels the next one's. */
+ *     Op(ToChannelsFirst(x))  ->  ToChannelsFirst(Op(x)), with Op's axes renumbered
+ *
+ * Each convolution and pool expands into a transpose to channels-last, an internal op, and a
+ * transpose back. This pass moves the second transpose down past element-wise ops, concats,
+ * gathers, reductions, slices and pads, until it meets the next one's first. movement.c then
+ * cancels the two. */
 #include "compute/graph/detector/pattern.h"
 #include "compute/ops/common/elementwise.h"
-#include "compute/ops/shape/box.h"
 #include "compute/ops/shape/strided.h"
 #include "compute/ops/vision/window.h"
 
@@ -24,7 +27,9 @@ static td_value *source_of(const td_value *value) {
     return transpose && td_restores_channels_first(transpose) ? transpose->inputs[0] : NULL;
 }
 
-/* At rank 3, that transpose is also the one of a batch of matrices, which products absorb. */
+/* Whether the operand is a transpose back to channels-first. At rank 3 that looks the same as
+ * transposing a batch of matrices, which product.c absorbs, so there it counts only if this pass
+ * made it or it follows an op with a window (which has the attribute `pads_before`). */
 static bool is_worth_sinking(td_value *operand) {
     operand = td_value_current(operand);
     const td_value *source = operand ? source_of(operand) : NULL;
@@ -43,9 +48,13 @@ static td_value *as_channels_last(td_builder *builder, td_value *value, int rank
     return source_of(value) ? source_of(value) : td_channels_last(builder, value);
 }
 
+/* Where a channels-first axis is in channels-last. */
 static int64_t moved_axis(int64_t axis, int rank) {
-    axis += axis < 0 ? rank : 0;
-    return axis == 0 ? 0 : axis == 1 ? rank - 1 : axis - 1;
+    if (axis < 0)
+        axis += rank;
+    if (axis == 0)
+        return 0;
+    return axis == 1 ? rank - 1 : axis - 1;
 }
 
 static td_value **moved_operands(td_builder *builder, const td_node *node, bool keep_scalars) {
@@ -72,10 +81,10 @@ static td_value *move_elementwise(td_builder *builder, const td_node *node) {
 }
 
 static td_value *move_concat(td_builder *builder, const td_node *node) {
-    size_t worth = 0;
+    bool worth = false;
     for (size_t i = 0; i < node->input_count; i++)
-        worth += is_worth_sinking(node->inputs[i]);
-    if (worth == 0)
+        worth |= is_worth_sinking(node->inputs[i]);
+    if (!worth)
         return NULL;
     int64_t axis = moved_axis(td_attr_int(node->attrs, "axis"), node->outputs[0]->shape.rank);
     return td_emit(builder, "Concat", TD_ATTRS(TD_INT("axis", axis)),
@@ -116,56 +125,55 @@ static td_shape moved_shape(const td_shape *shape) {
     return moved;
 }
 
-/* A slice or a pad. */
-static td_value *move_box(td_builder *builder, const td_node *node) {
+static td_value *move_slice_or_pad(td_builder *builder, const td_node *node) {
     bool reads = td_node_is(node, "StridedRead");
-    td_box box;
-    if (!is_worth_sinking(node->inputs[0]) || !td_box_of(node, &box))
+    td_slicing slicing;
+    if (!is_worth_sinking(node->inputs[0]) || !td_slicing_of(node, &slicing))
         return NULL;
-    int rank = box.whole.rank;
-    td_shape whole = moved_shape(&box.whole), result = moved_shape(&node->outputs[0]->shape);
+    int rank = slicing.whole.rank;
+    td_shape whole = moved_shape(&slicing.whole), result = moved_shape(&node->outputs[0]->shape);
     td_walk walk = td_walk_whole(&whole);
     for (int axis = 0; axis < rank; axis++) {
         int64_t *stride = &walk.strides[moved_axis(axis, rank)];
-        walk.offset += box.starts[axis] * *stride;
-        *stride *= box.steps[axis];
+        walk.offset += slicing.starts[axis] * *stride;
+        *stride *= slicing.steps[axis];
     }
     td_value *x = as_channels_last(builder, node->inputs[0], rank);
     return reads ? td_strided_read(builder, x, result, walk)
                  : td_strided_write(builder, x, node->inputs[1], result, walk);
 }
 
-typedef td_value *mover(td_builder *builder, const td_node *node);
+typedef td_value *move_rule(td_builder *builder, const td_node *node);
 
-static mover *mover_for(const td_node *node) {
+static move_rule *move_rule_for(const td_node *node) {
     static const struct {
         const char *op;
-        mover *move;
-    } movers[] = {{"Concat", move_concat},
-                  {"Gather", move_gather},
-                  {"Reduce", move_reduction},
-                  {"StridedRead", move_box},
-                  {"StridedWrite", move_box}};
+        move_rule *move;
+    } rules[] = {{"Concat", move_concat},
+                 {"Gather", move_gather},
+                 {"Reduce", move_reduction},
+                 {"StridedRead", move_slice_or_pad},
+                 {"StridedWrite", move_slice_or_pad}};
     if (td_op_is_elementwise(node->op))
         return move_elementwise;
-    for (size_t i = 0; i < TD_COUNT_OF(movers); i++)
-        if (td_node_is(node, movers[i].op))
-            return movers[i].move;
+    for (size_t i = 0; i < TD_COUNT_OF(rules); i++)
+        if (td_node_is(node, rules[i].op))
+            return rules[i].move;
     return NULL;
 }
 
-/* The transpose is no part of the pattern: handlers see what earlier ones have replaced, so one
- * sweep takes it through a chain of any length. An op moves only once, since operands in different
- * orders would otherwise turn it round for ever. */
+/* The pattern matches the op alone, without the transpose. A handler sees what earlier handlers
+ * have replaced, so one sweep sinks a transpose through a chain of any length. An op moves only
+ * once: one with a channels-first and a channels-last operand would otherwise move for ever. */
 static bool can_move(const td_node *node, const td_pattern_node *self) {
     (void)self;
     return node->output_count == 1 && node->outputs[0] && node->outputs[0]->shape.rank >= 3 &&
            node->outputs[0]->shape.rank <= TD_WINDOW_AXES + 2 && !was_moved(node) &&
-           mover_for(node);
+           move_rule_for(node);
 }
 
 static bool sink(td_builder *builder, const td_bound *match) {
-    td_value *moved = mover_for(match[OP].node)(builder, match[OP].node);
+    td_value *moved = move_rule_for(match[OP].node)(builder, match[OP].node);
     if (moved)
         td_value_replace(match[RESULT].value, td_channels_first(builder, moved));
     return moved != NULL;

@@ -1,9 +1,19 @@
-/* Drops element-wise ops that change nothing, and runs chains of the others in one pass. */
+/* Drops element-wise ops that change nothing, and fuses the others:
+ *
+ *     x + 0, x * 1, a Cast to the same dtype and so on  ->  x
+ *     Add(Expand(x), y), where y has the full shape     ->  Add(x, y)
+ *     Relu(Add(Mul(a, b), c))                           ->  Elementwise(a, b, c)
+ *
+ * An Elementwise node holds a chain of instructions (compute/ops/common/elementwise.h), and goes
+ * over memory once. Fusion starts from a chain's last op, and grows a cluster backwards over
+ * producers that only the cluster reads, while the chain has room. It then gives each result a
+ * register. */
 #include "compute/ops/common/elementwise.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/graph/detector/pattern.h"
 
 #include <string.h>
+#include <sys/queue.h>
 
 enum { OP, RESULT, EXPAND, EXPANDED };
 
@@ -27,7 +37,8 @@ static td_value *always_picked(const td_node *node) {
     return varies ? NULL : node->inputs[first ? 1 : 2];
 }
 
-/* The operand that the result is, broadcast, or NULL. Adding 0 changes only the sign of a zero. */
+/* The operand that the result equals, apart from broadcasting, or NULL. Adding 0 counts, although
+ * it can change the sign of a zero. */
 static td_value *passed_through(const td_node *node) {
     td_value *const *inputs = node->inputs;
     if (td_node_is(node, "Cast"))
@@ -86,10 +97,12 @@ static bool skip_expand(td_builder *builder, const td_bound *match) {
     return true;
 }
 
+/* ---- Fusion ---- */
+
 /* A chain computes in float32, which holds these exactly. */
 #define CHAIN_DTYPES (TD_HALVES | TD_ONLY(TD_FLOAT32) | TD_ONLY(TD_BOOL))
 
-static bool is_link(const td_node *node) {
+static bool is_fusable(const td_node *node) {
     if (!td_op_is_elementwise(node->op) || td_node_is(node, "Elementwise") ||
         !td_node_is_static(node) || !td_dtype_in(node->outputs[0]->dtype, CHAIN_DTYPES))
         return false;
@@ -101,18 +114,18 @@ static bool is_link(const td_node *node) {
  * be computed many times, and a cast to anything but float32 is done only by storing. */
 static bool can_join(const td_value *value, const td_node *reader) {
     const td_node *node = value ? value->producer : NULL;
-    return node && !value->is_output && is_link(node) &&
+    return node && !value->is_output && is_fusable(node) &&
            count_of(value) == count_of(reader->outputs[0]) &&
            (value->dtype == TD_FLOAT32 || !td_node_is(node, "Cast"));
 }
 
 static bool may_end_chain(const td_node *node, const td_pattern_node *self) {
     (void)self;
-    if (!is_link(node))
+    if (!is_fusable(node))
         return false;
     const td_value *result = node->outputs[0];
     const td_node *reader = result->use_count == 1 ? result->uses[0].node : NULL;
-    return !reader || !is_link(reader) || !can_join(result, reader);
+    return !reader || !is_fusable(reader) || !can_join(result, reader);
 }
 
 typedef struct {
@@ -120,35 +133,35 @@ typedef struct {
     int length;
     td_value *inputs[TD_CHAIN_INPUTS + 3];
     int input_count;
-} group;
+} cluster;
 
-static int place_of_node(const group *self, const td_node *node) {
+static int index_of_node(const cluster *self, const td_node *node) {
     for (int i = 0; i < self->length; i++)
         if (self->nodes[i] == node)
             return i;
     return -1;
 }
 
-static int place_of_input(const group *self, const td_value *value) {
+static int index_of_input(const cluster *self, const td_value *value) {
     for (int i = 0; i < self->input_count; i++)
         if (self->inputs[i] == value)
             return i;
     return -1;
 }
 
-static void add_node(group *self, const td_node *node) {
+static void add_node(cluster *self, const td_node *node) {
     self->nodes[self->length++] = node;
     for (size_t i = 0; i < node->input_count; i++)
-        if (node->inputs[i] && place_of_input(self, node->inputs[i]) < 0)
+        if (node->inputs[i] && index_of_input(self, node->inputs[i]) < 0)
             self->inputs[self->input_count++] = node->inputs[i];
 }
 
-/* The place of an input that only the group reads and that it could compute, or -1. */
-static int find_joiner(const group *self) {
+/* The index of an input that only the cluster reads and that it could compute, or -1. */
+static int find_fusable_input(const cluster *self) {
     for (int i = self->input_count - 1; i >= 0; i--) {
         const td_value *input = self->inputs[i];
         size_t inside = 0;
-        while (inside < input->use_count && place_of_node(self, input->uses[inside].node) >= 0)
+        while (inside < input->use_count && index_of_node(self, input->uses[inside].node) >= 0)
             inside++;
         if (inside == input->use_count && can_join(input, self->nodes[0]))
             return i;
@@ -156,12 +169,16 @@ static int find_joiner(const group *self) {
     return -1;
 }
 
-static group grow_from(const td_node *last) {
-    group self = {0};
+static cluster grow_from(const td_node *last) {
+    cluster self = {0};
     add_node(&self, last);
-    for (int place; self.length < TD_CHAIN_LENGTH && (place = find_joiner(&self)) >= 0;) {
-        group larger = self;
-        larger.inputs[place] = larger.inputs[--larger.input_count];
+    while (self.length < TD_CHAIN_LENGTH) {
+        int place = find_fusable_input(&self);
+        if (place < 0)
+            break;
+        cluster larger = self;
+        larger.input_count--;
+        larger.inputs[place] = larger.inputs[larger.input_count];
         add_node(&larger, self.inputs[place]->producer);
         if (larger.input_count > TD_CHAIN_INPUTS)
             break;
@@ -171,9 +188,9 @@ static group grow_from(const td_node *last) {
 }
 
 /* Reuses a register after its value's last reader, so that few are in the cache at once. */
-static void compile(const group *self, td_chain *chain) {
+static void compile_chain(const cluster *self, td_chain *chain) {
     int registers[TD_CHAIN_LENGTH] = {0};
-    size_t unread[TD_CHAIN_REGISTERS] = {0};
+    size_t reads_left[TD_CHAIN_REGISTERS] = {0};
     chain->length = 0;
     for (int place = self->length - 1; place >= 0; place--) {
         const td_node *node = self->nodes[place];
@@ -181,38 +198,45 @@ static void compile(const group *self, td_chain *chain) {
         for (size_t i = 0; i < node->input_count; i++) {
             if (!node->inputs[i])
                 continue;
-            int made_at = place_of_node(self, node->inputs[i]->producer);
-            sources[i] = made_at < 0 ? place_of_input(self, node->inputs[i]) : registers[made_at];
-            unread[sources[i]] -= made_at >= 0;
+            int made_at = index_of_node(self, node->inputs[i]->producer);
+            if (made_at < 0) {
+                sources[i] = index_of_input(self, node->inputs[i]);
+            } else {
+                sources[i] = registers[made_at];
+                reads_left[sources[i]]--;
+            }
         }
         td_instruction *next = &chain->code[chain->length++];
         *next = td_instruction_of(node);
         for (size_t i = 0; i < TD_COUNT_OF(next->operands); i++)
             next->operands[i] = sources[next->operands[i]];
-        while (unread[next->result] > 0)
+        while (reads_left[next->result] > 0)
             next->result++;
         registers[place] = next->result;
-        unread[next->result] = node->outputs[0]->use_count;
+        reads_left[next->result] = node->outputs[0]->use_count;
     }
 }
 
 typedef struct pending {
     const td_node *last;
-    struct pending *next;
+    SLIST_ENTRY(pending) link;
 } pending;
 
-/* What one chain has no room for starts others at once, rather than in as many more sweeps. */
+/* Fuses the chain that ends at the matched op. An input that it had no room for ends another chain,
+ * which is fused here too, since leaving each to the next sweep would take many sweeps. */
 static bool fuse_chains(td_builder *builder, const td_bound *match) {
     bool changed = false;
     pending first = {match[OP].node};
-    for (pending *todo = &first; todo;) {
-        const td_node *last = todo->last;
-        todo = todo->next;
-        group self = grow_from(last);
+    SLIST_HEAD(, pending) todo = SLIST_HEAD_INITIALIZER(todo);
+    SLIST_INSERT_HEAD(&todo, &first, link);
+    while (!SLIST_EMPTY(&todo)) {
+        const td_node *last = SLIST_FIRST(&todo)->last;
+        SLIST_REMOVE_HEAD(&todo, link);
+        cluster self = grow_from(last);
         if (self.length < 2)
             continue;
         td_chain chain;
-        compile(&self, &chain);
+        compile_chain(&self, &chain);
         td_builder_emit_for(builder, last, builder->fusion);
         td_value_replace(last->outputs[0], td_emit_chain(builder, &chain, last->outputs[0]->dtype,
                                                          self.inputs, (size_t)self.input_count));
@@ -222,8 +246,8 @@ static bool fuse_chains(td_builder *builder, const td_bound *match) {
             if (input->use_count != 1 || input->replacement || !can_join(input, last))
                 continue;
             pending *more = td_build_alloc(builder, 1, sizeof *more);
-            *more = (pending){input->producer, todo};
-            todo = more;
+            more->last = input->producer;
+            SLIST_INSERT_HEAD(&todo, more, link);
         }
     }
     return changed;

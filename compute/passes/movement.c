@@ -1,10 +1,15 @@
-/* Removes copies that move nothing, and merges those that follow one another. */
+/* Removes copies that move nothing, and merges transposes:
+ *
+ *     an Expand or a Concat that adds no elements  ->  a View
+ *     a Transpose that moves only axes of size 1   ->  a View
+ *     Transpose(View(Transpose(x)))                ->  one Transpose, between Views
+ *     a Transpose without `perm`                   ->  one with it, for other patterns to read */
 #include "compute/graph/detector/pattern.h"
 #include "compute/ops/shape/strided.h"
 
 enum { OP, RESULT, SOURCE, EARLIER, VIEW, VIEWED };
 
-static bool keeps_the_order(const td_node *node, const td_pattern_node *self) {
+static bool moves_only_unit_axes(const td_node *node, const td_pattern_node *self) {
     (void)self;
     const td_shape *shape = &node->inputs[0]->shape;
     int64_t permutation[TD_MAX_RANK], previous = -1;
@@ -55,7 +60,9 @@ static bool spell_out_perm(td_builder *builder, const td_bound *match) {
     return true;
 }
 
-/* Axes so fine that each axis of two shapes, of the same elements, is a run of them. */
+/* The common refinement of two shapes of the same elements: each axis of either shape is a run of
+ * these axes. For [6, 4] and [2, 12] they are [2, 3, 4]. `in_first` and `in_second` give the axis
+ * of each shape that one belongs to. */
 typedef struct {
     int count;
     int64_t sizes[TD_MAX_RANK];
@@ -88,29 +95,31 @@ static bool find_common_axes(const td_shape *first, const td_shape *second, comm
     return true;
 }
 
+/* In terms of the common axes, the View between the transposes does nothing. So the source is
+ * viewed with those axes, and the two permutations compose into one. */
 static bool merge_transposes(td_builder *builder, const td_bound *match) {
     const td_node *first = match[EARLIER].node, *second = match[OP].node;
     const td_shape *between = &first->outputs[0]->shape, *viewed = &second->inputs[0]->shape;
     common_axes common = {0};
     if (!find_common_axes(between, viewed, &common))
         return false;
-    int64_t first_order[TD_MAX_RANK], second_order[TD_MAX_RANK];
-    td_permutation_of(first->attrs, between->rank, first_order);
-    td_permutation_of(second->attrs, viewed->rank, second_order);
+    int64_t first_perm[TD_MAX_RANK], second_perm[TD_MAX_RANK];
+    td_permutation_of(first->attrs, between->rank, first_perm);
+    td_permutation_of(second->attrs, viewed->rank, second_perm);
 
     td_shape source = {0};
     int place_in_source[TD_MAX_RANK] = {0};
     for (int axis = 0; axis < between->rank; axis++)
         for (int i = 0; i < common.count; i++)
-            if (first_order[common.in_first[i]] == axis) {
+            if (first_perm[common.in_first[i]] == axis) {
                 place_in_source[i] = source.rank;
                 source.sizes[source.rank++] = common.sizes[i];
             }
-    int64_t permutation[TD_MAX_RANK] = {0}, *next = permutation;
-    for (int axis = 0; axis < viewed->rank; axis++)
+    int64_t permutation[TD_MAX_RANK] = {0};
+    for (int axis = 0, count = 0; axis < viewed->rank; axis++)
         for (int i = 0; i < common.count; i++)
-            if (common.in_second[i] == second_order[axis])
-                *next++ = place_in_source[i];
+            if (common.in_second[i] == second_perm[axis])
+                permutation[count++] = place_in_source[i];
 
     td_value *moved =
         td_transpose(builder, td_reshape(builder, first->inputs[0], source), permutation);
@@ -146,6 +155,6 @@ static const td_pattern patterns[] = {
                {VIEWED, OP, 0},
                {OP, RESULT, 0}}},
     {"transpose of unit axes", TD_SIMPLIFY, .rank = 1, .handle = replace_by_view,
-     ONE_OP("Transpose", keeps_the_order)},
+     ONE_OP("Transpose", moves_only_unit_axes)},
 };
 TD_REGISTER_PATTERNS(patterns);

@@ -1,11 +1,17 @@
-/* Recognises layer and RMS normalisation, from the inside out: dividing by a root mean square is an
- * RmsNorm, that of a centred value is a LayerNorm, and either takes in a scale and then a bias. */
+/* Recognises layer and RMS normalisation where a graph spells them out, one step at a time:
+ *
+ *     x / sqrt(mean(x * x) + epsilon)  ->  RmsNorm(x)
+ *     RmsNorm(x - mean(x))             ->  LayerNorm(x)
+ *     Norm(x) * scale                  ->  Norm(x, scale)
+ *     Norm(x, scale) + bias            ->  Norm(x, scale, bias) */
 #include "compute/ops/nn/normalization.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/graph/detector/pattern.h"
 #include "compute/passes/polynomial.h"
 
-enum { FIRST, BETWEEN, LAST, Y, PAD, PADDED, ROOT, ROOTED, INVERT, INVERSE };
+/* FIRST gives BETWEEN, and LAST gives Y. In the first rewrite, FIRST is the mean, and the other
+ * nodes lie between the two: each op is followed by the value that it gives. */
+enum { FIRST, BETWEEN, LAST, Y, ADD_EPSILON, RADICAND, ROOT, ROOTED, INVERT, INVERSE };
 
 static bool is_row_mean(const td_node *node, const td_pattern_node *self) {
     (void)self;
@@ -38,7 +44,7 @@ static double power_of(const td_node *node, const td_value *base) {
     return node->inputs[1] == base && scalar == 1 ? -1 : NAN;
 }
 
-/* `operand`, which the last node takes, is the padded mean square to this power. */
+/* `operand`, an input of the last node, is (mean square + epsilon) to this power. */
 static bool divide_by_root(td_builder *builder, const td_bound *match, const td_value *operand,
                            double power) {
     const td_node *mean = match[FIRST].node, *last = match[LAST].node;
@@ -47,7 +53,7 @@ static bool divide_by_root(td_builder *builder, const td_bound *match, const td_
         td_node_is(last, "Div") ? power == 0.5 && last->inputs[1] == operand : power == -0.5;
     double epsilon;
     if (!divides ||
-        !td_is_scalar(td_other_input(match[PAD].node, match[BETWEEN].value), &epsilon) ||
+        !td_is_scalar(td_other_input(match[ADD_EPSILON].node, match[BETWEEN].value), &epsilon) ||
         !isfinite(epsilon) || !td_shape_equal(&mean->inputs[0]->shape, &x->shape) ||
         !td_is_cubic(mean->inputs[0], x, (td_cubic){{0, 0, 1}}))
         return false;
@@ -58,21 +64,21 @@ static bool divide_by_root(td_builder *builder, const td_bound *match, const td_
 
 static bool by_root(td_builder *builder, const td_bound *match) {
     return divide_by_root(builder, match, match[ROOTED].value,
-                          power_of(match[ROOT].node, match[PADDED].value));
+                          power_of(match[ROOT].node, match[RADICAND].value));
 }
 
 static bool by_inverse_root(td_builder *builder, const td_bound *match) {
     return divide_by_root(builder, match, match[INVERSE].value,
-                          power_of(match[ROOT].node, match[PADDED].value) *
+                          power_of(match[ROOT].node, match[RADICAND].value) *
                               power_of(match[INVERT].node, match[ROOTED].value));
 }
 
-static bool takes_away_mean(const td_node *node, const td_pattern_node *self) {
+static bool subtracts_mean(const td_node *node, const td_pattern_node *self) {
     const td_node *mean = td_produced_by(node->inputs[1], "Reduce");
     return mean && mean->inputs[0] == node->inputs[0] && is_row_mean(mean, self);
 }
 
-static bool take_centering(td_builder *builder, const td_bound *match) {
+static bool absorb_centering(td_builder *builder, const td_bound *match) {
     const td_node *difference = match[FIRST].node, *norm = match[LAST].node;
     const td_node *mean = difference->inputs[1]->producer;
     return td_attr_int(mean->attrs, "first") == td_attr_int(norm->attrs, "axis") &&
@@ -85,7 +91,7 @@ static bool lacks_bias(const td_node *node, const td_pattern_node *self) {
     return !node->inputs[2];
 }
 
-static bool take_parameter(td_builder *builder, const td_bound *match) {
+static bool absorb_scale_or_bias(td_builder *builder, const td_bound *match) {
     const td_node *norm = match[FIRST].node;
     td_value *x = norm->inputs[0], *scale = norm->inputs[1];
     td_value *parameter = td_other_input(match[LAST].node, match[BETWEEN].value);
@@ -105,11 +111,11 @@ static bool take_parameter(td_builder *builder, const td_bound *match) {
     [Y] = {TD_VALUE_NODE, TD_ROLE_OUTPUT}
 #define TWO_OPS .edges = {{FIRST, BETWEEN, 0}, {BETWEEN, LAST, 0}, {LAST, Y, 0}}
 #define ROOT_NODES                                                                                 \
-    ENDS("Div|Mul", "Reduce", is_row_mean), [PAD] = INNER_OP("Add"), [PADDED] = INNER_VALUE,       \
-    [ROOT] = INNER_OP("Sqrt|Pow"), [ROOTED] = INNER_VALUE
+    ENDS("Div|Mul", "Reduce", is_row_mean), [ADD_EPSILON] = INNER_OP("Add"),                       \
+    [RADICAND] = INNER_VALUE, [ROOT] = INNER_OP("Sqrt|Pow"), [ROOTED] = INNER_VALUE
 #define ROOT_EDGES                                                                                 \
-    {FIRST, BETWEEN, 0}, {BETWEEN, PAD, 0}, {PAD, PADDED, 0}, {PADDED, ROOT, 0},                   \
-    {ROOT, ROOTED, 0}, {LAST, Y, 0}
+    {FIRST, BETWEEN, 0}, {BETWEEN, ADD_EPSILON, 0}, {ADD_EPSILON, RADICAND, 0},                    \
+    {RADICAND, ROOT, 0}, {ROOT, ROOTED, 0}, {LAST, Y, 0}
 // clang-format on
 
 /* Their names put them in the order in which they apply. */
@@ -122,11 +128,11 @@ static const td_pattern patterns[] = {
                {INVERSE, LAST, TD_ANY_PORT}}},
     {"norm by root", TD_SIMPLIFY, -1, .handle = by_root, .nodes = {ROOT_NODES},
      .edges = {ROOT_EDGES, {ROOTED, LAST, TD_ANY_PORT}}},
-    {"norm centering", TD_SIMPLIFY, -1, .handle = take_centering,
-     .nodes = {ENDS("RmsNorm", "Sub", takes_away_mean)}, TWO_OPS},
-    {"norm scale", TD_SIMPLIFY, -1, .handle = take_parameter,
+    {"norm centering", TD_SIMPLIFY, -1, .handle = absorb_centering,
+     .nodes = {ENDS("RmsNorm", "Sub", subtracts_mean)}, TWO_OPS},
+    {"norm scale", TD_SIMPLIFY, -1, .handle = absorb_scale_or_bias,
      .nodes = {ENDS("Mul", "LayerNorm|RmsNorm", lacks_bias)}, TWO_OPS},
-    {"norm shift", TD_SIMPLIFY, -1, .handle = take_parameter,
+    {"norm shift", TD_SIMPLIFY, -1, .handle = absorb_scale_or_bias,
      .nodes = {ENDS("Add", "LayerNorm|RmsNorm", lacks_bias)}, TWO_OPS},
 };
 TD_REGISTER_PATTERNS(patterns);

@@ -1,15 +1,21 @@
-/* Makes max pools and their gradients cheaper. */
+/* Makes max pools and their gradients cheaper:
+ *
+ *     WindowMax(Relu(x))                       ->  Relu(WindowMax(x))
+ *     WindowMax(x), WindowMaxGradient(dy, x)   ->  WindowWinners(x), WindowWinnersGradient(dy, ...)
+ *
+ * WindowWinners also gives the position of each maximum, so the gradient need not search x. */
 #include "compute/core/schema.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/graph/detector/pattern.h"
-#include "compute/ops/common/support.h"
+#include "compute/ops/common/kernel_query.h"
 #include "compute/ops/vision/window.h"
 
 #define WINNERS "pool and its gradient"
 
+/* A pattern's nodes are numbered without gaps, and no pattern has both RELU and GRADIENT. */
 enum { X, POOL, POOLED, RELU, GRADIENT = RELU, UNPOOLED };
 
-/* A window that is all padding would give 0 rather than minus infinity. */
+/* A window that is all padding gives minus infinity, which a Relu after the pool would make 0. */
 static bool has_no_empty_window(const td_node *pool, const td_pattern_node *self) {
     (void)self;
     td_window window = td_window_of(pool->attrs);
@@ -27,7 +33,7 @@ static bool pool_first(td_builder *builder, const td_bound *match) {
     return true;
 }
 
-static bool can_note_winners(const td_bound *match) {
+static bool can_record_argmax(const td_bound *match) {
     td_window window = td_window_of(match[POOL].node->attrs);
     const td_value *x = match[X].value;
     return x->dtype == TD_FLOAT32 && td_shape_count(&x->shape) > 0 &&
@@ -35,7 +41,7 @@ static bool can_note_winners(const td_bound *match) {
            td_attrs_equal(match[POOL].node->attrs, match[GRADIENT].node->attrs);
 }
 
-static bool note_winners(td_builder *builder, const td_bound *match) {
+static bool record_argmax(td_builder *builder, const td_bound *match) {
     const td_node *pool = match[POOL].node, *gradient = match[GRADIENT].node;
     td_value *outputs[2];
     if (!td_target_has_kernel(&builder->target, "WindowWinnersGradient", TD_FLOAT32) ||
@@ -58,7 +64,7 @@ static const td_pattern patterns[] = {
                [POOL] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, "WindowMax", has_no_empty_window},
                [POOLED] = {TD_VALUE_NODE, TD_ROLE_OUTPUT}},
      .edges = {{RELU, X, 0}, {X, POOL, 0}, {POOL, POOLED, 0}}},
-    {WINNERS, TD_FUSE, .accept = can_note_winners, .handle = note_winners,
+    {WINNERS, TD_FUSE, .accept = can_record_argmax, .handle = record_argmax,
      .nodes = {[X] = {TD_VALUE_NODE, TD_ROLE_INPUT},
                [POOL] = {TD_OP_NODE, TD_ROLE_NONE, "WindowMax"},
                [POOLED] = {TD_VALUE_NODE, TD_ROLE_OUTPUT},

@@ -1,4 +1,7 @@
-/* Mixed precision: float32 products and convolutions take narrower operands, if the builder asks.
+/* Mixed precision, if the builder has a `product_dtype`. For float32 products and convolutions:
+ *
+ *     Op(a, b)  ->  Cast(Op(Cast(a, product_dtype), Cast(b, product_dtype)), float32)
+ *
  * It comes after differentiation, so gradients, weights and everything else stay float32. */
 #include "compute/graph/detector/pattern.h"
 

@@ -1,8 +1,16 @@
-/* What a Product takes over from its neighbours: copies, an epilogue, siblings and a chain. */
+/* Fuses into a Product (compute/ops/math/product.h) the ops around it:
+ *
+ *     Product(Transpose(a), b), Transpose(Product(a, b))     ->  a Product with other strides
+ *     activation(Product(a, b) * scale + shift + residual)   ->  a Product with an epilogue
+ *     Product(x, w1), Product(x, w2), ...                    ->  Projections(x, w1, w2, ...)
+ *
+ * Slices and broadcasts of an operand fold into the strides too, but only when fusing, since the
+ * Product then has no gradient. The products of the last line, such as attention's Q, K and V, are
+ * called siblings. */
 #include "compute/ops/math/product.h"
 
 #include "compute/graph/detector/pattern.h"
-#include "compute/ops/common/support.h"
+#include "compute/ops/common/kernel_query.h"
 #include "compute/passes/polynomial.h"
 #include "compute/passes/strides.h"
 
@@ -31,27 +39,27 @@ static bool keeps_its_speed(const td_loops *loops, const td_loops *before) {
     return true;
 }
 
-/* A shift is by column, so the columns must stay what they are. */
+/* An epilogue's scale and shift have an element for each column, so the columns must not change. */
 static bool keeps_its_epilogue(const td_loops *loops, const td_loops *before) {
     return keeps_its_speed(loops, before) && td_product_merged(*loops).sizes[TD_COLUMNS] ==
                                                  td_product_merged(*before).sizes[TD_COLUMNS];
 }
 
-static bool absorb_inputs(td_builder *builder, const td_bound *match, bool parts) {
+static bool absorb_inputs(td_builder *builder, const td_bound *match, bool slices) {
     td_product product = td_product_of(match[PRODUCT].node);
     const td_absorption rules = {
-        parts, NULL, has_epilogue(match[PRODUCT].node) ? keeps_its_epilogue : keeps_its_speed};
+        slices, NULL, has_epilogue(match[PRODUCT].node) ? keeps_its_epilogue : keeps_its_speed};
     bool changed = false;
     for (int operand = TD_A; operand <= TD_B; operand++)
         changed |= td_absorb_input(&product.loops, operand, &product.inputs[operand], &rules);
     return changed && replace(builder, match[Y].value, &product);
 }
 
-static bool absorb_wholes(td_builder *builder, const td_bound *match) {
+static bool absorb_transposes(td_builder *builder, const td_bound *match) {
     return absorb_inputs(builder, match, false);
 }
 
-static bool absorb_parts(td_builder *builder, const td_bound *match) {
+static bool absorb_slices(td_builder *builder, const td_bound *match) {
     return absorb_inputs(builder, match, true);
 }
 
@@ -106,7 +114,8 @@ static td_value *combined(td_builder *builder, const char *op, td_value *old, td
     return old ? TD_OP(builder, op, old, x) : x;
 }
 
-/* Asks about the product with that one of its epilogue's inputs, before the input is emitted. */
+/* Whether the target would support the product with an epilogue input of that shape at
+ * `position`. */
 static bool supports_input(td_builder *builder, td_product product, int position, td_shape shape) {
     td_value input = td_placeholder(product.inputs[TD_A]->dtype, shape);
     product.inputs[position] = &input;
@@ -137,8 +146,9 @@ static bool absorb_arithmetic(td_builder *builder, const td_bound *match) {
         return false;
     product.shape = result->shape;
     bool adds = td_node_is(reader, "Add");
-    /* A term joins an earlier one only if that is computed once, as a constant is, and rounds as
-     * finely as the epilogue would. */
+    /* If the epilogue has a scale or a shift already, the new term must be combined with it. That
+     * is done only for a constant, which is combined once, and only in float32, where combining
+     * rounds no more coarsely than the epilogue does. */
     bool combines = other->constant && y->dtype == TD_FLOAT32;
     bool is_first = !inputs[TD_PRODUCT_SHIFT] && (adds || !inputs[TD_PRODUCT_SCALE]);
     if ((is_first || combines) && varies_by_column(&other->shape, &y->shape, columns)) {
@@ -148,9 +158,10 @@ static bool absorb_arithmetic(td_builder *builder, const td_bound *match) {
         absorb_by_column(builder, inputs, adds, other, columns);
         return replace(builder, result, &product);
     }
+    if (!adds || td_shape_count(&other->shape) != count)
+        return false;
     inputs[TD_PRODUCT_RESIDUAL] = other;
-    return adds && td_shape_count(&other->shape) == count &&
-           td_product_is_supported(builder, &product) && replace(builder, result, &product);
+    return td_product_is_supported(builder, &product) && replace(builder, result, &product);
 }
 
 static bool is_activation(const td_node *node, const td_pattern_node *self) {
@@ -172,10 +183,10 @@ static bool absorb_activation(td_builder *builder, const td_bound *match) {
 /* ---- Siblings ---- */
 
 /* Bounds the search among the readers of a value. */
-#define MOST_READERS 32
+#define MAX_READERS 32
 
-/* The merged loops of a product of rows and a whole weight, into a row-major Y. What it reads
- * beside A is there from the start of a run, so no sibling can depend on another. */
+/* Whether the node is a plain x * weight (+ shift) into a row-major result; if so, gives its merged
+ * loops. The weight and the shift must have no producer, so that no sibling depends on another. */
 static bool is_projection(const td_node *node, td_loops *loops) {
     if (!td_node_is(node, "Product") || !td_node_is_static(node))
         return false;
@@ -208,7 +219,7 @@ static bool shares_its_left_operand(const td_node *node, const td_pattern_node *
     (void)self;
     const td_value *a = node->inputs[TD_A];
     bool is_searched = false, has_sibling = false;
-    for (size_t i = 0; i < TD_MIN(a->use_count, MOST_READERS); i++) {
+    for (size_t i = 0; i < TD_MIN(a->use_count, MAX_READERS); i++) {
         is_searched |= a->uses[i].node == node;
         has_sibling |= a->uses[i].node != node && a->uses[i].node->op == node->op;
     }
@@ -224,7 +235,7 @@ static bool join_siblings(td_builder *builder, const td_bound *match) {
         !is_projection(node, &loops))
         return false;
     size_t count = 0;
-    for (size_t i = 0; i < TD_MIN(a->use_count, MOST_READERS) && count < TD_MAX_PROJECTIONS; i++) {
+    for (size_t i = 0; i < TD_MIN(a->use_count, MAX_READERS) && count < TD_MAX_PROJECTIONS; i++) {
         const td_node *reader = a->uses[i].node;
         if (a->uses[i].position == TD_A && is_projection(reader, &other) &&
             !reader->outputs[0]->replacement && are_siblings(node, &loops, reader, &other))
@@ -240,106 +251,6 @@ static bool join_siblings(td_builder *builder, const td_bound *match) {
     return true;
 }
 
-/* ---- Chains ---- */
-
-/* The factors of a Product of two matrices into a row-major one. */
-static bool as_matrices(const td_node *node, td_matrix factors[2]) {
-    if (!node || !td_node_is(node, "Product") || !td_node_is_static(node))
-        return false;
-    td_loops loops = td_product_merged(td_product_loops(node->attrs));
-    const int64_t *sizes = loops.sizes;
-    const td_access *a = &loops.operands[TD_A], *b = &loops.operands[TD_B];
-    factors[0] = (td_matrix){node->inputs[TD_A], sizes[TD_ROWS],      sizes[TD_DEPTH],
-                             a->offset,          a->strides[TD_ROWS], a->strides[TD_DEPTH]};
-    factors[1] = (td_matrix){node->inputs[TD_B], sizes[TD_DEPTH],      sizes[TD_COLUMNS],
-                             b->offset,          b->strides[TD_DEPTH], b->strides[TD_COLUMNS]};
-    return loops.count == TD_PRODUCT_LOOPS && !td_loops_are_empty(&loops) &&
-           td_loops_are_adjacent(&loops, TD_Y, TD_COLUMNS);
-}
-
-/* Whether a factor is a product that nothing else reads, just as that wrote it. */
-static bool is_link(const td_matrix *factor, td_matrix factors[2]) {
-    const td_value *value = factor->value;
-    return value->use_count == 1 && !value->is_output && as_matrices(value->producer, factors) &&
-           factors[0].rows == factor->rows && factors[1].columns == factor->columns &&
-           (factor->columns == 1 || factor->column_stride == 1);
-}
-
-typedef struct {
-    int64_t rows, columns;
-    bool is_constant;
-    int64_t cost; /* as the planner counts it */
-    double time;  /* in each run, in multiply-adds */
-} estimate;
-
-/* Constants are multiplied and packed once; any other right factor is packed in every run, and
- * few rows take as long as reading it does. */
-static estimate estimate_product(estimate a, estimate b) {
-    estimate product = {a.rows, b.columns, a.is_constant && b.is_constant};
-    product.cost =
-        td_cost_sum(td_cost_sum(a.cost, b.cost), td_product_cost(a.rows, b.rows, b.columns));
-    double rows = (double)TD_MAX(a.rows, 6) + (b.is_constant ? 0 : 4);
-    if (!product.is_constant)
-        product.time = a.time + b.time + (rows * (double)b.rows * (double)b.columns);
-    return product;
-}
-
-static estimate estimate_factor(const td_matrix *factor) {
-    return (estimate){factor->rows, factor->columns, factor->value->constant != NULL};
-}
-
-static estimate estimate_chain(const td_product_chain *chain, size_t first, size_t last) {
-    if (first == last)
-        return estimate_factor(&chain->matrices[first]);
-    size_t split = chain->splits[(first * chain->count) + last];
-    return estimate_product(estimate_chain(chain, first, split),
-                            estimate_chain(chain, split + 1, last));
-}
-
-typedef struct {
-    td_matrix matrices[TD_MAX_FACTORS];
-    size_t count, links;
-} gathering;
-
-static estimate gather_chain(gathering *chain, const td_matrix factors[2]) {
-    estimate sides[2];
-    for (int side = 0; side < 2; side++) {
-        td_matrix inner[2];
-        if (chain->links + 2 < TD_MAX_FACTORS && is_link(&factors[side], inner)) {
-            chain->links++;
-            sides[side] = gather_chain(chain, inner);
-        } else {
-            chain->matrices[chain->count++] = factors[side];
-            sides[side] = estimate_factor(&factors[side]);
-        }
-    }
-    return estimate_product(sides[0], sides[1]);
-}
-
-/* Rounding to a half after each product makes the order show too much. */
-static bool ends_a_chain(const td_bound *match) {
-    const td_value *result = match[RESULT].value;
-    td_matrix factors[2], inner[2];
-    if (!td_dtype_in(result->dtype, TD_FLOATS & ~TD_HALVES))
-        return false;
-    return result->use_count != 1 || !as_matrices(result->uses[0].node, factors) ||
-           !is_link(&factors[result->uses[0].position == TD_B], inner);
-}
-
-static bool reorder_chain(td_builder *builder, const td_bound *match) {
-    gathering found = {0};
-    td_matrix factors[2];
-    if (!as_matrices(match[READER].node, factors))
-        return false;
-    estimate now = gather_chain(&found, factors);
-    td_product_chain chain = td_plan_product_chain(builder, found.matrices, found.count);
-    if (chain.cost >= now.cost || estimate_chain(&chain, 0, found.count - 1).time > 0.8 * now.time)
-        return false;
-    td_product product = td_emit_product_chain(builder, &chain);
-    product.shape = match[RESULT].value->shape;
-    return replace(builder, match[RESULT].value, &product);
-}
-
 #define ALONE(predicate)                                                                           \
     .nodes = {[PRODUCT] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, "Product", predicate},                \
               [Y] = {TD_VALUE_NODE, TD_ROLE_OUTPUT}},                                              \
@@ -352,14 +263,12 @@ static bool reorder_chain(td_builder *builder, const td_bound *match) {
     .edges = {{PRODUCT, Y, 0}, {Y, READER, TD_ANY_PORT}, {READER, RESULT, 0}}
 
 static const td_pattern patterns[] = {
-    {"product of a transpose", TD_SIMPLIFY, .rank = 1, .handle = absorb_wholes,
+    {"product of a transpose", TD_SIMPLIFY, .rank = 1, .handle = absorb_transposes,
      ALONE(reads_a_copy)},
     {"product transposed", TD_SIMPLIFY, .rank = 1, .handle = absorb_output,
      READ_BY(NULL, TD_REORDERING_OPS, NULL)},
-    {"product chain", TD_SIMPLIFY, .rank = 1, .accept = ends_a_chain, .handle = reorder_chain,
-     READ_BY(NULL, "Product", NULL)},
 
-    {"product of a slice", TD_FUSE, .handle = absorb_parts, ALONE(reads_a_copy)},
+    {"product of a slice", TD_FUSE, .handle = absorb_slices, ALONE(reads_a_copy)},
     {"product and arithmetic", TD_FUSE, .handle = absorb_arithmetic,
      READ_BY(takes_epilogue, "Add|Mul", NULL)},
     {"product and activation", TD_FUSE, .handle = absorb_activation,

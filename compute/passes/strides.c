@@ -5,7 +5,7 @@
 #include <math.h>
 
 /* Bounds the work for one operand. */
-#define MOST_SOURCES 12
+#define MAX_SOURCES 12
 
 /* Splits each batch loop that runs over the end of an axis, if it divides there. */
 static void split_at_axes(td_loops *loops, int operand, const td_walk *whole, int rank) {
@@ -21,8 +21,10 @@ static void split_at_axes(td_loops *loops, int operand, const td_walk *whole, in
         }
 }
 
-/* An offset is a number whose digits are the indices along the axes. As long as no sum of steps
- * carries from one digit to the next, each step can be translated by itself. */
+/* Think of an offset into the copy as a mixed-radix number, whose digits are the indices along its
+ * axes. A loop's stride is such a number too. If no digit carries into the next as the loops run, a
+ * stride can be translated digit by digit into the source's strides. `reach` is the largest value
+ * that the digit of one axis takes. */
 bool td_loops_follow(td_loops *loops, int operand, td_shape shape, td_walk walk) {
     if (td_shape_count(&shape) == 0 || td_loops_are_empty(loops))
         return false;
@@ -52,7 +54,7 @@ bool td_loops_follow(td_loops *loops, int operand, td_shape shape, td_walk walk)
     return true;
 }
 
-bool td_is_private(const td_value *value) {
+bool td_has_one_reader(const td_value *value) {
     return value->use_count == 1 && !value->is_output && value->producer &&
            td_node_is_static(value->producer);
 }
@@ -74,7 +76,7 @@ td_value *td_scaled_operand(const td_node *node, double *scale) {
         return NULL;
     for (int side = 0; side < (divides ? 1 : 2); side++) {
         double factor = 0;
-        if (!td_is_scalar(node->inputs[!side], &factor))
+        if (!td_is_scalar(node->inputs[1 - side], &factor))
             continue;
         factor = *scale * (divides ? 1 / factor : factor);
         if (!isnormal((float)factor))
@@ -89,7 +91,7 @@ td_value *td_scaled_operand(const td_node *node, double *scale) {
 static bool may_follow(const td_node *node, const td_absorption *rules) {
     if (td_node_is(node, "Transpose"))
         return true;
-    return rules->parts && !node->inputs[0]->constant &&
+    return rules->slices && !node->inputs[0]->constant &&
            (td_node_is(node, "StridedRead") || td_node_is(node, "Expand"));
 }
 
@@ -98,7 +100,7 @@ bool td_absorb_input(td_loops *loops, int operand, td_value **value, const td_ab
     td_loops trial = before;
     td_value *source = *value, *const original = *value;
     double scale = rules->scale ? *rules->scale : 1;
-    for (int steps = 0; steps < MOST_SOURCES && source->producer; steps++) {
+    for (int steps = 0; steps < MAX_SOURCES && source->producer; steps++) {
         const td_node *node = source->producer;
         if (!td_node_is_static(node) || node->input_count == 0)
             break;
@@ -109,9 +111,12 @@ bool td_absorb_input(td_loops *loops, int operand, td_value **value, const td_ab
             if (!td_loops_follow(&trial, operand, copy.shape, copy.from))
                 break;
             source = node->inputs[0];
-        } else if (!rules->scale || !(source = td_scaled_operand(node, &scale))) {
-            break;
+        } else {
+            source = rules->scale ? td_scaled_operand(node, &scale) : NULL;
+            if (!source)
+                break;
         }
+        /* Loops that do not suit the op may suit it again after the next copy. */
         if (!rules->suits(&trial, &before))
             continue;
         *loops = trial;

@@ -1,6 +1,11 @@
-/* Computes only the rows that are read. A classifier keeps one token of its last layer, and a
- * language model the last token's logits, so the slice moves up through every op that treats rows
- * apart, until it meets a value that something else needs whole. */
+/* Slice pushdown: computes only the rows that are read.
+ *
+ *     Slice(Op(x))  ->  Op(Slice(x))
+ *
+ * A classifier keeps one token of its last layer, and a language model the last token's logits.
+ * Each match moves the slice up past one op that computes its rows independently: an element-wise
+ * op, a norm, a Product or attention. It stops at a value that something else needs whole, and
+ * starts only if the slice keeps half of the elements or fewer. */
 #include "compute/graph/detector/pattern.h"
 #include "compute/ops/common/elementwise.h"
 #include "compute/ops/math/product.h"
@@ -9,12 +14,12 @@
 
 enum { READER, RESULT };
 
-/* Of each `period` elements of a value, `length` from `start` on. */
+/* What a slice keeps of a flattened value: of every `period` elements, `length` from `start` on. */
 typedef struct {
     int64_t period, start, length;
 } selection;
 
-static bool gather_selects(const td_node *node, selection *s) {
+static bool selection_of_gather(const td_node *node, selection *s) {
     const td_shape *shape = &node->inputs[0]->shape;
     int64_t axis = td_attr_int(node->attrs, "axis");
     axis += axis < 0 ? shape->rank : 0;
@@ -27,7 +32,7 @@ static bool gather_selects(const td_node *node, selection *s) {
     return true;
 }
 
-static bool read_selects(const td_node *node, selection *s) {
+static bool selection_of_read(const td_node *node, selection *s) {
     td_strided copy = td_strided_of_node(node);
     td_strided_simplify(&copy);
     const int rank = copy.shape.rank;
@@ -40,7 +45,7 @@ static bool read_selects(const td_node *node, selection *s) {
            (rank == 1 || (total % s->period == 0 && total / s->period == copy.shape.sizes[0]));
 }
 
-/* Counts a selection in rows of `width`, if it takes whole ones. */
+/* Converts a selection from elements to rows of `width`; false unless it keeps whole rows. */
 static bool in_rows(selection *s, int64_t width) {
     if (width < 1 || s->period % width || s->start % width || s->length % width)
         return false;
@@ -48,8 +53,9 @@ static bool in_rows(selection *s, int64_t width) {
     return true;
 }
 
-/* Those rows of `x`, as a matrix. Equal selections are spelled alike, so that they merge. */
-static td_value *take(td_builder *builder, td_value *x, selection rows, int64_t width) {
+/* Those rows of `x`, as a matrix. It reads from behind any views, so that equal selections of one
+ * value become equal nodes, which are then merged. */
+static td_value *take_rows(td_builder *builder, td_value *x, selection rows, int64_t width) {
     const int64_t periods = td_shape_count(&x->shape) / (rows.period * width);
     while (td_produced_by(x, "View") && td_node_is_static(x->producer))
         x = x->producer->inputs[0];
@@ -74,9 +80,10 @@ static td_value *narrow_elementwise(td_builder *builder, const td_node *node, se
             return NULL;
     }
     for (size_t i = 0; i < node->input_count; i++) {
-        td_value *x = inputs[i] = node->inputs[i];
+        td_value *x = node->inputs[i];
+        inputs[i] = x;
         if (x && td_shape_count(&x->shape) == count)
-            inputs[i] = take(builder, x, s, width);
+            inputs[i] = take_rows(builder, x, s, width);
         else if (x && x->shape.rank > 1)
             inputs[i] = td_reshape(builder, x, TD_SHAPE(last_size(x)));
     }
@@ -89,7 +96,7 @@ static td_value *narrow_norm(td_builder *builder, const td_node *node, selection
         return NULL;
     const td_attr *attrs =
         TD_ATTRS(TD_INT("axis", 1), TD_FLOAT("epsilon", td_attr_float(node->attrs, "epsilon")));
-    return TD_OP_WITH(builder, node->op->name, attrs, take(builder, x, s, last_size(x)),
+    return TD_OP_WITH(builder, node->op->name, attrs, take_rows(builder, x, s, last_size(x)),
                       node->inputs[1], node->inputs[2]);
 }
 
@@ -101,7 +108,7 @@ static td_value *narrow_product(td_builder *builder, const td_node *node, select
         !td_loops_are_adjacent(loops, TD_A, TD_DEPTH) ||
         !td_loops_are_adjacent(loops, TD_Y, TD_COLUMNS) || !in_rows(&s, loops->sizes[TD_COLUMNS]))
         return NULL;
-    product.inputs[TD_A] = take(builder, product.inputs[TD_A], s, loops->sizes[TD_DEPTH]);
+    product.inputs[TD_A] = take_rows(builder, product.inputs[TD_A], s, loops->sizes[TD_DEPTH]);
     loops->sizes[TD_ROWS] = product.inputs[TD_A]->shape.sizes[0];
     product.shape = TD_SHAPE(loops->sizes[TD_ROWS], loops->sizes[TD_COLUMNS]);
     return td_emit_product(builder, &product);
@@ -118,14 +125,17 @@ static td_value *narrow_attention(td_builder *builder, const td_node *node, sele
         if (step == 0 || (operand < TD_ATTENDED && !attention.inputs[operand]))
             continue;
         if (operand < TD_ATTENDED)
-            attention.inputs[operand] = take(builder, attention.inputs[operand], s, step);
+            attention.inputs[operand] = take_rows(builder, attention.inputs[operand], s, step);
         for (int loop = 0; loop < g->loops.count; loop++)
             if (strides[loop] >= step * s.period)
                 strides[loop] = strides[loop] / s.period * s.length;
     }
     g->loops.sizes[TD_QUERIES] = s.length;
-    g->earliest += g->earliest > -TD_NO_WINDOW ? s.start : 0;
-    g->latest += g->latest < TD_NO_WINDOW ? s.start : 0;
+    /* Query 0 is the old query `s.start`, so a sliding window's bounds move by as much. */
+    if (g->earliest > -TD_NO_WINDOW)
+        g->earliest += s.start;
+    if (g->latest < TD_NO_WINDOW)
+        g->latest += s.start;
     attention.shape = TD_SHAPE(td_shape_count(&attention.shape) / s.period * s.length);
     td_value *outputs[2];
     td_emit_attention(builder, &attention, outputs);
@@ -134,7 +144,7 @@ static td_value *narrow_attention(td_builder *builder, const td_node *node, sele
 
 /* The node behind `x` and its views, if nothing else reads what it computes. */
 static const td_node *sole_source(const td_value *x) {
-    for (; td_is_private(x); x = x->producer->inputs[0]) {
+    for (; td_has_one_reader(x); x = x->producer->inputs[0]) {
         const td_node *node = x->producer;
         for (size_t i = 1; i < node->output_count; i++)
             if (node->outputs[i] && (node->outputs[i]->use_count || node->outputs[i]->is_output))
@@ -148,10 +158,12 @@ static const td_node *sole_source(const td_value *x) {
 static bool narrow(td_builder *builder, const td_bound *match) {
     const td_node *reader = match[READER].node, *source = sole_source(reader->inputs[0]);
     td_value *result = match[RESULT].value, *narrowed = NULL;
+    if (!source || td_shape_count(&result->shape) == 0 || result->levels)
+        return false;
     selection s;
-    if (!source || td_shape_count(&result->shape) == 0 || result->levels ||
-        !(td_node_is(reader, "Gather") ? gather_selects(reader, &s) : read_selects(reader, &s)) ||
-        2 * s.length > s.period)
+    bool is_selection = td_node_is(reader, "Gather") ? selection_of_gather(reader, &s)
+                                                     : selection_of_read(reader, &s);
+    if (!is_selection || 2 * s.length > s.period)
         return false;
     if (td_op_is_elementwise(source->op))
         narrowed = narrow_elementwise(builder, source, s);

@@ -3,7 +3,10 @@
  *
  * The proof is conservative: it may fail for a graph whose rows are independent, but it never holds
  * for one whose rows are not. It is for one set of input sizes, and it holds until one of the
- * graph's variables is written. It is about the values that ops define, and not their rounding. */
+ * graph's variables is written. It is about the values that ops define, and not their rounding.
+ *
+ * The batcher asks for it before it joins runs. It runs on the thread of the job that it is given,
+ * and keeps nothing. proof.c explains the method. */
 #pragma once
 
 #include "compute/core/scope.h"

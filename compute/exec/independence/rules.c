@@ -5,36 +5,37 @@
  * stacked inputs are carried to its own stacking axis, and the others are shared. A shared input
  * cannot vary along that axis, since its size there would have to fit both runs.
  *
- * An op without a rule carries nothing, so a new op is safe until someone gives it one. */
+ * An op without a rule carries nothing. So a new op is safe, but a graph that applies it to rows is
+ * not batched until the op has a row in the table `rules`. Element-wise ops need none. */
 #include "compute/core/schema.h"
-#include "compute/exec/independence/twin.h"
+#include "compute/exec/independence/pair.h"
 #include "compute/ops/common/elementwise.h"
 
 #include <string.h>
 
 /* Asks where one axis of one input goes in one output. The op has accepted its operands. */
 typedef struct {
-    const td_twin_node *site;
+    const td_paired_node *paired;
     const td_attr *attrs;
     size_t input, output; /* positions */
     int axis, rank;       /* of the input */
     int output_rank;
-} question;
+} axis_query;
 
-typedef int axis_rule(const question *q);
+/* Returns the output's axis, or TD_NO_AXIS if the op does not carry this one. */
+typedef int axis_rule(const axis_query *q);
 
 /* NULL for one that is absent. */
-static const td_value *input_at(const question *q, size_t position) {
-    return position < q->site->node->input_count ? q->site->inputs[position].alone : NULL;
+static const td_value *input_at(const axis_query *q, size_t position) {
+    return position < q->paired->node->input_count ? q->paired->inputs[position].alone : NULL;
 }
 
-static int rank_at(const question *q, size_t position) {
+static int rank_at(const axis_query *q, size_t position) {
     return input_at(q, position)->shape.rank;
 }
 
-/* The elements of a sizing input, which are known since the output is sized; NULL if it is absent.
- */
-static const td_tensor *list_at(const question *q, size_t position) {
+/* The elements of a sizing input, known since the output is sized; NULL if it is absent. */
+static const td_tensor *list_at(const axis_query *q, size_t position) {
     const td_value *value = input_at(q, position);
     return value ? value->constant : NULL;
 }
@@ -43,16 +44,16 @@ static int resolved(int64_t axis, int rank) {
     return (int)(axis < 0 ? axis + rank : axis);
 }
 
-static int axis_attribute(const question *q, int rank) {
+static int axis_attribute(const axis_query *q, int rank) {
     return resolved(td_attr_int(q->attrs, "axis"), rank);
 }
 
-static int stays_if(const question *q, bool condition) {
+static int stays_if(const axis_query *q, bool condition) {
     return condition ? q->axis : TD_NO_AXIS;
 }
 
 /* Where the axis is in a list of axes, or -1. An absent list is 0, 1, 2 and so on. */
-static int64_t place_in(const question *q, const td_tensor *axes) {
+static int64_t place_in(const axis_query *q, const td_tensor *axes) {
     if (!axes)
         return q->axis;
     for (int64_t i = 0; i < td_tensor_count(axes); i++)
@@ -61,51 +62,51 @@ static int64_t place_in(const question *q, const td_tensor *axes) {
     return -1;
 }
 
-/* Ops that work on elements, or along some axes. */
+/* ---- Ops that work on elements, or along some axes ---- */
 
-static int broadcast(const question *q) {
+static int broadcast(const axis_query *q) {
     return q->axis + q->output_rank - q->rank;
 }
 
-static int first_input(const question *q) {
+static int first_input(const axis_query *q) {
     return stays_if(q, q->input == 0);
 }
 
-/* For ops on images and signals, whose first axis is a batch. MaxPool's indices count through it.
- */
-static int batch_axis(const question *q) {
+/* For ops on images and signals, whose first axis is a batch. Only the first output is carried,
+ * since MaxPool's indices count from the start of the whole batch. */
+static int batch_axis(const axis_query *q) {
     return stays_if(q, q->input == 0 && q->output == 0 && q->axis == 0);
 }
 
-static int batch_normalization(const question *q) {
+static int batch_normalization(const axis_query *q) {
     return td_attr_int(q->attrs, "training_mode") ? TD_NO_AXIS : batch_axis(q);
 }
 
-static int grid_sample(const question *q) {
+static int grid_sample(const axis_query *q) {
     return stays_if(q, q->axis == 0);
 }
 
-static int concat(const question *q) {
+static int any_but_axis(const axis_query *q) {
     return stays_if(q, q->axis != axis_attribute(q, q->rank));
 }
 
-static int along_axis(const question *q) {
-    return q->input == 0 ? concat(q) : TD_NO_AXIS;
+static int along_axis(const axis_query *q) {
+    return q->input == 0 ? any_but_axis(q) : TD_NO_AXIS;
 }
 
-static int from_axis_on(const question *q) {
+static int before_axis(const axis_query *q) {
     return stays_if(q, q->input == 0 && q->axis < axis_attribute(q, q->rank));
 }
 
-static int cumulative(const question *q) {
+static int cumulative(const axis_query *q) {
     return stays_if(q, q->input == 0 && list_at(q, 1) && place_in(q, list_at(q, 1)) < 0);
 }
 
-static int on_matrices(const question *q) {
+static int on_matrices(const axis_query *q) {
     return stays_if(q, q->input == 0 && q->axis < q->rank - 2);
 }
 
-static int past_reduced(const question *q, td_set reduced) {
+static int after_reduction(const axis_query *q, td_set reduced) {
     if (q->input != 0 || (reduced & TD_ONLY(q->axis)))
         return TD_NO_AXIS;
     if (q->output_rank == q->rank)
@@ -113,7 +114,7 @@ static int past_reduced(const question *q, td_set reduced) {
     return q->axis - __builtin_popcount(reduced & (TD_ONLY(q->axis) - 1));
 }
 
-static int reduction(const question *q) {
+static int reduction(const axis_query *q) {
     const td_tensor *axes = list_at(q, 1);
     if (q->input != 0)
         return TD_NO_AXIS;
@@ -122,16 +123,16 @@ static int reduction(const question *q) {
     td_set reduced = 0;
     for (int64_t i = 0; i < td_tensor_count(axes); i++)
         reduced |= TD_ONLY(resolved(td_tensor_int(axes, i), q->rank));
-    return past_reduced(q, reduced);
+    return after_reduction(q, reduced);
 }
 
-static int arg_extreme(const question *q) {
-    return past_reduced(q, TD_ONLY(axis_attribute(q, q->rank)));
+static int arg_extreme(const axis_query *q) {
+    return after_reduction(q, TD_ONLY(axis_attribute(q, q->rank)));
 }
 
-/* Ops that move elements. The caller checks that a carried axis keeps its size. */
+/* ---- Ops that move elements. The caller checks that a carried axis keeps its size. ---- */
 
-static int transpose(const question *q) {
+static int transpose(const axis_query *q) {
     td_ints order = td_attr_ints(q->attrs, "perm");
     for (size_t i = 0; i < order.count; i++)
         if (resolved(order.items[i], q->rank) == q->axis)
@@ -140,7 +141,7 @@ static int transpose(const question *q) {
 }
 
 /* An axis that keeps its size is taken whole, so only a step backwards could reorder it. */
-static int slice(const question *q) {
+static int slice(const axis_query *q) {
     enum { AXES = 3, STEPS };
     const td_tensor *steps = list_at(q, STEPS);
     if (q->input != 0 || !steps)
@@ -151,7 +152,7 @@ static int slice(const question *q) {
 }
 
 /* An axis that keeps its size is shifted if it gains at one end what it loses at the other. */
-static int pad(const question *q) {
+static int pad(const axis_query *q) {
     enum { PADS = 1, AXES = 3 };
     if (q->input != 0 || !list_at(q, PADS))
         return TD_NO_AXIS;
@@ -159,7 +160,7 @@ static int pad(const question *q) {
     return stays_if(q, place < 0 || td_tensor_int(list_at(q, PADS), place) == 0);
 }
 
-static int resize(const question *q) {
+static int resize(const axis_query *q) {
     enum { SCALES = 2 };
     if (q->input != 0 || !td_attr_is(q->attrs, "keep_aspect_ratio_policy", "stretch") ||
         td_attr_is(q->attrs, "coordinate_transformation_mode", "tf_crop_and_resize"))
@@ -175,7 +176,7 @@ static int resize(const question *q) {
     return q->axis;
 }
 
-static int gather(const question *q) {
+static int gather(const axis_query *q) {
     int gathered = axis_attribute(q, rank_at(q, 0));
     if (q->input == 1)
         return gathered + q->axis;
@@ -184,7 +185,7 @@ static int gather(const question *q) {
     return q->axis < gathered ? q->axis : q->axis + rank_at(q, 1) - 1;
 }
 
-static int gather_tuples(const question *q) {
+static int gather_tuples(const axis_query *q) {
     if (q->input == 1)
         return stays_if(q, q->axis < q->rank - 1);
     int64_t batch_axes = td_attr_int(q->attrs, "batch_dims");
@@ -196,21 +197,21 @@ static int gather_tuples(const question *q) {
 
 /* The indices may be shorter than the data, so shared data could fit both runs, and each row would
  * read its own part of it. */
-static int gather_elements(const question *q) {
-    const td_twin *inputs = q->site->inputs;
+static int gather_elements(const axis_query *q) {
+    const td_pair *inputs = q->paired->inputs;
     bool are_both_stacked = inputs[0].relation == TD_STACKED && inputs[1].relation == TD_STACKED;
-    return are_both_stacked ? concat(q) : TD_NO_AXIS;
+    return are_both_stacked ? any_but_axis(q) : TD_NO_AXIS;
 }
 
-static int one_hot(const question *q) {
+static int one_hot(const axis_query *q) {
     if (q->input != 0)
         return TD_NO_AXIS;
     return q->axis < axis_attribute(q, q->output_rank) ? q->axis : q->axis + 1;
 }
 
-/* Products. */
+/* ---- Products ---- */
 
-static int matrix_product_of(const question *q, size_t left, size_t right) {
+static int matrix_product_of(const axis_query *q, size_t left, size_t right) {
     if (q->input != left && q->input != right)
         return TD_NO_AXIS;
     bool is_left = q->input == left;
@@ -223,15 +224,15 @@ static int matrix_product_of(const question *q, size_t left, size_t right) {
     return broadcast(q);
 }
 
-static int matrix_product(const question *q) {
+static int matrix_product(const axis_query *q) {
     return matrix_product_of(q, 0, 1);
 }
 
-static int quantized_product(const question *q) {
+static int quantized_product(const axis_query *q) {
     return matrix_product_of(q, 0, 3);
 }
 
-static int gemm(const question *q) {
+static int gemm(const axis_query *q) {
     if (q->input == 2)
         return broadcast(q);
     int kept = (int)q->input; /* the rows of A, and the columns of B */
@@ -255,11 +256,12 @@ static void label_axes(const char *term, int rank, char *labels) {
     }
 }
 
-static int einsum(const question *q) {
+static int einsum(const axis_query *q) {
     const char *term = td_attr_string(q->attrs, "equation"), *result = strchr(term, '>');
-    for (size_t i = 0; i < q->input && term; i++)
-        if ((term = strchr(term, ',')))
-            term++;
+    for (size_t i = 0; i < q->input && term; i++) {
+        const char *comma = strchr(term, ',');
+        term = comma ? comma + 1 : NULL;
+    }
     if (!term || !result)
         return TD_NO_AXIS;
     char given[TD_MAX_RANK + 1] = "", kept[TD_MAX_RANK + 1] = "";
@@ -269,21 +271,21 @@ static int einsum(const question *q) {
     return found ? (int)(found - kept) : TD_NO_AXIS;
 }
 
-/* Layers. */
+/* ---- Layers ---- */
 
-static int attention(const question *q) {
+static int attention(const axis_query *q) {
     enum { MASK = 3, MASK_RANK_WITH_BATCH = 4 };
     return stays_if(q, q->axis == 0 && (q->input != MASK || q->rank == MASK_RANK_WITH_BATCH));
 }
 
 /* With positions, the sines and cosines are tables; without, they have a batch axis. */
-static int rotary_embedding(const question *q) {
+static int rotary_embedding(const axis_query *q) {
     enum { POSITIONS = 3 };
     bool is_table = q->input != 0 && q->input != POSITIONS && input_at(q, POSITIONS);
     return stays_if(q, q->axis == 0 && !is_table);
 }
 
-static int recurrent(const question *q) {
+static int recurrent(const axis_query *q) {
     enum { X, LENGTHS = 4, FIRST_HIDDEN, FIRST_CELL };
     bool is_batch_first = td_attr_int(q->attrs, "layout");
     bool has_batch = q->input == X || (q->input >= LENGTHS && q->input <= FIRST_CELL);
@@ -294,13 +296,15 @@ static int recurrent(const question *q) {
     return q->output == 0 ? 2 : 1;
 }
 
-/* The table. */
+/* ---- The table ---- */
 
 typedef struct {
     const char *ops;    /* such as "ArgMax|ArgMin" */
     axis_rule *rule;    /* NULL for ops that keep their first input's elements in order */
-    td_set type_inputs; /* which decide only the output's sizes or dtype */
-    bool repeats;       /* whether those only repeat or rearrange shared data */
+    td_set type_inputs; /* which decide only the output's sizes or dtype, and so may be mixed */
+    /* Whether the op only repeats or reshapes its data. Its output from shared data is then shared
+     * if it has the same shape in both runs, and stacked if it grows with the rows. */
+    bool only_repeats;
 } op_rule;
 
 static const op_rule rules[] = {
@@ -318,9 +322,9 @@ static const op_rule rules[] = {
      batch_axis},
     {"BatchNormalization", batch_normalization},
     {"GridSample", grid_sample},
-    {"Concat", concat},
+    {"Concat", any_but_axis},
     {"Hardmax|LogCumSumExp|LogSoftmax|LpNormalization|Softmax|Split|TopK", along_axis},
-    {"LayerNormalization|RMSNormalization", from_axis_on},
+    {"LayerNormalization|RMSNormalization", before_axis},
     {"CumProd|CumSum", cumulative},
     {"Det|Trilu", on_matrices},
     {"ReduceL1|ReduceL2|ReduceLogSum|ReduceLogSumExp|ReduceMax|ReduceMean|ReduceMin|ReduceProd|"
@@ -354,7 +358,7 @@ static const op_rule *rule_of(const td_op *op) {
     return NULL;
 }
 
-/* Applying a rule. */
+/* ---- Applying a rule ---- */
 
 static bool is_type_input(const op_rule *rule, size_t input) {
     return input < TD_MAX_SLOTS && (rule->type_inputs & TD_ONLY(input));
@@ -365,63 +369,64 @@ bool td_decides_only_type(const td_node *node, size_t input) {
     return rule && is_type_input(rule, input);
 }
 
-/* A row's runs are blocks of consecutive elements, which must be whole runs in the new shape too.
- */
-static void relate_reshaped(const td_twin *input, int axis, td_twin *output) {
+/* A row's block is a range of consecutive elements, which must be a whole number of positions along
+ * the output's stacking axis too. */
+static void relate_reshaped(const td_pair *input, int axis, td_pair *output) {
     const td_shape *from = &input->alone->shape, *to = &output->alone->shape;
     if (td_shape_count(to) == 0) {
         td_stack_whole(output, axis);
         return;
     }
-    int64_t block = input->run * td_shape_product(from, input->axis + 1, from->rank);
+    int64_t elements_per_block = input->block * td_shape_product(from, input->axis + 1, from->rank);
     int64_t step = td_shape_product(to, axis + 1, to->rank);
-    if (block % step != 0 || to->sizes[axis] % (block / step) != 0)
+    if (elements_per_block % step != 0 || to->sizes[axis] % (elements_per_block / step) != 0)
         return;
     td_stack_whole(output, axis);
-    output->run = block / step;
+    output->block = elements_per_block / step;
 }
 
-static void relate_carried(const td_twin_node *site, const op_rule *rule, size_t position, int axis,
-                           td_twin *output) {
+static void relate_carried(const td_paired_node *paired, const op_rule *rule, size_t position,
+                           int axis, td_pair *output) {
     const td_shape *to = &output->alone->shape;
-    int64_t run = 0;
-    for (size_t i = 0; i < site->node->input_count; i++) {
-        const td_twin *input = &site->inputs[i];
+    int64_t block = 0;
+    for (size_t i = 0; i < paired->node->input_count; i++) {
+        const td_pair *input = &paired->inputs[i];
         if (input->relation != TD_STACKED || is_type_input(rule, i))
             continue;
         const td_shape *from = &input->alone->shape;
-        question q = {site, site->node->attrs, i, position, input->axis, from->rank, to->rank};
+        axis_query q = {paired,      paired->node->attrs, i,       position,
+                        input->axis, from->rank,          to->rank};
         if (rule->rule(&q) != axis || from->sizes[input->axis] != to->sizes[axis] ||
-            (run != 0 && run != input->run))
+            (block != 0 && block != input->block))
             return;
-        run = input->run;
+        block = input->block;
     }
     td_stack_whole(output, axis);
-    output->run = run;
+    output->block = block;
 }
 
-void td_relate_by_rule(const td_twin_node *site, size_t position, td_twin *output) {
-    const op_rule *rule = rule_of(site->node->op);
+void td_relate_by_rule(const td_paired_node *paired, size_t position, td_pair *output) {
+    const op_rule *rule = rule_of(paired->node->op);
     if (!rule)
         return;
     bool has_stacked_data = false;
-    for (size_t i = 0; i < site->node->input_count; i++) {
+    for (size_t i = 0; i < paired->node->input_count; i++) {
         if (is_type_input(rule, i))
             continue;
-        if (site->inputs[i].relation == TD_MIXED)
+        if (paired->inputs[i].relation == TD_MIXED)
             return;
-        has_stacked_data |= site->inputs[i].relation == TD_STACKED;
+        has_stacked_data |= paired->inputs[i].relation == TD_STACKED;
     }
 
-    int axis = td_stacking_axis(output, site->rows);
+    int axis = td_stacking_axis(output, paired->rows);
     if (!has_stacked_data) {
-        if (rule->repeats && td_twin_shapes_agree(output))
+        if (rule->only_repeats && td_pair_shapes_agree(output))
             output->relation = TD_SHARED;
-        else if (rule->repeats && axis != TD_NO_AXIS)
+        else if (rule->only_repeats && axis != TD_NO_AXIS)
             td_stack_whole(output, axis);
     } else if (axis != TD_NO_AXIS && rule->rule) {
-        relate_carried(site, rule, position, axis, output);
+        relate_carried(paired, rule, position, axis, output);
     } else if (axis != TD_NO_AXIS) {
-        relate_reshaped(&site->inputs[0], axis, output);
+        relate_reshaped(&paired->inputs[0], axis, output);
     }
 }

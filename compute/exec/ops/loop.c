@@ -1,4 +1,10 @@
-/* Loop runs its body's plan once for each iteration, and stacks what the iterations put out. */
+/* ONNX's Loop. Its trip count may depend on data, so it is not unrolled as Scan is: it runs its
+ * body's plan once for each iteration.
+ *
+ *     body(iteration, condition, carried...) -> condition, carried..., scan outputs...
+ *
+ * The condition and the carried values feed the next iteration. Each scan output is appended to a
+ * buffer, which becomes an output of the Loop with the iterations as its first axis. */
 #include "compute/exec/subgraph.h"
 
 #include <inttypes.h>
@@ -12,14 +18,14 @@ typedef struct {
     td_shape shape; /* of one iteration's */
     char *data;
     size_t used, capacity;
-} stack;
+} scan_buffer;
 
 typedef struct {
     td_call *call;
     const td_loaded_graph *body;
-    size_t carried_count, stack_count;
+    size_t carried_count, scan_count;
     td_tensor **inputs, **outputs; /* of the body */
-    stack *stacks;
+    scan_buffer *buffers;
     int64_t iterations;
 } loop;
 
@@ -55,33 +61,34 @@ static td_status read_scalar(td_call *call, const td_tensor *tensor, td_dtype dt
     return TD_OK;
 }
 
-static td_status push(const loop *l, stack *onto, const td_tensor *row) {
+static td_status append_row(const loop *l, scan_buffer *buffer, const td_tensor *row) {
     td_call *call = l->call;
     if (row->kind == TD_ARRAY || row->kind == TD_ROW_SPARSE)
         return TD_FAIL(call->error, TD_INVALID_TYPE, "a scan output must be dense");
     if (l->iterations == 0) {
-        onto->dtype = row->dtype;
-        onto->shape = row->shape;
+        buffer->dtype = row->dtype;
+        buffer->shape = row->shape;
     }
-    if (row->dtype != onto->dtype || !td_shape_equal(&row->shape, &onto->shape))
+    if (row->dtype != buffer->dtype || !td_shape_equal(&row->shape, &buffer->shape))
         return TD_REFUSE(call, "a scan output changes from %s%s to %s%s",
-                         td_dtype_name(onto->dtype), td_shape_text(&onto->shape).text,
+                         td_dtype_name(buffer->dtype), td_shape_text(&buffer->shape).text,
                          td_dtype_name(row->dtype), td_shape_text(&row->shape).text);
     size_t bytes = td_tensor_bytes(row);
-    if (bytes > onto->capacity - onto->used) {
-        char *grown = td_alloc(call->job->account, 2 * (onto->used + bytes), call->error);
+    if (bytes > buffer->capacity - buffer->used) {
+        char *grown = td_alloc(call->job->account, 2 * (buffer->used + bytes), call->error);
         if (!grown)
             return TD_RESOURCE_EXHAUSTED;
-        char *old = onto->data;
-        onto->data = grown;
-        onto->capacity = 2 * (onto->used + bytes);
-        td_status status = td_parallel_copy(call->job, grown, old, onto->used);
+        char *old = buffer->data;
+        buffer->data = grown;
+        buffer->capacity = 2 * (buffer->used + bytes);
+        td_status status = td_parallel_copy(call->job, grown, old, buffer->used);
         td_free(old);
         TD_TRY(status);
     }
-    onto->used += bytes;
-    return bytes ? td_parallel_copy(call->job, onto->data + onto->used - bytes, row->data, bytes)
-                 : TD_OK;
+    buffer->used += bytes;
+    return bytes
+               ? td_parallel_copy(call->job, buffer->data + buffer->used - bytes, row->data, bytes)
+               : TD_OK;
 }
 
 /* The iteration's number and the first condition are scalars, unless the body declares a list. */
@@ -98,8 +105,8 @@ static td_status iterate(loop *l, int64_t *proceed) {
     TD_TRY(td_subgraph_run(call, l->body, l->iterations, l->inputs, l->outputs));
     if (td_input(call, CONDITION))
         TD_TRY(read_scalar(call, l->outputs[0], TD_BOOL, "condition", proceed));
-    for (size_t i = 0; i < l->stack_count; i++)
-        TD_TRY(push(l, &l->stacks[i], l->outputs[1 + l->carried_count + i]));
+    for (size_t i = 0; i < l->scan_count; i++)
+        TD_TRY(append_row(l, &l->buffers[i], l->outputs[1 + l->carried_count + i]));
     td_tensors_release(l->inputs + CONDITION, 1 + l->carried_count);
     for (size_t i = 0; i < 1 + l->carried_count; i++)
         l->inputs[CONDITION + i] = td_tensor_retain(l->outputs[i]);
@@ -109,9 +116,9 @@ static td_status iterate(loop *l, int64_t *proceed) {
 }
 
 /* With no iteration, all that is known of a scan output is what the body declares. */
-static td_status give_stack(const loop *l, size_t index) {
+static td_status give_scan_output(const loop *l, size_t index) {
     td_call *call = l->call;
-    stack rows = l->stacks[index];
+    scan_buffer rows = l->buffers[index];
     if (l->iterations == 0) {
         const td_port *port = &l->body->desc->outputs[1 + l->carried_count + index];
         rows.dtype = port->dtype == TD_NO_DTYPE ? TD_FLOAT32 : port->dtype;
@@ -137,27 +144,27 @@ static td_status run_iterations(loop *l) {
         TD_TRY(iterate(l, &proceed));
     for (size_t i = 0; i < l->carried_count; i++)
         td_give_output(call, i, td_tensor_retain(l->inputs[FIRST_CARRIED + i]));
-    for (size_t i = 0; i < l->stack_count; i++)
-        TD_TRY(give_stack(l, i));
+    for (size_t i = 0; i < l->scan_count; i++)
+        TD_TRY(give_scan_output(l, i));
     return TD_OK;
 }
 
 static td_status run_loop(td_call *call) {
     loop l = {call, td_attr_graph(call->attrs, "body"), call->input_count - FIRST_CARRIED};
-    l.stack_count = call->output_count - TD_MIN(call->output_count, l.carried_count);
+    l.scan_count = call->output_count - TD_MIN(call->output_count, l.carried_count);
     size_t tensor_count = l.body->ir.input_count + l.body->ir.output_count;
-    l.stacks = td_alloc_zeroed(
+    l.buffers = td_alloc_zeroed(
         call->job->account, 1,
-        (l.stack_count * sizeof(stack)) + (tensor_count * sizeof(td_tensor *)), call->error);
-    if (!l.stacks)
+        (l.scan_count * sizeof(scan_buffer)) + (tensor_count * sizeof(td_tensor *)), call->error);
+    if (!l.buffers)
         return TD_RESOURCE_EXHAUSTED;
-    l.inputs = (td_tensor **)(l.stacks + l.stack_count);
+    l.inputs = (td_tensor **)(l.buffers + l.scan_count);
     l.outputs = l.inputs + l.body->ir.input_count;
     td_status status = run_iterations(&l);
     td_tensors_release(l.inputs, tensor_count);
-    for (size_t i = 0; i < l.stack_count; i++)
-        td_free(l.stacks[i].data);
-    td_free(l.stacks);
+    for (size_t i = 0; i < l.scan_count; i++)
+        td_free(l.buffers[i].data);
+    td_free(l.buffers);
     return status;
 }
 

@@ -35,7 +35,7 @@ static td_status read_position(td_call *call, size_t input, int64_t last, int64_
 }
 
 /* Gives the first input with `inserted` before `position`, or if that is NULL, without the item. */
-static td_status give_changed(td_call *call, size_t position, td_tensor *inserted) {
+static td_status give_inserted_or_erased(td_call *call, size_t position, td_tensor *inserted) {
     const td_tensor *array = td_input(call, 0);
     td_tensor **items = new_items(call, array->item_count + 1);
     if (!items)
@@ -54,7 +54,7 @@ static td_status give_changed(td_call *call, size_t position, td_tensor *inserte
 
 static td_status run_empty(td_call *call) {
     td_dtype dtype = TD_FLOAT32;
-    TD_TRY(td_dtype_attribute(call->attrs, &dtype, call->error));
+    TD_TRY(td_attr_dtype_if_given(call->attrs, &dtype, call->error));
     return give_array(call, dtype, NULL, 0);
 }
 
@@ -72,13 +72,13 @@ static td_status run_insert(td_call *call) {
     TD_TRY(read_position(call, 2, (int64_t)array->item_count, &position));
     return (size_t)position == array->item_count
                ? td_array_append(call->job, array, item, &call->outputs[0])
-               : give_changed(call, (size_t)position, item);
+               : give_inserted_or_erased(call, (size_t)position, item);
 }
 
 static td_status run_erase(td_call *call) {
     int64_t position = 0;
     TD_TRY(read_position(call, 1, (int64_t)td_input(call, 0)->item_count - 1, &position));
-    return give_changed(call, (size_t)position, NULL);
+    return give_inserted_or_erased(call, (size_t)position, NULL);
 }
 
 static td_status run_at(td_call *call) {
@@ -98,8 +98,8 @@ static td_status run_length(td_call *call) {
 }
 
 /* The part of `x` in [start, start + size) on an axis, which it lacks unless `keeps_axis`. */
-static td_status cut(td_job *job, td_tensor *x, int axis, int64_t start, int64_t size,
-                     bool keeps_axis, td_tensor **part) {
+static td_status slice_axis(td_job *job, td_tensor *x, int axis, int64_t start, int64_t size,
+                            bool keeps_axis, td_tensor **part) {
     td_walk whole = td_walk_whole(&x->shape);
     td_shape shape = {0};
     int64_t strides[TD_MAX_RANK];
@@ -128,7 +128,7 @@ static td_status give_parts(td_call *call, int axis, td_ints parts, int64_t step
     int64_t start = 0;
     for (size_t i = 0; i < parts.count && status == TD_OK; i++) {
         int64_t size = parts.items ? parts.items[i] : TD_MIN(step, x->shape.sizes[axis] - start);
-        status = cut(call->job, x, axis, start, size, keeps_axis, &items[i]);
+        status = slice_axis(call->job, x, axis, start, size, keeps_axis, &items[i]);
         start += size;
     }
     if (status == TD_OK)
@@ -176,21 +176,22 @@ static td_status with_new_axis(td_call *call, const td_tensor *item, td_tensor *
 
 static td_status run_concat(td_call *call) {
     const td_tensor *array = td_input(call, 0);
-    size_t count = array->item_count, stacked = td_attr_int(call->attrs, "new_axis") ? count : 0;
+    size_t count = array->item_count;
+    size_t view_count = td_attr_int(call->attrs, "new_axis") ? count : 0;
     if (count == 0)
         return TD_REFUSE(call, "the sequence is empty");
-    td_tensor **views = new_items(call, stacked), *result = NULL;
+    td_tensor **views = new_items(call, view_count), *result = NULL;
     if (!views)
         return TD_RESOURCE_EXHAUSTED;
     td_status status = TD_OK;
-    for (size_t i = 0; i < stacked && status == TD_OK; i++)
+    for (size_t i = 0; i < view_count && status == TD_OK; i++)
         status = with_new_axis(call, array->items[i], &views[i]);
     if (status == TD_OK)
         status = td_op_run(call->job, "Concat",
                            TD_ATTRS(TD_INT("axis", td_attr_int(call->attrs, "axis"))),
-                           stacked ? views : array->items, count, &result);
+                           view_count ? views : array->items, count, &result);
     td_give_output(call, 0, result);
-    td_tensors_release(views, stacked);
+    td_tensors_release(views, view_count);
     td_free((void *)views);
     return status;
 }

@@ -25,12 +25,13 @@ static td_status map_items(td_call *call, const td_loaded_graph *body, size_t le
     }
     for (size_t i = 0; i < call->output_count; i++) {
         td_dtype dtype = length > 0 ? items[i * length]->dtype : body->desc->outputs[i].dtype;
-        for (td_tensor **item = items + (i * length); item < items + ((i + 1) * length); item++)
-            if ((*item)->kind != TD_DENSE || (*item)->dtype != dtype)
+        td_tensor **of_output = items + (i * length);
+        for (size_t item = 0; item < length; item++)
+            if (of_output[item]->kind != TD_DENSE || of_output[item]->dtype != dtype)
                 return TD_FAIL(call->error, TD_INVALID_TYPE,
                                "the body's output %zu must be dense, and always of one dtype", i);
         td_tensor *array = NULL;
-        TD_TRY(td_tensor_array(call->job, dtype, items + (i * length), length, &array));
+        TD_TRY(td_tensor_array(call->job, dtype, of_output, length, &array));
         td_give_output(call, i, array);
     }
     return TD_OK;

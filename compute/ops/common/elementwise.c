@@ -3,7 +3,8 @@
 #include <assert.h>
 #include <inttypes.h>
 
-/* An instruction's share of the attributes `code` and `parameters`. */
+/* `Elementwise` stores each instruction as five integers in its attribute `code` (the formula, the
+ * result's register and three operands' registers) and two floats in `parameters`. */
 enum { WORDS = 5, PARAMETERS = 2 };
 
 bool td_op_is_elementwise(const td_op *op) {
@@ -67,7 +68,7 @@ static td_status shape_of_chain(td_call *call) {
     return broadcast_inputs(call, td_dtype_from_onnx(td_attr_int(call->attrs, "to")));
 }
 
-static const td_op fused[] = {{
+static const td_op fused_op[] = {{
     "Elementwise",
     /* Two slots, since the one that picks the kernel cannot mix dtypes. */
     .inputs = {{"first"}, {"others", 0, TD_VARIADIC | TD_OPTIONAL}},
@@ -78,30 +79,32 @@ static const td_op fused[] = {{
     .flags = TD_OP_INTERNAL,
     TD_FORMULA(COPY, .shape = shape_of_chain),
 }};
-TD_REGISTER_OPS(fused);
+TD_REGISTER_OPS(fused_op);
 
 td_value *td_emit_chain(td_builder *builder, const td_chain *chain, td_dtype dtype,
                         td_value *const *inputs, size_t input_count) {
     assert(input_count <= TD_CHAIN_INPUTS);
-    int64_t code[TD_CHAIN_LENGTH * WORDS], *word = code;
-    double parameters[TD_CHAIN_LENGTH * PARAMETERS], *parameter = parameters;
-    for (const td_instruction *next = chain->code; next < chain->code + chain->length; next++) {
-        *word++ = next->formula;
-        *word++ = next->result;
-        for (size_t i = 0; i < TD_COUNT_OF(next->operands); i++)
-            *word++ = next->operands[i];
-        *parameter++ = next->alpha;
-        *parameter++ = next->beta;
+    int64_t code[TD_CHAIN_LENGTH * WORDS];
+    double parameters[TD_CHAIN_LENGTH * PARAMETERS];
+    size_t word_count = 0, parameter_count = 0;
+    for (int i = 0; i < chain->length; i++) {
+        const td_instruction *instruction = &chain->code[i];
+        code[word_count++] = instruction->formula;
+        code[word_count++] = instruction->result;
+        for (size_t k = 0; k < TD_COUNT_OF(instruction->operands); k++)
+            code[word_count++] = instruction->operands[k];
+        parameters[parameter_count++] = instruction->alpha;
+        parameters[parameter_count++] = instruction->beta;
     }
-    return td_emit(builder, fused->name,
-                   TD_ATTRS(TD_INTS("code", code, word - code),
-                            TD_REALS("parameters", parameters, parameter - parameters),
+    return td_emit(builder, fused_op->name,
+                   TD_ATTRS(TD_INTS("code", code, word_count),
+                            TD_REALS("parameters", parameters, parameter_count),
                             TD_INT("to", td_dtype_to_onnx(dtype))),
                    inputs, input_count);
 }
 
 void td_chain_of(const td_call *call, td_chain *chain) {
-    if (call->op != fused) {
+    if (call->op != fused_op) {
         unsigned present = 0;
         for (size_t i = 0; i < call->input_count; i++)
             present |= call->inputs[i] ? 1U << i : 0;
@@ -125,11 +128,12 @@ void td_chain_of(const td_call *call, td_chain *chain) {
 }
 
 td_dtype td_chain_dtype(const td_call *call) {
-    if (call->op == fused)
+    if (call->op == fused_op)
         return TD_FLOAT32;
     td_dtype dtype = call->inputs[call->op->dtype_slot]->dtype;
     if (!td_dtype_in(dtype, TD_INTEGERS))
         return dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32;
+    /* Only Pow may mix an integer with a float, which is its last input. */
     const td_tensor *exponent = call->inputs[call->input_count - 1];
     if (exponent && td_dtype_in(exponent->dtype, TD_FLOATS))
         return TD_FLOAT64;

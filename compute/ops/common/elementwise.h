@@ -1,5 +1,7 @@
-/* What element-wise ops share, on every back end. Each is a chain of formulas over operands that
- * are broadcast to the output: a chain of one, except for the fused op `Elementwise`. */
+/* What element-wise ops share, on every back end. Such an op has no kernel of its own: it is a
+ * chain of instructions, each of which applies a formula (formulas.h) to registers, and one kernel
+ * for each back end interprets all chains. An ordinary op is a chain of one instruction. The fused
+ * op `Elementwise` keeps a longer chain in its attributes. Inputs are broadcast to the output. */
 #pragma once
 
 #include "compute/core/call.h"
@@ -11,7 +13,7 @@
 #define TD_CHAIN_REGISTERS (TD_CHAIN_INPUTS + TD_CHAIN_LENGTH)
 
 /* Register i holds input i, and those from TD_CHAIN_INPUTS on hold results. An instruction may
- * overwrite one of its operands; those that its formula does not have repeat the first. */
+ * overwrite one of its operands. If its formula has fewer than three, the rest repeat the first. */
 typedef struct {
     td_formula formula;
     int result, operands[3];
@@ -61,14 +63,14 @@ TD_PORTABLE int64_t td_broadcast_row(const td_broadcast_walk *walk, size_t input
     return offset + (row * walk->strides[input][0]);
 }
 
-/* The rest is for the files that define these ops. */
+/* ---- For the files that define ops ---- */
 
 /* An op's `details`. */
 typedef struct {
     td_formula formula;
     bool gives_bool;
     const char *alpha, *beta; /* the attributes that hold the formula's parameters */
-    /* Adjusts the instruction to the attributes, and to the bits for which inputs are present. */
+    /* Adjusts the instruction to the attributes. Bit i of `present` is set if input i is given. */
     void (*refine)(td_instruction *instruction, const td_attr *attrs, unsigned present);
     /* Replaces broadcasting and the choice of the output's dtype. */
     td_shape_rule *shape;
@@ -111,9 +113,9 @@ static inline td_value *td_masked(td_builder *builder, td_value *condition, td_v
     return TD_OP(builder, "Where", condition, x, td_number(builder, x, 0));
 }
 
-/* For the rule of an op whose slope may be infinite or NaN. Where a Where or a Max has passed over
- * the op's result, `dy` is 0, and so is `gradient` from here on. */
-static inline td_value *td_unless_passed_over(td_builder *builder, td_value *dy,
+/* `gradient`, but 0 where `dy` is 0 because a Where or a Max did not select the op's result. It is
+ * for an op whose derivative may be infinite or NaN there, as in Where(x > 0, Log(x), 0). */
+static inline td_value *td_zero_if_unselected(td_builder *builder, td_value *dy,
                                               td_value *gradient) {
     if (!td_produced_by(dy, "Where"))
         return gradient;
@@ -126,16 +128,18 @@ static inline td_value *td_widen_half(td_builder *builder, td_value *x) {
     return td_dtype_in(x->dtype, TD_HALVES) ? td_cast(builder, x, TD_FLOAT32) : x;
 }
 
-/* A float as a quantized integer, which keeps its gradient. Any other cast is as usual. */
+/* Casts a float to an integer with a straight-through gradient. Any other cast is as usual. */
 static inline td_value *td_cast_through(td_builder *builder, td_value *x, td_dtype dtype) {
     if (!td_dtype_in(x->dtype, TD_FLOATS) || td_dtype_in(dtype, TD_FLOATS))
         return td_cast(builder, x, dtype);
     return TD_OP_WITH(builder, "CastThrough", TD_ATTRS(TD_INT("to", td_dtype_to_onnx(dtype))), x);
 }
 
-/* Defines the gradient rule of an op's first input, as an expression in the builder `b`, `node`,
- * that input `x`, the output `y` and its gradient `dy`. */
-#define TD_SLOPE(name, ...)                                                                        \
+/* Defines a gradient rule for an op's first input from one expression. That may use the builder
+ * `b`, the `node`, the input `x`, the output `y` and its gradient `dy`:
+ *
+ *     TD_UNARY_GRADIENT(exp_gradient, TD_OP(b, "Mul", dy, y)) */
+#define TD_UNARY_GRADIENT(name, ...)                                                               \
     static void name(td_builder *b, const td_node *node, td_value *const *output_gradients,        \
                      td_value **input_gradients) {                                                 \
         td_value *x = node->inputs[0], *y = node->outputs[0], *dy = output_gradients[0];           \

@@ -27,13 +27,15 @@ void td_require_shape(td_builder *builder, const td_node *node, int position, td
                               shape.sizes[axis]);
 }
 
-int64_t td_only_int(td_builder *builder, const td_node *node, int position, int64_t otherwise) {
+int64_t td_sizing_int_or(td_builder *builder, const td_node *node, int position,
+                         int64_t otherwise) {
     return td_scalar_input(builder, node, position)
                ? td_tensor_int(node->inputs[position]->constant, 0)
                : otherwise;
 }
 
-td_dtype td_dtype_attr(td_builder *builder, const td_node *node, const char *name, td_set allowed) {
+td_dtype td_build_dtype(td_builder *builder, const td_node *node, const char *name,
+                        td_set allowed) {
     int64_t number = td_attr_int(node->attrs, name);
     td_dtype dtype = td_dtype_from_onnx(number);
     if (dtype == TD_NO_DTYPE)
@@ -84,8 +86,12 @@ td_value *td_along(td_builder *builder, td_value *vector, int axis, int rank) {
 td_value *td_move_axis(td_builder *builder, td_value *x, int from, int to) {
     int64_t permutation[TD_MAX_RANK];
     for (int axis = 0, next = 0; axis < x->shape.rank; axis++) {
-        next += next == from;
-        permutation[axis] = axis == to ? from : next++;
+        if (next == from)
+            next++;
+        if (axis == to)
+            permutation[axis] = from;
+        else
+            permutation[axis] = next++;
     }
     return td_transpose(builder, x, permutation);
 }
@@ -129,7 +135,8 @@ static td_status unstack_shape(td_call *call) {
     return TD_OK;
 }
 
-/* This is why it is an op: the gradients of as many slices would each be as large as the whole. */
+/* Unstack is an op for the sake of this rule. If it were a slice for each part, each slice's
+ * gradient would be as large as the whole input. */
 static void unstack_gradient(td_builder *builder, const td_node *node, td_value *const *gradients,
                              td_value **input_gradients) {
     const td_value *x = node->inputs[0];

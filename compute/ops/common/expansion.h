@@ -1,4 +1,5 @@
-/* Checks and shorthands for expansions. Like the builder's, they fail by jumping. */
+/* Checks and shorthands for expansions, the rules that compute an op with other ops (td_expansion
+ * in compute/core/op.h). Like the builder's own functions, they fail by not returning. */
 #pragma once
 
 #include "compute/ops/common/elementwise.h"
@@ -15,10 +16,10 @@ void td_require_rank(td_builder *builder, const td_node *node, int position, int
 void td_require_shape(td_builder *builder, const td_node *node, int position, td_shape shape);
 
 /* The one element of a sizing input, or `otherwise` if it is absent. */
-int64_t td_only_int(td_builder *builder, const td_node *node, int position, int64_t otherwise);
+int64_t td_sizing_int_or(td_builder *builder, const td_node *node, int position, int64_t otherwise);
 
 /* The dtype that an attribute gives by its ONNX number, which must be one of `allowed`. */
-td_dtype td_dtype_attr(td_builder *builder, const td_node *node, const char *name, td_set allowed);
+td_dtype td_build_dtype(td_builder *builder, const td_node *node, const char *name, td_set allowed);
 
 /* The dtype in which formulas of several steps are computed. */
 static inline td_dtype td_working_dtype(td_dtype dtype) {
@@ -48,7 +49,8 @@ td_value *td_move_axis(td_builder *builder, td_value *x, int from, int to);
 
 td_value *td_concat(td_builder *builder, int64_t axis, td_value *const *values, size_t count);
 
-/* Joins values, which need not be sized, along a new axis; and takes a sized one apart along its
- * first, into an array from td_build_alloc. */
+/* Joins values, which need not be sized, along a new axis. */
 td_value *td_stack(td_builder *builder, int64_t axis, td_value *const *values, size_t count);
+
+/* Takes a sized value apart along its first axis, into an array from td_build_alloc. */
 td_value **td_unstack(td_builder *builder, td_value *x);

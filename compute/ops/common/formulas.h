@@ -3,7 +3,7 @@
  * A back end expands a list where the operands `a`, `b` and `c` are in scope. Real formulas also
  * see the parameters `alpha` and `beta`, and all five have the type `real`, which the back end
  * defines. Integer operands of any width are int64_t, the result is wrapped to its own width, and
- * `is_unsigned` says that they hold the bits of a uint64. A truth is 0 or 1 in both. */
+ * `is_unsigned` says that they hold the bits of a uint64. A bool is 0 or 1 in both. */
 #pragma once
 
 #include "compute/core/portable.h"
@@ -184,7 +184,8 @@ TD_PORTABLE bool td_formula_divides(td_formula formula) {
 /* Why a formula that divides must fail. `lowest` is the least value of the result's dtype. */
 TD_PORTABLE td_arithmetic_fault td_integer_fault(td_formula formula, int64_t a, int64_t b,
                                                  int64_t lowest) {
-    if (formula == TD_FORMULA_POW ? a == 0 && b < 0 && lowest < 0 : b == 0)
+    bool divides_by_zero = formula == TD_FORMULA_POW ? a == 0 && b < 0 && lowest < 0 : b == 0;
+    if (divides_by_zero)
         return TD_DIVISION_BY_ZERO;
     bool overflows = formula == TD_FORMULA_DIV && lowest < 0 && a == lowest && b == -1;
     return overflows ? TD_QUOTIENT_OVERFLOWS : TD_NO_FAULT;

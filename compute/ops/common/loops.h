@@ -1,5 +1,15 @@
 /* Nested loops over strided operands: how the internal product and attention ops say where their
- * elements lie, so that transposes, slices and broadcasts around them cost nothing. */
+ * elements lie, so that transposes, slices and broadcasts around them cost nothing.
+ *
+ * For example, Y[8, M, N] = A[8, M, K] B[K, N] has four loops, and each operand a stride for each:
+ *
+ *               rows  columns  depth  batch
+ *     size        M      N       K      8
+ *     A           K      0       1    M * K
+ *     B           0      1       N      0
+ *     Y           N      1       0    M * N
+ *
+ * To read a B that is stored as [N, K], only its strides change, to 0, K, 1, 0. */
 #pragma once
 
 #include "compute/graph/builder/builder.h"
@@ -55,8 +65,8 @@ void td_loops_add_batch(td_loops *loops, const td_shape *batch, int rank,
 
 void td_loops_remove(td_loops *loops, int loop);
 
-/* Makes a batch loop two, of which the second has `inner_size`, a divisor of its size. False if
- * there is no room. */
+/* Splits a batch loop in two, of which the inner has `inner_size`, a divisor of its size. False if
+ * there is no room for another loop. */
 bool td_loops_split(td_loops *loops, int loop, int64_t inner_size);
 
 int64_t td_loops_batch_count(const td_loops *loops);

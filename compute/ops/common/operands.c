@@ -83,7 +83,7 @@ td_shape td_shape_from(td_builder *builder, td_ints sizes) {
     return td_checked_shape(builder, shape);
 }
 
-td_value *td_count_up(td_builder *builder, int64_t count) {
+td_value *td_arange(td_builder *builder, int64_t count) {
     return TD_OP(builder, "Range", td_scalar(builder, TD_INT64, 0),
                  td_scalar(builder, TD_INT64, (double)count), td_scalar(builder, TD_INT64, 1));
 }
@@ -101,9 +101,12 @@ td_status td_check_parts(td_ints parts, int64_t size, td_error *error) {
     return TD_OK;
 }
 
-td_status td_dtype_attribute(const td_attr *attrs, td_dtype *dtype, td_error *error) {
+td_status td_attr_dtype_if_given(const td_attr *attrs, td_dtype *dtype, td_error *error) {
     const td_attr *named = td_attr_get(attrs, "dtype");
-    if (named && !(*dtype = td_dtype_from_onnx(named->integer)))
+    if (!named)
+        return TD_OK;
+    *dtype = td_dtype_from_onnx(named->integer);
+    if (*dtype == TD_NO_DTYPE)
         return TD_FAIL(error, TD_UNSUPPORTED, "dtype %" PRId64 " is not a supported ONNX type",
                        named->integer);
     return TD_OK;

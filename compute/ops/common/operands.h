@@ -14,7 +14,7 @@ typedef struct {
     td_set set;
 } td_axis_list;
 
-/* Turns an axis in [-rank, rank) into one in [0, rank). */
+/* These turn axes in [-rank, rank) into axes in [0, rank). The second refuses a repeated one. */
 int td_build_axis(td_builder *builder, int64_t axis, int rank);
 td_axis_list td_build_axes(td_builder *builder, td_ints axes, int rank);
 
@@ -44,10 +44,11 @@ td_shape td_checked_shape(td_builder *builder, td_shape shape);
 td_shape td_shape_from(td_builder *builder, td_ints sizes);
 
 /* The int64 list 0, 1, ..., count - 1. */
-td_value *td_count_up(td_builder *builder, int64_t count);
+td_value *td_arange(td_builder *builder, int64_t count);
 
 /* Refuses parts that are negative, or that do not add up to `size`. */
 TD_MUST_USE td_status td_check_parts(td_ints parts, int64_t size, td_error *error);
 
 /* Sets `*dtype` if the attribute `dtype` is present, to the type that it names by ONNX's number. */
-TD_MUST_USE td_status td_dtype_attribute(const td_attr *attrs, td_dtype *dtype, td_error *error);
+TD_MUST_USE td_status td_attr_dtype_if_given(const td_attr *attrs, td_dtype *dtype,
+                                             td_error *error);

@@ -1,5 +1,5 @@
-/* Call and If. Both are their graph, inlined: an If as soon as its condition is known, which for
- * some is only when it runs. */
+/* Call and If, which both expand by inlining a graph. An If inlines one branch as soon as its
+ * condition is known, which may be only when it runs. */
 #include "compute/graph/builder/builder.h"
 
 #include <inttypes.h>

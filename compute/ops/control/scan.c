@@ -48,7 +48,7 @@ static td_status check_scan(const td_node *node, td_error *error) {
 }
 
 /* The item of a list that has one for each scanned input or output; 0 if there is no list. */
-static int64_t setting(const scan *s, const char *name, size_t index) {
+static int64_t list_item(const scan *s, const char *name, size_t index) {
     td_ints list = td_attr_ints(s->node->attrs, name);
     return list.count > 0 ? list.items[index] : 0;
 }
@@ -56,12 +56,12 @@ static int64_t setting(const scan *s, const char *name, size_t index) {
 /* A scanned input, with the axis that it is scanned along first. */
 static td_value *scanned_input(td_builder *builder, const scan *s, size_t index) {
     td_value *x = s->node->inputs[s->states + index];
-    int axis = td_build_axis(builder, setting(s, "scan_input_axes", index), x->shape.rank);
+    int axis = td_build_axis(builder, list_item(s, "scan_input_axes", index), x->shape.rank);
     return td_move_axis(builder, x, axis, 0);
 }
 
-/* The slices of each scanned input. With no steps there is one of zeros, on which the body still
- * shows its outputs' shapes. */
+/* The slices of each scanned input. With no steps, each has one slice of zeros, so that the body
+ * can still be emitted once to find its outputs' shapes. */
 static td_value ***slice_inputs(td_builder *builder, const scan *s, size_t *steps) {
     td_value ***slices = td_build_alloc(builder, s->inputs, sizeof(td_value **));
     for (size_t i = 0; i < s->inputs; i++) {
@@ -76,9 +76,9 @@ static td_value ***slice_inputs(td_builder *builder, const scan *s, size_t *step
     return slices;
 }
 
-static size_t place(const scan *s, const char *directions, size_t index, size_t step,
-                    size_t steps) {
-    return setting(s, directions, index) ? steps - 1 - step : step;
+static size_t position_of_step(const scan *s, const char *directions, size_t index, size_t step,
+                               size_t steps) {
+    return list_item(s, directions, index) ? steps - 1 - step : step;
 }
 
 static void expand_scan(td_builder *builder, const td_node *node, td_value **outputs) {
@@ -95,11 +95,12 @@ static void expand_scan(td_builder *builder, const td_node *node, td_value **out
         for (size_t i = 0; i < s.states; i++)
             given[i] = step > 0 ? results[i] : node->inputs[i];
         for (size_t i = 0; i < s.inputs; i++)
-            given[s.states + i] = slices[i][place(&s, "scan_input_directions", i, step, trips)];
+            given[s.states + i] =
+                slices[i][position_of_step(&s, "scan_input_directions", i, step, trips)];
         td_inline(builder, s.body, given, node->input_count, captures, results,
                   s.body->ir.output_count);
         for (size_t i = 0; i < s.outputs; i++) {
-            size_t at = place(&s, "scan_output_directions", i, step, trips);
+            size_t at = position_of_step(&s, "scan_output_directions", i, step, trips);
             collected[(i * trips) + at] = results[s.states + i];
         }
     }
@@ -107,7 +108,7 @@ static void expand_scan(td_builder *builder, const td_node *node, td_value **out
     for (size_t i = 0; i < TD_MIN(s.states, node->output_count); i++)
         outputs[i] = steps > 0 ? results[i] : node->inputs[i];
     for (size_t i = 0; s.states + i < node->output_count; i++) {
-        int64_t axis = setting(&s, "scan_output_axes", i);
+        int64_t axis = list_item(&s, "scan_output_axes", i);
         td_value *y = td_stack(builder, axis, collected + (i * trips), trips);
         if (steps == 0)
             y = TD_OP(builder, "Slice", y, TD_INT_LIST(builder, 0), TD_INT_LIST(builder, 0),

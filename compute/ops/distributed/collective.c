@@ -1,4 +1,9 @@
-/* The collectives. Their results are sized by the group, so each group has plans of its own. */
+/* The collective ops. Their results are sized by the group, so each group has plans of its own.
+ *
+ * AllReduce and ReduceScatter expand into AllReduceMany, in a 32-bit or 64-bit dtype. The other
+ * internal ops serve data-parallel training: StartSum begins to sum a bucket of gradients while the
+ * backward pass goes on, AwaitSum collects the sums, and AllGatherRows exchanges row-sparse
+ * gradients. */
 #include "compute/collective/group.h"
 #include "compute/ops/common/elementwise.h"
 #include "compute/ops/common/operands.h"
@@ -9,11 +14,13 @@ static int64_t group_size(const td_job *job) {
     return job->group ? job->group->size : 1;
 }
 
-/* A graph may be loaded before its session joins, so its sizes are left open until then. */
-static bool awaits_group(td_builder *builder, const td_node *node, td_value **outputs) {
-    if (!builder->job->group)
-        outputs[0] = TD_OP(builder, "AwaitsGroup", node->inputs[0]);
-    return !builder->job->group;
+/* A graph may be loaded before its session joins a group. The output is then an AwaitsGroup node,
+ * which is unsized and fails if it runs. True if that is so. */
+static bool defer_until_grouped(td_builder *builder, const td_node *node, td_value **outputs) {
+    if (builder->job->group)
+        return false;
+    outputs[0] = TD_OP(builder, "AwaitsGroup", node->inputs[0]);
+    return true;
 }
 
 static td_status run_awaits_group(td_call *call) {
@@ -33,12 +40,15 @@ static td_value *with_nans_of(td_builder *builder, td_value *x, td_value *extrem
     return TD_OP(builder, "Where", any, td_number(builder, extreme, NAN), extreme);
 }
 
+static td_dtype reduction_dtype(td_dtype dtype) {
+    if (td_dtype_in(dtype, TD_FLOATS))
+        return dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32;
+    return td_dtype_in(dtype, TD_UNSIGNED) ? TD_UINT64 : TD_INT64;
+}
+
 static td_value *all_reduced(td_builder *builder, const td_node *node) {
     td_value *x = node->inputs[0];
-    td_dtype wide = x->dtype == TD_FLOAT64               ? TD_FLOAT64
-                    : td_dtype_in(x->dtype, TD_FLOATS)   ? TD_FLOAT32
-                    : td_dtype_in(x->dtype, TD_UNSIGNED) ? TD_UINT64
-                                                         : TD_INT64;
+    td_dtype wide = reduction_dtype(x->dtype);
     bool mean = td_attr_is(node->attrs, "reduce", "mean");
     td_value *y = reduced(builder, td_cast(builder, x, wide),
                           mean ? "sum" : td_attr_string(node->attrs, "reduce"));
@@ -65,7 +75,7 @@ static void expand_reduce_scatter(td_builder *builder, const td_node *node, td_v
     const td_shape *shape = &node->inputs[0]->shape;
     if (shape->rank == 0)
         TD_BUILD_REFUSE(builder, "a scalar has no rows to scatter");
-    if (awaits_group(builder, node, outputs))
+    if (defer_until_grouped(builder, node, outputs))
         return;
     if (shape->sizes[0] % group_size(builder->job) != 0)
         TD_BUILD_REFUSE(builder, "%" PRId64 " rows do not divide among %" PRId64 " replicas",
@@ -73,15 +83,15 @@ static void expand_reduce_scatter(td_builder *builder, const td_node *node, td_v
     outputs[0] = own_rows(builder, all_reduced(builder, node));
 }
 
-static td_status many_shape(td_call *call) {
+static td_status all_reduce_many_shape(td_call *call) {
     for (size_t i = 0; i < call->input_count; i++)
         td_set_output(call, i, td_input(call, i)->dtype, &td_input(call, i)->shape);
     return TD_OK;
 }
 
 /* Members that tie for an extreme share its gradient. */
-static void many_gradient(td_builder *builder, const td_node *node, td_value *const *dy,
-                          td_value **dx) {
+static void all_reduce_many_gradient(td_builder *builder, const td_node *node, td_value *const *dy,
+                                     td_value **dx) {
     for (size_t i = 0; i < node->input_count; i++) {
         if (!dy[i])
             continue;
@@ -96,7 +106,7 @@ static void many_gradient(td_builder *builder, const td_node *node, td_value *co
 }
 
 static void expand_all_gather(td_builder *builder, const td_node *node, td_value **outputs) {
-    awaits_group(builder, node, outputs);
+    defer_until_grouped(builder, node, outputs);
 }
 
 static td_status all_gather_shape(td_call *call) {
@@ -125,10 +135,10 @@ static void broadcast_gradient(td_builder *builder, const td_node *node, td_valu
     const td_group *group = builder->job->group;
     td_value *sum = TD_OP(builder, "AllReduce", dy[0]);
     bool is_root = !group || group->rank == td_attr_int(node->attrs, "root");
-    dx[0] = td_times(builder, sum, is_root);
+    dx[0] = td_times(builder, sum, is_root ? 1 : 0);
 }
 
-/* The ticket is empty. It orders the two halves, and tells the second one its dtype. */
+/* The ticket has no elements. It makes AwaitSum run after its StartSum, and gives it the dtype. */
 static td_status start_sum_shape(td_call *call) {
     td_set_output(call, 0, td_input(call, 0)->dtype, &TD_SHAPE(0));
     return TD_OK;
@@ -194,7 +204,8 @@ static const td_op ops[] = {
 
     {"AllReduceMany", {{"inputs", 0, TD_VARIADIC}}, {{"outputs", 0, TD_VARIADIC}},
      {{TD_STRING("reduce", "sum"), .choices = "sum|min|max"}},
-     .flags = TD_OP_INTERNAL | TD_OP_EFFECT, .shape = many_shape, .gradient = many_gradient},
+     .flags = TD_OP_INTERNAL | TD_OP_EFFECT, .shape = all_reduce_many_shape,
+     .gradient = all_reduce_many_gradient},
     {"StartSum", {{"inputs", 0, TD_VARIADIC}}, {{"ticket"}}, {BUCKET_ATTR},
      .flags = TD_OP_INTERNAL | TD_OP_EFFECT | TD_OP_URGENT, .shape = start_sum_shape},
     {"AwaitSum", {{"ticket", 0, TD_SHAPE_ONLY}, {"like", 0, TD_VARIADIC | TD_SHAPE_ONLY}},

@@ -24,15 +24,16 @@ static void mul_gradient(td_builder *b, const td_node *node, td_value *const *dy
 static void div_gradient(td_builder *b, const td_node *node, td_value *const *dy, td_value **dx) {
     td_value *quotient = TD_OP(b, "Div", dy[0], node->inputs[1]);
     td_value *product = TD_OP(b, "Mul", quotient, node->outputs[0]);
-    dx[0] = td_is_fixed(node->inputs[1]) ? quotient : td_unless_passed_over(b, dy[0], quotient);
-    dx[1] = negated_for(b, td_unless_passed_over(b, dy[0], product), node->inputs[1]);
+    dx[0] = td_is_fixed(node->inputs[1]) ? quotient : td_zero_if_unselected(b, dy[0], quotient);
+    dx[1] = negated_for(b, td_zero_if_unselected(b, dy[0], product), node->inputs[1]);
 }
 
 static td_value *zero_to_one(td_builder *b, td_value *x) {
     return TD_OP(b, "Where", TD_OP(b, "Equal", x, td_number(b, x, 0)), td_number(b, x, 1), x);
 }
 
-/* Both slopes are 0 where the power is constant: at an exponent, or a base, of 0. */
+/* The base's derivative is 0 where the exponent is 0, and the exponent's where the base is 0.
+ * Replacing those zeros by ones keeps the formulas from giving 0 * infinity there. */
 static void pow_gradient(td_builder *b, const td_node *node, td_value *const *dy, td_value **dx) {
     td_value *base = node->inputs[0], *exponent = td_cast(b, node->inputs[1], base->dtype);
     td_value *lowered = TD_OP(b, "Pow", base, td_plus(b, zero_to_one(b, exponent), -1));
@@ -59,7 +60,8 @@ static void extreme_gradient(td_builder *b, const td_node *node, td_value *const
         dx[i] = td_masked(b, TD_OP(b, "Equal", node->inputs[i], node->outputs[0]), share);
 }
 
-/* It goes to the last of the operands that the output equals, so none to an input at a bound. */
+/* The gradient goes to the last of the operands that equals the output. So an input that lies
+ * exactly on a bound gets none. */
 static void clip_gradient(td_builder *b, const td_node *node, td_value *const *dy, td_value **dx) {
     td_value *rest = dy[0], *zero = td_number(b, rest, 0);
     for (size_t i = node->input_count; i-- > 0;) {
@@ -73,10 +75,10 @@ static void clip_gradient(td_builder *b, const td_node *node, td_value *const *d
     }
 }
 
-TD_SLOPE(neg_gradient, TD_OP(b, "Neg", dy))
-TD_SLOPE(abs_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Sign", x)))
-TD_SLOPE(reciprocal_gradient, TD_OP(b, "Neg", TD_OP(b, "Mul", TD_OP(b, "Mul", dy, y), y)))
-TD_SLOPE(sqrt_gradient, TD_OP(b, "Div", dy, TD_OP(b, "Add", y, y)))
+TD_UNARY_GRADIENT(neg_gradient, TD_OP(b, "Neg", dy))
+TD_UNARY_GRADIENT(abs_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Sign", x)))
+TD_UNARY_GRADIENT(reciprocal_gradient, TD_OP(b, "Neg", TD_OP(b, "Mul", TD_OP(b, "Mul", dy, y), y)))
+TD_UNARY_GRADIENT(sqrt_gradient, TD_OP(b, "Div", dy, TD_OP(b, "Add", y, y)))
 
 static void refine_mod(td_instruction *instruction, const td_attr *attrs, unsigned present) {
     (void)present;
@@ -89,8 +91,14 @@ static void refine_clip(td_instruction *instruction, const td_attr *attrs, unsig
     bool low = present & 2, high = present & 4;
     if (low && high)
         return;
-    instruction->formula = low ? TD_FORMULA_MAXIMUM : high ? TD_FORMULA_MINIMUM : TD_FORMULA_COPY;
-    instruction->operands[1] = low ? 1 : high ? 2 : 0;
+    if (low) {
+        instruction->formula = TD_FORMULA_MAXIMUM;
+    } else if (high) {
+        instruction->formula = TD_FORMULA_MINIMUM;
+        instruction->operands[1] = 2;
+    } else {
+        instruction->formula = TD_FORMULA_COPY;
+    }
 }
 
 static td_status shape_of_clip(td_call *call) {

@@ -9,14 +9,18 @@ td_value *td_accumulate_along(td_builder *builder, td_reduction kind, td_value *
                       x);
 }
 
-/* Totals over the outputs that each of the node's inputs reaches. */
-static td_value *backwards(td_builder *b, const td_node *node, td_reduction kind, td_value *x) {
+/* Accumulates in the direction opposite to the node's: for each input, over the outputs that it
+ * contributed to. */
+static td_value *accumulate_backwards(td_builder *b, const td_node *node, td_reduction kind,
+                                      td_value *x) {
     return td_accumulate_along(b, kind, x, (int)td_attr_int(node->attrs, "axis"),
                                td_attr_int(node->attrs, "exclusive"),
                                !td_attr_int(node->attrs, "reverse"));
 }
 
-/* Dividing by the element fails at a line's first 0, so there the products are taken again. */
+/* An element's gradient is the sum of dy * y over the outputs that it reaches, divided by the
+ * element. That fails at a line's first 0, so there the products are taken again with a 1 in its
+ * place. Later zeros have a gradient of 0. */
 static td_value *product_gradient(td_builder *b, const td_node *node, td_value *dy) {
     td_value *x = node->inputs[0], *one = td_number(b, x, 1);
     td_value *is_zero = TD_OP(b, "Equal", x, td_number(b, x, 0));
@@ -25,8 +29,9 @@ static td_value *product_gradient(td_builder *b, const td_node *node, td_value *
                                           td_attr_int(node->attrs, "reverse"));
     td_value *is_first = TD_OP(b, "And", is_zero, TD_OP(b, "Equal", zeros, one));
     td_value *again = TD_OP_WITH(b, "Accumulate", node->attrs, TD_OP(b, "Where", is_first, one, x));
-    td_value *at_first = backwards(b, node, TD_REDUCE_SUM, TD_OP(b, "Mul", dy, again));
-    td_value *reached = backwards(b, node, TD_REDUCE_SUM, TD_OP(b, "Mul", dy, node->outputs[0]));
+    td_value *at_first = accumulate_backwards(b, node, TD_REDUCE_SUM, TD_OP(b, "Mul", dy, again));
+    td_value *reached =
+        accumulate_backwards(b, node, TD_REDUCE_SUM, TD_OP(b, "Mul", dy, node->outputs[0]));
     return TD_OP(b, "Where", is_first, at_first,
                  TD_OP(b, "Div", reached, TD_OP(b, "Where", is_zero, one, x)));
 }
@@ -34,7 +39,7 @@ static td_value *product_gradient(td_builder *b, const td_node *node, td_value *
 /* The sum of dy[j] e^(x[i] - y[j]) over the positive dy, in logarithms so as not to overflow. */
 static td_value *positive_share(td_builder *b, const td_node *node, td_value *dy) {
     td_value *terms = TD_OP(b, "Sub", TD_OP(b, "Log", TD_OP(b, "Relu", dy)), node->outputs[0]);
-    td_value *totals = backwards(b, node, TD_REDUCE_LOG_SUM_EXP, terms);
+    td_value *totals = accumulate_backwards(b, node, TD_REDUCE_LOG_SUM_EXP, terms);
     return TD_OP(b, "Exp", TD_OP(b, "Add", totals, node->inputs[0]));
 }
 
@@ -42,7 +47,7 @@ static void accumulate_gradient(td_builder *b, const td_node *node, td_value *co
                                 td_value **dx) {
     td_reduction kind = td_reduction_of(node->attrs);
     if (kind == TD_REDUCE_SUM)
-        dx[0] = backwards(b, node, kind, dy[0]);
+        dx[0] = accumulate_backwards(b, node, kind, dy[0]);
     else if (kind == TD_REDUCE_PRODUCT)
         dx[0] = product_gradient(b, node, dy[0]);
     else
@@ -66,7 +71,8 @@ static void expand_totals(td_builder *b, const td_node *node, td_value **outputs
 }
 
 // clang-format off
-#define DIRECTION {TD_INT("exclusive", 0), .range = TD_FLAG}, {TD_INT("reverse", 0), .range = TD_FLAG}
+#define DIRECTION                                                                                  \
+    {TD_INT("exclusive", 0), .range = TD_FLAG}, {TD_INT("reverse", 0), .range = TD_FLAG}
 #define TOTALS(kind) .expand = expand_totals, .details = &(const td_reduction){kind}
 // clang-format on
 #define OPERANDS .inputs = {{"x", TD_NUMBERS}, {"axis", TD_INDICES, TD_SIZING}}, .outputs = {{"y"}}

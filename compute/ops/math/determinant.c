@@ -1,4 +1,4 @@
-/* Det, and its slope with respect to each element, which is that element's cofactor. */
+/* Det. Its derivative with respect to each element is that element's cofactor. */
 #include "compute/core/call.h"
 #include "compute/ops/common/expansion.h"
 

@@ -1,4 +1,9 @@
-/* Einsum, as a chain of transposes, sums and matrix products. */
+/* Einsum, which expands into transposes, sums and matrix products.
+ *
+ * The equation is parsed into a term for each input and one for the output: a list of labels, one
+ * for each axis. Operands are then multiplied two at a time, the cheapest pair first. For a pair, a
+ * label that both have is a batch axis if it is still needed afterwards, and otherwise is summed
+ * over; the others are rows or columns. Grouping the axes that way makes the pair one MatMul. */
 #include "compute/ops/common/expansion.h"
 #include "compute/ops/shape/strided.h"
 
@@ -216,7 +221,7 @@ static label_set needed_after(const operand *operands, size_t count, size_t a, s
     return output;
 }
 
-/* Multiplies, again and again, the pair that takes the least arithmetic. */
+/* Greedily multiplies the pair that takes the least arithmetic, until one operand is left. */
 static operand contract(equation *e, operand *operands, size_t count, label_set output) {
     for (; count > 1; count--) {
         size_t first = 0, second = 0;
@@ -258,7 +263,8 @@ static void expand_einsum(td_builder *builder, const td_node *node, td_value **o
     }
     term output = parse_output(&e, arrow ? arrow + 2 : NULL);
 
-    /* Integers wrap the same in any width. */
+    /* Integers may be computed in int64, since truncating afterwards gives the same wrapped
+     * result. */
     td_dtype dtype = node->inputs[0]->dtype;
     td_dtype working = td_dtype_in(dtype, TD_FLOATS) ? td_working_dtype(dtype) : TD_INT64;
     operand *operands = td_build_alloc(builder, count, sizeof *operands);

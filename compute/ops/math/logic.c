@@ -1,4 +1,4 @@
-/* Comparisons, operations on truths and bits, selection and casts. */
+/* Comparisons, logical and bitwise ops, Where and casts. */
 #include "compute/ops/common/elementwise.h"
 
 static void where_gradient(td_builder *b, const td_node *node, td_value *const *dy, td_value **dx) {
@@ -7,7 +7,7 @@ static void where_gradient(td_builder *b, const td_node *node, td_value *const *
     dx[2] = TD_OP(b, "Where", node->inputs[0], zero, dy[0]);
 }
 
-TD_SLOPE(cast_gradient, dy)
+TD_UNARY_GRADIENT(cast_gradient, dy)
 
 static void refine_is_inf(td_instruction *instruction, const td_attr *attrs, unsigned present) {
     (void)present;
@@ -34,7 +34,7 @@ static void expand_cast_like(td_builder *b, const td_node *node, td_value **outp
 
 #define COMPARISON(formula, dtypes)                                                                \
     TD_BINARY("A", "B", "C", dtypes), TD_FORMULA(formula, .gives_bool = true)
-#define BIT_BY_BIT(formula, dtypes)                                                                \
+#define BITWISE(formula, dtypes)                                                                   \
     TD_BINARY("A", "B", "C", dtypes), TD_FORMULA(formula), .flags = TD_OP_COMMUTATIVE
 // clang-format off
 /* These concern only the 8-bit floats, but exporters write them on any cast. */
@@ -56,13 +56,13 @@ static const td_op ops[] = {
      TD_FORMULA(IS_INF, .gives_bool = true, .refine = refine_is_inf)},
 
     {"Not", TD_UNARY("X", "Y", TD_ONLY(TD_BOOL)), TD_FORMULA(NOT)},
-    {"And", BIT_BY_BIT(AND, TD_ONLY(TD_BOOL))},
-    {"Or", BIT_BY_BIT(OR, TD_ONLY(TD_BOOL))},
-    {"Xor", BIT_BY_BIT(XOR, TD_ONLY(TD_BOOL))},
+    {"And", BITWISE(AND, TD_ONLY(TD_BOOL))},
+    {"Or", BITWISE(OR, TD_ONLY(TD_BOOL))},
+    {"Xor", BITWISE(XOR, TD_ONLY(TD_BOOL))},
     {"BitwiseNot", TD_UNARY("X", "Y", TD_INTEGERS), TD_FORMULA(COMPLEMENT)},
-    {"BitwiseAnd", BIT_BY_BIT(AND, TD_INTEGERS)},
-    {"BitwiseOr", BIT_BY_BIT(OR, TD_INTEGERS)},
-    {"BitwiseXor", BIT_BY_BIT(XOR, TD_INTEGERS)},
+    {"BitwiseAnd", BITWISE(AND, TD_INTEGERS)},
+    {"BitwiseOr", BITWISE(OR, TD_INTEGERS)},
+    {"BitwiseXor", BITWISE(XOR, TD_INTEGERS)},
     {"BitShift", TD_BINARY("X", "Y", "Z", TD_INTEGERS),
      .attrs = {{TD_REQUIRED_ATTR("direction", TD_ATTR_STRING), .choices = "LEFT|RIGHT"}},
      TD_FORMULA(SHIFT_LEFT, .refine = refine_shift)},

@@ -13,8 +13,8 @@
 #define PRODUCT_DTYPES (TD_FLOATS | TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64))
 #define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
 
-/* That MatMulInteger cuts its depth into. */
-#define MOST_PARTS 32
+/* The most parts that MatMulInteger cuts its depth into. */
+#define MAX_PARTS 32
 
 /* The shapes of a matmul, with vectors as matrices. */
 typedef struct {
@@ -50,7 +50,7 @@ static td_status size_matmul(const td_shape *a, const td_shape *b, matmul_shapes
     return td_shape_check(y, error);
 }
 
-/* NumPy's matmul of sized values whose shapes fit, less the op's checks. */
+/* Emits NumPy's matmul of two sized values, without MatMul's checks of their dtypes. */
 static td_value *matmul(td_builder *builder, td_value *a, td_value *b) {
     matmul_shapes s = {0};
     td_build_check(builder, size_matmul(&a->shape, &b->shape, &s, builder->error));
@@ -159,8 +159,9 @@ static void expand_gemm(td_builder *builder, const td_node *node, td_value **out
 
 enum { TOKENS, WEIGHTS, GROUP_INDICES, GROUP_BIAS };
 
-/* Which groups are chosen is not known while planning. So a few choices each get a copy of their
- * matrix, and for more, each token meets every group and the results are picked. */
+/* Each token is multiplied by the weights of the groups that it chooses, which are not known while
+ * planning. If there are fewer choices than groups, it gathers a matrix for each choice. Otherwise
+ * it multiplies each token by every group, and gathers the chosen results. */
 static td_value *grouped_products(td_builder *builder, const td_node *node) {
     td_value *x = node->inputs[TOKENS], *w = node->inputs[WEIGHTS];
     td_value *ids = node->inputs[GROUP_INDICES];
@@ -216,7 +217,7 @@ static td_status matmul_integer_shape(td_call *call) {
     return set_matmul_output(call, TD_INT32);
 }
 
-/* Part of an operand's depth, less its zero point. */
+/* The range [first, end) of an operand's depth, minus its zero point. */
 static td_value *centered(td_builder *builder, const td_node *node, int position, td_dtype dtype,
                           int64_t first, int64_t end) {
     td_value *x = node->inputs[position], *zero = node->inputs[2 + position];
@@ -245,7 +246,7 @@ static void expand_matmul_integer(td_builder *builder, const td_node *node, td_v
     const int64_t depth = a->sizes[a->rank - 1];
     const int64_t exact_depth =
         (1 << FLT_MANT_DIG) / (greatest_magnitude(node, 0) * greatest_magnitude(node, 1));
-    const bool in_floats = depth <= MOST_PARTS * exact_depth;
+    const bool in_floats = depth <= MAX_PARTS * exact_depth;
     const td_dtype dtype = in_floats ? TD_FLOAT32 : TD_INT32;
     const int64_t step = td_even_part(depth, in_floats ? exact_depth : depth, 1);
     for (int64_t k = 0; k == 0 || k < depth; k += step) {

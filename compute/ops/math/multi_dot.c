@@ -1,4 +1,8 @@
-/* MultiDot, and the planner of chains of products that it shares with the passes. */
+/* MultiDot, and the matrix-chain ordering that it shares with compute/passes/product_chain.c.
+ *
+ * It is the textbook dynamic program. For each range of matrices, from the shortest up, it tries
+ * every split into a left and a right factor, and keeps the cheapest. Emitting follows those splits
+ * from the whole chain down. */
 #include "compute/ops/math/product.h"
 
 #include "compute/core/call.h"
@@ -38,7 +42,8 @@ td_product_chain td_plan_product_chain(td_builder *builder, const td_matrix *mat
     return (td_product_chain){matrices, count, costs[count - 1], splits};
 }
 
-/* Matrices are A to Z, and then A1 to Z1 and so on. Returns the end of what it wrote. */
+/* Writes the order for graph.explain, as in "A(BC)". Matrices are A to Z, and then A1 to Z1 and so
+ * on. Returns the end of what it wrote. */
 static char *write_order(char *text, const td_product_chain *chain, size_t first, size_t last) {
     if (first == last) {
         *text++ = (char)('A' + (first % 26));
@@ -50,7 +55,8 @@ static char *write_order(char *text, const td_product_chain *chain, size_t first
     size_t split = chain->splits[(first * chain->count) + last];
     if (!whole)
         *text++ = '(';
-    text = write_order(write_order(text, chain, first, split), chain, split + 1, last);
+    text = write_order(text, chain, first, split);
+    text = write_order(text, chain, split + 1, last);
     if (!whole)
         *text++ = ')';
     return text;
@@ -88,8 +94,9 @@ td_product td_emit_product_chain(td_builder *builder, const td_product_chain *ch
 static td_matrix as_matrix(const td_shape *shape, bool is_first) {
     if (shape->rank == 2)
         return td_matrix_of(NULL, shape->sizes[0], shape->sizes[1], false);
-    return td_matrix_of(NULL, is_first ? 1 : shape->sizes[0], is_first ? shape->sizes[0] : 1,
-                        false);
+    if (is_first)
+        return td_matrix_of(NULL, 1, shape->sizes[0], false);
+    return td_matrix_of(NULL, shape->sizes[0], 1, false);
 }
 
 static td_shape chain_shape(const td_shape *first, const td_shape *last) {

@@ -18,9 +18,10 @@ TD_PORTABLE td_random_block td_philox_counter(const int64_t *key, uint64_t block
     return bits;
 }
 
-TD_PORTABLE td_random_block td_philox_round(td_random_block x, const int64_t *key, uint32_t turn) {
-    uint32_t key0 = (uint32_t)key[0] + (turn * 0x9E3779B9U);
-    uint32_t key1 = (uint32_t)((uint64_t)key[0] >> 32) + (turn * 0xBB67AE85U);
+TD_PORTABLE td_random_block td_philox_round(td_random_block x, const int64_t *key,
+                                            uint32_t round_number) {
+    uint32_t key0 = (uint32_t)key[0] + (round_number * 0x9E3779B9U);
+    uint32_t key1 = (uint32_t)((uint64_t)key[0] >> 32) + (round_number * 0xBB67AE85U);
     uint32_t high0 = (uint32_t)((uint64_t)x.words[0] * 0xD2511F53U >> 32);
     uint32_t high2 = (uint32_t)((uint64_t)x.words[2] * 0xCD9E8D57U >> 32);
     td_random_block bits = {{high2 ^ x.words[1] ^ key0, x.words[2] * 0xCD9E8D57U,
@@ -30,8 +31,8 @@ TD_PORTABLE td_random_block td_philox_round(td_random_block x, const int64_t *ke
 
 TD_PORTABLE td_random_block td_philox(const int64_t *key, uint64_t block) {
     td_random_block bits = td_philox_counter(key, block);
-    for (uint32_t turn = 0; turn < TD_PHILOX_ROUNDS; turn++)
-        bits = td_philox_round(bits, key, turn);
+    for (uint32_t round_number = 0; round_number < TD_PHILOX_ROUNDS; round_number++)
+        bits = td_philox_round(bits, key, round_number);
     return bits;
 }
 

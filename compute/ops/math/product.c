@@ -1,12 +1,12 @@
 #include "compute/ops/math/product.h"
 
 #include "compute/core/call.h"
-#include "compute/ops/common/support.h"
+#include "compute/ops/common/kernel_query.h"
 
 static const td_loop_names names = {TD_PRODUCT_LOOPS, {"a_strides", "b_strides", "y_strides"}};
 
 /* The loop that each operand does not move along. */
-static const int lacks[] = {[TD_A] = TD_COLUMNS, [TD_B] = TD_ROWS, [TD_Y] = TD_DEPTH};
+static const int unused_loop[] = {[TD_A] = TD_COLUMNS, [TD_B] = TD_ROWS, [TD_Y] = TD_DEPTH};
 
 td_loops td_product_loops(const td_attr *attrs) {
     return td_loops_read(attrs, &names);
@@ -55,7 +55,7 @@ bool td_product_is_regular(const td_loops *loops) {
     for (int operand = TD_A; operand <= TD_Y; operand++) {
         bool adjacent = false;
         for (int loop = 0; loop < TD_PRODUCT_LOOPS; loop++) {
-            if (loop == lacks[operand])
+            if (loop == unused_loop[operand])
                 continue;
             if (loops->sizes[loop] > 1 && loops->operands[operand].strides[loop] == 0)
                 return false;
@@ -67,13 +67,17 @@ bool td_product_is_regular(const td_loops *loops) {
     return true;
 }
 
-/* Joins a batch loop to a fixed one, if it goes on where that one ends. */
-static bool merge(td_loops *loops, int outer, int inner) {
+/* Merges the batch loop `outer` into the fixed loop `inner`, if in each operand one step of `outer`
+ * is a whole run of `inner`. An `inner` of size 1 takes over the strides of `outer`, which must
+ * then move the same operands that `inner` is meant to move. */
+static bool merge_loop(td_loops *loops, int outer, int inner) {
     int64_t size = loops->sizes[inner];
     for (int operand = TD_A; operand <= TD_Y; operand++) {
         const int64_t *strides = loops->operands[operand].strides;
-        bool stays = inner == lacks[operand];
-        if (size > 1 ? strides[outer] != strides[inner] * size : (strides[outer] == 0) != stays)
+        bool should_move = inner != unused_loop[operand];
+        if (size > 1 && strides[outer] != strides[inner] * size)
+            return false;
+        if (size <= 1 && (strides[outer] != 0) != should_move)
             return false;
     }
     td_loops merged = *loops;
@@ -89,9 +93,9 @@ static bool merge(td_loops *loops, int outer, int inner) {
 
 td_loops td_product_merged(td_loops loops) {
     for (int outer = loops.count - 1; outer >= loops.fixed; outer--)
-        if (merge(&loops, outer, TD_ROWS) || merge(&loops, outer, TD_DEPTH) ||
-            merge(&loops, outer, TD_COLUMNS))
-            outer = loops.count;
+        if (merge_loop(&loops, outer, TD_ROWS) || merge_loop(&loops, outer, TD_DEPTH) ||
+            merge_loop(&loops, outer, TD_COLUMNS))
+            outer = loops.count; /* Start again, since a loop that did not merge may do so. */
     return loops;
 }
 
@@ -144,16 +148,17 @@ static void swap_sizes(int64_t *items, int first, int second) {
     items[second] = held;
 }
 
-/* The operand trades places with Y, and so does the loop that it lacks with the depth. */
+/* dA = dY B' and dB = A' dY are the same loops with other roles: the operand trades places with Y,
+ * and the loop that it does not move along becomes the depth. */
 static td_value *gradient_of(td_builder *builder, td_product product, int operand,
                              td_value *gradient) {
     td_loops *loops = &product.loops;
     td_access access = loops->operands[operand];
     loops->operands[operand] = loops->operands[TD_Y];
     loops->operands[TD_Y] = access;
-    swap_sizes(loops->sizes, lacks[operand], TD_DEPTH);
+    swap_sizes(loops->sizes, unused_loop[operand], TD_DEPTH);
     for (int i = TD_A; i <= TD_Y; i++)
-        swap_sizes(loops->operands[i].strides, lacks[operand], TD_DEPTH);
+        swap_sizes(loops->operands[i].strides, unused_loop[operand], TD_DEPTH);
     product.shape = product.inputs[operand]->shape;
     product.inputs[operand] = gradient;
     product.order = NULL;

@@ -3,9 +3,9 @@
  *     Y[row, column] = sum over depth of A[row, depth] B[depth, column]
  *
  * for each member of a batch, with every operand strided (compute/ops/common/loops.h). A batch loop
- * that does not move in Y is summed over too, so the gradient of a Product is two more. Fusion may
- * add an epilogue (compute/ops/common/epilogue.h), or join Products of one A into a Projections op.
- */
+ * along which Y's stride is 0 is summed over too, which lets the gradient of each operand be one
+ * more Product. Fusion may add an epilogue (compute/ops/common/epilogue.h), or join Products of one
+ * A into a Projections op. */
 #pragma once
 
 #include "compute/ops/common/epilogue.h"
@@ -42,7 +42,8 @@ td_loops td_product_loops(const td_attr *attrs);
 /* Whether each operand's elements are adjacent along one of its two axes, which kernels rely on. */
 bool td_product_is_regular(const td_loops *loops);
 
-/* The same product with as many batch loops as can be joined to the rows, columns or depth. */
+/* The same product, with each batch loop merged into the rows, columns or depth where the strides
+ * allow. So a contiguous [8, M, K] by [K, N] becomes one [8 * M, K] by [K, N]. */
 td_loops td_product_merged(td_loops loops);
 
 /* The panel format that B may be packed into, given merged loops, or TD_PLAIN. */

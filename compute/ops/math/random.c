@@ -17,14 +17,15 @@ static td_status shape_from_attrs(td_call *call) {
     return TD_OK;
 }
 
-#define MOST_DRAWS 2 /* of one node in one run */
+#define MAX_DRAWS 2 /* of one node in one run */
 
-/* Each eager op is a new node, so it is at the start of its stream. */
+/* The key for a node with a seed: (seed, draws so far). An eager op is a new node each time, so it
+ * always starts its stream afresh. */
 static td_value *seeded_key(td_builder *b, int64_t seed, int draw_number) {
     td_value *first = TD_INT_LIST(b, seed, draw_number);
     if (!b->random || (b->origin && b->origin->standalone))
         return first;
-    td_value *draws_so_far = TD_OP(b, "Mul", b->random, TD_INT_LIST(b, 0, MOST_DRAWS));
+    td_value *draws_so_far = TD_OP(b, "Mul", b->random, TD_INT_LIST(b, 0, MAX_DRAWS));
     return TD_OP(b, "Add", first, draws_so_far);
 }
 

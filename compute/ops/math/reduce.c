@@ -1,4 +1,6 @@
-/* The Reduce family, ArgMax and ArgMin: all are expanded into the one internal op `Reduce`. */
+/* The Reduce family, ArgMax and ArgMin. All expand into the one internal op `Reduce`, which takes
+ * one range of adjacent axes. Other sets of axes take several of those. ReduceL2 and the like add
+ * element-wise ops around it, and ArgMax reduces the positions at which the maximum is found. */
 #include "compute/ops/math/reduce.h"
 
 #include <string.h>
@@ -30,6 +32,7 @@ td_value *td_reduce(td_builder *builder, td_reduction kind, td_value *x, int fir
         x);
 }
 
+/* From the last axis back, each run of the set is one Reduce. An axis of size 1 joins two runs. */
 td_value *td_reduce_axes(td_builder *builder, td_reduction kind, td_value *x, td_set axes) {
     for (int end = x->shape.rank; end > 0; end--) {
         if (!(axes & TD_ONLY(end - 1)))
@@ -98,7 +101,7 @@ static void reduce_gradient(td_builder *b, const td_node *node, td_value *const 
 typedef struct {
     td_value *(*emit)(td_builder *b, td_value *x, td_set axes);
     td_reduction kind; /* if there is nothing more to emit than this */
-} recipe;
+} reduction_details;
 
 static td_value *sum_of(td_builder *b, td_value *x, td_set axes) {
     return td_reduce_axes(b, TD_REDUCE_SUM, x, axes);
@@ -130,7 +133,7 @@ static td_value *sum_square_of(td_builder *b, td_value *x, td_set axes) {
     return sum_of(b, TD_OP(b, "Mul", x, x), axes);
 }
 
-/* The root's slope at 0 is infinite, where the norm's is taken to be 0. */
+/* The square root's derivative at 0 is infinite. The Where makes the norm's gradient 0 there. */
 static td_value *l2_of(td_builder *b, td_value *x, td_set axes) {
     td_value *sum = sum_square_of(b, as_float(b, x), axes), *zero = td_number(b, sum, 0);
     return TD_OP(b, "Sqrt", TD_OP(b, "Where", TD_OP(b, "Equal", sum, zero), zero, sum));
@@ -146,8 +149,8 @@ static td_value *log_sum_exp_of(td_builder *b, td_value *x, td_set axes) {
     return TD_OP(b, "Add", log_sum_of(b, TD_OP(b, "Exp", TD_OP(b, "Sub", x, top)), axes), top);
 }
 
-/* The maximum or minimum of no integers, which must be that of the dtype before it was widened. */
-static td_value *fit_to_dtype(td_builder *b, td_value *limit, td_dtype dtype) {
+/* Reducing no integers gives a limit of the widened dtype. This makes it the limit of `dtype`. */
+static td_value *clamp_to_dtype(td_builder *b, td_value *limit, td_dtype dtype) {
     int bits = dtype == TD_BOOL ? 1 : (int)td_dtype_size(dtype) * 8;
     if (td_dtype_in(dtype, TD_FLOATS) || bits == 64)
         return limit;
@@ -186,17 +189,17 @@ static td_value *first_extreme(td_builder *b, td_reduction kind, td_value *x, td
 }
 
 static void expand_reduction(td_builder *b, const td_node *node, td_value **outputs) {
-    const recipe *how = node->op->details;
+    const reduction_details *details = node->op->details;
     td_dtype dtype = node->inputs[0]->dtype;
     td_set axes = axes_of(b, node);
     td_value *x = td_widen(b, node->inputs[0]);
     td_value *y;
     if (td_attr_int_or(node->attrs, "first_wins", 0))
-        y = first_extreme(b, how->kind, x, axes);
+        y = first_extreme(b, details->kind, x, axes);
     else
-        y = how->emit ? how->emit(b, x, axes) : td_reduce_axes(b, how->kind, x, axes);
-    if (!how->emit && count_along(&x->shape, axes) == 0)
-        y = fit_to_dtype(b, y, dtype);
+        y = details->emit ? details->emit(b, x, axes) : td_reduce_axes(b, details->kind, x, axes);
+    if (!details->emit && count_along(&x->shape, axes) == 0)
+        y = clamp_to_dtype(b, y, dtype);
     outputs[0] = drop_axes(b, node, td_cast(b, y, dtype), axes);
 }
 
@@ -204,7 +207,7 @@ td_value *td_positions(td_builder *builder, const td_value *x, int axis, td_dtyp
     td_shape shape = {.rank = x->shape.rank - axis, .sizes = {x->shape.sizes[axis]}};
     for (int later = 1; later < shape.rank; later++)
         shape.sizes[later] = 1;
-    td_value *range = td_count_up(builder, shape.sizes[0]);
+    td_value *range = td_arange(builder, shape.sizes[0]);
     return td_reshape(builder, td_cast(builder, range, dtype), shape);
 }
 
@@ -223,7 +226,7 @@ td_value *td_position_of(td_builder *builder, td_reduction kind, td_value *x, in
 }
 
 static void expand_position(td_builder *b, const td_node *node, td_value **outputs) {
-    const recipe *how = node->op->details;
+    const reduction_details *details = node->op->details;
     td_value *x = node->inputs[0];
     int axis = td_build_axis(b, td_attr_int(node->attrs, "axis"), TD_MAX(x->shape.rank, 1));
     if (x->shape.rank == 0) {
@@ -233,7 +236,7 @@ static void expand_position(td_builder *b, const td_node *node, td_value **outpu
     if (x->shape.sizes[axis] == 0)
         TD_BUILD_REFUSE(b, "axis %d has size 0, so no element to choose", axis);
     bool last = td_attr_int(node->attrs, "select_last_index");
-    outputs[0] = drop_axes(b, node, td_position_of(b, how->kind, x, axis, last), TD_ONLY(axis));
+    outputs[0] = drop_axes(b, node, td_position_of(b, details->kind, x, axis, last), TD_ONLY(axis));
 }
 
 #define REDUCTION_OPERANDS(dtypes)                                                                 \
@@ -243,13 +246,14 @@ static void expand_position(td_builder *b, const td_node *node, td_value **outpu
     { TD_INT(name, value), .range = TD_FLAG }
 #define REDUCTION(dtypes, ...)                                                                     \
     REDUCTION_OPERANDS(dtypes), .attrs = {FLAG("keepdims", 1), FLAG("noop_with_empty_axes", 0)},   \
-                                .expand = expand_reduction, .details = &(const recipe) {           \
+                                .expand = expand_reduction,                                        \
+                                .details = &(const reduction_details) {                            \
         __VA_ARGS__                                                                                \
     }
 #define EXTREME(extreme)                                                                           \
     REDUCTION_OPERANDS(TD_ALL_DTYPES),                                                             \
         .attrs = {FLAG("keepdims", 1), FLAG("noop_with_empty_axes", 0), FLAG("first_wins", 0)},    \
-        .expand = expand_reduction, .details = &(const recipe) {                                   \
+        .expand = expand_reduction, .details = &(const reduction_details) {                        \
         .kind = (extreme)                                                                          \
     }
 #define POSITION(extreme)                                                                          \
@@ -257,7 +261,7 @@ static void expand_position(td_builder *b, const td_node *node, td_value **outpu
     .attrs = {{TD_INT("axis", 0)},                                                                 \
               {TD_INT("keepdims", 1), .range = TD_FLAG},                                           \
               {TD_INT("select_last_index", 0), .range = TD_FLAG}},                                 \
-    .expand = expand_position, .details = &(const recipe) {                                        \
+    .expand = expand_position, .details = &(const reduction_details) {                             \
         .kind = (extreme)                                                                          \
     }
 

@@ -5,7 +5,7 @@
 
 #include <math.h>
 
-#define TURN (2 * M_PI)
+#define TWO_PI (2 * M_PI)
 
 /* Transforms [rows, length, 2] along its length. The inverse is not divided by the length. */
 static td_value *fourier(td_builder *builder, td_value *x, bool inverse) {
@@ -18,22 +18,23 @@ static void fourier_gradient(td_builder *builder, const td_node *node, td_value 
 }
 
 /* Cuts or pads [rows, length, 1 or 2] to [rows, `length`, 2]. */
-static td_value *fit(td_builder *builder, td_value *x, int64_t length) {
+static td_value *cut_or_pad(td_builder *builder, td_value *x, int64_t length) {
     x = td_slice(builder, x, 1, 0, TD_MIN(length, x->shape.sizes[1]));
     return TD_OP(
         builder, "Pad", x,
         TD_INT_LIST(builder, 0, 0, 0, 0, length - x->shape.sizes[1], 2 - x->shape.sizes[2]));
 }
 
-/* Each frequency of half a spectrum also stands for its mirror image, if it has one. */
+/* The inverse transform of a one-sided spectrum. Each frequency counts twice, for its mirror image,
+ * except 0 and length / 2, which have none. Those are where 2 * frequency mod length is 0. */
 static td_value *inverse_of_half(td_builder *builder, td_value *x, int64_t length) {
     x = td_slice(builder, x, 1, 0, TD_MIN((length / 2) + 1, x->shape.sizes[1]));
-    td_value *doubled = td_affine(builder, td_count_up(builder, x->shape.sizes[1]), 2, 0);
+    td_value *doubled = td_affine(builder, td_arange(builder, x->shape.sizes[1]), 2, 0);
     td_value *mirrored =
         td_clip(builder, td_with_number(builder, "Mod", doubled, (double)length), 0, 1);
     td_value *weights = td_affine(builder, td_cast(builder, mirrored, x->dtype), 1, 1);
     x = TD_OP(builder, "Mul", x, td_along(builder, weights, 1, 3));
-    return td_slice(builder, fourier(builder, fit(builder, x, length), true), 2, 0, 1);
+    return td_slice(builder, fourier(builder, cut_or_pad(builder, x, length), true), 2, 0, 1);
 }
 
 /* Along the axis before the last. */
@@ -46,7 +47,7 @@ static td_value *transform(td_builder *builder, td_value *x, int64_t length, boo
     x = td_reshape(builder, x,
                    TD_SHAPE(td_shape_product(&shape, 0, shape.rank - 2), last[0], last[1]));
     td_value *y = inverse && onesided ? inverse_of_half(builder, x, length)
-                                      : fourier(builder, fit(builder, x, length), inverse);
+                                      : fourier(builder, cut_or_pad(builder, x, length), inverse);
     if (inverse)
         y = td_with_number(builder, "Div", y, (double)length);
     else if (onesided)
@@ -71,10 +72,11 @@ static void expand_dft(td_builder *builder, const td_node *node, td_value **outp
     bool onesided = td_attr_int(node->attrs, "onesided");
     td_value *x = checked_signal(builder, node->inputs[0]);
     int rank = x->shape.rank,
-        axis = td_build_axis(builder, td_only_int(builder, node, 2, -2), rank);
+        axis = td_build_axis(builder, td_sizing_int_or(builder, node, 2, -2), rank);
     TD_REQUIRE(builder, axis < rank - 1, "the last axis holds complex parts, and has no transform");
     int64_t size = x->shape.sizes[axis];
-    int64_t length = td_only_int(builder, node, 1, inverse && onesided ? 2 * (size - 1) : size);
+    int64_t length =
+        td_sizing_int_or(builder, node, 1, inverse && onesided ? 2 * (size - 1) : size);
     td_value *y =
         transform(builder, td_move_axis(builder, x, axis, rank - 2), length, inverse, onesided);
     outputs[0] = td_cast(builder, td_move_axis(builder, y, rank - 2, axis), node->inputs[0]->dtype);
@@ -90,18 +92,18 @@ static void expand_stft(td_builder *builder, const td_node *node, td_value **out
         td_require_rank(builder, node, SIGNAL, 3);
     td_require_rank(builder, node, WINDOW, 1);
     x = checked_signal(builder, x);
-    int64_t size = x->shape.sizes[1], step = td_only_int(builder, node, FRAME_STEP, 0);
+    int64_t size = x->shape.sizes[1], step = td_sizing_int_or(builder, node, FRAME_STEP, 0);
     int64_t length =
-        td_only_int(builder, node, FRAME_LENGTH, window ? window->shape.sizes[0] : size);
+        td_sizing_int_or(builder, node, FRAME_LENGTH, window ? window->shape.sizes[0] : size);
     TD_REQUIRE(builder, step > 0, "frame_step is %" PRId64 " and must be positive", step);
     TD_REQUIRE(builder, length > 0 && length <= size,
                "frames of %" PRId64 " cannot be cut from a signal of %" PRId64, length, size);
     td_require_shape(builder, node, WINDOW, TD_SHAPE(length));
 
-    td_value *starts = td_affine(builder, td_count_up(builder, ((size - length) / step) + 1),
+    td_value *starts = td_affine(builder, td_arange(builder, ((size - length) / step) + 1),
                                  (double)TD_MIN(step, size), 0);
     td_value *places =
-        TD_OP(builder, "Add", td_along(builder, starts, 0, 2), td_count_up(builder, length));
+        TD_OP(builder, "Add", td_along(builder, starts, 0, 2), td_arange(builder, length));
     td_value *frames = TD_OP_WITH(builder, "Gather", TD_ATTRS(TD_INT("axis", 1)), x, places);
     if (window)
         frames = TD_OP(builder, "Mul", frames,
@@ -111,14 +113,14 @@ static void expand_stft(td_builder *builder, const td_node *node, td_value **out
 }
 
 static int64_t size_input(td_builder *builder, const td_node *node, int position) {
-    int64_t size = td_only_int(builder, node, position, 0);
+    int64_t size = td_sizing_int_or(builder, node, position, 0);
     TD_REQUIRE(builder, size >= 0 && size <= TD_MAX_ELEMENTS, "%s cannot be %" PRId64,
                node->op->inputs[position].name, size);
     return size;
 }
 
 static td_value *count_up_in_floats(td_builder *builder, int64_t count) {
-    return td_cast(builder, td_count_up(builder, count), TD_FLOAT64);
+    return td_cast(builder, td_arange(builder, count), TD_FLOAT64);
 }
 
 /* A window is a sum of cosines. `details` has their three weights, unless attributes give them. */
@@ -133,13 +135,13 @@ static void expand_window(td_builder *builder, const td_node *node, td_value **o
     int64_t size = size_input(builder, node, 0);
     int64_t period = TD_MAX(1, td_attr_int(node->attrs, "periodic") ? size : size - 1);
     td_value *angles =
-        td_affine(builder, count_up_in_floats(builder, size), TURN / (double)period, 0);
+        td_affine(builder, count_up_in_floats(builder, size), TWO_PI / (double)period, 0);
     td_value *once = TD_OP(builder, "Cos", angles);
     td_value *twice = TD_OP(builder, "Cos", td_affine(builder, angles, 2, 0));
     td_value *window = TD_OP(builder, "Add", td_affine(builder, once, weights[1], weights[0]),
                              td_affine(builder, twice, weights[2], 0));
     outputs[0] =
-        td_cast(builder, window, td_dtype_attr(builder, node, "output_datatype", TD_NUMBERS));
+        td_cast(builder, window, td_build_dtype(builder, node, "output_datatype", TD_NUMBERS));
 }
 
 /* The logarithm of 1 + hertz / 700, which the mel scale is a multiple of. */
@@ -149,7 +151,7 @@ static td_value *pitch_of(td_builder *builder, const td_node *node, int position
 }
 
 /* 0 at `foot` and 1 at `peak`, which are at least a bin apart. */
-static td_value *slope(td_builder *builder, td_value *from_foot, td_value *foot_to_peak) {
+static td_value *ramp(td_builder *builder, td_value *from_foot, td_value *foot_to_peak) {
     return TD_OP(builder, "Div", from_foot, td_with_number(builder, "Max", foot_to_peak, 1));
 }
 
@@ -157,7 +159,7 @@ static void expand_mel_weight_matrix(td_builder *builder, const td_node *node, t
     enum { BANDS, DFT_LENGTH, SAMPLE_RATE, LOWER_EDGE, UPPER_EDGE };
     int64_t bands = size_input(builder, node, BANDS),
             length = size_input(builder, node, DFT_LENGTH);
-    int64_t rate = td_only_int(builder, node, SAMPLE_RATE, 0);
+    int64_t rate = td_sizing_int_or(builder, node, SAMPLE_RATE, 0);
     TD_REQUIRE(builder, rate > 0, "sample_rate is %" PRId64 " and must be positive", rate);
 
     td_value *lower = pitch_of(builder, node, LOWER_EDGE);
@@ -175,13 +177,13 @@ static void expand_mel_weight_matrix(td_builder *builder, const td_node *node, t
     td_value *right = td_slice(builder, corners, 0, 2, bands + 2);
     td_value *bins = td_along(builder, count_up_in_floats(builder, (length / 2) + 1), 0, 2);
     td_value *rising =
-        slope(builder, TD_OP(builder, "Sub", bins, left), TD_OP(builder, "Sub", peak, left));
+        ramp(builder, TD_OP(builder, "Sub", bins, left), TD_OP(builder, "Sub", peak, left));
     td_value *falling =
-        slope(builder, TD_OP(builder, "Sub", right, bins), TD_OP(builder, "Sub", right, peak));
+        ramp(builder, TD_OP(builder, "Sub", right, bins), TD_OP(builder, "Sub", right, peak));
     td_value *at_peak = td_cast(builder, TD_OP(builder, "Equal", bins, peak), TD_FLOAT64);
     td_value *weights = TD_OP(builder, "Max", TD_OP(builder, "Min", rising, falling), at_peak);
     outputs[0] =
-        td_cast(builder, weights, td_dtype_attr(builder, node, "output_datatype", TD_NUMBERS));
+        td_cast(builder, weights, td_build_dtype(builder, node, "output_datatype", TD_NUMBERS));
 }
 
 static const double HANN[] = {0.5, -0.5, 0}, BLACKMAN[] = {0.42, -0.5, 0.08};

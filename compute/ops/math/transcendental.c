@@ -13,24 +13,25 @@ static td_value *over_root(td_builder *b, td_value *dividend, td_value *x) {
     return TD_OP(b, "Div", dividend, TD_OP(b, "Sqrt", x));
 }
 
-TD_SLOPE(exp_gradient, TD_OP(b, "Mul", dy, y))
-TD_SLOPE(expm1_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Exp", x)))
-TD_SLOPE(log_gradient, td_unless_passed_over(b, dy, TD_OP(b, "Div", dy, x)))
-TD_SLOPE(log1p_gradient, td_unless_passed_over(b, dy, TD_OP(b, "Div", dy, td_plus(b, x, 1))))
-TD_SLOPE(erf_gradient, TD_OP(b, "Mul", td_times(b, dy, M_2_SQRTPI),
-                             TD_OP(b, "Exp", TD_OP(b, "Neg", TD_OP(b, "Mul", x, x)))))
-TD_SLOPE(sin_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Cos", x)))
-TD_SLOPE(cos_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Neg", TD_OP(b, "Sin", x))))
-TD_SLOPE(tan_gradient, TD_OP(b, "Mul", dy, square_plus(b, y, 1)))
-TD_SLOPE(asin_gradient, over_root(b, dy, one_less_square(b, x)))
-TD_SLOPE(acos_gradient, TD_OP(b, "Neg", over_root(b, dy, one_less_square(b, x))))
-TD_SLOPE(atan_gradient, TD_OP(b, "Div", dy, square_plus(b, x, 1)))
-TD_SLOPE(sinh_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Cosh", x)))
-TD_SLOPE(cosh_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Sinh", x)))
-TD_SLOPE(tanh_gradient, TD_OP(b, "TanhGradient", dy, y))
-TD_SLOPE(asinh_gradient, over_root(b, dy, square_plus(b, x, 1)))
-TD_SLOPE(acosh_gradient, over_root(b, dy, square_plus(b, x, -1)))
-TD_SLOPE(atanh_gradient, TD_OP(b, "Div", dy, one_less_square(b, x)))
+TD_UNARY_GRADIENT(exp_gradient, TD_OP(b, "Mul", dy, y))
+TD_UNARY_GRADIENT(expm1_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Exp", x)))
+TD_UNARY_GRADIENT(log_gradient, td_zero_if_unselected(b, dy, TD_OP(b, "Div", dy, x)))
+TD_UNARY_GRADIENT(log1p_gradient,
+                  td_zero_if_unselected(b, dy, TD_OP(b, "Div", dy, td_plus(b, x, 1))))
+TD_UNARY_GRADIENT(erf_gradient, TD_OP(b, "Mul", td_times(b, dy, M_2_SQRTPI),
+                                      TD_OP(b, "Exp", TD_OP(b, "Neg", TD_OP(b, "Mul", x, x)))))
+TD_UNARY_GRADIENT(sin_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Cos", x)))
+TD_UNARY_GRADIENT(cos_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Neg", TD_OP(b, "Sin", x))))
+TD_UNARY_GRADIENT(tan_gradient, TD_OP(b, "Mul", dy, square_plus(b, y, 1)))
+TD_UNARY_GRADIENT(asin_gradient, over_root(b, dy, one_less_square(b, x)))
+TD_UNARY_GRADIENT(acos_gradient, TD_OP(b, "Neg", over_root(b, dy, one_less_square(b, x))))
+TD_UNARY_GRADIENT(atan_gradient, TD_OP(b, "Div", dy, square_plus(b, x, 1)))
+TD_UNARY_GRADIENT(sinh_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Cosh", x)))
+TD_UNARY_GRADIENT(cosh_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Sinh", x)))
+TD_UNARY_GRADIENT(tanh_gradient, TD_OP(b, "TanhGradient", dy, y))
+TD_UNARY_GRADIENT(asinh_gradient, over_root(b, dy, square_plus(b, x, 1)))
+TD_UNARY_GRADIENT(acosh_gradient, over_root(b, dy, square_plus(b, x, -1)))
+TD_UNARY_GRADIENT(atanh_gradient, TD_OP(b, "Div", dy, one_less_square(b, x)))
 
 #define OPERAND TD_UNARY("input", "output", TD_FLOATS)
 

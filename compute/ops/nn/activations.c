@@ -32,16 +32,18 @@ static td_value *hard_swish_slope(td_builder *b, td_value *x) {
     return TD_OP(b, "Where", is_below(b, x, 3), ramp, td_number(b, x, 1));
 }
 
-TD_SLOPE(relu_gradient, TD_OP(b, "ReluGradient", dy, y))
-TD_SLOPE(sigmoid_gradient, TD_OP(b, "SigmoidGradient", dy, y))
-TD_SLOPE(gelu_gradient, TD_OP_WITH(b, "GeluGradient", node->attrs, dy, x))
-TD_SLOPE(leaky_relu_gradient, leaky(b, dy, x, td_number(b, x, alpha_of(node))))
-TD_SLOPE(elu_gradient, leaky(b, dy, x, td_plus(b, y, alpha_of(node))))
-TD_SLOPE(celu_gradient, leaky(b, dy, x, td_plus(b, td_times(b, y, 1 / alpha_of(node)), 1)))
-TD_SLOPE(swish_gradient, TD_OP(b, "Mul", dy, swish_slope(b, td_times(b, x, alpha_of(node)))))
-TD_SLOPE(hard_sigmoid_gradient, td_masked(b, between(b, y, 0, 1), td_times(b, dy, alpha_of(node))))
-TD_SLOPE(hard_swish_gradient, TD_OP(b, "Mul", dy, hard_swish_slope(b, x)))
-TD_SLOPE(softplus_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Sigmoid", x)))
+TD_UNARY_GRADIENT(relu_gradient, TD_OP(b, "ReluGradient", dy, y))
+TD_UNARY_GRADIENT(sigmoid_gradient, TD_OP(b, "SigmoidGradient", dy, y))
+TD_UNARY_GRADIENT(gelu_gradient, TD_OP_WITH(b, "GeluGradient", node->attrs, dy, x))
+TD_UNARY_GRADIENT(leaky_relu_gradient, leaky(b, dy, x, td_number(b, x, alpha_of(node))))
+TD_UNARY_GRADIENT(elu_gradient, leaky(b, dy, x, td_plus(b, y, alpha_of(node))))
+TD_UNARY_GRADIENT(celu_gradient, leaky(b, dy, x, td_plus(b, td_times(b, y, 1 / alpha_of(node)), 1)))
+TD_UNARY_GRADIENT(swish_gradient,
+                  TD_OP(b, "Mul", dy, swish_slope(b, td_times(b, x, alpha_of(node)))))
+TD_UNARY_GRADIENT(hard_sigmoid_gradient,
+                  td_masked(b, between(b, y, 0, 1), td_times(b, dy, alpha_of(node))))
+TD_UNARY_GRADIENT(hard_swish_gradient, TD_OP(b, "Mul", dy, hard_swish_slope(b, x)))
+TD_UNARY_GRADIENT(softplus_gradient, TD_OP(b, "Mul", dy, TD_OP(b, "Sigmoid", x)))
 
 static void prelu_gradient(td_builder *b, const td_node *node, td_value *const *dy, td_value **dx) {
     td_value *x = node->inputs[0];

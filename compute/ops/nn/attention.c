@@ -1,4 +1,12 @@
-/* ONNX's Attention. */
+/* ONNX's Attention, which expands into TiledAttention (attention.h).
+ *
+ * Q, K and V may be stored with their heads outside the tokens or inside, and a key head may serve
+ * a group of query heads. Both only change the strides, so nothing is copied, except to append K
+ * and V to the KV cache. The causal flag and the sliding window become bounds on the distance from
+ * a query to a key, and the other masks become one that is added to the scores.
+ *
+ * It is computed in plain ops instead if the node wants the scores or a soft cap, or if the target
+ * has no tiled kernel for it. */
 #include "compute/ops/nn/attention.h"
 
 #include "compute/core/call.h"
@@ -50,7 +58,7 @@ static td_shape stored_shape(const heads *x) {
 }
 
 /* The whole cache: the past, if any, followed by the new tokens. */
-static heads present(td_builder *builder, heads x, td_value *past) {
+static heads append_to_cache(td_builder *builder, heads x, td_value *past) {
     td_value *value = td_reshape(builder, x.value, stored_shape(&x));
     if (x.heads_inside)
         value = td_transpose(builder, value, (int64_t[]){0, 2, 1, 3});
@@ -79,7 +87,8 @@ static void check_heads(td_builder *builder, const int64_t *q, const int64_t *k,
 /* The batch loops: each key head serves a group of query heads. */
 enum { BY_BATCH = TD_ATTENTION_LOOPS, BY_KEY_HEAD, WITHIN_GROUP, LOOP_COUNT };
 
-static void place(td_loops *loops, int operand, const int64_t *strides, int tokens, int width) {
+static void set_strides(td_loops *loops, int operand, const int64_t *strides, int tokens,
+                        int width) {
     bool shared = operand == TD_K || operand == TD_V;
     int64_t *to = loops->operands[operand].strides;
     to[BY_BATCH] = strides[BATCH];
@@ -89,12 +98,12 @@ static void place(td_loops *loops, int operand, const int64_t *strides, int toke
     to[width] = strides[WIDTH];
 }
 
-static void place_heads(td_loops *loops, int operand, const heads *x, int tokens, int width) {
+static void set_head_strides(td_loops *loops, int operand, const heads *x, int tokens, int width) {
     td_shape stored = stored_shape(x);
     td_walk walk = td_walk_whole(&stored);
     const int64_t *s = walk.strides;
-    place(loops, operand, x->heads_inside ? (const int64_t[]){s[0], s[2], s[1], s[3]} : s, tokens,
-          width);
+    set_strides(loops, operand, x->heads_inside ? (const int64_t[]){s[0], s[2], s[1], s[3]} : s,
+                tokens, width);
 }
 
 /* `attn_mask` as a float to add, as long as the keys. */
@@ -124,7 +133,8 @@ static int64_t window_size(td_builder *builder, const td_attr *attrs, const char
     return size < 0 || size > TD_MAX_ELEMENTS ? TD_NO_WINDOW : size;
 }
 
-/* With a length for each member of the batch, the window moves with it, so it joins the mask. */
+/* Adds to the mask what `nonpad_kv_seqlen` hides. The sliding window then depends on each
+ * sequence's length, which TiledAttention's bounds cannot express, so it joins the mask too. */
 static td_value *mask_by_lengths(td_builder *builder, td_value *mask, td_value *lengths,
                                  const td_shape *scores, td_attention_geometry *g) {
     const int64_t batch = scores->sizes[0], queries = scores->sizes[2], keys = scores->sizes[3];
@@ -132,8 +142,8 @@ static td_value *mask_by_lengths(td_builder *builder, td_value *mask, td_value *
         TD_BUILD_REFUSE(builder, "nonpad_kv_seqlen, of shape %s, needs %" PRId64 " lengths",
                         td_shape_text(&lengths->shape).text, batch);
     lengths = td_reshape(builder, lengths, TD_SHAPE(batch, 1, 1, 1));
-    mask = TD_OP(builder, "Where", TD_OP(builder, "Less", td_count_up(builder, keys), lengths),
-                 mask, td_number(builder, mask, -INFINITY));
+    mask = TD_OP(builder, "Where", TD_OP(builder, "Less", td_arange(builder, keys), lengths), mask,
+                 td_number(builder, mask, -INFINITY));
     if (g->earliest > -TD_NO_WINDOW || g->latest < TD_NO_WINDOW) {
         td_value *distances = TD_OP(builder, "Sub", td_key_distances(builder, queries, keys),
                                     td_plus(builder, lengths, -(double)queries));
@@ -162,11 +172,12 @@ static void add_masks(td_builder *builder, const td_node *node, const td_shape *
     if (node->inputs[LENGTHS])
         mask = mask_by_lengths(builder, mask ? mask : td_scalar(builder, dtype, 0),
                                node->inputs[LENGTHS], scores, g);
-    if (!(attention->inputs[TD_MASK] = mask))
+    attention->inputs[TD_MASK] = mask;
+    if (!mask)
         return;
     int64_t strides[4];
     td_shape_strides(&mask->shape, 4, strides);
-    place(&g->loops, TD_MASK, strides, TD_QUERIES, TD_KEYS);
+    set_strides(&g->loops, TD_MASK, strides, TD_QUERIES, TD_KEYS);
 }
 
 /* Halves are computed in float32 whatever `softmax_precision` says, and rounded once. */
@@ -180,8 +191,8 @@ static td_dtype working_dtype(td_builder *builder, const td_node *node) {
     return wide ? TD_FLOAT64 : TD_FLOAT32;
 }
 
-static td_attention arrange(td_builder *builder, const td_node *node, const heads *operands,
-                            const td_shape *scores) {
+static td_attention describe_attention(td_builder *builder, const td_node *node,
+                                       const heads *operands, const td_shape *scores) {
     const int64_t *q = operands[TD_Q].shape.sizes, *v = operands[TD_V].shape.sizes;
     heads y = operands[TD_Q];
     y.shape.sizes[WIDTH] = v[WIDTH];
@@ -199,10 +210,10 @@ static td_attention arrange(td_builder *builder, const td_node *node, const head
     for (int i = TD_Q; i <= TD_V; i++)
         attention.inputs[i] = td_cast(builder, operands[i].value, working_dtype(builder, node));
     td_loops *loops = &attention.geometry.loops;
-    place_heads(loops, TD_Q, &operands[TD_Q], TD_QUERIES, TD_KEY_WIDTH);
-    place_heads(loops, TD_K, &operands[TD_K], TD_KEYS, TD_KEY_WIDTH);
-    place_heads(loops, TD_V, &operands[TD_V], TD_KEYS, TD_VALUE_WIDTH);
-    place_heads(loops, TD_ATTENDED, &y, TD_QUERIES, TD_VALUE_WIDTH);
+    set_head_strides(loops, TD_Q, &operands[TD_Q], TD_QUERIES, TD_KEY_WIDTH);
+    set_head_strides(loops, TD_K, &operands[TD_K], TD_KEYS, TD_KEY_WIDTH);
+    set_head_strides(loops, TD_V, &operands[TD_V], TD_KEYS, TD_VALUE_WIDTH);
+    set_head_strides(loops, TD_ATTENDED, &y, TD_QUERIES, TD_VALUE_WIDTH);
     add_masks(builder, node, scores, &attention);
     for (int loop = LOOP_COUNT - 1; loop >= BY_BATCH; loop--)
         if (loops->sizes[loop] == 1)
@@ -216,7 +227,8 @@ static td_value *capped(td_builder *builder, td_value *scores, double cap) {
     return td_times(builder, TD_OP(builder, "Tanh", td_times(builder, scores, 1 / cap)), cap);
 }
 
-/* It spares what the mask hides, so that a hidden key never regains any weight. */
+/* Caps only the scores that the mask does not hide, so that a hidden key never regains any
+ * weight. */
 static td_value *capped_after_mask(td_builder *builder, td_value *masked, double cap) {
     if (!(cap > 0))
         return masked;
@@ -226,7 +238,7 @@ static td_value *capped_after_mask(td_builder *builder, td_value *masked, double
     return TD_OP(builder, "Where", is_hidden, masked, capped(builder, masked, cap));
 }
 
-/* Also gives the stage that `qk_matmul_output_mode` names. */
+/* Attention in plain ops. `*shown` gets the stage that `qk_matmul_output_mode` names. */
 static td_value *attend_in_stages(td_builder *builder, const td_node *node,
                                   const td_attention *attention, td_value **shown) {
     double cap = td_attr_float(node->attrs, "softcap");
@@ -266,13 +278,14 @@ static void expand_attention(td_builder *builder, const td_node *node, td_value 
         operands[i] = split_heads(builder, node, i, i == TD_Q ? "q_num_heads" : "kv_num_heads");
     for (int i = 0; i < 2; i++)
         if (node->inputs[PAST_KEY] || is_wanted(node, PRESENT_KEY + i)) {
-            operands[TD_K + i] = present(builder, operands[TD_K + i], node->inputs[PAST_KEY + i]);
+            operands[TD_K + i] =
+                append_to_cache(builder, operands[TD_K + i], node->inputs[PAST_KEY + i]);
             outputs[PRESENT_KEY + i] = operands[TD_K + i].value;
         }
     const int64_t *q = operands[TD_Q].shape.sizes, *k = operands[TD_K].shape.sizes;
     check_heads(builder, q, k, operands[TD_V].shape.sizes);
     td_shape scores = td_checked_shape(builder, TD_SHAPE(q[BATCH], q[HEADS], q[TOKENS], k[TOKENS]));
-    td_attention attention = arrange(builder, node, operands, &scores);
+    td_attention attention = describe_attention(builder, node, operands, &scores);
 
     td_dtype dtype = node->inputs[TD_Q]->dtype;
     td_value *results[2];

@@ -2,7 +2,8 @@
  *
  *     Y = softmax(scale * Q K' + mask) V
  *
- * without ever holding all the scores. Its operands are strided (compute/ops/common/loops.h).
+ * without ever holding all the scores, as FlashAttention does. Its operands are strided
+ * (compute/ops/common/loops.h).
  *
  * Its second output, `statistics`, is float32 [batch, queries, 2]: each row's greatest score, and
  * the reciprocal of its sum of exponentials, which is 0 for a row that the guard made zero.
@@ -14,20 +15,22 @@
 
 enum { TD_QUERIES, TD_KEYS, TD_KEY_WIDTH, TD_VALUE_WIDTH, TD_ATTENTION_LOOPS };
 
-/* The inputs and Y. TD_MASK, which is added, and TD_CHOICE, a bool, are optional. */
+/* The inputs, and then Y, which is TD_ATTENDED. Two masks are optional: TD_MASK is added to the
+ * scores, and TD_CHOICE is a bool that says which scores to replace, as masked_fill does. */
 enum { TD_Q, TD_K, TD_V, TD_MASK, TD_CHOICE, TD_ATTENDED };
 #define TD_ATTENTION_INPUTS TD_ATTENDED
 
 /* The further inputs of AttentionGradient. */
 enum { TD_STATISTICS = TD_ATTENDED + 1, TD_ATTENDED_GRADIENT };
 
-/* Of a head, for the tiled ops. */
+/* The widest head that the tiled ops take. */
 #define TD_MAX_HEAD_WIDTH 256
 
 /* Beyond any distance between a query and a key. */
 #define TD_NO_WINDOW (4 * TD_MAX_ELEMENTS)
 
-/* Which rows of weights are zero, where softmax would make them NaN. */
+/* A guard gives zeros for a row of weights that softmax would make NaN: for no such row, for one
+ * whose keys are all hidden, or for any. */
 typedef enum { TD_GUARD_NONE, TD_GUARD_HIDDEN_ROWS, TD_GUARD_ALL } td_guard;
 
 typedef struct {
@@ -63,8 +66,7 @@ bool td_attention_can_tile(td_builder *builder, const td_attention *attention);
 /* Emits a TiledAttention; `outputs` gets both of its outputs. */
 void td_emit_attention(td_builder *builder, const td_attention *attention, td_value *outputs[2]);
 
-/* The same result in plain ops, a stage at a time. All but the last give [batch..., queries, keys].
- */
+/* The same in plain ops, a stage at a time. All but the last give [batch..., queries, keys]. */
 td_value *td_attention_scores(td_builder *builder, const td_attention *attention);
 td_value *td_attention_masked(td_builder *builder, const td_attention *attention, td_value *scores);
 td_value *td_attention_weights(td_builder *builder, const td_attention *attention,

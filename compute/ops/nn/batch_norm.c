@@ -93,9 +93,9 @@ static void expand_per_sample(td_builder *builder, const td_node *node, td_value
 }
 
 static td_value *normalising_scale(td_builder *builder, const td_node *node, td_value *variance) {
-    td_value *padded = td_plus(builder, variance, td_attr_float(node->attrs, "epsilon"));
+    td_value *with_epsilon = td_plus(builder, variance, td_attr_float(node->attrs, "epsilon"));
     return TD_OP(builder, "Div", td_cast(builder, node->inputs[SCALE], variance->dtype),
-                 TD_OP(builder, "Sqrt", padded));
+                 TD_OP(builder, "Sqrt", with_epsilon));
 }
 
 static void expand_batch_norm(td_builder *builder, const td_node *node, td_value **outputs) {

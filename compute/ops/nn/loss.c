@@ -1,5 +1,5 @@
 /* The classification losses. Their internal ops see [rows, classes] scores, with a label for each
- * row that CheckLabels has vouched for: a class, or -1 for a row that is ignored and costs 0.
+ * row that CheckLabels has checked: a class, or -1 for a row that is ignored and costs 0.
  *
  *     LabelLoss      the label's score, negated
  *     CrossEntropy   the same of the scores' LogSoftmax
@@ -21,7 +21,7 @@ static void label_loss_gradient(td_builder *b, const td_node *node, td_value *co
     dx[0] = td_masked(b, is_label, td_reshape(b, TD_OP(b, "Neg", dy[0]), column));
 }
 
-TD_SLOPE(cross_entropy_gradient, TD_OP(b, "CrossEntropyGradient", x, node->inputs[1], dy))
+TD_UNARY_GRADIENT(cross_entropy_gradient, TD_OP(b, "CrossEntropyGradient", x, node->inputs[1], dy))
 
 static td_status shape_of_loss(td_call *call) {
     const td_tensor *scores = td_input(call, 0), *weights = td_input(call, 2);

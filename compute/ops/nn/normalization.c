@@ -1,9 +1,11 @@
-/* Normalisation by the statistics of each sample. */
+/* Normalisation by the statistics of each sample. The layer, RMS, group and instance forms expand
+ * into LayerNorm and RmsNorm (normalization.h), or into reductions if a row is over TD_MAX_ROW. */
 #include "compute/ops/nn/normalization.h"
 #include "compute/core/rounding.h"
 
 #include <inttypes.h>
 
+/* Its address is the `details` of the ops that subtract the mean. */
 static const bool is_centered = true;
 
 td_norm td_norm_of(const td_call *call) {
@@ -43,7 +45,8 @@ static td_value *inverse_root_mean_square(td_builder *b, td_value *x, int axis, 
 }
 
 static td_value *scale_and_shift(td_builder *b, td_value *x, td_value *scale, td_value *bias) {
-    x = scale ? TD_OP(b, "Mul", x, td_cast(b, scale, x->dtype)) : x;
+    if (scale)
+        x = TD_OP(b, "Mul", x, td_cast(b, scale, x->dtype));
     return bias ? TD_OP(b, "Add", x, td_cast(b, bias, x->dtype)) : x;
 }
 

@@ -1,5 +1,7 @@
-/* RNN, GRU and LSTM. All that does not depend on the previous step is done for every step at once.
- * The rest is one Recurrence if the layer is of the usual kind, and is unrolled otherwise. */
+/* RNN, GRU and LSTM. For each direction, one MatMul projects the inputs of all steps at once. What
+ * depends on the previous step is one Recurrence node (recurrent.h) if the layer has the default
+ * activations and options, and otherwise is unrolled into plain ops. The reverse direction reverses
+ * its input and its output. */
 #include "compute/ops/nn/recurrent.h"
 
 #include "compute/ops/common/expansion.h"
@@ -40,7 +42,7 @@ typedef struct {
     td_value *lengths; /* int64[batch], or NULL */
     td_value *is_used; /* bool[steps, batch, 1] if there are lengths */
 
-    /* Of the direction at hand. */
+    /* These change with the direction that is being emitted. */
     activation functions[3];
     size_t functions_read, alphas_read, betas_read;
     td_value *weights, *bias, *peepholes;
@@ -50,12 +52,14 @@ typedef struct {
     td_value *hidden, *cell;
 } state;
 
+/* An RNN has one activation function, a GRU two and an LSTM three. */
 static int function_count(td_cell cell) {
     return cell == TD_RNN ? 1 : (int)cell - 1;
 }
 
-static const activation *usual_function(td_cell cell, int position) {
-    return &ACTIVATIONS[cell == TD_RNN || position > 0];
+static const activation *default_function(td_cell cell, int position) {
+    const activation *sigmoid = &ACTIVATIONS[0], *hyperbolic_tangent = &ACTIVATIONS[1];
+    return cell != TD_RNN && position == 0 ? sigmoid : hyperbolic_tangent;
 }
 
 static double next_parameter(const layer *l, const char *list, size_t *read, double otherwise) {
@@ -66,7 +70,7 @@ static double next_parameter(const layer *l, const char *list, size_t *read, dou
 static activation next_function(layer *l, int position) {
     td_strings names = td_attr_strings(l->node->attrs, "activations");
     if (names.count == 0)
-        return *usual_function(l->cell, position);
+        return *default_function(l->cell, position);
     TD_REQUIRE(l->builder, l->functions_read < names.count,
                "activations has %zu names and needs %" PRId64, names.count,
                l->directions * function_count(l->cell));
@@ -101,7 +105,7 @@ static td_value *activate(const layer *l, int position, td_value *x) {
     return TD_OP_WITH(l->builder, f->name, attrs, x);
 }
 
-static td_value *open_gate(const layer *l, int function, td_value *sum) {
+static td_value *activate_gate(const layer *l, int function, td_value *sum) {
     double bound = td_attr_float(l->node->attrs, "clip");
     return activate(l, function, bound > 0 ? td_clip(l->builder, sum, -bound, bound) : sum);
 }
@@ -116,35 +120,42 @@ static td_value *linear(td_builder *builder, td_value *x, td_value *weights, td_
                  bias);
 }
 
+enum { INPUT_GATE, OUTPUT_GATE, FORGET_GATE, CELL_GATE }; /* of an LSTM */
+enum { UPDATE_GATE, RESET_GATE, HIDDEN_GATE };            /* of a GRU */
+
 static td_value *lstm_gate(const layer *l, td_value *sums, int64_t index, td_value *cell) {
     td_value *sum = gate(l, sums, 1, index);
     if (l->peepholes)
         sum = TD_OP(l->builder, "Add", sum,
                     TD_OP(l->builder, "Mul", gate(l, l->peepholes, 0, index), cell));
-    return open_gate(l, 0, sum);
+    return activate_gate(l, 0, sum);
 }
 
 static state lstm_step(const layer *l, td_value *sums, td_value *cell) {
     td_builder *b = l->builder;
-    td_value *input = lstm_gate(l, sums, 0, cell);
-    td_value *forget = td_attr_int(l->node->attrs, "input_forget") ? td_affine(b, input, -1, 1)
-                                                                   : lstm_gate(l, sums, 2, cell);
+    td_value *input = lstm_gate(l, sums, INPUT_GATE, cell);
+    td_value *forget = td_attr_int(l->node->attrs, "input_forget")
+                           ? td_affine(b, input, -1, 1)
+                           : lstm_gate(l, sums, FORGET_GATE, cell);
     cell = TD_OP(b, "Add", TD_OP(b, "Mul", forget, cell),
-                 TD_OP(b, "Mul", input, open_gate(l, 1, gate(l, sums, 1, 3))));
-    return (state){TD_OP(b, "Mul", lstm_gate(l, sums, 1, cell), activate(l, 2, cell)), cell};
+                 TD_OP(b, "Mul", input, activate_gate(l, 1, gate(l, sums, 1, CELL_GATE))));
+    return (state){TD_OP(b, "Mul", lstm_gate(l, sums, OUTPUT_GATE, cell), activate(l, 2, cell)),
+                   cell};
 }
 
 static td_value *gru_step(const layer *l, td_value *projected, td_value *recurrent,
                           td_value *hidden) {
     td_builder *b = l->builder;
     td_value *sums = TD_OP(b, "Add", projected, recurrent);
-    td_value *update = open_gate(l, 0, gate(l, sums, 1, 0));
-    td_value *reset = open_gate(l, 0, gate(l, sums, 1, 1));
-    td_value *remembered = td_attr_int(l->node->attrs, "linear_before_reset")
-                               ? TD_OP(b, "Mul", reset, gate(l, recurrent, 1, 2))
-                               : linear(b, TD_OP(b, "Mul", reset, hidden),
-                                        gate(l, l->weights, 0, 2), gate(l, l->bias, 0, 2));
-    td_value *candidate = open_gate(l, 1, TD_OP(b, "Add", gate(l, projected, 1, 2), remembered));
+    td_value *update = activate_gate(l, 0, gate(l, sums, 1, UPDATE_GATE));
+    td_value *reset = activate_gate(l, 0, gate(l, sums, 1, RESET_GATE));
+    td_value *remembered =
+        td_attr_int(l->node->attrs, "linear_before_reset")
+            ? TD_OP(b, "Mul", reset, gate(l, recurrent, 1, HIDDEN_GATE))
+            : linear(b, TD_OP(b, "Mul", reset, hidden), gate(l, l->weights, 0, HIDDEN_GATE),
+                     gate(l, l->bias, 0, HIDDEN_GATE));
+    td_value *candidate =
+        activate_gate(l, 1, TD_OP(b, "Add", gate(l, projected, 1, HIDDEN_GATE), remembered));
     return TD_OP(b, "Add", candidate, TD_OP(b, "Mul", update, TD_OP(b, "Sub", hidden, candidate)));
 }
 
@@ -153,7 +164,8 @@ static state step(const layer *l, td_value *projected, state before) {
     if (l->cell == TD_GRU)
         return (state){gru_step(l, projected, recurrent, before.hidden)};
     td_value *sums = TD_OP(l->builder, "Add", projected, recurrent);
-    return l->cell == TD_LSTM ? lstm_step(l, sums, before.cell) : (state){open_gate(l, 0, sums)};
+    return l->cell == TD_LSTM ? lstm_step(l, sums, before.cell)
+                              : (state){activate_gate(l, 0, sums)};
 }
 
 static state unroll(const layer *l, td_value *projected, state first) {
@@ -170,10 +182,10 @@ static state unroll(const layer *l, td_value *projected, state first) {
                    first.cell ? td_stack(l->builder, 0, cell, count) : NULL};
 }
 
-static bool is_usual(const layer *l) {
+static bool has_default_options(const layer *l) {
     const td_attr *attrs = l->node->attrs;
     for (int i = 0; i < function_count(l->cell); i++)
-        if (l->functions[i].name != usual_function(l->cell, i)->name)
+        if (l->functions[i].name != default_function(l->cell, i)->name)
             return false;
     return !l->peepholes && !td_attr_get(attrs, "clip") &&
            (l->cell != TD_LSTM || !td_attr_int(attrs, "input_forget")) &&
@@ -182,7 +194,7 @@ static bool is_usual(const layer *l) {
 
 /* All states, from the first on: [steps + 1, batch, size]. */
 static state run_through_time(const layer *l, td_value *projected, state first) {
-    if (!is_usual(l) ||
+    if (!has_default_options(l) ||
         !td_target_has_kernel_or_fallback(&l->builder->target, "Recurrence", l->dtype))
         return unroll(l, projected, first);
     td_value *all[2] = {0};
@@ -193,7 +205,8 @@ static state run_through_time(const layer *l, td_value *projected, state first) 
 }
 
 /* One direction's part of an input, or zeros if that is absent. */
-static td_value *part(const layer *l, int position, int axis, int64_t direction, td_shape shape) {
+static td_value *direction_part(const layer *l, int position, int axis, int64_t direction,
+                                td_shape shape) {
     td_value *x = l->node->inputs[position];
     if (!x)
         return td_filled(l->builder, l->dtype, shape, 0);
@@ -213,8 +226,8 @@ static td_value *reversed(const layer *l, td_value *x) {
                  TD_INT_LIST(b, -1));
 }
 
-/* Each sequence runs on over its padding, so its last state is picked from among them all. One of
- * no steps has put nothing out, and gets zeros as its padding does. */
+/* The recurrence runs on over a sequence's padding, so its last state is gathered at its length. A
+ * sequence of no steps gets zeros. */
 static td_value *last_state(const layer *l, td_value *states) {
     td_builder *b = l->builder;
     td_shape shape = TD_SHAPE(l->batch, l->size);
@@ -222,7 +235,7 @@ static td_value *last_state(const layer *l, td_value *states) {
         return td_filled(b, l->dtype, shape, 0);
     if (!l->lengths)
         return td_reshape(b, td_slice(b, states, 0, l->steps, l->steps + 1), shape);
-    td_value *places = td_stack(b, 1, TD_VALUES(l->lengths, td_count_up(b, l->batch)));
+    td_value *places = td_stack(b, 1, TD_VALUES(l->lengths, td_arange(b, l->batch)));
     td_value *has_steps = td_with_number(b, "Greater", td_along(b, l->lengths, 0, 2), 0);
     return td_masked(b, has_steps, TD_OP(b, "GatherND", states, places));
 }
@@ -233,19 +246,21 @@ static void run_direction(layer *l, int64_t direction, td_value **results) {
     int64_t width = l->cell * l->size;
     for (int i = 0; i < function_count(l->cell); i++)
         l->functions[i] = next_function(l, i);
-    td_value *biases = part(l, BIASES, 0, direction, TD_SHAPE(2 * width));
+    td_value *biases = direction_part(l, BIASES, 0, direction, TD_SHAPE(2 * width));
     l->bias = td_slice(b, biases, 0, width, 2 * width);
-    l->weights = part(l, R, 0, direction, TD_SHAPE(width, l->size));
+    l->weights = direction_part(l, R, 0, direction, TD_SHAPE(width, l->size));
     if (l->cell == TD_LSTM && l->node->inputs[PEEPHOLES])
-        l->peepholes = part(l, PEEPHOLES, 0, direction, TD_SHAPE(3 * l->size));
+        l->peepholes = direction_part(l, PEEPHOLES, 0, direction, TD_SHAPE(3 * l->size));
     td_shape one = TD_SHAPE(l->batch, l->size);
-    state first = {part(l, INITIAL_H, l->batch_first, direction, one),
-                   l->cell == TD_LSTM ? part(l, INITIAL_C, l->batch_first, direction, one) : NULL};
+    state first = {direction_part(l, INITIAL_H, l->batch_first, direction, one),
+                   l->cell == TD_LSTM ? direction_part(l, INITIAL_C, l->batch_first, direction, one)
+                                      : NULL};
 
     bool backwards = direction > 0 || td_attr_is(l->node->attrs, "direction", "reverse");
-    td_value *projected = linear(b, backwards ? reversed(l, l->x) : l->x,
-                                 part(l, W, 0, direction, TD_SHAPE(width, l->x->shape.sizes[2])),
-                                 td_slice(b, biases, 0, 0, width));
+    td_value *projected =
+        linear(b, backwards ? reversed(l, l->x) : l->x,
+               direction_part(l, W, 0, direction, TD_SHAPE(width, l->x->shape.sizes[2])),
+               td_slice(b, biases, 0, 0, width));
     state all = run_through_time(l, projected, first);
     td_value *y = without_padding(l, td_slice(b, all.hidden, 0, 1, l->steps + 1));
     results[0] = backwards ? reversed(l, y) : y;
@@ -283,11 +298,11 @@ static layer describe(td_builder *builder, const td_node *node) {
 static void expand_recurrent(td_builder *builder, const td_node *node, td_value **outputs) {
     layer l = describe(builder, node);
     if (node->inputs[LENGTHS]) {
-        /* A negative length is moved to where it is out of range as an index too. */
+        /* A negative length would be a valid index from the end, so it is moved out of range. */
         td_value *given = td_cast(builder, node->inputs[LENGTHS], TD_INT64);
         l.lengths = TD_OP(builder, "Where", td_with_number(builder, "Less", given, 0),
                           td_affine(builder, given, 1, -(double)l.steps - 1), given);
-        l.is_used = TD_OP(builder, "Less", td_along(builder, td_count_up(builder, l.steps), 0, 3),
+        l.is_used = TD_OP(builder, "Less", td_along(builder, td_arange(builder, l.steps), 0, 3),
                           td_along(builder, l.lengths, 1, 3));
         l.x = without_padding(&l, l.x);
     }
@@ -296,8 +311,9 @@ static void expand_recurrent(td_builder *builder, const td_node *node, td_value 
         run_direction(&l, direction, results[direction]);
 
     for (size_t i = 0; i < node->output_count; i++) {
-        td_value *y = td_stack(builder, i == 0, (td_value *[]){results[0][i], results[1][i]},
-                               (size_t)l.directions);
+        int direction_axis = i == 0 ? 1 : 0; /* Y has the steps before the directions. */
+        td_value *y = td_stack(builder, direction_axis,
+                               (td_value *[]){results[0][i], results[1][i]}, (size_t)l.directions);
         if (l.batch_first)
             y = td_move_axis(builder, y, y->shape.rank - 2, 0);
         outputs[i] = td_cast(builder, y, node->inputs[X]->dtype);

@@ -1,4 +1,4 @@
-/* The two internal ops that run a recurrent layer of the usual kind through time.
+/* The two internal ops that run a recurrent layer with the default activations through time.
  *
  *   Recurrence(projected, weights, bias, first_hidden, first_cell?) -> hidden, cell?
  *   RecurrenceGradient(projected, weights, recurrent, hidden, cell?, d_hidden, d_cell?)

@@ -1,5 +1,5 @@
-/* Softmax and its kin. Along a last axis they become SoftmaxRows and LogSoftmaxRows, which have
- * kernels. */
+/* Softmax, LogSoftmax and Hardmax. Along a last axis the first two become SoftmaxRows and
+ * LogSoftmaxRows, which have kernels. Otherwise they expand into reductions. */
 #include "compute/ops/math/reduce.h"
 
 static td_status shape_along_axis(td_call *call) {
@@ -9,11 +9,12 @@ static td_status shape_along_axis(td_call *call) {
     return td_shape_like_input(call);
 }
 
-static td_value *compose(td_builder *b, td_value *x, int axis, bool logarithm) {
-    td_value *top = TD_OP(b, "StopGradient", td_reduce(b, TD_REDUCE_MAX, x, axis, axis + 1));
-    td_value *shifted = TD_OP(b, "Sub", x, top), *grown = TD_OP(b, "Exp", shifted);
-    td_value *sum = td_reduce(b, TD_REDUCE_SUM, grown, axis, axis + 1);
-    return logarithm ? TD_OP(b, "Sub", shifted, TD_OP(b, "Log", sum)) : TD_OP(b, "Div", grown, sum);
+static td_value *softmax_by_reductions(td_builder *b, td_value *x, int axis, bool logarithm) {
+    td_value *largest = TD_OP(b, "StopGradient", td_reduce(b, TD_REDUCE_MAX, x, axis, axis + 1));
+    td_value *shifted = TD_OP(b, "Sub", x, largest), *exponentials = TD_OP(b, "Exp", shifted);
+    td_value *sum = td_reduce(b, TD_REDUCE_SUM, exponentials, axis, axis + 1);
+    return logarithm ? TD_OP(b, "Sub", shifted, TD_OP(b, "Log", sum))
+                     : TD_OP(b, "Div", exponentials, sum);
 }
 
 static void expand_softmax(td_builder *b, const td_node *node, td_value **outputs) {
@@ -23,7 +24,8 @@ static void expand_softmax(td_builder *b, const td_node *node, td_value **output
     if (axis == x->shape.rank - 1 && x->shape.sizes[axis] <= TD_MAX_ROW)
         outputs[0] = TD_OP(b, logarithm ? "LogSoftmaxRows" : "SoftmaxRows", x);
     else
-        outputs[0] = td_cast(b, compose(b, td_widen_half(b, x), axis, logarithm), x->dtype);
+        outputs[0] =
+            td_cast(b, softmax_by_reductions(b, td_widen_half(b, x), axis, logarithm), x->dtype);
 }
 
 static void expand_hardmax(td_builder *b, const td_node *node, td_value **outputs) {
@@ -34,11 +36,11 @@ static void expand_hardmax(td_builder *b, const td_node *node, td_value **output
         td_cast(b, TD_OP(b, "Equal", td_positions(b, x, axis, TD_INT64), chosen), x->dtype);
 }
 
-TD_SLOPE(softmax_gradient, TD_OP(b, "SoftmaxGradient", dy, y))
-TD_SLOPE(log_softmax_gradient,
-         TD_OP(b, "Sub", dy,
-               TD_OP(b, "Mul", TD_OP(b, "Exp", y),
-                     td_reduce(b, TD_REDUCE_SUM, dy, y->shape.rank - 1, y->shape.rank))))
+TD_UNARY_GRADIENT(softmax_gradient, TD_OP(b, "SoftmaxGradient", dy, y))
+TD_UNARY_GRADIENT(log_softmax_gradient,
+                  TD_OP(b, "Sub", dy,
+                        TD_OP(b, "Mul", TD_OP(b, "Exp", y),
+                              td_reduce(b, TD_REDUCE_SUM, dy, y->shape.rank - 1, y->shape.rank))))
 
 #define ALONG_AXIS                                                                                 \
     TD_UNARY("input", "output", TD_FLOATS), .attrs = {{TD_INT("axis", -1)}},                       \

@@ -1,5 +1,11 @@
-/* The layers of linear transformers, which carry a state of fixed size from one call to the next.
- */
+/* CausalConvWithState and LinearAttention: the layers of linear transformers, which carry a state
+ * of fixed size from one call to the next. The convolution's state is its last inputs. Linear
+ * attention's is a matrix S for each head, and it is unrolled over the tokens:
+ *
+ *     S = exp(decay) * S            if the rule is gated
+ *     v = beta * (v - k S)          if it is a delta rule
+ *     S = S + k' v
+ *     output = scale * q S */
 #include "compute/ops/common/expansion.h"
 
 #include <math.h>
@@ -80,7 +86,8 @@ static layer describe(td_builder *builder, const td_node *node) {
     return l;
 }
 
-/* A gate, which the update rule takes if its name has `word`, is of one of two widths. */
+/* Checks a gate, which must be given just if the update rule's name contains `word`. Its width is
+ * `other_width` or the number of state heads. */
 static void check_gate(td_builder *builder, const td_node *node, int input, const char *word,
                        const layer *l, int64_t other_width) {
     const td_value *gate = node->inputs[input];
@@ -106,10 +113,9 @@ static td_value **by_token(td_builder *builder, const layer *l, td_value *x, int
         td_reshape(builder, x, TD_SHAPE(l->tokens, l->batch, l->state_heads, rows, columns)));
 }
 
-/* Fills `states` and `read` with the state after each token, and with what its queries find there.
- */
-static void recur(td_builder *builder, const td_node *node, const layer *l, td_value *state,
-                  td_value **states, td_value **read) {
+/* Fills `states` and `read` with the state after each token, and with q S. */
+static void unroll_tokens(td_builder *builder, const td_node *node, const layer *l, td_value *state,
+                          td_value **states, td_value **read) {
     td_value *const *in = node->inputs, **decays = NULL, **rates = NULL;
     td_value **queries =
         by_token(builder, l, in[QUERY], l->key_heads, l->query_heads / l->key_heads, l->key_width);
@@ -131,7 +137,8 @@ static void recur(td_builder *builder, const td_node *node, const layer *l, td_v
             update = TD_OP(builder, "Mul", TD_OP(builder, "Sub", update, recalled), rates[t]);
         }
         update = TD_OP(builder, "Mul", td_reshape(builder, keys[t], column), update);
-        states[t] = state = TD_OP(builder, "Add", state, update);
+        state = TD_OP(builder, "Add", state, update);
+        states[t] = state;
         read[t] = TD_OP(builder, "MatMul", queries[t], state);
     }
 }
@@ -159,7 +166,7 @@ static void expand_linear_attention(td_builder *builder, const td_node *node, td
     past = past ? past : td_filled(builder, dtype, shape, 0);
     td_value **states = td_build_alloc(builder, (size_t)l.tokens, sizeof(td_value *));
     td_value **read = td_build_alloc(builder, (size_t)l.tokens, sizeof(td_value *));
-    recur(builder, node, &l, td_cast(builder, past, l.working), states, read);
+    unroll_tokens(builder, node, &l, td_cast(builder, past, l.working), states, read);
 
     double scale = td_attr_float(node->attrs, "scale");
     scale = scale != 0 ? scale : 1 / sqrt((double)l.key_width);

@@ -1,9 +1,13 @@
+/* TiledAttention (attention.h): its attributes, the same computation in plain ops, and its
+ * gradient. The plain form serves targets and sizes that have no tiled kernel. The gradient is one
+ * AttentionGradient node where the strides allow, and otherwise recomputes the weights in plain
+ * ops. A mask's gradient always comes from the plain ops. */
 #include "compute/ops/nn/attention.h"
 
 #include "compute/core/call.h"
 #include "compute/ops/common/elementwise.h"
+#include "compute/ops/common/kernel_query.h"
 #include "compute/ops/common/operands.h"
-#include "compute/ops/common/support.h"
 #include "compute/ops/math/product.h"
 #include "compute/ops/math/reduce.h"
 #include "compute/ops/shape/strided.h"
@@ -15,10 +19,10 @@ static const td_loop_names names = {
     {"q_strides", "k_strides", "v_strides", "mask_strides", "choice_strides", "y_strides"}};
 
 /* The two loops that each matrix moves along. */
-static const int axes[][2] = {[TD_Q] = {TD_QUERIES, TD_KEY_WIDTH},
-                              [TD_K] = {TD_KEYS, TD_KEY_WIDTH},
-                              [TD_V] = {TD_KEYS, TD_VALUE_WIDTH},
-                              [TD_ATTENDED] = {TD_QUERIES, TD_VALUE_WIDTH}};
+static const int matrix_loops[][2] = {[TD_Q] = {TD_QUERIES, TD_KEY_WIDTH},
+                                      [TD_K] = {TD_KEYS, TD_KEY_WIDTH},
+                                      [TD_V] = {TD_KEYS, TD_VALUE_WIDTH},
+                                      [TD_ATTENDED] = {TD_QUERIES, TD_VALUE_WIDTH}};
 
 td_attention_geometry td_attention_read(const td_attr *attrs) {
     td_ints window = td_attr_ints(attrs, "window");
@@ -48,7 +52,7 @@ bool td_attention_is_regular(const td_loops *loops) {
     for (int operand = TD_Q; operand <= TD_V; operand++) {
         bool adjacent = false;
         for (int i = 0; i < 2; i++) {
-            int loop = axes[operand][i];
+            int loop = matrix_loops[operand][i];
             if (loops->sizes[loop] > 1 && loops->operands[operand].strides[loop] == 0)
                 return false;
             adjacent |= td_loops_are_adjacent(loops, operand, loop);
@@ -120,8 +124,10 @@ static int loop_of(const td_loops *loops, int axis) {
 /* Stands for the contiguous scores among the operands. */
 #define SCORES (-1)
 
-/* Emits one of the products of attention or its gradient. `operands` play A, B and Y; its loops
- * follow from theirs. */
+/* Emits one of the products of attention or its gradient. `operands` names the operands of the
+ * attention that are the Product's A, B and Y. Each moves along two loops: the one that A shares
+ * with Y is the rows, the one that B shares with Y the columns, and the one that A shares with B
+ * the depth. */
 static td_value *contract(td_builder *builder, const td_attention *attention, const int operands[3],
                           td_value *a, td_value *b) {
     const td_loops *from = &attention->geometry.loops;
@@ -131,14 +137,14 @@ static td_value *contract(td_builder *builder, const td_attention *attention, co
     for (int axis = 0; axis < shape.rank; axis++)
         scores.strides[loop_of(from, axis)] = whole.strides[axis];
 
-    td_set spans[3];
+    td_set moves_along[3];
     for (int i = TD_A; i <= TD_Y; i++)
-        spans[i] = operands[i] == SCORES
-                       ? TD_ONLY(TD_QUERIES) | TD_ONLY(TD_KEYS)
-                       : TD_ONLY(axes[operands[i]][0]) | TD_ONLY(axes[operands[i]][1]);
-    const int roles[] = {[TD_ROWS] = __builtin_ctz(spans[TD_A] & spans[TD_Y]),
-                         [TD_COLUMNS] = __builtin_ctz(spans[TD_B] & spans[TD_Y]),
-                         [TD_DEPTH] = __builtin_ctz(spans[TD_A] & spans[TD_B])};
+        moves_along[i] = operands[i] == SCORES ? TD_ONLY(TD_QUERIES) | TD_ONLY(TD_KEYS)
+                                               : TD_ONLY(matrix_loops[operands[i]][0]) |
+                                                     TD_ONLY(matrix_loops[operands[i]][1]);
+    const int roles[] = {[TD_ROWS] = __builtin_ctz(moves_along[TD_A] & moves_along[TD_Y]),
+                         [TD_COLUMNS] = __builtin_ctz(moves_along[TD_B] & moves_along[TD_Y]),
+                         [TD_DEPTH] = __builtin_ctz(moves_along[TD_A] & moves_along[TD_B])};
 
     td_product product = {.inputs = {a, b}, .loops = {TD_PRODUCT_LOOPS, from->count - 1}};
     for (int loop = 0; loop < product.loops.count; loop++) {
@@ -152,9 +158,12 @@ static td_value *contract(td_builder *builder, const td_attention *attention, co
         }
     }
     int y = operands[TD_Y];
-    product.shape = y == SCORES        ? shape
-                    : y == TD_ATTENDED ? attention->shape
-                                       : attention->inputs[y]->shape;
+    if (y == SCORES)
+        product.shape = shape;
+    else if (y == TD_ATTENDED)
+        product.shape = attention->shape;
+    else
+        product.shape = attention->inputs[y]->shape;
     return td_emit_product(builder, &product);
 }
 
@@ -175,8 +184,8 @@ static td_value *read_mask(td_builder *builder, const td_attention *attention, i
     return td_strided_read(builder, attention->inputs[operand], read.shape, read.from);
 }
 
-static td_value *filled(td_builder *builder, const td_attention *attention, td_value *x,
-                        double fill) {
+static td_value *apply_choice(td_builder *builder, const td_attention *attention, td_value *x,
+                              double fill) {
     if (!attention->inputs[TD_CHOICE])
         return x;
     td_value *choice = read_mask(builder, attention, TD_CHOICE), *by = td_number(builder, x, fill);
@@ -185,8 +194,8 @@ static td_value *filled(td_builder *builder, const td_attention *attention, td_v
 }
 
 td_value *td_key_distances(td_builder *builder, int64_t queries, int64_t keys) {
-    td_value *rows = td_reshape(builder, td_count_up(builder, queries), TD_SHAPE(queries, 1));
-    return TD_OP(builder, "Sub", td_count_up(builder, keys), rows);
+    td_value *rows = td_reshape(builder, td_arange(builder, queries), TD_SHAPE(queries, 1));
+    return TD_OP(builder, "Sub", td_arange(builder, keys), rows);
 }
 
 td_value *td_within_window(td_builder *builder, td_value *scores, td_value *distances,
@@ -208,11 +217,11 @@ td_value *td_attention_masked(td_builder *builder, const td_attention *attention
                               td_value *scores) {
     const td_attention_geometry *g = &attention->geometry;
     if (!g->fills_last)
-        scores = filled(builder, attention, scores, g->fill);
+        scores = apply_choice(builder, attention, scores, g->fill);
     if (attention->inputs[TD_MASK])
         scores = TD_OP(builder, "Add", scores, read_mask(builder, attention, TD_MASK));
     if (g->fills_last)
-        scores = filled(builder, attention, scores, g->fill);
+        scores = apply_choice(builder, attention, scores, g->fill);
     if (!has_window(g))
         return scores;
     td_value *distances =
@@ -246,7 +255,7 @@ td_value *td_attention_mix(td_builder *builder, const td_attention *attention, t
 /* The tiled gradient writes rows of adjacent elements, each from one member of the batch. */
 static bool has_tiled_gradient(const td_loops *loops) {
     for (int operand = TD_Q; operand <= TD_V; operand++) {
-        if (!td_loops_are_adjacent(loops, operand, axes[operand][1]))
+        if (!td_loops_are_adjacent(loops, operand, matrix_loops[operand][1]))
             return false;
         for (int loop = loops->fixed; loop < loops->count; loop++)
             if (loops->operands[operand].strides[loop] == 0)
@@ -261,24 +270,24 @@ static void plain_gradient(td_builder *builder, const td_attention *attention, t
     td_value *masked =
         td_attention_masked(builder, attention, td_attention_scores(builder, attention));
     td_value *weights = td_attention_weights(builder, attention, masked);
-    td_value *slopes =
+    td_value *d_scores =
         contract(builder, attention, (int[]){TD_ATTENDED, TD_V, SCORES}, gradient, inputs[TD_V]);
-    slopes = TD_OP(builder, "SoftmaxGradient", slopes, weights);
-    td_value *unfilled = filled(builder, attention, slopes, 0);
+    d_scores = TD_OP(builder, "SoftmaxGradient", d_scores, weights);
+    td_value *unfilled = apply_choice(builder, attention, d_scores, 0);
     if (inputs[TD_MASK]) {
         td_strided read = mask_walk(builder, attention, TD_MASK);
         td_value *sum =
-            td_sum_to(builder, attention->geometry.fills_last ? unfilled : slopes, read.shape);
+            td_sum_to(builder, attention->geometry.fills_last ? unfilled : d_scores, read.shape);
         gradients[TD_MASK] =
             td_strided_write(builder, sum, NULL, inputs[TD_MASK]->shape, read.from);
     }
     if (only_of_mask)
         return;
-    slopes = td_times(builder, unfilled, attention->geometry.scale);
+    d_scores = td_times(builder, unfilled, attention->geometry.scale);
     gradients[TD_Q] =
-        contract(builder, attention, (int[]){SCORES, TD_K, TD_Q}, slopes, inputs[TD_K]);
+        contract(builder, attention, (int[]){SCORES, TD_K, TD_Q}, d_scores, inputs[TD_K]);
     gradients[TD_K] =
-        contract(builder, attention, (int[]){SCORES, TD_Q, TD_K}, slopes, inputs[TD_Q]);
+        contract(builder, attention, (int[]){SCORES, TD_Q, TD_K}, d_scores, inputs[TD_Q]);
     gradients[TD_V] =
         contract(builder, attention, (int[]){SCORES, TD_ATTENDED, TD_V}, weights, gradient);
 }

@@ -1,10 +1,9 @@
-/* Parts of transformer layers that ONNX has as single ops. */
+/* RotaryEmbedding and the gated linear units, which expand into plain ops. */
 #include "compute/ops/common/expansion.h"
 
 enum { X, COS_CACHE, SIN_CACHE, POSITION_IDS };
 
-/* X as [batch, heads, length, head size] if it has rank 4, else [batch, length, heads, head size].
- */
+/* X as [batch, heads, length, width] if it has rank 4, else as [batch, length, heads, width]. */
 static td_value *split_heads(td_builder *builder, const td_node *node) {
     td_value *x = node->inputs[X];
     const int64_t *sizes = x->shape.sizes;
@@ -24,7 +23,8 @@ static td_value *look_up(td_builder *builder, const td_node *node, int cache, in
                          int64_t pairs) {
     td_value *values = node->inputs[cache], *ids = node->inputs[POSITION_IDS];
     int64_t batch = node->inputs[X]->shape.sizes[0];
-    if ((ids ? ids : values)->shape.sizes[0] == 1)
+    const td_value *with_batch_axis = ids ? ids : values;
+    if (with_batch_axis->shape.sizes[0] == 1)
         batch = 1;
     if (!ids) {
         td_require_shape(builder, node, cache, TD_SHAPE(batch, length, pairs));
@@ -47,7 +47,8 @@ static void expand_rotary_embedding(td_builder *builder, const td_node *node, td
                sizes[3]);
 
     /* The two elements of a pair lie along an axis of their own, before or after that of pairs. */
-    int within = td_attr_int(node->attrs, "interleaved") ? 4 : 3, across = 7 - within;
+    bool interleaved = td_attr_int(node->attrs, "interleaved");
+    int within = interleaved ? 4 : 3, across = interleaved ? 3 : 4;
     td_shape paired = TD_SHAPE(sizes[0], sizes[1], sizes[2], 2, 2);
     paired.sizes[across] = width / 2;
     td_value *factors[2];
@@ -63,11 +64,11 @@ static void expand_rotary_embedding(td_builder *builder, const td_node *node, td
     td_value *u = td_slice(builder, pairs, within, 0, 1),
              *v = td_slice(builder, pairs, within, 1, 2);
     td_value *cosine = factors[0], *sine = factors[1];
-    td_value *turned[] = {
+    td_value *rotated[] = {
         TD_OP(builder, "Sub", TD_OP(builder, "Mul", u, cosine), TD_OP(builder, "Mul", v, sine)),
         TD_OP(builder, "Add", TD_OP(builder, "Mul", u, sine), TD_OP(builder, "Mul", v, cosine)),
     };
-    td_value *y = td_reshape(builder, td_concat(builder, within, turned, 2),
+    td_value *y = td_reshape(builder, td_concat(builder, within, rotated, 2),
                              TD_SHAPE(sizes[0], sizes[1], sizes[2], width));
     if (width < sizes[3])
         y = td_concat(builder, 3, TD_VALUES(y, td_slice(builder, x, 3, width, sizes[3])));

@@ -3,8 +3,8 @@
 
 int td_update_states(const td_attr *attrs) {
     if (td_attr_is(attrs, "kind", "sgd"))
-        return 1 + (td_attr_float(attrs, "momentum") != 0);
-    return 3 + (td_attr_int(attrs, "amsgrad") != 0);
+        return td_attr_float(attrs, "momentum") != 0 ? 2 : 1;
+    return td_attr_int(attrs, "amsgrad") ? 4 : 3;
 }
 
 const char *td_adam_slot(int state) {

@@ -26,13 +26,14 @@
 
 enum { TD_LEARNING_RATE, TD_GRADIENT_SCALE, TD_GRADIENT_NORM, TD_STEP_NUMBER, TD_FACTOR_COUNT };
 
-/* How many states each parameter has, with its weights, given an optimizer's attributes. */
+/* How many tensors an optimizer with these attributes keeps for a parameter, counting the
+ * weights. */
 int td_update_states(const td_attr *attrs);
 
 /* PyTorch's name for one of Adam's states, from TD_FIRST_MOMENT on. */
 const char *td_adam_slot(int state);
 
-/* What the attributes and the dtype fix of an update or of its check. */
+/* The settings of an update or of its check, which are the same for all steps. */
 td_update_settings td_update_settings_of(const td_call *call);
 
 /* Where things are among the inputs of an update or of its check. */

@@ -2,8 +2,8 @@
  * CUDA also compiles.
  *
  * Updates run in place, after the last point at which a step can be refused, and a trial run of
- * each would cost half as much again. So a step is first put to the test below, and is tried only
- * if it fails that.
+ * each would cost half as much again. So td_update_stays_finite first bounds the step from the
+ * gradients' norm, and the trial run happens only if that bound is too large.
  *
  * The proof needs no bound on the weights. Adding less than half of the gap between the two largest
  * floats to a finite one cannot overflow, since the sum rounds back. */
@@ -22,8 +22,9 @@ TD_PORTABLE double td_largest_state(const td_update_settings *settings) {
     return settings->is_double ? DBL_MAX : FLT_MAX;
 }
 
-/* Adam's first moment is an average of gradients whose squares left its second moment finite. The
- * factor allows for rounding. A trainer checks this limit of any state that it is given. */
+/* A bound on the first moment. Adam's is an average of gradients whose squares left its second
+ * moment finite, and the factor of 2 allows for rounding. A trainer checks that any state that it
+ * is given keeps to this bound. */
 TD_PORTABLE double td_first_moment_limit(const td_update_settings *settings) {
     if (settings->states <= TD_SECOND_MOMENT)
         return td_largest_state(settings);
@@ -63,10 +64,11 @@ TD_PORTABLE td_update_terms td_bound_terms(const td_update_rule *rule, td_magnit
     return terms;
 }
 
-/* False proves nothing. The tests are written so that a NaN fails them. */
+/* True if the update cannot overflow. False means only that it might. The comparisons are written
+ * so that a NaN fails them. */
 TD_PORTABLE bool td_update_stays_finite(const td_update_settings *settings,
                                         const td_update_rule *rule, td_magnitudes most) {
-    /* An eighth of that half gap, which leaves room for rounding. */
+    /* An eighth of half the gap between the two largest floats, which leaves room for rounding. */
     double harmless = settings->is_double ? 0x1p967 : 0x1p100;
     if (settings->has_master) /* A half's range ends far below its master's. */
         return false;

@@ -6,12 +6,13 @@
 /* Places in a parameter's run of operands. SGD's momentum is its first moment. */
 enum { TD_WEIGHTS, TD_FIRST_MOMENT, TD_SECOND_MOMENT, TD_PEAK_MOMENT, TD_MAX_STATES };
 
-/* A half parameter's weights there are its float32 master copy, and the half follows the states. */
+/* For a parameter that is a half, TD_WEIGHTS is its float32 master copy, and the half itself is one
+ * more operand after the states. */
 enum { TD_MAX_OPERANDS = TD_MAX_STATES + 1 };
 
 /* What the attributes fix for all steps. */
 typedef struct {
-    int states; /* with the weights; it also tells SGD from Adam, and that from AMSGrad */
+    int states; /* counting the weights: 1 or 2 for SGD, 3 for Adam and 4 for AMSGrad */
     bool nesterov, decoupled, sparse;
     bool has_master; /* the parameters are halves */
     bool is_double;  /* the parameters are float64 */

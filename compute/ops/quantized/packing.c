@@ -1,15 +1,19 @@
 /* Pack and Unpack, which store small codes densely in words. A group of codes is the digits of a
- * number, and the numbers' bits follow each other through the words, lowest first. */
+ * number, and the numbers' bits follow each other through the words, lowest first.
+ *
+ * Both expand into integer arithmetic. Pack joins each group's digits into a number, cuts the
+ * numbers into pieces whose width divides both a group's and a word's, and joins the pieces into
+ * words. Unpack does the reverse. */
 #include "compute/core/rounding.h"
 #include "compute/ops/common/expansion.h"
 
 #define WORDS (TD_ONLY(TD_UINT8) | TD_ONLY(TD_UINT32))
-#define MOST_DIGITS 64
+#define MAX_DIGITS 64
 
 typedef struct {
     int64_t radix, group_size;
     int64_t group_bits, word_bits;
-    int64_t piece_bits; /* the most that divide both of those */
+    int64_t piece_bits; /* the greatest common divisor of those two */
     td_dtype working;   /* holds a group's number, and a word */
 } packing;
 
@@ -38,7 +42,7 @@ static packing describe(td_builder *builder, const td_attr *attrs, td_dtype word
 }
 
 static td_value *powers(td_builder *builder, td_dtype dtype, int64_t radix, int64_t count) {
-    uint64_t items[MOST_DIGITS] = {1};
+    uint64_t items[MAX_DIGITS] = {1};
     for (int64_t i = 1; i < count; i++)
         items[i] = items[i - 1] * (uint64_t)radix;
     return td_cast(builder, td_constant_data(builder, TD_UINT64, TD_SHAPE(count), items), dtype);
@@ -70,7 +74,7 @@ static td_value *from_digits(td_builder *builder, td_value *x, int64_t radix, in
                       TD_INT_LIST(builder, 2));
 }
 
-/* Turns numbers of `from` bits into numbers of `to` bits. Only the bits of so many groups count. */
+/* Turns numbers of `from` bits into numbers of `to` bits, keeping the bits of `groups` groups. */
 static td_value *regroup(td_builder *builder, const packing *p, td_value *x, int64_t from,
                          int64_t to, int64_t groups) {
     const int64_t radix = (int64_t)1 << p->piece_bits;
@@ -101,7 +105,7 @@ static td_value *from_rows(td_builder *builder, const td_node *node, td_value *r
 }
 
 static void expand_pack(td_builder *builder, const td_node *node, td_value **outputs) {
-    const td_dtype word = td_dtype_attr(builder, node, "output_type", WORDS);
+    const td_dtype word = td_build_dtype(builder, node, "output_type", WORDS);
     const packing p = describe(builder, node->attrs, word);
     td_value *x = from_digits(builder, as_rows(builder, node, &p), p.radix, p.group_size);
     x = regroup(builder, &p, x, p.group_bits, p.word_bits, x->shape.sizes[1]);
@@ -110,7 +114,7 @@ static void expand_pack(td_builder *builder, const td_node *node, td_value **out
 
 static void expand_unpack(td_builder *builder, const td_node *node, td_value **outputs) {
     const packing p = describe(builder, node->attrs, node->inputs[0]->dtype);
-    const int64_t count = td_only_int(builder, node, 1, 0);
+    const int64_t count = td_sizing_int_or(builder, node, 1, 0);
     TD_REQUIRE(builder, count >= 0 && count <= TD_MAX_ELEMENTS, "count cannot be %" PRId64, count);
     const int64_t groups = td_divide_up(count, p.group_size);
     const int64_t words = td_divide_up(groups * p.group_bits, p.word_bits);

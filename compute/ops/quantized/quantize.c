@@ -13,7 +13,8 @@ enum { X, SCALE, ZERO_POINT };
 
 /* The scale or zero point, in a shape that broadcasts against X: there is one for the whole
  * tensor, for each place along `axis`, or for each block of places along it. */
-static td_value *spread(td_builder *builder, const td_node *node, int position, td_dtype dtype) {
+static td_value *broadcast_parameter(td_builder *builder, const td_node *node, int position,
+                                     td_dtype dtype) {
     if (!node->inputs[position])
         return NULL;
     const td_shape *x = &node->inputs[X]->shape;
@@ -32,7 +33,7 @@ static td_value *spread(td_builder *builder, const td_node *node, int position, 
     blocks.sizes[axis] = (size + block - 1) / block;
     td_require_shape(builder, node, position, blocks);
     return TD_OP_WITH(builder, "Gather", TD_ATTRS(TD_INT("axis", axis)), value,
-                      td_with_number(builder, "Div", td_count_up(builder, size), (double)block));
+                      td_with_number(builder, "Div", td_arange(builder, size), (double)block));
 }
 
 /* `steps` is a float, in units of the scale. */
@@ -44,11 +45,12 @@ static td_value *quantize(td_builder *builder, td_value *steps, td_value *zero_p
     return td_round_to(builder, steps, dtype);
 }
 
-TD_SLOPE(pass_through, dy)
+TD_UNARY_GRADIENT(pass_through, dy)
 
 static td_dtype dtype_attr_or(td_builder *builder, const td_node *node, const char *name,
                               td_set allowed, td_dtype otherwise) {
-    return td_attr_int(node->attrs, name) ? td_dtype_attr(builder, node, name, allowed) : otherwise;
+    return td_attr_int(node->attrs, name) ? td_build_dtype(builder, node, name, allowed)
+                                          : otherwise;
 }
 
 static void expand_quantize(td_builder *builder, const td_node *node, td_value **outputs) {
@@ -62,10 +64,10 @@ static void expand_quantize(td_builder *builder, const td_node *node, td_value *
     precision = dtype_attr_or(builder, node, "precision", TD_FLOATS,
                               precision == TD_INT32 ? TD_FLOAT64 : precision);
     td_value *steps = TD_OP(builder, "Div", td_cast(builder, node->inputs[X], precision),
-                            spread(builder, node, SCALE, precision));
+                            broadcast_parameter(builder, node, SCALE, precision));
     td_dtype working = td_working_dtype(precision);
     outputs[0] = quantize(builder, td_cast(builder, steps, working),
-                          spread(builder, node, ZERO_POINT, working), dtype);
+                          broadcast_parameter(builder, node, ZERO_POINT, working), dtype);
 }
 
 static void expand_dequantize(td_builder *builder, const td_node *node, td_value **outputs) {
@@ -74,8 +76,9 @@ static void expand_dequantize(td_builder *builder, const td_node *node, td_value
     td_dtype working = td_working_dtype(dtype);
     td_value *steps = td_cast(builder, node->inputs[X], working);
     if (node->inputs[ZERO_POINT])
-        steps = TD_OP(builder, "Sub", steps, spread(builder, node, ZERO_POINT, working));
-    td_value *y = TD_OP(builder, "Mul", steps, spread(builder, node, SCALE, working));
+        steps =
+            TD_OP(builder, "Sub", steps, broadcast_parameter(builder, node, ZERO_POINT, working));
+    td_value *y = TD_OP(builder, "Mul", steps, broadcast_parameter(builder, node, SCALE, working));
     outputs[0] = td_cast(builder, y, dtype);
 }
 
@@ -126,9 +129,9 @@ static void expand_quantized_matmul(td_builder *builder, const td_node *node, td
     td_value *const *in = node->inputs;
     td_value *sums =
         TD_OP(builder, "MatMulInteger", in[A], in[B], in[A_ZERO_POINT], in[B_ZERO_POINT]);
-    outputs[0] =
-        requantize(builder, node, sums, scale_along(builder, in[A_SCALE], in[B]->shape.rank > 1),
-                   scale_along(builder, in[B_SCALE], 0));
+    int axes_after_rows = in[B]->shape.rank > 1 ? 1 : 0;
+    outputs[0] = requantize(builder, node, sums, scale_along(builder, in[A_SCALE], axes_after_rows),
+                            scale_along(builder, in[B_SCALE], 0));
 }
 
 static void expand_quantized_conv(td_builder *builder, const td_node *node, td_value **outputs) {

@@ -1,4 +1,5 @@
-/* The public indexing ops, as ids (index.h) and then a Gather or a ScatterRows. */
+/* The public indexing ops. Each views its data as a matrix, turns its indices into ids of that
+ * matrix's rows (index.h), and then reads them with Gather or writes them with ScatterRows. */
 #include "compute/ops/common/operands.h"
 #include "compute/ops/shape/index.h"
 
@@ -34,18 +35,19 @@ static td_value *gathered(td_builder *builder, td_value *data, selection places)
     return td_reshape(builder, rows, selected_shape(builder, data, places));
 }
 
-/* Each term is divided before it is added, so no sum that matters can overflow. */
+/* The means of integers, rounded down. Quotients and remainders are summed separately, so that the
+ * sum cannot overflow where the mean would fit. */
 static td_value *floored_means(td_builder *builder, td_value *data, td_value *ids,
                                td_value *updates, td_value *counts) {
     const td_attr *truncated = TD_ATTRS(TD_INT("fmod", 1));
     td_value *shares = TD_OP(builder, "Gather", counts, ids);
     td_value *whole = td_scatter_rows(builder, TD_OP(builder, "Div", data, counts), ids,
                                       TD_OP(builder, "Div", updates, shares), "add");
-    td_value *left =
+    td_value *remainders =
         td_scatter_rows(builder, TD_OP_WITH(builder, "Mod", truncated, data, counts), ids,
                         TD_OP_WITH(builder, "Mod", truncated, updates, shares), "add");
-    left = TD_OP(builder, "Sub", left, TD_OP(builder, "Mod", left, counts));
-    return TD_OP(builder, "Add", whole, TD_OP(builder, "Div", left, counts));
+    remainders = TD_OP(builder, "Sub", remainders, TD_OP(builder, "Mod", remainders, counts));
+    return TD_OP(builder, "Add", whole, TD_OP(builder, "Div", remainders, counts));
 }
 
 /* The mean of each row of `data` and the updates to it. */
@@ -55,7 +57,8 @@ static td_value *averaged_rows(td_builder *builder, td_value *data, td_value *id
     if (dtype == TD_BOOL)
         td_build_fail(builder, TD_INVALID_TYPE, "the reduction mean cannot take bool");
     const bool is_float = td_dtype_in(dtype, TD_FLOATS);
-    const td_dtype wide = is_float ? TD_FLOAT64 : dtype == TD_UINT64 ? TD_UINT64 : TD_INT64;
+    const td_dtype wide_integer = dtype == TD_UINT64 ? TD_UINT64 : TD_INT64;
+    const td_dtype wide = is_float ? TD_FLOAT64 : wide_integer;
     td_value *counts = td_scatter_rows(
         builder, td_filled(builder, wide, TD_SHAPE(data->shape.sizes[0], 1), 1), ids,
         td_filled(builder, wide, TD_SHAPE(updates->shape.sizes[0], 1), 1), "add");
@@ -170,7 +173,7 @@ static void expand_tensor_scatter(td_builder *builder, const td_node *node, td_v
     if (length > room)
         TD_BUILD_REFUSE(builder, "an update of length %" PRId64 " does not fit into %" PRId64,
                         length, room);
-    td_value *positions = td_count_up(builder, length);
+    td_value *positions = td_arange(builder, length);
     if (node->inputs[2])
         positions = TD_OP(builder, "Add", positions, per_sample(builder, node, 2, 0, axis + 1));
     if (td_attr_is(node->attrs, "mode", "circular") && room > 0)
@@ -193,10 +196,10 @@ static void expand_reverse_sequence(td_builder *builder, const td_node *node, td
         TD_BUILD_REFUSE(builder, "time_axis and batch_axis are both %d", time);
     td_shape along = TD_SHAPE(1, 1);
     along.sizes[time] = x->shape.sizes[time];
-    td_value *steps = td_reshape(builder, td_count_up(builder, along.sizes[time]), along);
+    td_value *steps = td_reshape(builder, td_arange(builder, along.sizes[time]), along);
     td_value *lengths = per_sample(builder, node, 1, batch, 2);
     td_value *last = TD_OP(builder, "Sub", lengths, TD_INT_LIST(builder, 1));
-    /* A negative length takes the first step off the axis, and so is refused as an index. */
+    /* Adding a negative length moves the first step out of range, so the gather refuses it. */
     td_value *kept =
         TD_OP(builder, "Add", steps, TD_OP(builder, "Min", lengths, TD_INT_LIST(builder, 0)));
     td_value *sources = TD_OP(builder, "Where", TD_OP(builder, "Less", steps, lengths),

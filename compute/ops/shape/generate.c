@@ -50,8 +50,8 @@ static td_value *diagonals(td_builder *builder, const td_shape *shape) {
     int64_t rows = shape->sizes[shape->rank - 2], columns = shape->sizes[shape->rank - 1];
     if (td_shape_count(shape) == 0)
         return td_filled(builder, TD_INT64, *shape, 0);
-    return TD_OP(builder, "Sub", td_count_up(builder, columns),
-                 td_reshape(builder, td_count_up(builder, rows), TD_SHAPE(rows, 1)));
+    return TD_OP(builder, "Sub", td_arange(builder, columns),
+                 td_reshape(builder, td_arange(builder, rows), TD_SHAPE(rows, 1)));
 }
 
 static void expand_eye_like(td_builder *builder, const td_node *node, td_value **outputs) {
@@ -59,7 +59,7 @@ static void expand_eye_like(td_builder *builder, const td_node *node, td_value *
     if (x->shape.rank != 2)
         TD_BUILD_REFUSE(builder, "the input has rank %d, but must be a matrix", x->shape.rank);
     td_dtype dtype = x->dtype;
-    td_build_check(builder, td_dtype_attribute(node->attrs, &dtype, builder->error));
+    td_build_check(builder, td_attr_dtype_if_given(node->attrs, &dtype, builder->error));
     td_value *diagonal = TD_INT_LIST(builder, td_attr_int(node->attrs, "k"));
     outputs[0] =
         td_cast(builder, TD_OP(builder, "Equal", diagonals(builder, &x->shape), diagonal), dtype);
@@ -89,7 +89,8 @@ static void expand_one_hot(td_builder *builder, const td_node *node, td_value **
     int axis = td_build_axis(builder, td_attr_int(node->attrs, "axis"), spread.rank);
     td_shape along = spread;
     for (int other = 0; other < spread.rank; other++) {
-        spread.sizes[other] = other == axis ? 1 : indices->shape.sizes[other - (other > axis)];
+        int in_indices = other > axis ? other - 1 : other;
+        spread.sizes[other] = other == axis ? 1 : indices->shape.sizes[in_indices];
         along.sizes[other] = other == axis ? depths.items[0] : 1;
     }
     along = td_checked_shape(builder, along);
@@ -98,7 +99,7 @@ static void expand_one_hot(td_builder *builder, const td_node *node, td_value **
     td_value *depth = td_constant_data(builder, TD_INT64, (td_shape){0}, depths.items);
     indices = TD_OP(builder, "Where", negative, TD_OP(builder, "Add", indices, depth), indices);
     td_value *hot = TD_OP(builder, "Equal", td_reshape(builder, indices, spread),
-                          td_reshape(builder, td_count_up(builder, depths.items[0]), along));
+                          td_reshape(builder, td_arange(builder, depths.items[0]), along));
     outputs[0] = TD_OP(builder, "Where", hot, td_slice(builder, values, 0, 1, 2),
                        td_slice(builder, values, 0, 0, 1));
 }

@@ -35,7 +35,7 @@ static void gather_offsets(td_call *call) {
         td_tensor_share_offsets(td_output(call, 0), indices, indices->levels);
 }
 
-/* What an embedding does to the gradient of each row that it looked up. */
+/* Applies an embedding's `scale_grad_by_freq` and `padding_idx` to the gradients of its rows. */
 static td_value *weighted_rows(td_builder *builder, const td_node *node, td_value *ids,
                                td_value *rows) {
     const td_attr *padding = td_attr_get(node->attrs, "padding_idx");
@@ -115,16 +115,18 @@ static void put_gradient(td_builder *builder, const td_node *node, td_value *gra
                          td_value **input_gradients) {
     td_value *ids = node->inputs[1], *updates = node->inputs[2];
     int64_t count = ids->shape.sizes[0];
-    td_value *turns = td_reshape(builder, td_count_up(builder, count), TD_SHAPE(count, 1));
+    td_value *update_numbers = td_reshape(builder, td_arange(builder, count), TD_SHAPE(count, 1));
     td_value *unwritten = td_filled(builder, TD_INT64, TD_SHAPE(gradient->shape.sizes[0], 1), -1);
-    td_value *last = TD_OP(builder, "Gather", scatter(builder, unwritten, ids, turns, "none"), ids);
+    td_value *last =
+        TD_OP(builder, "Gather", scatter(builder, unwritten, ids, update_numbers, "none"), ids);
     td_value *zeros = td_filled(builder, updates->dtype, updates->shape, 0);
     input_gradients[0] = scatter(builder, gradient, ids, zeros, "none");
-    input_gradients[2] = TD_OP(builder, "Where", TD_OP(builder, "Equal", last, turns),
+    input_gradients[2] = TD_OP(builder, "Where", TD_OP(builder, "Equal", last, update_numbers),
                                TD_OP(builder, "Gather", gradient, ids), zeros);
 }
 
-/* An update's slope is the product of the other factors, which dividing gives unless it is 0. */
+/* An update's derivative is the product of the other factors of its row. That is the product of all
+ * the nonzero factors divided by the update (or by 1, if it is 0), unless another one is 0. */
 static void product_gradient(td_builder *builder, const td_node *node, td_value *gradient,
                              td_value **input_gradients) {
     td_value *data = node->inputs[0], *ids = node->inputs[1], *updates = node->inputs[2];

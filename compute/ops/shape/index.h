@@ -1,15 +1,14 @@
 /* Reading and writing by index. Gather has a kernel, and the other public ops come down to it and
- * to three internal ones. The first two check a client's indices, and give int64 ids, which count
- * the elements of the attribute `shape` in row-major order:
+ * to three internal ones. The first two check a client's indices, and turn them into int64 ids,
+ * which number the elements of the attribute `shape` in row-major order:
  *
- *   ElementIds(indices; shape, axis, from_end)  of each index's own position, with the index as
- *                                               its place on `axis`
- *   TupleIds(indices; shape, batch_dims)        of the position on the first `batch_dims` axes,
- *                                               followed by the tuple on the last axis
- *   ScatterRows(data, ids, updates; reduction)  data[h, w] with each row of updates[n, w] put or
- *                                               reduced into row ids[n], in order. It trusts the
- * ids
- */
+ *   ElementIds(indices; shape, axis, from_end)  for each index, the id of its own position, with
+ *                                               the index as the coordinate on `axis`
+ *   TupleIds(indices; shape, batch_dims)        for each tuple along the last axis, the id of its
+ *                                               position on the batch axes followed by the tuple
+ *   ScatterRows(data, ids, updates; reduction)  data[h, w], with row i of updates[n, w] put or
+ *                                               reduced into row ids[i], in order; it does not
+ *                                               check the ids */
 #pragma once
 
 #include "compute/graph/builder/builder.h"
@@ -23,5 +22,5 @@
 td_value *td_scatter_rows(td_builder *builder, td_value *data, td_value *ids, td_value *updates,
                           const char *reduction);
 
-/* The one message for an index off its axis; returns TD_INVALID_ARGUMENT. */
+/* The one message for an index that is out of range; returns TD_INVALID_ARGUMENT. */
 td_status td_refuse_index(td_error *error, int64_t index, int64_t size);

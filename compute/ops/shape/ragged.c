@@ -34,7 +34,8 @@ static segments segments_of(td_builder *builder, td_value *x) {
                       td_checked_shape(builder, TD_SHAPE(count, width))};
 }
 
-/* When `x` is a constant the op is being run, and its own definition passes the offsets on. */
+/* Gives `y` that shape and the offsets of `x`. If `x` is a constant, the op is being run, and its
+ * own definition (`offsets` or TD_KEEPS_ROWS) passes the offsets on instead. */
 static td_value *with_levels(td_builder *builder, td_value *y, td_shape shape, td_value *x,
                              int dropped) {
     y = td_reshape(builder, y, shape);
@@ -94,9 +95,9 @@ static void expand_pool(td_builder *builder, const td_node *node, td_value **out
     outputs[0] = with_levels(builder, pooled(builder, &all, node->attrs), shape, x, 1);
 }
 
-/* Each row's segment's reduction of `rows`. */
-static td_value *spread(td_builder *builder, const segments *all, td_value *rows,
-                        const char *reduction, double start) {
+/* For each row, the reduction of `rows` over its segment. */
+static td_value *reduced_per_row(td_builder *builder, const segments *all, td_value *rows,
+                                 const char *reduction, double start) {
     return TD_OP(builder, "Gather", reduced(builder, all, rows, reduction, start), all->of_rows);
 }
 
@@ -104,9 +105,10 @@ static td_value *spread(td_builder *builder, const segments *all, td_value *rows
 static void expand_softmax(td_builder *builder, const td_node *node, td_value **outputs) {
     segments all = segments_of(builder, node->inputs[0]);
     td_value *x = widened(builder, all.rows);
-    td_value *largest = spread(builder, &all, TD_OP(builder, "StopGradient", x), "max", -INFINITY);
+    td_value *largest =
+        reduced_per_row(builder, &all, TD_OP(builder, "StopGradient", x), "max", -INFINITY);
     td_value *weights = TD_OP(builder, "Exp", TD_OP(builder, "Sub", x, largest));
-    td_value *y = TD_OP(builder, "Div", weights, spread(builder, &all, weights, "add", 0));
+    td_value *y = TD_OP(builder, "Div", weights, reduced_per_row(builder, &all, weights, "add", 0));
     outputs[0] = with_levels(builder, td_cast(builder, y, all.rows->dtype), node->inputs[0]->shape,
                              node->inputs[0], 0);
 }
@@ -119,7 +121,7 @@ static void pad_to(td_builder *builder, const td_node *node, int64_t length, td_
         td_build_check(builder, td_shape_append(&shape, x->shape.sizes[axis], builder->error));
     shape = td_checked_shape(builder, shape);
 
-    td_value *steps = td_count_up(builder, length);
+    td_value *steps = td_arange(builder, length);
     td_value *inside = td_reshape(builder, TD_OP(builder, "Less", steps, all.lengths),
                                   TD_SHAPE(all.count, length, 1));
     td_value *padded = TD_OP(builder, "Where", inside,

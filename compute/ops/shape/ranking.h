@@ -1,10 +1,12 @@
-/* Putting elements of any dtype in order, on the host, for TopK and Unique. */
+/* Heapsort on the host, for TopK, Unique and NonMaxSuppression. Elements of any dtype are first
+ * turned into uint64 keys. It counts its work and polls the job, so a long sort can be cancelled,
+ * which qsort cannot. The caller owns the entries, and one thread uses a td_ranking. */
 #pragma once
 
 #include "compute/core/tensor.h"
 
 /* Unsigned keys that compare as the elements do: -0 equals 0, and all NaNs are one largest key. */
-void td_order_keys(uint64_t *keys, const void *elements, td_dtype dtype, size_t count);
+void td_sort_keys(uint64_t *keys, const void *elements, td_dtype dtype, size_t count);
 
 typedef struct {
     uint64_t key;

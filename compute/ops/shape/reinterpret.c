@@ -26,14 +26,12 @@ static void expand_get_element(td_builder *builder, const td_node *node, td_valu
     outputs[0] = TD_OP(builder, "Identity", node->inputs[0]);
 }
 
-#define TENSOR_OR_ARRAY (TD_ONLY(TD_DENSE) | TD_ONLY(TD_RAGGED) | TD_ONLY(TD_ARRAY))
-
 static const td_op ops[] = {
     {"BitCast", .inputs = {{"input", .flags = TD_NO_GRADIENT}}, .outputs = {{"output"}},
      .attrs = {{TD_REQUIRED_ATTR("to", TD_ATTR_INT)}}, .shape = bit_cast_shape},
-    {"OptionalHasElement", .inputs = {{"input", 0, TD_OPTIONAL | TD_SHAPE_ONLY, TENSOR_OR_ARRAY}},
+    {"OptionalHasElement", .inputs = {{"input", 0, TD_OPTIONAL | TD_SHAPE_ONLY, TD_ANY_KIND}},
      .outputs = {{"output"}}, .flags = TD_OP_FORWARDS, .expand = expand_has_element},
-    {"OptionalGetElement", .inputs = {{"input", .kinds = TENSOR_OR_ARRAY}}, .outputs = {{"output"}},
+    {"OptionalGetElement", .inputs = {{"input", .kinds = TD_ANY_KIND}}, .outputs = {{"output"}},
      .flags = TD_OP_FORWARDS, .expand = expand_get_element},
 };
 TD_REGISTER_OPS(ops);

@@ -1,4 +1,5 @@
-/* Ops that cut a tensor down, or pad it out. */
+/* Ops that cut a tensor down, or pad it out. A slice is a StridedRead, and padding with a constant
+ * is a StridedWrite (strided.h). The other modes of padding gather along each axis. */
 #include "compute/ops/common/operands.h"
 #include "compute/ops/shape/strided.h"
 
@@ -119,8 +120,8 @@ static td_value *padded_with_constant(td_builder *builder, td_value *x, const pa
 }
 
 /* The element of an axis that each mode puts at each of the `positions`, which may lie off it. */
-static td_value *sources(td_builder *builder, const td_attr *attrs, td_value *positions,
-                         int64_t size) {
+static td_value *source_positions(td_builder *builder, const td_attr *attrs, td_value *positions,
+                                  int64_t size) {
     td_value *last = TD_INT_LIST(builder, size - 1);
     if (td_attr_is(attrs, "mode", "edge") || size == 1)
         return TD_OP(builder, "Clip", positions, td_scalar(builder, TD_INT64, 0),
@@ -144,10 +145,10 @@ static td_value *padded_with_itself(td_builder *builder, td_value *x, const padd
         if (size == 0)
             TD_BUILD_REFUSE(builder, "axis %d has nothing to repeat for a padded size of %" PRId64,
                             axis, shape.sizes[axis]);
-        td_value *positions = TD_OP(builder, "Sub", td_count_up(builder, shape.sizes[axis]),
+        td_value *positions = TD_OP(builder, "Sub", td_arange(builder, shape.sizes[axis]),
                                     TD_INT_LIST(builder, TD_MAX(pads->before[axis], 0)));
         x = TD_OP_WITH(builder, "Gather", TD_ATTRS(TD_INT("axis", axis)), x,
-                       sources(builder, attrs, positions, size));
+                       source_positions(builder, attrs, positions, size));
     }
     return x;
 }
@@ -164,7 +165,10 @@ static void expand_pad(td_builder *builder, const td_node *node, td_value **outp
         int64_t amount = amounts.items[i];
         if (amount < -TD_MAX_ELEMENTS || amount > TD_MAX_ELEMENTS)
             TD_BUILD_REFUSE(builder, "a pad of %" PRId64 " is beyond any tensor's size", amount);
-        (i < axes.count ? pads.before : pads.after)[axes.items[i % axes.count]] = amount;
+        if (i < axes.count)
+            pads.before[axes.items[i]] = amount;
+        else
+            pads.after[axes.items[i - axes.count]] = amount;
     }
     outputs[0] = td_attr_is(node->attrs, "mode", "constant")
                      ? padded_with_constant(builder, x, &pads, td_scalar_input(builder, node, 2))

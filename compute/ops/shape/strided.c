@@ -5,6 +5,7 @@
 
 #include <inttypes.h>
 
+/* The `details` of an op that is one strided copy. */
 typedef struct {
     td_strided (*copy)(const td_attr *attrs, const td_shape *input, const td_shape *output);
 } geometry;
@@ -18,10 +19,12 @@ void td_strided_simplify(td_strided *copy) {
             continue;
         bool merges =
             rank > 0 && from[rank - 1] == from[axis] * size && to[rank - 1] == to[axis] * size;
-        int kept = merges ? rank - 1 : rank++;
-        sizes[kept] = merges ? sizes[kept] * size : size;
-        from[kept] = from[axis];
-        to[kept] = to[axis];
+        if (merges)
+            sizes[rank - 1] *= size;
+        else
+            sizes[rank++] = size;
+        from[rank - 1] = from[axis];
+        to[rank - 1] = to[axis];
     }
     copy->shape.rank = rank;
 }
@@ -222,6 +225,27 @@ td_value *td_strided_write(td_builder *builder, td_value *x, td_value *fill, td_
                                TD_INTS("strides", walk.strides, x->shape.rank),
                                TD_INT("offset", walk.offset)),
                       x, fill);
+}
+
+bool td_slicing_of(const td_node *node, td_slicing *slicing) {
+    bool reads = td_node_is(node, "StridedRead");
+    const td_shape *part = reads ? &node->outputs[0]->shape : &node->inputs[0]->shape;
+    slicing->whole = reads ? node->inputs[0]->shape : node->outputs[0]->shape;
+    if (part->rank != slicing->whole.rank || td_shape_count(part) == 0)
+        return false;
+    td_walk whole = td_walk_whole(&slicing->whole);
+    td_ints strides = td_attr_ints(node->attrs, "strides");
+    int64_t offset = td_attr_int(node->attrs, "offset");
+    for (int axis = 0; axis < part->rank; axis++) {
+        int64_t unit = whole.strides[axis],
+                stride = part->sizes[axis] > 1 ? strides.items[axis] : unit;
+        slicing->starts[axis] = offset / unit % slicing->whole.sizes[axis];
+        slicing->steps[axis] = stride / unit;
+        int64_t last = slicing->starts[axis] + ((part->sizes[axis] - 1) * slicing->steps[axis]);
+        if (stride % unit != 0 || last < 0 || last >= slicing->whole.sizes[axis])
+            return false;
+    }
+    return true;
 }
 
 static void read_gradient(td_builder *builder, const td_node *node,

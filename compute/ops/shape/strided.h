@@ -9,7 +9,7 @@
 
 #include "compute/graph/builder/builder.h"
 
-/* How one side of a copy is walked. */
+/* A strided view of flat memory: index i is at `offset + i . strides`, in elements. */
 typedef struct {
     int64_t offset;
     int64_t strides[TD_MAX_RANK];
@@ -40,3 +40,13 @@ td_walk td_walk_whole(const td_shape *shape);
 td_value *td_strided_read(td_builder *builder, td_value *x, td_shape shape, td_walk walk);
 td_value *td_strided_write(td_builder *builder, td_value *x, td_value *fill, td_shape shape,
                            td_walk walk);
+
+/* A StridedRead seen as a slice, or a StridedWrite as a pad: along each axis, element i of the part
+ * is element `start + i * step` of the whole. */
+typedef struct {
+    td_shape whole;
+    int64_t starts[TD_MAX_RANK], steps[TD_MAX_RANK];
+} td_slicing;
+
+/* False if the static node's walk is not of that kind, or has no elements. */
+bool td_slicing_of(const td_node *node, td_slicing *slicing);

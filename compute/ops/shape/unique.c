@@ -1,4 +1,7 @@
-/* Unique. Its outputs are sized by the work itself, so it is expanded only once X is known. */
+/* Unique. Its outputs' sizes depend on the elements of X, so it is expanded only once X is known,
+ * and the expansion does the work. Each slice along the axis becomes a row of sort keys. Sorting
+ * the rows puts equal ones together, which gives three of the outputs as constants, and Y is a
+ * Gather. */
 #include "compute/ops/common/operands.h"
 #include "compute/ops/shape/ranking.h"
 
@@ -6,8 +9,8 @@
 
 #define CHUNK 65536
 
-/* Uninitialised, since clearing so much at once would keep a cancel waiting. */
-static void *words(td_builder *builder, int64_t count, int64_t each) {
+/* Room for count * each int64s. It is not zeroed, since clearing so much could delay a cancel. */
+static void *alloc_words(td_builder *builder, int64_t count, int64_t each) {
     td_tensor *room = NULL;
     td_build_check(builder,
                    td_tensor_create(builder->job, TD_INT64, &TD_SHAPE(count, each), &room));
@@ -18,26 +21,26 @@ static void *words(td_builder *builder, int64_t count, int64_t each) {
 /* The keys of X, with a row for each index of the axis. */
 static const uint64_t *key_rows(td_builder *builder, const td_tensor *x, int64_t outer,
                                 int64_t size, int64_t inner) {
-    uint64_t *keys = words(builder, td_tensor_count(x), 1);
+    uint64_t *keys = alloc_words(builder, td_tensor_count(x), 1);
     size_t element = td_dtype_size(x->dtype);
-    td_ranking pace = {.job = builder->job};
+    td_ranking poller = {.job = builder->job};
     for (int64_t done = 0, total = td_tensor_count(x), run = 0; done < total; done += run) {
         int64_t place = done, column = done % inner, index = done / inner % size;
         run = TD_MIN(CHUNK, outer == 1 ? total - done : inner - column);
         if (outer > 1)
             place = (((index * outer) + (done / inner / size)) * inner) + column;
-        td_order_keys(keys + place, (char *)x->data + ((size_t)done * element), x->dtype,
-                      (size_t)run);
-        td_build_check(builder, td_ranking_spend(&pace, run + 16));
+        td_sort_keys(keys + place, (char *)x->data + ((size_t)done * element), x->dtype,
+                     (size_t)run);
+        td_build_check(builder, td_ranking_spend(&poller, run + 16));
     }
     return keys;
 }
 
-/* For each row, the first that equals it; and the rows in order. */
+/* Sorts the rows into `order->entries`. Returns, for each row, the first row that equals it. */
 static int64_t *first_equals(td_builder *builder, td_ranking *order) {
     int64_t width = order->width;
-    int64_t *firsts = words(builder, order->count, 1);
-    order->entries = words(builder, order->count, sizeof(td_ranked) / sizeof(int64_t));
+    int64_t *firsts = alloc_words(builder, order->count, 1);
+    order->entries = alloc_words(builder, order->count, sizeof(td_ranked) / sizeof(int64_t));
     for (int64_t row = 0; row < order->count; row++) {
         order->entries[row] = (td_ranked){width > 0 ? order->rows[row * width] : 0, row};
         td_build_check(builder, td_ranking_spend(order, 4));
@@ -69,7 +72,7 @@ static void expand_unique(td_builder *builder, const td_node *node, td_value **o
                         .job = builder->job};
     const int64_t *firsts = first_equals(builder, &order);
 
-    int64_t *indices = words(builder, size, 3);
+    int64_t *indices = alloc_words(builder, size, 3);
     int64_t *inverse = indices + size, *counts = inverse + size, distinct = 0;
     bool sorted = td_attr_int(node->attrs, "sorted");
     for (int64_t i = 0; i < size; i++) { /* in either order, a row's first equal comes before it */
@@ -77,8 +80,10 @@ static void expand_unique(td_builder *builder, const td_node *node, td_value **o
         if (firsts[row] == row) {
             indices[distinct] = row;
             counts[distinct] = 0;
+            inverse[row] = distinct++;
+        } else {
+            inverse[row] = inverse[firsts[row]];
         }
-        inverse[row] = firsts[row] == row ? distinct++ : inverse[firsts[row]];
         counts[inverse[row]]++;
         td_build_check(builder, td_ranking_spend(&order, 4));
     }

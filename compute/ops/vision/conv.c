@@ -1,4 +1,6 @@
-/* Convolutions. */
+/* Convolutions. Conv and ConvTranspose expand into an internal op (conv.h) between a transpose to
+ * channels-last and one back. ConvInteger subtracts its zero points and convolves in floats, in a
+ * way that keeps the sums exact. */
 #include "compute/ops/vision/conv.h"
 
 #include "compute/ops/common/elementwise.h"
@@ -46,8 +48,10 @@ static td_window checked_window(td_builder *builder, const td_node *node, bool t
                           "the input has rank %d, but the filter %d", x->rank, filter->rank);
     td_ints kernel = {filter->sizes + 2, (size_t)TD_MAX(filter->rank - 2, 0)};
     td_window window;
-    td_build_check(builder, (transposed ? td_window_parse_transposed : td_window_parse)(
-                                node->attrs, x, kernel, &window, builder->error));
+    td_status status =
+        transposed ? td_window_parse_transposed(node->attrs, x, kernel, &window, builder->error)
+                   : td_window_parse(node->attrs, x, kernel, &window, builder->error);
+    td_build_check(builder, status);
     td_build_check(builder, check_filter(node->attrs, x, filter, transposed, builder->error));
     return window;
 }
@@ -78,8 +82,8 @@ static void expand_conv_transpose(td_builder *builder, const td_node *node, td_v
     outputs[0] = convolve(builder, node, true, node->inputs[0], node->inputs[1], node->inputs[2]);
 }
 
-static td_value *less_zero_point(td_builder *builder, td_value *x, td_value *zero_point,
-                                 const char *name, bool may_vary) {
+static td_value *minus_zero_point(td_builder *builder, td_value *x, td_value *zero_point,
+                                  const char *name, bool may_vary) {
     td_value *wide = td_cast(builder, x, TD_FLOAT32);
     if (!zero_point)
         return wide;
@@ -105,8 +109,9 @@ static td_value *integer_sums(td_builder *builder, const td_node *node, td_dtype
     return td_cast_through(builder, sums, TD_INT32);
 }
 
-/* Sums of integers are exact in float32 up to 2^24, so the filter is taken in digits that are small
- * enough for its depth. */
+/* Sums of integers are exact in float32 only up to 2^24. So the filter is split into digits, in the
+ * largest base at which a sum stays below that, and each digit is convolved separately. If even
+ * base 4 is too large, it convolves once in float64. */
 static td_value *convolve_by_digits(td_builder *builder, const td_node *node, td_value *x,
                                     td_value *filter) {
     int64_t depth = td_shape_product(&filter->shape, 1, filter->shape.rank), base = 256;
@@ -131,8 +136,8 @@ static td_value *convolve_by_digits(td_builder *builder, const td_node *node, td
 static void expand_conv_integer(td_builder *builder, const td_node *node, td_value **outputs) {
     checked_window(builder, node, false);
     td_value *const *inputs = node->inputs;
-    td_value *x = less_zero_point(builder, inputs[0], inputs[2], "x_zero_point", false);
-    td_value *filter = less_zero_point(builder, inputs[1], inputs[3], "w_zero_point", true);
+    td_value *x = minus_zero_point(builder, inputs[0], inputs[2], "x_zero_point", false);
+    td_value *filter = minus_zero_point(builder, inputs[1], inputs[3], "w_zero_point", true);
     outputs[0] = convolve_by_digits(builder, node, x, filter);
 }
 
@@ -184,30 +189,29 @@ static const td_attr *without_exactness(td_builder *builder, const td_attr *attr
     if (!td_attr_find(attrs, "exact"))
         return attrs;
     td_attr *others = td_build_alloc(builder, TD_MAX_ATTRS + 1, sizeof *others);
-    for (td_attr *next = others; attrs->name; attrs++)
+    for (size_t count = 0; attrs->name; attrs++)
         if (strcmp(attrs->name, "exact") != 0)
-            *next++ = *attrs;
+            others[count++] = *attrs;
     return others;
 }
 
-static void convolve_gradient(td_builder *builder, const td_node *node, td_value *const *given,
+static void convolve_gradient(td_builder *builder, const td_node *node, td_value *const *dy,
                               td_value **gradients) {
     td_value *x = node->inputs[TD_CONV_X], *filter = node->inputs[TD_CONV_FILTER];
     bool transposed = td_node_is(node, "ConvolveTransposed");
     const td_attr *attrs = without_exactness(builder, node->attrs);
-    gradients[TD_CONV_X] = TD_OP_WITH(builder, transposed ? "Convolve" : "ConvolveTransposed",
-                                      attrs, given[0], filter);
+    gradients[TD_CONV_X] =
+        TD_OP_WITH(builder, transposed ? "Convolve" : "ConvolveTransposed", attrs, dy[0], filter);
     gradients[TD_CONV_FILTER] = TD_OP_WITH(builder, "ConvolveFilterGradient", attrs,
-                                           transposed ? given[0] : x, transposed ? x : given[0]);
+                                           transposed ? dy[0] : x, transposed ? x : dy[0]);
     if (node->inputs[TD_CONV_SHIFT])
-        gradients[TD_CONV_SHIFT] = given[0];
+        gradients[TD_CONV_SHIFT] = dy[0];
 }
 
-static void filter_second_gradient(td_builder *builder, const td_node *node, td_value *const *given,
+static void filter_second_gradient(td_builder *builder, const td_node *node, td_value *const *dy,
                                    td_value **gradients) {
-    gradients[0] =
-        TD_OP_WITH(builder, "ConvolveTransposed", node->attrs, node->inputs[1], given[0]);
-    gradients[1] = TD_OP_WITH(builder, "Convolve", node->attrs, node->inputs[0], given[0]);
+    gradients[0] = TD_OP_WITH(builder, "ConvolveTransposed", node->attrs, node->inputs[1], dy[0]);
+    gradients[1] = TD_OP_WITH(builder, "Convolve", node->attrs, node->inputs[0], dy[0]);
 }
 
 #define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))

@@ -19,7 +19,7 @@ enum { TD_CONV_X, TD_CONV_FILTER, TD_CONV_SHIFT, TD_CONV_SCALE, TD_CONV_RESIDUAL
 enum { TD_POINTWISE_FILTER = TD_CONV_RESIDUAL + 1, TD_POINTWISE_SHIFT, TD_POINTWISE_SCALE };
 enum { TD_WINOGRAD_ORIGINAL = TD_CONV_RESIDUAL + 1 };
 
-/* In the lines of input that one line of a PointwiseDepthwise's output reads. */
+/* Bounds the pixels in the lines of input that one line of a PointwiseDepthwise's output reads. */
 #define TD_MOST_BAND_PIXELS 2048
 
 typedef struct {

@@ -1,4 +1,6 @@
-/* The ops that are particular to object detectors. */
+/* The ops that are particular to object detectors. RoiAlign expands into RegionPool (detection.h).
+ * NonMaxSuppression runs on the host: for each image and class it pops boxes from a heap by falling
+ * score, and keeps each that does not overlap a kept one too much. */
 #include "compute/ops/vision/detection.h"
 
 #include "compute/core/call.h"
@@ -57,9 +59,9 @@ typedef struct {
 } box;
 
 typedef struct {
-    bool by_centre, has_least_score;
-    int64_t most_per_class;
-    float most_overlap, least_score;
+    bool by_centre, has_min_score;
+    int64_t max_per_class;
+    float max_overlap, min_score;
     td_ranking candidates; /* with room for all of an image */
     box *kept;
     int64_t *selected; /* (image, class, box) for each */
@@ -91,9 +93,9 @@ static td_status rank_candidates(suppression *s, const float *scores, int64_t co
     for (int64_t i = 0; i < count; i++) {
         if (i % SCORES_PER_POLL == 0)
             TD_TRY(td_job_poll(heap->job));
-        if (s->has_least_score ? scores[i] > s->least_score : !isnan(scores[i])) {
+        if (s->has_min_score ? scores[i] > s->min_score : !isnan(scores[i])) {
             td_ranked *entry = &heap->entries[heap->count++];
-            td_order_keys(&entry->key, &scores[i], TD_FLOAT32, 1);
+            td_sort_keys(&entry->key, &scores[i], TD_FLOAT32, 1);
             entry->index = -i;
         }
     }
@@ -104,18 +106,19 @@ static td_status select_of_class(suppression *s, const float *numbers, const flo
                                  int64_t count, int64_t image, int64_t class) {
     td_ranking *heap = &s->candidates;
     TD_TRY(rank_candidates(s, scores, count));
-    for (int64_t kept = 0; heap->count > 0 && kept < s->most_per_class;) {
+    for (int64_t kept = 0; heap->count > 0 && kept < s->max_per_class;) {
         int64_t index = -heap->entries[0].index, rival = 0;
         heap->count--;
         TD_TRY(td_ranking_replace_top(heap, heap->entries[heap->count]));
         box best = box_of(s, numbers + (4 * index));
-        while (rival < kept && !overlaps(&s->kept[rival], &best, s->most_overlap))
+        while (rival < kept && !overlaps(&s->kept[rival], &best, s->max_overlap))
             rival++;
         TD_TRY(td_ranking_spend(heap, rival));
         if (rival < kept)
             continue;
         s->kept[kept++] = best;
-        int64_t *row = s->selected + (3 * s->selected_count++);
+        int64_t *row = s->selected + (3 * s->selected_count);
+        s->selected_count++;
         row[0] = image;
         row[1] = class;
         row[2] = index;
@@ -123,7 +126,7 @@ static td_status select_of_class(suppression *s, const float *numbers, const flo
     return TD_OK;
 }
 
-enum { BOXES, SCORES, MOST_PER_CLASS, MOST_OVERLAP, LEAST_SCORE };
+enum { BOXES, SCORES, MAX_PER_CLASS, MAX_OVERLAP, MIN_SCORE };
 
 static td_status read_suppression(td_call *call, suppression *s) {
     const td_shape *boxes = &td_input(call, BOXES)->shape, *scores = &td_input(call, SCORES)->shape;
@@ -131,9 +134,9 @@ static td_status read_suppression(td_call *call, suppression *s) {
         !td_shape_equal(boxes, &TD_SHAPE(scores->sizes[0], scores->sizes[2], 4)))
         return TD_REFUSE(call, "boxes %s and scores %s must be [images,n,4] and [images,classes,n]",
                          td_shape_text(boxes).text, td_shape_text(scores).text);
-    double limits[LEAST_SCORE + 1] = {0};
-    bool is_given[LEAST_SCORE + 1] = {0};
-    for (size_t i = MOST_PER_CLASS; i <= LEAST_SCORE; i++) {
+    double limits[MIN_SCORE + 1] = {0};
+    bool is_given[MIN_SCORE + 1] = {0};
+    for (size_t i = MAX_PER_CLASS; i <= MIN_SCORE; i++) {
         const td_tensor *limit = td_input(call, i);
         if (limit && td_tensor_count(limit) > 1)
             return TD_REFUSE(call, "%s has %" PRId64 " elements and needs one",
@@ -141,15 +144,15 @@ static td_status read_suppression(td_call *call, suppression *s) {
         is_given[i] = limit && td_tensor_count(limit) == 1;
         limits[i] = is_given[i] ? td_tensor_double(limit, 0) : 0;
     }
-    if (!(limits[MOST_OVERLAP] >= 0 && limits[MOST_OVERLAP] <= 1))
-        return TD_REFUSE(call, "iou_threshold is %g and must be in [0, 1]", limits[MOST_OVERLAP]);
+    if (!(limits[MAX_OVERLAP] >= 0 && limits[MAX_OVERLAP] <= 1))
+        return TD_REFUSE(call, "iou_threshold is %g and must be in [0, 1]", limits[MAX_OVERLAP]);
     *s = (suppression){
         .candidates = {.job = call->job},
         .by_centre = td_attr_int(call->attrs, "center_point_box"),
-        .has_least_score = is_given[LEAST_SCORE],
-        .most_per_class = (int64_t)fmin(fmax(limits[MOST_PER_CLASS], 0), (double)boxes->sizes[1]),
-        .most_overlap = (float)limits[MOST_OVERLAP],
-        .least_score = (float)limits[LEAST_SCORE],
+        .has_min_score = is_given[MIN_SCORE],
+        .max_per_class = (int64_t)fmin(fmax(limits[MAX_PER_CLASS], 0), (double)boxes->sizes[1]),
+        .max_overlap = (float)limits[MAX_OVERLAP],
+        .min_score = (float)limits[MIN_SCORE],
     };
     return TD_OK;
 }
@@ -157,12 +160,17 @@ static td_status read_suppression(td_call *call, suppression *s) {
 static td_status select_boxes(td_call *call, suppression *s) {
     const td_tensor *boxes = td_input(call, BOXES), *scores = td_input(call, SCORES);
     int64_t classes = scores->shape.sizes[1], count = scores->shape.sizes[2];
-    int64_t lists = s->most_per_class > 0 ? scores->shape.sizes[0] * classes : 0;
+    int64_t lists = s->max_per_class > 0 ? scores->shape.sizes[0] * classes : 0;
     td_account *account = call->job->account;
-    size_t room = lists ? (size_t)count : 0, most = lists ? (size_t)s->most_per_class : 0;
-    if (!(s->candidates.entries = td_alloc(account, room * sizeof(td_ranked), call->error)) ||
-        !(s->kept = td_alloc(account, most * sizeof(box), call->error)) ||
-        !(s->selected = td_alloc(account, (size_t)lists * most * 3 * sizeof(int64_t), call->error)))
+    size_t room = lists ? (size_t)count : 0, most = lists ? (size_t)s->max_per_class : 0;
+    s->candidates.entries = td_alloc(account, room * sizeof(td_ranked), call->error);
+    if (!s->candidates.entries)
+        return TD_RESOURCE_EXHAUSTED;
+    s->kept = td_alloc(account, most * sizeof(box), call->error);
+    if (!s->kept)
+        return TD_RESOURCE_EXHAUSTED;
+    s->selected = td_alloc(account, (size_t)lists * most * 3 * sizeof(int64_t), call->error);
+    if (!s->selected)
         return TD_RESOURCE_EXHAUSTED;
     for (int64_t list = 0; list < lists; list++)
         TD_TRY(select_of_class(s, (const float *)boxes->data + (list / classes * count * 4),

@@ -1,4 +1,5 @@
-/* Pools, and the ops that are built on them. */
+/* Pools, and the ops that are built on them. A pool expands into WindowMax or WindowMean between a
+ * transpose to channels-last and one back (window.h), and a global pool into a reduction. */
 #include "compute/ops/common/elementwise.h"
 #include "compute/ops/common/operands.h"
 #include "compute/ops/vision/window.h"
@@ -174,22 +175,22 @@ static td_status unpooled_shape(td_call *call) {
     return TD_OK;
 }
 
-static void max_gradient(td_builder *builder, const td_node *node, td_value *const *given,
+static void max_gradient(td_builder *builder, const td_node *node, td_value *const *dy,
                          td_value **gradients) {
-    gradients[0] = TD_OP_WITH(builder, "WindowMaxGradient", node->attrs, given[0], node->inputs[0]);
+    gradients[0] = TD_OP_WITH(builder, "WindowMaxGradient", node->attrs, dy[0], node->inputs[0]);
 }
 
-static void max_second_gradient(td_builder *builder, const td_node *node, td_value *const *given,
+static void max_second_gradient(td_builder *builder, const td_node *node, td_value *const *dy,
                                 td_value **gradients) {
     td_value *indices = TD_OP_WITH(builder, "WindowMaxIndices", node->attrs, node->inputs[1]);
-    td_value *all = flattened(builder, td_channels_first(builder, given[0]));
+    td_value *all = flattened(builder, td_channels_first(builder, dy[0]));
     gradients[0] = TD_OP(builder, "Gather", all, indices);
 }
 
 /* WindowMean and its gradient are linear, and each is the other's transpose. */
-static void mean_gradient(td_builder *builder, const td_node *node, td_value *const *given,
+static void mean_gradient(td_builder *builder, const td_node *node, td_value *const *dy,
                           td_value **gradients) {
-    gradients[0] = TD_OP_WITH(builder, node->op->details, node->attrs, given[0]);
+    gradients[0] = TD_OP_WITH(builder, node->op->details, node->attrs, dy[0]);
 }
 
 #define KERNEL_SHAPE                                                                               \
@@ -241,7 +242,7 @@ static const td_op ops[] = {
      .outputs = {{"dX"}}, .attrs = {TD_WINDOW_ATTRS}, .flags = TD_OP_INTERNAL,
      .shape = unpooled_shape, .gradient = max_second_gradient},
     /* A fused WindowMax and its gradient, which need not keep the input between them. A winner is
-     * the number of a pixel in its image. */
+     * a window's argmax, as the number of a pixel in its image. */
     {"WindowWinners", .inputs = {{"X", TD_ONLY(TD_FLOAT32)}}, .outputs = {{"Y"}, {"winners"}},
      .attrs = {TD_WINDOW_ATTRS}, .flags = TD_OP_INTERNAL, .shape = winners_shape},
     {"WindowWinnersGradient",

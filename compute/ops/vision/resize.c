@@ -1,4 +1,6 @@
-/* Resize. Each axis is resampled in turn, by a table of the inputs that each output blends. */
+/* Resize, which resamples one axis at a time. The expansion maps each output position to a
+ * coordinate in the input, and builds constant tables from those: indices for a Gather in the mode
+ * "nearest", and otherwise indices and weights for a Blend (blend.c). */
 #include "compute/ops/common/expansion.h"
 #include "compute/ops/vision/window.h"
 
@@ -21,12 +23,12 @@ typedef struct {
 
 typedef enum { NEAREST, LINEAR, CUBIC } method;
 
-static const td_tensor *given(const td_node *node, int position) {
+static const td_tensor *constant_input(const td_node *node, int position) {
     const td_value *value = node->inputs[position];
     return value && td_shape_count(&value->shape) > 0 ? value->constant : NULL;
 }
 
-static bool transforms(const td_node *node, const char *mode) {
+static bool has_coordinate_mode(const td_node *node, const char *mode) {
     return td_attr_is(node->attrs, "coordinate_transformation_mode", mode);
 }
 
@@ -62,8 +64,9 @@ static void read_geometry(td_builder *builder, const td_node *node, resize_axis 
     td_axis_list listed =
         named.count > 0 ? td_build_axes(builder, named, shape->rank) : td_first_axes(shape->rank);
     int count = listed.count;
-    const td_tensor *scales = given(node, SCALES), *sizes = given(node, SIZES);
-    const td_tensor *roi = transforms(node, "tf_crop_and_resize") ? given(node, ROI) : NULL;
+    const td_tensor *scales = constant_input(node, SCALES), *sizes = constant_input(node, SIZES);
+    const td_tensor *roi =
+        has_coordinate_mode(node, "tf_crop_and_resize") ? constant_input(node, ROI) : NULL;
     TD_REQUIRE(builder, !scales != !sizes, "exactly one of scales and sizes must be given");
     size_t length = td_list_length(builder, node, scales ? SCALES : SIZES);
     TD_REQUIRE(builder, length == (size_t)count, "%s has size %zu and needs %d",
@@ -100,27 +103,27 @@ static mapping mapping_of(const td_node *node, const resize_axis *axis) {
     double in = (double)axis->input, out = in * axis->scaled / axis->unscaled;
     double gaps = (double)axis->output - 1;
     mapping centres = {axis->unscaled, (axis->unscaled - axis->scaled) / 2, axis->scaled};
-    if (transforms(node, "asymmetric"))
+    if (has_coordinate_mode(node, "asymmetric"))
         return (mapping){axis->unscaled, 0, axis->scaled};
-    if (transforms(node, "tf_half_pixel_for_nn"))
+    if (has_coordinate_mode(node, "tf_half_pixel_for_nn"))
         return (mapping){axis->unscaled, axis->unscaled / 2, axis->scaled};
-    if (transforms(node, "align_corners"))
+    if (has_coordinate_mode(node, "align_corners"))
         return gaps > 0 ? (mapping){in - 1, 0, gaps} : (mapping){0, 0, 1};
-    if (transforms(node, "pytorch_half_pixel") && axis->output == 1)
+    if (has_coordinate_mode(node, "pytorch_half_pixel") && axis->output == 1)
         return (mapping){0, 0, 1};
-    if (transforms(node, "half_pixel_symmetric"))
+    if (has_coordinate_mode(node, "half_pixel_symmetric"))
         centres.offset += centres.divisor * (in / 2) * (1 - ((double)axis->output / out));
-    if (!transforms(node, "tf_crop_and_resize"))
+    if (!has_coordinate_mode(node, "tf_crop_and_resize"))
         return centres;
     double first = axis->start * (in - 1), last = axis->end * (in - 1);
     return gaps > 0 ? (mapping){last - first, first * gaps, gaps} : (mapping){0, first + last, 2};
 }
 
-static double place_of(mapping map, int64_t output) {
+static double coordinate_of(mapping map, int64_t output) {
     return (((double)output * map.step) + map.offset) / map.divisor;
 }
 
-/* Also for NaN. */
+/* NaN gives 0. */
 static int64_t clamp_index(double place, int64_t size) {
     return place > 0 ? (int64_t)fmin(place, (double)size - 1) : 0;
 }
@@ -132,8 +135,8 @@ static void poll_now_and_then(td_builder *builder, int64_t done) {
 
 /* A scale such as 0.8 is a little off in float32, which must not move a place that is meant to be
  * whole to the pixel before it. So the quotient is rounded to the scale's own precision. */
-static double place_in_float32(mapping map, int64_t output, double shift) {
-    double quotient = place_of(map, output) + shift;
+static double coordinate_in_float32(mapping map, int64_t output, double shift) {
+    double quotient = coordinate_of(map, output) + shift;
     return (fabs(quotient) < FLOAT32_WHOLE_NUMBERS ? (float)quotient : quotient) - shift;
 }
 
@@ -142,14 +145,21 @@ static td_value *pick_nearest(td_builder *builder, const td_node *node, const re
     bool up = td_attr_is(node->attrs, "nearest_mode", "ceil");
     bool down = td_attr_is(node->attrs, "nearest_mode", "floor");
     bool ties_up = td_attr_is(node->attrs, "nearest_mode", "round_prefer_ceil");
-    bool by_scales = given(node, SCALES) != NULL;
+    bool by_scales = constant_input(node, SCALES) != NULL;
     double shift =
-        transforms(node, "half_pixel") || transforms(node, "pytorch_half_pixel") ? 0.5 : 0;
+        has_coordinate_mode(node, "half_pixel") || has_coordinate_mode(node, "pytorch_half_pixel")
+            ? 0.5
+            : 0;
     mapping map = mapping_of(node, axis);
     int64_t *indices = td_build_alloc(builder, (size_t)axis->output, sizeof *indices);
     for (int64_t i = 0; i < axis->output; i++) {
-        double at = by_scales ? place_in_float32(map, i, shift) : place_of(map, i);
-        at = up ? ceil(at) : down ? floor(at) : ties_up ? floor(at + 0.5) : ceil(at - 0.5);
+        double at = by_scales ? coordinate_in_float32(map, i, shift) : coordinate_of(map, i);
+        if (up)
+            at = ceil(at);
+        else if (down)
+            at = floor(at);
+        else
+            at = ties_up ? floor(at + 0.5) : ceil(at - 0.5);
         indices[i] = clamp_index(at, axis->input);
         poll_now_and_then(builder, i);
     }
@@ -181,12 +191,14 @@ static td_value *interpolate(td_builder *builder, const td_node *node, method ho
 
     mapping map = mapping_of(node, axis);
     for (int64_t i = 0; i < axis->output; i++) {
-        double at = place_of(map, i), sum = 0;
+        double at = coordinate_of(map, i), sum = 0;
         for (int64_t tap = 0, entry = i * taps; tap < taps; tap++, entry++) {
             double place = floor(at) + (double)(tap + 1 - reach);
             indices[entry] = clamp_index(place, axis->input);
-            if (!exclude_outside || (double)indices[entry] == place)
-                sum += weights[entry] = filter(how, a, (place - at) / stretch);
+            if (!exclude_outside || (double)indices[entry] == place) {
+                weights[entry] = filter(how, a, (place - at) / stretch);
+                sum += weights[entry];
+            }
             poll_now_and_then(builder, entry);
         }
         for (int64_t tap = 0; sum != 0 && tap < taps; tap++)
@@ -204,7 +216,7 @@ static td_value *extrapolate(td_builder *builder, const td_node *node, const res
     uint8_t *inside = td_build_alloc(builder, (size_t)axis->output, 1);
     mapping map = mapping_of(node, axis);
     for (int64_t i = 0; i < axis->output; i++) {
-        inside[i] = place_of(map, i) >= 0 && place_of(map, i) <= (double)axis->input - 1;
+        inside[i] = coordinate_of(map, i) >= 0 && coordinate_of(map, i) <= (double)axis->input - 1;
         poll_now_and_then(builder, i);
     }
     td_value *mask = td_constant_data(builder, TD_BOOL, TD_SHAPE(axis->output), inside);
@@ -216,17 +228,25 @@ static bool changes(const resize_axis *axis) {
     return axis->scaled != axis->unscaled || axis->start != 0 || axis->end != 1;
 }
 
+static td_value *resample_axis(td_builder *builder, const td_node *node, method how,
+                               const resize_axis *axis, td_value *x, int along) {
+    if (!changes(axis))
+        return x;
+    return how == NEAREST ? pick_nearest(builder, node, axis, x, along)
+                          : interpolate(builder, node, how, axis, x, along);
+}
+
 /* Outer axes move whole rows, which is cheap, so they are done while the tensor is largest: before
  * the inner ones when it shrinks, and after them when it grows. */
 static td_value *resample(td_builder *builder, const td_node *node, method how,
                           const resize_axis *axes, td_value *x) {
     int rank = x->shape.rank;
-    for (int turn = 0; turn < 2 * rank; turn++) {
-        int i = turn < rank ? turn : (2 * rank) - 1 - turn;
-        if (changes(&axes[i]) && (axes[i].output < axes[i].input) == (turn < rank))
-            x = how == NEAREST ? pick_nearest(builder, node, &axes[i], x, i)
-                               : interpolate(builder, node, how, &axes[i], x, i);
-    }
+    for (int i = 0; i < rank; i++)
+        if (axes[i].output < axes[i].input)
+            x = resample_axis(builder, node, how, &axes[i], x, i);
+    for (int i = rank - 1; i >= 0; i--)
+        if (axes[i].output >= axes[i].input)
+            x = resample_axis(builder, node, how, &axes[i], x, i);
     for (int i = 0; i < rank; i++)
         if (axes[i].start != 0 || axes[i].end != 1)
             x = extrapolate(builder, node, &axes[i], x, i);
@@ -248,17 +268,20 @@ static void expand_resize(td_builder *builder, const td_node *node, td_value **o
     }
 
     /* ONNX Runtime and PyTorch both take a scale that changes no size to change nothing. */
-    if (td_shape_equal(&shape, &x->shape) && !transforms(node, "tf_crop_and_resize")) {
+    if (td_shape_equal(&shape, &x->shape) && !has_coordinate_mode(node, "tf_crop_and_resize")) {
         outputs[0] = x;
         return;
     }
 
-    method how = td_attr_is(node->attrs, "mode", "nearest")  ? NEAREST
-                 : td_attr_is(node->attrs, "mode", "linear") ? LINEAR
-                                                             : CUBIC;
+    method how = CUBIC;
+    if (td_attr_is(node->attrs, "mode", "nearest"))
+        how = NEAREST;
+    else if (td_attr_is(node->attrs, "mode", "linear"))
+        how = LINEAR;
     if (how != NEAREST)
         x = td_cast(builder, x, td_working_dtype(dtype));
     if (shape.rank >= 4 && !changes(&axes[1]) && axes[1].input >= MANY_CHANNELS) {
+        /* From `axes + 1` on, they are then in channels-last order. */
         axes[shape.rank] = axes[1];
         axes[1] = axes[0];
         x = resample(builder, node, how, axes + 1, td_channels_last(builder, x));

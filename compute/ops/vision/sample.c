@@ -1,5 +1,10 @@
-/* Ops that read an image between its pixels or by patches, or make the grids for that. They expand
- * into blends of whole channels-last pixels, and gradients reach the coordinates too. */
+/* Ops that read an image between its pixels or by patches, or make the grids for that: GridSample,
+ * AffineGrid, Col2Im and DeformConv.
+ *
+ * To sample, ordinary ops compute along each axis the few pixels near a coordinate and their
+ * weights, called taps. Each combination of one tap for each axis is one pixel to read, and a Blend
+ * (blend.c) sums those from the channels-last image. Since the weights are part of the graph,
+ * gradients reach the coordinates too. */
 #include "compute/ops/common/expansion.h"
 #include "compute/ops/vision/window.h"
 
@@ -82,7 +87,7 @@ static td_value *sample(td_builder *builder, sampler how, td_value *x, td_value 
     }
     td_value *rows = td_reshape(builder, td_channels_last(builder, x),
                                 TD_SHAPE(shape.sizes[0] * pixels, shape.sizes[1]));
-    td_value *images = td_along(builder, td_count_up(builder, shape.sizes[0]), 0, 2);
+    td_value *images = td_along(builder, td_arange(builder, shape.sizes[0]), 0, 2);
     td_shape column = TD_SHAPE(shape.sizes[0] * count, 1);
     td_value **indices = td_build_alloc(builder, 2 * (size_t)reads, sizeof(td_value *));
     td_value **weights = indices + reads;
@@ -103,6 +108,21 @@ static td_value *sample(td_builder *builder, sampler how, td_value *x, td_value 
     return td_reshape(builder, y, TD_SHAPE(shape.sizes[0], count, shape.sizes[1]));
 }
 
+static sampler sampler_of(const td_attr *attrs) {
+    sampler how = {.taps = 4, .outside = REFLECT_AT_EDGES};
+    if (td_attr_is(attrs, "mode", "nearest"))
+        how.taps = 1;
+    else if (td_attr_is(attrs, "mode", "linear"))
+        how.taps = 2;
+    if (td_attr_is(attrs, "padding_mode", "zeros"))
+        how.outside = ZEROS;
+    else if (td_attr_is(attrs, "padding_mode", "border"))
+        how.outside = BORDER;
+    else if (td_attr_int(attrs, "align_corners"))
+        how.outside = REFLECT_AT_CENTRES;
+    return how;
+}
+
 static void expand_grid_sample(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[0], *grid = node->inputs[1];
     int rank = x->shape.rank, axes = rank - 2;
@@ -114,13 +134,7 @@ static void expand_grid_sample(td_builder *builder, const td_node *node, td_valu
     td_require_shape(builder, node, 1, shape);
 
     bool corners = td_attr_int(node->attrs, "align_corners");
-    sampler how = {td_attr_is(node->attrs, "mode", "nearest")  ? 1
-                   : td_attr_is(node->attrs, "mode", "linear") ? 2
-                                                               : 4,
-                   td_attr_is(node->attrs, "padding_mode", "zeros")    ? ZEROS
-                   : td_attr_is(node->attrs, "padding_mode", "border") ? BORDER
-                   : corners                                           ? REFLECT_AT_CENTRES
-                                                                       : REFLECT_AT_EDGES};
+    sampler how = sampler_of(node->attrs);
     td_dtype dtype = x->dtype, working = td_working_dtype(dtype);
     td_shape flat = TD_SHAPE(shape.sizes[0], td_shape_product(&shape, 1, rank - 1));
     grid = td_cast(builder, grid, working);
@@ -161,7 +175,7 @@ static void expand_affine_grid(td_builder *builder, const td_node *node, td_valu
         int64_t length = image.sizes[axis];
         double step = 2 / (double)TD_MAX(1, length - corners);
         td_value *centres =
-            td_affine(builder, td_cast(builder, td_count_up(builder, length), working), step,
+            td_affine(builder, td_cast(builder, td_arange(builder, length), working), step,
                       corners ? -1 : (step / 2) - 1);
         parts[axes - 1 - axis] =
             td_broadcast_to(builder, td_along(builder, centres, axis, axes + 1), image);
@@ -180,8 +194,7 @@ static const td_window_axis *spatial_axis(const td_window *window, int axis) {
     return &window->axes[TD_WINDOW_AXES - window->rank + axis];
 }
 
-/* int64[taps, outputs]: where on a spatial axis of the padded image each tap of each window lies.
- */
+/* int64[taps, outputs]: where each tap of each window lies on one axis of the padded image. */
 static td_value *tap_places(td_builder *builder, const td_window *window, int axis) {
     const td_window_axis *along = spatial_axis(window, axis);
     int rank = window->rank;
@@ -191,9 +204,9 @@ static td_value *tap_places(td_builder *builder, const td_window *window, int ax
         both.sizes[rank + i] = spatial_axis(window, i)->output;
     }
     td_value *taps =
-        td_affine(builder, td_count_up(builder, along->kernel), (double)along->dilation, 0);
+        td_affine(builder, td_arange(builder, along->kernel), (double)along->dilation, 0);
     td_value *starts =
-        td_affine(builder, td_count_up(builder, along->output), (double)along->stride, 0);
+        td_affine(builder, td_arange(builder, along->output), (double)along->stride, 0);
     td_value *places = TD_OP(builder, "Add", td_along(builder, taps, axis, 2 * rank),
                              td_along(builder, starts, rank + axis, 2 * rank));
     return td_reshape(builder, td_broadcast_to(builder, places, both),
@@ -258,8 +271,7 @@ static void expand_col2im(td_builder *builder, const td_node *node, td_value **o
 
 enum { X, W, OFFSET, BIAS, MASK };
 
-/* The elements of [N, channels, taps, outputs]: what each tap reads once it is moved by its offset.
- */
+/* What each tap reads once it is moved by its offset, in the order [N, channels, taps, outputs]. */
 static td_value *deformed_patches(td_builder *builder, const td_node *node, const td_window *window,
                                   td_dtype working) {
     td_shape image = node->inputs[X]->shape;

@@ -1,3 +1,5 @@
+/* Turns a public op's attributes (strides, dilations, pads, auto_pad and so on) into a td_window,
+ * with every size and pad explicit, and stores that in an internal op's attributes. */
 #include "compute/ops/vision/window.h"
 
 #include <inttypes.h>
@@ -5,9 +7,10 @@
 
 typedef enum { FOR_CONVOLUTION, FOR_POOL } window_use;
 
-static const td_window_axis SINGLE = {
+static const td_window_axis UNIT_AXIS = {
     .input = 1, .output = 1, .kernel = 1, .stride = 1, .dilation = 1};
 
+/* An internal op has an attribute for each field of td_window_axis, with an item for each axis. */
 static const struct {
     const char *name;
     size_t offset;
@@ -21,8 +24,8 @@ static const struct {
     {"pads_after", offsetof(td_window_axis, after)},
 };
 
-static td_window single_window(int rank) {
-    return (td_window){rank, {SINGLE, SINGLE, SINGLE}};
+static td_window unit_window(int rank) {
+    return (td_window){rank, {UNIT_AXIS, UNIT_AXIS, UNIT_AXIS}};
 }
 
 /* The window's axis for an image's spatial axis. */
@@ -87,7 +90,7 @@ static td_status parse_attributes(const td_attr *attrs, const td_shape *x, td_in
     TD_TRY(read_list(attrs, "dilations", rank, 1, dilations, error));
     TD_TRY(read_list(attrs, "pads", 2 * rank, 0, pads, error));
     bool automatic = pads_automatically(attrs) || auto_pad_is(attrs, "VALID");
-    *window = single_window(rank);
+    *window = unit_window(rank);
     for (int i = 0; i < rank; i++) {
         if (kernel.items[i] == 0)
             return TD_FAIL(error, TD_INVALID_ARGUMENT, "the kernel is empty along axis %d", i + 2);
@@ -137,8 +140,8 @@ static bool size_with_given_pads(td_window_axis *axis, window_use use, const td_
         return false;
     /* Dividing a negative room truncates, as in ONNX Runtime. So a pool whose kernel overhangs the
      * input by less than a stride has one window, and by less than two strides has none. */
-    axis->output =
-        (room > 0 && round_up ? td_divide_up(room, axis->stride) : room / axis->stride) + 1;
+    int64_t strides = room > 0 && round_up ? td_divide_up(room, axis->stride) : room / axis->stride;
+    axis->output = strides + 1;
     if (round_up && axis->output > 0 && td_window_start(axis, axis->output - 1) >= axis->input)
         axis->output--;
     return axis->output >= 0;
@@ -228,7 +231,7 @@ const td_attr *td_window_attrs(td_builder *builder, const td_window *window,
 }
 
 td_window td_window_of(const td_attr *attrs) {
-    td_window window = single_window((int)td_attr_ints(attrs, "kernel").count);
+    td_window window = unit_window((int)td_attr_ints(attrs, "kernel").count);
     for (size_t field = 0; field < TD_COUNT_OF(FIELDS); field++) {
         td_ints values = td_attr_ints(attrs, FIELDS[field].name);
         for (int i = 0; i < window.rank; i++)

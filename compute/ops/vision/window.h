@@ -2,7 +2,9 @@
  *
  * The public ops take ONNX's [N, C, spatial...] tensors. They expand into internal ops on
  * channels-last tensors, [N, spatial..., C], between two transposes that passes then cancel. An
- * internal op's attributes spell out its whole window, so a gradient has those of its op. */
+ * internal op's attributes spell out its whole window, so a gradient has those of its op.
+ *
+ * A tap is one position in the window: a 3 x 3 filter has nine. */
 #pragma once
 
 #include "compute/core/rounding.h"
@@ -47,11 +49,11 @@ td_window td_window_of(const td_attr *attrs);
 td_shape td_window_input_shape(const td_window *window, int64_t batch, int64_t channels);
 td_shape td_window_output_shape(const td_window *window, int64_t batch, int64_t channels);
 
-/* Of one image. */
+/* The number of pixels in one input image, and in one output image. */
 int64_t td_window_inputs(const td_window *window);
 int64_t td_window_outputs(const td_window *window);
 
-/* Of a convolution's window; a pool's may overflow. */
+/* The number of taps. Use it only for a convolution, since a pool's may overflow. */
 int64_t td_window_taps(const td_window *window);
 
 /* Whether each output reads the input in its own place, and no other. */
@@ -100,6 +102,7 @@ static inline td_footprint td_window_footprint(const td_window *window,
     return footprint;
 }
 
+/* Visits the taps of a footprint, which are those that lie on the image and not on its padding. */
 #define TD_FOR_EACH_TAP(tap, footprint)                                                            \
     for (td_tap tap = td_first_tap(footprint); (tap).valid; td_next_tap(footprint, &(tap)))
 

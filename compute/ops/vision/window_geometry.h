@@ -6,8 +6,7 @@
 
 #define TD_WINDOW_AXES 3
 
-/* Bounds a kernel's size, a stride, a dilation and a pad, so that their products cannot overflow.
- */
+/* Bounds a kernel's size, a stride, a dilation and a pad, so that no product of two overflows. */
 #define TD_WINDOW_LIMIT INT32_MAX
 
 /* Tap t of output o reads input `o * stride + t * dilation - before`, if there is one. */
@@ -17,7 +16,7 @@ typedef struct {
 } td_window_axis;
 
 typedef struct {
-    int rank; /* of the images; the window's first TD_WINDOW_AXES - rank axes have one element */
+    int rank; /* the images' spatial axes, which are the last of `axes`; the others have size 1 */
     td_window_axis axes[TD_WINDOW_AXES];
 } td_window;
 

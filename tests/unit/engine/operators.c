@@ -3,7 +3,7 @@
 #include "compute/core/schema.h"
 #include "compute/exec/models/model.h"
 #include "compute/graph/builder/driver.h"
-#include "compute/ops/common/support.h"
+#include "compute/ops/common/kernel_query.h"
 #include "tests/unit/engine/support.h"
 
 #include <signal.h>

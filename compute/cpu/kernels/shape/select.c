@@ -24,8 +24,8 @@ static td_status rank_row(const top_task *task, int64_t row, td_ranking *best) {
     for (int64_t first = 0; first < size; first += CHUNK) {
         uint64_t keys[CHUNK];
         int64_t count = TD_MIN(CHUNK, size - first);
-        td_order_keys(keys, (char *)task->x->data + ((size_t)((row * size) + first) * element),
-                      task->x->dtype, (size_t)count);
+        td_sort_keys(keys, (char *)task->x->data + ((size_t)((row * size) + first) * element),
+                     task->x->dtype, (size_t)count);
         for (int64_t i = 0; i < count; i++) {
             td_ranked entry = {keys[i] ^ task->flip, first + i};
             if (entry.index < task->k)

@@ -1,5 +1,5 @@
-/* Asks the builder's target about a node before it is emitted, as a pass must: once it has emitted
- * anything, it cannot decline the match. */
+/* Asks whether the builder's target has a kernel for a node, before the node is emitted. A pass
+ * must ask first, since once its handler has emitted anything, it cannot decline the match. */
 #pragma once
 
 #include "compute/graph/builder/builder.h"
@@ -9,7 +9,7 @@
 bool td_would_support(td_builder *builder, const char *op, const td_attr *attrs,
                       td_value *const *inputs, size_t input_count, size_t output_count);
 
-/* Stands in that question for an operand that is not emitted yet. */
+/* An input for td_would_support, in the place of one that is not emitted yet. */
 static inline td_value td_placeholder(td_dtype dtype, td_shape shape) {
     return (td_value){.sized = true, .dtype = dtype, .shape = shape};
 }

@@ -1,4 +1,4 @@
-#include "compute/ops/common/support.h"
+#include "compute/ops/common/kernel_query.h"
 
 #include "compute/core/schema.h"
 #include "compute/graph/builder/driver.h"

@@ -1,4 +1,8 @@
-/* Merges equal small constants, and nodes that compute the same thing from the same values. */
+/* Common subexpression elimination: merges equal small constants, and nodes that apply the same op
+ * with the same attributes to the same values.
+ *
+ * It visits the nodes in order, and looks each up in a hash table with linear probing. A node's
+ * inputs have been merged by then, so they are compared by address, and one visit is enough. */
 #include "compute/core/schema.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/passes/passes.h"
@@ -19,7 +23,7 @@ static bool is_comparable(const td_value *value) {
            td_is_readable_constant(value) && td_tensor_bytes(value->constant) <= LARGEST_COMPARED;
 }
 
-static td_value *first_like(tables *seen, td_value *value) {
+static td_value *first_equal_constant(tables *seen, td_value *value) {
     const td_tensor *tensor = value->constant;
     size_t bytes = td_tensor_bytes(tensor);
     for (size_t at = td_hash(tensor->data, bytes, tensor->dtype);; at++) {
@@ -50,7 +54,8 @@ static void merge_node(tables *seen, td_node *node) {
     size_t count = td_node_operand_count(node);
     for (size_t i = 0; i < count; i++) {
         td_value *input = td_value_current(node->inputs[i]);
-        input = is_comparable(input) ? first_like(seen, input) : input;
+        if (is_comparable(input))
+            input = first_equal_constant(seen, input);
         seen->changed |= input != node->inputs[i];
         node->inputs[i] = input;
     }
@@ -61,13 +66,14 @@ static void merge_node(tables *seen, td_node *node) {
     while (seen->nodes[at & seen->mask] && !can_stand_for(seen->nodes[at & seen->mask], node))
         at++;
     td_node **entry = &seen->nodes[at & seen->mask];
-    for (size_t i = 0; *entry && i < node->output_count; i++)
+    if (!*entry) {
+        *entry = node;
+        return;
+    }
+    for (size_t i = 0; i < node->output_count; i++)
         if (node->outputs[i])
             td_value_replace(node->outputs[i], (*entry)->outputs[i]);
-    if (*entry)
-        seen->changed = true;
-    else
-        *entry = node;
+    seen->changed = true;
 }
 
 bool td_merge_duplicates(td_builder *builder) {
