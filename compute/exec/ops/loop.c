@@ -7,6 +7,7 @@
  * buffer, which becomes an output of the Loop with the iterations as its first axis. */
 #include "compute/exec/subgraph.h"
 
+#include <assert.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -151,6 +152,7 @@ static td_status run_iterations(loop *l) {
 
 static td_status run_loop(td_call *call) {
     loop l = {call, td_attr_graph(call->attrs, "body"), call->input_count - FIRST_CARRIED};
+    assert(l.body);
     l.scan_count = call->output_count - TD_MIN(call->output_count, l.carried_count);
     size_t tensor_count = l.body->ir.input_count + l.body->ir.output_count;
     l.buffers = td_alloc_zeroed(

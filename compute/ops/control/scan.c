@@ -4,6 +4,7 @@
 
 #include "compute/ops/common/expansion.h"
 
+#include <assert.h>
 #include <string.h>
 
 typedef struct {
@@ -14,6 +15,7 @@ typedef struct {
 
 static scan describe(const td_node *node) {
     scan s = {node, td_attr_graph(node->attrs, "body")};
+    assert(s.body);
     s.inputs = (size_t)td_attr_int(node->attrs, "num_scan_inputs");
     s.states = node->input_count - TD_MIN(s.inputs, node->input_count);
     s.outputs = s.body->ir.output_count - TD_MIN(s.states, s.body->ir.output_count);
