@@ -133,7 +133,7 @@ static td_status scan(tensord_client *client, const char *bytes, size_t size, td
 /* Takes in what has arrived, if anything. Large tensors go straight to where they will stay. */
 static td_status read_some(tensord_client *client, size_t *size, td_error *error) {
     void *place = NULL;
-    size_t room = client->incoming ? td_scanner_window(&client->scanner, &place) : 0;
+    size_t room = client->incoming ? td_scanner_read_buffer(&client->scanner, &place) : 0;
     if (room < sizeof client->buffer) {
         place = client->buffer;
         room = sizeof client->buffer;

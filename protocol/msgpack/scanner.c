@@ -312,7 +312,7 @@ static void take_payload(td_scanner *scanner, input *from, td_error *error) {
 /* Grows a large payload ahead of its bytes, so that the next read can go straight into it. */
 static void grow_for_next_read(td_scanner *scanner, td_error *error) {
     void *place = NULL;
-    size_t room = td_scanner_window(scanner, &place);
+    size_t room = td_scanner_read_buffer(scanner, &place);
     if (place && room < TD_MIN(scanner->payload_left, TD_BLOCK_BYTES) &&
         payload_filled(scanner) >= TD_BLOCK_BYTES)
         grow_payload(scanner, room + 1, error);
@@ -459,7 +459,7 @@ td_status td_scanner_feed(td_scanner *scanner, const void *bytes, size_t size, s
     return TD_OK;
 }
 
-size_t td_scanner_window(const td_scanner *scanner, void **place) {
+size_t td_scanner_read_buffer(const td_scanner *scanner, void **place) {
     *place = NULL;
     if (!scanner->payload)
         return 0;

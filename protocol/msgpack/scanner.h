@@ -78,7 +78,7 @@ TD_MUST_USE td_status td_scanner_feed(td_scanner *scanner, const void *bytes, si
 
 /* In the middle of a string or binary: where its next bytes go, and how many there is room for.
  * Bytes that are read to that place and then fed are not copied. Otherwise 0. */
-size_t td_scanner_window(const td_scanner *scanner, void **place);
+size_t td_scanner_read_buffer(const td_scanner *scanner, void **place);
 
 /* Scans bytes that hold exactly one message, under the widest limits. */
 TD_MUST_USE td_status td_message_parse(td_message *message, const void *bytes, size_t size,

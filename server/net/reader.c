@@ -79,7 +79,7 @@ static destination choose_destination(td_connection *connection) {
     void *start = NULL;
     size_t room = 0;
     if (connection->state == TD_OPEN && connection->incoming)
-        room = td_scanner_window(&connection->scanner, &start);
+        room = td_scanner_read_buffer(&connection->scanner, &start);
     if (room >= TD_READ_BUFFER_BYTES)
         return (destination){start, TD_MIN(room, DIRECT_BYTES_AT_ONCE), .is_direct = true};
     return (destination){connection->network->read_buffer, TD_READ_BUFFER_BYTES};

@@ -1,5 +1,6 @@
 /* Turns a request's arguments into the tensors, variables and files that they stand for. Plain
- * values are read with td_get_string and its kin. For handlers, on their own thread. */
+ * values are read with td_get_string and the other getters of protocol/msgpack/object.h, which also
+ * has the TD_FIELD_* types. For handlers, on their own thread. */
 #pragma once
 
 #include "protocol/base/file.h"

@@ -55,7 +55,8 @@ typedef enum {
      * that the work is slow, it returns td_request_defer before it changes anything, and is called
      * again in a job. */
     TD_LOOP_FIRST,
-    /* Always on the loop thread: for methods that change the connection. */
+    /* Always on the loop thread: for methods that change the connection. This and the next refuse a
+     * message of more than 8 KiB. */
     TD_ON_LOOP,
     /* On the loop thread as soon as it arrives, ahead of all that is queued, with no session. */
     TD_AT_ONCE,

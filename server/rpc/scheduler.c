@@ -4,7 +4,7 @@
  * that list is ever started. So they run one at a time, in the order sent, each in the session that
  * those before it left the connection in. Several connections may share a session, so a session
  * works like a lock: one ordered request holds it, and the first requests of other connections wait
- * in its `ordered_waiters`, in order of arrival.
+ * in its `ordered_waiters`. Each connection has at most one request there, so they take turns.
  *
  * A request that leaves the session's contents alone may overlap, if its method's `overlap` says
  * so. It goes to the connection's `overlapping` list and starts at once, and its reply may pass

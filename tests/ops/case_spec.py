@@ -31,7 +31,8 @@ A Case makes up to four tests, whose ids are OP-N for the op's Nth case:
                  from kinks and poles. An op with no gradient belongs in NO_GRADIENT (test_ops.py).
     empty        Each axis of the swept tensors becomes 0 in turn. The op must match the oracle or
                  give a typed error. If the oracle fails on what the op accepts, pass
-                 `empty_oracle=`. If the op rightly refuses every variation, it belongs in
+                 `empty_oracle=`. One variation of each case must be accepted, so give the case an
+                 axis that may be empty. An op that takes no empty tensor at all belongs in
                  MAY_REFUSE_ALL_EMPTY (test_ops.py).
     hostile      Attributes and fixed inputs take absurd values, and an input loses its axes. The
                  server must give a result or a typed error.

@@ -6,6 +6,7 @@
 #include "compute/ops/common/kernel_query.h"
 #include "tests/unit/engine/support.h"
 
+#include <criterion/redirect.h>
 #include <signal.h>
 #include <stdio.h>
 
@@ -198,15 +199,17 @@ Test(operators, a_declared_attribute_that_is_absent_reads_as_zero) {
     td_arena_clear(&arena);
 }
 
-Test(operators, reading_an_undeclared_attribute_aborts, .signal = SIGABRT) {
+Test(operators, reading_an_undeclared_attribute_aborts, .signal = SIGABRT,
+     .init = cr_redirect_stderr) {
     td_attr_int(default_attrs("Shape"), "ends");
 }
 
-Test(operators, reading_an_attribute_as_another_type_aborts, .signal = SIGABRT) {
+Test(operators, reading_an_attribute_as_another_type_aborts, .signal = SIGABRT,
+     .init = cr_redirect_stderr) {
     td_attr_float(default_attrs("Shape"), "start");
 }
 
-Test(operators, reading_from_no_attributes_aborts, .signal = SIGABRT) {
+Test(operators, reading_from_no_attributes_aborts, .signal = SIGABRT, .init = cr_redirect_stderr) {
     td_attr_int(NULL, "axis");
 }
 

@@ -90,7 +90,7 @@ Test(framing, a_large_binary_is_read_in_place_into_a_block_that_can_be_kept) {
     for (size_t sent = 0; sent < SIZE; sent += used) {
         void *place = NULL;
         const char *before = message.root.bytes;
-        size_t size = td_scanner_window(&scanner, &place);
+        size_t size = td_scanner_read_buffer(&scanner, &place);
         /* Like a connection, it has a buffer of its own for when there is no window. */
         const void *piece = size > 0 ? memset(place, 7, size) : "\7";
         cr_assert_eq(td_scanner_feed(&scanner, piece, TD_MAX(size, 1), &used, &error), TD_OK);
