@@ -4,7 +4,8 @@
 #include <stdio.h>
 
 TD_COLD static td_status refuse(const td_shape *shape, const char *fault, td_error *error) {
-    return TD_FAIL(error, TD_INVALID_ARGUMENT, "shape %s %s", td_shape_text(shape).text, fault);
+    return TD_FAIL_SIZES(error, TD_SIZES(td_shape_sum(shape)), "shape %s %s",
+                         td_shape_text(shape).text, fault);
 }
 
 td_status td_shape_check(const td_shape *shape, td_error *error) {
@@ -21,10 +22,16 @@ td_status td_shape_check(const td_shape *shape, td_error *error) {
 
 td_status td_shape_append(td_shape *shape, int64_t size, td_error *error) {
     if (shape->rank == TD_MAX_RANK)
-        return TD_FAIL_MISMATCH(error, shape->rank, TD_MAX_RANK, "the rank is past the limit of %d",
-                                TD_MAX_RANK);
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "the rank is past the limit of %d", TD_MAX_RANK);
     shape->sizes[shape->rank++] = size;
     return TD_OK;
+}
+
+int64_t td_shape_sum(const td_shape *shape) {
+    uint64_t sum = 0;
+    for (int axis = 0; axis < shape->rank; axis++)
+        sum += (uint64_t)shape->sizes[axis];
+    return (int64_t)sum;
 }
 
 bool td_shape_equal(const td_shape *a, const td_shape *b) {
@@ -47,9 +54,8 @@ td_status td_shape_broadcast(const td_shape *a, const td_shape *b, td_shape *res
     for (int back = 1; back <= rank; back++) {
         int64_t left = size_from_end(a, back), right = size_from_end(b, back);
         if (left != right && left != 1 && right != 1)
-            return TD_FAIL_MISMATCH(error, left, right,
-                                    "sizes %" PRId64 " and %" PRId64 " do not broadcast", left,
-                                    right);
+            return TD_FAIL_SIZES(error, TD_SIZES(left, right),
+                                 "sizes %" PRId64 " and %" PRId64 " do not broadcast", left, right);
         result->sizes[rank - back] = left == 1 ? right : left;
     }
     result->rank = rank;
@@ -67,8 +73,8 @@ void td_shape_strides(const td_shape *shape, int rank, int64_t *strides) {
 
 td_status td_axis_resolve(int64_t axis, int rank, int *resolved, td_error *error) {
     if (axis < -rank || axis >= rank)
-        return TD_FAIL_MISMATCH(error, axis, rank, "axis %" PRId64 " is out of range for rank %d",
-                                axis, rank);
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "axis %" PRId64 " is out of range for rank %d",
+                       axis, rank);
     *resolved = (int)(axis < 0 ? axis + rank : axis);
     return TD_OK;
 }

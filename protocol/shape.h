@@ -37,6 +37,10 @@ static inline int64_t td_shape_count(const td_shape *shape) {
     return td_shape_product(shape, 0, shape->rank);
 }
 
+/* Stands for a whole shape in TD_SIZES: it changes when any one size does. The shape need not be
+ * checked. */
+int64_t td_shape_sum(const td_shape *shape);
+
 bool td_shape_equal(const td_shape *a, const td_shape *b);
 
 /* NumPy's broadcasting. `result` may be one of the operands, and a failure spoils it. */

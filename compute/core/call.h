@@ -69,5 +69,8 @@ TD_MUST_USE td_status td_set_levels(td_call *call, size_t output, int levels);
 /* `return TD_REFUSE(call, "axis %d is repeated", axis);` fails with TD_INVALID_ARGUMENT. */
 #define TD_REFUSE(call, ...) TD_FAIL((call)->error, TD_INVALID_ARGUMENT, __VA_ARGS__)
 
+/* The same, for a shape rule's check that other sizes might pass; see td_shape_rule. */
+#define TD_REFUSE_SIZES(call, at_fault, ...) TD_FAIL_SIZES((call)->error, at_fault, __VA_ARGS__)
+
 /* The shape rule of an op whose output is like its first input. */
 td_status td_shape_like_input(td_call *call);

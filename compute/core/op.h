@@ -48,10 +48,10 @@ typedef struct {
  * dtypes and attributes are checked before it runs, and the outputs' shapes after.
  *
  * A message names the sizes at fault ("inner sizes 3 and 4 differ"); the caller adds the op and the
- * inputs' shapes. A graph is refused at load only for a fault that none of its free sizes bear on.
- * That is known when no free size reaches the node, or when the rule fails with TD_FAIL_MISMATCH,
- * giving the two numbers that decide the check, and they are the same whatever the free sizes are.
- * Any other TD_INVALID_ARGUMENT is left to the run. The same holds for expansions. */
+ * inputs' shapes. A check of ranks or attributes fails with TD_REFUSE. One that other sizes might
+ * pass fails with TD_REFUSE_SIZES, and gives the sizes that it looked at. If those follow from a
+ * graph's free sizes, the graph still loads, and only a run with wrong sizes fails. Expansions have
+ * TD_BUILD_REFUSE and TD_BUILD_REFUSE_SIZES. */
 typedef td_status td_shape_rule(td_call *call);
 
 /* Computes the node's outputs with other ops, and stores them in `outputs`, which has room for the

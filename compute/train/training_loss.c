@@ -14,8 +14,8 @@ static void arrange_classes(td_builder *builder, int axis, td_value **scores, td
         if (other != axis)
             rest.sizes[rest.rank++] = shape.sizes[other];
     if (!td_shape_equal(&rest, &(*target)->shape))
-        TD_BUILD_REFUSE(
-            builder,
+        TD_BUILD_REFUSE_SIZES(
+            builder, TD_SIZES(td_shape_sum(&(*target)->shape), td_shape_sum(&rest)),
             "the target has shape %s, and scores of shape %s with their classes on axis "
             "%d need %s",
             td_shape_text(&(*target)->shape).text, td_shape_text(&shape).text, axis,
@@ -69,8 +69,10 @@ static void sum_and_count(td_builder *builder, const td_node *node, td_value **o
     outputs[1] = td_scalar(builder, TD_FLOAT64, (double)td_shape_count(&output->shape));
     /* Broadcasting [n] against [n, 1] would train on nonsense, with no error. */
     if (!td_shape_equal(&output->shape, &target->shape))
-        TD_BUILD_REFUSE(builder, "the target has shape %s, and the output %s",
-                        td_shape_text(&target->shape).text, td_shape_text(&output->shape).text);
+        TD_BUILD_REFUSE_SIZES(
+            builder, TD_SIZES(td_shape_sum(&target->shape), td_shape_sum(&output->shape)),
+            "the target has shape %s, and the output %s", td_shape_text(&target->shape).text,
+            td_shape_text(&output->shape).text);
     td_value *difference = TD_OP(builder, "Sub", output, td_cast(builder, target, output->dtype));
     bool squared = td_attr_is(node->attrs, "kind", "mse");
     outputs[0] = sum_of_all(builder, squared ? TD_OP(builder, "Mul", difference, difference)

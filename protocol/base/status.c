@@ -88,7 +88,7 @@ void td_error_set(td_error *error, const char *format, ...) {
     td_error text;
     FORMAT_INTO(text, format);
     store(error, text.message, "");
-    error->mismatch = (td_mismatch){0};
+    error->sizes = (td_fault_sizes){0};
 }
 
 void td_error_append(td_error *error, const char *format, ...) {

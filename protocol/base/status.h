@@ -39,17 +39,16 @@ typedef enum {
         TD_STATUS_COUNT
 } td_status;
 
-/* A fault of shape, as data: the check that failed, and the two numbers that it found at odds. */
+/* The one or two sizes that a check found at fault: TD_SIZES(rows, columns), or TD_SIZES(count). */
 typedef struct {
-    const char *function; /* NULL if the failure was not noted as a mismatch */
-    int line;
-    int64_t numbers[2];
-} td_mismatch;
+    int64_t first, second;
+} td_fault_sizes;
+#define TD_SIZES(...) ((td_fault_sizes){__VA_ARGS__})
 
 /* Owned by the request. */
 typedef struct {
     char message[2048];   /* always valid UTF-8; what does not fit is cut */
-    td_mismatch mismatch; /* td_error_set clears it */
+    td_fault_sizes sizes; /* zeros, unless the failure came from TD_FAIL_SIZES */
 } td_error;
 
 /* The name on the wire, such as "not_found". */
@@ -67,14 +66,10 @@ TD_COLD void td_error_prepend(td_error *error, const char *format, ...) TD_PRINT
 /* Sets the message and yields the status: `return TD_FAIL(error, TD_NOT_FOUND, "no %s", name);` */
 #define TD_FAIL(error, status, ...) (td_error_set((error), __VA_ARGS__), (status))
 
-/* Fails with TD_INVALID_ARGUMENT, for a check whose outcome depends on nothing that can vary but
- * `a` and `b`: two sizes, say, or an axis and a rank. TD_NOTE_MISMATCH is for a message that is
- * set. */
-#define TD_FAIL_MISMATCH(error, a, b, ...)                                                         \
-    (td_error_set((error), __VA_ARGS__), TD_NOTE_MISMATCH(error, a, b))
-#define TD_NOTE_MISMATCH(error, a, b)                                                              \
-    ((error)->mismatch = (td_mismatch){__func__, __LINE__, {(int64_t)(a), (int64_t)(b)}},          \
-     TD_INVALID_ARGUMENT)
+/* Fails with TD_INVALID_ARGUMENT, for a check that other sizes might pass. Loading a graph reads
+ * those sizes to tell whether the fault depends on the graph's free ones. */
+#define TD_FAIL_SIZES(error, at_fault, ...)                                                        \
+    (td_error_set((error), __VA_ARGS__), (error)->sizes = (at_fault), TD_INVALID_ARGUMENT)
 
 /* Returns from the calling function unless the expression is TD_OK. */
 #define TD_TRY(expression)                                                                         \

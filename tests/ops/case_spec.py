@@ -22,13 +22,14 @@ accepts for its first swept input, and all its swept inputs take that dtype. An 
     ragged(x, ...)   an input and its levels of offsets
     None             absent
 
-A Case makes up to four tests, whose ids are OP-N for the op's Nth case:
+A Case makes up to five tests, whose ids are OP-N for the op's Nth case:
 
     results      It runs as one op, on the reference kernels, in graphs, as an ONNX file and on each
                  instruction set. All must match the oracle, within oracle.TOLERANCES. The oracle is
                  onnx.reference, so an op that it lacks or gets wrong needs `oracle=`.
     gradients    If float64 is swept, they must match finite differences, so keep the inputs away
                  from kinks and poles. An op with no gradient belongs in NO_GRADIENT (test_ops.py).
+    free sizes   A graph of it must still load when an input's sizes are left free.
     empty        Each axis of the swept tensors becomes 0 in turn. The op must match the oracle or
                  give a typed error. If the oracle fails on what the op accepts, pass
                  `empty_oracle=`. One variation of each case must be accepted, so give the case an

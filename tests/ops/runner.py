@@ -87,6 +87,15 @@ class Runner:
         self._load(case, inputs, feeds, variables, optimize)
         return self._run(case, feeds)
 
+    def load_with_free_sizes(self, case, inputs, name, axes):
+        """Only that input is fed, and its sizes along those axes are left free."""
+        feeds = feeds_of(inputs)
+        weights = {key: x for key, x in feeds.items() if isinstance(x, np.ndarray) and key != name}
+        ports = {key: _port(key, x) for key, x in feeds.items() if key not in weights}
+        sizes = enumerate(feeds[name].shape)
+        ports[name]["shape"] = [f"n{axis}" if axis in axes else size for axis, size in sizes]
+        self._load_ports(case, inputs, list(ports.values()), weights, optimize=True)
+
     def onnx(self, case, inputs):
         self.call("graph.load", name="case", onnx=onnx_model(case, inputs).SerializeToString())
         return self._run(case, feeds_of(inputs))
@@ -129,10 +138,14 @@ class Runner:
         return elements(gradient)
 
     def _load(self, case, inputs, feeds, variables, optimize):
+        ports = [_port(name, x) for name, x in feeds.items()]
+        self._load_ports(case, inputs, ports, variables, optimize)
+
+    def _load_ports(self, case, inputs, ports, variables, optimize):
         outputs = output_names(case)
         node = {"op": case.op, "inputs": input_names(inputs), "outputs": outputs}
         graph = {
-            "inputs": [_port(name, x) for name, x in feeds.items()],
+            "inputs": ports,
             "nodes": [node | {"attrs": case.attrs}],
             "outputs": outputs,
             "variables": variables,

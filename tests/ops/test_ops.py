@@ -10,7 +10,14 @@ import pytest
 import tensord
 from tests.ops.case_spec import FLOATS, Ragged, Refusal
 from tests.ops.cases import cases_by_family
-from tests.ops.oracle import assert_close, converted, each_array, elements, expected_outputs
+from tests.ops.oracle import (
+    assert_close,
+    converted,
+    each_array,
+    elements,
+    expected_outputs,
+    feeds_of,
+)
 from tests.ops.variations import emptied, hostile
 
 ALL_CASES = [case for family in cases_by_family().values() for case in family]
@@ -170,6 +177,20 @@ def noting(label):
     except Exception as failure:
         failure.add_note(f"with {label}")
         raise
+
+
+def dense_feeds(case):
+    feeds = feeds_of(case.values("float32"))
+    return {name: x for name, x in feeds.items() if isinstance(x, np.ndarray) and x.ndim and x.size}
+
+
+@for_each([case for case in CASES if dense_feeds(case)])
+def test_a_graph_that_some_sizes_suit_loads_with_those_sizes_free(runner, case):
+    inputs = case.values(runner.dtypes(case)[0])
+    for name, x in dense_feeds(case).items():
+        for axes in [*([axis] for axis in range(x.ndim)), range(x.ndim)]:
+            with noting(f"{name} free along {list(axes)}; a check may need TD_REFUSE_SIZES"):
+                runner.load_with_free_sizes(case, inputs, name, axes)
 
 
 def assert_writes_every_element(runner, case, inputs, outputs):

@@ -66,12 +66,8 @@ td_status td_check_update(const char *name, const td_tensor *before, const td_te
                  td_dtype_name(after->dtype), td_shape_text(&new_shape).text);
     if (!same_type)
         return TD_INVALID_TYPE;
-    if (old_shape.rank != new_shape.rank)
-        return TD_NOTE_MISMATCH(error, old_shape.rank, new_shape.rank);
-    int axis = 0;
-    while (old_shape.sizes[axis] == new_shape.sizes[axis])
-        axis++;
-    return TD_NOTE_MISMATCH(error, old_shape.sizes[axis], new_shape.sizes[axis]);
+    error->sizes = TD_SIZES(td_shape_sum(&old_shape), td_shape_sum(&new_shape));
+    return TD_INVALID_ARGUMENT;
 }
 
 static void emit_updates(td_builder *builder, const td_loaded_graph *graph,

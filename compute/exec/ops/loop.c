@@ -56,8 +56,9 @@ static td_status read_scalar(td_call *call, const td_tensor *tensor, td_dtype dt
         return TD_FAIL(call->error, TD_INVALID_TYPE, "the %s must be a dense %s", what,
                        td_dtype_name(dtype));
     if (td_tensor_count(tensor) != 1)
-        return TD_REFUSE(call, "the %s has %" PRId64 " elements, not 1", what,
-                         td_tensor_count(tensor));
+        return TD_REFUSE_SIZES(call, TD_SIZES(td_tensor_count(tensor)),
+                               "the %s has %" PRId64 " elements, not 1", what,
+                               td_tensor_count(tensor));
     *value = td_tensor_int(tensor, 0);
     return TD_OK;
 }

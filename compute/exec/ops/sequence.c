@@ -24,8 +24,9 @@ static td_status read_position(td_call *call, size_t input, int64_t last, int64_
     int64_t length = (int64_t)td_input(call, 0)->item_count, given = last;
     const td_tensor *tensor = td_input(call, input);
     if (tensor && td_tensor_count(tensor) != 1)
-        return TD_REFUSE(call, "position has shape %s, but must have one element",
-                         td_shape_text(&tensor->shape).text);
+        return TD_REFUSE_SIZES(call, TD_SIZES(td_shape_sum(&tensor->shape)),
+                               "position has shape %s, but must have one element",
+                               td_shape_text(&tensor->shape).text);
     if (tensor)
         given = td_tensor_int(tensor, 0);
     if (given < -length || given > last)
@@ -146,7 +147,7 @@ static td_status run_split(td_call *call) {
     if (!split || split->shape.rank == 0) {
         int64_t step = split ? td_tensor_int(split, 0) : 1;
         if (step <= 0)
-            return TD_REFUSE(call, "a part cannot have size %" PRId64, step);
+            return TD_REFUSE_SIZES(call, TD_SIZES(step), "a part cannot have size %" PRId64, step);
         size_t count = (size_t)(size / step) + (size % step != 0);
         return give_parts(call, axis, (td_ints){NULL, count}, step);
     }

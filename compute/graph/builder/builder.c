@@ -1,6 +1,6 @@
 /* The builder's lifetime, its failures, and the values that have no producer.
  *
- * td_build sets a jump buffer, and td_build_check jumps to it on a failure. Everything that was
+ * td_build sets a jump buffer, and td_build_abort jumps to it on a failure. Everything that was
  * made until then is in the arena or on the list of held tensors, so the jump leaks nothing. */
 #include "compute/graph/builder/internal.h"
 
@@ -41,9 +41,7 @@ td_status td_build(td_builder *builder, void (*build)(td_builder *, void *contex
     return builder->status;
 }
 
-void td_build_check(td_builder *builder, td_status status) {
-    if (status == TD_OK)
-        return;
+void td_build_abort(td_builder *builder, td_status status) {
     const td_node *node = builder->blamed;
     if (node && status != TD_CANCELLED && status != TD_DEADLINE_EXCEEDED) {
         td_node_blame(node, builder->error);
@@ -57,14 +55,18 @@ void td_build_check(td_builder *builder, td_status status) {
     longjmp(*builder->failure, 1);
 }
 
+void td_build_check(td_builder *builder, td_status status) {
+    if (status != TD_OK)
+        td_build_abort(builder, status);
+}
+
 void td_build_fail(td_builder *builder, td_status status, const char *format, ...) {
     td_error text;
     va_list arguments;
     va_start(arguments, format);
     vsnprintf(text.message, sizeof text.message, format, arguments);
     va_end(arguments);
-    td_build_check(builder, TD_FAIL(builder->error, status, "%s", text.message));
-    __builtin_trap();
+    td_build_abort(builder, TD_FAIL(builder->error, status, "%s", text.message));
 }
 
 void *td_build_alloc(td_builder *builder, size_t count, size_t size) {

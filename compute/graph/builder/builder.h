@@ -49,7 +49,9 @@ struct td_builder {
 _Noreturn void td_build_fail(td_builder *builder, td_status status, const char *format, ...)
     TD_PRINTF(3, 4);
 
-/* Fails unless the status is TD_OK; the message is already in `builder->error`. */
+/* For a message that is already in `builder->error`. The second fails unless the status is TD_OK.
+ */
+_Noreturn void td_build_abort(td_builder *builder, td_status status);
 void td_build_check(td_builder *builder, td_status status);
 
 /* Zeroed memory that lasts as long as the graph. */

@@ -11,9 +11,8 @@ static const char *slot_name(const td_node *node, int position) {
 
 void td_require_rank(td_builder *builder, const td_node *node, int position, int rank) {
     const td_value *x = node->inputs[position];
-    if (x && x->shape.rank != rank)
-        TD_BUILD_MISMATCH(builder, x->shape.rank, rank, "%s has rank %d and needs rank %d",
-                          slot_name(node, position), x->shape.rank, rank);
+    TD_REQUIRE(builder, !x || x->shape.rank == rank, "%s has rank %d and needs rank %d",
+               slot_name(node, position), x->shape.rank, rank);
 }
 
 void td_require_shape(td_builder *builder, const td_node *node, int position, td_shape shape) {
@@ -21,10 +20,10 @@ void td_require_shape(td_builder *builder, const td_node *node, int position, td
     td_require_rank(builder, node, position, shape.rank);
     for (int axis = 0; x && axis < shape.rank; axis++)
         if (x->shape.sizes[axis] != shape.sizes[axis])
-            TD_BUILD_MISMATCH(builder, x->shape.sizes[axis], shape.sizes[axis],
-                              "%s has size %" PRId64 " along axis %d and needs %" PRId64,
-                              slot_name(node, position), x->shape.sizes[axis], axis,
-                              shape.sizes[axis]);
+            TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(x->shape.sizes[axis], shape.sizes[axis]),
+                                  "%s has size %" PRId64 " along axis %d and needs %" PRId64,
+                                  slot_name(node, position), x->shape.sizes[axis], axis,
+                                  shape.sizes[axis]);
 }
 
 int64_t td_sizing_int_or(td_builder *builder, const td_node *node, int position,

@@ -10,6 +10,8 @@
 /* Fails with TD_INVALID_ARGUMENT unless the condition holds. */
 #define TD_REQUIRE(builder, condition, ...)                                                        \
     ((condition) ? (void)0 : TD_BUILD_REFUSE(builder, __VA_ARGS__))
+#define TD_REQUIRE_SIZES(builder, condition, at_fault, ...)                                        \
+    ((condition) ? (void)0 : TD_BUILD_REFUSE_SIZES(builder, at_fault, __VA_ARGS__))
 
 /* These check the node's input at a position, if it is present, and name its slot. */
 void td_require_rank(td_builder *builder, const td_node *node, int position, int rank);

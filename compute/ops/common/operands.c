@@ -44,8 +44,9 @@ bool td_is_list(const td_shape *shape) {
 size_t td_list_length(td_builder *builder, const td_node *node, int position) {
     const td_shape *shape = &node->inputs[position]->shape;
     if (!td_is_list(shape))
-        TD_BUILD_REFUSE(builder, "%s has shape %s, but must be a list",
-                        node->op->inputs[position].name, td_shape_text(shape).text);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(shape)),
+                              "%s has shape %s, but must be a list",
+                              node->op->inputs[position].name, td_shape_text(shape).text);
     return (size_t)td_shape_count(shape);
 }
 
@@ -66,8 +67,9 @@ td_value *td_scalar_input(td_builder *builder, const td_node *node, int position
     if (!value)
         return NULL;
     if (td_shape_count(&value->shape) != 1)
-        TD_BUILD_REFUSE(builder, "%s has shape %s, but must have one element",
-                        node->op->inputs[position].name, td_shape_text(&value->shape).text);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&value->shape)),
+                              "%s has shape %s, but must have one element",
+                              node->op->inputs[position].name, td_shape_text(&value->shape).text);
     return td_reshape(builder, value, (td_shape){0});
 }
 
@@ -92,12 +94,12 @@ td_status td_check_parts(td_ints parts, int64_t size, td_error *error) {
     int64_t total = 0;
     for (size_t i = 0; i < parts.count; i++)
         if (parts.items[i] < 0 || __builtin_add_overflow(total, parts.items[i], &total))
-            return TD_FAIL(error, TD_INVALID_ARGUMENT, "a part cannot have size %" PRId64,
-                           parts.items[i]);
+            return TD_FAIL_SIZES(error, TD_SIZES(parts.items[i]),
+                                 "a part cannot have size %" PRId64, parts.items[i]);
     if (total != size)
-        return TD_FAIL_MISMATCH(error, total, size,
-                                "the parts add up to %" PRId64 ", but the size is %" PRId64, total,
-                                size);
+        return TD_FAIL_SIZES(error, TD_SIZES(total, size),
+                             "the parts add up to %" PRId64 ", but the size is %" PRId64, total,
+                             size);
     return TD_OK;
 }
 

@@ -5,8 +5,8 @@
 #include "compute/graph/builder/builder.h"
 
 #define TD_BUILD_REFUSE(builder, ...) td_build_fail(builder, TD_INVALID_ARGUMENT, __VA_ARGS__)
-#define TD_BUILD_MISMATCH(builder, a, b, ...)                                                      \
-    td_build_check(builder, TD_FAIL_MISMATCH((builder)->error, a, b, __VA_ARGS__))
+#define TD_BUILD_REFUSE_SIZES(builder, at_fault, ...)                                              \
+    td_build_abort(builder, TD_FAIL_SIZES((builder)->error, at_fault, __VA_ARGS__))
 
 typedef struct {
     int count;

@@ -1,6 +1,6 @@
 /* Call and If, which both expand by inlining a graph. An If inlines one branch as soon as its
  * condition is known, which may be only when it runs. */
-#include "compute/graph/builder/builder.h"
+#include "compute/ops/common/operands.h"
 
 #include <inttypes.h>
 
@@ -12,8 +12,9 @@ static void expand_call(td_builder *builder, const td_node *node, td_value **out
 static void expand_if(td_builder *builder, const td_node *node, td_value **outputs) {
     const td_tensor *condition = node->inputs[0]->constant;
     if (td_tensor_count(condition) != 1)
-        td_build_fail(builder, TD_INVALID_ARGUMENT, "the condition has %" PRId64 " elements, not 1",
-                      td_tensor_count(condition));
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_tensor_count(condition)),
+                              "the condition has %" PRId64 " elements, not 1",
+                              td_tensor_count(condition));
     const td_loaded_graph *branch =
         td_attr_graph(node->attrs, td_tensor_int(condition, 0) ? "then_branch" : "else_branch");
     td_inline(builder, branch, NULL, 0, node->inputs + node->input_count + branch->first_capture,

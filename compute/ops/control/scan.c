@@ -69,8 +69,9 @@ static td_value ***slice_inputs(td_builder *builder, const scan *s, size_t *step
     for (size_t i = 0; i < s->inputs; i++) {
         td_value *x = scanned_input(builder, s, i);
         td_shape shape = x->shape;
-        TD_REQUIRE(builder, i == 0 || (size_t)shape.sizes[0] == *steps,
-                   "the scanned inputs have %zu and %" PRId64 " steps", *steps, shape.sizes[0]);
+        TD_REQUIRE_SIZES(
+            builder, i == 0 || (size_t)shape.sizes[0] == *steps, TD_SIZES(*steps, shape.sizes[0]),
+            "the scanned inputs have %zu and %" PRId64 " steps", *steps, shape.sizes[0]);
         *steps = (size_t)shape.sizes[0];
         shape.sizes[0] = 1;
         slices[i] = td_unstack(builder, *steps > 0 ? x : td_filled(builder, x->dtype, shape, 0));

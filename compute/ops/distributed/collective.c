@@ -78,8 +78,9 @@ static void expand_reduce_scatter(td_builder *builder, const td_node *node, td_v
     if (defer_until_grouped(builder, node, outputs))
         return;
     if (shape->sizes[0] % group_size(builder->job) != 0)
-        TD_BUILD_REFUSE(builder, "%" PRId64 " rows do not divide among %" PRId64 " replicas",
-                        shape->sizes[0], group_size(builder->job));
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(shape->sizes[0], group_size(builder->job)),
+                              "%" PRId64 " rows do not divide among %" PRId64 " replicas",
+                              shape->sizes[0], group_size(builder->job));
     outputs[0] = own_rows(builder, all_reduced(builder, node));
 }
 

@@ -105,8 +105,9 @@ static td_status shape_of_clip(td_call *call) {
     for (size_t i = 1; i < call->input_count; i++) {
         const td_tensor *bound = td_input(call, i);
         if (bound && td_tensor_count(bound) != 1)
-            return TD_REFUSE(call, "`%s` must be a scalar, not %s", call->op->inputs[i].name,
-                             td_shape_text(&bound->shape).text);
+            return TD_REFUSE_SIZES(call, TD_SIZES(td_shape_sum(&bound->shape)),
+                                   "`%s` must be a scalar, not %s", call->op->inputs[i].name,
+                                   td_shape_text(&bound->shape).text);
     }
     return td_shape_like_input(call);
 }

@@ -9,8 +9,9 @@ static td_status determinant_shape(td_call *call) {
         return TD_REFUSE(call, "X has rank %d and needs at least rank 2", shape.rank);
     shape.rank -= 2;
     if (shape.sizes[shape.rank] != shape.sizes[shape.rank + 1])
-        return TD_REFUSE(call, "a matrix of %" PRId64 " by %" PRId64 " is not square",
-                         shape.sizes[shape.rank], shape.sizes[shape.rank + 1]);
+        return TD_REFUSE_SIZES(call, TD_SIZES(shape.sizes[shape.rank], shape.sizes[shape.rank + 1]),
+                               "a matrix of %" PRId64 " by %" PRId64 " is not square",
+                               shape.sizes[shape.rank], shape.sizes[shape.rank + 1]);
     td_set_output(call, 0, x->dtype, &shape);
     return TD_OK;
 }

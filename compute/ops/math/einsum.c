@@ -110,9 +110,9 @@ static term parse_input(equation *e, const char *text, size_t length, const td_s
         int64_t size = shape->sizes[i], *known = &e->sizes[label];
         bool is_new = !(e->used & ONLY(label)), on_diagonal = axis_of(&axes, label) < i;
         int64_t other = on_diagonal ? shape->sizes[axis_of(&axes, label)] : *known;
-        TD_REQUIRE(e->builder,
-                   is_new || size == other || (!on_diagonal && (size == 1 || other == 1)),
-                   "sizes %" PRId64 " and %" PRId64 " share a label", other, size);
+        TD_REQUIRE_SIZES(
+            e->builder, is_new || size == other || (!on_diagonal && (size == 1 || other == 1)),
+            TD_SIZES(other, size), "sizes %" PRId64 " and %" PRId64 " share a label", other, size);
         if (is_new || size != 1)
             *known = size;
         e->repeated |= e->used & ONLY(label);

@@ -25,7 +25,8 @@ typedef struct {
 static td_status check_inner_sizes(int64_t a, int64_t b, td_error *error) {
     if (a == b)
         return TD_OK;
-    return TD_FAIL_MISMATCH(error, a, b, "inner sizes %" PRId64 " and %" PRId64 " differ", a, b);
+    return TD_FAIL_SIZES(error, TD_SIZES(a, b), "inner sizes %" PRId64 " and %" PRId64 " differ", a,
+                         b);
 }
 
 static td_status size_matmul(const td_shape *a, const td_shape *b, matmul_shapes *shapes,
@@ -103,16 +104,16 @@ static td_shape gemm_operand(const td_shape *stored, const td_attr *attrs, const
 static td_status gemm_shape(td_call *call) {
     const td_tensor *a = td_input(call, 0), *b = td_input(call, 1), *c = td_input(call, 2);
     if (a->shape.rank == 0 || b->shape.rank != 2)
-        return TD_FAIL_MISMATCH(call->error, a->shape.rank, b->shape.rank,
-                                "A needs rank 1 or more and B rank 2, but they have %d and %d",
-                                a->shape.rank, b->shape.rank);
+        return TD_REFUSE(call, "A needs rank 1 or more and B rank 2, but they have %d and %d",
+                         a->shape.rank, b->shape.rank);
     td_shape shape = gemm_operand(&a->shape, call->attrs, "transA");
     td_shape right = gemm_operand(&b->shape, call->attrs, "transB");
     TD_TRY(check_inner_sizes(shape.sizes[shape.rank - 1], right.sizes[0], call->error));
     shape.sizes[shape.rank - 1] = right.sizes[1];
     if (c && !broadcasts_to(&c->shape, &shape))
-        return TD_REFUSE(call, "C, of shape %s, does not broadcast to %s",
-                         td_shape_text(&c->shape).text, td_shape_text(&shape).text);
+        return TD_REFUSE_SIZES(call, TD_SIZES(td_shape_sum(&c->shape), td_shape_sum(&shape)),
+                               "C, of shape %s, does not broadcast to %s",
+                               td_shape_text(&c->shape).text, td_shape_text(&shape).text);
     td_set_output(call, 0, a->dtype, &shape);
     return TD_OK;
 }
@@ -211,8 +212,10 @@ static td_status matmul_integer_shape(td_call *call) {
                            td_dtype_name(zero->dtype), td_dtype_name(operand->dtype));
         td_shape shape = zero_point_shape(zero->shape, &operand->shape, i == 0);
         if (!broadcasts_to(&shape, &operand->shape))
-            return TD_REFUSE(call, "%s, of shape %s, does not fit its operand's %s", slot,
-                             td_shape_text(&zero->shape).text, td_shape_text(&operand->shape).text);
+            return TD_REFUSE_SIZES(
+                call, TD_SIZES(td_shape_sum(&zero->shape), td_shape_sum(&operand->shape)),
+                "%s, of shape %s, does not fit its operand's %s", slot,
+                td_shape_text(&zero->shape).text, td_shape_text(&operand->shape).text);
     }
     return set_matmul_output(call, TD_INT32);
 }

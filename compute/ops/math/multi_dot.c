@@ -117,14 +117,13 @@ static td_status multi_dot_shape(td_call *call) {
         const td_shape *shape = &td_input(call, i)->shape;
         bool at_end = i == 0 || i == count - 1;
         if (shape->rank != 2 && !(at_end && shape->rank == 1))
-            return TD_FAIL_MISMATCH(call->error, i, shape->rank,
-                                    "operand %zu has rank %d, but must be a matrix%s", i,
-                                    shape->rank, at_end ? " or a vector" : "");
+            return TD_REFUSE(call, "operand %zu has rank %d, but must be a matrix%s", i,
+                             shape->rank, at_end ? " or a vector" : "");
         td_matrix matrix = as_matrix(shape, i == 0);
         if (i > 0 && matrix.rows != inner)
-            return TD_FAIL_MISMATCH(call->error, inner, matrix.rows,
-                                    "inner sizes %" PRId64 " and %" PRId64 " differ at operand %zu",
-                                    inner, matrix.rows, i);
+            return TD_REFUSE_SIZES(call, TD_SIZES(inner, matrix.rows),
+                                   "inner sizes %" PRId64 " and %" PRId64 " differ at operand %zu",
+                                   inner, matrix.rows, i);
         inner = matrix.columns;
     }
     td_shape shape = chain_shape(&td_input(call, 0)->shape, &td_input(call, count - 1)->shape);

@@ -103,8 +103,9 @@ static void expand_multinomial(td_builder *b, const td_node *node, td_value **ou
     td_dtype dtype = result_dtype(b, node, TD_INDICES);
     td_value *logits = node->inputs[0];
     if (logits->shape.rank != 2 || logits->shape.sizes[1] == 0)
-        TD_BUILD_REFUSE(b, "the input must be [batch, classes] with at least one class, not %s",
-                        td_shape_text(&logits->shape).text);
+        TD_BUILD_REFUSE_SIZES(b, TD_SIZES(td_shape_sum(&logits->shape)),
+                              "the input must be [batch, classes] with at least one class, not %s",
+                              td_shape_text(&logits->shape).text);
     td_value *chances = TD_OP(b, "Softmax", td_cast(b, logits, TD_FLOAT64));
     td_value *totals = td_accumulate_along(b, TD_REDUCE_SUM, chances, 1, false, false);
     td_shape shape = TD_SHAPE(logits->shape.sizes[0], td_attr_int(node->attrs, "sample_size"));

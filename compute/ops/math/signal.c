@@ -42,8 +42,8 @@ static td_value *transform(td_builder *builder, td_value *x, int64_t length, boo
                            bool onesided) {
     td_shape shape = x->shape;
     int64_t *last = &shape.sizes[shape.rank - 2];
-    TD_REQUIRE(builder, length > 0 && length <= TD_MAX_ELEMENTS,
-               "a transform cannot have the length %" PRId64, length);
+    TD_REQUIRE_SIZES(builder, length > 0 && length <= TD_MAX_ELEMENTS, TD_SIZES(length),
+                     "a transform cannot have the length %" PRId64, length);
     x = td_reshape(builder, x,
                    TD_SHAPE(td_shape_product(&shape, 0, shape.rank - 2), last[0], last[1]));
     td_value *y = inverse && onesided ? inverse_of_half(builder, x, length)
@@ -61,9 +61,9 @@ static td_value *checked_signal(td_builder *builder, td_value *x) {
     TD_REQUIRE(builder, x->shape.rank >= 2, "the signal has rank %d and needs at least rank 2",
                x->shape.rank);
     int64_t parts = x->shape.sizes[x->shape.rank - 1];
-    TD_REQUIRE(builder, parts == 1 || parts == 2,
-               "the last axis has size %" PRId64 ", and needs 1 for real numbers or 2 for complex",
-               parts);
+    TD_REQUIRE_SIZES(
+        builder, parts == 1 || parts == 2, TD_SIZES(parts),
+        "the last axis has size %" PRId64 ", and needs 1 for real numbers or 2 for complex", parts);
     return td_cast(builder, x, td_working_dtype(x->dtype));
 }
 
@@ -95,9 +95,10 @@ static void expand_stft(td_builder *builder, const td_node *node, td_value **out
     int64_t size = x->shape.sizes[1], step = td_sizing_int_or(builder, node, FRAME_STEP, 0);
     int64_t length =
         td_sizing_int_or(builder, node, FRAME_LENGTH, window ? window->shape.sizes[0] : size);
-    TD_REQUIRE(builder, step > 0, "frame_step is %" PRId64 " and must be positive", step);
-    TD_REQUIRE(builder, length > 0 && length <= size,
-               "frames of %" PRId64 " cannot be cut from a signal of %" PRId64, length, size);
+    TD_REQUIRE_SIZES(builder, step > 0, TD_SIZES(step),
+                     "frame_step is %" PRId64 " and must be positive", step);
+    TD_REQUIRE_SIZES(builder, length > 0 && length <= size, TD_SIZES(length, size),
+                     "frames of %" PRId64 " cannot be cut from a signal of %" PRId64, length, size);
     td_require_shape(builder, node, WINDOW, TD_SHAPE(length));
 
     td_value *starts = td_affine(builder, td_arange(builder, ((size - length) / step) + 1),
@@ -114,8 +115,8 @@ static void expand_stft(td_builder *builder, const td_node *node, td_value **out
 
 static int64_t size_input(td_builder *builder, const td_node *node, int position) {
     int64_t size = td_sizing_int_or(builder, node, position, 0);
-    TD_REQUIRE(builder, size >= 0 && size <= TD_MAX_ELEMENTS, "%s cannot be %" PRId64,
-               node->op->inputs[position].name, size);
+    TD_REQUIRE_SIZES(builder, size >= 0 && size <= TD_MAX_ELEMENTS, TD_SIZES(size),
+                     "%s cannot be %" PRId64, node->op->inputs[position].name, size);
     return size;
 }
 
@@ -160,7 +161,8 @@ static void expand_mel_weight_matrix(td_builder *builder, const td_node *node, t
     int64_t bands = size_input(builder, node, BANDS),
             length = size_input(builder, node, DFT_LENGTH);
     int64_t rate = td_sizing_int_or(builder, node, SAMPLE_RATE, 0);
-    TD_REQUIRE(builder, rate > 0, "sample_rate is %" PRId64 " and must be positive", rate);
+    TD_REQUIRE_SIZES(builder, rate > 0, TD_SIZES(rate),
+                     "sample_rate is %" PRId64 " and must be positive", rate);
 
     td_value *lower = pitch_of(builder, node, LOWER_EDGE);
     td_value *step = td_with_number(

@@ -38,15 +38,17 @@ static heads split_heads(td_builder *builder, const td_node *node, int input, co
                         slot, x->shape.rank);
     if (x->shape.rank == 4) {
         if (count != 0 && count != sizes[HEADS])
-            TD_BUILD_REFUSE(builder, "%s is %" PRId64 ", but %s has %" PRId64 " heads", attr, count,
-                            slot, sizes[HEADS]);
+            TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(count, sizes[HEADS]),
+                                  "%s is %" PRId64 ", but %s has %" PRId64 " heads", attr, count,
+                                  slot, sizes[HEADS]);
         return (heads){x, x->shape};
     }
     if (count == 0)
         TD_BUILD_REFUSE(builder, "operands of rank 3 need the attribute %s", attr);
     if (sizes[2] % count != 0)
-        TD_BUILD_REFUSE(builder, "%s, of width %" PRId64 ", does not split into %" PRId64 " heads",
-                        slot, sizes[2], count);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(sizes[2], count),
+                              "%s, of width %" PRId64 ", does not split into %" PRId64 " heads",
+                              slot, sizes[2], count);
     td_shape shape = TD_SHAPE(sizes[0], count, sizes[1], sizes[2] / count);
     return (heads){x, td_checked_shape(builder, shape), true};
 }
@@ -69,7 +71,8 @@ static heads append_to_cache(td_builder *builder, heads x, td_value *past) {
 
 static void require_equal(td_builder *builder, const char *what, int64_t a, int64_t b) {
     if (a != b)
-        TD_BUILD_MISMATCH(builder, a, b, "%s differ: %" PRId64 " and %" PRId64, what, a, b);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(a, b), "%s differ: %" PRId64 " and %" PRId64, what,
+                              a, b);
 }
 
 static void check_heads(td_builder *builder, const int64_t *q, const int64_t *k, const int64_t *v) {
@@ -79,9 +82,9 @@ static void check_heads(td_builder *builder, const int64_t *q, const int64_t *k,
     require_equal(builder, "the heads of K and V", k[HEADS], v[HEADS]);
     require_equal(builder, "the lengths of K and V", k[TOKENS], v[TOKENS]);
     if (k[HEADS] ? q[HEADS] % k[HEADS] != 0 : q[HEADS] != 0)
-        TD_BUILD_REFUSE(builder,
-                        "%" PRId64 " query heads do not share %" PRId64 " key heads evenly",
-                        q[HEADS], k[HEADS]);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(q[HEADS], k[HEADS]),
+                              "%" PRId64 " query heads do not share %" PRId64 " key heads evenly",
+                              q[HEADS], k[HEADS]);
 }
 
 /* The batch loops: each key head serves a group of query heads. */
@@ -121,8 +124,9 @@ static td_value *additive_mask(td_builder *builder, td_value *mask, td_dtype dty
     }
     if (td_shape_broadcast(&padded, scores, &both, builder->error) != TD_OK ||
         !td_shape_equal(&both, scores))
-        TD_BUILD_REFUSE(builder, "attn_mask, of shape %s, does not broadcast to the scores' %s",
-                        td_shape_text(&padded).text, td_shape_text(scores).text);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&padded), td_shape_sum(scores)),
+                              "attn_mask, of shape %s, does not broadcast to the scores' %s",
+                              td_shape_text(&padded).text, td_shape_text(scores).text);
     return mask;
 }
 
@@ -139,8 +143,9 @@ static td_value *mask_by_lengths(td_builder *builder, td_value *mask, td_value *
                                  const td_shape *scores, td_attention_geometry *g) {
     const int64_t batch = scores->sizes[0], queries = scores->sizes[2], keys = scores->sizes[3];
     if (td_shape_count(&lengths->shape) != batch)
-        TD_BUILD_REFUSE(builder, "nonpad_kv_seqlen, of shape %s, needs %" PRId64 " lengths",
-                        td_shape_text(&lengths->shape).text, batch);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&lengths->shape), batch),
+                              "nonpad_kv_seqlen, of shape %s, needs %" PRId64 " lengths",
+                              td_shape_text(&lengths->shape).text, batch);
     lengths = td_reshape(builder, lengths, TD_SHAPE(batch, 1, 1, 1));
     mask = TD_OP(builder, "Where", TD_OP(builder, "Less", td_arange(builder, keys), lengths), mask,
                  td_number(builder, mask, -INFINITY));

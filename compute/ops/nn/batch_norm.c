@@ -15,8 +15,10 @@ static int64_t checked_channels(td_builder *builder, const td_node *node) {
     for (int input = SCALE; input <= VARIANCE; input++) {
         const td_shape *shape = &node->inputs[input]->shape;
         if (!td_shape_equal(shape, &TD_SHAPE(channels)))
-            TD_BUILD_REFUSE(builder, "%s is %s, but the input has %" PRId64 " channels",
-                            node->op->inputs[input].name, td_shape_text(shape).text, channels);
+            TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(shape), channels),
+                                  "%s is %s, but the input has %" PRId64 " channels",
+                                  node->op->inputs[input].name, td_shape_text(shape).text,
+                                  channels);
     }
     return channels;
 }
@@ -60,8 +62,9 @@ static void update_statistics(td_builder *builder, const td_node *node, td_value
                               td_value *variance, int64_t count, td_value **outputs) {
     if (td_attr_int(node->attrs, "unbiased") && node->outputs[NEW_VARIANCE]) {
         if (count < 2)
-            TD_BUILD_REFUSE(builder, "training needs more than one value per channel, not %s",
-                            td_shape_text(&node->inputs[X]->shape).text);
+            TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&node->inputs[X]->shape)),
+                                  "training needs more than one value per channel, not %s",
+                                  td_shape_text(&node->inputs[X]->shape).text);
         variance = td_times(builder, variance, (double)count / (double)(count - 1));
     }
     outputs[NEW_MEAN] = running_average(builder, node, MEAN, mean);

@@ -27,21 +27,22 @@ static td_status shape_of_loss(td_call *call) {
     const td_tensor *scores = td_input(call, 0), *weights = td_input(call, 2);
     const td_shape *labels = &td_input(call, 1)->shape;
     if (scores->shape.rank < 2)
-        return TD_FAIL_MISMATCH(call->error, scores->shape.rank, 2,
-                                "the scores have rank %d, and need axes for batch and classes",
-                                scores->shape.rank);
+        return TD_REFUSE(call, "the scores have rank %d, and need axes for batch and classes",
+                         scores->shape.rank);
     td_shape samples = {.rank = scores->shape.rank - 1};
     for (int axis = 0; axis < samples.rank; axis++)
         samples.sizes[axis] = scores->shape.sizes[axis ? axis + 1 : 0];
     if (!td_shape_equal(labels, &samples))
-        return TD_REFUSE(call, "the labels have shape %s, and the scores need %s",
-                         td_shape_text(labels).text, td_shape_text(&samples).text);
+        return TD_REFUSE_SIZES(call, TD_SIZES(td_shape_sum(labels), td_shape_sum(&samples)),
+                               "the labels have shape %s, and the scores need %s",
+                               td_shape_text(labels).text, td_shape_text(&samples).text);
     int64_t classes = scores->shape.sizes[1];
     if (classes == 0)
         return TD_REFUSE(call, "the scores have 0 classes");
     if (weights && !td_shape_equal(&weights->shape, &TD_SHAPE(classes)))
-        return TD_REFUSE(call, "the weights have shape %s for %" PRId64 " classes",
-                         td_shape_text(&weights->shape).text, classes);
+        return TD_REFUSE_SIZES(call, TD_SIZES(td_shape_sum(&weights->shape), classes),
+                               "the weights have shape %s for %" PRId64 " classes",
+                               td_shape_text(&weights->shape).text, classes);
     bool is_reduced = !td_attr_is(call->attrs, "reduction", "none");
     td_set_output(call, 0, scores->dtype, is_reduced ? &(td_shape){0} : &samples);
     td_set_output(call, 1, scores->dtype, &scores->shape);

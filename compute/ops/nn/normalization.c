@@ -95,9 +95,10 @@ static int checked_axis(td_builder *b, const td_node *node) {
         td_shape both;
         if (other && (td_shape_broadcast(&x->shape, &other->shape, &both, b->error) != TD_OK ||
                       !td_shape_equal(&both, &x->shape)))
-            TD_BUILD_REFUSE(b, "`%s` of shape %s does not broadcast to %s",
-                            node->op->inputs[i].name, td_shape_text(&other->shape).text,
-                            td_shape_text(&x->shape).text);
+            TD_BUILD_REFUSE_SIZES(b, TD_SIZES(td_shape_sum(&other->shape), td_shape_sum(&x->shape)),
+                                  "`%s` of shape %s does not broadcast to %s",
+                                  node->op->inputs[i].name, td_shape_text(&other->shape).text,
+                                  td_shape_text(&x->shape).text);
     }
     return td_build_axis(b, td_attr_int(node->attrs, "axis"), x->shape.rank);
 }
@@ -137,13 +138,15 @@ static td_status shape_by_channel(td_call *call) {
                          shape->rank);
     int64_t channels = shape->sizes[1], groups = td_attr_int_or(call->attrs, "num_groups", 0);
     if (groups > 0 && channels % groups != 0)
-        return TD_REFUSE(call, "%" PRId64 " channels do not split into %" PRId64 " groups",
-                         channels, groups);
+        return TD_REFUSE_SIZES(call, TD_SIZES(channels, groups),
+                               "%" PRId64 " channels do not split into %" PRId64 " groups",
+                               channels, groups);
     for (size_t i = 1; i < 3; i++) {
         const td_shape *own = &td_input(call, i)->shape;
         if (!td_shape_equal(own, &TD_SHAPE(channels)))
-            return TD_REFUSE(call, "`%s` has shape %s for %" PRId64 " channels",
-                             call->op->inputs[i].name, td_shape_text(own).text, channels);
+            return TD_REFUSE_SIZES(call, TD_SIZES(td_shape_sum(own), channels),
+                                   "`%s` has shape %s for %" PRId64 " channels",
+                                   call->op->inputs[i].name, td_shape_text(own).text, channels);
     }
     return td_shape_like_input(call);
 }

@@ -58,9 +58,9 @@ typedef struct {
 static int64_t head_width(td_builder *builder, const td_node *node, int input, int64_t heads) {
     td_require_rank(builder, node, input, 3);
     int64_t width = node->inputs[input]->shape.sizes[2];
-    TD_REQUIRE(builder, width > 0 && width % heads == 0,
-               "%s, of width %" PRId64 ", does not split into %" PRId64 " heads",
-               node->op->inputs[input].name, width, heads);
+    TD_REQUIRE_SIZES(builder, width > 0 && width % heads == 0, TD_SIZES(width, heads),
+                     "%s, of width %" PRId64 ", does not split into %" PRId64 " heads",
+                     node->op->inputs[input].name, width, heads);
     return width / heads;
 }
 
@@ -72,10 +72,11 @@ static layer describe(td_builder *builder, const td_node *node) {
     TD_REQUIRE(builder, l.state_heads == 0 || l.query_heads == l.key_heads,
                "with v_num_heads, q_num_heads and kv_num_heads must be equal");
     l.state_heads = l.state_heads ? l.state_heads : l.key_heads;
-    TD_REQUIRE(builder, l.query_heads % l.key_heads == 0 && l.state_heads % l.key_heads == 0,
-               "%" PRId64 " query heads and %" PRId64 " value heads do not share %" PRId64
-               " key heads evenly",
-               l.query_heads, l.state_heads, l.key_heads);
+    TD_REQUIRE_SIZES(builder, l.query_heads % l.key_heads == 0 && l.state_heads % l.key_heads == 0,
+                     TD_SIZES(l.query_heads, l.state_heads),
+                     "%" PRId64 " query heads and %" PRId64 " value heads do not share %" PRId64
+                     " key heads evenly",
+                     l.query_heads, l.state_heads, l.key_heads);
     l.key_width = head_width(builder, node, QUERY, l.query_heads);
     l.value_width = head_width(builder, node, VALUE, l.state_heads);
     l.batch = node->inputs[QUERY]->shape.sizes[0];

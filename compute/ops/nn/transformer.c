@@ -12,9 +12,9 @@ static td_value *split_heads(td_builder *builder, const td_node *node) {
     TD_REQUIRE(builder, x->shape.rank == 3, "X has rank %d and needs rank 3 or 4", x->shape.rank);
     int64_t heads = td_attr_int(node->attrs, "num_heads");
     TD_REQUIRE(builder, heads > 0, "an X of rank 3 needs num_heads");
-    TD_REQUIRE(builder, sizes[2] % heads == 0,
-               "the hidden size %" PRId64 " cannot be shared between %" PRId64 " heads", sizes[2],
-               heads);
+    TD_REQUIRE_SIZES(builder, sizes[2] % heads == 0, TD_SIZES(sizes[2], heads),
+                     "the hidden size %" PRId64 " cannot be shared between %" PRId64 " heads",
+                     sizes[2], heads);
     return td_reshape(builder, x, TD_SHAPE(sizes[0], sizes[1], heads, sizes[2] / heads));
 }
 
@@ -42,9 +42,9 @@ static void expand_rotary_embedding(td_builder *builder, const td_node *node, td
     int length_axis = node->inputs[X]->shape.rank == 4 ? 2 : 1;
     int64_t width = td_attr_int(node->attrs, "rotary_embedding_dim");
     width = width > 0 ? width : sizes[3];
-    TD_REQUIRE(builder, width <= sizes[3] && width % 2 == 0,
-               "%" PRId64 " elements of a head of %" PRId64 " cannot be rotated in pairs", width,
-               sizes[3]);
+    TD_REQUIRE_SIZES(builder, width <= sizes[3] && width % 2 == 0, TD_SIZES(width, sizes[3]),
+                     "%" PRId64 " elements of a head of %" PRId64 " cannot be rotated in pairs",
+                     width, sizes[3]);
 
     /* The two elements of a pair lie along an axis of their own, before or after that of pairs. */
     bool interleaved = td_attr_int(node->attrs, "interleaved");

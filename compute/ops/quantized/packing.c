@@ -115,13 +115,14 @@ static void expand_pack(td_builder *builder, const td_node *node, td_value **out
 static void expand_unpack(td_builder *builder, const td_node *node, td_value **outputs) {
     const packing p = describe(builder, node->attrs, node->inputs[0]->dtype);
     const int64_t count = td_sizing_int_or(builder, node, 1, 0);
-    TD_REQUIRE(builder, count >= 0 && count <= TD_MAX_ELEMENTS, "count cannot be %" PRId64, count);
+    TD_REQUIRE_SIZES(builder, count >= 0 && count <= TD_MAX_ELEMENTS, TD_SIZES(count),
+                     "count cannot be %" PRId64, count);
     const int64_t groups = td_divide_up(count, p.group_size);
     const int64_t words = td_divide_up(groups * p.group_bits, p.word_bits);
     td_value *x = as_rows(builder, node, &p);
-    TD_REQUIRE(builder, x->shape.sizes[1] == words,
-               "%" PRId64 " codes take %" PRId64 " words, but the axis has %" PRId64, count, words,
-               x->shape.sizes[1]);
+    TD_REQUIRE_SIZES(builder, x->shape.sizes[1] == words, TD_SIZES(count, x->shape.sizes[1]),
+                     "%" PRId64 " codes take %" PRId64 " words, but the axis has %" PRId64, count,
+                     words, x->shape.sizes[1]);
     x = regroup(builder, &p, x, p.word_bits, p.group_bits, groups);
     x = to_digits(builder, x, p.radix, p.group_size, count);
     outputs[0] = from_rows(builder, node, td_cast(builder, x, TD_UINT8));

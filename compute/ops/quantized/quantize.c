@@ -111,9 +111,10 @@ static td_value *requantize(td_builder *builder, const td_node *node, td_value *
                            td_cast(builder, b_scale, TD_FLOAT32));
     td_value *factor = TD_OP(builder, "Div", both, td_cast(builder, y_scale, TD_FLOAT32));
     td_value *steps = TD_OP(builder, "Mul", td_cast(builder, sums, TD_FLOAT32), factor);
-    TD_REQUIRE(builder, td_shape_equal(&steps->shape, &sums->shape),
-               "scales of the shape %s do not fit a product of the shape %s",
-               td_shape_text(&factor->shape).text, td_shape_text(&sums->shape).text);
+    TD_REQUIRE_SIZES(builder, td_shape_equal(&steps->shape, &sums->shape),
+                     TD_SIZES(td_shape_sum(&factor->shape), td_shape_sum(&sums->shape)),
+                     "scales of the shape %s do not fit a product of the shape %s",
+                     td_shape_text(&factor->shape).text, td_shape_text(&sums->shape).text);
     td_value *zero_point = td_scalar_input(builder, node, Y_ZERO_POINT);
     return quantize(builder, steps, zero_point, zero_point->dtype);
 }

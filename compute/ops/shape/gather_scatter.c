@@ -74,8 +74,10 @@ static td_value *scattered(td_builder *builder, td_value *data, selection places
                            const char *reduction) {
     td_shape shape = selected_shape(builder, data, places);
     if (!td_shape_equal(&updates->shape, &shape))
-        TD_BUILD_REFUSE(builder, "the updates have shape %s, but the places to update %s",
-                        td_shape_text(&updates->shape).text, td_shape_text(&shape).text);
+        TD_BUILD_REFUSE_SIZES(builder,
+                              TD_SIZES(td_shape_sum(&updates->shape), td_shape_sum(&shape)),
+                              "the updates have shape %s, but the places to update %s",
+                              td_shape_text(&updates->shape).text, td_shape_text(&shape).text);
     td_value *rows = as_rows(builder, data, places.depth), *ids = as_list(builder, places.ids);
     updates = as_rows(builder, updates, places.ids->shape.rank);
     rows = strcmp(reduction, "mean") == 0 ? averaged_rows(builder, rows, ids, updates)
@@ -102,9 +104,10 @@ static selection by_elements(td_builder *builder, const td_node *node) {
                         data->rank);
     for (int other = 0; other < data->rank; other++)
         if (other != axis && indices->sizes[other] > data->sizes[other])
-            TD_BUILD_REFUSE(
-                builder, "on axis %d the indices have size %" PRId64 ", past the data's %" PRId64,
-                other, indices->sizes[other], data->sizes[other]);
+            TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(indices->sizes[other], data->sizes[other]),
+                                  "on axis %d the indices have size %" PRId64
+                                  ", past the data's %" PRId64,
+                                  other, indices->sizes[other], data->sizes[other]);
     return along_axis(builder, node->inputs[0], node->inputs[1], axis, true);
 }
 
@@ -116,12 +119,14 @@ static selection by_tuples(td_builder *builder, const td_node *node) {
                         indices->rank, batch);
     int64_t length = indices->sizes[indices->rank - 1];
     if (length > data->rank - batch)
-        TD_BUILD_REFUSE(builder, "tuples of %" PRId64 " indices are too long for %" PRId64 " axes",
-                        length, data->rank - batch);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(length, data->rank - batch),
+                              "tuples of %" PRId64 " indices are too long for %" PRId64 " axes",
+                              length, data->rank - batch);
     for (int axis = 0; axis < batch; axis++)
         if (indices->sizes[axis] != data->sizes[axis])
-            TD_BUILD_REFUSE(builder, "batch sizes %" PRId64 " and %" PRId64 " differ",
-                            data->sizes[axis], indices->sizes[axis]);
+            TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(data->sizes[axis], indices->sizes[axis]),
+                                  "batch sizes %" PRId64 " and %" PRId64 " differ",
+                                  data->sizes[axis], indices->sizes[axis]);
     int depth = (int)(batch + length);
     return (selection){
         TD_OP_WITH(builder, "TupleIds",
@@ -154,8 +159,10 @@ static td_value *per_sample(td_builder *builder, const td_node *node, int positi
     td_value *list = node->inputs[position];
     int64_t batch = node->inputs[0]->shape.sizes[axis];
     if (!td_shape_equal(&list->shape, &TD_SHAPE(batch)))
-        TD_BUILD_REFUSE(builder, "%s has shape %s, but the batch has size %" PRId64,
-                        node->op->inputs[position].name, td_shape_text(&list->shape).text, batch);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&list->shape), batch),
+                              "%s has shape %s, but the batch has size %" PRId64,
+                              node->op->inputs[position].name, td_shape_text(&list->shape).text,
+                              batch);
     td_shape shape = {rank};
     for (int other = 0; other < rank; other++)
         shape.sizes[other] = other == axis ? batch : 1;
@@ -171,8 +178,9 @@ static void expand_tensor_scatter(td_builder *builder, const td_node *node, td_v
         TD_BUILD_REFUSE(builder, "ranks %d and %d differ", cache->shape.rank, update->shape.rank);
     int64_t room = cache->shape.sizes[axis], length = update->shape.sizes[axis];
     if (length > room)
-        TD_BUILD_REFUSE(builder, "an update of length %" PRId64 " does not fit into %" PRId64,
-                        length, room);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(length, room),
+                              "an update of length %" PRId64 " does not fit into %" PRId64, length,
+                              room);
     td_value *positions = td_arange(builder, length);
     if (node->inputs[2])
         positions = TD_OP(builder, "Add", positions, per_sample(builder, node, 2, 0, axis + 1));

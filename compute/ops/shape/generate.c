@@ -17,9 +17,10 @@ static double integer_range_length(int64_t start, int64_t limit, int64_t delta) 
 static td_status range_shape(td_call *call) {
     for (size_t i = 0; i < 3; i++)
         if (td_tensor_count(td_input(call, i)) != 1)
-            return TD_REFUSE(call, "%s has shape %s, but must have one element",
-                             call->op->inputs[i].name,
-                             td_shape_text(&td_input(call, i)->shape).text);
+            return TD_REFUSE_SIZES(call, TD_SIZES(td_shape_sum(&td_input(call, i)->shape)),
+                                   "%s has shape %s, but must have one element",
+                                   call->op->inputs[i].name,
+                                   td_shape_text(&td_input(call, i)->shape).text);
     const td_tensor *start = td_input(call, 0), *limit = td_input(call, 1);
     const td_tensor *delta = td_input(call, 2);
     if (td_tensor_double(delta, 0) == 0)
@@ -81,8 +82,9 @@ static void expand_one_hot(td_builder *builder, const td_node *node, td_value **
     if (depths.count != 1 || depths.items[0] < 0)
         TD_BUILD_REFUSE(builder, "depth must be one number, and not negative");
     if (!td_shape_equal(&values->shape, &TD_SHAPE(2)))
-        TD_BUILD_REFUSE(builder, "values has shape %s, but must be [off, on]",
-                        td_shape_text(&values->shape).text);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&values->shape)),
+                              "values has shape %s, but must be [off, on]",
+                              td_shape_text(&values->shape).text);
 
     td_shape spread = indices->shape;
     td_build_check(builder, td_shape_append(&spread, 1, builder->error));

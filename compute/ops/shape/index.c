@@ -8,8 +8,8 @@
 #include <string.h>
 
 td_status td_refuse_index(td_error *error, int64_t index, int64_t size) {
-    return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                   "index %" PRId64 " is out of range for size %" PRId64, index, size);
+    return TD_FAIL_SIZES(error, TD_SIZES(index, size),
+                         "index %" PRId64 " is out of range for size %" PRId64, index, size);
 }
 
 static td_status gather_shape(td_call *call) {

@@ -37,7 +37,8 @@ static int64_t block_size(td_builder *builder, const td_node *node) {
 
 static int64_t divided(td_builder *builder, int64_t size, int64_t divisor) {
     if (size % divisor != 0)
-        TD_BUILD_REFUSE(builder, "size %" PRId64 " is not a multiple of %" PRId64, size, divisor);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(size, divisor),
+                              "size %" PRId64 " is not a multiple of %" PRId64, size, divisor);
     return size / divisor;
 }
 

@@ -18,7 +18,8 @@ static void expand_top_k(td_builder *builder, const td_node *node, td_value **ou
     if (k.count != 1 || k.items[0] < 0)
         TD_BUILD_REFUSE(builder, "K must be one number, and not negative");
     if (k.items[0] > size)
-        TD_BUILD_REFUSE(builder, "K is %" PRId64 ", but the size is %" PRId64, k.items[0], size);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(k.items[0], size),
+                              "K is %" PRId64 ", but the size is %" PRId64, k.items[0], size);
     shape.sizes[axis] = k.items[0];
 
     const int64_t swap[] = {0, 2, 1};

@@ -61,8 +61,9 @@ static void expand_reshape(td_builder *builder, const td_node *node, td_value **
     if (inferred >= 0)
         shape.sizes[inferred] = fits ? total / known : -1;
     if (!fits)
-        TD_BUILD_REFUSE(builder, "%" PRId64 " elements cannot take the shape %s", count,
-                        td_shape_text(&shape).text);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(count, td_shape_sum(&shape)),
+                              "%" PRId64 " elements cannot take the shape %s", count,
+                              td_shape_text(&shape).text);
     outputs[0] = td_reshape(builder, node->inputs[0], shape);
 }
 
@@ -84,7 +85,8 @@ static void expand_squeeze(td_builder *builder, const td_node *node, td_value **
         if (node->inputs[1] ? !(axes & TD_ONLY(axis)) : size != 1)
             shape.sizes[shape.rank++] = size;
         else if (size != 1)
-            TD_BUILD_MISMATCH(builder, size, 1, "axis %d has size %" PRId64 ", not 1", axis, size);
+            TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(size), "axis %d has size %" PRId64 ", not 1",
+                                  axis, size);
     }
     outputs[0] = td_reshape(builder, node->inputs[0], shape);
 }

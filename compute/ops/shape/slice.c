@@ -57,8 +57,9 @@ static td_ints even_parts(td_builder *builder, const td_node *node, int64_t size
                         asked->integer, count);
     int64_t part = (size + count - 1) / count, last = size - (part * (count - 1));
     if (last < 0 || (!asked && last != part))
-        TD_BUILD_REFUSE(builder, "size %" PRId64 " does not split into %" PRId64 " parts", size,
-                        count);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(size, count),
+                              "size %" PRId64 " does not split into %" PRId64 " parts", size,
+                              count);
     int64_t *parts = td_build_alloc(builder, node->output_count, sizeof *parts);
     for (int64_t i = 0; i < count; i++)
         parts[i] = i + 1 < count ? part : last;
@@ -143,8 +144,9 @@ static td_value *padded_with_itself(td_builder *builder, td_value *x, const padd
         if (size == shape.sizes[axis])
             continue;
         if (size == 0)
-            TD_BUILD_REFUSE(builder, "axis %d has nothing to repeat for a padded size of %" PRId64,
-                            axis, shape.sizes[axis]);
+            TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(shape.sizes[axis]),
+                                  "axis %d has nothing to repeat for a padded size of %" PRId64,
+                                  axis, shape.sizes[axis]);
         td_value *positions = TD_OP(builder, "Sub", td_arange(builder, shape.sizes[axis]),
                                     TD_INT_LIST(builder, TD_MAX(pads->before[axis], 0)));
         x = TD_OP_WITH(builder, "Gather", TD_ATTRS(TD_INT("axis", axis)), x,
@@ -164,7 +166,8 @@ static void expand_pad(td_builder *builder, const td_node *node, td_value **outp
     for (int i = 0; i < 2 * axes.count; i++) {
         int64_t amount = amounts.items[i];
         if (amount < -TD_MAX_ELEMENTS || amount > TD_MAX_ELEMENTS)
-            TD_BUILD_REFUSE(builder, "a pad of %" PRId64 " is beyond any tensor's size", amount);
+            TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(amount),
+                                  "a pad of %" PRId64 " is beyond any tensor's size", amount);
         if (i < axes.count)
             pads.before[axes.items[i]] = amount;
         else

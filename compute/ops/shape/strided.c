@@ -57,8 +57,7 @@ static td_status transpose_shape(td_call *call) {
     td_ints given = td_attr_ints(call->attrs, "perm");
     td_shape shape = x->shape;
     if (given.count > 0 && given.count != (size_t)shape.rank)
-        return TD_FAIL_MISMATCH(call->error, given.count, shape.rank,
-                                "perm lists %zu axes, but the rank is %d", given.count, shape.rank);
+        return TD_REFUSE(call, "perm lists %zu axes, but the rank is %d", given.count, shape.rank);
     int64_t permutation[TD_MAX_RANK];
     td_permutation_of(call->attrs, shape.rank, permutation);
     td_set seen = 0;
@@ -99,8 +98,9 @@ static void transpose_gradient(td_builder *builder, const td_node *node,
 static td_status expand_shape(td_call *call) {
     const td_tensor *x = td_input(call, 0), *sizes = td_input(call, 1);
     if (!td_is_list(&sizes->shape))
-        return TD_REFUSE(call, "shape is %s, but must be a list",
-                         td_shape_text(&sizes->shape).text);
+        return TD_REFUSE_SIZES(call, TD_SIZES(td_shape_sum(&sizes->shape)),
+                               "shape is %s, but must be a list",
+                               td_shape_text(&sizes->shape).text);
     td_shape shape = {0};
     for (int64_t i = 0; i < td_tensor_count(sizes); i++)
         TD_TRY(td_shape_append(&shape, td_tensor_int(sizes, i), call->error));
@@ -131,8 +131,7 @@ static td_status concat_shape(td_call *call) {
     for (size_t i = 1; i < call->input_count; i++) {
         const td_shape *part = &td_input(call, i)->shape;
         if (part->rank != rank)
-            return TD_FAIL_MISMATCH(call->error, rank, part->rank, "ranks %d and %d differ", rank,
-                                    part->rank);
+            return TD_REFUSE(call, "ranks %d and %d differ", rank, part->rank);
         if (part->sizes[axis] == 0)
             continue;
         if (shape.sizes[axis] == 0) {
@@ -141,9 +140,9 @@ static td_status concat_shape(td_call *call) {
         }
         for (int other = 0; other < rank; other++)
             if (other != axis && part->sizes[other] != shape.sizes[other])
-                return TD_FAIL_MISMATCH(call->error, shape.sizes[other], part->sizes[other],
-                                        "sizes %" PRId64 " and %" PRId64 " differ on axis %d",
-                                        shape.sizes[other], part->sizes[other], other);
+                return TD_REFUSE_SIZES(call, TD_SIZES(shape.sizes[other], part->sizes[other]),
+                                       "sizes %" PRId64 " and %" PRId64 " differ on axis %d",
+                                       shape.sizes[other], part->sizes[other], other);
         shape.sizes[axis] += part->sizes[axis];
         if (shape.sizes[axis] > TD_MAX_ELEMENTS)
             return td_shape_check(&shape, call->error);

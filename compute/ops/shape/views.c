@@ -11,8 +11,9 @@ static td_status view_shape(td_call *call) {
         TD_TRY(td_shape_append(&shape, sizes.items[i], call->error));
     TD_TRY(td_shape_check(&shape, call->error));
     if (td_shape_count(&shape) != td_tensor_count(x))
-        return TD_REFUSE(call, "%" PRId64 " elements do not fill shape %s", td_tensor_count(x),
-                         td_shape_text(&shape).text);
+        return TD_REFUSE_SIZES(call, TD_SIZES(td_tensor_count(x), td_shape_sum(&shape)),
+                               "%" PRId64 " elements do not fill shape %s", td_tensor_count(x),
+                               td_shape_text(&shape).text);
     td_set_output(call, 0, x->dtype, &shape);
     return TD_OK;
 }

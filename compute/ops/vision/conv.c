@@ -20,32 +20,33 @@ static td_status check_filter(const td_attr *attrs, const td_shape *x, const td_
                               bool transposed, td_error *error) {
     int64_t groups = td_attr_int(attrs, "group"), channels = x->sizes[1];
     if (filter->sizes[0] % groups != 0)
-        return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                       "the filter's first size, %" PRId64 ", is not a multiple of group %" PRId64,
-                       filter->sizes[0], groups);
+        return TD_FAIL_SIZES(error, TD_SIZES(filter->sizes[0], groups),
+                             "the filter's first size, %" PRId64
+                             ", is not a multiple of group %" PRId64,
+                             filter->sizes[0], groups);
     if (filter->sizes[1] > TD_MAX_ELEMENTS / groups)
-        return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                       "%" PRId64 " groups of %" PRId64 " channels are too many", groups,
-                       filter->sizes[1]);
+        return TD_FAIL_SIZES(error, TD_SIZES(groups, filter->sizes[1]),
+                             "%" PRId64 " groups of %" PRId64 " channels are too many", groups,
+                             filter->sizes[1]);
     int64_t wanted = transposed ? filter->sizes[0] : filter->sizes[1] * groups;
     if (channels != wanted)
-        return TD_FAIL_MISMATCH(error, channels, wanted,
-                                "the input has %" PRId64 " channels, but the filter takes %" PRId64,
-                                channels, wanted);
+        return TD_FAIL_SIZES(error, TD_SIZES(channels, wanted),
+                             "the input has %" PRId64 " channels, but the filter takes %" PRId64,
+                             channels, wanted);
     td_ints declared = td_attr_ints(attrs, "kernel_shape");
     if (declared.count > 0 &&
         (declared.count != (size_t)filter->rank - 2 ||
          memcmp(declared.items, filter->sizes + 2, declared.count * sizeof(int64_t)) != 0))
-        return TD_FAIL(error, TD_INVALID_ARGUMENT, "kernel_shape does not match the filter's %s",
-                       td_shape_text(filter).text);
+        return TD_FAIL_SIZES(error, TD_SIZES(td_shape_sum(filter)),
+                             "kernel_shape does not match the filter's %s",
+                             td_shape_text(filter).text);
     return TD_OK;
 }
 
 static td_window checked_window(td_builder *builder, const td_node *node, bool transposed) {
     const td_shape *x = &node->inputs[0]->shape, *filter = &node->inputs[1]->shape;
     if (x->rank != filter->rank)
-        TD_BUILD_MISMATCH(builder, x->rank, filter->rank,
-                          "the input has rank %d, but the filter %d", x->rank, filter->rank);
+        TD_BUILD_REFUSE(builder, "the input has rank %d, but the filter %d", x->rank, filter->rank);
     td_ints kernel = {filter->sizes + 2, (size_t)TD_MAX(filter->rank - 2, 0)};
     td_window window;
     td_status status =
@@ -63,8 +64,9 @@ static td_value *convolve(td_builder *builder, const td_node *node, bool transpo
     int64_t groups = td_attr_int(node->attrs, "group");
     int64_t channels = transposed ? filter->shape.sizes[1] * groups : filter->shape.sizes[0];
     if (bias && !td_shape_equal(&bias->shape, &TD_SHAPE(channels)))
-        TD_BUILD_REFUSE(builder, "the bias is %s, but there are %" PRId64 " output channels",
-                        td_shape_text(&bias->shape).text, channels);
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&bias->shape), channels),
+                              "the bias is %s, but there are %" PRId64 " output channels",
+                              td_shape_text(&bias->shape).text, channels);
     const td_attr *attrs = td_window_attrs(
         builder, &window,
         td_node_is(node, "ConvInteger") ? TD_ATTRS(TD_INT("group", groups), TD_INT("exact", 1))
@@ -95,9 +97,10 @@ static td_value *minus_zero_point(td_builder *builder, td_value *x, td_value *ze
         shape.sizes[axis] = 1;
     if (zero_point->shape.rank > 1 ||
         (shape.sizes[0] != 1 && !(may_vary && shape.sizes[0] == x->shape.sizes[0])))
-        TD_BUILD_REFUSE(builder, "%s is %s, but must be a scalar%s", name,
-                        td_shape_text(&zero_point->shape).text,
-                        may_vary ? " or have one element per output channel" : "");
+        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&zero_point->shape)),
+                              "%s is %s, but must be a scalar%s", name,
+                              td_shape_text(&zero_point->shape).text,
+                              may_vary ? " or have one element per output channel" : "");
     return TD_OP(builder, "Sub", wide,
                  td_reshape(builder, td_cast(builder, zero_point, TD_FLOAT32), shape));
 }

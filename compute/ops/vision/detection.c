@@ -132,15 +132,17 @@ static td_status read_suppression(td_call *call, suppression *s) {
     const td_shape *boxes = &td_input(call, BOXES)->shape, *scores = &td_input(call, SCORES)->shape;
     if (boxes->rank != 3 || scores->rank != 3 ||
         !td_shape_equal(boxes, &TD_SHAPE(scores->sizes[0], scores->sizes[2], 4)))
-        return TD_REFUSE(call, "boxes %s and scores %s must be [images,n,4] and [images,classes,n]",
-                         td_shape_text(boxes).text, td_shape_text(scores).text);
+        return TD_REFUSE_SIZES(call, TD_SIZES(td_shape_sum(boxes), td_shape_sum(scores)),
+                               "boxes %s and scores %s must be [images,n,4] and [images,classes,n]",
+                               td_shape_text(boxes).text, td_shape_text(scores).text);
     double limits[MIN_SCORE + 1] = {0};
     bool is_given[MIN_SCORE + 1] = {0};
     for (size_t i = MAX_PER_CLASS; i <= MIN_SCORE; i++) {
         const td_tensor *limit = td_input(call, i);
         if (limit && td_tensor_count(limit) > 1)
-            return TD_REFUSE(call, "%s has %" PRId64 " elements and needs one",
-                             call->op->inputs[i].name, td_tensor_count(limit));
+            return TD_REFUSE_SIZES(call, TD_SIZES(td_tensor_count(limit)),
+                                   "%s has %" PRId64 " elements and needs one",
+                                   call->op->inputs[i].name, td_tensor_count(limit));
         is_given[i] = limit && td_tensor_count(limit) == 1;
         limits[i] = is_given[i] ? td_tensor_double(limit, 0) : 0;
     }

@@ -115,8 +115,10 @@ static td_shape unpooled_image_shape(td_builder *builder, const td_node *node) {
 static void expand_max_unpool(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *x = node->inputs[0], *indices = node->inputs[1];
     if (!td_shape_equal(&x->shape, &indices->shape))
-        TD_BUILD_REFUSE(builder, "X is %s, but I is %s", td_shape_text(&x->shape).text,
-                        td_shape_text(&indices->shape).text);
+        TD_BUILD_REFUSE_SIZES(builder,
+                              TD_SIZES(td_shape_sum(&x->shape), td_shape_sum(&indices->shape)),
+                              "X is %s, but I is %s", td_shape_text(&x->shape).text,
+                              td_shape_text(&indices->shape).text);
     td_shape shape = unpooled_image_shape(builder, node);
     td_value *zeros = td_filled(builder, x->dtype, TD_SHAPE(td_shape_count(&shape)), 0);
     td_value *y = TD_OP(builder, "ScatterElements", zeros, flattened(builder, indices),

@@ -33,9 +33,10 @@ static bool has_coordinate_mode(const td_node *node, const char *mode) {
 }
 
 static void set_output(td_builder *builder, resize_axis *axis, double size) {
-    TD_REQUIRE(builder,
-               size >= 0 && size <= (double)TD_MAX_ELEMENTS && (axis->input > 0 || size < 1),
-               "an axis of size %" PRId64 " cannot be resized to %g", axis->input, size);
+    TD_REQUIRE_SIZES(builder,
+                     size >= 0 && size <= (double)TD_MAX_ELEMENTS && (axis->input > 0 || size < 1),
+                     TD_SIZES(axis->input), "an axis of size %" PRId64 " cannot be resized to %g",
+                     axis->input, size);
     axis->output = (int64_t)size;
 }
 

@@ -155,8 +155,8 @@ static void expand_affine_grid(td_builder *builder, const td_node *node, td_valu
     td_value *theta = node->inputs[0];
     const td_tensor *size = node->inputs[1]->constant;
     int64_t count = td_tensor_count(size);
-    TD_REQUIRE(builder, count == 4 || count == 5, "size has %" PRId64 " elements and needs 4 or 5",
-               count);
+    TD_REQUIRE_SIZES(builder, count == 4 || count == 5, TD_SIZES(count),
+                     "size has %" PRId64 " elements and needs 4 or 5", count);
     int axes = (int)count - 2;
     td_shape image = {axes + 1};
     for (int axis = 0; axis < axes; axis++)
@@ -278,9 +278,10 @@ static td_value *deformed_patches(td_builder *builder, const td_node *node, cons
     int64_t batch = image.sizes[0], channels = image.sizes[1];
     int64_t groups = td_attr_int(node->attrs, "offset_group");
     int64_t taps = td_window_taps(window), count = td_window_outputs(window);
-    TD_REQUIRE(builder, groups <= TD_MAX(1, channels) && channels % groups == 0,
-               "%" PRId64 " channels cannot be shared between %" PRId64 " offset groups", channels,
-               groups);
+    TD_REQUIRE_SIZES(builder, groups <= TD_MAX(1, channels) && channels % groups == 0,
+                     TD_SIZES(channels, groups),
+                     "%" PRId64 " channels cannot be shared between %" PRId64 " offset groups",
+                     channels, groups);
     td_checked_shape(builder, TD_SHAPE(batch, groups, taps, window->rank, count));
     td_shape moves = TD_SHAPE(batch * groups, taps, window->rank, count);
     td_shape expected = TD_SHAPE(batch, groups * taps);
@@ -319,10 +320,10 @@ static void expand_deform_conv(td_builder *builder, const td_node *node, td_valu
     int64_t taps = parse_window(builder, node, &x->shape, w->shape.sizes + 2, &window);
     int64_t groups = td_attr_int(node->attrs, "group");
     int64_t batch = x->shape.sizes[0], channels = x->shape.sizes[1], filters = w->shape.sizes[0];
-    TD_REQUIRE(builder, channels % groups == 0 && filters % groups == 0,
-               "%" PRId64 " channels and %" PRId64 " filters cannot be shared between %" PRId64
-               " groups",
-               channels, filters, groups);
+    TD_REQUIRE_SIZES(
+        builder, channels % groups == 0 && filters % groups == 0, TD_SIZES(channels, filters),
+        "%" PRId64 " channels and %" PRId64 " filters cannot be shared between %" PRId64 " groups",
+        channels, filters, groups);
     td_ints kernel = td_attr_ints(node->attrs, "kernel_shape");
     TD_REQUIRE(builder, kernel.count == 0 || kernel.count == (size_t)window.rank,
                "kernel_shape has %zu values and needs %d", kernel.count, window.rank);

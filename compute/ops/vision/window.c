@@ -39,8 +39,8 @@ static int64_t *field_of(td_window *window, int axis, size_t field) {
 
 static td_status check_list(const char *name, td_ints list, int count, td_error *error) {
     if (list.count != (size_t)count)
-        return TD_FAIL_MISMATCH(error, list.count, count, "%s has %zu values and needs %d", name,
-                                list.count, count);
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s has %zu values and needs %d", name,
+                       list.count, count);
     for (int i = 0; i < count; i++)
         if (list.items[i] > TD_WINDOW_LIMIT)
             return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s has %" PRId64 ", over the limit of %d",
@@ -78,9 +78,9 @@ static td_status parse_attributes(const td_attr *attrs, const td_shape *x, td_in
                                   td_window *window, td_error *error) {
     int rank = x->rank - 2;
     if (rank < 1)
-        return TD_FAIL_MISMATCH(
-            error, x->rank, 3,
-            "the input needs a batch, a channel and a spatial axis, and has rank %d", x->rank);
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "the input needs a batch, a channel and a spatial axis, and has rank %d",
+                       x->rank);
     if (rank > TD_WINDOW_AXES)
         return TD_FAIL(error, TD_UNSUPPORTED, "%d spatial axes are more than the %d supported",
                        rank, TD_WINDOW_AXES);
@@ -156,10 +156,11 @@ static td_status parse(const td_attr *attrs, const td_shape *x, td_ints kernel, 
         if (pads_automatically(attrs))
             size_with_automatic_pads(axis, use, attrs);
         else if (!size_with_given_pads(axis, use, attrs))
-            return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                           "along axis %d the kernel spans %" PRId64
-                           ", but the padded input has size %" PRId64,
-                           i + 2, td_window_span(axis), axis->before + axis->input + axis->after);
+            return TD_FAIL_SIZES(
+                error, TD_SIZES(td_window_span(axis), axis->before + axis->input + axis->after),
+                "along axis %d the kernel spans %" PRId64
+                ", but the padded input has size %" PRId64,
+                i + 2, td_window_span(axis), axis->before + axis->input + axis->after);
     }
     return TD_OK;
 }
@@ -188,9 +189,10 @@ td_status td_window_parse_transposed(const td_attr *attrs, const td_shape *x, td
         td_window_axis *axis = spatial_axis(window, i);
         axis->output = x->sizes[i + 2];
         if (axis->output - 1 > TD_MAX_ELEMENTS / axis->stride)
-            return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                           "size %" PRId64 " with stride %" PRId64 " gives too large an output",
-                           axis->output, axis->stride);
+            return TD_FAIL_SIZES(error, TD_SIZES(axis->output, axis->stride),
+                                 "size %" PRId64 " with stride %" PRId64
+                                 " gives too large an output",
+                                 axis->output, axis->stride);
         int64_t reach = ((axis->output - 1) * axis->stride) + td_window_span(axis) + extra[i];
         if (wanted.count > 0 || pads_automatically(attrs)) {
             axis->input = wanted.count > 0 ? wanted.items[i] : axis->output * axis->stride;
@@ -199,9 +201,9 @@ td_status td_window_parse_transposed(const td_attr *attrs, const td_shape *x, td
         }
         axis->input = reach - axis->before - axis->after;
         if (axis->input < 0)
-            return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                           "along axis %d the pads are more than the output's size of %" PRId64,
-                           i + 2, reach);
+            return TD_FAIL_SIZES(
+                error, TD_SIZES(reach),
+                "along axis %d the pads are more than the output's size of %" PRId64, i + 2, reach);
     }
     return TD_OK;
 }

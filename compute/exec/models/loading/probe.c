@@ -41,9 +41,8 @@ static td_tensor *made_up_input(td_builder *builder, const td_probe *probe, size
         return NULL;
     int most_levels = port->shape.rank ? TD_MAX_LEVELS : 0;
     if (port->lod_level < 0 || port->lod_level > most_levels)
-        td_build_check(builder, TD_FAIL_MISMATCH(builder->error, port->lod_level, most_levels,
-                                                 "input '%s' cannot have %d ragged levels",
-                                                 port->name, port->lod_level));
+        td_build_fail(builder, TD_INVALID_ARGUMENT, "input '%s' cannot have %d ragged levels",
+                      port->name, port->lod_level);
     td_tensor *type = td_build_alloc(builder, 1, sizeof *type);
     *type = (td_tensor){.dtype = port->dtype, .shape = port->shape, .levels = port->lod_level};
     for (int axis = 0; axis < type->shape.rank; axis++)

@@ -2,15 +2,11 @@
  * is refused only if the fault is shown not to depend on the free sizes, and otherwise it is left
  * to the run that meets it.
  *
- * Only TD_INVALID_ARGUMENT can be about sizes. Two probes meet the same such fault if they stop at
- * the same node, and either
- *   - the same check found the same two numbers at odds (td_mismatch), or
- *   - the node's operands were the same in both, so that no free size reached it.
- * The small and the large probe must agree in this way. Then no odd sizing may get past that node,
- * or meet another fault there. */
+ * Only TD_INVALID_ARGUMENT can be about sizes, and a check that looks at sizes gives them with its
+ * error (TD_FAIL_SIZES). So two probes meet the same fault if they stop at the same node, with the
+ * same sizes at fault and the same ranks. The small and the large probe must agree in this way.
+ * Then no odd sizing may get past that node, or meet another fault there. */
 #include "compute/exec/models/loading/refusal.h"
-
-#include <string.h>
 
 /* The index of the first node after the last that gave a value, or after all nodes if the probe
  * failed in the updates. One more than that if it was emitted whole. */
@@ -27,54 +23,22 @@ static size_t progress(const td_probe *probe) {
     return 0;
 }
 
-static bool have_same_elements(const td_tensor *a, const td_tensor *b) {
-    if (a == b)
+/* A rank can follow from sizes, as when Squeeze drops every axis of size 1. */
+static bool have_same_ranks(const td_probe *a, const td_probe *b) {
+    if (!a->spec.values || !b->spec.values)
         return true;
-    if (!a || !b || a->kind != TD_DENSE || b->kind != TD_DENSE || !td_host_can_read(a) ||
-        !td_host_can_read(b))
-        return false;
-    return td_tensor_bytes(a) == 0 || memcmp(a->data, b->data, td_tensor_bytes(a)) == 0;
-}
-
-/* Whether a rule could not tell them apart. A ragged value's number of segments is a free size. */
-static bool look_alike(const td_value *a, const td_value *b) {
-    if (!a || !b)
-        return a == b;
-    return a->sized == b->sized && a->dtype == b->dtype && td_shape_equal(&a->shape, &b->shape) &&
-           a->levels == 0 && b->levels == 0 && have_same_elements(a->constant, b->constant);
-}
-
-/* For two probes of equal progress. The node that failed is the next needed one, unless that has no
- * outputs: it may then have passed and left no trace, so the one after it is compared too. */
-static bool failed_on_same_operands(const td_probe *a, const td_probe *b) {
-    const td_graph *graph = &a->model->loaded.graph.ir;
-    if (!a->spec.needed_nodes || !b->spec.needed_nodes)
-        return false;
-    for (size_t i = progress(a); i < graph->node_count; i++) {
-        const td_node *node = graph->nodes[i];
-        if (!a->spec.needed_nodes[i])
-            continue;
-        for (size_t k = 0; k < td_node_operand_count(node); k++) {
-            const td_value *operand = node->inputs[k];
-            if (operand && !look_alike(a->spec.values[operand->id], b->spec.values[operand->id]))
-                return false;
-        }
-        if (node->output_count > 0)
-            return true;
+    for (size_t id = 0; id < a->model->loaded.graph.ir.value_count; id++) {
+        const td_value *in_a = a->spec.values[id], *in_b = b->spec.values[id];
+        if (in_a && in_b && in_a->shape.rank != in_b->shape.rank)
+            return false;
     }
-    return false;
+    return true;
 }
 
-static bool is_same_mismatch(const td_mismatch *a, const td_mismatch *b) {
-    return a->function && a->function == b->function && a->line == b->line &&
-           a->numbers[0] == b->numbers[0] && a->numbers[1] == b->numbers[1];
-}
-
-/* Whether `failed`, whose fault could be about sizes, and `other` met the same fault. */
-static bool is_same_fault(const td_probe *failed, const td_probe *other) {
-    return other->status == failed->status && progress(other) == progress(failed) &&
-           (is_same_mismatch(&failed->error.mismatch, &other->error.mismatch) ||
-            failed_on_same_operands(failed, other));
+static bool is_same_fault(const td_probe *a, const td_probe *b) {
+    return a->status == b->status && progress(a) == progress(b) &&
+           a->error.sizes.first == b->error.sizes.first &&
+           a->error.sizes.second == b->error.sizes.second && have_same_ranks(a, b);
 }
 
 /* Whether `other` got past the node that `failed` stopped at, or met another fault of size there.
