@@ -65,6 +65,7 @@ static void add_attr(td_key_writer *writer, const td_attr *attr) {
         break;
     case TD_ATTR_STRING:
         add_string(writer, attr->string);
+        td_key_add(writer, (uintptr_t)attr->loaded); /* the function that it names, if any */
         break;
     case TD_ATTR_STRINGS:
         td_key_add(writer, attr->strings.count);
