@@ -85,11 +85,15 @@ static td_status in_folder(td_checkpoint_file *file, bool creates, file_operatio
     return status;
 }
 
+static td_status seal_blocking(void *context) {
+    td_checkpoint_file *file = context;
+    return td_safetensors_seal(&file->contents, file->arena, &file->job->error);
+}
+
 static td_status write_file(td_checkpoint_file *file, int folder, const char *file_name) {
     td_error *error = &file->job->error;
     td_chunk *chunks = NULL;
     size_t count = 0;
-    TD_TRY(td_safetensors_seal(&file->contents, file->arena, error));
     TD_TRY(td_safetensors_encode(&file->contents, file->arena, &chunks, &count, error));
     TD_TRY(td_data_folder_write(file->data, folder, file_name, chunks, count, error));
     file->is_durable = td_data_folder_flush(file->data, folder, NULL);
@@ -102,7 +106,9 @@ static td_status write_blocking(void *file) {
     return in_folder(file, true, write_file);
 }
 
+/* Sealing hashes all the weights, so it is done before the tenant's other writers are held up. */
 td_status td_checkpoint_write(td_checkpoint_file *file) {
+    TD_TRY(td_job_block(file->job, seal_blocking, file));
     return td_data_folder_block_as_writer(file->job, file->data, write_blocking, file);
 }
 
