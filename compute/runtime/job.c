@@ -220,7 +220,7 @@ void td_job_stop(td_job *job, td_status reason) {
     td_job_wake(job);
 }
 
-static bool is_stopped(td_job *job) {
+bool td_job_is_stopped(td_job *job) {
     return atomic_load_explicit(&job->stop, memory_order_relaxed) != TD_OK && !job->committing;
 }
 
@@ -234,7 +234,7 @@ static bool must_yield(td_job *job) {
 }
 
 bool td_job_should_pause(td_job *job) {
-    return is_stopped(job) || must_yield(job);
+    return td_job_is_stopped(job) || must_yield(job);
 }
 
 static const char *why_stopped(td_status reason) {
@@ -250,14 +250,14 @@ static const char *why_stopped(td_status reason) {
 
 TD_OUT_OF_LINE static void yield(td_job *job) {
     count_stack(job);
-    if (!is_stopped(job))
+    if (!td_job_is_stopped(job))
         suspend(job, YIELDED);
 }
 
 td_status td_job_poll(td_job *job) {
-    if (!is_stopped(job) && must_yield(job))
+    if (!td_job_is_stopped(job) && must_yield(job))
         yield(job);
-    if (!is_stopped(job))
+    if (!td_job_is_stopped(job))
         return TD_OK;
     return TD_FAIL(&job->error, job->stop, "%s", why_stopped(job->stop));
 }

@@ -101,8 +101,8 @@ TD_MUST_USE td_status td_job_poll(td_job *job);
  * be spurious, so call it in a loop on a condition; td_job_poll tells a stop from the rest. */
 void td_job_park(td_job *job);
 
-/* The same, but it is also woken when td_now() reaches `deadline`. A job that was not submitted
- * sleeps on its caller's thread. */
+/* The same, but it is also woken when td_now() reaches `deadline`. If that has passed, the job only
+ * goes to the back of the queue. A job that was not submitted sleeps on its caller's thread. */
 void td_job_park_until(td_job *job, uint64_t deadline);
 
 /* The same, but it is also woken when the socket is readable. One job at a time for each socket. */
@@ -117,10 +117,15 @@ void td_job_await(td_job *job, const atomic_bool *flag);
 void td_job_signal(td_job *job, atomic_bool *flag);
 
 /* Runs a function that blocks, such as on the disk, on one of a few threads that are kept for that,
- * and parks meanwhile, stopped or not. The function must not wait for a timer, a peer or another
- * job: those could keep the threads for ever. */
+ * and parks meanwhile. A stop ends the wait for a thread, but not a function that has started. The
+ * function must not wait for a timer, a peer or another job: those could keep the threads for ever.
+ */
 TD_MUST_USE td_status td_job_block(td_job *job, td_status (*function)(void *context),
                                    void *context);
+
+/* The same for a short call, such as listing a folder, which then waits behind no slow one. */
+TD_MUST_USE td_status td_job_block_briefly(td_job *job, td_status (*function)(void *context),
+                                           void *context);
 
 /* `scratch` is TD_SCRATCH_BYTES of aligned memory that the tile has to itself until it returns. */
 typedef void td_tile_function(void *context, int64_t tile, void *scratch);

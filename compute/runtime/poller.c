@@ -108,11 +108,14 @@ static bool watch(const td_poller *poller, int descriptor, uint32_t events) {
 /* False, with errno set, if the descriptor cannot be watched. */
 static bool park(td_job *job, int descriptor, uint64_t deadline) {
     uint64_t now = td_now();
-    if (deadline <= now)
-        return true;
     if (!job->fiber) {
-        struct timespec timeout = as_timespec(deadline - now);
+        struct timespec timeout = as_timespec(deadline - TD_MIN(now, deadline));
         ppoll(&(struct pollfd){.fd = descriptor, .events = POLLIN}, 1, &timeout, NULL);
+        return true;
+    }
+    if (deadline <= now) {
+        td_job_wake(job);
+        td_job_park(job);
         return true;
     }
     td_poller *poller = job->pool->poller;

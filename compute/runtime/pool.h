@@ -45,7 +45,7 @@ struct td_pool {
     atomic_bool closing;
     atomic_size_t suspended_stacks; /* of unfinished jobs that have yielded or parked */
     void *scratch;                  /* for the caller's thread; the workers' follows it */
-    struct td_blocking_pool *blocking;
+    struct td_blocking_pool *slow_calls, *brief_calls;
     struct td_poller *poller;
     int threads, started;
     atomic_bool runs_inline; /* a job runs on its caller's thread, and one worker sleeps for it */
@@ -82,7 +82,10 @@ void td_pool_wake_workers(td_pool *pool, int64_t count);
  * Otherwise it is queued or parked, and the caller must not touch it again. */
 bool td_job_run_slice(td_worker *worker, td_job *job, uint64_t slice_end);
 
-/* Whether td_job_poll would now fail or yield. */
+/* Whether td_job_poll would now fail. */
+bool td_job_is_stopped(td_job *job);
+
+/* Whether it would fail or yield. */
 bool td_job_should_pause(td_job *job);
 
 /* ---- parallel.c ---- */

@@ -139,7 +139,7 @@ static td_status refresh(td_job *job, td_catalog *catalog, const char *name) {
     td_arena arena = {0};
     td_model_folder folder = {
         .data = catalog->data, .name = name, .arena = &arena, .error = &job->error};
-    td_status status = td_job_block(job, read_folder, &folder);
+    td_status status = td_job_block_briefly(job, read_folder, &folder);
     if (status == TD_OK)
         status = td_catalog_adopt(catalog, &folder);
     td_arena_clear(&arena);

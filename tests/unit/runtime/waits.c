@@ -88,7 +88,7 @@ static td_status fail_as_not_found(void *context) {
     return TD_NOT_FOUND;
 }
 
-static td_status block_briefly(td_job *job) {
+static td_status block_and_fail(td_job *job) {
     return td_job_block(job, fail_as_not_found, NULL);
 }
 
@@ -104,7 +104,7 @@ Test(waits, a_tenants_slow_calls_start_no_thread_and_leave_room_for_others) {
     cr_assert_eq(thread_count(), threads);
 
     task other;
-    start(&other, NULL, block_briefly);
+    start(&other, NULL, block_and_fail);
     cr_assert_eq(finish(&other), TD_NOT_FOUND);
 
     for (int i = 0; i < JOBS; i++)
@@ -112,6 +112,40 @@ Test(waits, a_tenants_slow_calls_start_no_thread_and_leave_room_for_others) {
     for (int i = 0; i < JOBS; i++)
         cr_assert_eq(finish(&slow[i]), TD_OK);
     td_account_release(tenant);
+}
+
+static td_status list_a_folder(td_job *job) {
+    return td_job_block_briefly(job, fail_as_not_found, NULL);
+}
+
+Test(waits, behind_slow_calls_a_brief_one_runs_and_a_stopped_one_gives_up) {
+    static task slow[JOBS];
+    for (int i = 0; i < JOBS; i++)
+        start(&slow[i], NULL, block_until_released);
+    task stopped, brief;
+    start(&stopped, NULL, block_and_fail);
+    start(&brief, NULL, list_a_folder);
+    cr_assert_eq(finish(&brief), TD_NOT_FOUND);
+    td_job_stop(&stopped.job, TD_DEADLINE_EXCEEDED);
+    cr_assert_eq(finish(&stopped), TD_DEADLINE_EXCEEDED);
+
+    for (int i = 0; i < JOBS; i++)
+        sem_post(&may_return);
+    for (int i = 0; i < JOBS; i++)
+        cr_assert_eq(finish(&slow[i]), TD_OK);
+}
+
+static td_status let_a_queued_job_pass(td_job *job) {
+    task queued;
+    start(&queued, NULL, do_nothing);
+    td_job_park_until(job, 0);
+    return sem_trywait(&queued.finished) == 0 ? TD_OK : TD_INTERNAL;
+}
+
+Test(waits, waiting_for_no_time_lets_the_queued_jobs_run) {
+    task first;
+    start(&first, NULL, let_a_queued_job_pass);
+    cr_assert_eq(finish(&first), TD_OK);
 }
 
 static td_status sleep_until_deadline(td_job *job) {
