@@ -54,6 +54,13 @@ static td_value *emit_source(td_builder *builder, const td_plan_spec *spec, size
     return value;
 }
 
+static td_fault_sizes first_difference(const td_shape *a, const td_shape *b) {
+    for (int axis = 0; axis < a->rank && a->rank == b->rank; axis++)
+        if (a->sizes[axis] != b->sizes[axis])
+            return TD_SIZES(a->sizes[axis], b->sizes[axis]);
+    return TD_SIZES(a->rank, b->rank);
+}
+
 td_status td_check_update(const char *name, const td_tensor *before, const td_tensor *after,
                           td_error *error) {
     td_shape old_shape = td_dense_shape(before), new_shape = td_dense_shape(after);
@@ -66,7 +73,7 @@ td_status td_check_update(const char *name, const td_tensor *before, const td_te
                  td_dtype_name(after->dtype), td_shape_text(&new_shape).text);
     if (!same_type)
         return TD_INVALID_TYPE;
-    error->sizes = TD_SIZES(td_shape_sum(&old_shape), td_shape_sum(&new_shape));
+    error->sizes = first_difference(&old_shape, &new_shape);
     return TD_INVALID_ARGUMENT;
 }
 
