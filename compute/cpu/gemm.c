@@ -2,9 +2,9 @@
  *
  *   tiles    for the workers. A tile is a cell of a grid over C, or several small products of a
  *            batch. The grid depends on the number of threads (cut_into_tiles).
- *   blocks   for the caches. A tile takes BLOCK_ROWS of A by BLOCK_DEPTH at a time, which stay in
- * the second-level cache while the panels of B pass through the first (run_part). strips   for the
- * registers: a few rows by a few panels (compute/cpu/vector/gemm32.c).
+ *   blocks   for the caches. A tile takes BLOCK_ROWS of A by BLOCK_DEPTH at a time. They stay in
+ *            the second-level cache while the panels of B pass through the first (run_part).
+ *   strips   for the registers: a few rows by a few panels (compute/cpu/vector/gemm32.c).
  *
  * Each element of C is one chain of multiply-adds along the depth, which a block takes up from what
  * the block before left in C. That is why no cut changes a result's bits.

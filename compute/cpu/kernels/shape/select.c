@@ -1,4 +1,6 @@
 /* Kernels of the ops in compute/ops/shape/select.c. */
+#include <assert.h>
+
 #include "compute/core/kernel.h"
 #include "compute/ops/shape/ranking.h"
 
@@ -67,8 +69,10 @@ static size_t top_workspace(td_call *call) {
 
 static td_status run_top_indices(td_call *call) {
     top_task task = *(const top_task *)call->state;
+    td_tensor *indices = td_output(call, 0);
     task.x = td_input(call, 0);
-    task.indices = td_output(call, 0)->data;
+    assert(task.x && indices);
+    task.indices = indices->data;
     const int64_t *sizes = task.x->shape.sizes;
     if (task.row_fits_a_tile)
         return td_parallel_ranges(call->job, sizes[0], (TILE_ELEMENTS / sizes[1]) + 1, rank_rows,

@@ -2,8 +2,8 @@
  *
  * The output is cut into squares of 2 x 2 or 4 x 4 pixels, and each is computed in three stages:
  *   1. The input under the square is evaluated at 16 or 36 points, for each channel.
- *   2. At each point, a matrix of [squares, inputs] is multiplied by the filter's [inputs,
- * outputs].
+ *   2. At each point, a matrix of [squares, inputs] is multiplied by the filter's matrix of
+ *      [inputs, outputs].
  *   3. The square is interpolated from the products at all the points.
  *
  * WinogradFilter evaluates the filter at the same points; a plan does that once for a constant.
