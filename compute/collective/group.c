@@ -92,8 +92,7 @@ static void describe(td_error *error, int rank, const td_terms *terms) {
 }
 
 /* Names rank 0's collective, and that of the first rank that differs. */
-static td_status refuse_disagreement(td_error *error, const td_collective_header *headers,
-                                     int size) {
+static void describe_disagreement(td_error *error, const td_collective_header *headers, int size) {
     const td_terms *first = &headers->terms;
     int rank = 0;
     while (rank < size - 1 && memcmp(&headers[rank].terms, first, sizeof *first) == 0)
@@ -105,7 +104,6 @@ static td_status refuse_disagreement(td_error *error, const td_collective_header
     describe(error, rank, other);
     if (other->count == first->count && other->shapes != first->shapes)
         td_error_append(error, " in another shape");
-    return TD_INVALID_ARGUMENT;
 }
 
 /* Every member sees the same headers, and so comes to the same result. They may have queued
@@ -121,7 +119,8 @@ static td_status resolve_mismatch(td_job *job, td_transfer *transfer) {
             return TD_FAIL(&job->error, (td_status)headers[rank].status, "rank %d failed: %.*s",
                            rank, (int)sizeof headers->message, headers[rank].message);
         }
-    return dissolve(job, transfer, refuse_disagreement(&job->error, headers, group->size));
+    describe_disagreement(&job->error, headers, group->size);
+    return dissolve(job, transfer, TD_INVALID_ARGUMENT);
 }
 
 static uint64_t send_command(td_group *group, td_gloo_command *command) {

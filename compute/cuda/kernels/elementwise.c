@@ -4,6 +4,7 @@
 #include "compute/cuda/kernels/kernel.h"
 #include "compute/cuda/kernels/operand_range.h"
 
+#include <assert.h>
 #include <string.h>
 
 _Static_assert(TD_LINK_INPUTS == TD_CHAIN_INPUTS && TD_LINKS == TD_CHAIN_LENGTH, "a chain fits");
@@ -131,6 +132,7 @@ void td_cuda_prepare_epilogue(const td_call *call, td_epilogue_operands given,
     };
     td_tensor *inputs[EPILOGUE_INPUTS] = {td_output(call, 0), (td_tensor *)given.scale,
                                           (td_tensor *)given.shift, (td_tensor *)given.residual};
+    assert(inputs[SUMS]);
     td_chain chain = {0};
     for (int i = SCALE; i <= RESIDUAL; i++)
         if (inputs[i])

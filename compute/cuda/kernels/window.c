@@ -195,6 +195,8 @@ static td_status sum_products(td_call *call) {
     tensors[roles[0]] = td_elements_of(td_input(call, 0));
     tensors[roles[1]] = td_elements_of(td_input(call, 1));
     tensors[roles[2]] = td_elements_of(td_output(call, 0));
+    if (state->is_empty)
+        return td_cuda_fill(call, td_output(call, 0), NULL);
 
     td_elements given_filter = tensors[FILTER];
     td_shape stack = td_conv_filter_stack(conv);
@@ -214,7 +216,7 @@ static td_status sum_products(td_call *call) {
 
 static td_status convolve(td_call *call) {
     const convolution *state = call->state;
-    TD_TRY(state->is_empty ? td_cuda_fill(call, td_output(call, 0), NULL) : sum_products(call));
+    TD_TRY(sum_products(call));
     return td_cuda_run_epilogue(call, epilogue_operands(call), &state->epilogue);
 }
 

@@ -6,6 +6,7 @@
  * quota. */
 #include "server/models/catalog/version_table.h"
 
+#include <assert.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -57,6 +58,7 @@ static version *find_locked(const entry *known, int64_t number) {
     if (!known || known->versions.count == 0)
         return NULL;
     const version_array *versions = &known->versions;
+    assert(versions->items);
     if (number == 0)
         return &versions->items[versions->count - 1];
     return bsearch(&number, versions->items, versions->count, sizeof(version), by_number);
@@ -97,11 +99,13 @@ static void carry_models_over(const td_version_table *table, entry *from, versio
     const version *newest = find_locked(from, 0);
     for (size_t i = 0; i < next.count; i++) {
         version *old = find_locked(from, next.items[i].number);
+        if (!old)
+            continue;
         bool is_superseded = old == newest && i + 1 < next.count;
-        if (old && !(is_superseded && table->can_reload)) {
-            next.items[i].named = old->named;
-            old->named = NULL;
-        }
+        if (is_superseded && table->can_reload)
+            continue;
+        next.items[i].named = old->named;
+        old->named = NULL;
     }
 }
 

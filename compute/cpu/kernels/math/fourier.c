@@ -3,6 +3,7 @@
  * padded to a power of two. */
 #include "compute/core/kernel.h"
 
+#include <assert.h>
 #include <math.h>
 #include <string.h>
 
@@ -136,7 +137,9 @@ typedef struct {
 
 static td_status prepare_fourier(td_call *call, void *memory) {
     fourier_state *state = memory;
-    const int64_t *sizes = td_input(call, 0)->shape.sizes;
+    const td_tensor *x = td_input(call, 0);
+    assert(x);
+    const int64_t *sizes = x->shape.sizes;
     *state = (fourier_state){.rows = sizes[0],
                              .length = sizes[1],
                              .padded = padded_length(sizes[1]),

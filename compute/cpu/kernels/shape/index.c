@@ -4,6 +4,7 @@
 #include "compute/core/kernel.h"
 #include "compute/cpu/kernels/shape/strided_copy.h"
 
+#include <assert.h>
 #include <string.h>
 
 #define TILE_BYTES ((int64_t)128 << 10)
@@ -149,6 +150,7 @@ static id_task id_task_of(td_call *call) {
     id_task task = *(const id_task *)call->state;
     task.ids = td_output(call, 0)->data;
     task.indices = td_input(call, 0);
+    assert(task.indices);
     return task;
 }
 

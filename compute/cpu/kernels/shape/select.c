@@ -1,8 +1,8 @@
 /* Kernels of the ops in compute/ops/shape/select.c. */
-#include <assert.h>
-
 #include "compute/core/kernel.h"
 #include "compute/ops/shape/ranking.h"
+
+#include <assert.h>
 
 #define CHUNK 1024
 #define TILE_ELEMENTS 16384
