@@ -1,6 +1,5 @@
 #include "compute/core/call.h"
 
-#include <assert.h>
 #include <string.h>
 
 int td_slot_count(const td_slot *slots) {
@@ -44,20 +43,6 @@ int td_slot_find(const td_slot *slots, const char *name) {
         if (strcmp(slots[slot].name, name) == 0)
             return slot;
     return -1;
-}
-
-static td_span span_by_name(const td_slot *slots, size_t count, const char *name) {
-    int slot = td_slot_find(slots, name);
-    assert(slot >= 0);
-    return td_slot_span(slots, count, slot);
-}
-
-td_span td_input_span(const td_call *call, const char *slot) {
-    return span_by_name(call->op->inputs, call->input_count, slot);
-}
-
-td_span td_output_span(const td_call *call, const char *slot) {
-    return span_by_name(call->op->outputs, call->output_count, slot);
 }
 
 void td_set_output(td_call *call, size_t position, td_dtype dtype, const td_shape *shape) {

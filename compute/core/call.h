@@ -51,10 +51,6 @@ static inline td_tensor *td_output(const td_call *call, size_t position) {
     return position < call->output_count ? call->outputs[position] : NULL;
 }
 
-/* The positions that a slot's operands take. */
-td_span td_input_span(const td_call *call, const char *slot);
-td_span td_output_span(const td_call *call, const char *slot);
-
 /* For shape rules. An absent output is ignored. */
 void td_set_output(td_call *call, size_t position, td_dtype dtype, const td_shape *shape);
 

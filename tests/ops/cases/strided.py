@@ -101,23 +101,17 @@ CASES = [
     Case("Pad", (1, 4), [2, 0, 2, 3], mode="reflect", oracle=cropped_then_padded, dtypes=SIZES),
     Case("Pad", (3, 4), [2, 0, 1, 3], mode="edge", dtypes=SIZES),
     Case("Pad", (3, 4), [4, 1, 0, 9], mode="wrap", dtypes=SIZES),
-    Case(
-        "Pad",
-        (4, 5),
-        [-1, 2, 2, -2],
-        mode="constant",
-        oracle=cropped_then_padded,
-        empty_oracle=False,
-        dtypes=SIZES,
-    ),
-    Case(
-        "Pad",
-        (4, 5),
-        [-1, 2, 2, -2],
-        mode="edge",
-        oracle=cropped_then_padded,
-        empty_oracle=False,
-        dtypes=SIZES,
+    *(
+        Case(
+            "Pad",
+            (4, 5),
+            [-1, 2, 2, -2],
+            mode=mode,
+            oracle=cropped_then_padded,
+            empty_oracle=False,
+            dtypes=SIZES,
+        )
+        for mode in ("constant", "edge")
     ),
     Refusal("Pad", (2,), [-2, -1]),
     Refusal("Pad", (2,), [1], message="two for each"),

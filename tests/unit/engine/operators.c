@@ -22,6 +22,12 @@ static struct {
     td_kind kind; /* of the first result */
 } seen;
 
+static size_t operands_in(const td_slot *slots, size_t count, const char *name) {
+    int slot = td_slot_find(slots, name);
+    cr_assert_geq(slot, 0);
+    return td_slot_span(slots, count, slot).count;
+}
+
 static td_status run_on_scope(td_call *call) {
     seen.runs++;
     seen.scale = td_attr_float(call->attrs, "scale");
@@ -34,7 +40,7 @@ static td_status run_to_array(td_call *call) {
     td_tensor *items[] = {call->inputs[0], call->inputs[0]};
     TD_TRY(td_tensor_array(call->job, TD_FLOAT32, items, 2, call->outputs));
     seen.items = td_output(call, 0)->item_count;
-    seen.ys = td_output_span(call, "Y").count;
+    seen.ys = operands_in(call->op->outputs, call->output_count, "Y");
     seen.op = call->op->name;
     seen.scale = td_attr_float(call->attrs, "scale");
     return TD_OK;
@@ -81,9 +87,9 @@ static td_status only_ask_for_names(td_call *call) {
 }
 
 static td_status note_slots(td_call *call) {
-    seen.xs = td_input_span(call, "xs").count;
-    seen.k = td_input_span(call, "k").count;
-    seen.ys = td_output_span(call, "ys").count;
+    seen.xs = operands_in(call->op->inputs, call->input_count, "xs");
+    seen.k = operands_in(call->op->inputs, call->input_count, "k");
+    seen.ys = operands_in(call->op->outputs, call->output_count, "ys");
     char *end = seen.names;
     for (size_t i = 0; i < call->input_count; i++)
         end += sprintf(end, "%s:%d ", td_input_name(call, i), td_input(call, i)->shape.rank);
