@@ -1,6 +1,6 @@
 # An object library, because nothing refers by name to a file that only registers ops or kernels.
 file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
-list(FILTER sources EXCLUDE REGEX "/compute/(cuda|cpu/vector)/")
+list(FILTER sources EXCLUDE REGEX "/compute/(cuda|cpu/vector|cpu/integer)/")
 add_library(td_compute OBJECT ${sources})
 target_link_libraries(td_compute PUBLIC td_protocol)
 

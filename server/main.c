@@ -1,6 +1,6 @@
 /* tensord: reads its settings, and runs a server until a signal or its input stops it. */
 #include "compute/core/device.h"
-#include "compute/cpu/isa.h"
+#include "compute/cpu/integer_isa.h"
 #include "server/host/log.h"
 #include "server/net/listener.h"
 #include "server/server.h"
@@ -54,6 +54,7 @@ static td_status serve(const td_config *config, td_error *error) {
     td_server *server = NULL;
     uv_poll_t input;
     TD_TRY(td_isa_check_override(error));
+    TD_TRY(td_integer_isa_check_override(error));
     TD_TRY(td_server_create(config, &server, error));
     td_status status = td_signals_watch(server, error);
     if (status == TD_OK) {

@@ -4,11 +4,11 @@
 
 typedef struct {
     td_set dtypes;
-    size_t (*bytes)(td_format format, const td_shape *shape);
-    td_status (*pack)(td_job *job, td_format format, const td_shape *shape, const void *plain,
-                      void *packed);
-    td_status (*unpack)(td_job *job, td_format format, const td_shape *shape, const void *packed,
-                        void *plain);
+    size_t (*bytes)(td_format format, td_dtype dtype, const td_shape *shape);
+    td_status (*pack)(td_job *job, td_format format, td_dtype dtype, const td_shape *shape,
+                      const void *plain, void *packed);
+    td_status (*unpack)(td_job *job, td_format format, td_dtype dtype, const td_shape *shape,
+                        const void *packed, void *plain);
 } format_traits;
 
 /* TD_PLAIN has no row: it holds any dtype, and is what the others are packed from. */
@@ -24,15 +24,15 @@ bool td_format_holds(td_format format, td_dtype dtype) {
 size_t td_format_bytes(td_format format, td_dtype dtype, const td_shape *shape) {
     if (format == TD_PLAIN)
         return (size_t)td_shape_count(shape) * td_dtype_size(dtype);
-    return packed_formats[format].bytes(format, shape);
+    return packed_formats[format].bytes(format, dtype, shape);
 }
 
-td_status td_format_pack(td_job *job, td_format format, const td_shape *shape, const void *plain,
-                         void *packed) {
-    return packed_formats[format].pack(job, format, shape, plain, packed);
+td_status td_format_pack(td_job *job, td_format format, td_dtype dtype, const td_shape *shape,
+                         const void *plain, void *packed) {
+    return packed_formats[format].pack(job, format, dtype, shape, plain, packed);
 }
 
-td_status td_format_unpack(td_job *job, td_format format, const td_shape *shape, const void *packed,
-                           void *plain) {
-    return packed_formats[format].unpack(job, format, shape, packed, plain);
+td_status td_format_unpack(td_job *job, td_format format, td_dtype dtype, const td_shape *shape,
+                           const void *packed, void *plain) {
+    return packed_formats[format].unpack(job, format, dtype, shape, packed, plain);
 }

@@ -11,11 +11,14 @@
 #include "protocol/shape.h"
 
 /* The panel formats see a tensor as a K x N matrix. They store it as ceil(N / TD_PANEL_WIDTH)
- * panels of K x TD_PANEL_WIDTH elements, the last one padded with zeros. */
+ * panels of K x TD_PANEL_WIDTH elements, the last one padded with zeros. The byte panels, for the
+ * integer kernels, are described in byte_panels.h. */
 typedef enum {
     TD_PLAIN,        /* row-major */
     TD_PANELS_LAST,  /* of a [K, N] tensor */
     TD_PANELS_FIRST, /* of an [N, C, spatial...] tensor; K runs over (spatial..., C), C fastest */
+    TD_BYTE_PANELS_LAST,
+    TD_BYTE_PANELS_FIRST,
 } td_format;
 #define TD_PANEL_WIDTH 16
 
@@ -26,7 +29,7 @@ bool td_format_holds(td_format format, td_dtype dtype);
 size_t td_format_bytes(td_format format, td_dtype dtype, const td_shape *shape);
 
 /* Copy between plain elements and those of another format, both in host memory. */
-TD_MUST_USE td_status td_format_pack(td_job *job, td_format format, const td_shape *shape,
-                                     const void *plain, void *packed);
-TD_MUST_USE td_status td_format_unpack(td_job *job, td_format format, const td_shape *shape,
-                                       const void *packed, void *plain);
+TD_MUST_USE td_status td_format_pack(td_job *job, td_format format, td_dtype dtype,
+                                     const td_shape *shape, const void *plain, void *packed);
+TD_MUST_USE td_status td_format_unpack(td_job *job, td_format format, td_dtype dtype,
+                                       const td_shape *shape, const void *packed, void *plain);

@@ -5,8 +5,8 @@
 #include "compute/core/tensor.h"
 #include "protocol/graph_desc.h"
 
-#define TD_MAX_SLOTS 10
-#define TD_MAX_ATTRS 16
+#define TD_MAX_SLOTS 16
+#define TD_MAX_ATTRS 20
 
 typedef struct td_call td_call;       /* compute/core/call.h */
 typedef struct td_builder td_builder; /* compute/graph/builder/builder.h */

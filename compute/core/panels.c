@@ -31,9 +31,9 @@ static int64_t panel_row_count(const matrix *m) {
     return td_divide_up(m->columns, TD_PANEL_WIDTH) * m->channels * m->taps;
 }
 
-size_t td_panels_bytes(td_format format, const td_shape *shape) {
+size_t td_panels_bytes(td_format format, td_dtype dtype, const td_shape *shape) {
     matrix m = as_matrix(format, shape);
-    return (size_t)panel_row_count(&m) * TD_PANEL_WIDTH * sizeof(float);
+    return (size_t)panel_row_count(&m) * TD_PANEL_WIDTH * td_dtype_size(dtype);
 }
 
 /* Where a panel's row starts in the plain format, and how many of its elements are not padding. */
@@ -79,14 +79,16 @@ static void unpack_rows(void *context, int64_t first, int64_t end, void *scratch
     }
 }
 
-td_status td_panels_pack(td_job *job, td_format format, const td_shape *shape, const void *plain,
-                         void *packed) {
+td_status td_panels_pack(td_job *job, td_format format, td_dtype dtype, const td_shape *shape,
+                         const void *plain, void *packed) {
+    (void)dtype;
     conversion work = {as_matrix(format, shape), .from = plain, .to = packed};
     return td_parallel_ranges(job, panel_row_count(&work.matrix), ROWS_PER_TILE, pack_rows, &work);
 }
 
-td_status td_panels_unpack(td_job *job, td_format format, const td_shape *shape, const void *packed,
-                           void *plain) {
+td_status td_panels_unpack(td_job *job, td_format format, td_dtype dtype, const td_shape *shape,
+                           const void *packed, void *plain) {
+    (void)dtype;
     conversion work = {as_matrix(format, shape), .from = packed, .to = plain};
     return td_parallel_ranges(job, panel_row_count(&work.matrix), ROWS_PER_TILE, unpack_rows,
                               &work);

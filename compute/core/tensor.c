@@ -268,9 +268,10 @@ static td_status repack(td_job *job, const td_tensor *source, td_format format,
     const td_shape *shape = &source->shape;
     TD_TRY(create(job, source->dtype, shape, format, TD_ON_HOST, NULL, tensor));
     void *to = (*tensor)->data;
-    td_status status = format == TD_PLAIN
-                           ? td_format_unpack(job, source->format, shape, source->data, to)
-                           : td_format_pack(job, format, shape, source->data, to);
+    td_status status =
+        format == TD_PLAIN
+            ? td_format_unpack(job, source->format, source->dtype, shape, source->data, to)
+            : td_format_pack(job, format, source->dtype, shape, source->data, to);
     return keep_if_ok(status, tensor);
 }
 

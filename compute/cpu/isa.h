@@ -8,6 +8,7 @@
 #pragma once
 
 #include "compute/runtime/job.h"
+#include "protocol/dtype.h"
 
 /* Slowest first; every host has the first. compute/cpu/vector/CMakeLists.txt has their flags. */
 #if defined(__x86_64__)
@@ -42,6 +43,18 @@ TD_MUST_USE td_status td_isa_check_override(td_error *error);
 /* The one that a job's kernels use. The members of a group all use the best that they share, so
  * that their results have the same bits. A kernel therefore asks in each run. */
 td_isa td_job_isa(const td_job *job);
+
+/* A family of instruction sets, for td_isa_read_variable. */
+typedef struct {
+    const char *const *names;
+    int count;
+    td_set available;
+} td_isa_choices;
+
+/* Sets `*choice` to the one that an environment variable names, unless that is unset or blank. It
+ * fails as td_isa_find does. */
+TD_MUST_USE td_status td_isa_read_variable(const char *variable, const td_isa_choices *choices,
+                                           int *choice, td_error *error);
 
 #define TD_ISA_EXTERN(isa, type, name) extern const type name##_##isa;
 #define TD_ISA_ADDRESS(isa, type, name) &name##_##isa,

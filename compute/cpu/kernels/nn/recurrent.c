@@ -139,7 +139,8 @@ static size_t packed_bytes(td_call *call, td_format format) {
 static td_status run_steps(td_call *call, td_format format, time_loop *loop) {
     const td_tensor *weights = td_input(call, TD_WEIGHTS);
     if (weights->format != format)
-        TD_TRY(td_format_pack(call->job, format, &weights->shape, weights->data, call->workspace));
+        TD_TRY(td_format_pack(call->job, format, weights->dtype, &weights->shape, weights->data,
+                              call->workspace));
     td_gemm *product = &loop->product;
     product->b = weights->format == format ? weights->data : call->workspace;
     product->b_panel_stride = product->depth * TD_PANEL_WIDTH;
