@@ -20,6 +20,13 @@ static td_status refuse_name(const td_op *op, const char *complaint, const char 
     return TD_INVALID_ARGUMENT;
 }
 
+/* Outside the default domain, ops gain attributes without a new opset. So a name that is unknown
+ * there is more likely a feature that we lack than a mistake. */
+static td_status refuse_unknown_name(const td_op *op, const char *name, td_error *error) {
+    td_status status = refuse_name(op, "unknown", name, error);
+    return strchr(op->name, '.') ? TD_UNSUPPORTED : status;
+}
+
 static td_status check_number(const td_attr_spec *spec, double number, td_error *error) {
     const char *demand = spec->range == TD_POSITIVE && !(number > 0)            ? "above 0"
                          : spec->range == TD_NOT_NEGATIVE && !(number >= 0)     ? "0 or more"
@@ -136,7 +143,7 @@ td_status td_attrs_check(const td_op *op, const td_attr *given, td_arena *arena,
         while (i < count && strcmp(op->attrs[i].attr.name, given->name) != 0)
             i++;
         if (i == count)
-            return refuse_name(op, "unknown", given->name, error);
+            return refuse_unknown_name(op, given->name, error);
         chosen[i] = given;
     }
     *checked = NULL;

@@ -162,8 +162,9 @@ static td_status read_attributes(td_onnx_importer *importer, const td_onnx_scope
         sizeof *node->attrs, importer->error);
     if (!node->attrs)
         return TD_RESOURCE_EXHAUSTED;
-    bool is_custom_op =
-        !is_default_domain(message->domain) && !td_map_get(&importer->definitions, node->op);
+    bool is_custom_op = !is_default_domain(message->domain) &&
+                        !td_onnx_text_is(message->domain, "com.microsoft") &&
+                        !td_map_get(&importer->definitions, node->op);
     for (size_t i = 0; i < message->n_attributes; i++) {
         td_attr attr;
         td_status status = td_onnx_attribute(importer, scope, message->attributes[i], &attr);

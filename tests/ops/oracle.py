@@ -1,8 +1,9 @@
-"""What a case should give, by onnx.reference or the case's own function, and how closely."""
+"""What a case should give, by a reference or the case's own function, and how closely."""
 
 import warnings
 
 import numpy as np
+import pytest
 from onnx import helper, numpy_helper
 from onnx.reference import ReferenceEvaluator
 
@@ -10,6 +11,21 @@ from tests.ops.case_spec import FLOATS, Ragged
 
 # Of an element's error, relative to the element, a typical element or 1, whichever is largest.
 TOLERANCES = {"float64": 1e-9, "float32": 3e-5, "float16": 4e-3, "bfloat16": 3e-2}
+CONTRIB = "com.microsoft"
+
+
+def is_contrib(op):
+    """Whether ONNX Runtime defines the op, and not the standard."""
+    return op.startswith(f"{CONTRIB}.") or op == "SimplifiedLayerNormalization"
+
+
+def tolerance_of(case, dtype):
+    """ONNX Runtime computes in float32, so as an oracle it is no closer than that."""
+    if case.exact:
+        return 0
+    if dtype == "float64" and is_contrib(case.op) and not case.oracle:
+        return case.tolerance * TOLERANCES["float32"] / TOLERANCES["float64"]
+    return case.tolerance
 
 
 def each_array(function, value):
@@ -38,7 +54,8 @@ def output_names(case):
 
 
 def _onnx_node(case, inputs):
-    node = helper.make_node(case.op, input_names(inputs), output_names(case))
+    domain, _, op = case.op.rpartition(".")
+    node = helper.make_node(op, input_names(inputs), output_names(case), domain=domain)
     for name, value in case.attrs.items():
         if isinstance(value, np.ndarray):
             node.attribute.append(helper.make_attribute(name, numpy_helper.from_array(value)))
@@ -64,7 +81,22 @@ def feeds_of(inputs):
 def onnx_model(case, inputs):
     ports = [_onnx_port(name, x) for name, x in feeds_of(inputs).items()]
     results = [helper.make_empty_tensor_value_info(name) for name in output_names(case)]
-    return helper.make_model(helper.make_graph([_onnx_node(case, inputs)], "case", ports, results))
+    graph = helper.make_graph([_onnx_node(case, inputs)], "case", ports, results)
+    if not is_contrib(case.op):
+        return helper.make_model(graph)
+    opsets = [helper.make_opsetid("", 21), helper.make_opsetid(CONTRIB, 1)]
+    return helper.make_model(graph, ir_version=10, opset_imports=opsets)
+
+
+def _onnxruntime_outputs(case, inputs):
+    pytest.importorskip("onnxruntime")  # which deploy/bundle has no room for
+    from tests.support.onnx_runtime import onnxruntime_outputs
+
+    inputs = [
+        converted(x, "float32") if position in case.swept and x.dtype == np.float64 else x
+        for position, x in enumerate(inputs)
+    ]
+    return onnxruntime_outputs(onnx_model(case, inputs), feeds_of(inputs))
 
 
 def _result_dtype(case, position, dtype, computed):
@@ -90,6 +122,8 @@ def expected_outputs(case, inputs, dtype, oracle=None):
         if oracle:
             outputs = oracle(*inputs, **case.attrs)
             outputs = outputs if isinstance(outputs, tuple) else (outputs,)
+        elif is_contrib(case.op):
+            outputs = _onnxruntime_outputs(case, inputs)
         else:
             outputs = ReferenceEvaluator(onnx_model(case, inputs)).run(None, feeds_of(inputs))
         return [

@@ -17,6 +17,8 @@ from tests.ops.oracle import (
     elements,
     expected_outputs,
     feeds_of,
+    is_contrib,
+    tolerance_of,
 )
 from tests.ops.variations import emptied, hostile
 
@@ -52,7 +54,7 @@ def for_each(cases):
 
 def is_onnx(case, inputs):
     return (
-        onnx.defs.has(case.op)
+        (onnx.defs.has(case.op) or is_contrib(case.op))
         and not any(isinstance(x, Ragged) for x in inputs)
         and not any(isinstance(attr, dict) for attr in case.attrs.values())
     )
@@ -109,9 +111,7 @@ def test_every_way_of_running_matches_the_oracle(runner, other_isas, case):
             if case.check:
                 case.check(outputs, inputs)
             else:
-                assert_close(
-                    outputs, expected, 0 if case.exact else case.tolerance, f"{way}, {dtype}"
-                )
+                assert_close(outputs, expected, tolerance_of(case, dtype), f"{way}, {dtype}")
 
 
 def assert_matches_finite_differences(runner, case, inputs, seeds, gradients):
@@ -211,6 +211,8 @@ def assert_gradients_have_their_inputs_shapes(runner, case, inputs, outputs):
 def test_a_size_of_zero_gives_the_right_result_or_a_typed_error(runner, case):
     dtype = runner.dtypes(case)[0]
     has_oracle = case.empty_oracle is not False and not case.check
+    if is_contrib(case.op) and not (case.oracle or case.empty_oracle):
+        has_oracle = False  # ONNX Runtime's kernels may crash on tensors without elements
     accepted = 0
     for specs in emptied(case.inputs):
         inputs = case.values(dtype, specs)
