@@ -5,7 +5,7 @@
 #include "compute/core/tensor.h"
 #include "protocol/graph_desc.h"
 
-#define TD_MAX_SLOTS 16
+#define TD_MAX_SLOTS 18
 #define TD_MAX_ATTRS 20
 
 typedef struct td_call td_call;       /* compute/core/call.h */
