@@ -104,7 +104,8 @@ static bool is_worth_deriving(const td_node *node) {
     if (!td_node_is_static(node) || td_node_has_effects(node) || node->output_count != 1)
         return false;
     /* Keeping float16 weights widened, and packed, would take five times the model's memory. */
-    if (node->fusion && strcmp(node->fusion, TD_WIDENING) == 0)
+    if ((node->fusion && strcmp(node->fusion, TD_WIDENING) == 0) ||
+        td_node_is(node, "DequantizeWeights"))
         return false;
     for (size_t i = 0; i < node->input_count; i++)
         if (node->inputs[i] && !node->inputs[i]->constant)

@@ -4,6 +4,7 @@
  * and what saturates gets nothing. The integers that CastThrough makes carry float32 gradients. */
 #include "compute/ops/common/elementwise.h"
 #include "compute/ops/common/expansion.h"
+#include "compute/ops/quantized/weights.h"
 #include "compute/ops/vision/window.h"
 
 #define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
@@ -17,23 +18,8 @@ static td_value *broadcast_parameter(td_builder *builder, const td_node *node, i
                                      td_dtype dtype) {
     if (!node->inputs[position])
         return NULL;
-    const td_shape *x = &node->inputs[X]->shape;
-    td_value *value = td_cast(builder, node->inputs[position], dtype);
-    int64_t block = td_attr_int(node->attrs, "block_size");
-    if (td_shape_count(&node->inputs[SCALE]->shape) == 1)
-        return td_cast(builder, td_scalar_input(builder, node, position), dtype);
-    int axis = td_build_axis(builder, td_attr_int(node->attrs, "axis"), x->rank);
-    int64_t size = x->sizes[axis];
-    if (block == 0) {
-        td_require_shape(builder, node, position, TD_SHAPE(size));
-        return td_along(builder, value, axis, x->rank);
-    }
-    block = TD_MIN(block, TD_MAX_ELEMENTS);
-    td_shape blocks = *x;
-    blocks.sizes[axis] = (size + block - 1) / block;
-    td_require_shape(builder, node, position, blocks);
-    return TD_OP_WITH(builder, "Gather", TD_ATTRS(TD_INT("axis", axis)), value,
-                      td_with_number(builder, "Div", td_arange(builder, size), (double)block));
+    return td_spread_parameter(builder, node->inputs[position], &node->inputs[X]->shape,
+                               td_checked_granularity(builder, node), dtype);
 }
 
 /* `steps` is a float, in units of the scale. */
@@ -73,6 +59,9 @@ static void expand_quantize(td_builder *builder, const td_node *node, td_value *
 static void expand_dequantize(td_builder *builder, const td_node *node, td_value **outputs) {
     td_dtype dtype =
         dtype_attr_or(builder, node, "output_dtype", TD_FLOATS, node->inputs[SCALE]->dtype);
+    outputs[0] = td_try_dequantize_weights(builder, node, dtype);
+    if (outputs[0])
+        return;
     td_dtype working = td_working_dtype(dtype);
     td_value *steps = td_cast(builder, node->inputs[X], working);
     if (node->inputs[ZERO_POINT])
