@@ -296,6 +296,15 @@ static int recurrent(const axis_query *q) {
     return q->output == 0 ? 2 : 1;
 }
 
+/* ---- ONNX Runtime's ops ---- */
+
+/* The prefix of their names. */
+#define MS "com.microsoft."
+
+static int quantized_gemm(const axis_query *q) {
+    return q->input == 0 ? gemm(q) : TD_NO_AXIS;
+}
+
 /* ---- The table ---- */
 
 typedef struct {
@@ -346,6 +355,17 @@ static const op_rule rules[] = {
     {"Attention", attention},
     {"RotaryEmbedding", rotary_embedding},
     {"GRU|LSTM|RNN", recurrent},
+
+    {MS "QLinearAdd|" MS "QLinearLeakyRelu|" MS "QLinearMul|" MS "QLinearSigmoid|" MS
+        "QLinearWhere",
+     broadcast},
+    {MS "DequantizeLinear|" MS "QuantizeLinear", first_input},
+    {MS "NhwcMaxPool|" MS "QLinearAveragePool|" MS "QLinearConv|" MS "QLinearGlobalAveragePool",
+     batch_axis},
+    {MS "QLinearConcat", any_but_axis},
+    {MS "QLinearSoftmax", before_axis},
+    {MS "MatMulIntegerToFloat", matrix_product},
+    {MS "QGemm", quantized_gemm},
 };
 
 static const op_rule *rule_of(const td_op *op) {

@@ -69,7 +69,8 @@ td_value *td_scalar_input(td_builder *builder, const td_node *node, int position
     if (td_shape_count(&value->shape) != 1)
         TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&value->shape)),
                               "%s has shape %s, but must have one element",
-                              node->op->inputs[position].name, td_shape_text(&value->shape).text);
+                              td_input_slot(node, (size_t)position)->name,
+                              td_shape_text(&value->shape).text);
     return td_reshape(builder, value, (td_shape){0});
 }
 

@@ -1,0 +1,53 @@
+#include "compute/ops/contrib/contrib.h"
+
+#include "compute/core/schema.h"
+#include "compute/ops/vision/window.h"
+
+void td_refuse_input(td_builder *builder, const td_node *node, int position) {
+    if (node->inputs[position])
+        td_build_fail(builder, TD_UNSUPPORTED, "the input %s is not supported",
+                      node->op->inputs[position].name);
+}
+
+void td_refuse_option(td_builder *builder, const td_node *node, const char *attr) {
+    int64_t value = td_attr_int(node->attrs, attr);
+    if (value != 0)
+        td_build_fail(builder, TD_UNSUPPORTED, "%s is %" PRId64 ", and only 0 is supported", attr,
+                      value);
+}
+
+void td_require_together(td_builder *builder, const td_node *node, int first, int second) {
+    TD_REQUIRE(builder, !node->inputs[first] == !node->inputs[second],
+               "%s and %s must be given together", node->op->inputs[first].name,
+               node->op->inputs[second].name);
+}
+
+const td_attr *td_attrs_without(td_builder *builder, const td_node *node, const char *names) {
+    td_attr *kept = td_build_alloc(builder, TD_MAX_ATTRS + 1, sizeof *kept), *next = kept;
+    for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
+        if (!td_is_one_of(attr->name, names))
+            *next++ = *attr;
+    return kept;
+}
+
+int64_t td_last_size(td_builder *builder, const td_value *x) {
+    TD_REQUIRE(builder, x->shape.rank > 0, "a scalar has no last axis");
+    return x->shape.sizes[x->shape.rank - 1];
+}
+
+td_value *td_add_bias(td_builder *builder, td_value *x, const td_node *node, int position) {
+    if (!node->inputs[position])
+        return x;
+    td_require_shape(builder, node, position, TD_SHAPE(td_last_size(builder, x)));
+    return TD_OP(builder, "Add", x, td_cast(builder, node->inputs[position], x->dtype));
+}
+
+td_value *td_from_node_layout(td_builder *builder, const td_node *node, td_value *x) {
+    TD_REQUIRE(builder, x->shape.rank >= 3, "an image has rank %d and needs rank 3 or more",
+               x->shape.rank);
+    return td_attr_int(node->attrs, "channels_last") ? td_channels_first(builder, x) : x;
+}
+
+td_value *td_to_node_layout(td_builder *builder, const td_node *node, td_value *x) {
+    return td_attr_int(node->attrs, "channels_last") ? td_channels_last(builder, x) : x;
+}
