@@ -114,6 +114,9 @@ static void read_integers(int64_t *to, const void *from, td_dtype dtype, size_t 
         EACH(to[i] = (int64_t)((const type *)from)[i]);
         INTEGER_CASES(READ)
 #undef READ
+    case TD_INT4:
+    case TD_UINT4:
+        EACH(to[i] = td_nibble(from, dtype, i));
     default:
         EACH(to[i] = ((const uint8_t *)from)[i] != 0);
     }
@@ -126,6 +129,9 @@ static void write_integers(void *to, td_dtype dtype, const int64_t *from, size_t
         EACH(((type *)to)[i] = (type)from[i]);
         INTEGER_CASES(WRITE)
 #undef WRITE
+    case TD_INT4:
+    case TD_UINT4:
+        EACH(td_put_nibble(to, i, from[i]));
     default:
         EACH(((uint8_t *)to)[i] = from[i] != 0);
     }
@@ -186,8 +192,8 @@ void td_convert(void *to, td_dtype to_dtype, const void *from, td_dtype from_dty
     bool through_double = td_dtype_in(to_dtype, TD_FLOATS) || td_dtype_in(from_dtype, TD_FLOATS);
     for (size_t done = 0; done < count; done += CHUNK) {
         size_t length = count - done < CHUNK ? count - done : CHUNK;
-        const void *source = (const char *)from + (done * td_dtype_size(from_dtype));
-        void *target = (char *)to + (done * td_dtype_size(to_dtype));
+        const void *source = (const char *)from + td_dtype_bytes(from_dtype, done);
+        void *target = (char *)to + td_dtype_bytes(to_dtype, done);
         if (through_double) {
             double reals[CHUNK];
             read_reals(reals, source, from_dtype, length);
@@ -198,4 +204,13 @@ void td_convert(void *to, td_dtype to_dtype, const void *from, td_dtype from_dty
             write_integers(target, to_dtype, integers, length);
         }
     }
+}
+
+void td_convert_element(void *to, td_dtype to_dtype, const void *from, td_dtype from_dtype,
+                        size_t index) {
+    if (td_dtype_in(from_dtype, TD_NIBBLES))
+        td_convert(to, to_dtype, &(int32_t){td_nibble(from, from_dtype, index)}, TD_INT32, 1);
+    else
+        td_convert(to, to_dtype, (const char *)from + td_dtype_bytes(from_dtype, index), from_dtype,
+                   1);
 }

@@ -5,7 +5,8 @@
 #include <stddef.h>
 #include <stdint.h>
 
-/* Enumerator, NumPy's name, the C type that stores it, and ONNX's TensorProto.DataType. */
+/* Enumerator, NumPy's name, the C type that stores it, and ONNX's TensorProto.DataType. int4 and
+ * uint4 lie two to a byte, the first in the low bits, and a spare half of the last byte is 0. */
 #define TD_DTYPES(X)                                                                               \
     X(TD_BOOL, "bool", uint8_t, 9)                                                                 \
     X(TD_INT8, "int8", int8_t, 3)                                                                  \
@@ -19,7 +20,9 @@
     X(TD_FLOAT16, "float16", uint16_t, 10)                                                         \
     X(TD_BFLOAT16, "bfloat16", uint16_t, 16)                                                       \
     X(TD_FLOAT32, "float32", float, 1)                                                             \
-    X(TD_FLOAT64, "float64", double, 11)
+    X(TD_FLOAT64, "float64", double, 11)                                                           \
+    X(TD_INT4, "int4", uint8_t, 22)                                                                \
+    X(TD_UINT4, "uint4", uint8_t, 21)
 
 typedef enum {
     TD_NO_DTYPE,
@@ -42,16 +45,48 @@ typedef uint32_t td_set;
 #define TD_INTEGERS (TD_SIGNED | TD_UNSIGNED)
 #define TD_NUMBERS (TD_INTEGERS | TD_FLOATS)
 #define TD_ALL_DTYPES (TD_NUMBERS | TD_ONLY(TD_BOOL))
+/* The 4-bit integers are only for storage, and so are in none of the sets above. */
+#define TD_NIBBLES (TD_ONLY(TD_INT4) | TD_ONLY(TD_UINT4))
+#define TD_STORED_DTYPES (TD_ALL_DTYPES | TD_NIBBLES)
 
 static inline bool td_dtype_in(td_dtype dtype, td_set set) {
     return (TD_ONLY(dtype) & set) != 0;
 }
 
+/* The bytes of a lone element. For a run of them, use td_dtype_bytes unless TD_NIBBLES are ruled
+ * out. */
 static inline size_t td_dtype_size(td_dtype dtype) {
 #define TD_SIZE_OF(dtype, name, type, onnx) sizeof(type),
     static const uint8_t sizes[TD_DTYPE_COUNT] = {1, TD_DTYPES(TD_SIZE_OF)};
 #undef TD_SIZE_OF
     return sizes[dtype];
+}
+
+static inline int td_dtype_bits(td_dtype dtype) {
+    return td_dtype_in(dtype, TD_NIBBLES) ? 4 : 8 * (int)td_dtype_size(dtype);
+}
+
+static inline size_t td_dtype_bytes(td_dtype dtype, size_t count) {
+    return td_dtype_in(dtype, TD_NIBBLES) ? (count + 1) / 2 : count * td_dtype_size(dtype);
+}
+
+/* int8 for int4, uint8 for uint4, and any other dtype as it is. */
+static inline td_dtype td_unpacked(td_dtype dtype) {
+    if (dtype == TD_INT4)
+        return TD_INT8;
+    return dtype == TD_UINT4 ? TD_UINT8 : dtype;
+}
+
+/* One element of an int4 or uint4 tensor. */
+static inline int td_nibble(const void *elements, td_dtype dtype, size_t index) {
+    int bits = (((const uint8_t *)elements)[index / 2] >> (4 * (index % 2))) & 0xF;
+    return dtype == TD_INT4 ? (bits ^ 8) - 8 : bits;
+}
+
+/* Stores the low bits of `value`. Write in order: an even index clears the element after it. */
+static inline void td_put_nibble(void *elements, size_t index, int64_t value) {
+    uint8_t *pair = (uint8_t *)elements + (index / 2), bits = (uint8_t)value & 0xF;
+    *pair = index % 2 ? (uint8_t)((*pair & 0xF) | (bits << 4)) : bits;
 }
 
 const char *td_dtype_name(td_dtype dtype);
@@ -71,3 +106,7 @@ uint16_t td_bfloat16_from_float(float value);
  * truncated, with NaN as 0. It saturates as an int32 or an int64, and becomes any other integer by
  * way of 64 bits. */
 void td_convert(void *to, td_dtype to_dtype, const void *from, td_dtype from_dtype, size_t count);
+
+/* The same for the one element of `from` at `index`. */
+void td_convert_element(void *to, td_dtype to_dtype, const void *from, td_dtype from_dtype,
+                        size_t index);

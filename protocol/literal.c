@@ -12,7 +12,7 @@ static td_status check_elements(const td_literal *literal, td_error *error) {
     if (literal->dtype == TD_NO_DTYPE)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "a tensor needs a dtype");
     TD_TRY(td_shape_check(&literal->shape, error));
-    size_t bytes = (size_t)td_shape_count(&literal->shape) * td_dtype_size(literal->dtype);
+    size_t bytes = td_shape_bytes(&literal->shape, literal->dtype);
     if (literal->bytes != bytes)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "%s%s takes %zu bytes of data, but has %zu",
                        td_dtype_name(literal->dtype), td_shape_text(&literal->shape).text, bytes,
@@ -33,6 +33,9 @@ td_status td_rows_check(td_ints rows, int64_t height, td_error *error) {
 }
 
 static td_status check_rows(const td_literal *literal, td_error *error) {
+    if (td_dtype_in(literal->dtype, TD_NIBBLES))
+        return TD_FAIL(error, TD_INVALID_TYPE, "a row-sparse tensor cannot be %s",
+                       td_dtype_name(literal->dtype));
     td_shape dense = literal->shape;
     dense.sizes[0] = literal->height;
     TD_TRY(td_shape_check(&dense, error));
@@ -96,6 +99,7 @@ bool td_literal_equals(const td_literal *a, const td_literal *b) {
 bool td_literal_equals_transposed(const td_literal *a, const td_literal *b) {
     enum { BAND = 64 }; /* rows of `b` that are read together, so that they stay in the cache */
     if (a->dtype != b->dtype || b->shape.rank != 2 || b->bytes == 0 ||
+        td_dtype_in(b->dtype, TD_NIBBLES) ||
         !td_shape_equal(&a->shape, &TD_SHAPE(b->shape.sizes[1], b->shape.sizes[0])))
         return false;
     size_t rows = (size_t)b->shape.sizes[0], columns = (size_t)b->shape.sizes[1];

@@ -37,6 +37,11 @@ static inline int64_t td_shape_count(const td_shape *shape) {
     return td_shape_product(shape, 0, shape->rank);
 }
 
+/* The size of a plain tensor's elements. */
+static inline size_t td_shape_bytes(const td_shape *shape, td_dtype dtype) {
+    return td_dtype_bytes(dtype, (size_t)td_shape_count(shape));
+}
+
 /* Stands for a whole shape in TD_SIZES: it changes when any one size does. The shape need not be
  * checked. */
 int64_t td_shape_sum(const td_shape *shape);

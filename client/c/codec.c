@@ -9,7 +9,7 @@
 /* The public header stands alone, so it repeats these lists, with its own prefix. */
 _Static_assert((int)TENSORD_INTERNAL == TD_INTERNAL && TD_INTERNAL + 1 == TD_STATUS_COUNT,
                "tensord.h lists every status");
-_Static_assert((int)TENSORD_FLOAT64 == TD_FLOAT64 && TD_FLOAT64 + 1 == TD_DTYPE_COUNT,
+_Static_assert((int)TENSORD_UINT4 == TD_UINT4 && TD_UINT4 + 1 == TD_DTYPE_COUNT,
                "tensord.h lists every dtype");
 _Static_assert(TENSORD_MAX_RANK == TD_MAX_RANK, "tensord.h has room for every shape");
 
@@ -34,7 +34,7 @@ td_status td_literal_of(const tensord_tensor *tensor, td_arena *arena, td_litera
         .dtype = (td_dtype)tensor->dtype,
         .shape.rank = tensor->rank,
         .data = tensor->data,
-        .bytes = tensord_element_count(tensor) * tensord_dtype_size(tensor->dtype),
+        .bytes = tensord_data_bytes(tensor),
     };
     memcpy(literal->shape.sizes, tensor->shape, (size_t)tensor->rank * sizeof(int64_t));
     if (tensor->rows) {

@@ -66,10 +66,13 @@ typedef enum {
     TENSORD_FLOAT16,
     TENSORD_BFLOAT16,
     TENSORD_FLOAT32,
-    TENSORD_FLOAT64
+    TENSORD_FLOAT64,
+    TENSORD_INT4, /* both two to a byte, the first in the low bits */
+    TENSORD_UINT4
 } tensord_dtype;
 
-/* NumPy's name and the bytes of an element; NULL and 0 for a number that is not in the list. */
+/* NumPy's name and the bytes of an element; NULL and 0 for a number that is not in the list.
+ * A 4-bit element has the size 1, as it does when alone; see tensord_data_bytes. */
 const char *tensord_dtype_name(tensord_dtype dtype);
 size_t tensord_dtype_size(tensord_dtype dtype);
 
@@ -94,6 +97,9 @@ typedef struct {
 
 /* The product of the sizes. */
 size_t tensord_element_count(const tensord_tensor *tensor);
+
+/* The size of `data`; 0 if the dtype is not in the list. */
+size_t tensord_data_bytes(const tensord_tensor *tensor);
 
 /* Arguments and results: trees of plain data. An argument borrows all that it points to, and only
  * until the call that sends it returns. */

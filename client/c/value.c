@@ -10,7 +10,7 @@ const char *tensord_status_name(tensord_status status) {
 }
 
 static bool is_dtype(tensord_dtype dtype) {
-    return dtype >= TENSORD_BOOL && dtype <= TENSORD_FLOAT64;
+    return dtype >= TENSORD_BOOL && dtype <= TENSORD_UINT4;
 }
 
 const char *tensord_dtype_name(tensord_dtype dtype) {
@@ -26,6 +26,12 @@ size_t tensord_element_count(const tensord_tensor *tensor) {
     for (int axis = 0; axis < tensor->rank; axis++)
         count *= (size_t)tensor->shape[axis];
     return count;
+}
+
+size_t tensord_data_bytes(const tensord_tensor *tensor) {
+    return is_dtype(tensor->dtype)
+               ? td_dtype_bytes((td_dtype)tensor->dtype, tensord_element_count(tensor))
+               : 0;
 }
 
 tensord_value tensord_nil(void) {

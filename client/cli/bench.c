@@ -8,6 +8,7 @@
 #include <math.h>
 #include <pthread.h>
 #include <stdatomic.h>
+#include <string.h>
 
 /* Latencies are counted in buckets 1% apart, from a microsecond to hours. */
 #define BUCKET_RATIO 1.01
@@ -140,12 +141,13 @@ static td_status fill_with_ones(td_cli *cli, td_cli_input *input) {
         return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT,
                        "the model needs --shape %s=SIZES, or --input %s=FILE.npy", input->name,
                        input->name);
-    size_t count = tensord_element_count(tensor), size = tensord_dtype_size(tensor->dtype);
-    char *data = td_cli_alloc(cli, count, size);
-    if (!data)
+    size_t count = tensord_element_count(tensor);
+    char *ones = td_cli_alloc(cli, count, 1);
+    char *data = td_cli_alloc(cli, count, tensord_dtype_size(tensor->dtype));
+    if (!ones || !data)
         return TD_RESOURCE_EXHAUSTED;
-    for (size_t i = 0; i < count; i++)
-        td_convert(data + (i * size), (td_dtype)tensor->dtype, &(uint8_t){1}, TD_UINT8, 1);
+    memset(ones, 1, count);
+    td_convert(data, (td_dtype)tensor->dtype, ones, TD_UINT8, count);
     tensor->data = data;
     return TD_OK;
 }

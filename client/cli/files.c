@@ -78,17 +78,15 @@ td_status td_read_text(td_cli *cli, const char *path, const char **text) {
 static int kind_of(td_dtype dtype) {
     if (dtype == TD_BOOL)
         return 0;
-    return td_dtype_in(dtype, TD_INTEGERS) ? 1 : 2;
+    return td_dtype_in(dtype, TD_FLOATS) ? 2 : 1;
 }
 
 /* Conversion wraps, so an integer that did not fit has another value afterwards. */
 static td_status check_fit(const td_literal *from, const td_literal *to, td_error *error) {
     for (int64_t i = 0, count = td_shape_count(&from->shape); i < count; i++) {
         double before, after;
-        td_convert(&before, TD_FLOAT64, (const char *)from->data + (i * td_dtype_size(from->dtype)),
-                   from->dtype, 1);
-        td_convert(&after, TD_FLOAT64, (const char *)to->data + (i * td_dtype_size(to->dtype)),
-                   to->dtype, 1);
+        td_convert_element(&before, TD_FLOAT64, from->data, from->dtype, (size_t)i);
+        td_convert_element(&after, TD_FLOAT64, to->data, to->dtype, (size_t)i);
         if (before != after)
             return TD_FAIL(error, TD_INVALID_ARGUMENT, "%.0f does not fit into %s", before,
                            td_dtype_name(to->dtype));
@@ -111,8 +109,9 @@ static td_status convert(td_cli *cli, td_literal *literal, td_dtype dtype) {
     *literal = (td_literal){.dtype = dtype,
                             .shape = from.shape,
                             .data = converted,
-                            .bytes = count * td_dtype_size(dtype)};
-    return td_dtype_in(dtype, TD_INTEGERS) ? check_fit(&from, literal, &cli->error) : TD_OK;
+                            .bytes = td_dtype_bytes(dtype, count)};
+    return td_dtype_in(dtype, TD_INTEGERS | TD_NIBBLES) ? check_fit(&from, literal, &cli->error)
+                                                        : TD_OK;
 }
 
 td_status td_read_npy(td_cli *cli, const char *path, tensord_dtype dtype, tensord_tensor *tensor) {
@@ -165,6 +164,8 @@ td_status td_write_npy(td_cli *cli, const char *path, const tensord_tensor *tens
     TD_TRY(td_literal_of(tensor, &cli->arena, &literal, &cli->error));
     if (literal.dtype == TD_BFLOAT16)
         TD_TRY(convert(cli, &literal, TD_FLOAT32));
+    if (td_dtype_in(literal.dtype, TD_NIBBLES))
+        TD_TRY(convert(cli, &literal, td_unpacked(literal.dtype)));
     TD_TRY(td_npy_encode_header(literal.dtype, &literal.shape, &header, &cli->error));
     td_chunk chunks[] = {{header.bytes, header.length}, {literal.data, literal.bytes}};
     return td_write_chunks(cli, path, chunks, TD_COUNT_OF(chunks));

@@ -21,7 +21,7 @@ TD_MUST_USE td_status td_check_writable(td_cli *cli, const char *path);
 TD_MUST_USE td_status td_write_chunks(td_cli *cli, const char *path, const td_chunk *chunks,
                                       size_t count);
 
-/* Writes bfloat16, which NumPy lacks, as float32. */
+/* NumPy lacks bfloat16 and 4-bit integers, which are written as float32 and as bytes. */
 TD_MUST_USE td_status td_write_npy(td_cli *cli, const char *path, const tensord_tensor *tensor);
 
 /* As `mkdir -p` does. */

@@ -125,14 +125,14 @@ static json_t *unsigned_to_json(uint64_t integer) {
     return integer > INT64_MAX ? json_sprintf("%" PRIu64, integer) : json_integer((int64_t)integer);
 }
 
-static json_t *element_to_json(const void *element, td_dtype dtype, int *digits) {
+static json_t *element_to_json(const void *data, td_dtype dtype, size_t index, int *digits) {
     if (td_dtype_in(dtype, TD_FLOATS)) {
         double real;
-        td_convert(&real, TD_FLOAT64, element, dtype, 1);
+        td_convert_element(&real, TD_FLOAT64, data, dtype, index);
         return real_to_json(dtype == TD_FLOAT64 ? real : shortest_float(real), digits);
     }
     int64_t integer;
-    td_convert(&integer, TD_INT64, element, dtype, 1);
+    td_convert_element(&integer, TD_INT64, data, dtype, index);
     if (dtype == TD_BOOL)
         return json_boolean(integer);
     return dtype == TD_UINT64 ? unsigned_to_json((uint64_t)integer) : json_integer(integer);
@@ -156,8 +156,7 @@ static json_t *with_member(json_t *object, const char *key, json_t *member) {
 static json_t *elements_to_json(const void *data, td_dtype dtype, size_t count, int *digits) {
     json_t *array = json_array();
     for (size_t i = 0; array && i < count; i++)
-        array = with_item(
-            array, element_to_json((const char *)data + (i * td_dtype_size(dtype)), dtype, digits));
+        array = with_item(array, element_to_json(data, dtype, i, digits));
     return array;
 }
 

@@ -25,14 +25,13 @@ int td_print_text(FILE *to, const char *text) {
 
 static int print_element(FILE *to, const tensord_tensor *tensor, size_t index) {
     td_dtype dtype = (td_dtype)tensor->dtype;
-    const char *element = (const char *)tensor->data + (index * td_dtype_size(dtype));
     if (td_dtype_in(dtype, TD_FLOATS)) {
         double real;
-        td_convert(&real, TD_FLOAT64, element, dtype, 1);
+        td_convert_element(&real, TD_FLOAT64, tensor->data, dtype, index);
         return fprintf(to, " %.6g", real);
     }
     int64_t integer;
-    td_convert(&integer, TD_INT64, element, dtype, 1);
+    td_convert_element(&integer, TD_INT64, tensor->data, dtype, index);
     return dtype == TD_UINT64 ? fprintf(to, " %" PRIu64, (uint64_t)integer)
                               : fprintf(to, " %" PRId64, integer);
 }

@@ -135,6 +135,10 @@ static td_status count_rows(training *run) {
         if (input->tensor.rank == 0 || input->tensor.shape[0] == 0)
             return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "the input %s has no rows",
                            input->name);
+        if (td_dtype_in((td_dtype)input->tensor.dtype, TD_NIBBLES))
+            return TD_FAIL(&cli->error, TD_INVALID_TYPE,
+                           "the input %s is %s, which cannot be cut into batches", input->name,
+                           tensord_dtype_name(input->tensor.dtype));
         if (input->tensor.shape[0] != first->tensor.shape[0])
             return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT,
                            "%s has %" PRId64 " rows, but %s has %" PRId64, first->name,
@@ -416,6 +420,7 @@ static td_status download_weights(const training *run) {
     if (!weights)
         return TD_RESOURCE_EXHAUSTED;
     size_t count = 0;
+    bool has_nibbles = false;
     for (size_t i = 0; i < tensord_length(listing); i++) {
         const char *name = td_text_at(tensord_at(listing, i), "name");
         if (strchr(name, '@')) /* the optimizer's */
@@ -425,12 +430,15 @@ static td_status download_weights(const training *run) {
         const tensord_tensor *tensor = tensord_as_tensor(tensord_get(result, "value"));
         if (!tensor)
             return TD_FAIL(&cli->error, TD_UNSUPPORTED, "the variable %s is not a tensor", name);
+        has_nibbles |= td_dtype_in((td_dtype)tensor->dtype, TD_NIBBLES);
         weights[count].name = name;
         TD_TRY(td_literal_of(tensor, &cli->arena, &weights[count++].value, &cli->error));
     }
+    td_safetensors contents = {weights, count};
+    if (has_nibbles) /* Other files stay unsealed, and so can be edited. */
+        TD_TRY(td_safetensors_seal(&contents, &cli->arena, &cli->error));
     td_chunk *chunks;
-    TD_TRY(td_safetensors_encode(&(td_safetensors){weights, count}, &cli->arena, &chunks, &count,
-                                 &cli->error));
+    TD_TRY(td_safetensors_encode(&contents, &cli->arena, &chunks, &count, &cli->error));
     return td_write_chunks(cli, cli->options.output, chunks, count);
 }
 

@@ -280,7 +280,8 @@ static void differentiate_node(sweep *pass, const td_node *node, td_value *const
         return;
     }
     td_dtype quantized = quantized_input_dtype(pass, node);
-    if (!is_deferred && quantized != TD_NO_DTYPE && !td_node_is(node, "Cast") && !is_view) {
+    bool is_cast = td_node_is(node, "Cast") || td_node_is(node, "CastNibbles");
+    if (!is_deferred && quantized != TD_NO_DTYPE && !is_cast && !is_view) {
         differentiate_as_floats(pass, node, seeds, quantized);
         return;
     }

@@ -30,7 +30,7 @@ td_value *td_known_to_be(td_builder *builder, td_value *x, td_dtype dtype, td_sh
 
 /* The integers that quantization and its products make. They can carry a gradient, in float32. */
 #define TD_QUANTIZED                                                                               \
-    (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8) | TD_ONLY(TD_INT16) | TD_ONLY(TD_UINT16) |               \
+    (TD_NIBBLES | TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8) | TD_ONLY(TD_INT16) | TD_ONLY(TD_UINT16) |  \
      TD_ONLY(TD_INT32))
 
 static inline td_dtype td_gradient_dtype(td_dtype dtype) {

@@ -155,7 +155,7 @@ static td_status run_replay(td_call *call) {
 
 static const td_op ops[] = {
     {.name = "Replay",
-     .inputs = {{"operands", 0, TD_VARIADIC, TD_ANY_KIND}},
+     .inputs = {{"operands", TD_STORED_DTYPES, TD_VARIADIC, TD_ANY_KIND}},
      .outputs = {{"gradients", 0, TD_VARIADIC}},
      .attrs = {{TD_REQUIRED_ATTR("of", TD_ATTR_STRING)}},
      .flags = TD_OP_INTERNAL,

@@ -23,7 +23,7 @@ bool td_format_holds(td_format format, td_dtype dtype) {
 
 size_t td_format_bytes(td_format format, td_dtype dtype, const td_shape *shape) {
     if (format == TD_PLAIN)
-        return (size_t)td_shape_count(shape) * td_dtype_size(dtype);
+        return td_shape_bytes(shape, dtype);
     return packed_formats[format].bytes(format, dtype, shape);
 }
 

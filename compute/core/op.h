@@ -36,7 +36,7 @@ enum {
 
 typedef struct {
     const char *name;
-    td_set dtypes; /* 0: any. Not checked for outputs */
+    td_set dtypes; /* 0: any but TD_NIBBLES. Not checked for outputs */
     unsigned flags;
     /* Of td_kind; 0 is dense or ragged. A row-sparse operand is made dense unless listed. */
     td_set kinds;
@@ -92,6 +92,8 @@ enum {
     TD_OP_FORWARDS = 1 << 8,
     /* It starts work that goes on meanwhile, so it runs as early as its inputs allow. */
     TD_OP_URGENT = 1 << 9,
+    /* It takes 4-bit elements, but the builder unpacks them into bytes for it; see nibbles.c. */
+    TD_OP_UNPACKS = 1 << 10,
 };
 
 /* An op is computed in one of three ways:

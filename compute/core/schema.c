@@ -26,7 +26,18 @@ bool td_slot_takes(const td_slot *slot, td_kind kind) {
     return (kinds & TD_ONLY(kind)) != 0;
 }
 
+static bool takes_dtype(const td_slot *slot, const td_slot *key_slot, td_dtype dtype) {
+    if (slot->dtypes)
+        return td_dtype_in(dtype, slot->dtypes);
+    bool follows_key = (slot->flags & TD_SAME_DTYPE) && slot != key_slot;
+    return follows_key || td_dtype_in(dtype, TD_ALL_DTYPES);
+}
+
 TD_COLD static td_status refuse_dtype(const td_slot *slot, td_dtype dtype, td_error *error) {
+    if (!slot->dtypes)
+        return TD_FAIL(error, TD_INVALID_TYPE,
+                       "input %s is %s, which is only for storage; cast it first", slot->name,
+                       td_dtype_name(dtype));
     td_error_set(error, "input %s is %s, and must be one of:", slot->name, td_dtype_name(dtype));
     for (int allowed = TD_NO_DTYPE + 1; allowed < TD_DTYPE_COUNT; allowed++)
         if (td_dtype_in((td_dtype)allowed, slot->dtypes))
@@ -41,9 +52,9 @@ static td_status check_input(const td_call *call, const td_slot *slot, const td_
                        input->kind == TD_ARRAY ? "an array" : td_kind_name(input->kind));
     if (input->dtype == TD_NO_DTYPE)
         return TD_OK;
-    if (slot->dtypes && !td_dtype_in(input->dtype, slot->dtypes))
-        return refuse_dtype(slot, input->dtype, call->error);
     const td_slot *key_slot = &call->op->inputs[call->op->dtype_slot];
+    if (!takes_dtype(slot, key_slot, input->dtype))
+        return refuse_dtype(slot, input->dtype, call->error);
     bool tied = (slot->flags & TD_SAME_DTYPE) || (slot == key_slot && call->op->shape);
     if (tied && key && key->dtype != TD_NO_DTYPE && input->dtype != key->dtype)
         return TD_FAIL(call->error, TD_INVALID_TYPE, "input %s is %s, but %s%s is %s", slot->name,

@@ -127,20 +127,25 @@ td_status td_tensor_create_like(td_job *job, const td_tensor *type, td_tensor **
     return create(job, type->dtype, &type->shape, type->format, TD_ON_HOST, NULL, tensor);
 }
 
-/* Kernels count on a bool being 0 or 1, and clients can send any byte. */
-static void normalise_bools(td_tensor *tensor) {
-    if (tensor->dtype != TD_BOOL)
+/* Clients can send any byte. Kernels count on a bool being 0 or 1, and hashes on the half byte
+ * after the last 4-bit element being 0. */
+static void normalise(td_tensor *tensor) {
+    if (!td_dtype_in(tensor->dtype, TD_ONLY(TD_BOOL) | TD_NIBBLES))
         return;
-    uint8_t *bools = tensor->data;
-    for (int64_t i = 0, count = td_tensor_count(tensor); i < count; i++)
-        bools[i] = bools[i] != 0;
+    uint8_t *bytes = tensor->data;
+    int64_t count = td_tensor_count(tensor);
+    if (tensor->dtype == TD_BOOL)
+        for (int64_t i = 0; i < count; i++)
+            bytes[i] = bytes[i] != 0;
+    else if (count % 2)
+        bytes[count / 2] &= 0xF;
 }
 
 td_status td_tensor_adopt(td_job *job, td_dtype dtype, const td_shape *shape, void *block,
                           void *data, td_tensor **tensor) {
     TD_TRY(create(job, dtype, shape, TD_PLAIN, TD_ON_HOST, block, tensor));
     (*tensor)->data = data;
-    normalise_bools(*tensor);
+    normalise(*tensor);
     return TD_OK;
 }
 
@@ -153,7 +158,7 @@ td_status td_tensor_from_data(td_job *job, td_dtype dtype, const td_shape *shape
                               td_tensor **tensor) {
     TD_TRY(td_tensor_create(job, dtype, shape, tensor));
     TD_TRY(fill(job, data, tensor));
-    normalise_bools(*tensor);
+    normalise(*tensor);
     return TD_OK;
 }
 
@@ -350,20 +355,16 @@ td_ints td_tensor_offsets(const td_tensor *tensor, int level) {
     return ints_of(tensor->lod->items[level]);
 }
 
-static const void *element(const td_tensor *tensor, int64_t index) {
-    return (const char *)tensor->data + ((size_t)index * td_dtype_size(tensor->dtype));
-}
-
 int64_t td_tensor_int(const td_tensor *tensor, int64_t index) {
     if (tensor->dtype == TD_INT64)
         return ((const int64_t *)tensor->data)[index];
     int64_t value = 0;
-    td_convert(&value, TD_INT64, element(tensor, index), tensor->dtype, 1);
+    td_convert_element(&value, TD_INT64, tensor->data, tensor->dtype, (size_t)index);
     return value;
 }
 
 double td_tensor_double(const td_tensor *tensor, int64_t index) {
     double value = 0;
-    td_convert(&value, TD_FLOAT64, element(tensor, index), tensor->dtype, 1);
+    td_convert_element(&value, TD_FLOAT64, tensor->data, tensor->dtype, (size_t)index);
     return value;
 }

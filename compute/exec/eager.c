@@ -97,11 +97,16 @@ static bool must_densify(const td_node *node, td_tensor *const *operands) {
     return false;
 }
 
+static bool must_unpack(const td_node *node, td_tensor *const *operands) {
+    return (node->op->flags & TD_OP_UNPACKS) && operands[0] &&
+           td_node_must_unpack(node, operands[0]->dtype);
+}
+
 td_status td_node_run(td_job *job, const td_node *node, td_tensor *const *operands,
                       const td_eager_options *options, td_tensor **outputs) {
     for (size_t i = 0; i < node->output_count; i++)
         outputs[i] = NULL;
-    if (node->op->expand || must_densify(node, operands))
+    if (node->op->expand || must_densify(node, operands) || must_unpack(node, operands))
         return run_through_builder(job, node, operands, options, outputs);
     td_target target = td_job_target(job);
     target.variant = options->variant;

@@ -24,7 +24,7 @@ typedef struct {
 } layout;
 
 static size_t bytes_of(const td_value *value) {
-    return (size_t)td_shape_count(&value->shape) * td_dtype_size(value->dtype);
+    return td_shape_bytes(&value->shape, value->dtype);
 }
 
 /* The arena value that output `position` may overwrite: this step is the last to read it, and reads

@@ -91,8 +91,7 @@ static size_t bytes_of(td_value *const *values, size_t count) {
     size_t bytes = 0;
     for (size_t i = 0; i < count; i++)
         if (values[i]) {
-            size_t own =
-                (size_t)td_shape_count(&values[i]->shape) * td_dtype_size(values[i]->dtype);
+            size_t own = td_shape_bytes(&values[i]->shape, values[i]->dtype);
             bytes = TD_MIN(bytes + own, TD_MAX_WORKSPACE);
         }
     return bytes;

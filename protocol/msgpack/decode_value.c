@@ -71,8 +71,10 @@ static td_status decode_data(const td_object *data, td_arena *arena, td_literal 
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < data->count; i++)
         TD_TRY(store_number(&data->items[i], literal->dtype, elements + (i * size), error));
+    for (size_t i = 0; td_dtype_in(literal->dtype, TD_NIBBLES) && i < data->count; i++)
+        td_put_nibble(elements, i, elements[i]);
     literal->data = elements;
-    literal->bytes = data->count * size;
+    literal->bytes = td_dtype_bytes(literal->dtype, data->count);
     return TD_OK;
 }
 

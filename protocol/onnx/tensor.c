@@ -13,9 +13,9 @@ td_status td_onnx_dtype(td_onnx_importer *importer, int64_t data_type, td_dtype 
     static const char *const unsupported[] = {
         [8] = "string",          [14] = "complex64",      [15] = "complex128",
         [17] = "float8e4m3fn",   [18] = "float8e4m3fnuz", [19] = "float8e5m2",
-        [20] = "float8e5m2fnuz", [21] = "uint4",          [22] = "int4",
-        [23] = "float4e2m1",     [24] = "float8e8m0",     [25] = "uint2",
-        [26] = "int2",           [27] = "float6e2m3",     [28] = "float6e3m2",
+        [20] = "float8e5m2fnuz", [23] = "float4e2m1",     [24] = "float8e8m0",
+        [25] = "uint2",          [26] = "int2",           [27] = "float6e2m3",
+        [28] = "float6e3m2",
     };
     *dtype = td_dtype_from_onnx(data_type);
     if (*dtype != TD_NO_DTYPE)
@@ -58,7 +58,7 @@ static td_status set_type(td_onnx_importer *importer, td_dtype dtype, const int6
     for (size_t axis = 0; axis < rank; axis++)
         TD_TRY(td_shape_append(&literal->shape, sizes[axis], importer->error));
     TD_TRY(td_shape_check(&literal->shape, importer->error));
-    literal->bytes = (size_t)td_shape_count(&literal->shape) * td_dtype_size(dtype);
+    literal->bytes = td_shape_bytes(&literal->shape, dtype);
     return TD_OK;
 }
 
@@ -116,7 +116,7 @@ static td_status read_external(td_onnx_importer *importer, const Td__Onnx__Tenso
 }
 
 /* A TensorProto has typed lists for only five dtypes. The others use a wider list, in which float16
- * and bfloat16 are stored as their bits. */
+ * and bfloat16 are stored as their bits, and 4-bit integers as their bytes. */
 static td_status read_list(td_onnx_importer *importer, const Td__Onnx__Tensor *message,
                            td_literal *literal) {
     const struct {
@@ -129,14 +129,16 @@ static td_status read_list(td_onnx_importer *importer, const Td__Onnx__Tensor *m
         {TD_ONLY(TD_FLOAT64), TD_FLOAT64, message->doubles, message->n_doubles},
         {TD_ONLY(TD_INT64), TD_INT64, message->int64s, message->n_int64s},
         {TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64), TD_UINT64, message->uint64s, message->n_uint64s},
-        {TD_ALL_DTYPES, TD_INT32, message->int32s, message->n_int32s},
+        {TD_STORED_DTYPES, TD_INT32, message->int32s, message->n_int32s},
     };
     size_t which = 0;
     while (!td_dtype_in(literal->dtype, lists[which].dtypes))
         which++;
     size_t count = lists[which].count;
-    if (count != (size_t)td_shape_count(&literal->shape))
-        return REFUSE(importer, "it has %zu elements, but the shape %s", count,
+    bool in_pairs = td_dtype_in(literal->dtype, TD_NIBBLES);
+    if (count != (in_pairs ? literal->bytes : (size_t)td_shape_count(&literal->shape)))
+        return REFUSE(importer, "it has %zu %s, but the shape %s", count,
+                      in_pairs ? "pairs of elements" : "elements",
                       td_shape_text(&literal->shape).text);
     literal->data = lists[which].items;
     if (count == 0 || lists[which].dtype == literal->dtype)
@@ -144,7 +146,8 @@ static td_status read_list(td_onnx_importer *importer, const Td__Onnx__Tensor *m
     void *narrow = td_arena_alloc(importer->arena, 1, literal->bytes, importer->error);
     if (!narrow)
         return TD_RESOURCE_EXHAUSTED;
-    td_convert(narrow, td_dtype_in(literal->dtype, TD_HALVES) ? TD_UINT16 : literal->dtype,
+    td_convert(narrow,
+               td_dtype_in(literal->dtype, TD_HALVES) ? TD_UINT16 : td_unpacked(literal->dtype),
                lists[which].items, lists[which].dtype, count);
     literal->data = narrow;
     return TD_OK;
@@ -203,6 +206,9 @@ static int64_t flat_index(const td_literal *indices, int64_t element, const td_s
 
 static td_status scatter(td_onnx_importer *importer, const td_literal *values,
                          const td_literal *indices, td_literal *dense) {
+    if (td_dtype_in(dense->dtype, TD_NIBBLES))
+        return TD_FAIL(importer->error, TD_UNSUPPORTED, "it cannot be %s",
+                       td_dtype_name(dense->dtype));
     int64_t count = td_shape_count(&values->shape);
     bool flat = td_shape_equal(&indices->shape, &TD_SHAPE(count));
     if (indices->dtype != TD_INT64 ||

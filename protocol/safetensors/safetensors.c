@@ -35,7 +35,7 @@ static td_status parse_dtype(const char *name, td_dtype *dtype, td_error *error)
     if (!name)
         return DAMAGED(error, "its dtype is not a name");
     for (*dtype = TD_BOOL; *dtype < TD_DTYPE_COUNT; (*dtype)++)
-        if (strcmp(name, dtype_names[*dtype]) == 0)
+        if (dtype_names[*dtype] && strcmp(name, dtype_names[*dtype]) == 0)
             return TD_OK;
     for (size_t i = 0; i < TD_COUNT_OF(unsupported_dtypes); i++)
         if (strcmp(name, unsupported_dtypes[i]) == 0)
@@ -240,6 +240,9 @@ static td_status build_header(const td_safetensors *contents, json_t *header, td
             if (tensor->value.kind != TD_DENSE)
                 return TD_FAIL(error, TD_INVALID_TYPE, "'%s' is %s, and safetensors are dense",
                                tensor->name, td_kind_name(tensor->value.kind));
+            if (!dtype_names[tensor->value.dtype])
+                return TD_FAIL(error, TD_INVALID_TYPE, "'%s' is %s, which safetensors lack",
+                               tensor->name, td_dtype_name(tensor->value.dtype));
             if (td_dtype_size(tensor->value.dtype) != width)
                 continue;
             TD_TRY(add_member(header, tensor->name, header_entry(&tensor->value, offset), error));

@@ -41,10 +41,12 @@ const char *td_safetensors_metadata(const td_safetensors *contents, const char *
  * that the file holds. Keys with this prefix are ours. */
 #define TD_METADATA_PREFIX "tensord."
 
-/* Adds a seal, moving the list of metadata into the arena. */
+/* Adds a seal, moving the lists into the arena. int4 and uint4 tensors, which only a sealed file
+ * can hold, become their bytes. */
 TD_MUST_USE td_status td_safetensors_seal(td_safetensors *contents, td_arena *arena,
                                           td_error *error);
 
 /* TD_DATA_LOSS if the contents do not match their seal, and TD_UNSUPPORTED if its version is newer
- * than ours. Contents without any seal pass. */
-TD_MUST_USE td_status td_safetensors_verify(const td_safetensors *contents, td_error *error);
+ * than ours. Contents without any seal pass. int4 and uint4 tensors get their types back. */
+TD_MUST_USE td_status td_safetensors_unseal(td_safetensors *contents, td_arena *arena,
+                                            td_error *error);

@@ -108,7 +108,7 @@ static td_status parse_shard(shard_join *join, td_chunk file, td_arena *arena,
                              td_safetensors *part) {
     td_status status = td_safetensors_parse(file.data, file.bytes, arena, part, join->error);
     if (status == TD_OK)
-        status = td_safetensors_verify(part, join->error);
+        status = td_safetensors_unseal(part, arena, join->error);
     if (status != TD_OK) {
         td_error_prepend(join->error, "shard '%.200s': ", name_of(join, part));
         return status;

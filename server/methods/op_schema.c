@@ -28,7 +28,7 @@ static td_status op_list(td_request *request) {
 static void write_dtypes(td_writer *reply, td_set dtypes) {
     td_nest list = td_write_list(td_key(reply, "dtypes"));
     for (td_dtype dtype = TD_NO_DTYPE + 1; dtype < TD_DTYPE_COUNT; dtype++)
-        if (dtypes == 0 || td_dtype_in(dtype, dtypes))
+        if (td_dtype_in(dtype, dtypes ? dtypes : TD_ALL_DTYPES))
             td_write_string(reply, td_dtype_name(dtype));
     td_write_end(reply, list);
 }

@@ -111,7 +111,7 @@ static void mend(forest *of, const td_object *tensor) {
         td_decode_dtype(name, &dtype, &of->error) != TD_OK ||
         td_decode_shape(td_object_get(tensor, "shape"), &shape, &of->error) != TD_OK)
         return;
-    size_t bytes = (size_t)td_shape_count(&shape) * td_dtype_size(dtype);
+    size_t bytes = td_shape_bytes(&shape, dtype);
     if (bytes > MOST_DATA)
         return;
     data->bytes = resized(of, data->bytes, data->count, bytes, 1);

@@ -9,7 +9,7 @@ int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
     if (td_safetensors_parse(bytes, size, &arena, &contents, &error) == TD_OK) {
         for (size_t i = 0; i < contents.tensor_count; i++)
             td_fuzz_check_literal(&contents.tensors[i].value);
-        td_status status = td_safetensors_verify(&contents, &error);
+        td_status status = td_safetensors_unseal(&contents, &arena, &error);
         assert(status != TD_INTERNAL);
     }
     td_fuzz_end(&arena);

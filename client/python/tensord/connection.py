@@ -193,7 +193,7 @@ class Connection:
                 try:
                     reply.finish(values.decode(result), None)
                 except ImportError:
-                    reply.finish({}, errors.Unsupported("bfloat16 needs the ml_dtypes package"))
+                    reply.finish({}, errors.Unsupported(values.NEEDS_ML_DTYPES))
                 del self._in_flight[request_id]
             case [1, int(request_id), str(error), _]:
                 self._in_flight.pop(request_id).finish({}, errors.from_wire(error))

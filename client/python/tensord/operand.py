@@ -26,6 +26,7 @@ _T = TypeVar("_T", bound="Operand")
 _ONNX_TYPES = {
     "float32": 1, "uint8": 2, "int8": 3, "uint16": 4, "int16": 5, "int32": 6, "int64": 7,
     "bool": 9, "float16": 10, "float64": 11, "uint32": 12, "uint64": 13, "bfloat16": 16,
+    "uint4": 21, "int4": 22,
 }  # fmt: skip
 _LAST = 2**63 - 1  # Slice clamps it to the end of the axis
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
+import math
 from collections import UserList
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -15,6 +16,11 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 from .errors import InvalidArgument, InvalidType
 
 Dense: TypeAlias = NDArray[Any]
+
+# The dtypes that NumPy lacks, each with one of its own that holds their values.
+_STAND_INS = {"bfloat16": "float32", "int4": "int8", "uint4": "uint8"}
+_NIBBLE_RANGES = {"int4": (-8, 7), "uint4": (0, 15)}
+NEEDS_ML_DTYPES = "bfloat16, int4 and uint4 need the ml_dtypes package"
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,17 +65,17 @@ ValueLike: TypeAlias = ArrayLike | RowSparse | Ragged | Array
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype[Any]:
-    """Like `np.dtype`, and knows "bfloat16"."""
+    """Like `np.dtype`, and knows "bfloat16", "int4" and "uint4"."""
     return _dtype_named(dtype) if isinstance(dtype, str) else np.dtype(dtype)
 
 
 @functools.lru_cache
 def _dtype_named(name: str) -> np.dtype[Any]:
-    if name == "bfloat16":
+    if name in _STAND_INS:
         import ml_dtypes  # optional, and needed for nothing else
 
-        bfloat16: np.dtype[Any] = np.dtype(ml_dtypes.bfloat16)
-        return bfloat16
+        extra: np.dtype[Any] = np.dtype(getattr(ml_dtypes, name))
+        return extra
     return np.dtype(name)
 
 
@@ -88,9 +94,9 @@ def as_array(value: Any, dtype: DTypeLike | None = None) -> Dense:
     # An empty list has no dtype of its own, although NumPy gives it one.
     if array.size == 0 and isinstance(value, list | tuple):
         return array.astype(wanted)
-    if wanted.kind in "iu":
-        if array.dtype.kind in "iu":
-            return _narrow(array, wanted)
+    if _standard(wanted).kind in "iu":
+        if _standard(array.dtype).kind in "iu":
+            return _narrow(array.astype(_standard(array.dtype), copy=False), wanted)
         if _holds_integers(value):
             return _narrow(np.array(value, object), wanted)
     if not np.can_cast(_standard(array.dtype), _standard(wanted), "same_kind"):
@@ -153,17 +159,18 @@ def _holds_integers(value: object) -> bool:
 
 
 def _narrow(integers: Dense, dtype: np.dtype[Any]) -> Dense:
-    limits = np.iinfo(dtype)
+    limits = np.iinfo(_standard(dtype))
+    least, most = _NIBBLE_RANGES.get(dtype.name, (limits.min, limits.max))
     extremes = (integers.min(), integers.max()) if integers.size else ()
     for extreme in extremes:
-        if not limits.min <= int(extreme) <= limits.max:
+        if not least <= int(extreme) <= most:
             raise InvalidArgument(f"{extreme} does not fit into {dtype}")
     return integers.astype(dtype)
 
 
 def _standard(dtype: np.dtype[Any]) -> np.dtype[Any]:
-    """float32 in place of bfloat16, which NumPy's rules do not know to be a float."""
-    return np.dtype(np.float32) if dtype.kind == "V" and dtype.name == "bfloat16" else dtype
+    """A stand-in for a dtype that NumPy's rules do not know to be a float or an integer."""
+    return np.dtype(_STAND_INS.get(dtype.name, dtype)) if dtype.kind == "V" else dtype
 
 
 def encode(value: Any) -> Any:
@@ -198,7 +205,22 @@ def _encode_dense(array: Dense) -> dict[str, Any]:
     name = _wire_name(array.dtype)
     if array.dtype.byteorder == ">":
         array = array.astype(array.dtype.newbyteorder("<"))
-    return {"dtype": name, "shape": array.shape, "data": array.ravel().view(np.uint8).data}
+    data = array.ravel().view(np.uint8)
+    if name in _NIBBLE_RANGES:
+        data = _packed(data)
+    return {"dtype": name, "shape": array.shape, "data": data.data}
+
+
+def _packed(nibbles: NDArray[np.uint8]) -> NDArray[np.uint8]:
+    """Two to a byte, as on the wire. In an array, each has a byte to itself."""
+    pairs = nibbles[::2] & np.uint8(0xF)
+    pairs[: len(nibbles) // 2] |= nibbles[1::2] << np.uint8(4)
+    return pairs
+
+
+def _unpacked(data: bytes, count: int) -> bytes:
+    pairs = np.frombuffer(data, np.uint8)
+    return np.stack([pairs & 0xF, pairs >> 4], axis=1).tobytes()[:count]
 
 
 def decode(result: Any) -> Any:
@@ -215,8 +237,11 @@ def decode(result: Any) -> Any:
 
 
 def _decode_tensor(tensor: dict[str, Any]) -> Value:
+    elements = tensor["data"]
+    if tensor["dtype"] in _NIBBLE_RANGES:
+        elements = _unpacked(elements, math.prod(tensor["shape"]))
     # Copied, since an array over a reply's bytes would be read-only.
-    data = np.frombuffer(tensor["data"], as_dtype(tensor["dtype"])).reshape(tensor["shape"]).copy()
+    data = np.frombuffer(elements, as_dtype(tensor["dtype"])).reshape(tensor["shape"]).copy()
     if "rows" in tensor:
         return RowSparse(data, tensor["rows"], tensor["height"])
     return Ragged(data, tensor["lod"]) if tensor.get("lod") else data

@@ -27,6 +27,8 @@ static bool has_same_bytes(const td_tensor *a, size_t a_offset, const td_tensor 
 /* Whether `batched` is a copy of `alone` for each row, along that axis. */
 static bool is_repeated_per_row(const td_tensor *alone, const td_tensor *batched, int axis,
                                 int64_t rows) {
+    if (td_dtype_in(alone->dtype, TD_NIBBLES))
+        return false;
     size_t outer_count = (size_t)td_shape_product(&alone->shape, 0, axis);
     size_t block = (size_t)td_shape_product(&alone->shape, axis, alone->shape.rank) *
                    td_dtype_size(alone->dtype);

@@ -67,6 +67,9 @@ static td_status append_row(const loop *l, scan_buffer *buffer, const td_tensor 
     td_call *call = l->call;
     if (row->kind == TD_ARRAY || row->kind == TD_ROW_SPARSE)
         return TD_FAIL(call->error, TD_INVALID_TYPE, "a scan output must be dense");
+    if (td_dtype_in(row->dtype, TD_NIBBLES))
+        return TD_FAIL(call->error, TD_INVALID_TYPE, "a scan output cannot be %s",
+                       td_dtype_name(row->dtype));
     if (l->iterations == 0) {
         buffer->dtype = row->dtype;
         buffer->shape = row->shape;
@@ -175,7 +178,7 @@ static const td_op ops[] = {
     {"Loop",
      {{"M", TD_ONLY(TD_INT64), TD_OPTIONAL},
       {"cond", TD_ONLY(TD_BOOL), TD_OPTIONAL},
-      {"v_initial", .flags = TD_VARIADIC | TD_OPTIONAL, .kinds = TD_ANY_KIND}},
+      {"v_initial", TD_STORED_DTYPES, TD_VARIADIC | TD_OPTIONAL, TD_ANY_KIND}},
      {{"v_final_and_scan_outputs", .flags = TD_VARIADIC}},
      {{TD_REQUIRED_ATTR("body", TD_ATTR_GRAPH)}},
      .check = check_body,

@@ -55,5 +55,9 @@ void td_set_outputs(td_builder *builder, td_value *const *values, size_t count);
 /* td_graph_tidy, on the builder's graph. */
 void td_builder_tidy(td_builder *builder);
 
+/* Whether a node with TD_OP_UNPACKS reads or makes 4-bit elements, so that only a builder can
+ * compute it. Any thread, and outside td_build too. */
+bool td_node_must_unpack(const td_node *node, td_dtype first_input);
+
 /* What a shape rule or a kernel's hooks see of a node. Its memory is reused by the next call. */
 td_call td_node_call(td_builder *builder, const td_node *node);

@@ -2,8 +2,8 @@
  * schema, and its outputs are sized if enough is known. Then the first of these that applies is
  * done:
  *
- * 1. It is expanded, if its op has an expansion and the inputs' types are known. The expansion
- *    emits other ops, which come through here in turn.
+ * 1. It is expanded, if the inputs' types are known, and its op has an expansion or it has 4-bit
+ *    elements to unpack (nibbles.c). That emits other ops, which come through here in turn.
  * 2. It is appended as it is, if only a run can tell its sizes or its inputs' offsets, or if its
  *    expansion is put off (TD_OP_LATE).
  * 3. Other ops take its place, if they keep a gradient sparse (row_sparse.c) or are more accurate
@@ -233,6 +233,11 @@ static void emit(td_builder *builder, td_node *node, td_value **outputs) {
     readiness state = inspect(builder, node);
     td_call call = td_node_call(builder, node);
     check_inputs(builder, node, &call);
+    if (state.known && (op->flags & TD_OP_UNPACKS) &&
+        td_node_must_unpack(node, node->inputs[0]->dtype)) {
+        outputs[0] = td_emit_unpacked(builder, node);
+        return;
+    }
     bool is_late = (op->flags & TD_OP_LATE) != 0;
     bool sized = state.known && op->shape && !op->run && !is_late;
     if (sized)

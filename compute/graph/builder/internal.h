@@ -15,6 +15,9 @@ void td_emit_again_as(td_builder *builder, const td_node *source, td_value *cons
  * declined. */
 bool td_expand(td_builder *builder, const td_node *node, td_value **outputs);
 
+/* The output of a node that must unpack, computed by other ops. */
+td_value *td_emit_unpacked(td_builder *builder, const td_node *node);
+
 /* emit.c asks these two for a better form of a node that it is about to append. Like an expansion,
  * they answer by emitting other ops. Both return NULL if they have none. */
 

@@ -64,13 +64,15 @@ td_value *td_round_to(td_builder *builder, td_value *x, td_dtype dtype) {
     /* Clip gives no gradient to a value at its bound. So the bounds lie this far outside the range,
      * and the cast truncates that. */
     const double fraction = 0.25;
-    if (td_dtype_in(dtype, TD_INTEGERS)) {
-        double span = ldexp(1, 8 * (int)td_dtype_size(dtype));
-        double low = td_dtype_in(dtype, TD_SIGNED) ? -span / 2 : 0;
+    td_dtype unpacked = td_unpacked(dtype);
+    if (td_dtype_in(unpacked, TD_INTEGERS)) {
+        double span = ldexp(1, td_dtype_bits(dtype));
+        double low = td_dtype_in(unpacked, TD_SIGNED) ? -span / 2 : 0;
         x = td_clip(builder, TD_OP(builder, "RoundThrough", x), low - fraction,
                     low + span - 1 + fraction);
     }
-    return td_cast_through(builder, x, dtype);
+    x = td_cast_through(builder, x, unpacked);
+    return unpacked == dtype ? x : td_cast(builder, x, dtype);
 }
 
 td_value *td_along(td_builder *builder, td_value *vector, int axis, int rank) {

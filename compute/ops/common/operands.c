@@ -109,7 +109,7 @@ td_status td_attr_dtype_if_given(const td_attr *attrs, td_dtype *dtype, td_error
     if (!named)
         return TD_OK;
     *dtype = td_dtype_from_onnx(named->integer);
-    if (*dtype == TD_NO_DTYPE)
+    if (!td_dtype_in(*dtype, TD_ALL_DTYPES))
         return TD_FAIL(error, TD_UNSUPPORTED, "dtype %" PRId64 " is not a supported ONNX type",
                        named->integer);
     return TD_OK;

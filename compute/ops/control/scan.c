@@ -121,7 +121,7 @@ static void expand_scan(td_builder *builder, const td_node *node, td_value **out
 }
 
 static const td_op ops[] = {
-    {"Scan", .inputs = {{"initial_state_and_scan_inputs", .flags = TD_VARIADIC}},
+    {"Scan", .inputs = {{"initial_state_and_scan_inputs", TD_STORED_DTYPES, TD_VARIADIC}},
      .outputs = {{"final_state_and_scan_outputs", .flags = TD_VARIADIC}},
      .attrs = {{TD_REQUIRED_ATTR("body", TD_ATTR_GRAPH)},
                {TD_REQUIRED_ATTR("num_scan_inputs", TD_ATTR_INT), TD_POSITIVE},

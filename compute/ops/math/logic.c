@@ -21,11 +21,19 @@ static void refine_shift(td_instruction *instruction, const td_attr *attrs, unsi
         instruction->formula = TD_FORMULA_SHIFT_RIGHT;
 }
 
-static td_status shape_of_cast(td_call *call) {
+static td_status shape_of_cast_among(td_call *call, td_set allowed) {
     td_dtype dtype;
-    TD_TRY(td_attr_dtype(call->attrs, "to", TD_ALL_DTYPES, &dtype, call->error));
+    TD_TRY(td_attr_dtype(call->attrs, "to", allowed, &dtype, call->error));
     td_set_output(call, 0, dtype, &td_input(call, 0)->shape);
     return TD_OK;
+}
+
+static td_status shape_of_cast(td_call *call) {
+    return shape_of_cast_among(call, TD_ALL_DTYPES);
+}
+
+static td_status shape_of_nibble_cast(td_call *call) {
+    return shape_of_cast_among(call, TD_STORED_DTYPES);
 }
 
 static void expand_cast_like(td_builder *b, const td_node *node, td_value **outputs) {
@@ -72,15 +80,18 @@ static const td_op ops[] = {
                 {"X", TD_ALL_DTYPES, TD_KEEPS_ROWS},
                 {"Y", TD_ALL_DTYPES, TD_SAME_DTYPE | TD_KEEPS_ROWS}},
      .outputs = {{"output"}}, .dtype_slot = 1, TD_FORMULA(WHERE), .gradient = where_gradient},
-    {"Cast", TD_UNARY("input", "output", TD_ALL_DTYPES),
+    {"Cast", TD_UNARY("input", "output", TD_STORED_DTYPES),
      .attrs = {{TD_REQUIRED_ATTR("to", TD_ATTR_INT)}, CAST_OPTIONS},
-     TD_FORMULA(COPY, .shape = shape_of_cast), .gradient = cast_gradient},
+     TD_FORMULA(COPY, .shape = shape_of_cast), .flags = TD_OP_UNPACKS, .gradient = cast_gradient},
+    {"CastNibbles", TD_UNARY("input", "output", TD_STORED_DTYPES),
+     .attrs = {{TD_REQUIRED_ATTR("to", TD_ATTR_INT)}}, .flags = TD_OP_INTERNAL,
+     .shape = shape_of_nibble_cast, .gradient = cast_gradient},
     {"CastThrough", TD_UNARY("input", "output", TD_FLOATS),
      .attrs = {{TD_REQUIRED_ATTR("to", TD_ATTR_INT)}}, TD_FORMULA(COPY, .shape = shape_of_cast),
      .flags = TD_OP_INTERNAL, .gradient = cast_gradient},
     {"CastLike",
-     .inputs = {{"input", TD_ALL_DTYPES, TD_KEEPS_ROWS},
-                {"target_type", TD_ALL_DTYPES, TD_SHAPE_ONLY | TD_NO_GRADIENT}},
+     .inputs = {{"input", TD_STORED_DTYPES, TD_KEEPS_ROWS},
+                {"target_type", TD_STORED_DTYPES, TD_SHAPE_ONLY | TD_NO_GRADIENT}},
      .outputs = {{"output"}}, .attrs = {CAST_OPTIONS}, .expand = expand_cast_like},
 };
 TD_REGISTER_OPS(ops);

@@ -8,7 +8,7 @@
 #include "compute/ops/vision/window.h"
 
 #define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
-#define QUANTIZED (BYTES | TD_ONLY(TD_INT16) | TD_ONLY(TD_UINT16))
+#define QUANTIZED (TD_NIBBLES | BYTES | TD_ONLY(TD_INT16) | TD_ONLY(TD_UINT16))
 
 enum { X, SCALE, ZERO_POINT };
 

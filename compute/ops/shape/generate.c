@@ -42,8 +42,9 @@ static void expand_constant_of_shape(td_builder *builder, const td_node *node, t
         TD_BUILD_REFUSE(builder, "value must be dense, with one element");
     td_value *fill = value ? td_constant_data(builder, value->dtype, (td_shape){0}, value->data)
                            : td_scalar(builder, TD_FLOAT32, 0);
-    outputs[0] =
-        td_broadcast_to(builder, fill, td_shape_from(builder, td_sizing_ints(builder, node, 0)));
+    td_value *all = td_broadcast_to(builder, td_cast(builder, fill, td_unpacked(fill->dtype)),
+                                    td_shape_from(builder, td_sizing_ints(builder, node, 0)));
+    outputs[0] = td_cast(builder, all, fill->dtype);
 }
 
 /* Which diagonal each element of the last two axes is on: its column less its row. */

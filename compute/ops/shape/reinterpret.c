@@ -10,7 +10,7 @@ static td_status bit_cast_shape(td_call *call) {
         return TD_FAIL(call->error, TD_UNSUPPORTED,
                        "to is %" PRId64 ", which is not the ONNX number of a supported dtype",
                        number);
-    if (td_dtype_size(dtype) != td_dtype_size(x->dtype))
+    if (td_dtype_bits(dtype) != td_dtype_bits(x->dtype))
         return TD_FAIL(call->error, TD_INVALID_TYPE, "%s and %s differ in width",
                        td_dtype_name(x->dtype), td_dtype_name(dtype));
     td_set_output(call, 0, dtype, &x->shape);
@@ -27,11 +27,12 @@ static void expand_get_element(td_builder *builder, const td_node *node, td_valu
 }
 
 static const td_op ops[] = {
-    {"BitCast", .inputs = {{"input", .flags = TD_NO_GRADIENT}}, .outputs = {{"output"}},
+    {"BitCast", .inputs = {{"input", TD_STORED_DTYPES, TD_NO_GRADIENT}}, .outputs = {{"output"}},
      .attrs = {{TD_REQUIRED_ATTR("to", TD_ATTR_INT)}}, .shape = bit_cast_shape},
-    {"OptionalHasElement", .inputs = {{"input", 0, TD_OPTIONAL | TD_SHAPE_ONLY, TD_ANY_KIND}},
+    {"OptionalHasElement",
+     .inputs = {{"input", TD_STORED_DTYPES, TD_OPTIONAL | TD_SHAPE_ONLY, TD_ANY_KIND}},
      .outputs = {{"output"}}, .flags = TD_OP_FORWARDS, .expand = expand_has_element},
-    {"OptionalGetElement", .inputs = {{"input", .kinds = TD_ANY_KIND}}, .outputs = {{"output"}},
-     .flags = TD_OP_FORWARDS, .expand = expand_get_element},
+    {"OptionalGetElement", .inputs = {{"input", TD_STORED_DTYPES, .kinds = TD_ANY_KIND}},
+     .outputs = {{"output"}}, .flags = TD_OP_FORWARDS, .expand = expand_get_element},
 };
 TD_REGISTER_OPS(ops);

@@ -274,9 +274,10 @@ static void write_gradient(td_builder *builder, const td_node *node,
     }
 
 static const td_op ops[] = {
-    {"Transpose", .inputs = {{"data"}}, .outputs = {{"transposed"}},
-     .attrs = {{TD_OPTIONAL_ATTR("perm", TD_ATTR_INTS)}}, .shape = transpose_shape,
-     .gradient = transpose_gradient, .details = &(const geometry){transpose_copy}},
+    {"Transpose", .inputs = {{"data", TD_STORED_DTYPES}}, .outputs = {{"transposed"}},
+     .attrs = {{TD_OPTIONAL_ATTR("perm", TD_ATTR_INTS)}}, .flags = TD_OP_UNPACKS,
+     .shape = transpose_shape, .gradient = transpose_gradient,
+     .details = &(const geometry){transpose_copy}},
     {"Expand", .inputs = {{"input"}, {"shape", TD_INDICES, TD_SIZING}}, .outputs = {{"output"}},
      .shape = expand_shape, .gradient = expand_gradient, .details = &(const geometry){expand_copy}},
     {"Concat", .inputs = {{"inputs", 0, TD_VARIADIC | TD_SAME_DTYPE | TD_KEEPS_ROWS}},

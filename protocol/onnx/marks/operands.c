@@ -284,7 +284,8 @@ static td_status restore_bias(td_torch_export *export, const td_fx_call *call, t
     td_torch_tensor *bias = argument ? td_export_argument(export, argument) : NULL;
     const td_onnx_variable *weight =
         td_editor_variable(export->editor, td_desc_input(node, WEIGHT));
-    if (!bias || bias->variable || bias->rearranged || !weight)
+    if (!bias || bias->variable || bias->rearranged || !weight ||
+        !td_dtype_in(weight->value.dtype, TD_ALL_DTYPES))
         return TD_OK;
     td_onnx_variable *zeros;
     TD_TRY(td_editor_add_vector(export->editor, bias->name, weight->value.dtype,

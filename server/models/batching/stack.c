@@ -53,7 +53,8 @@ bool td_stack_part_init(td_stack_part *part, const td_model *model) {
         td_tensor *value = run->feeds[i].value;
         if (input == desc->input_count || part->feeds[input])
             return false;
-        if (!value || value->kind != TD_DENSE || value->shape.rank == 0)
+        if (!value || value->kind != TD_DENSE || value->shape.rank == 0 ||
+            td_dtype_in(value->dtype, TD_NIBBLES))
             return false;
         if (i > 0 && value->shape.sizes[0] != part->rows)
             return false;
@@ -122,7 +123,7 @@ static td_status keep_results(td_job *job, td_stack *stack, td_tensor *const *fe
         TD_TRY(td_tensor_to_host(job, *fetched++, &stack->results[output]));
         const td_tensor *result = stack->results[output];
         if (result->kind != TD_DENSE || !td_host_can_read(result) || result->shape.rank == 0 ||
-            result->shape.sizes[0] != stack->rows)
+            result->shape.sizes[0] != stack->rows || td_dtype_in(result->dtype, TD_NIBBLES))
             return TD_FAIL(&job->error, TD_FAILED_PRECONDITION, "a result cannot be split by rows");
     }
     return TD_OK;

@@ -117,7 +117,7 @@ static td_status read_file(void *context) {
     close(folder);
     TD_TRY(status);
     TD_TRY(td_safetensors_parse(file->block, bytes, arena, &file->contents, file->error));
-    return td_safetensors_verify(&file->contents, file->error);
+    return td_safetensors_unseal(&file->contents, arena, file->error);
 }
 
 static td_status add_variables(file_io *file) {

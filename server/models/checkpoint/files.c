@@ -45,7 +45,7 @@ static td_status parse_whole(td_checkpoint_file *file) {
                        "itself; give the files that it names as 'shards'");
     TD_TRY(td_safetensors_parse(file->bytes.data, file->bytes.bytes, file->arena, &file->contents,
                                 error));
-    return td_safetensors_verify(&file->contents, error);
+    return td_safetensors_unseal(&file->contents, file->arena, error);
 }
 
 typedef struct {

@@ -65,7 +65,7 @@ static td_status keep_if_needed(repair *work, const td_variable_desc *tensor) {
 
 static td_status supply_zeros(repair *work, const td_variable *variable) {
     const td_tensor *value = variable->value;
-    size_t bytes = (size_t)td_shape_count(&value->shape) * td_dtype_size(value->dtype);
+    size_t bytes = td_shape_bytes(&value->shape, value->dtype);
     const void *zeros = td_arena_alloc(work->arena, bytes, 1, work->error);
     if (!zeros)
         return TD_RESOURCE_EXHAUSTED;

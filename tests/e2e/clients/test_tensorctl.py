@@ -372,3 +372,14 @@ def test_a_failed_training_leaves_its_output_as_it_was(tensorctl, tmp_path):
     for path in ("old", "new"):
         assert "step 1" in tensorctl(*TRAIN, "--output", path, private=True, status=1)
     assert ((tmp_path / "old").read_text(), (tmp_path / "new").exists()) == ("weights", False)
+
+
+def test_four_bit_integers_are_read_and_written_as_bytes(tensorctl, tmp_path):
+    onnx_models.identity(tmp_path / "same.onnx", ml_dtypes.int4, [3])
+    np.save("codes.npy", [-8, 7, -1])
+    printed = tensorctl("run", "same.onnx", "--input", "codes.npy", "--output", ".")
+    assert printed.startswith("y: int4[3] -8 7 -1")
+    assert_array_equal(np.load("y.npy"), np.int8([-8, 7, -1]), strict=True)
+    np.save("codes.npy", [0, 8, 0])
+    complaint = tensorctl("run", "same.onnx", "--input", "codes.npy", status=1)
+    assert "8 does not fit into int4" in complaint

@@ -19,6 +19,7 @@ GROUPS = {
     "integers": SIGNED + UNSIGNED,
     "signed": SIGNED,
     "unsigned": UNSIGNED,
+    "4-bit": ["int4", "uint4"],
 }
 
 

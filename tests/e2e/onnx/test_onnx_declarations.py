@@ -102,9 +102,9 @@ def test_the_last_weight_of_a_name_counts(client, initializers, constants):
     [
         numpy_helper.from_array(W, ""),
         helper.make_tensor("note", TensorProto.STRING, [1], [b"text"]),
-        helper.make_tensor("packed", TensorProto.INT4, [2], [1, 2]),
+        helper.make_tensor("packed", TensorProto.FLOAT4E2M1, [2], [1, 2]),
     ],
-    ids=["unnamed", "string", "int4"],
+    ids=["unnamed", "string", "float4"],
 )
 def test_a_weight_that_nothing_reads_may_be_anything(client, weight):
     model, feeds = build("y = Add(x, w)", x=X, w=W)
@@ -115,8 +115,10 @@ def test_a_weight_that_nothing_reads_may_be_anything(client, weight):
 def test_a_weight_of_an_unsupported_type_is_refused_if_a_branch_reads_it(client):
     branch = "g () => (float[] r) { r = Cast<to = 1>(packed) }"
     model, _ = build(f"y = If<then_branch = {branch}, else_branch = {branch}>(x)", x=np.True_)
-    model.graph.initializer.append(helper.make_tensor("packed", TensorProto.INT4, [2], [1, 2]))
-    with pytest.raises(tensord.Unsupported, match="'packed'.*int4"):
+    model.graph.initializer.append(
+        helper.make_tensor("packed", TensorProto.FLOAT4E2M1, [2], [1, 2])
+    )
+    with pytest.raises(tensord.Unsupported, match="'packed'.*float4"):
         load(client, model)
 
 

@@ -269,7 +269,7 @@ def test_the_server_never_opens_a_location(server, client):
         ({"dims": [2**62, 4]}, tensord.Error, "'w'"),
         ({"data_type": 0}, tensord.InvalidArgument, "element type"),
         ({"data_type": TensorProto.STRING}, tensord.Unsupported, "string"),
-        ({"data_type": TensorProto.INT4}, tensord.Unsupported, "int4"),
+        ({"data_type": TensorProto.FLOAT4E2M1}, tensord.Unsupported, "float4e2m1"),
     ],
 )
 def test_a_bad_weight_is_refused_by_name(client, fields, error, message):

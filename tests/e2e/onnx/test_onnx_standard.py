@@ -19,6 +19,8 @@ import tensord
 PASSING = Path(__file__).with_name("onnx_passing_cases.txt")
 # The standard's expected values for these come from NumPy's generator, which it does not prescribe.
 UNREPEATABLE = re.compile("bernoulli|random|training_dropout(?!_zero_ratio)")
+# These cast floats that are out of range, whose result the standard leaves undefined.
+UNDEFINED = re.compile(r"cast(like)?_FLOAT(16)?_to_U?INT4")
 # ONNX Runtime and PyTorch agree against these; see docs/onnx.md.
 DISPUTED = {"test_averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"}
 TOLERANCES = {"float16": 4e-3, "bfloat16": 2e-2, "float32": 1e-4, "float64": 1e-4}
@@ -30,7 +32,10 @@ def standard_cases():
     return [
         case
         for case in cases
-        if case.model and case.name not in DISPUTED and not UNREPEATABLE.search(case.name)
+        if case.model
+        and case.name not in DISPUTED
+        and not UNREPEATABLE.search(case.name)
+        and not UNDEFINED.search(case.name)
     ]
 
 

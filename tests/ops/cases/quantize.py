@@ -72,7 +72,7 @@ CASES = [
     Case("QuantizeLinear", (3, 4), given(0.25), u8(9), dtypes="float16", exact=True),
     Refusal("QuantizeLinear", X, f32([1, 2, 3]), message="y_scale has size 3"),
     Refusal("QuantizeLinear", X, f32(1), u8(0), output_dtype=3, code="invalid_type"),
-    Refusal("QuantizeLinear", X, f32(1), output_dtype=22, code="unsupported"),
+    Refusal("QuantizeLinear", X, f32(1), output_dtype=23, code="unsupported"),
     Case("DequantizeLinear", octets(2, 5), f32(0.3), u8(100)),
     Case("DequantizeLinear", np.int32([[5, -70000]]), f32([0.5, 3])),
     Case(

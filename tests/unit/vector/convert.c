@@ -40,7 +40,7 @@ static void expect_as_scalar(td_dtype from, td_dtype to) {
 }
 
 Test(convert, vectors_round_as_scalars_do) {
-    for (td_dtype dtype = TD_BOOL; dtype < TD_DTYPE_COUNT; dtype++) {
+    for (td_dtype dtype = TD_BOOL; td_dtype_in(dtype, TD_ALL_DTYPES); dtype++) {
         expect_as_scalar(dtype, TD_FLOAT32);
         expect_as_scalar(TD_FLOAT32, dtype);
     }

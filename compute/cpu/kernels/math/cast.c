@@ -2,7 +2,7 @@
 #include "compute/core/kernel.h"
 #include "compute/cpu/vector/convert.h"
 
-enum { TILE = 16384 };
+enum { TILE = 16384 }; /* even, so that no two tiles share a byte of 4-bit elements */
 
 typedef struct {
     const td_tensor *from;
@@ -15,8 +15,8 @@ static void cast_range(void *context, int64_t first, int64_t end, void *scratch)
     const cast *self = context;
     td_dtype to = self->to->dtype, from = self->from->dtype;
     td_vector_convert(self->isa)->convert(
-        (char *)self->to->data + ((size_t)first * td_dtype_size(to)), to,
-        (const char *)self->from->data + ((size_t)first * td_dtype_size(from)), from,
+        (char *)self->to->data + td_dtype_bytes(to, (size_t)first), to,
+        (const char *)self->from->data + td_dtype_bytes(from, (size_t)first), from,
         (size_t)(end - first));
 }
 
@@ -29,6 +29,7 @@ static td_status run_cast(td_call *call) {
 static const td_kernel kernels[] = {
     {"Cast", TD_ALL_DTYPES, run_cast},
     {"Cast", TD_ALL_DTYPES, run_cast, TD_REFERENCE},
+    {"CastNibbles", TD_STORED_DTYPES, run_cast},
     {"CastThrough", TD_FLOATS, run_cast},
 };
 TD_REGISTER_KERNELS(kernels);

@@ -20,7 +20,7 @@ static td_status run_unstack(td_call *call) {
 }
 
 static const td_kernel kernels[] = {
-    {"BitCast", TD_ALL_DTYPES, run_bit_cast},
+    {"BitCast", TD_STORED_DTYPES, run_bit_cast},
     {"Unstack", TD_ALL_DTYPES, run_unstack},
 };
 TD_REGISTER_KERNELS(kernels);
