@@ -298,9 +298,6 @@ static int recurrent(const axis_query *q) {
 
 /* ---- ONNX Runtime's ops ---- */
 
-/* The prefix of their names. */
-#define MS "com.microsoft."
-
 static int quantized_gemm(const axis_query *q) {
     return q->input == 0 ? gemm(q) : TD_NO_AXIS;
 }
@@ -355,27 +352,36 @@ static const op_rule rules[] = {
     {"Attention", attention},
     {"RotaryEmbedding", rotary_embedding},
     {"GRU|LSTM|RNN", recurrent},
-
-    {MS "QLinearAdd|" MS "QLinearLeakyRelu|" MS "QLinearMul|" MS "QLinearSigmoid|" MS
-        "QLinearWhere",
-     broadcast},
-    {MS "DequantizeLinear|" MS "QuantizeLinear", first_input},
-    {MS "NhwcMaxPool|" MS "QLinearAveragePool|" MS "QLinearConv|" MS "QLinearGlobalAveragePool",
-     batch_axis},
-    {MS "QLinearConcat", any_but_axis},
-    {MS "QLinearSoftmax", before_axis},
-    {MS "MatMulIntegerToFloat", matrix_product},
-    {MS "QGemm", quantized_gemm},
 };
+
+/* ONNX Runtime's ops, whose names all start with this. */
+#define CONTRIB_PREFIX "com.microsoft."
+
+static const op_rule contrib_rules[] = {
+    {"QLinearAdd|QLinearLeakyRelu|QLinearMul|QLinearSigmoid|QLinearWhere", broadcast},
+    {"DequantizeLinear|QuantizeLinear", first_input},
+    {"NhwcMaxPool|QLinearAveragePool|QLinearConv|QLinearGlobalAveragePool", batch_axis},
+    {"QLinearConcat", any_but_axis},
+    {"QLinearSoftmax", before_axis},
+    {"MatMulIntegerToFloat", matrix_product},
+    {"QGemm", quantized_gemm},
+};
+
+static const op_rule *find_rule(const op_rule *table, size_t count, const char *name) {
+    for (size_t i = 0; i < count; i++)
+        if (td_is_one_of(name, table[i].ops))
+            return &table[i];
+    return NULL;
+}
 
 static const op_rule *rule_of(const td_op *op) {
     static const op_rule elementwise = {"", broadcast};
+    const size_t prefix = strlen(CONTRIB_PREFIX);
     if (td_op_is_elementwise(op))
         return &elementwise;
-    for (size_t i = 0; i < TD_COUNT_OF(rules); i++)
-        if (td_is_one_of(op->name, rules[i].ops))
-            return &rules[i];
-    return NULL;
+    if (strncmp(op->name, CONTRIB_PREFIX, prefix) == 0)
+        return find_rule(contrib_rules, TD_COUNT_OF(contrib_rules), op->name + prefix);
+    return find_rule(rules, TD_COUNT_OF(rules), op->name);
 }
 
 /* ---- Applying a rule ---- */

@@ -76,7 +76,7 @@ ELEMENTWISE = [
         for case in [
             Case(op, *unsigned(3, 7), *unsigned(7), *TO_UNSIGNED),
             Case(op, *signed(3, 1), *signed(2, 1, 5), *TO_SIGNED),
-            Case(op, *signed(9), *signed(), f32([0.05]), None),
+            Case(op, *signed(9), *signed(), f32(0.05)),
             Refusal(op, u8([1, 2]), f32([1, 2]), None, *unsigned(2), f32(1), message="A_scale"),
             Refusal(op, *unsigned(2), *signed(2), *TO_UNSIGNED, code="invalid_type"),
         ]
