@@ -61,6 +61,18 @@ def encoder(auto_class, depth, width, heads, **more):
     return Text(from_config(auto_class, "bert", num_hidden_layers=depth, **sizes, **more))
 
 
+def small_llama():
+    sizes = {"hidden_size": 320, "intermediate_size": 864, "vocab_size": 4000}
+    heads = {"num_attention_heads": 8, "num_key_value_heads": 4}
+    return Text(from_config(BASE, "llama", num_hidden_layers=3, use_cache=False, **sizes, **heads))
+
+
+def small_t5():
+    sizes = {"d_model": 288, "d_kv": 48, "d_ff": 1152, "vocab_size": 4000}
+    config = transformers.T5Config(num_layers=3, num_heads=6, **sizes)
+    return Text(transformers.T5EncoderModel(config))
+
+
 def classifier(kind, **settings):
     auto_class = transformers.AutoModelForImageClassification
     return Image(from_config(auto_class, kind, num_labels=1000, **settings))
@@ -82,6 +94,7 @@ class Workload:
     construct: Callable[[], nn.Module]
     feeds: Callable[..., dict[str, torch.Tensor]]
     example: tuple[int, ...] = (2,)
+    dynamo: bool = True  # or else PyTorch's older exporter
 
     def module(self):
         """In evaluation mode. No two parameters are equal, or the exporter would merge them."""
@@ -91,6 +104,13 @@ class Workload:
             parameter.data.add_(torch.randn(parameter.shape), alpha=0.01)
         return module
 
+    def exporter_options(self, feeds):
+        axes = range(len(self.example))
+        if self.dynamo:
+            return {"dynamic_shapes": [dict.fromkeys(axes, torch.export.Dim.DYNAMIC)] * len(feeds)}
+        names = {axis: f"size{axis}" for axis in axes}
+        return {"dynamo": False, "dynamic_axes": dict.fromkeys([*feeds, "y"], names)}
+
     def onnx(self, *, for_training=False, half=False, cache=CACHE):
         folder = f"{self.name}{'-training' * for_training}{'-half' * half}"
         path = cache / torch.__version__ / folder / "model.onnx"
@@ -99,7 +119,6 @@ class Workload:
             module, feeds = self.module(), self.feeds(*self.example)
             if half:
                 module, feeds = module.half(), to_half(feeds)
-            free = dict.fromkeys(range(len(self.example)), torch.export.Dim.DYNAMIC)
             with warnings.catch_warnings(action="ignore"):
                 torch.onnx.export(
                     module,
@@ -107,7 +126,7 @@ class Workload:
                     path,
                     input_names=list(feeds),
                     output_names=["y"],
-                    dynamic_shapes=[free] * len(feeds),
+                    **self.exporter_options(feeds),
                     optimize=not for_training,
                     verbose=False,
                 )
@@ -150,6 +169,8 @@ WORKLOADS = {
             sentences,
             (2, 16),
         ),
+        Workload("small-llama", small_llama, sentences, (2, 16), dynamo=False),
+        Workload("small-t5", small_t5, sentences, (2, 16), dynamo=False),
         Workload(
             "resnet18",
             lambda: classifier(
@@ -174,6 +195,8 @@ INFERENCE = [
     ("minilm", 1, 128),
     ("minilm", 8, 128),
     ("gpt2", 1, 64),
+    ("small-llama", 1, 100),
+    ("small-t5", 1, 100),
     ("resnet18", 1),
     ("mobilenet-v2", 1),
     ("mlp", 1),
