@@ -1,7 +1,8 @@
-/* Arrays that were made by appending share one list of items, and each sees a prefix of it. The
- * list counts the places in use. An array that sees them all claims the next place, with a
- * compare-and-swap since two threads may append to the same array at once. Any other array, and one
- * whose list is full, copies its items to a new list with room to spare. */
+/* Arrays that were made by adding items at the ends share one list of items. Each is the one before
+ * it with one more item, so there is at most one of each length, and the longest sees all the
+ * places in use. Only the longest may claim a place beside those, with a compare-and-swap since two
+ * threads may add to the same array at once. Any other array, and one whose list is full at that
+ * end, copies its items to a new list with room to spare at both. */
 #include "compute/core/array.h"
 
 /* It holds a reference to each item in use. */
@@ -9,58 +10,72 @@ typedef struct td_shared_items {
     atomic_long references;
     atomic_size_t used;
     size_t capacity;
+    size_t *starts; /* by length: where in `items` the array of that length starts */
     td_tensor *items[];
 } td_shared_items;
 
-/* Both give a reference to a list in which the place after the array's items is the caller's. */
-static td_shared_items *claim_next_place(const td_tensor *array) {
+/* Both give a reference to a list in which the place beside the array's items is the caller's. */
+static td_shared_items *claim_place(const td_tensor *array, td_array_end end) {
     td_shared_items *list = array->shared_items;
     size_t count = array->item_count;
-    if (!list || count == list->capacity ||
-        !atomic_compare_exchange_strong(&list->used, &count, count + 1))
+    if (!list)
+        return NULL;
+    size_t start = list->starts[count];
+    bool is_full = end == TD_AT_FRONT ? start == 0 : start + count == list->capacity;
+    if (is_full || !atomic_compare_exchange_strong(&list->used, &count, count + 1))
         return NULL;
     list->references++;
     return list;
 }
 
 static td_shared_items *copy_with_room(td_job *job, const td_tensor *array) {
-    size_t count = array->item_count, capacity = 2 * (count + 1);
-    td_shared_items *list =
-        td_alloc(job->account, sizeof *list + (capacity * sizeof(td_tensor *)), &job->error);
+    size_t count = array->item_count, room = (count / 2) + 2, capacity = count + (2 * room);
+    size_t bytes = (capacity * sizeof(td_tensor *)) + ((capacity + 1) * sizeof(size_t));
+    td_shared_items *list = td_alloc(job->account, sizeof *list + bytes, &job->error);
     if (!list)
         return NULL;
     *list = (td_shared_items){.references = 1, .used = count + 1, .capacity = capacity};
+    list->starts = (size_t *)(list->items + capacity);
+    list->starts[count] = room;
     for (size_t i = 0; i < count; i++)
-        list->items[i] = td_tensor_retain(array->items[i]);
+        list->items[room + i] = td_tensor_retain(array->items[i]);
     return list;
 }
 
-td_status td_array_append(td_job *job, const td_tensor *array, td_tensor *item,
+/* The place of the item that the array of this length added. */
+static size_t added_place(const td_shared_items *list, size_t length) {
+    size_t start = list->starts[length];
+    return start < list->starts[length - 1] ? start : start + length - 1;
+}
+
+td_status td_array_extend(td_job *job, const td_tensor *array, td_array_end end, td_tensor *item,
                           td_tensor **longer) {
     TD_TRY(td_tensor_array(job, item->dtype, NULL, 0, longer));
-    td_shared_items *list = claim_next_place(array);
+    td_shared_items *list = claim_place(array, end);
     if (!list)
         list = copy_with_room(job, array);
     if (!list) {
         td_tensors_release(longer, 1);
         return TD_RESOURCE_EXHAUSTED;
     }
-    list->items[array->item_count] = td_tensor_retain(item);
+    size_t length = array->item_count + 1;
+    list->starts[length] = list->starts[length - 1] - (end == TD_AT_FRONT);
+    list->items[added_place(list, length)] = td_tensor_retain(item);
     (*longer)->shared_items = list;
-    (*longer)->items = list->items;
-    (*longer)->item_count = array->item_count + 1;
+    (*longer)->items = list->items + list->starts[length];
+    (*longer)->item_count = length;
     return TD_OK;
 }
 
 void td_array_release_shared(const td_tensor *array) {
     td_shared_items *list = array->shared_items;
     size_t count = array->item_count;
-    /* The longest array takes its last item with it, since no shorter one can reach that. */
-    td_tensor *last = list->items[count - 1];
+    /* The longest array takes the item that it added with it, since no other can reach that. */
+    td_tensor *added = list->items[added_place(list, count)];
     if (atomic_compare_exchange_strong(&list->used, &count, count - 1))
-        td_tensor_release(last);
+        td_tensor_release(added);
     if (--list->references > 0)
         return;
-    td_tensors_release(list->items, list->used);
+    td_tensors_release(list->items + list->starts[list->used], list->used);
     td_free(list);
 }

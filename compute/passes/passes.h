@@ -14,8 +14,10 @@
  *                 1  attention                   recognise attention
  *                    attention, product          fold the transposes that remain into strides
  *                    product_chain               multiply matrices in the cheapest order
+ *                    accumulation                join nested concats
  *                 2  unread_rows                 compute only the rows that are read
  *   TD_FUSE    -100  precision                   narrow operands for mixed precision
+ *               -10  accumulation                add many small pieces to a sum at once
  *                 0  conv, product               fuse a scale, bias, residual and activation
  *                    attention, product          fold slices and broadcasts into strides
  *                    pool                        fuse a max pool with its gradient

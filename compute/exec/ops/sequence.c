@@ -71,9 +71,11 @@ static td_status run_insert(td_call *call) {
                        td_dtype_name(item->dtype), td_dtype_name(array->dtype));
     int64_t position = 0;
     TD_TRY(read_position(call, 2, (int64_t)array->item_count, &position));
-    return (size_t)position == array->item_count
-               ? td_array_append(call->job, array, item, &call->outputs[0])
-               : give_inserted_or_erased(call, (size_t)position, item);
+    bool is_last = (size_t)position == array->item_count;
+    if (position > 0 && !is_last)
+        return give_inserted_or_erased(call, (size_t)position, item);
+    return td_array_extend(call->job, array, is_last ? TD_AT_BACK : TD_AT_FRONT, item,
+                           &call->outputs[0]);
 }
 
 static td_status run_erase(td_call *call) {
