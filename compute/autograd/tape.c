@@ -23,6 +23,8 @@
 #include <string.h>
 #include <sys/queue.h>
 
+#define MOST_QUICK_RELEASES 32
+
 /* One of a record's results; a variable that holds it has this for its `tracking`. */
 typedef struct {
     td_record *record;
@@ -103,6 +105,42 @@ void td_record_release(td_record *record) {
         SLIST_INSERT_HEAD(&orphans, record, work_link);
         free_orphans(&orphans);
     }
+}
+
+/* A model, or an op with a graph, has plans and weights to free. */
+static bool holds_a_graph(const td_record *record) {
+    const td_node *node = record->computation.node;
+    for (const td_attr *attr = node ? node->attrs : NULL; attr && attr->name; attr++)
+        if (td_graph_of(attr))
+            return true;
+    return record->model != NULL;
+}
+
+/* Goes through the release on the counts of references alone, and then restores them. */
+static bool is_quick_to_release(td_record *first) {
+    td_record *released[MOST_QUICK_RELEASES] = {first};
+    size_t count = 1, done = 0;
+    bool is_quick = true;
+    while (done < count && is_quick) {
+        td_record *record = released[done++];
+        if (--record->references > 0)
+            continue;
+        size_t operands = record->computation.operand_count;
+        is_quick = operands <= MOST_QUICK_RELEASES - count && !holds_a_graph(record);
+        for (size_t i = 0; i < operands && is_quick; i++)
+            if (record->sources[i].result)
+                released[count++] = record->sources[i].result->record;
+    }
+    while (done > 0)
+        released[--done]->references++;
+    return is_quick;
+}
+
+bool td_variable_is_quick_to_untrack(const td_variable *variable) {
+    source found = source_of(variable);
+    if (found.leaf)
+        return TAILQ_EMPTY(&found.leaf->hooks);
+    return !found.result || is_quick_to_release(found.result->record);
 }
 
 static td_record *make_record(td_job *job, size_t operands, size_t results, td_tensor *random) {
@@ -231,7 +269,7 @@ static bool gives_quantized_results(const td_record *record) {
     return td_slot_is_quantized(&computation->node->op->outputs[0]);
 }
 
-static bool is_recorded(const td_record *record, const td_tensor *result) {
+bool td_record_tracks(const td_record *record, const td_tensor *result) {
     if (!record || !result)
         return false;
     return td_dtype_in(result->dtype, TD_FLOATS) ||
@@ -240,14 +278,14 @@ static bool is_recorded(const td_record *record, const td_tensor *result) {
 
 td_status td_record_check_store(const td_record *record, const td_tensor *result,
                                 const td_variable *variable, td_error *error) {
-    bool refused = is_recorded(record, result) && td_leaf_of(variable);
+    bool refused = td_record_tracks(record, result) && td_leaf_of(variable);
     return refused ? refuse_recorded_write(variable, error) : TD_OK;
 }
 
 void td_record_store(td_record *record, size_t position, td_tensor *result, td_variable *variable) {
     td_variable_set(variable, result);
     td_variable_written(variable);
-    if (!is_recorded(record, result))
+    if (!td_record_tracks(record, result))
         return;
     record->references++;
     record->results[position].dtype = td_gradient_dtype(result->dtype);

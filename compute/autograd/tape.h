@@ -35,6 +35,13 @@ TD_MUST_USE td_status td_record_check_store(const td_record *record, const td_te
  */
 void td_record_store(td_record *record, size_t position, td_tensor *result, td_variable *variable);
 
+/* Whether it takes only a moment to overwrite or drop the variable, as far as the tape goes. A
+ * recorded result may be all that holds a tape of any length. */
+bool td_variable_is_quick_to_untrack(const td_variable *variable);
+
+/* Whether a variable that stores the result would hold the record. Both may be NULL. */
+bool td_record_tracks(const td_record *record, const td_tensor *result);
+
 /* Accepts NULL. */
 void td_record_release(td_record *record);
 

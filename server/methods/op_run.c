@@ -132,15 +132,28 @@ static td_status reply_outputs(td_request *request, const op_call *call) {
     return reply->status;
 }
 
-/* Replacing a recorded result may free a tape of any length. */
-static td_status leave_loop_if_storing_is_slow(td_request *request, const op_call *call) {
+/* Replacing a recorded result may free a tape of any length. It is quick to tell that only for one
+ * variable, and only if no new record is about to be freed with it. */
+static bool is_quick_to_store(const op_call *call) {
+    size_t tracked = 0;
     for (size_t i = 0; i < call->node->output_count; i++) {
-        if (!td_variable_requires_gradient(call->stores[i].variable))
+        const td_variable *variable = call->stores[i].variable;
+        if (!td_variable_requires_gradient(variable))
             continue;
-        if (request->on_loop)
-            return td_request_defer(request);
-        td_job_move_to_worker(&request->job);
+        bool keeps_record = !call->record || td_record_tracks(call->record, call->results[i]);
+        if (++tracked > 1 || !keeps_record || !td_variable_is_quick_to_untrack(variable))
+            return false;
     }
+    return true;
+}
+
+/* It is asked once the op is recorded, since in `x = x + y` the new record keeps the old tape. */
+static td_status leave_loop_if_storing_is_slow(td_request *request, const op_call *call) {
+    if (is_quick_to_store(call))
+        return TD_OK;
+    if (request->on_loop)
+        return td_request_defer(request);
+    td_job_move_to_worker(&request->job);
     return TD_OK;
 }
 
@@ -151,9 +164,9 @@ static td_status run_call(td_request *request, op_call *call) {
         return td_request_defer(request);
     td_status status = td_stores_prepare(request, call->stores, count);
     if (status == TD_OK)
-        status = leave_loop_if_storing_is_slow(request, call);
-    if (status == TD_OK)
         status = compute(request, call);
+    if (status == TD_OK)
+        status = leave_loop_if_storing_is_slow(request, call);
     if (status == TD_OK)
         status = td_stores_check(request, call->stores, call->results, count, call->record);
     if (status == TD_OK)

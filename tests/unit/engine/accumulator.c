@@ -113,6 +113,22 @@ static void record_product(const char *a, const char *b, const char *product) {
     td_operation_release(operation);
 }
 
+Test(accumulator, a_result_is_slow_to_untrack_only_if_a_long_tape_goes_with_it) {
+    put_leaf("x", dense(1));
+    record_product("x", "x", "y");
+    record_product("y", "y", "y");
+    const td_variable *y = td_scope_find(scope, "y");
+    cr_assert(td_variable_is_quick_to_untrack(td_scope_find(scope, "x")));
+    cr_assert(td_variable_is_quick_to_untrack(y));
+    for (int i = 0; i < 100; i++)
+        record_product("y", "y", "y");
+    cr_assert_not(td_variable_is_quick_to_untrack(y));
+    record_product("y", "x", "z");
+    cr_assert(td_variable_is_quick_to_untrack(y));
+    cr_assert(td_variable_is_quick_to_untrack(td_scope_find(scope, "z")));
+    close_job();
+}
+
 Test(accumulator, a_backward_pass_that_runs_out_of_memory_anywhere_changes_nothing) {
     td_leaf *x = put_leaf("x", dense(3)), *y = put_leaf("y", dense(5));
     give(x, dense(1));
