@@ -1,10 +1,12 @@
 /* An op that a kernel or its own `run` computes is dispatched directly. One that has an expansion
  * needs a graph: it is emitted into a builder with its operands as constants, and what that gives
- * is compiled and run once, with no cache. */
+ * is compiled and run once, with no cache. Only the If of a cached plan has cached plans of its
+ * own, one for each branch. */
 #include "compute/exec/eager.h"
 
 #include "compute/core/schema.h"
 #include "compute/dispatch/dispatch.h"
+#include "compute/exec/subgraph.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/plan/compile.h"
 
@@ -31,7 +33,7 @@ td_status td_evaluate(td_builder *builder, td_value *const *values, size_t count
         results[i] = NULL;
     evaluation wanted = {.values = values, .count = count, .optimize = optimize};
     TD_TRY(td_build(builder, compile_values, &wanted));
-    return td_execute(builder->job, &wanted.schedule, td_node_run, NULL, results);
+    return td_execute(builder->job, &wanted.schedule, td_node_run, NULL, NULL, results);
 }
 
 typedef struct {
@@ -106,6 +108,8 @@ td_status td_node_run(td_job *job, const td_node *node, td_tensor *const *operan
                       const td_eager_options *options, td_tensor **outputs) {
     for (size_t i = 0; i < node->output_count; i++)
         outputs[i] = NULL;
+    if (td_branch_is_planned(job, node, operands, options))
+        return td_branch_run(job, node, operands, options, outputs);
     if (node->op->expand || must_densify(node, operands) || must_unpack(node, operands))
         return run_through_builder(job, node, operands, options, outputs);
     td_target target = td_job_target(job);

@@ -10,23 +10,34 @@ typedef struct {
     const td_loaded_graph *graph;
     td_tensor *const *inputs, *const *captures;
     td_tensor *random;
+    td_value *const *captured; /* for a branch: what its captures are in the If's plan */
+    td_profile *profile;       /* or NULL */
 } invocation;
 
 static size_t argument_count(const invocation *run) {
     return run->graph->ir.input_count + run->graph->capture_count + 1;
 }
 
-/* The inputs, the captures, and the random state. A captured list of integers is usually a shape or
- * some axes, and is the same in every iteration, so the plan takes it as a constant. */
+/* A list of integers that a loop captures is usually a shape or some axes, and is the same in every
+ * iteration. One that a branch captures may as well be a token, which is new in each run. */
+static bool is_constant(const invocation *run, size_t position) {
+    const td_tensor *capture = run->captures[position];
+    if (!capture || capture->kind != TD_DENSE)
+        return false;
+    if (run->captured)
+        return run->captured[position]->constant != NULL;
+    return capture->dtype == TD_INT64 && td_host_can_read(capture) &&
+           td_tensor_count(capture) <= TD_MAX_RANK;
+}
+
+/* The inputs, the captures, and the random state. */
 static td_argument argument_at(const invocation *run, size_t index) {
     if (index < run->graph->ir.input_count)
         return (td_argument){run->inputs[index]};
     if (index + 1 == argument_count(run))
         return (td_argument){run->random};
-    td_tensor *capture = run->captures[index - run->graph->ir.input_count];
-    bool is_short_list = capture && capture->kind == TD_DENSE && capture->dtype == TD_INT64 &&
-                         td_host_can_read(capture) && td_tensor_count(capture) <= TD_MAX_RANK;
-    return (td_argument){capture, .as_constant = is_short_list};
+    size_t position = index - run->graph->ir.input_count;
+    return (td_argument){run->captures[position], .as_constant = is_constant(run, position)};
 }
 
 static void build(td_builder *builder, void *context) {
@@ -66,9 +77,17 @@ static td_status execute(td_job *job, const invocation *run, const td_plan *plan
     for (size_t i = 0; i < argument_count(run) && status == TD_OK; i++)
         status = td_argument_bind(job, argument_at(run, i), inputs, &bound);
     if (status == TD_OK)
-        status = td_execute(job, &plan->schedule, td_node_run, inputs, outputs);
+        status = td_execute(job, &plan->schedule, td_node_run, inputs, run->profile, outputs);
     td_tensors_release(inputs, bound);
     td_free(inputs);
+    return status;
+}
+
+static td_status plan_and_execute(td_job *job, invocation *run, td_tensor **outputs) {
+    td_plan *plan = NULL;
+    TD_TRY(find_plan(job, run, &plan));
+    td_status status = execute(job, run, plan, outputs);
+    td_plan_release(plan);
     return status;
 }
 
@@ -101,13 +120,37 @@ td_status td_subgraph_run(const td_call *call, const td_loaded_graph *graph, int
         td_tensor_release(state);
         TD_TRY(td_tensor_from_data(call->job, TD_INT64, &TD_SHAPE(2), key, &run.random));
     }
-    td_plan *plan = NULL;
-    td_status status = find_plan(call->job, &run, &plan);
-    if (status == TD_OK)
-        status = execute(call->job, &run, plan, outputs);
+    td_status status = plan_and_execute(call->job, &run, outputs);
     if (status == TD_OK)
         status = bring_to_host(call->job, outputs, graph->ir.output_count);
-    td_plan_release(plan);
     td_tensor_release(run.random);
     return status;
+}
+
+/* A cached plan on a GPU leaves its results in memory that its next run writes again. And a
+ * malformed condition is left for the If's expansion to refuse. */
+bool td_branch_is_planned(const td_job *job, const td_node *node, td_tensor *const *operands,
+                          const td_eager_options *options) {
+    if (!options->in_cached_plan || options->variant || !td_node_is(node, "If"))
+        return false;
+    const td_tensor *condition = operands[0];
+    return td_job_target(job).backend == TD_CPU && condition->kind == TD_DENSE &&
+           condition->dtype == TD_BOOL && td_tensor_count(condition) == 1;
+}
+
+td_status td_branch_run(td_job *job, const td_node *node, td_tensor *const *operands,
+                        const td_eager_options *options, td_tensor **outputs) {
+    const td_loaded_graph *branch =
+        td_attr_graph(node->attrs, td_tensor_int(operands[0], 0) ? "then_branch" : "else_branch");
+    size_t first = node->input_count + branch->first_capture;
+    invocation run = {.graph = branch,
+                      .captures = operands + first,
+                      .random = options->random,
+                      .captured = node->inputs + first,
+                      .profile = options->profile};
+    TD_TRY(plan_and_execute(job, &run, outputs));
+    for (size_t i = 0; i < node->output_count; i++)
+        if (!node->outputs[i])
+            td_tensors_release(&outputs[i], 1);
+    return TD_OK;
 }

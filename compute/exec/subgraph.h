@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compute/core/call.h"
-#include "compute/graph/loaded_graph.h"
+#include "compute/exec/executor/steps.h"
 
 /* For the `run` of the op that holds `graph`. `inputs` has one for each of the graph's, and
  * `outputs` gets a reference to each of its outputs, on the host, or all NULL. Runs with different
@@ -10,3 +10,13 @@
 TD_MUST_USE td_status td_subgraph_run(const td_call *call, const td_loaded_graph *graph,
                                       int64_t iteration, td_tensor *const *inputs,
                                       td_tensor **outputs);
+
+/* Whether the node is an If that td_branch_run takes. Any other If inlines its branch into a graph
+ * that is run once. The arguments of both are those of td_node_run. */
+bool td_branch_is_planned(const td_job *job, const td_node *node, td_tensor *const *operands,
+                          const td_eager_options *options);
+
+/* Runs the branch that the condition picks. The constants of the If's own plan, such as weights,
+ * are constants of the branch's too, and are read where they lie. */
+TD_MUST_USE td_status td_branch_run(td_job *job, const td_node *node, td_tensor *const *operands,
+                                    const td_eager_options *options, td_tensor **outputs);

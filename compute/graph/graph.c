@@ -27,7 +27,7 @@ bool td_node_leaves_open(const td_node *node, size_t position) {
 }
 
 bool td_node_is_static(const td_node *node) {
-    if (node->op->run)
+    if (node->op->run || (node->op->flags & TD_OP_FORWARDS)) /* such as an If that is not inlined */
         return false;
     for (size_t i = 0; i < node->input_count; i++)
         if (!is_static(node->inputs[i]) && !td_node_leaves_open(node, i))

@@ -2,6 +2,22 @@
 
 #include "compute/graph/builder/driver.h"
 
+#define MOST_COPIED_BYTES 256
+
+/* A plan retains any other constant, so no new tensor can come to lie at the address in its key. */
+static bool is_copied(const td_tensor *constant) {
+    return td_host_can_read(constant) && td_tensor_bytes(constant) <= MOST_COPIED_BYTES;
+}
+
+static void add_constant_to_key(td_key_writer *writer, const td_tensor *constant) {
+    td_key_add(writer, constant->format);
+    td_key_add(writer, constant->placement);
+    if (is_copied(constant))
+        td_key_add_bytes(writer, constant->data, td_tensor_bytes(constant));
+    else
+        td_key_add(writer, (uintptr_t)constant->data);
+}
+
 void td_key_add_argument(td_key_writer *writer, td_argument argument) {
     const td_tensor *tensor = argument.tensor;
     td_key_add(writer, tensor ? tensor->kind + 1 : 0);
@@ -16,7 +32,7 @@ void td_key_add_argument(td_key_writer *writer, td_argument argument) {
         td_key_add(writer, td_tensor_offsets(tensor, level).count);
     td_key_add(writer, argument.as_constant);
     if (argument.as_constant)
-        td_key_add_bytes(writer, tensor->data, td_tensor_bytes(tensor));
+        add_constant_to_key(writer, tensor);
 }
 
 td_value *td_argument_emit(td_builder *builder, td_argument argument) {
@@ -24,7 +40,9 @@ td_value *td_argument_emit(td_builder *builder, td_argument argument) {
     if (!tensor)
         return NULL;
     if (argument.as_constant)
-        return td_constant_data(builder, tensor->dtype, tensor->shape, tensor->data);
+        return is_copied(tensor)
+                   ? td_constant_data(builder, tensor->dtype, tensor->shape, tensor->data)
+                   : td_constant(builder, argument.tensor);
     td_tensor type = {.kind = tensor->kind == TD_ROW_SPARSE ? TD_DENSE : tensor->kind,
                       .dtype = tensor->dtype,
                       .shape = tensor->shape,

@@ -1,5 +1,6 @@
 /* How a tensor that is passed to a graph enters its plan: as a parameter, as a pair of them if it
- * is row-sparse, or as a constant, which makes its elements part of the plan's key. */
+ * is row-sparse, or as a constant. The plan's key has a small constant's elements, and a large
+ * one's address. */
 #pragma once
 
 #include "compute/graph/builder/builder.h"

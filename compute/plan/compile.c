@@ -69,6 +69,7 @@ void td_compile(td_builder *builder, bool optimize, const td_plan_sharing *shari
     td_compile_rewrite(builder, optimize);
     td_compile_constants(builder, sharing);
     td_compile_schedule(builder, optimize, schedule);
+    schedule->is_cached = sharing != NULL;
     if (sharing && td_target_placement(&builder->target) == TD_ON_DEVICE) {
         schedule->stream_slots = td_build_alloc(builder, 1, sizeof(td_stream_slots));
         schedule->stream_slots->account = sharing->table->account;

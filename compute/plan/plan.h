@@ -6,8 +6,8 @@
 #include "compute/graph/builder/builder.h"
 #include "compute/plan/derived.h"
 
-/* One node to compute. A step is dynamic if its outputs' types are known only when it runs. It then
- * has no kernel, and is run as an eager op, which allocates the outputs. */
+/* One node to compute. A step is dynamic if its work or its outputs' types are known only when it
+ * runs. It then has no kernel, and is run as an eager op, which allocates the outputs. */
 typedef struct {
     const td_node *node;
     const td_kernel *kernel; /* NULL for a dynamic step */
@@ -61,6 +61,7 @@ typedef struct {
     const td_graph *graph;
     td_target target;
     bool optimized;
+    bool is_cached; /* so its constants are the same tensors in run after run */
 
     td_step *steps; /* those before `first_commit` compute, and the rest write variables */
     size_t step_count, first_commit;

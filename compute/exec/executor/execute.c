@@ -49,6 +49,22 @@ static td_status allocate_frame(td_execution *run) {
     return TD_OK;
 }
 
+/* Makes room ahead, since the commit cannot allocate. */
+static td_status reserve_steps(td_profile *profile, size_t count, td_error *error) {
+    profile->reserved += count;
+    if (profile->reserved <= profile->capacity)
+        return TD_OK;
+    size_t capacity = TD_MAX(profile->reserved, 2 * profile->capacity);
+    td_step_time *steps = td_arena_alloc(profile->arena, capacity, sizeof *steps, error);
+    if (!steps)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < profile->count; i++)
+        steps[i] = profile->steps[i];
+    profile->steps = steps;
+    profile->capacity = capacity;
+    return TD_OK;
+}
+
 td_status td_execution_begin(td_job *job, const td_schedule *schedule, td_node_runner *run_node,
                              td_tensor *const *inputs, td_profile *profile, td_execution *run) {
     bool is_on_host = td_target_placement(&schedule->target) == TD_ON_HOST;
@@ -59,14 +75,7 @@ td_status td_execution_begin(td_job *job, const td_schedule *schedule, td_node_r
                           .profile = profile};
     TD_TRY(allocate_frame(run));
     TD_TRY(run->executor->begin(run, inputs));
-    if (profile) {
-        profile->count = 0;
-        profile->steps =
-            td_arena_alloc(profile->arena, schedule->step_count, sizeof(td_step_time), &job->error);
-        if (!profile->steps)
-            return TD_RESOURCE_EXHAUSTED;
-    }
-    return TD_OK;
+    return profile ? reserve_steps(profile, schedule->step_count, &job->error) : TD_OK;
 }
 
 td_status td_execution_compute(td_execution *run) {
@@ -138,9 +147,9 @@ void td_execution_end(td_execution *run) {
 }
 
 td_status td_execute(td_job *job, const td_schedule *schedule, td_node_runner *run_node,
-                     td_tensor *const *inputs, td_tensor **outputs) {
+                     td_tensor *const *inputs, td_profile *profile, td_tensor **outputs) {
     td_execution run;
-    td_status status = td_execution_begin(job, schedule, run_node, inputs, NULL, &run);
+    td_status status = td_execution_begin(job, schedule, run_node, inputs, profile, &run);
     if (status == TD_OK)
         status = td_execution_compute(&run);
     if (status == TD_OK && run.executor->check)

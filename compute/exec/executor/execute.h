@@ -14,8 +14,8 @@
 #include "compute/core/scope.h"
 #include "compute/exec/executor/steps.h"
 
-/* Retains `inputs`, one for each of the graph's. `profile` may be NULL. Whatever the status,
- * td_execution_end follows. */
+/* Retains `inputs`, one for each of the graph's. The steps are added to `profile`, which may be
+ * NULL. Whatever the status, td_execution_end follows. */
 TD_MUST_USE td_status td_execution_begin(td_job *job, const td_schedule *schedule,
                                          td_node_runner *run_node, td_tensor *const *inputs,
                                          td_profile *profile, td_execution *run);
@@ -44,4 +44,5 @@ void td_execution_end(td_execution *run);
 
 /* From begin to end, for a graph without updates. */
 TD_MUST_USE td_status td_execute(td_job *job, const td_schedule *schedule, td_node_runner *run_node,
-                                 td_tensor *const *inputs, td_tensor **outputs);
+                                 td_tensor *const *inputs, td_profile *profile,
+                                 td_tensor **outputs);

@@ -113,7 +113,9 @@ static td_status run_dynamic(td_execution *run, const td_node *node) {
     }
     td_eager_options options = {.variant = run->schedule->target.variant,
                                 .random = node->keyed ? run->operands[count - 1] : NULL,
-                                .as_written = !run->schedule->optimized};
+                                .as_written = !run->schedule->optimized,
+                                .in_cached_plan = run->schedule->is_cached,
+                                .profile = run->profile};
     TD_TRY(run->run_node(run->job, node, run->operands, &options, outputs));
     for (size_t i = 0; i < node->output_count; i++)
         if (node->outputs[i])
@@ -138,12 +140,14 @@ static void release_dead(td_execution *run, td_value *const *values, size_t coun
 td_status td_step_run(td_execution *run, size_t index) {
     const td_step *step = &run->schedule->steps[index];
     const td_node *node = step->node;
-    uint64_t start = run->profile ? td_now() : 0;
+    td_profile *profile = run->profile;
+    size_t place = profile ? profile->count++ : 0;
+    uint64_t start = profile ? td_now() : 0;
     TD_TRY(step->kernel ? run_kernel(run, step) : run_dynamic(run, node));
     release_dead(run, node->inputs, td_node_operand_count(node), index);
     release_dead(run, node->outputs, node->output_count, index);
-    if (run->profile)
-        run->profile->steps[run->profile->count++] =
+    if (profile)
+        profile->steps[place] =
             (td_step_time){node->op->name, node->name, node->fusion, start, td_now()};
     return TD_OK;
 }

@@ -4,30 +4,35 @@
 
 #include "compute/plan/plan.h"
 
-typedef struct {
-    const char *variant; /* the kernel to use; NULL for the default */
-    td_tensor *random;   /* an int64[2] state, which must differ from run to run; or NULL */
-    bool as_written;     /* never rewrite what the op expands to */
-} td_eager_options;
-
-/* Runs a dynamic step, and is always td_node_run (eager.h). This is the engine's one recursion.
- * The step's op can be expanded only now that its operands are known. So td_node_run may build and
- * compile a small graph, or for a Loop find its body's plan, and come back here to run that. It
- * ends because graphs nest to a bounded depth, and an expansion is given its operands' sizes. */
-typedef td_status td_node_runner(td_job *job, const td_node *node, td_tensor *const *operands,
-                                 const td_eager_options *options, td_tensor **outputs);
-
 /* When one step of a plan ran, in nanoseconds of CLOCK_MONOTONIC. */
 typedef struct {
     const char *op, *node, *fusion; /* the last two may be NULL */
     uint64_t start, end;
 } td_step_time;
 
+/* Steps, in the order in which they started. So those of a branch follow their If. */
 typedef struct {
     td_arena *arena; /* for `steps` */
     td_step_time *steps;
     size_t count;
+    size_t reserved, capacity; /* for the steps of all the runs that have begun */
 } td_profile;
+
+typedef struct {
+    const char *variant; /* the kernel to use; NULL for the default */
+    td_tensor *random;   /* an int64[2] state, which must differ from run to run; or NULL */
+    bool as_written;     /* never rewrite what the op expands to */
+    bool in_cached_plan; /* the node is a step of one, so an If's branch is worth a plan too */
+    td_profile *profile; /* for the steps of that plan; or NULL */
+} td_eager_options;
+
+/* Runs a dynamic step, and is always td_node_run (eager.h). This is the engine's one recursion.
+ * The step's op can be expanded only now that its operands are known. So td_node_run may build and
+ * compile a small graph, or find the plan of a branch or a loop's body, and come back here to run
+ * that. It ends because graphs nest to a bounded depth, and an expansion is given its operands'
+ * sizes. */
+typedef td_status td_node_runner(td_job *job, const td_node *node, td_tensor *const *operands,
+                                 const td_eager_options *options, td_tensor **outputs);
 
 typedef struct td_execution td_execution;
 

@@ -65,6 +65,8 @@ td_status td_model_plan(td_job *job, td_model *model, const td_run *run, td_plan
 static td_status begin(run_state *state, td_profile *profile) {
     size_t count = 0;
     td_status status = TD_OK;
+    if (profile)
+        *profile = (td_profile){profile->arena};
     for (size_t i = 0; i < td_argument_count(state->graph) && status == TD_OK; i++)
         status = td_argument_bind(state->job, state->spec.arguments[i], state->inputs, &count);
     if (status == TD_OK)

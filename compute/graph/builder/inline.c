@@ -1,5 +1,6 @@
 /* Emits whole graphs, and the nodes whose expansion was put off. */
 #include "compute/core/random_key.h"
+#include "compute/graph/builder/branches.h"
 #include "compute/graph/builder/float16.h"
 #include "compute/graph/builder/internal.h"
 
@@ -12,6 +13,8 @@ static void inline_node(td_builder *builder, const td_node *node, td_value **val
         operands[i] = input ? values[input->id] : NULL;
     }
     td_emit_unrounded(builder, node, operands, outputs);
+    if (td_node_is(node, "If") && !td_value_current(operands[0])->constant) /* It was appended. */
+        td_size_by_branches(builder, builder->graph.nodes[builder->graph.node_count - 1]);
     for (size_t i = 0; i < node->output_count; i++) {
         if (!node->outputs[i])
             continue;

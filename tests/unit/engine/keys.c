@@ -26,7 +26,7 @@ Test(keys, plans_whose_hashes_collide_are_told_apart) {
         td_plan *plan = NULL;
         td_tensor *result = NULL;
         ASSERT_OK(td_plan_cache_get(&job, cache, key, build_constant, &(double){(double)i}, &plan));
-        ASSERT_OK(td_execute(&job, &plan->schedule, td_node_run, NULL, &result));
+        ASSERT_OK(td_execute(&job, &plan->schedule, td_node_run, NULL, NULL, &result));
         cr_assert_eq(td_tensor_double(result, 0), (double)(i % KEY_COUNT));
         td_tensor_release(result);
         td_plan_release(plan);
