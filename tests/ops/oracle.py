@@ -96,7 +96,11 @@ def _onnxruntime_outputs(case, inputs):
         converted(x, "float32") if position in case.swept and x.dtype == np.float64 else x
         for position, x in enumerate(inputs)
     ]
-    return onnxruntime_outputs(onnx_model(case, inputs), feeds_of(inputs))
+    model = onnx_model(case, inputs)
+    for output, dtype in zip(model.graph.output, case.returns or ()):
+        if dtype:  # It cannot infer that of every output.
+            output.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    return onnxruntime_outputs(model, feeds_of(inputs))
 
 
 def _result_dtype(case, position, dtype, computed):

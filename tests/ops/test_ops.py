@@ -39,7 +39,8 @@ MAY_REFUSE_ALL_EMPTY = {
     *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "MaxUnpool"),
     *("Reshape", "Expand", "Pad", "Resize", "AffineGrid", "DequantizeLinear", "SequenceMap"),
     *("RNN", "GRU", "LSTM", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"),
-    *("TopK", "OneHot"),
+    *("TopK", "OneHot", "com.microsoft.FusedConv", "com.microsoft.GroupQueryAttention"),
+    *("com.microsoft.MultiHeadAttention", "com.microsoft.RotaryEmbedding"),
 }
 
 
@@ -84,6 +85,7 @@ def test_every_gradient_has_a_case(runner):
     # test_quantized_gradients.py compares these with PyTorch.
     differentiable -= {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv"}
     differentiable -= {case.op for case in cases_by_family()["contrib_quantized"]}  # made of those
+    differentiable -= {"com.microsoft.QEmbedLayerNormalization"}
     for case in filter(has_gradient_test, CASES):
         called = (case.functions or {}).values()
         differentiable -= {case.op, *(node["op"] for graph in called for node in graph["nodes"])}

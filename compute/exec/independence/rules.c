@@ -302,6 +302,71 @@ static int quantized_gemm(const axis_query *q) {
     return q->input == 0 ? gemm(q) : TD_NO_AXIS;
 }
 
+/* For an op whose inputs at these positions have a batch axis first. */
+static int batch_of_inputs(const axis_query *q, td_set inputs) {
+    return stays_if(q, q->axis == 0 && (inputs & TD_ONLY(q->input)));
+}
+
+static int skip_norm(const axis_query *q) {
+    return q->input <= 1 && q->axis < q->rank - 1 ? broadcast(q) : TD_NO_AXIS;
+}
+
+static int embedding_norm(const axis_query *q) {
+    enum { IDS, SEGMENT_IDS, MASK = 7, POSITION_IDS };
+    return batch_of_inputs(q, TD_ONLY(IDS) | TD_ONLY(SEGMENT_IDS) | TD_ONLY(MASK) |
+                                  TD_ONLY(POSITION_IDS));
+}
+
+/* For an op whose input 3 is like its first, or has a row for each sample. */
+static int images_and_residual(const axis_query *q) {
+    return batch_of_inputs(q, TD_ONLY(0) | TD_ONLY(3));
+}
+
+static int split_gelu(const axis_query *q) {
+    return stays_if(q, q->input == 0 && q->axis < q->rank - 1);
+}
+
+static int fused_product(const axis_query *q) {
+    if (q->input > 1 || td_attr_int_or(q->attrs, "transBatchA", 0) ||
+        td_attr_int_or(q->attrs, "transBatchB", 0))
+        return TD_NO_AXIS;
+    bool is_transposed = td_attr_int_or(q->attrs, q->input == 0 ? "transA" : "transB", 0);
+    return is_transposed && q->axis >= q->rank - 2 ? TD_NO_AXIS : matrix_product(q);
+}
+
+/* What a list of lengths means depends on how it compares with the batch. So one that the runs
+ * share may mean something else in each. */
+static bool has_shared_lengths(const axis_query *q, size_t mask) {
+    return input_at(q, mask) && rank_at(q, mask) == 1 &&
+           q->paired->inputs[mask].relation != TD_STACKED;
+}
+
+/* Its past and present have the batch second. */
+static int projecting_attention(const axis_query *q) {
+    enum { INPUT, MASK = 3, PAST, BIAS };
+    bool has_batch = q->input == INPUT || (q->input >= MASK && q->input <= BIAS);
+    if (!has_batch || q->axis != (q->input == PAST ? 1 : 0) || has_shared_lengths(q, MASK))
+        return TD_NO_AXIS;
+    return q->output == 0 ? 0 : 1;
+}
+
+static int multi_head_attention(const axis_query *q) {
+    enum { BIAS = 3, MASK };
+    return has_shared_lengths(q, MASK) ? TD_NO_AXIS : batch_of_inputs(q, ~TD_ONLY(BIAS));
+}
+
+/* In a prompt, the first sample's position_ids count for all. */
+static int group_query_attention(const axis_query *q) {
+    enum { TOTAL_LENGTH = 6, POSITION_IDS = 9, BIAS, QUERY_LENGTHS = 16 };
+    if (input_at(q, POSITION_IDS))
+        return TD_NO_AXIS;
+    return batch_of_inputs(q, (TD_ONLY(TOTAL_LENGTH) - 1) | TD_ONLY(BIAS) | TD_ONLY(QUERY_LENGTHS));
+}
+
+static int rotary_by_ids(const axis_query *q) {
+    return batch_of_inputs(q, TD_ONLY(0) | TD_ONLY(1));
+}
+
 /* ---- The table ---- */
 
 typedef struct {
@@ -330,7 +395,7 @@ static const op_rule rules[] = {
     {"GridSample", grid_sample},
     {"Concat", any_but_axis},
     {"Hardmax|LogCumSumExp|LogSoftmax|LpNormalization|Softmax|Split|TopK", along_axis},
-    {"LayerNormalization|RMSNormalization", before_axis},
+    {"LayerNormalization|RMSNormalization|SimplifiedLayerNormalization", before_axis},
     {"CumProd|CumSum", cumulative},
     {"Det|Trilu", on_matrices},
     {"ReduceL1|ReduceL2|ReduceLogSum|ReduceLogSumExp|ReduceMax|ReduceMean|ReduceMin|ReduceProd|"
@@ -365,6 +430,18 @@ static const op_rule contrib_rules[] = {
     {"QLinearSoftmax", before_axis},
     {"MatMulIntegerToFloat", matrix_product},
     {"QGemm", quantized_gemm},
+    {"BiasAdd|BiasGelu|FastGelu|Gelu|QuickGelu", broadcast},
+    {"BiasSplitGelu", split_gelu},
+    {"SkipLayerNormalization|SkipSimplifiedLayerNormalization", skip_norm},
+    {"EmbedLayerNormalization|QEmbedLayerNormalization", embedding_norm},
+    {"GroupNorm|NhwcConv", batch_axis},
+    {"FusedConv|SkipGroupNorm", images_and_residual},
+    {"FusedMatMul|GemmFastGelu|TransposeMatMul", fused_product},
+    {"FusedGemm", gemm},
+    {"Attention", projecting_attention},
+    {"MultiHeadAttention", multi_head_attention},
+    {"GroupQueryAttention", group_query_attention},
+    {"RotaryEmbedding", rotary_by_ids},
 };
 
 static const op_rule *find_rule(const op_rule *table, size_t count, const char *name) {

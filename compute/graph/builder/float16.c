@@ -25,7 +25,12 @@
 /* These look at the float16 form itself, choose their result's dtype, or hold a subgraph. */
 #define NEED_FLOAT16                                                                               \
     "BitCast|IsInf|QuantizeLinear|OneHot|EyeLike|Bernoulli|RandomNormalLike|RandomUniformLike|"    \
-    "Scan"
+    "Scan|com.microsoft.QuantizeLinear"
+
+/* These read a part of a table or a cache, and widen that themselves. */
+#define WIDEN_THEMSELVES                                                                           \
+    "com.microsoft.EmbedLayerNormalization|com.microsoft.GroupQueryAttention|"                     \
+    "com.microsoft.RotaryEmbedding"
 
 /* These only move elements. They gain nothing from widening a table or a cache first. */
 #define MOVE_ELEMENTS                                                                              \
@@ -45,7 +50,7 @@ static const struct {
 enum { AN_ATTRIBUTE = -1 };
 
 /* A float output has the dtype of the op's `dtype_slot`, unless it takes that of another input,
- * which is present, or of an attribute. */
+ * which is present, or of an attribute or the op's definition. */
 static const struct {
     const char *op;
     size_t output;
@@ -60,6 +65,12 @@ static const struct {
     {"LinearAttention", 1, 3},
     {"LinearAttention", 2, 3},
     {"RMSNormalization", 0, 1},
+    {"SimplifiedLayerNormalization", 0, 1},
+    {"SimplifiedLayerNormalization", 1, AN_ATTRIBUTE},
+    {"com.microsoft.SkipLayerNormalization", 1, AN_ATTRIBUTE},
+    {"com.microsoft.SkipLayerNormalization", 2, AN_ATTRIBUTE},
+    {"com.microsoft.SkipSimplifiedLayerNormalization", 1, AN_ATTRIBUTE},
+    {"com.microsoft.SkipSimplifiedLayerNormalization", 2, AN_ATTRIBUTE},
 };
 
 /* For an unsized value this means that it is float16 if it is a float at all. */
@@ -119,7 +130,7 @@ static bool works_in_float16(const td_node *node, td_value *const *operands) {
 static bool should_widen(const td_builder *builder, const td_node *node,
                          td_value *const *operands) {
     const td_op *op = node->op;
-    if (td_is_one_of(op->name, NEED_FLOAT16))
+    if (td_is_one_of(op->name, NEED_FLOAT16 "|" WIDEN_THEMSELVES))
         return false;
     for (size_t i = 0; i < TD_COUNT_OF(matrix_ops); i++)
         if (td_is_one_of(op->name, matrix_ops[i].ops) &&

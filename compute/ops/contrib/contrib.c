@@ -1,19 +1,26 @@
 #include "compute/ops/contrib/contrib.h"
 
 #include "compute/core/schema.h"
+#include "compute/ops/shape/in_range.h"
 #include "compute/ops/vision/window.h"
 
-void td_refuse_input(td_builder *builder, const td_node *node, int position) {
-    if (node->inputs[position])
-        td_build_fail(builder, TD_UNSUPPORTED, "the input %s is not supported",
-                      node->op->inputs[position].name);
+#include <string.h>
+
+static bool is_set(const td_attr *attr) {
+    return attr->type == TD_ATTR_STRING ? strcmp(attr->string, "NONE") != 0 : attr->integer != 0;
 }
 
-void td_refuse_option(td_builder *builder, const td_node *node, const char *attr) {
-    int64_t value = td_attr_int(node->attrs, attr);
-    if (value != 0)
-        td_build_fail(builder, TD_UNSUPPORTED, "%s is %" PRId64 ", and only 0 is supported", attr,
-                      value);
+td_status td_refuse_lacking(const td_node *node, td_error *error) {
+    const char *lacking = node->op->details;
+    for (size_t i = 0; i < node->input_count; i++) {
+        const char *name = td_input_slot(node, i)->name;
+        if (node->inputs[i] && td_is_one_of(name, lacking))
+            return TD_FAIL(error, TD_UNSUPPORTED, "the input %s is not supported", name);
+    }
+    for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
+        if (td_is_one_of(attr->name, lacking) && is_set(attr))
+            return TD_FAIL(error, TD_UNSUPPORTED, "the attribute %s is not supported", attr->name);
+    return TD_OK;
 }
 
 void td_require_together(td_builder *builder, const td_node *node, int first, int second) {
@@ -50,4 +57,9 @@ td_value *td_from_node_layout(td_builder *builder, const td_node *node, td_value
 
 td_value *td_to_node_layout(td_builder *builder, const td_node *node, td_value *x) {
     return td_attr_int(node->attrs, "channels_last") ? td_channels_last(builder, x) : x;
+}
+
+td_value *td_input_in_range(td_builder *builder, const td_node *node, int position, int64_t low,
+                            int64_t high) {
+    return td_in_range(builder, node->inputs[position], node->op->inputs[position].name, low, high);
 }

@@ -9,9 +9,11 @@ static inline bool td_wants_output(const td_node *node, size_t position) {
     return position < node->output_count && node->outputs[position];
 }
 
-/* These fail with TD_UNSUPPORTED if the node has that input, or that integer attribute is not 0. */
-void td_refuse_input(td_builder *builder, const td_node *node, int position);
-void td_refuse_option(td_builder *builder, const td_node *node, const char *attr);
+/* Within an op's braces: `TD_LACKS("k_scale|qk_output")` names inputs and attributes that are not
+ * implemented. A node is refused as it is loaded if it has such an input, or such an attribute that
+ * is not 0 or "NONE". */
+#define TD_LACKS(names) .check = td_refuse_lacking, .details = (names)
+TD_MUST_USE td_status td_refuse_lacking(const td_node *node, td_error *error);
 
 /* The inputs at the two positions must both be present, or both absent. */
 void td_require_together(td_builder *builder, const td_node *node, int first, int second);
@@ -28,3 +30,8 @@ td_value *td_add_bias(td_builder *builder, td_value *x, const td_node *node, int
 /* An image of a node that has the attribute `channels_last`, as [N, C, spatial...]; and back. */
 td_value *td_from_node_layout(td_builder *builder, const td_node *node, td_value *x);
 td_value *td_to_node_layout(td_builder *builder, const td_node *node, td_value *x);
+
+/* The input at `position`, as int64. A run fails, naming it, if an element is not in [low, high].
+ */
+td_value *td_input_in_range(td_builder *builder, const td_node *node, int position, int64_t low,
+                            int64_t high);

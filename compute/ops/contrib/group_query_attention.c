@@ -1,0 +1,349 @@
+/* GroupQueryAttention: one step of a decoder's attention, with its cache of keys and values.
+ *
+ * The samples of a batch may differ in length, and the cache may be longer than what it holds:
+ *
+ *     0                    start          start + tokens     total            capacity
+ *     | kept from the past | the new tokens | zeros ...........|................|
+ *
+ * `total` is total_sequence_length, and the capacity is that or the length of the past, whichever
+ * is greater. Both are known when planning. A sample's length, seqlens_k + 1, is known only in a
+ * run, and its start follows from that:
+ *
+ *     in a prompt, whose tokens are all of `total`    0; a shorter sample is padded on the right
+ *     with query_seqlens                              its length less its query_seqlens
+ *     otherwise                                       its length less the tokens
+ *
+ * The expansion takes four steps: it rotates the queries and keys by their positions, appends the
+ * keys and values to the cache (AppendToCache), works out which keys each query sees, and ends in
+ * the standard's Attention, where a head of keys serves its group of queries without a copy. */
+#include "compute/ops/contrib/heads.h"
+#include "compute/ops/shape/in_range.h"
+
+#include <math.h>
+
+enum {
+    Q,
+    K,
+    V,
+    PAST_KEY,
+    PAST_VALUE,
+    SEQLENS_K,
+    TOTAL_SEQUENCE_LENGTH,
+    COS_CACHE,
+    SIN_CACHE,
+    POSITION_IDS,
+    ATTENTION_BIAS,
+    HEAD_SINK,
+    QUERY_SEQLENS = 16,
+};
+enum { OUTPUT, PRESENT_KEY, PRESENT_VALUE };
+
+typedef struct {
+    const td_node *node;
+    int64_t batch, tokens, heads, key_heads, width;
+    int64_t past_length, total, capacity;
+    int64_t window; /* how many keys a query sees, with its own; 0 if that hides none */
+    bool is_prompt;
+
+    td_value *operands[3];    /* of the new tokens: [batch, tokens, hidden] */
+    td_value *lasts, *starts; /* int64 [batch]. The first is seqlens_k */
+} step;
+
+/* ---- Reading the node ---- */
+
+static void read_operands(td_builder *builder, step *s) {
+    const td_node *node = s->node;
+    td_value *query = node->inputs[Q];
+    td_require_rank(builder, node, Q, 3);
+    td_require_together(builder, node, K, V);
+    s->batch = query->shape.sizes[0];
+    s->tokens = query->shape.sizes[1];
+    s->heads = TD_MIN(td_attr_int(node->attrs, "num_heads"), TD_MAX_ELEMENTS);
+    s->key_heads = td_attr_int(node->attrs, "kv_num_heads");
+    TD_REQUIRE(builder, s->heads % s->key_heads == 0,
+               "%" PRId64 " query heads do not share %" PRId64 " key heads evenly", s->heads,
+               s->key_heads);
+
+    const bool is_packed = !node->inputs[K];
+    s->width = td_head_width(builder, query->shape.sizes[2],
+                             s->heads + (is_packed ? 2 * s->key_heads : 0));
+    int64_t first = 0;
+    for (int i = Q; i <= V; i++) {
+        int64_t hidden = (i == Q ? s->heads : s->key_heads) * s->width;
+        if (!is_packed)
+            td_require_shape(builder, node, i, TD_SHAPE(s->batch, s->tokens, hidden));
+        s->operands[i] =
+            is_packed ? td_slice(builder, query, 2, first, first + hidden) : node->inputs[i];
+        first += hidden;
+    }
+}
+
+static void read_cache_sizes(td_builder *builder, step *s) {
+    const td_node *node = s->node;
+    td_require_together(builder, node, PAST_KEY, PAST_VALUE);
+    td_require_rank(builder, node, PAST_KEY, 4);
+    if (node->inputs[PAST_KEY])
+        s->past_length = node->inputs[PAST_KEY]->shape.sizes[TD_TOKEN_AXIS];
+    for (int i = PAST_KEY; i <= PAST_VALUE; i++)
+        td_require_shape(builder, node, i,
+                         TD_SHAPE(s->batch, s->key_heads, s->past_length, s->width));
+
+    s->total = td_sizing_int_or(builder, node, TOTAL_SEQUENCE_LENGTH, 0);
+    const bool is_only_a_bound = node->inputs[QUERY_SEQLENS] != NULL;
+    TD_REQUIRE_SIZES(
+        builder,
+        s->total >= s->tokens && (is_only_a_bound || s->total <= s->past_length + s->tokens),
+        TD_SIZES(s->total - s->tokens, s->past_length),
+        "total_sequence_length is %" PRId64 ", with %" PRId64 " new tokens and a past of %" PRId64,
+        s->total, s->tokens, s->past_length);
+    s->capacity = TD_MAX(s->total, s->past_length);
+    s->is_prompt = s->total == s->tokens && !is_only_a_bound;
+}
+
+static void read_window(td_builder *builder, step *s) {
+    const int64_t size = td_attr_int(s->node->attrs, "local_window_size");
+    TD_REQUIRE(builder, size == -1 || size > 0,
+               "local_window_size is %" PRId64 ", but must be -1 or above 0", size);
+    TD_REQUIRE(builder,
+               td_attr_int(s->node->attrs, "causal") ||
+                   (size < 0 && !s->node->inputs[QUERY_SEQLENS]),
+               "local_window_size and query_seqlens need causal attention");
+    s->window = size > 0 && size < s->total ? size : 0;
+}
+
+/* The input at `position`, which has a number in [low, high] for each sample, as int64 [batch]. */
+static td_value *per_sample(td_builder *builder, const step *s, int position, int64_t low,
+                            int64_t high) {
+    const td_shape *shape = &s->node->inputs[position]->shape;
+    TD_REQUIRE_SIZES(builder, td_shape_count(shape) == s->batch,
+                     TD_SIZES(td_shape_sum(shape), s->batch),
+                     "%s has the shape %s, for a batch of %" PRId64,
+                     s->node->op->inputs[position].name, td_shape_text(shape).text, s->batch);
+    return td_reshape(builder, td_input_in_range(builder, s->node, position, low, high),
+                      TD_SHAPE(s->batch));
+}
+
+/* The checks here are all that keeps AppendToCache within its operands. */
+static void read_lengths(td_builder *builder, step *s) {
+    const bool is_padded = s->is_prompt || s->node->inputs[QUERY_SEQLENS];
+    s->lasts = per_sample(builder, s, SEQLENS_K, is_padded ? 0 : s->tokens - 1, s->total - 1);
+    if (s->is_prompt) {
+        s->starts = td_filled(builder, TD_INT64, TD_SHAPE(s->batch), 0);
+    } else if (!is_padded) {
+        s->starts = td_affine(builder, s->lasts, 1, (double)(1 - s->tokens));
+    } else {
+        td_value *counts = per_sample(builder, s, QUERY_SEQLENS, 0, s->tokens);
+        s->starts = td_in_range(
+            builder, TD_OP(builder, "Sub", td_plus(builder, s->lasts, 1), counts),
+            "seqlens_k + 1 - query_seqlens", 0, TD_MIN(s->past_length, s->capacity - s->tokens));
+    }
+}
+
+/* ---- Positions and the cache ---- */
+
+/* int64 [batch, tokens], counting on from a number for each sample, or one for all. */
+static td_value *counting_from(td_builder *builder, const step *s, td_value *firsts) {
+    td_value *column = td_along(builder, firsts, 0, 2);
+    return s->tokens == 1 ? column : TD_OP(builder, "Add", column, td_arange(builder, s->tokens));
+}
+
+/* In a prompt, only the first of position_ids counts. */
+static td_value *positions_of(td_builder *builder, const step *s) {
+    const td_node *node = s->node;
+    if (!node->inputs[POSITION_IDS])
+        return counting_from(builder, s, s->starts);
+    td_require_shape(builder, node, POSITION_IDS, TD_SHAPE(s->batch, s->tokens));
+    td_value *ids = td_input_in_range(builder, node, POSITION_IDS, 0,
+                                      node->inputs[COS_CACHE]->shape.sizes[0] - 1);
+    if (!s->is_prompt)
+        return ids;
+    return counting_from(builder, s, td_slice(builder, td_slice(builder, ids, 0, 0, 1), 1, 0, 1));
+}
+
+static void rotate(td_builder *builder, step *s) {
+    const td_node *node = s->node;
+    td_value *cosines = node->inputs[COS_CACHE], *sines = node->inputs[SIN_CACHE];
+    TD_REQUIRE(builder, cosines && sines, "do_rotary needs cos_cache and sin_cache");
+    td_require_rank(builder, node, COS_CACHE, 2);
+    td_require_shape(builder, node, SIN_CACHE, cosines->shape);
+    td_value *positions = positions_of(builder, s);
+    cosines = TD_OP(builder, "Gather", cosines, positions);
+    sines = TD_OP(builder, "Gather", sines, positions);
+    for (int i = Q; i <= K; i++) {
+        const td_attr *attrs =
+            TD_ATTRS(TD_INT("num_heads", i == Q ? s->heads : s->key_heads),
+                     TD_INT("interleaved", td_attr_int(node->attrs, "rotary_interleaved")),
+                     TD_INT("rotary_embedding_dim", 2 * cosines->shape.sizes[2]));
+        s->operands[i] =
+            TD_OP_WITH(builder, "RotaryEmbedding", attrs, s->operands[i], cosines, sines);
+    }
+}
+
+/* The present keys or values. */
+static td_value *append_to_cache(td_builder *builder, const step *s, int operand) {
+    td_value *new = td_reshape(builder, s->operands[operand],
+                               TD_SHAPE(s->batch, s->tokens, s->key_heads, s->width));
+    td_value *past = s->node->inputs[operand == K ? PAST_KEY : PAST_VALUE];
+    if (!past)
+        past = td_filled(builder, new->dtype, TD_SHAPE(s->batch, s->key_heads, 0, s->width), 0);
+    return TD_OP_WITH(builder, "AppendToCache", TD_ATTRS(TD_INT("length", s->capacity)), past, new,
+                      s->starts);
+}
+
+/* ---- Which keys a query sees ---- */
+
+/* The operands of the attention. Causality is a bound on the distance from a query to a key
+ * wherever it can be, so that `is_visible` needs only one row for each sample. */
+typedef struct {
+    td_value *keys, *values; /* [batch, key heads, total, width] */
+    td_value *is_visible;
+    int64_t left_window, right_window; /* -1 for none */
+} view;
+
+/* Whether each key is among the last `window`, or any number if that is 0, up to `newest`. That is
+ * int64 [batch] or [batch, tokens]. */
+static td_value *is_up_to(td_builder *builder, const step *s, td_value *newest, int64_t window) {
+    const int64_t rows = newest->shape.rank == 2 ? s->tokens : 1;
+    newest = td_reshape(builder, newest, TD_SHAPE(s->batch, 1, rows, 1));
+    td_value *places = td_arange(builder, s->total);
+    td_value *is_visible = TD_OP(builder, "LessOrEqual", places, newest);
+    if (window == 0)
+        return is_visible;
+    td_value *is_recent =
+        TD_OP(builder, "Greater", places, td_plus(builder, newest, -(double)window));
+    return TD_OP(builder, "And", is_visible, is_recent);
+}
+
+/* Several tokens that follow a past lie at a place that only a run knows. So a second copy of them
+ * goes at the very end, where causality is a fixed bound, and the gap before that is hidden. */
+static void move_new_tokens_last(td_builder *builder, const step *s, view *v) {
+    const int64_t first_new = s->total - s->tokens;
+    td_value **caches[] = {[K] = &v->keys, [V] = &v->values};
+    for (int i = K; i <= V; i++) {
+        td_value *old = td_slice(builder, *caches[i], TD_TOKEN_AXIS, 0, first_new);
+        td_value *new = td_split_heads(builder, s->operands[i], s->key_heads);
+        *caches[i] = td_concat(builder, TD_TOKEN_AXIS, TD_VALUES(old, new));
+    }
+    td_value *is_new =
+        td_with_number(builder, "GreaterOrEqual", td_arange(builder, s->total), (double)first_new);
+    td_value *is_old = is_up_to(builder, s, td_plus(builder, s->starts, -1), 0);
+    v->is_visible = TD_OP(builder, "Or", is_old, is_new);
+    v->right_window = first_new;
+}
+
+static view view_of_cache(td_builder *builder, const step *s, td_value *keys, td_value *values) {
+    td_value *const *in = s->node->inputs;
+    view v = {td_slice(builder, keys, TD_TOKEN_AXIS, 0, s->total),
+              td_slice(builder, values, TD_TOKEN_AXIS, 0, s->total), NULL, -1, -1};
+    if (s->tokens == 1 || !td_attr_int(s->node->attrs, "causal")) {
+        v.is_visible = is_up_to(builder, s, s->lasts, s->window);
+    } else if (s->is_prompt) {
+        v.is_visible = is_up_to(builder, s, s->lasts, 0);
+        v.left_window = s->window - 1;
+        v.right_window = 0;
+    } else if (s->window == 0 && !in[ATTENTION_BIAS] && !in[QUERY_SEQLENS]) {
+        move_new_tokens_last(builder, s, &v);
+    } else {
+        v.is_visible = is_up_to(builder, s, counting_from(builder, s, s->starts), s->window);
+    }
+    return v;
+}
+
+/* ---- Attention ---- */
+
+/* A sink is one more score in each softmax, which has no value. Smoothing is a sink of 0. */
+static td_value *sinks_of(td_builder *builder, const step *s) {
+    td_value *sinks = s->node->inputs[HEAD_SINK];
+    td_require_shape(builder, s->node, HEAD_SINK, TD_SHAPE(s->heads));
+    if (sinks)
+        return td_along(builder, sinks, TD_HEAD_AXIS, 4);
+    bool is_smooth = td_attr_int(s->node->attrs, "smooth_softmax") == 1;
+    return is_smooth ? td_number(builder, s->operands[Q], 0) : NULL;
+}
+
+static td_value *attend(td_builder *builder, const step *s, const view *v) {
+    enum { RESULT, SCORES = 3, AFTER_MASKING = 2 };
+    const td_node *node = s->node;
+    td_value *mask = v->is_visible, *bias = node->inputs[ATTENTION_BIAS];
+    td_require_attention_bias(builder, node, ATTENTION_BIAS,
+                              &TD_SHAPE(s->batch, s->heads, s->tokens, s->total));
+    if (bias)
+        mask = TD_OP(builder, "Where", mask, bias, td_number(builder, bias, -INFINITY));
+    const td_attr *attrs = TD_ATTRS(
+        td_scale_attr(node), TD_FLOAT("softcap", td_attr_float(node->attrs, "softcap")),
+        TD_INT("left_window_size", v->left_window), TD_INT("right_window_size", v->right_window),
+        TD_INT("qk_matmul_output_mode", AFTER_MASKING));
+    td_value *queries = td_split_heads(builder, s->operands[Q], s->heads);
+    td_value *sinks = sinks_of(builder, s), *results[SCORES + 1];
+    td_emit_many(builder, "Attention", attrs, TD_VALUES(queries, v->keys, v->values, mask), results,
+                 sinks ? SCORES + 1 : 1);
+    if (!sinks)
+        return results[RESULT];
+    td_value *mass = TD_OP(builder, "ReduceLogSumExp", results[SCORES], TD_INT_LIST(builder, -1));
+    td_value *share = TD_OP(builder, "Sigmoid", TD_OP(builder, "Sub", mass, sinks));
+    return TD_OP(builder, "Mul", results[RESULT], share);
+}
+
+static void expand_group_query(td_builder *builder, const td_node *node, td_value **outputs) {
+    step s = {node};
+    read_operands(builder, &s);
+    read_cache_sizes(builder, &s);
+    read_window(builder, &s);
+    read_lengths(builder, &s);
+    if (td_attr_int(node->attrs, "do_rotary"))
+        rotate(builder, &s);
+    outputs[PRESENT_KEY] = append_to_cache(builder, &s, K);
+    outputs[PRESENT_VALUE] = append_to_cache(builder, &s, V);
+    view v = view_of_cache(builder, &s, outputs[PRESENT_KEY], outputs[PRESENT_VALUE]);
+    outputs[OUTPUT] = td_merge_heads(builder, attend(builder, &s, &v));
+}
+
+#define OPTIONAL_FLOATS(name)                                                                      \
+    { name, TD_FLOATS, TD_OPTIONAL | TD_SAME_DTYPE }
+
+static const td_op ops[] = {
+    {"com.microsoft.GroupQueryAttention",
+     .inputs = {{"query", TD_FLOATS},
+                OPTIONAL_FLOATS("key"),
+                OPTIONAL_FLOATS("value"),
+                OPTIONAL_FLOATS("past_key"),
+                OPTIONAL_FLOATS("past_value"),
+                {"seqlens_k", TD_INDICES},
+                {"total_sequence_length", TD_ONLY(TD_INT32), TD_SIZING},
+                OPTIONAL_FLOATS("cos_cache"),
+                OPTIONAL_FLOATS("sin_cache"),
+                {"position_ids", TD_INDICES, TD_OPTIONAL},
+                OPTIONAL_FLOATS("attention_bias"),
+                OPTIONAL_FLOATS("head_sink"),
+                OPTIONAL_FLOATS("k_scale"),
+                OPTIONAL_FLOATS("v_scale"),
+                OPTIONAL_FLOATS("q_norm_weight"),
+                OPTIONAL_FLOATS("k_norm_weight"),
+                {"query_seqlens", TD_INDICES, TD_OPTIONAL}},
+     .outputs = {{"output"},
+                 {"present_key", 0, TD_OPTIONAL},
+                 {"present_value", 0, TD_OPTIONAL},
+                 {"output_qk", 0, TD_OPTIONAL}},
+     .attrs = {{TD_REQUIRED_ATTR("num_heads", TD_ATTR_INT), TD_POSITIVE},
+               {TD_REQUIRED_ATTR("kv_num_heads", TD_ATTR_INT), TD_POSITIVE},
+               {TD_FLOAT("scale", 0)},
+               {TD_FLOAT("softcap", 0)},
+               {TD_INT("causal", 1), .range = TD_FLAG},
+               {TD_INT("local_window_size", -1)},
+               {TD_INT("do_rotary", 0), .range = TD_FLAG},
+               {TD_INT("rotary_interleaved", 0), .range = TD_FLAG},
+               {TD_INT("smooth_softmax", -1)},
+               {TD_INT("qk_output", 0)},
+               {TD_INT("sliding_window_cache", 0)},
+               {TD_INT("kv_cache_bit_width", 0)},
+               {TD_STRING("k_quant_type", "NONE")},
+               {TD_STRING("v_quant_type", "NONE")},
+               /* These apply only to q_norm_weight and k_norm_weight. */
+               {TD_FLOAT("qk_norm_epsilon", 1e-6)},
+               {TD_OPTIONAL_ATTR("q_norm_epsilon", TD_ATTR_FLOAT)},
+               {TD_OPTIONAL_ATTR("k_norm_epsilon", TD_ATTR_FLOAT)}},
+     .expand = expand_group_query,
+     TD_LACKS("k_scale|v_scale|q_norm_weight|k_norm_weight|qk_output|sliding_window_cache|"
+              "kv_cache_bit_width|k_quant_type|v_quant_type")},
+};
+TD_REGISTER_OPS(ops);

@@ -1,0 +1,79 @@
+/* The internal op that extends a decoder's keys or values, when each sample has its own length:
+ *
+ *     AppendToCache(past, new, starts; length)
+ *
+ *     past     [batch, heads, any, width]
+ *     new      [batch, tokens, heads, width]
+ *     starts   int64 [batch]
+ *     result   [batch, heads, length, width], which is no shorter than the past
+ *
+ * Each head of the result holds the first `start` tokens of the past, then the new ones, and then
+ * zeros. The op does not check the starts: each must be within the past, and leave room for the new
+ * tokens. Where the target has no kernel, it expands into a gather. */
+#include "compute/ops/common/expansion.h"
+
+enum { PAST, NEW, STARTS };
+enum { BATCH, HEADS, TOKENS, WIDTH };
+
+static td_status append_shape(td_call *call) {
+    const td_tensor *past = td_input(call, PAST);
+    td_shape shape = past->shape;
+    shape.sizes[TOKENS] = td_attr_int(call->attrs, "length");
+    td_set_output(call, 0, past->dtype, &shape);
+    return TD_OK;
+}
+
+/* The starts and 0, 1, ..., count - 1, in shapes that broadcast to [batch, heads, count, 1]. */
+static td_value *starts_of(td_builder *builder, const td_node *node) {
+    return td_along(builder, node->inputs[STARTS], BATCH, 4);
+}
+
+static td_value *places(td_builder *builder, int64_t count) {
+    return td_along(builder, td_arange(builder, count), TOKENS, 4);
+}
+
+static td_value *gather_tokens(td_builder *builder, td_value *x, td_value *indices) {
+    td_shape shape = TD_SHAPE(x->shape.sizes[BATCH], x->shape.sizes[HEADS], 1, 1);
+    return TD_OP_WITH(builder, "GatherND", TD_ATTRS(TD_INT("batch_dims", 2)), x,
+                      td_broadcast_to(builder, indices, shape));
+}
+
+static void expand_append(td_builder *builder, const td_node *node, td_value **outputs) {
+    td_value *past = node->inputs[PAST];
+    if (td_target_has_kernel(&builder->target, "AppendToCache", past->dtype))
+        return;
+    td_value *new = td_move_axis(builder, node->inputs[NEW], 1, TOKENS);
+    td_shape one_token = past->shape;
+    one_token.sizes[TOKENS] = 1;
+    td_value *zeros = td_filled(builder, past->dtype, one_token, 0);
+    td_value *sources = td_concat(builder, TOKENS, TD_VALUES(past, new, zeros));
+
+    td_value *place = places(builder, td_attr_int(node->attrs, "length"));
+    td_value *starts = starts_of(builder, node);
+    td_value *beyond = td_with_number(builder, "Min", TD_OP(builder, "Sub", place, starts),
+                                      (double)new->shape.sizes[TOKENS]);
+    td_value *indices = TD_OP(builder, "Where", TD_OP(builder, "Less", place, starts), place,
+                              td_plus(builder, beyond, (double)past->shape.sizes[TOKENS]));
+    outputs[0] = gather_tokens(builder, sources, indices);
+}
+
+static void append_gradient(td_builder *builder, const td_node *node,
+                            td_value *const *output_gradients, td_value **input_gradients) {
+    td_value *dy = output_gradients[0], *starts = starts_of(builder, node);
+    const int64_t old = node->inputs[PAST]->shape.sizes[TOKENS];
+    const int64_t added = node->inputs[NEW]->shape.sizes[1];
+    td_value *is_kept = TD_OP(builder, "Less", places(builder, old), starts);
+    input_gradients[PAST] = td_masked(builder, is_kept, td_slice(builder, dy, TOKENS, 0, old));
+    td_value *new =
+        gather_tokens(builder, dy, TD_OP(builder, "Add", places(builder, added), starts));
+    input_gradients[NEW] = td_move_axis(builder, new, TOKENS, 1);
+}
+
+static const td_op ops[] = {
+    {"AppendToCache",
+     .inputs = {{"past", TD_FLOATS}, {"new", 0, TD_SAME_DTYPE}, {"starts", TD_ONLY(TD_INT64)}},
+     .outputs = {{"present"}}, .attrs = {{TD_REQUIRED_ATTR("length", TD_ATTR_INT)}},
+     .flags = TD_OP_INTERNAL, .shape = append_shape, .expand = expand_append,
+     .gradient = append_gradient},
+};
+TD_REGISTER_OPS(ops);
