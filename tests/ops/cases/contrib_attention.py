@@ -117,7 +117,7 @@ MULTI_HEADED = [
 
 
 def step(kind, tokens, past, lengths, total, packed=False, pairs=None, others=(), **attrs):
-    """`lengths` has that of each sample after the step, and `others` the inputs after the caches."""
+    """`lengths` are the samples' after the step. `others` are the inputs after sin_cache."""
     batch = len(lengths)
     operands = [small(batch, tokens, 32 * heads) for heads in ([8] if packed else [4, 2, 2])]
     pasts = [None if past is None else small(batch, 2, past, 32)] * 2
