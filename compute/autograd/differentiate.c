@@ -83,7 +83,8 @@ static void mark_active(sweep *pass, const td_node *node) {
     if (!any || (node->op->flags & (TD_OP_ZERO_GRADIENT | TD_OP_LATE)))
         return;
     td_set carriers = TD_FLOATS;
-    if (td_node_is(node, "CastThrough") || quantized_input_dtype(pass, node) != TD_NO_DTYPE)
+    if (td_node_is(node, "CastThrough") || td_slot_is_quantized(&node->op->outputs[0]) ||
+        quantized_input_dtype(pass, node) != TD_NO_DTYPE)
         carriers |= TD_QUANTIZED;
     for (size_t i = 0; i < node->output_count; i++) {
         td_value *output = node->outputs[i];
@@ -183,7 +184,7 @@ static void differentiate_without_offsets(sweep *pass, const td_node *node,
     sweep_back(pass, first_node, operands + count, seeds, node->output_count);
 }
 
-/* An op on quantized integers has the gradients of the same op on floats. */
+/* An op on quantized integers that also takes floats has the gradients that it has on those. */
 static void differentiate_as_floats(sweep *pass, const td_node *node, td_value *const *seeds,
                                     td_dtype quantized) {
     td_builder *builder = pass->builder;
@@ -280,8 +281,9 @@ static void differentiate_node(sweep *pass, const td_node *node, td_value *const
         return;
     }
     td_dtype quantized = quantized_input_dtype(pass, node);
-    bool is_cast = td_node_is(node, "Cast") || td_node_is(node, "CastNibbles");
-    if (!is_deferred && quantized != TD_NO_DTYPE && !is_cast && !is_view) {
+    bool takes_integers = td_node_is(node, "Cast") || td_node_is(node, "CastNibbles") ||
+                          td_slot_is_quantized(&op->inputs[0]);
+    if (!is_deferred && quantized != TD_NO_DTYPE && !takes_integers && !is_view) {
         differentiate_as_floats(pass, node, seeds, quantized);
         return;
     }

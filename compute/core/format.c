@@ -1,5 +1,6 @@
 #include "compute/core/format.h"
 
+#include "compute/core/byte_panels.h"
 #include "compute/core/panels.h"
 
 typedef struct {
@@ -11,10 +12,16 @@ typedef struct {
                         const void *packed, void *plain);
 } format_traits;
 
+#define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
+
 /* TD_PLAIN has no row: it holds any dtype, and is what the others are packed from. */
 static const format_traits packed_formats[] = {
     [TD_PANELS_LAST] = {TD_ONLY(TD_FLOAT32), td_panels_bytes, td_panels_pack, td_panels_unpack},
     [TD_PANELS_FIRST] = {TD_ONLY(TD_FLOAT32), td_panels_bytes, td_panels_pack, td_panels_unpack},
+    [TD_BYTE_PANELS_LAST] = {BYTES, td_byte_panels_bytes, td_byte_panels_pack,
+                             td_byte_panels_unpack},
+    [TD_BYTE_PANELS_FIRST] = {BYTES, td_byte_panels_bytes, td_byte_panels_pack,
+                              td_byte_panels_unpack},
 };
 
 bool td_format_holds(td_format format, td_dtype dtype) {

@@ -8,6 +8,7 @@
  * cancels the two. */
 #include "compute/graph/detector/pattern.h"
 #include "compute/ops/common/elementwise.h"
+#include "compute/ops/quantized/dynamic.h"
 #include "compute/ops/shape/strided.h"
 #include "compute/ops/vision/window.h"
 
@@ -179,7 +180,25 @@ static bool sink(td_builder *builder, const td_bound *match) {
     return moved != NULL;
 }
 
+/* The range of a tensor, or of each of its images, does not depend on the order of the axes. */
+static bool sink_below_range(td_builder *builder, const td_bound *match) {
+    const td_node *node = match[OP].node;
+    if (td_attr_int(node->attrs, "axes") > 1 || !is_worth_sinking(node->inputs[0]))
+        return false;
+    td_value *x = source_of(td_value_current(node->inputs[0])), *moved[TD_DYNAMIC_OUTPUTS];
+    td_emit_many(builder, node->op->name, node->attrs, &x, 1, moved, TD_DYNAMIC_OUTPUTS);
+    moved[TD_DYNAMIC_CODES] = td_channels_first(builder, moved[TD_DYNAMIC_CODES]);
+    for (int i = 0; i < TD_DYNAMIC_OUTPUTS; i++)
+        if (node->outputs[i])
+            td_value_replace(node->outputs[i], moved[i]);
+    return true;
+}
+
 static const td_pattern patterns[] = {
+    {NAME, TD_SIMPLIFY, .handle = sink_below_range,
+     .nodes = {[OP] = {TD_OP_NODE, TD_ROLE_NONE, "DynamicQuantize"},
+               [RESULT] = {TD_VALUE_NODE, TD_ROLE_OUTPUT}},
+     .edges = {{OP, RESULT, 0}}},
     {NAME, TD_SIMPLIFY, .handle = sink,
      .nodes = {[OP] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, NULL, can_move},
                [RESULT] = {TD_VALUE_NODE, TD_ROLE_OUTPUT}},

@@ -103,6 +103,8 @@ static bool skip_expand(td_builder *builder, const td_bound *match) {
 #define CHAIN_DTYPES (TD_HALVES | TD_ONLY(TD_FLOAT32) | TD_ONLY(TD_BOOL))
 
 static bool is_fusable(const td_node *node) {
+    if (td_node_is(node, "Quantize")) /* Its few integers are exact too. */
+        return td_node_is_static(node) && node->inputs[0]->dtype == TD_FLOAT32;
     if (!td_op_is_elementwise(node->op) || td_node_is(node, "Elementwise") ||
         !td_node_is_static(node) || !td_dtype_in(node->outputs[0]->dtype, CHAIN_DTYPES))
         return false;

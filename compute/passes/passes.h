@@ -18,6 +18,8 @@
  *                 2  unread_rows                 compute only the rows that are read
  *   TD_FUSE    -100  precision                   narrow operands for mixed precision
  *               -10  accumulation                add many small pieces to a sum at once
+ *          -60, -50  quantized                   find the integer products of a QDQ graph
+ *               -40  integer_epilogue            fuse scales, bias, residual and rounding into them
  *                 0  conv, product               fuse a scale, bias, residual and activation
  *                    attention, product          fold slices and broadcasts into strides
  *                    pool                        fuse a max pool with its gradient

@@ -19,10 +19,7 @@ enum { X, POOL, POOLED, RELU, GRADIENT = RELU, UNPOOLED };
 static bool has_no_empty_window(const td_node *pool, const td_pattern_node *self) {
     (void)self;
     td_window window = td_window_of(pool->attrs);
-    for (const td_window_axis *axis = window.axes; axis < window.axes + TD_WINDOW_AXES; axis++)
-        if (axis->dilation > axis->input || TD_MAX(axis->before, axis->after) >= axis->kernel)
-            return false;
-    return true;
+    return td_window_is_never_empty(&window);
 }
 
 /* The two commute, and after the pool the Relu and its gradient have less to do. */

@@ -99,17 +99,6 @@ static bool takes_epilogue(const td_node *node, const td_pattern_node *self) {
     return !td_loops_are_empty(&merged) && td_loops_are_adjacent(&merged, TD_Y, TD_COLUMNS);
 }
 
-/* Whether `x`, broadcast to `y`, repeats every `columns` elements, and has no more than that. */
-static bool varies_by_column(const td_shape *x, const td_shape *y, int64_t columns) {
-    int64_t count = 1;
-    for (int back = 1; back <= x->rank && count < columns; back++) {
-        if (back > y->rank || x->sizes[x->rank - back] != y->sizes[y->rank - back])
-            return td_shape_count(x) == 1;
-        count *= x->sizes[x->rank - back];
-    }
-    return td_shape_count(x) == 1 || (count == columns && td_shape_count(x) == columns);
-}
-
 static td_value *combined(td_builder *builder, const char *op, td_value *old, td_value *x) {
     return old ? TD_OP(builder, op, old, x) : x;
 }
@@ -151,7 +140,7 @@ static bool absorb_arithmetic(td_builder *builder, const td_bound *match) {
      * rounds no more coarsely than the epilogue does. */
     bool combines = other->constant && y->dtype == TD_FLOAT32;
     bool is_first = !inputs[TD_PRODUCT_SHIFT] && (adds || !inputs[TD_PRODUCT_SCALE]);
-    if ((is_first || combines) && varies_by_column(&other->shape, &y->shape, columns)) {
+    if ((is_first || combines) && td_varies_by_column(&other->shape, &y->shape, columns)) {
         int position = adds ? TD_PRODUCT_SHIFT : TD_PRODUCT_SCALE;
         if (!supports_input(builder, product, position, TD_SHAPE(columns)))
             return false;

@@ -1,5 +1,5 @@
 /* server.hello, server.ping and request.cancel. */
-#include "compute/cpu/isa.h"
+#include "compute/cpu/integer_isa.h"
 #include "server/net/admission.h"
 #include "server/rpc/cancel.h"
 #include "server/rpc/method.h"
@@ -64,6 +64,7 @@ static td_status server_hello(td_request *request) {
     td_write_integer(td_key(reply, "protocol"), PROTOCOL);
     write_devices(td_key(reply, "devices"));
     td_write_string(td_key(reply, "isa"), td_isa_name(td_isa_chosen()));
+    td_write_string(td_key(reply, "integer_isa"), td_integer_isa_name(td_integer_isa_chosen()));
     td_write_unsigned(td_key(reply, "threads"), config->threads);
     td_write_string(td_key(reply, "tenant"), grant->tenant->name);
     td_write_boolean(td_key(reply, "admin"), grant->is_admin);

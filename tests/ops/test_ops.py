@@ -84,6 +84,7 @@ def test_every_gradient_has_a_case(runner):
     # Finite differences cannot show a gradient that passes straight through a rounding, so
     # test_quantized_gradients.py compares these with PyTorch.
     differentiable -= {"QuantizeLinear", "DynamicQuantizeLinear", "QLinearMatMul", "QLinearConv"}
+    differentiable -= {"DynamicMatMul", "DynamicConv"}
     differentiable -= {case.op for case in cases_by_family()["contrib_quantized"]}  # made of those
     differentiable -= {"com.microsoft.QEmbedLayerNormalization"}
     for case in filter(has_gradient_test, CASES):

@@ -7,6 +7,9 @@ if(TENSORD_SANITIZE AND NOT TENSORD_SANITIZE MATCHES fuzzer)
   set_source_files_properties(gemm32.c gemm64.c PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 
+# What these round to bytes must be the same on every processor.
+set_source_files_properties(integer_finish.c quantize.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
+
 function(td_add_variant isa lanes)
   file(GLOB sources CONFIGURE_DEPENDS *.c)
   if(NOT sources)

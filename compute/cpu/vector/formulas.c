@@ -20,6 +20,12 @@ TD_INLINE td_vec floor_of(td_vec x) {
     return nearest(x) - truth(nearest(x) > x);
 }
 
+/* Steps that are too many for TD_ROUNDER are out of bounds anyway. A NaN gives the lower bound. */
+TD_INLINE td_vec quantize(td_vec steps, td_vec zero, float low, float high) {
+    td_vec q = ((steps + TD_ROUNDER) - TD_ROUNDER) + zero;
+    return td_vec_min(td_vec_max(q, td_vec_splat(low)), td_vec_splat(high));
+}
+
 TD_INLINE td_vec exp_less_one(td_vec x) {
     td_vec near = x * TD_POLYNOMIAL(x, 0.00138145592F, 0.0083687352F, 0.041668389F, 0.166665211F,
                                     0.49999994F, 1);
@@ -70,6 +76,8 @@ TD_INLINE td_vec sine(td_vec x, bool ahead) {
     X(FLOOR, floor_of(a))                                                                          \
     X(CEIL, -floor_of(-a))                                                                         \
     X(ROUND, nearest(a))                                                                           \
+    X(QUANTIZE, quantize(a / b, c, alpha, beta))                                                   \
+    X(DEQUANTIZE, (a - c) * b)                                                                     \
     X(RECIPROCAL, 1 / a)                                                                           \
     X(SQRT, td_vec_sqrt(a))                                                                        \
     X(EXP, td_vec_exp(a))                                                                          \

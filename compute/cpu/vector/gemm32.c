@@ -8,7 +8,7 @@
 #include "compute/cpu/vector/gemm32.h"
 
 #include "compute/core/rounding.h"
-#include "compute/cpu/vector/functions.h"
+#include "compute/cpu/vector/activation.h"
 #include "compute/cpu/vector/transpose.h"
 
 enum {
@@ -30,34 +30,6 @@ TD_INLINE int64_t panel_offset(int64_t v, int64_t stride) {
 
 /* ---- The epilogue, on sums in memory ---- */
 
-TD_INLINE td_vec clip(td_vec x, td_activation bounds) {
-    return td_vec_min(td_vec_splat(bounds.high), td_vec_max(td_vec_splat(bounds.low), x));
-}
-
-TD_INLINE td_vec activate(td_activation_kind kind, td_activation activation, td_vec x) {
-    switch (kind) {
-    case TD_ACTIVATE_NOTHING:
-        break;
-    case TD_ACTIVATE_CLIP:
-        return clip(x, activation);
-    case TD_ACTIVATE_GELU:
-        return td_vec_gelu(x);
-    case TD_ACTIVATE_GELU_TANH:
-        return td_vec_gelu_tanh(x);
-    case TD_ACTIVATE_SIGMOID:
-        return td_vec_sigmoid(x);
-    case TD_ACTIVATE_TANH:
-        return td_vec_tanh(x);
-    case TD_ACTIVATE_SILU:
-        return x * td_vec_sigmoid(x);
-    case TD_ACTIVATE_HARD_SWISH:
-        return x * clip((x * (1.0F / 6)) + 0.5F, (td_activation){.high = 1});
-    case TD_ACTIVATE_LEAKY_RELU:
-        return td_vec_select(x < 0, x * activation.low, x);
-    }
-    return x;
-}
-
 /* Each step of an activation waits for the one before, so a few rows go through it side by side. */
 TD_INLINE void activate_rows(td_activation_kind kind, td_activation activation, float *c,
                              int64_t stride, int rows, int64_t columns) {
@@ -65,7 +37,7 @@ TD_INLINE void activate_rows(td_activation_kind kind, td_activation activation, 
         td_vec y[CHAINS];
         TD_UNROLL
         for (int64_t v = 0; v < (int64_t)rows * PANEL_VECTORS; v++)
-            y[v] = activate(kind, activation, td_vec_load(at + panel_offset(v, stride)));
+            y[v] = td_vec_activate(kind, activation, td_vec_load(at + panel_offset(v, stride)));
         TD_UNROLL
         for (int64_t v = 0; v < (int64_t)rows * PANEL_VECTORS; v++)
             td_vec_store(at + panel_offset(v, stride), y[v]);
@@ -82,7 +54,8 @@ TD_INLINE void activate_as(td_activation_kind kind, td_activation activation, fl
         for (int64_t j = i < grouped ? whole : 0; j < columns; j += TD_LANES) {
             int count = (int)TD_MIN(TD_LANES, columns - j);
             float *at = c + (i * stride) + j;
-            td_vec_store_part(at, activate(kind, activation, td_vec_load_part(at, count)), count);
+            td_vec_store_part(at, td_vec_activate(kind, activation, td_vec_load_part(at, count)),
+                              count);
         }
 }
 
@@ -340,7 +313,7 @@ TD_INLINE void finish_strip(int rows, int panels, strip_sums sums, sweep *s) {
     if (e->activation.kind == TD_ACTIVATE_CLIP)
         EACH_ROW(i) {
             EACH_VECTOR(v) {
-                sums[i][v] = clip(sums[i][v], e->activation);
+                sums[i][v] = td_vec_clip(sums[i][v], e->activation);
             }
         }
     ACROSS(at, results(s), s->block->c_row_stride, td_vec_store(at, sums[i][v]));

@@ -182,7 +182,7 @@ static const td_kernel kernels[] = {
     CHAIN(Pow), CHAIN(Reciprocal), CHAIN(Relu), CHAIN(ReluGradient), CHAIN(Round), CHAIN(Sigmoid),
     CHAIN(SigmoidGradient), CHAIN(Sign), CHAIN(Sin), CHAIN(Sinh), CHAIN(Softplus), CHAIN(Sqrt),
     CHAIN(Sub), CHAIN(Swish), CHAIN(Tan), CHAIN(Tanh), CHAIN(TanhGradient), CHAIN(Where), CHAIN(Xor),
-    CHAIN(RoundThrough),
+    CHAIN(RoundThrough), CHAIN(Quantize), CHAIN(Dequantize),
     CAST(Cast, TD_ALL_DTYPES),
     CAST(CastThrough, TD_FLOATS),
 };

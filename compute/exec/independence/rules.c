@@ -387,8 +387,9 @@ static const op_rule rules[] = {
     {"Expand", broadcast, TD_ONLY(1), true},
     {"ConstantOfShape", broadcast, TD_ONLY(0), true},
     {"Flatten|Reshape|Squeeze|Unsqueeze", NULL, TD_ONLY(1), true},
-    {"AveragePool|Col2Im|Conv|ConvInteger|ConvTranspose|DepthToSpace|GlobalAveragePool|"
-     "GlobalLpPool|GlobalMaxPool|GroupNormalization|InstanceNormalization|LRN|LpPool|MaxPool|"
+    {"AveragePool|Col2Im|Conv|ConvInteger|ConvTranspose|DepthToSpace|DynamicConv|"
+     "GlobalAveragePool|GlobalLpPool|GlobalMaxPool|GroupNormalization|InstanceNormalization|LRN|"
+     "LpPool|MaxPool|"
      "QLinearConv|STFT|SpaceToDepth",
      batch_axis},
     {"BatchNormalization", batch_normalization},
@@ -410,7 +411,7 @@ static const op_rule rules[] = {
     {"GatherND", gather_tuples},
     {"GatherElements", gather_elements},
     {"OneHot", one_hot},
-    {"MatMul|MatMulInteger", matrix_product},
+    {"DynamicMatMul|MatMul|MatMulInteger", matrix_product},
     {"QLinearMatMul", quantized_product},
     {"Gemm", gemm},
     {"Einsum", einsum},

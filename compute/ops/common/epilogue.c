@@ -104,3 +104,13 @@ double td_activate(td_activation activation, double x) {
     }
     return x;
 }
+
+bool td_varies_by_column(const td_shape *x, const td_shape *y, int64_t columns) {
+    int64_t count = 1;
+    for (int back = 1; back <= x->rank && count < columns; back++) {
+        if (back > y->rank || x->sizes[x->rank - back] != y->sizes[y->rank - back])
+            return td_shape_count(x) == 1;
+        count *= x->sizes[x->rank - back];
+    }
+    return td_shape_count(x) == 1 || (count == columns && td_shape_count(x) == columns);
+}

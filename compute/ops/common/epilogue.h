@@ -55,3 +55,6 @@ const td_attr *td_attrs_with_activation(td_builder *builder, const td_attr *attr
 
 /* The formula, for reference kernels. */
 double td_activate(td_activation activation, double x);
+
+/* Whether `x`, broadcast to `y`, repeats every `columns` elements, and has no more than that. */
+bool td_varies_by_column(const td_shape *x, const td_shape *y, int64_t columns);

@@ -44,6 +44,8 @@
     X(FLOOR, floor(a))                                                                             \
     X(CEIL, ceil(a))                                                                               \
     X(ROUND, rint(a))                                                                              \
+    X(QUANTIZE, fmin(fmax(rint(a / b) + c, alpha), beta))                                          \
+    X(DEQUANTIZE, (a - c) * b)                                                                     \
     X(RECIPROCAL, 1 / a)                                                                           \
     X(SQRT, sqrt(a))                                                                               \
     X(EXP, exp(a))                                                                                 \

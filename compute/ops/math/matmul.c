@@ -1,20 +1,14 @@
 /* ONNX's matrix products, which all expand into Product. */
-#include "compute/ops/common/elementwise.h"
-#include "compute/ops/math/product.h"
+#include "compute/ops/math/matmul.h"
 
 #include "compute/core/call.h"
-#include "compute/core/rounding.h"
 #include "compute/ops/common/expansion.h"
+#include "compute/ops/math/product.h"
 
-#include <float.h>
 #include <inttypes.h>
 #include <math.h>
 
 #define PRODUCT_DTYPES (TD_FLOATS | TD_INDICES | TD_ONLY(TD_UINT32) | TD_ONLY(TD_UINT64))
-#define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
-
-/* The most parts that MatMulInteger cuts its depth into. */
-#define MAX_PARTS 32
 
 /* The shapes of a matmul, with vectors as matrices. */
 typedef struct {
@@ -66,15 +60,18 @@ static td_value *matmul(td_builder *builder, td_value *a, td_value *b) {
     return td_emit_product(builder, &product);
 }
 
-static td_status set_matmul_output(td_call *call, td_dtype dtype) {
+static td_status matmul_shape(td_call *call) {
+    const td_tensor *a = td_input(call, 0);
     matmul_shapes shapes;
-    TD_TRY(size_matmul(&td_input(call, 0)->shape, &td_input(call, 1)->shape, &shapes, call->error));
-    td_set_output(call, 0, dtype, &shapes.result);
+    TD_TRY(size_matmul(&a->shape, &td_input(call, 1)->shape, &shapes, call->error));
+    td_set_output(call, 0, a->dtype, &shapes.result);
     return TD_OK;
 }
 
-static td_status matmul_shape(td_call *call) {
-    return set_matmul_output(call, td_input(call, 0)->dtype);
+td_shape td_matmul_shape(td_builder *builder, const td_shape *a, const td_shape *b) {
+    matmul_shapes shapes = {0};
+    td_build_check(builder, size_matmul(a, b, &shapes, builder->error));
+    return shapes.result;
 }
 
 static void expand_matmul(td_builder *builder, const td_node *node, td_value **outputs) {
@@ -194,72 +191,6 @@ static void expand_grouped_matmul(td_builder *builder, const td_node *node, td_v
     outputs[0] = bias ? TD_OP(builder, "Add", y, TD_OP(builder, "Gather", bias, ids)) : y;
 }
 
-/* A vector of zero points has one for each row of A, or each column of B. */
-static td_shape zero_point_shape(td_shape zero, const td_shape *operand, bool is_a) {
-    if (td_shape_count(&zero) == 1)
-        return (td_shape){0};
-    return is_a && zero.rank == 1 && operand->rank > 1 ? TD_SHAPE(zero.sizes[0], 1) : zero;
-}
-
-static td_status matmul_integer_shape(td_call *call) {
-    for (size_t i = 0; i < 2; i++) {
-        const td_tensor *operand = td_input(call, i), *zero = td_input(call, 2 + i);
-        const char *slot = call->op->inputs[2 + i].name;
-        if (!zero)
-            continue;
-        if (zero->dtype != operand->dtype)
-            return TD_FAIL(call->error, TD_INVALID_TYPE, "%s is %s, but its operand is %s", slot,
-                           td_dtype_name(zero->dtype), td_dtype_name(operand->dtype));
-        td_shape shape = zero_point_shape(zero->shape, &operand->shape, i == 0);
-        if (!broadcasts_to(&shape, &operand->shape))
-            return TD_REFUSE_SIZES(
-                call, TD_SIZES(td_shape_sum(&zero->shape), td_shape_sum(&operand->shape)),
-                "%s, of shape %s, does not fit its operand's %s", slot,
-                td_shape_text(&zero->shape).text, td_shape_text(&operand->shape).text);
-    }
-    return set_matmul_output(call, TD_INT32);
-}
-
-/* The range [first, end) of an operand's depth, minus its zero point. */
-static td_value *centered(td_builder *builder, const td_node *node, int position, td_dtype dtype,
-                          int64_t first, int64_t end) {
-    td_value *x = node->inputs[position], *zero = node->inputs[2 + position];
-    const int axis = position == 0 || x->shape.rank == 1 ? -1 : -2;
-    td_value *part = td_cast(builder, td_slice(builder, x, axis, first, end), dtype);
-    if (!zero)
-        return part;
-    zero = td_reshape(builder, zero, zero_point_shape(zero->shape, &x->shape, position == 0));
-    if (zero->shape.rank >= -axis && zero->shape.sizes[zero->shape.rank + axis] > 1)
-        zero = td_slice(builder, zero, axis, first, end);
-    return TD_OP(builder, "Sub", part, td_cast(builder, zero, dtype));
-}
-
-static int64_t greatest_magnitude(const td_node *node, int position) {
-    const td_value *zero = node->inputs[2 + position];
-    double point = 0, lowest = node->inputs[position]->dtype == TD_INT8 ? INT8_MIN : 0;
-    if (zero && !td_is_scalar(zero, &point))
-        return UINT8_MAX;
-    return (int64_t)fmax(point - lowest, lowest + UINT8_MAX - point);
-}
-
-/* Float32 has the fast kernels, and is exact on integers up to 2^24. So the depth is cut into parts
- * whose sums cannot pass that, unless there would be too many. */
-static void expand_matmul_integer(td_builder *builder, const td_node *node, td_value **outputs) {
-    const td_shape *a = &node->inputs[0]->shape;
-    const int64_t depth = a->sizes[a->rank - 1];
-    const int64_t exact_depth =
-        (1 << FLT_MANT_DIG) / (greatest_magnitude(node, 0) * greatest_magnitude(node, 1));
-    const bool in_floats = depth <= MAX_PARTS * exact_depth;
-    const td_dtype dtype = in_floats ? TD_FLOAT32 : TD_INT32;
-    const int64_t step = td_even_part(depth, in_floats ? exact_depth : depth, 1);
-    for (int64_t k = 0; k == 0 || k < depth; k += step) {
-        td_value *left = centered(builder, node, 0, dtype, k, k + step);
-        td_value *right = centered(builder, node, 1, dtype, k, k + step);
-        td_value *sum = td_cast_through(builder, matmul(builder, left, right), TD_INT32);
-        outputs[0] = k ? TD_OP(builder, "Add", outputs[0], sum) : sum;
-    }
-}
-
 static const td_op ops[] = {
     {.name = "MatMul",
      .inputs = {{"A", PRODUCT_DTYPES, TD_KEEPS_ROWS}, {"B", PRODUCT_DTYPES, TD_SAME_DTYPE}},
@@ -285,13 +216,5 @@ static const td_op ops[] = {
      .outputs = {{"output"}},
      .attrs = {{TD_INT("transB", 0)}},
      .expand = expand_grouped_matmul},
-    {.name = "MatMulInteger",
-     .inputs = {{"A", BYTES},
-                {"B", BYTES},
-                {"a_zero_point", BYTES, TD_OPTIONAL},
-                {"b_zero_point", BYTES, TD_OPTIONAL}},
-     .outputs = {{"Y"}},
-     .shape = matmul_integer_shape,
-     .expand = expand_matmul_integer},
 };
 TD_REGISTER_OPS(ops);

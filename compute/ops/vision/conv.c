@@ -1,12 +1,10 @@
 /* Convolutions. Conv and ConvTranspose expand into an internal op (conv.h) between a transpose to
- * channels-last and one back. ConvInteger subtracts its zero points and convolves in floats, in a
- * way that keeps the sums exact. */
+ * channels-last and one back. */
 #include "compute/ops/vision/conv.h"
 
 #include "compute/ops/common/elementwise.h"
 #include "compute/ops/common/operands.h"
 
-#include <float.h>
 #include <inttypes.h>
 #include <string.h>
 
@@ -43,7 +41,7 @@ static td_status check_filter(const td_attr *attrs, const td_shape *x, const td_
     return TD_OK;
 }
 
-static td_window checked_window(td_builder *builder, const td_node *node, bool transposed) {
+td_window td_checked_conv_window(td_builder *builder, const td_node *node, bool transposed) {
     const td_shape *x = &node->inputs[0]->shape, *filter = &node->inputs[1]->shape;
     if (x->rank != filter->rank)
         TD_BUILD_REFUSE(builder, "the input has rank %d, but the filter %d", x->rank, filter->rank);
@@ -60,17 +58,14 @@ static td_window checked_window(td_builder *builder, const td_node *node, bool t
 /* The channels-first result of a public convolution. */
 static td_value *convolve(td_builder *builder, const td_node *node, bool transposed, td_value *x,
                           td_value *filter, td_value *bias) {
-    td_window window = checked_window(builder, node, transposed);
+    td_window window = td_checked_conv_window(builder, node, transposed);
     int64_t groups = td_attr_int(node->attrs, "group");
     int64_t channels = transposed ? filter->shape.sizes[1] * groups : filter->shape.sizes[0];
     if (bias && !td_shape_equal(&bias->shape, &TD_SHAPE(channels)))
         TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&bias->shape), channels),
                               "the bias is %s, but there are %" PRId64 " output channels",
                               td_shape_text(&bias->shape).text, channels);
-    const td_attr *attrs = td_window_attrs(
-        builder, &window,
-        td_node_is(node, "ConvInteger") ? TD_ATTRS(TD_INT("group", groups), TD_INT("exact", 1))
-                                        : TD_ATTRS(TD_INT("group", groups)));
+    const td_attr *attrs = td_window_attrs(builder, &window, TD_ATTRS(TD_INT("group", groups)));
     td_value *y = TD_OP_WITH(builder, transposed ? "ConvolveTransposed" : "Convolve", attrs,
                              td_channels_last(builder, x), filter, bias);
     return td_channels_first(builder, y);
@@ -82,66 +77,6 @@ static void expand_conv(td_builder *builder, const td_node *node, td_value **out
 
 static void expand_conv_transpose(td_builder *builder, const td_node *node, td_value **outputs) {
     outputs[0] = convolve(builder, node, true, node->inputs[0], node->inputs[1], node->inputs[2]);
-}
-
-static td_value *minus_zero_point(td_builder *builder, td_value *x, td_value *zero_point,
-                                  const char *name, bool may_vary) {
-    td_value *wide = td_cast(builder, x, TD_FLOAT32);
-    if (!zero_point)
-        return wide;
-    if (zero_point->dtype != x->dtype)
-        td_build_fail(builder, TD_INVALID_TYPE, "%s is %s, but its tensor is %s", name,
-                      td_dtype_name(zero_point->dtype), td_dtype_name(x->dtype));
-    td_shape shape = {x->shape.rank, {td_shape_count(&zero_point->shape)}};
-    for (int axis = 1; axis < shape.rank; axis++)
-        shape.sizes[axis] = 1;
-    if (zero_point->shape.rank > 1 ||
-        (shape.sizes[0] != 1 && !(may_vary && shape.sizes[0] == x->shape.sizes[0])))
-        TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(td_shape_sum(&zero_point->shape)),
-                              "%s is %s, but must be a scalar%s", name,
-                              td_shape_text(&zero_point->shape).text,
-                              may_vary ? " or have one element per output channel" : "");
-    return TD_OP(builder, "Sub", wide,
-                 td_reshape(builder, td_cast(builder, zero_point, TD_FLOAT32), shape));
-}
-
-static td_value *integer_sums(td_builder *builder, const td_node *node, td_dtype dtype, td_value *x,
-                              td_value *filter) {
-    td_value *sums = convolve(builder, node, false, td_cast(builder, x, dtype),
-                              td_cast(builder, filter, dtype), NULL);
-    return td_cast_through(builder, sums, TD_INT32);
-}
-
-/* Sums of integers are exact in float32 only up to 2^24. So the filter is split into digits, in the
- * largest base at which a sum stays below that, and each digit is convolved separately. If even
- * base 4 is too large, it convolves once in float64. */
-static td_value *convolve_by_digits(td_builder *builder, const td_node *node, td_value *x,
-                                    td_value *filter) {
-    int64_t depth = td_shape_product(&filter->shape, 1, filter->shape.rank), base = 256;
-    while (depth * UINT8_MAX > (1 << FLT_MANT_DIG) / base && base > 2)
-        base /= 2;
-    if (base == 2)
-        return integer_sums(builder, node, TD_FLOAT64, x, filter);
-    td_value *total = NULL;
-    for (int64_t place = 1; place < 256; place *= base) {
-        td_value *digit = filter;
-        if (place * base < 256) {
-            filter = TD_OP(builder, "Floor", td_times(builder, filter, 1 / (double)base));
-            digit = TD_OP(builder, "Sub", digit, td_times(builder, filter, (double)base));
-        }
-        td_value *sums =
-            td_times(builder, integer_sums(builder, node, TD_FLOAT32, x, digit), (double)place);
-        total = total ? TD_OP(builder, "Add", total, sums) : sums;
-    }
-    return total;
-}
-
-static void expand_conv_integer(td_builder *builder, const td_node *node, td_value **outputs) {
-    checked_window(builder, node, false);
-    td_value *const *inputs = node->inputs;
-    td_value *x = minus_zero_point(builder, inputs[0], inputs[2], "x_zero_point", false);
-    td_value *filter = minus_zero_point(builder, inputs[1], inputs[3], "w_zero_point", true);
-    outputs[0] = convolve_by_digits(builder, node, x, filter);
 }
 
 static td_status convolved_shape(td_call *call) {
@@ -217,11 +152,7 @@ static void filter_second_gradient(td_builder *builder, const td_node *node, td_
     gradients[1] = TD_OP_WITH(builder, "Convolve", node->attrs, node->inputs[0], dy[0]);
 }
 
-#define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
 // clang-format off
-#define GROUP {TD_INT("group", 1), .range = TD_POSITIVE}
-#define PUBLIC_ATTRS                                                                               \
-    TD_PUBLIC_WINDOW_ATTRS, GROUP, {TD_OPTIONAL_ATTR("kernel_shape", TD_ATTR_INTS), TD_POSITIVE}
 #define OPERANDS                                                                                   \
     {"X", TD_FLOATS}, {"W", TD_FLOATS, TD_SAME_DTYPE}, {"B", TD_FLOATS, TD_SAME_DTYPE | TD_OPTIONAL}
 #define FUSED_OPERANDS                                                                             \
@@ -230,35 +161,29 @@ static void filter_second_gradient(td_builder *builder, const td_node *node, td_
 // clang-format on
 
 static const td_op ops[] = {
-    {"Conv", .inputs = {OPERANDS}, .outputs = {{"Y"}}, .attrs = {PUBLIC_ATTRS},
+    {"Conv", .inputs = {OPERANDS}, .outputs = {{"Y"}}, .attrs = {TD_CONV_ATTRS},
      .expand = expand_conv},
     {"ConvTranspose", .inputs = {OPERANDS}, .outputs = {{"Y"}},
-     .attrs = {PUBLIC_ATTRS,
+     .attrs = {TD_CONV_ATTRS,
                {TD_OPTIONAL_ATTR("output_padding", TD_ATTR_INTS), TD_NOT_NEGATIVE},
                {TD_OPTIONAL_ATTR("output_shape", TD_ATTR_INTS), TD_NOT_NEGATIVE}},
      .expand = expand_conv_transpose},
-    {"ConvInteger",
-     .inputs = {{"x", BYTES},
-                {"w", BYTES},
-                {"x_zero_point", BYTES, TD_OPTIONAL},
-                {"w_zero_point", BYTES, TD_OPTIONAL}},
-     .outputs = {{"y"}}, .attrs = {PUBLIC_ATTRS}, .expand = expand_conv_integer},
 
     /* If `exact`, it must add up plain products, which rules out Winograd's method. With
      * `taps_first` (see TD_PREFERS_TAPS_FIRST), the matrices of td_conv_filter_stack come
      * transposed. */
     {"Convolve", .inputs = {FUSED_OPERANDS}, .outputs = {{"Y"}},
      .attrs = {TD_WINDOW_ATTRS,
-               GROUP,
+               TD_GROUP_ATTR,
                TD_ACTIVATION_ATTRS,
                {TD_OPTIONAL_ATTR("exact", TD_ATTR_INT)},
                {TD_OPTIONAL_ATTR("taps_first", TD_ATTR_INT)}},
      .flags = TD_OP_INTERNAL, .shape = convolved_shape, .gradient = convolve_gradient},
     {"ConvolveTransposed", .inputs = {FUSED_OPERANDS}, .outputs = {{"Y"}},
-     .attrs = {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS}, .flags = TD_OP_INTERNAL,
+     .attrs = {TD_WINDOW_ATTRS, TD_GROUP_ATTR, TD_ACTIVATION_ATTRS}, .flags = TD_OP_INTERNAL,
      .shape = convolved_shape, .gradient = convolve_gradient},
     {"ConvolveFilterGradient", .inputs = {{"X", TD_FLOATS}, {"dY", TD_FLOATS, TD_SAME_DTYPE}},
-     .outputs = {{"dW"}}, .attrs = {TD_WINDOW_ATTRS, GROUP}, .flags = TD_OP_INTERNAL,
+     .outputs = {{"dW"}}, .attrs = {TD_WINDOW_ATTRS, TD_GROUP_ATTR}, .flags = TD_OP_INTERNAL,
      .shape = filter_shape, .gradient = filter_second_gradient},
 
     {"PointwiseDepthwise",
@@ -266,7 +191,7 @@ static const td_op ops[] = {
                 {"first_W", TD_FLOATS, TD_SAME_DTYPE},
                 {"first_B", TD_FLOATS, TD_SAME_DTYPE | TD_OPTIONAL},
                 {"first_scale", TD_FLOATS, TD_SAME_DTYPE | TD_OPTIONAL}},
-     .outputs = {{"Y"}}, .attrs = {TD_WINDOW_ATTRS, GROUP, TD_ACTIVATION_ATTRS},
+     .outputs = {{"Y"}}, .attrs = {TD_WINDOW_ATTRS, TD_GROUP_ATTR, TD_ACTIVATION_ATTRS},
      .flags = TD_OP_INTERNAL, .shape = convolved_shape},
 
     /* If `transposed`, it makes the filter of the Convolve that equals a ConvolveTransposed. */
@@ -284,7 +209,7 @@ static const td_op ops[] = {
      .flags = TD_OP_INTERNAL, .shape = winograd_shape},
     {"WinogradFilterGradient", .inputs = {{"X", TD_ONLY(TD_FLOAT32)}, {"dY", TD_ONLY(TD_FLOAT32)}},
      .outputs = {{"dW"}},
-     .attrs = {TD_WINDOW_ATTRS, GROUP, {TD_REQUIRED_ATTR("tile", TD_ATTR_INT)}},
+     .attrs = {TD_WINDOW_ATTRS, TD_GROUP_ATTR, {TD_REQUIRED_ATTR("tile", TD_ATTR_INT)}},
      .flags = TD_OP_INTERNAL, .shape = filter_shape},
 };
 TD_REGISTER_OPS(ops);

@@ -28,6 +28,17 @@ typedef struct {
     int64_t inputs, outputs; /* the channels of one group, in the window's input and output */
 } td_conv;
 
+// clang-format off
+#define TD_GROUP_ATTR {TD_INT("group", 1), .range = TD_POSITIVE}
+/* The attributes of Conv, and of the other public convolutions. */
+#define TD_CONV_ATTRS                                                                              \
+    TD_PUBLIC_WINDOW_ATTRS, TD_GROUP_ATTR,                                                         \
+    {TD_OPTIONAL_ATTR("kernel_shape", TD_ATTR_INTS), TD_POSITIVE}
+// clang-format on
+
+/* Checks such an op's first two inputs, its images and its filter, against its attributes. */
+td_window td_checked_conv_window(td_builder *builder, const td_node *node, bool transposed);
+
 /* Of any of the first three, from the shapes of one of its images and of its filter. */
 td_conv td_conv_of(const td_attr *attrs, const td_shape *images, const td_shape *filter);
 

@@ -23,11 +23,13 @@ static void expand_max_pool(td_builder *builder, const td_node *node, td_value *
     td_window window = public_window(builder, node);
     td_value *x = td_channels_last(builder, node->inputs[0]);
     td_dtype dtype = x->dtype;
-    if (!td_dtype_in(dtype, TD_FLOATS))
+    bool wants_indices = node->output_count > 1 && node->outputs[1];
+    if (!td_dtype_in(dtype, TD_FLOATS) &&
+        (wants_indices || !td_target_has_kernel(&builder->target, "WindowMax", dtype)))
         x = td_cast(builder, x, TD_FLOAT32);
     td_value *y = TD_OP_WITH(builder, "WindowMax", td_window_attrs(builder, &window, NULL), x);
     outputs[0] = td_channels_first(builder, td_cast_through(builder, y, dtype));
-    if (node->output_count < 2 || !node->outputs[1])
+    if (!wants_indices)
         return;
     const td_attr *attrs = td_window_attrs(
         builder, &window,
@@ -234,8 +236,9 @@ static const td_op ops[] = {
      .expand = expand_lrn},
 
     /* The first NaN of a window wins, or else the first of its largest elements. */
-    {"WindowMax", ONE_TO_ONE, .attrs = {TD_WINDOW_ATTRS}, .flags = TD_OP_INTERNAL,
-     .shape = pooled_shape, .gradient = max_gradient},
+    {"WindowMax", .inputs = {{"X", TD_FLOATS | TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8)}},
+     .outputs = {{"Y"}}, .attrs = {TD_WINDOW_ATTRS}, .flags = TD_OP_INTERNAL, .shape = pooled_shape,
+     .gradient = max_gradient},
     /* Where the winners are in the flattened channels-first input; -1 for an empty window. */
     {"WindowMaxIndices", ONE_TO_ONE, .attrs = {TD_WINDOW_ATTRS, {TD_INT("storage_order", 0)}},
      .flags = TD_OP_INTERNAL, .shape = indices_shape},

@@ -304,6 +304,13 @@ static bool moves_channels(const td_node *transpose, bool to_last) {
     return rank >= 3 && td_node_is_static(transpose);
 }
 
+bool td_window_is_never_empty(const td_window *window) {
+    for (const td_window_axis *axis = window->axes; axis < window->axes + TD_WINDOW_AXES; axis++)
+        if (axis->dilation > axis->input || TD_MAX(axis->before, axis->after) >= axis->kernel)
+            return false;
+    return true;
+}
+
 td_value *td_channels_last(td_builder *builder, td_value *x) {
     return move_channels(builder, x, true);
 }

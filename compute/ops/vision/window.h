@@ -59,6 +59,9 @@ int64_t td_window_taps(const td_window *window);
 /* Whether each output reads the input in its own place, and no other. */
 bool td_window_is_pointwise(const td_window *window);
 
+/* True only if no window can lie wholly on the padding. */
+bool td_window_is_never_empty(const td_window *window);
+
 /* Transposes [N, C, spatial...] into [N, spatial..., C], and back. */
 td_value *td_channels_last(td_builder *builder, td_value *x);
 td_value *td_channels_first(td_builder *builder, td_value *x);

@@ -88,6 +88,16 @@ FORMS = {
         lambda on, x: dynamic(on, "ConvInteger", x, integers(2, 40, 3, 3)),
         lambda x: functional.conv2d(fake_dynamic(x), reals(2, 40, 3, 3)),
     ),
+    "DynamicMatMul": (
+        (3, 60),
+        lambda on, x: on.op("DynamicMatMul", x, integers(60, 5), np.full(5, 1 / 512, "float32")),
+        lambda x: torch.stack([fake_dynamic(row) for row in x]) @ reals(60, 5),
+    ),
+    "DynamicConv": (
+        (2, 4, 4, 4),
+        lambda on, x: on.op("DynamicConv", x, integers(2, 4, 3, 3), np.float32([1, 1]) / 512),
+        lambda x: functional.conv2d(torch.stack([*map(fake_dynamic, x)]), reals(2, 4, 3, 3)),
+    ),
     "QLinearMatMul": (
         (6, 40),
         lambda on, x: static(on, "QLinearMatMul", x, integers(40, 5)),

@@ -28,6 +28,24 @@ def strided_conv(x, x_scale, x_zero, w, w_scale, w_zero, y_scale, y_zero, bias, 
     return saturated((sums + bias) * x_scale * w_scale / y_scale, y_zero).swapaxes(1, 2)
 
 
+def dynamically_rounded(x, axes):
+    """What is left of `x` once each part of it along those axes is quantized by its own range."""
+    low, high = x.min(axes, initial=0, keepdims=True), x.max(axes, initial=0, keepdims=True)
+    scale = np.where(high == low, f32(1), (high - low) / f32(255))
+    zero = np.rint(-low / scale)
+    return (np.clip(np.rint(x / scale) + zero, 0, 255) - zero) * scale.astype(float)
+
+
+def dynamic_product(a, b, scale):
+    return f32(dynamically_rounded(a, -1) @ b * scale)
+
+
+def dynamic_conv(x, w, scale, bias, pads):
+    padded = np.pad(dynamically_rounded(x, (1, 2)), [(0, 0), (0, 0), pads])
+    windows = np.lib.stride_tricks.sliding_window_view(padded, w.shape[2], 2)
+    return f32(np.einsum("ncit,mct->nim", windows, w) * scale + bias).swapaxes(1, 2)
+
+
 def packed(codes, bits=0, radix=0, group_size=1, axis=-1, output_type=2):
     """Each row as one of Python's integers, which is then cut into words."""
     radix, word = radix or 2**bits, np.dtype("uint8" if output_type == 2 else "uint32")
@@ -86,6 +104,20 @@ CASES = [
     Case("DynamicQuantizeLinear", f32([[-0.5, 0.3], [1.4921875, 0]]), outputs=3),
     Case("DynamicQuantizeLinear", f32([1, 2.1, 4]), outputs=3),
     Case("DynamicQuantizeLinear", f32([0, 0]), outputs=3, oracle=lambda x: (u8(x), f32(1), u8(0))),
+    Case(
+        "DynamicMatMul",
+        *[(2, 3, 9), octets(9, 2, dtype="int8"), f32([0.01, 0.02])],
+        oracle=dynamic_product,
+        gradient=False,
+    ),
+    Refusal("DynamicMatMul", f32([[1]]), i8([[1, 2]]), f32([1]), message="scale has size 1"),
+    Case(
+        "DynamicConv",
+        *[(2, 3, 8), octets(2, 3, 3, dtype="int8"), f32([0.01, 0.02]), f32([1, -1])],
+        pads=[1, 2],
+        oracle=dynamic_conv,
+        gradient=False,
+    ),
     Case(
         "QLinearMatMul",
         *[octets(2, 3, 7), f32([0.5, 0.25, 1]), u8([60, 70, 0])],

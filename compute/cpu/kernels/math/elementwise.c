@@ -302,7 +302,7 @@ static const td_kernel kernels[] = {
     MIXED("Maximum", TD_NUMBERS), MIXED("Minimum", TD_NUMBERS), MIXED("Clip", TD_NUMBERS),
     MIXED("Neg", TD_FLOATS | TD_SIGNED), MIXED("Abs", TD_NUMBERS), MIXED("Sign", TD_NUMBERS),
     REAL("Reciprocal"), REAL("Sqrt"), REAL("Floor"), REAL("Ceil"), REAL("Round"),
-    REAL("RoundThrough"),
+    REAL("RoundThrough"), EXACT("Quantize", TD_FLOATS), REAL("Dequantize"),
 
     REAL("Exp"), REAL("Expm1"), REAL("Log"), REAL("Log1p"), REAL("Erf"),
     REAL("Sin"), REAL("Cos"), REAL("Tan"), REAL("Asin"), REAL("Acos"), REAL("Atan"),

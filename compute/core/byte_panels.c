@@ -1,0 +1,135 @@
+#include "compute/core/byte_panels.h"
+
+#include "compute/core/rounding.h"
+
+#include <string.h>
+
+#define BYTES_PER_TILE 65536
+
+/* A tensor seen as a K x N matrix. In the plain format, row k = tap * channels + channel has its
+ * column n at tap + channel * channel_stride + n * column_stride. */
+typedef struct {
+    int64_t columns, channels, taps;
+    int64_t column_stride, channel_stride;
+    int64_t panel_count, panel_bytes;
+} matrix;
+
+static matrix as_matrix(td_format format, const td_shape *shape) {
+    const bool columns_first = format == TD_BYTE_PANELS_FIRST;
+    matrix m = {.columns = shape->sizes[columns_first ? 0 : 1],
+                .channels = shape->sizes[columns_first ? 1 : 0],
+                .taps = td_shape_product(shape, 2, shape->rank)};
+    m.column_stride = columns_first ? m.channels * m.taps : 1;
+    m.channel_stride = columns_first ? m.taps : m.columns;
+    m.panel_count = td_divide_up(m.columns, TD_PANEL_WIDTH);
+    m.panel_bytes = td_divide_up(m.channels * m.taps, TD_QUAD_DEPTH) * TD_QUAD_BYTES;
+    return m;
+}
+
+/* The offsets of what follows the panels. */
+static int64_t sums_offset(const matrix *m) {
+    return (m->panel_count * m->panel_bytes) + TD_BYTE_PANEL_SLACK;
+}
+
+static int64_t flag_offset(const matrix *m) {
+    return sums_offset(m) + (m->panel_count * TD_PANEL_WIDTH * (int64_t)sizeof(int32_t));
+}
+
+static int64_t place_in_panel(int64_t k, int64_t column) {
+    return (k / TD_QUAD_DEPTH * TD_QUAD_BYTES) + (column * TD_QUAD_DEPTH) + (k % TD_QUAD_DEPTH);
+}
+
+size_t td_byte_panels_bytes(td_format format, td_dtype dtype, const td_shape *shape) {
+    (void)dtype;
+    matrix m = as_matrix(format, shape);
+    return (size_t)flag_offset(&m) + 1;
+}
+
+td_byte_panels td_byte_panels_of(td_format format, const td_shape *shape, const void *packed) {
+    matrix m = as_matrix(format, shape);
+    const uint8_t *bytes = packed;
+    return (td_byte_panels){.columns = m.columns,
+                            .depth = m.channels * m.taps,
+                            .panels = packed,
+                            .panel_bytes = m.panel_bytes,
+                            .column_sums = (const void *)(bytes + sums_offset(&m)),
+                            .is_7_bit = bytes[flag_offset(&m)]};
+}
+
+typedef struct {
+    matrix matrix;
+    uint8_t flip; /* the top bit, if the plain bytes are unsigned */
+    const uint8_t *from;
+    uint8_t *to;
+    atomic_bool has_8_bits;
+} conversion;
+
+static void pack_panel(conversion *work, int64_t index) {
+    const matrix m = work->matrix;
+    const int64_t first = index * TD_PANEL_WIDTH, width = TD_MIN(TD_PANEL_WIDTH, m.columns - first);
+    const uint8_t flip = work->flip;
+    uint8_t *panel = work->to + (index * m.panel_bytes);
+    uint32_t sums[TD_PANEL_WIDTH] = {0};
+    bool has_8_bits = false;
+    memset(panel, 0, (size_t)m.panel_bytes);
+    for (int64_t tap = 0, k = 0; tap < m.taps; tap++)
+        for (int64_t channel = 0; channel < m.channels; channel++, k++) {
+            const uint8_t *row =
+                work->from + tap + (channel * m.channel_stride) + (first * m.column_stride);
+            for (int64_t j = 0; j < width; j++) {
+                const uint8_t bits = row[j * m.column_stride] ^ flip;
+                const int weight = (bits ^ 0x80) - 0x80;
+                panel[place_in_panel(k, j)] = bits;
+                sums[j] += (uint32_t)weight;
+                has_8_bits |= weight < -64 || weight > 64;
+            }
+        }
+    memcpy(work->to + sums_offset(&m) + (index * (int64_t)sizeof sums), sums, sizeof sums);
+    if (has_8_bits)
+        work->has_8_bits = true;
+}
+
+static void unpack_panel(const conversion *work, int64_t index) {
+    const matrix m = work->matrix;
+    const int64_t first = index * TD_PANEL_WIDTH, width = TD_MIN(TD_PANEL_WIDTH, m.columns - first);
+    const uint8_t *panel = work->from + (index * m.panel_bytes);
+    for (int64_t tap = 0, k = 0; tap < m.taps; tap++)
+        for (int64_t channel = 0; channel < m.channels; channel++, k++) {
+            uint8_t *row =
+                work->to + tap + (channel * m.channel_stride) + (first * m.column_stride);
+            for (int64_t j = 0; j < width; j++)
+                row[j * m.column_stride] = panel[place_in_panel(k, j)] ^ work->flip;
+        }
+}
+
+static void pack_panels(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    for (int64_t index = first; index < end; index++)
+        pack_panel(context, index);
+}
+
+static void unpack_panels(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    for (int64_t index = first; index < end; index++)
+        unpack_panel(context, index);
+}
+
+static td_status convert(td_job *job, td_range_function *function, conversion *work) {
+    int64_t grain = BYTES_PER_TILE / (work->matrix.panel_bytes + TD_QUAD_BYTES);
+    return td_parallel_ranges(job, work->matrix.panel_count, TD_MAX(grain, 1), function, work);
+}
+
+td_status td_byte_panels_pack(td_job *job, td_format format, td_dtype dtype, const td_shape *shape,
+                              const void *plain, void *packed) {
+    conversion work = {as_matrix(format, shape), dtype == TD_UINT8 ? 0x80 : 0, plain, packed};
+    TD_TRY(convert(job, pack_panels, &work));
+    memset(work.to + sums_offset(&work.matrix) - TD_BYTE_PANEL_SLACK, 0, TD_BYTE_PANEL_SLACK);
+    work.to[flag_offset(&work.matrix)] = !work.has_8_bits;
+    return TD_OK;
+}
+
+td_status td_byte_panels_unpack(td_job *job, td_format format, td_dtype dtype,
+                                const td_shape *shape, const void *packed, void *plain) {
+    conversion work = {as_matrix(format, shape), dtype == TD_UINT8 ? 0x80 : 0, packed, plain};
+    return convert(job, unpack_panels, &work);
+}

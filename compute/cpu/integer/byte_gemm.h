@@ -1,0 +1,43 @@
+/* The inner loops of the 8-bit product (compute/cpu/integer_gemm.h): rows of unsigned bytes times
+ * signed weights in byte panels, into int32 sums that wrap. Every variant gives the same sums. */
+#pragma once
+
+#include "compute/core/byte_panels.h"
+#include "compute/cpu/integer_isa.h"
+
+/* Rows of A are padded with zeros to a multiple of this depth. */
+#define TD_BYTE_ROW_UNIT 64
+
+/* The most rows and columns in a block. Its sums are always this many columns apart. */
+#define TD_BYTE_BLOCK_ROWS 48
+#define TD_BYTE_BLOCK_COLUMNS 64
+
+/* A copy of some rows of A, in scratch that has room for `block_rows` of them. */
+typedef struct {
+    uint8_t *data;
+    int64_t count, depth, stride;
+} td_byte_rows;
+
+typedef struct {
+    int64_t block_rows;
+
+    /* How many times its own size a row needs for `arrange`. */
+    int64_t (*growth)(const td_byte_panels *b);
+
+    /* Adds 128 to each element, which turns signed bytes into unsigned ones. */
+    void (*flip_signs)(const td_byte_rows *a);
+    void (*sum_rows)(const td_byte_rows *a, int32_t *sums);
+
+    /* Rewrites the rows in place, in the form that `multiply` reads. */
+    void (*arrange)(const td_byte_rows *a, const td_byte_panels *b);
+
+    /* Calls of `multiply` with up to `rows` rows come between these two, on one thread. */
+    void (*begin)(int64_t rows);
+    void (*end)(int64_t rows);
+
+    /* Multiplies arranged rows by `panel_count` panels, which make a block at most. It may write
+     * the sums of all `block_rows`. */
+    void (*multiply)(const td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
+                     int64_t panel_count, int32_t *sums);
+} td_byte_gemm_routines;
+TD_DECLARE_INTEGER_ROUTINES(td_byte_gemm_routines, td_byte_gemm_loops);

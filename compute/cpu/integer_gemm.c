@@ -1,0 +1,323 @@
+/* The 8-bit product, cut into pieces at three levels:
+ *
+ *   tiles    for the workers: cells of a grid over C, whose parts of B fit the second-level cache.
+ *   blocks   A tile copies a few dozen rows of A into scratch, which for a convolution gathers its
+ *            patches. It multiplies them by a few panels at a time, over the whole depth, and
+ *            finishes those sums while they are in the nearest cache (vector/integer_finish.c).
+ *   strips   for the registers (integer/byte_gemm.c).
+ *
+ * The inner loops multiply unsigned bytes by signed ones, and know no zero points. Operands of the
+ * other signedness are shifted by 128, and their zero points with them.
+ *
+ * A depthwise convolution goes the same way, but sums each channel of its patches apart. */
+#include "compute/cpu/integer_gemm.h"
+
+#include "compute/cpu/integer/byte_patches.h"
+#include "compute/cpu/vector/integer_finish.h"
+
+#include <stdalign.h>
+#include <string.h>
+
+enum {
+    MOST_TILE_COLUMNS = 2048,
+    MOST_TILE_WEIGHTS = 600 << 10,
+    MOST_CHANNELS = 256, /* in a block of a depthwise convolution */
+    MOST_SPREAD_WEIGHTS = 16384,
+    ROW_BYTES = 33 * (TD_MAX_INTEGER_DEPTH + (2 * TD_BYTE_ROW_UNIT)),
+    STRIP_ROWS = 4, /* that every inner loop may round its rows up to */
+    PADDED_COLUMNS = MOST_TILE_COLUMNS + (2 * TD_PANEL_WIDTH),
+};
+
+/* In multiply-adds. */
+#define LEAST_TILE_WORK 600e3
+#define MOST_TILE_WORK 60e6
+
+typedef struct {
+    alignas(TD_ALIGNMENT) int32_t sums[(TD_BYTE_BLOCK_ROWS * MOST_CHANNELS) + TD_MAX_LANES];
+    /* Of the tile's columns, from the start of its first panel. */
+    int32_t b_zeros[PADDED_COLUMNS], b_totals[PADDED_COLUMNS];
+    /* Of the block's rows. */
+    int32_t a_zeros[TD_BYTE_BLOCK_ROWS], a_sums[TD_BYTE_BLOCK_ROWS];
+    float a_scales[TD_BYTE_BLOCK_ROWS];
+    alignas(TD_ALIGNMENT) int32_t spread_weights[MOST_SPREAD_WEIGHTS];
+    alignas(TD_ALIGNMENT) uint8_t rows[ROW_BYTES];
+} workspace;
+_Static_assert(sizeof(workspace) <= TD_INTEGER_SCRATCH_BYTES, "it fits");
+
+/* Rows [top, bottom) and columns [left, right) of C. */
+typedef struct {
+    const td_integer_gemm *gemm;
+    const td_byte_gemm_routines *loops;
+    const td_byte_patch_routines *patches;
+    const td_integer_finish_routines *finishing;
+    workspace *room;
+    int64_t top, bottom, left, right;
+} part;
+
+static bool is_depthwise(const td_integer_gemm *gemm) {
+    return gemm->groups > 1 && gemm->groups == gemm->b.columns &&
+           gemm->b.depth == td_window_taps(gemm->window) &&
+           gemm->b.depth <= MOST_SPREAD_WEIGHTS / TD_PANEL_WIDTH;
+}
+
+static int64_t panel_start(int64_t column) {
+    return column - (column % TD_PANEL_WIDTH);
+}
+
+/* ---- Zero points and scales ---- */
+
+/* Returns whether any of the zero points is other than 0. */
+static bool describe_columns(const part *p) {
+    const td_integer_gemm *gemm = p->gemm;
+    const uint8_t *given = gemm->b_zero_points.data, flip = gemm->b_dtype == TD_INT8 ? 0x80 : 0;
+    const int64_t first = panel_start(p->left), count = p->right - first;
+    int32_t *zeros = p->room->b_zeros, *totals = p->room->b_totals;
+    const int64_t step = gemm->b_zero_points.count > 1;
+    const uint8_t *own = gemm->b_zero_points.count ? given + (first * step) : &(uint8_t){0};
+    const bool are_equal = !step || memcmp(own, own + 1, (size_t)count - 1) == 0;
+    if (are_equal && (own[0] ^ flip) == 0x80) {
+        memset(zeros, 0, (size_t)td_round_up(count, TD_PANEL_WIDTH) * sizeof *zeros);
+        memcpy(totals, gemm->b.column_sums + first, (size_t)count * sizeof *totals);
+        return false;
+    }
+    for (int64_t j = 0; j < td_round_up(count, TD_PANEL_WIDTH); j++) {
+        zeros[j] = j < count ? (own[j * step] ^ flip) - 0x80 : 0;
+        totals[j] = gemm->b.column_sums[first + j] - ((int32_t)gemm->b.depth * zeros[j]);
+    }
+    return true;
+}
+
+static int64_t element_for(td_spread spread, int64_t row, int64_t rows) {
+    if (spread.count == rows)
+        return row;
+    return spread.count > 1 ? row / (rows / spread.count) : 0;
+}
+
+/* Returns whether the rows all have the first one's zero point and scale. */
+static bool describe_rows(const part *p, int64_t top, int64_t count) {
+    const td_integer_gemm *gemm = p->gemm;
+    const td_spread zeros = gemm->a_zero_points, scales = gemm->row_scales;
+    const int64_t last = top + count - 1, rows = gemm->rows;
+    const bool are_alike = element_for(zeros, top, rows) == element_for(zeros, last, rows) &&
+                           element_for(scales, top, rows) == element_for(scales, last, rows);
+    for (int64_t i = 0; i < (are_alike ? 1 : count); i++) {
+        const uint8_t zero =
+            zeros.count ? ((const uint8_t *)zeros.data)[element_for(zeros, top + i, rows)] : 0;
+        p->room->a_zeros[i] = gemm->a_dtype == TD_INT8 ? zero ^ 0x80 : zero;
+        p->room->a_scales[i] =
+            scales.count ? ((const float *)scales.data)[element_for(scales, top + i, rows)] : 1;
+    }
+    return are_alike;
+}
+
+/* ---- Blocks ---- */
+
+static td_byte_images images_of(const td_integer_gemm *gemm, int64_t first_channel,
+                                int64_t channels) {
+    static const uint8_t no_zero_point;
+    const int64_t taps = gemm->window ? td_window_taps(gemm->window) : 1;
+    return (td_byte_images){
+        .window = gemm->window && !td_window_is_pointwise(gemm->window) ? gemm->window : NULL,
+        .x = (const uint8_t *)gemm->a + first_channel,
+        .channels = channels,
+        .pixel_stride = gemm->b.depth / taps * gemm->groups,
+        .padding = gemm->a_zero_points.count ? gemm->a_zero_points.data : &no_zero_point,
+        .padding_step = gemm->a_zero_points.count > 1};
+}
+
+/* Room for a block of rows, whose `count` is how many fit. An odd number of cache lines apart, rows
+ * do not compete for the same sets. */
+static td_byte_rows rows_for(const part *p, int64_t depth, int64_t growth) {
+    const int64_t stride =
+        ((td_divide_up(depth, TD_BYTE_ROW_UNIT) * growth) | 1) * TD_BYTE_ROW_UNIT;
+    const int64_t fitting = (ROW_BYTES - TD_BYTE_ROW_UNIT) / stride / STRIP_ROWS * STRIP_ROWS;
+    return (td_byte_rows){p->room->rows, TD_MIN(fitting, p->loops->block_rows), depth, stride};
+}
+
+/* Copies rows from `top` on, as unsigned bytes, and describes them for `finish`. */
+static td_integer_block load_block(const part *p, const td_byte_images *images, int64_t top,
+                                   const td_byte_rows *rows) {
+    const int64_t last_unit = (rows->depth - 1) / TD_BYTE_ROW_UNIT * TD_BYTE_ROW_UNIT;
+    for (int64_t i = 0; i < rows->count && rows->depth % TD_BYTE_ROW_UNIT; i++)
+        memset(rows->data + (i * rows->stride) + last_unit, 0, TD_BYTE_ROW_UNIT);
+    p->patches->gather(images, top, rows);
+    if (p->gemm->a_dtype == TD_INT8)
+        p->loops->flip_signs(rows);
+    return (td_integer_block){.rows = rows->count,
+                              .a_zeros = p->room->a_zeros,
+                              .a_scales = p->room->a_scales,
+                              .rows_are_alike = describe_rows(p, top, rows->count),
+                              .residual_dtype = p->gemm->residual_dtype,
+                              .epilogue = &p->gemm->epilogue,
+                              .c_stride = p->gemm->c_row_stride};
+}
+
+/* Finishes columns [left, right), whose sums start at the panel of the first. */
+static void finish(const part *p, td_integer_block *block, int64_t top, int64_t left,
+                   int64_t right) {
+    const td_integer_gemm *gemm = p->gemm;
+    const int64_t described = left - panel_start(p->left);
+    const size_t at = (size_t)((top * gemm->c_row_stride) + left);
+    block->columns = right - left;
+    block->sums = p->room->sums + (left % TD_PANEL_WIDTH);
+    block->b_zeros = p->room->b_zeros + described;
+    block->b_totals = p->room->b_totals + described;
+    block->bias = gemm->bias ? gemm->bias + left : NULL;
+    block->scale = gemm->scale ? gemm->scale + left : NULL;
+    block->shift = gemm->shift ? gemm->shift + left : NULL;
+    if (gemm->residual)
+        block->residual = (const char *)gemm->residual + (at * td_dtype_size(gemm->residual_dtype));
+    block->c = (char *)gemm->c + (at * td_dtype_size(gemm->epilogue.dtype));
+    p->finishing->finish(block);
+}
+
+/* The part lies within one group. */
+static void multiply(const part *p, int64_t group) {
+    const td_integer_gemm *gemm = p->gemm;
+    const int64_t channels = gemm->b.depth / (gemm->window ? td_window_taps(gemm->window) : 1);
+    const td_byte_images images = images_of(gemm, group * channels, channels);
+    const bool needs_row_sums = describe_columns(p);
+    td_byte_rows rows = rows_for(p, gemm->b.depth, p->loops->growth(&gemm->b));
+    for (int64_t top = p->top; top < p->bottom; top += rows.count) {
+        rows.count = TD_MIN(rows.count, p->bottom - top);
+        td_integer_block block = load_block(p, &images, top, &rows);
+        block.sum_stride = TD_BYTE_BLOCK_COLUMNS;
+        if (needs_row_sums) {
+            p->loops->sum_rows(&rows, p->room->a_sums);
+            block.a_sums = p->room->a_sums;
+        }
+        p->loops->arrange(&rows, &gemm->b);
+        for (int64_t left = p->left, right; left < p->right; left = right) {
+            const int64_t start = panel_start(left);
+            right = TD_MIN(start + TD_BYTE_BLOCK_COLUMNS, p->right);
+            p->loops->multiply(&rows, &gemm->b, start / TD_PANEL_WIDTH,
+                               td_divide_up(right - start, TD_PANEL_WIDTH), p->room->sums);
+            finish(p, &block, top, left, right);
+        }
+    }
+}
+
+/* The part starts at a panel's edge, and its weights fit `spread_weights`. */
+static void sum_channels(const part *p) {
+    const td_integer_gemm *gemm = p->gemm;
+    const int64_t channels = p->right - p->left, panels = td_divide_up(channels, TD_PANEL_WIDTH);
+    const td_byte_images images = images_of(gemm, p->left, channels);
+    describe_columns(p);
+    p->patches->spread_filter(&gemm->b, p->left / TD_PANEL_WIDTH, panels, p->room->b_zeros,
+                              p->room->spread_weights);
+    td_byte_rows rows = rows_for(p, gemm->b.depth * channels, 1);
+    /* Patches are read only once, so keep them in the nearest cache. */
+    rows.count = TD_MIN(rows.count, td_round_up(1 + (16384 / rows.stride), STRIP_ROWS));
+    for (int64_t top = p->top; top < p->bottom; top += rows.count) {
+        rows.count = TD_MIN(rows.count, p->bottom - top);
+        td_integer_block block = load_block(p, &images, top, &rows);
+        block.sum_stride = panels * TD_PANEL_WIDTH;
+        p->patches->sum_channels(&rows, channels, p->room->spread_weights, p->room->sums);
+        finish(p, &block, top, p->left, p->right);
+    }
+}
+
+/* ---- Tiles ---- */
+
+/* The most columns that one pass over the rows may take, in whole blocks where it can. */
+static int64_t widest_part(const td_integer_gemm *gemm) {
+    if (is_depthwise(gemm))
+        return TD_MIN(MOST_CHANNELS, panel_start(MOST_SPREAD_WEIGHTS / gemm->b.depth));
+    const int64_t blocks = MOST_TILE_WEIGHTS / gemm->b.depth / TD_BYTE_BLOCK_COLUMNS;
+    return TD_MIN(MOST_TILE_COLUMNS, TD_MAX(blocks, 1) * TD_BYTE_BLOCK_COLUMNS);
+}
+
+static void run_part(part p) {
+    const int64_t end = p.right, widest = widest_part(p.gemm);
+    if (is_depthwise(p.gemm)) {
+        for (; p.left < end; p.left = p.right) {
+            p.right = TD_MIN(end, p.left + widest);
+            sum_channels(&p);
+        }
+        return;
+    }
+    const int64_t group_columns = p.gemm->b.columns / p.gemm->groups;
+    p.loops->begin(p.bottom - p.top);
+    for (; p.left < end; p.left = p.right) {
+        const int64_t group = p.left / group_columns;
+        p.right = TD_MIN(end, TD_MIN(p.left + widest, (group + 1) * group_columns));
+        multiply(&p, group);
+    }
+    p.loops->end(p.bottom - p.top);
+}
+
+static part whole_of(td_isa isa, const td_integer_gemm *gemm) {
+    const td_integer_isa integers = td_integer_isa_chosen();
+    return (part){gemm,
+                  td_byte_gemm_loops(integers),
+                  td_byte_patches(integers),
+                  td_integer_finish(isa),
+                  .bottom = gemm->rows,
+                  .right = gemm->b.columns};
+}
+
+void td_integer_gemm_run_serial(td_isa isa, const td_integer_gemm *gemm, int64_t first, int64_t end,
+                                void *scratch) {
+    part p = whole_of(isa, gemm);
+    p.room = scratch;
+    p.left = first;
+    p.right = end;
+    run_part(p);
+}
+
+typedef struct {
+    part whole;
+    int64_t row_tiles, column_tiles, row_unit, column_unit;
+} tiling;
+
+/* Piece `index` of `size`, cut at multiples of `unit` into `count` that are nearly equal. */
+static int64_t piece_start(int64_t size, int64_t unit, int64_t count, int64_t index) {
+    const int64_t units = td_divide_up(size, unit);
+    return TD_MIN(size, ((units / count * index) + (units % count * index / count)) * unit);
+}
+
+static void run_tile(void *context, int64_t tile, void *scratch) {
+    const tiling *t = context;
+    const int64_t down = tile % t->row_tiles, across = tile / t->row_tiles;
+    part p = t->whole;
+    p.room = scratch;
+    p.top = piece_start(t->whole.bottom, t->row_unit, t->row_tiles, down);
+    p.bottom = piece_start(t->whole.bottom, t->row_unit, t->row_tiles, down + 1);
+    p.left = piece_start(t->whole.right, t->column_unit, t->column_tiles, across);
+    p.right = piece_start(t->whole.right, t->column_unit, t->column_tiles, across + 1);
+    run_part(p);
+}
+
+/* Each cut across the columns copies A once more, and each cut across the rows has another core
+ * fetch B. So the columns are cut as far as the cache needs, and further only if A is the smaller.
+ */
+static tiling cut_into_tiles(part whole, int threads) {
+    const td_integer_gemm *gemm = whole.gemm;
+    const int64_t rows = gemm->rows, columns = gemm->b.columns;
+    tiling t = {whole, .row_unit = whole.loops->block_rows, .column_unit = TD_BYTE_BLOCK_COLUMNS};
+    const int64_t row_units = td_divide_up(rows, t.row_unit);
+    const int64_t column_units = td_divide_up(columns, t.column_unit);
+    /* Fetching a weight costs as much as some rows do, and finishing a sum as some depth does. */
+    const double depth = (double)(gemm->b.depth * (is_depthwise(gemm) ? 16 : 1)) + 128;
+    const double work = (double)TD_MAX(rows, 16) * (double)columns * depth;
+    const double share = TD_MAX(work / (threads > 1 ? 4 * threads : 1), LEAST_TILE_WORK);
+    int64_t pieces = (int64_t)(work / TD_MIN(share, MOST_TILE_WORK) + 0.5);
+    pieces = pieces > 1 ? td_round_up(pieces, threads) : 1;
+
+    t.column_tiles = td_divide_up(columns, widest_part(gemm));
+    if (2 * rows < columns && !is_depthwise(gemm))
+        t.column_tiles = TD_MAX(t.column_tiles, TD_MIN(pieces, threads));
+    t.column_tiles = TD_MAX(t.column_tiles, td_divide_up(pieces, row_units));
+    if (t.column_tiles > 1 && row_units < (int64_t)4 * threads)
+        t.column_tiles = td_round_up(t.column_tiles, threads);
+    t.column_tiles = TD_MIN(t.column_tiles, column_units);
+    t.row_tiles = TD_MIN(td_divide_up(pieces, t.column_tiles), row_units);
+    return t;
+}
+
+td_status td_integer_gemm_run(td_job *job, const td_integer_gemm *gemm) {
+    if (gemm->rows == 0 || gemm->b.columns == 0)
+        return TD_OK;
+    tiling t = cut_into_tiles(whole_of(td_job_isa(job), gemm), td_pool_threads(job->pool));
+    return td_parallel(job, t.row_tiles * t.column_tiles, run_tile, &t);
+}

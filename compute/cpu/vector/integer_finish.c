@@ -1,0 +1,151 @@
+/* This file is compiled without contraction, so that a product and a sum round apart on every
+ * processor. A result in bytes is then the same on all of them, unless its activation is a curve.
+ *
+ * A few rows go through each stage side by side, which hides the stages' latency and shares the
+ * cost of asking whether each is present. */
+#include "compute/cpu/vector/integer_finish.h"
+
+#include "compute/cpu/vector/activation.h"
+#include "compute/cpu/vector/byte_lanes.h"
+
+enum { ROWS = 4 };
+#define EACH_ROW TD_UNROLL for (int r = 0; r < ROWS; r++)
+
+/* What one vector of columns needs. */
+typedef struct {
+    int64_t first;
+    int count;
+    td_uvec offset, b_zero, b_total;
+    td_vec scale, shift;
+} column_terms;
+
+TD_INLINE column_terms terms_of(const td_integer_block *block, int64_t first, int count) {
+    column_terms terms = {
+        .first = first,
+        .count = count,
+        .b_zero = (td_uvec)td_ivec_load(block->b_zeros + first),
+        .b_total = (td_uvec)td_ivec_load(block->b_totals + first),
+        .scale = block->scale ? td_vec_load_some(block->scale + first, count, 0) : td_vec_splat(1),
+        .shift = block->shift ? td_vec_load_some(block->shift + first, count, 0) : td_vec_zero()};
+    if (block->bias)
+        memcpy(&terms.offset, block->bias + first, (size_t)count * sizeof(int32_t));
+    if (block->rows_are_alike) {
+        terms.offset -= terms.b_total * (uint32_t)block->a_zeros[0];
+        terms.scale *= block->a_scales[0];
+    }
+    return terms;
+}
+
+TD_INLINE void load_sums(const td_integer_block *block, const column_terms *terms,
+                         const int64_t *rows, td_uvec *sums) {
+    EACH_ROW sums[r] =
+        terms->offset +
+        (td_uvec)td_ivec_load(block->sums + (rows[r] * block->sum_stride) + terms->first);
+    if (!block->rows_are_alike) {
+        EACH_ROW sums[r] -= terms->b_total * (uint32_t)block->a_zeros[rows[r]];
+    }
+    if (block->a_sums) {
+        EACH_ROW sums[r] -= terms->b_zero * (uint32_t)block->a_sums[rows[r]];
+    }
+}
+
+/* A grid, as the vectors that rounding to it needs. */
+typedef struct {
+    td_vec inverse, low, high;
+    float zero;
+} rounding;
+
+TD_INLINE rounding rounding_to(td_grid grid) {
+    return (rounding){td_vec_splat(grid.scale != 0 ? 1 / grid.scale : 0),
+                      td_vec_splat(grid.low - grid.zero), td_vec_splat(grid.high - grid.zero),
+                      grid.zero};
+}
+
+/* The nearest number of steps from the grid's zero, plus TD_ROUNDER. A NaN gives the lowest. */
+TD_INLINE td_vec nearest_steps(const rounding *to, td_vec y) {
+    return td_vec_min(td_vec_max(y * to->inverse, to->low), to->high) + TD_ROUNDER;
+}
+
+TD_INLINE void add_residual(const td_integer_block *block, const int64_t *at, int count,
+                            td_vec *y) {
+    if (block->residual_dtype == TD_FLOAT32) {
+        EACH_ROW y[r] += td_vec_load_some((const float *)block->residual + at[r], count, 0);
+        return;
+    }
+    const td_grid grid = block->epilogue->residual;
+    const int32_t flip = block->residual_dtype == TD_INT8 ? 0x80 : 0;
+    const int32_t zero = (int32_t)grid.zero + flip;
+    EACH_ROW {
+        td_ivec bytes = td_load_some_bytes((const uint8_t *)block->residual + at[r], count);
+        y[r] += td_vec_from_ints((bytes ^ flip) - zero) * grid.scale;
+    }
+}
+
+TD_INLINE void activate_rows(td_activation activation, td_vec *y) {
+    switch (activation.kind) {
+    case TD_ACTIVATE_NOTHING:
+        break;
+#define CASE(kind, name)                                                                           \
+    case kind:                                                                                     \
+        EACH_ROW y[r] = td_vec_activate(kind, activation, y[r]);                                   \
+        break;
+        TD_ACTIVATIONS(CASE)
+#undef CASE
+    }
+}
+
+typedef struct {
+    td_integer_block block;
+    td_integer_epilogue epilogue;
+    rounding between, output;
+} finishing;
+
+TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, const int64_t *rows,
+                           int count) {
+    const td_integer_block *block = &f->block;
+    int64_t at[ROWS];
+    td_uvec sums[ROWS];
+    td_vec y[ROWS];
+    EACH_ROW at[r] = (rows[r] * block->c_stride) + terms->first;
+    load_sums(block, terms, rows, sums);
+    if (f->epilogue.dtype == TD_INT32) {
+        EACH_ROW memcpy((int32_t *)block->c + at[r], &sums[r], (size_t)count * sizeof(int32_t));
+        return;
+    }
+    EACH_ROW y[r] = td_vec_from_ints((td_ivec)sums[r]);
+    if (block->rows_are_alike) {
+        EACH_ROW y[r] = (y[r] * terms->scale) + terms->shift;
+    } else {
+        EACH_ROW y[r] = (y[r] * (terms->scale * block->a_scales[rows[r]])) + terms->shift;
+    }
+    if (f->epilogue.rounding.scale != 0) {
+        EACH_ROW y[r] = (nearest_steps(&f->between, y[r]) - TD_ROUNDER) * f->epilogue.rounded_scale;
+    }
+    if (block->residual)
+        add_residual(block, at, count, y);
+    activate_rows(f->epilogue.activation, y);
+    if (f->epilogue.dtype == TD_FLOAT32) {
+        EACH_ROW td_vec_store_some((float *)block->c + at[r], y[r], count);
+        return;
+    }
+    EACH_ROW td_store_low_bytes((uint8_t *)block->c + at[r],
+                                (td_ivec)(nearest_steps(&f->output, y[r]) + f->output.zero), count);
+}
+
+/* Where the rows run out, the last one is done again. */
+TD_INLINE void finish_columns(const finishing *f, int64_t first, int count) {
+    const column_terms terms = terms_of(&f->block, first, count);
+    for (int64_t top = 0; top < f->block.rows; top += ROWS) {
+        int64_t rows[ROWS];
+        EACH_ROW rows[r] = TD_MIN(top + r, f->block.rows - 1);
+        finish_rows(f, &terms, rows, count);
+    }
+}
+
+static void finish(const td_integer_block *block) {
+    const finishing f = {*block, *block->epilogue, rounding_to(block->epilogue->rounding),
+                         rounding_to(block->epilogue->output)};
+    TD_EACH_VECTOR(f.block.columns, finish_columns(&f, i, count));
+}
+
+const td_integer_finish_routines TD_VARIANT(td_integer_finish) = {finish};
