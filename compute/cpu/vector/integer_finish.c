@@ -8,7 +8,10 @@
 #include "compute/cpu/vector/activation.h"
 #include "compute/cpu/vector/byte_lanes.h"
 
-enum { ROWS = 4 };
+enum {
+    ROWS = 4,
+    AHEAD = 64, /* columns: the next block's floats are fetched while this one's are done */
+};
 #define EACH_ROW TD_UNROLL for (int r = 0; r < ROWS; r++)
 
 /* What one vector of columns needs. */
@@ -36,16 +39,25 @@ TD_INLINE column_terms terms_of(const td_integer_block *block, int64_t first, in
     return terms;
 }
 
-TD_INLINE void load_sums(const td_integer_block *block, const column_terms *terms,
-                         const int64_t *rows, td_uvec *sums) {
-    EACH_ROW sums[r] =
-        terms->offset +
-        (td_uvec)td_ivec_load(block->sums + (rows[r] * block->sum_stride) + terms->first);
+/* ROWS rows from `top` on; or, if `step` is 0, that one row ROWS times over. */
+typedef struct {
+    int64_t top, step;
+} row_group;
+
+TD_INLINE int64_t row_of(row_group rows, int r) {
+    return rows.top + (r * rows.step);
+}
+
+TD_INLINE void load_sums(const td_integer_block *block, const column_terms *terms, row_group rows,
+                         td_uvec *sums) {
+    const int32_t *raw = block->sums + (rows.top * block->sum_stride) + terms->first;
+    const int64_t stride = rows.step * block->sum_stride;
+    EACH_ROW sums[r] = terms->offset + (td_uvec)td_ivec_load(raw + (r * stride));
     if (!block->rows_are_alike) {
-        EACH_ROW sums[r] -= terms->b_total * (uint32_t)block->a_zeros[rows[r]];
+        EACH_ROW sums[r] -= terms->b_total * (uint32_t)block->a_zeros[row_of(rows, r)];
     }
     if (block->a_sums) {
-        EACH_ROW sums[r] -= terms->b_zero * (uint32_t)block->a_sums[rows[r]];
+        EACH_ROW sums[r] -= terms->b_zero * (uint32_t)block->a_sums[row_of(rows, r)];
     }
 }
 
@@ -69,6 +81,7 @@ TD_INLINE td_vec nearest_steps(const rounding *to, td_vec y) {
 TD_INLINE void add_residual(const td_integer_block *block, const int64_t *at, int count,
                             td_vec *y) {
     if (block->residual_dtype == TD_FLOAT32) {
+        EACH_ROW __builtin_prefetch((const float *)block->residual + at[r] + AHEAD, 0, 2);
         EACH_ROW y[r] += td_vec_load_some((const float *)block->residual + at[r], count, 0);
         return;
     }
@@ -100,13 +113,13 @@ typedef struct {
     rounding between, output;
 } finishing;
 
-TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, const int64_t *rows,
+TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, row_group rows,
                            int count) {
     const td_integer_block *block = &f->block;
     int64_t at[ROWS];
     td_uvec sums[ROWS];
     td_vec y[ROWS];
-    EACH_ROW at[r] = (rows[r] * block->c_stride) + terms->first;
+    EACH_ROW at[r] = (rows.top * block->c_stride) + terms->first + (r * (rows.step * block->c_stride));
     load_sums(block, terms, rows, sums);
     if (f->epilogue.dtype == TD_INT32) {
         EACH_ROW memcpy((int32_t *)block->c + at[r], &sums[r], (size_t)count * sizeof(int32_t));
@@ -116,7 +129,7 @@ TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, const 
     if (block->rows_are_alike) {
         EACH_ROW y[r] = (y[r] * terms->scale) + terms->shift;
     } else {
-        EACH_ROW y[r] = (y[r] * (terms->scale * block->a_scales[rows[r]])) + terms->shift;
+        EACH_ROW y[r] = (y[r] * (terms->scale * block->a_scales[row_of(rows, r)])) + terms->shift;
     }
     if (f->epilogue.rounding.scale != 0) {
         EACH_ROW y[r] = (nearest_steps(&f->between, y[r]) - TD_ROUNDER) * f->epilogue.rounded_scale;
@@ -125,6 +138,7 @@ TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, const 
         add_residual(block, at, count, y);
     activate_rows(f->epilogue.activation, y);
     if (f->epilogue.dtype == TD_FLOAT32) {
+        EACH_ROW __builtin_prefetch((float *)block->c + at[r] + AHEAD, 1, 2);
         EACH_ROW td_vec_store_some((float *)block->c + at[r], y[r], count);
         return;
     }
@@ -132,13 +146,12 @@ TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, const 
                                 (td_ivec)(nearest_steps(&f->output, y[r]) + f->output.zero), count);
 }
 
-/* Where the rows run out, the last one is done again. */
 TD_INLINE void finish_columns(const finishing *f, int64_t first, int count) {
     const column_terms terms = terms_of(&f->block, first, count);
-    for (int64_t top = 0; top < f->block.rows; top += ROWS) {
-        int64_t rows[ROWS];
-        EACH_ROW rows[r] = TD_MIN(top + r, f->block.rows - 1);
-        finish_rows(f, &terms, rows, count);
+    for (int64_t top = 0; top < f->block.rows;) {
+        const bool are_enough = top + ROWS <= f->block.rows;
+        finish_rows(f, &terms, (row_group){top, are_enough}, count);
+        top += are_enough ? ROWS : 1;
     }
 }
 
