@@ -2,6 +2,7 @@
 
 #include "compute/core/rounding.h"
 
+#include <stdlib.h>
 #include <string.h>
 
 #define BYTES_PER_TILE 65536
@@ -31,8 +32,13 @@ static int64_t sums_offset(const matrix *m) {
     return (m->panel_count * m->panel_bytes) + TD_BYTE_PANEL_SLACK;
 }
 
-static int64_t flag_offset(const matrix *m) {
-    return sums_offset(m) + (m->panel_count * TD_PANEL_WIDTH * (int64_t)sizeof(int32_t));
+static int64_t list_bytes(const matrix *m) {
+    return (TD_QUAD_KINDS + (m->panel_bytes / TD_QUAD_BYTES)) * (int64_t)sizeof(uint16_t);
+}
+
+static int64_t list_offset(const matrix *m, int64_t panel) {
+    return sums_offset(m) + (m->panel_count * TD_PANEL_WIDTH * (int64_t)sizeof(int32_t)) +
+           (panel * list_bytes(m));
 }
 
 static int64_t place_in_panel(int64_t k, int64_t column) {
@@ -42,7 +48,7 @@ static int64_t place_in_panel(int64_t k, int64_t column) {
 size_t td_byte_panels_bytes(td_format format, td_dtype dtype, const td_shape *shape) {
     (void)dtype;
     matrix m = as_matrix(format, shape);
-    return (size_t)flag_offset(&m) + 1;
+    return (size_t)list_offset(&m, m.panel_count);
 }
 
 td_byte_panels td_byte_panels_of(td_format format, const td_shape *shape, const void *packed) {
@@ -53,7 +59,8 @@ td_byte_panels td_byte_panels_of(td_format format, const td_shape *shape, const 
                             .panels = packed,
                             .panel_bytes = m.panel_bytes,
                             .column_sums = (const void *)(bytes + sums_offset(&m)),
-                            .is_7_bit = bytes[flag_offset(&m)]};
+                            .quad_lists = (const char *)bytes + list_offset(&m, 0),
+                            .quad_list_bytes = list_bytes(&m)};
 }
 
 typedef struct {
@@ -61,16 +68,14 @@ typedef struct {
     uint8_t flip; /* the top bit, if the plain bytes are unsigned */
     const uint8_t *from;
     uint8_t *to;
-    atomic_bool has_8_bits;
 } conversion;
 
-static void pack_panel(conversion *work, int64_t index) {
+static void pack_panel(const conversion *work, int64_t index) {
     const matrix m = work->matrix;
     const int64_t first = index * TD_PANEL_WIDTH, width = TD_MIN(TD_PANEL_WIDTH, m.columns - first);
     const uint8_t flip = work->flip;
     uint8_t *panel = work->to + (index * m.panel_bytes);
     uint32_t sums[TD_PANEL_WIDTH] = {0};
-    bool has_8_bits = false;
     memset(panel, 0, (size_t)m.panel_bytes);
     for (int64_t tap = 0, k = 0; tap < m.taps; tap++)
         for (int64_t channel = 0; channel < m.channels; channel++, k++) {
@@ -81,12 +86,9 @@ static void pack_panel(conversion *work, int64_t index) {
                 const int weight = (bits ^ 0x80) - 0x80;
                 panel[place_in_panel(k, j)] = bits;
                 sums[j] += (uint32_t)weight;
-                has_8_bits |= weight < -64 || weight > 64;
             }
         }
     memcpy(work->to + sums_offset(&m) + (index * (int64_t)sizeof sums), sums, sizeof sums);
-    if (has_8_bits)
-        work->has_8_bits = true;
 }
 
 static void unpack_panel(const conversion *work, int64_t index) {
@@ -102,10 +104,49 @@ static void unpack_panel(const conversion *work, int64_t index) {
         }
 }
 
+/* Whether each pair of neighbours in one quad, with the same pair in the other, stays within an
+ * int16 whatever unsigned bytes it meets. */
+static bool cannot_saturate(const int8_t *one, const int8_t *other) {
+    int16_t worst = 0;
+    for (int i = 0; i < TD_QUAD_BYTES; i += 2) {
+        const int sum = one[i] + one[i + 1] + other[i] + other[i + 1];
+        const int size = abs(one[i]) + abs(one[i + 1]) + abs(other[i]) + abs(other[i + 1]);
+        /* The sum of the positive weights or of the negative ones, whichever is larger. */
+        worst = TD_MAX(worst, (int16_t)((size + abs(sum)) / 2));
+    }
+    return worst * UINT8_MAX <= INT16_MAX;
+}
+
+static void list_quads(const int8_t *panel, int64_t count, td_quad_list *list, uint8_t *kinds) {
+    static const int8_t zeros[TD_QUAD_BYTES];
+    memset(list, 0, sizeof *list + ((size_t)count * sizeof *list->quads));
+    for (int64_t q = 0; q < count; q++) {
+        const int8_t *quad = panel + (q * TD_QUAD_BYTES);
+        if (q + 1 < count && cannot_saturate(quad, quad + TD_QUAD_BYTES)) {
+            kinds[q++] = TD_SMALL_QUADS;
+            kinds[q] = TD_QUAD_KINDS;
+        } else {
+            kinds[q] = cannot_saturate(quad, zeros) ? TD_MEDIUM_QUADS : TD_LARGE_QUADS;
+        }
+    }
+    uint16_t *next = list->quads;
+    for (int kind = 0; kind < TD_QUAD_KINDS; kind++)
+        for (int64_t q = 0; q < count; q++)
+            if (kinds[q] == kind) {
+                *next++ = (uint16_t)q;
+                list->counts[kind]++;
+            }
+}
+
 static void pack_panels(void *context, int64_t first, int64_t end, void *scratch) {
-    (void)scratch;
-    for (int64_t index = first; index < end; index++)
-        pack_panel(context, index);
+    const conversion *work = context;
+    const matrix *m = &work->matrix;
+    for (int64_t index = first; index < end; index++) {
+        pack_panel(work, index);
+        list_quads((const int8_t *)work->to + (index * m->panel_bytes),
+                   m->panel_bytes / TD_QUAD_BYTES, (void *)(work->to + list_offset(m, index)),
+                   scratch);
+    }
 }
 
 static void unpack_panels(void *context, int64_t first, int64_t end, void *scratch) {
@@ -124,7 +165,6 @@ td_status td_byte_panels_pack(td_job *job, td_format format, td_dtype dtype, con
     conversion work = {as_matrix(format, shape), dtype == TD_UINT8 ? 0x80 : 0, plain, packed};
     TD_TRY(convert(job, pack_panels, &work));
     memset(work.to + sums_offset(&work.matrix) - TD_BYTE_PANEL_SLACK, 0, TD_BYTE_PANEL_SLACK);
-    work.to[flag_offset(&work.matrix)] = !work.has_8_bits;
     return TD_OK;
 }
 

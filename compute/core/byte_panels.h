@@ -6,7 +6,7 @@
  * on. That is what the processors' dot products of bytes take. Padding is zero.
  *
  * The bytes are signed: 128 is taken from each element of a uint8 tensor. After the panels come the
- * sum of each column, and a byte that says whether all the weights fit in 7 bits. */
+ * sum of each column, and each panel's td_quad_list. K is at most 65,536. */
 #pragma once
 
 #include "compute/core/format.h"
@@ -17,14 +17,33 @@
 /* A kernel may read this far past the end of any panel. */
 #define TD_BYTE_PANEL_SLACK (16 * TD_QUAD_BYTES)
 
+/* AVX2 multiplies unsigned bytes by signed ones quickly, but adds neighbouring products in 16 bits,
+ * which saturate. Whether that can happen depends on the weights alone, so packing sorts the quads
+ * into three kinds. Those of real models are mostly of the first. */
+typedef enum {
+    TD_SMALL_QUADS,  /* two in a row, whose 16-bit sums can even be added to each other */
+    TD_MEDIUM_QUADS, /* no 16-bit sum can saturate */
+    TD_LARGE_QUADS,
+    TD_QUAD_KINDS
+} td_quad_kind;
+
+typedef struct {
+    uint16_t counts[TD_QUAD_KINDS];
+    uint16_t quads[]; /* their numbers, kind by kind; of two small quads, only the first */
+} td_quad_list;
+
 typedef struct {
     int64_t columns, depth;
     const int8_t *panels;
     int64_t panel_bytes;
     const int32_t *column_sums; /* padded to a whole panel */
-    /* No weight is beyond 64 either way, so two products with unsigned bytes fit in an int16. */
-    bool is_7_bit;
+    const char *quad_lists;
+    int64_t quad_list_bytes;
 } td_byte_panels;
+
+static inline const td_quad_list *td_quads_of(const td_byte_panels *b, int64_t panel) {
+    return (const void *)(b->quad_lists + (panel * b->quad_list_bytes));
+}
 
 /* The parts of a packed tensor, whose memory they borrow. */
 td_byte_panels td_byte_panels_of(td_format format, const td_shape *shape, const void *packed);

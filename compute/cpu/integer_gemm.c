@@ -127,9 +127,8 @@ static td_byte_images images_of(const td_integer_gemm *gemm, int64_t first_chann
 
 /* Room for a block of rows, whose `count` is how many fit. An odd number of cache lines apart, rows
  * do not compete for the same sets. */
-static td_byte_rows rows_for(const part *p, int64_t depth, int64_t growth) {
-    const int64_t stride =
-        ((td_divide_up(depth, TD_BYTE_ROW_UNIT) * growth) | 1) * TD_BYTE_ROW_UNIT;
+static td_byte_rows rows_for(const part *p, int64_t depth) {
+    const int64_t stride = (td_divide_up(depth, TD_BYTE_ROW_UNIT) | 1) * TD_BYTE_ROW_UNIT;
     const int64_t fitting = (ROW_BYTES - TD_BYTE_ROW_UNIT) / stride / STRIP_ROWS * STRIP_ROWS;
     return (td_byte_rows){p->room->rows, TD_MIN(fitting, p->loops->block_rows), depth, stride};
 }
@@ -177,7 +176,7 @@ static void multiply(const part *p, int64_t group) {
     const int64_t channels = gemm->b.depth / (gemm->window ? td_window_taps(gemm->window) : 1);
     const td_byte_images images = images_of(gemm, group * channels, channels);
     const bool needs_row_sums = describe_columns(p);
-    td_byte_rows rows = rows_for(p, gemm->b.depth, p->loops->growth(&gemm->b));
+    td_byte_rows rows = rows_for(p, gemm->b.depth);
     for (int64_t top = p->top; top < p->bottom; top += rows.count) {
         rows.count = TD_MIN(rows.count, p->bottom - top);
         td_integer_block block = load_block(p, &images, top, &rows);
@@ -186,7 +185,8 @@ static void multiply(const part *p, int64_t group) {
             p->loops->sum_rows(&rows, p->room->a_sums);
             block.a_sums = p->room->a_sums;
         }
-        p->loops->arrange(&rows, &gemm->b);
+        if (p->loops->takes_signed_rows)
+            p->loops->flip_signs(&rows);
         for (int64_t left = p->left, right; left < p->right; left = right) {
             const int64_t start = panel_start(left);
             right = TD_MIN(start + TD_BYTE_BLOCK_COLUMNS, p->right);
@@ -205,7 +205,7 @@ static void sum_channels(const part *p) {
     describe_columns(p);
     p->patches->spread_filter(&gemm->b, p->left / TD_PANEL_WIDTH, panels, p->room->b_zeros,
                               p->room->spread_weights);
-    td_byte_rows rows = rows_for(p, gemm->b.depth * channels, 1);
+    td_byte_rows rows = rows_for(p, gemm->b.depth * channels);
     /* Patches are read only once, so keep them in the nearest cache. */
     rows.count = TD_MIN(rows.count, td_round_up(1 + (16384 / rows.stride), STRIP_ROWS));
     for (int64_t top = p->top; top < p->bottom; top += rows.count) {

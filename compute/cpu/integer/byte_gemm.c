@@ -4,19 +4,19 @@
  *
  *   VNNI, dotprod   One instruction. Arm's takes two signed operands, so it is given the rows less
  *                   128, and the sums start from 128 times each column's sum.
- *   AVX2            Three, of which the first saturates at 16 bits. That is exact only for weights
- *                   of 7 bits, so others take the last way.
- *   any             Both operands are widened to 16 bits, and multiplied two at a time. The rows
- * are widened beforehand, and each quad as it is loaded.
+ *   AVX2            From two and a half to six, by the quad's kind (td_quad_kind). The order of a
+ * sum does not matter, so it takes each kind in a loop of its own. any             Both operands
+ * are widened to 16 bits, and multiplied two at a time.
  *
  * AMX multiplies whole tiles instead, unless there are too few rows to fill them. */
 #include "compute/cpu/integer/byte_gemm.h"
 
-#include "compute/core/rounding.h"
 #include "compute/cpu/integer/bytes.h"
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
 #define HAS_DOT_PRODUCTS
+#elif defined(TD_VEC_AVX2)
+#define SORTS_QUADS
 #endif
 
 enum {
@@ -32,18 +32,17 @@ enum {
 #endif
     /* How far ahead in a panel to fetch, since weights seldom stay in the nearer caches. */
     FETCH_AHEAD = 2048,
+    ALL_BYTES = -1,
+    EVEN_BYTES = 0x00FF00FF,
 };
 
-static bool widens(const td_byte_panels *b) {
-    (void)b;
-#if defined(HAS_DOT_PRODUCTS)
-    return false;
-#elif defined(TD_VEC_AVX2)
-    return !b->is_7_bit;
-#else
-    return true;
-#endif
+#if defined(SORTS_QUADS)
+TD_INLINE td_ivec add_halves(td_ivec sum, __m256i halves) {
+    static const td_ivec ones = {TD_EACH_LANE(TD_LANE_SAME, 0x00010001)};
+    __asm__("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "+x"(halves) : "m"(ones));
+    return sum;
 }
+#endif
 
 /* Adds to each lane the four products of its bytes. Assembly keeps the sum in one register, which
  * GCC 12 does not do for the intrinsics. */
@@ -54,10 +53,8 @@ TD_INLINE td_ivec add_quad_products(td_ivec sum, td_ivec a, td_ivec b) {
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #elif defined(__ARM_FEATURE_DOTPROD)
     sum = vdotq_s32(sum, (int8x16_t)a, (int8x16_t)b);
-#elif defined(TD_VEC_AVX2)
-    __m256i pairs = _mm256_maddubs_epi16((__m256i)a, (__m256i)b);
-    __m256i quads = _mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
-    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(quads));
+#elif defined(SORTS_QUADS)
+    sum = add_halves(sum, _mm256_maddubs_epi16((__m256i)a, (__m256i)b));
 #else
     sum = td_add_pair_products(sum, td_even_unsigned_bytes(a), td_even_signed_bytes(b));
     sum = td_add_pair_products(sum, td_odd_unsigned_bytes(a), td_odd_signed_bytes(b));
@@ -66,10 +63,6 @@ TD_INLINE td_ivec add_quad_products(td_ivec sum, td_ivec a, td_ivec b) {
 }
 
 /* ---- Preparing rows ---- */
-
-static int64_t growth(const td_byte_panels *b) {
-    return widens(b) ? 2 : 1;
-}
 
 static void flip_signs(const td_byte_rows *a) {
     const td_byte_rows rows = *a;
@@ -97,28 +90,6 @@ static void sum_rows(const td_byte_rows *a, int32_t *sums) {
     }
 }
 
-/* Each quad becomes two lanes: its even bytes, and then its odd ones. It goes from the end, so that
- * nothing is overwritten before it is read. */
-static void widen_row(uint8_t *row, int64_t depth) {
-#define FIRST_HALF(lane, unused) ((lane) / 2 + (lane) % 2 * TD_LANES)
-#define SECOND_HALF(lane, unused) (FIRST_HALF(lane, unused) + TD_LANES / 2)
-    for (int64_t k = td_round_up(depth, TD_VECTOR_BYTES); k > 0;) {
-        k -= TD_VECTOR_BYTES;
-        const td_ivec v = td_ivec_load(row + k);
-        const td_ivec even = td_even_unsigned_bytes(v), odd = td_odd_unsigned_bytes(v);
-        td_ivec_store(row + (2 * k), TD_VEC_SHUFFLE(even, odd, FIRST_HALF, 0));
-        td_ivec_store(row + (2 * k) + TD_VECTOR_BYTES, TD_VEC_SHUFFLE(even, odd, SECOND_HALF, 0));
-    }
-}
-
-static void arrange(const td_byte_rows *a, const td_byte_panels *b) {
-#if defined(__ARM_FEATURE_DOTPROD)
-    flip_signs(a);
-#endif
-    for (int64_t i = 0; i < a->count && widens(b); i++)
-        widen_row(a->data + (i * a->stride), a->depth);
-}
-
 /* ---- Strips ---- */
 
 typedef struct {
@@ -127,6 +98,7 @@ typedef struct {
     const int8_t *b;
     int64_t panel_bytes;
     const int32_t *column_sums;
+    const td_quad_list *list;
     int32_t *sums;
 } strip;
 
@@ -141,57 +113,79 @@ TD_INLINE td_ivec first_sum(const strip *s, int vector) {
 #endif
 }
 
-TD_INLINE td_ivec load_quads(const int8_t *b, int64_t panel_bytes, int vector) {
-    const int8_t *quad = b + (vector / PANEL_VECTORS * panel_bytes);
+TD_INLINE td_ivec load_weights(const strip *s, int64_t quad, int vector) {
+    const int8_t *at = s->b + (vector / PANEL_VECTORS * s->panel_bytes) + (quad * TD_QUAD_BYTES);
     if (vector % PANEL_VECTORS == 0)
-        __builtin_prefetch(quad + FETCH_AHEAD);
-    return td_ivec_load(quad + (vector % PANEL_VECTORS * TD_VECTOR_BYTES));
+        __builtin_prefetch(at + FETCH_AHEAD);
+    return td_ivec_load(at + (vector % PANEL_VECTORS * TD_VECTOR_BYTES));
 }
 
-/* Adds the products of one lane of each row with each of `b`. */
-TD_INLINE void add_step(strip_sums sums, const uint8_t *a, int64_t a_stride, const td_ivec *b,
-                        int rows, int vectors, bool is_wide) {
+TD_INLINE td_ivec load_row(const strip *s, int64_t quad, int row) {
+    return td_ivec_broadcast(s->a + (row * s->a_stride) + (quad * TD_QUAD_DEPTH));
+}
+
+/* In what follows, `rows` and `vectors` are constants. */
+
+/* Adds the products of a quad, but only of those of its bytes that the mask keeps. */
+TD_INLINE void add_quad(strip_sums sums, const strip *s, int64_t quad, int32_t mask, int rows,
+                        int vectors) {
+    td_ivec b[STRIP_VECTORS];
+    TD_UNROLL
+    for (int v = 0; v < vectors; v++)
+        b[v] = load_weights(s, quad, v) & mask;
     TD_UNROLL
     for (int i = 0; i < rows; i++) {
-        const td_ivec lane = td_ivec_broadcast(a + (i * a_stride));
+        const td_ivec a = load_row(s, quad, i);
         TD_UNROLL
         for (int v = 0; v < vectors; v++)
-            sums[i][v] = is_wide ? td_add_pair_products(sums[i][v], lane, b[v])
-                                 : add_quad_products(sums[i][v], lane, b[v]);
+            sums[i][v] = add_quad_products(sums[i][v], a, b[v]);
     }
 }
 
-TD_INLINE void add_wide_steps(strip_sums sums, const uint8_t *a, int64_t a_stride,
-                              const td_ivec *quads, int rows, int vectors) {
-    td_ivec halves[STRIP_VECTORS];
+#if defined(SORTS_QUADS)
+TD_INLINE void add_small_quads(strip_sums sums, const strip *s, int64_t quad, int rows) {
+    __m256i b[2][STRIP_VECTORS];
     TD_UNROLL
-    for (int v = 0; v < vectors; v++)
-        halves[v] = td_even_signed_bytes(quads[v]);
-    add_step(sums, a, a_stride, halves, rows, vectors, true);
+    for (int v = 0; v < 2 * STRIP_VECTORS; v++)
+        b[v / STRIP_VECTORS][v % STRIP_VECTORS] =
+            (__m256i)load_weights(s, quad + (v / STRIP_VECTORS), v % STRIP_VECTORS);
     TD_UNROLL
-    for (int v = 0; v < vectors; v++)
-        halves[v] = td_odd_signed_bytes(quads[v]);
-    add_step(sums, a + TD_QUAD_DEPTH, a_stride, halves, rows, vectors, true);
+    for (int i = 0; i < rows; i++) {
+        const __m256i first = (__m256i)load_row(s, quad, i),
+                      second = (__m256i)load_row(s, quad + 1, i);
+        TD_UNROLL
+        for (int v = 0; v < STRIP_VECTORS; v++)
+            sums[i][v] =
+                add_halves(sums[i][v], _mm256_add_epi16(_mm256_maddubs_epi16(first, b[0][v]),
+                                                        _mm256_maddubs_epi16(second, b[1][v])));
+    }
 }
 
-/* Inlined with constants for its last three arguments. */
-TD_INLINE void multiply_strip(strip s, int rows, int vectors, bool is_wide) {
+TD_INLINE void add_all_quads(strip_sums sums, const strip *s, int rows, int vectors) {
+    const uint16_t *counts = s->list->counts, *quad = s->list->quads;
+    for (const uint16_t *end = quad + counts[TD_SMALL_QUADS]; quad < end; quad++)
+        add_small_quads(sums, s, *quad, rows);
+    for (const uint16_t *end = quad + counts[TD_MEDIUM_QUADS]; quad < end; quad++)
+        add_quad(sums, s, *quad, ALL_BYTES, rows, vectors);
+    /* One product alone cannot saturate. */
+    for (const uint16_t *end = quad + counts[TD_LARGE_QUADS]; quad < end; quad++) {
+        add_quad(sums, s, *quad, EVEN_BYTES, rows, vectors);
+        add_quad(sums, s, *quad, ~EVEN_BYTES, rows, vectors);
+    }
+}
+#else
+TD_INLINE void add_all_quads(strip_sums sums, const strip *s, int rows, int vectors) {
+    for (int64_t quad = 0; quad < s->panel_bytes / TD_QUAD_BYTES; quad++)
+        add_quad(sums, s, quad, ALL_BYTES, rows, vectors);
+}
+#endif
+
+TD_INLINE void multiply_strip(strip s, int rows, int vectors) {
     strip_sums sums;
     TD_UNROLL
     for (int i = 0; i < rows * vectors; i++)
         sums[i / vectors][i % vectors] = first_sum(&s, i % vectors);
-    const uint8_t *a = s.a;
-    for (const int8_t *b = s.b; b < s.b + s.panel_bytes; b += TD_QUAD_BYTES) {
-        td_ivec quads[STRIP_VECTORS];
-        TD_UNROLL
-        for (int v = 0; v < vectors; v++)
-            quads[v] = load_quads(b, s.panel_bytes, v);
-        if (is_wide)
-            add_wide_steps(sums, a, s.a_stride, quads, rows, vectors);
-        else
-            add_step(sums, a, s.a_stride, quads, rows, vectors, false);
-        a += is_wide ? 2 * TD_QUAD_DEPTH : TD_QUAD_DEPTH;
-    }
+    add_all_quads(sums, &s, rows, vectors);
     TD_UNROLL
     for (int64_t i = 0; i < (int64_t)rows * vectors; i++)
         td_ivec_store(s.sums + (i / vectors * TD_BYTE_BLOCK_COLUMNS) + (i % vectors * TD_LANES),
@@ -199,16 +193,21 @@ TD_INLINE void multiply_strip(strip s, int rows, int vectors, bool is_wide) {
 }
 
 /* All the rows, in strips as tall as they allow. */
-TD_INLINE void multiply_column(strip s, int64_t rows, int vectors, bool is_wide) {
+TD_INLINE void multiply_column(strip s, int64_t rows, int vectors) {
     for (int64_t done; rows > 0; rows -= done) {
-        if (rows >= STRIP_ROWS)
-            multiply_strip(s, (int)(done = STRIP_ROWS), vectors, is_wide);
-        else if (STRIP_ROWS > 4 && rows >= 4)
-            multiply_strip(s, (int)(done = 4), vectors, is_wide);
-        else if (STRIP_ROWS > 2 && rows >= 2)
-            multiply_strip(s, (int)(done = 2), vectors, is_wide);
-        else
-            multiply_strip(s, (int)(done = 1), vectors, is_wide);
+        if (rows >= STRIP_ROWS) {
+            multiply_strip(s, STRIP_ROWS, vectors);
+            done = STRIP_ROWS;
+        } else if (STRIP_ROWS > 4 && rows >= 4) {
+            multiply_strip(s, 4, vectors);
+            done = 4;
+        } else if (STRIP_ROWS > 2 && rows >= 2) {
+            multiply_strip(s, 2, vectors);
+            done = 2;
+        } else {
+            multiply_strip(s, 1, vectors);
+            done = 1;
+        }
         s.a += done * s.a_stride;
         s.sums += done * TD_BYTE_BLOCK_COLUMNS;
     }
@@ -221,6 +220,7 @@ static strip strip_at(const td_byte_rows *a, const td_byte_panels *b, int64_t pa
                    .b = b->panels + (panel * b->panel_bytes),
                    .panel_bytes = b->panel_bytes,
                    .column_sums = b->column_sums + (panel * TD_PANEL_WIDTH),
+                   .list = td_quads_of(b, panel),
                    .sums = sums};
 }
 
@@ -229,14 +229,14 @@ static void multiply_in_strips(const td_byte_rows *a, const td_byte_panels *b, i
     for (int64_t p = 0, step; p < panel_count; p += step) {
         const strip s = strip_at(a, b, first_panel + p, sums + (p * TD_PANEL_WIDTH));
         step = TD_MIN(STRIP_PANELS, panel_count - p);
-        if (widens(b))
-            multiply_column(s, a->count, STRIP_VECTORS, true);
-        else if (step == STRIP_PANELS)
-            multiply_column(s, a->count, STRIP_VECTORS, false);
-        else if (step >= 2)
-            multiply_column(s, a->count, (int)(step = 2) * PANEL_VECTORS, false);
-        else
-            multiply_column(s, a->count, PANEL_VECTORS, false);
+        if (step == STRIP_PANELS) {
+            multiply_column(s, a->count, STRIP_VECTORS);
+        } else if (STRIP_PANELS > 2 && step >= 2) {
+            multiply_column(s, a->count, 2 * PANEL_VECTORS);
+            step = 2;
+        } else {
+            multiply_column(s, a->count, PANEL_VECTORS);
+        }
     }
 }
 
@@ -326,7 +326,7 @@ static void multiply(const td_byte_rows *a, const td_byte_panels *b, int64_t fir
 }
 
 const td_byte_gemm_routines TD_VARIANT(td_byte_gemm_loops) = {
-    BLOCK_ROWS, growth, flip_signs, sum_rows, arrange, begin, end, multiply};
+    BLOCK_ROWS, false, flip_signs, sum_rows, begin, end, multiply};
 
 #else
 
@@ -335,7 +335,15 @@ static void nothing(int64_t rows) {
 }
 
 const td_byte_gemm_routines TD_VARIANT(td_byte_gemm_loops) = {
-    TD_BYTE_BLOCK_ROWS, growth, flip_signs, sum_rows, arrange, nothing, nothing,
-    multiply_in_strips};
+    .block_rows = TD_BYTE_BLOCK_ROWS,
+#if defined(__ARM_FEATURE_DOTPROD)
+    .takes_signed_rows = true,
+#endif
+    .flip_signs = flip_signs,
+    .sum_rows = sum_rows,
+    .begin = nothing,
+    .end = nothing,
+    .multiply = multiply_in_strips,
+};
 
 #endif

@@ -20,22 +20,17 @@ typedef struct {
 
 typedef struct {
     int64_t block_rows;
+    bool takes_signed_rows; /* `multiply` wants the rows less 128, but gives the same sums */
 
-    /* How many times its own size a row needs for `arrange`. */
-    int64_t (*growth)(const td_byte_panels *b);
-
-    /* Adds 128 to each element, which turns signed bytes into unsigned ones. */
+    /* Turns signed bytes into unsigned ones that are 128 more, or back. */
     void (*flip_signs)(const td_byte_rows *a);
     void (*sum_rows)(const td_byte_rows *a, int32_t *sums);
-
-    /* Rewrites the rows in place, in the form that `multiply` reads. */
-    void (*arrange)(const td_byte_rows *a, const td_byte_panels *b);
 
     /* Calls of `multiply` with up to `rows` rows come between these two, on one thread. */
     void (*begin)(int64_t rows);
     void (*end)(int64_t rows);
 
-    /* Multiplies arranged rows by `panel_count` panels, which make a block at most. It may write
+    /* Multiplies the rows by `panel_count` panels, which make a block at most. It may write
      * the sums of all `block_rows`. */
     void (*multiply)(const td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
                      int64_t panel_count, int32_t *sums);

@@ -119,7 +119,8 @@ TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, row_gr
     int64_t at[ROWS];
     td_uvec sums[ROWS];
     td_vec y[ROWS];
-    EACH_ROW at[r] = (rows.top * block->c_stride) + terms->first + (r * (rows.step * block->c_stride));
+    EACH_ROW at[r] =
+        (rows.top * block->c_stride) + terms->first + (r * (rows.step * block->c_stride));
     load_sums(block, terms, rows, sums);
     if (f->epilogue.dtype == TD_INT32) {
         EACH_ROW memcpy((int32_t *)block->c + at[r], &sums[r], (size_t)count * sizeof(int32_t));

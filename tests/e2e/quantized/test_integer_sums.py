@@ -71,11 +71,20 @@ def test_a_product_is_exact(on_isa, rows, depth, columns):
     np.testing.assert_array_equal(eager, a.astype(float) @ b)
 
 
-@pytest.mark.parametrize("weight", [-128, -65, -64, 64, 65, 127])
+@pytest.mark.parametrize("weight", [-128, -65, -64, -33, -32, 32, 33, 64, 65, 127])
 def test_the_largest_operands_do_not_saturate(on_isa, weight):
     a, b = np.full((37, 32768), 255, "uint8"), np.full((32768, 3), weight, "int8")
     actual = with_packed_weights(on_isa, "MatMulInteger", a, b)
     np.testing.assert_array_equal(actual, np.full((37, 3), 32768 * 255 * weight))
+
+
+@pytest.mark.parametrize("spread", [15, 20, 35])
+def test_a_few_large_weights_among_small_ones_do_not_saturate(on_isa, spread):
+    rng = np.random.default_rng(spread)
+    b = rng.normal(0, spread, (1001, 40)).clip(-128, 127).astype("int8")
+    a = np.concatenate([b.T > 0, b.T < 0]).astype("uint8") * 255
+    actual = with_packed_weights(on_isa, "MatMulInteger", a, b)
+    np.testing.assert_array_equal(actual, a.astype(float) @ b)
 
 
 def convolved(x, w, group=1, strides=None, dilations=None, pads=None):
