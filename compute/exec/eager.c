@@ -6,6 +6,7 @@
 
 #include "compute/core/schema.h"
 #include "compute/dispatch/dispatch.h"
+#include "compute/exec/remainder.h"
 #include "compute/exec/subgraph.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/plan/compile.h"
@@ -108,6 +109,8 @@ td_status td_node_run(td_job *job, const td_node *node, td_tensor *const *operan
                       const td_eager_options *options, td_tensor **outputs) {
     for (size_t i = 0; i < node->output_count; i++)
         outputs[i] = NULL;
+    if (td_node_is(node, "Remainder"))
+        return td_remainder_run(job, node, operands, options, td_node_run, outputs);
     if (td_branch_is_planned(job, node, operands, options))
         return td_branch_run(job, node, operands, options, outputs);
     if (node->op->expand || must_densify(node, operands) || must_unpack(node, operands))

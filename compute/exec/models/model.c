@@ -82,6 +82,20 @@ static td_status index_graph(td_job *job, td_model *model) {
     return link_symbols(job, model);
 }
 
+/* The weights of a remainder are read by no kernel until its sizes are made up too. */
+static td_status choose_formats(td_job *job, td_probe *guide, td_arena *arena,
+                                const td_format **formats) {
+    if (!guide->has_remainder || !td_model_is_optimized(guide->model))
+        return td_choose_weight_formats(guide, arena, formats);
+    td_probe whole = td_probe_like(guide, guide->sizes);
+    whole.rewrites = whole.guesses = true;
+    td_probe_run(job, &whole);
+    td_status status =
+        td_choose_weight_formats(whole.status == TD_OK ? &whole : guide, arena, formats);
+    td_probe_clear(&whole);
+    return status;
+}
+
 /* Refuses a graph that can never run, infers its outputs' shapes, and packs its weights. */
 static td_status probe(td_job *job, td_model *model, td_target target) {
     td_probe small = {.model = model, .target = target, .sizes = TD_SMALL_SIZES, .rewrites = true};
@@ -100,7 +114,7 @@ static td_status probe(td_job *job, td_model *model, td_target target) {
     td_arena arena = {.account = job->account};
     const td_format *formats = NULL;
     if (status == TD_OK && guide->status == TD_OK)
-        status = td_choose_weight_formats(guide, &arena, &formats);
+        status = choose_formats(job, guide, &arena, &formats);
     td_probe_clear(&small);
     td_probe_clear(&second);
     if (status == TD_OK && formats)

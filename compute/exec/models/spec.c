@@ -1,5 +1,6 @@
 #include "compute/exec/models/spec.h"
 
+#include "compute/exec/remainder.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/plan/cache/cache.h"
 
@@ -118,6 +119,13 @@ void td_spec_emit(td_builder *builder, void *context) {
     td_set_outputs(builder, fetched, spec->fetch_count);
 }
 
+static void emit_for_plan(td_builder *builder, void *context) {
+    td_plan_spec *spec = context;
+    td_spec_emit(builder, spec);
+    if (td_plan_cache_optimizes(spec->model->loaded.plans))
+        td_cut_remainder(builder, &spec->model->loaded.graph);
+}
+
 static td_status key_of(td_job *job, const td_plan_spec *spec, td_key_writer *writer,
                         td_arena *arena, td_cache_key *key) {
     const td_loaded_graph *graph = &spec->model->loaded.graph;
@@ -146,7 +154,7 @@ td_status td_spec_plan(td_job *job, td_plan_spec *spec, uint64_t *hash, td_plan 
     td_cache_key key = {0};
     td_status status = key_of(job, spec, &writer, &arena, &key);
     if (status == TD_OK)
-        status = td_plan_cache_get(job, spec->model->loaded.plans, &key, td_spec_emit, spec, plan);
+        status = td_plan_cache_get(job, spec->model->loaded.plans, &key, emit_for_plan, spec, plan);
     *hash = key.hash;
     td_arena_clear(&arena);
     return status;

@@ -1,5 +1,6 @@
 #include "compute/exec/models/loading/probe.h"
 
+#include "compute/exec/remainder.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/plan/cache/cache.h"
 #include "compute/plan/compile.h"
@@ -92,6 +93,9 @@ static void build(td_builder *builder, void *context) {
     if (!probe->rewrites)
         return;
     note_dtypes(graph, spec->values);
+    probe->has_remainder = td_has_remainder(builder);
+    if (probe->guesses)
+        td_guess_remainder(builder, probe->sizes.first);
     td_compile_rewrite(builder, td_plan_cache_optimizes(probe->model->loaded.plans));
 }
 

@@ -27,10 +27,12 @@ typedef struct {
     bool doubts_scalars; /* a loose input of rank 0 is taken to be of an unknown shape */
     /* It goes on to run the passes, and gives the loaded graph's named values their dtypes. */
     bool rewrites;
+    bool guesses; /* before it rewrites, it makes up the sizes that depend on data too */
 
     td_plan_spec spec;
     td_builder builder;
     bool is_emitted; /* all the nodes and updates were, so any failure came from rewriting */
+    bool has_remainder; /* see remainder.h; set only if it rewrites */
     td_status status;
     td_error error; /* unless the status is TD_OK */
 } td_probe;
