@@ -8,6 +8,7 @@
  *
  * - One that only passes ragged offsets on is emitted again on dense operands, and that is swept.
  * - One on quantized integers is emitted again on floats, and that is swept.
+ * - A recurrent layer is replaced by its parts, and those are swept.
  * - The last op of a function in composites.c gets the gradient of the whole function.
  * - One whose sizes only a run will tell is deferred: a Replay node (replay_node.h) comes back here
  *   when the graph runs, with real tensors. That is how an If or a Loop is differentiated. */
@@ -199,6 +200,24 @@ static void differentiate_as_floats(sweep *pass, const td_node *node, td_value *
     sweep_back(pass, first_node, operands + count, seeds, node->output_count);
 }
 
+/* The layer's kernel keeps none of what the gradient needs. Its parts take its place in the forward
+ * pass too, so that it is not computed twice. */
+static void differentiate_in_parts(sweep *pass, const td_node *node, td_value *const *seeds) {
+    td_builder *builder = pass->builder;
+    size_t first_node = builder->graph.node_count;
+    td_node parts = *node;
+    parts.op = td_op_find("RecurrentParts");
+    td_value **outputs = td_build_alloc(builder, node->output_count, sizeof(td_value *));
+    td_emit_again(builder, &parts, node->inputs, outputs);
+    sweep_back(pass, first_node, outputs, seeds, node->output_count);
+    for (size_t i = 0; i < node->output_count; i++)
+        if (node->outputs[i]) {
+            adjoint whole = *adjoint_of(pass, node->outputs[i]);
+            td_value_replace(node->outputs[i], outputs[i]);
+            *adjoint_of(pass, outputs[i]) = whole;
+        }
+}
+
 /* False unless the node ends a function that has a better gradient than its parts give. */
 static bool differentiate_composite(sweep *pass, const td_node *node, td_value *seed) {
     td_partial partials[TD_MOST_PARTIALS] = {0};
@@ -265,6 +284,10 @@ static void check_branches(td_builder *builder, const td_node *node, const bool 
 
 static void differentiate_node(sweep *pass, const td_node *node, td_value *const *seeds) {
     td_builder *builder = pass->builder;
+    if (td_node_is(node, "RecurrentLayer")) {
+        differentiate_in_parts(pass, node, seeds);
+        return;
+    }
     const td_op *op = node->op;
     size_t count = td_node_operand_count(node);
     td_value **gradients = td_build_alloc(builder, count, sizeof(td_value *));

@@ -206,7 +206,7 @@ static void run_rows(const td_gemm_routines *loops, const td_gemm *gemm, const f
             continue;
         }
         td_gemm_block block = block_of(&part);
-        block.b_is_cold = true;
+        block.b_is_cold = !gemm->b_is_warm;
         block.b_next = k + step < gemm->depth ? part.b + (step * TD_PANEL_WIDTH) : b_next;
         loops->run_block(&block);
     }

@@ -83,6 +83,7 @@ typedef struct {
      * B is in panels that far apart, and the other two are ignored. */
     const float *b;
     int64_t b_depth_stride, b_column_stride, b_panel_stride;
+    bool b_is_warm; /* its panels are in the core's cache, so fetching them ahead would not pay */
 
     float *c; /* its columns are adjacent */
     int64_t c_row_stride;

@@ -38,6 +38,7 @@ SERVER = [
     "compute/ops/nn",
     "compute/ops/vision",
     "compute/ops/quantized",
+    "compute/ops/recurrent",
     "compute/ops/contrib",
     "compute/ops/optimizers",
     "compute/ops/control",

@@ -39,7 +39,13 @@ MAY_REFUSE_ALL_EMPTY = {
     *("Gather", "GatherElements", "GatherND", "ScatterElements", "ScatterND", "MaxUnpool"),
     *("Reshape", "Expand", "Pad", "Resize", "AffineGrid", "DequantizeLinear", "SequenceMap"),
     *("RNN", "GRU", "LSTM", "NegativeLogLikelihoodLoss", "SoftmaxCrossEntropyLoss"),
-    *("TopK", "OneHot", "com.microsoft.FusedConv", "com.microsoft.GroupQueryAttention"),
+    *(
+        "com.microsoft.DynamicQuantizeLSTM",
+        "TopK",
+        "OneHot",
+        "com.microsoft.FusedConv",
+        "com.microsoft.GroupQueryAttention",
+    ),
     *("com.microsoft.MultiHeadAttention", "com.microsoft.RotaryEmbedding"),
 }
 

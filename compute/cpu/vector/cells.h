@@ -2,9 +2,20 @@
 #pragma once
 
 #include "compute/cpu/isa.h"
-#include "compute/ops/nn/recurrent.h"
+#include "compute/ops/recurrent/recurrent.h"
 
-/* Rows of the tensors of compute/ops/nn/recurrent.h. Only an LSTM has a `cell_before`. */
+/* Some adjacent units of one sequence, going forward. Each pointer is to the first of them. */
+typedef struct {
+    int64_t count;
+    int64_t
+        size; /* of the whole layer: how far apart the gates are in `projected` and `peepholes` */
+    const float *projected, *peepholes; /* the second may be NULL */
+    const float *recurrent[TD_LSTM];    /* by gate */
+    const float *hidden_before, *cell_before;
+    float *hidden, *cell; /* out; the cell may be updated in place */
+} td_cell_units;
+
+/* Rows of the tensors of compute/ops/recurrent/recurrent.h. Only an LSTM has a `cell_before`. */
 typedef struct {
     td_cell cell;
     int64_t size;
@@ -21,7 +32,11 @@ typedef struct {
 } td_cell_gradients;
 
 typedef struct {
-    void (*forward)(const td_cell_step *step, float *hidden, float *cell);
+    void (*forward)(const td_cell_rule *rule, const td_cell_units *units);
+    /* For a GRU that resets first: `hidden` gets the state times the reset gate, which is what the
+     * hidden gate's weights multiply. Then `forward` does not read the reset gate. */
+    void (*reset)(const td_cell_rule *rule, const td_cell_units *units);
+    /* For a plain rule that does not reset first. */
     void (*backward)(const td_cell_step *step, const td_cell_gradients *gradients);
 } td_cell_routines;
 

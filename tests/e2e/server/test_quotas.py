@@ -77,13 +77,13 @@ def negations(count):
 @pytest.fixture
 def unrolled(tmp_path):
     """A model whose plan has several nodes for each row of its input."""
-    gru = helper.make_node("GRU", ["x", "w", "r"], ["", "y"], hidden_size=8, clip=5.0)
+    gru = helper.make_node("GRU", ["x", "w", "r"], ["", "y"], hidden_size=8)
     return onnx_models.save(
         tmp_path / "gru.onnx",
         [gru],
-        [onnx_models.port("x", "float32", ["steps", 1, 8])],
-        [onnx_models.port("y", "float32", None)],
-        {"w": zeros(1, 24, 8), "r": zeros(1, 24, 8)},
+        [onnx_models.port("x", "float64", ["steps", 1, 8])],
+        [onnx_models.port("y", "float64", None)],
+        {"w": np.zeros((1, 24, 8)), "r": np.zeros((1, 24, 8))},
     )
 
 
@@ -110,10 +110,10 @@ def test_planning_a_shared_model_counts_against_the_callers_quota(tenants, unrol
     peer = tenants(quota, "16M", "--model", f"preloaded={unrolled}")("red")
     peer.call("graph.load", name="own", onnx=unrolled.read_bytes())
     peer.call("graph.publish", graph="own", name="published")
-    error = peer.error("graph.run", graph=name, feeds={"x": zeros(20_000, 1, 8)})
+    error = peer.error("graph.run", graph=name, feeds={"x": np.zeros((20_000, 1, 8))})
     assert code_of(error) == "resource_exhausted"
     assert f" {quota} " in error
-    peer.call("graph.run", graph=name, feeds={"x": zeros(4, 1, 8)})
+    peer.call("graph.run", graph=name, feeds={"x": np.zeros((4, 1, 8))})
 
 
 def test_a_tenant_pays_once_for_derived_weights_and_only_for_its_own(tenants, shifted):

@@ -11,6 +11,10 @@ FUNCTIONS = {
     "Tanh": lambda x: np.tanh(x),
     "Relu": lambda x: np.maximum(x, 0),
     "Softsign": lambda x: x / (1 + abs(x)),
+    "Softplus": lambda x: np.logaddexp(x, 0),
+    "LeakyRelu": lambda x: np.where(x < 0, 0.01 * x, x),
+    "ThresholdedRelu": lambda x: np.where(x > 1, x, 0),
+    "Elu": lambda x: np.where(x < 0, np.expm1(x), x),
     "Affine": lambda alpha, beta, x: alpha * x + beta,
     "ScaledTanh": lambda alpha, beta, x: alpha * np.tanh(beta * x),
     "HardSigmoid": lambda alpha, beta, x: np.clip(alpha * x + beta, 0, 1),
@@ -82,6 +86,30 @@ def recurrent(op, steps=4, batch=3, size=5, lengths=None, bare=False, peepholes=
     return Case(op, *inputs, oracle=partial(layer, op), outputs=2 + (op == "LSTM"), **attrs)
 
 
+def quantized_layer(x, w, r, b, lengths, h, c, p, w_scale, w_zero, r_scale, r_zero, **attrs):
+    """The float layer that it stands for. An e2e test has ONNX Runtime as its oracle."""
+    w, r = (
+        (codes.swapaxes(1, 2) - zero.reshape(len(zero), -1, 1).astype(float))
+        * scale.reshape(len(scale), -1, 1)
+        for codes, scale, zero in ((w, w_scale, w_zero), (r, r_scale, r_zero))
+    )
+    return layer("LSTM", x, w, r, b, lengths, h, c, p, **attrs)
+
+
+def quantized_inputs(dtype="int8", directions=1, each=(), **changed):
+    inputs = {"x": (4, 3, 2)}
+    inputs["w"], inputs["r"] = (uniform(directions, depth, 20, dtype=dtype) for depth in (2, 5))
+    inputs |= dict.fromkeys(("b", "lengths", "h", "c", "p"))
+    for name in "wr":
+        inputs[f"{name}_scale"] = uniform(directions, *each, low=0.02, high=0.06, dtype="float32")
+        inputs[f"{name}_zero"] = uniform(directions, *each, dtype=dtype)
+    return (inputs | changed).values()
+
+
+QUANTIZED = "com.microsoft.DynamicQuantizeLSTM"
+ROUNDED = {"oracle": quantized_layer, "outputs": 3, "tolerance": 300}
+
+
 def body(inputs, outputs, *nodes):
     nodes = [{"op": op, "inputs": names, "outputs": [output]} for output, op, *names in nodes]
     return {"inputs": [{"name": name} for name in inputs], "nodes": nodes, "outputs": outputs}
@@ -94,7 +122,9 @@ CASES = [
     recurrent("RNN", bare=True, hidden_size=5),
     recurrent("RNN", direction="bidirectional", lengths=[4, 0, 2], size=19),
     recurrent("RNN", direction="bidirectional", activations=["Relu", "Softsign"], layout=1),
+    recurrent("RNN", direction="bidirectional", activations=["LeakyRelu", "ThresholdedRelu"]),
     recurrent("GRU", direction="reverse"),
+    recurrent("GRU", activations=["Softplus", "Elu"], clip=0.5, lengths=[3, 0, 4]),
     recurrent("GRU", linear_before_reset=1, size=17, direction="bidirectional", lengths=[1, 4, 3]),
     recurrent(
         "GRU",
@@ -112,6 +142,24 @@ CASES = [
         activation_alpha=[0.5],
         activation_beta=[0.125],
     ),
+    Case(QUANTIZED, *quantized_inputs(), hidden_size=5, **ROUNDED),
+    Case(
+        QUANTIZED,
+        *quantized_inputs("uint8", 2, (20,), b=(2, 40), lengths=np.int32([4, 0, 2]), p=(2, 15)),
+        direction="bidirectional",
+        hidden_size=5,
+        **ROUNDED,
+    ),
+    *[
+        Refusal(QUANTIZED, *quantized_inputs(**changed), hidden_size=5, code=code, message=message)
+        for changed, code, message in [
+            ({"w": np.zeros((1, 20, 2), "int8")}, "invalid_argument", "W has size 20 along axis 1"),
+            ({"r": np.zeros((1, 5, 19), "int8")}, "invalid_argument", "R has size 19 along axis 2"),
+            ({"r_scale": np.ones((1, 5), "float32")}, "invalid_argument", "R_scale has size 5"),
+            ({"w_zero": np.zeros((), "int8")}, "invalid_argument", "W_zero_point"),
+            ({"r_zero": np.zeros(1, "uint8")}, "invalid_type", "R_zero_point is uint8"),
+        ]
+    ],
     Refusal("LSTM", (4, 3, 2), (1, 20, 3), (1, 20, 5), message="W has size 3 along axis 2"),
     Refusal("GRU", (4, 3, 2), (1, 15, 2), (1, 15, 5), hidden_size=4, message="needs 4"),
     Refusal("RNN", (4, 3, 2), (1, 5, 2), (1, 5, 5), activations=["Gelu"], message="Softplus"),

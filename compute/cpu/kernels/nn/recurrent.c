@@ -1,6 +1,6 @@
-/* The time loops of compute/ops/nn/recurrent.h. Each time step is one product of the hidden states
- * with the weights, and one pass of the cell's formulas over its sums; the gradient does the two in
- * the other order, from the last step to the first.
+/* Recurrence and its gradient, which train a layer (compute/ops/recurrent/recurrent.h). Each time
+ * step is one product of the hidden states with the weights, and one pass of the cell's formulas
+ * over its sums; the gradient does the two in the other order, from the last step to the first.
  *
  * If the weights fit in a core's own cache, each tile takes a few sequences through many steps.
  * Otherwise all the workers share each step. */
@@ -154,11 +154,20 @@ static td_status run_steps(td_call *call, td_format format, time_loop *loop) {
 static void step_forward(void *context, int64_t first, int64_t end, void *scratch) {
     (void)scratch;
     const time_loop *loop = context;
+    const td_cell_rule rule = {.cell = loop->cell, .functions = {{TD_CELL_TANH}}, .is_plain = true};
     for (int64_t sequence = first; sequence < end; sequence++) {
         int64_t row = loop->at + sequence, next = row + loop->batch;
         td_cell_step step = step_at(loop, row, sequence);
-        td_cells(loop->isa)->forward(&step, row_of(loop->hidden, next, loop->size),
-                                     row_of(loop->cells, next, loop->size));
+        td_cell_units units = {.count = loop->size,
+                               .size = loop->size,
+                               .projected = step.projected,
+                               .hidden_before = step.hidden_before,
+                               .cell_before = step.cell_before,
+                               .hidden = row_of(loop->hidden, next, loop->size),
+                               .cell = row_of(loop->cells, next, loop->size)};
+        for (int64_t gate = 0; gate < loop->cell; gate++)
+            units.recurrent[gate] = step.recurrent + (gate * loop->size);
+        td_cells(loop->isa)->forward(&rule, &units);
     }
 }
 

@@ -31,7 +31,7 @@ typedef struct {
 
     td_plan_spec spec;
     td_builder builder;
-    bool is_emitted; /* all the nodes and updates were, so any failure came from rewriting */
+    bool is_emitted;    /* all the nodes and updates were, so any failure came from rewriting */
     bool has_remainder; /* see remainder.h; set only if it rewrites */
     td_status status;
     td_error error; /* unless the status is TD_OK */
