@@ -8,6 +8,7 @@
  *
  *   TD_SIMPLIFY  -1  activations, normalization  recognise ops that an exporter spelled out,
  *                                                before other patterns take parts of them
+ *                    rotary                      the same, for rotary position embeddings
  *                    elementwise                 drop ops that change nothing
  *                 0  channels_last, movement     cancel and merge transposes and other copies
  *                    conv, pool                  fold a pad into a convolution; pool before Relu

@@ -9,6 +9,7 @@
 #include "compute/graph/builder/driver.h"
 #include "compute/graph/builder/float16.h"
 #include "compute/plan/schedule.h"
+#include "compute/plan/tables.h"
 
 #include <string.h>
 
@@ -120,13 +121,7 @@ static void derive_output(td_builder *builder, const td_plan_sharing *sharing,
     for (size_t i = 0; i < node->input_count; i++)
         inputs[i] = node->inputs[i] ? node->inputs[i]->constant : NULL;
     derivation wanted = {.node = node, .sources = inputs, .source_count = node->input_count};
-    td_tensor *result = derive(builder, sharing, &wanted);
-    td_builder_hold(builder, result);
-    td_value *output = node->outputs[0];
-    output->constant = result;
-    output->format = result->format;
-    output->placement = result->placement;
-    output->producer = NULL;
+    td_make_constant(builder, node->outputs[0], derive(builder, sharing, &wanted));
 }
 
 static td_value *converted_to(td_builder *builder, const td_plan_sharing *sharing, td_value *value,
@@ -185,12 +180,16 @@ static td_value *unpacked(td_builder *builder, const td_plan_sharing *sharing, t
 
 void td_compile_constants(td_builder *builder, const td_plan_sharing *sharing) {
     td_graph *graph = &builder->graph;
-    for (size_t i = 0; i < graph->node_count; i++) {
-        if (sharing && is_worth_deriving(graph->nodes[i]))
-            derive_output(builder, sharing, graph->nodes[i]);
-        else
-            convert_operands(builder, sharing, graph->nodes[i]);
+    if (sharing) {
+        for (size_t i = 0; i < graph->node_count; i++)
+            if (is_worth_deriving(graph->nodes[i]))
+                derive_output(builder, sharing, graph->nodes[i]);
+        td_builder_tidy(builder);
+        if (td_fold_tables(builder))
+            td_builder_tidy(builder);
     }
+    for (size_t i = 0; i < graph->node_count; i++)
+        convert_operands(builder, sharing, graph->nodes[i]);
     for (size_t i = 0; i < graph->output_count; i++)
         if (graph->outputs[i])
             graph->outputs[i] = unpacked(builder, sharing, graph->outputs[i]);
