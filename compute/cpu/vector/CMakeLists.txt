@@ -1,9 +1,10 @@
-# Compiles every file here once for each instruction set of compute/cpu/isa.h.
+# Compiles every file here and below once for each instruction set of compute/cpu/isa.h.
 option(TENSORD_PORTABLE_AVX512 "For tests: build the 16-lane variant from AVX2 instructions" OFF)
 
 # Instrumented, the convolutions take minutes to compile if unrolled, and the GEMM to run below -O2.
 if(TENSORD_SANITIZE AND NOT TENSORD_SANITIZE MATCHES fuzzer)
-  set_source_files_properties(depthwise.c winograd.c PROPERTIES COMPILE_DEFINITIONS TD_NO_UNROLLING)
+  set_source_files_properties(vision/depthwise.c vision/winograd.c
+                              PROPERTIES COMPILE_DEFINITIONS TD_NO_UNROLLING)
   set_source_files_properties(gemm32.c gemm64.c PROPERTIES COMPILE_OPTIONS -O2)
 endif()
 
@@ -11,7 +12,7 @@ endif()
 set_source_files_properties(integer_finish.c quantize.c PROPERTIES COMPILE_OPTIONS -ffp-contract=off)
 
 function(td_add_variant isa lanes)
-  file(GLOB sources CONFIGURE_DEPENDS *.c)
+  file(GLOB_RECURSE sources CONFIGURE_DEPENDS *.c)
   if(NOT sources)
     return()
   endif()

@@ -21,6 +21,7 @@ enum {
     CACHE_LINE = 64,
     /* As many prefetches as can be in flight without holding up the loads. */
     LINES_AT_ONCE = 8,
+    SHALLOW_DEPTH = 128,
 };
 
 /* Where vector `v` is, counting through lines of a panel's width that are `stride` apart. */
@@ -99,6 +100,10 @@ static void apply_epilogue(const td_epilogue *epilogue, float *c, int64_t stride
 
 /* ---- Packing ---- */
 
+TD_INLINE void copy_row(float *to, const float *from, int64_t length) {
+    TD_EACH_VECTOR(length, td_vec_store_some(to + i, td_vec_load_some(from + i, count, 0), count));
+}
+
 static void gather(float *to, int64_t to_stride, const float *from, int64_t row_stride,
                    int64_t column_stride, int64_t rows, int64_t columns) {
     if (row_stride == 1 && column_stride != 1) {
@@ -110,11 +115,11 @@ static void gather(float *to, int64_t to_stride, const float *from, int64_t row_
         return;
     }
     for (int64_t i = 0; i < rows; i++, to += to_stride, from += row_stride) {
-        int64_t j = 0;
-        for (; column_stride == 1 && j + TD_LANES <= columns; j += TD_LANES)
-            td_vec_store(to + j, td_vec_load(from + j));
-        for (; j < columns; j++)
-            to[j] = from[j * column_stride];
+        if (column_stride == 1)
+            copy_row(to, from, columns);
+        else
+            for (int64_t j = 0; j < columns; j++)
+                to[j] = from[j * column_stride];
     }
 }
 
@@ -332,7 +337,7 @@ TD_INLINE void run_strip(int rows, int panels, sweep *s) {
     ((rows) <= STRIP_ROWS &&                                                                       \
      ((panels) == 1 || ((rows) + ((rows) > 1)) * (panels)*PANEL_VECTORS < TD_VEC_REGISTERS))
 
-#define EACH_WIDTH(X, rows) X(rows, 1) X(rows, 2) X(rows, 4)
+#define EACH_WIDTH(X, rows) X(rows, 1) X(rows, 2) X(rows, 3) X(rows, 4)
 #define EACH_STRIP_SIZE(X)                                                                         \
     EACH_WIDTH(X, 1)                                                                               \
     EACH_WIDTH(X, 2) EACH_WIDTH(X, 3) EACH_WIDTH(X, 4) EACH_WIDTH(X, 5) EACH_WIDTH(X, 6)
@@ -351,12 +356,52 @@ static void (*const microkernels[][MOST_PANELS + 1])(sweep *s) = {
 #undef ROW
 };
 
+/* Setting a shallow strip up costs nearly as much as multiplying it. So the commonest kind of block
+ * has copies of the microkernel that loop over whole strips, and know more of it in advance. */
+static bool is_plain(const sweep *s) {
+    const td_gemm_block *block = s->block;
+    return !block->a_rows && block->a_depth_stride == 1 && !block->accumulate &&
+           !block->epilogue.residual && s->b_row_stride == TD_PANEL_WIDTH &&
+           block->depth <= TD_MIN(s->run_length, SHALLOW_DEPTH);
+}
+
+TD_INLINE void run_plain_strips(int panels, sweep *shared, int64_t count) {
+    td_gemm_block block = *shared->block;
+    block.a_rows = NULL;
+    block.a_depth_stride = 1;
+    block.accumulate = false;
+    block.epilogue.residual = NULL;
+    sweep s = *shared;
+    s.block = &block;
+    s.b_row_stride = TD_PANEL_WIDTH;
+    s.run_length = INT64_MAX;
+    for (; count > 0; count--)
+        run_strip(STRIP_ROWS, panels, &s);
+    shared->row = s.row;
+    shared->ahead = s.ahead;
+}
+
+#define DEFINE(rows, panels)                                                                       \
+    static void plain_strips_by_##panels(sweep *s, int64_t count) {                                \
+        if (FITS(rows, panels))                                                                    \
+            run_plain_strips(panels, s, count);                                                    \
+    }
+EACH_WIDTH(DEFINE, STRIP_ROWS)
+#undef DEFINE
+
+static void (*const plain_microkernels[MOST_PANELS + 1])(sweep *s, int64_t count) = {
+#define ROW(rows, panels) [panels] = plain_strips_by_##panels,
+    EACH_WIDTH(ROW, STRIP_ROWS)
+#undef ROW
+};
+
+/* As many as fit, unless that would leave a lone panel, which has too few sums to run at speed. */
 static int panels_for(int64_t rows, int64_t columns) {
-    int panels = MOST_PANELS;
-    while (panels > 1 &&
-           (!FITS(TD_MIN(rows, STRIP_ROWS), panels) || (int64_t)panels * TD_PANEL_WIDTH > columns))
-        panels /= 2;
-    return panels;
+    const int64_t left = td_divide_up(columns, TD_PANEL_WIDTH);
+    int panels = (int)TD_MIN(MOST_PANELS, left);
+    while (panels > 1 && !FITS(TD_MIN(rows, STRIP_ROWS), panels))
+        panels--;
+    return panels > 2 && left == panels + 1 ? panels - 1 : panels;
 }
 
 /* A last strip of a row or two has too few sums to hide the latency of a multiply-add, so it and
@@ -364,8 +409,11 @@ static int panels_for(int64_t rows, int64_t columns) {
 static void sweep_rows(sweep *s, int panels) {
     int64_t strips = s->block->rows / STRIP_ROWS, rest = s->block->rows % STRIP_ROWS;
     bool shares = strips > 0 && rest > 0 && rest <= STRIP_ROWS / 3;
-    for (int64_t strip = shares; strip < strips; strip++)
-        microkernels[STRIP_ROWS][panels](s);
+    if (is_plain(s))
+        plain_microkernels[panels](s, strips - shares);
+    else
+        for (int64_t strip = shares; strip < strips; strip++)
+            microkernels[STRIP_ROWS][panels](s);
     if (shares) {
         int64_t half = (STRIP_ROWS + rest) / 2;
         microkernels[half][panels](s);
@@ -375,15 +423,16 @@ static void sweep_rows(sweep *s, int panels) {
         microkernels[rest][panels](s);
 }
 
-/* A panel that C has only part of is computed whole, on the stack. */
-static void sweep_edge(sweep s) {
-    enum { ROWS = 8 * STRIP_ROWS };
-    _Alignas(CACHE_LINE) float sums[ROWS * TD_PANEL_WIDTH] = {0};
+/* Panels that reach past the edge of C are computed whole, on the stack. */
+static void sweep_edge(sweep s, int panels) {
+    enum { ROWS = 4 * STRIP_ROWS };
+    _Alignas(CACHE_LINE) float sums[ROWS * MOST_PANELS * TD_PANEL_WIDTH];
+    const int64_t stride = (int64_t)panels * TD_PANEL_WIDTH;
     const td_gemm_block *block = s.block;
     const int64_t column = s.column, width = block->columns - column;
     td_gemm_block part = *block;
     part.c = sums;
-    part.c_row_stride = TD_PANEL_WIDTH;
+    part.c_row_stride = stride;
     part.epilogue = (td_epilogue){0};
     s.block = &part;
     for (int64_t row = 0; row < block->rows; row += ROWS) {
@@ -393,13 +442,15 @@ static void sweep_edge(sweep s) {
             part.a_rows = block->a_rows + (row * block->segments);
         else
             part.a = block->a + (row * block->a_row_stride);
-        if (block->accumulate)
-            gather(sums, TD_PANEL_WIDTH, c, block->c_row_stride, 1, part.rows, width);
+        if (block->accumulate) {
+            memset(sums, 0, (size_t)(part.rows * stride) * sizeof *sums);
+            gather(sums, stride, c, block->c_row_stride, 1, part.rows, width);
+        }
         s.row = s.column = 0;
-        sweep_rows(&s, 1);
+        sweep_rows(&s, panels);
         td_epilogue epilogue = td_epilogue_at(block->epilogue, row, column);
-        apply_epilogue(&epilogue, sums, TD_PANEL_WIDTH, part.rows, width);
-        gather(c, block->c_row_stride, sums, TD_PANEL_WIDTH, 1, part.rows, width);
+        apply_epilogue(&epilogue, sums, stride, part.rows, width);
+        gather(c, block->c_row_stride, sums, stride, 1, part.rows, width);
     }
 }
 
@@ -422,7 +473,7 @@ static void run_block(const td_gemm_block *block) {
             s.run_length = strips * LINES_AT_ONCE / panels;
         }
         if (column + width > block->columns) {
-            sweep_edge(s);
+            sweep_edge(s, panels);
             break;
         }
         sweep_rows(&s, panels);

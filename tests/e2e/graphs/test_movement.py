@@ -53,6 +53,13 @@ def around_a_view(first, shape, second):
     ]
 
 
+@pytest.mark.parametrize("pixels", [15, 16, 37, 3000])
+def test_three_planes_interleave(client, pixels):
+    x = numbered(2, 3, pixels)
+    y, _ = run_and_explain(client, [("Transpose", ["x"], "y", {"perm": [0, 2, 1]})], x=x)
+    np.testing.assert_array_equal(y, x.transpose(0, 2, 1))
+
+
 def test_two_transposes_of_a_cube_become_one_or_none(client):
     x = numbered(3, 3, 3)
     for first, second in itertools.product(itertools.permutations(range(3)), repeat=2):

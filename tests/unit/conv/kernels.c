@@ -240,6 +240,42 @@ Test(conv, a_merged_pointwise_and_depthwise_pair_matches_the_two_formulas) {
     }
 }
 
+/* With and without padding on each side, and some that the 3 x 3 loops must leave to the others. */
+static const sizes DEPTHWISE_THREE_BY_THREE[] = {
+    {2, 40, 1, 1, {{7, 3, 1, 1, 1, 1}, {7, 3, 1, 1, 1, 1}}},
+    {3, 19, 1, 1, {{45, 3, 2, 1, 0, 1}, {160, 3, 2, 1, 1, 1}}},
+    {1, 150, 1, 1, {{30, 3, 1, 1, 0, 0}, {8, 3, 2, 1, 0, 1}}},
+    {1, 16, 1, 1, {{2, 3, 2, 1, 1, 1}, {2, 3, 1, 1, 1, 1}}},
+    {1, 5, 1, 1, {{31, 3, 2, 1, 1, 1}, {3, 3, 1, 1, 0, 0}}},
+    {1, 5, 1, 1, {{1, 3, 1, 1, 1, 1}, {9, 3, 1, 1, 1, 1}}},
+    {1, 5, 1, 1, {{6, 3, 1, 1, 1, 1}, {9, 3, 1, 1, 0, 2}}},
+};
+
+Test(conv, three_by_three_depthwise_matches_the_formula_alone_and_after_a_pointwise) {
+    for (size_t row = 0; row < TD_COUNT_OF(DEPTHWISE_THREE_BY_THREE); row++) {
+        const sizes *s = &DEPTHWISE_THREE_BY_THREE[row];
+        td_conv second = conv_of(s);
+        td_conv first = conv_of(&(sizes){
+            s->batch, 1, 5, s->groups, {{s->axes[0][0], 1, 1, 1}, {s->axes[1][0], 1, 1, 1}}});
+        td_tensor *x = input_of(&first), *widening = filter_of(&first);
+        td_tensor *filter = filter_of(&second), *gradient = output_of(&second);
+        td_tensor *shift = noise(TD_SHAPE(s->groups)), *scale = noise(TD_SHAPE(s->groups));
+        const td_attr *attrs =
+            attrs_of(&second, TD_ATTRS(TD_INT("group", s->groups), ACTIVATION(row)));
+        td_tensor *between =
+            RUN("Convolve", attrs_of(&first, TD_ATTRS(ACTIVATION(row))), x, widening);
+        td_tensor *expected =
+            RUN("Convolve", attrs, wide(between), wide(filter), wide(shift), wide(scale));
+        td_tensor *transposed = RUN("ConvolveTransposed", attrs, wide(gradient), wide(filter));
+        EACH_ISA {
+            expect_close(RUN("Convolve", attrs, between, filter, shift, scale), expected, row);
+            expect_close(RUN("PointwiseDepthwise", attrs, x, filter, shift, scale, NULL, widening),
+                         expected, row);
+            expect_close(RUN("ConvolveTransposed", attrs, gradient, filter), transposed, row);
+        }
+    }
+}
+
 static const sizes THREE_BY_THREE[] = {
     {1, 1, 16, 16, {{8, 3, 1, 1, 1, 1}, {8, 3, 1, 1, 1, 1}}},
     {2, 1, 19, 70, {{7, 3, 1, 1, 1, 1}, {9, 3, 1, 1, 1, 1}}},

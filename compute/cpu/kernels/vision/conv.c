@@ -4,7 +4,7 @@
  * a plain convolution with some of the taps, whose outputs are interleaved with the others'. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/kernels/vision/direct_conv.h"
-#include "compute/cpu/vector/depthwise.h"
+#include "compute/cpu/vector/vision/depthwise.h"
 
 static td_convolution convolution_of(td_call *call) {
     const td_conv_state *state = call->state;

@@ -5,7 +5,7 @@
 #include "compute/core/kernel.h"
 #include "compute/cpu/gemm.h"
 #include "compute/cpu/kernels/vision/patches.h"
-#include "compute/cpu/vector/depthwise.h"
+#include "compute/cpu/vector/vision/depthwise.h"
 
 #include <string.h>
 

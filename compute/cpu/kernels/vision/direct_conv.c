@@ -6,14 +6,15 @@
  * A tile takes some pixels and some channels of one group. It goes through the depth a block at a
  * time, and the GEMM applies the epilogue with the last block.
  *
- * There are two special cases. Groups too narrow to fill a panel, as in a depthwise convolution,
- * run in vectors along the channels instead (compute/cpu/vector/depthwise.h). And the outputs of
- * one phase of a transposed convolution are not adjacent, so they are summed in scratch and then
- * scattered. */
+ * There are three special cases. A 1 x 1 convolution needs no patches, and is a plain product.
+ * Groups too narrow to fill a panel, as in a depthwise convolution, run in vectors along the
+ * channels instead (compute/cpu/vector/vision/depthwise.h). And the outputs of one phase of a
+ * transposed convolution are not adjacent, so they are summed in scratch and then scattered. */
 #include "compute/cpu/kernels/vision/direct_conv.h"
 
 #include "compute/cpu/kernels/vision/patches.h"
-#include "compute/cpu/vector/depthwise.h"
+#include "compute/cpu/vector/vision/depthwise.h"
+#include "compute/cpu/vector/vision/depthwise3x3.h"
 
 #include <string.h>
 
@@ -289,6 +290,53 @@ static void depthwise_range(void *context, int64_t first, int64_t end, void *scr
     }
 }
 
+/* An item is a line of the output. */
+static void depthwise3x3_range(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    const tiling *t = context;
+    const td_convolution *whole = t->whole;
+    const td_window *window = &whole->conv.window;
+    const int64_t height = window->axes[1].output, width = window->axes[2].output;
+    while (first < end) {
+        const float *image = whole->x + (first / height * td_window_inputs(window) * t->channels);
+        td_interval lines = {first % height, TD_MIN(height, (first % height) + end - first)};
+        td_depthwise3x3(t->isa)->convolve(&whole->conv, image, whole->packed_filter, lines,
+                                          whole->y + (first * width * t->channels), t->channels,
+                                          &whole->epilogue);
+        first += lines.end - lines.first;
+    }
+}
+
+static td_status convolve_along_channels(td_job *job, tiling *t) {
+    const td_convolution *whole = t->whole;
+    const td_conv *conv = &whole->conv;
+    int64_t work =
+        ((td_window_taps(&conv->window) * conv->inputs) + 1) * TD_MAX(t->channels, TD_PANEL_WIDTH);
+    int64_t pixels = 1 + (LEAST_TILE_WORK / 2 / work), row = conv->window.axes[2].output;
+    if (!whole->scattered && td_suits_depthwise3x3(conv, &whole->epilogue) &&
+        row * work <= MOST_TILE_WORK)
+        return td_parallel_ranges(job, t->pixels / row, td_divide_up(pixels, row),
+                                  depthwise3x3_range, t);
+    return td_parallel_ranges(job, t->pixels, 2 * pixels >= row ? td_round_up(pixels, row) : pixels,
+                              depthwise_range, t);
+}
+
+/* A 1 x 1 convolution is a plain product, whose tiles prefetch their weights for each other. */
+static td_status convolve_as_product(td_job *job, const tiling *t) {
+    const td_convolution *whole = t->whole;
+    return td_gemm_run(job, &(td_gemm){.rows = t->pixels,
+                                       .columns = t->channels,
+                                       .depth = whole->conv.inputs,
+                                       .a = whole->x,
+                                       .a_row_stride = whole->conv.inputs,
+                                       .a_depth_stride = 1,
+                                       .b = whole->packed_filter,
+                                       .b_panel_stride = panel_size(&whole->conv),
+                                       .c = whole->y,
+                                       .c_row_stride = t->channels,
+                                       .epilogue = whole->epilogue});
+}
+
 td_status td_convolve(td_job *job, const td_convolution *convolution) {
     td_convolution whole = *convolution;
     const td_conv *conv = &whole.conv;
@@ -304,14 +352,11 @@ td_status td_convolve(td_job *job, const td_convolution *convolution) {
                 .patches = td_patches_of(&conv->window, conv->inputs, conv->groups * conv->inputs),
                 .pixels = conv->batch * td_window_outputs(&conv->window),
                 .channels = conv->groups * conv->outputs};
-    if (td_runs_along_channels(conv)) {
-        int64_t work = ((td_window_taps(&conv->window) * conv->inputs) + 1) *
-                       TD_MAX(t.channels, TD_PANEL_WIDTH);
-        int64_t pixels = 1 + (LEAST_TILE_WORK / 2 / work), row = conv->window.axes[2].output;
-        return td_parallel_ranges(job, t.pixels,
-                                  2 * pixels >= row ? td_round_up(pixels, row) : pixels,
-                                  depthwise_range, &t);
-    }
+    if (td_runs_along_channels(conv))
+        return convolve_along_channels(job, &t);
+    if (conv->groups == 1 && conv->inputs > 0 && !whole.scattered &&
+        td_window_is_pointwise(&conv->window))
+        return convolve_as_product(job, &t);
     choose_tiles(&t, td_pool_threads(job->pool));
     return td_parallel(job, tile_count(&t), multiply_tile, &t);
 }

@@ -3,7 +3,7 @@
  * float32 and reference kernels differ only in how they mix two rows. */
 #include "compute/core/kernel.h"
 #include "compute/core/rounding.h"
-#include "compute/cpu/vector/blend.h"
+#include "compute/cpu/vector/vision/blend.h"
 #include "compute/ops/vision/detection.h"
 
 #include <inttypes.h>

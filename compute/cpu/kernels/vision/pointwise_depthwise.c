@@ -2,7 +2,9 @@
  * mobile network, so a tile makes only the lines and channels that it needs, in its own cache. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/kernels/vision/direct_conv.h"
-#include "compute/cpu/vector/depthwise.h"
+#include "compute/cpu/vector/gemm32.h"
+#include "compute/cpu/vector/vision/depthwise.h"
+#include "compute/cpu/vector/vision/depthwise3x3.h"
 
 enum { CACHED_FLOATS = 1 << 16, LEAST_COLUMNS = 32, LEAST_LINES = 7, TILES_PER_THREAD = 4 };
 _Static_assert(TD_MOST_BAND_PIXELS *LEAST_COLUMNS * sizeof(float) <= TD_SCRATCH_BYTES,
@@ -18,6 +20,25 @@ typedef struct {
     int64_t lines, columns;    /* of a tile's output */
     int64_t bands, column_tiles;
 } pair;
+
+/* The depthwise convolution of some lines of one image, for the channels of `part`. */
+static void convolve_band(const pair *p, const td_conv *part, const float *x, int64_t image,
+                          td_interval lines, int64_t channel) {
+    const td_window_axis *down = &part->window.axes[1], *across = down + 1;
+    const int64_t channels = p->depthwise.groups;
+    const float *filter = p->depthwise_filter + (channel * td_window_taps(&part->window));
+    for (int64_t line = lines.first; line < lines.end; line++) {
+        int64_t pixel = ((image * down->output) + line) * across->output;
+        float *y = p->y + (pixel * channels) + channel;
+        td_epilogue epilogue = td_epilogue_at(p->second, pixel, channel);
+        if (td_suits_depthwise3x3(&p->depthwise, &p->second)) { /* It takes them all at once. */
+            td_depthwise3x3(p->isa)->convolve(part, x, filter, lines, y, channels, &epilogue);
+            return;
+        }
+        td_depthwise(p->isa)->convolve(part, x, filter, (td_pixel){.at = {0, line, 0}},
+                                       across->output, y, channels, &epilogue);
+    }
+}
 
 static void convolve_tile(void *context, int64_t tile, void *scratch) {
     const pair *p = context;
@@ -47,15 +68,7 @@ static void convolve_tile(void *context, int64_t tile, void *scratch) {
                              .c_row_stride = part.groups,
                              .epilogue = td_epilogue_at(p->first, 0, channel)};
     td_gemm_run_block(p->isa, &product);
-
-    const float *filter = p->depthwise_filter + (channel * td_window_taps(&part.window));
-    for (int64_t line = first; line < end; line++) {
-        int64_t pixel = ((image * down->output) + line) * across->output;
-        td_epilogue epilogue = td_epilogue_at(p->second, pixel, channel);
-        td_depthwise(p->isa)->convolve(&part, scratch, filter, (td_pixel){.at = {0, line, 0}},
-                                       across->output, p->y + (pixel * channels) + channel,
-                                       channels, &epilogue);
-    }
+    convolve_band(p, &part, scratch, image, (td_interval){first, end}, channel);
 }
 
 /* A band is some lines of the output. Neighbouring bands both compute the input lines that they
@@ -65,7 +78,8 @@ static void convolve_tile(void *context, int64_t tile, void *scratch) {
 static void choose_tiles(pair *p, int64_t threads) {
     const td_window_axis *down = &p->depthwise.window.axes[1], *across = down + 1;
     int64_t channels = p->depthwise.groups, span = td_window_span(down);
-    int64_t room = CACHED_FLOATS / LEAST_COLUMNS / across->input;
+    int64_t best_columns = TD_MAX(LEAST_COLUMNS, td_gemm_loops(p->isa)->strip_columns);
+    int64_t room = CACHED_FLOATS / TD_MIN(best_columns, channels) / across->input;
     p->bands = td_divide_up(down->output, TD_MAX(1, ((room - span) / down->stride) + 1));
     if (p->bands > 1 || down->output >= 2 * LEAST_LINES)
         p->bands = td_round_up(p->bands, 2);

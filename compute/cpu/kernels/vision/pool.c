@@ -1,6 +1,6 @@
 /* Pools and their gradients. This file shares their work out among tiles, and has the reference
- * loops; the float32 loops are in compute/cpu/vector/pool.c. */
-#include "compute/cpu/vector/pool.h"
+ * loops; the float32 loops are in compute/cpu/vector/vision/pool.c. */
+#include "compute/cpu/vector/vision/pool.h"
 
 #include "compute/core/kernel.h"
 

@@ -9,8 +9,8 @@
  * WinogradFilter evaluates the filter at the same points; a plan does that once for a constant.
  * WinogradFilterGradient evaluates both the input and the output's gradient, sums their products
  * over the squares, and interpolates the filter from the sums. The transforms themselves are in
- * compute/cpu/vector/winograd.c. */
-#include "compute/cpu/vector/winograd.h"
+ * compute/cpu/vector/vision/winograd.c. */
+#include "compute/cpu/vector/vision/winograd.h"
 
 #include "compute/core/kernel.h"
 #include "compute/cpu/kernels/vision/direct_conv.h"

@@ -1,4 +1,4 @@
-#include "compute/cpu/vector/blend.h"
+#include "compute/cpu/vector/vision/blend.h"
 
 #include "compute/cpu/vector/vector.h"
 

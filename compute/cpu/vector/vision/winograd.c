@@ -1,7 +1,7 @@
 /* Each transform of a square is one transform along an axis, applied down the columns and then
  * along the rows. The five of those come first in this file, and transform_square applies any of
  * them. A vector holds neighbouring channels. `size` is the side of a square of outputs: 2 or 4. */
-#include "compute/cpu/vector/winograd.h"
+#include "compute/cpu/vector/vision/winograd.h"
 
 #include "compute/cpu/vector/finish.h"
 

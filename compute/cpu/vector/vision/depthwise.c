@@ -4,7 +4,7 @@
  *
  * The loops are written once, as inline functions of a `specialization` whose fields are constants.
  * DEFINE_ROW makes a copy of them for each common kernel size, stride and group width. */
-#include "compute/cpu/vector/depthwise.h"
+#include "compute/cpu/vector/vision/depthwise.h"
 
 #include "compute/cpu/vector/finish.h"
 

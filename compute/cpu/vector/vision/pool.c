@@ -1,6 +1,6 @@
 /* A vector holds neighbouring channels of one pixel. visit_windows walks over the outputs and their
  * channels, and is inlined into each routine together with what that routine does to one window. */
-#include "compute/cpu/vector/pool.h"
+#include "compute/cpu/vector/vision/pool.h"
 
 #include "compute/cpu/vector/vector.h"
 
