@@ -133,12 +133,16 @@ static td_byte_rows rows_for(const part *p, int64_t depth) {
     return (td_byte_rows){p->room->rows, TD_MIN(fitting, p->loops->block_rows), depth, stride};
 }
 
+/* Once is enough, since nothing writes past the rows' depth. */
+static void pad_with_zeros(const td_byte_rows *rows, int64_t count) {
+    const int64_t last_unit = rows->depth / TD_BYTE_ROW_UNIT * TD_BYTE_ROW_UNIT;
+    for (int64_t i = 0; i < TD_MIN(count, rows->count) && last_unit < rows->depth; i++)
+        memset(rows->data + (i * rows->stride) + last_unit, 0, TD_BYTE_ROW_UNIT);
+}
+
 /* Copies rows from `top` on, as unsigned bytes, and describes them for `finish`. */
 static td_integer_block load_block(const part *p, const td_byte_images *images, int64_t top,
                                    const td_byte_rows *rows) {
-    const int64_t last_unit = (rows->depth - 1) / TD_BYTE_ROW_UNIT * TD_BYTE_ROW_UNIT;
-    for (int64_t i = 0; i < rows->count && rows->depth % TD_BYTE_ROW_UNIT; i++)
-        memset(rows->data + (i * rows->stride) + last_unit, 0, TD_BYTE_ROW_UNIT);
     p->patches->gather(images, top, rows);
     if (p->gemm->a_dtype == TD_INT8)
         p->loops->flip_signs(rows);
@@ -164,8 +168,11 @@ static void finish(const part *p, td_integer_block *block, int64_t top, int64_t 
     block->bias = gemm->bias ? gemm->bias + left : NULL;
     block->scale = gemm->scale ? gemm->scale + left : NULL;
     block->shift = gemm->shift ? gemm->shift + left : NULL;
+    block->residual_stride = gemm->repeats_residual ? 0 : gemm->c_row_stride;
     if (gemm->residual)
-        block->residual = (const char *)gemm->residual + (at * td_dtype_size(gemm->residual_dtype));
+        block->residual =
+            (const char *)gemm->residual +
+            ((size_t)((top * block->residual_stride) + left) * td_dtype_size(gemm->residual_dtype));
     block->c = (char *)gemm->c + (at * td_dtype_size(gemm->epilogue.dtype));
     p->finishing->finish(block);
 }
@@ -177,6 +184,7 @@ static void multiply(const part *p, int64_t group) {
     const td_byte_images images = images_of(gemm, group * channels, channels);
     const bool needs_row_sums = describe_columns(p);
     td_byte_rows rows = rows_for(p, gemm->b.depth);
+    pad_with_zeros(&rows, p->bottom - p->top);
     for (int64_t top = p->top; top < p->bottom; top += rows.count) {
         rows.count = TD_MIN(rows.count, p->bottom - top);
         td_integer_block block = load_block(p, &images, top, &rows);

@@ -37,6 +37,7 @@ typedef struct {
     const float *scale, *shift; /* [columns], or NULL */
     const void *residual;       /* like C, or NULL */
     td_dtype residual_dtype;
+    bool repeats_residual; /* it is one row, for all those of C */
     td_integer_epilogue epilogue;
 
     void *c;              /* of the epilogue's dtype */

@@ -98,7 +98,10 @@ static bool absorb_factor(td_builder *builder, td_integer_product *product, td_v
 }
 
 static bool absorb_residual(td_integer_product *product, td_value *x) {
-    if (td_shape_count(&x->shape) != td_shape_count(&product->shape))
+    const int64_t count = td_shape_count(&x->shape);
+    const bool is_row =
+        count == td_integer_product_columns(product) && varies_only_by_column(product, x);
+    if (!is_row && count != td_shape_count(&product->shape))
         return false;
     td_grid grid;
     const bool is_bytes = td_has_fixed_grid(x->producer, "Dequantize", &grid);

@@ -21,6 +21,7 @@
  *               -10  accumulation                add many small pieces to a sum at once
  *          -60, -50  quantized                   find the integer products of a QDQ graph
  *               -40  integer_epilogue            fuse scales, bias, residual and rounding into them
+ *               -30  byte_tables                 look up functions of one byte
  *                 0  conv, product               fuse a scale, bias, residual and activation
  *                    attention, product          fold slices and broadcasts into strides
  *                    pool                        fuse a max pool with its gradient

@@ -62,3 +62,32 @@ TD_INLINE void td_store_low_bytes(uint8_t *to, td_ivec v, int count) {
         memcpy(to, &bytes, (size_t)count);
 #endif
 }
+
+/* Stores four vectors of whole numbers that an int8 holds, `stride` apart, each byte exclusive-ored
+ * with `flip`. Packing them together costs less than one by one. */
+TD_INLINE void td_store_four_byte_rows(uint8_t *to, int64_t stride, const td_ivec *rows,
+                                       uint8_t flip) {
+#if defined(TD_VEC_AVX512)
+    const __m512i order = _mm512_setr_epi32(0, 4, 8, 12, 1, 5, 9, 13, 2, 6, 10, 14, 3, 7, 11, 15);
+    __m512i all = _mm512_packs_epi16(_mm512_packs_epi32((__m512i)rows[0], (__m512i)rows[1]),
+                                     _mm512_packs_epi32((__m512i)rows[2], (__m512i)rows[3]));
+    all = _mm512_permutexvar_epi32(order, all ^ _mm512_set1_epi8((char)flip));
+    _mm_storeu_si128((void *)to, _mm512_castsi512_si128(all));
+    _mm_storeu_si128((void *)(to + stride), _mm512_extracti32x4_epi32(all, 1));
+    _mm_storeu_si128((void *)(to + (2 * stride)), _mm512_extracti32x4_epi32(all, 2));
+    _mm_storeu_si128((void *)(to + (3 * stride)), _mm512_extracti32x4_epi32(all, 3));
+#elif defined(TD_VEC_AVX2)
+    __m256i all = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)rows[0], (__m256i)rows[1]),
+                                     _mm256_packs_epi32((__m256i)rows[2], (__m256i)rows[3]));
+    all = _mm256_permutevar8x32_epi32(all ^ _mm256_set1_epi8((char)flip),
+                                      _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    const __m128i upper = _mm256_castsi256_si128(all), lower = _mm256_extracti128_si256(all, 1);
+    _mm_storel_epi64((void *)to, upper);
+    _mm_storeh_pi((void *)(to + stride), (__m128)upper);
+    _mm_storel_epi64((void *)(to + (2 * stride)), lower);
+    _mm_storeh_pi((void *)(to + (3 * stride)), (__m128)lower);
+#else
+    for (int64_t r = 0; r < 4; r++)
+        td_store_low_bytes(to + (r * stride), rows[r] ^ flip, TD_LANES);
+#endif
+}

@@ -51,11 +51,20 @@ TD_INLINE uint16_t narrow_to_bfloat16(float value) {
     return (uint16_t)pick(is_nan, bits >> 16 | 0x40, shorten((uint32_t)bits, 16));
 }
 
+/* 0 for a NaN, and for what an int32 cannot hold. */
+TD_INLINE int32_t truncate_if_small(float value) {
+    const int32_t magnitude = to_bits(value) & INT32_MAX;
+    return (int32_t)from_bits(pick(magnitude < to_bits(0x1p31F), to_bits(value), 0));
+}
+
+TD_INLINE int32_t saturate_to_int32(float value) {
+    return pick(value >= 0x1p31F, INT32_MAX,
+                pick(value <= -0x1p31F, INT32_MIN, truncate_if_small(value)));
+}
+
 /* Floats from 2^31 on are multiples of 256, so only the saturation of an int64 could matter. */
 TD_INLINE uint8_t low_byte(float value) {
-    const int32_t magnitude = to_bits(value) & INT32_MAX;
-    const int32_t small = (int32_t)from_bits(pick(magnitude < to_bits(0x1p31F), to_bits(value), 0));
-    return (uint8_t)pick(value >= 0x1p63F, UINT8_MAX, small);
+    return (uint8_t)pick(value >= 0x1p63F, UINT8_MAX, truncate_if_small(value));
 }
 
 /* From which dtype and C type, to which, and what an element `x` becomes. */
@@ -69,6 +78,7 @@ TD_INLINE uint8_t low_byte(float value) {
     X(FLOAT64, double, FLOAT32, float, (float)x)                                                   \
     X(FLOAT32, float, UINT8, uint8_t, low_byte(x))                                                 \
     X(FLOAT32, float, INT8, uint8_t, low_byte(x))                                                  \
+    X(FLOAT32, float, INT32, int32_t, saturate_to_int32(x))                                        \
     X(FLOAT32, float, BOOL, uint8_t, x != 0)                                                       \
     X(FLOAT32, float, FLOAT16, uint16_t, narrow_to_float16(x))                                     \
     X(FLOAT32, float, BFLOAT16, uint16_t, narrow_to_bfloat16(x))                                   \

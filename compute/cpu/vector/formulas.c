@@ -145,7 +145,22 @@ POWERS(DEFINE_LOOP)
 #define LIST_LOOP(name, expression) [TD_FORMULA_##name] = loop_##name,
 static loop_function *const loops[TD_FORMULA_COUNT] = {VECTOR_FORMULAS(LIST_LOOP)};
 
+/* With one scale and zero point, into bytes. */
+static void quantize_per_tensor(const td_formula_run *run) {
+    const td_formula_run own = *run;
+    const float scale = *(const float *)own.b.data, inverse = 1 / scale;
+    const float zero = *(const float *)own.c.data;
+    const td_vec low = td_vec_splat((float)own.alpha), high = td_vec_splat((float)own.beta);
+    for (size_t i = 0; i < own.count; i += TD_LANES) {
+        td_vec q = td_vec_rounded_quotient(LOAD(own.a), scale, inverse) + zero;
+        td_vec_store((float *)own.result + i, td_vec_min(td_vec_max(q, low), high));
+    }
+}
+
 static loop_function *choose_loop(const td_formula_run *run) {
+    if (run->formula == TD_FORMULA_QUANTIZE && !run->b.mask && !run->c.mask &&
+        run->beta <= UINT8_MAX)
+        return quantize_per_tensor;
     if (run->formula != TD_FORMULA_POW || run->b.mask)
         return loops[run->formula];
     float exponent = *(const float *)run->b.data;

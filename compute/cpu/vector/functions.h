@@ -143,3 +143,13 @@ TD_INLINE td_vec td_vec_gelu_tanh_slope(td_vec x) {
     td_vec left = tail * td_vec_fma(growth, tail - 1, td_vec_splat(1));
     return td_vec_select(x < 0, left, 1 - left);
 }
+
+/* The whole number nearest to x / scale, if that is below 256 either way; else one that is about as
+ * large. Dividing is slow. Multiplying by the inverse rounds to the same step, unless the quotient
+ * is very near the middle of two, or is out of all range. */
+TD_INLINE td_vec td_vec_rounded_quotient(td_vec x, float scale, float inverse) {
+    const td_vec guess = x * inverse, steps = (guess + TD_ROUNDER) - TD_ROUNDER;
+    if (__builtin_expect(!td_vec_any(~(td_vec_abs(guess - steps) < 0.4998F)), 1))
+        return steps;
+    return ((x / scale) + TD_ROUNDER) - TD_ROUNDER;
+}

@@ -78,8 +78,10 @@ TD_INLINE td_vec nearest_steps(const rounding *to, td_vec y) {
     return td_vec_min(td_vec_max(y * to->inverse, to->low), to->high) + TD_ROUNDER;
 }
 
-TD_INLINE void add_residual(const td_integer_block *block, const int64_t *at, int count,
+TD_INLINE void add_residual(const td_integer_block *block, int64_t first, row_group rows, int count,
                             td_vec *y) {
+    int64_t at[ROWS];
+    EACH_ROW at[r] = (row_of(rows, r) * block->residual_stride) + first;
     if (block->residual_dtype == TD_FLOAT32) {
         EACH_ROW __builtin_prefetch((const float *)block->residual + at[r] + AHEAD, 0, 2);
         EACH_ROW y[r] += td_vec_load_some((const float *)block->residual + at[r], count, 0);
@@ -111,6 +113,7 @@ typedef struct {
     td_integer_block block;
     td_integer_epilogue epilogue;
     rounding between, output;
+    bool only_requantizes;
 } finishing;
 
 TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, row_group rows,
@@ -136,7 +139,7 @@ TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, row_gr
         EACH_ROW y[r] = (nearest_steps(&f->between, y[r]) - TD_ROUNDER) * f->epilogue.rounded_scale;
     }
     if (block->residual)
-        add_residual(block, at, count, y);
+        add_residual(block, terms->first, rows, count, y);
     activate_rows(f->epilogue.activation, y);
     if (f->epilogue.dtype == TD_FLOAT32) {
         EACH_ROW __builtin_prefetch((float *)block->c + at[r] + AHEAD, 1, 2);
@@ -147,9 +150,40 @@ TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, row_gr
                                 (td_ivec)(nearest_steps(&f->output, y[r]) + f->output.zero), count);
 }
 
+/* Most layers of a static graph only scale their sums into bytes, and their products are so quick
+ * that this counts. */
+static bool only_requantizes(const td_integer_block *block) {
+    const td_integer_epilogue *epilogue = block->epilogue;
+    return td_dtype_in(epilogue->dtype, TD_BYTES) && block->rows_are_alike && !block->a_sums &&
+           !block->residual && epilogue->rounding.scale == 0 &&
+           epilogue->activation.kind == TD_ACTIVATE_NOTHING;
+}
+
+/* Does the same as finish_rows for a whole vector of columns, and returns how many rows it did. */
+TD_INLINE int64_t requantize_columns(const finishing *f, const column_terms *terms) {
+    const int64_t rows = f->block.rows - (f->block.rows % ROWS);
+    const int64_t sum_stride = f->block.sum_stride, stride = f->block.c_stride;
+    const uint8_t flip = f->epilogue.dtype == TD_UINT8 ? 0x80 : 0;
+    const int32_t rounder =
+        ((td_ivec)td_vec_splat(TD_ROUNDER))[0] - ((int32_t)f->output.zero - flip);
+    const int32_t *raw = f->block.sums + terms->first;
+    uint8_t *c = (uint8_t *)f->block.c + terms->first;
+    for (int64_t top = 0; top < rows; top += ROWS, raw += ROWS * sum_stride, c += ROWS * stride) {
+        td_ivec q[ROWS];
+        EACH_ROW {
+            const td_uvec sums = terms->offset + (td_uvec)td_ivec_load(raw + (r * sum_stride));
+            const td_vec y = (td_vec_from_ints((td_ivec)sums) * terms->scale) + terms->shift;
+            q[r] = (td_ivec)nearest_steps(&f->output, y) - rounder;
+        }
+        td_store_four_byte_rows(c, stride, q, flip);
+    }
+    return rows;
+}
+
 TD_INLINE void finish_columns(const finishing *f, int64_t first, int count) {
     const column_terms terms = terms_of(&f->block, first, count);
-    for (int64_t top = 0; top < f->block.rows;) {
+    int64_t top = f->only_requantizes && count == TD_LANES ? requantize_columns(f, &terms) : 0;
+    while (top < f->block.rows) {
         const bool are_enough = top + ROWS <= f->block.rows;
         finish_rows(f, &terms, (row_group){top, are_enough}, count);
         top += are_enough ? ROWS : 1;
@@ -158,7 +192,7 @@ TD_INLINE void finish_columns(const finishing *f, int64_t first, int count) {
 
 static void finish(const td_integer_block *block) {
     const finishing f = {*block, *block->epilogue, rounding_to(block->epilogue->rounding),
-                         rounding_to(block->epilogue->output)};
+                         rounding_to(block->epilogue->output), only_requantizes(block)};
     TD_EACH_VECTOR(f.block.columns, finish_columns(&f, i, count));
 }
 

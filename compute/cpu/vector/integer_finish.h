@@ -26,6 +26,7 @@ typedef struct {
     const float *scale, *shift;
     const void *residual;
     td_dtype residual_dtype;
+    int64_t residual_stride;
     const td_integer_epilogue *epilogue;
     void *c;
     int64_t c_stride;

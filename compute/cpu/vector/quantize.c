@@ -31,20 +31,11 @@ static td_float_range find_range(const float *x, int64_t length) {
                             td_vec_any(has_nan) ? NAN : td_vec_max_lanes(high)};
 }
 
-/* Dividing is slow. Multiplying by the inverse rounds to the same step, unless the quotient is very
- * near the middle of two, or is out of all range. */
-TD_INLINE td_vec nearest_steps(td_vec x, float scale, float inverse) {
-    const td_vec guess = x * inverse, steps = (guess + TD_ROUNDER) - TD_ROUNDER;
-    if (__builtin_expect(!td_vec_any(~(td_vec_abs(guess - steps) < 0.4998F)), 1))
-        return steps;
-    return ((x / scale) + TD_ROUNDER) - TD_ROUNDER;
-}
-
 static void quantize(uint8_t *q, const float *x, int64_t length, float scale, uint8_t zero) {
     const float inverse = 1 / scale, offset = TD_ROUNDER + (float)zero;
     const td_vec low = td_vec_splat(-(float)zero), high = td_vec_splat((float)(UINT8_MAX - zero));
     TD_EACH_VECTOR(length, {
-        td_vec steps = nearest_steps(td_vec_load_some(x + i, count, 0), scale, inverse);
+        td_vec steps = td_vec_rounded_quotient(td_vec_load_some(x + i, count, 0), scale, inverse);
         steps = td_vec_min(td_vec_max(steps, low), high);
         td_store_low_bytes(q + i, (td_ivec)(steps + offset), count);
     });

@@ -12,7 +12,8 @@
  * quantize(y)
  *
  * `x_zero` and `x_scale` have one element for each of some equal runs of the rows, such as images.
- * `w_zero` has one in all or one for each column, and the others have one for each column. */
+ * `w_zero` has one in all or one for each column, and the others have one for each column,
+ * except that `residual` may be like Y. */
 #pragma once
 
 #include "compute/ops/common/epilogue.h"

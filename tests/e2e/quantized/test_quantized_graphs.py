@@ -107,6 +107,17 @@ def test_other_settings_multiply_integers_too(client, tmp_path, network, options
     assert_few_steps_apart(y, onnxruntime_outputs(model, feeds)[0])
 
 
+@pytest.mark.parametrize("activations", [QuantType.QUInt8, QuantType.QInt8], ids=str)
+def test_a_function_of_one_byte_is_looked_up(client, tmp_path, activations):
+    nodes = "gate = Sigmoid(x) gated = Mul(x, gate) curved = Tanh(gated) y = Add(curved, x)"
+    model, feeds = float_model(nodes, {"x": (3, 500)})
+    path = tmp_path / "m.onnx"
+    model = quantized_statically(path, model, feeds, QuantFormat.QDQ, activation_type=activations)
+    y, ops, unfused = run(client, model, feeds)
+    assert ops == ["Quantize", "LookUp", "Dequantize"]
+    np.testing.assert_array_equal(y, unfused)
+
+
 @pytest.mark.parametrize("per_channel", [False, True])
 def test_a_dynamic_layer_is_two_steps(client, tmp_path, per_channel):
     model, feeds = float_model(TOKENS, TOKEN_SHAPES)

@@ -66,6 +66,8 @@ static td_status run_product(td_call *call) {
                                   .shift = td_input_data(call, TD_INTEGER_SHIFT),
                                   .residual = residual ? residual->data : NULL,
                                   .residual_dtype = residual ? residual->dtype : TD_NO_DTYPE,
+                                  .repeats_residual =
+                                      residual && td_tensor_count(residual) == panels.columns,
                                   .epilogue = state->epilogue,
                                   .c = y->data,
                                   .c_row_stride = panels.columns};

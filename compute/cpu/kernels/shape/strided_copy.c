@@ -56,6 +56,8 @@ static void copy_block(const blocked_copy *copy, char *to, const char *from, ext
     } else if (element == 4 && rows.from == 1 && columns.to == 1 && columns.from > 1) {
         td_transposition(copy->isa)->block((void *)to, rows.to, (const void *)from, columns.from,
                                            rows.size, columns.size);
+    } else if (element == 1 && columns.size < 8 && columns.size < rows.size) {
+        copy_elements(to, from, columns, rows, 1); /* such as an image's colours */
     } else if (element == 1) {
         copy_elements(to, from, rows, columns, 1);
     } else if (element == 2) {
