@@ -1,4 +1,5 @@
 /* A model's lifetime. Making one loads its graph, gives it its variables, and probes it. */
+#include "compute/exec/models/loading/fitting.h"
 #include "compute/exec/models/loading/output_shapes.h"
 #include "compute/exec/models/loading/packing.h"
 #include "compute/exec/models/loading/refusal.h"
@@ -113,6 +114,8 @@ static td_status probe(td_job *job, td_model *model, td_target target) {
     td_probe *guide = large->status == TD_OK ? large : &small;
     td_arena arena = {.account = job->account};
     const td_format *formats = NULL;
+    if (status == TD_OK && guide->status != TD_OK)
+        status = td_probe_refit(job, guide, &arena);
     if (status == TD_OK && guide->status == TD_OK)
         status = choose_formats(job, guide, &arena, &formats);
     td_probe_clear(&small);

@@ -30,6 +30,8 @@ td_status td_made_up_offsets(td_job *job, int levels, int64_t segments, td_tenso
 
 static int64_t free_size(const td_probe *probe, size_t input, int axis) {
     size_t symbol = probe->model->first_of_symbol[(input * TD_MAX_RANK) + (size_t)axis];
+    if (probe->fitted && probe->fitted[symbol])
+        return probe->fitted[symbol];
     return probe->sizes.first + (probe->sizes.stride * (int64_t)(symbol % DISTINCT_SIZES));
 }
 
@@ -109,6 +111,19 @@ void td_probe_run(td_job *job, td_probe *probe) {
 
 void td_probe_clear(td_probe *probe) {
     td_builder_clear(&probe->builder);
+}
+
+size_t td_probe_progress(const td_probe *probe) {
+    const td_graph *graph = &probe->model->loaded.graph.ir;
+    if (probe->is_emitted)
+        return graph->node_count + 1;
+    for (size_t end = graph->node_count; probe->spec.values && end > 0; end--) {
+        const td_node *node = graph->nodes[end - 1];
+        for (size_t i = 0; i < node->output_count; i++)
+            if (node->outputs[i] && probe->spec.values[node->outputs[i]->id])
+                return end;
+    }
+    return 0;
 }
 
 bool td_has_free_sizes(const td_graph_desc *desc) {

@@ -2,7 +2,8 @@
  * and never run, for sizes that are made up. Loading makes two probes, with all free sizes small
  * and then all large, or one if no size is free. From those it learns whether to refuse the graph
  * (refusal.h), the shapes of its outputs (output_shapes.h) and the formats for its weights
- * (packing.h). The first two go on to odder sizes when they are in doubt.
+ * (packing.h). The first two go on to odder sizes when they are in doubt, and the last to
+ * fitted ones (fitting.h) if both probes fail.
  *
  * A probe belongs to the job that is loading the model. */
 #pragma once
@@ -24,6 +25,8 @@ typedef struct {
     td_model *model;
     td_target target;
     td_sizing sizes;
+    /* Sizes that overrule those, or 0, indexed as the model's `first_of_symbol`; or NULL. */
+    const int64_t *fitted;
     bool doubts_scalars; /* a loose input of rank 0 is taken to be of an unknown shape */
     /* It goes on to run the passes, and gives the loaded graph's named values their dtypes. */
     bool rewrites;
@@ -41,6 +44,10 @@ typedef struct {
 void td_probe_run(td_job *job, td_probe *probe);
 /* Accepts one that never ran. */
 void td_probe_clear(td_probe *probe);
+
+/* The index of the first node after the last that gave a value, or after all nodes if the probe
+ * failed in the updates. One more than that if it was emitted whole. */
+size_t td_probe_progress(const td_probe *probe);
 
 /* A probe, not yet run, of the same model and target with other sizes. It does not rewrite. */
 static inline td_probe td_probe_like(const td_probe *other, td_sizing sizes) {

@@ -8,21 +8,6 @@
  * Then no odd sizing may get past that node, or meet another fault there. */
 #include "compute/exec/models/loading/refusal.h"
 
-/* The index of the first node after the last that gave a value, or after all nodes if the probe
- * failed in the updates. One more than that if it was emitted whole. */
-static size_t progress(const td_probe *probe) {
-    const td_graph *graph = &probe->model->loaded.graph.ir;
-    if (probe->is_emitted)
-        return graph->node_count + 1;
-    for (size_t end = graph->node_count; probe->spec.values && end > 0; end--) {
-        const td_node *node = graph->nodes[end - 1];
-        for (size_t i = 0; i < node->output_count; i++)
-            if (node->outputs[i] && probe->spec.values[node->outputs[i]->id])
-                return end;
-    }
-    return 0;
-}
-
 /* A rank can follow from sizes, as when Squeeze drops every axis of size 1. */
 static bool have_same_ranks(const td_probe *a, const td_probe *b) {
     if (!a->spec.values || !b->spec.values)
@@ -36,7 +21,7 @@ static bool have_same_ranks(const td_probe *a, const td_probe *b) {
 }
 
 static bool is_same_fault(const td_probe *a, const td_probe *b) {
-    return a->status == b->status && progress(a) == progress(b) &&
+    return a->status == b->status && td_probe_progress(a) == td_probe_progress(b) &&
            a->error.sizes.first == b->error.sizes.first &&
            a->error.sizes.second == b->error.sizes.second && have_same_ranks(a, b);
 }
@@ -44,8 +29,8 @@ static bool is_same_fault(const td_probe *a, const td_probe *b) {
 /* Whether `other` got past the node that `failed` stopped at, or met another fault of size there.
  * Stopping earlier says nothing about that node. */
 static bool fares_differently(const td_probe *failed, const td_probe *other) {
-    if (progress(other) != progress(failed))
-        return progress(other) > progress(failed);
+    if (td_probe_progress(other) != td_probe_progress(failed))
+        return td_probe_progress(other) > td_probe_progress(failed);
     return failed->status == TD_INVALID_ARGUMENT && other->status == TD_INVALID_ARGUMENT &&
            !is_same_fault(failed, other);
 }
