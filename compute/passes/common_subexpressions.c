@@ -9,7 +9,10 @@
 
 #include <string.h>
 
-#define LARGEST_COMPARED 128 /* bytes */
+/* In bytes. Large weights are hardly ever equal, but what each layer folds for itself often is,
+ * such as the positions from which it makes a mask. That has no name. */
+#define LARGEST_COMPARED 128
+#define LARGEST_UNNAMED 32768
 
 typedef struct {
     td_node **nodes;
@@ -20,7 +23,8 @@ typedef struct {
 
 static bool is_comparable(const td_value *value) {
     return value && value->constant && !value->traced && value->constant->kind == TD_DENSE &&
-           td_is_readable_constant(value) && td_tensor_bytes(value->constant) <= LARGEST_COMPARED;
+           td_is_readable_constant(value) &&
+           td_tensor_bytes(value->constant) <= (value->name ? LARGEST_COMPARED : LARGEST_UNNAMED);
 }
 
 static td_value *first_equal_constant(tables *seen, td_value *value) {

@@ -15,7 +15,7 @@
  *
  * The expansion takes four steps: it rotates the queries and keys by their positions, appends the
  * keys and values to the cache (AppendToCache), works out which keys each query sees, and ends in
- * the standard's Attention, where a head of keys serves its group of queries without a copy. */
+ * an attention, in which a head of keys serves its group of queries without a copy. */
 #include "compute/ops/contrib/heads.h"
 #include "compute/ops/shape/in_range.h"
 
@@ -38,6 +38,12 @@ enum {
 };
 enum { OUTPUT, PRESENT_KEY, PRESENT_VALUE };
 
+/* The queries, keys or values of the new tokens: some columns of a [batch, tokens, any]. */
+typedef struct {
+    td_value *source;
+    int64_t first, count;
+} columns;
+
 typedef struct {
     const td_node *node;
     int64_t batch, tokens, heads, key_heads, width;
@@ -45,9 +51,13 @@ typedef struct {
     int64_t window; /* how many keys a query sees, with its own; 0 if that hides none */
     bool is_prompt;
 
-    td_value *operands[3];    /* of the new tokens: [batch, tokens, hidden] */
+    columns operands[3];
     td_value *lasts, *starts; /* int64 [batch]. The first is seqlens_k */
 } step;
+
+static td_value *sliced(td_builder *builder, columns part) {
+    return td_slice(builder, part.source, 2, part.first, part.first + part.count);
+}
 
 /* ---- Reading the node ---- */
 
@@ -73,7 +83,7 @@ static void read_operands(td_builder *builder, step *s) {
         if (!is_packed)
             td_require_shape(builder, node, i, TD_SHAPE(s->batch, s->tokens, hidden));
         s->operands[i] =
-            is_packed ? td_slice(builder, query, 2, first, first + hidden) : node->inputs[i];
+            is_packed ? (columns){query, first, hidden} : (columns){node->inputs[i], 0, hidden};
         first += hidden;
     }
 }
@@ -160,6 +170,17 @@ static td_value *positions_of(td_builder *builder, const step *s) {
     return counting_from(builder, s, td_slice(builder, td_slice(builder, ids, 0, 0, 1), 1, 0, 1));
 }
 
+static td_value *rotated(td_builder *builder, const step *s, td_value *x, td_value *cosines,
+                         td_value *sines) {
+    const td_attr *attrs =
+        TD_ATTRS(TD_INT("num_heads", x->shape.sizes[2] / s->width),
+                 TD_INT("interleaved", td_attr_int(s->node->attrs, "rotary_interleaved")),
+                 TD_INT("rotary_embedding_dim", 2 * cosines->shape.sizes[2]));
+    return TD_OP_WITH(builder, "RotaryEmbedding", attrs, x, cosines, sines);
+}
+
+/* Packed operands are rotated whole, which costs less than taking them apart. The values are still
+ * read from the original. */
 static void rotate(td_builder *builder, step *s) {
     const td_node *node = s->node;
     td_value *cosines = node->inputs[COS_CACHE], *sines = node->inputs[SIN_CACHE];
@@ -169,25 +190,21 @@ static void rotate(td_builder *builder, step *s) {
     td_value *positions = positions_of(builder, s);
     cosines = TD_OP(builder, "Gather", cosines, positions);
     sines = TD_OP(builder, "Gather", sines, positions);
-    for (int i = Q; i <= K; i++) {
-        const td_attr *attrs =
-            TD_ATTRS(TD_INT("num_heads", i == Q ? s->heads : s->key_heads),
-                     TD_INT("interleaved", td_attr_int(node->attrs, "rotary_interleaved")),
-                     TD_INT("rotary_embedding_dim", 2 * cosines->shape.sizes[2]));
-        s->operands[i] =
-            TD_OP_WITH(builder, "RotaryEmbedding", attrs, s->operands[i], cosines, sines);
-    }
+    columns *q = &s->operands[Q], *k = &s->operands[K];
+    q->source = rotated(builder, s, q->source, cosines, sines);
+    k->source = node->inputs[K] ? rotated(builder, s, k->source, cosines, sines) : q->source;
 }
 
 /* The present keys or values. */
 static td_value *append_to_cache(td_builder *builder, const step *s, int operand) {
-    td_value *new = td_reshape(builder, s->operands[operand],
-                               TD_SHAPE(s->batch, s->tokens, s->key_heads, s->width));
+    const columns new = s->operands[operand];
     td_value *past = s->node->inputs[operand == K ? PAST_KEY : PAST_VALUE];
     if (!past)
-        past = td_filled(builder, new->dtype, TD_SHAPE(s->batch, s->key_heads, 0, s->width), 0);
-    return TD_OP_WITH(builder, "AppendToCache", TD_ATTRS(TD_INT("length", s->capacity)), past, new,
-                      s->starts);
+        past =
+            td_filled(builder, new.source->dtype, TD_SHAPE(s->batch, s->key_heads, 0, s->width), 0);
+    const td_attr *attrs =
+        TD_ATTRS(TD_INT("length", s->capacity), TD_INT("first_column", new.first));
+    return TD_OP_WITH(builder, "AppendToCache", attrs, past, new.source, s->starts);
 }
 
 /* ---- Which keys a query sees ---- */
@@ -221,7 +238,7 @@ static void move_new_tokens_last(td_builder *builder, const step *s, view *v) {
     td_value **caches[] = {[K] = &v->keys, [V] = &v->values};
     for (int i = K; i <= V; i++) {
         td_value *old = td_slice(builder, *caches[i], TD_TOKEN_AXIS, 0, first_new);
-        td_value *new = td_split_heads(builder, s->operands[i], s->key_heads);
+        td_value *new = td_split_heads(builder, sliced(builder, s->operands[i]), s->key_heads);
         *caches[i] = td_concat(builder, TD_TOKEN_AXIS, TD_VALUES(old, new));
     }
     td_value *is_new =
@@ -251,14 +268,23 @@ static view view_of_cache(td_builder *builder, const step *s, td_value *keys, td
 
 /* ---- Attention ---- */
 
-/* A sink is one more score in each softmax, which has no value. Smoothing is a sink of 0. */
-static td_value *sinks_of(td_builder *builder, const step *s) {
+/* A sink is one more score in each softmax, which has no value. So it only takes a share of the
+ * weight from the keys. Smoothing is a sink of 0. */
+static bool has_sinks(const td_node *node) {
+    return node->inputs[HEAD_SINK] || td_attr_int(node->attrs, "smooth_softmax") == 1;
+}
+
+static td_value *drain_into_sinks(td_builder *builder, const step *s, td_value *y,
+                                  td_value *scores) {
     td_value *sinks = s->node->inputs[HEAD_SINK];
     td_require_shape(builder, s->node, HEAD_SINK, TD_SHAPE(s->heads));
+    td_value *lead = TD_OP(builder, "ReduceLogSumExp", scores, TD_INT_LIST(builder, -1));
     if (sinks)
-        return td_along(builder, sinks, TD_HEAD_AXIS, 4);
-    bool is_smooth = td_attr_int(s->node->attrs, "smooth_softmax") == 1;
-    return is_smooth ? td_number(builder, s->operands[Q], 0) : NULL;
+        lead = TD_OP(builder, "Sub", lead, td_along(builder, sinks, TD_HEAD_AXIS, 4));
+    td_value *kept =
+        td_move_axis(builder, TD_OP(builder, "Sigmoid", lead), TD_HEAD_AXIS, TD_TOKEN_AXIS);
+    td_value *by_heads = td_reshape(builder, y, TD_SHAPE(s->batch, s->tokens, s->heads, s->width));
+    return td_reshape(builder, TD_OP(builder, "Mul", by_heads, kept), y->shape);
 }
 
 static td_value *attend(td_builder *builder, const step *s, const view *v) {
@@ -269,19 +295,16 @@ static td_value *attend(td_builder *builder, const step *s, const view *v) {
                               &TD_SHAPE(s->batch, s->heads, s->tokens, s->total));
     if (bias)
         mask = TD_OP(builder, "Where", mask, bias, td_number(builder, bias, -INFINITY));
-    const td_attr *attrs = TD_ATTRS(
-        td_scale_attr(node), TD_FLOAT("softcap", td_attr_float(node->attrs, "softcap")),
-        TD_INT("left_window_size", v->left_window), TD_INT("right_window_size", v->right_window),
-        TD_INT("qk_matmul_output_mode", AFTER_MASKING));
-    td_value *queries = td_split_heads(builder, s->operands[Q], s->heads);
-    td_value *sinks = sinks_of(builder, s), *results[SCORES + 1];
-    td_emit_many(builder, "Attention", attrs, TD_VALUES(queries, v->keys, v->values, mask), results,
-                 sinks ? SCORES + 1 : 1);
-    if (!sinks)
-        return results[RESULT];
-    td_value *mass = TD_OP(builder, "ReduceLogSumExp", results[SCORES], TD_INT_LIST(builder, -1));
-    td_value *share = TD_OP(builder, "Sigmoid", TD_OP(builder, "Sub", mass, sinks));
-    return TD_OP(builder, "Mul", results[RESULT], share);
+    const td_attr *attrs = TD_ATTRS(TD_INT("q_num_heads", s->heads), td_scale_attr(node),
+                                    TD_FLOAT("softcap", td_attr_float(node->attrs, "softcap")),
+                                    TD_INT("left_window_size", v->left_window),
+                                    TD_INT("right_window_size", v->right_window),
+                                    TD_INT("qk_matmul_output_mode", AFTER_MASKING));
+    td_value *queries = sliced(builder, s->operands[Q]), *results[SCORES + 1];
+    td_emit_many(builder, "MixedAttention", attrs, TD_VALUES(queries, v->keys, v->values, mask),
+                 results, has_sinks(node) ? SCORES + 1 : 1);
+    return has_sinks(node) ? drain_into_sinks(builder, s, results[RESULT], results[SCORES])
+                           : results[RESULT];
 }
 
 static void expand_group_query(td_builder *builder, const td_node *node, td_value **outputs) {
@@ -295,7 +318,7 @@ static void expand_group_query(td_builder *builder, const td_node *node, td_valu
     outputs[PRESENT_KEY] = append_to_cache(builder, &s, K);
     outputs[PRESENT_VALUE] = append_to_cache(builder, &s, V);
     view v = view_of_cache(builder, &s, outputs[PRESENT_KEY], outputs[PRESENT_VALUE]);
-    outputs[OUTPUT] = td_merge_heads(builder, attend(builder, &s, &v));
+    outputs[OUTPUT] = attend(builder, &s, &v);
 }
 
 #define OPTIONAL_FLOATS(name)                                                                      \

@@ -7,24 +7,10 @@ int64_t td_head_width(td_builder *builder, int64_t hidden, int64_t heads) {
     return hidden / heads;
 }
 
-/* Swaps the axes of heads and tokens. A decoder's single token needs only a view. */
-static td_value *swap_middle_axes(td_builder *builder, td_value *x) {
-    const int64_t *sizes = x->shape.sizes;
-    if (sizes[1] == 1 || sizes[2] == 1)
-        return td_reshape(builder, x, TD_SHAPE(sizes[0], sizes[2], sizes[1], sizes[3]));
-    return td_move_axis(builder, x, 1, 2);
-}
-
 td_value *td_split_heads(td_builder *builder, td_value *x, int64_t heads) {
     const int64_t *sizes = x->shape.sizes, width = td_head_width(builder, sizes[2], heads);
-    return swap_middle_axes(builder,
-                            td_reshape(builder, x, TD_SHAPE(sizes[0], sizes[1], heads, width)));
-}
-
-td_value *td_merge_heads(td_builder *builder, td_value *x) {
-    x = swap_middle_axes(builder, x);
-    const int64_t *sizes = x->shape.sizes;
-    return td_reshape(builder, x, TD_SHAPE(sizes[0], sizes[1], sizes[2] * sizes[3]));
+    x = td_reshape(builder, x, TD_SHAPE(sizes[0], sizes[1], heads, width));
+    return td_move_axis(builder, x, TD_TOKEN_AXIS, TD_HEAD_AXIS);
 }
 
 td_attr td_scale_attr(const td_node *node) {

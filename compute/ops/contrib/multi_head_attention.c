@@ -12,7 +12,7 @@ enum { Q, K, V };
 enum { NO_INPUT = -1 };
 
 typedef struct {
-    td_value *operands[3]; /* split into heads. The keys and values begin with the past ones */
+    td_value *operands[3]; /* the keys and values are split, and begin with the past ones */
     int64_t past_length;
     int mask, bias; /* the positions of those inputs; the op may have no bias */
 } attention;
@@ -66,8 +66,8 @@ static td_value *is_unpadded(td_builder *builder, const td_node *node, int posit
 
 /* What the padding mask and the attention bias add to the scores, or NULL. */
 static td_value *additive_mask(td_builder *builder, const td_node *node, const attention *a) {
-    td_shape scores = a->operands[Q]->shape;
-    scores.sizes[3] = a->operands[K]->shape.sizes[TD_TOKEN_AXIS];
+    const int64_t *q = a->operands[Q]->shape.sizes, *k = a->operands[K]->shape.sizes;
+    const td_shape scores = TD_SHAPE(q[0], k[TD_HEAD_AXIS], q[1], k[TD_TOKEN_AXIS]);
     td_value *bias = a->bias == NO_INPUT ? NULL : node->inputs[a->bias];
     if (bias)
         td_require_attention_bias(builder, node, a->bias, &scores);
@@ -85,7 +85,7 @@ static td_value *additive_mask(td_builder *builder, const td_node *node, const a
 
 /* The greatest distance from a query to a key that it sees, or -1 for any. */
 static int64_t right_window(td_builder *builder, const td_node *node, const attention *a) {
-    const int64_t queries = a->operands[Q]->shape.sizes[TD_TOKEN_AXIS];
+    const int64_t queries = a->operands[Q]->shape.sizes[1];
     const int64_t new_keys = a->operands[K]->shape.sizes[TD_TOKEN_AXIS] - a->past_length;
     if (!td_attr_int(node->attrs, "unidirectional") || queries == 1)
         return -1;
@@ -99,16 +99,18 @@ static int64_t right_window(td_builder *builder, const td_node *node, const atte
 static td_value *attend(td_builder *builder, const td_node *node, const attention *a,
                         td_value **scores) {
     enum { RESULT, SCORES = 3, AFTER_MASKING = 2 };
+    const int64_t heads = td_attr_int(node->attrs, "num_heads");
     const td_attr *attrs =
-        TD_ATTRS(td_scale_attr(node), TD_INT("right_window_size", right_window(builder, node, a)),
+        TD_ATTRS(TD_INT("q_num_heads", heads), TD_INT("kv_num_heads", heads), td_scale_attr(node),
+                 TD_INT("right_window_size", right_window(builder, node, a)),
                  TD_INT("qk_matmul_output_mode", AFTER_MASKING));
     td_value *mask = additive_mask(builder, node, a), *results[SCORES + 1];
-    td_emit_many(builder, "Attention", attrs,
+    td_emit_many(builder, "MixedAttention", attrs,
                  TD_VALUES(a->operands[Q], a->operands[K], a->operands[V], mask), results,
                  scores ? SCORES + 1 : 1);
     if (scores)
         *scores = results[SCORES];
-    return td_merge_heads(builder, results[RESULT]);
+    return results[RESULT];
 }
 
 /* ---- MultiHeadAttention ---- */
@@ -163,7 +165,7 @@ static void add_bias_and_split(td_builder *builder, const td_node *node, td_valu
         int64_t end = first + hidden_size(x);
         if (bias)
             x = TD_OP(builder, "Add", x, td_slice(builder, bias, 0, first, end));
-        operands[i] = td_split_heads(builder, x, heads);
+        operands[i] = i == Q ? x : td_split_heads(builder, x, heads);
         first = end;
     }
 }
@@ -222,11 +224,12 @@ static td_value *extend_past(td_builder *builder, const td_node *node, int posit
 static void attend_to_projection(td_builder *builder, const td_node *node, td_value *projection,
                                  attention *a, int past, td_value **outputs) {
     enum { PRESENT = 1 };
+    const int64_t heads = td_attr_int(node->attrs, "num_heads");
     int64_t sizes[3], first = 0;
     projected_sizes(builder, node, projection->shape.sizes[2], sizes);
     for (int i = Q; i <= V; first += sizes[i++]) {
         td_value *part = td_slice(builder, projection, 2, first, first + sizes[i]);
-        a->operands[i] = td_split_heads(builder, part, td_attr_int(node->attrs, "num_heads"));
+        a->operands[i] = i == Q ? part : td_split_heads(builder, part, heads);
     }
     if (node->inputs[past] || td_wants_output(node, PRESENT))
         outputs[PRESENT] = extend_past(builder, node, past, a);

@@ -8,6 +8,7 @@
 #include "compute/ops/vision/window.h"
 
 #define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
+#define CODES (TD_NIBBLES | BYTES | TD_ONLY(TD_INT16) | TD_ONLY(TD_UINT16))
 
 /* The operand whose bytes are the input at `position`. */
 static td_value *dequantized(td_builder *builder, const td_node *node, int position) {
@@ -196,11 +197,13 @@ static const td_op ops[] = {
     {"com.microsoft.QuantizeLinear",
      .inputs = {{"x", TD_FLOATS},
                 {"y_scale", TD_FLOATS, TD_SAME_DTYPE},
-                {"y_zero_point", 0, TD_OPTIONAL}},
-     .outputs = {{"y", TD_INTEGERS}}, .attrs = {{TD_INT("axis", 1)}}, .expand = expand_standard,
+                {"y_zero_point", CODES, TD_OPTIONAL}},
+     .outputs = {{"y", CODES}}, .attrs = {{TD_INT("axis", 1)}}, .expand = expand_standard,
      .details = "QuantizeLinear"},
     {"com.microsoft.DequantizeLinear",
-     .inputs = {{"x", TD_INTEGERS}, {"x_scale", TD_FLOATS}, {"x_zero_point", 0, OPTIONAL}},
+     .inputs = {{"x", CODES | TD_ONLY(TD_INT32)},
+                {"x_scale", TD_FLOATS},
+                {"x_zero_point", 0, OPTIONAL}},
      .outputs = {{"y"}}, .attrs = {{TD_INT("axis", 1)}}, .expand = expand_standard,
      .details = "DequantizeLinear"},
     {"com.microsoft.QLinearConv",

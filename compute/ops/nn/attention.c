@@ -6,7 +6,10 @@
  * a query to a key, and the other masks become one that is added to the scores.
  *
  * It is computed in plain ops instead if the node wants the scores or a soft cap, or if the target
- * has no tiled kernel for it. */
+ * has no tiled kernel for it.
+ *
+ * The internal MixedAttention is the same, but each operand may have rank 3 or 4 whatever the
+ * others have. Y is laid out like Q. */
 #include "compute/ops/nn/attention.h"
 
 #include "compute/core/call.h"
@@ -33,7 +36,9 @@ static heads split_heads(td_builder *builder, const td_node *node, int input, co
     const int64_t *sizes = x->shape.sizes;
     const char *slot = node->op->inputs[input].name;
     int64_t count = td_attr_int(node->attrs, attr);
-    if (x->shape.rank != node->inputs[TD_Q]->shape.rank || x->shape.rank < 3 || x->shape.rank > 4)
+    bool fits_q =
+        x->shape.rank == node->inputs[TD_Q]->shape.rank || td_node_is(node, "MixedAttention");
+    if (!fits_q || x->shape.rank < 3 || x->shape.rank > 4)
         TD_BUILD_REFUSE(builder, "Q, K and V must all have rank 3 or all rank 4, but %s has %d",
                         slot, x->shape.rank);
     if (x->shape.rank == 4) {
@@ -196,6 +201,35 @@ static td_dtype working_dtype(td_builder *builder, const td_node *node) {
     return wide ? TD_FLOAT64 : TD_FLOAT32;
 }
 
+/* How many of a group's heads can share one member of the batch, and still leave enough members to
+ * keep the workers busy. */
+static int64_t heads_to_join(const td_loops *loops) {
+    enum { FEWEST_MEMBERS = 8, MOST_JOINED = 16 };
+    int64_t count = TD_MIN(td_loops_batch_count(loops) / FEWEST_MEMBERS, MOST_JOINED);
+    while (count > 1 && loops->sizes[WITHIN_GROUP] % count != 0)
+        count--;
+    return count;
+}
+
+/* With one token, heads of a group can be the queries of one attention, which then reads their keys
+ * and values once. All those queries are at one position, so no bound may hide a key. */
+static void join_heads_of_groups(td_attention_geometry *g) {
+    td_loops *loops = &g->loops;
+    const int64_t count = heads_to_join(loops);
+    if (loops->sizes[TD_QUERIES] != 1 || count < 2 || g->earliest > 0 ||
+        g->latest < loops->sizes[TD_KEYS] - 1)
+        return;
+    g->earliest = -TD_NO_WINDOW;
+    g->latest = TD_NO_WINDOW;
+    loops->sizes[TD_QUERIES] = count;
+    loops->sizes[WITHIN_GROUP] /= count;
+    for (int i = 0; i < TD_LOOP_OPERANDS; i++) {
+        int64_t *strides = loops->operands[i].strides;
+        strides[TD_QUERIES] = strides[WITHIN_GROUP];
+        strides[WITHIN_GROUP] *= count;
+    }
+}
+
 static td_attention describe_attention(td_builder *builder, const td_node *node,
                                        const heads *operands, const td_shape *scores) {
     const int64_t *q = operands[TD_Q].shape.sizes, *v = operands[TD_V].shape.sizes;
@@ -220,6 +254,7 @@ static td_attention describe_attention(td_builder *builder, const td_node *node,
     set_head_strides(loops, TD_V, &operands[TD_V], TD_KEYS, TD_VALUE_WIDTH);
     set_head_strides(loops, TD_ATTENDED, &y, TD_QUERIES, TD_VALUE_WIDTH);
     add_masks(builder, node, scores, &attention);
+    join_heads_of_groups(&attention.geometry);
     for (int loop = LOOP_COUNT - 1; loop >= BY_BATCH; loop--)
         if (loops->sizes[loop] == 1)
             td_loops_remove(loops, loop);
@@ -304,29 +339,34 @@ static void expand_attention(td_builder *builder, const td_node *node, td_value 
         outputs[SCORES] = td_cast(builder, td_reshape(builder, results[1], scores), dtype);
 }
 
+// clang-format off
+#define DEFINITION                                                                                 \
+    .inputs = {{"Q", TD_FLOATS},                                                                   \
+               {"K", TD_FLOATS, TD_SAME_DTYPE},                                                    \
+               {"V", TD_FLOATS},                                                                   \
+               {"attn_mask", TD_ALL_DTYPES, TD_OPTIONAL},                                          \
+               {"past_key", TD_FLOATS, TD_OPTIONAL | TD_SAME_DTYPE},                               \
+               {"past_value", TD_FLOATS, TD_OPTIONAL},                                             \
+               {"nonpad_kv_seqlen", TD_ONLY(TD_INT64), TD_OPTIONAL}},                              \
+    .outputs = {{"Y"},                                                                             \
+                {"present_key", 0, TD_OPTIONAL},                                                   \
+                {"present_value", 0, TD_OPTIONAL},                                                 \
+                {"qk_matmul_output", 0, TD_OPTIONAL}},                                             \
+    .attrs = {{TD_INT("is_causal", 0), .range = TD_FLAG},                                          \
+              {TD_OPTIONAL_ATTR("q_num_heads", TD_ATTR_INT), TD_POSITIVE},                         \
+              {TD_OPTIONAL_ATTR("kv_num_heads", TD_ATTR_INT), TD_POSITIVE},                        \
+              {TD_OPTIONAL_ATTR("scale", TD_ATTR_FLOAT)},                                          \
+              {TD_FLOAT("softcap", 0)},                                                            \
+              {TD_OPTIONAL_ATTR("softmax_precision", TD_ATTR_INT)},                                \
+              {TD_INT("qk_matmul_output_mode", 0), .range = TD_NOT_NEGATIVE},                      \
+              {TD_INT("left_window_size", -1)},                                                    \
+              {TD_INT("right_window_size", -1)},                                                   \
+              {TD_INT("mask_before_softcap", 0), .range = TD_FLAG}},                               \
+    .expand = expand_attention
+// clang-format on
+
 static const td_op ops[] = {
-    {.name = "Attention",
-     .inputs = {{"Q", TD_FLOATS},
-                {"K", TD_FLOATS, TD_SAME_DTYPE},
-                {"V", TD_FLOATS},
-                {"attn_mask", TD_ALL_DTYPES, TD_OPTIONAL},
-                {"past_key", TD_FLOATS, TD_OPTIONAL | TD_SAME_DTYPE},
-                {"past_value", TD_FLOATS, TD_OPTIONAL},
-                {"nonpad_kv_seqlen", TD_ONLY(TD_INT64), TD_OPTIONAL}},
-     .outputs = {{"Y"},
-                 {"present_key", 0, TD_OPTIONAL},
-                 {"present_value", 0, TD_OPTIONAL},
-                 {"qk_matmul_output", 0, TD_OPTIONAL}},
-     .attrs = {{TD_INT("is_causal", 0), .range = TD_FLAG},
-               {TD_OPTIONAL_ATTR("q_num_heads", TD_ATTR_INT), TD_POSITIVE},
-               {TD_OPTIONAL_ATTR("kv_num_heads", TD_ATTR_INT), TD_POSITIVE},
-               {TD_OPTIONAL_ATTR("scale", TD_ATTR_FLOAT)},
-               {TD_FLOAT("softcap", 0)},
-               {TD_OPTIONAL_ATTR("softmax_precision", TD_ATTR_INT)},
-               {TD_INT("qk_matmul_output_mode", 0), .range = TD_NOT_NEGATIVE},
-               {TD_INT("left_window_size", -1)},
-               {TD_INT("right_window_size", -1)},
-               {TD_INT("mask_before_softcap", 0), .range = TD_FLAG}},
-     .expand = expand_attention},
+    {"Attention", DEFINITION},
+    {"MixedAttention", DEFINITION, .flags = TD_OP_INTERNAL},
 };
 TD_REGISTER_OPS(ops);

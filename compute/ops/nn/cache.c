@@ -1,9 +1,9 @@
 /* The internal op that extends a decoder's keys or values, when each sample has its own length:
  *
- *     AppendToCache(past, new, starts; length)
+ *     AppendToCache(past, new, starts; length, first_column)
  *
  *     past     [batch, heads, any, width]
- *     new      [batch, tokens, heads, width]
+ *     new      [batch, tokens, any], whose heads lie side by side from `first_column` on
  *     starts   int64 [batch]
  *     result   [batch, heads, length, width], which is no shorter than the past
  *
@@ -11,6 +11,7 @@
  * zeros. The op does not check the starts: each must be within the past, and leave room for the new
  * tokens. Where the target has no kernel, it expands into a gather. */
 #include "compute/ops/common/expansion.h"
+#include "compute/ops/shape/strided.h"
 
 enum { PAST, NEW, STARTS };
 enum { BATCH, HEADS, TOKENS, WIDTH };
@@ -38,11 +39,21 @@ static td_value *gather_tokens(td_builder *builder, td_value *x, td_value *indic
                       td_broadcast_to(builder, indices, shape));
 }
 
+/* Where the new tokens lie in their operand, when they are seen as [batch, heads, tokens, width].
+ */
+static td_strided new_tokens(const td_node *node) {
+    const int64_t *past = node->inputs[PAST]->shape.sizes, *new = node->inputs[NEW]->shape.sizes;
+    return (td_strided){
+        TD_SHAPE(past[BATCH], past[HEADS], new[1], past[WIDTH]),
+        {td_attr_int(node->attrs, "first_column"), {new[1] * new[2], past[WIDTH], new[2], 1}}};
+}
+
 static void expand_append(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *past = node->inputs[PAST];
     if (td_target_has_kernel(&builder->target, "AppendToCache", past->dtype))
         return;
-    td_value *new = td_move_axis(builder, node->inputs[NEW], 1, TOKENS);
+    const td_strided read = new_tokens(node);
+    td_value *new = td_strided_read(builder, node->inputs[NEW], read.shape, read.from);
     td_shape one_token = past->shape;
     one_token.sizes[TOKENS] = 1;
     td_value *zeros = td_filled(builder, past->dtype, one_token, 0);
@@ -66,13 +77,15 @@ static void append_gradient(td_builder *builder, const td_node *node,
     input_gradients[PAST] = td_masked(builder, is_kept, td_slice(builder, dy, TOKENS, 0, old));
     td_value *new =
         gather_tokens(builder, dy, TD_OP(builder, "Add", places(builder, added), starts));
-    input_gradients[NEW] = td_move_axis(builder, new, TOKENS, 1);
+    input_gradients[NEW] =
+        td_strided_write(builder, new, NULL, node->inputs[NEW]->shape, new_tokens(node).from);
 }
 
 static const td_op ops[] = {
     {"AppendToCache",
      .inputs = {{"past", TD_FLOATS}, {"new", 0, TD_SAME_DTYPE}, {"starts", TD_ONLY(TD_INT64)}},
-     .outputs = {{"present"}}, .attrs = {{TD_REQUIRED_ATTR("length", TD_ATTR_INT)}},
+     .outputs = {{"present"}},
+     .attrs = {{TD_REQUIRED_ATTR("length", TD_ATTR_INT)}, {TD_INT("first_column", 0)}},
      .flags = TD_OP_INTERNAL, .shape = append_shape, .expand = expand_append,
      .gradient = append_gradient},
 };

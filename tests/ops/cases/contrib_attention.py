@@ -142,9 +142,10 @@ GROUPED = [
     # Single tokens.
     step(Case, 1, 5, [6, 3], 6, packed=True, pairs=16),
     step(Case, 1, 9, [1, 7, 4], 7, local_window_size=3, softcap=0.5),
-    step(Case, 1, 9, [5, 2], 5, local_window_size=3),
     step(Case, 1, 3, [4, 2], 4, pairs=16, others=[[[9], [0]], (2, 4, 1, 4)]),
-    step(Case, 1, 3, [4, 2], 4, others=[None, None, (4,)]),
+    # With this many heads, those of a group become the queries of one attention.
+    step(Case, 1, 3, [4, 2, 1, 3], 4, others=[None, (4, 4, 1, 4)]),
+    step(Case, 1, 3, [4, 2, 1, 3], 4, others=[None, None, (4,)]),
     # Several tokens after a past.
     step(Case, 3, 4, [7], 7, pairs=16),
     step(Case, 3, 9, [5], 8, packed=True, pairs=8),
