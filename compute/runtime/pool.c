@@ -21,6 +21,11 @@
 #define BUSY_SPIN_NS 300000
 #define SPINS_PER_CLOCK_READ 32
 
+/* After a long job, the client has larger tensors to move and colder caches, and takes longer to
+ * send the next. So one worker spins for a share of the job's time, up to this limit. */
+#define LONGEST_IDLE_SPIN_NS 1000000
+#define JOB_TIME_PER_IDLE_SPIN 4
+
 /* While a job runs inline there is one busy thread more than there are cores, until a worker goes
  * to sleep. */
 static bool is_oversubscribed(const td_pool *pool) {
@@ -48,7 +53,9 @@ static bool spin_for_work(td_pool *pool) {
     for (unsigned spins = 1; !found; spins++) {
         td_spin_once();
         if (spins % SPINS_PER_CLOCK_READ == 0) {
-            if (td_now() - start > (pool->running ? BUSY_SPIN_NS : IDLE_SPIN_NS))
+            uint64_t now = td_now();
+            if (now - start > (pool->running ? BUSY_SPIN_NS : IDLE_SPIN_NS) &&
+                now > pool->spin_until)
                 break;
             if (leave_spinning_to_another(pool))
                 return false;
@@ -71,14 +78,31 @@ static void sleep_until_work(td_worker *worker) {
     pthread_mutex_unlock(&pool->lock);
 }
 
+/* Ending a job wakes the event loop, often on this very core, where a spinning worker would keep it
+ * waiting. So if the pool is idle and another worker spins already, this one sleeps at once. */
+static void run_job(td_worker *worker, td_job *job) {
+    td_pool *pool = worker->pool;
+    uint64_t start = td_now();
+    if (!td_job_run_slice(worker, job, start + SLICE_NS))
+        return;
+    bool leaves_spinning = !pool->running && pool->spinning > 0;
+    if (leaves_spinning) {
+        uint64_t end = td_now();
+        pool->spin_until =
+            end + TD_MIN((end - start) / JOB_TIME_PER_IDLE_SPIN, LONGEST_IDLE_SPIN_NS);
+    }
+    job->done(job, job->status);
+    if (leaves_spinning && pool->spinning > 0)
+        sleep_until_work(worker);
+}
+
 static void *run_worker(void *argument) {
     td_worker *worker = argument;
     td_pool *pool = worker->pool;
     while (!pool->closing) {
         td_job *job = td_pool_dequeue(pool);
         if (job) {
-            if (td_job_run_slice(worker, job, td_now() + SLICE_NS))
-                job->done(job, job->status);
+            run_job(worker, job);
             continue;
         }
         bool stays_awake =

@@ -42,6 +42,7 @@ struct td_pool {
     STAILQ_HEAD(, td_job) queue;
     atomic_size_t backlog;                  /* the queue's length */
     atomic_int running, sleeping, spinning; /* how many workers do each */
+    _Atomic uint64_t spin_until;            /* no worker that spins gives up before this time */
     atomic_bool closing;
     atomic_size_t suspended_stacks; /* of unfinished jobs that have yielded or parked */
     void *scratch;                  /* for the caller's thread; the workers' follows it */
