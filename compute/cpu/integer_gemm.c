@@ -9,10 +9,10 @@
  * The inner loops multiply unsigned bytes by signed ones, and know no zero points. Operands of the
  * other signedness are shifted by 128, and their zero points with them.
  *
- * A depthwise convolution goes the same way, but sums each channel of its patches apart. */
+ * A depthwise convolution goes the same way, but has sums of its own (integer/byte_depthwise.h). */
 #include "compute/cpu/integer_gemm.h"
 
-#include "compute/cpu/integer/byte_patches.h"
+#include "compute/cpu/integer/byte_depthwise.h"
 #include "compute/cpu/vector/integer_finish.h"
 
 #include <stdalign.h>
@@ -21,10 +21,10 @@
 enum {
     MOST_TILE_COLUMNS = 2048,
     MOST_TILE_WEIGHTS = 600 << 10,
-    MOST_CHANNELS = 256, /* in a block of a depthwise convolution */
-    MOST_SPREAD_WEIGHTS = 16384,
+    DEPTHWISE_ROWS = 28,       /* whose bands and sums fit the nearest cache */
+    MOST_DEPTHWISE_TAPS = 256, /* of pairs of lines */
     ROW_BYTES = 33 * (TD_MAX_INTEGER_DEPTH + (2 * TD_BYTE_ROW_UNIT)),
-    STRIP_ROWS = 4, /* that every inner loop may round its rows up to */
+    BAND_PIXELS = ROW_BYTES / sizeof(td_channel_block),
     PADDED_COLUMNS = MOST_TILE_COLUMNS + (2 * TD_PANEL_WIDTH),
 };
 
@@ -33,14 +33,17 @@ enum {
 #define MOST_TILE_WORK 60e6
 
 typedef struct {
-    alignas(TD_ALIGNMENT) int32_t sums[(TD_BYTE_BLOCK_ROWS * MOST_CHANNELS) + TD_MAX_LANES];
+    alignas(TD_ALIGNMENT) td_channel_block sums[TD_BYTE_BLOCK_ROWS + TD_DEPTHWISE_PIXELS];
     /* Of the tile's columns, from the start of its first panel. */
     int32_t b_zeros[PADDED_COLUMNS], b_totals[PADDED_COLUMNS];
     /* Of the block's rows. */
     int32_t a_zeros[TD_BYTE_BLOCK_ROWS], a_sums[TD_BYTE_BLOCK_ROWS];
     float a_scales[TD_BYTE_BLOCK_ROWS];
-    alignas(TD_ALIGNMENT) int32_t spread_weights[MOST_SPREAD_WEIGHTS];
-    alignas(TD_ALIGNMENT) uint8_t rows[ROW_BYTES];
+    alignas(TD_ALIGNMENT) td_channel_block depthwise_weights[MOST_DEPTHWISE_TAPS];
+    union {
+        uint8_t rows[ROW_BYTES];
+        td_channel_block bands[BAND_PIXELS];
+    };
 } workspace;
 _Static_assert(sizeof(workspace) <= TD_INTEGER_SCRATCH_BYTES, "it fits");
 
@@ -48,16 +51,19 @@ _Static_assert(sizeof(workspace) <= TD_INTEGER_SCRATCH_BYTES, "it fits");
 typedef struct {
     const td_integer_gemm *gemm;
     const td_byte_gemm_routines *loops;
-    const td_byte_patch_routines *patches;
+    td_integer_isa isa;
     const td_integer_finish_routines *finishing;
     workspace *room;
     int64_t top, bottom, left, right;
 } part;
 
+/* A filter or a dilation too large for the workspace is left to the general way. */
 static bool is_depthwise(const td_integer_gemm *gemm) {
+    const td_window *window = gemm->window;
     return gemm->groups > 1 && gemm->groups == gemm->b.columns &&
-           gemm->b.depth == td_window_taps(gemm->window) &&
-           gemm->b.depth <= MOST_SPREAD_WEIGHTS / TD_PANEL_WIDTH;
+           gemm->b.depth == td_window_taps(window) &&
+           td_line_pairs(window) * window->axes[2].kernel <= MOST_DEPTHWISE_TAPS &&
+           td_band_pixels(window, DEPTHWISE_ROWS) <= BAND_PIXELS / td_line_pairs(window);
 }
 
 static int64_t panel_start(int64_t column) {
@@ -116,21 +122,21 @@ static td_byte_images images_of(const td_integer_gemm *gemm, int64_t first_chann
                                 int64_t channels) {
     static const uint8_t no_zero_point;
     const int64_t taps = gemm->window ? td_window_taps(gemm->window) : 1;
-    return (td_byte_images){
-        .window = gemm->window && !td_window_is_pointwise(gemm->window) ? gemm->window : NULL,
-        .x = (const uint8_t *)gemm->a + first_channel,
-        .channels = channels,
-        .pixel_stride = gemm->b.depth / taps * gemm->groups,
-        .padding = gemm->a_zero_points.count ? gemm->a_zero_points.data : &no_zero_point,
-        .padding_step = gemm->a_zero_points.count > 1};
+    return (td_byte_images){.window = gemm->window,
+                            .x = (const uint8_t *)gemm->a + first_channel,
+                            .channels = channels,
+                            .pixel_stride = gemm->b.depth / taps * gemm->groups,
+                            .padding = gemm->a_zero_points.count ? gemm->a_zero_points.data
+                                                                 : &no_zero_point,
+                            .padding_step = gemm->a_zero_points.count > 1};
 }
 
-/* Room for a block of rows, whose `count` is how many fit. An odd number of cache lines apart, rows
- * do not compete for the same sets. */
+/* Room for a block of rows. An odd number of cache lines apart, they do not compete for the same
+ * sets. */
 static td_byte_rows rows_for(const part *p, int64_t depth) {
     const int64_t stride = (td_divide_up(depth, TD_BYTE_ROW_UNIT) | 1) * TD_BYTE_ROW_UNIT;
-    const int64_t fitting = (ROW_BYTES - TD_BYTE_ROW_UNIT) / stride / STRIP_ROWS * STRIP_ROWS;
-    return (td_byte_rows){p->room->rows, TD_MIN(fitting, p->loops->block_rows), depth, stride};
+    return (td_byte_rows){p->room->rows, TD_MIN(ROW_BYTES / stride, p->loops->block_rows), depth,
+                          stride};
 }
 
 /* Once is enough, since nothing writes past the rows' depth. */
@@ -140,16 +146,13 @@ static void pad_with_zeros(const td_byte_rows *rows, int64_t count) {
         memset(rows->data + (i * rows->stride) + last_unit, 0, TD_BYTE_ROW_UNIT);
 }
 
-/* Copies rows from `top` on, as unsigned bytes, and describes them for `finish`. */
-static td_integer_block load_block(const part *p, const td_byte_images *images, int64_t top,
-                                   const td_byte_rows *rows) {
-    p->patches->gather(images, top, rows);
-    if (p->gemm->a_dtype == TD_INT8)
-        p->loops->flip_signs(rows);
-    return (td_integer_block){.rows = rows->count,
+/* Describes some rows for `finish`. */
+static td_integer_block block_of(const part *p, int64_t top, int64_t count) {
+    return (td_integer_block){.rows = count,
+                              .sum_stride = TD_BYTE_BLOCK_COLUMNS,
                               .a_zeros = p->room->a_zeros,
                               .a_scales = p->room->a_scales,
-                              .rows_are_alike = describe_rows(p, top, rows->count),
+                              .rows_are_alike = describe_rows(p, top, count),
                               .residual_dtype = p->gemm->residual_dtype,
                               .epilogue = &p->gemm->epilogue,
                               .c_stride = p->gemm->c_row_stride};
@@ -162,7 +165,7 @@ static void finish(const part *p, td_integer_block *block, int64_t top, int64_t 
     const int64_t described = left - panel_start(p->left);
     const size_t at = (size_t)((top * gemm->c_row_stride) + left);
     block->columns = right - left;
-    block->sums = p->room->sums + (left % TD_PANEL_WIDTH);
+    block->sums = p->room->sums->lanes + (left % TD_PANEL_WIDTH);
     block->b_zeros = p->room->b_zeros + described;
     block->b_totals = p->room->b_totals + described;
     block->bias = gemm->bias ? gemm->bias + left : NULL;
@@ -181,14 +184,18 @@ static void finish(const part *p, td_integer_block *block, int64_t top, int64_t 
 static void multiply(const part *p, int64_t group) {
     const td_integer_gemm *gemm = p->gemm;
     const int64_t channels = gemm->b.depth / (gemm->window ? td_window_taps(gemm->window) : 1);
-    const td_byte_images images = images_of(gemm, group * channels, channels);
+    td_byte_images images = images_of(gemm, group * channels, channels);
+    if (images.window && td_window_is_pointwise(images.window))
+        images.window = NULL;
     const bool needs_row_sums = describe_columns(p);
     td_byte_rows rows = rows_for(p, gemm->b.depth);
     pad_with_zeros(&rows, p->bottom - p->top);
     for (int64_t top = p->top; top < p->bottom; top += rows.count) {
         rows.count = TD_MIN(rows.count, p->bottom - top);
-        td_integer_block block = load_block(p, &images, top, &rows);
-        block.sum_stride = TD_BYTE_BLOCK_COLUMNS;
+        td_byte_patches(p->isa)->gather(&images, top, &rows);
+        if (gemm->a_dtype == TD_INT8)
+            p->loops->flip_signs(&rows);
+        td_integer_block block = block_of(p, top, rows.count);
         if (needs_row_sums) {
             p->loops->sum_rows(&rows, p->room->a_sums);
             block.a_sums = p->room->a_sums;
@@ -199,28 +206,26 @@ static void multiply(const part *p, int64_t group) {
             const int64_t start = panel_start(left);
             right = TD_MIN(start + TD_BYTE_BLOCK_COLUMNS, p->right);
             p->loops->multiply(&rows, &gemm->b, start / TD_PANEL_WIDTH,
-                               td_divide_up(right - start, TD_PANEL_WIDTH), p->room->sums);
+                               td_divide_up(right - start, TD_PANEL_WIDTH), p->room->sums->lanes);
             finish(p, &block, top, left, right);
         }
     }
 }
 
-/* The part starts at a panel's edge, and its weights fit `spread_weights`. */
+/* The part is one block wide, and starts at a panel's edge. */
 static void sum_channels(const part *p) {
     const td_integer_gemm *gemm = p->gemm;
-    const int64_t channels = p->right - p->left, panels = td_divide_up(channels, TD_PANEL_WIDTH);
-    const td_byte_images images = images_of(gemm, p->left, channels);
+    const td_byte_depthwise_routines *loops = td_byte_depthwise(p->isa);
+    const td_byte_images images = images_of(gemm, p->left, p->right - p->left);
+    workspace *room = p->room;
     describe_columns(p);
-    p->patches->spread_filter(&gemm->b, p->left / TD_PANEL_WIDTH, panels, p->room->b_zeros,
-                              p->room->spread_weights);
-    td_byte_rows rows = rows_for(p, gemm->b.depth * channels);
-    /* Patches are read only once, so keep them in the nearest cache. */
-    rows.count = TD_MIN(rows.count, td_round_up(1 + (16384 / rows.stride), STRIP_ROWS));
-    for (int64_t top = p->top; top < p->bottom; top += rows.count) {
-        rows.count = TD_MIN(rows.count, p->bottom - top);
-        td_integer_block block = load_block(p, &images, top, &rows);
-        block.sum_stride = panels * TD_PANEL_WIDTH;
-        p->patches->sum_channels(&rows, channels, p->room->spread_weights, p->room->sums);
+    loops->spread_filter(&gemm->b, gemm->window, p->left / TD_PANEL_WIDTH, images.channels,
+                         room->b_zeros, room->depthwise_weights);
+    for (int64_t top = p->top, count; top < p->bottom; top += count) {
+        count = TD_MIN(DEPTHWISE_ROWS, p->bottom - top);
+        loops->sum(&images, gemm->a_dtype == TD_INT8 ? 0x80 : 0, top, count,
+                   room->depthwise_weights, room->bands, room->sums);
+        td_integer_block block = block_of(p, top, count);
         finish(p, &block, top, p->left, p->right);
     }
 }
@@ -229,8 +234,6 @@ static void sum_channels(const part *p) {
 
 /* The most columns that one pass over the rows may take, in whole blocks where it can. */
 static int64_t widest_part(const td_integer_gemm *gemm) {
-    if (is_depthwise(gemm))
-        return TD_MIN(MOST_CHANNELS, panel_start(MOST_SPREAD_WEIGHTS / gemm->b.depth));
     const int64_t blocks = MOST_TILE_WEIGHTS / gemm->b.depth / TD_BYTE_BLOCK_COLUMNS;
     return TD_MIN(MOST_TILE_COLUMNS, TD_MAX(blocks, 1) * TD_BYTE_BLOCK_COLUMNS);
 }
@@ -239,7 +242,7 @@ static void run_part(part p) {
     const int64_t end = p.right, widest = widest_part(p.gemm);
     if (is_depthwise(p.gemm)) {
         for (; p.left < end; p.left = p.right) {
-            p.right = TD_MIN(end, p.left + widest);
+            p.right = TD_MIN(end, p.left + TD_BYTE_BLOCK_COLUMNS);
             sum_channels(&p);
         }
         return;
@@ -258,7 +261,7 @@ static part whole_of(td_isa isa, const td_integer_gemm *gemm) {
     const td_integer_isa integers = td_integer_isa_chosen();
     return (part){gemm,
                   td_byte_gemm_loops(integers),
-                  td_byte_patches(integers),
+                  integers,
                   td_integer_finish(isa),
                   .bottom = gemm->rows,
                   .right = gemm->b.columns};
@@ -302,7 +305,8 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
 static tiling cut_into_tiles(part whole, int threads) {
     const td_integer_gemm *gemm = whole.gemm;
     const int64_t rows = gemm->rows, columns = gemm->b.columns;
-    tiling t = {whole, .row_unit = whole.loops->block_rows, .column_unit = TD_BYTE_BLOCK_COLUMNS};
+    tiling t = {whole, .row_unit = is_depthwise(gemm) ? DEPTHWISE_ROWS : whole.loops->block_rows,
+                .column_unit = TD_BYTE_BLOCK_COLUMNS};
     const int64_t row_units = td_divide_up(rows, t.row_unit);
     const int64_t column_units = td_divide_up(columns, t.column_unit);
     /* Fetching a weight costs as much as some rows do, and finishing a sum as some depth does. */

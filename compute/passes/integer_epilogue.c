@@ -6,7 +6,7 @@
  *     static    sums, Add of the bias, Cast, Mul, Quantize
  *               and perhaps Dequantize, Add of a dequantized residual, Quantize */
 #include "compute/graph/detector/pattern.h"
-#include "compute/ops/common/elementwise.h"
+#include "compute/ops/common/expansion.h"
 #include "compute/ops/quantized/quantize.h"
 #include "compute/passes/polynomial.h"
 #include "compute/passes/quantized_operands.h"
@@ -122,6 +122,23 @@ static bool absorb_term(td_builder *builder, td_integer_product *product, td_val
     return last > SUMMED && last < ADDED && absorb_residual(product, x);
 }
 
+/* Where it can, it divides the scale and the shift once, and so spares dividing each result. */
+static bool absorb_quantize(td_builder *builder, td_integer_product *product,
+                            const td_node *quantize) {
+    td_grid *grid = &product->epilogue.output;
+    if (!td_has_fixed_grid(quantize, "Quantize", grid))
+        return false;
+    td_value **scale = &product->inputs[TD_INTEGER_SCALE],
+             **shift = &product->inputs[TD_INTEGER_SHIFT];
+    if (last_stage(product) <= SHIFTED && *scale && grid->scale != 1) {
+        *scale = td_with_number(builder, "Div", *scale, grid->scale);
+        *shift = *shift ? td_with_number(builder, "Div", *shift, grid->scale) : NULL;
+        grid->scale = 1;
+    }
+    product->epilogue.dtype = quantize->outputs[0]->dtype;
+    return true;
+}
+
 static bool absorb_reader(td_builder *builder, td_integer_product *product, const td_node *reader,
                           const td_value *y) {
     td_integer_epilogue *epilogue = &product->epilogue;
@@ -137,13 +154,13 @@ static bool absorb_reader(td_builder *builder, td_integer_product *product, cons
         return false;
     if (td_node_is(reader, "View"))
         return true;
-    const bool gives_floats = last > SUMMED && last < QUANTIZED;
-    if (last == SUMMED ? td_node_is(reader, "Cast") && reader->outputs[0]->dtype == TD_FLOAT32
-                       : gives_floats && td_has_fixed_grid(reader, "Quantize", &epilogue->output)) {
+    if (last == SUMMED) {
         epilogue->dtype = reader->outputs[0]->dtype;
-        return true;
+        return td_node_is(reader, "Cast") && epilogue->dtype == TD_FLOAT32;
     }
-    return gives_floats && last < ACTIVATED && td_activation_of(reader, &epilogue->activation);
+    if (td_node_is(reader, "Quantize"))
+        return last < QUANTIZED && absorb_quantize(builder, product, reader);
+    return last < ACTIVATED && td_activation_of(reader, &epilogue->activation);
 }
 
 static bool replace(td_builder *builder, const td_bound *match, td_integer_product *product) {

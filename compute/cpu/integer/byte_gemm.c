@@ -8,7 +8,7 @@
  * sum does not matter, so it takes each kind in a loop of its own. any             Both operands
  * are widened to 16 bits, and multiplied two at a time.
  *
- * AMX multiplies whole tiles instead, unless there are too few rows to fill them. */
+ * AMX multiplies whole tiles instead, unless the rows are too few or too short to fill them. */
 #include "compute/cpu/integer/byte_gemm.h"
 
 #include "compute/cpu/integer/bytes.h"
@@ -44,8 +44,7 @@ TD_INLINE td_ivec add_halves(td_ivec sum, __m256i halves) {
 }
 #endif
 
-/* Adds to each lane the four products of its bytes. Assembly keeps the sum in one register, which
- * GCC 12 does not do for the intrinsics. */
+/* Adds to each lane the four products of its bytes. */
 TD_INLINE td_ivec add_quad_products(td_ivec sum, td_ivec a, td_ivec b) {
 #if defined(__AVX512VNNI__)
     __asm__("vpdpbusd %2, %1, %0" : "+v"(sum) : "v"(a), "v"(b));
@@ -312,7 +311,7 @@ TD_INLINE void multiply_tiles(strip s, bool two_high, bool two_wide) {
 
 static void multiply(const td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
                      int64_t panel_count, int32_t *sums) {
-    if (a->count < LEAST_TILED_ROWS) {
+    if (a->count < LEAST_TILED_ROWS || a->depth <= TILE_BYTES / 2) {
         multiply_in_strips(a, b, first_panel, panel_count, sums);
         return;
     }

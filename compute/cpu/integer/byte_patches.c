@@ -2,8 +2,6 @@
 
 #include "compute/cpu/integer/bytes.h"
 
-/* ---- Gathering ---- */
-
 /* Two moves that may overlap copy anything from one to two times their size. */
 #define COPY_ENDS(to, from, length, size)                                                          \
     (memcpy(to, from, size), memcpy((to) + (length) - (size), (from) + (length) - (size), size))
@@ -110,49 +108,4 @@ static void gather(const td_byte_images *images, int64_t first, const td_byte_ro
     }
 }
 
-/* ---- Depthwise sums. A weight and an input are each the low half of a lane. ---- */
-
-enum { PIXELS = 4 }; /* that share each load of the weights */
-
-static void spread_filter(const td_byte_panels *filter, int64_t first_panel, int64_t panel_count,
-                          const int32_t *zero_points, int32_t *weights) {
-    const int64_t width = panel_count * TD_PANEL_WIDTH;
-    for (int64_t j = 0; j < width; j += TD_LANES) {
-        const int8_t *quads = filter->panels +
-                              ((first_panel + (j / TD_PANEL_WIDTH)) * filter->panel_bytes) +
-                              (j % TD_PANEL_WIDTH * TD_QUAD_DEPTH);
-        const td_ivec zero = td_ivec_load(zero_points + j);
-        for (int64_t tap = 0; tap < filter->depth; tap++) {
-            const td_uvec four =
-                (td_uvec)td_ivec_load(quads + (tap / TD_QUAD_DEPTH * TD_QUAD_BYTES));
-            const td_ivec own = (td_ivec)(four << (24 - (8 * (tap % TD_QUAD_DEPTH)))) >> 24;
-            td_ivec_store(weights + (tap * width) + j, own - zero);
-        }
-    }
-}
-
-/* It may read a vector past the last channel, and write the sums of up to PIXELS more rows. Rows in
- * scratch have room for both. */
-static void sum_channels(const td_byte_rows *rows, int64_t channels, const int32_t *weights,
-                         int32_t *sums) {
-    const td_byte_rows a = *rows;
-    const int64_t width = td_round_up(channels, TD_PANEL_WIDTH);
-    for (int64_t i = 0; i < a.count; i += PIXELS)
-        for (int64_t j = 0; j < channels; j += TD_LANES) {
-            td_ivec own[PIXELS] = {0};
-            const uint8_t *x = a.data + (i * a.stride) + j;
-            const int32_t *w = weights + j;
-            for (int64_t k = 0; k < a.depth; k += channels, w += width) {
-                const td_ivec weight = td_ivec_load(w);
-                TD_UNROLL
-                for (int p = 0; p < PIXELS; p++)
-                    own[p] = td_add_pair_products(
-                        own[p], td_load_unsigned_bytes(x + (p * a.stride) + k), weight);
-            }
-            TD_UNROLL
-            for (int p = 0; p < PIXELS; p++)
-                td_ivec_store(sums + ((i + p) * width) + j, own[p]);
-        }
-}
-
-const td_byte_patch_routines TD_VARIANT(td_byte_patches) = {gather, spread_filter, sum_channels};
+const td_byte_patch_routines TD_VARIANT(td_byte_patches) = {gather};

@@ -1,5 +1,5 @@
-/* Copies rows of A for the 8-bit product, and sums those of a depthwise convolution. The row of an
- * output pixel is the patch of input under its window, tap by tap. Any thread. */
+/* Copies rows of A for the 8-bit product. In a convolution, the row of an output pixel is the patch
+ * of input under its window, tap by tap. Any thread. */
 #pragma once
 
 #include "compute/cpu/integer/byte_gemm.h"
@@ -17,14 +17,5 @@ typedef struct {
 typedef struct {
     /* The patches of `rows->count` output pixels, from `first` on. */
     void (*gather)(const td_byte_images *images, int64_t first, const td_byte_rows *rows);
-
-    /* Lays out a depthwise filter's panels as [taps, panel_count * TD_PANEL_WIDTH], and takes each
-     * channel's zero point from its weights. */
-    void (*spread_filter)(const td_byte_panels *filter, int64_t first_panel, int64_t panel_count,
-                          const int32_t *zero_points, int32_t *weights);
-
-    /* Sums each channel of unsigned patches apart. The sums' rows are as wide as the weights'. */
-    void (*sum_channels)(const td_byte_rows *rows, int64_t channels, const int32_t *weights,
-                         int32_t *sums);
 } td_byte_patch_routines;
 TD_DECLARE_INTEGER_ROUTINES(td_byte_patch_routines, td_byte_patches);

@@ -17,10 +17,15 @@ TD_INLINE td_ivec td_ivec_broadcast(const void *from) {
     return (td_ivec){TD_EACH_LANE(TD_LANE_SAME, lane)};
 }
 
-/* Adds to each lane the two products of its signed halves. */
+/* Adds to each lane the two products of its signed halves. Assembly keeps the sum in one register,
+ * which GCC 12 does not do for the intrinsics. */
 TD_INLINE td_ivec td_add_pair_products(td_ivec sum, td_ivec a, td_ivec b) {
 #if defined(TD_VEC_AVX512)
-    return (td_ivec)_mm512_dpwssd_epi32((__m512i)sum, (__m512i)a, (__m512i)b);
+    __asm__("vpdpwssd %2, %1, %0" : "+v"(sum) : "v"(a), "vm"(b));
+    return sum;
+#elif defined(__AVXVNNI__)
+    __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "xm"(b));
+    return sum;
 #elif defined(TD_VEC_AVX2)
     return (td_ivec)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
 #elif defined(TD_VEC_SSE2)

@@ -73,9 +73,13 @@ TD_INLINE rounding rounding_to(td_grid grid) {
                       grid.zero};
 }
 
-/* The nearest number of steps from the grid's zero, plus TD_ROUNDER. A NaN gives the lowest. */
+/* The nearest whole number of steps that the grid has, plus TD_ROUNDER. A NaN gives the lowest. */
+TD_INLINE td_vec within(const rounding *to, td_vec steps) {
+    return td_vec_min(td_vec_max(steps, to->low), to->high) + TD_ROUNDER;
+}
+
 TD_INLINE td_vec nearest_steps(const rounding *to, td_vec y) {
-    return td_vec_min(td_vec_max(y * to->inverse, to->low), to->high) + TD_ROUNDER;
+    return within(to, y * to->inverse);
 }
 
 TD_INLINE void add_residual(const td_integer_block *block, int64_t first, row_group rows, int count,
@@ -155,7 +159,7 @@ TD_INLINE void finish_rows(const finishing *f, const column_terms *terms, row_gr
 static bool only_requantizes(const td_integer_block *block) {
     const td_integer_epilogue *epilogue = block->epilogue;
     return td_dtype_in(epilogue->dtype, TD_BYTES) && block->rows_are_alike && !block->a_sums &&
-           !block->residual && epilogue->rounding.scale == 0 &&
+           !block->residual && epilogue->rounding.scale == 0 && epilogue->output.scale == 1 &&
            epilogue->activation.kind == TD_ACTIVATE_NOTHING;
 }
 
@@ -173,7 +177,7 @@ TD_INLINE int64_t requantize_columns(const finishing *f, const column_terms *ter
         EACH_ROW {
             const td_uvec sums = terms->offset + (td_uvec)td_ivec_load(raw + (r * sum_stride));
             const td_vec y = (td_vec_from_ints((td_ivec)sums) * terms->scale) + terms->shift;
-            q[r] = (td_ivec)nearest_steps(&f->output, y) - rounder;
+            q[r] = (td_ivec)within(&f->output, y) - rounder;
         }
         td_store_four_byte_rows(c, stride, q, flip);
     }

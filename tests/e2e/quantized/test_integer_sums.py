@@ -111,6 +111,12 @@ CONVOLUTIONS = {
     "multiplier": ((1, 5, 6, 6), (10, 1, 3, 3), {"group": 5}),
     "depthwise": ((2, 19, 9, 9), (19, 1, 3, 3), {"group": 19, "pads": [1, 1, 1, 1]}),
     "wide depthwise": ((1, 300, 7, 9), (300, 1, 5, 5), {"group": 300, "strides": [1, 2]}),
+    "dilated depthwise": (
+        (2, 70, 3, 4, 41),
+        (70, 1, 2, 2, 3),
+        {"group": 70, "dilations": [1, 2, 3], "pads": [1, 0, 5, 0, 2, 9], "strides": [2, 1, 1]},
+    ),
+    "1 x 1 depthwise": ((3, 7, 2, 3), (7, 1, 1, 1), {"group": 7, "pads": [0, 2, 1, 2]}),
     "long depthwise": ((1, 2, 1100), (2, 1, 1030), {"group": 2}),
 }
 
