@@ -4,10 +4,12 @@
  *     Quantize(Transpose(Dequantize(q))), with one grid       ->  Transpose(q)
  *     Product(Dequantize(q), DequantizeWeights(w))            ->  IntegerProduct(q, w)
  *     Convolve(Dequantize(q), DequantizeWeights(w), bias)     ->  IntegerConvolve(q, w)
+ *     IntegerProduct(q, Transpose(w))                         ->  IntegerProduct(q, w)
  *
  * The first applies to other moves and to max pools too. The new products give floats, and
  * integer_epilogue.c then takes in what follows them. */
 #include "compute/graph/detector/pattern.h"
+#include "compute/ops/common/expansion.h"
 #include "compute/ops/math/product.h"
 #include "compute/ops/quantized/quantize.h"
 #include "compute/ops/quantized/weights.h"
@@ -132,6 +134,17 @@ static bool convolve_bytes(td_builder *builder, const td_bound *match) {
            replace(builder, match, &product, td_shape_product(w, 1, w->rank));
 }
 
+static bool absorb_transpose(td_builder *builder, const td_bound *match) {
+    td_value *stored = td_matrix_under_transpose(match[OP].node->inputs[TD_INTEGER_W]);
+    if (!stored)
+        return false;
+    td_integer_product product = td_integer_product_of(match[OP].node);
+    product.inputs[TD_INTEGER_W] = stored;
+    product.columns_first = !product.columns_first;
+    td_value_replace(match[RESULT].value, td_emit_integer_product(builder, &product));
+    return true;
+}
+
 #define ALONE(op, predicate)                                                                       \
     .nodes = {[OP] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, op, predicate},                            \
               [RESULT] = {TD_VALUE_NODE, TD_ROLE_OUTPUT}},                                         \
@@ -141,6 +154,8 @@ static const td_pattern patterns[] = {
     {"quantized round trip", TD_FUSE, -60, .handle = skip_round_trip, ALONE("Quantize", NULL)},
     {"quantized product", TD_FUSE, -50, .handle = multiply_bytes,
      ALONE("Product", has_dequantized_weights)},
+    {"integer product of a transpose", TD_FUSE, -50, .handle = absorb_transpose,
+     ALONE("IntegerProduct", NULL)},
     {"quantized conv", TD_FUSE, -50, .handle = convolve_bytes,
      ALONE("Convolve", has_dequantized_weights)},
 };

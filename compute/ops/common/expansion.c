@@ -153,3 +153,12 @@ static const td_op ops[] = {
      .flags = TD_OP_INTERNAL, .shape = unstack_shape, .gradient = unstack_gradient},
 };
 TD_REGISTER_OPS(ops);
+
+td_value *td_matrix_under_transpose(const td_value *x) {
+    const td_node *transpose = td_static_producer(x, "Transpose");
+    if (!transpose || x->shape.rank != 2)
+        return NULL;
+    const td_ints order = td_attr_ints(transpose->attrs, "perm");
+    const bool swaps = order.count == 0 || order.items[0] == 1 || order.items[0] == -1;
+    return swaps ? transpose->inputs[0] : NULL;
+}

@@ -56,3 +56,6 @@ td_value *td_stack(td_builder *builder, int64_t axis, td_value *const *values, s
 
 /* Takes a sized value apart along its first axis, into an array from td_build_alloc. */
 td_value **td_unstack(td_builder *builder, td_value *x);
+
+/* The matrix that `x` is the transpose of, or NULL. */
+td_value *td_matrix_under_transpose(const td_value *x);

@@ -105,10 +105,29 @@ static void expand_quantize(td_builder *builder, const td_node *node, td_value *
                     broadcast_parameter(builder, node, ZERO_POINT, td_unpacked(dtype)), dtype);
 }
 
+/* Quantizers transpose a table's bytes where it is also the last layer's weights. Dequantizing
+ * first leaves one narrow weight, and a transpose that the product takes into its strides. */
+static td_value *dequantize_before_transposing(td_builder *builder, const td_node *node) {
+    td_value *stored = td_matrix_under_transpose(node->inputs[X]);
+    if (!stored || !td_is_fixed(stored))
+        return NULL;
+    const td_granularity granularity = td_checked_granularity(builder, node);
+    if (granularity.block_size != 0)
+        return NULL;
+    const td_attr *attrs =
+        TD_ATTRS(TD_INT("axis", 1 - granularity.axis),
+                 TD_INT("output_dtype", td_attr_int(node->attrs, "output_dtype")));
+    td_value *y = TD_OP_WITH(builder, "DequantizeLinear", attrs, stored, node->inputs[SCALE],
+                             node->inputs[ZERO_POINT]);
+    return td_move_axis(builder, y, 0, 1);
+}
+
 static void expand_dequantize(td_builder *builder, const td_node *node, td_value **outputs) {
     td_dtype dtype =
         dtype_attr_or(builder, node, "output_dtype", TD_FLOATS, node->inputs[SCALE]->dtype);
     outputs[0] = td_try_dequantize_weights(builder, node, dtype);
+    if (!outputs[0])
+        outputs[0] = dequantize_before_transposing(builder, node);
     if (outputs[0])
         return;
     td_value *x = td_cast(builder, node->inputs[X], td_unpacked(node->inputs[X]->dtype));

@@ -142,6 +142,24 @@ def test_dynamic_convolutions_stay_channels_last(client, tmp_path):
     assert_few_steps_apart(y, onnxruntime_outputs(model, feeds)[0])
 
 
+@pytest.mark.parametrize(
+    "head",
+    [
+        "w = DequantizeLinear(turned, scale, zero) y = MatMul(rows, w)",
+        "q, s, z = DynamicQuantizeLinear(rows) y = MatMulInteger(q, turned, z, zero)",
+    ],
+)
+def test_a_table_that_is_also_the_last_layer_is_held_twice_at_most(start_server, head):
+    table = np.random.default_rng(0).integers(256, size=(4000, 256), dtype="uint8")
+    nodes = "codes = Gather(table, x) rows = DequantizeLinear(codes, scale, zero)"
+    values = {"table": table, "scale": np.float32(0.5), "zero": np.uint8(120), "x": [3, 3999]}
+    model, feeds = build(f"{nodes} turned = Transpose(table) {head}", **values)
+    client = start_server().connect(device=None)
+    actual = client.load(model.SerializeToString())(**feeds)["y"]
+    np.testing.assert_array_equal(actual, onnxruntime_outputs(model, feeds)[0])
+    assert client.call("server.stats")["tensor_bytes"] < 2.2 * table.nbytes
+
+
 @pytest.mark.parametrize("length", [1, 77, 12288, 40001])
 @pytest.mark.parametrize("spread", [1e-42, 1, 1e37])
 def test_dynamic_quantization_divides_exactly(client, length, spread):
