@@ -322,7 +322,7 @@ static int images_and_residual(const axis_query *q) {
     return batch_of_inputs(q, TD_ONLY(0) | TD_ONLY(3));
 }
 
-static int split_gelu(const axis_query *q) {
+static int all_but_last_axis(const axis_query *q) {
     return stays_if(q, q->input == 0 && q->axis < q->rank - 1);
 }
 
@@ -432,11 +432,11 @@ static const op_rule contrib_rules[] = {
     {"MatMulIntegerToFloat", matrix_product},
     {"QGemm", quantized_gemm},
     {"BiasAdd|BiasGelu|FastGelu|Gelu|QuickGelu", broadcast},
-    {"BiasSplitGelu", split_gelu},
+    {"BiasSplitGelu|MatMulBnb4", all_but_last_axis},
     {"SkipLayerNormalization|SkipSimplifiedLayerNormalization", skip_norm},
     {"EmbedLayerNormalization|QEmbedLayerNormalization", embedding_norm},
     {"GroupNorm|NhwcConv", batch_axis},
-    {"FusedConv|SkipGroupNorm", images_and_residual},
+    {"CausalConvWithState|FusedConv|SkipGroupNorm", images_and_residual},
     {"FusedMatMul|GemmFastGelu|TransposeMatMul", fused_product},
     {"FusedGemm", gemm},
     {"Attention", projecting_attention},

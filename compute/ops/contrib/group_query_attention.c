@@ -15,8 +15,12 @@
  *
  * The expansion takes four steps: it rotates the queries and keys by their positions, appends the
  * keys and values to the cache (AppendToCache), works out which keys each query sees, and ends in
- * an attention, in which a head of keys serves its group of queries without a copy. */
+ * an attention, in which a head of keys serves its group of queries without a copy.
+ *
+ * With sliding_window_cache, the cache keeps its size and holds only a sample's latest tokens. The
+ * last three steps then work on a longer copy, in which places count from the first token held. */
 #include "compute/ops/contrib/heads.h"
+#include "compute/ops/nn/cache.h"
 #include "compute/ops/shape/in_range.h"
 
 #include <math.h>
@@ -34,7 +38,9 @@ enum {
     POSITION_IDS,
     ATTENTION_BIAS,
     HEAD_SINK,
-    QUERY_SEQLENS = 16,
+    Q_NORM_WEIGHT = 14,
+    K_NORM_WEIGHT,
+    QUERY_SEQLENS,
 };
 enum { OUTPUT, PRESENT_KEY, PRESENT_VALUE };
 
@@ -48,8 +54,8 @@ typedef struct {
     const td_node *node;
     int64_t batch, tokens, heads, key_heads, width;
     int64_t past_length, total, capacity;
-    int64_t window; /* how many keys a query sees, with its own; 0 if that hides none */
-    bool is_prompt;
+    int64_t window; /* how many keys a query sees, with its own; 0 for all */
+    bool is_prompt, slides;
 
     columns operands[3];
     td_value *lasts, *starts; /* int64 [batch]. The first is seqlens_k */
@@ -99,11 +105,11 @@ static void read_cache_sizes(td_builder *builder, step *s) {
                          TD_SHAPE(s->batch, s->key_heads, s->past_length, s->width));
 
     s->total = td_sizing_int_or(builder, node, TOTAL_SEQUENCE_LENGTH, 0);
+    s->slides = td_attr_int(node->attrs, "sliding_window_cache");
     const bool is_only_a_bound = node->inputs[QUERY_SEQLENS] != NULL;
+    const bool fits = is_only_a_bound || s->slides || s->total <= s->past_length + s->tokens;
     TD_REQUIRE_SIZES(
-        builder,
-        s->total >= s->tokens && (is_only_a_bound || s->total <= s->past_length + s->tokens),
-        TD_SIZES(s->total - s->tokens, s->past_length),
+        builder, s->total >= s->tokens && fits, TD_SIZES(s->total - s->tokens, s->past_length),
         "total_sequence_length is %" PRId64 ", with %" PRId64 " new tokens and a past of %" PRId64,
         s->total, s->tokens, s->past_length);
     s->capacity = TD_MAX(s->total, s->past_length);
@@ -119,6 +125,15 @@ static void read_window(td_builder *builder, step *s) {
                    (size < 0 && !s->node->inputs[QUERY_SEQLENS]),
                "local_window_size and query_seqlens need causal attention");
     s->window = size > 0 && size < s->total ? size : 0;
+    if (!s->slides)
+        return;
+    TD_REQUIRE(builder, size > 0, "sliding_window_cache needs a local_window_size");
+    TD_REQUIRE_SIZES(builder, s->past_length >= size, TD_SIZES(s->past_length, size),
+                     "a sliding cache of %" PRId64 " tokens cannot hold a window of %" PRId64,
+                     s->past_length, size);
+    if (s->node->inputs[ATTENTION_BIAS])
+        td_build_fail(builder, TD_UNSUPPORTED,
+                      "attention_bias is not supported with a sliding cache");
 }
 
 /* The input at `position`, which has a number in [low, high] for each sample, as int64 [batch]. */
@@ -143,13 +158,31 @@ static void read_lengths(td_builder *builder, step *s) {
         s->starts = td_affine(builder, s->lasts, 1, (double)(1 - s->tokens));
     } else {
         td_value *counts = per_sample(builder, s, QUERY_SEQLENS, 0, s->tokens);
-        s->starts = td_in_range(
-            builder, TD_OP(builder, "Sub", td_plus(builder, s->lasts, 1), counts),
-            "seqlens_k + 1 - query_seqlens", 0, TD_MIN(s->past_length, s->capacity - s->tokens));
+        td_value *starts = TD_OP(builder, "Sub", td_plus(builder, s->lasts, 1), counts);
+        const int64_t latest =
+            s->slides ? s->total : TD_MIN(s->past_length, s->capacity - s->tokens);
+        s->starts = td_in_range(builder, starts, "seqlens_k + 1 - query_seqlens", 0, latest);
     }
 }
 
-/* ---- Positions and the cache ---- */
+/* ---- Queries and keys ---- */
+
+/* The RMS norm of each head of the queries or the keys. */
+static void normalize(td_builder *builder, step *s, int operand) {
+    const td_node *node = s->node;
+    const int weight = operand == Q ? Q_NORM_WEIGHT : K_NORM_WEIGHT;
+    td_require_shape(builder, node, weight, TD_SHAPE(s->width));
+    const td_attr *own =
+        td_attr_get(node->attrs, operand == Q ? "q_norm_epsilon" : "k_norm_epsilon");
+    const double epsilon = own ? own->real : td_attr_float(node->attrs, "qk_norm_epsilon");
+    td_value *x = sliced(builder, s->operands[operand]);
+    const int64_t hidden = x->shape.sizes[2];
+    td_value *heads =
+        td_reshape(builder, x, TD_SHAPE(s->batch, s->tokens, hidden / s->width, s->width));
+    td_value *y = TD_OP_WITH(builder, "RMSNormalization", TD_ATTRS(TD_FLOAT("epsilon", epsilon)),
+                             heads, node->inputs[weight]);
+    s->operands[operand] = (columns){td_reshape(builder, y, x->shape), 0, hidden};
+}
 
 /* int64 [batch, tokens], counting on from a number for each sample, or one for all. */
 static td_value *counting_from(td_builder *builder, const step *s, td_value *firsts) {
@@ -191,9 +224,12 @@ static void rotate(td_builder *builder, step *s) {
     cosines = TD_OP(builder, "Gather", cosines, positions);
     sines = TD_OP(builder, "Gather", sines, positions);
     columns *q = &s->operands[Q], *k = &s->operands[K];
+    const bool is_packed = k->source == q->source;
     q->source = rotated(builder, s, q->source, cosines, sines);
-    k->source = node->inputs[K] ? rotated(builder, s, k->source, cosines, sines) : q->source;
+    k->source = is_packed ? q->source : rotated(builder, s, k->source, cosines, sines);
 }
+
+/* ---- The cache ---- */
 
 /* The present keys or values. */
 static td_value *append_to_cache(td_builder *builder, const step *s, int operand) {
@@ -205,6 +241,36 @@ static td_value *append_to_cache(td_builder *builder, const step *s, int operand
     const td_attr *attrs =
         TD_ATTRS(TD_INT("length", s->capacity), TD_INT("first_column", new.first));
     return TD_OP_WITH(builder, "AppendToCache", attrs, past, new.source, s->starts);
+}
+
+/* How many of its first tokens a sample of each length has dropped from a sliding cache. A full
+ * cache drops at once all that the next token's window does not need. */
+static td_value *dropped_at(td_builder *builder, const step *s, td_value *lengths) {
+    const int64_t at_once = s->past_length - td_attr_int(s->node->attrs, "local_window_size") + 1;
+    td_value *excess = td_plus(builder, lengths, (double)(at_once - 1 - s->past_length));
+    td_value *times =
+        td_with_number(builder, "Div", td_with_number(builder, "Max", excess, 0), (double)at_once);
+    return td_times(builder, times, (double)at_once);
+}
+
+/* Makes the step one on a cache that has room for all the new tokens, and begins with the first
+ * that the past holds. Returns how many tokens each sample must then drop. */
+static td_value *unslide(td_builder *builder, step *s) {
+    td_value *before = dropped_at(builder, s, s->starts);
+    td_value *after = dropped_at(builder, s, td_plus(builder, s->lasts, 1));
+    s->starts = TD_OP(builder, "Sub", s->starts, before);
+    s->lasts = TD_OP(builder, "Sub", s->lasts, before);
+    s->capacity = s->past_length + s->tokens;
+    s->total = TD_MIN(s->total, s->capacity);
+    return TD_OP(builder, "Sub", after, before);
+}
+
+/* What follows the tokens that a sample keeps is unspecified. */
+static td_value *slide(td_builder *builder, const step *s, td_value *cache, td_value *dropped) {
+    td_value *places = td_along(builder, td_arange(builder, s->past_length), TD_TOKEN_AXIS, 4);
+    places = TD_OP(builder, "Add", places, td_along(builder, dropped, TD_BATCH_AXIS, 4));
+    return td_gather_tokens(builder, cache,
+                            td_with_number(builder, "Min", places, (double)(s->capacity - 1)));
 }
 
 /* ---- Which keys a query sees ---- */
@@ -313,12 +379,18 @@ static void expand_group_query(td_builder *builder, const td_node *node, td_valu
     read_cache_sizes(builder, &s);
     read_window(builder, &s);
     read_lengths(builder, &s);
+    td_require_together(builder, node, Q_NORM_WEIGHT, K_NORM_WEIGHT);
+    for (int i = Q; i <= K && node->inputs[Q_NORM_WEIGHT]; i++)
+        normalize(builder, &s, i);
     if (td_attr_int(node->attrs, "do_rotary"))
         rotate(builder, &s);
-    outputs[PRESENT_KEY] = append_to_cache(builder, &s, K);
-    outputs[PRESENT_VALUE] = append_to_cache(builder, &s, V);
-    view v = view_of_cache(builder, &s, outputs[PRESENT_KEY], outputs[PRESENT_VALUE]);
+
+    td_value *dropped = s.slides ? unslide(builder, &s) : NULL;
+    td_value *keys = append_to_cache(builder, &s, K), *values = append_to_cache(builder, &s, V);
+    view v = view_of_cache(builder, &s, keys, values);
     outputs[OUTPUT] = attend(builder, &s, &v);
+    outputs[PRESENT_KEY] = dropped ? slide(builder, &s, keys, dropped) : keys;
+    outputs[PRESENT_VALUE] = dropped ? slide(builder, &s, values, dropped) : values;
 }
 
 #define OPTIONAL_FLOATS(name)                                                                      \
@@ -357,16 +429,14 @@ static const td_op ops[] = {
                {TD_INT("rotary_interleaved", 0), .range = TD_FLAG},
                {TD_INT("smooth_softmax", -1)},
                {TD_INT("qk_output", 0)},
-               {TD_INT("sliding_window_cache", 0)},
+               {TD_INT("sliding_window_cache", 0), .range = TD_FLAG},
                {TD_INT("kv_cache_bit_width", 0)},
                {TD_STRING("k_quant_type", "NONE")},
                {TD_STRING("v_quant_type", "NONE")},
-               /* These apply only to q_norm_weight and k_norm_weight. */
                {TD_FLOAT("qk_norm_epsilon", 1e-6)},
                {TD_OPTIONAL_ATTR("q_norm_epsilon", TD_ATTR_FLOAT)},
                {TD_OPTIONAL_ATTR("k_norm_epsilon", TD_ATTR_FLOAT)}},
      .expand = expand_group_query,
-     TD_LACKS("k_scale|v_scale|q_norm_weight|k_norm_weight|qk_output|sliding_window_cache|"
-              "kv_cache_bit_width|k_quant_type|v_quant_type")},
+     TD_LACKS("k_scale|v_scale|kv_cache_bit_width|k_quant_type|v_quant_type|qk_output")},
 };
 TD_REGISTER_OPS(ops);

@@ -1,15 +1,5 @@
-/* The internal op that extends a decoder's keys or values, when each sample has its own length:
- *
- *     AppendToCache(past, new, starts; length, first_column)
- *
- *     past     [batch, heads, any, width]
- *     new      [batch, tokens, any], whose heads lie side by side from `first_column` on
- *     starts   int64 [batch]
- *     result   [batch, heads, length, width], which is no shorter than the past
- *
- * Each head of the result holds the first `start` tokens of the past, then the new ones, and then
- * zeros. The op does not check the starts: each must be within the past, and leave room for the new
- * tokens. Where the target has no kernel, it expands into a gather. */
+#include "compute/ops/nn/cache.h"
+
 #include "compute/ops/common/expansion.h"
 #include "compute/ops/shape/strided.h"
 
@@ -29,14 +19,14 @@ static td_value *starts_of(td_builder *builder, const td_node *node) {
     return td_along(builder, node->inputs[STARTS], BATCH, 4);
 }
 
-static td_value *places(td_builder *builder, int64_t count) {
+static td_value *counting_to(td_builder *builder, int64_t count) {
     return td_along(builder, td_arange(builder, count), TOKENS, 4);
 }
 
-static td_value *gather_tokens(td_builder *builder, td_value *x, td_value *indices) {
-    td_shape shape = TD_SHAPE(x->shape.sizes[BATCH], x->shape.sizes[HEADS], 1, 1);
-    return TD_OP_WITH(builder, "GatherND", TD_ATTRS(TD_INT("batch_dims", 2)), x,
-                      td_broadcast_to(builder, indices, shape));
+td_value *td_gather_tokens(td_builder *builder, td_value *cache, td_value *places) {
+    td_shape shape = TD_SHAPE(cache->shape.sizes[BATCH], cache->shape.sizes[HEADS], 1, 1);
+    return TD_OP_WITH(builder, "GatherND", TD_ATTRS(TD_INT("batch_dims", 2)), cache,
+                      td_broadcast_to(builder, places, shape));
 }
 
 /* Where the new tokens lie in their operand, when they are seen as [batch, heads, tokens, width].
@@ -59,13 +49,13 @@ static void expand_append(td_builder *builder, const td_node *node, td_value **o
     td_value *zeros = td_filled(builder, past->dtype, one_token, 0);
     td_value *sources = td_concat(builder, TOKENS, TD_VALUES(past, new, zeros));
 
-    td_value *place = places(builder, td_attr_int(node->attrs, "length"));
+    td_value *place = counting_to(builder, td_attr_int(node->attrs, "length"));
     td_value *starts = starts_of(builder, node);
     td_value *beyond = td_with_number(builder, "Min", TD_OP(builder, "Sub", place, starts),
                                       (double)new->shape.sizes[TOKENS]);
     td_value *indices = TD_OP(builder, "Where", TD_OP(builder, "Less", place, starts), place,
                               td_plus(builder, beyond, (double)past->shape.sizes[TOKENS]));
-    outputs[0] = gather_tokens(builder, sources, indices);
+    outputs[0] = td_gather_tokens(builder, sources, indices);
 }
 
 static void append_gradient(td_builder *builder, const td_node *node,
@@ -73,10 +63,10 @@ static void append_gradient(td_builder *builder, const td_node *node,
     td_value *dy = output_gradients[0], *starts = starts_of(builder, node);
     const int64_t old = node->inputs[PAST]->shape.sizes[TOKENS];
     const int64_t added = node->inputs[NEW]->shape.sizes[1];
-    td_value *is_kept = TD_OP(builder, "Less", places(builder, old), starts);
+    td_value *is_kept = TD_OP(builder, "Less", counting_to(builder, old), starts);
     input_gradients[PAST] = td_masked(builder, is_kept, td_slice(builder, dy, TOKENS, 0, old));
     td_value *new =
-        gather_tokens(builder, dy, TD_OP(builder, "Add", places(builder, added), starts));
+        td_gather_tokens(builder, dy, TD_OP(builder, "Add", counting_to(builder, added), starts));
     input_gradients[NEW] =
         td_strided_write(builder, new, NULL, node->inputs[NEW]->shape, new_tokens(node).from);
 }

@@ -31,10 +31,14 @@ typedef struct {
 
 #define AT(position) (1U << (position))
 
-static const struct {
+#define ALL_INPUTS (AT(31) - 1)
+
+typedef struct {
     const char *ops;
     unsigned weights, buffers; /* sets of inputs */
-} operand_roles[] = {
+} roles;
+
+static const roles standard_roles[] = {
     {"MatMul Einsum", AT(0) | AT(1)},
     {"Gemm", AT(0) | AT(1) | AT(2)},
     {"Conv ConvTranspose", AT(1) | AT(2)},
@@ -42,9 +46,34 @@ static const struct {
     {"LayerNormalization RMSNormalization GroupNormalization InstanceNormalization", AT(1) | AT(2)},
     {"BatchNormalization", AT(1) | AT(2), AT(3) | AT(4)},
     {"RNN GRU LSTM", AT(1) | AT(2) | AT(3) | AT(7)},
-    {"PRelu", AT(1)},
+    {"PRelu SimplifiedLayerNormalization", AT(1)},
     {"QuantizeLinear DequantizeLinear Clip Dropout Pad Resize RotaryEmbedding", 0, AT(1) | AT(2)},
     {"QLinearMatMul QLinearConv", 0, AT(1) | AT(4) | AT(6)},
+};
+
+/* Of ONNX Runtime's ops, without the prefix of their names. */
+static const roles contrib_roles[] = {
+    {"FusedMatMul TransposeMatMul", AT(0) | AT(1)},
+    {"FusedGemm GemmFastGelu", AT(0) | AT(1) | AT(2)},
+    {"Attention CausalConvWithState FusedConv GroupNorm NhwcConv", AT(1) | AT(2)},
+    {"SkipGroupNorm", AT(1) | AT(2) | AT(4)},
+    {"BiasAdd BiasGelu BiasSplitGelu FastGelu", AT(1)},
+    {"SkipLayerNormalization SkipSimplifiedLayerNormalization", AT(2) | AT(3) | AT(4)},
+    {"EmbedLayerNormalization", AT(2) | AT(3) | AT(4) | AT(5) | AT(6)},
+    {"RelativePositionBias", AT(0)},
+    {"MultiHeadAttention", AT(3)},
+    {"GroupQueryAttention", AT(11) | AT(14) | AT(15), AT(7) | AT(8)},
+    {"RotaryEmbedding GatherBlockQuantized MatMulBnb4", 0, AT(2) | AT(3)},
+    {"QAttention", AT(2), AT(3) | AT(4)},
+    {"DynamicQuantizeMatMul", AT(4), AT(2)},
+    {"MatMulIntegerToFloat", AT(6), AT(2) | AT(3)},
+    {"MatMulNBits", AT(5), AT(2) | AT(3)},
+    {"DynamicQuantizeLSTM", AT(3) | AT(7), AT(8) | AT(10)},
+    {"QuantizeLinear DequantizeLinear", 0, AT(1)},
+    {"QEmbedLayerNormalization QGemm QLinearAdd QLinearAveragePool QLinearConcat QLinearConv "
+     "QLinearGlobalAveragePool QLinearLeakyRelu QLinearMul QLinearReduceMean QLinearSigmoid "
+     "QLinearSoftmax QLinearWhere",
+     0, ALL_INPUTS},
 };
 
 #define REARRANGING                                                                                \
@@ -72,21 +101,33 @@ static bool is_vector(const td_onnx_variable *variable) {
     return long_axes <= 1;
 }
 
+/* The name of one of ONNX Runtime's ops without its prefix; "" for any other op. */
+static const char *contrib_name(const td_node_desc *node) {
+    static const char prefix[] = "com.microsoft.";
+    return td_starts_with(node->op, prefix) ? node->op + strlen(prefix) : "";
+}
+
+static roles roles_of(const td_node_desc *node) {
+    for (size_t i = 0; i < TD_COUNT_OF(standard_roles); i++)
+        if (td_fx_is_among(node->op, standard_roles[i].ops))
+            return standard_roles[i];
+    for (size_t i = 0; i < TD_COUNT_OF(contrib_roles); i++)
+        if (td_fx_is_among(contrib_name(node), contrib_roles[i].ops))
+            return contrib_roles[i];
+    return (roles){0};
+}
+
 /* True if the node has a weight. */
 static bool classify_operands(const classifier *c, const td_node_desc *node) {
+    const roles of_op = roles_of(node);
     bool has_weight = false;
-    for (size_t row = 0; row < TD_COUNT_OF(operand_roles); row++) {
-        if (!td_fx_is_among(node->op, operand_roles[row].ops))
-            continue;
-        for (unsigned position = 0;
-             (operand_roles[row].weights | operand_roles[row].buffers) >> position; position++) {
-            value input = value_of(c, td_desc_input(node, position));
-            if (operand_roles[row].buffers & AT(position))
-                classify(input, TD_MARK_BUFFER);
-            if (operand_roles[row].weights & AT(position) && input.variable) {
-                classify(input, TD_MARK_PARAMETER);
-                has_weight = true;
-            }
+    for (unsigned position = 0; (of_op.weights | of_op.buffers) >> position; position++) {
+        value input = value_of(c, td_desc_input(node, position));
+        if (of_op.buffers & AT(position))
+            classify(input, TD_MARK_BUFFER);
+        if (of_op.weights & AT(position) && input.variable) {
+            classify(input, TD_MARK_PARAMETER);
+            has_weight = true;
         }
     }
     return has_weight;
@@ -161,10 +202,13 @@ static value_kind classify_result(const classifier *c, const td_node_desc *node,
     if (td_fx_is_among(node->op, "InstanceNormalization MeanVarianceNormalization") ||
         (td_desc_is(node, "LayerNormalization") && !has_weight))
         return NORMALIZED;
-    bool is_product = td_fx_is_among(node->op, "MatMul Einsum Gemm Conv ConvTranspose");
-    return (is_product && has_weight) || td_fx_is_among(node->op, "MatMulInteger ConvInteger")
-               ? LAYER
-               : OTHER;
+    bool is_product = td_fx_is_among(node->op, "MatMul Einsum Gemm Conv ConvTranspose") ||
+                      td_fx_is_among(contrib_name(node), "FusedMatMul TransposeMatMul");
+    bool is_quantized_product =
+        td_fx_is_among(node->op, "MatMulInteger ConvInteger") ||
+        td_fx_is_among(contrib_name(node),
+                       "DynamicQuantizeMatMul MatMulBnb4 MatMulIntegerToFloat MatMulNBits");
+    return (is_product && has_weight) || is_quantized_product ? LAYER : OTHER;
 }
 
 static td_status set_value(classifier *c, const char *name, value made) {

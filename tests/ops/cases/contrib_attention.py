@@ -166,8 +166,9 @@ GROUPED = [
     step(Refusal, 1, 3, [4], 4, kv_num_heads=3, message="evenly"),
     step(Refusal, 1, 3, [4], 4, local_window_size=0, message="local_window_size"),
     step(Refusal, 1, 3, [4], 4, k_quant_type="PER_TENSOR", code="unsupported"),
-    step(Refusal, 1, 3, [4], 4, sliding_window_cache=1, code="unsupported"),
-    step(Refusal, 1, 3, [4], 4, others=[*[None] * 5, (32,), (32,)], code="unsupported"),
+    step(Refusal, 1, 3, [4], 4, sliding_window_cache=1, local_window_size=4, message="cannot hold"),
+    step(Refusal, 1, 3, [4], 4, qk_output=1, code="unsupported"),
+    step(Refusal, 1, 3, [4], 4, others=[*[None] * 5, (32,)], message="together"),
 ]
 
 # ---- Positions ----

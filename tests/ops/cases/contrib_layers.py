@@ -197,4 +197,41 @@ FUSED = [
     ),
 ]
 
-CASES = NORMS + EMBEDDINGS + ACTIVATIONS + FUSED
+STATEFUL = [
+    Case(MS + "CausalConvWithState", (2, 4, 5), (4, 1, 3), outputs=2),
+    Case(
+        MS + "CausalConvWithState",
+        (2, 3, 1),
+        (3, 1, 3),
+        (3,),
+        (2, 3, 4),
+        outputs=2,
+        activation="silu",
+        dilation=2,
+    ),
+    Refusal(MS + "CausalConvWithState", (2, 4, 5), (4, 1, 3), state_window=2, code="unsupported"),
+    Refusal(MS + "CausalConvWithState", (2, 4, 5, 5), (4, 1, 3, 3), ndim=2, code="unsupported"),
+    Case(
+        MS + "LinearAttention",
+        *[small(2, 3, 8)] * 3,
+        small(2, 2, 4, 4),
+        uniform(2, 3, 2, high=0),
+        small(2, 3, 2),
+        outputs=2,
+        q_num_heads=2,
+        kv_num_heads=2,
+    ),
+    Case(
+        MS + "LinearAttention",
+        small(2, 3, 8),
+        small(2, 3, 4),
+        small(2, 3, 6),
+        outputs=2,
+        q_num_heads=4,
+        kv_num_heads=2,
+        update_rule="linear",
+        scale=0.3,
+    ),
+]
+
+CASES = NORMS + EMBEDDINGS + ACTIVATIONS + FUSED + STATEFUL

@@ -139,4 +139,14 @@ IMAGES = [
     Refusal(MS + "QLinearGlobalAveragePool", *signed(2), *TO_SIGNED, message="rank 3"),
 ]
 
-CASES = PRODUCTS + ELEMENTWISE + ALONG_AXES + IMAGES
+BNB4, CODES = MS + "MatMulBnb4", u8(np.arange(53) * 29)
+SIZES = {"K": 21, "N": 5, "block_size": 16}
+CODEBOOKS = [
+    Case(BNB4, (2, 3, 21), CODES, (7,), quant_type=0, **SIZES),
+    Case(BNB4, (3, 21), CODES, (7,), quant_type=1, **SIZES),
+    Refusal(BNB4, (3, 5), CODES, (7,), quant_type=1, transB=0, code="unsupported", **SIZES),
+    Refusal(BNB4, (3, 21), CODES[1:], (7,), quant_type=1, message="B has size 52", **SIZES),
+    Refusal(BNB4, (3, 21), CODES, (6,), quant_type=1, message="absmax has size 6", **SIZES),
+]
+
+CASES = CODEBOOKS + PRODUCTS + ELEMENTWISE + ALONG_AXES + IMAGES

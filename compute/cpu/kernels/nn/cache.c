@@ -1,4 +1,4 @@
-/* AppendToCache (compute/ops/nn/cache.c). Its reference is the same in plain ops. */
+/* AppendToCache (compute/ops/nn/cache.h). Its reference is the same in plain ops. */
 #include "compute/core/kernel.h"
 
 #include <string.h>

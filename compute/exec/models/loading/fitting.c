@@ -18,6 +18,15 @@ typedef struct {
     td_fault_sizes fault;
 } search;
 
+/* A node may make several checks, so another fault there counts too, unless the size caused it. */
+static bool is_advance(const search *s, const td_probe *trial, int64_t size) {
+    if (td_probe_progress(trial) != s->progress)
+        return td_probe_progress(trial) > s->progress;
+    const td_fault_sizes fault = trial->error.sizes;
+    return fault.first != size && fault.second != size &&
+           (fault.first != s->fault.first || fault.second != s->fault.second);
+}
+
 static bool gets_further_with(search *s, size_t symbol, int64_t size) {
     if (size <= 0 || size == s->failed->sizes.first || s->trials == MOST_TRIALS)
         return false;
@@ -26,10 +35,9 @@ static bool gets_further_with(search *s, size_t symbol, int64_t size) {
     td_probe trial = td_probe_like(s->failed, s->failed->sizes);
     trial.fitted = s->fitted;
     td_probe_run(s->job, &trial);
-    const size_t progress = td_probe_progress(&trial);
-    const bool is_further = progress > s->progress;
+    const bool is_further = is_advance(s, &trial, size);
     if (is_further) {
-        s->progress = progress;
+        s->progress = td_probe_progress(&trial);
         s->status = trial.status;
         s->fault = trial.error.sizes;
     } else {
