@@ -4,6 +4,7 @@
 #include "compute/core/panels.h"
 #include "compute/core/rounding.h"
 #include "compute/core/stacked_format.h"
+#include "compute/core/word_panels.h"
 
 typedef struct {
     td_set dtypes;
@@ -15,6 +16,8 @@ typedef struct {
 } format_traits;
 
 #define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
+#define IN_WORDS (TD_NIBBLES | BYTES | TD_ONLY(TD_BFLOAT16))
+#define WORD_PANELS td_word_panels_bytes, td_word_panels_pack, td_word_panels_unpack
 
 /* TD_PLAIN has no row: it holds any dtype, and is what the others are packed from. */
 static const format_traits packed_formats[] = {
@@ -24,6 +27,13 @@ static const format_traits packed_formats[] = {
                              td_byte_panels_unpack},
     [TD_BYTE_PANELS_FIRST] = {BYTES, td_byte_panels_bytes, td_byte_panels_pack,
                               td_byte_panels_unpack},
+    [TD_HALF_PANELS_LAST] = {TD_ONLY(TD_FLOAT16), td_panels_bytes, td_panels_pack,
+                             td_panels_unpack},
+    [TD_HALF_PANELS_FIRST] = {TD_ONLY(TD_FLOAT16), td_panels_bytes, td_panels_pack,
+                              td_panels_unpack},
+    [TD_WORD_PANELS_LAST] = {IN_WORDS, WORD_PANELS},
+    [TD_WORD_PANELS_FIRST] = {IN_WORDS, WORD_PANELS},
+    [TD_WORD_PANELS_ROWS] = {IN_WORDS, WORD_PANELS},
 };
 
 static td_format unstacked(td_format format) {

@@ -19,6 +19,15 @@ typedef enum {
     TD_PANELS_FIRST, /* of an [N, C, spatial...] tensor; K runs over (spatial..., C), C fastest */
     TD_BYTE_PANELS_LAST,
     TD_BYTE_PANELS_FIRST,
+    /* The same two, for float16, and for the elements that word_panels.h describes. */
+    TD_HALF_PANELS_LAST,
+    TD_HALF_PANELS_FIRST,
+    TD_WORD_PANELS_LAST,
+    TD_WORD_PANELS_FIRST,
+    TD_WORD_PANELS_ROWS, /* of an [N, ...] tensor; K runs over the other axes in their order */
+    /* No tensor has it. A kernel asks for it if it reads an operand as well in its present format
+     * as in any that another reader may want. */
+    TD_ANY_FORMAT,
 } td_format;
 #define TD_PANEL_WIDTH 16
 

@@ -13,11 +13,16 @@
  * other B a block at a time, in scratch. With few rows that would not pay, so a row-major B is then
  * read in place, and a column-major one by dot products.
  *
+ * A narrow B (narrow.h) is widened where another would be packed. With few rows, or with an A that
+ * is rounded to int8, other microkernels read it as it is.
+ *
  * Two paths sum in another order: those dot products, and the split of a deep product along its
  * depth. Both are chosen by the whole product's shape alone. */
 #include "compute/cpu/vector/gemm32.h"
 
 #include "compute/core/rounding.h"
+#include "compute/cpu/integer/rounded_gemm.h"
+#include "compute/cpu/vector/narrow_gemm.h"
 
 #include <math.h>
 #include <string.h>
@@ -26,7 +31,7 @@ enum {
     BLOCK_ROWS = 192,
     BLOCK_DEPTH = 512,
     /* Of a row-major B, packed at a time, so that it is read in runs of several cache lines. */
-    BLOCK_COLUMNS = 64,
+    BLOCK_COLUMNS = TD_WIDENED_COLUMNS,
     /* With no more rows than this, packing B would cost more than multiplying by it. */
     FEW_ROWS = 4,
     /* Lines that are no further apart than this are read in place as fast as packed ones. */
@@ -35,6 +40,7 @@ enum {
     STREAMS = 16,
     /* A longer product is done in rounds, so that no tile runs for long. */
     ROUND_DEPTH = 16384,
+    ROUNDED_PER_TILE = 16384,
     /* Limits on cutting the depth into parts. */
     MOST_PARTS = 16,
     LEAST_PART_DEPTH = 256,
@@ -54,6 +60,29 @@ void td_gemm_run_block(td_isa isa, const td_gemm_block *block) {
     td_gemm_loops(isa)->run_block(block);
 }
 
+void td_gemm_run_narrow_block(td_isa isa, td_gemm_block block, td_narrow_part b, float *scratch) {
+    const td_panels *elements = &b.b->elements;
+    const int64_t depth = block.a_rows ? block.segments * block.depth : block.depth;
+    const int64_t step = td_gemm_loops(isa)->strip_columns;
+    block.b = scratch;
+    block.b_panel_stride = depth * TD_PANEL_WIDTH;
+    block.b_is_cold = false;
+    block.narrow_next = *elements;
+    for (int64_t left = block.columns;; left -= step) {
+        block.columns = TD_MIN(step, left);
+        td_narrow_gemm_loops(isa)->widen(scratch, &b, depth, block.columns);
+        b.first_column += step;
+        int64_t next = (b.first_column / TD_PANEL_WIDTH * elements->panel_bytes) +
+                       (b.first_depth * TD_PANEL_WIDTH * elements->bits / 8);
+        block.narrow_next.data = (const void *)((uintptr_t)elements->data + (uintptr_t)next);
+        td_gemm_run_block(isa, &block);
+        if (left <= step)
+            return;
+        block.c += step;
+        block.epilogue = td_epilogue_at(block.epilogue, 0, step);
+    }
+}
+
 void td_gemm_pack(td_isa isa, float *panels, const float *b, int64_t row_stride,
                   int64_t column_stride, int64_t depth, int64_t columns) {
     td_gemm_loops(isa)->pack(panels, b, row_stride, column_stride, depth, columns);
@@ -69,6 +98,8 @@ void td_epilogue_apply(td_isa isa, const td_epilogue *epilogue, float *c, int64_
 static td_gemm rows_of(td_gemm gemm, int64_t first, int64_t count) {
     gemm.rows = TD_MIN(count, gemm.rows - first);
     gemm.a += first * gemm.a_row_stride;
+    if (gemm.rounded.groups)
+        gemm.rounded.groups += first;
     gemm.c += first * gemm.c_row_stride;
     gemm.epilogue = td_epilogue_at(gemm.epilogue, first, 0);
     return gemm;
@@ -76,8 +107,11 @@ static td_gemm rows_of(td_gemm gemm, int64_t first, int64_t count) {
 
 static td_gemm columns_of(td_gemm gemm, int64_t first, int64_t count) {
     gemm.columns = TD_MIN(count, gemm.columns - first);
-    gemm.b += gemm.b_panel_stride ? first / TD_PANEL_WIDTH * gemm.b_panel_stride
-                                  : first * gemm.b_column_stride;
+    if (gemm.narrow.b)
+        gemm.narrow.first_column += first;
+    else
+        gemm.b += gemm.b_panel_stride ? first / TD_PANEL_WIDTH * gemm.b_panel_stride
+                                      : first * gemm.b_column_stride;
     gemm.c += first;
     gemm.epilogue = td_epilogue_at(gemm.epilogue, 0, first);
     return gemm;
@@ -90,7 +124,10 @@ static td_gemm depth_of(td_gemm gemm, int64_t first, int64_t count) {
     gemm.accumulate |= first > 0;
     gemm.depth = TD_MIN(count, gemm.depth - first);
     gemm.a += first * gemm.a_depth_stride;
-    gemm.b += first * (gemm.b_panel_stride ? TD_PANEL_WIDTH : gemm.b_depth_stride);
+    if (gemm.narrow.b)
+        gemm.narrow.first_depth += first;
+    else
+        gemm.b += first * (gemm.b_panel_stride ? TD_PANEL_WIDTH : gemm.b_depth_stride);
     return gemm;
 }
 
@@ -101,7 +138,8 @@ static bool has_epilogue(const td_gemm *gemm) {
 
 /* A lone column would fill one lane of each vector, so it is computed as a row. */
 static td_gemm column_as_row(td_gemm gemm) {
-    if (gemm.columns != 1 || gemm.c_row_stride != 1 || gemm.b_panel_stride || has_epilogue(&gemm))
+    if (gemm.columns != 1 || gemm.c_row_stride != 1 || gemm.b_panel_stride || gemm.narrow.b ||
+        has_epilogue(&gemm))
         return gemm;
     return (td_gemm){.rows = 1,
                      .columns = gemm.rows,
@@ -187,8 +225,8 @@ static bool packs_a(const td_gemm *gemm) {
 }
 
 /* `b_next` is the packed panel that this thread is likely to need afterwards, or NULL. */
-static void run_rows(const td_gemm_routines *loops, const td_gemm *gemm, const float *b_next,
-                     float *scratch) {
+static void run_rows(td_isa isa, const td_gemm *gemm, const float *b_next, float *scratch) {
+    const td_gemm_routines *loops = td_gemm_loops(isa);
     int64_t step = td_even_part(gemm->depth, BLOCK_DEPTH, TD_PANEL_WIDTH);
     for (int64_t k = 0; k < gemm->depth; k += step) {
         td_gemm part = depth_of(*gemm, k, step);
@@ -201,6 +239,10 @@ static void run_rows(const td_gemm_routines *loops, const td_gemm *gemm, const f
             part.a_row_stride = stride;
             part.a_depth_stride = 1;
         }
+        if (part.narrow.b) {
+            td_gemm_run_narrow_block(isa, block_of(&part), part.narrow, scratch + PACKED_A_FLOATS);
+            continue;
+        }
         if (!part.b_panel_stride) {
             run_packing_b(loops, &part, scratch + PACKED_A_FLOATS);
             continue;
@@ -212,11 +254,29 @@ static void run_rows(const td_gemm_routines *loops, const td_gemm *gemm, const f
     }
 }
 
-static void run_part(const td_gemm_routines *loops, td_gemm gemm, bool by_dots, const float *b_next,
-                     float *scratch) {
+/* Multiplies by a narrow B as it is stored, but for the epilogue. False if there are too many rows.
+ */
+static bool run_unwidened(td_isa isa, const td_gemm *gemm, void *scratch) {
+    const td_narrow_gemm_routines *loops = td_narrow_gemm_loops(isa);
+    const bool has_codes = gemm->narrow.b->scales.data != NULL;
+    if (gemm->rounded.groups)
+        td_rounded_gemm_loops(td_integer_isa_chosen())->multiply(gemm, scratch);
+    else if (gemm->rows <= (has_codes ? loops->most_rows_for_codes : loops->most_rows_for_halves))
+        loops->multiply(gemm);
+    else
+        return false;
+    return true;
+}
+
+static void run_part(td_isa isa, td_gemm gemm, bool by_dots, const float *b_next, float *scratch) {
+    const td_gemm_routines *loops = td_gemm_loops(isa);
     if (gemm.depth == 0) {
         for (int64_t i = 0; i < gemm.rows && !gemm.accumulate; i++)
             memset(gemm.c + (i * gemm.c_row_stride), 0, (size_t)gemm.columns * sizeof *gemm.c);
+        loops->apply_epilogue(&gemm.epilogue, gemm.c, gemm.c_row_stride, gemm.rows, gemm.columns);
+        return;
+    }
+    if (gemm.narrow.b && run_unwidened(isa, &gemm, scratch)) {
         loops->apply_epilogue(&gemm.epilogue, gemm.c, gemm.c_row_stride, gemm.rows, gemm.columns);
         return;
     }
@@ -236,18 +296,19 @@ static void run_part(const td_gemm_routines *loops, td_gemm gemm, bool by_dots, 
     int64_t step = td_even_part(gemm.rows, BLOCK_ROWS, loops->strip_rows);
     for (int64_t i = 0; i < gemm.rows; i += step) {
         td_gemm part = rows_of(gemm, i, step);
-        run_rows(loops, &part, b_next, scratch);
+        run_rows(isa, &part, b_next, scratch);
     }
 }
 
 void td_gemm_run_serial(td_isa isa, const td_gemm *gemm, void *scratch) {
     td_gemm whole = column_as_row(*gemm);
-    run_part(td_gemm_loops(isa), whole, suits_dots(&whole), NULL, scratch);
+    run_part(isa, whole, suits_dots(&whole), NULL, scratch);
 }
 
 /* ---- On the pool ---- */
 
 typedef struct {
+    td_isa isa;
     const td_gemm_routines *loops;
     const td_gemm *like;
     td_gemm_locator *locate;
@@ -282,7 +343,7 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
         if (t->like->columns == 1)
             gemm = column_as_row(gemm);
         bool by_dots = suits_dots(&gemm);
-        int64_t unit = t->loops->strip_rows;
+        int64_t unit = gemm.rounded.groups ? TD_ROUNDED_ROW_UNIT : t->loops->strip_rows;
         int64_t top = piece_start(gemm.rows, unit, t->row_tiles, row_tile);
         int64_t bottom = piece_start(gemm.rows, unit, t->row_tiles, row_tile + 1);
         unit = t->loops->strip_columns;
@@ -294,7 +355,7 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
         bool goes_on = gemm.b_panel_stride && right < gemm.columns;
         const float *b_next = goes_on ? columns_of(gemm, right, 1).b : NULL;
         gemm = columns_of(rows_of(gemm, top, bottom - top), left, right - left);
-        run_part(t->loops, gemm, by_dots, b_next, scratch);
+        run_part(t->isa, gemm, by_dots, b_next, scratch);
     }
 }
 
@@ -335,7 +396,8 @@ td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
     if (locate && like->columns == 1)
         locate(context, 0, &whole);
     whole = column_as_row(whole);
-    tiling t = {.loops = td_gemm_loops(td_job_isa(job)),
+    tiling t = {.isa = td_job_isa(job),
+                .loops = td_gemm_loops(td_job_isa(job)),
                 .like = like,
                 .locate = locate,
                 .context = context,
@@ -353,6 +415,24 @@ td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
 
 td_status td_gemm_run(td_job *job, const td_gemm *gemm) {
     return td_gemm_run_batch(job, gemm, 1, NULL, NULL);
+}
+
+/* ---- Rounding A ---- */
+
+size_t td_gemm_rounded_bytes(int64_t rows, int64_t depth, int64_t block_size) {
+    int64_t groups = td_divide_up(depth, td_group_size(block_size));
+    return (size_t)(rows * groups) * sizeof(td_rounded_group);
+}
+
+static void round_rows(void *context, int64_t first, int64_t end, void *scratch) {
+    (void)scratch;
+    td_rounded_gemm_loops(td_integer_isa_chosen())->round_rows(context, first, end);
+}
+
+td_status td_gemm_round_a(td_job *job, td_gemm *gemm, void *workspace) {
+    gemm->rounded = (td_rounded_rows){workspace, gemm->rows};
+    return td_parallel_ranges(job, gemm->rows, td_divide_up(ROUNDED_PER_TILE, gemm->depth),
+                              round_rows, gemm);
 }
 
 /* ---- Split along the depth ---- */

@@ -9,6 +9,7 @@
 #pragma once
 
 #include "compute/cpu/isa.h"
+#include "compute/cpu/narrow.h"
 #include "compute/ops/common/epilogue.h"
 
 /* Zeroed, it does nothing. See compute/ops/common/epilogue.h. */
@@ -54,6 +55,9 @@ typedef struct {
     bool b_is_cold;
     const float *b_next;
 
+    /* Or, if set, what is fetched during the last is as many of these panels, from `data` on. */
+    td_panels narrow_next;
+
     float *c;
     int64_t c_row_stride;
     bool accumulate; /* the sums start from what C holds, rather than from zero */
@@ -61,6 +65,11 @@ typedef struct {
 } td_gemm_block;
 
 void td_gemm_run_block(td_isa isa, const td_gemm_block *block);
+
+/* The same for a narrow B, in the place of the block's own. It is widened a few panels at a time,
+ * in `scratch`, which has TD_WIDENED_COLUMNS floats for each row of B. */
+#define TD_WIDENED_COLUMNS 64
+void td_gemm_run_narrow_block(td_isa isa, td_gemm_block block, td_narrow_part b, float *scratch);
 
 /* Packs B[k, j] = b[k * row_stride + j * column_stride] into panels that are
  * `depth * TD_PANEL_WIDTH` apart, the last one padded with zeros. */
@@ -85,6 +94,11 @@ typedef struct {
     int64_t b_depth_stride, b_column_stride, b_panel_stride;
     bool b_is_warm; /* its panels are in the core's cache, so fetching them ahead would not pay */
 
+    /* Or, if `narrow.b` is set, that is B, and the four fields above are 0. */
+    td_narrow_part narrow;
+    /* If set, the product reads this in the place of A; see td_gemm_round_a. */
+    td_rounded_rows rounded;
+
     float *c; /* its columns are adjacent */
     int64_t c_row_stride;
     bool accumulate;
@@ -104,6 +118,12 @@ TD_MUST_USE td_status td_gemm_run(td_job *job, const td_gemm *gemm);
  * go into a workspace of td_gemm_split_bytes, which may be 0. */
 size_t td_gemm_split_bytes(const td_gemm *gemm);
 TD_MUST_USE td_status td_gemm_run_split(td_job *job, const td_gemm *gemm, void *workspace);
+
+/* Rounds A to int8 into a workspace of td_gemm_rounded_bytes, and sets `gemm->rounded`. That loses
+ * accuracy, and is several times as fast. B must suit compute/cpu/integer/rounded_gemm.h. Products
+ * of the same A may share the result if their codes have the same width and block size. */
+size_t td_gemm_rounded_bytes(int64_t rows, int64_t depth, int64_t block_size);
+TD_MUST_USE td_status td_gemm_round_a(td_job *job, td_gemm *gemm, void *workspace);
 
 /* `count` products of the rows of `like`, and of no more columns or depth, on the pool. `locate`
  * is given a copy of `like`, on any worker, and makes it product `index`. */

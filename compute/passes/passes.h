@@ -26,6 +26,7 @@
  *                    attention, product          fold slices and broadcasts into strides
  *                    pool                        fuse a max pool with its gradient
  *                 1  conv, winograd, product     choose a special kernel for a fused op
+ *               1-3  narrow_weights              read weights in the format that they are stored in
  *               100  elementwise                 fuse the element-wise ops that are left
  *
  * To add a pass, write a file here that ends in TD_REGISTER_PATTERNS; no list names it. precision.c

@@ -11,6 +11,7 @@
 
 #include "compute/graph/detector/pattern.h"
 #include "compute/ops/common/kernel_query.h"
+#include "compute/ops/quantized/weights.h"
 #include "compute/passes/polynomial.h"
 #include "compute/passes/strides.h"
 
@@ -45,10 +46,22 @@ static bool keeps_its_epilogue(const td_loops *loops, const td_loops *before) {
                                                  td_product_merged(*before).sizes[TD_COLUMNS];
 }
 
+/* A narrow weight is read as it is stored only by a product without a batch. */
+static bool gains_no_batch(const td_loops *loops, const td_loops *before) {
+    return keeps_its_epilogue(loops, before) &&
+           td_product_merged(*loops).count <= td_product_merged(*before).count;
+}
+
+static bool has_narrow_weight(const td_builder *builder, const td_product *product) {
+    return td_is_narrow_weight(product->inputs[TD_B]) && td_keeps_weights_narrow(builder);
+}
+
 static bool absorb_inputs(td_builder *builder, const td_bound *match, bool slices) {
     td_product product = td_product_of(match[PRODUCT].node);
-    const td_absorption rules = {
+    td_absorption rules = {
         slices, NULL, has_epilogue(match[PRODUCT].node) ? keeps_its_epilogue : keeps_its_speed};
+    if (has_narrow_weight(builder, &product))
+        rules.suits = gains_no_batch;
     bool changed = false;
     for (int operand = TD_A; operand <= TD_B; operand++)
         changed |= td_absorb_input(&product.loops, operand, &product.inputs[operand], &rules);
@@ -79,8 +92,11 @@ static bool absorb_output(td_builder *builder, const td_bound *match) {
             !keeps_its_speed(&product.loops, &before))
             return false;
         /* A weight can only be packed as the right operand. */
-        if (product.inputs[TD_B]->constant &&
+        const bool is_narrow = has_narrow_weight(builder, &product);
+        if ((product.inputs[TD_B]->constant || is_narrow) &&
             !td_loops_are_adjacent(&product.loops, TD_Y, TD_COLUMNS))
+            return false;
+        if (is_narrow && !gains_no_batch(&product.loops, &before))
             return false;
     }
     product.shape = match[RESULT].value->shape;

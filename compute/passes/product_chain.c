@@ -8,12 +8,15 @@
  * a fifth. */
 #include "compute/graph/detector/pattern.h"
 #include "compute/ops/math/product.h"
+#include "compute/ops/quantized/weights.h"
 
 enum { PRODUCT, Y, READER, RESULT };
 
-/* The factors of a Product of two matrices into a row-major one. */
+/* The factors of a Product of two matrices into a row-major one. A narrow weight would have to be
+ * widened to be multiplied by another, so it is in no chain. */
 static bool as_matrices(const td_node *node, td_matrix factors[2]) {
-    if (!node || !td_node_is(node, "Product") || !td_node_is_static(node))
+    if (!node || !td_node_is(node, "Product") || !td_node_is_static(node) ||
+        td_is_narrow_weight(node->inputs[TD_B]))
         return false;
     td_loops loops = td_product_merged(td_product_loops(node->attrs));
     const int64_t *sizes = loops.sizes;

@@ -8,6 +8,7 @@
 #include "compute/dispatch/dispatch.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/graph/builder/float16.h"
+#include "compute/ops/quantized/weights.h"
 #include "compute/plan/schedule.h"
 #include "compute/plan/tables.h"
 
@@ -100,12 +101,14 @@ static size_t bytes_of(td_value *const *values, size_t count) {
 
 /* A result much larger than its inputs, such as a broadcast, is cheaper to make than to keep. One
  * much smaller, such as a slice of a table, is cheap to make and differs from shape to shape. */
-static bool is_worth_deriving(const td_node *node) {
+static bool is_worth_deriving(const td_builder *builder, const td_node *node) {
     if (!td_node_is_static(node) || td_node_has_effects(node) || node->output_count != 1)
         return false;
     /* Keeping float16 weights widened, and packed, would take five times the model's memory. */
-    if ((node->fusion && strcmp(node->fusion, TD_WIDENING) == 0) ||
-        td_node_is(node, "DequantizeWeights"))
+    if (node->fusion && strcmp(node->fusion, TD_WIDENING) == 0)
+        return false;
+    td_weight weight;
+    if (td_node_widens(node, &weight) && td_keeps_weights_narrow(builder))
         return false;
     for (size_t i = 0; i < node->input_count; i++)
         if (node->inputs[i] && !node->inputs[i]->constant)
@@ -154,7 +157,7 @@ td_format td_wanted_format(td_builder *builder, td_use use) {
         return TD_PLAIN;
     td_call call = td_node_call(builder, use.node);
     td_format format = kernel->format(&call, use.position);
-    return td_format_holds(format, value->dtype) ? format : TD_PLAIN;
+    return format == TD_ANY_FORMAT || td_format_holds(format, value->dtype) ? format : TD_PLAIN;
 }
 
 static void convert_operands(td_builder *builder, const td_plan_sharing *sharing, td_node *node) {
@@ -169,8 +172,10 @@ static void convert_operands(td_builder *builder, const td_plan_sharing *sharing
         if (!sharing && is_for_host && td_host_can_read(input->constant))
             continue;
         td_use use = {node, i};
-        node->inputs[i] = converted_to(builder, sharing, input, td_wanted_format(builder, use),
-                                       wanted_placement(builder, use));
+        td_format format = td_wanted_format(builder, use);
+        node->inputs[i] =
+            converted_to(builder, sharing, input, format == TD_ANY_FORMAT ? input->format : format,
+                         wanted_placement(builder, use));
     }
 }
 
@@ -182,7 +187,7 @@ void td_compile_constants(td_builder *builder, const td_plan_sharing *sharing) {
     td_graph *graph = &builder->graph;
     if (sharing) {
         for (size_t i = 0; i < graph->node_count; i++)
-            if (is_worth_deriving(graph->nodes[i]))
+            if (is_worth_deriving(builder, graph->nodes[i]))
                 derive_output(builder, sharing, graph->nodes[i]);
         td_builder_tidy(builder);
         if (td_fold_tables(builder))

@@ -8,5 +8,5 @@
  * only the constants that their readers could not take as they are. */
 void td_compile_constants(td_builder *builder, const td_plan_sharing *sharing);
 
-/* The format in which a use would like a constant. */
+/* The format in which a use would like a constant, or TD_ANY_FORMAT. */
 td_format td_wanted_format(td_builder *builder, td_use use);

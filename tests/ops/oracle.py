@@ -100,7 +100,11 @@ def _onnxruntime_outputs(case, inputs):
     for output, dtype in zip(model.graph.output, case.returns or ()):
         if dtype:  # It cannot infer that of every output.
             output.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-    return onnxruntime_outputs(model, feeds_of(inputs))
+    feeds = feeds_of(inputs)
+    for name in [name for name, x in feeds.items() if x.dtype.name in ("int4", "uint4")]:
+        # It cannot be fed these.
+        model.graph.initializer.append(numpy_helper.from_array(feeds.pop(name), name))
+    return onnxruntime_outputs(model, feeds)
 
 
 def _result_dtype(case, position, dtype, computed):

@@ -47,6 +47,7 @@ MAY_REFUSE_ALL_EMPTY = {
         "com.microsoft.GroupQueryAttention",
     ),
     *("com.microsoft.MultiHeadAttention", "com.microsoft.RotaryEmbedding"),
+    "com.microsoft.GatherBlockQuantized",
 }
 
 
@@ -93,6 +94,7 @@ def test_every_gradient_has_a_case(runner):
     differentiable -= {"DynamicMatMul", "DynamicConv"}
     differentiable -= {case.op for case in cases_by_family()["contrib_quantized"]}  # made of those
     differentiable -= {"com.microsoft.QEmbedLayerNormalization"}
+    differentiable -= {case.op for case in cases_by_family()["block_quantized"]}  # no float64
     for case in filter(has_gradient_test, CASES):
         called = (case.functions or {}).values()
         differentiable -= {case.op, *(node["op"] for graph in called for node in graph["nodes"])}

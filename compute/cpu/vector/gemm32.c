@@ -189,7 +189,8 @@ typedef struct {
     /* What to prefetch: an address in the first of as many panels, and how far it moves for each
      * step in depth, so that the fetches are spread over the whole sweep. */
     uintptr_t ahead, ahead_step;
-    int64_t run_length; /* steps in depth between prefetches */
+    uintptr_t ahead_stride; /* between those panels */
+    int64_t run_length;     /* steps in depth between prefetches */
 } sweep;
 
 typedef td_vec strip_sums[STRIP_ROWS][MOST_PANELS * PANEL_VECTORS];
@@ -212,7 +213,7 @@ typedef td_vec strip_sums[STRIP_ROWS][MOST_PANELS * PANEL_VECTORS];
 
 /* Fetches the lines that so many steps in depth move `ahead` past. */
 TD_INLINE void fetch_ahead(int panels, int64_t steps, sweep *s) {
-    const uintptr_t panel_bytes = (uintptr_t)s->block->b_panel_stride * sizeof(float);
+    const uintptr_t panel_bytes = s->ahead_stride;
     const uintptr_t end = s->ahead + (steps * s->ahead_step);
     for (uintptr_t line = s->ahead; line < end; line += CACHE_LINE) {
         TD_UNROLL
@@ -454,6 +455,24 @@ static void sweep_edge(sweep s, int panels) {
     }
 }
 
+static void plan_prefetches(sweep *s, int panels, int64_t strips) {
+    const td_gemm_block *block = s->block;
+    const bool is_last = s->column + ((int64_t)panels * TD_PANEL_WIDTH) >= block->columns;
+    td_panels next = block->narrow_next;
+    if (block->b_is_cold)
+        next = (td_panels){is_last ? block->b_next : s->b + (panels * block->b_panel_stride),
+                           TD_FLOAT32, 32, block->b_panel_stride * (int64_t)sizeof(float)};
+    s->run_length = block->depth;
+    if (!next.data || !(is_last || block->b_is_cold))
+        return;
+    s->ahead = (uintptr_t)next.data;
+    s->ahead_stride = (uintptr_t)next.panel_bytes;
+    s->ahead_step = td_divide_up(TD_PANEL_WIDTH * next.bits / 8, strips);
+    s->run_length = strips * LINES_AT_ONCE / panels;
+    if (next.bits < 32)
+        s->run_length = CACHE_LINE * LINES_AT_ONCE / (panels * (int64_t)s->ahead_step);
+}
+
 static void run_block(const td_gemm_block *block) {
     const int64_t strips = td_divide_up(block->rows, STRIP_ROWS);
     const td_activation activation = block->epilogue.activation;
@@ -464,14 +483,7 @@ static void run_block(const td_gemm_block *block) {
                    .column = column,
                    .b = block->b + (column / TD_PANEL_WIDTH * block->b_panel_stride),
                    .b_row_stride = block->b_row_stride ? block->b_row_stride : TD_PANEL_WIDTH};
-        const float *next = column + width < block->columns ? s.b + (panels * block->b_panel_stride)
-                                                            : block->b_next;
-        s.run_length = block->depth;
-        if (block->b_is_cold && next) {
-            s.ahead = (uintptr_t)next;
-            s.ahead_step = td_divide_up(CACHE_LINE, strips);
-            s.run_length = strips * LINES_AT_ONCE / panels;
-        }
+        plan_prefetches(&s, panels, strips);
         if (column + width > block->columns) {
             sweep_edge(s, panels);
             break;

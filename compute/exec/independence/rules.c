@@ -102,6 +102,10 @@ static int cumulative(const axis_query *q) {
     return stays_if(q, q->input == 0 && list_at(q, 1) && place_in(q, list_at(q, 1)) < 0);
 }
 
+static int before_last_axis(const axis_query *q) {
+    return stays_if(q, q->input == 0 && q->axis < q->rank - 1);
+}
+
 static int on_matrices(const axis_query *q) {
     return stays_if(q, q->input == 0 && q->axis < q->rank - 2);
 }
@@ -183,6 +187,11 @@ static int gather(const axis_query *q) {
     if (q->axis == gathered)
         return TD_NO_AXIS;
     return q->axis < gathered ? q->axis : q->axis + rank_at(q, 1) - 1;
+}
+
+static int gather_blocks(const axis_query *q) {
+    int gathered = resolved(td_attr_int(q->attrs, "gather_axis"), rank_at(q, 0));
+    return q->input == 1 ? gathered + q->axis : TD_NO_AXIS;
 }
 
 static int gather_tuples(const axis_query *q) {
@@ -443,6 +452,8 @@ static const op_rule contrib_rules[] = {
     {"MultiHeadAttention", multi_head_attention},
     {"GroupQueryAttention", group_query_attention},
     {"RotaryEmbedding", rotary_by_ids},
+    {"MatMulNBits", before_last_axis},
+    {"GatherBlockQuantized", gather_blocks},
 };
 
 static const op_rule *find_rule(const op_rule *table, size_t count, const char *name) {

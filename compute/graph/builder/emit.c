@@ -125,7 +125,7 @@ static bool is_small(const td_value *value) {
 
 static bool can_fold(const td_node *node) {
     if ((node->op->flags & TD_OP_EFFECT) || td_node_is(node, "FromRows") ||
-        td_node_is(node, "DequantizeWeights"))
+        td_node_is(node, "DequantizeWeights") || td_node_is(node, "DequantizeBlocks"))
         return false;
     bool is_view = (node->op->flags & TD_OP_VIEW) != 0;
     for (size_t i = 0; i < node->input_count; i++) {

@@ -37,6 +37,9 @@
     "Compress|Concat|Expand|Flatten|Gather|GatherElements|GatherND|Pad|Reshape|Shape|Size|Slice|"  \
     "Split|Squeeze|StopGradient|TensorScatter|Tile|Transpose|Unsqueeze"
 
+/* These read the float16 scales of their weights as they are stored. */
+#define HAVE_SCALES "com.microsoft.MatMulNBits"
+
 /* These keep their float16 operands if the op that they expand into has a kernel that prefers
  * them, as one on tensor cores does. */
 static const struct {
@@ -168,8 +171,9 @@ static td_value **copy_operands(td_builder *builder, const td_node *node,
 static void emit_widened(td_builder *builder, const td_node *node, td_value *const *operands,
                          td_value **outputs) {
     td_value **wide = copy_operands(builder, node, operands);
+    const bool widens_all = !td_is_one_of(node->op->name, HAVE_SCALES);
     for (size_t i = 0; i < node->input_count; i++)
-        if (operands[i] && (has_op_dtype(node, i) || is_float16(operands[i])))
+        if (operands[i] && (has_op_dtype(node, i) || (widens_all && is_float16(operands[i]))))
             wide[i] = widened(builder, operands[i]);
     td_emit_again_as(builder, node, wide, operands, outputs);
     for (size_t i = 0; i < node->output_count; i++)

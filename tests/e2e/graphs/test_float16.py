@@ -100,14 +100,14 @@ def test_a_table_is_not_widened_to_look_a_row_up(client):
     assert [value["dtype"] for value in values if value["shape"] == [5000, 8]] == ["float16"]
 
 
-def test_products_take_float16_on_a_gpu_alone(client):
+def test_products_take_float16_activations_on_a_gpu_alone(client):
     w = noise(256, 32).astype(np.float16)
     tensord_outputs(client, *build("a = Tanh(x) p = MatMul(a, w) y = Tanh(p)", x=LARGE, w=w))
     plan = client.call("graph.explain", graph="m", shapes={"x": [2, 256]})
     dtypes = {value["id"]: value["dtype"] for value in plan["values"]}
-    (product,) = (step for step in plan["steps"] if step["op"] == "Product")
+    (product,) = (step for step in plan["steps"] if step["op"].endswith("Product"))
     expected = "float16" if os.environ.get("TENSORD_TEST_DEVICE") else "float32"
-    assert [dtypes[operand] for operand in product["inputs"][:2]] == [expected, expected]
+    assert [dtypes[each] for each in product["inputs"] if each in dtypes] == [expected, "float16"]
 
 
 def test_a_trainer_sees_the_same_values_and_gradients_as_float32_would_give(client):

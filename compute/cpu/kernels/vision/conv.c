@@ -4,7 +4,6 @@
  * a plain convolution with some of the taps, whose outputs are interleaved with the others'. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/kernels/vision/direct_conv.h"
-#include "compute/cpu/vector/vision/depthwise.h"
 
 static td_convolution convolution_of(td_call *call) {
     const td_conv_state *state = call->state;
@@ -15,13 +14,10 @@ static td_convolution convolution_of(td_call *call) {
                             .epilogue = td_conv_epilogue(call, state->activation)};
 }
 
-/* Groups are multiplied one by one, so a packed filter is of use only if no panel spans two. */
 static td_format filter_format(td_call *call, size_t input) {
     td_conv conv = td_conv_of(call->attrs, &td_input(call, TD_CONV_X)->shape,
                               &td_input(call, TD_CONV_FILTER)->shape);
-    bool aligned =
-        conv.groups == 1 || conv.outputs % TD_PANEL_WIDTH == 0 || td_runs_along_channels(&conv);
-    return input == TD_CONV_FILTER && aligned ? TD_PANELS_FIRST : TD_PLAIN;
+    return input == TD_CONV_FILTER && td_groups_suit_panels(&conv) ? TD_PANELS_FIRST : TD_PLAIN;
 }
 
 static size_t convolve_workspace(td_call *call) {

@@ -134,6 +134,10 @@ td_status td_filter_pack(td_job *job, const td_conv *conv, const td_filter *filt
     return td_parallel_ranges(job, td_filter_packed_count(conv) / item, grain, pack_range, &work);
 }
 
+bool td_groups_suit_panels(const td_conv *conv) {
+    return conv->groups == 1 || conv->outputs % TD_PANEL_WIDTH == 0 || td_runs_along_channels(conv);
+}
+
 size_t td_filter_workspace(const td_conv *conv, const td_tensor *filter) {
     return filter->format == TD_PLAIN ? (size_t)td_filter_packed_count(conv) * sizeof(float) : 0;
 }
@@ -159,6 +163,7 @@ typedef struct {
 typedef struct {
     float sums[MOST_ROWS * MOST_COLUMNS]; /* of scattered outputs */
     float spare[MOST_ROWS * TD_PATCH_DEPTH];
+    float widened[TD_PATCH_DEPTH * TD_WIDENED_COLUMNS]; /* of a narrow filter */
     const float *pieces[MOST_ROWS * TD_PATCH_PIECES];
 } tile_scratch;
 _Static_assert(sizeof(tile_scratch) <= TD_SCRATCH_BYTES, "a tile's scratch is too small");
@@ -211,9 +216,7 @@ static void multiply_tile(void *context, int64_t tile, void *scratch) {
     int64_t group = tile / t->column_tiles % conv->groups;
     int64_t first = tile / t->column_tiles / conv->groups * t->rows;
     int64_t channel = (group * conv->outputs) + column;
-    const float *panels =
-        whole->packed_filter +
-        (((group * panel_count(conv)) + (column / TD_PANEL_WIDTH)) * panel_size(conv));
+    int64_t panel = (group * panel_count(conv)) + (column / TD_PANEL_WIDTH);
     td_gemm_block product = {.rows = TD_MIN(t->rows, t->pixels - first),
                              .columns = TD_MIN(t->columns, conv->outputs - column),
                              .a_rows = local->pieces,
@@ -228,11 +231,17 @@ static void multiply_tile(void *context, int64_t tile, void *scratch) {
         bool last = i == t->patches.blocks - 1;
         product.segments = block.pieces;
         product.depth = block.length;
-        product.b = panels + (block.first_column * TD_PANEL_WIDTH);
-        product.b_next = last ? NULL : product.b + (block.pieces * block.length * TD_PANEL_WIDTH);
         product.accumulate = i > 0;
         if (last && !whole->scattered)
             product.epilogue = td_epilogue_at(whole->epilogue, first, channel);
+        if (!whole->packed_filter) {
+            td_narrow_part filter = {whole->narrow_filter, block.first_column, channel};
+            td_gemm_run_narrow_block(t->isa, product, filter, local->widened);
+            continue;
+        }
+        product.b = whole->packed_filter + (panel * panel_size(conv)) +
+                    (block.first_column * TD_PANEL_WIDTH);
+        product.b_next = last ? NULL : product.b + (block.pieces * block.length * TD_PANEL_WIDTH);
         td_gemm_run_block(t->isa, &product);
     }
     if (whole->scattered || t->patches.blocks == 0)

@@ -22,6 +22,10 @@ int64_t td_filter_packed_count(const td_conv *conv);
 TD_MUST_USE td_status td_filter_pack(td_job *job, const td_conv *conv, const td_filter *filter,
                                      float *packed);
 
+/* Groups are multiplied one by one, so a filter that is packed whole is of use only if no panel
+ * spans two. */
+bool td_groups_suit_panels(const td_conv *conv);
+
 /* Finds the panels of a tensor, which are made in `workspace` if it is plain. */
 size_t td_filter_workspace(const td_conv *conv, const td_tensor *filter);
 TD_MUST_USE td_status td_filter_in_panels(td_job *job, const td_conv *conv, const td_tensor *filter,
@@ -30,6 +34,7 @@ TD_MUST_USE td_status td_filter_in_panels(td_job *job, const td_conv *conv, cons
 typedef struct {
     td_conv conv;
     const float *x, *packed_filter;
+    const td_narrow *narrow_filter; /* which is read if there is no `packed_filter` */
     float *y;
     td_epilogue epilogue;
 

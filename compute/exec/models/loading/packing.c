@@ -23,6 +23,8 @@ static const td_value *declared_weight(const td_model *model, const td_value *va
 }
 
 static void note_reader(const choice *chosen, const td_value *weight, td_format wanted) {
+    if (wanted == TD_ANY_FORMAT)
+        return;
     bool agrees = !chosen->is_read[weight->id] || chosen->formats[weight->id] == wanted;
     chosen->formats[weight->id] = agrees ? wanted : TD_PLAIN;
     chosen->is_read[weight->id] = true;
