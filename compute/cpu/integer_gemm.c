@@ -134,7 +134,8 @@ static td_byte_images images_of(const td_integer_gemm *gemm, int64_t first_chann
 /* Room for a block of rows. An odd number of cache lines apart, they do not compete for the same
  * sets. */
 static td_byte_rows rows_for(const part *p, int64_t depth) {
-    const int64_t stride = (td_divide_up(depth, TD_BYTE_ROW_UNIT) | 1) * TD_BYTE_ROW_UNIT;
+    const int64_t stride =
+        ((td_divide_up(depth, TD_BYTE_ROW_UNIT) * p->loops->copies) | 1) * TD_BYTE_ROW_UNIT;
     return (td_byte_rows){p->room->rows, TD_MIN(ROW_BYTES / stride, p->loops->block_rows), depth,
                           stride};
 }
@@ -200,8 +201,8 @@ static void multiply(const part *p, int64_t group) {
             p->loops->sum_rows(&rows, p->room->a_sums);
             block.a_sums = p->room->a_sums;
         }
-        if (p->loops->takes_signed_rows)
-            p->loops->flip_signs(&rows);
+        p->loops->arrange(&rows, &gemm->b, p->left / TD_PANEL_WIDTH,
+                          td_divide_up(p->right - panel_start(p->left), TD_PANEL_WIDTH));
         for (int64_t left = p->left, right; left < p->right; left = right) {
             const int64_t start = panel_start(left);
             right = TD_MIN(start + TD_BYTE_BLOCK_COLUMNS, p->right);

@@ -4,13 +4,14 @@
  *
  *   VNNI, dotprod   One instruction. Arm's takes two signed operands, so it is given the rows less
  *                   128, and the sums start from 128 times each column's sum.
- *   AVX2            From two and a half to six, by the quad's kind (td_quad_kind). The order of a
+ *   AVX2            From two and a half to five, by the quad's kind (td_quad_kind). The order of a
  * sum does not matter, so it takes each kind in a loop of its own. any             Both operands
  * are widened to 16 bits, and multiplied two at a time.
  *
  * AMX multiplies whole tiles instead, unless the rows are too few or too short to fill them. */
 #include "compute/cpu/integer/byte_gemm.h"
 
+#include "compute/core/rounding.h"
 #include "compute/cpu/integer/bytes.h"
 
 #if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
@@ -32,8 +33,6 @@ enum {
 #endif
     /* How far ahead in a panel to fetch, since weights seldom stay in the nearer caches. */
     FETCH_AHEAD = 2048,
-    ALL_BYTES = -1,
-    EVEN_BYTES = 0x00FF00FF,
 };
 
 #if defined(SORTS_QUADS)
@@ -89,11 +88,44 @@ static void sum_rows(const td_byte_rows *a, int32_t *sums) {
     }
 }
 
+#if defined(SORTS_QUADS)
+/* Large quads meet a copy of the row that is widened to 16 bits, and follows it. Each of its quads
+ * is two lanes: the even bytes, and then the odd ones. */
+static int64_t wide_offset(int64_t depth) {
+    return td_round_up(depth, TD_BYTE_ROW_UNIT);
+}
+
+static void widen_row(uint8_t *row, int64_t depth) {
+    uint8_t *wide = row + wide_offset(depth);
+    for (int64_t k = 0; k < depth; k += 16) {
+        const __m256i order =
+            _mm256_setr_epi8(0, -1, 2, -1, 1, -1, 3, -1, 4, -1, 6, -1, 5, -1, 7, -1, 8, -1, 10, -1,
+                             9, -1, 11, -1, 12, -1, 14, -1, 13, -1, 15, -1);
+        const __m256i twice = _mm256_broadcastsi128_si256(_mm_loadu_si128((const void *)(row + k)));
+        td_ivec_store(wide + (2 * k), (td_ivec)_mm256_shuffle_epi8(twice, order));
+    }
+}
+#endif
+
+static void arrange(const td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
+                    int64_t panel_count) {
+    (void)a, (void)b, (void)first_panel, (void)panel_count;
+#if defined(__ARM_FEATURE_DOTPROD)
+    flip_signs(a);
+#elif defined(SORTS_QUADS)
+    bool has_large_quads = false;
+    for (int64_t p = first_panel; p < first_panel + panel_count && !has_large_quads; p++)
+        has_large_quads = td_quads_of(b, p)->counts[TD_LARGE_QUADS] > 0;
+    for (int64_t i = 0; i < a->count && has_large_quads; i++)
+        widen_row(a->data + (i * a->stride), a->depth);
+#endif
+}
+
 /* ---- Strips ---- */
 
 typedef struct {
     const uint8_t *a;
-    int64_t a_stride;
+    int64_t a_stride, depth;
     const int8_t *b;
     int64_t panel_bytes;
     const int32_t *column_sums;
@@ -119,22 +151,36 @@ TD_INLINE td_ivec load_weights(const strip *s, int64_t quad, int vector) {
     return td_ivec_load(at + (vector % PANEL_VECTORS * TD_VECTOR_BYTES));
 }
 
-TD_INLINE td_ivec load_row(const strip *s, int64_t quad, int row) {
-    return td_ivec_broadcast(s->a + (row * s->a_stride) + (quad * TD_QUAD_DEPTH));
-}
+/* Where each of a strip's rows starts. */
+typedef struct {
+    const uint8_t *at[STRIP_ROWS];
+} row_starts;
 
 /* In what follows, `rows` and `vectors` are constants. */
 
-/* Adds the products of a quad, but only of those of its bytes that the mask keeps. */
-TD_INLINE void add_quad(strip_sums sums, const strip *s, int64_t quad, int32_t mask, int rows,
-                        int vectors) {
+TD_INLINE row_starts find_rows(const strip *s, int64_t offset, int rows) {
+    row_starts starts = {0};
+    TD_UNROLL
+    for (int i = 0; i < rows; i++) {
+        starts.at[i] = s->a + (i * s->a_stride) + offset;
+        __asm__("" : "+r"(starts.at[i])); /* or the compiler works it out again for each quad */
+    }
+    return starts;
+}
+
+TD_INLINE td_ivec load_lane(const row_starts *starts, int row, int64_t lane) {
+    return td_ivec_broadcast(starts->at[row] + (lane * TD_QUAD_DEPTH));
+}
+
+TD_INLINE void add_quad(strip_sums sums, const strip *s, const row_starts *starts, int64_t quad,
+                        int rows, int vectors) {
     td_ivec b[STRIP_VECTORS];
     TD_UNROLL
     for (int v = 0; v < vectors; v++)
-        b[v] = load_weights(s, quad, v) & mask;
+        b[v] = load_weights(s, quad, v);
     TD_UNROLL
     for (int i = 0; i < rows; i++) {
-        const td_ivec a = load_row(s, quad, i);
+        const td_ivec a = load_lane(starts, i, quad);
         TD_UNROLL
         for (int v = 0; v < vectors; v++)
             sums[i][v] = add_quad_products(sums[i][v], a, b[v]);
@@ -142,40 +188,65 @@ TD_INLINE void add_quad(strip_sums sums, const strip *s, int64_t quad, int32_t m
 }
 
 #if defined(SORTS_QUADS)
-TD_INLINE void add_small_quads(strip_sums sums, const strip *s, int64_t quad, int rows) {
-    __m256i b[2][STRIP_VECTORS];
-    TD_UNROLL
-    for (int v = 0; v < 2 * STRIP_VECTORS; v++)
-        b[v / STRIP_VECTORS][v % STRIP_VECTORS] =
-            (__m256i)load_weights(s, quad + (v / STRIP_VECTORS), v % STRIP_VECTORS);
+/* Assembly holds this to four spare registers, which is all that there are. */
+TD_INLINE void add_small_quads(strip_sums sums, const strip *s, const row_starts *starts,
+                               int64_t quad, int rows) {
+    const td_ivec b[] = {load_weights(s, quad, 0), load_weights(s, quad, 1),
+                         load_weights(s, quad + 1, 0), load_weights(s, quad + 1, 1)};
     TD_UNROLL
     for (int i = 0; i < rows; i++) {
-        const __m256i first = (__m256i)load_row(s, quad, i),
-                      second = (__m256i)load_row(s, quad + 1, i);
+        typedef const uint8_t lane[TD_QUAD_DEPTH];
+        lane *a = (lane *)starts->at[i] + quad;
+        __m256i left, right, second, spare;
+        __asm__(
+            "vpbroadcastd %[a0], %[right]\n\t"
+            "vpbroadcastd %[a1], %[second]\n\t"
+            "vpmaddubsw %[b0], %[right], %[left]\n\t"
+            "vpmaddubsw %[b1], %[right], %[right]\n\t"
+            "vpmaddubsw %[b2], %[second], %[spare]\n\t"
+            "vpmaddubsw %[b3], %[second], %[second]\n\t"
+            "vpaddw %[spare], %[left], %[left]\n\t"
+            "vpaddw %[second], %[right], %[right]"
+            : [left] "=&x"(left), [right] "=&x"(right), [second] "=&x"(second), [spare] "=&x"(spare)
+            : [a0] "m"(a[0]), [a1] "m"(a[1]), [b0] "x"(b[0]), [b1] "x"(b[1]), [b2] "x"(b[2]),
+              [b3] "x"(b[3]));
+        sums[i][0] = add_halves(sums[i][0], left);
+        sums[i][1] = add_halves(sums[i][1], right);
+    }
+}
+
+TD_INLINE void add_large_quad(strip_sums sums, const strip *s, const row_starts *wide, int64_t quad,
+                              int rows) {
+    const td_ivec b[] = {load_weights(s, quad, 0), load_weights(s, quad, 1)};
+    TD_UNROLL
+    for (int odd = 0; odd < 2; odd++) {
+        const td_ivec left = odd ? td_odd_signed_bytes(b[0]) : td_even_signed_bytes(b[0]);
+        const td_ivec right = odd ? td_odd_signed_bytes(b[1]) : td_even_signed_bytes(b[1]);
         TD_UNROLL
-        for (int v = 0; v < STRIP_VECTORS; v++)
-            sums[i][v] =
-                add_halves(sums[i][v], _mm256_add_epi16(_mm256_maddubs_epi16(first, b[0][v]),
-                                                        _mm256_maddubs_epi16(second, b[1][v])));
+        for (int i = 0; i < rows; i++) {
+            const td_ivec a = load_lane(wide, i, (2 * quad) + odd);
+            sums[i][0] = td_add_pair_products(sums[i][0], a, left);
+            sums[i][1] = td_add_pair_products(sums[i][1], a, right);
+        }
     }
 }
 
 TD_INLINE void add_all_quads(strip_sums sums, const strip *s, int rows, int vectors) {
     const uint16_t *counts = s->list->counts, *quad = s->list->quads;
+    row_starts starts = find_rows(s, 0, rows);
     for (const uint16_t *end = quad + counts[TD_SMALL_QUADS]; quad < end; quad++)
-        add_small_quads(sums, s, *quad, rows);
+        add_small_quads(sums, s, &starts, *quad, rows);
     for (const uint16_t *end = quad + counts[TD_MEDIUM_QUADS]; quad < end; quad++)
-        add_quad(sums, s, *quad, ALL_BYTES, rows, vectors);
-    /* One product alone cannot saturate. */
-    for (const uint16_t *end = quad + counts[TD_LARGE_QUADS]; quad < end; quad++) {
-        add_quad(sums, s, *quad, EVEN_BYTES, rows, vectors);
-        add_quad(sums, s, *quad, ~EVEN_BYTES, rows, vectors);
-    }
+        add_quad(sums, s, &starts, *quad, rows, vectors);
+    starts = find_rows(s, wide_offset(s->depth), rows);
+    for (const uint16_t *end = quad + counts[TD_LARGE_QUADS]; quad < end; quad++)
+        add_large_quad(sums, s, &starts, *quad, rows);
 }
 #else
 TD_INLINE void add_all_quads(strip_sums sums, const strip *s, int rows, int vectors) {
+    const row_starts starts = find_rows(s, 0, rows);
     for (int64_t quad = 0; quad < s->panel_bytes / TD_QUAD_BYTES; quad++)
-        add_quad(sums, s, quad, ALL_BYTES, rows, vectors);
+        add_quad(sums, s, &starts, quad, rows, vectors);
 }
 #endif
 
@@ -216,6 +287,7 @@ static strip strip_at(const td_byte_rows *a, const td_byte_panels *b, int64_t pa
                       int32_t *sums) {
     return (strip){.a = a->data,
                    .a_stride = a->stride,
+                   .depth = a->depth,
                    .b = b->panels + (panel * b->panel_bytes),
                    .panel_bytes = b->panel_bytes,
                    .column_sums = b->column_sums + (panel * TD_PANEL_WIDTH),
@@ -325,7 +397,7 @@ static void multiply(const td_byte_rows *a, const td_byte_panels *b, int64_t fir
 }
 
 const td_byte_gemm_routines TD_VARIANT(td_byte_gemm_loops) = {
-    BLOCK_ROWS, false, flip_signs, sum_rows, begin, end, multiply};
+    BLOCK_ROWS, 1, flip_signs, sum_rows, arrange, begin, end, multiply};
 
 #else
 
@@ -335,11 +407,14 @@ static void nothing(int64_t rows) {
 
 const td_byte_gemm_routines TD_VARIANT(td_byte_gemm_loops) = {
     .block_rows = TD_BYTE_BLOCK_ROWS,
-#if defined(__ARM_FEATURE_DOTPROD)
-    .takes_signed_rows = true,
+#if defined(SORTS_QUADS)
+    .copies = 3,
+#else
+    .copies = 1,
 #endif
     .flip_signs = flip_signs,
     .sum_rows = sum_rows,
+    .arrange = arrange,
     .begin = nothing,
     .end = nothing,
     .multiply = multiply_in_strips,

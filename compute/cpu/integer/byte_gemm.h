@@ -20,17 +20,21 @@ typedef struct {
 
 typedef struct {
     int64_t block_rows;
-    bool takes_signed_rows; /* `multiply` wants the rows less 128, but gives the same sums */
+    int64_t copies; /* how many times its own size a row needs, in `stride`, for `arrange` */
 
     /* Turns signed bytes into unsigned ones that are 128 more, or back. */
     void (*flip_signs)(const td_byte_rows *a);
     void (*sum_rows)(const td_byte_rows *a, int32_t *sums);
 
+    /* Puts the rows in the form in which `multiply` reads them for any of these panels. */
+    void (*arrange)(const td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
+                    int64_t panel_count);
+
     /* Calls of `multiply` with up to `rows` rows come between these two, on one thread. */
     void (*begin)(int64_t rows);
     void (*end)(int64_t rows);
 
-    /* Multiplies the rows by `panel_count` panels, which make a block at most. It may write
+    /* Multiplies arranged rows by `panel_count` panels, which make a block at most. It may write
      * the sums of all `block_rows`. */
     void (*multiply)(const td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
                      int64_t panel_count, int32_t *sums);

@@ -27,7 +27,8 @@ TD_INLINE td_ivec td_add_pair_products(td_ivec sum, td_ivec a, td_ivec b) {
     __asm__("%{vex%} vpdpwssd %2, %1, %0" : "+x"(sum) : "x"(a), "xm"(b));
     return sum;
 #elif defined(TD_VEC_AVX2)
-    return (td_ivec)_mm256_add_epi32((__m256i)sum, _mm256_madd_epi16((__m256i)a, (__m256i)b));
+    __asm__("vpaddd %1, %0, %0" : "+x"(sum) : "x"(_mm256_madd_epi16((__m256i)a, (__m256i)b)));
+    return sum;
 #elif defined(TD_VEC_SSE2)
     return (td_ivec)_mm_add_epi32((__m128i)sum, _mm_madd_epi16((__m128i)a, (__m128i)b));
 #elif defined(TD_VEC_NEON)
