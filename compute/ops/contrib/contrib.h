@@ -31,7 +31,6 @@ td_value *td_add_bias(td_builder *builder, td_value *x, const td_node *node, int
 td_value *td_from_node_layout(td_builder *builder, const td_node *node, td_value *x);
 td_value *td_to_node_layout(td_builder *builder, const td_node *node, td_value *x);
 
-/* The input at `position`, as int64. A run fails, naming it, if an element is not in [low, high].
- */
+/* The input at `position` as int64. A run fails and names it unless it is within [low, high]. */
 td_value *td_input_in_range(td_builder *builder, const td_node *node, int position, int64_t low,
                             int64_t high);

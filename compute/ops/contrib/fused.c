@@ -61,8 +61,7 @@ static td_value *activate_conv(td_builder *builder, const td_node *node, td_valu
 
 /* ---- Products ---- */
 
-/* `batch_flag` moves the first axis to the place of the rows, and then `flag` swaps the last two.
- */
+/* `batch_flag` moves the first axis to the place of the rows. Then `flag` swaps the last two. */
 static td_value *transposed(td_builder *builder, const td_node *node, int position,
                             const char *flag, const char *batch_flag) {
     td_value *x = node->inputs[position];

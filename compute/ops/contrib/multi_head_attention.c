@@ -20,8 +20,7 @@ typedef struct {
 /* ---- Masks ---- */
 
 /* A list begins with the end of each sample's keys. If it is twice as long as the batch, their
- * starts follow. If it has 3 * batch + 2 entries, the rest are offsets that only GPUs' kernels use.
- */
+ * starts follow. If it has 3 * batch + 2 entries, the rest are offsets that only GPUs use. */
 static td_value *is_within_lengths(td_builder *builder, const td_node *node, int position,
                                    int64_t batch, int64_t keys) {
     td_value *list = node->inputs[position];
