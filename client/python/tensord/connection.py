@@ -16,7 +16,7 @@ from typing import Any
 
 import msgpack
 
-from . import errors, values
+from . import errors, packing, values
 
 _REQUEST = 0  # a response is of type 1, and a notification of type 2
 _CONNECT_TIMEOUT_S = 10
@@ -111,12 +111,12 @@ class Connection:
             if self._failure is not None:
                 raise self._failure
             self._last_id = (self._last_id + 1) % 2**32
-            packer = msgpack.Packer(default=values.encode, autoreset=False, buf_size=1024)
-            packer.pack((_REQUEST, self._last_id, method, (arguments,)))
+            pieces = packing.pack((_REQUEST, self._last_id, method, (arguments,)))
             reply = Reply(self, self._last_id)
             self._in_flight[reply.id] = reply
             try:
-                self._write(packer.getbuffer())
+                for piece in pieces:
+                    self._write(piece)
             except BaseException:
                 self._fail(errors.Unavailable("a request was interrupted while it was being sent"))
                 raise

@@ -524,3 +524,12 @@ def test_the_members_that_the_docs_call_public_exist(client, server):
         for name in classes.split("`, `"):
             sample = server if name == "Server" else samples[name]
             assert set(re.findall(r"`(\w+)`", members)) <= set(dir(sample)), name
+
+
+def test_large_arrays_among_small_ones_arrive_whole_and_are_not_kept(client):
+    sizes = [3, 70_000, 65_536, 0, 65_535, 300_000]
+    parts = [np.arange(size, dtype="float32") for size in sizes]
+    np.testing.assert_array_equal(client.op("Concat", *parts, axis=0).get(), np.concatenate(parts))
+    memory = bytearray(1 << 20)
+    client.call("var.put", name="x", value=np.frombuffer(memory, "uint8"))
+    memory.clear()  # It would raise if a view of it were left.
