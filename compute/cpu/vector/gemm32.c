@@ -387,14 +387,14 @@ TD_INLINE void run_plain_strips(int panels, sweep *shared, int64_t count) {
         if (FITS(rows, panels))                                                                    \
             run_plain_strips(panels, s, count);                                                    \
     }
-EACH_WIDTH(DEFINE, STRIP_ROWS)
+DEFINE(STRIP_ROWS, 1)
+DEFINE(STRIP_ROWS, 2)
+DEFINE(STRIP_ROWS, 3)
 #undef DEFINE
 
-static void (*const plain_microkernels[MOST_PANELS + 1])(sweep *s, int64_t count) = {
-#define ROW(rows, panels) [panels] = plain_strips_by_##panels,
-    EACH_WIDTH(ROW, STRIP_ROWS)
-#undef ROW
-};
+/* The widest strip has no registers left for what such a loop keeps. */
+static void (*const plain_microkernels[MOST_PANELS])(sweep *s, int64_t count) = {
+    NULL, plain_strips_by_1, plain_strips_by_2, plain_strips_by_3};
 
 /* As many as fit, unless that would leave a lone panel, which has too few sums to run at speed. */
 static int panels_for(int64_t rows, int64_t columns) {
@@ -410,7 +410,7 @@ static int panels_for(int64_t rows, int64_t columns) {
 static void sweep_rows(sweep *s, int panels) {
     int64_t strips = s->block->rows / STRIP_ROWS, rest = s->block->rows % STRIP_ROWS;
     bool shares = strips > 0 && rest > 0 && rest <= STRIP_ROWS / 3;
-    if (is_plain(s))
+    if (panels < MOST_PANELS && is_plain(s))
         plain_microkernels[panels](s, strips - shares);
     else
         for (int64_t strip = shares; strip < strips; strip++)

@@ -6,7 +6,7 @@
 #include "compute/cpu/vector/vision/depthwise.h"
 #include "compute/cpu/vector/vision/depthwise3x3.h"
 
-enum { CACHED_FLOATS = 1 << 16, LEAST_COLUMNS = 32, LEAST_LINES = 7, TILES_PER_THREAD = 4 };
+enum { CACHED_FLOATS = 1 << 16, LEAST_COLUMNS = 32, LEAST_LINES = 7, TILES_PER_THREAD = 2 };
 _Static_assert(TD_MOST_BAND_PIXELS *LEAST_COLUMNS * sizeof(float) <= TD_SCRATCH_BYTES,
                "a tile's scratch is too small");
 

@@ -46,8 +46,10 @@ TD_INLINE td_vec add(specialization f, td_vec sum, column x, const filter_vector
     return sum;
 }
 
+/* The next vector of channels will write the cache line after this one. */
 TD_INLINE void put(specialization f, td_vec sum, const filter_vector *filter, cursor *at) {
     td_vec_store_lanes(at->y, td_vec_min(filter->high, td_vec_max(filter->low, sum)), f.lanes);
+    __builtin_prefetch(at->y + TD_PANEL_WIDTH, 1);
     at->y += at->y_stride;
 }
 
