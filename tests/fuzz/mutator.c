@@ -10,6 +10,8 @@
 
 #define MOST_MESSAGES 16
 #define MOST_OBJECTS 2048
+#define MOST_CHILDREN 32 /* of one list or map, so that a tensor's numbers do not take every turn  \
+                          */
 #define MOST_DATA 1024
 #define PICK(of, array) (array)[below(of, TD_COUNT_OF(array))]
 
@@ -32,7 +34,8 @@ static size_t below(forest *of, size_t end) {
 
 static void collect(forest *of, const td_object *container) {
     bool is_map = container->type == TD_OBJECT_MAP;
-    for (size_t i = 0; (is_map || container->type == TD_OBJECT_LIST) && i < container->count; i++) {
+    size_t count = TD_MIN(container->count, MOST_CHILDREN);
+    for (size_t i = 0; (is_map || container->type == TD_OBJECT_LIST) && i < count; i++) {
         const td_object *child = is_map ? td_object_value(container, i) : &container->items[i];
         if (of->object_count < MOST_OBJECTS)
             of->objects[of->object_count++] = (td_object *)child;

@@ -13,6 +13,7 @@ import onnx
 import safetensors.numpy
 from onnx.backend.test.case.node import collect_testcases
 
+from tests.fuzz.low_precision_seeds import low_precision_calls, low_precision_models
 from tests.fuzz.marked_seeds import marked_models
 from tests.support.graphs import counter, linear, node, trips
 from tests.support.paths import STORED_FORMATS
@@ -152,7 +153,8 @@ def standard_cases():
 
 
 def requests():
-    return itertools.chain(conversations(), standard_cases())
+    low_precision = itertools.starmap(session, low_precision_calls())
+    return itertools.chain(conversations(), low_precision, standard_cases())
 
 
 def scanner():
@@ -163,11 +165,13 @@ def scanner():
 
 def onnx_models():
     yield from marked_models()
+    yield from low_precision_models()
     yield from (case.model.SerializeToString() for case in onnx_cases())
 
 
 def safetensors_files():
     yield (STORED_FORMATS / "model-format-1.safetensors").read_bytes()
+    yield (STORED_FORMATS / "checkpoint-version-2.safetensors").read_bytes()
     yield safetensors.numpy.save({"a": X, "empty": X[:0], "flag": np.array(True)}, {"key": "value"})
 
 
