@@ -1,4 +1,5 @@
 /* tensorctl bench: a thread for each connection, each with one request in flight. */
+#include "client/cli/compare.h"
 #include "client/cli/json.h"
 #include "client/cli/model.h"
 #include "client/cli/print.h"
@@ -152,6 +153,14 @@ static td_status fill_with_ones(td_cli *cli, td_cli_input *input) {
     return TD_OK;
 }
 
+static td_status report_errors(td_cli *cli, const td_cli_model *model, tensord_value feeds) {
+    const tensord_value *result;
+    TD_TRY(td_cli_call(cli, "graph.run",
+                       TENSORD_MAP({"graph", tensord_string(model->name)}, {"feeds", feeds}),
+                       &result));
+    return td_report_errors(cli, model->source, feeds, tensord_nil(), result);
+}
+
 td_status td_command_bench(td_cli *cli) {
     if (cli->options.connections > MAX_CONNECTIONS)
         return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "--connections is at most %d",
@@ -165,8 +174,10 @@ td_status td_command_bench(td_cli *cli) {
         if (!inputs.items[i].tensor.data)
             TD_TRY(fill_with_ones(cli, &inputs.items[i]));
     TD_TRY(td_cli_feeds(cli, inputs, &feeds));
+    if (model.source && cli->options.inputs.count > 0)
+        TD_TRY(report_errors(cli, &model, feeds));
     td_catch_interrupts();
-    if (!model.from_file)
+    if (!model.is_own)
         return measure(cli, model.name, feeds);
 
     /* It is published meanwhile, so that the connections share one copy of the weights. */

@@ -1,6 +1,7 @@
 #include "client/cli/model.h"
 
 #include "client/cli/files.h"
+#include "client/cli/print.h"
 #include "protocol/onnx/onnx.h"
 #include "protocol/safetensors/shards.h"
 
@@ -128,7 +129,7 @@ static td_status load_weights(td_cli *cli, const char *path, const td_cli_model 
 
 static td_status load_file(td_cli *cli, const char *path, td_cli_model *model) {
     file_set files;
-    *model = (td_cli_model){.from_file = true};
+    *model = (td_cli_model){.is_own = true};
     TD_TRY(read_file_set(cli, path, list_external_data, &files));
     TD_TRY(td_cli_connect(cli));
     TD_TRY(upload_if_large(cli, &files));
@@ -149,6 +150,31 @@ td_status td_cli_model_find(td_cli *cli, const char *name, td_cli_model *model) 
     return status;
 }
 
+static td_status quantize(td_cli *cli, td_cli_model *model) {
+    const td_options *options = &cli->options;
+    const char *source = model->name, *name;
+    tensord_value skip, block = options->block ? tensord_integer(options->block) : tensord_nil();
+    const tensord_value *result;
+    TD_TRY(td_cli_fresh_name(cli, &name));
+    TD_TRY(td_cli_strings(cli, options->skip, &skip));
+    TD_TRY(
+        td_cli_call(cli, "graph.quantize",
+                    TENSORD_MAP({"graph", tensord_string(source)}, {"name", tensord_string(name)},
+                                {"weights", tensord_string(options->quantize)}, {"block", block},
+                                {"skip", skip}),
+                    &result));
+    fprintf(stderr, "%s, weights quantized: %zu, from ", options->quantize,
+            tensord_length(tensord_get(result, "quantized")));
+    td_print_bytes(stderr, tensord_as_number(tensord_get(result, "source_bytes")));
+    fputs(" to ", stderr);
+    td_print_bytes(stderr, tensord_as_number(tensord_get(result, "bytes")));
+    fputs(" in all\n", stderr);
+    TD_TRY(td_cli_model_find(cli, name, model));
+    model->is_own = true;
+    model->source = source;
+    return TD_OK;
+}
+
 td_status td_cli_model_open(td_cli *cli, td_cli_model *model) {
     const char *operand = cli->options.operands.items[0];
     struct stat about;
@@ -159,7 +185,9 @@ td_status td_cli_model_open(td_cli *cli, td_cli_model *model) {
         TD_TRY(td_cli_connect(cli));
         TD_TRY(td_cli_model_find(cli, operand, model));
     }
-    return cli->options.weights ? load_weights(cli, cli->options.weights, model) : TD_OK;
+    if (cli->options.weights)
+        TD_TRY(load_weights(cli, cli->options.weights, model));
+    return cli->options.quantize ? quantize(cli, model) : TD_OK;
 }
 
 /* Names and paths may both hold '=', so the model's own names decide where NAME=VALUE splits. A

@@ -7,10 +7,12 @@
 typedef struct {
     const char *name;                 /* on the server */
     const tensord_value *description; /* with the lists "inputs" and "outputs" */
-    bool from_file;
+    bool is_own;        /* the session has it, since it was loaded or quantized here */
+    const char *source; /* with --quantize, the name of the model as it was */
 } td_cli_model;
 
-/* Connects, and loads an ONNX file with its external data, or finds a model of that name. */
+/* Connects, and loads an ONNX file with its external data, or finds a model of that name. It then
+ * applies --weights and --quantize. */
 TD_MUST_USE td_status td_cli_model_open(td_cli *cli, td_cli_model *model);
 
 /* A graph that the server already has, as `name` or `name@version`. */

@@ -60,6 +60,10 @@ static const option_row rows[] = {
     {"prometheus", "", SWITCH, AT(prometheus), STATS, "Print Prometheus's text format"},
     {"json", "", SWITCH, AT(json), EXPLAIN | BENCH | STATS | TD_ONLY(TD_OPS), "Print JSON"},
 
+    {"quantize", "DTYPE", TEXT, AT(quantize), MODELS & ~TRAIN, "Round the weights: int8, int4, float16 or bfloat16"},
+    {"skip", "GLOB", TEXTS, AT(skip), MODELS & ~TRAIN, "But not these weights or nodes; repeatable"},
+    {"block", "N", COUNT, AT(block), MODELS & ~TRAIN, "How many int4 weights share a scale (32)"},
+
     {"loss", "LOSS", TEXT, AT(loss), TRAIN, "cross_entropy (default), mse, l1, an output, or JSON"},
     {"optimizer", "KIND", TEXT, AT(optimizer), TRAIN, "adam (default), adamw, sgd, or JSON"},
     {"lr", "RATE", POSITIVE, AT(lr), TRAIN, "The learning rate (0.001)"},
@@ -203,6 +207,8 @@ static td_status check_combination(const td_options *options, td_error *error) {
         conflict = "choose one format";
     else if (options->resume && options->overwrite)
         conflict = "choose either --resume or --overwrite";
+    else if (!options->quantize && (options->skip.count > 0 || options->block))
+        conflict = "--skip and --block are for --quantize";
     else if (options->device && options->session)
         conflict = "a session that is already open has its device";
     else if (options->server && (options->threads || options->data_dir))

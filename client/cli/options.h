@@ -34,6 +34,9 @@ typedef struct {
 
     td_words inputs, shapes, fetches;
     const char *weights, *output, *profile;
+    const char *quantize;
+    td_words skip;
+    int64_t block;
     bool no_optimize, json, dot, prometheus;
 
     const char *loss, *optimizer, *checkpoint;

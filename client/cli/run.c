@@ -1,4 +1,5 @@
 /* tensorctl run: a model's outputs, printed and written as .npy files. */
+#include "client/cli/compare.h"
 #include "client/cli/files.h"
 #include "client/cli/json.h"
 #include "client/cli/model.h"
@@ -74,6 +75,8 @@ td_status td_command_run(td_cli *cli) {
                     TENSORD_MAP({"graph", tensord_string(model.name)}, {"feeds", feeds},
                                 {"fetch", fetch}, {"profile", tensord_boolean(options->profile)}),
                     &result));
+    if (model.source)
+        TD_TRY(td_report_errors(cli, model.source, feeds, fetch, result));
 
     if (options->output)
         TD_TRY(td_make_folders(cli, options->output));

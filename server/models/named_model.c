@@ -58,6 +58,20 @@ void td_named_model_written(td_named_model *named) {
     named->replica.is_proved = false;
 }
 
+td_status td_named_model_describe(const td_named_model *named, td_arena *arena, td_graph_desc *desc,
+                                  td_model_options *options, td_error *error) {
+    if (named->trainer)
+        return td_trainer_inference_form(named->trainer, arena, desc, options, error);
+    td_binding *bindings = NULL;
+    size_t count = 0;
+    TD_TRY(td_model_bindings(named->model, arena, &bindings, &count, error));
+    *desc = *td_model_graph(named->model)->desc;
+    *options = (td_model_options){.optimize = td_model_is_optimized(named->model),
+                                  .variables = bindings,
+                                  .variable_count = count};
+    return TD_OK;
+}
+
 td_named_model *td_named_model_retain(td_named_model *named) {
     if (named)
         named->references++;

@@ -68,6 +68,12 @@ TD_MUST_USE td_status td_named_model_build_published(td_job *job, const char *na
                                                      td_batching batching, td_batch_counts *counts,
                                                      td_named_model **named);
 
+/* What td_model_create needs to make a model like this one, with the same weights. Of a trainer,
+ * that is the form in which it evaluates. Both are in the arena, and borrow from the model. */
+TD_MUST_USE td_status td_named_model_describe(const td_named_model *named, td_arena *arena,
+                                              td_graph_desc *desc, td_model_options *options,
+                                              td_error *error);
+
 td_named_model *td_named_model_retain(td_named_model *named);
 void td_named_model_release(td_named_model *named);
 

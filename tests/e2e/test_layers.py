@@ -50,6 +50,7 @@ SERVER = [
     "compute/exec",
     "compute/exec/models",
     "compute/exec/independence",
+    "compute/quantize",
     "compute/autograd",
     "compute/train",
     "compute/cpu",

@@ -1,5 +1,6 @@
 """A bare MessagePack-RPC peer, for tests of what the real client never sends."""
 
+import itertools
 import socket
 
 import msgpack
@@ -10,7 +11,11 @@ from tests.support.waiting import PATIENCE_S
 
 def to_wire(value):
     array = np.asarray(value, order="C")
-    return {"dtype": array.dtype.name, "shape": array.shape, "data": array.tobytes()}
+    data = array.tobytes()
+    if array.dtype.name in ("int4", "uint4"):
+        pairs = itertools.zip_longest(data[::2], data[1::2], fillvalue=0)
+        data = bytes(low & 0xF | (high & 0xF) << 4 for low, high in pairs)
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": data}
 
 
 def from_wire(value):

@@ -15,8 +15,8 @@ top of this list to the bottom:
     connection      MessagePack-RPC over a socket
     values, errors  what requests and replies carry
 
-The rest serve `client` and `model`: server starts a private server, pytorch exports a module, and
-onnx_file, weights_file and mapped_files read a model's local files.
+The rest serve `client` and `model`: server starts a private server, pytorch exports a module,
+precision compares outputs, and onnx_file, weights_file and mapped_files read a model's local files.
 """
 
 from .client import Client, connect, load, local
@@ -40,6 +40,7 @@ from .errors import (
 )
 from .graph import Graph, Symbol
 from .model import Model, Trainer
+from .precision import OutputError, QuantizationReport
 from .server import Server
 from .tensor import Tensor, no_grad
 from .values import Array, Ragged, RowSparse
@@ -61,7 +62,9 @@ __all__ = [
     "InvalidType",
     "Model",
     "NotFound",
+    "OutputError",
     "PermissionDenied",
+    "QuantizationReport",
     "Ragged",
     "Reply",
     "ResourceExhausted",

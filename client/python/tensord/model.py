@@ -20,6 +20,7 @@ from numpy.typing import ArrayLike
 from .connection import Reply
 from .errors import Error, InvalidArgument, InvalidType, NotFound, Unavailable
 from .mapped_files import map_file
+from .precision import OutputError, QuantizationReport, output_errors
 from .session import SessionClient
 from .tensor import Tensor, recording
 from .training_loop import TrainingLoop
@@ -33,6 +34,8 @@ _LOSSES = ("cross_entropy", "mse", "l1")
 
 class Model:
     """A loaded or published model. `inputs` and `outputs` describe its ports, in order."""
+
+    report: QuantizationReport | None = None  # of the call of `quantize` that made it
 
     def __init__(self, client: SessionClient, name: str, description: Mapping[str, Any]) -> None:
         self._client = client
@@ -170,6 +173,41 @@ class Model:
         arguments = {"pattern": pattern, "replacement": replacement, **options}
         self._client.call("graph.rewrite", graph=self.name, name=name, **arguments)
         return model_named(self._client, name)
+
+    def quantize(
+        self,
+        weights: str = "int8",
+        *,
+        samples: Feeds | Sequence[Feeds] | None = None,
+        skip: str | Sequence[str] | None = None,
+        block: int | None = None,
+        name: str | None = None,
+    ) -> Model:
+        """A new model whose weights are "int8", "int4", "float16" or "bfloat16".
+
+        Its `report` has its size and, given `samples` of feeds, the error of each output. The
+        samples have no effect on the weights. `skip` has globs for the names of weights or nodes
+        that stay in float32, and `block` is how many int4 weights share a scale.
+        """
+        name = name or self._client.new_name()
+        batches = [samples] if isinstance(samples, Mapping) else list(samples or ())
+        expected = [self.run(feeds) for feeds in batches]  # first, since `name` may be its own
+        options = {"weights": weights, "block": block, "skip": _names(skip or ())}
+        result = self._client.call("graph.quantize", graph=self.name, name=name, **options)
+        if not result["quantized"]:
+            message = "no weight was quantized: none is float32, large enough and read by a layer"
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
+        model = model_named(self._client, name)
+        errors = output_errors(expected, [model.run(feeds) for feeds in batches])
+        model.report = QuantizationReport(
+            weights, result["quantized"], result["source_bytes"], result["bytes"], errors
+        )
+        return model
+
+    def compare(self, other: Model, samples: Feeds | Sequence[Feeds]) -> dict[str, OutputError]:
+        """Runs both models, and gives how far each output of `other` is from this model's."""
+        batches = [samples] if isinstance(samples, Mapping) else samples
+        return output_errors(map(self.run, batches), map(other.run, batches))
 
     def save(self, checkpoint: str, metadata: Mapping[str, str] | None = None) -> int:
         """Writes a checkpoint on the server, and returns its size in bytes."""

@@ -3,7 +3,6 @@
  * A change holds the catalog's job lock throughout. It starts from a copy of the name's list in the
  * table. With a data folder it is made on the disk, which gives the new list; without one it is
  * made to the copy. The table then adopts that list. */
-#include "compute/train/trainer.h"
 #include "server/host/log.h"
 #include "server/models/catalog/catalog_state.h"
 #include "server/models/name_rules.h"
@@ -48,22 +47,6 @@ static td_status commit(const change *edit, const char *event, int64_t number) {
     (void)snprintf(text, sizeof text, "%" PRId64, number);
     TD_LOG(TD_INFO, event, "tenant", catalog->data->owner, "model", edit->folder.name, "version",
            number > 0 ? text : "all");
-    return TD_OK;
-}
-
-/* What td_model_create needs to make a model like this one, with the same weights. Of a trainer,
- * that is the form in which it evaluates. Both are in the arena, and borrow from the model. */
-static td_status describe_source(const td_named_model *named, td_arena *arena, td_graph_desc *desc,
-                                 td_model_options *options, td_error *error) {
-    if (named->trainer)
-        return td_trainer_inference_form(named->trainer, arena, desc, options, error);
-    td_binding *bindings = NULL;
-    size_t count = 0;
-    TD_TRY(td_model_bindings(named->model, arena, &bindings, &count, error));
-    *desc = *td_model_graph(named->model)->desc;
-    *options = (td_model_options){.optimize = td_model_is_optimized(named->model),
-                                  .variables = bindings,
-                                  .variable_count = count};
     return TD_OK;
 }
 
@@ -123,7 +106,7 @@ td_status td_catalog_publish(td_job *job, td_catalog *catalog, const char *name,
                              td_catalog_receipt *receipt) {
     td_graph_desc desc;
     td_model_options options;
-    TD_TRY(describe_source(source, arena, &desc, &options, &job->error));
+    TD_TRY(td_named_model_describe(source, arena, &desc, &options, &job->error));
     TD_TRY(check_is_constant(source, &desc, &job->error));
     TD_TRY(check_name(catalog, name, &job->error));
     if (batching.size == 0)

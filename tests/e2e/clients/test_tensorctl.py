@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import safetensors.numpy
 from numpy.testing import assert_allclose, assert_array_equal
+from onnx import helper
 
 from tests.support import onnx_models
 
@@ -383,3 +384,25 @@ def test_four_bit_integers_are_read_and_written_as_bytes(tensorctl, tmp_path):
     np.save("codes.npy", [0, 8, 0])
     complaint = tensorctl("run", "same.onnx", "--input", "codes.npy", status=1)
     assert "8 does not fit into int4" in complaint
+
+
+def test_quantize_reports_the_size_and_the_error(tensorctl, build, server, tmp_path):
+    w = np.random.default_rng(1).normal(size=(64, 32)).astype("float32")
+    x = np.tile(X, 16)
+    np.save("wide.npy", x)
+    ports = [
+        [onnx_models.port(name, "float32", ["n", size])] for name, size in [("x", 64), ("y", 32)]
+    ]
+    onnx_models.save("wide.onnx", [helper.make_node("MatMul", ["x", "w"], ["y"])], *ports, {"w": w})
+    options = ["wide.onnx", "--input", "wide.npy", "--quantize", "int4", "--block", "16"]
+    command = [build / "tensorctl", "--server", server.address, "run", *options, "--output", "."]
+    report = subprocess.run(command, capture_output=True, text=True, check=True).stderr
+    difference = np.load("y.npy") - x @ w
+    relative = np.linalg.norm(difference) / np.linalg.norm(x @ w)
+    assert report.splitlines() == [
+        "int4, weights quantized: 1, from 8.0 KiB to 1.5 KiB in all",
+        f"y: relative error {relative:.2g}, largest {abs(difference).max():.2g}",
+    ]
+    assert json.loads(tensorctl("bench", *options, "--duration", "0.05", "--json"))
+    assert "matches no weight" in tensorctl("run", *options, "--skip", "v*", status=1)
+    assert "for --quantize" in tensorctl("run", "wide.onnx", "--skip", "w", status=2)

@@ -163,6 +163,14 @@ static void fail_each_allocation(const scenario *of) {
 #define STEP "graph.run {'graph':'t','feeds':{'x':" MATRIX ",'target':" MATRIX "}}"
 #define SAVE "checkpoint.save {'name':'c','scope':'t'}"
 #define SQUARE_X "op.run {'op':'Mul','inputs':['x','x'],'outputs':['y']}"
+#define WIDE "{'dtype':'float32','shape':[32,32],'data':'*4096'}"
+#define LOAD_WIDE                                                                                  \
+    "graph.load {'name':'g','graph':{'inputs':[{'name':'i','dtype':'int64','shape':[2]}],"         \
+    "'variables':{'t':" WIDE ",'w':" WIDE "},'outputs':['y'],'nodes':["                            \
+    "{'op':'Gather','inputs':['t','i'],'outputs':['x']},"                                          \
+    "{'op':'Neg','inputs':['w'],'outputs':['v']},"                                                 \
+    "{'op':'Gemm','inputs':['x','v','x'],'outputs':['y']}]}}"
+#define QUANTIZE(weights) "graph.quantize {'graph':'g','name':'q','weights':" weights "}"
 #define PATTERN "'pattern':{'nodes':[{'id':'r','kind':'op','op':['Relu']}]}"
 
 /* y = Relu(x), at opset 21. */
@@ -211,6 +219,10 @@ SCENARIO(appending_to_an_array, {PUT_X, "op.run {'op':'SequenceEmpty','outputs':
 SCENARIO(describing, {LOAD, CREATE_TRAINER}, "graph.describe {'graph':'t'}")
 SCENARIO(explaining, {LOAD}, "graph.explain {'graph':'g'}")
 SCENARIO(matching, {LOAD}, "graph.match {'graph':'g'," PATTERN "}")
+SCENARIO(quantizing_to_int8, {LOAD_WIDE}, QUANTIZE("'int8'"), {"var.list {'scope':'q'}"})
+SCENARIO(quantizing_to_int4, {LOAD_WIDE}, QUANTIZE("'int4','skip':['x']"), {"var.list {'scope':'q'}"})
+SCENARIO(saving_four_bit_integers, {"var.put {'name':'x','value':{'dtype':'int4','data':[1]}}"},
+         "checkpoint.save {'name':'c'}", {"checkpoint.load {'name':'c'}"})
 SCENARIO(publishing, {LOAD, PUBLISH}, PUBLISH, {GET_IN("m@1", "w"), GET_IN("m@2", "w")})
 SCENARIO(unpublishing, {LOAD, PUBLISH}, "graph.unpublish {'name':'m'}", {"graph.list"})
 SCENARIO(running_a_version_from_the_disk, {LOAD, PUBLISH, PUBLISH},
