@@ -14,6 +14,7 @@ from tests.bench.models import CACHE, Image, Text
 EXPORTERS = ["dynamo", "TorchScript"]
 DISTILBERT = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 DISTILGPT2 = "distilbert/distilgpt2"
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VIT = "google/vit-base-patch16-224"
 RESNET = "microsoft/resnet-50"
 WHISPER = "openai/whisper-tiny"
@@ -31,7 +32,9 @@ class Language(Text):
     """Gives the next token's logits, and the cache with the new tokens in it."""
 
     def forward(self, input_ids, past):
-        result = self.inner(input_ids, as_cache(past), use_cache=True, logits_to_keep=1)
+        result = self.inner(
+            input_ids, past_key_values=as_cache(past), use_cache=True, logits_to_keep=1
+        )
         return result.logits, *flatten(result[1])
 
 
@@ -131,7 +134,8 @@ class Checkpoint:
 
 
 def pretrained(wrapper, kind, repository):
-    return lambda: wrapper(getattr(transformers, f"AutoModelFor{kind}").from_pretrained(repository))
+    auto_class = getattr(transformers, f"AutoModelFor{kind}")
+    return lambda: wrapper(auto_class.from_pretrained(repository, dtype=torch.float32))
 
 
 def tokens(name, batch=None):
@@ -162,6 +166,7 @@ CHECKPOINTS = {
             ["logits"],
         ),
         decoder("distilgpt2", pretrained(Language, "CausalLM", DISTILGPT2), 6, 12),
+        decoder("smollm2", pretrained(Language, "CausalLM", SMOLLM2), 30, 3),
         classifier("vit", VIT),
         classifier("resnet50", RESNET),
         Checkpoint(
