@@ -4,10 +4,11 @@
  *
  * Each convolution and pool expands into a transpose to channels-last, an internal op, and a
  * transpose back. This pass moves the second transpose down past element-wise ops, concats,
- * gathers, reductions, slices and pads, until it meets the next one's first. movement.c then
- * cancels the two. */
+ * gathers, reductions, instance norms, slices and pads, until it meets the next one's first.
+ * movement.c then cancels the two. */
 #include "compute/graph/detector/pattern.h"
 #include "compute/ops/common/elementwise.h"
+#include "compute/ops/nn/normalization.h"
 #include "compute/ops/quantized/dynamic.h"
 #include "compute/ops/shape/strided.h"
 #include "compute/ops/vision/window.h"
@@ -119,6 +120,17 @@ static td_value *move_reduction(td_builder *builder, const td_node *node) {
                       as_channels_last(builder, node->inputs[0], rank));
 }
 
+/* An instance norm, which has each channel's pixels as a row. */
+static td_value *move_norm(td_builder *builder, const td_node *node) {
+    td_value *x = node->inputs[0];
+    if (!is_worth_sinking(x) || td_attr_int(node->attrs, "axis") != 2 || node->inputs[1] ||
+        node->inputs[2] || td_shape_count(&x->shape) == 0 ||
+        !td_target_has_kernel(&builder->target, "ChannelMoments", x->dtype))
+        return NULL;
+    return td_normalize_channels(builder, as_channels_last(builder, x, x->shape.rank),
+                                 td_attr_float(node->attrs, "epsilon"));
+}
+
 static td_shape moved_shape(const td_shape *shape) {
     td_shape moved = {.rank = shape->rank};
     for (int axis = 0; axis < shape->rank; axis++)
@@ -152,6 +164,7 @@ static move_rule *move_rule_for(const td_node *node) {
         move_rule *move;
     } rules[] = {{"Concat", move_concat},
                  {"Gather", move_gather},
+                 {"LayerNorm", move_norm},
                  {"Reduce", move_reduction},
                  {"StridedRead", move_slice_or_pad},
                  {"StridedWrite", move_slice_or_pad}};

@@ -89,6 +89,21 @@ static void reduce_rows(td_reduction kind, float *y, const float *x, int64_t row
     SPECIALIZE(fold_rows, kind, y, x, rows, columns, stride);
 }
 
+static void column_moments(float *means, float *squares, const float *x, int64_t rows,
+                           int64_t columns, int64_t stride) {
+    reduce_rows(TD_REDUCE_SUM, means, x, rows, columns, stride);
+    TD_EACH_VECTOR(columns, {
+        const td_vec mean = LOAD(means) / (float)rows;
+        td_vec sum = td_vec_zero();
+        for (int64_t row = 0; row < rows; row++) {
+            td_vec deviation = LOAD(x + (row * stride)) - mean;
+            sum = td_vec_fma(deviation, deviation, sum);
+        }
+        STORE(means, mean);
+        STORE(squares, sum);
+    });
+}
+
 /* The row's largest element. This may miss a NaN, but the exponentials then carry that NaN on. */
 TD_INLINE float top_of(const float *x, int64_t length) {
     totals t = start_totals(-INFINITY);
@@ -198,6 +213,7 @@ static void normalize_gradient(const td_norm *norm, const td_norm_gradient_row *
 const td_row_routines TD_VARIANT(td_vector_rows) = {
     .reduce_line = reduce_line,
     .reduce_rows = reduce_rows,
+    .column_moments = column_moments,
     .softmax = softmax,
     .log_softmax = log_softmax,
     .softmax_gradient = softmax_gradient,

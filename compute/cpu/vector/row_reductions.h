@@ -19,6 +19,9 @@ typedef struct {
     float (*reduce_line)(td_reduction kind, const float *x, int64_t length);
     void (*reduce_rows)(td_reduction kind, float *y, const float *x, int64_t rows, int64_t columns,
                         int64_t stride);
+    /* Of each column of such rows: its mean, and the sum of its squared deviations from that. */
+    void (*column_moments)(float *means, float *squares, const float *x, int64_t rows,
+                           int64_t columns, int64_t stride);
 
     /* y = factor * softmax(x). */
     void (*softmax)(float *y, const float *x, int64_t length, float factor);

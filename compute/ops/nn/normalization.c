@@ -35,6 +35,35 @@ static void norm_gradient(td_builder *b, const td_node *node, td_value *const *d
                                node->inputs[i]->shape);
 }
 
+static td_status shape_of_moments(td_call *call) {
+    td_shape shape = td_input(call, 0)->shape;
+    for (int axis = 1; axis + 1 < shape.rank; axis++)
+        shape.sizes[axis] = 1;
+    td_set_output(call, 0, td_input(call, 0)->dtype, &shape);
+    td_set_output(call, 1, td_input(call, 0)->dtype, &shape);
+    return TD_OK;
+}
+
+static void moments_gradient(td_builder *b, const td_node *node, td_value *const *dy,
+                             td_value **dx) {
+    td_value *x = node->inputs[0];
+    double share = 1 / (double)td_lines_of(&x->shape, 1, x->shape.rank - 1).length;
+    td_value *sum = dy[0] ? td_times(b, dy[0], share) : td_number(b, x, 0);
+    if (dy[1])
+        sum = TD_OP(
+            b, "Add", sum,
+            TD_OP(b, "Mul", TD_OP(b, "Sub", x, node->outputs[0]), td_times(b, dy[1], 2 * share)));
+    dx[0] = td_broadcast_to(b, sum, x->shape);
+}
+
+td_value *td_normalize_channels(td_builder *builder, td_value *x, double epsilon) {
+    td_value *moments[2];
+    td_emit_many(builder, "ChannelMoments", NULL, &x, 1, moments, 2);
+    td_value *deviation = TD_OP(builder, "Sqrt", td_plus(builder, moments[1], epsilon));
+    return TD_OP(builder, "Mul", TD_OP(builder, "Sub", x, moments[0]),
+                 TD_OP(builder, "Reciprocal", deviation));
+}
+
 static td_value *mean_from(td_builder *b, td_value *x, int axis) {
     return td_reduce(b, TD_REDUCE_MEAN, x, axis, x->shape.rank);
 }
@@ -161,7 +190,9 @@ static void expand_groups(td_builder *b, const td_node *node, td_value **outputs
     if (groups == 0 || lines.length == 0)
         groups = lines.length;
     int64_t group_size = groups ? lines.length / groups * lines.inner : 0;
-    td_value *y = td_reshape(b, td_widen_half(b, x), TD_SHAPE(lines.outer, groups, group_size));
+    bool keeps_axes = groups == lines.length && x->shape.rank > 2; /* so it can go channels-last */
+    td_value *y = td_reshape(b, td_widen_half(b, x),
+                             keeps_axes ? x->shape : TD_SHAPE(lines.outer, groups, group_size));
     y = td_reshape(b, normalize(b, y, NULL, NULL, 2, epsilon_of(node), true), x->shape);
 
     td_shape column = {.rank = x->shape.rank - 1, .sizes = {lines.length}};
@@ -216,6 +247,8 @@ static const td_op ops[] = {
     {"RmsNorm", FORWARD},
     {"LayerNormGradient", BACKWARD, .details = &is_centered},
     {"RmsNormGradient", BACKWARD},
+    {"ChannelMoments", .inputs = {{"X", TD_FLOATS}}, .outputs = {{"Mean"}, {"Variance"}},
+     .flags = TD_OP_INTERNAL, .shape = shape_of_moments, .gradient = moments_gradient},
 
     {"LayerNormalization",
      .inputs = {SAMPLES("X"), PARAMETER("Scale", 0), PARAMETER("B", TD_OPTIONAL)},

@@ -23,3 +23,8 @@ static inline int64_t td_norm_part_rows(int64_t length) {
 
 /* Whether a value that broadcasts to `x` is absent, or can be its Scale or Bias. */
 bool td_fits_row(const td_value *value, const td_value *x, int axis);
+
+/* Normalises each channel of each channels-last image, which must have pixels. It emits the
+ * internal op ChannelMoments(X) -> Mean, Variance, and element-wise ops that can fuse with what
+ * follows. */
+td_value *td_normalize_channels(td_builder *builder, td_value *x, double epsilon);

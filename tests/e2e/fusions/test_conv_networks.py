@@ -103,6 +103,23 @@ def speech(net, x):
     return net.op("Transpose", net.op("Gelu", x), perm=[0, 2, 1])
 
 
+@takes(2, 6, 700)
+def vocoder(net, x):
+    """Its first norm is spelled out, and its channels are far from 0."""
+    x = net.op("Add", net.conv(x, 6, 20), 3 * net.noise(20, 1))
+    centered = net.op("Sub", x, net.op("ReduceMean", x, [2]))
+    variance = net.op("ReduceMean", net.op("Mul", centered, centered), [2])
+    x = net.op("Div", centered, net.op("Sqrt", net.op("Add", variance, 1e-5)))
+    x = net.conv(net.op("Add", x, net.op("Sin", x)), 20, 1030, 1, stride=9)
+    return net.conv(net.op("InstanceNormalization", x, *net.noise(2, 1030)), 1030, 2, 1)
+
+
+@takes(2, 3, 21, 19)
+def stylizer(net, x):
+    x = net.op("InstanceNormalization", net.conv(x, 3, 7), *net.noise(2, 7))
+    return net.conv(net.op("Tanh", x), 7, 3)
+
+
 def steps(client, layers):
     plan = client.load(Network(layers).onnx()).explain()
     return collections.Counter(step["op"] for step in plan["steps"])
@@ -112,7 +129,9 @@ def assert_close(actual, expected, tolerance):
     np.testing.assert_allclose(actual, expected, rtol=0, atol=tolerance * abs(expected).max())
 
 
-NETWORKS = pytest.mark.parametrize("layers", [residual, mobile, hourglass, speech])
+NETWORKS = pytest.mark.parametrize(
+    "layers", [residual, mobile, hourglass, speech, vocoder, stylizer]
+)
 
 
 @NETWORKS
@@ -171,6 +190,13 @@ def test_images_stay_channels_last_through_slices_and_joins(client):
 
 def test_a_transpose_after_convolutions_in_time_cancels(client):
     assert steps(client, speech) == {"Transpose": 1, "Convolve": 2}
+
+
+@pytest.mark.cpu_only
+@pytest.mark.parametrize(("layers", "norms"), [(vocoder, 2), (stylizer, 1)])
+def test_images_stay_channels_last_through_instance_norms(client, layers, norms):
+    counts = steps(client, layers)
+    assert (counts["Transpose"], counts["ChannelMoments"]) == (2, norms)
 
 
 @pytest.mark.parametrize("channels", [28, 64, 512, 2000])
