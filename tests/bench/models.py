@@ -38,6 +38,19 @@ class MeanOfRows(nn.Embedding):
         return super().forward(ids).mean(dim=1)
 
 
+class Tagger(nn.Module):
+    """Labels each token, by two recurrent layers."""
+
+    def __init__(self, kind, size, directions):
+        super().__init__()
+        self.table = nn.Embedding(1000, 128)
+        self.layers = kind(128, size, 2, batch_first=True, bidirectional=directions == 2)
+        self.head = nn.Linear(directions * size, CLASSES)
+
+    def forward(self, ids):
+        return self.head(self.layers(self.table(ids))[0])
+
+
 def dense(*widths):
     layers = []
     for width_in, width_out in itertools.pairwise(widths):
@@ -133,6 +146,13 @@ class Workload:
         return path
 
 
+def tagger(name, *settings):
+    def tokens(batch, length):
+        return {"ids": torch.randint(1000, (batch, length))}
+
+    return Workload(name, lambda: Tagger(*settings), tokens, (1, 16), dynamo=False)
+
+
 BASE = transformers.AutoModel
 PHOTOS = floats(3, 224, 224)
 WORKLOADS = {
@@ -181,6 +201,10 @@ WORKLOADS = {
         Workload(
             "mobilenet-v2", lambda: classifier("mobilenet_v2", initializer_range=0.15), PHOTOS
         ),
+        tagger("bilstm-256", nn.LSTM, 256, 2),
+        tagger("lstm-1024", nn.LSTM, 1024, 1),
+        tagger("bigru-64", nn.GRU, 64, 2),
+        tagger("gru-512", nn.GRU, 512, 1),
         Workload(
             "recommender",
             lambda: nn.Sequential(MeanOfRows(10**6, 32, sparse=True), dense(32, 64, CLASSES)),
@@ -199,6 +223,11 @@ INFERENCE = [
     ("small-t5", 1, 100),
     ("resnet18", 1),
     ("mobilenet-v2", 1),
+    ("bilstm-256", 1, 100),
+    ("bilstm-256", 32, 50),
+    ("lstm-1024", 8, 50),
+    ("bigru-64", 64, 100),
+    ("gru-512", 16, 50),
     ("mlp", 1),
     ("mlp", 256),
 ]

@@ -296,7 +296,7 @@ static int rotary_embedding(const axis_query *q) {
 
 static int recurrent(const axis_query *q) {
     enum { X, LENGTHS = 4, FIRST_HIDDEN, FIRST_CELL };
-    bool is_batch_first = td_attr_int(q->attrs, "layout");
+    bool is_batch_first = td_attr_int_or(q->attrs, "layout", 0);
     bool has_batch = q->input == X || (q->input >= LENGTHS && q->input <= FIRST_CELL);
     if (!has_batch || q->axis != (is_batch_first || q->input == LENGTHS ? 0 : 1))
         return TD_NO_AXIS;
@@ -440,6 +440,7 @@ static const op_rule contrib_rules[] = {
     {"QLinearSoftmax", before_axis},
     {"MatMulIntegerToFloat", matrix_product},
     {"QGemm", quantized_gemm},
+    {"DynamicQuantizeLSTM", recurrent},
     {"BiasAdd|BiasGelu|FastGelu|Gelu|QuickGelu", broadcast},
     {"BiasSplitGelu|MatMulBnb4", all_but_last_axis},
     {"SkipLayerNormalization|SkipSimplifiedLayerNormalization", skip_norm},

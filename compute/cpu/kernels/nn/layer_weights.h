@@ -4,6 +4,7 @@
 
 #include "compute/core/call.h"
 #include "compute/cpu/gemm.h"
+#include "compute/cpu/integer_gemm.h"
 #include "compute/ops/recurrent/recurrent.h"
 
 /* One direction's matrix, in panels, and its bias. It borrows from the call. */
@@ -11,7 +12,8 @@ typedef struct {
     int64_t depth, columns;
     size_t bytes;
     const float *bias;
-    const float *panels;
+    td_narrow floats;         /* also for float32; without elements if the layer is quantized */
+    td_integer_gemm integers; /* for such a layer: all but A and C */
 } td_layer_weights;
 
 /* The hooks of the kernel. `position` is TD_LAYER_W or TD_LAYER_R. */
@@ -40,5 +42,5 @@ typedef struct {
 } td_layer_product;
 
 /* C = A times the weights, plus their bias. It uses this much of `scratch`, which is aligned. */
-#define TD_LAYER_SCRATCH_BYTES ((size_t)3 << 19)
+#define TD_LAYER_SCRATCH_BYTES ((size_t)11 << 17)
 void td_layer_multiply(td_isa isa, const td_layer_product *product, void *scratch);

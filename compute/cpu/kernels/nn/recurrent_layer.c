@@ -21,7 +21,8 @@
 
 enum {
     MOST_ROWS = 64,   /* sequences in a tile */
-    MOST_UNITS = 256, /* whose sums a tile holds at once */
+    MOST_UNITS = 512, /* whose sums a tile holds at once */
+    FEW_UNITS = 128,  /* the same, if R is far larger than the cache */
     /* Panels do not end where gates do, so a gate's sums may begin and end with others. */
     GATE_STRIDE = MOST_UNITS + (2 * TD_PANEL_WIDTH),
     SUMS_STRIDE = (TD_LSTM * GATE_STRIDE) + TD_PANEL_WIDTH,
@@ -234,7 +235,8 @@ static void finish_sequence(const task *t, int64_t sequence, int64_t first,
 
 /* Every other step goes through R backwards, and so starts with the part that is still cached. */
 static void step_units(const task *t, int64_t first, int64_t end, void *scratch) {
-    const int64_t block = td_even_part(end - first, MOST_UNITS, COLUMN_UNIT);
+    const bool is_large = t->layer->r->bytes > 2 * CACHED_WEIGHTS;
+    const int64_t block = td_even_part(end - first, is_large ? FEW_UNITS : MOST_UNITS, COLUMN_UNIT);
     const int64_t blocks = td_divide_up(end - first, block);
     for (int64_t i = 0; i < blocks; i++) {
         const int64_t start = first + ((t->step % 2 ? blocks - 1 - i : i) * block);
@@ -338,8 +340,13 @@ static td_status share_units(td_job *job, layer l, int64_t direction) {
 static bool suits_sharing_sequences(const layer *l) {
     if (l->r->bytes <= FEW_WEIGHTS)
         return true;
-    return l->r->bytes <= CACHED_WEIGHTS && occupies_all_threads(l) &&
-           (sequences_per_tile(l) >= BUSY_ROWS || l->directions >= l->threads);
+    if (!occupies_all_threads(l))
+        return false;
+    const int64_t rows = sequences_per_tile(l);
+    if (l->r->bytes <= CACHED_WEIGHTS)
+        return rows >= BUSY_ROWS || l->directions >= l->threads;
+    /* With enough rows, the next cache delivers R as fast as it is used. */
+    return l->r->bytes <= 2 * CACHED_WEIGHTS && rows >= (int64_t)4 * BUSY_ROWS;
 }
 
 /* ---- The kernel ---- */
