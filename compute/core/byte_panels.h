@@ -45,6 +45,15 @@ static inline const td_quad_list *td_quads_of(const td_byte_panels *b, int64_t p
     return (const void *)(b->quad_lists + (panel * b->quad_list_bytes));
 }
 
+/* Columns [first, end) alone. The first is at a panel's edge. */
+static inline td_byte_panels td_byte_panels_slice(td_byte_panels b, int64_t first, int64_t end) {
+    b.columns = end - first;
+    b.panels += first / TD_PANEL_WIDTH * b.panel_bytes;
+    b.column_sums += first;
+    b.quad_lists += first / TD_PANEL_WIDTH * b.quad_list_bytes;
+    return b;
+}
+
 /* The parts of a packed tensor, whose memory they borrow. */
 td_byte_panels td_byte_panels_of(td_format format, const td_shape *shape, const void *packed);
 

@@ -4,9 +4,9 @@
  *
  *   VNNI, dotprod   One instruction. Arm's takes two signed operands, so it is given the rows less
  *                   128, and the sums start from 128 times each column's sum.
- *   AVX2            From two and a half to five, by the quad's kind (td_quad_kind). The order of a
- * sum does not matter, so it takes each kind in a loop of its own. any             Both operands
- * are widened to 16 bits, and multiplied two at a time.
+ *   AVX2            From two and a half to five, by the quad's kind (td_quad_kind). The order of
+ *                   a sum does not matter, so it takes each kind in a loop of its own.
+ *   any             Both operands are widened to 16 bits, and multiplied two at a time.
  *
  * AMX multiplies whole tiles instead, unless the rows are too few or too short to fill them. */
 #include "compute/cpu/integer/byte_gemm.h"

@@ -100,7 +100,7 @@ def test_what_follows_is_planned_if_the_branches_agree_on_a_shape(client):
     doubled = branch(node("Concat", "x x", "both", axis=0))
     for then_branch, chosen, steps in [
         (layer("Relu"), np.maximum(X @ W, 0), ["Product"]),
-        (doubled, np.concatenate([X, X]), ["MatMul", "Sigmoid"]),
+        (doubled, np.concatenate([X, X]), ["Remainder"]),
     ]:
         load(client, [*BY_SIGN, choice("chosen", then_branch), *after])
         plan = client.call("graph.explain", graph="g", shapes={"x": X.shape})

@@ -142,9 +142,7 @@ static void multiply_floats(td_isa isa, const td_layer_product *product,
 
 /* The product of only those columns. */
 static td_integer_gemm integer_columns(td_integer_gemm gemm, const td_layer_columns *part) {
-    gemm.b.columns = part->end - part->first;
-    gemm.b.panels += part->first / TD_PANEL_WIDTH * gemm.b.panel_bytes;
-    gemm.b.column_sums += part->first;
+    gemm.b = td_byte_panels_slice(gemm.b, part->first, part->end);
     if (gemm.b_zero_points.count > 1)
         gemm.b_zero_points =
             (td_spread){(const uint8_t *)gemm.b_zero_points.data + part->first, gemm.b.columns};
