@@ -2,7 +2,6 @@
 
 #include "compute/core/rounding.h"
 
-#include <stdlib.h>
 #include <string.h>
 
 #define BYTES_PER_TILE 65536
@@ -32,13 +31,21 @@ static int64_t sums_offset(const matrix *m) {
     return (m->panel_count * m->panel_bytes) + TD_BYTE_PANEL_SLACK;
 }
 
+static int64_t limits_per_panel(const matrix *m) {
+    return td_divide_up(m->channels * m->taps, (int64_t)2 * TD_SPAN_DEPTH);
+}
+
+static int64_t limits_offset(const matrix *m, int64_t panel) {
+    return sums_offset(m) + (m->panel_count * TD_PANEL_WIDTH * (int64_t)sizeof(int32_t)) +
+           (panel * limits_per_panel(m) * (int64_t)sizeof(td_span_limits));
+}
+
 static int64_t list_bytes(const matrix *m) {
     return (TD_QUAD_KINDS + (m->panel_bytes / TD_QUAD_BYTES)) * (int64_t)sizeof(uint16_t);
 }
 
 static int64_t list_offset(const matrix *m, int64_t panel) {
-    return sums_offset(m) + (m->panel_count * TD_PANEL_WIDTH * (int64_t)sizeof(int32_t)) +
-           (panel * list_bytes(m));
+    return limits_offset(m, m->panel_count) + (panel * list_bytes(m));
 }
 
 static int64_t place_in_panel(int64_t k, int64_t column) {
@@ -59,6 +66,8 @@ td_byte_panels td_byte_panels_of(td_format format, const td_shape *shape, const 
                             .panels = packed,
                             .panel_bytes = m.panel_bytes,
                             .column_sums = (const void *)(bytes + sums_offset(&m)),
+                            .limits = (const void *)(bytes + limits_offset(&m, 0)),
+                            .limits_per_panel = limits_per_panel(&m),
                             .quad_lists = (const char *)bytes + list_offset(&m, 0),
                             .quad_list_bytes = list_bytes(&m)};
 }
@@ -104,48 +113,15 @@ static void unpack_panel(const conversion *work, int64_t index) {
         }
 }
 
-/* Whether each pair of neighbours in one quad, with the same pair in the other, stays within an
- * int16 whatever unsigned bytes it meets. */
-static bool cannot_saturate(const int8_t *one, const int8_t *other) {
-    int16_t worst = 0;
-    for (int i = 0; i < TD_QUAD_BYTES; i += 2) {
-        const int sum = one[i] + one[i + 1] + other[i] + other[i + 1];
-        const int size = abs(one[i]) + abs(one[i + 1]) + abs(other[i]) + abs(other[i + 1]);
-        /* The sum of the positive weights or of the negative ones, whichever is larger. */
-        worst = TD_MAX(worst, (int16_t)((size + abs(sum)) / 2));
-    }
-    return worst * UINT8_MAX <= INT16_MAX;
-}
-
-static void list_quads(const int8_t *panel, int64_t count, td_quad_list *list, uint8_t *kinds) {
-    static const int8_t zeros[TD_QUAD_BYTES];
-    memset(list, 0, sizeof *list + ((size_t)count * sizeof *list->quads));
-    for (int64_t q = 0; q < count; q++) {
-        const int8_t *quad = panel + (q * TD_QUAD_BYTES);
-        if (q + 1 < count && cannot_saturate(quad, quad + TD_QUAD_BYTES)) {
-            kinds[q++] = TD_SMALL_QUADS;
-            kinds[q] = TD_QUAD_KINDS;
-        } else {
-            kinds[q] = cannot_saturate(quad, zeros) ? TD_MEDIUM_QUADS : TD_LARGE_QUADS;
-        }
-    }
-    uint16_t *next = list->quads;
-    for (int kind = 0; kind < TD_QUAD_KINDS; kind++)
-        for (int64_t q = 0; q < count; q++)
-            if (kinds[q] == kind) {
-                *next++ = (uint16_t)q;
-                list->counts[kind]++;
-            }
-}
-
 static void pack_panels(void *context, int64_t first, int64_t end, void *scratch) {
     const conversion *work = context;
     const matrix *m = &work->matrix;
     for (int64_t index = first; index < end; index++) {
         pack_panel(work, index);
-        list_quads((const int8_t *)work->to + (index * m->panel_bytes),
-                   m->panel_bytes / TD_QUAD_BYTES, (void *)(work->to + list_offset(m, index)),
-                   scratch);
+        const int8_t *panel = (const int8_t *)work->to + (index * m->panel_bytes);
+        const int64_t quads = m->panel_bytes / TD_QUAD_BYTES;
+        td_find_span_limits(panel, quads, (void *)(work->to + limits_offset(m, index)));
+        td_list_quads(panel, quads, (void *)(work->to + list_offset(m, index)), scratch);
     }
 }
 

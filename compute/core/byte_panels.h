@@ -6,40 +6,28 @@
  * on. That is what the processors' dot products of bytes take. Padding is zero.
  *
  * The bytes are signed: 128 is taken from each element of a uint8 tensor. After the panels come the
- * sum of each column, and each panel's td_quad_list. K is at most 65,536. */
+ * sum of each column, and what byte_limits.h says of each panel. K is at most 65,536. */
 #pragma once
 
-#include "compute/core/format.h"
-
-#define TD_QUAD_DEPTH 4
-#define TD_QUAD_BYTES ((int64_t)TD_QUAD_DEPTH * TD_PANEL_WIDTH)
+#include "compute/core/byte_limits.h"
 
 /* A kernel may read this far past the end of any panel. */
 #define TD_BYTE_PANEL_SLACK (16 * TD_QUAD_BYTES)
-
-/* AVX2 multiplies unsigned bytes by signed ones quickly, but adds neighbouring products in 16 bits,
- * which saturate. Whether that can happen depends on the weights alone, so packing sorts the quads
- * into three kinds. Those of real models are mostly of the first. */
-typedef enum {
-    TD_SMALL_QUADS,  /* two in a row, whose 16-bit sums can even be added to each other */
-    TD_MEDIUM_QUADS, /* no 16-bit sum can saturate */
-    TD_LARGE_QUADS,
-    TD_QUAD_KINDS
-} td_quad_kind;
-
-typedef struct {
-    uint16_t counts[TD_QUAD_KINDS];
-    uint16_t quads[]; /* their numbers, kind by kind; of two small quads, only the first */
-} td_quad_list;
 
 typedef struct {
     int64_t columns, depth;
     const int8_t *panels;
     int64_t panel_bytes;
     const int32_t *column_sums; /* padded to a whole panel */
+    const td_span_limits *limits;
+    int64_t limits_per_panel;
     const char *quad_lists;
     int64_t quad_list_bytes;
 } td_byte_panels;
+
+static inline const td_span_limits *td_limits_of(const td_byte_panels *b, int64_t panel) {
+    return b->limits + (panel * b->limits_per_panel);
+}
 
 static inline const td_quad_list *td_quads_of(const td_byte_panels *b, int64_t panel) {
     return (const void *)(b->quad_lists + (panel * b->quad_list_bytes));
@@ -50,6 +38,7 @@ static inline td_byte_panels td_byte_panels_slice(td_byte_panels b, int64_t firs
     b.columns = end - first;
     b.panels += first / TD_PANEL_WIDTH * b.panel_bytes;
     b.column_sums += first;
+    b.limits = td_limits_of(&b, first / TD_PANEL_WIDTH);
     b.quad_lists += first / TD_PANEL_WIDTH * b.quad_list_bytes;
     return b;
 }

@@ -137,7 +137,7 @@ static td_byte_rows rows_for(const part *p, int64_t depth) {
     const int64_t stride =
         ((td_divide_up(depth, TD_BYTE_ROW_UNIT) * p->loops->copies) | 1) * TD_BYTE_ROW_UNIT;
     return (td_byte_rows){p->room->rows, TD_MIN(ROW_BYTES / stride, p->loops->block_rows), depth,
-                          stride};
+                          stride, .are_small = false};
 }
 
 /* Once is enough, since nothing writes past the rows' depth. */

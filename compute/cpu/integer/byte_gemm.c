@@ -6,6 +6,7 @@
  *                   128, and the sums start from 128 times each column's sum.
  *   AVX2            From two and a half to five, by the quad's kind (td_quad_kind). The order of
  *                   a sum does not matter, so it takes each kind in a loop of its own.
+ *                   Rows of small bytes need only two (short_sums.h).
  *   any             Both operands are widened to 16 bits, and multiplied two at a time.
  *
  * AMX multiplies whole tiles instead, unless the rows are too few or too short to fill them. */
@@ -13,29 +14,22 @@
 
 #include "compute/core/rounding.h"
 #include "compute/cpu/integer/bytes.h"
-
-#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
-#define HAS_DOT_PRODUCTS
-#elif defined(TD_VEC_AVX2)
-#define SORTS_QUADS
-#endif
+#include "compute/cpu/integer/short_sums.h"
 
 enum {
     PANEL_VECTORS = TD_PANEL_WIDTH / TD_LANES,
     STRIP_PANELS = TD_LANES == 16 ? 4 : 1,
     STRIP_VECTORS = STRIP_PANELS * PANEL_VECTORS,
-#if defined(HAS_DOT_PRODUCTS)
+#if defined(__AVX512VNNI__) || defined(__AVXVNNI__) || defined(__ARM_FEATURE_DOTPROD)
     STRIP_ROWS = 6,
 #elif defined(TD_VEC_AVX2) || defined(TD_VEC_NEON)
     STRIP_ROWS = 4,
 #else
     STRIP_ROWS = 2,
 #endif
-    /* How far ahead in a panel to fetch, since weights seldom stay in the nearer caches. */
-    FETCH_AHEAD = 2048,
 };
 
-#if defined(SORTS_QUADS)
+#if defined(TD_SUMS_IN_16_BITS)
 TD_INLINE td_ivec add_halves(td_ivec sum, __m256i halves) {
     static const td_ivec ones = {TD_EACH_LANE(TD_LANE_SAME, 0x00010001)};
     __asm__("vpmaddwd %2, %1, %1\n\tvpaddd %1, %0, %0" : "+x"(sum), "+x"(halves) : "m"(ones));
@@ -51,7 +45,7 @@ TD_INLINE td_ivec add_quad_products(td_ivec sum, td_ivec a, td_ivec b) {
     __asm__("%{vex%} vpdpbusd %2, %1, %0" : "+x"(sum) : "x"(a), "x"(b));
 #elif defined(__ARM_FEATURE_DOTPROD)
     sum = vdotq_s32(sum, (int8x16_t)a, (int8x16_t)b);
-#elif defined(SORTS_QUADS)
+#elif defined(TD_SUMS_IN_16_BITS)
     sum = add_halves(sum, _mm256_maddubs_epi16((__m256i)a, (__m256i)b));
 #else
     sum = td_add_pair_products(sum, td_even_unsigned_bytes(a), td_even_signed_bytes(b));
@@ -88,7 +82,7 @@ static void sum_rows(const td_byte_rows *a, int32_t *sums) {
     }
 }
 
-#if defined(SORTS_QUADS)
+#if defined(TD_SUMS_IN_16_BITS)
 /* Large quads meet a copy of the row that is widened to 16 bits, and follows it. Each of its quads
  * is two lanes: the even bytes, and then the odd ones. */
 static int64_t wide_offset(int64_t depth) {
@@ -107,12 +101,15 @@ static void widen_row(uint8_t *row, int64_t depth) {
 }
 #endif
 
-static void arrange(const td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
+static void arrange(td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
                     int64_t panel_count) {
     (void)a, (void)b, (void)first_panel, (void)panel_count;
 #if defined(__ARM_FEATURE_DOTPROD)
     flip_signs(a);
-#elif defined(SORTS_QUADS)
+#elif defined(TD_SUMS_IN_16_BITS)
+    a->are_small = td_short_sums_measure(a);
+    if (a->are_small)
+        return;
     bool has_large_quads = false;
     for (int64_t p = first_panel; p < first_panel + panel_count && !has_large_quads; p++)
         has_large_quads = td_quads_of(b, p)->counts[TD_LARGE_QUADS] > 0;
@@ -147,7 +144,7 @@ TD_INLINE td_ivec first_sum(const strip *s, int vector) {
 TD_INLINE td_ivec load_weights(const strip *s, int64_t quad, int vector) {
     const int8_t *at = s->b + (vector / PANEL_VECTORS * s->panel_bytes) + (quad * TD_QUAD_BYTES);
     if (vector % PANEL_VECTORS == 0)
-        __builtin_prefetch(at + FETCH_AHEAD);
+        __builtin_prefetch(at + TD_BYTE_FETCH_AHEAD);
     return td_ivec_load(at + (vector % PANEL_VECTORS * TD_VECTOR_BYTES));
 }
 
@@ -187,7 +184,7 @@ TD_INLINE void add_quad(strip_sums sums, const strip *s, const row_starts *start
     }
 }
 
-#if defined(SORTS_QUADS)
+#if defined(TD_SUMS_IN_16_BITS)
 /* Assembly holds this to four spare registers, which is all that there are. */
 TD_INLINE void add_small_quads(strip_sums sums, const strip *s, const row_starts *starts,
                                int64_t quad, int rows) {
@@ -297,6 +294,13 @@ static strip strip_at(const td_byte_rows *a, const td_byte_panels *b, int64_t pa
 
 static void multiply_in_strips(const td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
                                int64_t panel_count, int32_t *sums) {
+#if defined(TD_SUMS_IN_16_BITS)
+    if (a->are_small) {
+        for (int64_t p = 0; p < panel_count; p++)
+            td_short_sums_multiply(a, b, first_panel + p, sums + (p * TD_PANEL_WIDTH));
+        return;
+    }
+#endif
     for (int64_t p = 0, step; p < panel_count; p += step) {
         const strip s = strip_at(a, b, first_panel + p, sums + (p * TD_PANEL_WIDTH));
         step = TD_MIN(STRIP_PANELS, panel_count - p);
@@ -407,7 +411,7 @@ static void nothing(int64_t rows) {
 
 const td_byte_gemm_routines TD_VARIANT(td_byte_gemm_loops) = {
     .block_rows = TD_BYTE_BLOCK_ROWS,
-#if defined(SORTS_QUADS)
+#if defined(TD_SUMS_IN_16_BITS)
     .copies = 3,
 #else
     .copies = 1,

@@ -12,10 +12,14 @@
 #define TD_BYTE_BLOCK_ROWS 48
 #define TD_BYTE_BLOCK_COLUMNS 64
 
+/* How far ahead in a panel to fetch, since weights seldom stay in the nearer caches. */
+#define TD_BYTE_FETCH_AHEAD 2048
+
 /* A copy of some rows of A, in scratch that has room for `block_rows` of them. */
 typedef struct {
     uint8_t *data;
     int64_t count, depth, stride;
+    bool are_small; /* as `arrange` found them */
 } td_byte_rows;
 
 typedef struct {
@@ -27,7 +31,7 @@ typedef struct {
     void (*sum_rows)(const td_byte_rows *a, int32_t *sums);
 
     /* Puts the rows in the form in which `multiply` reads them for any of these panels. */
-    void (*arrange)(const td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
+    void (*arrange)(td_byte_rows *a, const td_byte_panels *b, int64_t first_panel,
                     int64_t panel_count);
 
     /* Calls of `multiply` with up to `rows` rows come between these two, on one thread. */

@@ -78,6 +78,31 @@ def test_the_largest_operands_do_not_saturate(on_isa, weight):
     np.testing.assert_array_equal(actual, np.full((37, 3), 32768 * 255 * weight))
 
 
+@pytest.mark.parametrize("sign", [1, -1])
+@pytest.mark.parametrize("terms", [1, 2, 8, 16])
+def test_sums_on_either_side_of_16_bits_are_exact(on_isa, sign, terms):
+    """AVX2 adds that many products in 16 bits. Equal operands meet its bound with no slack."""
+    places = [k for k in range(32) if k % 4 < 2][:terms]
+    b = np.zeros((192, 16 * 128), "int8")
+    for first in 0, 34:
+        b[np.add(places, first), ::16] = sign * np.arange(128) - (sign < 0)
+    for rows_per_value in 6, 1:
+        a = np.zeros((256 * rows_per_value, 192), "uint8")
+        a[::rows_per_value] = b.any(axis=1) * np.arange(256)[:, None]
+        actual = with_packed_weights(on_isa, "MatMulInteger", a, b)
+        np.testing.assert_array_equal(actual, a.astype(float) @ b)
+
+
+@pytest.mark.parametrize("depth", [17, 40, 147, 1024])
+def test_rows_of_mostly_small_bytes_are_exact(on_isa, depth):
+    rng = np.random.default_rng(depth)
+    for rows, bits in itertools.product((1, 5, 59), (7, 8)):
+        a = (rng.standard_t(2, (rows, depth)) * 25).clip(0, 255).astype("uint8")
+        b = octets(rng, "int8", depth, 37, bits=bits)
+        actual = with_packed_weights(on_isa, "MatMulInteger", a, b)
+        np.testing.assert_array_equal(actual, a.astype(float) @ b)
+
+
 @pytest.mark.parametrize("spread", [15, 20, 35])
 def test_a_few_large_weights_among_small_ones_do_not_saturate(on_isa, spread):
     rng = np.random.default_rng(spread)
