@@ -254,8 +254,7 @@ static void run_rows(td_isa isa, const td_gemm *gemm, const float *b_next, float
     }
 }
 
-/* Multiplies by a narrow B as it is stored, but for the epilogue. False if there are too many rows.
- */
+/* Multiplies by a narrow B as it is stored, with no epilogue. False if there are too many rows. */
 static bool run_unwidened(td_isa isa, const td_gemm *gemm, void *scratch) {
     const td_narrow_gemm_routines *loops = td_narrow_gemm_loops(isa);
     const bool has_codes = gemm->narrow.b->scales.data != NULL;

@@ -1,8 +1,9 @@
 /* A narrow B for the products of gemm.h: packed weights that are widened to float32 only in
  * registers, or a few panels at a time. They are halves, or codes that stand for
  *
- *     B[k, j] = (code[k, j] - (zero_points[k / block_size, j] + offset)) * scales[k / block_size,
- * j]
+ *     B[k, j] = (code[k, j] - (zero_points[block, j] + offset)) * scales[block, j]
+ *
+ * where block = k / block_size.
  *
  * A product has the same bits as if B had been widened and packed beforehand, unless its A is
  * rounded. These structures own nothing, and any thread may read them. */

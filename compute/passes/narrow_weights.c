@@ -247,8 +247,7 @@ static bool widens_a_weight(const td_node *node, const td_pattern_node *self) {
     return td_node_widens(node, &weight);
 }
 
-/* It starts from the table, since a pattern matches no Gather whose indices are ragged or unsized.
- */
+/* It starts from the table, since no pattern matches a Gather of ragged or unsized indices. */
 static bool fuse_gathers(td_builder *builder, const td_bound *match) {
     const td_value *wide = match[RESULT].value;
     td_weight table;

@@ -60,7 +60,8 @@ def halve(source, target):
 
 def to_int4(source, target):
     quantizer = matmul_nbits_quantizer.MatMulNBitsQuantizer(
-        onnx.load(source),
+        # It declares opset 21 for an int4 table, but leaves the nodes as they are.
+        onnx.version_converter.convert_version(onnx.load(source), 21),
         block_size=32,
         is_symmetric=True,
         accuracy_level=4,

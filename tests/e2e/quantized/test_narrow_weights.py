@@ -270,7 +270,7 @@ def test_a_convolution_reads_its_filter_as_it_is_stored(client, encoding, shape,
     graph, x = Graph(), noise(2, shape[1] * group, 7, 6)
     fed = graph.input("x", "float32", x.shape)
     w, wide = encoding.emit(graph, shape, 0)
-    attrs = {"group": group, "pads": [1] * 4}
+    attrs = {"group": group, "pads": [shape[2] // 2] * 4}
     graph.output(y=graph.op("Relu", graph.op("Conv", fed, w, noise(shape[0]), **attrs)))
     model = client.load(graph)
     inputs = [each.astype("f8") for each in (x, wide, noise(shape[0]))]

@@ -333,17 +333,21 @@ static td_status convolve_along_channels(td_job *job, tiling *t) {
 /* A 1 x 1 convolution is a plain product, whose tiles prefetch their weights for each other. */
 static td_status convolve_as_product(td_job *job, const tiling *t) {
     const td_convolution *whole = t->whole;
-    return td_gemm_run(job, &(td_gemm){.rows = t->pixels,
-                                       .columns = t->channels,
-                                       .depth = whole->conv.inputs,
-                                       .a = whole->x,
-                                       .a_row_stride = whole->conv.inputs,
-                                       .a_depth_stride = 1,
-                                       .b = whole->packed_filter,
-                                       .b_panel_stride = panel_size(&whole->conv),
-                                       .c = whole->y,
-                                       .c_row_stride = t->channels,
-                                       .epilogue = whole->epilogue});
+    td_gemm gemm = {.rows = t->pixels,
+                    .columns = t->channels,
+                    .depth = whole->conv.inputs,
+                    .a = whole->x,
+                    .a_row_stride = whole->conv.inputs,
+                    .a_depth_stride = 1,
+                    .b = whole->packed_filter,
+                    .c = whole->y,
+                    .c_row_stride = t->channels,
+                    .epilogue = whole->epilogue};
+    if (whole->packed_filter)
+        gemm.b_panel_stride = panel_size(&whole->conv);
+    else
+        gemm.narrow.b = whole->narrow_filter;
+    return td_gemm_run(job, &gemm);
 }
 
 td_status td_convolve(td_job *job, const td_convolution *convolution) {
