@@ -131,7 +131,8 @@ static td_status set_up(td_job *job, const td_graph_desc *desc, const td_model_o
     TD_TRY(load(job, desc, options, model));
     TD_TRY(fill_variables(job, desc, options, model));
     TD_TRY(index_graph(job, model));
-    TD_TRY(td_plan_cache_create(job, options->optimize, &model->loaded.plans));
+    TD_TRY(td_plan_cache_create(job, options->optimize, model->loaded.nested_count,
+                                &model->loaded.plans));
     td_model_forget_plans(model);
     return probe(job, model, options->for_any_device ? td_cpu_target(NULL) : td_job_target(job));
 }

@@ -10,6 +10,10 @@
 #include "compute/plan/compile.h"
 #include "protocol/base/account.h"
 
+/* Each branch or body that a run enters has a plan of its own, so a model with many gets more room.
+ * A lookup is linear in the count. */
+enum { LEAST_PLANS = 64, PLANS_PER_NESTED_GRAPH = 4, MOST_PLANS = 4096 };
+
 typedef struct partition {
     struct partition *next;
     const td_account *tenant;
@@ -19,6 +23,7 @@ typedef struct partition {
 
 struct td_plan_cache {
     bool optimize;
+    size_t capacity; /* of each partition */
     /* While jobs use the cache this list only grows, at its head, so they read it with no lock. */
     _Atomic(partition *) partitions;
 };
@@ -44,7 +49,7 @@ static partition *add_partition(td_job *job, td_plan_cache *cache) {
         return NULL;
     made->tenant = td_account_tenant(job->account);
     made->derived.account = account; /* which the partition's own block keeps alive */
-    td_plan_list_init(&made->plans);
+    td_plan_list_init(&made->plans, cache->capacity);
     made->next = cache->partitions;
     do {
         partition *added_meanwhile = find_partition(made->next, job);
@@ -56,11 +61,14 @@ static partition *add_partition(td_job *job, td_plan_cache *cache) {
     return made;
 }
 
-td_status td_plan_cache_create(td_job *job, bool optimize, td_plan_cache **cache) {
+td_status td_plan_cache_create(td_job *job, bool optimize, size_t nested_graphs,
+                               td_plan_cache **cache) {
     td_plan_cache *made = td_alloc(job->account, sizeof *made, &job->error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    *made = (td_plan_cache){.optimize = optimize};
+    *made = (td_plan_cache){
+        .optimize = optimize,
+        .capacity = TD_MIN(LEAST_PLANS + (PLANS_PER_NESTED_GRAPH * nested_graphs), MOST_PLANS)};
     *cache = made;
     return TD_OK;
 }

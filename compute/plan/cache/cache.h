@@ -12,7 +12,8 @@
 
 typedef struct td_plan_cache td_plan_cache;
 
-TD_MUST_USE td_status td_plan_cache_create(td_job *job, bool optimize, td_plan_cache **cache);
+TD_MUST_USE td_status td_plan_cache_create(td_job *job, bool optimize, size_t nested_graphs,
+                                           td_plan_cache **cache);
 
 /* No job may be using the cache during these two. */
 void td_plan_cache_destroy(td_plan_cache *cache);

@@ -95,9 +95,10 @@ static entry *find_entry(const td_plan_list *list, const td_cache_key *key) {
     return NULL;
 }
 
-void td_plan_list_init(td_plan_list *list) {
+void td_plan_list_init(td_plan_list *list, size_t capacity) {
     TAILQ_INIT(&list->entries);
     list->count = 0;
+    list->capacity = capacity;
 }
 
 void td_plan_list_clear(td_plan_list *list) {
@@ -139,7 +140,7 @@ td_status td_plan_list_add(td_job *job, td_plan_list *list, const td_cache_key *
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
     pthread_mutex_lock(&lock);
-    if (list->count == TD_PLANS_PER_LIST) {
+    if (list->count == list->capacity) {
         evicted = TAILQ_LAST(&list->entries, td_cached_plans);
         remove_entry(evicted, true);
     }

@@ -8,14 +8,12 @@
 
 #include <sys/queue.h>
 
-#define TD_PLANS_PER_LIST 64
-
 typedef struct {
     TAILQ_HEAD(td_cached_plans, td_cached_plan) entries; /* most recently used first */
-    size_t count;
+    size_t count, capacity;
 } td_plan_list;
 
-void td_plan_list_init(td_plan_list *list);
+void td_plan_list_init(td_plan_list *list, size_t capacity);
 void td_plan_list_clear(td_plan_list *list);
 
 /* A new reference to the plan with that key, which becomes the most recently used; or NULL. */

@@ -114,3 +114,15 @@ def test_a_branch_that_cannot_take_its_inputs_fails_only_the_runs_that_choose_it
     np.testing.assert_allclose(run(client, x=-X), np.tanh(-X @ W), atol=1e-5)
     with pytest.raises(tensord.InvalidArgument, match=f"MatMul.*{WIDTH} and 2"):
         run(client, x=X)
+
+
+def test_the_plans_of_many_branches_stay_cached(client):
+    chain = []
+    for i in range(100):
+        negated = branch(node("Neg", f"v{i}" if i else "x", "negated"))
+        chain.append(node("If", "positive", f"v{i + 1}", then_branch=negated, else_branch=negated))
+    load(client, [*BY_SIGN, *chain, node("Identity", "v100", "y")])
+    run(client, x=X)
+    compiled = plans_compiled(client)
+    np.testing.assert_array_equal(run(client, x=X), X)
+    assert plans_compiled(client) == compiled
