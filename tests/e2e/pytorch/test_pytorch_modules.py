@@ -232,3 +232,10 @@ def test_the_package_does_not_import_pytorch():
     subprocess.run(
         [sys.executable, "-c", program], env={**os.environ, "PYTHONPATH": path}, check=True
     )
+
+
+def test_the_weights_of_a_recurrent_layer_can_be_quantized(client):
+    model = client.load(nn.LSTM(64, 96, batch_first=True), torch.randn(2, 9, 64))
+    report = model.quantize("int8", samples={"input": torch.randn(3, 5, 64)}).report
+    assert report.bytes < 0.3 * report.source_bytes
+    assert all(0 < error.relative < 0.02 for error in report.errors.values())

@@ -38,6 +38,7 @@ def export(module: torch.nn.Module, given: Any) -> tuple[memoryview, dict[str, m
         trace = _trace_with_free_sizes(module, example)
     graph = trace.program.model.graph
     onnx_form.name_ports(graph, example.names, trace.output_names)
+    onnx_form.fold_fixed_shapes(graph)
     onnx_form.mark_parameters(graph, module)
     onnx_form.complete_norms(graph, module)
     untrainable = trace.untrainable or _parameter_hook(module)

@@ -39,6 +39,24 @@ def fix_sizes(graph: ir.Graph, sizes: Mapping[Axis, int]) -> None:
         value.shape = ir.Shape([sizes.get(Axis(index, number), size) for number, size in declared])
 
 
+def fold_fixed_shapes(graph: ir.Graph) -> None:
+    """Makes a constant of each Shape whose sizes the trace has fixed.
+
+    The exporter slices a recurrent layer's weights by such sizes, which it takes from a state with
+    a free batch. The server's quantizer could not tell that the slices are weights.
+    """
+    for node in list(graph):
+        shape = node.inputs[0].shape if node.op_type == "Shape" and node.inputs[0] else None
+        if shape is None:
+            continue
+        sizes = shape.dims[node.attributes.get_int("start") : node.attributes.get_int("end")]
+        if all(isinstance(size, int) for size in sizes):
+            node.op_type = "Constant"
+            node.resize_inputs(0)
+            node.attributes.clear()
+            node.attributes.add(ir.AttrTensor("value", ir.tensor(np.array(sizes, np.int64))))
+
+
 def mark_parameters(graph: ir.Graph, module: torch.nn.Module) -> None:
     """Lists the frozen parameters, and the other names of tied ones."""
     parameters = dict(module.named_parameters(remove_duplicate=False))
