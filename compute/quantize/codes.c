@@ -72,16 +72,16 @@ static bool has_blocks(td_form form) {
 }
 
 /* `rows` has the channels along its first axis, and so do the results. */
-static td_status round_channels(td_job *job, const td_tensor *rows, td_encoding encoding,
+static td_status round_channels(td_job *job, const td_tensor *rows, td_recipe recipe,
                                 td_codes *result) {
     int64_t channels = rows->shape.sizes[0], depth = td_tensor_count(rows) / channels;
-    float most = encoding.form == TD_FORM_CHANNELS ? INT8_MAX : MOST_IN_INTEGER_OPS;
+    float most = recipe.form == TD_FORM_CHANNELS ? INT8_MAX : MOST_IN_INTEGER_OPS;
     rounding work = {rows->data, .depth = depth, .block = depth, .most = most};
     td_shape scales = TD_SHAPE(channels);
-    if (has_blocks(encoding.form)) {
-        work.block = encoding.block;
+    if (has_blocks(recipe.form)) {
+        work.block = recipe.block;
         work.most = MOST_NIBBLE;
-        scales = TD_SHAPE(channels, td_divide_up(depth, encoding.block));
+        scales = TD_SHAPE(channels, td_divide_up(depth, recipe.block));
     }
     TD_TRY(td_tensor_create(job, TD_INT8, &rows->shape, &result->codes));
     TD_TRY(td_tensor_create(job, TD_FLOAT32, &scales, &result->scales));
@@ -135,12 +135,12 @@ static td_status pack_into_blocks(td_job *job, int64_t block, td_tensor **codes)
     return status;
 }
 
-static td_status arrange(td_job *job, td_encoding encoding, td_codes *result) {
-    if (encoding.form == TD_FORM_NBITS)
-        return pack_into_blocks(job, encoding.block, &result->codes);
-    int axis = encoding.form == TD_FORM_PRODUCT ? 1 : encoding.channel_axis;
+static td_status arrange(td_job *job, td_recipe recipe, td_codes *result) {
+    if (recipe.form == TD_FORM_NBITS)
+        return pack_into_blocks(job, recipe.block, &result->codes);
+    int axis = recipe.form == TD_FORM_PRODUCT ? 1 : recipe.channel_axis;
     TD_TRY(swap_with_first_axis(job, axis, &result->codes));
-    if (encoding.form != TD_FORM_BLOCKS)
+    if (recipe.form != TD_FORM_BLOCKS)
         return TD_OK;
     TD_TRY(swap_with_first_axis(job, axis, &result->scales));
     return cast(job, TD_INT4, &result->codes);
@@ -170,21 +170,20 @@ static bool can_hold(td_form form, float largest) {
     return largest <= (form == TD_FORM_BFLOAT16 ? BFLOAT16_MAX : FLT_MAX / 2);
 }
 
-td_status td_encode_weight(td_job *job, td_tensor *weight, td_encoding encoding, td_codes *result) {
+td_status td_encode_weight(td_job *job, td_tensor *weight, td_recipe recipe, td_codes *result) {
     *result = (td_codes){0};
     float largest = 0;
     TD_TRY(find_largest_magnitude(job, weight, &largest));
-    if (!can_hold(encoding.form, largest))
+    if (!can_hold(recipe.form, largest))
         return TD_OK;
-    if (encoding.form == TD_FORM_FLOAT16 || encoding.form == TD_FORM_BFLOAT16) {
+    if (recipe.form == TD_FORM_FLOAT16 || recipe.form == TD_FORM_BFLOAT16) {
         result->codes = td_tensor_retain(weight);
-        return cast(job, encoding.form == TD_FORM_FLOAT16 ? TD_FLOAT16 : TD_BFLOAT16,
-                    &result->codes);
+        return cast(job, recipe.form == TD_FORM_FLOAT16 ? TD_FLOAT16 : TD_BFLOAT16, &result->codes);
     }
     td_tensor *rows = td_tensor_retain(weight);
-    td_status status = swap_with_first_axis(job, encoding.channel_axis, &rows);
+    td_status status = swap_with_first_axis(job, recipe.channel_axis, &rows);
     if (status == TD_OK)
-        status = round_channels(job, rows, encoding, result);
+        status = round_channels(job, rows, recipe, result);
     td_tensor_release(rows);
-    return status == TD_OK ? arrange(job, encoding, result) : status;
+    return status == TD_OK ? arrange(job, recipe, result) : status;
 }

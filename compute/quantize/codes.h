@@ -21,7 +21,7 @@ typedef struct {
     td_form form;
     int channel_axis;
     int64_t block; /* for the two forms of 4 bits; it is even */
-} td_encoding;
+} td_recipe;
 
 /* Two new references, of which `scales` stays NULL for halves. */
 typedef struct {
@@ -30,5 +30,5 @@ typedef struct {
 
 /* Both stay NULL if the form cannot hold the weight, as when that has a NaN. Whatever the status,
  * the caller releases them. */
-TD_MUST_USE td_status td_encode_weight(td_job *job, td_tensor *weight, td_encoding encoding,
+TD_MUST_USE td_status td_encode_weight(td_job *job, td_tensor *weight, td_recipe recipe,
                                        td_codes *result);

@@ -77,7 +77,8 @@ static bool computes_constant(const td_computed_weights *found, const td_node *n
 bool td_feeds_constant(const td_computed_weights *found, const td_weight_uses *uses) {
     for (const td_reader *reader = uses->readers; reader < uses->readers + uses->reader_count;
          reader++)
-        if (reader->graph == found->graph && computes_constant(found, reader->node))
+        if (reader->reading != TD_READS_SIZES && reader->reading != TD_READS_ROWS &&
+            reader->graph == found->graph && computes_constant(found, reader->node))
             return true;
     return false;
 }
@@ -132,8 +133,7 @@ td_status td_evaluate_weight(const td_computed_weights *found, const td_value *v
     td_builder_init(&builder, found->draft->job);
     evaluation work = {found, value};
     td_status status = td_build(&builder, emit_computation, &work);
-    /* One that is larger than its sources, such as a product of two thin ones, costs less as it is.
-     */
+    /* One that outgrows its sources, as a product of two thin ones does, is best left alone. */
     if (status == TD_OK && work.emitted->sized &&
         td_shape_count(&work.emitted->shape) <= facts_of(found, value)->weight_elements)
         status = td_evaluate(&builder, &work.emitted, 1, false, tensor);

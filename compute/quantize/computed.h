@@ -21,7 +21,7 @@ TD_MUST_USE td_status td_find_computed_weights(td_draft *draft, td_draft_graph *
 TD_MUST_USE td_status td_evaluate_weight(const td_computed_weights *found, const td_value *value,
                                          td_tensor **tensor);
 
-/* Whether one of the readers is itself a step in computing a constant, and so may be removed. */
+/* Whether one of the readers multiplies it by a constant, which is done once and in float32. */
 bool td_feeds_constant(const td_computed_weights *found, const td_weight_uses *uses);
 
 /* Notes that nothing reads the value any longer. */

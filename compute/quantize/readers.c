@@ -6,10 +6,10 @@
 #define LONGEST_PATH 64
 
 #define MS "com.microsoft."
-#define SECOND_LAST (-2)
 #define LAST (-1)
 
-/* An input of an op that is a layer's weight. */
+/* An input of an op that is a layer's weight. No kernel reads a narrow weight on the left of a
+ * product, or a stack of matrices, so those would only get slower. */
 typedef struct {
     const char *ops;
     size_t position;
@@ -18,7 +18,6 @@ typedef struct {
 } weight_slot;
 
 static const weight_slot slots[] = {
-    {"MatMul|Gemm", 0, TD_READS_AS_FLOATS, SECOND_LAST},
     {"MatMul|Gemm", 1, TD_READS_IN_PRODUCT, LAST},
     {MS "FusedMatMul|" MS "FusedGemm|" MS "Attention", 1, TD_READS_AS_FLOATS, LAST},
     {"Conv", 1, TD_READS_IN_FILTERING, 0},
@@ -77,7 +76,7 @@ static int channel_axis_of(const weight_slot *slot, td_use use, int rank, bool i
     if (td_attr_int_or(attrs, "group", 1) > 1)
         return 0;
     int axis = slot->channel_axis < 0 ? rank + slot->channel_axis : slot->channel_axis;
-    bool op_transposes = td_attr_int_or(attrs, use.position == 0 ? "transA" : "transB", 0) != 0;
+    bool op_transposes = td_attr_int_or(attrs, "transB", 0) != 0;
     return op_transposes != is_transposed ? (2 * rank) - 3 - axis : axis;
 }
 
@@ -87,8 +86,8 @@ static bool is_plain_product(const td_node *node) {
             (!node->inputs[2] || td_attr_float(node->attrs, "beta") == 1));
 }
 
-static td_reading reading_of(const weight_slot *slot, const td_node *node, int rank) {
-    if (slot->reading == TD_READS_IN_PRODUCT && (rank != 2 || !is_plain_product(node)))
+static td_reading reading_of(const weight_slot *slot, const td_node *node) {
+    if (slot->reading == TD_READS_IN_PRODUCT && !is_plain_product(node))
         return TD_READS_AS_FLOATS;
     if (slot->reading == TD_READS_IN_FILTERING && td_attr_int(node->attrs, "group") != 1)
         return TD_READS_AS_FLOATS;
@@ -106,7 +105,8 @@ static td_status add_reader(const search *state, const path *at, const td_reader
 
 static td_status visit_layer(const search *state, const path *at, td_use use) {
     const weight_slot *slot = slot_of(use);
-    if (!slot || (td_node_is(use.node, "Gather") && td_attr_int(use.node->attrs, "axis") != 0)) {
+    if (!slot || (slot->channel_axis == LAST && state->rank != 2) ||
+        (td_node_is(use.node, "Gather") && td_attr_int(use.node->attrs, "axis") != 0)) {
         state->uses->has_other_use = true;
         return TD_OK;
     }
@@ -114,7 +114,7 @@ static td_status visit_layer(const search *state, const path *at, td_use use) {
                         use.node,
                         use.position,
                         at->is_transposed,
-                        reading_of(slot, use.node, state->rank),
+                        reading_of(slot, use.node),
                         channel_axis_of(slot, use, state->rank, at->is_transposed)};
     return add_reader(state, at, &reader);
 }

@@ -7,7 +7,7 @@ enum { INPUT, WEIGHT, BIAS }; /* of Gemm and of Conv */
 
 typedef struct {
     td_draft *draft;
-    const td_weight *weight;
+    const td_source_weight *weight;
     const char *codes, *scales; /* their names */
 } rewiring;
 
@@ -16,16 +16,16 @@ static const char *output_of(const td_node *node) {
 }
 
 static td_status add_widening(const rewiring *state, td_draft_graph *graph, const char *output) {
-    td_encoding encoding = state->weight->encoding;
+    td_recipe recipe = state->weight->recipe;
     if (!state->scales)
         return td_draft_add_node(
             state->draft, graph,
             (td_new_node){"Cast", TD_NAMES(state->codes), output,
                           TD_ATTRS(TD_INT("to", td_dtype_to_onnx(TD_FLOAT32)))});
-    bool in_blocks = encoding.form == TD_FORM_BLOCKS;
+    bool in_blocks = recipe.form == TD_FORM_BLOCKS;
     const td_attr *attrs =
-        TD_ATTRS(TD_INT("axis", in_blocks ? 1 - encoding.channel_axis : encoding.channel_axis),
-                 TD_INT("block_size", in_blocks ? encoding.block : 0));
+        TD_ATTRS(TD_INT("axis", in_blocks ? 1 - recipe.channel_axis : recipe.channel_axis),
+                 TD_INT("block_size", in_blocks ? recipe.block : 0));
     td_strings inputs = TD_NAMES(state->codes, state->scales);
     return td_draft_add_node(state->draft, graph,
                              (td_new_node){"DequantizeLinear", inputs, output, attrs});
@@ -49,15 +49,15 @@ static td_status read_widened(const rewiring *state, const td_reader *reader) {
 }
 
 static td_status replace_product(const rewiring *state, const td_node *node, const char *output) {
-    const td_weight *weight = state->weight;
+    const td_source_weight *weight = state->weight;
     td_strings inputs = TD_NAMES(td_draft_input(node, INPUT), state->codes, state->scales);
-    if (weight->encoding.form == TD_FORM_PRODUCT)
+    if (weight->recipe.form == TD_FORM_PRODUCT)
         return td_draft_replace_node(state->draft, node,
                                      (td_new_node){"DynamicMatMul", inputs, output});
-    int columns = weight->encoding.channel_axis;
+    int columns = weight->recipe.channel_axis;
     const td_attr *attrs = TD_ATTRS(TD_INT("K", weight->shape.sizes[1 - columns]),
                                     TD_INT("N", weight->shape.sizes[columns]), TD_INT("bits", 4),
-                                    TD_INT("block_size", weight->encoding.block),
+                                    TD_INT("block_size", weight->recipe.block),
                                     TD_INT("accuracy_level", INT8_ACCURACY_LEVEL));
     return td_draft_replace_node(state->draft, node,
                                  (td_new_node){"com.microsoft.MatMulNBits", inputs, output, attrs});
@@ -83,7 +83,7 @@ static td_status read_in_convolution(const rewiring *state, const td_node *node)
 }
 
 static td_status rewire_reader(const rewiring *state, const td_reader *reader) {
-    switch (state->weight->encoding.form) {
+    switch (state->weight->recipe.form) {
     case TD_FORM_PRODUCT:
     case TD_FORM_NBITS:
         return read_in_product(state, reader);
@@ -100,7 +100,7 @@ static td_status add_tensor(const rewiring *state, td_tensor *tensor, const char
     return td_draft_add_tensor(state->draft, state->weight->graph, *name, tensor);
 }
 
-td_status td_rewire_weight(td_draft *draft, const td_weight *weight, td_codes codes) {
+td_status td_rewire_weight(td_draft *draft, const td_source_weight *weight, td_codes codes) {
     rewiring state = {draft, weight};
     TD_TRY(add_tensor(&state, codes.codes, "quantized", &state.codes));
     if (codes.scales)

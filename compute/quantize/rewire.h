@@ -9,9 +9,10 @@ typedef struct {
     const char *name;
     td_shape shape;
     td_weight_uses uses;
-    td_encoding encoding;
-} td_weight;
+    td_recipe recipe;
+} td_source_weight;
 
 /* Adds the codes and scales, and has each reader read those. It removes the weight's other
  * aliases, and leaves the weight itself to the caller. */
-TD_MUST_USE td_status td_rewire_weight(td_draft *draft, const td_weight *weight, td_codes codes);
+TD_MUST_USE td_status td_rewire_weight(td_draft *draft, const td_source_weight *weight,
+                                       td_codes codes);

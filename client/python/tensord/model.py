@@ -10,7 +10,7 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -178,7 +178,7 @@ class Model:
         self,
         weights: str = "int8",
         *,
-        samples: Feeds | Sequence[Feeds] | None = None,
+        samples: Feeds | Iterable[Feeds] | None = None,
         skip: str | Sequence[str] | None = None,
         block: int | None = None,
         name: str | None = None,
@@ -190,12 +190,12 @@ class Model:
         that stay in float32, and `block` is how many int4 weights share a scale.
         """
         name = name or self._client.new_name()
-        batches = [samples] if isinstance(samples, Mapping) else list(samples or ())
+        batches = [] if samples is None else _batches(samples)
         expected = [self.run(feeds) for feeds in batches]  # first, since `name` may be its own
         options = {"weights": weights, "block": block, "skip": _names(skip or ())}
         result = self._client.call("graph.quantize", graph=self.name, name=name, **options)
         if not result["quantized"]:
-            message = "no weight was quantized: none is float32, large enough and read by a layer"
+            message = "no weight was quantized: each is skipped, narrow already, or would not gain"
             warnings.warn(message, RuntimeWarning, stacklevel=2)
         model = model_named(self._client, name)
         errors = output_errors(expected, [model.run(feeds) for feeds in batches])
@@ -204,9 +204,9 @@ class Model:
         )
         return model
 
-    def compare(self, other: Model, samples: Feeds | Sequence[Feeds]) -> dict[str, OutputError]:
+    def compare(self, other: Model, samples: Feeds | Iterable[Feeds]) -> dict[str, OutputError]:
         """Runs both models, and gives how far each output of `other` is from this model's."""
-        batches = [samples] if isinstance(samples, Mapping) else samples
+        batches = _batches(samples)
         return output_errors(map(self.run, batches), map(other.run, batches))
 
     def save(self, checkpoint: str, metadata: Mapping[str, str] | None = None) -> int:
@@ -379,6 +379,10 @@ def model_named(client: SessionClient, name: str) -> Model:
     if "step" in description:
         return Trainer(client, name, description)
     return Model(client, name, description)
+
+
+def _batches(samples: Feeds | Iterable[Feeds]) -> list[Feeds]:
+    return [samples] if isinstance(samples, Mapping) else list(samples)
 
 
 def _warn_unless_durable(result: Mapping[str, Any], what: str) -> None:

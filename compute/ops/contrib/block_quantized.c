@@ -94,12 +94,21 @@ static td_value *widened_b(td_builder *builder, const td_node *node, td_encoding
     return td_dequantize(builder, &weight);
 }
 
+static td_status matmul_shape(td_call *call) {
+    const td_tensor *a = td_input(call, A);
+    td_shape shape = a->shape;
+    if (shape.rank == 0)
+        return TD_REFUSE(call, "A is a scalar, but must have an axis of size K");
+    shape.sizes[shape.rank - 1] = td_attr_int(call->attrs, "N");
+    td_set_output(call, 0, a->dtype, &shape);
+    return TD_OK;
+}
+
 /* A size of 0 in B leaves the product out, so that the result is the bias. */
 static void check_matmul_shapes(td_builder *builder, const td_node *node,
                                 const td_encoding *encoding) {
     const td_shape *a = &node->inputs[A]->shape, *b = &node->inputs[B]->shape;
     const int64_t columns = td_attr_int(node->attrs, "N"), size = encoding->granularity.block_size;
-    TD_REQUIRE(builder, a->rank > 0, "A is a scalar, but must have an axis of size K");
     TD_REQUIRE_SIZES(builder, a->sizes[a->rank - 1] == encoding->depth,
                      TD_SIZES(a->sizes[a->rank - 1], encoding->depth),
                      "the last size of A is %" PRId64 ", but K is %" PRId64, a->sizes[a->rank - 1],
@@ -128,9 +137,7 @@ static void expand_matmul(td_builder *builder, const td_node *node, td_value **o
         td_value *b = td_transpose(builder, widened_b(builder, node, encoding), (int64_t[]){1, 0});
         y = TD_OP(builder, "MatMul", td_cast(builder, a, TD_FLOAT32), b);
     } else {
-        td_shape shape = a->shape;
-        shape.sizes[shape.rank - 1] = td_attr_int(node->attrs, "N");
-        y = td_filled(builder, TD_FLOAT32, td_checked_shape(builder, shape), 0);
+        y = td_filled(builder, TD_FLOAT32, node->outputs[0]->shape, 0);
     }
     if (node->inputs[BIAS])
         y = TD_OP(builder, "Add", y, td_cast(builder, node->inputs[BIAS], TD_FLOAT32));
@@ -226,7 +233,7 @@ static void expand_gather(td_builder *builder, const td_node *node, td_value **o
 
 static const td_op ops[] = {
     {"com.microsoft.MatMulNBits",
-     .inputs = {{"A", SCALES},
+     .inputs = {{"A", SCALES, TD_KEEPS_ROWS},
                 {"B", TD_ONLY(TD_UINT8), TD_NO_GRADIENT},
                 {"scales", SCALES},
                 {"zero_points", SCALES | TD_ONLY(TD_UINT8), TD_OPTIONAL},
@@ -239,7 +246,7 @@ static const td_op ops[] = {
                {TD_REQUIRED_ATTR("block_size", TD_ATTR_INT)},
                {TD_INT("accuracy_level", 0), .range = TD_NOT_NEGATIVE},
                {TD_INT("weight_prepacked", 0)}},
-     .expand = expand_matmul},
+     .shape = matmul_shape, .expand = expand_matmul},
     {"com.microsoft.GatherBlockQuantized",
      .inputs = {{"data", TD_NIBBLES | TD_ONLY(TD_UINT8), TD_NO_GRADIENT},
                 {"indices", TD_INDICES},

@@ -62,8 +62,6 @@ FLAG = {"flag": np.array(True)}
 LAYERS = {
     "product": (ROWS, {"w": W}, [node("MatMul", "x w", "y")], 1),
     "product of a vector": ({"x": X[0]}, {"w": W}, [node("MatMul", "x w", "y")], None),
-    "weight on the left": ({"x": X.T}, {"w": TURNED}, [node("MatMul", "w x", "y")], 0),
-    "stack of matrices": (ROWS, {"w": uneven(2, 72, 40, axis=2)}, [node("MatMul", "x w", "y")], 2),
     "transB": (ROWS, {"w": TURNED, "c": W[0]}, [node("Gemm", "x w c", "y", transB=1)], 1),
     "scaled Gemm": (
         {"x": X.T},
@@ -234,6 +232,19 @@ def test_a_row_does_not_depend_on_its_batch(client, layer, weights):
     assert_allclose(model(x)["y"][:1], alone, 1e-4, 1e-6 * abs(alone).max())
 
 
+@each_kind
+def test_ragged_rows_keep_their_offsets(client, weights):
+    graph = linear(W)
+    graph["inputs"][0]["lod_level"] = 1
+    y = load(client, graph).quantize(weights)(x=tensord.Ragged(X, [[0, 2, 5]]))["y"]
+    assert_array_equal(y.lod, [[0, 2, 5]])
+
+
+def test_samples_may_come_from_a_generator(client):
+    model = load(client, linear(W))
+    assert model.compare(model, ({"x": X * k} for k in range(4)))["y"].largest == 0
+
+
 def with_element(value):
     w = W.copy()
     w[3, 3] = value
@@ -243,6 +254,22 @@ def with_element(value):
 LEFT_ALONE = {
     "small": ("int8", linear(W[:, :8])),
     "shallow": ("int8", linear(floats(8, 500))),
+    "narrow": ("int8", linear(floats(500, 10))),
+    "on the left": ("int8", graph_of(ROWS, {"w": W}, node("MatMul", "w x", "y"))),
+    "a stack": ("float16", graph_of(ROWS, {"w": floats(2, 72, 40)}, node("MatMul", "x w", "y"))),
+    "read both ways": (
+        "int8",
+        graph_of(ROWS, {"w": W}, node("MatMul", "x w", "h"), node("Gemm", "h w", "y", transB=1)),
+    ),
+    "a factor of a larger one": (
+        "int8",
+        graph_of(
+            ROWS,
+            {"down": floats(72, 16), "w": floats(16, 400)},
+            node("MatMul", "down w", "whole"),
+            node("MatMul", "x whole", "y"),
+        ),
+    ),
     "on pixels": ("int8", graph_of(IMAGES, {"w": floats(64, 3, 3, 3)}, node("Conv", "x w", "y"))),
     "NaN": ("int4", linear(with_element(np.nan))),
     "infinite": ("int8", linear(with_element(-np.inf))),
