@@ -301,8 +301,7 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
 }
 
 /* Each cut across the columns copies A once more, and each cut across the rows has another core
- * fetch B. So the columns are cut as far as the cache needs, and further only if A is the smaller.
- */
+ * fetch B. So columns are cut as far as the cache needs, and further only if A is smaller. */
 static tiling cut_into_tiles(part whole, int threads) {
     const td_integer_gemm *gemm = whole.gemm;
     const int64_t rows = gemm->rows, columns = gemm->b.columns;

@@ -30,8 +30,7 @@ static bool skip_round_trip(td_builder *builder, const td_bound *match) {
     return true;
 }
 
-/* Whether a scale or a zero point that broadcasts against the weights varies only along the axis.
- */
+/* Whether a scale or zero point, broadcast against the weights, varies only along the axis. */
 static bool lies_along(const td_value *parameter, const td_shape *weights, int axis) {
     const td_shape *own = &parameter->shape;
     return td_shape_count(own) == 1 ||

@@ -7,8 +7,7 @@
  * and zero point for the whole tensor. Accepts NULL. */
 bool td_is_per_tensor(const td_node *node, const char *op);
 
-/* The same, where those are constants and the scale is positive and normal; if so, gives its grid.
- */
+/* The same, for constants with a positive and normal scale; if so, it gives their grid. */
 bool td_has_fixed_grid(const td_node *node, const char *op, td_grid *grid);
 
 /* The per-tensor Dequantize that a value comes from, directly or through ops that could as well

@@ -10,8 +10,8 @@
 
 #define MOST_MESSAGES 16
 #define MOST_OBJECTS 2048
-#define MOST_CHILDREN 32 /* of one list or map, so that a tensor's numbers do not take every turn  \
-                          */
+/* Of one list or map, so that a tensor's numbers do not take every turn. */
+#define MOST_CHILDREN 32
 #define MOST_DATA 1024
 #define PICK(of, array) (array)[below(of, TD_COUNT_OF(array))]
 

@@ -28,8 +28,7 @@ typedef struct {
 } td_channel_block;
 
 typedef struct {
-    /* Lays out some channels of a filter as [pairs of lines, taps across], less their zero points.
-     */
+    /* Lays out some channels of a filter as [pairs of lines, taps across], less zero points. */
     void (*spread_filter)(const td_byte_panels *filter, const td_window *window,
                           int64_t first_panel, int64_t channels, const int32_t *zero_points,
                           td_channel_block *weights);

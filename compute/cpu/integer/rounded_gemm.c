@@ -6,8 +6,7 @@
  * instruction set and with any number of rows.
  *
  * A "step" is four codes of each column, which one dot product instruction takes. Unpacking a word
- * of 4-bit codes gives two steps, its even codes and its odd ones, and A is stored in that order.
- */
+ * of 4-bit codes gives two steps, its even codes and its odd ones. A is stored in that order. */
 #include "compute/cpu/integer/rounded_gemm.h"
 
 #include "compute/core/rounding.h"

@@ -29,8 +29,7 @@ td_value *td_gather_tokens(td_builder *builder, td_value *cache, td_value *place
                       td_broadcast_to(builder, places, shape));
 }
 
-/* Where the new tokens lie in their operand, when they are seen as [batch, heads, tokens, width].
- */
+/* Where the new tokens lie in their operand, seen as [batch, heads, tokens, width]. */
 static td_strided new_tokens(const td_node *node) {
     const int64_t *past = node->inputs[PAST]->shape.sizes, *new = node->inputs[NEW]->shape.sizes;
     return (td_strided){

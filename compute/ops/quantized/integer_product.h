@@ -7,9 +7,9 @@
  *
  *     sum = (X - x_zero) (W - w_zero) + bias                exact
  *     y   = float32(sum) * (x_scale * scale) + shift
- *     y   = dequantize(quantize(y))                         a static graph's rounding between two
- * ops y   = activation(y + residual)                        the residual may be quantized too Y   =
- * quantize(y)
+ *     y   = dequantize(quantize(y))                         a static graph's rounding
+ *     y   = activation(y + residual)                        the residual may be quantized too
+ *     Y   = quantize(y)
  *
  * `x_zero` and `x_scale` have one element for each of some equal runs of the rows, such as images.
  * `w_zero` has one in all or one for each column, and the others have one for each column,

@@ -3,9 +3,10 @@
  *
  *   NarrowProduct    One or more products of an A, each with a whole matrix as its B. Their results
  *                    are [rows, columns]. Each has a shift, and the rest of the epilogue
- *                    (compute/ops/common/epilogue.h) applies to the first. A may be bfloat16, if
- * the weights are. NarrowConvolve   A Convolve whose filter has one scale, or one for each output
- * channel. GatherWeights    A Gather along axis 0. */
+ *                    (compute/ops/common/epilogue.h) applies to the first.
+ *                    A may be bfloat16, if the weights are.
+ *   NarrowConvolve   A Convolve whose filter has one scale, or one for each output channel.
+ *   GatherWeights    A Gather along axis 0. */
 #pragma once
 
 #include "compute/ops/quantized/weights.h"

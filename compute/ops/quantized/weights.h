@@ -4,12 +4,14 @@
  * halves, or one of two internal ops, both of which give (x - zero_point) * scale:
  *
  *   DequantizeWeights(x, scale, zero_point?; axis, block_size)
- *       has the operands of DequantizeLinear. `axis` is not negative. If `block_size` is 0, there
- * is one scale, or a vector of them along the axis. DequantizeBlocks(x, scale, zero_point?; bits,
- * block_size, depth, may_round) gives a [rows, depth] matrix, from bytes that hold codes of `bits`
- * bits, lowest first. The scales are [rows, blocks]. The zero points are like those, or are packed
- * like the codes, or else are the middle of the codes' range. With `may_round`, a product that
- * reads the result may round its other operand to int8.
+ *       has the operands of DequantizeLinear. `axis` is not negative. If `block_size` is 0,
+ *       there is one scale, or a vector of them along the axis.
+ *
+ *   DequantizeBlocks(x, scale, zero_point?; bits, block_size, depth, may_round)
+ *       gives a [rows, depth] matrix, from bytes that hold codes of `bits` bits, lowest first.
+ *       The scales are [rows, blocks]. The zero points are like those, or are packed like the
+ *       codes, or else are the middle of the codes' range. With `may_round`, a product that
+ *       reads the result may round its other operand to int8.
  *
  * Such a node is never folded, and its result is never kept. Passes fuse it into what reads it
  * (narrow.h), and where they cannot, it runs as a step of its own. */
@@ -35,8 +37,7 @@ td_value *td_spread_parameter(td_builder *builder, td_value *parameter, const td
 /* Expands a DequantizeLinear into a DequantizeWeights. NULL if its input is no narrow weight. */
 td_value *td_try_dequantize_weights(td_builder *builder, const td_node *node, td_dtype dtype);
 
-/* The attributes of those two ops, and of the ops that they are fused into. All are 0 for halves.
- */
+/* The attributes of those two ops, and of those that they fuse into. All are 0 for halves. */
 typedef struct {
     td_granularity granularity;
     int bits; /* 0 unless the codes are packed into bytes */

@@ -25,8 +25,7 @@ size_t td_layer_weights_workspace(td_call *call, size_t position, bool quantized
 TD_MUST_USE td_status td_layer_weights_open(td_call *call, size_t position, bool quantized,
                                             void *workspace, td_layer_weights *weights);
 
-/* Columns [first, end) of a product, and where the first of them goes. That is at a panel's edge.
- */
+/* Columns [first, end) of a product, and where they go. The first is at a panel's edge. */
 typedef struct {
     int64_t first, end;
     float *c;
