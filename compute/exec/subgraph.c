@@ -144,6 +144,7 @@ td_status td_branch_run(td_job *job, const td_node *node, td_tensor *const *oper
         td_attr_graph(node->attrs, td_tensor_int(operands[0], 0) ? "then_branch" : "else_branch");
     size_t first = node->input_count + branch->first_capture;
     invocation run = {.graph = branch,
+                      .inputs = operands, /* of which a branch takes none */
                       .captures = operands + first,
                       .random = options->random,
                       .captured = node->inputs + first,

@@ -10,6 +10,8 @@
 #include "compute/ops/common/operands.h"
 #include "compute/ops/shape/strided.h"
 
+#include <assert.h>
+
 enum { OP, RESULT };
 
 /* Adding scattered rows is slower than adding dense ones, so it pays only for this many pieces,
@@ -220,6 +222,7 @@ static bool add_pieces_at_once(td_builder *builder, const td_bound *match) {
             if (!earlier || sum->inputs[i] != earlier->outputs[0])
                 add_term(builder, &sorted, sum->inputs[i]);
     }
+    assert(sorted.inner > 0); /* is_last_sum has found pieces, and the sum is not empty */
     td_value *result = match[RESULT].value;
     const td_attr *by_row = TD_ATTRS(TD_INT("axis", 0));
     td_value *ids = td_emit(builder, "Concat", by_row, sorted.ids.items, sorted.ids.count);

@@ -34,8 +34,6 @@ static td_value *as_matrix(td_builder *builder, const td_node *node, int positio
                            int64_t columns) {
     td_value *value = node->inputs[position];
     const int64_t rows = node->inputs[B]->shape.sizes[0];
-    if (!value)
-        return NULL;
     td_require_shape(builder, node, position,
                      value->shape.rank == 1 ? TD_SHAPE(rows * columns) : TD_SHAPE(rows, columns));
     return td_reshape(builder, value, TD_SHAPE(rows, columns));
@@ -83,8 +81,9 @@ static td_value *widened_b(td_builder *builder, const td_node *node, td_encoding
     td_value *zeros = node->inputs[B_ZERO_POINTS], *groups = node->inputs[GROUP_INDICES];
     const bool is_packed = !zeros || zeros->dtype == TD_UINT8;
     td_value *scales = as_matrix(builder, node, B_SCALES, blocks);
-    zeros = as_matrix(builder, node, B_ZERO_POINTS,
-                      is_packed ? packed_bytes(blocks, encoding.bits) : blocks);
+    if (zeros)
+        zeros = as_matrix(builder, node, B_ZERO_POINTS,
+                          is_packed ? packed_bytes(blocks, encoding.bits) : blocks);
     encoding.may_round = is_packed && td_attr_int(node->attrs, "accuracy_level") == INT8_ACCURACY;
     td_weight weight = {{node->inputs[B], scales, zeros}, encoding};
     if (groups && !td_shape_equal(&groups->shape, &TD_SHAPE(blocks * size)))

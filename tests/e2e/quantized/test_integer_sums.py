@@ -1,18 +1,14 @@
 """Integer products and convolutions are exact, on every instruction set that the host can run."""
 
 import itertools
-import platform
 
 import numpy as np
 import pytest
 
 import tensord
 from tensord import Graph
+from tests.support.instruction_sets import INTEGER_ISAS
 
-INTEGER_ISAS = {
-    "x86_64": ["portable", "avx2", "avx_vnni", "avx512_vnni", "amx"],
-    "aarch64": ["portable", "dotprod"],
-}.get(platform.machine(), ["portable"])
 SIGNS = list(itertools.product(["uint8", "int8"], repeat=2))
 
 
@@ -21,7 +17,7 @@ def on_isa(request, launch_server):
     try:
         server = launch_server("--threads", 3, env={"TENSORD_INTEGER_ISA": request.param})
     except tensord.Error as error:
-        assert "not available" in str(error)
+        assert "TENSORD_INTEGER_ISA" in str(error)
         pytest.skip(f"this host cannot run {request.param}")
     client = server.connect()
     assert client.call("server.hello")["integer_isa"] == request.param

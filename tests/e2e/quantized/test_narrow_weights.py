@@ -12,11 +12,10 @@ import tensord
 from tensord import Graph
 from tests.conftest import DEVICE
 from tests.support.arrays import noise
+from tests.support.instruction_sets import FLOAT_ISAS, INTEGER_ISAS
 
 pytestmark = pytest.mark.skipif(bool(DEVICE), reason="only the CPU keeps weights narrow")
 
-FLOAT_ISAS = ("baseline", "avx2", "avx512", "neon")
-INTEGER_ISAS = ("portable", "avx2", "avx_vnni", "avx512_vnni", "amx", "dotprod")
 RANGES = {"int8": (-128, 128), "uint8": (0, 256), "int4": (-8, 8), "uint4": (0, 16)}
 
 

@@ -1,7 +1,5 @@
 """What ONNX Runtime's quantizers write fuses into integer kernels, and gives the same results."""
 
-import platform
-
 import numpy as np
 import onnx
 import pytest
@@ -91,7 +89,7 @@ def test_a_static_network_has_the_same_bits_on_any_processor(client, start_serve
     model, feeds = float_model(IMAGES, IMAGE_SHAPES | {"x": (64, 3, 8, 8)})
     path = tmp_path / "m.onnx"
     quantized_statically(path, model, feeds, QuantFormat.QDQ, per_channel=True)
-    oldest = {"TENSORD_ISA": "baseline"} if platform.machine() == "x86_64" else {}
+    oldest = {} if client.call("server.hello")["isa"] == "neon" else {"TENSORD_ISA": "baseline"}
     other = start_server(env=oldest | {"TENSORD_INTEGER_ISA": "portable"}).connect()
     np.testing.assert_array_equal(client.load(path)(**feeds)["y"], other.load(path)(**feeds)["y"])
 

@@ -373,15 +373,15 @@ static int64_t padded(int64_t floats) {
 
 static layer measure(td_call *call) {
     const layer_state *state = call->state;
-    const int64_t *x = td_input(call, TD_LAYER_X)->shape.sizes;
-    const int64_t *states = td_input(call, TD_LAYER_HIDDEN)->shape.sizes;
+    const td_shape x = td_input(call, TD_LAYER_X)->shape;
+    const td_shape states = td_input(call, TD_LAYER_HIDDEN)->shape;
     layer l = {.rules = state->rules,
-               .steps = x[0],
-               .directions = states[0],
-               .batch = x[1],
-               .size = states[2],
-               .features = x[2],
-               .width = state->rules->cell * states[2]};
+               .steps = x.sizes[0],
+               .directions = states.sizes[0],
+               .batch = x.sizes[1],
+               .size = states.sizes[2],
+               .features = x.sizes[2],
+               .width = state->rules->cell * states.sizes[2]};
     l.chunk = td_even_part(l.steps, td_divide_up(CHUNK_ROWS, TD_MAX(l.batch, 2)), 1);
     l.state_stride = padded(l.size);
     l.projected_stride = padded(l.width);
