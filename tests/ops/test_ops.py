@@ -47,7 +47,7 @@ MAY_REFUSE_ALL_EMPTY = {
         "com.microsoft.GroupQueryAttention",
     ),
     *("com.microsoft.MultiHeadAttention", "com.microsoft.RotaryEmbedding"),
-    "com.microsoft.GatherBlockQuantized",
+    *("com.microsoft.GatherBlockQuantized", "com.microsoft.MRotaryEmbedding"),
 }
 
 

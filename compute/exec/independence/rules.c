@@ -331,10 +331,6 @@ static int images_and_residual(const axis_query *q) {
     return batch_of_inputs(q, TD_ONLY(0) | TD_ONLY(3));
 }
 
-static int all_but_last_axis(const axis_query *q) {
-    return stays_if(q, q->input == 0 && q->axis < q->rank - 1);
-}
-
 static int fused_product(const axis_query *q) {
     if (q->input > 1 || td_attr_int_or(q->attrs, "transBatchA", 0) ||
         td_attr_int_or(q->attrs, "transBatchB", 0))
@@ -442,7 +438,7 @@ static const op_rule contrib_rules[] = {
     {"QGemm", quantized_gemm},
     {"DynamicQuantizeLSTM", recurrent},
     {"BiasAdd|BiasGelu|FastGelu|Gelu|QuickGelu", broadcast},
-    {"BiasSplitGelu|MatMulBnb4", all_but_last_axis},
+    {"BiasSplitGelu|MatMulBnb4|MatMulNBits", before_last_axis},
     {"SkipLayerNormalization|SkipSimplifiedLayerNormalization", skip_norm},
     {"EmbedLayerNormalization|QEmbedLayerNormalization", embedding_norm},
     {"GroupNorm|NhwcConv", batch_axis},
@@ -453,7 +449,6 @@ static const op_rule contrib_rules[] = {
     {"MultiHeadAttention", multi_head_attention},
     {"GroupQueryAttention", group_query_attention},
     {"RotaryEmbedding", rotary_by_ids},
-    {"MatMulNBits", before_last_axis},
     {"GatherBlockQuantized", gather_blocks},
 };
 

@@ -30,7 +30,7 @@
 /* These read a part of a table or a cache, and widen that themselves. */
 #define WIDEN_THEMSELVES                                                                           \
     "com.microsoft.EmbedLayerNormalization|com.microsoft.GroupQueryAttention|"                     \
-    "com.microsoft.RotaryEmbedding"
+    "com.microsoft.MRotaryEmbedding|com.microsoft.RotaryEmbedding"
 
 /* These only move elements. They gain nothing from widening a table or a cache first. */
 #define MOVE_ELEMENTS                                                                              \

@@ -3,6 +3,7 @@
 #include "compute/core/rounding.h"
 #include "compute/ops/common/expansion.h"
 #include "compute/ops/quantized/weights.h"
+#include "compute/ops/shape/in_range.h"
 
 #define SCALES (TD_ONLY(TD_FLOAT32) | TD_HALVES)
 #define LEAST_BLOCK_SIZE 16
@@ -64,7 +65,8 @@ static td_value *widened_by_groups(td_builder *builder, const td_weight *weight,
              *zeros = weight->inputs[TD_WEIGHT_ZERO_POINT];
     if (zeros && zeros->dtype == TD_UINT8)
         zeros = codes_of(builder, zeros, encoding->bits, scales->shape.sizes[1]);
-    groups = td_slice(builder, groups, 0, 0, encoding->depth);
+    groups = td_in_range(builder, td_slice(builder, groups, 0, 0, encoding->depth), "g_idx", 0,
+                         scales->shape.sizes[1] - 1);
     zeros = zeros ? td_cast(builder, TD_OP_WITH(builder, "Gather", along_rows, zeros, groups),
                             TD_FLOAT32)
                   : td_scalar(builder, TD_FLOAT32, 1 << (encoding->bits - 1));

@@ -42,6 +42,13 @@ int64_t td_last_size(td_builder *builder, const td_value *x) {
     return x->shape.sizes[x->shape.rank - 1];
 }
 
+td_value *td_first_elements(td_builder *builder, td_value *x, td_shape shape) {
+    if (td_shape_equal(&x->shape, &shape))
+        return x;
+    td_value *list = td_reshape(builder, x, TD_SHAPE(td_shape_count(&x->shape)));
+    return td_reshape(builder, td_slice(builder, list, 0, 0, td_shape_count(&shape)), shape);
+}
+
 td_value *td_add_bias(td_builder *builder, td_value *x, const td_node *node, int position) {
     if (!node->inputs[position])
         return x;

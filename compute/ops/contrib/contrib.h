@@ -24,6 +24,9 @@ const td_attr *td_attrs_without(td_builder *builder, const td_node *node, const 
 /* The size of the last axis, which `x` must have. */
 int64_t td_last_size(td_builder *builder, const td_value *x);
 
+/* The elements of `x` in order, as many as fill `shape`. It must have enough. */
+td_value *td_first_elements(td_builder *builder, td_value *x, td_shape shape);
+
 /* `x` plus the input at `position`, if present: a vector as long as the last axis of `x`. */
 td_value *td_add_bias(td_builder *builder, td_value *x, const td_node *node, int position);
 

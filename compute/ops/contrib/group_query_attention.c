@@ -81,6 +81,10 @@ static void read_operands(td_builder *builder, step *s) {
                s->key_heads);
 
     const bool is_packed = !node->inputs[K];
+    td_require_rank(builder, node, K, 3);
+    if (!is_packed && s->tokens > 0 && node->inputs[K]->shape.sizes[1] == 0)
+        td_build_fail(builder, TD_UNSUPPORTED,
+                      "a key of length 0, which shares another layer's cache, is not supported");
     s->width = td_head_width(builder, query->shape.sizes[2],
                              s->heads + (is_packed ? 2 * s->key_heads : 0));
     int64_t first = 0;
@@ -190,14 +194,19 @@ static td_value *counting_from(td_builder *builder, const step *s, td_value *fir
     return s->tokens == 1 ? column : TD_OP(builder, "Add", column, td_arange(builder, s->tokens));
 }
 
-/* In a prompt, only the first of position_ids counts. */
+/* In a prompt, only the first of position_ids counts. If their rows are longer than the tokens,
+ * ONNX Runtime reads them as one list, in which each sample's ids follow those of the one before.
+ */
 static td_value *positions_of(td_builder *builder, const step *s) {
     const td_node *node = s->node;
     if (!node->inputs[POSITION_IDS])
         return counting_from(builder, s, s->starts);
-    td_require_shape(builder, node, POSITION_IDS, TD_SHAPE(s->batch, s->tokens));
-    td_value *ids = td_input_in_range(builder, node, POSITION_IDS, 0,
-                                      node->inputs[COS_CACHE]->shape.sizes[0] - 1);
+    td_value *ids = node->inputs[POSITION_IDS];
+    td_require_rank(builder, node, POSITION_IDS, 2);
+    td_require_shape(builder, node, POSITION_IDS,
+                     TD_SHAPE(s->batch, TD_MAX(s->tokens, ids->shape.sizes[1])));
+    ids = td_first_elements(builder, ids, TD_SHAPE(s->batch, s->tokens));
+    ids = td_in_range(builder, ids, "position_ids", 0, node->inputs[COS_CACHE]->shape.sizes[0] - 1);
     if (!s->is_prompt)
         return ids;
     return counting_from(builder, s, td_slice(builder, td_slice(builder, ids, 0, 0, 1), 1, 0, 1));

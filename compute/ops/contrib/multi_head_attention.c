@@ -2,9 +2,11 @@
  * Attention and QAttention. They differ in how they come by those, and then all call `attend`.
  *
  * A padding mask adds `mask_filter_value` to a hidden key's score, so a query whose keys are all
- * padding still attends to them. Causality hides keys outright, and needs no mask. */
+ * padding still attends to them. Causality hides keys outright. */
 #include "compute/ops/contrib/heads.h"
 #include "compute/ops/shape/in_range.h"
+
+#include <math.h>
 
 #define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
 
@@ -55,8 +57,11 @@ static td_value *is_unpadded(td_builder *builder, const td_node *node, int posit
         td_build_fail(builder, TD_UNSUPPORTED, "a %s of rank 4 is not supported",
                       node->op->inputs[position].name);
     /* One flag for all keys shifts their scores alike, which softmax does not notice. */
-    if (rank == 2 && mask->shape.sizes[1] == 1)
+    if (rank == 2 && mask->shape.sizes[1] == 1) {
+        td_require_shape(builder, node, position,
+                         TD_SHAPE(mask->shape.sizes[0] == 1 ? 1 : batch, 1));
         return NULL;
+    }
     td_require_shape(builder, node, position,
                      rank == 3 ? TD_SHAPE(batch, queries, keys) : TD_SHAPE(batch, keys));
     mask = td_reshape(builder, mask, TD_SHAPE(batch, 1, rank == 3 ? queries : 1, keys));
@@ -82,16 +87,26 @@ static td_value *additive_mask(td_builder *builder, const td_node *node, const a
 
 /* ---- Attention itself ---- */
 
-/* The greatest distance from a query to a key that it sees, or -1 for any. */
-static int64_t right_window(td_builder *builder, const td_node *node, const attention *a) {
+/* In unidirectional attention, a query sees the past and the new keys up to its own place. But the
+ * last query sees all keys, which makes a difference if there are fewer queries than new keys. Only
+ * then does this add to the mask. Otherwise it sets `right_window`, the greatest distance from a
+ * query to a key that it sees. */
+static td_value *hide_later_keys(td_builder *builder, const attention *a, td_value *mask,
+                                 int64_t *right_window) {
     const int64_t queries = a->operands[Q]->shape.sizes[1];
-    const int64_t new_keys = a->operands[K]->shape.sizes[TD_TOKEN_AXIS] - a->past_length;
-    if (!td_attr_int(node->attrs, "unidirectional") || queries == 1)
-        return -1;
-    TD_REQUIRE_SIZES(builder, queries == new_keys, TD_SIZES(queries, new_keys),
-                     "unidirectional attention has %" PRId64 " queries, but %" PRId64 " new keys",
-                     queries, new_keys);
-    return a->past_length;
+    const int64_t keys = a->operands[K]->shape.sizes[TD_TOKEN_AXIS];
+    if (queries <= 1)
+        return mask;
+    if (queries >= keys - a->past_length) {
+        *right_window = a->past_length;
+        return mask;
+    }
+    td_value *newest = td_plus(builder, td_arange(builder, queries - 1), (double)a->past_length);
+    newest = td_concat(builder, 0, TD_VALUES(newest, TD_INT_LIST(builder, keys - 1)));
+    td_value *is_seen = TD_OP(builder, "LessOrEqual", td_arange(builder, keys),
+                              td_along(builder, newest, TD_TOKEN_AXIS, 4));
+    return mask ? TD_OP(builder, "Where", is_seen, mask, td_number(builder, mask, -INFINITY))
+                : is_seen;
 }
 
 /* Unless `scores` is NULL, it gets the masked scores. */
@@ -99,11 +114,13 @@ static td_value *attend(td_builder *builder, const td_node *node, const attentio
                         td_value **scores) {
     enum { RESULT, SCORES = 3, AFTER_MASKING = 2 };
     const int64_t heads = td_attr_int(node->attrs, "num_heads");
-    const td_attr *attrs =
-        TD_ATTRS(TD_INT("q_num_heads", heads), TD_INT("kv_num_heads", heads), td_scale_attr(node),
-                 TD_INT("right_window_size", right_window(builder, node, a)),
-                 TD_INT("qk_matmul_output_mode", AFTER_MASKING));
     td_value *mask = additive_mask(builder, node, a), *results[SCORES + 1];
+    int64_t right_window = -1;
+    if (td_attr_int(node->attrs, "unidirectional"))
+        mask = hide_later_keys(builder, a, mask, &right_window);
+    const td_attr *attrs = TD_ATTRS(TD_INT("q_num_heads", heads), TD_INT("kv_num_heads", heads),
+                                    td_scale_attr(node), TD_INT("right_window_size", right_window),
+                                    TD_INT("qk_matmul_output_mode", AFTER_MASKING));
     td_emit_many(builder, "MixedAttention", attrs,
                  TD_VALUES(a->operands[Q], a->operands[K], a->operands[V], mask), results,
                  scores ? SCORES + 1 : 1);

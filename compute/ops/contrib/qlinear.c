@@ -94,13 +94,13 @@ static void expand_concat(td_builder *builder, const td_node *node, td_value **o
 }
 
 /* C is added to the integer sums. So its scale is the product of the other two, and alpha applies
- * to it as well. */
+ * to it as well. Without a zero point the result stays a float, though its scale divides it. */
 static void expand_gemm(td_builder *builder, const td_node *node, td_value **outputs) {
     enum { A, A_SCALE, B = 3, B_SCALE, B_ZERO_POINT, C, RESULT_SCALE, RESULT_ZERO_POINT };
     td_value *const *in = node->inputs;
     td_require_rank(builder, node, A, 2);
     td_require_rank(builder, node, B, 2);
-    td_require_together(builder, node, RESULT_SCALE, RESULT_ZERO_POINT);
+    TD_REQUIRE(builder, in[RESULT_SCALE] || !in[RESULT_ZERO_POINT], "Y_zero_point needs Y_scale");
     int64_t columns_axis = td_attr_int(node->attrs, "transB") ? 0 : 1;
     td_value *a = dequantized(builder, node, A), *c = NULL;
     td_value *b = TD_OP_WITH(builder, "DequantizeLinear", TD_ATTRS(TD_INT("axis", columns_axis)),
@@ -116,7 +116,11 @@ static void expand_gemm(td_builder *builder, const td_node *node, td_value **out
                                     TD_INT("transA", td_attr_int(node->attrs, "transA")),
                                     TD_INT("transB", td_attr_int(node->attrs, "transB")));
     td_value *y = TD_OP_WITH(builder, "Gemm", attrs, a, b, c);
-    outputs[0] = in[RESULT_SCALE] ? quantized(builder, node, y, RESULT_SCALE) : y;
+    if (in[RESULT_ZERO_POINT])
+        y = quantized(builder, node, y, RESULT_SCALE);
+    else if (in[RESULT_SCALE])
+        y = TD_OP(builder, "Div", y, td_scalar_input(builder, node, RESULT_SCALE));
+    outputs[0] = y;
 }
 
 /* ---- Ops that the standard has too ---- */

@@ -1,6 +1,6 @@
 /* The layers of hybrid decoders that ONNX Runtime had before the standard did. They expand into the
  * standard's ops of the same names. */
-#include "compute/ops/contrib/contrib.h"
+#include "compute/ops/contrib/heads.h"
 
 #define CONV_EXTENSIONS                                                                            \
     "channels_last|input_channel_offset|input_channels|state_length|state_update_capacity|"        \
@@ -23,9 +23,45 @@ static void expand_conv(td_builder *builder, const td_node *node, td_value **out
                  PRESENT_STATE + 1);
 }
 
+/* Repeats each head of a [batch, tokens, hidden], if it has fewer than `wanted` of that width. */
+static td_value *with_heads(td_builder *builder, td_value *x, int64_t width, int64_t wanted) {
+    const int64_t *sizes = x->shape.sizes, heads = sizes[2] / width;
+    if (heads >= wanted)
+        return x;
+    TD_REQUIRE_SIZES(builder, heads > 0 && sizes[2] % width == 0 && wanted % heads == 0,
+                     TD_SIZES(sizes[2], width),
+                     "a hidden size of %" PRId64 ", in heads of %" PRId64 ", cannot serve %" PRId64
+                     " value heads evenly",
+                     sizes[2], width, wanted);
+    const td_shape shape =
+        td_checked_shape(builder, TD_SHAPE(sizes[0], sizes[1], heads, wanted / heads, width));
+    x = td_reshape(builder, x, TD_SHAPE(sizes[0], sizes[1], heads, 1, width));
+    return td_reshape(builder, td_broadcast_to(builder, x, shape),
+                      TD_SHAPE(sizes[0], sizes[1], wanted * width));
+}
+
+/* Here kv_num_heads counts the heads of the values. The queries and the keys may have fewer. */
 static void expand_linear_attention(td_builder *builder, const td_node *node, td_value **outputs) {
-    td_emit_many(builder, "LinearAttention", td_attrs_without(builder, node, "state_window"),
-                 node->inputs, node->input_count, outputs, PRESENT_STATE + 1);
+    enum { QUERY, KEY };
+    const int64_t query_heads = td_attr_int(node->attrs, "q_num_heads");
+    const int64_t value_heads = td_attr_int(node->attrs, "kv_num_heads");
+    td_value *inputs[TD_MAX_SLOTS] = {0};
+    for (size_t i = 0; i < node->input_count; i++)
+        inputs[i] = node->inputs[i];
+    const int64_t width =
+        td_head_width(builder, td_last_size(builder, node->inputs[QUERY]), query_heads);
+    for (int i = QUERY; i <= KEY; i++) {
+        td_require_rank(builder, node, i, 3);
+        inputs[i] = with_heads(builder, node->inputs[i], width, value_heads);
+    }
+    const td_attr *attrs =
+        TD_ATTRS(TD_INT("q_num_heads", TD_MAX(query_heads, value_heads)),
+                 TD_INT("kv_num_heads", value_heads),
+                 TD_STRING("update_rule", td_attr_string(node->attrs, "update_rule")),
+                 TD_FLOAT("scale", td_attr_float(node->attrs, "scale")),
+                 TD_INT("chunk_size", td_attr_int(node->attrs, "chunk_size")));
+    td_emit_many(builder, "LinearAttention", attrs, inputs, node->input_count, outputs,
+                 PRESENT_STATE + 1);
 }
 
 #define FLOATS(name, flags)                                                                        \

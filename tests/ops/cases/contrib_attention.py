@@ -27,6 +27,7 @@ PROJECTING = [
             i32([2, 3, 0, 3, 6, 0, 3, 6]),
             FLAGS,
             i32([[1], [1]]),
+            i32([[1]]),
             np.stack([FLAGS, FLAGS[::-1], FLAGS], 1),
         ]
     ),
@@ -39,6 +40,7 @@ PROJECTING = [
     Refusal(ATTENTION, *PROJECTION, i32([3, -1]), num_heads=2, message="mask_index holds -1"),
     Refusal(ATTENTION, *PROJECTION, i32([4, 3]), num_heads=2, message="mask_index holds 4"),
     Refusal(ATTENTION, *PROJECTION, i32([3, 3, 3]), num_heads=2, message="3 lengths"),
+    Refusal(ATTENTION, *PROJECTION, np.ones((5, 1), i32), num_heads=2, message="has size 5"),
     Refusal(ATTENTION, *PROJECTION, num_heads=3, message="between 3 heads"),
     Refusal(ATTENTION, *PROJECTION, num_heads=2, qkv_hidden_sizes=[8, 8, 4], message="take 20"),
     Refusal(ATTENTION, *PROJECTION, num_heads=2, do_rotary=1, code="unsupported"),
@@ -104,10 +106,18 @@ MULTI_HEADED = [
         dtypes="float32",
         returns=(None, None, None, "float32"),
     ),
+    Case(MULTI_HEAD, *CROSS, num_heads=2, unidirectional=1),
+    Case(MULTI_HEAD, (2, 5, 8), *SELF[1:], num_heads=2, unidirectional=1),
+    Case(
+        MULTI_HEAD,
+        *[(2, 2, 8), *SELF[1:], None, i32([8, 7]), (1, 2, 2, 8), *PASTS],
+        num_heads=2,
+        unidirectional=1,
+        outputs=3,
+    ),
     Case(MULTI_HEAD, (2, 3, 2, 3, 4), **PACKED),
     Case(MULTI_HEAD, (2, 3, 8), (2, 5, 2, 2, 4), **PACKED),
     Refusal(MULTI_HEAD, *CROSS, small(24), num_heads=2, message="bias has size 24"),
-    Refusal(MULTI_HEAD, *CROSS, num_heads=2, unidirectional=1, message="2 queries"),
     Refusal(MULTI_HEAD, *SELF, None, None, (2, 2, 3, 2), num_heads=2, message="attention_bias"),
     Refusal(MULTI_HEAD, *SELF, None, None, None, PASTS[0], num_heads=2, message="together"),
     Refusal(MULTI_HEAD, *SELF, None, None, None, *PASTS, i32([2]), num_heads=2, code="unsupported"),
@@ -143,6 +153,7 @@ GROUPED = [
     step(Case, 1, 5, [6, 3], 6, packed=True, pairs=16),
     step(Case, 1, 9, [1, 7, 4], 7, local_window_size=3, softcap=0.5),
     step(Case, 1, 3, [4, 2], 4, pairs=16, others=[[[9], [0]], (2, 4, 1, 4)]),
+    step(Case, 1, 3, [4, 2], 4, pairs=16, others=[[[9, 3, 1], [0, 5, 7]]]),
     # With this many heads, those of a group become the queries of one attention.
     step(Case, 1, 3, [4, 2, 1, 3], 4, others=[None, (4, 4, 1, 4)]),
     step(Case, 1, 3, [4, 2, 1, 3], 4, others=[None, None, (4,)]),
@@ -169,6 +180,14 @@ GROUPED = [
     step(Refusal, 1, 3, [4], 4, sliding_window_cache=1, local_window_size=4, message="cannot hold"),
     step(Refusal, 1, 3, [4], 4, qk_output=1, code="unsupported"),
     step(Refusal, 1, 3, [4], 4, others=[*[None] * 5, (32,)], message="together"),
+    step(Refusal, 2, 3, [5], 5, pairs=16, others=[[[1]]], message="position_ids has size 1"),
+    Refusal(
+        GROUP_QUERY,
+        *[(1, 2, 32), *[(1, 0, 16)] * 2, *[(1, 1, 5, 16)] * 2, i32([4]), i32(5)],
+        num_heads=2,
+        kv_num_heads=1,
+        code="unsupported",
+    ),
 ]
 
 # ---- Positions ----
@@ -191,6 +210,8 @@ POSITIONS = [
     Case(ROTARY, (2, 3, 16), IDS, *ANGLES),
     Case(ROTARY, (2, 5, 3, 8), [4], *ANGLES, interleaved=1),
     Case(ROTARY, (2, 3, 24), [6], *ANGLES, num_heads=2, rotary_embedding_dim=8),
+    Case(ROTARY, (2, 3, 16), IDS, *ANGLES, num_heads=2, rotary_embedding_dim=4),
+    Case(ROTARY, (2, 5, 3, 8), [4], *ANGLES, num_heads=5, rotary_embedding_dim=6),
     Refusal(ROTARY, (2, 3, 16), [7], *ANGLES, message="position_ids holds 7"),
     Refusal(ROTARY, (1, 2, 16), [[0, -1]], *ANGLES, message="position_ids holds -1"),
     Refusal(ROTARY, (2, 3, 16), IDS, *ANGLES, scale=2.0, code="unsupported"),
@@ -207,4 +228,24 @@ POSITIONS = [
     ),
 ]
 
-CASES = PROJECTING + MULTI_HEADED + GROUPED + POSITIONS
+THREE_IDS = np.arange(18).reshape(3, 2, 3) * 5 % 7
+
+
+def multimodal(kind, shape, sections, ids=THREE_IDS, **attrs):
+    return kind(MS + "MRotaryEmbedding", shape, ids, *[(7, 8)] * 2, mrope_section=sections, **attrs)
+
+
+MULTIMODAL = [
+    multimodal(Case, (2, 3, 32), [2, 3, 3], num_heads=2),
+    multimodal(Case, (2, 2, 3, 16), [5, 0, 3], interleaved=1),
+    multimodal(Case, (2, 3, 16), [5, 2, 1], num_heads=1, mrope_layout=1),
+    multimodal(Case, (2, 1, 3, 16), [1, 4, 3], mrope_layout=1),
+    multimodal(Case, (2, 3, 40), [3, 3, 2], num_heads=2, rotary_embedding_dim=16, scale=0.5),
+    multimodal(Refusal, (2, 3, 16), [3, 3, 2], message="needs num_heads"),
+    multimodal(Refusal, (2, 1, 3, 16), [8], message="three sizes"),
+    multimodal(Refusal, (2, 1, 3, 16), [3, 3, 1], message="has 7 pairs"),
+    multimodal(Refusal, (2, 1, 3, 16), [3, 3, 2], THREE_IDS - 1, message="position_ids holds -1"),
+    multimodal(Refusal, (2, 1, 3, 16), [3, 3, 2], is_packed_batching=1, code="unsupported"),
+]
+
+CASES = PROJECTING + MULTI_HEADED + GROUPED + POSITIONS + MULTIMODAL

@@ -1,5 +1,5 @@
-"""ONNX Runtime's norms, activations and fused products. An op that it runs only on a GPU has an
-oracle of its own."""
+"""ONNX Runtime's norms, activations, gates and fused products. An op that it runs only on a GPU
+has an oracle of its own."""
 
 import math
 
@@ -232,6 +232,37 @@ STATEFUL = [
         update_rule="linear",
         scale=0.3,
     ),
+    # Fewer heads of queries or of keys than of values.
+    *(
+        Case(
+            MS + "LinearAttention",
+            *[small(2, 3, 5 * queries), small(2, 3, 5 * keys), small(2, 3, 4), small(2, 4, 5, 1)],
+            *[uniform(2, 3, 4, high=0), small(2, 3, 4)],
+            outputs=2,
+            q_num_heads=queries,
+            kv_num_heads=4,
+        )
+        for queries, keys in [(2, 2), (2, 4), (8, 2)]
+    ),
+    Refusal(
+        MS + "LinearAttention", *[(2, 3, 6)] * 3, q_num_heads=2, kv_num_heads=3, message="evenly"
+    ),
 ]
 
-CASES = NORMS + EMBEDDINGS + ACTIVATIONS + FUSED + STATEFUL
+GATE, GATED_NORM, GATED_ADD = MS + "LinearAttentionGate", MS + "GatedRMSNorm", MS + "GatedAdd"
+GATES = [
+    Case(GATE, (2, 3, 4), (4,), (4,), (2, 3, 4), outputs=2),
+    Case(GATE, (3, 4), f32([-100, 0, 1, 100]), f32([-1, -2, -0.5, -0.01])),
+    Refusal(GATE, (2, 3, 4), (4,), (4,), outputs=2, message="needs the input b"),
+    Refusal(GATE, (2, 3, 4), (4,), (1,), message="decay_scale has size 1"),
+    Case(GATED_NORM, (2, 3, 12), (4,), (2, 3, 12)),
+    Case(GATED_NORM, (3, 8), (8,), (3, 8), activation="sigmoid", epsilon=0.1),
+    Case(GATED_NORM, (3, 8), (4,), (3, 8), activation="swish"),
+    Refusal(GATED_NORM, (3, 8), (3,), (3, 8), message="heads of 3"),
+    Refusal(GATED_NORM, (3, 8), (4,), (3, 1), message="gate has size 1"),
+    Case(GATED_ADD, (2, 3, 5), (2, 3, 5), (2, 3, 1)),
+    Refusal(GATED_ADD, (2, 3, 5), (2, 3, 5), (1, 3, 1), message="gate has size 1"),
+    Refusal(GATED_ADD, (3, 5), (3, 5), (3, 4), (4, 1), code="unsupported", message="gate_weight"),
+]
+
+CASES = NORMS + EMBEDDINGS + ACTIVATIONS + FUSED + STATEFUL + GATES

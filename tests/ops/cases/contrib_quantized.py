@@ -49,6 +49,7 @@ PRODUCTS = [
         message="do not fit",
     ),
     Case(MS + "QGemm", *unsigned(4, 5), weights(5, 3), f32(0.02), i8(0)),
+    Case(MS + "QGemm", *unsigned(4, 5), weights(5, 3), f32(0.02), i8(0), None, f32(0.1)),
     Case(
         MS + "QGemm",
         *[*unsigned(4, 5), weights(3, 5), COLUMN_SCALES, i8([0, 0, 0])],
