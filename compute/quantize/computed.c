@@ -75,11 +75,12 @@ static bool computes_constant(const td_computed_weights *found, const td_node *n
 }
 
 bool td_feeds_constant(const td_computed_weights *found, const td_weight_uses *uses) {
-    for (const td_reader *reader = uses->readers; reader < uses->readers + uses->reader_count;
-         reader++)
+    for (size_t i = 0; i < uses->reader_count; i++) {
+        const td_reader *reader = &uses->readers[i];
         if (reader->reading != TD_READS_SIZES && reader->reading != TD_READS_ROWS &&
             reader->graph == found->graph && computes_constant(found, reader->node))
             return true;
+    }
     return false;
 }
 
@@ -89,8 +90,9 @@ static bool is_candidate(const td_computed_weights *found, const td_value *value
     if (!facts->is_constant || facts->weight_elements == 0 || td_constant_of(value->producer) ||
         td_passes_weight_on(value->producer))
         return false;
-    for (const td_use *use = value->uses; use < value->uses + value->use_count; use++)
-        if (computes_constant(found, use->node) && !td_passes_weight_on(use->node))
+    for (size_t i = 0; i < value->use_count; i++)
+        if (computes_constant(found, value->uses[i].node) &&
+            !td_passes_weight_on(value->uses[i].node))
             return false;
     return value->use_count > 0;
 }

@@ -251,7 +251,8 @@ static td_status finish_nodes(td_draft *draft, const td_draft_graph *graph) {
 }
 
 static td_status finish_marks(td_draft *draft, td_graph_desc *desc) {
-    for (const td_mark *mark = desc->marks; mark < desc->marks + desc->mark_count; mark++) {
+    for (size_t i = 0; i < desc->mark_count; i++) {
+        const td_mark *mark = &desc->marks[i];
         bool is_stale = td_map_get(&draft->removed, mark->name) ||
                         (mark->value && td_map_get(&draft->removed, mark->value));
         if (!is_stale)
