@@ -118,7 +118,8 @@ GRAPHS = [
             ),
             contrib("QLinearAdd", "c scale zero q scale zero scale zero", "sum"),
             node("MaxPool", "sum", "pooled", kernel_shape=[2, 2]),
-            contrib("QLinearGlobalAveragePool", "pooled scale zero scale zero", "r"),
+            contrib("QLinearSigmoid", "pooled scale zero scale zero", "gated"),
+            contrib("QLinearGlobalAveragePool", "gated scale zero scale zero", "r"),
         ),
     ),
     (ROWS, [contrib("DynamicQuantizeMatMul", "x matrix scales zeros bias", "y")]),
@@ -128,6 +129,16 @@ GRAPHS = [
     ),
     (ROWS, [node("Cast", "halves", "w", to=TensorProto.FLOAT), node("MatMul", "x w", "y")]),
     (IMAGE, [node("Cast", "bfloats", "w", to=TensorProto.FLOAT), node("Conv", "x w", "y")]),
+    *(
+        (
+            IMAGE,
+            [
+                node("DequantizeLinear", f"{name} scales", "w", axis=0),
+                node("Conv", "x w", "y", group=group),
+            ],
+        )
+        for name, group in [("filter", 1), ("depthwise", 8)]
+    ),
     (ROWS, [WIDEN_NIBBLES, node("Gemm", "x w bias", "y", transB=1)]),
     (IDS, [WIDEN_NIBBLES, node("Gather", "w x", "y")]),
     (ROWS, [contrib("MatMulNBits", "x blocks block_scales", "y", accuracy_level=4, **NBITS)]),

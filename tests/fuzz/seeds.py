@@ -15,6 +15,9 @@ from onnx.backend.test.case.node import collect_testcases
 
 from tests.fuzz.low_precision_seeds import low_precision_calls, low_precision_models
 from tests.fuzz.marked_seeds import marked_models
+from tests.ops.case_spec import Refusal
+from tests.ops.cases import cases_by_family
+from tests.ops.oracle import is_contrib
 from tests.support.graphs import counter, linear, node, trips
 from tests.support.paths import STORED_FORMATS
 from tests.support.wire import request, to_wire
@@ -152,9 +155,21 @@ def standard_cases():
         )
 
 
+def contrib_cases():
+    """The op table's cases of ONNX Runtime's ops. Those too large for the fuzzer are dropped."""
+    for case in itertools.chain.from_iterable(cases_by_family().values()):
+        if not is_contrib(case.op) or isinstance(case, Refusal):
+            continue
+        inputs = case.values(case.dtypes[0] if case.dtypes else "float32")
+        if all(x is None or isinstance(x, np.ndarray | np.generic) for x in inputs):
+            outputs = [f"y{i}" for i in range(case.outputs)]
+            run = {"op": case.op, "inputs": inputs, "outputs": outputs, "attrs": case.attrs}
+            yield session(("op.run", run))
+
+
 def requests():
     low_precision = itertools.starmap(session, low_precision_calls())
-    return itertools.chain(conversations(), low_precision, standard_cases())
+    return itertools.chain(conversations(), low_precision, standard_cases(), contrib_cases())
 
 
 def scanner():
