@@ -1,28 +1,22 @@
 #include "compute/core/byte_panels.h"
 
+#include "compute/core/panels.h"
 #include "compute/core/rounding.h"
 
 #include <string.h>
 
 #define BYTES_PER_TILE 65536
 
-/* A tensor seen as a K x N matrix. In the plain format, row k = tap * channels + channel has its
- * column n at tap + channel * channel_stride + n * column_stride. */
 typedef struct {
-    int64_t columns, channels, taps;
-    int64_t column_stride, channel_stride;
-    int64_t panel_count, panel_bytes;
+    td_panel_matrix plain;
+    int64_t depth, panel_count, panel_bytes;
 } matrix;
 
 static matrix as_matrix(td_format format, const td_shape *shape) {
-    const bool columns_first = format == TD_BYTE_PANELS_FIRST;
-    matrix m = {.columns = shape->sizes[columns_first ? 0 : 1],
-                .channels = shape->sizes[columns_first ? 1 : 0],
-                .taps = td_shape_product(shape, 2, shape->rank)};
-    m.column_stride = columns_first ? m.channels * m.taps : 1;
-    m.channel_stride = columns_first ? m.taps : m.columns;
-    m.panel_count = td_divide_up(m.columns, TD_PANEL_WIDTH);
-    m.panel_bytes = td_divide_up(m.channels * m.taps, TD_QUAD_DEPTH) * TD_QUAD_BYTES;
+    matrix m = {td_panel_matrix_of(format, shape)};
+    m.depth = m.plain.channels * m.plain.taps;
+    m.panel_count = td_divide_up(m.plain.columns, TD_PANEL_WIDTH);
+    m.panel_bytes = td_divide_up(m.depth, TD_QUAD_DEPTH) * TD_QUAD_BYTES;
     return m;
 }
 
@@ -32,7 +26,7 @@ static int64_t sums_offset(const matrix *m) {
 }
 
 static int64_t limits_per_panel(const matrix *m) {
-    return td_divide_up(m->channels * m->taps, (int64_t)2 * TD_SPAN_DEPTH);
+    return td_divide_up(m->depth, (int64_t)2 * TD_SPAN_DEPTH);
 }
 
 static int64_t limits_offset(const matrix *m, int64_t panel) {
@@ -61,8 +55,8 @@ size_t td_byte_panels_bytes(td_format format, td_dtype dtype, const td_shape *sh
 td_byte_panels td_byte_panels_of(td_format format, const td_shape *shape, const void *packed) {
     matrix m = as_matrix(format, shape);
     const uint8_t *bytes = packed;
-    return (td_byte_panels){.columns = m.columns,
-                            .depth = m.channels * m.taps,
+    return (td_byte_panels){.columns = m.plain.columns,
+                            .depth = m.depth,
                             .panels = packed,
                             .panel_bytes = m.panel_bytes,
                             .column_sums = (const void *)(bytes + sums_offset(&m)),
@@ -81,36 +75,34 @@ typedef struct {
 
 static void pack_panel(const conversion *work, int64_t index) {
     const matrix m = work->matrix;
-    const int64_t first = index * TD_PANEL_WIDTH, width = TD_MIN(TD_PANEL_WIDTH, m.columns - first);
+    const int64_t first = index * TD_PANEL_WIDTH,
+                  width = TD_MIN(TD_PANEL_WIDTH, m.plain.columns - first);
     const uint8_t flip = work->flip;
     uint8_t *panel = work->to + (index * m.panel_bytes);
     uint32_t sums[TD_PANEL_WIDTH] = {0};
     memset(panel, 0, (size_t)m.panel_bytes);
-    for (int64_t tap = 0, k = 0; tap < m.taps; tap++)
-        for (int64_t channel = 0; channel < m.channels; channel++, k++) {
-            const uint8_t *row =
-                work->from + tap + (channel * m.channel_stride) + (first * m.column_stride);
-            for (int64_t j = 0; j < width; j++) {
-                const uint8_t bits = row[j * m.column_stride] ^ flip;
-                const int weight = (bits ^ 0x80) - 0x80;
-                panel[place_in_panel(k, j)] = bits;
-                sums[j] += (uint32_t)weight;
-            }
+    for (int64_t k = 0; k < m.depth; k++) {
+        const uint8_t *row = work->from + td_panel_matrix_offset(&m.plain, k, first);
+        for (int64_t j = 0; j < width; j++) {
+            const uint8_t bits = row[j * m.plain.column_stride] ^ flip;
+            const int weight = (bits ^ 0x80) - 0x80;
+            panel[place_in_panel(k, j)] = bits;
+            sums[j] += (uint32_t)weight;
         }
+    }
     memcpy(work->to + sums_offset(&m) + (index * (int64_t)sizeof sums), sums, sizeof sums);
 }
 
 static void unpack_panel(const conversion *work, int64_t index) {
     const matrix m = work->matrix;
-    const int64_t first = index * TD_PANEL_WIDTH, width = TD_MIN(TD_PANEL_WIDTH, m.columns - first);
+    const int64_t first = index * TD_PANEL_WIDTH,
+                  width = TD_MIN(TD_PANEL_WIDTH, m.plain.columns - first);
     const uint8_t *panel = work->from + (index * m.panel_bytes);
-    for (int64_t tap = 0, k = 0; tap < m.taps; tap++)
-        for (int64_t channel = 0; channel < m.channels; channel++, k++) {
-            uint8_t *row =
-                work->to + tap + (channel * m.channel_stride) + (first * m.column_stride);
-            for (int64_t j = 0; j < width; j++)
-                row[j * m.column_stride] = panel[place_in_panel(k, j)] ^ work->flip;
-        }
+    for (int64_t k = 0; k < m.depth; k++) {
+        uint8_t *row = work->to + td_panel_matrix_offset(&m.plain, k, first);
+        for (int64_t j = 0; j < width; j++)
+            row[j * m.plain.column_stride] = panel[place_in_panel(k, j)] ^ work->flip;
+    }
 }
 
 static void pack_panels(void *context, int64_t first, int64_t end, void *scratch) {

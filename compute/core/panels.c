@@ -7,7 +7,8 @@
 #define ROWS_PER_TILE 4096
 
 td_panel_matrix td_panel_matrix_of(td_format format, const td_shape *shape) {
-    if (format == TD_PANELS_LAST || format == TD_HALF_PANELS_LAST || format == TD_WORD_PANELS_LAST)
+    if (format == TD_PANELS_LAST || format == TD_BYTE_PANELS_LAST ||
+        format == TD_HALF_PANELS_LAST || format == TD_WORD_PANELS_LAST)
         return (td_panel_matrix){.columns = shape->sizes[1],
                                  .channels = shape->sizes[0],
                                  .taps = 1,

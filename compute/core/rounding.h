@@ -18,3 +18,9 @@ static inline int64_t td_even_part(int64_t size, int64_t most, int64_t unit) {
         return size > 0 ? size : 1;
     return td_round_up(td_divide_up(size, td_divide_up(size, most)), unit);
 }
+
+/* The least odd multiple of `unit` that holds `size`. Rows that are an odd number of cache lines
+ * apart do not compete for the same sets. */
+static inline int64_t td_round_up_to_odd(int64_t size, int64_t unit) {
+    return (td_divide_up(size, unit) | 1) * unit;
+}

@@ -231,8 +231,7 @@ static void run_rows(td_isa isa, const td_gemm *gemm, const float *b_next, float
     for (int64_t k = 0; k < gemm->depth; k += step) {
         td_gemm part = depth_of(*gemm, k, step);
         if (packs_a(&part)) {
-            /* An odd number of cache lines apart, rows do not compete for the same sets. */
-            int64_t stride = (td_divide_up(part.depth, TD_PANEL_WIDTH) | 1) * TD_PANEL_WIDTH;
+            int64_t stride = td_round_up_to_odd(part.depth, TD_PANEL_WIDTH);
             loops->gather(scratch, stride, part.a, part.a_row_stride, part.a_depth_stride,
                           part.rows, part.depth);
             part.a = scratch;

@@ -131,11 +131,10 @@ static td_byte_images images_of(const td_integer_gemm *gemm, int64_t first_chann
                             .padding_step = gemm->a_zero_points.count > 1};
 }
 
-/* Room for a block of rows. An odd number of cache lines apart, they do not compete for the same
- * sets. */
+/* Room for a block of rows. */
 static td_byte_rows rows_for(const part *p, int64_t depth) {
-    const int64_t stride =
-        ((td_divide_up(depth, TD_BYTE_ROW_UNIT) * p->loops->copies) | 1) * TD_BYTE_ROW_UNIT;
+    const int64_t stride = td_round_up_to_odd(
+        td_round_up(depth, TD_BYTE_ROW_UNIT) * p->loops->copies, TD_BYTE_ROW_UNIT);
     return (td_byte_rows){p->room->rows, TD_MIN(ROW_BYTES / stride, p->loops->block_rows), depth,
                           stride, .are_small = false};
 }

@@ -80,11 +80,6 @@ const char *td_integer_isa_name(td_integer_isa isa) {
     return names[isa];
 }
 
-bool td_integer_isa_is_available(td_integer_isa isa) {
-    td_integer_isa_chosen();
-    return available & TD_ONLY(isa);
-}
-
 td_status td_integer_isa_check_override(td_error *error) {
     int isa = (int)td_integer_isa_chosen();
     return read_override(&isa, error);

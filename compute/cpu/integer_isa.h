@@ -34,9 +34,6 @@ typedef enum { TD_INTEGER_PORTABLE, TD_INTEGER_ISA_COUNT } td_integer_isa;
 
 const char *td_integer_isa_name(td_integer_isa isa);
 
-/* Whether both the processor and the operating system support it. */
-bool td_integer_isa_is_available(td_integer_isa isa);
-
 /* The process's choice, made as it starts: the one that TENSORD_INTEGER_ISA names, or else the best
  * whose vectors are no wider than those of td_isa_chosen. */
 td_integer_isa td_integer_isa_chosen(void);

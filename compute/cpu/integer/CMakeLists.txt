@@ -2,9 +2,6 @@
 # use compute/cpu/vector/vector.h. Floats are not contracted, so all variants round alike.
 function(td_add_integer_variant isa lanes)
   file(GLOB sources CONFIGURE_DEPENDS *.c)
-  if(NOT sources)
-    return()
-  endif()
   add_library(td_integer_${isa} STATIC ${sources})
   target_compile_definitions(td_integer_${isa} PRIVATE TD_ISA=${isa} TD_LANES=${lanes})
   target_compile_options(td_integer_${isa} PRIVATE -ffp-contract=off -fno-stack-protector ${ARGN})

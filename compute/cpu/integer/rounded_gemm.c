@@ -182,7 +182,7 @@ TD_INLINE void unpack_group(form f, unpacked_group *to, const td_narrow *b, int6
         const char *at = words + ((ptrdiff_t)(step / steps_per_word) * CACHE_LINE);
         if (step % steps_per_word == 0)
             __builtin_prefetch((const void *)((uintptr_t)at + BYTES_AHEAD), 0, 2);
-        td_uvec codes = td_vec_load_words(at) >> (step % steps_per_word * f.bits);
+        td_uvec codes = (td_uvec)td_ivec_load(at) >> (step % steps_per_word * f.bits);
         codes &= 0x01010101U * ((1U << f.bits) - 1);
         to->steps[step] = is_signed(f.bits) ? codes ^ 0x80808080U : codes;
     }

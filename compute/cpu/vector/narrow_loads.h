@@ -2,7 +2,7 @@
 #pragma once
 
 #include "compute/cpu/narrow.h"
-#include "compute/cpu/vector/vector.h"
+#include "compute/cpu/vector/byte_lanes.h"
 
 typedef enum { TD_LOAD_FLOAT32, TD_LOAD_FLOAT16, TD_LOAD_BFLOAT16, TD_LOAD_CODES } td_load_kind;
 
@@ -38,12 +38,6 @@ TD_INLINE td_vec td_vec_load_float16(const void *from) {
 #endif
 }
 
-TD_INLINE td_uvec td_vec_load_words(const void *from) {
-    td_uvec words;
-    memcpy(&words, from, sizeof words);
-    return words;
-}
-
 /* The distance from a panel's first column to another of its columns. */
 TD_INLINE int64_t td_lane_bytes(td_load_kind kind, int64_t lane) {
     return lane * (kind == TD_LOAD_FLOAT16 ? 2 : 4);
@@ -61,16 +55,16 @@ TD_INLINE td_vec td_load_row(td_load_kind kind, const char *columns, int bits, i
     const int64_t row_bytes = td_lane_bytes(kind, TD_PANEL_WIDTH);
     switch (kind) {
     case TD_LOAD_FLOAT32:
-        return (td_vec)td_vec_load_words(columns + (k * row_bytes));
+        return (td_vec)td_ivec_load(columns + (k * row_bytes));
     case TD_LOAD_FLOAT16:
         return td_vec_load_float16(columns + (k * row_bytes));
     case TD_LOAD_BFLOAT16:
-        return (td_vec)((td_vec_load_words(columns + ((k >> 1) * row_bytes)) << (~k & 1) * 16) &
+        return (td_vec)(((td_uvec)td_ivec_load(columns + ((k >> 1) * row_bytes)) << (~k & 1) * 16) &
                         0xFFFF0000);
     case TD_LOAD_CODES:
         break;
     }
-    td_uvec words = td_vec_load_words(columns + ((k * bits >> 5) * row_bytes));
+    td_uvec words = (td_uvec)td_ivec_load(columns + ((k * bits >> 5) * row_bytes));
     return td_vec_from_ints((td_ivec)((words >> (k * bits & 31)) & ((1U << bits) - 1)));
 }
 
@@ -83,9 +77,4 @@ TD_INLINE td_vec td_load_any(const td_panels *matrix, int64_t column, int64_t k)
 TD_INLINE td_vec td_load_zero_points(const td_narrow *b, int64_t column, int64_t block) {
     td_vec offset = td_vec_splat(b->offset);
     return b->zero_points.data ? td_load_any(&b->zero_points, column, block) + offset : offset;
-}
-
-/* How many lanes of the vector that starts at `column` are among the first `columns`. */
-TD_INLINE int td_lanes_within(int64_t column, int64_t columns) {
-    return (int)TD_MAX(0, TD_MIN(TD_LANES, columns - column));
 }

@@ -366,11 +366,6 @@ static td_format weights_format(td_call *call, size_t input) {
     return td_layer_weights_format(call, input, td_attr_int(call->attrs, "quantized"));
 }
 
-/* An odd number of cache lines apart, rows do not compete for the same sets. */
-static int64_t padded(int64_t floats) {
-    return (td_divide_up(floats, TD_PANEL_WIDTH) | 1) * TD_PANEL_WIDTH;
-}
-
 static layer measure(td_call *call) {
     const layer_state *state = call->state;
     const td_shape x = td_input(call, TD_LAYER_X)->shape;
@@ -383,8 +378,8 @@ static layer measure(td_call *call) {
                .features = x.sizes[2],
                .width = state->rules->cell * states.sizes[2]};
     l.chunk = td_even_part(l.steps, td_divide_up(CHUNK_ROWS, TD_MAX(l.batch, 2)), 1);
-    l.state_stride = padded(l.size);
-    l.projected_stride = padded(l.width);
+    l.state_stride = td_round_up_to_odd(l.size, TD_PANEL_WIDTH);
+    l.projected_stride = td_round_up_to_odd(l.width, TD_PANEL_WIDTH);
     return l;
 }
 
