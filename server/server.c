@@ -1,6 +1,5 @@
 #include "server/server.h"
 
-#include "compute/plan/cache/eviction.h"
 #include "protocol/base/account.h"
 #include "server/host/log.h"
 #include "server/models/catalog/preload.h"
@@ -86,7 +85,7 @@ static td_status make_data_folder(const char *path, td_error *error) {
 static td_status start(td_server *server, td_error *error) {
     td_context *context = &server->context;
     const td_config *config = context->config;
-    td_memory_set_reclaimer(td_plan_cache_evict);
+    td_memory_set_reclaimer(td_evict_cached);
     TD_TRY(td_context_start(context, td_account_create("--memory", config->memory, NULL), error));
     if (config->data_dir && !config->defer_data_dir)
         TD_TRY(make_data_folder(config->data_dir, error));
@@ -160,12 +159,13 @@ void td_server_destroy(td_server *server) {
 
     uv_close((uv_handle_t *)&server->before_sleep, NULL);
     uv_close((uv_handle_t *)&server->drain_timer, NULL);
+    td_generators_await_idle();
     td_context_stop(&server->context);
 
+    td_preloaded_clear(&server->preloaded); /* whose generators use the tenants' caches */
     td_tenants_clear(&server->tenants);
     td_operation_cache_clear(&server->operations);
     td_scheduler_clear(&server->network.scheduler);
-    td_preloaded_clear(&server->preloaded);
     td_tokens_destroy(server->network.tokens);
     td_tls_destroy(server->network.tls);
     td_account_release(server->context.account);

@@ -17,7 +17,8 @@
  * is rounded to int8, other microkernels read it as it is.
  *
  * Two paths sum in another order: those dot products, and the split of a deep product along its
- * depth. Both are chosen by the whole product's shape alone. */
+ * depth. Both are chosen by the whole product's shape alone, and never for a job that
+ * `keeps_rows_apart`. */
 #include "compute/cpu/vector/gemm32.h"
 
 #include "compute/core/rounding.h"
@@ -312,6 +313,7 @@ typedef struct {
     td_gemm_locator *locate;
     const void *context;
     int64_t count;
+    bool keeps_rows_apart;
 
     int64_t first_depth; /* of this round */
 
@@ -340,7 +342,7 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
             t->locate(t->context, index, &gemm);
         if (t->like->columns == 1)
             gemm = column_as_row(gemm);
-        bool by_dots = suits_dots(&gemm);
+        bool by_dots = !t->keeps_rows_apart && suits_dots(&gemm);
         int64_t unit = gemm.rounded.groups ? TD_ROUNDED_ROW_UNIT : t->loops->strip_rows;
         int64_t top = piece_start(gemm.rows, unit, t->row_tiles, row_tile);
         int64_t bottom = piece_start(gemm.rows, unit, t->row_tiles, row_tile + 1);
@@ -399,7 +401,8 @@ td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
                 .like = like,
                 .locate = locate,
                 .context = context,
-                .count = count};
+                .count = count,
+                .keeps_rows_apart = job->keeps_rows_apart};
     cut_into_tiles(&t, &whole, td_pool_threads(job->pool));
     t.tiles = td_divide_up(count, t.products_per_tile) * t.row_tiles * t.column_tiles;
     for (;;) {
@@ -492,7 +495,7 @@ static void add_parts(void *context, int64_t first, int64_t end, void *scratch) 
 td_status td_gemm_run_split(td_job *job, const td_gemm *gemm, void *workspace) {
     splitting s = {
         .isa = td_job_isa(job), .whole = gemm, .parts = depth_parts(gemm), .sums = workspace};
-    if (s.parts == 1)
+    if (s.parts == 1 || job->keeps_rows_apart)
         return td_gemm_run(job, gemm);
     s.part_depth = td_divide_up(gemm->depth, s.parts);
     td_gemm like;

@@ -70,7 +70,7 @@ static bool absorb_both_scales(td_builder *builder, td_integer_product *product,
         return false;
     td_value *of_weights = both->inputs[both->inputs[0]->constant ? 0 : 1];
     td_value *of_rows = td_other_input(both, of_weights);
-    if (!is_scalar_sized(of_rows) || !varies_only_by_column(product, of_weights))
+    if (!varies_only_by_row(product, of_rows) || !varies_only_by_column(product, of_weights))
         return false;
     product->inputs[TD_INTEGER_X_SCALE] = of_rows;
     put_by_column(builder, product, TD_INTEGER_SCALE, "Mul", of_weights);

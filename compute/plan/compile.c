@@ -66,7 +66,8 @@ void td_compile_rewrite(td_builder *builder, bool optimize) {
 
 void td_compile(td_builder *builder, bool optimize, const td_plan_sharing *sharing,
                 td_schedule *schedule) {
-    td_compile_rewrite(builder, optimize);
+    if (!builder->is_rewritten)
+        td_compile_rewrite(builder, optimize);
     td_compile_constants(builder, sharing);
     td_compile_schedule(builder, optimize, schedule);
     schedule->is_cached = sharing != NULL;

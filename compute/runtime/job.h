@@ -39,6 +39,7 @@ struct td_job {
     struct td_stream *stream; /* borrowed; the session's GPU stream, or NULL on the CPU */
     struct td_group *group;   /* borrowed; the session's replica group, or NULL */
     bool committing;          /* while set, a stop is not acted on */
+    bool keeps_rows_apart;    /* a product sums a row in one order, however many rows it has */
 
     /* These belong to the pool. */
     _Atomic td_status stop; /* why it was stopped, or TD_OK */

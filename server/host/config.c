@@ -16,6 +16,7 @@
 
 #define MOST_THREADS 1024
 #define MEMORY_SHARE 0.8
+#define PREFIX_SHARE 8
 #define LARGEST_COUNT 1000000000
 
 typedef enum { SWITCH, TEXT, TEXTS, COUNT, LIMIT, SIZE, SECONDS, LEVEL } option_type;
@@ -50,6 +51,8 @@ static const option options[] = {
     {"memory", "SIZE", SIZE, AT(memory), NULL, "quota of the server (default: 80% of the host's)"},
     {"tenant-memory", "SIZE", SIZE, AT(tenant_memory), "unlimited", "quota of each tenant"},
     {"session-memory", "SIZE", SIZE, AT(session_memory), "unlimited", "quota of each session"},
+    {"prefix-memory", "SIZE", SIZE, AT(prefix_memory), NULL,
+     "a tenant's cached prompts (default: 1/8 of its quota)"},
     {"tenant-disk", "SIZE", SIZE, AT(tenant_disk), "256G", "files of each tenant"},
     {"keep-versions", "N", LIMIT, AT(keep_versions), "unlimited",
      "delete all but a model's newest N versions"},
@@ -296,6 +299,8 @@ static void fit_to_host(td_config *config) {
     config->host_memory = (size_t)fmin((double)uv_get_total_memory(), allowed.bytes);
     if (config->memory == 0)
         config->memory = (size_t)((double)config->host_memory * MEMORY_SHARE);
+    if (config->prefix_memory == 0)
+        config->prefix_memory = TD_MIN(config->memory, config->tenant_memory) / PREFIX_SHARE;
     if (config->threads == 0) {
         size_t cores =
             (size_t)fmin(fmin(uv_available_parallelism(), ceil(allowed.cores)), MOST_THREADS);

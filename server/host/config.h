@@ -16,7 +16,7 @@ typedef struct {
     td_log_level log_level;
     size_t threads;
     size_t host_memory; /* all that the host, or the cgroup, has */
-    size_t memory, tenant_memory, session_memory, tenant_disk, keep_versions;
+    size_t memory, tenant_memory, session_memory, prefix_memory, tenant_disk, keep_versions;
     size_t max_connections, tenant_connections, tenant_sessions, tenant_members;
     size_t max_queue, max_message, max_unread;
     uint64_t hello_timeout_ms, unread_timeout_ms, drain_timeout_ms;

@@ -8,10 +8,28 @@
 #include "server/server.h"
 
 typedef struct {
+    uint64_t running, waiting, held_bytes, idle_bytes;
+    uint64_t prompt_tokens, cached_tokens, generated_tokens, preemptions;
+} generation_totals;
+
+typedef struct {
     size_t sessions, connections, queued, running, unread_bytes;
     uint64_t batches, batched_requests;
+    generation_totals generation;
     td_statistics answered;
 } totals;
+
+static void add_generation(generation_totals *sum, const td_tenant_generation *tenant) {
+    const td_generation_counts *counts = &tenant->counts;
+    sum->running += (uint64_t)counts->running;
+    sum->waiting += (uint64_t)counts->waiting;
+    sum->held_bytes += counts->held_bytes;
+    sum->idle_bytes += tenant->prefixes.idle_bytes;
+    sum->prompt_tokens += counts->prompt_tokens;
+    sum->cached_tokens += counts->cached_tokens;
+    sum->generated_tokens += counts->generated_tokens;
+    sum->preemptions += counts->preemptions;
+}
 
 /* Counts for one tenant, or for all if `only` is NULL. */
 static void add_up(totals *sum, const td_server *server, const td_tenant *only) {
@@ -21,6 +39,7 @@ static void add_up(totals *sum, const td_server *server, const td_tenant *only) 
             sum->sessions += tenant->sessions;
             sum->batches += td_catalog_batch_counts(tenant->catalog)->batches;
             sum->batched_requests += td_catalog_batch_counts(tenant->catalog)->runs;
+            add_generation(&sum->generation, &tenant->generation);
             td_statistics_add(&sum->answered, &tenant->statistics);
         }
     const td_connection *connection = NULL;
@@ -77,6 +96,19 @@ static void write_errors(td_writer *reply, const td_statistics *answered) {
         td_write_end(reply, map);
     }
     td_write_end(reply, list);
+}
+
+static void write_generation(td_writer *reply, const generation_totals *sum) {
+    td_nest map = td_write_map(reply);
+    td_write_unsigned(td_key(reply, "running"), sum->running);
+    td_write_unsigned(td_key(reply, "waiting"), sum->waiting);
+    td_write_unsigned(td_key(reply, "cache_bytes"), sum->held_bytes);
+    td_write_unsigned(td_key(reply, "idle_prefix_bytes"), sum->idle_bytes);
+    td_write_unsigned(td_key(reply, "prompt_tokens_total"), sum->prompt_tokens);
+    td_write_unsigned(td_key(reply, "cached_tokens_total"), sum->cached_tokens);
+    td_write_unsigned(td_key(reply, "generated_tokens_total"), sum->generated_tokens);
+    td_write_unsigned(td_key(reply, "preemptions_total"), sum->preemptions);
+    td_write_end(reply, map);
 }
 
 static void write_plan_cache(td_writer *reply) {
@@ -145,6 +177,7 @@ static td_status server_stats(td_request *request) {
     td_write_unsigned(td_key(reply, "running_requests"), sum.running);
     td_write_unsigned(td_key(reply, "batches_total"), sum.batches);
     td_write_unsigned(td_key(reply, "batched_requests_total"), sum.batched_requests);
+    write_generation(td_key(reply, "generation"), &sum.generation);
     write_methods(td_key(reply, "methods"), &sum.answered);
     write_errors(td_key(reply, "errors"), &sum.answered);
     if (grant->is_admin)

@@ -8,6 +8,7 @@ static td_status create(td_job *job, const char *name, td_model *model, td_named
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
     *made = (td_named_model){.references = 1, .model = td_model_retain(model)};
+    td_job_lock_init(&made->generators_lock);
     memcpy(made->name, name, name_size);
     *named = made;
     return TD_OK;
@@ -52,8 +53,17 @@ td_status td_named_model_build_published(td_job *job, const char *name, const td
     return status;
 }
 
+void td_named_model_drop_generators(td_named_model *named) {
+    for (td_generator_entry *first; (first = SLIST_FIRST(&named->generators));) {
+        SLIST_REMOVE_HEAD(&named->generators, link);
+        td_generator_release(first->generator);
+        td_free(first);
+    }
+}
+
 void td_named_model_written(td_named_model *named) {
     td_model_forget_plans(named->model);
+    td_named_model_drop_generators(named);
     named->replica.is_equal = false;
     named->replica.is_proved = false;
 }
@@ -81,6 +91,7 @@ td_named_model *td_named_model_retain(td_named_model *named) {
 void td_named_model_release(td_named_model *named) {
     if (!named || atomic_fetch_sub(&named->references, 1) > 1)
         return;
+    td_named_model_drop_generators(named);
     td_batcher_destroy(named->batcher);
     td_trainer_destroy(named->trainer);
     td_model_release(named->model);

@@ -1,10 +1,11 @@
 /* A named model: a model under a name, in a session or published, with what the server keeps about
  * it between runs. Any thread may retain and release one. One in a session belongs to the session's
- * running request; a published one never changes.
+ * running request; a published one never changes, but for its generators.
  *
  * The rest of server/models/ is what can be done with one. None of it knows of requests:
  *
  *   named_run.h   running it, or taking a training step
+ *   generators.h  generating tokens with it
  *   batching/     computing several runs of a published model as one
  *   catalog/      publishing it, and finding what is published
  *   checkpoint/   saving and restoring its variables, or a session's
@@ -12,8 +13,10 @@
  *   variables/    a client's own reads and writes of those variables */
 #pragma once
 
+#include "compute/generate/generator.h"
 #include "compute/train/trainer.h"
 #include "server/models/batching/batcher.h"
+#include "server/models/job_lock.h"
 
 #define TD_PRELOADED_VERSION 1 /* of each --model */
 
@@ -31,12 +34,20 @@ typedef struct {
     bool may_drift;            /* the members' details differ, so each run compares the variables */
 } td_replica_state;
 
+typedef struct td_generator_entry {
+    td_generator *generator;
+    SLIST_ENTRY(td_generator_entry) link;
+} td_generator_entry;
+
 typedef struct td_named_model {
     atomic_long references;
     td_model *model;
     int64_t version;     /* 0 unless it is published or preloaded */
     td_batcher *batcher; /* or NULL */
     td_trainer *trainer; /* or NULL; with one, `model` is its training step */
+
+    SLIST_HEAD(, td_generator_entry) generators;
+    td_job_lock generators_lock;
 
     /* The rest is for one in a session. */
     td_replica_state replica;
@@ -81,6 +92,9 @@ void td_named_model_release(td_named_model *named);
 static inline bool td_named_model_is_shared(const td_named_model *named) {
     return named->version > 0;
 }
+
+/* For whoever has the model to itself. Generations that are running go on. */
+void td_named_model_drop_generators(td_named_model *named);
 
 /* To be called after its variables were written from outside a run. */
 void td_named_model_written(td_named_model *named);

@@ -29,6 +29,7 @@ static td_status take_step(td_job *job, td_named_run *call) {
     if (named->has_unchecked_state)
         TD_TRY(td_trainer_check_state(job, named->trainer));
     named->has_unchecked_state = false;
+    td_named_model_drop_generators(named);
     TD_TRY(td_trainer_run(job, named->trainer, &call->run, call->rate));
     if (call->place) {
         td_scope *variables = td_model_variables(named->model);

@@ -6,7 +6,7 @@
 static bool needs_device(const td_request *request) {
     td_place_to_run where = request->method->where;
     return request->session && request->session->device != TD_NO_DEVICE && where != TD_ON_LOOP &&
-           where != TD_AT_ONCE;
+           where != TD_AT_ONCE && !request->method->only_waits;
 }
 
 /* A stream serves one job at a time. Ordered requests share the session's, which the first of them

@@ -80,6 +80,10 @@ typedef struct td_method {
      * loop thread, before the arguments are checked, and finds the session at
      * `request->queue->session`. */
     size_t (*overlap)(td_request *request);
+
+    /* Its handler computes nothing, and may wait long. So any number of its requests may overlap,
+     * and none takes a place from those that compute, or needs the session's GPU. */
+    bool only_waits;
 } td_method;
 
 #define TD_REGISTER_METHODS(array) TD_REGISTER(td_method_tables, array)

@@ -68,9 +68,15 @@
 
 static void submit(td_request *request);
 
+static bool takes_no_place(const td_request *request) {
+    return request->overlaps && request->method->only_waits;
+}
+
 /* Takes the session, or one of its places for overlapping requests, if that is free. */
 static bool try_acquire_session(const td_request *request) {
     td_session *session = request->session;
+    if (takes_no_place(request))
+        return true;
     if (request->overlaps) {
         if (session->overlapping >= request->overlap_limit)
             return false;
@@ -91,6 +97,8 @@ static void await_session(td_request *request) {
 
 /* Gives up what try_acquire_session took, and lets in the waiters that then fit. */
 static void release_session(const td_request *request) {
+    if (takes_no_place(request))
+        return;
     if (request->overlaps)
         request->session->overlapping--;
     else

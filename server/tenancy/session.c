@@ -29,6 +29,7 @@ td_status td_session_create(td_tenant *tenant, td_session **session, td_error *e
     made->seed = seed;
     made->device = TD_NO_DEVICE;
     made->references = 1;
+    made->generations = TD_NO_GENERATIONS;
     pthread_mutex_init(&made->graphs_lock, NULL);
     uv_timer_init(&context->loop, &made->expiry);
     TAILQ_INIT(&made->ordered_waiters);
@@ -131,14 +132,21 @@ static void on_cleanup_done(td_job *job, td_status status) {
     td_context_post(session->tenant->context, &session->cleanup_done, finish_ending);
 }
 
+/* A model's cached prefixes go with it, and are not on the session's account. */
+static bool is_quick_to_free(const td_session *session) {
+    return td_account_used(session->account) <= QUICK_TO_FREE && !session->group &&
+           session->generations.last_id == 0;
+}
+
 void td_session_end(td_session *session) {
     if (session->ended)
         return;
     session->ended = true;
     session->tenant->sessions--;
     uv_timer_stop(&session->expiry);
+    td_generations_clear(&session->generations);
     td_map_remove(&session->tenant->shared_sessions, session->id);
-    if (td_account_used(session->account) <= QUICK_TO_FREE && !session->group) {
+    if (is_quick_to_free(session)) {
         finish_ending(&session->cleanup_done);
         return;
     }

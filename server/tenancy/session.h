@@ -11,6 +11,7 @@
 #include "compute/core/device.h"
 #include "compute/core/scope.h"
 #include "protocol/base/map.h"
+#include "server/tenancy/generations.h"
 #include "server/tenancy/tenant.h"
 
 #define TD_SESSION_ID_LENGTH 32
@@ -25,7 +26,9 @@ typedef struct td_session {
     int device; /* or TD_NO_DEVICE */
     bool tf32;
 
-    atomic_llong draws; /* how many random states it has given out; any thread */
+    /* Any thread. */
+    atomic_llong draws; /* how many random states it has given out */
+    td_generations generations;
 
     /* The contents. Whatever is added here must be freed by `free_contents` in session.c. */
     td_stream *stream;      /* on a GPU, from the first request that needs it */

@@ -17,6 +17,7 @@ static td_status init_tenant(td_tenant *tenant, const td_tenants *tenants, const
     tenant->overdraft = td_account_create("the overdraft", OVERDRAFT_BYTES, NULL);
     if (!tenant->account || !tenant->overdraft || !td_account_make_tenant(tenant->account))
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "the system has no memory for a tenant");
+    td_prefix_cache_init(&tenant->generation.prefixes, tenant->account, config->prefix_memory);
     TD_TRY(td_data_folder_init(&tenant->data_folder, config, tenant->name, error));
     return td_catalog_create(&tenant->data_folder, tenant->account, tenants->preloaded,
                              &tenant->catalog, error);
@@ -24,6 +25,7 @@ static td_status init_tenant(td_tenant *tenant, const td_tenants *tenants, const
 
 static void destroy_tenant(td_tenant *tenant) {
     td_catalog_destroy(tenant->catalog);
+    td_prefix_cache_clear(&tenant->generation.prefixes);
     td_map_clear(&tenant->shared_sessions);
     td_account_release(tenant->account);
     td_account_release(tenant->overdraft);

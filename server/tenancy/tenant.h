@@ -3,6 +3,7 @@
  * The functions are for the loop thread. */
 #pragma once
 
+#include "compute/generate/generator.h"
 #include "protocol/base/map.h"
 #include "server/host/context.h"
 #include "server/models/data_folder.h"
@@ -23,6 +24,7 @@ typedef struct td_tenant {
 
     /* Any thread. */
     td_data_folder data_folder;
+    td_tenant_generation generation;
     atomic_size_t members; /* its sessions that are in a group, or are joining one */
 
     /* Loop thread only. */

@@ -54,6 +54,8 @@ SERVER = [
     "compute/autograd",
     "compute/train",
     "compute/cpu",
+    "compute/generate/decoder",
+    "compute/generate",
     "compute/cuda",
     "server/gloo",
     "server/host",

@@ -21,6 +21,7 @@
 #include "compute/exec/independence/proof.h"
 
 #include "compute/exec/independence/pair.h"
+#include "compute/graph/builder/branches.h"
 #include "compute/graph/builder/driver.h"
 
 #include <inttypes.h>
@@ -156,24 +157,6 @@ static void visit_op(proof *p, const td_paired_node *paired, td_pair *pairs) {
     }
 }
 
-/* The graph that the node stands for in both runs: a Call's, or an If's with a known condition. */
-static const td_loaded_graph *inlined_graph(const td_paired_node *paired) {
-    const td_node *node = paired->node;
-    if (td_node_is(node, "Call")) {
-        const td_loaded_graph *function = td_attr_graph(node->attrs, "function");
-        bool fits = node->input_count <= function->ir.input_count &&
-                    node->output_count <= function->ir.output_count;
-        return fits ? function : NULL;
-    }
-    if (!td_node_is(node, "If") || paired->inputs[0].relation != TD_SHARED)
-        return NULL;
-    const td_value *flag = paired->inputs[0].alone; /* A function's caller may have left it out. */
-    const td_tensor *condition = flag ? flag->constant : NULL;
-    if (!condition || condition->dtype != TD_BOOL || td_tensor_count(condition) != 1)
-        return NULL;
-    return td_attr_graph(node->attrs, td_tensor_int(condition, 0) ? "then_branch" : "else_branch");
-}
-
 static void visit_inlined(proof *p, const td_paired_node *paired, const td_loaded_graph *graph,
                           td_pair *pairs) {
     const td_node *node = paired->node;
@@ -197,7 +180,8 @@ static void walk(proof *p, const td_loaded_graph *graph, td_pair *pairs) {
         for (size_t k = 0; k < td_node_operand_count(node); k++)
             inputs[k] = node->inputs[k] ? pairs[node->inputs[k]->id] : shared(NULL);
         td_paired_node paired = {p->builder, p->rows, node, inputs};
-        const td_loaded_graph *inlined = inlined_graph(&paired);
+        const bool is_shared = node->input_count > 0 && inputs[0].relation == TD_SHARED;
+        const td_loaded_graph *inlined = td_inlined_graph(node, is_shared ? inputs[0].alone : NULL);
         if (inlined)
             visit_inlined(p, &paired, inlined, pairs);
         else

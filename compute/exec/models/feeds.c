@@ -16,7 +16,7 @@ static td_status refuse_shape(const td_port *port, const td_shape *shape, td_err
     return TD_INVALID_ARGUMENT;
 }
 
-static td_status check_port(const td_port *port, const td_tensor *tensor, td_error *error) {
+td_status td_check_feed(const td_port *port, const td_tensor *tensor, td_error *error) {
     bool is_typed = port->dtype != TD_NO_DTYPE;
     if ((is_typed || port->is_array) && port->is_array != (tensor->kind == TD_ARRAY))
         return TD_FAIL(error, TD_INVALID_TYPE, "input '%s' must %s an array", port->name,
@@ -102,7 +102,7 @@ static td_status bind_input(const td_model *model, const td_run *run, size_t inp
     const td_tensor *tensor = arguments[input].tensor;
     if (!tensor)
         return TD_OK;
-    TD_TRY(check_port(port, tensor, error));
+    TD_TRY(td_check_feed(port, tensor, error));
     bool is_updated = model->is_updated[input];
     if (is_updated && !targets[input] && !run->skip_updates)
         return TD_FAIL(error, TD_INVALID_ARGUMENT,

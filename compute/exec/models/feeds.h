@@ -8,3 +8,6 @@
 TD_MUST_USE td_status td_bind_arguments(const td_model *model, const td_run *run,
                                         td_argument *arguments, td_variable **targets,
                                         td_error *error);
+
+/* Refuses a tensor that is not of the dtype, kind and shape that its input declares. */
+TD_MUST_USE td_status td_check_feed(const td_port *port, const td_tensor *tensor, td_error *error);

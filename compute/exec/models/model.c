@@ -68,15 +68,13 @@ static td_status link_symbols(td_job *job, td_model *model) {
 static td_status index_graph(td_job *job, td_model *model) {
     const td_loaded_graph *graph = &model->loaded.graph;
     td_arena *arena = &model->loaded.arena;
-    size_t trend_bytes = sizeof(td_trend) + (graph->ir.input_count * sizeof(td_shape));
     td_error *error = &job->error;
-    model->trend = td_arena_alloc(arena, 1, trend_bytes, error);
     model->outputs =
         td_arena_copy(arena, graph->desc->outputs, graph->ir.output_count, sizeof(td_port), error);
     model->is_updated = td_arena_alloc(arena, graph->ir.value_count, sizeof(bool), error);
     model->first_of_symbol =
         td_arena_alloc(arena, graph->ir.input_count * TD_MAX_RANK, sizeof(size_t), error);
-    if (!model->trend || !model->outputs || !model->is_updated || !model->first_of_symbol)
+    if (!model->outputs || !model->is_updated || !model->first_of_symbol)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->ir.update_count; i++)
         model->is_updated[graph->ir.updates[i].target->id] = true;
@@ -134,6 +132,8 @@ static td_status set_up(td_job *job, const td_graph_desc *desc, const td_model_o
     TD_TRY(td_plan_cache_create(job, options->optimize, model->loaded.nested_count,
                                 &model->loaded.plans));
     td_model_forget_plans(model);
+    if (options->is_probed)
+        return TD_OK;
     return probe(job, model, options->for_any_device ? td_cpu_target(NULL) : td_job_target(job));
 }
 

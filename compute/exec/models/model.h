@@ -18,6 +18,9 @@ typedef struct {
     bool optimize;
     bool trusted; /* the engine wrote the description: it may use internal ops and '@' in names */
 
+    /* It is a copy of a model that was checked, with that one's variables as they are packed. */
+    bool is_probed;
+
     bool for_any_device; /* its variables stay on the host, whichever device the job has */
     /* Variables besides the description's, shared with the caller rather than copied. */
     const td_binding *variables;

@@ -2,13 +2,11 @@
  * stopped comes before the commit, so a run writes all its variables or none. */
 #include "compute/exec/eager.h"
 #include "compute/exec/models/feeds.h"
-#include "compute/exec/models/forecast.h"
 
 typedef struct {
     td_job *job;
     const td_loaded_graph *graph;
     td_plan_spec spec;
-    uint64_t hash;         /* of the plan's key */
     td_variable **targets; /* by argument */
     td_tensor **inputs;    /* of the plan: up to two for each argument */
     td_tensor **updated;   /* a reference to the new value for each update */
@@ -51,7 +49,7 @@ static td_status find_plan(td_job *job, const td_model *model, const td_run *run
             return TD_FAIL(&job->error, TD_NOT_FOUND, "the graph has no value '%s'",
                            run->fetches[i]);
     }
-    return td_spec_plan(job, &state->spec, &state->hash, &state->plan);
+    return td_spec_plan(job, &state->spec, &state->plan);
 }
 
 td_status td_model_plan(td_job *job, td_model *model, const td_run *run, td_plan **plan) {
@@ -109,10 +107,7 @@ static td_status prepare_updates(run_state *state) {
 static td_status compute(td_job *job, const td_model *model, td_run *run, run_state *state) {
     TD_TRY(find_plan(job, model, run, state));
     TD_TRY(begin(state, run->profile));
-    td_forecast *forecast = td_forecast_begin(job, &state->spec, state->hash);
-    td_status status = td_execution_compute(&state->execution);
-    td_forecast_end(forecast);
-    TD_TRY(status);
+    TD_TRY(td_execution_compute(&state->execution));
     TD_TRY(td_execution_outputs(&state->execution, run->results));
     TD_TRY(prepare_updates(state));
     TD_TRY(td_execution_deliver(&state->execution, run->results, state->updated));

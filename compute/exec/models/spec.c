@@ -148,25 +148,13 @@ static td_status key_of(td_job *job, const td_plan_spec *spec, td_key_writer *wr
     return td_key_finish(writer, key);
 }
 
-td_status td_spec_plan(td_job *job, td_plan_spec *spec, uint64_t *hash, td_plan **plan) {
+td_status td_spec_plan(td_job *job, td_plan_spec *spec, td_plan **plan) {
     td_arena arena = {.account = job->account};
     td_key_writer writer;
     td_cache_key key = {0};
     td_status status = key_of(job, spec, &writer, &arena, &key);
     if (status == TD_OK)
         status = td_plan_cache_get(job, spec->model->loaded.plans, &key, emit_for_plan, spec, plan);
-    *hash = key.hash;
-    td_arena_clear(&arena);
-    return status;
-}
-
-td_status td_spec_peek(td_job *job, const td_plan_spec *spec, uint64_t *hash, bool *is_cached) {
-    td_arena arena = {.account = job->account};
-    td_key_writer writer;
-    td_cache_key key = {0};
-    td_status status = key_of(job, spec, &writer, &arena, &key);
-    *hash = key.hash;
-    *is_cached = status == TD_OK && td_plan_cache_holds(job, spec->model->loaded.plans, &key);
     td_arena_clear(&arena);
     return status;
 }

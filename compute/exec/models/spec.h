@@ -32,12 +32,8 @@ static inline size_t td_argument_count(const td_loaded_graph *graph) {
 /* Emits what a td_plan_spec needs, and sets the outputs and updates. For td_build. */
 void td_spec_emit(td_builder *builder, void *spec);
 
-/* A new reference to the plan, which is compiled if need be, and the hash of its key. */
-TD_MUST_USE td_status td_spec_plan(td_job *job, td_plan_spec *spec, uint64_t *hash, td_plan **plan);
-
-/* The same hash, and whether the plan is cached. It compiles nothing. */
-TD_MUST_USE td_status td_spec_peek(td_job *job, const td_plan_spec *spec, uint64_t *hash,
-                                   bool *is_cached);
+/* A new reference to the plan, which is compiled if need be. */
+TD_MUST_USE td_status td_spec_plan(td_job *job, td_plan_spec *spec, td_plan **plan);
 
 /* Refuses an update that would change a variable's dtype or shape. */
 TD_MUST_USE td_status td_check_update(const char *name, const td_tensor *before,

@@ -90,3 +90,16 @@ void td_size_by_branches(td_builder *builder, const td_node *node) {
         output->shape = one[i].shape;
     }
 }
+
+const td_loaded_graph *td_inlined_graph(const td_node *node, const td_value *condition) {
+    if (td_node_is(node, "Call")) {
+        const td_loaded_graph *function = td_attr_graph(node->attrs, "function");
+        bool fits = node->input_count <= function->ir.input_count &&
+                    node->output_count <= function->ir.output_count;
+        return fits ? function : NULL;
+    }
+    const td_tensor *flag = td_node_is(node, "If") && condition ? condition->constant : NULL;
+    if (!flag || flag->dtype != TD_BOOL || td_tensor_count(flag) != 1)
+        return NULL;
+    return td_attr_graph(node->attrs, td_tensor_int(flag, 0) ? "then_branch" : "else_branch");
+}

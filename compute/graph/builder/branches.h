@@ -16,3 +16,7 @@ bool td_visit_branch(td_builder *builder, const td_node *node, const td_loaded_g
 /* Sizes each output of the If to which both branches give the same type, so that what reads it can
  * be planned. */
 void td_size_by_branches(td_builder *builder, const td_node *node);
+
+/* The graph that a loaded node stands for: a Call's, or the branch that an If takes if `condition`,
+ * which may be NULL, is a constant. Otherwise NULL. */
+const td_loaded_graph *td_inlined_graph(const td_node *node, const td_value *condition);

@@ -104,9 +104,11 @@ static void read_cache_sizes(td_builder *builder, step *s) {
     td_require_rank(builder, node, PAST_KEY, 4);
     if (node->inputs[PAST_KEY])
         s->past_length = node->inputs[PAST_KEY]->shape.sizes[TD_TOKEN_AXIS];
+    /* An empty past may have any width, since files often leave that size free. */
     for (int i = PAST_KEY; i <= PAST_VALUE; i++)
-        td_require_shape(builder, node, i,
-                         TD_SHAPE(s->batch, s->key_heads, s->past_length, s->width));
+        if (s->past_length > 0 || (node->inputs[i] && td_shape_count(&node->inputs[i]->shape) > 0))
+            td_require_shape(builder, node, i,
+                             TD_SHAPE(s->batch, s->key_heads, s->past_length, s->width));
 
     s->total = td_sizing_int_or(builder, node, TOTAL_SEQUENCE_LENGTH, 0);
     s->slides = td_attr_int(node->attrs, "sliding_window_cache");
@@ -244,7 +246,7 @@ static void rotate(td_builder *builder, step *s) {
 static td_value *append_to_cache(td_builder *builder, const step *s, int operand) {
     const columns new = s->operands[operand];
     td_value *past = s->node->inputs[operand == K ? PAST_KEY : PAST_VALUE];
-    if (!past)
+    if (s->past_length == 0)
         past =
             td_filled(builder, new.source->dtype, TD_SHAPE(s->batch, s->key_heads, 0, s->width), 0);
     const td_attr *attrs =

@@ -101,11 +101,6 @@ void td_plan_key_begin(td_key_writer *writer, td_job *job, const td_loaded_graph
     td_key_add(writer, (uintptr_t)graph);
 }
 
-bool td_plan_cache_holds(const td_job *job, const td_plan_cache *cache, const td_cache_key *key) {
-    const partition *own = find_partition(cache->partitions, job);
-    return own && td_plan_list_holds(&own->plans, key);
-}
-
 typedef struct {
     td_plan *plan;
     td_derived_table *derived;

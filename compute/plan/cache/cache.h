@@ -31,6 +31,3 @@ void td_plan_key_begin(td_key_writer *writer, td_job *job, const td_loaded_graph
 TD_MUST_USE td_status td_plan_cache_get(td_job *job, td_plan_cache *cache, const td_cache_key *key,
                                         void (*build)(td_builder *, void *context), void *context,
                                         td_plan **plan);
-
-/* Whether the job would find a plan for `key`. Asking does not count as a use. */
-bool td_plan_cache_holds(const td_job *job, const td_plan_cache *cache, const td_cache_key *key);

@@ -127,13 +127,6 @@ td_plan *td_plan_list_use(td_plan_list *list, const td_cache_key *key) {
     return plan;
 }
 
-bool td_plan_list_holds(const td_plan_list *list, const td_cache_key *key) {
-    pthread_mutex_lock(&lock);
-    bool found = find_entry(list, key) != NULL;
-    pthread_mutex_unlock(&lock);
-    return found;
-}
-
 td_status td_plan_list_add(td_job *job, td_plan_list *list, const td_cache_key *key,
                            td_plan *plan) {
     entry *made = create_entry(job, list, key, plan), *evicted = NULL;

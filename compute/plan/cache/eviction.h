@@ -19,9 +19,6 @@ void td_plan_list_clear(td_plan_list *list);
 /* A new reference to the plan with that key, which becomes the most recently used; or NULL. */
 td_plan *td_plan_list_use(td_plan_list *list, const td_cache_key *key);
 
-/* Asking does not count as a use. */
-bool td_plan_list_holds(const td_plan_list *list, const td_cache_key *key);
-
 /* Retains the plan and copies the key. The job's account is the one that evicting it relieves. */
 TD_MUST_USE td_status td_plan_list_add(td_job *job, td_plan_list *list, const td_cache_key *key,
                                        td_plan *plan);

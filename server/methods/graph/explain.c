@@ -1,8 +1,9 @@
-/* graph.explain: the plan for a set of input shapes. */
+/* graph.explain: the plan for a set of input shapes, or how a decoder generates. */
 #include "compute/plan/plan.h"
 #include "protocol/msgpack/decode.h"
 #include "protocol/msgpack/encode.h"
 #include "server/methods/support/session_models.h"
+#include "server/models/generators.h"
 #include "server/rpc/method.h"
 
 #include <string.h>
@@ -99,15 +100,6 @@ static td_status plan_for(td_request *request, td_model *model, const given_shap
     return td_model_plan(&request->job, model, &run, plan);
 }
 
-static td_status find_plan(td_request *request, td_model *model, td_plan **plan) {
-    given_shapes shapes = {.by_symbol = {.account = request->job.account}};
-    td_status status = read_shapes(request, td_model_graph(model), &shapes);
-    if (status == TD_OK)
-        status = plan_for(request, model, &shapes, plan);
-    td_map_clear(&shapes.by_symbol);
-    return status;
-}
-
 static void write_ids(td_writer *reply, td_value *const *values, size_t count) {
     td_nest list = td_write_list(reply);
     for (size_t i = 0; i < count; i++)
@@ -174,11 +166,9 @@ static void write_value(td_writer *reply, const td_home *home) {
     td_write_end(reply, map);
 }
 
-static td_status graph_explain(td_request *request) {
-    td_named_model *named = NULL;
+static td_status explain_run(td_request *request, td_model *model, const given_shapes *shapes) {
     td_plan *plan = NULL;
-    TD_TRY(td_request_model(request, &named));
-    TD_TRY(find_plan(request, named->model, &plan));
+    TD_TRY(plan_for(request, model, shapes, &plan));
     const td_schedule *schedule = &plan->schedule;
     td_writer *reply = &request->reply;
     td_nest steps = td_write_list(td_key(reply, "steps"));
@@ -196,8 +186,80 @@ static td_status graph_explain(td_request *request) {
     return TD_OK;
 }
 
+/* Zeros, for the inputs that a generation is fed. */
+static td_status make_up_feeds(td_request *request, td_model *model, const given_shapes *shapes,
+                               td_feed **feeds, size_t *count) {
+    td_signature signature;
+    TD_TRY(td_signature_read(model, request->arena, &signature, request->error));
+    *feeds = td_arena_alloc(request->arena, signature.input_count, sizeof **feeds, request->error);
+    if (!*feeds)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < signature.input_count; i++) {
+        if (signature.inputs[i].role != TD_FED)
+            continue;
+        td_tensor type, *zeros = NULL;
+        TD_TRY(make_up_type(request, shapes, td_model_graph(model)->desc, i, &type));
+        TD_TRY(td_tensor_create(&request->job, type.dtype, &type.shape, &zeros));
+        memset(zeros->data, 0, td_tensor_bytes(zeros));
+        TD_TRY(td_request_hold_tensor(request, zeros));
+        (*feeds)[(*count)++] = (td_feed){signature.inputs[i].port->name, zeros};
+    }
+    return TD_OK;
+}
+
+static td_status write_decoder(td_request *request, const td_decoder *decoder) {
+    td_writer *reply = &request->reply;
+    td_write_integer(td_key(reply, "vocabulary"), decoder->signature.vocabulary);
+    if (decoder->positions < INT64_MAX)
+        td_write_integer(td_key(reply, "positions"), decoder->positions);
+    if (decoder->obstacle) {
+        td_write_string(td_key(reply, "runs_alone"), decoder->obstacle);
+        return TD_OK;
+    }
+    td_write_unsigned(td_key(reply, "bytes_per_token"),
+                      td_kv_block_bytes(decoder) / TD_BLOCK_TOKENS);
+    td_nest steps = td_write_list(td_key(reply, "steps"));
+    for (td_decoder_part part = TD_BODY; part < TD_DECODER_PARTS; part++) {
+        td_plan *plan = NULL;
+        TD_TRY(td_decoder_plan(&request->job, decoder, part, 1, &plan));
+        for (size_t i = 0; i < plan->schedule.step_count; i++)
+            write_step(reply, &plan->schedule.steps[i], TD_NO_DEVICE, false);
+        td_plan_release(plan);
+    }
+    td_write_end(reply, steps);
+    return TD_OK;
+}
+
+static td_status explain_generation(td_request *request, td_named_model *named,
+                                    const given_shapes *shapes) {
+    td_feed *feeds = NULL;
+    size_t count = 0;
+    td_generator *generator = NULL;
+    TD_TRY(make_up_feeds(request, named->model, shapes, &feeds, &count));
+    TD_TRY(td_named_model_generator(&request->job, named, &request->session->tenant->generation,
+                                    feeds, count, &generator));
+    td_status status = write_decoder(request, td_generator_decoder(generator));
+    td_generator_release(generator);
+    return status;
+}
+
+static td_status graph_explain(td_request *request) {
+    td_named_model *named = NULL;
+    TD_TRY(td_request_model(request, &named));
+    given_shapes shapes = {.by_symbol = {.account = request->job.account}};
+    td_status status = read_shapes(request, td_model_graph(named->model), &shapes);
+    if (status == TD_OK && td_get_boolean(request->arguments, "generate", false))
+        status = explain_generation(request, named, &shapes);
+    else if (status == TD_OK)
+        status = explain_run(request, named->model, &shapes);
+    td_map_clear(&shapes.by_symbol);
+    return status;
+}
+
 static const td_method methods[] = {
     {"graph.explain", graph_explain, TD_ON_POOL,
-     .arguments = {{"graph", TD_FIELD_STRING, .required = true}, {"shapes", TD_FIELD_MAP}}},
+     .arguments = {{"graph", TD_FIELD_STRING, .required = true},
+                   {"shapes", TD_FIELD_MAP},
+                   {"generate", TD_FIELD_BOOLEAN}}},
 };
 TD_REGISTER_METHODS(methods);

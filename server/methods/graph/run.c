@@ -6,15 +6,13 @@
  * update. The results that `store` names go into the session after that. */
 #include "compute/train/trainer.h"
 #include "server/methods/graph/run_overlap.h"
+#include "server/methods/support/feeds.h"
 #include "server/methods/support/profile.h"
 #include "server/methods/support/session_models.h"
 #include "server/methods/support/stores.h"
-#include "server/models/catalog/catalog.h"
 #include "server/models/group/joint_run.h"
 #include "server/models/named_run.h"
 #include "server/rpc/method.h"
-
-#include <inttypes.h>
 
 typedef struct {
     td_request *request;
@@ -51,36 +49,6 @@ static td_status read_task(graph_call *call) {
                        mode->bytes);
     if (work->records)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "a trainer's run cannot be recorded");
-    return TD_OK;
-}
-
-static td_status read_feed(td_request *request, const td_object *value, td_feed *feed) {
-    if (td_object_has_bytes(value)) {
-        TD_TRY(td_object_check(value, TD_FIELD_STRING, "a variable's name", request->error));
-        return td_request_variable(request, value->bytes, &feed->variable);
-    }
-    TD_TRY(td_request_tensor(request, value, &feed->value));
-    return td_request_hold_tensor(request, feed->value);
-}
-
-static td_status read_feeds(td_request *request, td_run *run) {
-    const td_object *map = td_object_get(request->arguments, "feeds");
-    td_feed *feeds =
-        td_arena_alloc(request->arena, td_object_count(map), sizeof *feeds, request->error);
-    if (!feeds)
-        return TD_RESOURCE_EXHAUSTED;
-    run->feeds = feeds;
-    for (size_t i = 0; i < td_object_count(map); i++) {
-        if (td_object_value(map, i)->type == TD_OBJECT_NIL)
-            continue;
-        td_feed *feed = &feeds[run->feed_count++];
-        feed->name = td_object_key(map, i)->bytes;
-        td_status status = read_feed(request, td_object_value(map, i), feed);
-        if (status != TD_OK) {
-            td_error_prepend(request->error, "feed \"%.200s\": ", feed->name);
-            return status;
-        }
-    }
     return TD_OK;
 }
 
@@ -218,7 +186,7 @@ static td_status prepare_run(graph_call *call) {
         TD_TRY(begin_joint_run(call));
     TD_TRY(task_status);
 
-    TD_TRY(read_feeds(request, &work->run));
+    TD_TRY(td_request_feeds(request, &work->run.feeds, &work->run.feed_count));
     if (call->is_joint)
         TD_TRY(td_joint_run_feed(&call->joint, request->session->variables, &work->run));
     TD_TRY(read_fetches(call));
@@ -245,25 +213,10 @@ static td_status run_and_store(graph_call *call) {
     return status;
 }
 
-static bool hides_published(const td_request *request, const td_named_model *named) {
-    return named->hidden_version > 0 &&
-           td_catalog_peek(request->session->tenant->catalog, named->name, NULL);
-}
-
-static td_status refuse_ambiguous(const td_named_model *named, td_error *error) {
-    return TD_FAIL(
-        error, TD_FAILED_PRECONDITION,
-        "\"%s\" is a graph of this session, which has since published another under that "
-        "name; run \"%s@%" PRId64 "\", or drop the session's graph",
-        named->name, named->name, named->hidden_version);
-}
-
 static td_status graph_run(td_request *request) {
     graph_call call = {.request = request, .work.run = {.gate = gate, .context = &call}};
     call.work.run.session = request->overlaps ? NULL : request->session->variables;
-    TD_TRY(td_request_model(request, &call.work.named));
-    if (hides_published(request, call.work.named))
-        return refuse_ambiguous(call.work.named, request->error);
+    TD_TRY(td_request_model_to_run(request, &call.work.named));
     td_status status = prepare_run(&call);
     if (status == TD_OK)
         status = run_and_store(&call);

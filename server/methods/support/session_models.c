@@ -4,6 +4,8 @@
 #include "protocol/msgpack/encode.h"
 #include "server/models/catalog/catalog.h"
 
+#include <inttypes.h>
+
 static void release_held(void *named) {
     td_named_model_release(named);
 }
@@ -18,6 +20,19 @@ td_status td_request_find_model(td_request *request, const char *name, td_named_
 
 td_status td_request_model(td_request *request, td_named_model **named) {
     return td_request_find_model(request, td_get_string(request->arguments, "graph", NULL), named);
+}
+
+td_status td_request_model_to_run(td_request *request, td_named_model **named) {
+    TD_TRY(td_request_model(request, named));
+    const char *name = (*named)->name;
+    const int64_t version = (*named)->hidden_version;
+    if (version == 0 || !td_catalog_peek(request->session->tenant->catalog, name, NULL))
+        return TD_OK;
+    return TD_FAIL(
+        request->error, TD_FAILED_PRECONDITION,
+        "\"%s\" is a graph of this session, which has since published another under that "
+        "name; run \"%s@%" PRId64 "\", or drop the session's graph",
+        name, name, version);
 }
 
 td_status td_request_install_model(td_request *request, td_named_model *named) {

@@ -13,6 +13,9 @@ TD_MUST_USE td_status td_request_find_model(td_request *request, const char *nam
 /* The same, for the required argument `graph`. */
 TD_MUST_USE td_status td_request_model(td_request *request, td_named_model **named);
 
+/* The same, but it refuses a name that could mean either the session's model or a published one. */
+TD_MUST_USE td_status td_request_model_to_run(td_request *request, td_named_model **named);
+
 /* Commits a model, whose name has passed td_check_new_name, to the session, in place of any of that
  * name. It retains the model, and writes `hides_published` into the reply if the name is a
  * published one too. It fails, and changes nothing, if the reply has failed. */

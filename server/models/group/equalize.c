@@ -163,6 +163,7 @@ static void adopt_variables(const td_replica *replica, const source *sources,
         variable->written_in = 0;
     }
     td_model_forget_plans(named->model);
+    td_named_model_drop_generators(named);
     named->has_unchecked_state = named->trainer != NULL;
     named->replica.is_equal = true;
     named->replica.runs = 1;

@@ -22,7 +22,6 @@ Test(keys, plans_whose_hashes_collide_are_told_apart) {
     /* A plan that was built again in the second round would give a larger number. */
     for (size_t i = 0; i < 2 * KEY_COUNT; i++) {
         const td_cache_key *key = &colliding[i % KEY_COUNT];
-        cr_assert_eq(td_plan_cache_holds(&job, cache, key), i >= KEY_COUNT);
         td_plan *plan = NULL;
         td_tensor *result = NULL;
         ASSERT_OK(td_plan_cache_get(&job, cache, key, build_constant, &(double){(double)i}, &plan));

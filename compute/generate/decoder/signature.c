@@ -1,0 +1,175 @@
+#include "compute/generate/decoder/signature.h"
+
+#include "compute/exec/models/feeds.h"
+
+#include <string.h>
+
+#define PAST_PREFIX "past_key_values."
+
+static const struct {
+    const char *name;
+    td_input_role role;
+} usual_names[] = {
+    {"input_ids", TD_TOKEN_IDS},           {"decoder_input_ids", TD_TOKEN_IDS},
+    {"attention_mask", TD_ATTENTION_MASK}, {"decoder_attention_mask", TD_ATTENTION_MASK},
+    {"position_ids", TD_POSITIONS},        {"cache_position", TD_POSITIONS},
+    {"use_cache_branch", TD_USES_CACHE},   {"num_logits_to_keep", TD_LOGITS_TO_KEEP},
+    {"logits_to_keep", TD_LOGITS_TO_KEEP},
+};
+
+static bool has_output(const td_graph_desc *desc, const char *name) {
+    for (size_t i = 0; i < desc->output_count; i++)
+        if (strcmp(desc->outputs[i].name, name) == 0)
+            return true;
+    return false;
+}
+
+static td_status refuse(td_error *error, const char *lack, const char *name) {
+    return TD_FAIL(error, TD_INVALID_ARGUMENT, "the graph is not a decoder: it has no %s '%s'",
+                   lack, name);
+}
+
+/* A decoder that never computes its encoder's keys and values must be fed them. */
+static td_status read_past(const td_loaded_graph *graph, td_arena *arena, td_decoder_input *input,
+                           td_error *error) {
+    const td_port *port = input->port;
+    const bool is_encoders = strstr(port->name, ".encoder.") != NULL;
+    input->present = td_arena_printf(arena, error, "present.%s", port->name + strlen(PAST_PREFIX));
+    if (!input->present)
+        return TD_RESOURCE_EXHAUSTED;
+    if (!td_map_get(&graph->names, input->present))
+        return is_encoders ? TD_OK : refuse(error, "output", input->present);
+    if (!port->has_shape || port->dtype == TD_NO_DTYPE)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "input '%s' must declare its dtype and shape",
+                       port->name);
+    input->role = is_encoders ? TD_ENCODER_PAST : TD_PAST;
+    return TD_OK;
+}
+
+static td_status read_input(td_model *model, td_arena *arena, td_decoder_input *input,
+                            td_error *error) {
+    const char *name = input->port->name;
+    input->role = TD_FED;
+    for (size_t i = 0; i < TD_COUNT_OF(usual_names); i++)
+        if (strcmp(name, usual_names[i].name) == 0)
+            input->role = usual_names[i].role;
+    if (strncmp(name, PAST_PREFIX, strlen(PAST_PREFIX)) == 0)
+        return read_past(td_model_graph(model), arena, input, error);
+    return TD_OK;
+}
+
+static const td_port *port_for(const td_signature *signature, td_input_role role) {
+    for (size_t i = 0; i < signature->input_count; i++)
+        if (signature->inputs[i].role == role)
+            return signature->inputs[i].port;
+    return NULL;
+}
+
+td_status td_signature_read(td_model *model, td_arena *arena, td_signature *signature,
+                            td_error *error) {
+    const td_graph_desc *desc = td_model_graph(model)->desc;
+    *signature = (td_signature){
+        .model = model,
+        .inputs = td_arena_alloc(arena, desc->input_count, sizeof(td_decoder_input), error),
+        .input_count = desc->input_count};
+    if (!signature->inputs)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < desc->input_count; i++) {
+        signature->inputs[i].port = &desc->inputs[i];
+        TD_TRY(read_input(model, arena, &signature->inputs[i], error));
+    }
+    const td_port *ids = port_for(signature, TD_TOKEN_IDS);
+    if (!ids)
+        return refuse(error, "input", "input_ids");
+    if (!has_output(desc, TD_LOGITS))
+        return refuse(error, "output", TD_LOGITS);
+    if (!port_for(signature, TD_PAST))
+        return refuse(error, "cache, such as an input", PAST_PREFIX "0.key");
+    if (desc->update_count > 0)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "a decoder must not update its variables");
+
+    /* The branch for a past is often traced for one token alone, whatever its shapes declare. */
+    signature->has_first_run = port_for(signature, TD_USES_CACHE) != NULL;
+    const bool takes_one = ids->has_shape && ids->shape.rank == 2 && ids->shape.sizes[1] == 1;
+    signature->longest_run = takes_one || signature->has_first_run ? 1 : INT64_MAX;
+    return TD_OK;
+}
+
+td_status td_signature_match_feeds(const td_signature *signature, const td_feed *feeds,
+                                   size_t count, td_tensor **by_input, td_error *error) {
+    const td_loaded_graph *graph = td_model_graph(signature->model);
+    for (size_t i = 0; i < count; i++) {
+        const td_value *value = td_map_get(&graph->names, feeds[i].name);
+        if (!value || value->id >= signature->input_count)
+            return TD_FAIL(error, TD_INVALID_ARGUMENT, "the graph has no input '%s'",
+                           feeds[i].name);
+        const td_decoder_input *input = &signature->inputs[value->id];
+        if (input->role != TD_FED)
+            return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                           "input '%s' cannot be fed, since generation gives it its values",
+                           feeds[i].name);
+        td_tensor *tensor = feeds[i].variable ? feeds[i].variable->value : feeds[i].value;
+        if (tensor->kind != TD_DENSE)
+            return TD_FAIL(error, TD_INVALID_TYPE, "input '%s' must be dense", feeds[i].name);
+        TD_TRY(td_check_feed(input->port, tensor, error));
+        by_input[value->id] = tensor;
+    }
+    for (size_t i = 0; i < signature->input_count; i++)
+        if (signature->inputs[i].role == TD_FED && !by_input[i])
+            return TD_FAIL(error, TD_INVALID_ARGUMENT, "feeds must give the decoder's input '%s'",
+                           signature->inputs[i].port->name);
+    return TD_OK;
+}
+
+/* One sequence's list of so many items, in the rank that the port declares. */
+static td_shape list_shape(const td_port *port, int64_t length) {
+    return port->has_shape && port->shape.rank == 1 ? TD_SHAPE(length) : TD_SHAPE(1, length);
+}
+
+/* The first axis is the batch. Any other that is free starts empty. */
+static td_shape single_shape(const td_port *port) {
+    td_shape shape = port->has_shape ? port->shape : (td_shape){0};
+    for (int axis = 0; axis < shape.rank; axis++)
+        if (shape.sizes[axis] == TD_FREE_SIZE)
+            shape.sizes[axis] = axis == 0 ? 1 : 0;
+    return shape;
+}
+
+static td_shape input_shape(const td_decoder_input *input, td_token_span tokens) {
+    if (input->role == TD_TOKEN_IDS || input->role == TD_POSITIONS)
+        return list_shape(input->port, tokens.count);
+    if (input->role == TD_ATTENTION_MASK)
+        return list_shape(input->port, tokens.first + tokens.count);
+    return single_shape(input->port);
+}
+
+static int64_t input_element(td_input_role role, td_token_span tokens, int64_t index) {
+    switch (role) {
+    case TD_TOKEN_IDS:
+        return tokens.ids[index];
+    case TD_POSITIONS:
+        return tokens.first + index;
+    case TD_USES_CACHE:
+        return tokens.first > 0;
+    default:
+        return role == TD_ATTENTION_MASK || role == TD_LOGITS_TO_KEEP;
+    }
+}
+
+td_status td_make_decoder_input(td_job *job, const td_decoder_input *input, td_token_span tokens,
+                                td_tensor **tensor) {
+    td_dtype dtype = input->port->dtype;
+    if (dtype == TD_NO_DTYPE)
+        dtype = input->role == TD_USES_CACHE ? TD_BOOL : TD_INT64;
+    if (!td_dtype_in(dtype, TD_ALL_DTYPES))
+        return TD_FAIL(&job->error, TD_INVALID_TYPE, "input '%s' cannot be %s", input->port->name,
+                       td_dtype_name(dtype));
+    const td_shape shape = input_shape(input, tokens);
+    TD_TRY(td_tensor_create(job, dtype, &shape, tensor));
+    char *to = (*tensor)->data;
+    for (int64_t i = 0; i < td_shape_count(&shape); i++, to += td_dtype_size(dtype)) {
+        const int64_t element = input_element(input->role, tokens, i);
+        td_convert(to, dtype, &element, TD_INT64, 1);
+    }
+    return TD_OK;
+}

@@ -1,0 +1,53 @@
+/* A decoder's signature: what each of a graph's inputs is for, told by the names that exporters
+ * give them. It borrows from the model, and never changes once it is read. */
+#pragma once
+
+#include "compute/exec/models/model.h"
+
+typedef enum {
+    TD_TOKEN_IDS,      /* input_ids */
+    TD_ATTENTION_MASK, /* all ones, since nothing is padded */
+    TD_POSITIONS,      /* position_ids or cache_position */
+    TD_USES_CACHE,     /* use_cache_branch */
+    TD_LOGITS_TO_KEEP, /* always 1 */
+    TD_PAST,           /* past_key_values.X, which takes each run's present.X */
+    TD_ENCODER_PAST,   /* the same, but only the first run's */
+    TD_FED,            /* by the client, once for a generation */
+} td_input_role;
+
+typedef struct {
+    const td_port *port;
+    td_input_role role;
+    const char *present; /* for a past */
+    td_shape shape;      /* of that present, after one token */
+} td_decoder_input;
+
+typedef struct {
+    td_model *model;
+    td_decoder_input *inputs; /* in the graph's order */
+    size_t input_count;
+    int64_t longest_run; /* the most tokens that one run after a past may take */
+    bool has_first_run;  /* a run without a past takes a branch of its own, with any number */
+    int64_t vocabulary;  /* the number of logits */
+} td_signature;
+
+#define TD_LOGITS "logits"
+
+/* Fails with what the graph lacks. The list of inputs goes into the arena. */
+TD_MUST_USE td_status td_signature_read(td_model *model, td_arena *arena, td_signature *signature,
+                                        td_error *error);
+
+/* Checks a client's feeds, and sorts them into `by_input`, which borrows them. */
+TD_MUST_USE td_status td_signature_match_feeds(const td_signature *signature, const td_feed *feeds,
+                                               size_t count, td_tensor **by_input, td_error *error);
+
+/* The tokens [first, first + count) of a sequence. */
+typedef struct {
+    const int64_t *ids; /* from the first of them on */
+    int64_t first, count;
+} td_token_span;
+
+/* What a run on those tokens feeds to an input that is not TD_FED. For a past,
+ * that is what it starts as. */
+TD_MUST_USE td_status td_make_decoder_input(td_job *job, const td_decoder_input *input,
+                                            td_token_span tokens, td_tensor **tensor);

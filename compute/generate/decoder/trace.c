@@ -1,0 +1,481 @@
+#include "compute/generate/decoder/trace.h"
+
+#include "compute/core/schema.h"
+#include "compute/graph/builder/branches.h"
+#include "compute/graph/builder/driver.h"
+#include "compute/graph/builder/float16.h"
+#include "compute/ops/common/operands.h"
+#include "compute/ops/nn/cached_attention.h"
+
+#include <string.h>
+
+const int64_t td_probe_pasts[TD_PROBES] = {3, 5}, td_probe_encodings[TD_PROBES] = {7, 10};
+
+enum { TOKEN_AXIS = 2 }; /* of a past */
+
+/* A size that they give is affine if their operands are. */
+#define KEEP_SIZES_AFFINE                                                                          \
+    "Add|Cast|Concat|Gather|Identity|Reshape|Slice|Split|Squeeze|Sub|Unsqueeze"
+
+/* These may go from position_ids into the step graph. Passes then see how a rotary embedding's
+ * angles are made, and a table of position embeddings is read as it is stored. */
+#define GO_INTO_STEP                                                                               \
+    "Add|Cast|Concat|Cos|Gather|Identity|MatMul|Mul|Reshape|Sin|Squeeze|Transpose|Unsqueeze|"      \
+    "com.microsoft.GatherBlockQuantized"
+
+/* What these do follows from the shape of their result, so their sizes may be side values. */
+#define SIZED_BY_RESULT "Expand|Reshape|Tile"
+
+/* A node of the loaded graph, with its operands and room for its outputs. */
+typedef struct {
+    td_trace *trace;
+    const td_node *node;
+    td_trace_value **operands, **outputs;
+    size_t count; /* of operands */
+    unsigned depends;
+} visit;
+
+void td_refuse_node(td_builder *builder, const td_node *node, const char *reason) {
+    td_error_set(builder->error, "%s", reason);
+    if (node)
+        td_node_blame(node, builder->error);
+    td_build_abort(builder, TD_UNSUPPORTED);
+}
+
+static td_trace_value *new_value(td_trace *trace, td_trace_value contents) {
+    td_trace_value *value = td_build_alloc(trace->builder, 1, sizeof *value);
+    *value = contents;
+    return value;
+}
+
+static td_trace_value *static_value(td_trace *trace, td_value *value) {
+    return new_value(trace, (td_trace_value){.probes = {value, value}, .in_step = value});
+}
+
+static bool is_side(const td_trace_value *value) {
+    return value->depends && !(value->depends & TD_ON_TOKENS);
+}
+
+/* ---- Parameters ---- */
+
+static td_value *parameter(td_builder *builder, td_dtype dtype, td_shape shape) {
+    return td_parameter(builder, &(td_tensor){.dtype = dtype, .shape = shape});
+}
+
+/* A parameter has no producer, so its `position` is free to hold its place among the inputs. */
+static void add_parameter(td_trace *trace, td_trace_value *value) {
+    td_builder *builder = trace->builder;
+    const size_t place = builder->graph.input_count;
+    if (place >= trace->parameter_capacity) {
+        td_trace_parameter *larger = td_build_alloc(builder, 2 * place, sizeof *larger);
+        for (size_t i = 0; i < trace->parameter_capacity; i++)
+            larger[i] = trace->parameters[i];
+        trace->parameters = larger;
+        trace->parameter_capacity = 2 * place;
+    }
+    value->in_step = parameter(builder, value->probes[0]->dtype, value->probes[0]->shape);
+    value->in_step->position = place;
+    trace->parameters[place].value = value;
+}
+
+const td_trace_parameter *td_trace_parameter_of(const td_trace *trace, const td_value *value) {
+    if (value->producer || value->constant || value->position >= trace->parameter_capacity)
+        return NULL;
+    const td_trace_parameter *found = &trace->parameters[value->position];
+    return found->value && found->value->in_step == value ? found : NULL;
+}
+
+static td_value *in_step(td_trace *trace, td_trace_value *value) {
+    if (!value->in_step)
+        add_parameter(trace, value);
+    return value->in_step;
+}
+
+/* ---- Emitting a node ---- */
+
+static bool is_sizing(const visit *v, size_t position) {
+    return position < v->node->input_count && (td_input_slot(v->node, position)->flags & TD_SIZING);
+}
+
+static td_value **emit(const visit *v, td_value **operands) {
+    td_builder *builder = v->trace->builder;
+    td_value **outputs = td_build_alloc(builder, v->node->output_count, sizeof(td_value *));
+    td_emit_unrounded(builder, v->node, operands, outputs);
+    for (size_t i = 0; i < v->node->output_count; i++)
+        if (outputs[i] && (!outputs[i]->sized || outputs[i]->levels))
+            td_refuse_node(builder, v->node, "the shape of its result depends on data");
+    return outputs;
+}
+
+static td_value **probe_operands(const visit *v, int probe) {
+    td_value **operands = td_build_alloc(v->trace->builder, v->count, sizeof(td_value *));
+    for (size_t i = 0; i < v->count; i++)
+        operands[i] = v->operands[i] ? v->operands[i]->probes[probe] : NULL;
+    return operands;
+}
+
+static td_value **step_operands(const visit *v) {
+    td_value **operands = probe_operands(v, 0);
+    for (size_t i = 0; i < v->count; i++)
+        if (v->operands[i] && !is_sizing(v, i))
+            operands[i] = in_step(v->trace, v->operands[i]);
+    return operands;
+}
+
+static void set_outputs(const visit *v, td_value **first, td_value **second, td_value **step) {
+    for (size_t i = 0; i < v->node->output_count; i++)
+        if (v->node->outputs[i])
+            v->outputs[i] = new_value(v->trace, (td_trace_value){.depends = v->depends,
+                                                                 .probes = {first[i], second[i]},
+                                                                 .in_step = step ? step[i] : NULL});
+}
+
+/* ---- Nodes that do not read the tokens ---- */
+
+static bool have_same_elements(const td_trace_value *value) {
+    const td_value *a = value->probes[0], *b = value->probes[1];
+    return td_is_readable_constant(a) && td_is_readable_constant(b) && !td_grows(value) &&
+           memcmp(a->constant->data, b->constant->data, td_tensor_bytes(a->constant)) == 0;
+}
+
+/* Affine sizes that two probes agree on are the same for every length. */
+static td_trace_value *as_affine(td_trace *trace, td_trace_value *value) {
+    value->is_affine = true;
+    return have_same_elements(value) ? static_value(trace, value->probes[0]) : value;
+}
+
+static bool keeps_sizes_affine(const visit *v) {
+    for (size_t i = 0; i < v->count; i++) {
+        const bool is_index = is_sizing(v, i) || (i > 0 && td_node_is(v->node, "Gather"));
+        if (v->operands[i] && v->operands[i]->depends && (is_index || !v->operands[i]->is_affine))
+            return false;
+    }
+    return td_is_one_of(v->node->op->name, KEEP_SIZES_AFFINE);
+}
+
+static bool goes_into_step(const visit *v) {
+    for (size_t i = 0; i < v->count; i++) {
+        const td_trace_value *operand = v->operands[i];
+        if (operand && operand->depends &&
+            (!operand->in_step || td_trace_parameter_of(v->trace, operand->in_step) ||
+             is_sizing(v, i)))
+            return false;
+    }
+    return td_is_one_of(v->node->op->name, GO_INTO_STEP) &&
+           !(td_node_is(v->node, "Gather") && td_attr_int(v->node->attrs, "axis") != 0);
+}
+
+static bool reads_shape(const td_node *node) {
+    return td_node_is(node, "Shape") || td_node_is(node, "Size");
+}
+
+static void visit_side_node(const visit *v) {
+    td_value **first = emit(v, probe_operands(v, 0));
+    if (v->depends)
+        set_outputs(v, first, emit(v, probe_operands(v, 1)),
+                    goes_into_step(v) ? emit(v, step_operands(v)) : NULL);
+    else
+        set_outputs(v, first, first, first);
+    td_builder *builder = v->trace->builder;
+    td_side_node *side = td_build_alloc(builder, 1, sizeof *side);
+    *side =
+        (td_side_node){v->node, v->operands,
+                       td_build_alloc(builder, v->node->output_count, sizeof(td_trace_value *))};
+    for (size_t i = 0; i < v->node->output_count; i++)
+        side->outputs[i] = v->outputs[i];
+    TAILQ_INSERT_TAIL(&v->trace->side_nodes, side, link);
+    if (!v->depends || !(reads_shape(v->node) || keeps_sizes_affine(v)))
+        return;
+    for (size_t i = 0; i < v->node->output_count; i++)
+        if (v->outputs[i])
+            v->outputs[i] = as_affine(v->trace, v->outputs[i]);
+}
+
+/* ---- Nodes that read the tokens ---- */
+
+static void visit_shape(visit *v) {
+    const size_t follows = v->operands[0]->follows;
+    v->depends = follows == TD_FOLLOWS_ENCODER ? TD_ON_FEEDS : TD_ON_POSITION;
+    set_outputs(v, emit(v, probe_operands(v, 0)), emit(v, probe_operands(v, 1)), NULL);
+    v->outputs[0]->is_shape = true;
+    v->outputs[0]->follows = follows;
+    v->outputs[0] = as_affine(v->trace, v->outputs[0]);
+}
+
+/* The first growing operand on the tokens, or else any that grows, or NULL. */
+static const td_trace_value *growing_operand(const visit *v) {
+    const td_trace_value *found = NULL;
+    for (size_t i = v->count; i-- > 0;)
+        if (v->operands[i] && td_grows(v->operands[i]) && (!found || !is_side(v->operands[i])))
+            found = v->operands[i];
+    return found;
+}
+
+static size_t length_followed(const td_trace_value *growing) {
+    if (!is_side(growing))
+        return growing->follows;
+    return growing->depends & TD_ON_POSITION ? TD_FOLLOWS_POSITION : TD_FOLLOWS_ENCODER;
+}
+
+static bool has_side_sizes(const visit *v) {
+    for (size_t i = 0; i < v->count; i++)
+        if (v->operands[i] && v->operands[i]->depends && is_sizing(v, i))
+            return true;
+    return false;
+}
+
+/* A slice along a growing axis may do nothing in the probes, and yet cut a longer value. The one
+ * that is understood is a sliding window's, which keeps the last tokens for the next run. */
+static void visit_window_slice(const visit *v) {
+    enum { DATA, STARTS, ENDS, AXES, STEPS };
+    td_builder *builder = v->trace->builder;
+    td_node sized = *v->node;
+    sized.inputs = probe_operands(v, 0);
+    const td_trace_value *data = v->operands[DATA];
+    const td_ints starts = td_sizing_ints(builder, &sized, STARTS),
+                  ends = td_sizing_ints(builder, &sized, ENDS);
+    const td_ints axes = td_sizing_ints(builder, &sized, AXES),
+                  steps = td_sizing_ints(builder, &sized, STEPS);
+    for (size_t i = 0; i < starts.count; i++) {
+        const int axis = td_build_axis(builder, axes.count ? axes.items[i] : (int64_t)i,
+                                       data->probes[0]->shape.rank);
+        const bool reaches_end =
+            ends.items[i] >= INT32_MAX && (!steps.count || steps.items[i] == 1);
+        if (data->probes[0]->shape.sizes[axis] == data->probes[1]->shape.sizes[axis] ||
+            (reaches_end && starts.items[i] == 0))
+            continue;
+        if (!reaches_end || starts.items[i] > 0 || starts.items[i] < -TD_MAX_ELEMENTS ||
+            starts.count > 1)
+            td_refuse_node(builder, v->node, "it takes a part of the cache");
+        v->outputs[0] = new_value(v->trace, *data);
+        v->outputs[0]->kept = -starts.items[i];
+    }
+}
+
+/* The op finds its tokens' place in the cache from `seqlens_k`. Here that is a constant, which
+ * leaves the masks constant too, and the position is given apart. */
+static td_value **group_query_operands(const visit *v) {
+    td_builder *builder = v->trace->builder;
+    const td_slot *slots = v->node->op->inputs;
+    const int lengths = td_slot_find(slots, "seqlens_k"), ids = td_slot_find(slots, "position_ids");
+    for (int probe = 0; probe < TD_PROBES; probe++) {
+        double length = 0;
+        if (!td_is_scalar(v->operands[lengths]->probes[probe], &length) ||
+            length != (double)td_probe_pasts[probe])
+            td_refuse_node(builder, v->node, "its seqlens_k is not the length of the past");
+    }
+    if (td_attr_int(v->node->attrs, "sliding_window_cache"))
+        td_refuse_node(builder, v->node, "its cache slides");
+    td_value **operands = step_operands(v);
+    operands[lengths] = v->operands[lengths]->probes[0];
+    if (!operands[ids])
+        operands[ids] = builder->graph.inputs[TD_POSITION_PARAMETER];
+    return operands;
+}
+
+static void visit_step_node(const visit *v) {
+    td_builder *builder = v->trace->builder;
+    const td_trace_value *growing = growing_operand(v);
+    const bool is_group_query = td_node_is(v->node, "com.microsoft.GroupQueryAttention");
+    if (has_side_sizes(v) && !is_group_query && !td_is_one_of(v->node->op->name, SIZED_BY_RESULT))
+        td_refuse_node(builder, v->node, "its sizes depend on the position or on data");
+    if (v->node->capture_count > 0)
+        td_refuse_node(builder, v->node, "it runs a subgraph that only a run can choose or count");
+    td_value **first = emit(v, is_group_query ? group_query_operands(v) : step_operands(v));
+    set_outputs(v, first, growing || has_side_sizes(v) ? emit(v, probe_operands(v, 1)) : first,
+                first);
+    for (size_t i = 0; i < v->node->output_count; i++) {
+        if (!v->outputs[i] || !td_grows(v->outputs[i]))
+            continue;
+        if (!growing)
+            td_refuse_node(builder, v->node, "its result grows with the position");
+        v->outputs[i]->follows = length_followed(growing);
+    }
+    if (growing && td_node_is(v->node, "Slice"))
+        visit_window_slice(v);
+}
+
+/* ---- The walk ---- */
+
+static void walk(td_trace *trace, const td_loaded_graph *graph, td_trace_value **values);
+
+static void visit_inlined(const visit *v, const td_loaded_graph *graph) {
+    const td_node *node = v->node;
+    td_trace_value **inner =
+        td_build_alloc(v->trace->builder, graph->ir.value_count, sizeof(td_trace_value *));
+    for (size_t i = 0; i < TD_MIN(graph->ir.input_count, node->input_count); i++)
+        inner[graph->ir.inputs[i]->id] = v->operands[i];
+    for (size_t i = 0; i < graph->capture_count; i++)
+        inner[graph->captures[i]->id] = v->operands[node->input_count + graph->first_capture + i];
+    walk(v->trace, graph, inner);
+    for (size_t i = 0; i < node->output_count; i++)
+        v->outputs[i] = inner[graph->ir.outputs[i]->id];
+}
+
+static void visit_node(visit *v) {
+    const td_trace_value *first = v->count > 0 ? v->operands[0] : NULL;
+    const td_loaded_graph *inlined =
+        td_inlined_graph(v->node, first && !first->depends ? first->in_step : NULL);
+    if (inlined) {
+        visit_inlined(v, inlined);
+        return;
+    }
+    if (first && td_node_is(v->node, "Identity")) {
+        v->outputs[0] = v->operands[0];
+        return;
+    }
+    for (size_t i = 0; i < v->count; i++) {
+        if (v->operands[i] && v->operands[i]->kept)
+            td_refuse_node(v->trace->builder, v->node, "it reads a part of the cache");
+        /* CastLike reads only a dtype. */
+        if (i == 1 && v->operands[i] && td_node_is(v->node, "CastLike"))
+            v->operands[i] = static_value(
+                v->trace, td_scalar(v->trace->builder, v->operands[i]->probes[0]->dtype, 0));
+        v->depends |= v->operands[i] ? v->operands[i]->depends : 0;
+    }
+    if (!(v->depends & TD_ON_TOKENS))
+        visit_side_node(v);
+    else if (reads_shape(v->node))
+        visit_shape(v);
+    else
+        visit_step_node(v);
+}
+
+/* `values` is by id. Loading has bounded how deep graphs nest. */
+static void walk(td_trace *trace, const td_loaded_graph *graph, td_trace_value **values) {
+    for (size_t i = 0; i < graph->ir.node_count; i++) {
+        const td_node *node = graph->ir.nodes[i];
+        visit v = {trace, node, .count = td_node_operand_count(node)};
+        v.operands =
+            td_build_alloc(trace->builder, v.count + node->output_count, sizeof(td_trace_value *));
+        v.outputs = v.operands + v.count;
+        for (size_t k = 0; k < v.count; k++)
+            v.operands[k] = node->inputs[k] ? values[node->inputs[k]->id] : NULL;
+        visit_node(&v);
+        for (size_t k = 0; k < node->output_count; k++)
+            if (node->outputs[k])
+                values[node->outputs[k]->id] = v.outputs[k];
+    }
+}
+
+/* ---- The graph's inputs ---- */
+
+int td_encoder_axis(const td_decoder_input *input) {
+    const int axis = input->present ? TOKEN_AXIS : 1;
+    const td_shape *declared = &input->port->shape;
+    return axis < declared->rank && declared->sizes[axis] == TD_FREE_SIZE ? axis : -1;
+}
+
+static td_shape fed_shape(td_builder *builder, const td_decoder_input *input, int probe) {
+    const td_port *port = input->port;
+    td_shape shape = input->role == TD_ENCODER_PAST ? input->shape : port->shape;
+    if (shape.rank > 0 && shape.sizes[0] == TD_FREE_SIZE)
+        shape.sizes[0] = 1;
+    if (td_encoder_axis(input) >= 0)
+        shape.sizes[td_encoder_axis(input)] = td_probe_encodings[probe];
+    if (!port->has_shape || port->dtype == TD_NO_DTYPE ||
+        td_shape_check(&shape, builder->error) != TD_OK)
+        td_build_fail(builder, TD_UNSUPPORTED,
+                      "input '%s' leaves more open than its batch and its length", port->name);
+    return shape;
+}
+
+static td_shape past_shape(td_builder *builder, const td_decoder_input *input, int probe) {
+    td_shape shape = input->shape;
+    if (shape.rank != 4 || shape.sizes[0] != 1 || shape.sizes[TOKEN_AXIS] != 1 ||
+        td_encoder_axis(input) != TOKEN_AXIS)
+        td_build_fail(builder, TD_UNSUPPORTED, "input '%s' is not [batch, heads, tokens, width]",
+                      input->port->name);
+    shape.sizes[TOKEN_AXIS] = td_probe_pasts[probe];
+    return shape;
+}
+
+static td_value *probe_input(td_builder *builder, const td_decoder_input *input, int probe) {
+    if (input->role == TD_PAST)
+        return parameter(builder, input->port->dtype, past_shape(builder, input, probe));
+    if (input->role == TD_FED || input->role == TD_ENCODER_PAST)
+        return parameter(builder, input->port->dtype, fed_shape(builder, input, probe));
+    const td_token_span token = {(const int64_t[]){0}, td_probe_pasts[probe], 1};
+    td_tensor *made = NULL;
+    td_build_check(builder, td_make_decoder_input(builder->job, input, token, &made));
+    return td_constant_taken(builder, made);
+}
+
+static td_value *like(td_builder *builder, size_t fixed_parameter, const td_value *model) {
+    td_value *value = builder->graph.inputs[fixed_parameter];
+    return td_cast(builder, td_reshape(builder, value, model->shape), model->dtype);
+}
+
+static td_trace_value *trace_variable(td_trace *trace, const char *name) {
+    const td_variable *variable = td_scope_find(td_model_variables(trace->signature->model), name);
+    if (!variable)
+        td_build_fail(trace->builder, TD_NOT_FOUND, "the graph's variable '%s' was dropped", name);
+    return static_value(trace, td_constant(trace->builder, variable->value));
+}
+
+static td_trace_value *trace_input(td_trace *trace, size_t index) {
+    td_builder *builder = trace->builder;
+    const td_decoder_input *input = &trace->signature->inputs[index];
+    td_trace_value *value = new_value(trace, (td_trace_value){.input = input, .follows = index});
+    for (int probe = 0; probe < TD_PROBES; probe++)
+        value->probes[probe] = probe_input(builder, input, probe);
+    switch (input->role) {
+    case TD_TOKEN_IDS:
+        value->depends = TD_ON_TOKENS;
+        value->in_step = like(builder, TD_TOKEN_PARAMETER, value->probes[0]);
+        value->probes[0] = value->probes[1] = value->in_step;
+        return value;
+    case TD_PAST:
+        value->depends = TD_ON_TOKENS;
+        add_parameter(trace, value);
+        return value;
+    case TD_POSITIONS:
+        value->in_step = like(builder, TD_POSITION_PARAMETER, value->probes[0]);
+        value->depends = TD_ON_POSITION;
+        return value;
+    case TD_ATTENTION_MASK:
+        value->depends = TD_ON_POSITION;
+        return value;
+    case TD_FED:
+    case TD_ENCODER_PAST:
+        value->depends = TD_ON_FEEDS;
+        return value;
+    default:
+        return static_value(trace, value->probes[0]);
+    }
+}
+
+static td_trace_value *output_named(const td_loaded_graph *graph, td_trace_value **values,
+                                    const char *name) {
+    return values[((const td_value *)td_map_get(&graph->names, name))->id];
+}
+
+void td_trace_decoder(td_builder *builder, const td_signature *signature, td_trace *trace) {
+    const td_loaded_graph *graph = td_model_graph(signature->model);
+    *trace = (td_trace){.builder = builder, .signature = signature};
+    TAILQ_INIT(&trace->side_nodes);
+    parameter(builder, TD_INT64, TD_SHAPE(1, 1));
+    parameter(builder, TD_INT64, TD_SHAPE(1, 1));
+    parameter(builder, TD_UINT8, TD_SHAPE(sizeof(td_token_row)));
+    builder->random = parameter(builder, TD_INT64, TD_SHAPE(2));
+
+    td_trace_value **values =
+        td_build_alloc(builder, graph->ir.value_count, sizeof(td_trace_value *));
+    for (size_t i = 0; i < signature->input_count; i++)
+        values[i] = trace_input(trace, i);
+    for (size_t i = 0; i < graph->variable_count; i++)
+        values[graph->variables[i]->id] = trace_variable(trace, graph->variables[i]->name);
+    walk(trace, graph, values);
+
+    for (size_t i = 0; i < signature->input_count; i++)
+        if (signature->inputs[i].role == TD_PAST)
+            trace->parameters[values[i]->in_step->position].present =
+                output_named(graph, values, signature->inputs[i].present);
+    const td_trace_value *logits = output_named(graph, values, TD_LOGITS);
+    if (!logits || !(logits->depends & TD_ON_TOKENS) || logits->kept ||
+        td_shape_count(&logits->in_step->shape) != signature->vocabulary)
+        td_refuse_node(builder, NULL, "the logits are not those of the one token");
+    td_value *wide = logits->in_step->unrounded ? logits->in_step->unrounded : logits->in_step;
+    trace->logits =
+        td_reshape(builder, td_cast(builder, wide, TD_FLOAT32), TD_SHAPE(signature->vocabulary));
+}

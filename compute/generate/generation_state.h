@@ -1,0 +1,65 @@
+/* The inside of a generation, for the files of this folder. */
+#pragma once
+
+#include "compute/generate/generation.h"
+#include "compute/generate/kv_cache.h"
+
+#include <pthread.h>
+
+struct td_generation {
+    /* Constant. */
+    td_arena arena; /* for the lists; its account is the session's */
+    td_sampling sampling;
+    td_ints stop;
+    int64_t prompt_length, max_tokens;
+    uint64_t deadline;
+    bool takes_whole_runs;
+
+    atomic_bool is_stopped;
+
+    /* Whoever sets the flag owns the count. */
+    atomic_bool is_being_read;
+    int64_t read_count;
+
+    /* The generator alone writes the tokens, and so reads them without the lock. */
+    pthread_mutex_t lock;
+    size_t references;
+    int64_t *tokens; /* the prompt, and then the new ones */
+    float *logprobs; /* by the same index, in the same block */
+    int64_t count, room;
+    LIST_HEAD(, td_generation_waiter) waiters;
+    td_ending ending;
+    td_status failure;
+    td_error error;
+
+    /* The generator's own. */
+    TAILQ_ENTRY(td_generation) link;
+    LIST_ENTRY(td_generation) among_holders; /* see shortage.h */
+    uint64_t serial;                         /* older ones have lower numbers */
+    uint64_t starved_since;
+    size_t counted_bytes; /* among the tenant's `held_bytes` */
+    bool is_running, was_preempted;
+    bool has_last_token; /* past `count`, until the generation ends */
+    size_t input_count;
+    td_tensor **feeds; /* by input */
+    td_kv_cache cache;
+
+    /* For whole runs. */
+    td_tensor **pasts; /* by input */
+    int64_t past_length;
+};
+
+static inline td_account *td_generation_account(const td_generation *generation) {
+    return generation->arena.account;
+}
+
+/* The rest is for the generator. */
+
+/* Makes sure that td_generation_append has room. */
+TD_MUST_USE td_status td_generation_reserve(td_generation *generation, td_error *error);
+
+/* Returns how that token ends it, if it does. A reader then hears of both in td_generation_end. */
+td_ending td_generation_append(td_generation *generation, int64_t token, float logprob);
+
+/* Gives up the generator's reference. With TD_FAILED, `failure` and `error` must be set. */
+void td_generation_end(td_generation *generation, td_ending ending);

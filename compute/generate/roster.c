@@ -1,0 +1,230 @@
+#include "compute/generate/roster.h"
+
+#include "compute/generate/shortage.h"
+
+#include <inttypes.h>
+
+#define RETRY_NS 20000000
+
+/* Admitting can take long, since it computes an encoder's keys. After so long, a step comes first.
+ */
+#define ADMISSION_NS 5000000
+
+/* So many full accounts are passed over in one round. */
+#define MOST_FULL_ACCOUNTS 16
+
+void td_roster_init(td_roster *roster, td_job *job, const td_decoder *decoder,
+                    td_prefix_cache *cache, td_generation_counts *counts) {
+    *roster = (td_roster){.job = job, .decoder = decoder, .counts = counts};
+    td_prefix_tree_init(&roster->prefixes, cache);
+    TAILQ_INIT(&roster->waiting);
+    TAILQ_INIT(&roster->running);
+}
+
+void td_roster_add(td_roster *roster, td_generation *generation) {
+    generation->serial = roster->next_serial++;
+    TAILQ_INSERT_TAIL(&roster->waiting, generation, link);
+}
+
+/* ---- Leaving ---- */
+
+static void release_memory(td_roster *roster, td_generation *generation, bool keeps_prefix) {
+    roster->counts->held_bytes -= generation->counted_bytes;
+    generation->counted_bytes = 0;
+    td_kv_cache_close(&generation->cache, keeps_prefix);
+    td_tensors_release(generation->pasts, generation->input_count);
+    generation->past_length = 0;
+}
+
+static void take_off(td_roster *roster, td_generation *generation, bool keeps_prefix) {
+    release_memory(roster, generation, keeps_prefix);
+    if (generation->is_running) {
+        TAILQ_REMOVE(&roster->running, generation, link);
+        td_holder_remove(generation);
+        roster->counts->running--;
+    } else {
+        TAILQ_REMOVE(&roster->waiting, generation, link);
+        roster->counts->waiting--;
+    }
+    generation->is_running = false;
+}
+
+void td_roster_finish(td_roster *roster, td_generation *generation, td_ending ending) {
+    take_off(roster, generation, ending != TD_FAILED);
+    roster->retry_at = 0;
+    td_generation_end(generation, ending);
+}
+
+static void end_with_failure(td_roster *roster, td_generation *generation, td_status status) {
+    generation->failure = status;
+    generation->error = roster->job->error;
+    td_roster_finish(roster, generation, TD_FAILED);
+}
+
+void td_roster_fail_all(td_roster *roster, td_status status) {
+    while (!TAILQ_EMPTY(&roster->running))
+        end_with_failure(roster, TAILQ_FIRST(&roster->running), status);
+    while (!TAILQ_EMPTY(&roster->waiting))
+        end_with_failure(roster, TAILQ_FIRST(&roster->waiting), status);
+}
+
+static void end_if_unwanted(td_roster *roster, td_generation *generation, uint64_t now) {
+    td_error *error = &roster->job->error;
+    if (generation->is_stopped)
+        end_with_failure(roster, generation,
+                         TD_FAIL(error, TD_CANCELLED, "the generation was stopped"));
+    else if (generation->deadline != 0 && generation->deadline <= now)
+        end_with_failure(
+            roster, generation,
+            TD_FAIL(error, TD_DEADLINE_EXCEEDED, "the generation ran past its deadline"));
+}
+
+/* ---- Shortages ---- */
+
+static void preempt(td_roster *roster, td_generation *generation) {
+    take_off(roster, generation, true);
+    td_generation *younger = NULL;
+    TAILQ_FOREACH (younger, &roster->waiting, link)
+        if (younger->serial > generation->serial)
+            break;
+    if (younger)
+        TAILQ_INSERT_BEFORE(younger, generation, link);
+    else
+        TAILQ_INSERT_TAIL(&roster->waiting, generation, link);
+    roster->counts->waiting++;
+    roster->counts->preemptions++;
+    generation->was_preempted = true;
+}
+
+static td_generation *youngest_under(const td_roster *roster, const td_account *full) {
+    td_generation *each = NULL, *youngest = NULL;
+    TAILQ_FOREACH (each, &roster->running, link)
+        if (td_account_within(td_generation_account(each), full) &&
+            (!youngest || each->serial > youngest->serial))
+            youngest = each;
+    return youngest;
+}
+
+/* Returns the account that is full, or NULL if the generation has failed. */
+static const td_account *meet_shortage(td_roster *roster, td_generation *generation) {
+    const td_account *full = td_tightest_account(td_generation_account(generation));
+    if (td_is_starved(generation, full)) {
+        td_error_prepend(&roster->job->error,
+                         "a generation of %" PRId64 " tokens does not fit: ", generation->count);
+        end_with_failure(roster, generation, TD_RESOURCE_EXHAUSTED);
+        return NULL;
+    }
+    roster->retry_at = td_now() + RETRY_NS;
+    if (generation->is_running)
+        preempt(roster, youngest_under(roster, full));
+    else
+        release_memory(roster, generation, true);
+    return full;
+}
+
+void td_roster_fail(td_roster *roster, td_generation *generation, td_status status) {
+    if (status == TD_RESOURCE_EXHAUSTED)
+        meet_shortage(roster, generation);
+    else
+        end_with_failure(roster, generation, status);
+}
+
+/* ---- Taking memory ---- */
+
+static td_status reserve(td_roster *roster, td_generation *generation) {
+    td_error *error = &roster->job->error;
+    td_kv_cache *cache = &generation->cache;
+    TD_TRY(td_generation_reserve(generation, error));
+    if (generation->takes_whole_runs)
+        return TD_OK;
+    const int64_t length = cache->length;
+    TD_TRY(td_kv_cache_reserve(cache, generation->tokens, generation->count, error));
+    if (cache->charged != generation->counted_bytes)
+        TD_TRY(td_leave_room(generation, error));
+    roster->counts->held_bytes += cache->charged - generation->counted_bytes;
+    generation->counted_bytes = cache->charged;
+    if (!generation->was_preempted)
+        roster->counts->cached_tokens += (uint64_t)(cache->length - length);
+    return TD_OK;
+}
+
+static td_status admit(td_roster *roster, td_generation *generation) {
+    td_kv_cache *cache = &generation->cache;
+    if (!generation->takes_whole_runs) {
+        TD_TRY(td_kv_cache_open(roster->job, roster->decoder, &roster->prefixes, generation->feeds,
+                                td_generation_account(generation), cache));
+        TD_TRY(td_conditioning_check_prompt(roster->job, cache->conditioning,
+                                            generation->prompt_length));
+    }
+    TD_TRY(reserve(roster, generation));
+    if (!generation->was_preempted)
+        roster->counts->prompt_tokens += (uint64_t)generation->prompt_length;
+    TAILQ_REMOVE(&roster->waiting, generation, link);
+    TAILQ_INSERT_TAIL(&roster->running, generation, link);
+    roster->counts->waiting--;
+    roster->counts->running++;
+    generation->is_running = true;
+    td_holder_add(generation);
+    return TD_OK;
+}
+
+/* The oldest generation that did not fit under an account, which younger ones must not pass. */
+typedef struct {
+    const td_account *full;
+    uint64_t starved_since;
+} blockage;
+
+static bool is_blocked(td_generation *generation, const blockage *blockages, size_t count) {
+    for (size_t i = 0; i < count; i++)
+        if (td_account_within(td_generation_account(generation), blockages[i].full)) {
+            if (generation->starved_since == 0)
+                generation->starved_since = blockages[i].starved_since;
+            return true;
+        }
+    return false;
+}
+
+static void admit_waiting(td_roster *roster, uint64_t start) {
+    blockage blockages[MOST_FULL_ACCOUNTS];
+    size_t count = 0;
+    for (td_generation *each = TAILQ_FIRST(&roster->waiting), *next = NULL;
+         each && count < MOST_FULL_ACCOUNTS; each = next) {
+        next = TAILQ_NEXT(each, link);
+        if (is_blocked(each, blockages, count))
+            continue;
+        const td_status status = admit(roster, each);
+        if (status == TD_OK && td_now() - start > ADMISSION_NS)
+            return;
+        const td_account *full =
+            status == TD_RESOURCE_EXHAUSTED ? meet_shortage(roster, each) : NULL;
+        if (full)
+            blockages[count++] = (blockage){full, each->starved_since};
+        else if (status != TD_OK && status != TD_RESOURCE_EXHAUSTED)
+            end_with_failure(roster, each, status);
+    }
+}
+
+/* A shortage may take any generation off the list, so the walk then starts again. */
+static void reserve_for_running(td_roster *roster) {
+    for (td_generation *each = TAILQ_FIRST(&roster->running); each;) {
+        if (reserve(roster, each) == TD_OK) {
+            each = TAILQ_NEXT(each, link);
+        } else {
+            meet_shortage(roster, each);
+            each = TAILQ_FIRST(&roster->running);
+        }
+    }
+}
+
+void td_roster_update(td_roster *roster) {
+    const uint64_t now = td_now();
+    struct td_generation_list *lists[] = {&roster->running, &roster->waiting};
+    for (size_t i = 0; i < TD_COUNT_OF(lists); i++)
+        for (td_generation *each = TAILQ_FIRST(lists[i]), *next = NULL; each; each = next) {
+            next = TAILQ_NEXT(each, link);
+            end_if_unwanted(roster, each, now);
+        }
+    reserve_for_running(roster);
+    if (now >= roster->retry_at)
+        admit_waiting(roster, now);
+}
