@@ -8,11 +8,13 @@
  * That comes after products and convolutions have their epilogues, and after the integer passes
  * have taken theirs. A widening that is left, as for a backward pass, is moved to just before its
  * first reader, so that a run has few weights widened at a time. */
+#include "compute/core/schema.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/graph/detector/pattern.h"
 #include "compute/ops/common/kernel_query.h"
 #include "compute/ops/math/product.h"
 #include "compute/ops/quantized/narrow.h"
+#include "compute/ops/shape/strided.h"
 
 #include <string.h>
 
@@ -235,8 +237,10 @@ static bool gathers_rows(td_use use) {
     return axis == 0 || axis == -use.node->inputs[0]->shape.rank;
 }
 
-static td_value *gather_rows(td_builder *builder, const td_weight *table, td_value *indices) {
-    return TD_OP_WITH(builder, "GatherWeights", TD_ATTRS(TD_ENCODED_AS(table->encoding)),
+static td_value *gather_rows(td_builder *builder, const td_weight *table, bool is_transposed,
+                             td_value *indices) {
+    return TD_OP_WITH(builder, "GatherWeights",
+                      TD_ATTRS(TD_ENCODED_AS(table->encoding), TD_INT("transposed", is_transposed)),
                       table->inputs[TD_WEIGHT_CODES], table->inputs[TD_WEIGHT_SCALE],
                       table->inputs[TD_WEIGHT_ZERO_POINT], indices);
 }
@@ -258,26 +262,62 @@ static bool fuse_gathers(td_builder *builder, const td_bound *match) {
         if (!gathers_rows(wide->uses[i]))
             continue;
         td_builder_emit_for(builder, gather, builder->fusion);
-        td_value_replace(gather->outputs[0], gather_rows(builder, &table, gather->inputs[1]));
+        td_value_replace(gather->outputs[0],
+                         gather_rows(builder, &table, false, gather->inputs[1]));
         changed = true;
     }
     return changed;
 }
 
-/* Gather would need a plain copy of a table that a product has had packed. */
-static bool reads_tied_halves(const td_node *node, const td_pattern_node *self) {
-    (void)self;
-    const td_value *table = node->inputs[0];
-    return td_is_half_weight(table) && (table->use_count > 1 || table->format != TD_PLAIN) &&
-           gathers_rows((td_use){(td_node *)node, 0});
+static bool is_float_weight(const td_value *value) {
+    return td_is_half_weight(value) || (td_is_fixed(value) && value->dtype == TD_FLOAT32 &&
+                                        value->shape.rank == 2 && !value->levels);
 }
 
-static bool gather_tied_halves(td_builder *builder, const td_bound *match) {
-    td_value *const *inputs = match[OP].node->inputs;
-    if (!td_keeps_weights_narrow(builder))
+static bool has_product_reader(const td_value *value) {
+    for (size_t i = 0; i < TD_MIN(value->use_count, MAX_READERS); i++)
+        if (!td_node_is(value->uses[i].node, "Gather") &&
+            (value->dtype != TD_FLOAT32 ||
+             td_is_one_of(value->uses[i].node->op->name, "Product|Projections")))
+            return true;
+    return false;
+}
+
+/* A Gather would need a plain copy of a table that a product has had packed, or that is the
+ * transpose of a product's weight. */
+static bool find_tied_table(const td_node *gather, td_weight *table, bool *is_transposed) {
+    td_value *value = gather->inputs[0];
+    const td_node *transpose = td_static_producer(value, "Transpose");
+    *is_transposed = transpose && value->shape.rank == 2;
+    if (*is_transposed)
+        value = transpose->inputs[0];
+    *table = (td_weight){{value}};
+    if (!gathers_rows((td_use){(td_node *)gather, 0}))
+        return false;
+    if (!*is_transposed)
+        return is_float_weight(value) && (value->format != TD_PLAIN || has_product_reader(value));
+    int64_t permutation[2];
+    td_permutation_of(transpose->attrs, 2, permutation);
+    return permutation[0] == 1 &&
+           (is_float_weight(value) ||
+            (td_node_widens(value->producer, table) && table->encoding.bits == 0));
+}
+
+static bool reads_tied_table(const td_node *node, const td_pattern_node *self) {
+    (void)self;
+    td_weight table;
+    bool is_transposed = false;
+    return find_tied_table(node, &table, &is_transposed);
+}
+
+static bool gather_tied_table(td_builder *builder, const td_bound *match) {
+    td_weight table;
+    bool is_transposed = false;
+    if (!td_keeps_weights_narrow(builder) ||
+        !find_tied_table(match[OP].node, &table, &is_transposed))
         return false;
     replace(builder, match[RESULT].value,
-            gather_rows(builder, &(td_weight){{inputs[0]}}, inputs[1]));
+            gather_rows(builder, &table, is_transposed, match[OP].node->inputs[1]));
     return true;
 }
 
@@ -319,8 +359,8 @@ static const td_pattern patterns[] = {
      ONE_OP("Convolve", reads_a_weight)},
     {"narrow table", TD_FUSE, .rank = 2, .handle = fuse_gathers,
      ONE_OP(WIDENINGS, widens_a_weight)},
-    {"tied table", TD_FUSE, .rank = 2, .handle = gather_tied_halves,
-     ONE_OP("Gather", reads_tied_halves)},
+    {"tied table", TD_FUSE, .rank = 2, .handle = gather_tied_table,
+     ONE_OP("Gather", reads_tied_table)},
     {POSTPONED, TD_FUSE, .rank = 3, .handle = postpone, ONE_OP(WIDENINGS, widens_a_weight)},
 };
 TD_REGISTER_PATTERNS(patterns);

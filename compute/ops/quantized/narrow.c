@@ -24,6 +24,8 @@ static td_status convolved_shape(td_call *call) {
 static td_status gathered_shape(td_call *call) {
     td_encoding encoding = td_encoding_of(call->attrs);
     td_shape table = td_widened_shape(&encoding, &td_input(call, TD_WEIGHT_CODES)->shape);
+    if (td_attr_int(call->attrs, "transposed"))
+        table = TD_SHAPE(table.sizes[1], table.sizes[0]);
     td_shape shape = td_input(call, TD_GATHERED_ROWS)->shape;
     for (int axis = 1; axis < table.rank; axis++)
         TD_TRY(td_shape_append(&shape, table.sizes[axis], call->error));
@@ -67,7 +69,7 @@ static const td_op ops[] = {
                 PARAMETER("scale"),
                 PARAMETER("zero_point"),
                 {"indices", TD_INDICES, TD_KEEPS_ROWS}},
-     .outputs = {{"y"}}, .attrs = {TD_ENCODING_ATTRS}, .flags = TD_OP_INTERNAL,
-     .shape = gathered_shape},
+     .outputs = {{"y"}}, .attrs = {TD_ENCODING_ATTRS, {TD_INT("transposed", 0)}},
+     .flags = TD_OP_INTERNAL, .shape = gathered_shape},
 };
 TD_REGISTER_OPS(ops);

@@ -2,7 +2,8 @@
  * row of codes at a time, and lays out beside them the scale and the zero point of each.
  *
  * A row is what has one index on the first axis. The panels of a product whose columns are on that
- * axis can be read as they are, so a weight that a product reads too is held once. */
+ * axis can be read as they are, so a weight that a product reads too is held once. Of a matrix that
+ * is `transposed`, the rows are on the second axis instead, and all else here is seen that way. */
 #include "compute/core/kernel.h"
 #include "compute/core/word_panels.h"
 #include "compute/cpu/vector/convert.h"
@@ -13,6 +14,7 @@ enum { STRETCH = 512, TILE = 32 * STRETCH };
 
 typedef struct {
     td_encoding encoding;
+    bool is_transposed;
     int64_t rows, row_length; /* of the widened weight */
     int64_t size, inner;      /* the same as [outer, size, inner], with `size` along the axis */
 } weights_state;
@@ -21,7 +23,8 @@ typedef struct {
 typedef struct {
     const td_tensor *tensor; /* or NULL */
     int bits;
-    int64_t row_length; /* in elements of `bits` */
+    int64_t row_length;       /* in elements of `bits` */
+    int64_t row_stride, step; /* between those, in the plain format */
 } source;
 
 typedef struct {
@@ -43,17 +46,26 @@ static td_format weights_format(td_call *call, size_t input) {
     const td_format format = tensor->format;
     const bool has_rows_as_columns = format == TD_PANELS_FIRST || format == TD_HALF_PANELS_FIRST ||
                                      format == TD_WORD_PANELS_FIRST;
-    const bool can_read = format == TD_PLAIN || format == TD_WORD_PANELS_ROWS ||
-                          (has_rows_as_columns && tensor->shape.rank == 2);
+    bool can_read = format == TD_PLAIN || format == TD_WORD_PANELS_ROWS ||
+                    (has_rows_as_columns && tensor->shape.rank == 2);
+    if (td_attr_int_or(call->attrs, "transposed", 0))
+        can_read = format == TD_PLAIN || format == TD_PANELS_LAST ||
+                   format == TD_HALF_PANELS_LAST || format == TD_WORD_PANELS_LAST;
     return input < TD_WEIGHT_INPUTS && can_read ? TD_ANY_FORMAT : TD_PLAIN;
 }
 
 static td_status prepare_weights(td_call *call, void *memory) {
-    const td_encoding encoding = td_encoding_of(call->attrs);
-    const td_shape shape = td_widened_shape(&encoding, &td_input(call, TD_WEIGHT_CODES)->shape);
+    td_encoding encoding = td_encoding_of(call->attrs);
+    td_shape shape = td_widened_shape(&encoding, &td_input(call, TD_WEIGHT_CODES)->shape);
+    const bool is_transposed = td_attr_int_or(call->attrs, "transposed", 0);
+    if (is_transposed) {
+        shape = TD_SHAPE(shape.sizes[1], shape.sizes[0]);
+        encoding.granularity.axis = 1 - encoding.granularity.axis;
+    }
     const int axis = encoding.granularity.axis;
     *(weights_state *)memory =
-        (weights_state){encoding, shape.sizes[0], td_shape_product(&shape, 1, shape.rank),
+        (weights_state){encoding,          is_transposed,
+                        shape.sizes[0],    td_shape_product(&shape, 1, shape.rank),
                         shape.sizes[axis], td_shape_product(&shape, axis + 1, shape.rank)};
     return TD_OK;
 }
@@ -66,8 +78,11 @@ static source source_of(const weights_state *state, const td_tensor *tensor) {
     const int own = td_dtype_bits(tensor->dtype);
     const int bits = tensor->dtype == TD_UINT8 && state->encoding.bits ? state->encoding.bits : own;
     const int first_axis = tensor->shape.rank > 1 || state->encoding.granularity.block_size ? 1 : 0;
-    return (source){tensor, bits,
-                    td_shape_product(&tensor->shape, first_axis, tensor->shape.rank) * own / bits};
+    if (state->is_transposed && tensor->shape.rank == 2)
+        return (source){tensor, bits, tensor->shape.sizes[0], 1, tensor->shape.sizes[1]};
+    const int64_t length =
+        td_shape_product(&tensor->shape, first_axis, tensor->shape.rank) * own / bits;
+    return (source){tensor, bits, length, length, 1};
 }
 
 /* Where the column that holds a row starts, in panels of `depth` elements by TD_PANEL_WIDTH. */
@@ -84,10 +99,9 @@ static void read_codes(const source *from, int64_t row, int64_t first, int64_t c
     const int bits = from->bits;
     const int32_t sign = td_word_signs(from->tensor->dtype) ? 1 << (bits - 1) : 0;
     if (from->tensor->format == TD_PLAIN) {
-        first += row * from->row_length;
-        for (int64_t i = 0; i < count; i++)
-            to[i] =
-                (float)(((int32_t)td_bits_at(from->tensor->data, bits, first + i) ^ sign) - sign);
+        for (int64_t i = 0, at = (row * from->row_stride) + (first * from->step); i < count;
+             i++, at += from->step)
+            to[i] = (float)(((int32_t)td_bits_at(from->tensor->data, bits, at) ^ sign) - sign);
         return;
     }
     const uint32_t *words = words_of(from, row);
@@ -105,8 +119,12 @@ static uint16_t packed_half(const source *from, int64_t row, int64_t k) {
 static void read_row(td_isa isa, const source *from, int64_t row, int64_t first, int64_t count,
                      float *to) {
     const td_tensor *tensor = from->tensor;
-    if (tensor->format == TD_PLAIN && from->bits >= 8) {
-        size_t offset = td_dtype_bytes(tensor->dtype, (size_t)((row * from->row_length) + first));
+    if (tensor->format == TD_PLAIN && from->bits > 8 && from->step > 1) {
+        for (int64_t i = 0; i < count; i++)
+            to[i] = (float)td_tensor_double(tensor,
+                                            (row * from->row_stride) + ((first + i) * from->step));
+    } else if (tensor->format == TD_PLAIN && from->bits >= 8 && from->step == 1) {
+        size_t offset = td_dtype_bytes(tensor->dtype, (size_t)((row * from->row_stride) + first));
         td_vector_convert(isa)->convert(to, TD_FLOAT32, (const char *)tensor->data + offset,
                                         tensor->dtype, (size_t)count);
     } else if (from->bits <= 8) {
@@ -203,6 +221,6 @@ static td_status run_weights(td_call *call) {
 static const td_kernel kernels[] = {
     {"DequantizeWeights", CODES, HOOKS},
     {"DequantizeBlocks", TD_ONLY(TD_UINT8), HOOKS},
-    {"GatherWeights", CODES | TD_HALVES, HOOKS},
+    {"GatherWeights", CODES | TD_HALVES | TD_ONLY(TD_FLOAT32), HOOKS},
 };
 TD_REGISTER_KERNELS(kernels);
