@@ -9,6 +9,7 @@ top of this list to the bottom:
 
     client          Client, and connect, local and load, which make one
     model           Model and Trainer; training_loop and epochs are the loop of `fit`
+    generation      the iterator of `generate`; text turns its tokens into text
     tensor, graph   a value on the server, and a value in a graph under construction
     operand         the operators that those two share; promotion picks their dtypes
     session         requests that are waited for or deferred, and the dropping of variables
@@ -38,6 +39,7 @@ from .errors import (
     Unavailable,
     Unsupported,
 )
+from .generation import Generation
 from .graph import Graph, Symbol
 from .model import Model, Trainer
 from .precision import OutputError, QuantizationReport
@@ -56,6 +58,7 @@ __all__ = [
     "DeadlineExceeded",
     "Error",
     "FailedPrecondition",
+    "Generation",
     "Graph",
     "Internal",
     "InvalidArgument",

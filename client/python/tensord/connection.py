@@ -3,6 +3,9 @@
 There is no reader thread. Whoever sends or waits reads what has arrived, and hands each response to
 the `Reply` with its id. The first failure of the socket or of the protocol ends the connection: it
 fails every request in flight, and every later one.
+
+A lock guards sending and reading, but not waiting. Of the threads that wait, one polls the socket,
+and the others sleep until it has read. So a slow reply holds up only the thread that wants it.
 """
 
 from __future__ import annotations
@@ -20,6 +23,9 @@ from . import errors, packing, values
 
 _REQUEST = 0  # a response is of type 1, and a notification of type 2
 _CONNECT_TIMEOUT_S = 10
+# A poll is not woken when another thread closes the connection, or reads its reply while sending.
+_LONGEST_POLL_S = 0.1
+_TOO_LATE = "the server did not answer in time"
 _WOULD_BLOCK = (BlockingIOError, ssl.SSLWantReadError, ssl.SSLWantWriteError)
 
 
@@ -82,7 +88,7 @@ def _open_socket(
 
 
 class Connection:
-    """Threads may share a connection; they take turns, a whole send or wait at a time."""
+    """Threads may share a connection."""
 
     def __init__(
         self,
@@ -95,9 +101,13 @@ class Connection:
             self._socket = _open_socket(address, tls, server_name)
         except OSError as cause:
             raise errors.Unavailable(f"cannot connect to {address}: {cause}") from cause
-        self.lock = threading.RLock()
+        self._lock = threading.RLock()
+        self._poller: int | None = None  # the thread that polls for all who wait
+        self._turn_ended = threading.Condition(self._lock)
         self._timeout = timeout
-        self._poll = select.poll()
+        self._readable, self._ready = select.poll(), select.poll()  # for the poller, and a sender
+        self._readable.register(self._socket, select.POLLIN)
+        self._ready.register(self._socket, select.POLLIN | select.POLLOUT)
         self._inbox = memoryview(bytearray(1 << 18))
         self._unpacker = msgpack.Unpacker(max_buffer_size=2**40, unicode_errors="replace")
         self._in_flight: dict[int, Reply] = {}
@@ -107,7 +117,7 @@ class Connection:
 
     def send(self, method: str, arguments: dict[str, Any]) -> Reply:
         """Writes a request, reading replies meanwhile so that neither side can stall the other."""
-        with self.lock:
+        with self._lock:
             if self._failure is not None:
                 raise self._failure
             self._last_id = (self._last_id + 1) % 2**32
@@ -125,25 +135,48 @@ class Connection:
     def wait(self, reply: Reply, timeout: float | None) -> None:
         """Reads until `reply` is done. Ctrl-C cancels its request."""
         deadline = _deadline(self._timeout if timeout is None else timeout)
-        with self.lock:
+        try:
             while not reply.done:
-                try:
-                    self._poll_for(select.POLLIN, deadline)
-                except KeyboardInterrupt:
-                    reply.cancel()
-                    raise
-                try:
-                    self._read()
-                except BaseException:
-                    self._fail(
-                        errors.Unavailable("a reply was interrupted while it was being read")
-                    )
-                    raise
+                self._take_turn(reply, deadline)
+                if not reply.done and _seconds_left(deadline) == 0:
+                    raise TimeoutError(_TOO_LATE)
+        except KeyboardInterrupt:
+            reply.cancel()
+            raise
 
     def close(self) -> None:
         """Requests that are still in flight fail."""
-        with self.lock:
+        with self._lock:
             self._fail(errors.Unavailable("the connection is closed"))
+
+    def _take_turn(self, reply: Reply, deadline: float | None) -> None:
+        """Polls the socket and reads once, or sleeps while another thread does that."""
+        me, is_readable = threading.get_ident(), False
+        try:
+            with self._lock:
+                if reply.done:
+                    return
+                if self._poller is not None:
+                    self._turn_ended.wait(_seconds_left(deadline))
+                    return
+                self._poller = me
+            left = _seconds_left(deadline)
+            limit = _LONGEST_POLL_S if left is None else min(left, _LONGEST_POLL_S)
+            is_readable = bool(self._readable.poll(limit * 1000))
+        finally:
+            if self._poller == me:
+                self._end_turn(is_readable)
+
+    def _end_turn(self, is_readable: bool) -> None:
+        with self._lock:
+            self._poller = None
+            self._turn_ended.notify_all()
+            try:
+                if is_readable:
+                    self._read()
+            except BaseException:
+                self._fail(errors.Unavailable("a reply was interrupted while it was being read"))
+                raise
 
     def _write(self, rest: memoryview) -> None:
         deadline = _deadline(self._timeout)
@@ -151,18 +184,14 @@ class Connection:
             try:
                 rest = rest[self._socket.send(rest) :]
             except _WOULD_BLOCK:
-                self._poll_for(select.POLLIN | select.POLLOUT, deadline)
+                left = _seconds_left(deadline)
+                if not self._ready.poll(None if left is None else left * 1000):
+                    raise TimeoutError(_TOO_LATE) from None
                 self._read()
             except OSError as cause:
                 while self._read():  # the server may have said why it hung up
                     pass
                 self._fail(errors.Unavailable(f"the connection failed: {cause}"))
-
-    def _poll_for(self, events: int, deadline: float | None) -> None:
-        self._poll.register(self._socket, events)
-        left_ms = None if deadline is None else max(deadline - time.monotonic(), 0) * 1000
-        if not self._poll.poll(left_ms):
-            raise TimeoutError("the server did not answer in time")
 
     def _read(self) -> bool:
         """Takes in what has arrived, and says whether anything had."""
@@ -213,3 +242,7 @@ class Connection:
 
 def _deadline(timeout: float | None) -> float | None:
     return None if timeout is None else time.monotonic() + timeout
+
+
+def _seconds_left(deadline: float | None) -> float | None:
+    return None if deadline is None else max(deadline - time.monotonic(), 0)

@@ -19,10 +19,12 @@ from numpy.typing import ArrayLike
 
 from .connection import Reply
 from .errors import Error, InvalidArgument, InvalidType, NotFound, Unavailable
+from .generation import DEFAULT_MAX_TOKENS, Generation, Prompt, prompt_ids, token_ids
 from .mapped_files import map_file
 from .precision import OutputError, QuantizationReport, output_errors
 from .session import SessionClient
 from .tensor import Tensor, recording
+from .text import Tokenizer
 from .training_loop import TrainingLoop
 from .values import Array, Value, ValueLike, as_value
 from .weights_file import shards_of
@@ -85,6 +87,52 @@ class Model:
         self._client.defer("graph.run", **arguments)
         return outputs
 
+    def generate(
+        self,
+        prompt: Prompt,
+        max_tokens: int = DEFAULT_MAX_TOKENS,
+        *,
+        tokenizer: Any = None,
+        stop: ArrayLike | None = None,
+        temperature: float | None = None,
+        top_k: int | None = None,
+        top_p: float | None = None,
+        repetition_penalty: float | None = None,
+        suppress: ArrayLike | None = None,
+        suppress_first: ArrayLike | None = None,
+        seed: int | None = None,
+        logprobs: bool = False,
+        feeds: Feeds | None = None,
+        deadline_ms: float | None = None,
+    ) -> Generation[Any]:
+        """Starts a decoder on a prompt of token ids, and gives an iterator over the new ones.
+
+        With a Hugging Face `tokenizer`, the prompt may be text or a list of chat messages too, the
+        iterator yields text, and the ids in `stop` default to the end-of-sequence token. Without a
+        `temperature` each token is the likeliest. `feeds` are the decoder's other inputs, such as
+        an encoder's output, and `deadline_ms` bounds the whole generation.
+        """
+        codec = None if tokenizer is None else Tokenizer(tokenizer)
+        if stop is None and codec is not None:
+            stop = codec.end_tokens()
+        lists = {"stop": stop, "suppress": suppress, "suppress_first": suppress_first}
+        started = self._client.call(
+            "generate.start",
+            graph=self.name,
+            tokens=prompt_ids(prompt, codec),
+            max_tokens=max_tokens,
+            temperature=temperature,
+            top_k=top_k,
+            top_p=top_p,
+            repetition_penalty=repetition_penalty,
+            seed=int(seed) if isinstance(seed, np.integer) else seed,  # or it would go as a tensor
+            logprobs=logprobs,
+            feeds=None if feeds is None else self._feeds(feeds),
+            deadline_ms=deadline_ms,
+            **{name: token_ids(ids, name) for name, ids in lists.items() if ids is not None},
+        )
+        return Generation(self._client, started["generation"], codec)
+
     def profile(self, feeds: Feeds, path: str | os.PathLike[str], **options: Any) -> dict[str, Any]:
         """Runs the model, and writes the time of each step to `path`, for ui.perfetto.dev."""
         result = self._run(feeds, profile=True, **options)
@@ -92,9 +140,16 @@ class Model:
         outputs: dict[str, Any] = result["outputs"]
         return outputs
 
-    def explain(self, shapes: Mapping[str, Sequence[int]] | None = None) -> dict[str, Any]:
-        """The plan for inputs of these shapes: its steps, fusions, kernels and memory."""
-        return self._client.call("graph.explain", graph=self.name, shapes=shapes and dict(shapes))
+    def explain(
+        self, shapes: Mapping[str, Sequence[int]] | None = None, *, generate: bool = False
+    ) -> dict[str, Any]:
+        """The plan for inputs of these shapes: its steps, fusions, kernels and memory.
+
+        With `generate`, it is the plan of a step of generation, and `shapes` are those of the
+        `feeds`. For a decoder that cannot step in batches, `runs_alone` says why.
+        """
+        options = {"shapes": shapes and dict(shapes), "generate": generate or None}
+        return self._client.call("graph.explain", graph=self.name, **options)
 
     def variables(self) -> dict[str, dict[str, Any]]:
         """Describes each of the model's variables."""

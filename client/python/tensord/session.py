@@ -5,22 +5,25 @@ queue here until some call waits. While that queue is not empty, requests are se
 that the server skips each one whose predecessor failed. The call that waits raises the first error.
 
 A collected tensor leaves its variable's name in `garbage`. A finalizer can run in the middle of
-sending, so it must not send anything itself; a later request drops those names in one batch.
+sending, so it must not send anything itself; a later request drops those names in one batch. A
+collected generation leaves its number in `abandoned`, and the next request stops it.
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
 import secrets
+import threading
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import numpy as np
 
 from .connection import Connection, Reply
-from .errors import Error
+from .errors import Error, NotFound
 
 # The server answers these at once, ahead of the session's queue, so they are no part of a chain.
 _UNQUEUED_METHODS = frozenset({"server.ping", "server.stats", "request.cancel"})
@@ -37,18 +40,20 @@ class SessionClient:
         self.session: str | None = None  # set by `open_session` and `attach`
         self.rank, self.replicas = 0, 1  # set by `join` and `leave`
         self.garbage: deque[str] = deque()
+        self.abandoned: deque[tuple[str | None, int]] = deque()  # each with its session
         self._connection = connection
+        self._lock = threading.RLock()  # keeps the chain in the order of `_deferred`
         self._prefix = f"%{secrets.token_hex(4)}."  # connections may share a session
         self._serial = itertools.count()
-        # Each with the names that it drops, which become garbage again if it fails.
-        self._deferred: deque[tuple[Reply, list[str]]] = deque()
+        # One that frees garbage has a function that puts the garbage back, in case it fails.
+        self._deferred: deque[tuple[Reply, Callable[[], None] | None]] = deque()
 
     def call(self, method: str, /, **arguments: Any) -> dict[str, Any]:
         """Calls any method and returns its result, or raises the `Error` for its code.
 
         NumPy arrays, torch tensors, `RowSparse`, `Ragged` and `Array` travel as values, both ways.
         """
-        with self._connection.lock:
+        with self._lock:
             reply = self.submit(method, **arguments)
             reply.wait()
             if method not in _UNQUEUED_METHODS:
@@ -57,26 +62,43 @@ class SessionClient:
 
     def submit(self, method: str, /, **arguments: Any) -> Reply:
         """Like `call`, but returns at once, so that requests can be pipelined or cancelled."""
-        with self._connection.lock:
+        with self._lock:
             if method not in _UNQUEUED_METHODS:
                 self._drop_garbage(at_least=1)
             return self._send(method, _with_scalar_tensors(arguments))
 
+    def call_unordered(self, method: str, /, **arguments: Any) -> dict[str, Any]:
+        """Calls a method that may wait for long, outside the session's order and its chain.
+
+        Other threads go on meanwhile. The client's timeout ends the wait only if the server does
+        not answer a ping either.
+        """
+        if self.abandoned:  # they may hold the memory that this request is waiting for
+            with self._lock:
+                self._stop_abandoned()
+        reply = self._connection.send(method, {**arguments, "ordered": False})
+        while not reply.done:
+            try:
+                reply.wait()
+            except TimeoutError:
+                self._connection.send("server.ping", {}).wait()
+        return reply.result()
+
     def synchronize(self) -> None:
         """Waits for all that tensors' operators have started, and raises the first error."""
-        with self._connection.lock:
+        with self._lock:
             self._drop_garbage(at_least=1)
             self._wait_for_deferred(leaving=0)
 
     def defer(self, method: str, /, **arguments: Any) -> Reply:
         """Sends a request whose error, if any, a later call raises."""
         given = {key: value for key, value in arguments.items() if value is not None}
-        with self._connection.lock:
+        with self._lock:
             if len(self._deferred) >= _MAX_DEFERRED:
                 self._wait_for_deferred(leaving=_MAX_DEFERRED // 2)
             self._drop_garbage(at_least=_GARBAGE_BATCH)
             reply = self._send(method, given)
-            self._deferred.append((reply, []))
+            self._deferred.append((reply, None))
             return reply
 
     @contextlib.contextmanager
@@ -121,9 +143,19 @@ class SessionClient:
         return self._connection.send(method, arguments)
 
     def _drop_garbage(self, at_least: int) -> None:
+        self._stop_abandoned()
         if len(self.garbage) >= at_least:
             names = [self.garbage.popleft() for _ in range(len(self.garbage))]
-            self._deferred.append((self._send("var.drop", {"names": names}), names))
+            put_back = functools.partial(self.garbage.extend, names)
+            self._deferred.append((self._send("var.drop", {"names": names}), put_back))
+
+    def _stop_abandoned(self) -> None:
+        while self.abandoned and len(self._deferred) < _MAX_DEFERRED:
+            session, number = self.abandoned.popleft()
+            if session == self.session:  # in another, the number means another generation
+                put_back = functools.partial(self.abandoned.append, (session, number))
+                reply = self._send("generate.stop", {"generation": number})
+                self._deferred.append((reply, put_back))
 
     def _wait_for_deferred(self, leaving: int) -> None:
         """Waits until only `leaving` requests remain, and raises the first error.
@@ -132,11 +164,12 @@ class SessionClient:
         """
         first: Error | None = None
         while len(self._deferred) > leaving:
-            reply, dropped = self._deferred[0]
+            reply, put_back = self._deferred[0]
             reply.wait()
             self._deferred.popleft()
             if reply.error is not None:
-                self.garbage.extend(dropped)
+                if put_back is not None and not isinstance(reply.error, NotFound):
+                    put_back()
                 first = first or reply.error
                 leaving = 0
         if first is not None:
