@@ -20,7 +20,7 @@ The rest serve `client` and `model`: server starts a private server, pytorch exp
 precision compares outputs, and onnx_file, weights_file and mapped_files read a model's local files.
 """
 
-from .client import Client, connect, load, local
+from .client import Client, connect, export_decoder, load, local
 from .connection import Reply
 from .errors import (
     AlreadyExists,
@@ -80,6 +80,7 @@ __all__ = [
     "Unavailable",
     "Unsupported",
     "connect",
+    "export_decoder",
     "load",
     "local",
     "no_grad",

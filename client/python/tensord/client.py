@@ -176,13 +176,28 @@ def _is_torch_module(source: object) -> bool:
 def _export(module: Any, example: Any) -> tuple[memoryview, dict[str, memoryview]]:
     if example is None:
         raise InvalidArgument("a PyTorch module needs an example: load(module, example)")
+    _check_exporter()
+    from . import pytorch  # which imports PyTorch, an optional dependency
+
+    return pytorch.export(module, example)
+
+
+def export_decoder(model: torch.nn.Module, path: str | os.PathLike[str]) -> None:
+    """Writes a causal language model of transformers as an ONNX file for `Model.generate`.
+
+    The weights of a model of over 2 GB go into files beside it, so give it a folder of its own.
+    """
+    _check_exporter()
+    from .pytorch import decoder  # which imports PyTorch and transformers
+
+    decoder.export_decoder(model, Path(path))
+
+
+def _check_exporter() -> None:
     if importlib.util.find_spec("onnxscript") is None:
         raise FailedPrecondition(
             "PyTorch's exporter needs onnxscript: pip install 'tensord[torch]'"
         )
-    from . import pytorch  # which imports PyTorch, an optional dependency
-
-    return pytorch.export(module, example)
 
 
 def _launcher_rank_and_size() -> tuple[int, int]:

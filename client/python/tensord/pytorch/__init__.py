@@ -8,6 +8,8 @@ other modules here supply what no file would hold:
     sizes      which axes can be free
     gradients  where autograd stops, as seen while the module is traced
     onnx_form  frozen and tied parameters, and the bytes to send
+
+`decoder` stands apart. It exports a language model for generation, and imports transformers.
 """
 
 from .export import export

@@ -33,7 +33,7 @@ def export(module: torch.nn.Module, given: Any) -> tuple[memoryview, dict[str, m
         raise InvalidArgument("the module has lazy parameters; call it once to give them sizes")
     if any(isinstance(part, torch.nn.LSTM) and part.proj_size for part in module.modules()):
         raise Unsupported("PyTorch cannot export the module: it drops an LSTM's proj_size")
-    with _quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
+    with quiet(), torch.random.fork_rng(devices=[]), torch.inference_mode(False):
         example = Example(module, given)
         trace = _trace_with_free_sizes(module, example)
     graph = trace.program.model.graph
@@ -61,7 +61,7 @@ def _trace_with_free_sizes(module: torch.nn.Module, example: Example) -> _Trace:
             _check_runs(module, example, grown)
             if not free:
                 raise Unsupported(
-                    f"PyTorch cannot export the module: {_cause(failure)}"
+                    f"PyTorch cannot export the module: {first_line_of_cause(failure)}"
                 ) from failure
             # Try with only the batch free, and after that with nothing free.
             batch = {axis for axis in free if axis.number == 0 or axis in grown}
@@ -144,7 +144,7 @@ def _check_runs(module: torch.nn.Module, example: Example, grown: Mapping[Axis, 
         raise InvalidArgument(f"the module fails on the example: {cause}") from cause
 
 
-def _cause(failure: BaseException) -> str:
+def first_line_of_cause(failure: BaseException) -> str:
     """The first line of the innermost error. The exporter's own message is a page of advice."""
     while failure.__cause__ is not None:
         failure = failure.__cause__
@@ -159,7 +159,7 @@ def _parameter_hook(module: torch.nn.Module) -> str | None:
 
 
 @contextlib.contextmanager
-def _quiet() -> Iterator[None]:
+def quiet() -> Iterator[None]:
     """The exporter warns, logs and prints about matters that are dealt with here."""
     level = logging.root.manager.disable
     logging.disable()
