@@ -18,6 +18,7 @@ typedef struct {
 
 /* The commands. */
 TD_MUST_USE td_status td_command_run(td_cli *cli);
+TD_MUST_USE td_status td_command_generate(td_cli *cli);
 TD_MUST_USE td_status td_command_explain(td_cli *cli);
 TD_MUST_USE td_status td_command_train(td_cli *cli);
 TD_MUST_USE td_status td_command_bench(td_cli *cli);

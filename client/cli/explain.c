@@ -67,16 +67,16 @@ static void print_inputs(const plan_view *plan) {
     putchar('\n');
 }
 
-static void print_table(const plan_view *plan, const tensord_value *result) {
+/* The steps of generation come without their values. Returns how many steps are fused. */
+static size_t print_steps(const plan_view *plan) {
     static const char *const columns[] = {"op", "kernel", "device", "fusion"};
     int widths[TD_COUNT_OF(columns)];
-    print_inputs(plan);
     fputs("step  ", stdout);
     for (size_t c = 0; c < TD_COUNT_OF(columns); c++) {
         widths[c] = column_width(plan, columns[c]);
         printf("%-*s  ", widths[c], columns[c]);
     }
-    puts("values");
+    puts(plan->values ? "values" : "");
 
     size_t count = tensord_length(plan->steps), fused = 0;
     for (size_t i = 0; i < count; i++) {
@@ -85,12 +85,37 @@ static void print_table(const plan_view *plan, const tensord_value *result) {
         printf("%4zu  ", i);
         for (size_t c = 0; c < TD_COUNT_OF(columns); c++)
             td_print_gap(stdout, td_print_text(stdout, td_text_at(step, columns[c])), widths[c]);
-        print_operands(plan, tensord_get(step, "inputs"), false);
-        fputs(" -> ", stdout);
-        print_operands(plan, tensord_get(step, "outputs"), true);
+        if (plan->values) {
+            print_operands(plan, tensord_get(step, "inputs"), false);
+            fputs(" -> ", stdout);
+            print_operands(plan, tensord_get(step, "outputs"), true);
+        }
         putchar('\n');
     }
-    printf("\n%zu steps, %zu of them fused, in an arena of ", count, fused);
+    return fused;
+}
+
+static void print_generation(const plan_view *plan, const tensord_value *result) {
+    printf("a vocabulary of %ld tokens", id_of(tensord_get(result, "vocabulary")));
+    if (tensord_get(result, "positions"))
+        printf(", and %ld positions", id_of(tensord_get(result, "positions")));
+    fputs("\n\n", stdout);
+    if (tensord_get(result, "runs_alone")) {
+        fputs("each generation runs alone, and slowly: ", stdout);
+        td_print_text(stdout, td_text_at(result, "runs_alone"));
+        putchar('\n');
+        return;
+    }
+    size_t fused = print_steps(plan);
+    printf("\n%zu steps, %zu of them fused, and ", tensord_length(plan->steps), fused);
+    td_print_bytes(stdout, tensord_as_number(tensord_get(result, "bytes_per_token")));
+    puts(" of cache for each token");
+}
+
+static void print_table(const plan_view *plan, const tensord_value *result) {
+    print_inputs(plan);
+    size_t fused = print_steps(plan);
+    printf("\n%zu steps, %zu of them fused, in an arena of ", tensord_length(plan->steps), fused);
     td_print_bytes(stdout, tensord_as_number(tensord_get(result, "arena_bytes")));
     putchar('\n');
 }
@@ -145,24 +170,6 @@ static void draw(const plan_view *plan) {
     puts("}");
 }
 
-static td_status shapes_of(td_cli *cli, td_cli_inputs inputs, tensord_value *shapes) {
-    tensord_entry *entries = td_cli_alloc(cli, inputs.count, sizeof *entries);
-    tensord_value *sizes = td_cli_alloc(cli, inputs.count, TENSORD_MAX_RANK * sizeof *sizes);
-    if (!entries || !sizes)
-        return TD_RESOURCE_EXHAUSTED;
-    size_t count = 0;
-    for (const td_cli_input *input = inputs.items; input < inputs.items + inputs.count; input++) {
-        if (!input->has_shape)
-            continue;
-        entries[count++] =
-            (tensord_entry){input->name, tensord_list(sizes, (size_t)input->tensor.rank)};
-        for (int axis = 0; axis < input->tensor.rank; axis++)
-            *sizes++ = tensord_integer(input->tensor.shape[axis]);
-    }
-    *shapes = tensord_map(entries, count);
-    return TD_OK;
-}
-
 td_status td_command_explain(td_cli *cli) {
     td_cli_model model;
     td_cli_inputs inputs;
@@ -170,15 +177,21 @@ td_status td_command_explain(td_cli *cli) {
     const tensord_value *result;
     TD_TRY(td_cli_model_open(cli, &model));
     TD_TRY(td_cli_inputs_read(cli, &model, &inputs));
-    TD_TRY(shapes_of(cli, inputs, &shapes));
-    TD_TRY(td_cli_call(cli, "graph.explain",
-                       TENSORD_MAP({"graph", tensord_string(model.name)}, {"shapes", shapes}),
-                       &result));
+    if (cli->options.generate)
+        td_cli_keep_given(&inputs);
+    TD_TRY(td_cli_shapes(cli, inputs, &shapes));
+    TD_TRY(td_cli_call(
+        cli, "graph.explain",
+        TENSORD_MAP({"graph", tensord_string(model.name)}, {"shapes", shapes},
+                    {"generate", cli->options.generate ? tensord_boolean(true) : tensord_nil()}),
+        &result));
     if (cli->options.json)
         return td_json_write(cli, result, NULL);
     plan_view plan = {tensord_get(result, "steps"), tensord_get(result, "values")};
     if (cli->options.dot)
         draw(&plan);
+    else if (cli->options.generate)
+        print_generation(&plan, result);
     else
         print_table(&plan, result);
     return TD_OK;

@@ -12,9 +12,11 @@
 enum { EXIT_USAGE = 2, EXIT_INTERRUPTED = 130 };
 
 static td_status (*const commands[])(td_cli *) = {
-    [TD_RUN] = td_command_run,     [TD_EXPLAIN] = td_command_explain, [TD_TRAIN] = td_command_train,
-    [TD_BENCH] = td_command_bench, [TD_OPS] = td_command_ops,         [TD_STATS] = td_command_stats,
-    [TD_CALL] = td_command_call,   [TD_HEALTH] = td_command_health,
+    [TD_RUN] = td_command_run,           [TD_EXPLAIN] = td_command_explain,
+    [TD_TRAIN] = td_command_train,       [TD_BENCH] = td_command_bench,
+    [TD_OPS] = td_command_ops,           [TD_STATS] = td_command_stats,
+    [TD_CALL] = td_command_call,         [TD_HEALTH] = td_command_health,
+    [TD_GENERATE] = td_command_generate,
 };
 
 int main(int argc, char **argv) {

@@ -216,6 +216,7 @@ static td_status match_input(td_cli *cli, td_cli_inputs inputs, const char *word
     if ((*input)->has_shape)
         return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "the input %s is given twice",
                        (*input)->name);
+    (*input)->is_given = true;
     (*input)->has_shape = true;
     return TD_OK;
 }
@@ -279,6 +280,32 @@ td_status td_cli_inputs_read(td_cli *cli, const td_cli_model *model, td_cli_inpu
     }
     for (input = inputs->items; input < inputs->items + inputs->count; input++)
         input->has_shape = input->has_shape || take_fixed_shape(input);
+    return TD_OK;
+}
+
+void td_cli_keep_given(td_cli_inputs *inputs) {
+    size_t count = 0;
+    for (size_t i = 0; i < inputs->count; i++)
+        if (inputs->items[i].is_given)
+            inputs->items[count++] = inputs->items[i];
+    inputs->count = count;
+}
+
+td_status td_cli_shapes(td_cli *cli, td_cli_inputs inputs, tensord_value *shapes) {
+    tensord_entry *entries = td_cli_alloc(cli, inputs.count, sizeof *entries);
+    tensord_value *sizes = td_cli_alloc(cli, inputs.count, TENSORD_MAX_RANK * sizeof *sizes);
+    if (!entries || !sizes)
+        return TD_RESOURCE_EXHAUSTED;
+    size_t count = 0;
+    for (const td_cli_input *input = inputs.items; input < inputs.items + inputs.count; input++) {
+        if (!input->has_shape)
+            continue;
+        entries[count++] =
+            (tensord_entry){input->name, tensord_list(sizes, (size_t)input->tensor.rank)};
+        for (int axis = 0; axis < input->tensor.rank; axis++)
+            *sizes++ = tensord_integer(input->tensor.shape[axis]);
+    }
+    *shapes = tensord_map(entries, count);
     return TD_OK;
 }
 

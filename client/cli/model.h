@@ -26,6 +26,7 @@ TD_MUST_USE td_status td_cli_fresh_name(td_cli *cli, const char **name);
 typedef struct {
     const char *name;
     const tensord_value *port;
+    bool is_given; /* by --input or --shape */
     bool has_shape;
     tensord_tensor tensor;
 } td_cli_input;
@@ -38,6 +39,12 @@ typedef struct {
 /* One for each of the model's inputs, in order. */
 TD_MUST_USE td_status td_cli_inputs_read(td_cli *cli, const td_cli_model *model,
                                          td_cli_inputs *inputs);
+
+/* Leaves only the inputs that the options give. Generation feeds a decoder the others itself. */
+void td_cli_keep_given(td_cli_inputs *inputs);
+
+/* A map of the shapes that are known, for graph.explain. */
+TD_MUST_USE td_status td_cli_shapes(td_cli *cli, td_cli_inputs inputs, tensord_value *shapes);
 
 /* Fails unless every input has data. The map refers to the inputs' tensors. */
 TD_MUST_USE td_status td_cli_feeds(td_cli *cli, td_cli_inputs inputs, tensord_value *feeds);

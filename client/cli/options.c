@@ -17,6 +17,8 @@ static const struct {
     const char *help;
 } commands[] = {
     [TD_RUN] = {"run", "MODEL", 1, 1, "Run a model on .npy files"},
+    [TD_GENERATE] = {"generate", "MODEL IDS", 2, 2,
+                     "Stream a decoder's tokens; IDS may be @FILE, or - for stdin"},
     [TD_EXPLAIN] = {"explain", "MODEL", 1, 1, "Show a model's plan: steps, fusions and memory"},
     [TD_TRAIN] = {"train", "MODEL", 1, 1, "Train a model on the rows of .npy files"},
     [TD_BENCH] = {"bench", "MODEL", 1, 1, "Load a model from many connections, and time it"},
@@ -27,7 +29,7 @@ static const struct {
     [TD_HEALTH] = {"health", "", 0, 0, "Exit with 0 if the server answers"},
 };
 
-typedef enum { SWITCH, TEXT, TEXTS, COUNT, WHOLE, POSITIVE } option_type;
+typedef enum { SWITCH, TEXT, TEXTS, COUNT, WHOLE, POSITIVE, NONNEGATIVE } option_type;
 
 typedef struct {
     const char *name, *value;
@@ -40,11 +42,12 @@ typedef struct {
 #define AT(field) offsetof(td_options, field)
 #define ALL (~(td_set)0)
 #define RUN TD_ONLY(TD_RUN)
+#define GENERATE TD_ONLY(TD_GENERATE)
 #define EXPLAIN TD_ONLY(TD_EXPLAIN)
 #define TRAIN TD_ONLY(TD_TRAIN)
 #define BENCH TD_ONLY(TD_BENCH)
 #define STATS TD_ONLY(TD_STATS)
-#define MODELS (RUN | EXPLAIN | TRAIN | BENCH)
+#define MODELS (RUN | GENERATE | EXPLAIN | TRAIN | BENCH)
 #define ALL_BUT_HEALTH (ALL & ~TD_ONLY(TD_HEALTH))
 
 // clang-format off
@@ -57,12 +60,25 @@ static const option_row rows[] = {
     {"profile", "FILE", TEXT, AT(profile), RUN, "Write each step's time, for ui.perfetto.dev"},
     {"no-optimize", "", SWITCH, AT(no_optimize), MODELS, "Leave the graph as it is written"},
     {"dot", "", SWITCH, AT(dot), EXPLAIN, "Print a Graphviz drawing"},
+    {"generate", "", SWITCH, AT(generate), EXPLAIN, "Show a decoder's step of generation"},
     {"prometheus", "", SWITCH, AT(prometheus), STATS, "Print Prometheus's text format"},
     {"json", "", SWITCH, AT(json), EXPLAIN | BENCH | STATS | TD_ONLY(TD_OPS), "Print JSON"},
 
     {"quantize", "DTYPE", TEXT, AT(quantize), MODELS & ~TRAIN, "Round the weights: int8, int4, float16 or bfloat16"},
     {"skip", "GLOB", TEXTS, AT(skip), MODELS & ~TRAIN, "But not these weights or nodes; repeatable"},
     {"block", "N", COUNT, AT(block), MODELS & ~TRAIN, "How many int4 weights share a scale (32)"},
+
+    {"max-tokens", "N", COUNT, AT(max_tokens), GENERATE, "The most new tokens (256)"},
+    {"stop", "IDS", TEXT, AT(stop), GENERATE, "End after any of these tokens, as in 0,2"},
+    {"temperature", "T", NONNEGATIVE, AT(temperature), GENERATE, "Sample at this temperature (0, the likeliest token)"},
+    {"top-k", "N", WHOLE, AT(top_k), GENERATE, "From only this many of the likeliest tokens"},
+    {"top-p", "P", POSITIVE, AT(top_p), GENERATE, "From only the likeliest that add up to P"},
+    {"repetition-penalty", "R", POSITIVE, AT(repetition_penalty), GENERATE, "Above 1, tokens that have occurred are less likely"},
+    {"suppress", "IDS", TEXT, AT(suppress), GENERATE, "Never choose these tokens"},
+    {"suppress-first", "IDS", TEXT, AT(suppress_first), GENERATE, "Nor these as the first"},
+    {"seed", "N", WHOLE, AT(sampling_seed), GENERATE, "For sampling (a new one)"},
+    {"logprobs", "", SWITCH, AT(logprobs), GENERATE, "Print each token's log-probability beside it"},
+    {"deadline-ms", "MS", POSITIVE, AT(deadline_ms), GENERATE, "Fail if the whole generation takes longer"},
 
     {"loss", "LOSS", TEXT, AT(loss), TRAIN, "cross_entropy (default), mse, l1, an output, or JSON"},
     {"optimizer", "KIND", TEXT, AT(optimizer), TRAIN, "adam (default), adamw, sgd, or JSON"},
@@ -78,8 +94,10 @@ static const option_row rows[] = {
     {"overwrite", "", SWITCH, AT(overwrite), TRAIN, "Start afresh, though there is one"},
     {"output", "FILE", TEXT, AT(output), TRAIN, "Download the weights, as safetensors"},
 
-    {"connections", "N", COUNT, AT(connections), BENCH, "Each with one request in flight (8)"},
+    {"connections", "N", COUNT, AT(connections), BENCH, "Each with one request in flight (8; for a decoder 1)"},
     {"duration", "SECONDS", POSITIVE, AT(duration), BENCH, "How long to measure (5)"},
+    {"prompt-tokens", "N", COUNT, AT(prompt_tokens), BENCH, "The length of a decoder's random prompts (128)"},
+    {"max-tokens", "N", COUNT, AT(max_tokens), BENCH, "The new tokens of each generation (128)"},
 
     {"server", "ADDRESS", TEXT, AT(server), ALL, "HOST:PORT or unix:PATH ($TENSORD_SERVER)"},
     {"token-file", "FILE", TEXT, AT(token_file), ALL, "A file that holds a token ($TENSORD_TOKEN)"},
@@ -99,7 +117,7 @@ static const option_row rows[] = {
 static void print_overview(FILE *to) {
     fputs("Usage: tensorctl COMMAND [OPTION]...\n\n", to);
     for (size_t i = 0; i < TD_COUNT_OF(commands); i++)
-        fprintf(to, "  %-8s%-15s%s\n", commands[i].name, commands[i].operands, commands[i].help);
+        fprintf(to, "  %-10s%-15s%s\n", commands[i].name, commands[i].operands, commands[i].help);
     fputs("\nMODEL is an ONNX file, or the name of a model on the server. Without --server, a\n"
           "private server is started. `tensorctl COMMAND --help` lists the options.\n",
           to);
@@ -129,11 +147,11 @@ static td_status set_number(const option_row *row, const char *text, void *field
     errno = 0;
     bool valid;
     const char *expected;
-    if (row->type == POSITIVE) {
+    if (row->type == POSITIVE || row->type == NONNEGATIVE) {
         double *real = field;
         *real = strtod(text, &end);
-        valid = *real > 0 && isfinite(*real);
-        expected = "a number above 0";
+        valid = isfinite(*real) && (row->type == POSITIVE ? *real > 0 : *real >= 0);
+        expected = row->type == POSITIVE ? "a number above 0" : "a number of 0 or more";
     } else {
         int64_t *integer = field;
         *integer = strtoll(text, &end, 10);
@@ -205,6 +223,8 @@ static td_status check_combination(const td_options *options, td_error *error) {
     const char *conflict = NULL;
     if (options->json && (options->dot || options->prometheus))
         conflict = "choose one format";
+    else if (options->generate && options->dot)
+        conflict = "--generate has no drawing; leave out --dot";
     else if (options->resume && options->overwrite)
         conflict = "choose either --resume or --overwrite";
     else if (!options->quantize && (options->skip.count > 0 || options->block))
@@ -250,7 +270,7 @@ static int find_command(int argc, char **argv, td_command *command) {
 
 td_status td_options_parse(int argc, char **argv, td_arena *arena, td_options *options,
                            td_error *error) {
-    *options = (td_options){.epochs = 1, .batch_size = 32, .connections = 8, .duration = 5};
+    *options = (td_options){.epochs = 1, .batch_size = 32, .sampling_seed = -1, .duration = 5};
     int at = find_command(argc, argv, &options->command);
     if (at == 0) {
         const char *word = argc > 1 ? argv[1] : "";

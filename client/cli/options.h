@@ -5,6 +5,7 @@
 
 typedef enum {
     TD_RUN,
+    TD_GENERATE,
     TD_EXPLAIN,
     TD_TRAIN,
     TD_BENCH,
@@ -13,6 +14,8 @@ typedef enum {
     TD_CALL,
     TD_HEALTH
 } td_command;
+
+enum { TD_DEFAULT_MAX_TOKENS = 256 };
 
 typedef struct {
     const char **items;
@@ -37,7 +40,7 @@ typedef struct {
     const char *quantize;
     td_words skip;
     int64_t block;
-    bool no_optimize, json, dot, prometheus;
+    bool no_optimize, json, dot, prometheus, generate;
 
     const char *loss, *optimizer, *checkpoint;
     td_words params;
@@ -45,7 +48,13 @@ typedef struct {
     int64_t epochs, batch_size, seed, save_every;
     bool resume, overwrite;
 
-    int64_t connections;
+    const char *stop, *suppress, *suppress_first; /* lists of token ids, not yet parsed */
+    int64_t max_tokens, top_k;
+    int64_t sampling_seed; /* -1 when not given */
+    double temperature, top_p, repetition_penalty, deadline_ms;
+    bool logprobs;
+
+    int64_t connections, prompt_tokens;
     double duration;
 } td_options;
 
