@@ -2,6 +2,10 @@
 // library of ours. With Debian's golang-github-ugorji-go-codec-dev:
 //
 //	GO111MODULE=off GOPATH=/usr/share/gocode go run service.go 127.0.0.1:7464
+//
+// Given the name of a published decoder and a prompt of token ids too, it streams a generation:
+//
+//	GO111MODULE=off GOPATH=/usr/share/gocode go run service.go 127.0.0.1:7464 decoder 5 17 60
 package main
 
 import (
@@ -12,6 +16,7 @@ import (
 	"net"
 	"net/rpc"
 	"os"
+	"strconv"
 	"strings"
 
 	"github.com/ugorji/go/codec"
@@ -91,12 +96,62 @@ func score(client *rpc.Client, features Tensor) ([]float32, error) {
 	return result.Outputs["score"].floats(), nil
 }
 
+// generate hands each new token to receive, until that returns false. It returns "stop" or "length"
+// if the generation finished. Its reads are unordered, so while one waits, other goroutines can use
+// the connection.
+func generate(client *rpc.Client, request Map, receive func(token int) bool) (string, error) {
+	var started struct {
+		Generation int64 `codec:"generation"`
+	}
+	if err := client.Call("generate.start", request, &started); err != nil {
+		return "", err
+	}
+	generation := Map{"generation": started.Generation, "ordered": false}
+	for {
+		var reading struct {
+			Tokens   []int  `codec:"tokens"`
+			Finished string `codec:"finished"`
+		}
+		if err := client.Call("generate.read", generation, &reading); err != nil {
+			return "", err
+		}
+		for _, token := range reading.Tokens {
+			if !receive(token) {
+				return "", client.Call("generate.stop", generation, new(Map))
+			}
+		}
+		if reading.Finished != "" {
+			return reading.Finished, nil
+		}
+	}
+}
+
+func streamTokens(client *rpc.Client, decoder string, words []string) {
+	prompt := []int{}
+	for _, word := range words {
+		token, err := strconv.Atoi(word)
+		check(err)
+		prompt = append(prompt, token)
+	}
+	request := Map{"graph": decoder, "tokens": prompt, "max_tokens": 32}
+	finished, err := generate(client, request, func(token int) bool {
+		_, err := fmt.Print(token, " ")
+		return err == nil
+	})
+	check(err)
+	fmt.Printf("(%s)\n", finished)
+}
+
 func main() {
-	if len(os.Args) != 2 {
-		log.Fatal("usage: service HOST:PORT")
+	if len(os.Args) < 2 {
+		log.Fatal("usage: service HOST:PORT [DECODER TOKEN...]")
 	}
 	client := connect(os.Args[1])
 	defer client.Close()
+	if len(os.Args) > 2 {
+		streamTokens(client, os.Args[2], os.Args[3:])
+		return
+	}
 	runOp(client)
 	loadScorer(client)
 

@@ -1,16 +1,20 @@
 """The examples do what they say, and the real MiniLM agrees with ONNX Runtime."""
 
+import io
 import os
 import re
+import runpy
 import shutil
 import subprocess
 import sys
+import wave
 from pathlib import Path
 
 import numpy as np
 import pytest
 
 from tests.support.paths import ROOT
+from tests.support.tiny_decoder import reference_greedy, tiny_decoder
 
 EXAMPLES = ROOT / "client" / "examples"
 
@@ -29,15 +33,40 @@ def example(name, *arguments):
     )
 
 
-@pytest.fixture(scope="module")
-def minilm():
+@pytest.fixture
+def example_here(monkeypatch, capsys):
+    """Runs an example in this process, since a new one takes seconds to import transformers."""
+    pytest.importorskip("transformers")
+
+    def run(name, *arguments, stdin=""):
+        monkeypatch.setattr(sys, "argv", [name, *map(str, arguments)])
+        monkeypatch.setattr(sys, "stdin", io.StringIO(stdin))
+        runpy.run_path(EXAMPLES / name)["main"]()
+        return capsys.readouterr().out
+
+    return run
+
+
+def go_service(*arguments):
+    if not shutil.which("go") or not Path("/usr/share/gocode/src/github.com/ugorji").is_dir():
+        pytest.skip("needs golang-go and golang-github-ugorji-go-codec-dev")
+    environment = {"GO111MODULE": "off", "GOPATH": "/usr/share/gocode", "CGO_ENABLED": "0"}
+    return output_of("go", "run", EXAMPLES / "service.go", *arguments, **environment)
+
+
+def download(repository, name):
     hub = pytest.importorskip("huggingface_hub")
     http = pytest.importorskip("httpx2")  # the hub's own, whose proxy errors it passes on
     try:
-        hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
-        return hub.hf_hub_download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
+        return hub.hf_hub_download(repository, name)
     except (OSError, http.TransportError) as error:
         pytest.skip(f"the model hub cannot be reached: {type(error).__name__}")
+
+
+@pytest.fixture(scope="module")
+def minilm():
+    download("Xenova/all-MiniLM-L6-v2", "tokenizer.json")
+    return download("Xenova/all-MiniLM-L6-v2", "onnx/model.onnx")
 
 
 def test_the_real_minilm_matches_onnx_runtime(client, minilm):
@@ -63,12 +92,7 @@ def test_sentence_search_puts_the_fitting_sentence_first(server, minilm):
 
 
 def test_a_stock_go_codec_runs_an_op_and_a_graph_and_reads_an_error(server):
-    if not shutil.which("go") or not Path("/usr/share/gocode/src/github.com/ugorji").is_dir():
-        pytest.skip("needs golang-go and golang-github-ugorji-go-codec-dev")
-    environment = {"GO111MODULE": "off", "GOPATH": "/usr/share/gocode", "CGO_ENABLED": "0"}
-    total, refusal, scores = output_of(
-        "go", "run", EXAMPLES / "service.go", server.address, **environment
-    ).splitlines()
+    total, refusal, scores = go_service(server.address).splitlines()
     assert total == "sum: [11 22 33]"
     assert refusal.startswith("refused as invalid_argument (")
     assert scores == "scores: [5 0]"
@@ -124,3 +148,75 @@ def test_lora_trains_only_its_adapters_and_the_loss_falls(server, minilm):
     summary, first, *_, last = example("lora.py", "--server", server.address).splitlines()
     assert summary.startswith("training 48 adapters")
     assert float(last.split()[-1]) < float(first.split()[-1]) / 4
+
+
+@pytest.mark.parametrize("language", ["c", "go"])
+def test_the_c_and_go_examples_stream_a_generation(server, client, build, language):
+    client.load(tiny_decoder()).publish("decoder")
+    arguments = [server.address, "decoder", "5", "17", "60"]
+    if language == "c":
+        printed = output_of(build / "example-generate", *arguments)
+    else:
+        printed = go_service(*arguments)
+    expected = reference_greedy(tiny_decoder(), [5, 17, 60], 32)
+    assert printed.split() == [*map(str, expected), "(length)"]
+
+
+def test_the_chat_remembers_as_many_turns_as_fit(server, tmp_path, example_here):
+    import tokenizers
+    import transformers
+
+    # The token with the id 7 is the word w7, and the template is the messages in a row.
+    words = tokenizers.Tokenizer(tokenizers.models.WordLevel({f"w{n}": n for n in range(96)}))
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    template = "{% for message in messages %}{{ message.content }} {% endfor %}"
+    tokenizer = transformers.PreTrainedTokenizerFast(tokenizer_object=words, chat_template=template)
+    tokenizer.save_pretrained(tmp_path)
+    decoder = tiny_decoder(positions=16)
+    (tmp_path / "model.onnx").write_bytes(decoder)
+
+    options = ["--model", tmp_path / "model.onnx", "--max-tokens", 5, "--temperature", 0]
+    questions = "w1 w2\n\nw3\nw4\n"
+    printed = example_here("chat.py", "--server", server.address, *options, stdin=questions)
+    first = reference_greedy(decoder, [1, 2], 5)
+    second = reference_greedy(decoder, [1, 2, *first, 3], 5)
+    third = reference_greedy(decoder, [3, *second, 4], 5)
+    figures = r"\[5 tokens, the first after \d+ ms, then \d+ tokens/s\]"
+    answers = re.findall(rf"(.*)\n{figures}\n", printed)
+    assert answers == [words.decode(each) for each in (first, second, third)]
+
+
+@pytest.fixture(scope="module")
+def transcribe():
+    pytest.importorskip("transformers")
+    return runpy.run_path(EXAMPLES / "transcribe.py")
+
+
+@pytest.mark.parametrize(("width", "rate"), [(1, 8000), (2, 16000), (3, 44100), (4, 48000)])
+def test_a_stereo_tone_of_any_width_and_rate_is_heard_alike(transcribe, tmp_path, width, rate):
+    def tone(rate):
+        return np.sin(2 * np.pi * 440 * np.arange(rate) / rate)
+
+    samples = (np.outer(tone(rate), [0.75, 0.25]) * 2 ** (8 * width - 1)).round().astype("<i4")
+    samples += 128 if width == 1 else 0
+    with wave.open(str(tmp_path / "tone.wav"), "wb") as file:
+        file.setparams((2, width, rate, 0, "NONE", ""))
+        file.writeframes(samples.view("uint8").reshape(-1, 4)[:, :width].tobytes())
+    heard = transcribe["resample"](*transcribe["read_wav"](str(tmp_path / "tone.wav")))
+    np.testing.assert_allclose(heard, tone(16000) / 2, atol=0.01)
+
+
+def test_a_long_sound_is_split_in_its_pauses(transcribe):
+    sound = np.ones(70 * 100, "float32")
+    sound[500:520] = sound[2500:2520] = sound[5200:5220] = 0  # the first is too early
+    assert [len(part) for part in transcribe["split_at_pauses"](sound, 100)] == [2510, 2700, 1790]
+
+
+def test_whisper_transcribes_speech(server, tmp_path, example_here):
+    if not shutil.which("espeak-ng"):
+        pytest.skip("needs espeak-ng")
+    download("Xenova/whisper-tiny", "onnx/decoder_model_merged.onnx")
+    speech = tmp_path / "speech.wav"
+    words = "Hello, my name is John. This is a test of the computer."
+    output_of("espeak-ng", "-v", "en-us", "-s", "150", "-w", speech, words)
+    assert example_here("transcribe.py", speech, "--server", server.address).strip() == words
