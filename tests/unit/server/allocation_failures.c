@@ -173,6 +173,20 @@ static void fail_each_allocation(const scenario *of) {
 #define QUANTIZE(weights) "graph.quantize {'graph':'g','name':'q','weights':" weights "}"
 #define PATTERN "'pattern':{'nodes':[{'id':'r','kind':'op','op':['Relu']}]}"
 
+/* A decoder with a vocabulary of two tokens, and one head of width 2. */
+#define LOAD_DECODER(options)                                                                      \
+    "graph.load {'name':'d'," options "'graph':{'inputs':["                                        \
+    "{'name':'input_ids','dtype':'int64','shape':[1,'n']},"                                        \
+    "{'name':'past_key_values.0.key','dtype':'float32','shape':[1,1,'p',2]},"                      \
+    "{'name':'past_key_values.0.value','dtype':'float32','shape':[1,1,'p',2]}],"                   \
+    "'variables':{'w':{'dtype':'float32','shape':[2,2],'data':[0,1,0.5,0]}},'nodes':["             \
+    "{'op':'Gather','inputs':['w','input_ids'],'outputs':['x']},"                                  \
+    "{'op':'Attention','attrs':{'q_num_heads':1,'kv_num_heads':1,'is_causal':1},"                  \
+    "'inputs':['x','x','x','','past_key_values.0.key','past_key_values.0.value'],"                 \
+    "'outputs':['logits','present.0.key','present.0.value']}],"                                    \
+    "'outputs':['logits','present.0.key','present.0.value']}}"
+#define EXPLAIN_DECODER "graph.explain {'graph':'d','generate':true}"
+
 /* y = Relu(x), at opset 21. */
 #define ONNX_MODEL                                                                                 \
     "\\b\\b:\\u001e\\n\\f\\n\\u0001x\\u0012\\u0001y\\u0022\\u0004Relu"                             \
@@ -235,4 +249,62 @@ SCENARIO(a_training_step, {LOAD, CREATE_TRAINER}, STEP,
 SCENARIO(saving_a_checkpoint, {LOAD, CREATE_TRAINER}, SAVE, {"checkpoint.load {'name':'c','scope':'t'}"})
 SCENARIO(loading_a_checkpoint, {LOAD, CREATE_TRAINER, SAVE, STEP},
          "checkpoint.load {'name':'c','scope':'t'}", {GET_IN("t", "w"), "graph.list"})
+SCENARIO(preparing_a_decoder, {LOAD_DECODER("")}, EXPLAIN_DECODER)
 // clang-format on
+
+/* Generating is no scenario, since it goes on after its request is answered. Its allocations then
+ * race with those of the reply, and one that fails only makes it wait. */
+
+/* Leaves the reply of the read in `result`, or else that of a start that has failed. */
+static bool generate(td_harness *harness, long failing, transcript *result) {
+    static const char start[] = "generate.start {'graph':'d','max_tokens':2,'logprobs':true,"
+                                "'tokens':[0,1,1,0,1,1,1,0,1,1,0,1,1,1,0,1]}";
+    static const char read[] = "generate.read {'generation':1,'at_least':2,'chain':true}";
+    td_arena arena = {0};
+    struct iovec first = encode(start, &arena), second = encode(read, &arena);
+    td_memory_fail_after(failing);
+    result->size = td_harness_exchange(harness, first.iov_base, first.iov_len, result->bytes,
+                                       sizeof result->bytes, PATIENCE_MS);
+    if (succeeded(result))
+        result->size = td_harness_exchange(harness, second.iov_base, second.iov_len, result->bytes,
+                                           sizeof result->bytes, PATIENCE_MS);
+    td_arena_clear(&arena);
+    return td_memory_fail_after(-1) < 0;
+}
+
+static outcome attempt_to_generate(const char *load, long failing) {
+    const char *flags[] = {"--threads", "1"};
+    td_harness harness;
+    td_harness_start(&harness, flags, TD_COUNT_OF(flags));
+    transcript setup = {0};
+    exchange(&harness, load, -1, &setup);
+    exchange(&harness, EXPLAIN_DECODER, -1, &setup);
+    outcome result = {0};
+    result.was_reached = generate(&harness, failing, &result.reply);
+    cr_assert_eq(td_harness_stop(&harness), 0, "failing allocation %ld leaks", failing);
+    return result;
+}
+
+static void fail_each_allocation_of_generating(const char *load) {
+    const outcome expected = attempt_to_generate(load, -1);
+    cr_assert(succeeded(&expected.reply), "%s", expected.reply.bytes);
+    long failing = 0, recovered = 0;
+    for (outcome got; (got = attempt_to_generate(load, failing)).was_reached; failing++) {
+        if (succeeded(&got.reply)) {
+            cr_assert(are_equal(&got.reply, &expected.reply), "allocation %ld spoils it", failing);
+            recovered++;
+        } else if (begins_with(&got.reply, "\x94")) {
+            cr_assert_not_null(memmem(got.reply.bytes, got.reply.size, "resource_exhausted: ", 20),
+                               "allocation %ld gives %s", failing, got.reply.bytes);
+        }
+    }
+    cr_assert_gt(recovered, failing / 2, "only %ld of %ld went on", recovered, failing);
+}
+
+Test(allocation_failures, a_generation_waits_and_gives_the_same_bits) {
+    fail_each_allocation_of_generating(LOAD_DECODER(""));
+}
+
+Test(allocation_failures, a_generation_of_whole_runs_waits_and_gives_the_same_bits) {
+    fail_each_allocation_of_generating(LOAD_DECODER("'optimize':false,"));
+}
