@@ -13,6 +13,7 @@ import onnx
 import safetensors.numpy
 from onnx.backend.test.case.node import collect_testcases
 
+from tests.fuzz.generation_seeds import generation_calls
 from tests.fuzz.low_precision_seeds import low_precision_calls, low_precision_models
 from tests.fuzz.marked_seeds import marked_models
 from tests.ops.case_spec import Refusal
@@ -168,8 +169,8 @@ def contrib_cases():
 
 
 def requests():
-    low_precision = itertools.starmap(session, low_precision_calls())
-    return itertools.chain(conversations(), low_precision, standard_cases(), contrib_cases())
+    listed = itertools.starmap(session, [*low_precision_calls(), *generation_calls()])
+    return itertools.chain(conversations(), listed, standard_cases(), contrib_cases())
 
 
 def scanner():
