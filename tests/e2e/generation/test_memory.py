@@ -80,12 +80,15 @@ def test_they_wait_in_order_and_can_be_stopped_or_late_meanwhile(limited):
     assert read(client, third, 0)["tokens"] == []
 
 
-@pytest.mark.threaded
 def test_sessions_that_are_full_do_not_keep_another_waiting(limited):
     server = limited("--session-memory", "8M")
     client, *full = (server.connect() for _ in range(21))
-    jobs = [job(prompt(4200), ENDLESS)] * 2  # A session has room for one of them.
-    for reply in [each.submit("generate.start", **one) for each in full for one in jobs]:
+    # A session has room for one of these at a time.
+    starts = [
+        each.submit("generate.start", **job(prompt(4200, seed), ENDLESS))
+        for seed, each in enumerate(full * 2)
+    ]
+    for reply in starts:
         reply.result()
     assert len(generate(client, prompt(5), 1, deadline_ms=1000 * PATIENCE_S)["tokens"]) == 1
     assert counts(client)["waiting"] == 20
