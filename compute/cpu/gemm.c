@@ -329,11 +329,7 @@ static int64_t piece_start(int64_t size, int64_t unit, int64_t count, int64_t in
 
 static void run_tile(void *context, int64_t tile, void *scratch) {
     const tiling *t = context;
-    /* The job's own thread takes tiles from the start, and the other workers from the end.
-     * Reversing the later half has those move forwards through B too, so that each tile can
-     * prefetch for the next. */
-    if (2 * tile >= t->tiles)
-        tile = td_divide_up(t->tiles, 2) + (t->tiles - 1 - tile);
+    tile = td_tile_in_order(tile, t->tiles);
     int64_t column_tile = tile % t->column_tiles, row_tile = tile / t->column_tiles % t->row_tiles;
     int64_t first = tile / t->column_tiles / t->row_tiles * t->products_per_tile;
     for (int64_t index = first; index < TD_MIN(t->count, first + t->products_per_tile); index++) {
@@ -368,6 +364,8 @@ static void cut_into_tiles(tiling *t, const td_gemm *gemm, int threads) {
     double work = rows * TD_MAX(columns, TD_PANEL_WIDTH) *
                   (double)(TD_MIN(gemm->depth, ROUND_DEPTH) + TD_PANEL_WIDTH);
     int tiles_per_thread = gemm->a_depth_stride > 1 ? 2 : 4;
+    if (gemm->rounded.groups && gemm->rows == 1)
+        tiles_per_thread = 1; /* It streams through its tile, which is fastest if that is long. */
     double share = work * (double)t->count / (threads > 1 ? threads * tiles_per_thread : 1);
     double pieces = work / fmin(fmax(share, LEAST_TILE_WORK), MOST_TILE_WORK);
     t->products_per_tile = (int64_t)fmax(1, 1 / pieces);

@@ -137,6 +137,13 @@ typedef void td_tile_function(void *context, int64_t tile, void *scratch);
 TD_MUST_USE td_status td_parallel(td_job *job, int64_t count, td_tile_function *function,
                                   void *context);
 
+/* The job's own thread takes tiles from the start, and the other workers from the end. This
+ * numbering reverses the later half, so that those move forwards too, and each tile can prefetch
+ * for the next. */
+static inline int64_t td_tile_in_order(int64_t tile, int64_t count) {
+    return 2 * tile < count ? tile : ((count + 1) / 2) + (count - 1 - tile);
+}
+
 /* The same over [0, count) in consecutive ranges of `grain` items; the last may be shorter. */
 typedef void td_range_function(void *context, int64_t first, int64_t end, void *scratch);
 TD_MUST_USE td_status td_parallel_ranges(td_job *job, int64_t count, int64_t grain,

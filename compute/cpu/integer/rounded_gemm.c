@@ -1,8 +1,8 @@
 /* Products of an A that is rounded to int8, a group at a time, and a B of codes in blocks.
  *
- * For one group of the depth and one panel, the codes of B are unpacked into registers as bytes,
- * and then meet all the rows of A. A row's products are summed exactly, and then scaled and added
- * to its total in float32. So every element of C is the same chain of operations, on any
+ * For one group of the depth and one panel, the codes of B are unpacked as bytes, and then meet all
+ * the rows of A, a strip of a few at a time. A row's products are summed exactly, and then scaled
+ * and added to its total in float32. So every element of C is the same chain of operations, on any
  * instruction set and with any number of rows.
  *
  * A "step" is four codes of each column, which one dot product instruction takes. Unpacking a word
@@ -19,12 +19,15 @@
 enum {
     PANEL_VECTORS = TD_PANEL_WIDTH / TD_LANES,
     MOST_STEPS = TD_MOST_GROUPED / 4,
+    STRIP_ROWS = PANEL_VECTORS > 2 ? 2 : 4,
     BLOCK_ROWS = 96,
     CACHE_LINE = 64,
     BYTES_AHEAD = 4096,
+    STREAMS = 4,
+    STREAM_BYTES_AHEAD = 512,
 };
 
-/* ---- Rounding A. Compilers vectorise these loops, whose lengths are constant. ---- */
+/* ---- Rounding A ---- */
 
 typedef int8_t sixteen_codes __attribute__((vector_size(16)));
 
@@ -38,35 +41,73 @@ TD_INLINE void put_in_step_order(int8_t *to, const int8_t *from, int bits) {
     memcpy(to, &x, sizeof x);
 }
 
+enum { GROUP_VECTORS = TD_MOST_GROUPED / TD_LANES };
+
+/* Folds the lanes of an integer vector by `combine`, which may use `v` and `swapped`. */
+#define FOLD_LANES(v, combine)                                                                     \
+    do {                                                                                           \
+        td_ivec swapped = TD_VEC_SWAP(v, 8);                                                       \
+        (v) = TD_LANES > 8 ? (combine) : (v);                                                      \
+        swapped = TD_VEC_SWAP(v, 4);                                                               \
+        (v) = TD_LANES > 4 ? (combine) : (v);                                                      \
+        swapped = TD_VEC_SWAP(v, 2);                                                               \
+        (v) = (combine);                                                                           \
+        swapped = TD_VEC_SWAP(v, 1);                                                               \
+        (v) = (combine);                                                                           \
+    } while (0)
+
+TD_INLINE td_ivec larger(td_ivec a, td_ivec b) {
+#if defined(TD_VEC_AVX512)
+    return (td_ivec)_mm512_max_epi32((__m512i)a, (__m512i)b);
+#elif defined(TD_VEC_AVX2)
+    return (td_ivec)_mm256_max_epi32((__m256i)a, (__m256i)b);
+#else
+    return (td_ivec)td_vec_select(a > b, (td_vec)a, (td_vec)b);
+#endif
+}
+
 /* Magnitudes are compared as integers, among which a NaN is the largest. */
 TD_INLINE float largest_magnitude(const float *x) {
-    int32_t bits[TD_MOST_GROUPED], largest = 0;
-    memcpy(bits, x, sizeof bits);
-    for (int i = 0; i < TD_MOST_GROUPED; i++)
-        largest = TD_MAX(largest, bits[i] & INT32_MAX);
-    float magnitude = 0;
-    memcpy(&magnitude, &largest, sizeof magnitude);
-    return magnitude;
+    td_ivec bits = (td_ivec)td_vec_abs(td_vec_load(x));
+    for (int64_t v = 1; v < GROUP_VECTORS; v++)
+        bits = larger(bits, (td_ivec)td_vec_abs(td_vec_load(x + (v * TD_LANES))));
+    FOLD_LANES(bits, larger(bits, swapped));
+    return ((td_vec)bits)[0];
+}
+
+TD_INLINE void store_codes(int8_t *to, const td_ivec *codes, int bits) {
+    int8_t bytes[TD_MOST_GROUPED];
+#if defined(TD_VEC_AVX2)
+    __m256i all = _mm256_packs_epi16(_mm256_packs_epi32((__m256i)codes[0], (__m256i)codes[1]),
+                                     _mm256_packs_epi32((__m256i)codes[2], (__m256i)codes[3]));
+    all = _mm256_permutevar8x32_epi32(all, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7));
+    memcpy(bytes, &all, sizeof all);
+#else
+    TD_UNROLLED_FOR (v, GROUP_VECTORS)
+        td_store_low_bytes((uint8_t *)bytes + (v * TD_LANES), codes[v], TD_LANES);
+#endif
+    for (int i = 0; i < TD_MOST_GROUPED; i += sizeof(sixteen_codes))
+        put_in_step_order(to + i, bytes + i, bits);
 }
 
 /* A group with an infinity or a NaN has codes of 0 and that as its scale, so it gives NaN. */
 TD_INLINE void round_group(td_rounded_group *group, const float *x, int bits) {
     const float largest = largest_magnitude(x), whole = 0x1.8p23F;
-    int8_t codes[TD_MOST_GROUPED] = {0};
-    int32_t sum = 0;
+    td_ivec codes[GROUP_VECTORS] = {0}, sums = {0};
     if (largest > INT8_MAX * FLT_MIN && largest <= FLT_MAX) {
         const float factor = INT8_MAX / largest;
-        for (int i = 0; i < TD_MOST_GROUPED; i++) {
-            int32_t code = (int32_t)(((x[i] * factor) + whole) - whole);
-            codes[i] = (int8_t)code;
-            sum += code;
+        /* Adding `whole` rounds to an integer, which is then in the low bits. */
+        TD_UNROLLED_FOR (v, GROUP_VECTORS) {
+            codes[v] = (td_ivec)((td_vec_load(x + (v * TD_LANES)) * factor) + whole) -
+                       (td_ivec)td_vec_splat(whole);
+            sums += codes[v];
         }
     }
-    for (int i = 0; i < TD_MOST_GROUPED; i += sizeof(sixteen_codes))
-        put_in_step_order(group->codes + i, codes + i, bits);
+    store_codes(group->codes, codes, bits);
+    FOLD_LANES(sums, sums + swapped);
     group->scale = largest / INT8_MAX;
-    group->sum = (float)sum;
-    group->start = -sum * (1 << (bits - 1));
+    group->sum = (float)sums[0];
+    group->start = -sums[0] * (1 << (bits - 1));
 }
 
 static void round_rows(const td_gemm *gemm, int64_t first, int64_t end) {
@@ -131,30 +172,36 @@ TD_INLINE td_ivec splat_step(const td_rounded_group *a, int64_t step) {
 }
 
 #if defined(ADD_DOTS)
-TD_INLINE td_ivec sum_group(int bits, int steps, const td_uvec *b, const td_rounded_group *a) {
-    td_ivec sums = first_sums(bits, a);
-    TD_UNROLL
-    for (int step = 0; step < steps; step++)
-        sums = ADD_DOTS(sums, b[step], splat_step(a, step));
+TD_INLINE td_ivec add_step(int bits, int step, td_ivec sums, td_uvec b, const td_rounded_group *a) {
+    return ADD_DOTS(step == 0 ? first_sums(bits, a) : sums, b, splat_step(a, step));
+}
+
+TD_INLINE td_ivec finish_sums(int bits, td_ivec sums, const td_rounded_group *a) {
+    (void)bits, (void)a;
     return sums;
 }
 #else
 /* AVX2 adds pairs of products in 16 bits. Those hold a whole group's with codes of 4 bits, but only
  * one pair with codes of 8, and that only once their signs have moved to A. */
-TD_INLINE td_ivec sum_group(int bits, int steps, const td_uvec *b, const td_rounded_group *a) {
-    const __m256i ones = _mm256_set1_epi16(1);
-    td_ivec sums = first_sums(bits, a);
-    __m256i pairs = _mm256_setzero_si256();
-    TD_UNROLL
-    for (int step = 0; step < steps; step++) {
-        __m256i x = (__m256i)splat_step(a, step), codes = (__m256i)b[step];
-        if (is_signed(bits))
-            sums += (td_ivec)_mm256_madd_epi16(
-                _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes)), ones);
-        else
-            pairs = _mm256_add_epi16(pairs, _mm256_maddubs_epi16(codes, x));
+TD_INLINE td_ivec add_step(int bits, int step, td_ivec sums, td_uvec b, const td_rounded_group *a) {
+    const __m256i x = (__m256i)splat_step(a, step), codes = (__m256i)b;
+    if (is_signed(bits)) {
+        __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(codes), _mm256_sign_epi8(x, codes));
+        td_ivec quads = (td_ivec)_mm256_madd_epi16(pairs, _mm256_set1_epi16(1));
+        sums = step == 0 ? quads : sums + quads;
+    } else {
+        __m256i pairs = _mm256_maddubs_epi16(codes, x);
+        sums = (td_ivec)(step == 0 ? pairs : _mm256_add_epi16((__m256i)sums, pairs));
     }
-    return is_signed(bits) ? sums : sums + (td_ivec)_mm256_madd_epi16(pairs, ones);
+    /* The compiler would otherwise put all the additions off, and run out of registers. */
+    __asm__ volatile("" : "+x"(sums));
+    return sums;
+}
+
+TD_INLINE td_ivec finish_sums(int bits, td_ivec sums, const td_rounded_group *a) {
+    if (is_signed(bits))
+        return sums;
+    return first_sums(bits, a) + (td_ivec)_mm256_madd_epi16((__m256i)sums, _mm256_set1_epi16(1));
 }
 #endif
 
@@ -172,24 +219,49 @@ typedef struct {
     td_vec scale, zero_point; /* the latter less the middle of the codes' range */
 } unpacked_group;
 
-TD_INLINE void unpack_group(form f, unpacked_group *to, const td_narrow *b, int64_t column,
-                            int64_t k) {
-    const int steps_per_word = 8 / f.bits;
-    const char *words =
-        td_column_at(TD_LOAD_CODES, &b->elements, column) + ((k * f.bits >> 5) * CACHE_LINE);
+/* Where a group's first word is, for the first column of a panel. */
+TD_INLINE const char *words_at(form f, const td_narrow *b, int64_t column, int64_t k) {
+    return td_column_at(TD_LOAD_CODES, &b->elements, column) + ((k * f.bits >> 5) * CACHE_LINE);
+}
+
+TD_INLINE void fetch_ahead(form f, const char *words) {
     TD_UNROLL
-    for (int step = 0; step < f.steps; step++) {
-        const char *at = words + ((ptrdiff_t)(step / steps_per_word) * CACHE_LINE);
-        if (step % steps_per_word == 0)
-            __builtin_prefetch((const void *)((uintptr_t)at + BYTES_AHEAD), 0, 2);
-        td_uvec codes = (td_uvec)td_ivec_load(at) >> (step % steps_per_word * f.bits);
-        codes &= 0x01010101U * ((1U << f.bits) - 1);
-        to->steps[step] = is_signed(f.bits) ? codes ^ 0x80808080U : codes;
+    for (int line = 0; line < f.steps * f.bits / 8; line++)
+        __builtin_prefetch(
+            (const void *)((uintptr_t)words + BYTES_AHEAD + ((uintptr_t)line * CACHE_LINE)), 0, 2);
+}
+
+TD_INLINE td_uvec unpack_step(form f, const char *words, int64_t v, int64_t step) {
+    const int steps_per_word = 8 / f.bits;
+    const char *at = words + (step / steps_per_word * CACHE_LINE) + (v * TD_VECTOR_BYTES);
+    td_uvec codes = (td_uvec)td_ivec_load(at) >> (step % steps_per_word * f.bits);
+    codes &= 0x01010101U * ((1U << f.bits) - 1);
+    return is_signed(f.bits) ? codes ^ 0x80808080U : codes;
+}
+
+TD_INLINE void unpack_codes(form f, unpacked_group *to, const char *words) {
+    TD_UNROLLED_FOR (v, PANEL_VECTORS)
+        TD_UNROLLED_FOR (step, f.steps)
+            to[v].steps[step] = unpack_step(f, words, v, step);
+}
+
+/* Scales are nearly always float32, which need no call to find or convert. */
+TD_INLINE void unpack_scales(form f, unpacked_group *to, const td_narrow *b, int64_t column,
+                             int64_t block) {
+    const char *floats = td_column_at(TD_LOAD_FLOAT32, &b->scales, column);
+    TD_UNROLLED_FOR (v, PANEL_VECTORS) {
+        if (__builtin_expect(b->scales.dtype == TD_FLOAT32, true))
+            to[v].scale = td_load_row(TD_LOAD_FLOAT32, floats + (v * TD_VECTOR_BYTES), 32, block);
+        else
+            to[v].scale = td_load_any(&b->scales, column + (v * TD_LANES), block);
+        if (f.has_zero_points)
+            to[v].zero_point =
+                td_load_zero_points(b, column + (v * TD_LANES), block) - (float)(1 << (f.bits - 1));
     }
-    const int64_t block = k >> __builtin_ctzll((uint64_t)b->block_size);
-    to->scale = td_load_any(&b->scales, column, block);
-    if (f.has_zero_points)
-        to->zero_point = td_load_zero_points(b, column, block) - (float)(1 << (f.bits - 1));
+}
+
+TD_INLINE int64_t block_at(const td_narrow *b, int64_t k) {
+    return k >> __builtin_ctzll((uint64_t)b->block_size);
 }
 
 TD_INLINE td_vec scaled_sums(form f, td_ivec sums, const unpacked_group *b,
@@ -200,30 +272,98 @@ TD_INLINE td_vec scaled_sums(form f, td_ivec sums, const unpacked_group *b,
     return x * (b->scale * a->scale);
 }
 
+typedef td_vec panel_totals[PANEL_VECTORS];
+
 /* The rows of A that a panel meets, and their totals so far. */
 typedef struct {
     const td_gemm *gemm;
     int64_t first_row, rows, column;
-    td_vec (*totals)[PANEL_VECTORS];
+    panel_totals *totals;
+    int64_t spacing; /* if it is not 0, one row meets several panels; see multiply_streams */
 } panel_work;
 
-TD_INLINE void multiply_panel(form f, const panel_work *work, int64_t first, int64_t rows) {
+TD_INLINE void add_to_totals(form f, td_vec *totals, const td_ivec *sums, const unpacked_group *b,
+                             const td_rounded_group *a) {
+    TD_UNROLLED_FOR (v, PANEL_VECTORS)
+        totals[v] += scaled_sums(f, finish_sums(f.bits, sums[v], a), b + v, a);
+}
+
+/* One group of a strip of rows. The codes are in `b` if they are unpacked, and else at `words`. */
+TD_INLINE void multiply_strip(form f, int rows, panel_totals *totals, const td_rounded_group *a,
+                              const unpacked_group *b, const char *words, bool is_unpacked) {
+    td_ivec sums[STRIP_ROWS][PANEL_VECTORS] = {0};
+    TD_UNROLLED_FOR (step, f.steps) {
+        td_uvec codes[PANEL_VECTORS];
+        TD_UNROLLED_FOR (v, PANEL_VECTORS)
+            codes[v] = is_unpacked ? b[v].steps[step] : unpack_step(f, words, v, step);
+        TD_UNROLLED_FOR (i, rows)
+            TD_UNROLLED_FOR (v, PANEL_VECTORS)
+                sums[i][v] = add_step(f.bits, (int)step, sums[i][v], codes[v], a + i);
+    }
+    TD_UNROLLED_FOR (i, rows)
+        add_to_totals(f, totals[i], sums[i], b, a + i);
+}
+
+/* Whole strips of so many rows. If there are several, the codes are unpacked once for them all. */
+TD_INLINE void multiply_panel(form f, int rows, bool has_several, const panel_work *work,
+                              int64_t first, int64_t end) {
     const td_gemm *gemm = work->gemm;
     const td_narrow b = *gemm->narrow.b;
     const int64_t column = gemm->narrow.first_column + work->column, stride = gemm->rounded.stride;
-    const td_rounded_group *groups = gemm->rounded.groups + work->first_row + first;
-    td_vec(*totals)[PANEL_VECTORS] = work->totals + first;
-    const int64_t size = (int64_t)4 * f.steps, end = gemm->narrow.first_depth + gemm->depth;
-    for (int64_t k = gemm->narrow.first_depth, at = k / size * stride; k < end;
-         k += size, at += stride)
-        for (int64_t v = 0; v < PANEL_VECTORS; v++) {
-            unpacked_group codes;
-            unpack_group(f, &codes, &b, column + (v * TD_LANES), k);
-            const td_rounded_group *a = groups + at;
-            for (int64_t i = 0; i < rows; i++)
-                totals[i][v] +=
-                    scaled_sums(f, sum_group(f.bits, f.steps, codes.steps, a + i), &codes, a + i);
+    const int64_t size = (int64_t)4 * f.steps, last = gemm->narrow.first_depth + gemm->depth;
+    const td_rounded_group *groups = gemm->rounded.groups + work->first_row;
+    panel_totals *totals = work->totals;
+    const char *words = words_at(f, &b, column, gemm->narrow.first_depth);
+    for (int64_t k = gemm->narrow.first_depth, at = k / size * stride; k < last;
+         k += size, at += stride, words += (int64_t)f.steps * f.bits / 8 * CACHE_LINE) {
+        unpacked_group codes[PANEL_VECTORS];
+        fetch_ahead(f, words);
+        unpack_scales(f, codes, &b, column, block_at(&b, k));
+        if (!has_several) {
+            multiply_strip(f, rows, totals + first, groups + at + first, codes, words, false);
+            continue;
         }
+        unpack_codes(f, codes, words);
+        for (int64_t row = first; row < end; row += rows)
+            multiply_strip(f, rows, totals + row, groups + at + row, codes, words, true);
+    }
+}
+
+/* ---- One row ---- */
+
+/* One row waits only for memory, which delivers several streams faster than one. So it meets
+ * STREAMS panels at once, `spacing` columns apart, and each has its totals in the place of a row's.
+ */
+TD_INLINE void multiply_streams(form f, const panel_work *work, int64_t spacing) {
+    const td_gemm *gemm = work->gemm;
+    const td_narrow b = *gemm->narrow.b;
+    const int64_t column = gemm->narrow.first_column + work->column, stride = gemm->rounded.stride;
+    const int64_t size = (int64_t)4 * f.steps, last = gemm->narrow.first_depth + gemm->depth;
+    const int64_t apart = spacing / TD_PANEL_WIDTH * b.elements.panel_bytes;
+    const td_rounded_group *a =
+        gemm->rounded.groups + work->first_row + (gemm->narrow.first_depth / size * stride);
+    const char *words = words_at(f, &b, column, gemm->narrow.first_depth);
+    panel_totals *totals = work->totals;
+    for (int64_t k = gemm->narrow.first_depth; k < last;
+         k += size, a += stride, words += (int64_t)f.steps * f.bits / 8 * CACHE_LINE) {
+        td_ivec sums[STREAMS][PANEL_VECTORS] = {0};
+        TD_UNROLLED_FOR (step, f.steps)
+            TD_UNROLLED_FOR (i, STREAMS) {
+                if (step % (8 / f.bits) == 0)
+                    __builtin_prefetch(
+                        (const void *)((uintptr_t)words +
+                                       (uintptr_t)((i * apart) + (step * f.bits / 8 * CACHE_LINE) +
+                                                   STREAM_BYTES_AHEAD)));
+                TD_UNROLLED_FOR (v, PANEL_VECTORS)
+                    sums[i][v] = add_step(f.bits, (int)step, sums[i][v],
+                                          unpack_step(f, words + (i * apart), v, step), a);
+            }
+        TD_UNROLLED_FOR (i, STREAMS) {
+            unpacked_group scales[PANEL_VECTORS];
+            unpack_scales(f, scales, &b, column + (i * spacing), block_at(&b, k));
+            add_to_totals(f, totals[i], sums[i], scales, a);
+        }
+    }
 }
 
 /* ---- A panel, on AMX's tiles ---- */
@@ -297,7 +437,10 @@ TD_INLINE int64_t multiply_tiles(form f, const panel_work *work) {
     for (int64_t first = b->first_depth / size; first < end && rows > 0; first += TILE_GROUPS) {
         const int64_t count = TD_MIN(TILE_GROUPS, end - first), stride = gemm->rounded.stride;
         for (int64_t g = 0; g < count; g++) {
-            unpack_group(f, codes + g, b->b, b->first_column + work->column, (first + g) * size);
+            const int64_t column = b->first_column + work->column, k = (first + g) * size;
+            fetch_ahead(f, words_at(f, b->b, column, k));
+            unpack_codes(f, codes + g, words_at(f, b->b, column, k));
+            unpack_scales(f, codes + g, b->b, column, block_at(b->b, k));
             TD_UNROLL
             for (int step = 0; step < f.steps; step++)
                 codes[g].steps[step] =
@@ -322,11 +465,21 @@ TD_INLINE int64_t multiply_tiles(form f, const panel_work *work) {
 /* ---- The product ---- */
 
 TD_INLINE void run_panel(form f, const panel_work *work) {
+    if (work->spacing > 0) {
+        multiply_streams(f, work, work->spacing);
+        return;
+    }
     int64_t done = multiply_tiles(f, work);
-    if (work->rows == 1)
-        multiply_panel(f, work, 0, 1);
-    else if (done < work->rows)
-        multiply_panel(f, work, done, work->rows - done);
+    const int64_t whole = work->rows - ((work->rows - done) % STRIP_ROWS);
+    if (done < whole)
+        multiply_panel(f, STRIP_ROWS, true, work, done, whole);
+    done = whole;
+    if (STRIP_ROWS > 2 && work->rows - done >= 2) {
+        multiply_panel(f, 2, false, work, done, done + 2);
+        done += 2;
+    }
+    if (done < work->rows)
+        multiply_panel(f, 1, false, work, done, done + 1);
 }
 
 #define EACH_FORM_OF(X, bits) X(bits, 4, 0) X(bits, 4, 1) X(bits, 8, 0) X(bits, 8, 1)
@@ -352,18 +505,40 @@ static panel_kernel *kernel_for(const td_narrow *b) {
                   [b->zero_points.data != NULL];
 }
 
+/* Multiplies a lone row by as many of the first columns as make whole streams, and returns how
+ * many. */
+static int64_t multiply_row(panel_kernel *kernel, panel_work work) {
+    const td_gemm *gemm = work.gemm;
+    work.spacing = gemm->columns / TD_PANEL_WIDTH / STREAMS * TD_PANEL_WIDTH;
+    for (work.column = 0; work.column < work.spacing; work.column += TD_PANEL_WIDTH) {
+        float *c = gemm->c + (work.first_row * gemm->c_row_stride) + work.column;
+        memset(work.totals, 0, STREAMS * sizeof *work.totals);
+        for (int64_t i = 0; i < STREAMS && gemm->accumulate; i++)
+            memcpy(work.totals[i], c + (i * work.spacing), sizeof *work.totals);
+        kernel(&work);
+        for (int64_t i = 0; i < STREAMS; i++)
+            memcpy(c + (i * work.spacing), work.totals[i], sizeof *work.totals);
+    }
+    return STREAMS * work.spacing;
+}
+
 static void multiply_block(panel_kernel *kernel, panel_work *work) {
     const td_gemm *gemm = work->gemm;
-    for (work->column = 0; work->column < gemm->columns; work->column += TD_PANEL_WIDTH) {
+    for (work->column = work->rows == 1 ? multiply_row(kernel, *work) : 0;
+         work->column < gemm->columns; work->column += TD_PANEL_WIDTH) {
         const int64_t width = TD_MIN(TD_PANEL_WIDTH, gemm->columns - work->column);
         float *c = gemm->c + (work->first_row * gemm->c_row_stride) + work->column;
         memset(work->totals, 0, (size_t)work->rows * sizeof *work->totals);
         for (int64_t row = 0; row < work->rows && gemm->accumulate; row++)
             memcpy(work->totals[row], c + (row * gemm->c_row_stride), (size_t)width * sizeof *c);
         kernel(work);
-        for (int64_t row = 0; row < work->rows; row++)
-            TD_EACH_VECTOR(width, td_vec_store_some(c + (row * gemm->c_row_stride) + i,
-                                                    work->totals[row][i / TD_LANES], count));
+        panel_totals *totals = work->totals;
+        for (int64_t row = 0, rows = work->rows, stride = gemm->c_row_stride; row < rows;
+             row++, c += stride)
+            if (width == TD_PANEL_WIDTH)
+                memcpy(c, totals[row], sizeof *totals);
+            else
+                memcpy(c, totals[row], (size_t)width * sizeof *c);
     }
 }
 

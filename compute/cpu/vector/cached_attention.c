@@ -13,6 +13,8 @@ enum {
     SUM_VECTORS = TD_VEC_REGISTERS * 3 / 4,
     STRIP_ROWS = TD_MIN(6, SUM_VECTORS / PANEL_VECTORS),
     MOST_PANELS = 4,
+    SEGMENT_BLOCKS = TD_SEGMENT_KEYS / TD_BLOCK_TOKENS,
+    CACHE_LINE = 64,
 };
 
 typedef float segment_scores[TD_SEGMENT_KEYS];
@@ -23,6 +25,13 @@ typedef struct {
     int64_t first, end;
 } key_range;
 
+/* For each line that a segment reads, it prefetches one of the next segment. It takes those from
+ * all the blocks in turn, since memory delivers several streams faster than one. */
+typedef struct {
+    uintptr_t blocks[SEGMENT_BLOCKS];
+    uint64_t fetched; /* lines */
+} prefetching;
+
 /* Some of a group's queries, in one segment. */
 typedef struct {
     const td_query_group *group;
@@ -30,50 +39,61 @@ typedef struct {
     const td_query *queries;
     segment_scores *scores;
     td_partial_attention *const *results;
+    prefetching *ahead; /* or NULL */
 } strip;
 
 // clang-format off
-#define EACH(i, count) TD_UNROLL for (int64_t i = 0; i < (count); i++)
-#define EACH_SUM(...) EACH(row, rows) EACH(panel, panels) EACH(v, PANEL_VECTORS) { __VA_ARGS__; }
+#define EACH_SUM(...) TD_UNROLLED_FOR(row, rows) TD_UNROLLED_FOR(panel, panels) TD_UNROLLED_FOR(v, PANEL_VECTORS) { __VA_ARGS__; }
 // clang-format on
 
 /* Adds to each row's sums one element of it times a line of each panel. */
 TD_INLINE void add_products(int rows, int panels, strip_sums sums, const float *const *elements,
                             const float *const *lines, int64_t step) {
-    EACH(panel, panels) EACH(v, PANEL_VECTORS) {
-        const td_vec line = td_vec_load(lines[panel] + (step * TD_PANEL_WIDTH) + (v * TD_LANES));
-        EACH(row, rows) {
-            sums[row][panel][v] =
-                td_vec_fma(td_vec_splat(elements[row][step]), line, sums[row][panel][v]);
-        }
+#define LINE td_vec_load(lines[panel] + (step * TD_PANEL_WIDTH) + (v * TD_LANES))
+#define ELEMENT td_vec_splat(elements[row][step])
+#define ADD sums[row][panel][v] = td_vec_fma(ELEMENT, LINE, sums[row][panel][v])
+    /* The fewer of the two kinds of operand stay in registers. */
+    if (rows < panels * PANEL_VECTORS)
+        TD_UNROLLED_FOR (panel, panels)
+            TD_UNROLLED_FOR (v, PANEL_VECTORS)
+                TD_UNROLLED_FOR (row, rows)
+                    ADD;
+    else
+        EACH_SUM(ADD);
+#undef ADD
+#undef ELEMENT
+#undef LINE
+}
+
+TD_INLINE void fetch_lines(int count, const prefetching *ahead, uint64_t *fetched) {
+    TD_UNROLLED_FOR (i, count) {
+        const uint64_t line = (*fetched)++;
+        __builtin_prefetch((const void *)(ahead->blocks[line % SEGMENT_BLOCKS] +
+                                          (line / SEGMENT_BLOCKS * CACHE_LINE)),
+                           0, 2);
     }
 }
 
 /* ---- Scores. A panel is the keys of one block. ---- */
 
-/* With `fetches`, it prefetches the values of these blocks, and the keys of as many after them. */
-TD_INLINE void score_blocks(int rows, int panels, const strip *s, int64_t block, int64_t last_block,
-                            bool fetches) {
-    const int64_t width = s->group->layer->key_width, offset = s->group->head_offset;
-    const float *queries[STRIP_ROWS], *keys[MOST_PANELS], *next_keys[MOST_PANELS];
+TD_INLINE void score_blocks(int rows, int panels, const strip *s, int64_t block, bool fetches) {
+    const int64_t width = s->group->layer->key_width;
+    const float *queries[STRIP_ROWS], *keys[MOST_PANELS];
     strip_sums sums;
-    EACH(row, rows) queries[row] = s->queries[row].q;
-    EACH(panel, panels) {
-        keys[panel] = s->blocks[block + panel] + offset;
-        next_keys[panel] = s->blocks[TD_MIN(block + panels + panel, last_block)] + offset;
+    uint64_t fetched = fetches ? s->ahead->fetched : 0;
+    TD_UNROLLED_FOR (row, rows)
+        queries[row] = s->queries[row].q;
+    TD_UNROLLED_FOR (panel, panels) {
+        keys[panel] = s->blocks[block + panel] + s->group->head_offset;
     }
     EACH_SUM(sums[row][panel][v] = td_vec_zero());
     for (int64_t i = 0; i < width; i++) {
-        EACH(panel, panels) {
-            if (!fetches)
-                continue;
-            __builtin_prefetch(next_keys[panel] + (i * TD_BLOCK_TOKENS), 0, 2);
-            __builtin_prefetch((const void *)((uintptr_t)keys[panel] +
-                                              ((width + i) * sizeof(td_vec[PANEL_VECTORS]))),
-                               0, 2);
-        }
+        if (fetches)
+            fetch_lines(panels, s->ahead, &fetched);
         add_products(rows, panels, sums, queries, keys, i);
     }
+    if (fetches)
+        s->ahead->fetched = fetched;
     EACH_SUM(td_vec_store(s->scores[row] + ((block + panel) * TD_BLOCK_TOKENS) + (v * TD_LANES),
                           sums[row][panel][v]));
 }
@@ -88,9 +108,9 @@ TD_INLINE void score_keys(int rows, const strip *s, key_range keys, bool fetches
     const int64_t end = td_divide_up(keys.end, TD_BLOCK_TOKENS);
     int64_t block = keys.first / TD_BLOCK_TOKENS;
     for (; block + panels_for(rows) <= end; block += panels_for(rows))
-        score_blocks(rows, panels_for(rows), s, block, end - 1, fetches);
+        score_blocks(rows, panels_for(rows), s, block, fetches);
     for (; block < end; block++)
-        score_blocks(rows, 1, s, block, end - 1, fetches);
+        score_blocks(rows, 1, s, block, fetches);
 }
 
 /* ---- Softmax ---- */
@@ -139,10 +159,11 @@ static void exponentiate(float *scores, key_range keys, td_partial_attention *re
 
 /* ---- Mixing. A panel is some columns of the values. ---- */
 
-TD_INLINE void mix_columns(int rows, int panels, const strip *s, key_range keys, int64_t column) {
-    const int64_t offset =
-        s->group->head_offset + ((s->group->layer->key_width + column) * TD_BLOCK_TOKENS);
+TD_INLINE void mix_columns(int rows, int panels, const strip *s, key_range keys, int64_t column,
+                           bool fetches) {
+    const int64_t offset = (s->group->layer->key_width + column) * TD_BLOCK_TOKENS;
     strip_sums sums;
+    uint64_t fetched = fetches ? s->ahead->fetched : 0;
 #define RESULT (s->results[row]->mixed + column + (panel * TD_PANEL_WIDTH) + (v * TD_LANES))
     EACH_SUM(sums[row][panel][v] = td_vec_load(RESULT));
     for (int64_t block = keys.first / TD_BLOCK_TOKENS; block * TD_BLOCK_TOKENS < keys.end;
@@ -150,43 +171,50 @@ TD_INLINE void mix_columns(int rows, int panels, const strip *s, key_range keys,
         const int64_t start = block * TD_BLOCK_TOKENS;
         const int64_t end = TD_MIN(TD_BLOCK_TOKENS, keys.end - start);
         const float *weights[STRIP_ROWS], *values[MOST_PANELS];
-        EACH(row, rows) weights[row] = s->scores[row] + start;
-        EACH(panel, panels) values[panel] = s->blocks[block] + offset + (panel * PANEL_FLOATS);
-        for (int64_t token = TD_MAX(0, keys.first - start); token < end; token++)
+        TD_UNROLLED_FOR (row, rows)
+            weights[row] = s->scores[row] + start;
+        TD_UNROLLED_FOR (panel, panels) {
+            values[panel] =
+                s->blocks[block] + s->group->head_offset + offset + (panel * PANEL_FLOATS);
+        }
+        for (int64_t token = TD_MAX(0, keys.first - start); token < end; token++) {
+            if (fetches)
+                fetch_lines(panels, s->ahead, &fetched);
             add_products(rows, panels, sums, weights, values, token);
+        }
     }
+    if (fetches)
+        s->ahead->fetched = fetched;
     EACH_SUM(td_vec_store(RESULT, sums[row][panel][v]));
 #undef RESULT
 }
 
-TD_INLINE void mix_values(int rows, const strip *s, key_range keys) {
+TD_INLINE void mix_values(int rows, const strip *s, key_range keys, bool fetches) {
     const int64_t width = td_round_up(s->group->layer->value_width, TD_PANEL_WIDTH);
     const int64_t step = (int64_t)panels_for(rows) * TD_PANEL_WIDTH;
     int64_t column = 0;
     for (; column + step <= width; column += step)
-        mix_columns(rows, panels_for(rows), s, keys, column);
+        mix_columns(rows, panels_for(rows), s, keys, column, fetches);
     for (; column < width; column += TD_PANEL_WIDTH)
-        mix_columns(rows, 1, s, keys, column);
+        mix_columns(rows, 1, s, keys, column, fetches);
 }
 
 /* ---- A copy of both products for each number of rows ---- */
 
 #define EACH_HEIGHT(X) X(1) X(2) X(3) X(4) X(5) X(6)
-#define DEFINE(rows)                                                                               \
-    static void score_##rows(const strip *s, key_range keys, bool fetches) {                       \
-        if (fetches)                                                                               \
-            score_keys(TD_MIN(rows, STRIP_ROWS), s, keys, true);                                   \
+#define DEFINE_ONE(name, rows, product)                                                            \
+    static void name##_##rows(const strip *s, key_range keys) {                                    \
+        if (s->ahead)                                                                              \
+            product(TD_MIN(rows, STRIP_ROWS), s, keys, true);                                      \
         else                                                                                       \
-            score_keys(TD_MIN(rows, STRIP_ROWS), s, keys, false);                                  \
-    }                                                                                              \
-    static void mix_##rows(const strip *s, key_range keys) {                                       \
-        mix_values(TD_MIN(rows, STRIP_ROWS), s, keys);                                             \
+            product(TD_MIN(rows, STRIP_ROWS), s, keys, false);                                     \
     }
+#define DEFINE(rows) DEFINE_ONE(score, rows, score_keys) DEFINE_ONE(mix, rows, mix_values)
 EACH_HEIGHT(DEFINE)
 #undef DEFINE
 
 static const struct {
-    void (*score)(const strip *s, key_range keys, bool fetches);
+    void (*score)(const strip *s, key_range keys);
     void (*mix)(const strip *s, key_range keys);
 } by_height[] = {
 #define ROW(rows) [rows] = {score_##rows, mix_##rows},
@@ -204,12 +232,13 @@ static key_range visible_keys(const td_query *query, int64_t start) {
 static void mix_one_row(strip s, int row, int64_t first, int64_t end) {
     s.scores += row;
     s.results += row;
+    s.ahead = NULL;
     if (first < end)
         mix_1(&s, (key_range){first, end});
 }
 
 /* The keys that all the rows see are mixed together, and those before and after them row by row. */
-static void attend_strip(const strip *s, int rows, int64_t start, bool fetches) {
+static void attend_strip(const strip *s, int rows, int64_t start) {
     const td_cached_layer *layer = s->group->layer;
     key_range visible[STRIP_ROWS], any = {TD_SEGMENT_KEYS, 0}, all = {0, TD_SEGMENT_KEYS};
     for (int row = 0; row < rows; row++) {
@@ -219,7 +248,7 @@ static void attend_strip(const strip *s, int rows, int64_t start, bool fetches) 
             any = (key_range){TD_MIN(any.first, keys.first), TD_MAX(any.end, keys.end)};
     }
     all.end = TD_MAX(all.first, all.end);
-    by_height[rows].score(s, any, fetches);
+    by_height[rows].score(s, any);
     for (int row = 0; row < rows; row++) {
         const td_query *query = &s->queries[row];
         const key_range keys = visible[row];
@@ -241,15 +270,20 @@ static void attend_strip(const strip *s, int rows, int64_t start, bool fetches) 
         mix_one_row(*s, row, all.end, visible[row].end);
 }
 
-static void attend(const td_query_group *group, int64_t segment,
+static void attend(const td_query_group *group, int64_t segment, const td_next_segment *next,
                    td_partial_attention *const *results) {
     _Alignas(TD_ALIGNMENT) segment_scores scores[STRIP_ROWS];
     const int64_t start = segment * TD_SEGMENT_KEYS;
+    prefetching ahead = {0};
+    for (int64_t i = 0; next && i < SEGMENT_BLOCKS; i++)
+        ahead.blocks[i] =
+            (uintptr_t)(next->blocks[TD_MIN(i, next->block_count - 1)] + next->head_offset);
     const int step = (int)td_even_part(group->count, STRIP_ROWS, 1);
     for (int row = 0; row < group->count; row += step) {
-        const strip s = {group, group->blocks + (start / TD_BLOCK_TOKENS), group->queries + row,
-                         scores, results + row};
-        attend_strip(&s, TD_MIN(step, group->count - row), start, row == 0);
+        const strip s = {
+            group,         group->blocks + (start / TD_BLOCK_TOKENS), group->queries + row, scores,
+            results + row, row == 0 && next ? &ahead : NULL};
+        attend_strip(&s, TD_MIN(step, group->count - row), start);
     }
 }
 

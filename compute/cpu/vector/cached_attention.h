@@ -37,9 +37,16 @@ static inline size_t td_partial_attention_bytes(const td_cached_layer *layer) {
            ((size_t)td_round_up(layer->value_width, TD_PANEL_WIDTH) * sizeof(float));
 }
 
+/* The keys and values that a thread is likely to read next. It has at least one block. */
 typedef struct {
-    /* Gives each query its result over one segment. One that sees none of it gets a sum of 0. */
-    void (*attend)(const td_query_group *group, int64_t segment,
+    float *const *blocks;
+    int64_t block_count, head_offset;
+} td_next_segment;
+
+typedef struct {
+    /* Gives each query its result over one segment. One that sees none of it gets a sum of 0.
+     * `next` may be NULL. */
+    void (*attend)(const td_query_group *group, int64_t segment, const td_next_segment *next,
                    td_partial_attention *const *results);
 
     /* Extends a result by that of the next segment. */

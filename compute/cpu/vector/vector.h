@@ -40,6 +40,10 @@
 #define TD_UNROLL _Pragma("GCC unroll 32")
 #endif
 
+// clang-format off
+#define TD_UNROLLED_FOR(i, count) TD_UNROLL for (int64_t i = 0; i < (count); i++)
+// clang-format on
+
 typedef float td_vec __attribute__((vector_size(TD_LANES * 4)));
 /* Also what a comparison gives: a mask, with -1 in the lanes where it holds and 0 elsewhere. A cast
  * between these types keeps the bits. */

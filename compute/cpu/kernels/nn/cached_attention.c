@@ -49,6 +49,10 @@ static int64_t key_count(const attention_work *work, const td_token_row *row) {
     return work->operands[K] ? row->position + 1 : row->encoder_length;
 }
 
+static float *const *blocks_of(const attention_work *work, const td_token_row *row) {
+    return work->operands[K] ? row->blocks : row->encoder_blocks;
+}
+
 static void find_runs(attention_work *work) {
     const int64_t longest = TD_MAX(1, TD_MOST_QUERIES / group_size(work->layer));
     for (int64_t i = 0, length = 0; i < work->row_count; i++, length++) {
@@ -92,7 +96,7 @@ static bool list_queries(const attention_work *work, int64_t unit, int64_t first
     const int64_t *run = work->run_starts + (unit % work->run_count);
     const td_token_row *leader = &work->rows[run[0]];
     set->group.layer = layer;
-    set->group.blocks = work->operands[K] ? leader->blocks : leader->encoder_blocks;
+    set->group.blocks = blocks_of(work, leader);
     set->group.head_offset = td_cached_head_offset(layer, key_head);
     set->group.count = (int)TD_MIN(TD_MOST_QUERIES, ((run[1] - run[0]) * size) - first);
     set->first_segment = INT64_MAX;
@@ -112,6 +116,23 @@ static bool list_queries(const attention_work *work, int64_t unit, int64_t first
         set->end_segment = TD_MAX(set->end_segment, td_divide_up(end, TD_SEGMENT_KEYS));
     }
     return set->group.count > 0;
+}
+
+/* The segment that follows one of a unit: its own next, or the next unit's first. NULL if none. */
+static const td_next_segment *find_next(const attention_work *work, int64_t unit, int64_t segment,
+                                        td_next_segment *next) {
+    const int64_t end = TD_MIN(unit + 2, work->run_count * work->layer->key_heads);
+    for (int64_t first = (segment + 1) * TD_SEGMENT_KEYS; unit < end; unit++, first = 0) {
+        const td_token_row *row = &work->rows[work->run_starts[unit % work->run_count]];
+        const int64_t left = key_count(work, row) - first;
+        if (left <= 0)
+            continue;
+        *next = (td_next_segment){blocks_of(work, row) + (first / TD_BLOCK_TOKENS),
+                                  td_divide_up(left, TD_BLOCK_TOKENS),
+                                  td_cached_head_offset(work->layer, unit / work->run_count)};
+        return next;
+    }
+    return NULL;
 }
 
 static td_partial_attention *partial_at(const attention_work *work, void *all, int64_t index) {
@@ -136,6 +157,7 @@ static void store_result(const attention_work *work, const td_partial_attention 
 static void attend_unit(void *context, int64_t unit, void *scratch) {
     const attention_work *work = context;
     const td_cached_attention_routines *loops = td_cached_attention_loops(work->isa);
+    unit = td_tile_in_order(unit, work->run_count * work->layer->key_heads);
     query_set set;
     for (int64_t first = 0; list_queries(work, unit, first, &set); first += TD_MOST_QUERIES) {
         td_partial_attention *totals[TD_MOST_QUERIES], *parts[TD_MOST_QUERIES];
@@ -145,7 +167,8 @@ static void attend_unit(void *context, int64_t unit, void *scratch) {
             clear_total(work, totals[i]);
         }
         for (int64_t segment = set.first_segment; segment < set.end_segment; segment++) {
-            loops->attend(&set.group, segment, parts);
+            td_next_segment next;
+            loops->attend(&set.group, segment, find_next(work, unit, segment, &next), parts);
             for (int i = 0; i < set.group.count; i++)
                 loops->merge(totals[i], parts[i], work->layer->value_width);
         }
@@ -159,6 +182,8 @@ static void attend_unit(void *context, int64_t unit, void *scratch) {
 static void attend_segment(void *context, int64_t tile, void *scratch) {
     (void)scratch;
     const attention_work *work = context;
+    td_next_segment next;
+    tile = td_tile_in_order(tile, work->run_count * work->layer->key_heads * work->segments);
     const int64_t unit = tile / work->segments, segment = tile % work->segments;
     query_set set;
     for (int64_t first = 0; list_queries(work, unit, first, &set); first += TD_MOST_QUERIES) {
@@ -168,7 +193,8 @@ static void attend_segment(void *context, int64_t tile, void *scratch) {
             parts[i]->sum = 0;
         }
         if (segment >= set.first_segment && segment < set.end_segment)
-            td_cached_attention_loops(work->isa)->attend(&set.group, segment, parts);
+            td_cached_attention_loops(work->isa)->attend(
+                &set.group, segment, find_next(work, unit, segment, &next), parts);
     }
 }
 
