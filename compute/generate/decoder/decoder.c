@@ -1,5 +1,6 @@
 #include "compute/generate/decoder/decoder.h"
 
+#include "compute/generate/decoder/sliding_cache.h"
 #include "compute/generate/decoder/whole_run.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/passes/passes.h"
@@ -166,6 +167,8 @@ static void make_parts(td_builder *builder, void *context) {
     td_trace trace;
     td_cache_layout *layout = &decoder->layout;
     td_trace_decoder(builder, &decoder->signature, &trace);
+    td_set_outputs(builder, &trace.logits, 1);
+    decoder->positions = TD_MIN(trace.positions, count_positions(graph));
     td_find_attention(&trace, layout);
     td_builder_tidy(builder);
     const value_list inputs = find_inputs(&trace, decoder);
@@ -176,7 +179,6 @@ static void make_parts(td_builder *builder, void *context) {
     layout->encoder_layers = kept_copy(builder, decoder, layout->encoder_layers,
                                        layout->encoder_layer_count, sizeof(td_encoder_layer));
     td_side_graph_make(&trace, &decoder->arena, &decoder->side);
-    decoder->positions = count_positions(graph);
 
     td_run_passes(builder, TD_SIMPLIFY);
     const value_list cut = find_cut(builder, inputs);
@@ -212,6 +214,8 @@ static td_status measure(td_job *job, td_signature *signature, const td_feed *fe
     if (!by_input)
         return TD_RESOURCE_EXHAUSTED;
     td_status status = td_signature_match_feeds(signature, feeds, count, by_input, &job->error);
+    if (status == TD_OK)
+        status = td_size_sliding_caches(job, signature, by_input);
     if (status == TD_OK)
         status = td_signature_measure(job, signature, by_input);
     td_free((void *)by_input);

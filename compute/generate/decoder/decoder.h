@@ -5,9 +5,9 @@
  *
  *   signature.h       says what the inputs are for
  *   trace.h           emits the graph for one token, and sets apart what depends on the position
- *   find_attention.h  has attention read the cache in blocks, after which no shape has a length in
- * it row_axis.h        gives each op an axis of rows row_graph.h       fuses the result once, for
- * all numbers of rows
+ *   find_attention.h  has attention read the cache in blocks, so that no shape has a length in it
+ *   row_axis.h        gives each op an axis of rows
+ *   row_graph.h       fuses the result once, for all numbers of rows
  *
  * A prompt's tokens are rows too, so each token is computed as if it came alone after its past. The
  * graph is cut in two. The body goes up to the last write to the cache, and runs for every row. The

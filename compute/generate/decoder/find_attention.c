@@ -433,7 +433,6 @@ static size_t count_softmaxes(const td_graph *graph) {
 void td_find_attention(td_trace *trace, td_cache_layout *layout) {
     td_builder *builder = trace->builder;
     const td_graph *graph = &builder->graph;
-    td_set_outputs(builder, &trace->logits, 1);
     for (size_t i = 0; i < graph->node_count; i++)
         if (td_node_is(graph->nodes[i], "TiledAttention"))
             spell_out(builder, graph->nodes[i]);

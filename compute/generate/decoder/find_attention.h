@@ -34,5 +34,5 @@ typedef struct {
     size_t encoder_layer_count;
 } td_cache_layout;
 
-/* It leaves the replacements for the caller's next tidy. */
+/* The logits must be the graph's output. It leaves the replacements for the caller's next tidy. */
 void td_find_attention(td_trace *trace, td_cache_layout *layout);

@@ -65,15 +65,20 @@ static bool emit_with_later_axes(const row_node *r) {
     return emit_with(r, attrs);
 }
 
+/* The copy of an input, with its rows where the output has them. */
+static td_value *broadcastable(const row_node *r, td_value *copy, size_t input) {
+    if (!r->has_rows[input])
+        return copy;
+    const int rank = r->node->outputs[0]->shape.rank;
+    return td_reshape(r->builder, copy,
+                      with_rows(r->builder, r->rows, &r->node->inputs[input]->shape, rank));
+}
+
 /* ---- Rules ---- */
 
 static bool elementwise(const row_node *r) {
-    const int rank = r->node->outputs[0]->shape.rank;
     for (size_t i = 0; i < r->node->input_count; i++)
-        if (r->has_rows[i])
-            r->inputs[i] =
-                td_reshape(r->builder, r->inputs[i],
-                           with_rows(r->builder, r->rows, &r->node->inputs[i]->shape, rank));
+        r->inputs[i] = broadcastable(r, r->inputs[i], i);
     return emit_with(r, r->node->attrs);
 }
 
@@ -97,11 +102,7 @@ static bool transpose(const row_node *r) {
 }
 
 static bool expand(const row_node *r) {
-    const td_shape *shape = &r->node->outputs[0]->shape;
-    td_value *x =
-        td_reshape(r->builder, r->inputs[0],
-                   with_rows(r->builder, r->rows, &r->node->inputs[0]->shape, shape->rank));
-    r->outputs[0] = td_broadcast_to(r->builder, x, *shape);
+    r->outputs[0] = td_broadcast_to(r->builder, broadcastable(r, r->inputs[0], 0), output_shape(r));
     return true;
 }
 
@@ -114,11 +115,53 @@ static bool strided_read(const row_node *r) {
     return true;
 }
 
+static bool strided_write(const row_node *r) {
+    enum { X, FILL };
+    if (!only_first_has_rows(r))
+        return false;
+    const td_shape *whole = &r->node->outputs[0]->shape;
+    td_walk walk = {td_attr_int(r->node->attrs, "offset"), {td_shape_count(whole)}};
+    const td_ints strides = td_attr_ints(r->node->attrs, "strides");
+    for (size_t axis = 0; axis < strides.count; axis++)
+        walk.strides[1 + axis] = strides.items[axis];
+    r->outputs[0] =
+        td_strided_write(r->builder, r->inputs[X], r->inputs[FILL], output_shape(r), walk);
+    return true;
+}
+
+/* Gives each row a copy of an input that they share. */
+static void repeat_if_shared(const row_node *r, size_t input) {
+    const td_shape *shape = &r->node->inputs[input]->shape;
+    if (!r->has_rows[input])
+        r->inputs[input] = td_broadcast_to(r->builder, r->inputs[input],
+                                           with_rows(r->builder, r->rows, shape, shape->rank));
+}
+
 static bool concat(const row_node *r) {
     for (size_t i = 0; i < r->node->input_count; i++)
-        if (!r->has_rows[i])
-            return false;
+        repeat_if_shared(r, i);
     return emit_with_later_axes(r);
+}
+
+/* With one token, whatever follows a norm has the shape of a row. So a residual may have become its
+ * Bias, or a gate its Scale, and those are taken out again. */
+static bool norm(const row_node *r) {
+    enum { X, SCALE, BIAS };
+    td_value *scale = r->has_rows[SCALE] ? r->inputs[SCALE] : NULL;
+    td_value *bias = scale || r->has_rows[BIAS] ? r->inputs[BIAS] : NULL;
+    repeat_if_shared(r, X);
+    if (scale)
+        r->inputs[SCALE] = NULL;
+    if (bias)
+        r->inputs[BIAS] = NULL;
+    emit_with_later_axes(r);
+    td_value *y = r->outputs[0];
+    if (scale)
+        y = TD_OP(r->builder, "Mul", y, broadcastable(r, scale, SCALE));
+    if (bias)
+        y = TD_OP(r->builder, "Add", y, broadcastable(r, bias, BIAS));
+    r->outputs[0] = y;
+    return true;
 }
 
 static bool gather(const row_node *r) {
@@ -190,10 +233,12 @@ static const struct {
     row_rule *rule;
 } rules[] = {
     {"View|StopGradient", view},
-    {"DynamicQuantize|InRange|LayerNorm|LogSoftmaxRows|Reduce|RmsNorm|SoftmaxRows", along_axes},
+    {"DynamicQuantize|InRange|LogSoftmaxRows|Reduce|SoftmaxRows", along_axes},
+    {"LayerNorm|RmsNorm", norm},
     {"Transpose", transpose},
     {"Expand", expand},
     {"StridedRead", strided_read},
+    {"StridedWrite", strided_write},
     {"Concat", concat},
     {"Gather", gather},
     {"Product", product},

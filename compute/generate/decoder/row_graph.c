@@ -56,12 +56,38 @@ static void resize_attrs(const resizing *r, const td_attr *first, const td_attr 
     require_alike(r, !second || !second->name);
 }
 
+static bool repeats(const td_tensor *all, const void *row, size_t row_bytes, int64_t rows) {
+    if (td_tensor_bytes(all) != row_bytes * (size_t)rows)
+        return false;
+    for (size_t i = 0; i < (size_t)rows; i++)
+        if (memcmp((const char *)all->data + (i * row_bytes), row, row_bytes) != 0)
+            return false;
+    return true;
+}
+
+/* The copies of a constant for each row, which were folded into one. */
+static td_value *repeated_constant(const resizing *r, const td_tensor *a, const td_tensor *b) {
+    const int64_t count = td_tensor_count(a) / fused_rows[0];
+    const size_t bytes = td_dtype_bytes(a->dtype, (size_t)count);
+    require_alike(r, count > 0 && td_dtype_in(a->dtype, TD_ALL_DTYPES) &&
+                         repeats(a, a->data, bytes, fused_rows[0]) &&
+                         repeats(b, a->data, bytes, fused_rows[1]));
+    td_shape shape = a->shape;
+    for (int axis = 0; axis < shape.rank; axis++)
+        shape.sizes[axis] = resized(r, a->shape.sizes[axis], b->shape.sizes[axis]);
+    td_value *row = td_constant_data(r->builder, a->dtype, TD_SHAPE(count), a->data);
+    return td_reshape(r->builder, td_broadcast_to(r->builder, row, TD_SHAPE(r->rows, count)),
+                      shape);
+}
+
 /* A list of sizes, as Expand takes, may have the rows in it. */
 static td_value *resized_constant(const resizing *r, const td_value *first,
                                   const td_value *second) {
     const td_tensor *a = first->constant, *b = second->constant;
     require_alike(r, a && b && a->dtype == b->dtype && a->format == b->format &&
-                         td_shape_equal(&a->shape, &b->shape));
+                         a->shape.rank == b->shape.rank);
+    if (!td_shape_equal(&a->shape, &b->shape))
+        return repeated_constant(r, a, b);
     if (a->data == b->data || memcmp(a->data, b->data, td_tensor_bytes(a)) == 0)
         return td_constant(r->builder, first->constant);
     const size_t count = (size_t)td_tensor_count(a);

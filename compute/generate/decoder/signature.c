@@ -6,6 +6,18 @@
 
 #define PAST_PREFIX "past_key_values."
 
+/* How the names of a past and of its present begin. The others are from onnxruntime-genai's
+ * Whisper. */
+static const struct {
+    const char *past, *present;
+} cache_names[] = {
+    {PAST_PREFIX, "present."},
+    {"past_key_self_", "present_key_self_"},
+    {"past_value_self_", "present_value_self_"},
+    {"past_key_cross_", "present_key_cross_"},
+    {"past_value_cross_", "present_value_cross_"},
+};
+
 static const struct {
     const char *name;
     td_input_role role;
@@ -30,13 +42,9 @@ static td_status refuse(td_error *error, const char *lack, const char *name) {
 }
 
 /* A decoder that never computes its encoder's keys and values must be fed them. */
-static td_status read_past(const td_loaded_graph *graph, td_arena *arena, td_decoder_input *input,
-                           td_error *error) {
+static td_status read_past(const td_loaded_graph *graph, td_decoder_input *input, td_error *error) {
     const td_port *port = input->port;
-    const bool is_encoders = strstr(port->name, ".encoder.") != NULL;
-    input->present = td_arena_printf(arena, error, "present.%s", port->name + strlen(PAST_PREFIX));
-    if (!input->present)
-        return TD_RESOURCE_EXHAUSTED;
+    const bool is_encoders = strstr(port->name, ".encoder.") || strstr(port->name, "_cross_");
     if (!td_map_get(&graph->names, input->present))
         return is_encoders ? TD_OK : refuse(error, "output", input->present);
     if (!port->has_shape || port->dtype == TD_NO_DTYPE)
@@ -53,8 +61,15 @@ static td_status read_input(td_model *model, td_arena *arena, td_decoder_input *
     for (size_t i = 0; i < TD_COUNT_OF(usual_names); i++)
         if (strcmp(name, usual_names[i].name) == 0)
             input->role = usual_names[i].role;
-    if (strncmp(name, PAST_PREFIX, strlen(PAST_PREFIX)) == 0)
-        return read_past(td_model_graph(model), arena, input, error);
+    for (size_t i = 0; i < TD_COUNT_OF(cache_names); i++) {
+        const size_t length = strlen(cache_names[i].past);
+        if (strncmp(name, cache_names[i].past, length) != 0)
+            continue;
+        input->present =
+            td_arena_printf(arena, error, "%s%s", cache_names[i].present, name + length);
+        return input->present ? read_past(td_model_graph(model), input, error)
+                              : TD_RESOURCE_EXHAUSTED;
+    }
     return TD_OK;
 }
 
@@ -95,6 +110,18 @@ td_status td_signature_read(td_model *model, td_arena *arena, td_signature *sign
     return TD_OK;
 }
 
+/* A batch of encodings would broadcast against the one sequence, and give many rows of logits. */
+static td_status check_one_sequence(const td_decoder_input *input, const td_tensor *tensor,
+                                    td_error *error) {
+    const char *name = input->port->name;
+    const bool is_encoders = input->present || strncmp(name, "encoder_", strlen("encoder_")) == 0;
+    if (is_encoders && tensor->shape.rank > 1 && tensor->shape.sizes[0] != 1)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "input '%s' has the shape %s, but a generation takes a batch of one", name,
+                       td_shape_text(&tensor->shape).text);
+    return TD_OK;
+}
+
 td_status td_signature_match_feeds(const td_signature *signature, const td_feed *feeds,
                                    size_t count, td_tensor **by_input, td_error *error) {
     const td_loaded_graph *graph = td_model_graph(signature->model);
@@ -112,6 +139,7 @@ td_status td_signature_match_feeds(const td_signature *signature, const td_feed 
         if (tensor->kind != TD_DENSE)
             return TD_FAIL(error, TD_INVALID_TYPE, "input '%s' must be dense", feeds[i].name);
         TD_TRY(td_check_feed(input->port, tensor, error));
+        TD_TRY(check_one_sequence(input, tensor, error));
         by_input[value->id] = tensor;
     }
     for (size_t i = 0; i < signature->input_count; i++)
@@ -119,6 +147,14 @@ td_status td_signature_match_feeds(const td_signature *signature, const td_feed 
             return TD_FAIL(error, TD_INVALID_ARGUMENT, "feeds must give the decoder's input '%s'",
                            signature->inputs[i].port->name);
     return TD_OK;
+}
+
+td_value *td_decoder_variable(td_builder *builder, const td_signature *signature,
+                              const char *name) {
+    const td_variable *variable = td_scope_find(td_model_variables(signature->model), name);
+    if (!variable)
+        td_build_fail(builder, TD_NOT_FOUND, "the graph's variable '%s' was dropped", name);
+    return td_constant(builder, variable->value);
 }
 
 /* One sequence's list of so many items, in the rank that the port declares. */
@@ -140,7 +176,7 @@ static td_shape input_shape(const td_decoder_input *input, td_token_span tokens)
         return list_shape(input->port, tokens.count);
     if (input->role == TD_ATTENTION_MASK)
         return list_shape(input->port, tokens.first + tokens.count);
-    return single_shape(input->port);
+    return input->window_shape.rank > 0 ? input->window_shape : single_shape(input->port);
 }
 
 static int64_t input_element(td_input_role role, td_token_span tokens, int64_t index) {
@@ -167,6 +203,10 @@ td_status td_make_decoder_input(td_job *job, const td_decoder_input *input, td_t
     const td_shape shape = input_shape(input, tokens);
     TD_TRY(td_tensor_create(job, dtype, &shape, tensor));
     char *to = (*tensor)->data;
+    if (input->window_shape.rank > 0 && input->role == TD_PAST) {
+        memset(to, 0, td_tensor_bytes(*tensor));
+        return TD_OK;
+    }
     for (int64_t i = 0; i < td_shape_count(&shape); i++, to += td_dtype_size(dtype)) {
         const int64_t element = input_element(input->role, tokens, i);
         td_convert(to, dtype, &element, TD_INT64, 1);

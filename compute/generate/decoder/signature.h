@@ -3,6 +3,7 @@
 #pragma once
 
 #include "compute/exec/models/model.h"
+#include "compute/graph/builder/builder.h"
 
 typedef enum {
     TD_TOKEN_IDS,      /* input_ids */
@@ -18,8 +19,9 @@ typedef enum {
 typedef struct {
     const td_port *port;
     td_input_role role;
-    const char *present; /* for a past */
-    td_shape shape;      /* of that present, after one token */
+    const char *present;   /* for a past */
+    td_shape shape;        /* of that present, after one token */
+    td_shape window_shape; /* of a past that has a fixed size (sliding_cache.h); else of rank 0 */
 } td_decoder_input;
 
 typedef struct {
@@ -40,6 +42,9 @@ TD_MUST_USE td_status td_signature_read(td_model *model, td_arena *arena, td_sig
 /* Checks a client's feeds, and sorts them into `by_input`, which borrows them. */
 TD_MUST_USE td_status td_signature_match_feeds(const td_signature *signature, const td_feed *feeds,
                                                size_t count, td_tensor **by_input, td_error *error);
+
+/* One of the model's variables, as a constant. Call it within td_build. */
+td_value *td_decoder_variable(td_builder *builder, const td_signature *signature, const char *name);
 
 /* The tokens [first, first + count) of a sequence. */
 typedef struct {

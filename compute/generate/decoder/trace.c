@@ -1,17 +1,13 @@
 #include "compute/generate/decoder/trace.h"
 
 #include "compute/core/schema.h"
+#include "compute/generate/decoder/sliding_cache.h"
 #include "compute/graph/builder/branches.h"
 #include "compute/graph/builder/driver.h"
-#include "compute/graph/builder/float16.h"
 #include "compute/ops/common/operands.h"
 #include "compute/ops/nn/cached_attention.h"
 
 #include <string.h>
-
-const int64_t td_probe_pasts[TD_PROBES] = {3, 5}, td_probe_encodings[TD_PROBES] = {7, 10};
-
-enum { TOKEN_AXIS = 2 }; /* of a past */
 
 /* A size that they give is affine if their operands are. */
 #define KEEP_SIZES_AFFINE                                                                          \
@@ -25,6 +21,10 @@ enum { TOKEN_AXIS = 2 }; /* of a past */
 
 /* What these do follows from the shape of their result, so their sizes may be side values. */
 #define SIZED_BY_RESULT "Expand|Reshape|Tile"
+
+/* In float16 these round all that they read and give. The cache in blocks is float32, so that would
+ * only cost time, and they are given float32 instead. */
+#define ROUND_FOR_THE_CACHE "com.microsoft.GroupQueryAttention|com.microsoft.RotaryEmbedding"
 
 /* A node of the loaded graph, with its operands and room for its outputs. */
 typedef struct {
@@ -100,7 +100,7 @@ static bool is_sizing(const visit *v, size_t position) {
 static td_value **emit(const visit *v, td_value **operands) {
     td_builder *builder = v->trace->builder;
     td_value **outputs = td_build_alloc(builder, v->node->output_count, sizeof(td_value *));
-    td_emit_unrounded(builder, v->node, operands, outputs);
+    td_emit_without_sliding(builder, v->node, operands, outputs);
     for (size_t i = 0; i < v->node->output_count; i++)
         if (outputs[i] && (!outputs[i]->sized || outputs[i]->levels))
             td_refuse_node(builder, v->node, "the shape of its result depends on data");
@@ -134,7 +134,7 @@ static void set_outputs(const visit *v, td_value **first, td_value **second, td_
 
 static bool have_same_elements(const td_trace_value *value) {
     const td_value *a = value->probes[0], *b = value->probes[1];
-    return td_is_readable_constant(a) && td_is_readable_constant(b) && !td_grows(value) &&
+    return a && b && td_is_readable_constant(a) && td_is_readable_constant(b) && !td_grows(value) &&
            memcmp(a->constant->data, b->constant->data, td_tensor_bytes(a->constant)) == 0;
 }
 
@@ -169,6 +169,34 @@ static bool reads_shape(const td_node *node) {
     return td_node_is(node, "Shape") || td_node_is(node, "Size");
 }
 
+/* What all the operands that depend on anything follow, if they agree. */
+static size_t commonly_followed(const visit *v) {
+    const td_trace_value *last = NULL;
+    for (size_t i = 0; i < v->count; i++) {
+        if (!v->operands[i] || !v->operands[i]->depends)
+            continue;
+        if (last && last->follows != v->operands[i]->follows)
+            return TD_FOLLOWS_SEVERAL;
+        last = v->operands[i];
+    }
+    return last ? last->follows : TD_FOLLOWS_SEVERAL;
+}
+
+static void describe_side_output(const visit *v, td_trace_value **output) {
+    const size_t follows = commonly_followed(v);
+    (*output)->follows = follows;
+    (*output)->flips_at = td_flip_position(v->node, probe_operands(v, 0), probe_operands(v, 1));
+    (*output)->is_maximum = td_node_is(v->node, "ReduceMax");
+    /* Long RoPE (see below) with both tables in one: the greatest position says which half. */
+    if ((*output)->flips_at > 0 && v->operands[0]->is_maximum)
+        v->trace->positions = TD_MIN(v->trace->positions, (*output)->flips_at);
+    if (reads_shape(v->node) || keeps_sizes_affine(v))
+        *output = as_affine(v->trace, *output);
+    if (!(*output)->depends && follows == TD_FOLLOWS_SEVERAL &&
+        td_is_one_of(v->node->op->name, "Add|Sub"))
+        v->trace->equates_lengths = v->node;
+}
+
 static void visit_side_node(const visit *v) {
     td_value **first = emit(v, probe_operands(v, 0));
     if (v->depends)
@@ -184,11 +212,28 @@ static void visit_side_node(const visit *v) {
     for (size_t i = 0; i < v->node->output_count; i++)
         side->outputs[i] = v->outputs[i];
     TAILQ_INSERT_TAIL(&v->trace->side_nodes, side, link);
-    if (!v->depends || !(reads_shape(v->node) || keeps_sizes_affine(v)))
-        return;
-    for (size_t i = 0; i < v->node->output_count; i++)
+    for (size_t i = 0; v->depends && i < v->node->output_count; i++)
         if (v->outputs[i])
-            v->outputs[i] = as_affine(v->trace, v->outputs[i]);
+            describe_side_output(v, &v->outputs[i]);
+}
+
+/* Long RoPE has one table of angles for short sequences, and another for those that are longer.
+ * Which one a token gets then depends on the tokens after it, and a cache that was made with the
+ * first is useless with the second. So the positions end where the choice would change. */
+static void settle_choice_of_tables(const visit *v) {
+    if (!td_is_one_of(v->node->op->name, "If|Where") || v->node->output_count == 0)
+        return;
+    const td_trace_value *condition = v->operands[0];
+    if (!condition || condition->flips_at == 0 || condition->probes[0]->shape.rank > 1)
+        return;
+    for (size_t i = 1; i < v->count; i++)
+        if (v->operands[i] && v->operands[i]->depends)
+            return;
+    td_value *chosen = emit(v, probe_operands(v, 0))[0];
+    if (!chosen || !td_dtype_in(chosen->dtype, TD_FLOATS) || td_shape_count(&chosen->shape) < 2)
+        return;
+    v->trace->positions = TD_MIN(v->trace->positions, condition->flips_at);
+    v->operands[0] = static_value(v->trace, condition->probes[0]);
 }
 
 /* ---- Nodes that read the tokens ---- */
@@ -225,30 +270,21 @@ static bool has_side_sizes(const visit *v) {
 }
 
 /* A slice along a growing axis may do nothing in the probes, and yet cut a longer value. The one
- * that is understood is a sliding window's, which keeps the last tokens for the next run. */
+ * that is understood is a sliding window's, which keeps the last tokens for the next run. On a past
+ * it does nothing, provided that the run before kept no more. */
 static void visit_window_slice(const visit *v) {
-    enum { DATA, STARTS, ENDS, AXES, STEPS };
-    td_builder *builder = v->trace->builder;
+    td_trace_value *data = v->operands[0];
     td_node sized = *v->node;
     sized.inputs = probe_operands(v, 0);
-    const td_trace_value *data = v->operands[DATA];
-    const td_ints starts = td_sizing_ints(builder, &sized, STARTS),
-                  ends = td_sizing_ints(builder, &sized, ENDS);
-    const td_ints axes = td_sizing_ints(builder, &sized, AXES),
-                  steps = td_sizing_ints(builder, &sized, STEPS);
-    for (size_t i = 0; i < starts.count; i++) {
-        const int axis = td_build_axis(builder, axes.count ? axes.items[i] : (int64_t)i,
-                                       data->probes[0]->shape.rank);
-        const bool reaches_end =
-            ends.items[i] >= INT32_MAX && (!steps.count || steps.items[i] == 1);
-        if (data->probes[0]->shape.sizes[axis] == data->probes[1]->shape.sizes[axis] ||
-            (reaches_end && starts.items[i] == 0))
-            continue;
-        if (!reaches_end || starts.items[i] > 0 || starts.items[i] < -TD_MAX_ELEMENTS ||
-            starts.count > 1)
-            td_refuse_node(builder, v->node, "it takes a part of the cache");
+    const int64_t kept = td_tokens_kept_by(v->trace->builder, &sized, &data->probes[1]->shape);
+    if (kept < 0)
+        td_refuse_node(v->trace->builder, v->node, "it takes a part of the cache");
+    if (kept > 0 && data->input) {
+        data->most_read = data->most_read > 0 ? TD_MIN(data->most_read, kept) : kept;
+        v->outputs[0] = data;
+    } else if (kept > 0) {
         v->outputs[0] = new_value(v->trace, *data);
-        v->outputs[0]->kept = -starts.items[i];
+        v->outputs[0]->kept = kept;
     }
 }
 
@@ -264,13 +300,31 @@ static td_value **group_query_operands(const visit *v) {
             length != (double)td_probe_pasts[probe])
             td_refuse_node(builder, v->node, "its seqlens_k is not the length of the past");
     }
-    if (td_attr_int(v->node->attrs, "sliding_window_cache"))
-        td_refuse_node(builder, v->node, "its cache slides");
     td_value **operands = step_operands(v);
     operands[lengths] = v->operands[lengths]->probes[0];
     if (!operands[ids])
         operands[ids] = builder->graph.inputs[TD_POSITION_PARAMETER];
     return operands;
+}
+
+static td_value **emit_into_step(const visit *v, td_value **operands) {
+    td_builder *builder = v->trace->builder;
+    if (!td_is_one_of(v->node->op->name, ROUND_FOR_THE_CACHE) || !operands[0] ||
+        operands[0]->dtype != TD_FLOAT16)
+        return emit(v, operands);
+    for (size_t i = 0; i < v->count; i++)
+        if (operands[i] && operands[i]->dtype == TD_FLOAT16)
+            operands[i] = operands[i]->unrounded ? operands[i]->unrounded
+                                                 : td_cast(builder, operands[i], TD_FLOAT32);
+    td_value **outputs = emit(v, operands);
+    for (size_t i = 0; i < v->node->output_count; i++) {
+        td_value *wide = outputs[i];
+        if (!wide)
+            continue;
+        outputs[i] = td_cast(builder, wide, TD_FLOAT16);
+        outputs[i]->unrounded = wide;
+    }
+    return outputs;
 }
 
 static void visit_step_node(const visit *v) {
@@ -281,7 +335,8 @@ static void visit_step_node(const visit *v) {
         td_refuse_node(builder, v->node, "its sizes depend on the position or on data");
     if (v->node->capture_count > 0)
         td_refuse_node(builder, v->node, "it runs a subgraph that only a run can choose or count");
-    td_value **first = emit(v, is_group_query ? group_query_operands(v) : step_operands(v));
+    td_value **first =
+        emit_into_step(v, is_group_query ? group_query_operands(v) : step_operands(v));
     set_outputs(v, first, growing || has_side_sizes(v) ? emit(v, probe_operands(v, 1)) : first,
                 first);
     for (size_t i = 0; i < v->node->output_count; i++) {
@@ -312,7 +367,12 @@ static void visit_inlined(const visit *v, const td_loaded_graph *graph) {
         v->outputs[i] = inner[graph->ir.outputs[i]->id];
 }
 
+static bool only_passes_on(const visit *v) {
+    return td_node_is(v->node, "Identity") || (td_node_is(v->node, "Concat") && v->count == 1);
+}
+
 static void visit_node(visit *v) {
+    settle_choice_of_tables(v);
     const td_trace_value *first = v->count > 0 ? v->operands[0] : NULL;
     const td_loaded_graph *inlined =
         td_inlined_graph(v->node, first && !first->depends ? first->in_step : NULL);
@@ -320,7 +380,7 @@ static void visit_node(visit *v) {
         visit_inlined(v, inlined);
         return;
     }
-    if (first && td_node_is(v->node, "Identity")) {
+    if (first && only_passes_on(v)) {
         v->outputs[0] = v->operands[0];
         return;
     }
@@ -360,57 +420,9 @@ static void walk(td_trace *trace, const td_loaded_graph *graph, td_trace_value *
 
 /* ---- The graph's inputs ---- */
 
-int td_encoder_axis(const td_decoder_input *input) {
-    const int axis = input->present ? TOKEN_AXIS : 1;
-    const td_shape *declared = &input->port->shape;
-    return axis < declared->rank && declared->sizes[axis] == TD_FREE_SIZE ? axis : -1;
-}
-
-static td_shape fed_shape(td_builder *builder, const td_decoder_input *input, int probe) {
-    const td_port *port = input->port;
-    td_shape shape = input->role == TD_ENCODER_PAST ? input->shape : port->shape;
-    if (shape.rank > 0 && shape.sizes[0] == TD_FREE_SIZE)
-        shape.sizes[0] = 1;
-    if (td_encoder_axis(input) >= 0)
-        shape.sizes[td_encoder_axis(input)] = td_probe_encodings[probe];
-    if (!port->has_shape || port->dtype == TD_NO_DTYPE ||
-        td_shape_check(&shape, builder->error) != TD_OK)
-        td_build_fail(builder, TD_UNSUPPORTED,
-                      "input '%s' leaves more open than its batch and its length", port->name);
-    return shape;
-}
-
-static td_shape past_shape(td_builder *builder, const td_decoder_input *input, int probe) {
-    td_shape shape = input->shape;
-    if (shape.rank != 4 || shape.sizes[0] != 1 || shape.sizes[TOKEN_AXIS] != 1 ||
-        td_encoder_axis(input) != TOKEN_AXIS)
-        td_build_fail(builder, TD_UNSUPPORTED, "input '%s' is not [batch, heads, tokens, width]",
-                      input->port->name);
-    shape.sizes[TOKEN_AXIS] = td_probe_pasts[probe];
-    return shape;
-}
-
-static td_value *probe_input(td_builder *builder, const td_decoder_input *input, int probe) {
-    if (input->role == TD_PAST)
-        return parameter(builder, input->port->dtype, past_shape(builder, input, probe));
-    if (input->role == TD_FED || input->role == TD_ENCODER_PAST)
-        return parameter(builder, input->port->dtype, fed_shape(builder, input, probe));
-    const td_token_span token = {(const int64_t[]){0}, td_probe_pasts[probe], 1};
-    td_tensor *made = NULL;
-    td_build_check(builder, td_make_decoder_input(builder->job, input, token, &made));
-    return td_constant_taken(builder, made);
-}
-
 static td_value *like(td_builder *builder, size_t fixed_parameter, const td_value *model) {
     td_value *value = builder->graph.inputs[fixed_parameter];
     return td_cast(builder, td_reshape(builder, value, model->shape), model->dtype);
-}
-
-static td_trace_value *trace_variable(td_trace *trace, const char *name) {
-    const td_variable *variable = td_scope_find(td_model_variables(trace->signature->model), name);
-    if (!variable)
-        td_build_fail(trace->builder, TD_NOT_FOUND, "the graph's variable '%s' was dropped", name);
-    return static_value(trace, td_constant(trace->builder, variable->value));
 }
 
 static td_trace_value *trace_input(td_trace *trace, size_t index) {
@@ -418,7 +430,7 @@ static td_trace_value *trace_input(td_trace *trace, size_t index) {
     const td_decoder_input *input = &trace->signature->inputs[index];
     td_trace_value *value = new_value(trace, (td_trace_value){.input = input, .follows = index});
     for (int probe = 0; probe < TD_PROBES; probe++)
-        value->probes[probe] = probe_input(builder, input, probe);
+        value->probes[probe] = td_probe_input(builder, input, probe);
     switch (input->role) {
     case TD_TOKEN_IDS:
         value->depends = TD_ON_TOKENS;
@@ -450,9 +462,19 @@ static td_trace_value *output_named(const td_loaded_graph *graph, td_trace_value
     return values[((const td_value *)td_map_get(&graph->names, name))->id];
 }
 
+static void pair_with_present(td_trace *trace, const td_trace_value *past,
+                              td_trace_value *present) {
+    trace->parameters[past->in_step->position].present = present;
+    if (past->most_read > 0 && (present->kept == 0 || present->kept > past->most_read))
+        td_refuse_node(trace->builder, NULL, "it reads less of a past than the present keeps");
+    if (present->kept > 0 && trace->equates_lengths)
+        td_refuse_node(trace->builder, trace->equates_lengths,
+                       "it counts the tokens that the cache has dropped");
+}
+
 void td_trace_decoder(td_builder *builder, const td_signature *signature, td_trace *trace) {
     const td_loaded_graph *graph = td_model_graph(signature->model);
-    *trace = (td_trace){.builder = builder, .signature = signature};
+    *trace = (td_trace){.builder = builder, .signature = signature, .positions = INT64_MAX};
     TAILQ_INIT(&trace->side_nodes);
     parameter(builder, TD_INT64, TD_SHAPE(1, 1));
     parameter(builder, TD_INT64, TD_SHAPE(1, 1));
@@ -464,13 +486,14 @@ void td_trace_decoder(td_builder *builder, const td_signature *signature, td_tra
     for (size_t i = 0; i < signature->input_count; i++)
         values[i] = trace_input(trace, i);
     for (size_t i = 0; i < graph->variable_count; i++)
-        values[graph->variables[i]->id] = trace_variable(trace, graph->variables[i]->name);
+        values[graph->variables[i]->id] =
+            static_value(trace, td_decoder_variable(builder, signature, graph->variables[i]->name));
     walk(trace, graph, values);
 
     for (size_t i = 0; i < signature->input_count; i++)
         if (signature->inputs[i].role == TD_PAST)
-            trace->parameters[values[i]->in_step->position].present =
-                output_named(graph, values, signature->inputs[i].present);
+            pair_with_present(trace, values[i],
+                              output_named(graph, values, signature->inputs[i].present));
     const td_trace_value *logits = output_named(graph, values, TD_LOGITS);
     if (!logits || !(logits->depends & TD_ON_TOKENS) || logits->kept ||
         td_shape_count(&logits->in_step->shape) != signature->vocabulary)

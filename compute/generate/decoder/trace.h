@@ -5,27 +5,23 @@
  * position and the feeds, often by way of the past's shape, so no one plan could compute them. Each
  * that the step graph reads becomes a parameter there, and is computed apart (side_graph.h).
  *
- * Shape rules know only numbers, so each node is also emitted for two made-up lengths, the probes.
- * A value whose shapes differ between them is said to grow. The step graph has the first probe's
- * shapes, and so is good for any length only once nothing in it grows (find_attention.h).
+ * Shape rules know only numbers, so each node is also emitted for two made-up lengths, the probes
+ * (probes.h). A value whose shapes differ between them is said to grow. The step graph has the
+ * first probe's shapes, and so is good for any length only once nothing in it grows
+ * (find_attention.h).
  *
  * All of it lies in the builder's arena. What cannot be traced fails with TD_UNSUPPORTED. */
 #pragma once
 
-#include "compute/generate/decoder/signature.h"
-#include "compute/graph/builder/builder.h"
-
-#define TD_PROBES 2
-
-/* Of the past, and of the encoder's output, in each probe. */
-extern const int64_t td_probe_pasts[TD_PROBES], td_probe_encodings[TD_PROBES];
+#include "compute/generate/decoder/probes.h"
 
 /* What a value depends on. One that depends on nothing is static, as a weight is. */
 enum { TD_ON_TOKENS = 1 << 0, TD_ON_POSITION = 1 << 1, TD_ON_FEEDS = 1 << 2 };
 
-/* What the length of a growing value follows, unless it is a past, which is given by its index. */
+/* What a length follows, unless that is one input, such as a past, which is given by its index. */
 #define TD_FOLLOWS_POSITION SIZE_MAX
 #define TD_FOLLOWS_ENCODER (SIZE_MAX - 1)
+#define TD_FOLLOWS_SEVERAL (SIZE_MAX - 2)
 
 typedef struct td_trace_value {
     unsigned depends;
@@ -38,8 +34,11 @@ typedef struct td_trace_value {
     const td_decoder_input *input;
     bool is_shape;
 
-    bool is_affine; /* each element is a length, plus or minus other lengths and a constant */
-    int64_t kept;   /* it is the last so many tokens of `in_step`; or 0 */
+    bool is_affine;    /* each element is a length, plus or minus other lengths and a constant */
+    int64_t kept;      /* it is the last so many tokens of `in_step`; or 0 */
+    int64_t most_read; /* it is a past, of which some node takes only the last so many; or 0 */
+    int64_t flips_at;  /* see td_flip_position */
+    bool is_maximum;   /* a ReduceMax gives it */
 
     /* For side_graph.c. */
     size_t slot; /* 0 unless it is needed */
@@ -72,6 +71,11 @@ typedef struct {
     const td_signature *signature;
     td_value *logits; /* float32 [vocabulary] */
     TAILQ_HEAD(td_side_nodes, td_side_node) side_nodes;
+    int64_t positions; /* from this one on the trace is wrong; or INT64_MAX */
+
+    /* A node whose result was taken for a constant, since its lengths grow alike in the probes.
+     * They do not if a cache keeps only a window. */
+    const td_node *equates_lengths;
 
     /* By their place among the graph's inputs; see td_trace_parameter_of. */
     td_trace_parameter *parameters;
@@ -83,9 +87,6 @@ void td_trace_decoder(td_builder *builder, const td_signature *signature, td_tra
 
 /* NULL if the value is no such parameter. */
 const td_trace_parameter *td_trace_parameter_of(const td_trace *trace, const td_value *value);
-
-/* The axis of a feed or an encoder's past that is as long as the encoder's output, or -1. */
-int td_encoder_axis(const td_decoder_input *input);
 
 /* Fails with TD_UNSUPPORTED, and blames the node, which may be NULL. */
 _Noreturn void td_refuse_node(td_builder *builder, const td_node *node, const char *reason);
