@@ -7,6 +7,8 @@
 
 #define LONGEST_LIST ((size_t)1 << 24)
 
+static _Atomic uint64_t next_serial;
+
 /* A parked job, which is woken when the generation has `count` tokens or ends. */
 typedef struct td_generation_waiter {
     td_job *job;
@@ -124,6 +126,7 @@ td_status td_generation_create(td_job *job, const td_decoder *decoder,
                         .prompt_length = length,
                         .max_tokens = TD_MIN(request->max_tokens, decoder->positions - length + 1),
                         .deadline = request->deadline,
+                        .serial = next_serial++,
                         .lock = PTHREAD_MUTEX_INITIALIZER,
                         .references = 1,
                         .count = length,

@@ -6,6 +6,19 @@
 
 #include <pthread.h>
 
+/* For shortage.c. */
+typedef struct {
+    /* Under its lock. */
+    LIST_ENTRY(td_generation) link;
+    bool is_listed;
+    const td_account *full; /* that it lacks room in; or NULL */
+
+    size_t room; /* that was there then */
+    uint64_t retry_at;
+    const td_account *refused_by; /* from td_leave_room until td_shortage_cause */
+    uint64_t starved_since;       /* 0 unless it has lacked room alone since its last token */
+} td_shortage_state;
+
 struct td_generation {
     /* Constant. */
     td_arena arena; /* for the lists; its account is the session's */
@@ -13,6 +26,7 @@ struct td_generation {
     td_ints stop;
     int64_t prompt_length, max_tokens;
     uint64_t deadline;
+    uint64_t serial; /* older ones have lower numbers */
     bool takes_whole_runs;
 
     atomic_bool is_stopped;
@@ -34,9 +48,7 @@ struct td_generation {
 
     /* The generator's own. */
     TAILQ_ENTRY(td_generation) link;
-    LIST_ENTRY(td_generation) among_holders; /* see shortage.h */
-    uint64_t serial;                         /* older ones have lower numbers */
-    uint64_t starved_since;
+    td_shortage_state shortage;
     size_t counted_bytes; /* among the tenant's `held_bytes` */
     bool is_running, was_preempted;
     bool has_last_token; /* past `count`, until the generation ends */

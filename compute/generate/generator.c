@@ -3,6 +3,9 @@
 #include "compute/core/device.h"
 #include "compute/generate/stepper.h"
 
+/* While all its generations wait for memory, a generator looks at them this often. */
+#define WAITING_NS 10000000
+
 struct td_generator {
     td_job job; /* first, so that its callbacks can find the rest */
     atomic_long references;
@@ -111,7 +114,7 @@ static td_status run_generations(td_job *job) {
         if (!TAILQ_EMPTY(&roster->running))
             td_stepper_step(&generator->stepper, roster);
         else if (!TAILQ_EMPTY(&roster->waiting))
-            td_job_park_until(job, roster->retry_at);
+            td_job_park_until(job, td_now() + WAITING_NS);
         else
             return TD_OK;
         TD_TRY(td_job_poll(job));

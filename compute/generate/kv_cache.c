@@ -97,17 +97,26 @@ static td_status grow_table(td_kv_cache *cache, int64_t needed, td_error *error)
     return TD_OK;
 }
 
-td_status td_kv_cache_reserve(td_kv_cache *cache, const int64_t *tokens, int64_t count,
-                              td_error *error) {
+td_status td_kv_cache_extend(td_kv_cache *cache, const int64_t *tokens, int64_t count,
+                             td_kv_need *need, td_error *error) {
     const int64_t needed = td_divide_up(count, TD_BLOCK_TOKENS);
     const size_t bytes = td_kv_block_bytes(cache->conditioning->decoder);
     if (needed > cache->table_room)
         TD_TRY(grow_table(cache, needed, error));
-    for (; cache->block_count < needed; cache->block_count++)
-        TD_TRY(charge(cache, bytes, error));
+    cache->block_count = needed;
     while (cache->shared_count < needed - 1 && share_found(cache, tokens))
         continue;
-    for (int64_t i = cache->shared_count; i < needed; i++) {
+    *need = (td_kv_need){.of_session = (size_t)(needed - cache->charged_count) * bytes};
+    for (int64_t i = cache->shared_count; i < needed; i++)
+        need->of_tenant += cache->blocks[i] ? 0 : bytes;
+    return TD_OK;
+}
+
+td_status td_kv_cache_allocate(td_kv_cache *cache, td_error *error) {
+    const size_t bytes = td_kv_block_bytes(cache->conditioning->decoder);
+    TD_TRY(charge(cache, (size_t)(cache->block_count - cache->charged_count) * bytes, error));
+    cache->charged_count = cache->block_count;
+    for (int64_t i = cache->shared_count; i < cache->block_count; i++) {
         block *made = cache->blocks[i] ? block_of(cache->blocks[i])
                                        : td_alloc(tenant_of(cache), bytes, error);
         if (!made)

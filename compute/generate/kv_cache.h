@@ -19,7 +19,7 @@ typedef struct {
     td_conditioning *conditioning;
     float **blocks;
     int64_t length; /* in tokens */
-    int64_t block_count, shared_count, table_room;
+    int64_t block_count, shared_count, charged_count, table_room;
     int64_t found_count; /* it computed the blocks from this one on itself */
     bool is_conditioning_new;
     size_t charged;
@@ -32,10 +32,16 @@ TD_MUST_USE td_status td_kv_cache_open(td_job *job, const td_decoder *decoder, t
                                        td_tensor *const *feeds, td_account *session,
                                        td_kv_cache *cache);
 
-/* Makes room for a sequence of these tokens, and takes from the prefix cache what that has of all
- * but the last of them. */
-TD_MUST_USE td_status td_kv_cache_reserve(td_kv_cache *cache, const int64_t *tokens, int64_t count,
-                                          td_error *error);
+/* Bytes that a cache has yet to take. */
+typedef struct {
+    size_t of_session, of_tenant;
+} td_kv_need;
+
+/* The two halves of making room for a sequence of these tokens. The first takes from the prefix
+ * cache what that has of all but the last token, and tells what the second will take. */
+TD_MUST_USE td_status td_kv_cache_extend(td_kv_cache *cache, const int64_t *tokens, int64_t count,
+                                         td_kv_need *need, td_error *error);
+TD_MUST_USE td_status td_kv_cache_allocate(td_kv_cache *cache, td_error *error);
 
 /* A step has written the tokens up to this length. */
 void td_kv_cache_commit(td_kv_cache *cache, const int64_t *tokens, int64_t length);

@@ -4,14 +4,8 @@
 
 #include <inttypes.h>
 
-#define RETRY_NS 20000000
-
-/* Admitting can take long, since it computes an encoder's keys. After so long, a step comes first.
- */
+/* Admitting can take long, since it computes an encoder's keys. After so long, a step is due. */
 #define ADMISSION_NS 5000000
-
-/* So many full accounts are passed over in one round. */
-#define MOST_FULL_ACCOUNTS 16
 
 void td_roster_init(td_roster *roster, td_job *job, const td_decoder *decoder,
                     td_prefix_cache *cache, td_generation_counts *counts) {
@@ -22,8 +16,14 @@ void td_roster_init(td_roster *roster, td_job *job, const td_decoder *decoder,
 }
 
 void td_roster_add(td_roster *roster, td_generation *generation) {
-    generation->serial = roster->next_serial++;
-    TAILQ_INSERT_TAIL(&roster->waiting, generation, link);
+    td_generation *older = NULL;
+    TAILQ_FOREACH_REVERSE (older, &roster->waiting, td_generation_list, link)
+        if (older->serial < generation->serial)
+            break;
+    if (older)
+        TAILQ_INSERT_AFTER(&roster->waiting, older, generation, link);
+    else
+        TAILQ_INSERT_HEAD(&roster->waiting, generation, link);
 }
 
 /* ---- Leaving ---- */
@@ -38,9 +38,9 @@ static void release_memory(td_roster *roster, td_generation *generation, bool ke
 
 static void take_off(td_roster *roster, td_generation *generation, bool keeps_prefix) {
     release_memory(roster, generation, keeps_prefix);
+    td_shortage_forget(generation);
     if (generation->is_running) {
         TAILQ_REMOVE(&roster->running, generation, link);
-        td_holder_remove(generation);
         roster->counts->running--;
     } else {
         TAILQ_REMOVE(&roster->waiting, generation, link);
@@ -51,7 +51,6 @@ static void take_off(td_roster *roster, td_generation *generation, bool keeps_pr
 
 void td_roster_finish(td_roster *roster, td_generation *generation, td_ending ending) {
     take_off(roster, generation, ending != TD_FAILED);
-    roster->retry_at = 0;
     td_generation_end(generation, ending);
 }
 
@@ -83,14 +82,7 @@ static void end_if_unwanted(td_roster *roster, td_generation *generation, uint64
 
 static void preempt(td_roster *roster, td_generation *generation) {
     take_off(roster, generation, true);
-    td_generation *younger = NULL;
-    TAILQ_FOREACH (younger, &roster->waiting, link)
-        if (younger->serial > generation->serial)
-            break;
-    if (younger)
-        TAILQ_INSERT_BEFORE(younger, generation, link);
-    else
-        TAILQ_INSERT_TAIL(&roster->waiting, generation, link);
+    td_roster_add(roster, generation);
     roster->counts->waiting++;
     roster->counts->preemptions++;
     generation->was_preempted = true;
@@ -105,21 +97,20 @@ static td_generation *youngest_under(const td_roster *roster, const td_account *
     return youngest;
 }
 
-/* Returns the account that is full, or NULL if the generation has failed. */
-static const td_account *meet_shortage(td_roster *roster, td_generation *generation) {
-    const td_account *full = td_tightest_account(td_generation_account(generation));
+static void meet_shortage(td_roster *roster, td_generation *generation) {
+    const td_account *full = td_shortage_cause(generation);
     if (td_is_starved(generation, full)) {
         td_error_prepend(&roster->job->error,
                          "a generation of %" PRId64 " tokens does not fit: ", generation->count);
         end_with_failure(roster, generation, TD_RESOURCE_EXHAUSTED);
-        return NULL;
+        return;
     }
-    roster->retry_at = td_now() + RETRY_NS;
-    if (generation->is_running)
-        preempt(roster, youngest_under(roster, full));
+    td_generation *loser = generation->is_running ? youngest_under(roster, full) : generation;
+    if (loser->is_running)
+        preempt(roster, loser);
     else
-        release_memory(roster, generation, true);
-    return full;
+        release_memory(roster, loser, true);
+    td_shortage_note_lack(loser, full, roster->prefixes.cache);
 }
 
 void td_roster_fail(td_roster *roster, td_generation *generation, td_status status) {
@@ -136,11 +127,14 @@ static td_status reserve(td_roster *roster, td_generation *generation) {
     td_kv_cache *cache = &generation->cache;
     TD_TRY(td_generation_reserve(generation, error));
     if (generation->takes_whole_runs)
-        return TD_OK;
+        return td_leave_room(generation, (td_kv_need){0}, error);
     const int64_t length = cache->length;
-    TD_TRY(td_kv_cache_reserve(cache, generation->tokens, generation->count, error));
-    if (cache->charged != generation->counted_bytes)
-        TD_TRY(td_leave_room(generation, error));
+    td_kv_need need;
+    TD_TRY(td_kv_cache_extend(cache, generation->tokens, generation->count, &need, error));
+    if (need.of_session + need.of_tenant > 0) {
+        TD_TRY(td_leave_room(generation, need, error));
+        TD_TRY(td_kv_cache_allocate(cache, error));
+    }
     roster->counts->held_bytes += cache->charged - generation->counted_bytes;
     generation->counted_bytes = cache->charged;
     if (!generation->was_preempted)
@@ -164,43 +158,20 @@ static td_status admit(td_roster *roster, td_generation *generation) {
     roster->counts->waiting--;
     roster->counts->running++;
     generation->is_running = true;
-    td_holder_add(generation);
+    td_shortage_note_holder(generation);
     return TD_OK;
 }
 
-/* The oldest generation that did not fit under an account, which younger ones must not pass. */
-typedef struct {
-    const td_account *full;
-    uint64_t starved_since;
-} blockage;
-
-static bool is_blocked(td_generation *generation, const blockage *blockages, size_t count) {
-    for (size_t i = 0; i < count; i++)
-        if (td_account_within(td_generation_account(generation), blockages[i].full)) {
-            if (generation->starved_since == 0)
-                generation->starved_since = blockages[i].starved_since;
-            return true;
-        }
-    return false;
-}
-
 static void admit_waiting(td_roster *roster, uint64_t start) {
-    blockage blockages[MOST_FULL_ACCOUNTS];
-    size_t count = 0;
-    for (td_generation *each = TAILQ_FIRST(&roster->waiting), *next = NULL;
-         each && count < MOST_FULL_ACCOUNTS; each = next) {
+    for (td_generation *each = TAILQ_FIRST(&roster->waiting), *next = NULL; each; each = next) {
         next = TAILQ_NEXT(each, link);
-        if (is_blocked(each, blockages, count))
+        if (!td_shortage_allows(each, roster->prefixes.cache))
             continue;
         const td_status status = admit(roster, each);
-        if (status == TD_OK && td_now() - start > ADMISSION_NS)
+        if (status != TD_OK)
+            td_roster_fail(roster, each, status);
+        else if (td_now() - start > ADMISSION_NS)
             return;
-        const td_account *full =
-            status == TD_RESOURCE_EXHAUSTED ? meet_shortage(roster, each) : NULL;
-        if (full)
-            blockages[count++] = (blockage){full, each->starved_since};
-        else if (status != TD_OK && status != TD_RESOURCE_EXHAUSTED)
-            end_with_failure(roster, each, status);
     }
 }
 
@@ -225,6 +196,5 @@ void td_roster_update(td_roster *roster) {
             end_if_unwanted(roster, each, now);
         }
     reserve_for_running(roster);
-    if (now >= roster->retry_at)
-        admit_waiting(roster, now);
+    admit_waiting(roster, now);
 }

@@ -33,8 +33,6 @@ typedef struct {
 
     struct td_generation_list waiting; /* the oldest first */
     struct td_generation_list running; /* those that have gone longest without a step first */
-    uint64_t next_serial;
-    uint64_t retry_at; /* after a shortage, nothing is admitted before then, unless one ends */
 } td_roster;
 
 /* It borrows all four. */

@@ -19,7 +19,10 @@
 #define PREFIX_SHARE 8
 #define LARGEST_COUNT 1000000000
 
-typedef enum { SWITCH, TEXT, TEXTS, COUNT, LIMIT, SIZE, SECONDS, LEVEL } option_type;
+/* A size that cannot be typed. */
+#define NOT_GIVEN (TD_UNLIMITED - 1)
+
+typedef enum { SWITCH, TEXT, TEXTS, COUNT, LIMIT, SIZE, SIZE_OR_ZERO, SECONDS, LEVEL } option_type;
 
 typedef struct {
     const char *name, *placeholder;
@@ -51,7 +54,7 @@ static const option options[] = {
     {"memory", "SIZE", SIZE, AT(memory), NULL, "quota of the server (default: 80% of the host's)"},
     {"tenant-memory", "SIZE", SIZE, AT(tenant_memory), "unlimited", "quota of each tenant"},
     {"session-memory", "SIZE", SIZE, AT(session_memory), "unlimited", "quota of each session"},
-    {"prefix-memory", "SIZE", SIZE, AT(prefix_memory), NULL,
+    {"prefix-memory", "SIZE", SIZE_OR_ZERO, AT(prefix_memory), NULL,
      "a tenant's cached prompts (default: 1/8 of its quota)"},
     {"tenant-disk", "SIZE", SIZE, AT(tenant_disk), "256G", "files of each tenant"},
     {"keep-versions", "N", LIMIT, AT(keep_versions), "unlimited",
@@ -192,6 +195,12 @@ static td_status store(td_config *config, const option *row, const char *text, t
     case SIZE:
         wanted = parse_size(text, field) ? NULL : "a size such as 256M or 8G, or unlimited";
         break;
+    case SIZE_OR_ZERO:
+        *(size_t *)field = 0;
+        wanted = strcmp(text, "0") == 0 || parse_size(text, field)
+                     ? NULL
+                     : "a size such as 256M or 8G, 0, or unlimited";
+        break;
     case SECONDS:
         wanted = parse_seconds(text, field) ? NULL : "a number of seconds";
         break;
@@ -299,7 +308,7 @@ static void fit_to_host(td_config *config) {
     config->host_memory = (size_t)fmin((double)uv_get_total_memory(), allowed.bytes);
     if (config->memory == 0)
         config->memory = (size_t)((double)config->host_memory * MEMORY_SHARE);
-    if (config->prefix_memory == 0)
+    if (config->prefix_memory == NOT_GIVEN)
         config->prefix_memory = TD_MIN(config->memory, config->tenant_memory) / PREFIX_SHARE;
     if (config->threads == 0) {
         size_t cores =
@@ -325,7 +334,7 @@ static td_status check(const td_config *config, td_error *error) {
 
 td_status td_config_read(td_config *config, const char *const *flags, size_t count,
                          td_error *error) {
-    *config = (td_config){0};
+    *config = (td_config){.prefix_memory = NOT_GIVEN};
     option_reader reader = {.config = config, .reading = FROM_DEFAULT};
     for (const option *row = options; row < options + TD_COUNT_OF(options); row++)
         if (row->default_text)

@@ -119,6 +119,20 @@ def test_generations_of_two_models_take_turns_in_one_quota(start_server, optimiz
     eventually(has_preempted)
 
 
+@pytest.mark.threaded
+@pytest.mark.parametrize("graph", "ab", ids=["of the same model", "of another"])
+def test_a_stream_of_small_ones_does_not_keep_a_large_one_waiting(start_server, graph):
+    client = start_server("--session-memory", "4M").connect()
+    publish(client, True, "a", **MODEL)
+    publish(client, True, "b", seed=1, **MODEL)
+    small = [start(client, prompt(900, seed), 100, graph="a") for seed in range(2)]
+    large = start(client, prompt(3000), 1, graph=graph)
+    for seed in range(2, 6):
+        small.append(start(client, prompt(900, seed), 100, graph="a"))
+        finish(client, small.pop(0))
+    assert "finished" in read(client, large, 0)
+
+
 # The stress test.
 
 SESSIONS = 4  # The last two disconnect midway.
@@ -140,7 +154,7 @@ def mixed_jobs():
 
 @pytest.fixture(scope="module")
 def lone_results(launch_server):
-    server = launch_server("--prefix-memory", 1, "--threads", 1)
+    server = launch_server("--prefix-memory", 0, "--threads", 1)
     client = server.connect()
     load(client, **MODEL)
     results = one_by_one(client, mixed_jobs())

@@ -279,7 +279,7 @@ def test_past_prefix_memory_the_longest_unused_prefix_goes(start_server):
 
 
 def test_prefix_memory_of_one_byte_keeps_nothing(start_server):
-    client = start_server("--prefix-memory", 1).connect()
+    client = start_server("--prefix-memory", 0).connect()
     load(client)
     expected = generate(client, PROMPT, 4)
     assert counts(client)["idle_prefix_bytes"] == 0

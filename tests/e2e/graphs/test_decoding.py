@@ -1,4 +1,4 @@
-"""Generating step by step: a cache that stays in the session and grows, and the plans for it."""
+"""Decoding step by step: a cache that stays in the session and grows."""
 
 import numpy as np
 import pytest
@@ -31,10 +31,6 @@ def decode(client, steps):
     return model, cache
 
 
-def hits(client):
-    return client.stats()["plan_cache"]["hits_total"]
-
-
 def test_a_tensor_that_a_run_stores_into_has_its_new_shape(client):
     _, cache = decode(client, 3)
     assert cache.shape == cache.numpy().shape == (3, WIDTH)
@@ -47,26 +43,9 @@ def test_a_run_cannot_store_into_a_tensor_of_another_session(server):
         model.run({"past": cache, "row": TABLE[:1]}, store={"present": foreign})
 
 
-@pytest.mark.threaded
-@pytest.mark.parametrize(("threads", "planned_ahead"), [(1, 0), (2, 5)])
-def test_a_spare_thread_plans_ahead_from_the_third_step_on(start_server, threads, planned_ahead):
-    client = start_server("--threads", threads).connect(device="cpu")
-    decode(client, 8)
-    assert hits(client) == planned_ahead
-
-
-@pytest.mark.threaded
-def test_a_length_that_cannot_be_planned_fails_only_when_it_is_asked_for(start_server):
-    model, cache = decode(start_server("--threads", 2).connect(), POSITIONS)
+def test_a_run_that_fails_leaves_the_cache_as_it_was(client):
+    model, cache = decode(client, POSITIONS)
     before = cache.numpy()
     with pytest.raises(tensord.InvalidArgument, match="Add"):
         model.run({"past": cache, "row": TABLE[:1]}, store={"present": cache})
     assert_array_equal(cache.numpy(), before)
-
-
-def test_lengths_in_no_order_are_not_planned_ahead(start_server):
-    client = start_server("--threads", 2).connect()
-    model, lengths = client.load(decoder()), [0, 1, 3, 2, 5, 9, 4]
-    for length in lengths:
-        model(TABLE[:length], TABLE[:1])
-    assert client.stats()["plan_cache"]["misses_total"] == len(lengths)

@@ -1,5 +1,6 @@
 #include "tests/unit/server/harness.h"
 
+#include "compute/generate/generator.h"
 #include "server/net/connection.h"
 
 #include <ftw.h>
@@ -42,6 +43,7 @@ size_t td_harness_reconnect(td_harness *harness) {
         td_sessions_expire(STAILQ_FIRST(&server->tenants.list));
         uv_run(&server->context.loop, UV_RUN_ONCE);
     }
+    td_generators_await_idle();
     size_t left = td_account_used(server->context.account);
     connect_pair(harness);
     return left;
