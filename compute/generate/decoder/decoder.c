@@ -169,6 +169,11 @@ static void make_parts(td_builder *builder, void *context) {
     td_trace_decoder(builder, &decoder->signature, &trace);
     td_set_outputs(builder, &trace.logits, 1);
     decoder->positions = TD_MIN(trace.positions, count_positions(graph));
+    /* Whole runs need the positions too, so these come no sooner. */
+    if (td_job_target(builder->job).backend != TD_CPU)
+        td_build_fail(builder, TD_UNSUPPORTED, "the session is on a GPU");
+    if (!td_model_is_optimized(decoder->signature.model))
+        td_build_fail(builder, TD_UNSUPPORTED, "the graph was loaded not to be optimized");
     td_find_attention(&trace, layout);
     td_builder_tidy(builder);
     const value_list inputs = find_inputs(&trace, decoder);
@@ -197,10 +202,6 @@ static void clear_parts(td_decoder *decoder) {
 }
 
 static td_status try_stepping(td_job *job, td_decoder *decoder) {
-    if (td_job_target(job).backend != TD_CPU)
-        return TD_FAIL(&job->error, TD_UNSUPPORTED, "the session is on a GPU");
-    if (!td_model_is_optimized(decoder->signature.model))
-        return TD_FAIL(&job->error, TD_UNSUPPORTED, "the graph was loaded not to be optimized");
     td_builder builder;
     td_builder_init(&builder, job);
     td_status status = td_build(&builder, make_parts, decoder);
