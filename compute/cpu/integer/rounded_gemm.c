@@ -207,6 +207,12 @@ TD_INLINE td_ivec finish_sums(int bits, td_ivec sums, const td_rounded_group *a)
 
 /* ---- A panel ---- */
 
+#if defined(TD_VEC_AVX2)
+#define KEEP_IN_REGISTER(v) __asm__("" : "+x"(v))
+#else
+#define KEEP_IN_REGISTER(v) ((void)0)
+#endif
+
 /* What is the same throughout a product, and a constant in each copy of its loops. */
 typedef struct {
     int bits, steps;
@@ -294,8 +300,10 @@ TD_INLINE void multiply_strip(form f, int rows, panel_totals *totals, const td_r
     td_ivec sums[STRIP_ROWS][PANEL_VECTORS] = {0};
     TD_UNROLLED_FOR (step, f.steps) {
         td_uvec codes[PANEL_VECTORS];
-        TD_UNROLLED_FOR (v, PANEL_VECTORS)
+        TD_UNROLLED_FOR (v, PANEL_VECTORS) {
             codes[v] = is_unpacked ? b[v].steps[step] : unpack_step(f, words, v, step);
+            KEEP_IN_REGISTER(codes[v]);
+        }
         TD_UNROLLED_FOR (i, rows)
             TD_UNROLLED_FOR (v, PANEL_VECTORS)
                 sums[i][v] = add_step(f.bits, (int)step, sums[i][v], codes[v], a + i);
@@ -324,8 +332,13 @@ TD_INLINE void multiply_panel(form f, int rows, bool has_several, const panel_wo
             continue;
         }
         unpack_codes(f, codes, words);
-        for (int64_t row = first; row < end; row += rows)
-            multiply_strip(f, rows, totals + row, groups + at + row, codes, words, true);
+        for (int64_t row = first; row < end; row += rows) {
+            /* Hiding the address keeps the compiler from holding a few of the codes in registers
+             * across strips, and then loading the others for every row. */
+            const unpacked_group *hidden = codes;
+            __asm__ volatile("" : "+r"(hidden));
+            multiply_strip(f, rows, totals + row, groups + at + row, hidden, words, true);
+        }
     }
 }
 
