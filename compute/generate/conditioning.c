@@ -2,12 +2,12 @@
 
 #include "compute/exec/eager.h"
 #include "compute/generate/decoder/whole_run.h"
+#include "protocol/base/map.h"
 
 #include <inttypes.h>
 #include <string.h>
 
-/* The length that all the tensors have on their encoder's axis, 0 if none has one, or -1. */
-static int64_t common_length(const td_signature *signature, td_tensor *const *feeds) {
+int64_t td_encoded_length(const td_signature *signature, td_tensor *const *feeds) {
     int64_t length = 0;
     for (size_t i = 0; i < signature->input_count; i++) {
         const td_decoder_input *input = &signature->inputs[i];
@@ -25,7 +25,7 @@ static int64_t common_length(const td_signature *signature, td_tensor *const *fe
 }
 
 bool td_can_condition(const td_decoder *decoder, td_tensor *const *feeds) {
-    return !decoder->obstacle && common_length(&decoder->signature, feeds) >= 0;
+    return !decoder->obstacle && td_encoded_length(&decoder->signature, feeds) >= 0;
 }
 
 /* ---- The encoder's keys and values ---- */
@@ -149,7 +149,7 @@ static td_status run_side_graph(td_job *job, td_conditioning *c, td_tensor **inp
         if (c->feeds[i])
             inputs[i] = td_tensor_retain(c->feeds[i]);
     c->side.feeds = inputs;
-    c->side.encoder_length = common_length(signature, inputs);
+    c->side.encoder_length = td_encoded_length(signature, inputs);
     if (c->side.encoder_length < 0)
         return TD_FAIL(&job->error, TD_UNSUPPORTED,
                        "the encoder's keys are not as long as its output");
@@ -224,7 +224,11 @@ static td_status create(td_job *job, const td_decoder *decoder, td_tensor *const
 td_status td_conditioning_get(td_job *job, const td_decoder *decoder, td_prefix *top,
                               td_tensor *const *feeds, td_conditioning **conditioning,
                               bool *is_new) {
-    *conditioning = (td_conditioning *)td_prefix_find(top, has_feeds, (const void *)feeds);
+    uint64_t hash = 0;
+    for (size_t i = 0; i < decoder->signature.input_count; i++)
+        if (feeds[i])
+            hash = td_hash(feeds[i]->data, td_tensor_bytes(feeds[i]), hash);
+    *conditioning = (td_conditioning *)td_prefix_find(top, hash, has_feeds, (const void *)feeds);
     *is_new = !*conditioning;
     if (*conditioning)
         return TD_OK;
@@ -233,7 +237,7 @@ td_status td_conditioning_get(td_job *job, const td_decoder *decoder, td_prefix 
     td_status status = create(job, decoder, feeds, conditioning);
     job->account = own;
     if (status == TD_OK)
-        td_prefix_add(top, &(*conditioning)->prefix);
+        td_prefix_add(top, hash, &(*conditioning)->prefix);
     return status;
 }
 

@@ -30,6 +30,9 @@ typedef struct {
     int64_t position_room;
 } td_conditioning;
 
+/* The length that all the feeds have on their encoder's axis, 0 if none has one, or -1. */
+int64_t td_encoded_length(const td_signature *signature, td_tensor *const *feeds);
+
 /* Whether the decoder can step with these feeds, which are by input: they must be of one sequence,
  * and agree on the length of the encoder's output. */
 bool td_can_condition(const td_decoder *decoder, td_tensor *const *feeds);

@@ -103,13 +103,15 @@ static td_status fill(td_job *job, td_generation *generation, const td_decoder *
     enum { FIRST_ROOM = 64 };
     td_error *error = &job->error;
     TD_TRY(take_feeds(job, generation, decoder, request));
-    if (!generation->takes_whole_runs)
+    const int64_t room = generation->count + TD_MIN(request->max_tokens, FIRST_ROOM);
+    if (!generation->takes_whole_runs) {
         TD_TRY(check_cache_size(generation, decoder, error));
+        generation->first_bytes = td_kv_cache_bytes(decoder, generation->feeds, room);
+    }
     TD_TRY(copy_list(generation, &generation->stop, error));
     TD_TRY(copy_list(generation, &generation->sampling.suppress, error));
     TD_TRY(copy_list(generation, &generation->sampling.suppress_first, error));
-    return move_tokens(generation, request->prompt.items,
-                       generation->count + TD_MIN(request->max_tokens, FIRST_ROOM), error);
+    return move_tokens(generation, request->prompt.items, room, error);
 }
 
 td_status td_generation_create(td_job *job, const td_decoder *decoder,
@@ -236,10 +238,11 @@ static td_status wait_for(td_job *job, td_generation *generation, int64_t count)
     return status;
 }
 
-void td_generation_await_end(td_job *job, td_generation *generation) {
+td_status td_generation_await_end(td_job *job, td_generation *generation) {
     pthread_mutex_lock(&generation->lock);
-    (void)wait_for(job, generation, INT64_MAX);
+    const td_status status = wait_for(job, generation, INT64_MAX);
     pthread_mutex_unlock(&generation->lock);
+    return status;
 }
 
 /* With the lock held. It sets all but the lists. */

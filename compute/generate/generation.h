@@ -30,8 +30,8 @@ void td_generation_release(td_generation *generation);
 /* Asks it to end, as TD_CANCELLED, before its next step. */
 void td_generation_stop(td_generation *generation);
 
-/* Parks until it has ended and freed its cache, or until the job is stopped. */
-void td_generation_await_end(td_job *job, td_generation *generation);
+/* Parks until it has ended and freed its cache. It fails if the job is stopped first. */
+TD_MUST_USE td_status td_generation_await_end(td_job *job, td_generation *generation);
 
 typedef enum { TD_UNFINISHED, TD_FINISHED_BY_STOP, TD_FINISHED_BY_LENGTH, TD_FAILED } td_ending;
 

@@ -9,14 +9,15 @@
 /* For shortage.c. */
 typedef struct {
     /* Under its lock. */
-    LIST_ENTRY(td_generation) link;
-    bool is_listed;
+    LIST_ENTRY(td_generation) holder_link, lacking_link;
+    bool holds;
     const td_account *full; /* that it lacks room in; or NULL */
 
     size_t room; /* that was there then */
     uint64_t retry_at;
     const td_account *refused_by; /* from td_leave_room until td_shortage_cause */
-    uint64_t starved_since;       /* 0 unless it has lacked room alone since its last token */
+    uint64_t starved_since;       /* when it began to lack room alone; or 0 */
+    int64_t starved_length;       /* the most tokens that it had computed at such a time */
 } td_shortage_state;
 
 struct td_generation {
@@ -28,6 +29,7 @@ struct td_generation {
     uint64_t deadline;
     uint64_t serial; /* older ones have lower numbers */
     bool takes_whole_runs;
+    size_t first_bytes; /* of the cache for the prompt and the first new tokens; 0 for whole runs */
 
     atomic_bool is_stopped;
 
@@ -49,7 +51,7 @@ struct td_generation {
     /* The generator's own. */
     TAILQ_ENTRY(td_generation) link;
     td_shortage_state shortage;
-    size_t counted_bytes; /* among the tenant's `held_bytes` */
+    atomic_size_t counted_bytes; /* among the tenant's `held_bytes`; any thread reads it */
     bool is_running, was_preempted;
     bool has_last_token; /* past `count`, until the generation ends */
     size_t input_count;

@@ -1,6 +1,7 @@
 #include "compute/generate/generator.h"
 
 #include "compute/core/device.h"
+#include "compute/generate/shortage.h"
 #include "compute/generate/stepper.h"
 
 /* While all its generations wait for memory, a generator looks at them this often. */
@@ -148,6 +149,13 @@ static void on_job_done(td_job *job, td_status status) {
         return;
     td_generator_release(generator);
     count_busy(-1);
+}
+
+td_status td_generator_check_queue(const td_generator *generator, const td_generation *generation,
+                                   td_error *error) {
+    if (generator->tenant->counts.waiting == 0)
+        return TD_OK;
+    return td_check_queue(generation, &generator->tenant->prefixes, error);
 }
 
 void td_generator_start(td_generator *generator, td_generation *generation) {

@@ -35,6 +35,10 @@ const td_decoder *td_generator_decoder(const td_generator *generator);
 bool td_generator_serves(const td_generator *generator, const td_job *job,
                          const td_tenant_generation *tenant);
 
+/* Refuses a new generation if too many wait already; see td_check_queue. */
+TD_MUST_USE td_status td_generator_check_queue(const td_generator *generator,
+                                               const td_generation *generation, td_error *error);
+
 /* Retains a generation that was made for its decoder, and runs it to its end. */
 void td_generator_start(td_generator *generator, td_generation *generation);
 

@@ -1,6 +1,7 @@
 #include "compute/generate/kv_cache.h"
 
 #include "protocol/base/account.h"
+#include "protocol/base/map.h"
 
 #include <string.h>
 
@@ -19,6 +20,16 @@ size_t td_kv_block_bytes(const td_decoder *decoder) {
     return sizeof(block) + ((size_t)decoder->layout.block_floats * sizeof(float));
 }
 
+static size_t encoder_bytes(const td_decoder *decoder, int64_t keys) {
+    return (size_t)(td_divide_up(keys, TD_BLOCK_TOKENS) * decoder->layout.encoder_block_floats) *
+           sizeof(float);
+}
+
+size_t td_kv_cache_bytes(const td_decoder *decoder, td_tensor *const *feeds, int64_t tokens) {
+    return ((size_t)td_divide_up(tokens, TD_BLOCK_TOKENS) * td_kv_block_bytes(decoder)) +
+           encoder_bytes(decoder, td_encoded_length(&decoder->signature, feeds));
+}
+
 static td_account *tenant_of(const td_kv_cache *cache) {
     return cache->conditioning->prefix.cache->account;
 }
@@ -34,9 +45,7 @@ td_status td_kv_cache_open(td_job *job, const td_decoder *decoder, td_prefix *to
     cache->session = session;
     TD_TRY(td_conditioning_get(job, decoder, top, feeds, &cache->conditioning,
                                &cache->is_conditioning_new));
-    const int64_t blocks = td_divide_up(cache->conditioning->encoder_keys, TD_BLOCK_TOKENS);
-    return charge(cache, (size_t)(blocks * decoder->layout.encoder_block_floats) * sizeof(float),
-                  &job->error);
+    return charge(cache, encoder_bytes(decoder, cache->conditioning->encoder_keys), &job->error);
 }
 
 /* ---- Sharing ---- */
@@ -47,6 +56,10 @@ static td_prefix *last_shared(const td_kv_cache *cache) {
     return &block_of(cache->blocks[cache->shared_count - 1])->prefix;
 }
 
+static uint64_t hash_of(const int64_t *tokens) {
+    return td_hash(tokens, TD_BLOCK_TOKENS * sizeof *tokens, 0);
+}
+
 static bool has_tokens(const td_prefix *prefix, const void *tokens) {
     const block *candidate = (const block *)prefix;
     return memcmp(candidate->tokens, tokens, sizeof candidate->tokens) == 0;
@@ -55,8 +68,8 @@ static bool has_tokens(const td_prefix *prefix, const void *tokens) {
 /* Exchanges the first block that is not shared for the prefix cache's, if that has one. */
 static bool share_found(td_kv_cache *cache, const int64_t *tokens) {
     const int64_t index = cache->shared_count;
-    block *found =
-        (block *)td_prefix_find(last_shared(cache), has_tokens, tokens + (index * TD_BLOCK_TOKENS));
+    const int64_t *key = tokens + (index * TD_BLOCK_TOKENS);
+    block *found = (block *)td_prefix_find(last_shared(cache), hash_of(key), has_tokens, key);
     if (!found)
         return false;
     td_free(block_of(cache->blocks[index]));
@@ -78,7 +91,7 @@ void td_kv_cache_commit(td_kv_cache *cache, const int64_t *tokens, int64_t lengt
         block *full = block_of(cache->blocks[cache->shared_count]);
         full->prefix = (td_prefix){destroy_block, td_kv_block_bytes(cache->conditioning->decoder)};
         memcpy(full->tokens, tokens + (cache->shared_count * TD_BLOCK_TOKENS), sizeof full->tokens);
-        td_prefix_add(last_shared(cache), &full->prefix);
+        td_prefix_add(last_shared(cache), hash_of(full->tokens), &full->prefix);
         cache->shared_count++;
     }
 }

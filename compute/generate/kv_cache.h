@@ -27,6 +27,9 @@ typedef struct {
 
 size_t td_kv_block_bytes(const td_decoder *decoder);
 
+/* About what a cache of so many tokens will take, for feeds that td_can_condition accepts. */
+size_t td_kv_cache_bytes(const td_decoder *decoder, td_tensor *const *feeds, int64_t tokens);
+
 /* Whatever the status, td_kv_cache_close follows. */
 TD_MUST_USE td_status td_kv_cache_open(td_job *job, const td_decoder *decoder, td_prefix *top,
                                        td_tensor *const *feeds, td_account *session,

@@ -6,11 +6,20 @@
 #include "compute/generate/prefix_cache.h"
 
 #include "compute/plan/cache/eviction.h"
+#include "protocol/base/map.h"
 
 #include <pthread.h>
 
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static LIST_HEAD(, td_prefix_cache) all_caches = LIST_HEAD_INITIALIZER(all_caches);
+
+/* The nodes of all trees, by their parent and their key. */
+static LIST_HEAD(bucket, td_prefix) buckets[1 << 14];
+
+static struct bucket *bucket_for(const td_prefix *parent, uint64_t hash) {
+    const uintptr_t address = (uintptr_t)parent;
+    return &buckets[td_hash(&address, sizeof address, hash) % TD_COUNT_OF(buckets)];
+}
 
 void td_prefix_cache_init(td_prefix_cache *cache, td_account *account, size_t limit) {
     *cache = (td_prefix_cache){.account = account, .limit = limit};
@@ -39,6 +48,7 @@ static td_prefix *unlink_idle(td_prefix *leaf) {
     if (leaf) {
         end_idleness(leaf);
         LIST_REMOVE(leaf, siblings);
+        LIST_REMOVE(leaf, bucket_link);
     }
     return leaf;
 }
@@ -73,12 +83,12 @@ void td_prefix_tree_clear(td_prefix *top) {
     }
 }
 
-td_prefix *td_prefix_find(td_prefix *parent, bool (*matches)(const td_prefix *, const void *key),
-                          const void *key) {
+td_prefix *td_prefix_find(td_prefix *parent, uint64_t hash,
+                          bool (*matches)(const td_prefix *, const void *key), const void *key) {
     td_prefix *child = NULL;
     pthread_mutex_lock(&lock);
-    LIST_FOREACH (child, &parent->children, siblings)
-        if (matches(child, key))
+    LIST_FOREACH (child, bucket_for(parent, hash), bucket_link)
+        if (child->parent == parent && matches(child, key))
             break;
     if (child && child->users++ == 0)
         end_idleness(child);
@@ -86,12 +96,14 @@ td_prefix *td_prefix_find(td_prefix *parent, bool (*matches)(const td_prefix *, 
     return child;
 }
 
-void td_prefix_add(td_prefix *parent, td_prefix *child) {
+void td_prefix_add(td_prefix *parent, uint64_t hash, td_prefix *child) {
+    child->parent = parent;
     child->cache = parent->cache;
     child->users = 1;
     LIST_INIT(&child->children);
     pthread_mutex_lock(&lock);
     LIST_INSERT_HEAD(&parent->children, child, siblings);
+    LIST_INSERT_HEAD(bucket_for(parent, hash), child, bucket_link);
     pthread_mutex_unlock(&lock);
 }
 

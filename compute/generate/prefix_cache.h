@@ -26,9 +26,10 @@ typedef struct td_prefix {
 
     /* The cache's own. */
     td_prefix_cache *cache;
+    const struct td_prefix *parent;
     size_t users;
     LIST_HEAD(, td_prefix) children;
-    LIST_ENTRY(td_prefix) siblings;
+    LIST_ENTRY(td_prefix) siblings, bucket_link;
     TAILQ_ENTRY(td_prefix) idle_link;
 } td_prefix;
 
@@ -50,10 +51,11 @@ void td_prefix_tree_init(td_prefix *top, td_prefix_cache *cache);
 void td_prefix_tree_clear(td_prefix *top);
 
 /* These are for a user of `parent`, and make it a user of the child too. The first gives NULL if no
- * child matches. `matches` is called under a lock, and must not allocate. */
-td_prefix *td_prefix_find(td_prefix *parent, bool (*matches)(const td_prefix *, const void *key),
-                          const void *key);
-void td_prefix_add(td_prefix *parent, td_prefix *child);
+ * child matches. `hash` is a td_hash of the child's key. `matches` is called under a lock, and must
+ * not allocate. */
+td_prefix *td_prefix_find(td_prefix *parent, uint64_t hash,
+                          bool (*matches)(const td_prefix *, const void *key), const void *key);
+void td_prefix_add(td_prefix *parent, uint64_t hash, td_prefix *child);
 
 /* A user releases its nodes from the lowest up. Unless it `keeps` one, that goes at once, if
  * nothing else uses it or lies below it. */

@@ -28,17 +28,22 @@ void td_roster_add(td_roster *roster, td_generation *generation) {
 
 /* ---- Leaving ---- */
 
+static void count_held(td_roster *roster, td_generation *generation, size_t bytes) {
+    roster->counts->held_bytes += bytes - generation->counted_bytes;
+    generation->counted_bytes = bytes;
+}
+
 static void release_memory(td_roster *roster, td_generation *generation, bool keeps_prefix) {
-    roster->counts->held_bytes -= generation->counted_bytes;
-    generation->counted_bytes = 0;
     td_kv_cache_close(&generation->cache, keeps_prefix);
+    count_held(roster, generation, 0);
     td_tensors_release(generation->pasts, generation->input_count);
     generation->past_length = 0;
+    td_shortage_set_holding(generation, false);
 }
 
 static void take_off(td_roster *roster, td_generation *generation, bool keeps_prefix) {
     release_memory(roster, generation, keeps_prefix);
-    td_shortage_forget(generation);
+    td_shortage_end_lack(generation);
     if (generation->is_running) {
         TAILQ_REMOVE(&roster->running, generation, link);
         roster->counts->running--;
@@ -133,10 +138,10 @@ static td_status reserve(td_roster *roster, td_generation *generation) {
     TD_TRY(td_kv_cache_extend(cache, generation->tokens, generation->count, &need, error));
     if (need.of_session + need.of_tenant > 0) {
         TD_TRY(td_leave_room(generation, need, error));
+        /* First, since td_check_queue must not find memory gone that is not counted. */
+        count_held(roster, generation, cache->charged + need.of_session);
         TD_TRY(td_kv_cache_allocate(cache, error));
     }
-    roster->counts->held_bytes += cache->charged - generation->counted_bytes;
-    generation->counted_bytes = cache->charged;
     if (!generation->was_preempted)
         roster->counts->cached_tokens += (uint64_t)(cache->length - length);
     return TD_OK;
@@ -144,7 +149,9 @@ static td_status reserve(td_roster *roster, td_generation *generation) {
 
 static td_status admit(td_roster *roster, td_generation *generation) {
     td_kv_cache *cache = &generation->cache;
+    td_shortage_set_holding(generation, true);
     if (!generation->takes_whole_runs) {
+        count_held(roster, generation, generation->first_bytes);
         TD_TRY(td_kv_cache_open(roster->job, roster->decoder, &roster->prefixes, generation->feeds,
                                 td_generation_account(generation), cache));
         TD_TRY(td_conditioning_check_prompt(roster->job, cache->conditioning,
@@ -158,7 +165,7 @@ static td_status admit(td_roster *roster, td_generation *generation) {
     roster->counts->waiting--;
     roster->counts->running++;
     generation->is_running = true;
-    td_shortage_note_holder(generation);
+    td_shortage_end_lack(generation);
     return TD_OK;
 }
 

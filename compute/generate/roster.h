@@ -8,8 +8,10 @@
  *
  * A generation is admitted once there is room for the tokens that it has, and takes more as it
  * grows. When there is none, the youngest gives up its cache and waits again. It later computes the
- * same bits anew, from what the prefix cache still has. So the oldest always goes on, and a
+ * same bits anew, from what the prefix cache still has. So the oldest here goes on, and a
  * generation fails for memory only if it cannot fit alone.
+ *
+ * shortage.h orders the generations of different models.
  *
  * Only the generator's job uses it. */
 #pragma once

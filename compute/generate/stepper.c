@@ -44,7 +44,6 @@ static void accept(td_roster *roster, td_generation *generation, const td_choice
         return;
     }
     roster->counts->generated_tokens++;
-    generation->shortage.starved_since = 0;
     const td_ending ending = td_generation_append(generation, choice->token, choice->logprob);
     if (ending != TD_UNFINISHED)
         td_roster_finish(roster, generation, ending);

@@ -41,6 +41,7 @@ static td_status start_in_session(td_request *request, td_generator *generator,
                                   td_generation *generation) {
     td_session *session = request->session;
     int64_t id = 0;
+    TD_TRY(td_generator_check_queue(generator, generation, request->error));
     TD_TRY(td_generations_add(&session->generations, session->account, generation, &id,
                               request->error));
     td_write_integer(td_key(&request->reply, "generation"), id);
@@ -120,9 +121,9 @@ static td_status generate_stop(td_request *request) {
     if (!generation)
         return TD_OK;
     td_generations_drop(all, id);
-    td_generation_await_end(&request->job, generation);
+    const td_status status = td_generation_await_end(&request->job, generation);
     td_generation_release(generation);
-    return TD_OK;
+    return status;
 }
 
 static size_t overlap_if_unordered(td_request *request) {

@@ -13,6 +13,9 @@
 #define KEEP_SIZES_AFFINE                                                                          \
     "Add|Cast|Concat|Gather|Identity|Reshape|Slice|Split|Squeeze|Sub|Unsqueeze"
 
+/* The size of their result may not be affine, even if all that they are given is. */
+#define CUT_OR_DIVIDE_SIZES "AveragePool|Conv|If|Loop|LpPool|MaxPool|Resize|Scan|Slice|Split"
+
 /* These may go from position_ids into the step graph. Passes then see how a rotary embedding's
  * angles are made, and a table of position embeddings is read as it is stored. */
 #define GO_INTO_STEP                                                                               \
@@ -153,6 +156,28 @@ static bool keeps_sizes_affine(const visit *v) {
     return td_is_one_of(v->node->op->name, KEEP_SIZES_AFFINE);
 }
 
+static bool counts_up_by_one(const visit *v, const td_trace_value *range) {
+    const int64_t first = td_shape_count(&range->probes[0]->shape);
+    double delta = 0;
+    return !v->operands[2]->depends && td_is_scalar(v->operands[2]->probes[0], &delta) &&
+           delta == 1 && first > 0 && td_shape_count(&range->probes[1]->shape) >= first;
+}
+
+static bool makes_uneven(const visit *v, const td_trace_value *output) {
+    bool has_varying_sizes = false;
+    for (size_t i = 0; i < v->count; i++) {
+        const td_trace_value *operand = v->operands[i];
+        if (!operand || !operand->depends)
+            continue;
+        if (operand->is_uneven || (is_sizing(v, i) && !operand->is_affine))
+            return true;
+        has_varying_sizes |= is_sizing(v, i) || td_grows(operand);
+    }
+    if (td_node_is(v->node, "Range"))
+        return !counts_up_by_one(v, output);
+    return has_varying_sizes && td_is_one_of(v->node->op->name, CUT_OR_DIVIDE_SIZES);
+}
+
 static bool goes_into_step(const visit *v) {
     for (size_t i = 0; i < v->count; i++) {
         const td_trace_value *operand = v->operands[i];
@@ -190,7 +215,8 @@ static void describe_side_output(const visit *v, td_trace_value **output) {
     /* Long RoPE (see below) with both tables in one: the greatest position says which half. */
     if ((*output)->flips_at > 0 && v->operands[0]->is_maximum)
         v->trace->positions = TD_MIN(v->trace->positions, (*output)->flips_at);
-    if (reads_shape(v->node) || keeps_sizes_affine(v))
+    (*output)->is_uneven = !reads_shape(v->node) && makes_uneven(v, *output);
+    if (reads_shape(v->node) ? !v->operands[0]->is_uneven : keeps_sizes_affine(v))
         *output = as_affine(v->trace, *output);
     if (!(*output)->depends && follows == TD_FOLLOWS_SEVERAL &&
         td_is_one_of(v->node->op->name, "Add|Sub"))

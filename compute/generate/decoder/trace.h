@@ -35,6 +35,7 @@ typedef struct td_trace_value {
     bool is_shape;
 
     bool is_affine;    /* each element is a length, plus or minus other lengths and a constant */
+    bool is_uneven;    /* some size of its shape may not be affine, as min(length, 12) is not */
     int64_t kept;      /* it is the last so many tokens of `in_step`; or 0 */
     int64_t most_read; /* it is a past, of which some node takes only the last so many; or 0 */
     int64_t flips_at;  /* see td_flip_position */

@@ -9,10 +9,12 @@ import pytest
 import tensord
 from tests.e2e.generation.calls import (
     ALL,
+    ENCODER_WIDTH,
     ENDLESS,
     await_counts,
     bytes_without_a_model,
     counts,
+    encoding,
     finish,
     generate,
     job,
@@ -127,10 +129,23 @@ def test_a_stream_of_small_ones_does_not_keep_a_large_one_waiting(start_server, 
     publish(client, True, "b", seed=1, **MODEL)
     small = [start(client, prompt(900, seed), 100, graph="a") for seed in range(2)]
     large = start(client, prompt(3000), 1, graph=graph)
-    for seed in range(2, 6):
+    for seed in range(2, 12):
         small.append(start(client, prompt(900, seed), 100, graph="a"))
         finish(client, small.pop(0))
     assert "finished" in read(client, large, 0)
+
+
+def test_a_queue_does_not_take_the_room_that_its_members_need(start_server):
+    client = start_server("--session-memory", "4M").connect()
+    load(client, encoder_width=ENCODER_WIDTH, **MODEL)
+    jobs = [job(prompt(1000, seed), 20, feeds=encoding(400, seed)) for seed in range(75)]
+    generate(client, **jobs.pop())
+    started = []
+    for reply in [client.submit("generate.start", **each) for each in jobs]:
+        with contextlib.suppress(tensord.ResourceExhausted):
+            started.append(reply.result()["generation"])
+    assert len(started) > 1
+    assert all(len(finish(client, each)["tokens"]) == 20 for each in started)
 
 
 # The stress test.
@@ -215,7 +230,7 @@ def run_and_check_all(clients, lone_results):
 
 
 @pytest.mark.threaded
-@pytest.mark.parametrize(("quota", "size"), list(zip(QUOTAS, ["2M", "2M", "3M"])))
+@pytest.mark.parametrize(("quota", "size"), list(zip(QUOTAS, ["2M", "4M", "5M"])))
 def test_a_hundred_generations_in_too_little_memory_give_their_lone_bits(
     start_server, lone_results, quota, size
 ):
