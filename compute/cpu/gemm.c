@@ -31,6 +31,9 @@
 enum {
     BLOCK_ROWS = 192,
     BLOCK_DEPTH = 512,
+    /* So few rows wait for the panels of B, which memory delivers faster if they are not cut up. */
+    STREAMING_ROWS = 12,
+    STREAMING_DEPTH = 2048,
     /* Of a row-major B, packed at a time, so that it is read in runs of several cache lines. */
     BLOCK_COLUMNS = TD_WIDENED_COLUMNS,
     /* With no more rows than this, packing B would cost more than multiplying by it. */
@@ -56,6 +59,8 @@ enum {
 _Static_assert((PACKED_A_FLOATS + ((size_t)BLOCK_DEPTH * BLOCK_COLUMNS)) * sizeof(float) <=
                    TD_GEMM_SCRATCH_BYTES,
                "a block of each operand fits");
+_Static_assert((size_t)STREAMING_ROWS *(STREAMING_DEPTH + TD_PANEL_WIDTH) <= PACKED_A_FLOATS,
+               "so do a few long rows");
 
 void td_gemm_run_block(td_isa isa, const td_gemm_block *block) {
     td_gemm_loops(isa)->run_block(block);
@@ -228,7 +233,10 @@ static bool packs_a(const td_gemm *gemm) {
 /* `b_next` is the packed panel that this thread is likely to need afterwards, or NULL. */
 static void run_rows(td_isa isa, const td_gemm *gemm, const float *b_next, float *scratch) {
     const td_gemm_routines *loops = td_gemm_loops(isa);
-    int64_t step = td_even_part(gemm->depth, BLOCK_DEPTH, TD_PANEL_WIDTH);
+    const bool streams_b =
+        gemm->rows <= STREAMING_ROWS && gemm->b_panel_stride && !gemm->narrow.b && !gemm->b_is_warm;
+    int64_t step =
+        td_even_part(gemm->depth, streams_b ? STREAMING_DEPTH : BLOCK_DEPTH, TD_PANEL_WIDTH);
     for (int64_t k = 0; k < gemm->depth; k += step) {
         td_gemm part = depth_of(*gemm, k, step);
         if (packs_a(&part)) {

@@ -22,6 +22,7 @@ enum {
     /* As many prefetches as can be in flight without holding up the loads. */
     LINES_AT_ONCE = 8,
     SHALLOW_DEPTH = 128,
+    PANEL_PARTS = 4,
 };
 
 /* Where vector `v` is, counting through lines of a panel's width that are `stride` apart. */
@@ -190,6 +191,7 @@ typedef struct {
      * step in depth, so that the fetches are spread over the whole sweep. */
     uintptr_t ahead, ahead_step;
     uintptr_t ahead_stride; /* between those panels */
+    bool is_ahead_in_parts; /* the stride is between the parts of one panel instead */
     int64_t run_length;     /* steps in depth between prefetches */
 } sweep;
 
@@ -216,6 +218,11 @@ TD_INLINE void fetch_ahead(int panels, int64_t steps, sweep *s) {
     const uintptr_t panel_bytes = s->ahead_stride;
     const uintptr_t end = s->ahead + (steps * s->ahead_step);
     for (uintptr_t line = s->ahead; line < end; line += CACHE_LINE) {
+        if (panels == 1 && s->is_ahead_in_parts) {
+            TD_UNROLLED_FOR (part, PANEL_PARTS)
+                __builtin_prefetch((const void *)(line + (part * panel_bytes)), 0, 2);
+            continue;
+        }
         TD_UNROLL
         for (int panel = 0; panel < panels; panel++)
             __builtin_prefetch((const void *)(line + (panel * panel_bytes)), 0, 2);
@@ -463,14 +470,22 @@ static void plan_prefetches(sweep *s, int panels, int64_t strips) {
         next = (td_panels){is_last ? block->b_next : s->b + (panels * block->b_panel_stride),
                            TD_FLOAT32, 32, block->b_panel_stride * (int64_t)sizeof(float)};
     s->run_length = block->depth;
-    if (!next.data || !(is_last || block->b_is_cold))
+    /* Several panels that each meet only a row or two are streamed best by the hardware alone. */
+    if (!next.data || !(is_last || block->b_is_cold) ||
+        (block->b_is_cold && block->rows <= 2 && panels > 1))
         return;
     s->ahead = (uintptr_t)next.data;
     s->ahead_stride = (uintptr_t)next.panel_bytes;
     s->ahead_step = td_divide_up(TD_PANEL_WIDTH * next.bits / 8, strips);
     s->run_length = strips * LINES_AT_ONCE / panels;
-    if (next.bits < 32)
+    if (next.bits < 32) {
         s->run_length = CACHE_LINE * LINES_AT_ONCE / (panels * (int64_t)s->ahead_step);
+    } else if (panels == 1 && strips <= 2) {
+        /* It waits for memory, which delivers several streams faster than one. */
+        s->is_ahead_in_parts = true;
+        s->ahead_stride = (uintptr_t)block->depth * CACHE_LINE / PANEL_PARTS;
+        s->ahead_step /= PANEL_PARTS;
+    }
 }
 
 static void run_block(const td_gemm_block *block) {
