@@ -8,16 +8,19 @@ import json
 import os
 import re
 import shlex
+import string
 import subprocess
 from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 
 import tensord
 from tests.support import onnx_models
 from tests.support.paths import ROOT
+from tests.support.tiny_decoder import tiny_decoder
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SNIPPET = re.compile(r"^```(\w*)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -26,6 +29,14 @@ ADDRESS = re.compile(r"[\w.-]+:7464")
 # These change the machine, need a cluster, or build what is under test.
 ELSEWHERE = ("sudo", "sudoedit", "docker", "sbatch", "kubectl", "cmake", "python3", "export")
 SCRIPTS = ("tests/", "deploy/")
+
+
+def write_language_model(folder):
+    """A tiny decoder, and a tokenizer with a token for each letter."""
+    folder.mkdir()
+    (folder / "model.onnx").write_bytes(tiny_decoder())
+    letters = {letter: number for number, letter in enumerate(string.ascii_letters + " ")}
+    tokenizers.Tokenizer(tokenizers.models.BPE(letters, [])).save(str(folder / "tokenizer.json"))
 
 
 class Reader:
@@ -42,6 +53,7 @@ class Reader:
         onnx_models.linear(Path("model.onnx"))
         onnx_models.decoder(Path("decoder.onnx"))
         client.load("model.onnx").publish("classifier")
+        write_language_model(Path("llm"))
         Path("tokens").write_text(f"team {'0' * 64}\n")
         self.names = {}
 
