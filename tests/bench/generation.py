@@ -1,8 +1,8 @@
 """Times generation from SmolLM2-135M, beside onnxruntime-genai in this process.
 
-The int4 and float32 files are those of onnxruntime-genai's builder, and both contenders run them. In
-the form "plain", tensord runs its own export in standard ops, and the peer the float32 file. Each
-prompt is new, so no prefix is cached, except in the last table. The first run makes the files.
+The int4 and float32 files are those of onnxruntime-genai's builder, and both contenders run them.
+In the form "plain", tensord runs its own export in standard ops, and the peer the float32 file.
+Each prompt is new, so no prefix is cached, except in the last table. A first run makes the files.
 """
 
 import argparse
