@@ -27,10 +27,8 @@ typedef struct {
     td_mask_rule mask;
 } match;
 
-static void require(const match *m, bool condition, const char *reason) {
-    if (!condition)
-        td_refuse_node(m->builder, m->softmax, reason);
-}
+#define REQUIRE(m, condition, reason)                                                              \
+    ((condition) ? (void)0 : td_refuse_node((m)->builder, (m)->softmax, reason))
 
 static td_value *input_of(const td_node *node, size_t position) {
     return td_value_current(node->inputs[position]);
@@ -128,7 +126,7 @@ static td_encoder_operand check_heads(const match *m, const followed *f, int key
                                       int64_t *key_heads) {
     const td_loops *loops = &f->loops;
     const int64_t heads = m->layer.heads, *strides = loops->operands[TD_B].strides;
-    require(m,
+    REQUIRE(m,
             td_loops_batch_count(loops) * loops->sizes[TD_ROWS] == heads &&
                 loops->sizes[key_loop] == m->key_count &&
                 td_loops_are_adjacent(loops, TD_A, TD_DEPTH) &&
@@ -141,11 +139,11 @@ static td_encoder_operand check_heads(const match *m, const followed *f, int key
     int64_t group = heads, at[TD_LOOP_OPERANDS];
     for (int64_t head = 0; head < heads; head++) {
         locate_head(loops, head, at);
-        if (group == heads && at[TD_B] != b.offset) {
+        if (head > 0 && group == heads && at[TD_B] != b.offset) {
             group = head;
             b.head_stride = at[TD_B] - b.offset;
         }
-        require(m,
+        REQUIRE(m,
                 at[TD_A] == head * loops->sizes[TD_DEPTH] &&
                     at[TD_Y] == head * loops->sizes[TD_COLUMNS] && heads % group == 0 &&
                     at[TD_B] == b.offset + (head / group * b.head_stride),
@@ -182,22 +180,22 @@ static td_value *as_operand(const match *m, td_value *value, int64_t *column) {
  * what holds the new token's heads. */
 static td_value *new_heads(match *m, const followed *f, td_encoder_operand b, int operand) {
     const td_trace_parameter *past = extended_past(m->trace, f->source);
-    require(m, past != NULL, "its keys or values are not a past and the new token's");
+    REQUIRE(m, past != NULL, "its keys or values are not a past and the new token's");
     const td_node *append = f->source->producer;
     const int64_t width = operand == TD_CACHED_K ? m->layer.key_width : m->layer.value_width;
     td_shape shape = TD_SHAPE(1, m->layer.key_heads, m->key_count, width);
-    require(m,
+    REQUIRE(m,
             td_shape_equal(&f->source->shape, &shape) && b.offset == 0 && b.key_stride == width &&
                 (width == 1 || b.width_stride == 1) &&
                 (m->layer.key_heads == 1 || b.head_stride == m->key_count * width),
             "it does not read its cache as [batch, heads, tokens, width]");
     shape.sizes[TOKEN_AXIS]--;
-    require(m,
+    REQUIRE(m,
             td_shape_equal(&past->value->in_step->shape, &shape) &&
                 td_shape_equal(&append->inputs[0]->shape, &shape) &&
                 (append->input_count == 2 || !td_node_is(append, "Concat")),
             "it does not extend its cache by one token");
-    require(m,
+    REQUIRE(m,
             past->present->in_step &&
                 behind_views(td_value_current(past->present->in_step)) == f->source &&
                 (operand == TD_CACHED_K || past->present->kept == m->mask.kept),
@@ -229,7 +227,7 @@ static void check_constant_mask(const match *m, const td_value *mask, int kind) 
         const bool is_in_window =
             count == 1 || window == 0 || i % m->key_count >= m->key_count - window;
         const bool is_set = td_tensor_double(mask->constant, i) != 0;
-        require(m, !is_in_window || is_set == (kind == TD_HIDES_IF_FALSE),
+        REQUIRE(m, !is_in_window || is_set == (kind == TD_HIDES_IF_FALSE),
                 "a constant masks its scores");
     }
 }
@@ -237,7 +235,7 @@ static void check_constant_mask(const match *m, const td_value *mask, int kind) 
 static void add_term(match *m, td_value *mask, int kind, double number) {
     const td_shape *shape = &mask->shape;
     const int64_t count = td_shape_count(shape), heads = count / m->key_count;
-    require(m,
+    REQUIRE(m,
             count == 1 || (shape->sizes[shape->rank - 1] == m->key_count &&
                            (heads == 1 || heads == m->layer.heads)),
             "a mask has neither one row of keys nor one for each head");
@@ -250,7 +248,7 @@ static void add_term(match *m, td_value *mask, int kind, double number) {
         return;
     }
     const td_trace_parameter *side = td_trace_parameter_of(m->trace, mask);
-    require(m, side && !side->present && count > 1 && m->mask.term_count < TD_MOST_MASK_TERMS,
+    REQUIRE(m, side && !side->present && count > 1 && m->mask.term_count < TD_MOST_MASK_TERMS,
             "its mask does not follow from the position and the feeds alone");
     m->mask.terms[m->mask.term_count++] =
         (td_mask_term){td_side_slot(m->trace, side->value, true), heads, kind, (float)number};
@@ -273,7 +271,7 @@ static td_value *add_choice(match *m, const td_value *value) {
 /* A fused op's expansion may have chosen among its masks, and added them up. */
 static void add_bias(match *m, td_value *bias, double factor, int ops_left) {
     const td_value *made = behind_views(bias);
-    require(m, ops_left > 0, "its mask takes too many ops");
+    REQUIRE(m, ops_left > 0, "its mask takes too many ops");
     td_value *chosen = add_choice(m, made);
     if (chosen) {
         add_bias(m, chosen, factor, ops_left / 2);
@@ -321,7 +319,7 @@ static td_value *undo_score_op(match *m, const td_value *scores) {
         return earlier;
     if (is_produced_by(scores, "Maximum") && is_hiding(input_of(node, 1), &bound))
         return input_of(node, 0);
-    require(m, m->layer.cap == 0, "it masks its scores before it caps them");
+    REQUIRE(m, m->layer.cap == 0, "it masks its scores before it caps them");
     if (is_produced_by(scores, "Tanh")) {
         m->layer.cap = m->layer.scale;
         m->layer.scale = 1;
@@ -333,17 +331,17 @@ static td_value *undo_score_op(match *m, const td_value *scores) {
         return input_of(node, side);
     }
     earlier = add_choice(m, scores);
-    require(m, earlier != NULL, "its scores are more than scaled, capped and masked");
+    REQUIRE(m, earlier != NULL, "its scores are more than scaled, capped and masked");
     return earlier;
 }
 
 static const td_node *find_scoring(match *m) {
     td_value *scores = behind_guard(input_of(m->softmax, 0));
     for (int back = 0; !is_produced_by(scores, "Product"); back++) {
-        require(m, back < MOST_OPS_BACK, "its scores take too many ops");
+        REQUIRE(m, back < MOST_OPS_BACK, "its scores take too many ops");
         scores = behind_views(undo_score_op(m, scores));
     }
-    require(m, td_shape_count(&scores->shape) == m->layer.heads * m->key_count,
+    REQUIRE(m, td_shape_count(&scores->shape) == m->layer.heads * m->key_count,
             "its heads share their scores");
     return scores->producer;
 }
@@ -373,7 +371,7 @@ static size_t add_mask(td_cache_layout *layout, const td_mask_rule *mask) {
 
 static size_t encoder_slot(const match *m, const followed *f) {
     td_trace_value *value = encoder_value(m->trace, f->source);
-    require(m, value != NULL, "only one of its keys and its values is an encoder's");
+    REQUIRE(m, value != NULL, "only one of its keys and its values is an encoder's");
     return td_side_slot(m->trace, value, false);
 }
 
@@ -384,7 +382,7 @@ static void replace_attention(match *m, const followed *values, td_cache_layout 
     int64_t value_heads = 0;
     td_encoder_operand k = check_heads(m, &keys, TD_COLUMNS, &layer->key_heads);
     td_encoder_operand v = check_heads(m, values, TD_DEPTH, &value_heads);
-    require(m, value_heads == layer->key_heads && values->scale == 1,
+    REQUIRE(m, value_heads == layer->key_heads && values->scale == 1,
             "its values do not match its keys");
     layer->key_width = keys.loops.sizes[TD_DEPTH];
     layer->value_width = values->loops.sizes[TD_COLUMNS];
@@ -404,7 +402,7 @@ static void replace_attention(match *m, const followed *values, td_cache_layout 
     layer->block_offset = *floats;
     layer->mask = (int64_t)add_mask(layout, &m->mask);
     *floats += layer->key_heads * td_floats_per_cached_head(layer);
-    require(m, *floats <= INT32_MAX, "a block of its cache would be too large");
+    REQUIRE(m, *floats <= INT32_MAX, "a block of its cache would be too large");
     if (m->mask.is_encoders)
         layout->encoder_layers[layout->encoder_layer_count++] =
             (td_encoder_layer){*layer, m->key_count, k, v};

@@ -158,9 +158,10 @@ static bool keeps_sizes_affine(const visit *v) {
 
 static bool counts_up_by_one(const visit *v, const td_trace_value *range) {
     const int64_t first = td_shape_count(&range->probes[0]->shape);
+    const td_trace_value *step = v->operands[2];
     double delta = 0;
-    return !v->operands[2]->depends && td_is_scalar(v->operands[2]->probes[0], &delta) &&
-           delta == 1 && first > 0 && td_shape_count(&range->probes[1]->shape) >= first;
+    return step && !step->depends && td_is_scalar(step->probes[0], &delta) && delta == 1 &&
+           first > 0 && td_shape_count(&range->probes[1]->shape) >= first;
 }
 
 static bool makes_uneven(const visit *v, const td_trace_value *output) {

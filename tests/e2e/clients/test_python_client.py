@@ -20,6 +20,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 import tensord
 from tests.support import onnx_models
 from tests.support.paths import ROOT
+from tests.support.tiny_decoder import tiny_decoder
 
 X = np.arange(24, dtype="float32").reshape(2, 3, 4) / 4 - 2
 ROWS = X[0]
@@ -518,6 +519,7 @@ def test_the_members_that_the_docs_call_public_exist(client, server):
     others = [model.trainer("mse", "sgd"), client.tensor(1), client.submit("server.ping")]
     others += [tensord.Error(""), tensord.RowSparse(X, [], 0), tensord.Ragged(X, [])]
     others += [tensord.QuantizationReport("int8", [], 0, 0, {}), tensord.OutputError(0, 0)]
+    others += [client.load(tiny_decoder()).generate([1], 1).wait()]
     samples = {type(each).__name__: each for each in (client, graph, x, model, *others)}
     rows = re.findall(r"^\| `(.+?)` \| (.+) \|$", table, re.MULTILINE)
     assert rows

@@ -161,7 +161,8 @@ static void attend_unit(void *context, int64_t unit, void *scratch) {
     query_set set;
     for (int64_t first = 0; list_queries(work, unit, first, &set); first += TD_MOST_QUERIES) {
         td_partial_attention *totals[TD_MOST_QUERIES], *parts[TD_MOST_QUERIES];
-        for (int64_t i = 0; i < set.group.count; i++) {
+        const int count = set.group.count;
+        for (int64_t i = 0; i < count; i++) {
             totals[i] = partial_at(work, scratch, 2 * i);
             parts[i] = partial_at(work, scratch, (2 * i) + 1);
             clear_total(work, totals[i]);
@@ -169,10 +170,10 @@ static void attend_unit(void *context, int64_t unit, void *scratch) {
         for (int64_t segment = set.first_segment; segment < set.end_segment; segment++) {
             td_next_segment next;
             loops->attend(&set.group, segment, find_next(work, unit, segment, &next), parts);
-            for (int i = 0; i < set.group.count; i++)
+            for (int i = 0; i < count; i++)
                 loops->merge(totals[i], parts[i], work->layer->value_width);
         }
-        for (int i = 0; i < set.group.count; i++)
+        for (int i = 0; i < count; i++)
             store_result(work, totals[i], set.places[i]);
     }
 }
@@ -235,6 +236,8 @@ static bool has_narrow_heads(td_call *call) {
 static td_status run_attention(td_call *call) {
     enum { APPENDED_PER_TILE = 16, MERGED_PER_TILE = 256 };
     const td_cached_layer *layer = call->state;
+    if (row_count(call) == 0)
+        return TD_OK;
     attention_work work = {.layer = layer,
                            .isa = td_job_isa(call->job),
                            .rows = td_input(call, TD_CACHED_ROWS)->data,
