@@ -61,7 +61,6 @@ def test_one_that_outgrows_the_quota_alone_gives_its_tokens_and_then_fails(limit
     assert got[:30] == pairs(generate(client, prompt(150), 30))
 
 
-@pytest.mark.threaded
 def test_they_wait_in_order_and_can_be_stopped_or_late_meanwhile(limited):
     server = limited("--session-memory", "160M")
     client, other = server.connect(), server.connect()
@@ -101,9 +100,10 @@ def fill_session(client):
     client.call("op.run", op="ConstantOfShape", inputs=[np.array([352 << 10])], outputs=["ballast"])
 
 
-@pytest.mark.threaded
 @pytest.mark.parametrize(
-    ("optimize", "length"), [(True, 250), (False, 60)], ids=["batched", "general"]
+    ("optimize", "length"),
+    [pytest.param(True, 250, marks=pytest.mark.threaded), (False, 60)],
+    ids=["batched", "general"],
 )
 def test_generations_of_two_models_take_turns_in_one_quota(start_server, optimize, length):
     server = start_server("--session-memory", "2M")
@@ -121,7 +121,6 @@ def test_generations_of_two_models_take_turns_in_one_quota(start_server, optimiz
     eventually(has_preempted)
 
 
-@pytest.mark.threaded
 @pytest.mark.parametrize("graph", "ab", ids=["of the same model", "of another"])
 def test_a_stream_of_small_ones_does_not_keep_a_large_one_waiting(start_server, graph):
     client = start_server("--session-memory", "4M").connect()
@@ -229,8 +228,14 @@ def run_and_check_all(clients, lone_results):
     return max(waiting)
 
 
-@pytest.mark.threaded
-@pytest.mark.parametrize(("quota", "size"), list(zip(QUOTAS, ["2M", "4M", "5M"])))
+@pytest.mark.parametrize(
+    ("quota", "size"),
+    [
+        ("--session-memory", "2M"),
+        pytest.param("--tenant-memory", "4M", marks=pytest.mark.threaded),
+        ("--memory", "5M"),
+    ],
+)
 def test_a_hundred_generations_in_too_little_memory_give_their_lone_bits(
     start_server, lone_results, quota, size
 ):

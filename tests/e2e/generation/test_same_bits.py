@@ -92,8 +92,9 @@ def test_batches_threads_and_cached_prefixes_change_no_bit(servers_for, variable
     assert pairs(generate(two, [2, *long["tokens"][:200]], 10)) == pairs(long)[200:]
 
 
-@pytest.mark.threaded
-@pytest.mark.parametrize("weights", ["float32", "int8", "int4"])
+@pytest.mark.parametrize(
+    "weights", [pytest.param("float32", marks=pytest.mark.threaded), "int8", "int4"]
+)
 def test_a_model_wide_enough_for_threads_to_share_its_products_too(start_server, weights):
     options = {"layers": 1, "width": 256, "hidden": 704, "heads": 8, "vocabulary": 2100}
     jobs = [JOBS[0], JOBS[4], JOBS[5], JOBS[6]]
