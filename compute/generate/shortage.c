@@ -109,8 +109,7 @@ td_status td_leave_room(td_generation *generation, td_kv_need need, td_error *er
     return TD_OK;
 }
 
-/* What must be free now for the first in line, or the newcomer, to fit once the running ones end.
- */
+/* What must be free now for the first in line, or the newcomer, to fit once the others end. */
 static size_t room_for_queue(const td_generation *newcomer, const td_account *account) {
     size_t wanted = newcomer->first_bytes;
     const td_generation *each = NULL;

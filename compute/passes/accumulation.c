@@ -6,6 +6,7 @@
  *
  * A piece of a sum is zero but for a few places along one axis, as is the gradient of a Slice or a
  * Gather. Many of those add up when an unrolled loop reads `x[:, t]` in each step. */
+#include "compute/graph/builder/value_list.h"
 #include "compute/graph/detector/pattern.h"
 #include "compute/ops/common/operands.h"
 #include "compute/ops/shape/strided.h"
@@ -17,16 +18,6 @@ enum { OP, RESULT };
 /* Adding scattered rows is slower than adding dense ones, so it pays only for this many pieces,
  * each of which fills at most one place in this many. */
 enum { LEAST_PIECES = 16 };
-
-typedef struct {
-    td_value **items;
-    size_t count;
-} value_list;
-
-static void append(td_builder *builder, value_list *list, td_value *value) {
-    td_build_check(builder, td_values_append(&list->items, &list->count, value, &builder->arena,
-                                             builder->error));
-}
 
 /* The static node of that op that makes a value for one reader alone, or NULL. */
 static const td_node *private_producer(const td_value *value, const char *op) {
@@ -62,7 +53,7 @@ static bool is_outermost_concat(const td_node *node, const td_pattern_node *self
  * tells where to go on in the Concat around it. */
 static bool flatten_concats(td_builder *builder, const td_bound *match) {
     td_node *outermost = match[OP].node;
-    value_list parts = {0};
+    td_value_list parts = {0};
     td_use at = {outermost, 0};
     while (at.node != outermost || at.position < outermost->input_count) {
         if (at.position == at.node->input_count) {
@@ -71,7 +62,7 @@ static bool flatten_concats(td_builder *builder, const td_bound *match) {
         } else if (is_nested_in(at.node->inputs[at.position], outermost)) {
             at = (td_use){at.node->inputs[at.position]->producer, 0};
         } else {
-            append(builder, &parts, at.node->inputs[at.position++]);
+            td_value_list_append(builder, &parts, at.node->inputs[at.position++]);
         }
     }
     td_value_replace(match[RESULT].value,
@@ -198,7 +189,7 @@ static bool is_last_sum(const td_node *node, const td_pattern_node *self) {
 /* The terms of a sum, sorted into the pieces whose rows are `inner` wide and the rest. */
 typedef struct {
     int64_t inner;
-    value_list ids, rows;
+    td_value_list ids, rows;
     td_value *rest; /* their sum, or NULL */
 } terms;
 
@@ -206,8 +197,8 @@ static void add_term(td_builder *builder, terms *sorted, td_value *term) {
     piece p;
     if (is_piece(term, &p) && (sorted->ids.count == 0 || p.inner == sorted->inner)) {
         sorted->inner = p.inner;
-        append(builder, &sorted->ids, ids_of(builder, &p));
-        append(builder, &sorted->rows, rows_of(builder, &p));
+        td_value_list_append(builder, &sorted->ids, ids_of(builder, &p));
+        td_value_list_append(builder, &sorted->rows, rows_of(builder, &p));
     } else {
         sorted->rest = sorted->rest ? TD_OP(builder, "Add", sorted->rest, term) : term;
     }

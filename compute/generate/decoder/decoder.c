@@ -3,6 +3,7 @@
 #include "compute/generate/decoder/sliding_cache.h"
 #include "compute/generate/decoder/whole_run.h"
 #include "compute/graph/builder/driver.h"
+#include "compute/graph/builder/value_list.h"
 #include "compute/passes/passes.h"
 #include "compute/plan/cache/cache.h"
 
@@ -10,16 +11,6 @@
 
 /* Each row has a copy of the side values that the step graph reads. */
 #define MOST_ROW_INPUT_ELEMENTS 65536
-
-typedef struct {
-    td_value **items;
-    size_t count;
-} value_list;
-
-static void append(td_builder *builder, value_list *list, td_value *value) {
-    td_build_check(builder, td_values_append(&list->items, &list->count, value, &builder->arena,
-                                             builder->error));
-}
 
 static void *kept_copy(td_builder *builder, td_decoder *decoder, const void *items, size_t count,
                        size_t size) {
@@ -51,14 +42,14 @@ static void check_row_input(const td_trace *trace, const td_node *reader, const 
 }
 
 /* The fixed parameters, and then the side values that the step graph still reads. */
-static value_list find_inputs(td_trace *trace, td_decoder *decoder) {
+static td_value_list find_inputs(td_trace *trace, td_decoder *decoder) {
     td_builder *builder = trace->builder;
     const td_graph *graph = &builder->graph;
     bool *is_listed = td_build_alloc(builder, graph->value_count, sizeof(bool));
     td_row_input *row_inputs = td_build_alloc(builder, graph->input_count, sizeof *row_inputs);
-    value_list inputs = {0};
+    td_value_list inputs = {0};
     for (size_t i = 0; i < TD_FIXED_PARAMETERS; i++)
-        append(builder, &inputs, graph->inputs[i]);
+        td_value_list_append(builder, &inputs, graph->inputs[i]);
     for (size_t id = 0; id < graph->node_count; id++) {
         const td_node *node = graph->nodes[id];
         if (!td_node_is_static(node) || td_node_has_effects(node))
@@ -70,7 +61,7 @@ static value_list find_inputs(td_trace *trace, td_decoder *decoder) {
                 continue;
             check_row_input(trace, node, input);
             is_listed[input->id] = true;
-            append(builder, &inputs, input);
+            td_value_list_append(builder, &inputs, input);
             const size_t slot =
                 td_side_slot(trace, td_trace_parameter_of(trace, input)->value, true);
             row_inputs[decoder->row_input_count++] =
@@ -115,7 +106,7 @@ static int64_t count_positions(const td_graph *graph) {
 /* ---- The body and the head ---- */
 
 /* By value id: whether it differs from token to token. */
-static bool *find_varying(td_builder *builder, value_list inputs) {
+static bool *find_varying(td_builder *builder, td_value_list inputs) {
     const td_graph *graph = &builder->graph;
     bool *varies = td_build_alloc(builder, graph->value_count, sizeof(bool));
     for (size_t i = 0; i < inputs.count; i++)
@@ -133,7 +124,7 @@ static bool *find_varying(td_builder *builder, value_list inputs) {
 }
 
 /* What the head reads of the body, which is all that the writes to the cache need. */
-static value_list find_cut(td_builder *builder, value_list inputs) {
+static td_value_list find_cut(td_builder *builder, td_value_list inputs) {
     const td_graph *graph = &builder->graph;
     bool *is_body = td_build_alloc(builder, graph->node_count, sizeof(bool));
     bool *unlisted = find_varying(builder, inputs);
@@ -146,16 +137,16 @@ static value_list find_cut(td_builder *builder, value_list inputs) {
             if (node->inputs[i] && node->inputs[i]->producer)
                 is_body[node->inputs[i]->producer->id] = true;
     }
-    value_list cut = {0};
+    td_value_list cut = {0};
     if (is_body[graph->outputs[0]->producer->id])
-        append(builder, &cut, graph->outputs[0]);
+        td_value_list_append(builder, &cut, graph->outputs[0]);
     for (size_t id = 0; id < graph->node_count; id++)
         for (size_t i = 0; !is_body[id] && i < graph->nodes[id]->input_count; i++) {
             td_value *input = graph->nodes[id]->inputs[i];
             if (input && unlisted[input->id] &&
                 (!input->producer || is_body[input->producer->id])) {
                 unlisted[input->id] = false;
-                append(builder, &cut, input);
+                td_value_list_append(builder, &cut, input);
             }
         }
     return cut;
@@ -176,7 +167,7 @@ static void make_parts(td_builder *builder, void *context) {
         td_build_fail(builder, TD_UNSUPPORTED, "the graph was loaded not to be optimized");
     td_find_attention(&trace, layout);
     td_builder_tidy(builder);
-    const value_list inputs = find_inputs(&trace, decoder);
+    const td_value_list inputs = find_inputs(&trace, decoder);
     if (layout->block_floats == 0)
         td_refuse_node(builder, NULL, "the logits do not depend on the cache");
     layout->masks =
@@ -186,7 +177,7 @@ static void make_parts(td_builder *builder, void *context) {
     td_side_graph_make(&trace, &decoder->arena, &decoder->side);
 
     td_run_passes(builder, TD_SIMPLIFY);
-    const value_list cut = find_cut(builder, inputs);
+    const td_value_list cut = find_cut(builder, inputs);
     const td_row_copy body = {graph, inputs.items, cut.items, inputs.count, cut.count};
     const td_row_copy head = {graph, cut.items, graph->outputs, cut.count, 1};
     td_build_check(builder, td_row_graph_make(builder->job, body, &decoder->parts[TD_BODY]));

@@ -7,8 +7,8 @@
  *                    A may be bfloat16, if the weights are.
  *   NarrowConvolve   A Convolve whose filter has one scale, or one for each output channel.
  *   GatherWeights    A Gather along axis 0, of the weight or of a matrix that is `transposed`. The
- *                    weight may be float32 too, so that one which a product has packed is held
- * once. */
+ *                    weight may be float32 too, so that one which a product has packed is
+ *                    held once. */
 #pragma once
 
 #include "compute/ops/quantized/weights.h"
