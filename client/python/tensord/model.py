@@ -211,6 +211,33 @@ class Model:
         description = self._client.call("graph.describe", graph=name)
         return Trainer(self._client, name, description, evaluated=list(self.outputs))
 
+    def adapt(
+        self,
+        rank: int = 8,
+        *,
+        alpha: float | None = None,
+        targets: str | Sequence[str] | None = None,
+        seed: int | None = None,
+        name: str | None = None,
+    ) -> Model:
+        """A new model with LoRA adapters, which its trainers train in place of the weights.
+
+        `targets` has globs for the names of modules, weights or nodes, such as "q_proj". By default
+        each product with a weight matrix gets an adapter, except the one that makes `logits`. An
+        adapter's output is scaled by `alpha / rank`, and `alpha` defaults to the rank.
+        """
+        name = name or self._client.new_name()
+        self._client.call(
+            "graph.adapt",
+            graph=self.name,
+            name=name,
+            rank=rank,
+            alpha=alpha,
+            targets=None if targets is None else _names(targets),
+            seed=int(seed) if isinstance(seed, np.integer) else seed,  # or it would go as a tensor
+        )
+        return model_named(self._client, name)
+
     def match(self, pattern: Mapping[str, Any]) -> list[dict[str, str]]:
         """Where a pattern occurs: for each match, the node or value that each id stands for."""
         return list(self._client.call("graph.match", graph=self.name, pattern=pattern)["matches"])
