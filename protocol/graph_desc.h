@@ -72,6 +72,9 @@ typedef enum {
     /* Something that training needs and the graph lacks, for the reason `cause`. If `value` is set,
      * only that value of the graph is affected. */
     TD_MARK_LOST,
+
+    /* The variable is the module's tensor `value`, transposed or quantized. It names an adapter. */
+    TD_MARK_ORIGIN,
     TD_MARK_KIND_COUNT
 } td_mark_kind;
 

@@ -4,6 +4,7 @@
  * of the numbers beside them; and {bounds, counts, sum} is a histogram. */
 #include "client/cli/json.h"
 #include "client/cli/print.h"
+#include "protocol/base/text.h"
 
 #include <ctype.h>
 #include <math.h>
@@ -30,11 +31,6 @@ typedef struct {
 
 static bool is_histogram(const tensord_value *value) {
     return tensord_get(value, "bounds") && tensord_get(value, "counts");
-}
-
-static bool ends_with(const char *text, const char *suffix) {
-    size_t length = strlen(text);
-    return length >= strlen(suffix) && strcmp(text + length - strlen(suffix), suffix) == 0;
 }
 
 static td_status add_sample(figures *all, const char *name, const char *labels,
@@ -208,7 +204,7 @@ static td_status print_family(td_cli *cli, const family *metric) {
     const char *name = metric->name;
     const sample *row = STAILQ_FIRST(&metric->samples);
     const char *suffix = tensord_as_string(row->value) ? "_info" : "";
-    const char *type = ends_with(name, "_total") ? "counter" : "gauge";
+    const char *type = td_ends_with(name, "_total") ? "counter" : "gauge";
     if (is_histogram(row->value))
         type = "histogram";
     printf("# TYPE tensord_%s%s %s\n", name, suffix, type);

@@ -7,7 +7,7 @@
  * a batch affects another. */
 #pragma once
 
-#include "compute/quantize/draft.h"
+#include "compute/draft/draft.h"
 
 typedef struct {
     td_dtype weights; /* TD_INT8, TD_INT4, TD_FLOAT16 or TD_BFLOAT16 */

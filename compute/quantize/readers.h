@@ -2,7 +2,7 @@
  * For the job of the draft, in whose arena the lists are. */
 #pragma once
 
-#include "compute/quantize/draft.h"
+#include "compute/draft/draft.h"
 
 #define TD_NO_AXIS (-1)
 #define TD_FEWEST_WEIGHT_ELEMENTS 1024 /* below which there is little to save */

@@ -103,6 +103,9 @@ static td_status add_tensor(const rewiring *state, td_tensor *tensor, const char
 td_status td_rewire_weight(td_draft *draft, const td_source_weight *weight, td_codes codes) {
     rewiring state = {draft, weight};
     TD_TRY(add_tensor(&state, codes.codes, "quantized", &state.codes));
+    const char *origin = td_draft_origin(draft, weight->name);
+    if (origin)
+        TD_TRY(td_draft_add_mark(draft, (td_mark){state.codes, TD_MARK_ORIGIN, origin}));
     if (codes.scales)
         TD_TRY(add_tensor(&state, codes.scales, "scale", &state.scales));
     const td_weight_uses *uses = &weight->uses;

@@ -283,6 +283,9 @@ static td_status write_marks(td_torch_export *export) {
     for (size_t i = 0; i < export->tensors.count; i++) {
         const td_torch_tensor *tensor = td_export_tensor_at(export, i);
         TD_TRY(mark_mutation(export, tensor));
+        if (tensor->rearranged)
+            TD_TRY(td_editor_add_mark(
+                editor, (td_mark){tensor->rearranged->name, TD_MARK_ORIGIN, tensor->name}));
         if (tensor->variable || tensor->is_used)
             continue;
         td_mark_kind kind = tensor->alias_of ? TD_MARK_ALIAS : TD_MARK_UNUSED;

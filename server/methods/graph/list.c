@@ -1,4 +1,5 @@
 /* graph.list and graph.describe. */
+#include "compute/adapt/adapters.h"
 #include "compute/train/trainer.h"
 #include "protocol/msgpack/encode.h"
 #include "server/methods/support/session_models.h"
@@ -87,6 +88,28 @@ static td_status graph_list(td_request *request) {
     return TD_OK;
 }
 
+static td_status describe_adapters(td_request *request, const td_model *model) {
+    td_writer *reply = &request->reply;
+    td_adapter *adapters = NULL;
+    size_t count = 0;
+    TD_TRY(td_list_adapters(&request->job, model, request->arena, &adapters, &count));
+    td_nest list = td_write_list(td_key(reply, "adapters"));
+    for (const td_adapter *adapter = adapters; adapter < adapters + count; adapter++) {
+        td_nest map = td_write_map(reply);
+        td_write_string(td_key(reply, "module"), adapter->module);
+        td_write_string(td_key(reply, "a"), adapter->a);
+        td_write_string(td_key(reply, "b"), adapter->b);
+        td_write_real(td_key(reply, "scale"), adapter->scale);
+        if (adapter->weight) {
+            td_write_string(td_key(reply, "weight"), adapter->weight);
+            td_write_boolean(td_key(reply, "transposed"), adapter->is_transposed);
+        }
+        td_write_end(reply, map);
+    }
+    td_write_end(reply, list);
+    return TD_OK;
+}
+
 static td_status graph_describe(td_request *request) {
     td_named_model *named = NULL;
     TD_TRY(td_request_model(request, &named));
@@ -96,7 +119,9 @@ static td_status graph_describe(td_request *request) {
         td_strings parameters = td_trainer_parameters(named->trainer);
         td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);
     }
-    return TD_OK;
+    if (!td_has_adapters(td_model_graph(named->model)))
+        return TD_OK;
+    return describe_adapters(request, named->model);
 }
 
 static const td_method methods[] = {

@@ -1,5 +1,6 @@
 /* graph.quantize. */
 #include "compute/quantize/quantize.h"
+#include "server/methods/support/globs.h"
 #include "server/methods/support/session_models.h"
 #include "server/models/name_rules.h"
 #include "server/rpc/method.h"
@@ -8,9 +9,6 @@
 #include <string.h>
 
 enum { DEFAULT_BLOCK = 32, LEAST_BLOCK = 16, MOST_BLOCK = 256 };
-
-/* These bound the time that matching takes. */
-enum { MOST_GLOBS = 1024, LONGEST_GLOB = 1024 };
 
 static td_status decode_block(td_request *request, td_quantize_options *options) {
     if (options->weights != TD_INT4 && td_object_get(request->arguments, "block"))
@@ -24,20 +22,6 @@ static td_status decode_block(td_request *request, td_quantize_options *options)
     return TD_OK;
 }
 
-static td_status decode_skip(td_request *request, td_quantize_options *options) {
-    const td_object *list = td_object_get(request->arguments, "skip");
-    size_t count = td_object_count(list);
-    if (count > MOST_GLOBS)
-        return TD_FAIL(request->error, TD_INVALID_ARGUMENT, "skip has %zu globs, and may have %d",
-                       count, MOST_GLOBS);
-    for (size_t i = 0; i < count; i++)
-        if (list->items[i].count > LONGEST_GLOB)
-            return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
-                           "skip: a glob is past the limit of %d bytes", LONGEST_GLOB);
-    options->skip = (td_strings){td_object_strings(list, request->arena, request->error), count};
-    return options->skip.items ? TD_OK : TD_RESOURCE_EXHAUSTED;
-}
-
 static td_status decode_options(td_request *request, td_quantize_options *options) {
     const char *weights = td_get_string(request->arguments, "weights", NULL);
     options->weights = td_dtype_from_name(weights, strlen(weights));
@@ -46,7 +30,7 @@ static td_status decode_options(td_request *request, td_quantize_options *option
                        "weights is \"%.200s\", and must be int8, int4, float16 or bfloat16",
                        weights);
     TD_TRY(decode_block(request, options));
-    return decode_skip(request, options);
+    return td_request_globs(request, "skip", &options->skip);
 }
 
 static td_status quantize_and_build(td_request *request, td_draft *draft,

@@ -5,6 +5,10 @@ import numpy as np
 from tests.ops.case_spec import FLOATS, Case, Refusal, small, uniform
 
 
+def lora(y, x, a, b, scale=1):
+    return y + scale * (x @ a.T @ b.T)
+
+
 def multi_dot(*operands):
     return np.linalg.multi_dot(operands)
 
@@ -173,6 +177,10 @@ CASES = [
         np.uint8(1),
         code="invalid_type",
     ),
+    Case("Lora", (2, 3, 5), (2, 3, 4), (2, 4), (5, 2), scale=0.5, oracle=lora),
+    Case("Lora", (5,), (4,), (3, 4), (5, 3), oracle=lora),
+    Refusal("Lora", (1, 5), (3, 4), (2, 4), (5, 2), message="Y has"),
+    Refusal("Lora", (3, 5), (3, 4), (4,), (5, 2), message="rank 1"),
     *(Case("MultiDot", *(small(*s) for s in shapes), oracle=multi_dot) for shapes in CHAINS),
     Refusal("MultiDot", (3, 2), message="not 1"),
     Refusal("MultiDot", (3, 2, 3), (3, 2), message="rank 3"),

@@ -1,4 +1,4 @@
-#include "compute/quantize/draft.h"
+#include "compute/draft/draft.h"
 
 #include "compute/graph/loader/load.h"
 
@@ -94,10 +94,20 @@ static td_status open_graph(td_draft *draft, const td_loaded_graph *loaded) {
     return TD_OK;
 }
 
+static td_status note_origins(td_draft *draft) {
+    const td_graph_desc *desc = draft->root.graph.desc;
+    for (const td_mark *mark = desc->marks; mark < desc->marks + desc->mark_count; mark++)
+        if (mark->kind == TD_MARK_ORIGIN && mark->value)
+            TD_TRY(
+                td_map_put(&draft->origins, mark->name, (void *)mark->value, &draft->job->error));
+    return TD_OK;
+}
+
 td_status td_draft_open(td_job *job, const td_graph_desc *desc, const td_binding *variables,
                         size_t count, td_draft *draft) {
     const td_map empty = {.account = job->account};
-    *draft = (td_draft){.job = job, .by_address = empty, .names = empty, .removed = empty};
+    *draft = (td_draft){
+        .job = job, .by_address = empty, .names = empty, .origins = empty, .removed = empty};
     STAILQ_INIT(&draft->graphs);
     const char **names = td_alloc_zeroed(job->account, count, sizeof *names, &job->error);
     if (!names)
@@ -112,6 +122,7 @@ td_status td_draft_open(td_job *job, const td_graph_desc *desc, const td_binding
     for (size_t i = 0; i < count; i++)
         TD_TRY(td_draft_append(draft, &draft->variables, &draft->variable_count, &variables[i],
                                sizeof *variables));
+    TD_TRY(note_origins(draft));
     TD_TRY(list_graph(draft, &draft->root.graph));
     const td_draft_graph *graph;
     STAILQ_FOREACH (graph, &draft->graphs, link) {
@@ -123,6 +134,7 @@ td_status td_draft_open(td_job *job, const td_graph_desc *desc, const td_binding
 void td_draft_clear(td_draft *draft) {
     td_map_clear(&draft->by_address);
     td_map_clear(&draft->names);
+    td_map_clear(&draft->origins);
     td_map_clear(&draft->removed);
     td_loaded_root_clear(&draft->root);
 }
@@ -179,24 +191,58 @@ void td_draft_set_input(const td_node *node, size_t position, const char *name) 
     ((const char **)node->desc->inputs.names)[position] = name;
 }
 
-td_status td_draft_add_tensor(td_draft *draft, td_draft_graph *graph, const char *name,
-                              td_tensor *tensor) {
-    td_loaded_root *root = &draft->root;
-    TD_TRY(td_tensor_refs_add(&root->tensors, td_tensor_retain(tensor), &root->arena,
-                              &draft->job->error));
-    if (!is_outermost(draft, graph)) {
-        const td_attr value = {.name = "value", .type = TD_ATTR_TENSOR, .loaded = tensor};
-        return td_draft_add_node(
-            draft, graph, (td_new_node){"Constant", .output = name, .attrs = TD_ATTRS(value)});
-    }
-    TD_TRY(td_draft_append(draft, &draft->marks, &draft->mark_count,
-                           &(td_mark){name, TD_MARK_BUFFER}, sizeof(td_mark)));
+td_status td_draft_set_output(td_draft *draft, const td_node *node, const char *name) {
+    const char **names = copy_of(draft, &name, 1, sizeof name);
+    if (!names)
+        return TD_RESOURCE_EXHAUSTED;
+    editable(node)->outputs = (td_operand_names){.names = names, .count = 1};
+    return TD_OK;
+}
+
+const char *td_draft_origin(const td_draft *draft, const char *variable) {
+    return td_map_get(&draft->origins, variable);
+}
+
+td_status td_draft_add_mark(td_draft *draft, td_mark mark) {
+    return td_draft_append(draft, &draft->marks, &draft->mark_count, &mark, sizeof mark);
+}
+
+static td_status hold(td_draft *draft, td_tensor *tensor) {
+    return td_tensor_refs_add(&draft->root.tensors, td_tensor_retain(tensor), &draft->root.arena,
+                              &draft->job->error);
+}
+
+td_status td_draft_add_variable(td_draft *draft, const char *name, td_tensor *tensor,
+                                td_mark_kind kind) {
+    TD_TRY(hold(draft, tensor));
+    TD_TRY(td_map_put(&draft->names, name, draft, &draft->job->error));
+    TD_TRY(td_draft_add_mark(draft, (td_mark){name, kind}));
     return td_draft_append(draft, &draft->variables, &draft->variable_count,
                            &(td_binding){name, tensor}, sizeof(td_binding));
 }
 
+td_status td_draft_set_variable(td_draft *draft, const td_value *variable, td_tensor *tensor) {
+    TD_TRY(hold(draft, tensor));
+    td_draft_variable(draft, variable)->value = tensor;
+    return TD_OK;
+}
+
+td_status td_draft_add_tensor(td_draft *draft, td_draft_graph *graph, const char *name,
+                              td_tensor *tensor) {
+    if (is_outermost(draft, graph))
+        return td_draft_add_variable(draft, name, tensor, TD_MARK_BUFFER);
+    TD_TRY(hold(draft, tensor));
+    const td_attr value = {.name = "value", .type = TD_ATTR_TENSOR, .loaded = tensor};
+    return td_draft_add_node(draft, graph,
+                             (td_new_node){"Constant", .output = name, .attrs = TD_ATTRS(value)});
+}
+
 td_binding *td_draft_variable(const td_draft *draft, const td_value *variable) {
     return &draft->variables[variable->id - draft->root.graph.ir.input_count];
+}
+
+void td_draft_remove_node(const td_node *node) {
+    editable(node)->op = NULL;
 }
 
 bool td_draft_has_removed(const td_node *node) {
@@ -205,7 +251,7 @@ bool td_draft_has_removed(const td_node *node) {
 
 td_status td_draft_remove(td_draft *draft, const td_draft_graph *graph, const td_value *value) {
     if (value->producer)
-        editable(value->producer)->op = NULL;
+        td_draft_remove_node(value->producer);
     else
         td_draft_variable(draft, value)->value = NULL;
     if (!is_outermost(draft, graph) || !value->name)
@@ -256,7 +302,7 @@ static td_status finish_marks(td_draft *draft, td_graph_desc *desc) {
         bool is_stale = td_map_get(&draft->removed, mark->name) ||
                         (mark->value && td_map_get(&draft->removed, mark->value));
         if (!is_stale)
-            TD_TRY(td_draft_append(draft, &draft->marks, &draft->mark_count, mark, sizeof *mark));
+            TD_TRY(td_draft_add_mark(draft, *mark));
     }
     desc->marks = draft->marks;
     desc->mark_count = draft->mark_count;

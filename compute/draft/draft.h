@@ -26,6 +26,7 @@ typedef struct {
     size_t mark_count;
     td_map by_address; /* the graphs */
     td_map names;      /* the set of the names of all values, in any graph */
+    td_map origins;    /* from variables to the `value` of their TD_MARK_ORIGIN */
     td_map removed;    /* the set of names that the outermost graph no longer has */
 } td_draft;
 
@@ -65,6 +66,19 @@ TD_MUST_USE td_status td_draft_replace_node(td_draft *draft, const td_node *old,
 const char *td_draft_input(const td_node *node, size_t position);
 void td_draft_set_input(const td_node *node, size_t position, const char *name);
 
+/* Renames the result of a node that has only one. */
+TD_MUST_USE td_status td_draft_set_output(td_draft *draft, const td_node *node, const char *name);
+
+/* What the module called the tensor that a variable was made from, if that is marked; or NULL. */
+const char *td_draft_origin(const td_draft *draft, const char *variable);
+TD_MUST_USE td_status td_draft_add_mark(td_draft *draft, td_mark mark);
+
+/* These retain the tensor. */
+TD_MUST_USE td_status td_draft_add_variable(td_draft *draft, const char *name, td_tensor *tensor,
+                                            td_mark_kind kind);
+TD_MUST_USE td_status td_draft_set_variable(td_draft *draft, const td_value *variable,
+                                            td_tensor *tensor);
+
 /* Adds a tensor that no trainer trains by default: a variable, or in a nested graph a constant. It
  * retains the tensor. */
 TD_MUST_USE td_status td_draft_add_tensor(td_draft *draft, td_draft_graph *graph, const char *name,
@@ -76,6 +90,9 @@ td_binding *td_draft_variable(const td_draft *draft, const td_value *variable);
 /* Removes a variable, or the node that makes a value. */
 TD_MUST_USE td_status td_draft_remove(td_draft *draft, const td_draft_graph *graph,
                                       const td_value *value);
+
+/* Removes a node whose result another has taken over. */
+void td_draft_remove_node(const td_node *node);
 
 bool td_draft_has_removed(const td_node *node);
 

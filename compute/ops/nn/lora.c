@@ -1,0 +1,34 @@
+/* Lora, the side branch that a low-rank adapter adds to a frozen product Y of X:
+ *
+ *     Y + scale * X @ A' @ B'
+ *
+ * It is an op, rather than its four nodes, so that adapters can be found again in any graph. */
+#include "compute/core/call.h"
+#include "compute/ops/common/expansion.h"
+
+enum { Y, X, A, B };
+
+static td_value *times_transpose(td_builder *builder, td_value *x, td_value *matrix) {
+    return TD_OP(builder, "MatMul", x, td_transpose(builder, matrix, (int64_t[]){1, 0}));
+}
+
+static void expand_lora(td_builder *builder, const td_node *node, td_value **outputs) {
+    td_value *const *in = node->inputs;
+    td_require_rank(builder, node, A, 2);
+    td_require_rank(builder, node, B, 2);
+    td_value *narrow = times_transpose(builder, td_cast(builder, in[X], in[A]->dtype), in[A]);
+    narrow = td_times(builder, narrow, td_attr_float(node->attrs, "scale"));
+    td_value *change = times_transpose(builder, narrow, in[B]);
+    td_require_shape(builder, node, Y, change->shape);
+    td_value *sum = TD_OP(builder, "Add", td_cast(builder, in[Y], change->dtype), change);
+    outputs[0] = td_cast(builder, sum, in[Y]->dtype);
+}
+
+static const td_op ops[] = {
+    {"Lora",
+     .inputs =
+         {{"Y", TD_FLOATS, TD_KEEPS_ROWS}, {"X", TD_FLOATS}, {"A", TD_FLOATS}, {"B", TD_FLOATS}},
+     .outputs = {{"Z"}}, .attrs = {{TD_FLOAT("scale", 1)}}, .shape = td_shape_like_input,
+     .expand = expand_lora},
+};
+TD_REGISTER_OPS(ops);
