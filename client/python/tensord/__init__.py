@@ -8,7 +8,7 @@ What is public is imported from here. The modules may change. Their imports poin
 top of this list to the bottom:
 
     client          Client, and connect, local and load, which make one
-    model           Model and Trainer; training_loop and epochs are the loop of `fit`
+    model           Model and Trainer; the package fitting is the loop of `fit`
     generation      the iterator of `generate`; text turns its tokens into text
     tensor, graph   a value on the server, and a value in a graph under construction
     operand         the operators that those two share; promotion picks their dtypes
@@ -39,6 +39,8 @@ from .errors import (
     Unavailable,
     Unsupported,
 )
+from .fitting.history import History
+from .fitting.schedule import Schedule
 from .generation import Generation
 from .graph import Graph, Symbol
 from .model import Model, Trainer
@@ -60,6 +62,7 @@ __all__ = [
     "FailedPrecondition",
     "Generation",
     "Graph",
+    "History",
     "Internal",
     "InvalidArgument",
     "InvalidType",
@@ -72,6 +75,7 @@ __all__ = [
     "Reply",
     "ResourceExhausted",
     "RowSparse",
+    "Schedule",
     "Server",
     "Symbol",
     "Tensor",

@@ -1,7 +1,7 @@
 """Handles to a model on the server, which is called like a function, and to a trainer.
 
 A trainer is a kind of model, and any model can make one, so the two share this module. The loop of
-`Trainer.fit` is in training_loop.py.
+`Trainer.fit` is in fitting/.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import functools
 import json
 import os
 import warnings
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -19,17 +19,21 @@ from numpy.typing import ArrayLike
 
 from .connection import Reply
 from .errors import Error, InvalidArgument, InvalidType, NotFound, Unavailable
+from .fitting.data import Data, Member, Stream, check_batch_size_applies, data_of, named_values
+from .fitting.history import History
+from .fitting.loop import Callback, Options, TrainingLoop
+from .fitting.validation import mean_loss
 from .generation import DEFAULT_MAX_TOKENS, Generation, Prompt, prompt_ids, token_ids
 from .mapped_files import map_file
 from .precision import OutputError, QuantizationReport, output_errors
 from .session import SessionClient
 from .tensor import Tensor, recording
 from .text import Tokenizer
-from .training_loop import TrainingLoop
 from .values import Array, Value, ValueLike, as_value
 from .weights_file import shards_of
 
 Feeds: TypeAlias = Mapping[str, Tensor | ValueLike]
+Dataset: TypeAlias = Mapping[str, ArrayLike] | Iterable[Any]  # whole arrays, or batches
 
 _LOSSES = ("cross_entropy", "mse", "l1")
 
@@ -209,7 +213,8 @@ class Model:
             **options,
         )
         description = self._client.call("graph.describe", graph=name)
-        return Trainer(self._client, name, description, evaluated=list(self.outputs))
+        target = None if isinstance(loss, str) else loss.get("target")
+        return Trainer(self._client, name, description, list(self.outputs), target)
 
     def adapt(
         self,
@@ -399,10 +404,14 @@ class Trainer(Model):
         name: str,
         description: Mapping[str, Any],
         evaluated: list[str] | None = None,
+        target: str | None = None,
     ) -> None:
         super().__init__(client, name, description)
         self.params: list[str] = description["params"]
         self._evaluated = evaluated  # the outputs of the model that it trains
+        self.history = History()  # of the latest `fit`, also if that raised an exception
+        self._target = target or "target"  # the input that a batch's labels go to
+        self._stream: Stream | None = None
 
     @property
     def steps(self) -> int:
@@ -419,28 +428,76 @@ class Trainer(Model):
 
     def fit(
         self,
-        data: Mapping[str, ArrayLike],
+        data: Dataset,
         *,
         epochs: int = 1,
-        batch_size: int = 32,
+        batch_size: int | None = None,
         lr: float | Callable[[float], float] | None = None,
+        validation: Dataset | None = None,
+        patience: int | None = None,
+        on_step: Callback | None = None,
+        on_epoch: Callback | None = None,
         seed: int | None = 0,
         resume: bool = False,
         progress: bool = True,
         regroup: Callable[[Unavailable], None] | None = None,
-    ) -> list[float]:
-        """Trains on the rows of `data`, an array for each input, and returns each step's loss.
+    ) -> History:
+        """Trains on `data`, and returns a list of each step's loss that also has more, and plots.
 
-        `lr` is a learning rate, or maps the fraction of the training that is done to one. Each
-        epoch of the trainer's life has a shuffle of its own, unless `seed` is None. With `resume`,
-        training goes on from the trainer's place in the data until it has done `epochs` in all, so
-        a restored run ends as if it had not stopped.
+        `data` is a dict with an array for each input, which is cut into batches of `batch_size`
+        rows (32), or an iterable of batches such as a DataLoader. `lr` is a learning rate, or maps
+        the fraction of the training that is done to one, as a `Schedule` does.
 
-        In a group, every replica passes the same data and takes its share of each batch. When the
-        group fails, `regroup` is called to join a new one, and training goes on from its state.
+        After each epoch it computes the loss on `validation`. With `patience`, it stops once that
+        has not fallen for so many epochs, and in any case ends with the best epoch's weights.
+        `on_step` and `on_epoch` get the history so far, and stop the training by returning True.
+
+        Each epoch of the trainer's life has a shuffle of its own, unless `seed` is None. With
+        `resume`, training goes on from the trainer's place in the data until it has done `epochs`
+        in all, so a restored run ends as if it had not stopped.
+
+        In a group, every replica passes the same arrays and takes its share of each batch, or
+        passes batches of its own. When the group fails, `regroup` is called to join a new one, and
+        training goes on from its state.
         """
-        loop = TrainingLoop(self._client, self.name, self.step, data)
-        return loop.run(epochs, batch_size, lr, seed, resume, progress, regroup)
+        check_batch_size_applies(batch_size, data, validation)
+        if isinstance(validation, Iterator):  # it is read after every epoch
+            validation = list(validation)
+        options = Options(
+            epochs=epochs,
+            lr=lr,
+            validation=None if validation is None else data_of(validation, batch_size),
+            patience=patience,
+            on_step=on_step,
+            on_epoch=on_epoch,
+            seed=seed,
+            resume=resume,
+            progress=progress,
+            regroup=regroup,
+        )
+        batches = self._training_data(data, batch_size)
+        loop = TrainingLoop(self._client, self.name, self._batch_feeds, batches, options)
+        self.history = loop.history
+        loop.run()
+        return loop.history
+
+    def evaluate(self, data: Dataset, *, batch_size: int | None = None) -> float:
+        """The loss on data such as `fit` takes, with the current weights and without dropout."""
+        check_batch_size_applies(batch_size, data)
+        batches = data_of(data, batch_size)
+        return mean_loss(self._client, self.name, self._batch_feeds, batches, Member())
+
+    def _training_data(self, source: Dataset, batch_size: int | None) -> Data:
+        """An iterator that an earlier `fit` stopped in goes on with the batches that it held."""
+        if self._stream is not None and self._stream.iterator is source:
+            return self._stream
+        data = data_of(source, batch_size)
+        if isinstance(data, Stream):
+            self._stream = data
+        return data
+
+    def _batch_feeds(self, batch: Any) -> dict[str, Any]:
+        return self._feeds(named_values(batch, list(self.inputs), self._target))
 
     def _arguments(
         self, feeds: Feeds, store: Mapping[str, Tensor | str] | None = None, **options: Any

@@ -45,6 +45,7 @@ class SessionClient:
         self._lock = threading.RLock()  # keeps the chain in the order of `_deferred`
         self._prefix = f"%{secrets.token_hex(4)}."  # connections may share a session
         self._serial = itertools.count()
+        self._last_queued: int | None = None  # the request that a chained one would follow
         # One that frees garbage has a function that puts the garbage back, in case it fails.
         self._deferred: deque[tuple[Reply, Callable[[], None] | None]] = deque()
 
@@ -66,6 +67,16 @@ class SessionClient:
             if method not in _UNQUEUED_METHODS:
                 self._drop_garbage(at_least=1)
             return self._send(method, _with_scalar_tensors(arguments))
+
+    def submit_after(self, previous: Reply | None, method: str, /, **arguments: Any) -> Reply:
+        """Like `submit`, for a request that must run only if `previous` succeeds."""
+        with self._lock:
+            if previous is not None and previous.id == self._last_queued:
+                return self._send(method, {**_with_scalar_tensors(arguments), "chain": True})
+            if previous is not None:  # Other requests came between, so a chain would follow those.
+                previous.result()
+            self.synchronize()
+            return self.submit(method, **arguments)
 
     def call_unordered(self, method: str, /, **arguments: Any) -> dict[str, Any]:
         """Calls a method that may wait for long, outside the session's order and its chain.
@@ -138,9 +149,13 @@ class SessionClient:
             self.close()
 
     def _send(self, method: str, arguments: dict[str, Any]) -> Reply:
-        if self._deferred and method not in _UNQUEUED_METHODS:
+        if method in _UNQUEUED_METHODS:
+            return self._connection.send(method, arguments)
+        if self._deferred:
             arguments["chain"] = True
-        return self._connection.send(method, arguments)
+        reply = self._connection.send(method, arguments)
+        self._last_queued = reply.id
+        return reply
 
     def _drop_garbage(self, at_least: int) -> None:
         self._stop_abandoned()

@@ -110,6 +110,18 @@ static td_status describe_adapters(td_request *request, const td_model *model) {
     return TD_OK;
 }
 
+/* The model's own variables that a step writes, without the optimizer's state. */
+static void list_updated(td_writer *reply, const td_trainer *trainer) {
+    const td_graph *graph = &td_model_graph(td_trainer_model(trainer))->ir;
+    td_nest list = td_write_list(reply);
+    for (size_t i = 0; i < graph->update_count; i++) {
+        const char *name = graph->updates[i].target->name;
+        if (!strchr(name, '@'))
+            td_write_string(reply, name);
+    }
+    td_write_end(reply, list);
+}
+
 static td_status graph_describe(td_request *request) {
     td_named_model *named = NULL;
     TD_TRY(td_request_model(request, &named));
@@ -118,6 +130,7 @@ static td_status graph_describe(td_request *request) {
     if (named->trainer) {
         td_strings parameters = td_trainer_parameters(named->trainer);
         td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);
+        list_updated(td_key(&request->reply, "updated"), named->trainer);
     }
     if (!td_has_adapters(td_model_graph(named->model)))
         return TD_OK;
