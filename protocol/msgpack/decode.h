@@ -33,3 +33,9 @@ TD_MUST_USE td_status td_decode_nodes(const td_object *object, td_arena *arena,
 
 TD_MUST_USE td_status td_decode_graph(const td_object *object, td_arena *arena,
                                       td_graph_desc *graph, td_error *error);
+
+/* The same, but the graph's own functions may be `{model, trainable?}`. Such an entry is checked,
+ * and decoded as an empty graph. */
+TD_MUST_USE td_status td_decode_graph_with_models(const td_object *object, td_arena *arena,
+                                                  td_graph_desc *graph, td_error *error);
+bool td_is_model_function(const td_object *entry);

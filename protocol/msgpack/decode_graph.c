@@ -331,8 +331,24 @@ static td_status decode_updates(const td_object *map, td_arena *arena, td_graph_
     return TD_OK;
 }
 
-static td_status decode_functions(const td_object *map, td_arena *arena, td_graph_desc *graph,
-                                  td_error *error) {
+bool td_is_model_function(const td_object *entry) {
+    return entry->type == TD_OBJECT_MAP && td_object_get(entry, "model");
+}
+
+static td_status decode_function(const td_object *entry, bool takes_models, td_arena *arena,
+                                 td_graph_desc *body, td_error *error) {
+    static const td_field fields[] = {
+        {"model", TD_FIELD_STRING, .required = true}, {"trainable", TD_FIELD_BOOLEAN}, {0}};
+    if (!td_is_model_function(entry))
+        return td_decode_graph(entry, arena, body, error);
+    if (!takes_models)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT,
+                       "a model can be a function only of the outermost graph in graph.load");
+    return td_object_check_fields(entry, fields, "a function that is a model", error);
+}
+
+static td_status decode_functions(const td_object *map, bool takes_models, td_arena *arena,
+                                  td_graph_desc *graph, td_error *error) {
     graph->function_count = td_object_count(map);
     td_function_desc *list = td_arena_alloc(arena, graph->function_count, sizeof *list, error);
     graph->functions = list;
@@ -343,7 +359,8 @@ static td_status decode_functions(const td_object *map, td_arena *arena, td_grap
         if (!body)
             return TD_RESOURCE_EXHAUSTED;
         list[i] = (td_function_desc){td_object_key(map, i)->bytes, body};
-        td_status status = td_decode_graph(td_object_value(map, i), arena, body, error);
+        td_status status =
+            decode_function(td_object_value(map, i), takes_models, arena, body, error);
         TD_TRY(add_context(status, "function", list[i].name, error));
     }
     return TD_OK;
@@ -384,8 +401,8 @@ static td_status decode_marks(const td_object *list, td_arena *arena, td_graph_d
     return TD_OK;
 }
 
-td_status td_decode_graph(const td_object *object, td_arena *arena, td_graph_desc *graph,
-                          td_error *error) {
+static td_status decode_graph(const td_object *object, bool takes_models, td_arena *arena,
+                              td_graph_desc *graph, td_error *error) {
     static const td_field fields[] = {{"inputs", TD_FIELD_LIST},  {"nodes", TD_FIELD_LIST},
                                       {"outputs", TD_FIELD_LIST}, {"variables", TD_FIELD_MAP},
                                       {"updates", TD_FIELD_MAP},  {"functions", TD_FIELD_MAP},
@@ -401,5 +418,15 @@ td_status td_decode_graph(const td_object *object, td_arena *arena, td_graph_des
     TD_TRY(decode_variables(td_object_get(object, "variables"), arena, graph, error));
     TD_TRY(decode_updates(td_object_get(object, "updates"), arena, graph, error));
     TD_TRY(decode_marks(td_object_get(object, "marks"), arena, graph, error));
-    return decode_functions(td_object_get(object, "functions"), arena, graph, error);
+    return decode_functions(td_object_get(object, "functions"), takes_models, arena, graph, error);
+}
+
+td_status td_decode_graph(const td_object *object, td_arena *arena, td_graph_desc *graph,
+                          td_error *error) {
+    return decode_graph(object, false, arena, graph, error);
+}
+
+td_status td_decode_graph_with_models(const td_object *object, td_arena *arena,
+                                      td_graph_desc *graph, td_error *error) {
+    return decode_graph(object, true, arena, graph, error);
 }

@@ -55,6 +55,7 @@ SERVER = [
     "compute/adapt",
     "compute/autograd",
     "compute/train",
+    "compute/compose",
     "compute/cpu",
     "compute/generate/decoder",
     "compute/generate",

@@ -13,6 +13,7 @@ import onnx
 import safetensors.numpy
 from onnx.backend.test.case.node import collect_testcases
 
+from tests.fuzz.composition_seeds import composition_calls
 from tests.fuzz.generation_seeds import generation_calls
 from tests.fuzz.low_precision_seeds import low_precision_calls, low_precision_models
 from tests.fuzz.marked_seeds import marked_models
@@ -169,7 +170,9 @@ def contrib_cases():
 
 
 def requests():
-    listed = itertools.starmap(session, [*low_precision_calls(), *generation_calls()])
+    listed = itertools.starmap(
+        session, [*low_precision_calls(), *generation_calls(), *composition_calls()]
+    )
     return itertools.chain(conversations(), listed, standard_cases(), contrib_cases())
 
 

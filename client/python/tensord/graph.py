@@ -10,13 +10,13 @@ server's message quotes.
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import DTypeLike
 
-from .errors import AlreadyExists
+from .errors import AlreadyExists, InvalidArgument
 from .operand import Operand, binary, check_holds_result
 from .promotion import FLOAT, kind_of
 from .values import Dense, Value, ValueLike, as_array, as_dtype, natural_value
@@ -144,6 +144,23 @@ def _promoted_if_bool(symbol: Symbol, other: Symbol) -> Symbol:
     return result
 
 
+class Callee(Protocol):
+    """What a graph needs of a `Model` to call it."""
+
+    name: str
+
+    @property
+    def client(self) -> Any: ...
+
+
+def _ports_of(model: Callee, side: str) -> dict[str, dict[str, Any]]:
+    """Its "inputs" or "outputs" by name. A trainer's own are those of a step, and will not do."""
+    description = model.client.call("graph.describe", graph=model.name)
+    ports = description.get("evaluation", description)[side]
+    described = ({"name": port} if isinstance(port, str) else port for port in ports)
+    return {port["name"]: port for port in described}
+
+
 class Graph:
     """A graph under construction, for `Client.load`.
 
@@ -154,13 +171,19 @@ class Graph:
     """
 
     def __init__(self) -> None:
-        self._inputs: list[dict[str, Any]] = []
+        self._ports: list[dict[str, Any]] = []
         self._nodes: list[dict[str, Any]] = []
         self._outputs: list[str] = []
         self._variables: dict[str, Value] = {}
         self._updates: dict[str, str] = {}
-        self._functions: dict[str, Graph] = {}
+        self._functions: dict[str, Graph | dict[str, Any]] = {}
+        self._outer: Graph | None = None  # of a subgraph or a function
         self.depth = 0  # how many graphs lie around this one
+
+    @property
+    def inputs(self) -> dict[str, Symbol]:
+        """The inputs that are declared so far, by `input` or by a call."""
+        return {port["name"]: Symbol(self, port["name"], port.get("dtype")) for port in self._ports}
 
     def input(
         self,
@@ -172,10 +195,16 @@ class Graph:
         broadcast: bool = False,
     ) -> Symbol:
         """Declares an input. A size that is a string is free, and the same wherever it appears."""
-        dtype_name = as_dtype(dtype).name
-        port = {"name": name, "dtype": dtype_name, "shape": list(shape)}
-        self._inputs.append({**port, "lod_level": lod_level, "broadcast": broadcast})
-        return Symbol(self, name, dtype_name)
+        port = {"name": name, "dtype": as_dtype(dtype).name, "shape": list(shape)}
+        return self._declare({**port, "lod_level": lod_level, "broadcast": broadcast})
+
+    def inputs_like(self, model: Callee, prefix: str = "") -> dict[str, Symbol]:
+        """Declares an input for each of the model's, and gives them by the model's names.
+
+        The prefix goes before the names of the inputs, and of their free sizes.
+        """
+        ports = _ports_of(model, "inputs")
+        return {name: self._input_like(port, prefix) for name, port in ports.items()}
 
     def variable(self, name: str, value: ValueLike, dtype: DTypeLike | None = None) -> Symbol:
         """Declares state: a weight to train, or something to `update`."""
@@ -205,6 +234,44 @@ class Graph:
         self._nodes.append({"op": op, "inputs": names, "outputs": outputs, "attrs": attrs})
         return [Symbol(self, name) for name in outputs]
 
+    def call(
+        self,
+        model: Callee,
+        arguments: Mapping[str, Symbol | ValueLike | None] | None = None,
+        /,
+        *,
+        name: str = "model",
+        trainable: bool = True,
+        **keywords: Symbol | ValueLike | None,
+    ) -> dict[str, Symbol]:
+        """Calls a model on the server, with inputs in a dict or by name, and gives its outputs.
+
+        An input that is not given is the graph's own input of that name, which is declared if need
+        be. `None` leaves one out. The model's variables become this graph's, as `NAME.VARIABLE`,
+        so calls with one `name` have tied weights. Without `trainable`, a trainer leaves the
+        model as it is, and runs it with dropout off.
+        """
+        given = {**(arguments or {}), **keywords}
+        inputs, outputs = _ports_of(model, "inputs"), _ports_of(model, "outputs")
+        if unknown := sorted(given.keys() - inputs.keys()):
+            raise InvalidArgument(f"the model has no inputs {unknown}; it has {list(inputs)}")
+        self._add_model(name, {"model": model.name, "trainable": trainable})
+        operands = [self._argument(port, given) for port in inputs.values()]
+        results = self.op_outputs("Call", len(outputs), *operands, function=name)
+        for result, port in zip(results, outputs.values(), strict=True):
+            result.known_dtype = port.get("dtype")
+        return dict(zip(outputs, results, strict=True))
+
+    def linear(
+        self, name: str, x: Symbol, inputs: int, outputs: int, *, seed: int | None = None
+    ) -> Symbol:
+        """A new float32 layer on the last axis, named and initialized like `torch.nn.Linear`."""
+        bound = inputs**-0.5
+        draw = np.random.default_rng(seed).uniform
+        weight = self.variable(f"{name}.weight", draw(-bound, bound, (outputs, inputs)), "float32")
+        bias = self.variable(f"{name}.bias", draw(-bound, bound, outputs), "float32")
+        return x @ weight.T + bias
+
     def output(self, **values: Symbol) -> None:
         """Declares outputs, by name."""
         for name, value in values.items():
@@ -220,11 +287,15 @@ class Graph:
         """A new graph that `op("Call", ..., function=name)` runs."""
         if name in self._functions:
             raise AlreadyExists(f"the graph already has a function {name!r}")
-        return self._functions.setdefault(name, Graph())
+        body = Graph()
+        body._outer = self
+        self._functions[name] = body
+        return body
 
     def subgraph(self) -> Graph:
         """A new graph for an attribute of If, Loop or Scan, which may use this graph's values."""
         inner = Graph()
+        inner._outer = self
         inner.depth = self.depth + 1
         return inner
 
@@ -236,13 +307,51 @@ class Graph:
 
     def to_wire(self) -> dict[str, Any]:
         return {
-            "inputs": self._inputs,
+            "inputs": self._ports,
             "nodes": self._nodes,
             "outputs": self._outputs,
             "variables": self._variables or None,
             "updates": self._updates or None,
             "functions": self._functions or None,
         }
+
+    def _declare(self, port: dict[str, Any]) -> Symbol:
+        self._ports.append(port)
+        return Symbol(self, port["name"], port.get("dtype"))
+
+    def _input_like(self, port: Mapping[str, Any], prefix: str = "") -> Symbol:
+        name = prefix + port["name"]
+        declared = self.inputs.get(name)
+        if declared is not None:
+            return declared
+        # It is loose, since an ONNX file may give one name to sizes that differ.
+        own = {**port, "name": name, "loose": True}
+        if port.get("shape"):
+            own["shape"] = [prefix + at if isinstance(at, str) else at for at in port["shape"]]
+        return self._declare(own)
+
+    def _argument(self, port: Mapping[str, Any], given: Mapping[str, Any]) -> Symbol | None:
+        if port["name"] not in given:
+            graph = self
+            while graph.depth > 0 and graph._outer is not None:  # a subgraph's inputs are its op's
+                graph = graph._outer
+            return graph._input_like(port)  # noqa: SLF001
+        value = given[port["name"]]
+        if value is None or isinstance(value, Symbol):
+            return value
+        return self.constant(value, port.get("dtype"))
+
+    def _add_model(self, name: str, entry: dict[str, Any]) -> None:
+        """Only the outermost graph's functions may be models."""
+        if name in self._functions and self._functions[name] != entry:
+            raise AlreadyExists(
+                f"the function {name!r} is another model, or differs in `trainable`; "
+                "give this call another `name`"
+            )
+        if self._outer is None:
+            self._functions[name] = entry
+        else:
+            self._outer._add_model(name, entry)  # noqa: SLF001
 
     def _name_of(self, operand: Symbol | ValueLike | None) -> str:
         if operand is None:

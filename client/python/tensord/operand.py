@@ -240,6 +240,10 @@ class Operand(ABC):
         sizes = _integers(*shape)
         return _unary(self, "Reshape", sizes, allowzero=int(math.prod(sizes.tolist()) == 0))
 
+    def unsqueeze(self, axis: int) -> Self:
+        """With a new axis of size 1."""
+        return _unary(self, "Unsqueeze", _integers(axis))
+
     def transpose(self, *axes: int | Sequence[int]) -> Self:
         if not axes:
             return _unary(self, "Transpose")
@@ -334,7 +338,7 @@ def _reduce(operand: _T, op: str, axis: Axes, keepdims: bool) -> _T:
 
 def _select(operand: _T, axis: int, item: Any) -> _T:
     if item is None or item is ...:
-        raise Unsupported("an index cannot hold None, or a second '...'; use reshape")
+        raise Unsupported("an index cannot hold None, or a second '...'; use unsqueeze")
     if not isinstance(item, slice):
         indices = item if isinstance(item, Operand) else np.asarray(item)
         return _unary(operand, "Gather", indices, axis=axis)

@@ -1,5 +1,6 @@
 /* Ops that compute nothing: they name, reshape or supply a value. */
 #include "compute/graph/builder/builder.h"
+#include "compute/ops/common/operands.h"
 
 #include <inttypes.h>
 
@@ -23,8 +24,37 @@ static void view_gradient(td_builder *builder, const td_node *node, td_value *co
     dx[0] = td_reshape(builder, dy[0], node->inputs[0]->shape);
 }
 
+static void require_dtype(td_builder *builder, const td_node *node) {
+    const td_attr *dtype = td_attr_get(node->attrs, "dtype");
+    if (!dtype)
+        return;
+    td_dtype found = node->inputs[0]->dtype, wanted = td_dtype_from_onnx(dtype->integer);
+    if (wanted == TD_NO_DTYPE)
+        td_build_fail(builder, TD_UNSUPPORTED, "`dtype` is not a supported ONNX type");
+    if (found != wanted)
+        td_build_fail(builder, TD_INVALID_TYPE, "it is %s, and must be %s", td_dtype_name(found),
+                      td_dtype_name(wanted));
+}
+
+static void require_shape(td_builder *builder, const td_node *node) {
+    if (!td_attr_get(node->attrs, "shape"))
+        return;
+    const td_shape *found = &node->inputs[0]->shape;
+    td_ints wanted = td_attr_ints(node->attrs, "shape");
+    if ((size_t)found->rank != wanted.count)
+        TD_BUILD_REFUSE(builder, "it has rank %d, and must have %zu", found->rank, wanted.count);
+    for (int axis = 0; axis < found->rank; axis++)
+        if (wanted.items[axis] != TD_FREE_SIZE && wanted.items[axis] != found->sizes[axis])
+            TD_BUILD_REFUSE_SIZES(builder, TD_SIZES(found->sizes[axis]),
+                                  "it has size %" PRId64 " along axis %d, and must have %" PRId64,
+                                  found->sizes[axis], axis, wanted.items[axis]);
+}
+
 static void expand_identity(td_builder *builder, const td_node *node, td_value **outputs) {
-    (void)builder;
+    if (node->inputs[0]->sized) {
+        require_dtype(builder, node);
+        require_shape(builder, node);
+    }
     outputs[0] = node->inputs[0];
 }
 
@@ -76,6 +106,7 @@ static const td_op ops[] = {
     {"Identity",
      {{"input", TD_STORED_DTYPES, TD_KEEPS_ROWS, TD_ANY_KIND}},
      {{"output"}},
+     {{TD_OPTIONAL_ATTR("dtype", TD_ATTR_INT)}, {TD_OPTIONAL_ATTR("shape", TD_ATTR_INTS)}},
      .flags = TD_OP_FORWARDS,
      .expand = expand_identity},
     {"Constant", .outputs = {{"output"}},

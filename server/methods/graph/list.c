@@ -122,6 +122,19 @@ static void list_updated(td_writer *reply, const td_trainer *trainer) {
     td_write_end(reply, list);
 }
 
+/* The ports of a trainer as another graph calls it, without those of its loss. */
+static td_status write_evaluation(td_request *request, const td_named_model *named) {
+    td_writer *reply = &request->reply;
+    td_graph_desc desc;
+    td_model_options options;
+    TD_TRY(td_named_model_describe(named, request->arena, &desc, &options, request->error));
+    td_nest map = td_write_map(td_key(reply, "evaluation"));
+    td_encode_ports(td_key(reply, "inputs"), desc.inputs, desc.input_count);
+    td_encode_ports(td_key(reply, "outputs"), desc.outputs, desc.output_count);
+    td_write_end(reply, map);
+    return TD_OK;
+}
+
 static td_status graph_describe(td_request *request) {
     td_named_model *named = NULL;
     TD_TRY(td_request_model(request, &named));
@@ -131,6 +144,7 @@ static td_status graph_describe(td_request *request) {
         td_strings parameters = td_trainer_parameters(named->trainer);
         td_write_strings(td_key(&request->reply, "params"), parameters.items, parameters.count);
         list_updated(td_key(&request->reply, "updated"), named->trainer);
+        TD_TRY(write_evaluation(request, named));
     }
     if (!td_has_adapters(td_model_graph(named->model)))
         return TD_OK;

@@ -1,6 +1,6 @@
 /* graph.load and graph.drop. */
-#include "protocol/msgpack/decode.h"
 #include "protocol/onnx/onnx.h"
+#include "server/methods/graph/compose.h"
 #include "server/methods/support/session_models.h"
 #include "server/models/catalog/catalog.h"
 #include "server/models/name_rules.h"
@@ -36,12 +36,11 @@ static td_status build_model(td_request *request, td_arena *arena, td_named_mode
     if ((graph != NULL) == (onnx != NULL) || (graph && td_object_count(external) > 0))
         return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
                        "graph.load needs either graph, or onnx with any external files");
-    td_graph_desc desc;
-    if (graph)
-        TD_TRY(td_decode_graph(graph, arena, &desc, request->error));
-    else
-        TD_TRY(import_onnx(request, onnx, external, arena, &desc));
     td_model_options options = {.optimize = td_get_boolean(arguments, "optimize", true)};
+    if (graph)
+        return td_request_build_graph(request, graph, name, options, arena, named);
+    td_graph_desc desc;
+    TD_TRY(import_onnx(request, onnx, external, arena, &desc));
     return td_named_model_build(&request->job, name, &desc, &options, named);
 }
 

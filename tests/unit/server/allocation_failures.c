@@ -218,6 +218,17 @@ SCENARIO(loading_a_graph, .request = LOAD, .probes = {GET_IN("g", "w")})
 SCENARIO(loading_an_uploaded_model,
          {"upload.write {'name':'u','size':38,'data':'" ONNX_MODEL "'}"},
          "graph.load {'name':'g','onnx':{'upload':'u'}}", {"graph.list"})
+SCENARIO(loading_a_graph_that_calls_models,
+         {LOAD, "graph.load {'name':'s','graph':{" LAYER ",'updates':{'w':'y'},'marks':["
+                "{'name':'w','kind':'buffer','value':'h'},{'name':'d','kind':'lost','value':'h'}]}}"},
+         "graph.load {'name':'c','graph':{'inputs':[{'name':'x','dtype':'float32','shape':[2,2]}],"
+         "'functions':{'f':{'model':'g','trainable':false},'s':{'model':'s'}},'outputs':['y'],"
+         "'nodes':[{'op':'Call','inputs':['x'],'outputs':['a'],'attrs':{'function':'s'}},"
+         "{'op':'Call','inputs':['a'],'outputs':['b'],'attrs':{'function':'s'}},"
+         "{'op':'Scan','inputs':['b','x'],'outputs':['y'],'attrs':{'num_scan_inputs':1,'body':"
+         "{'inputs':['p','row'],'outputs':['q'],'nodes':["
+         "{'op':'Call','inputs':['p'],'outputs':['q'],'attrs':{'function':'f'}}]}}}]}}",
+         {GET_IN("c", "f.w")})
 SCENARIO(an_upload, .request = "upload.write {'name':'u','size':9,'data':'*3'}",
          .probes = {"graph.load {'name':'g','onnx':{'upload':'u'}}"})
 SCENARIO(a_run_that_updates_and_stores,
