@@ -49,7 +49,7 @@ static td_value *sized_as(td_builder *builder, td_value *x, td_dtype dtype, td_s
     return x->sized ? x : td_known_to_be(builder, x, dtype, shape);
 }
 
-static void sum_rows(td_builder *builder, const td_shared_parameter *parameter, bool takes_rows) {
+static void sum_rows(td_builder *builder, const td_shared_parameter *parameter) {
     td_shape shape = parameter->weights->shape, no_rows = shape;
     td_dtype dtype = td_summing_dtype(parameter->weights->dtype);
     int64_t height = shape.sizes[0];
@@ -69,7 +69,8 @@ static void sum_rows(td_builder *builder, const td_shared_parameter *parameter, 
     td_emit_many(builder, "AllGatherRows", TD_ATTRS(TD_INT("height", height)),
                  TD_VALUES(parts[0], parts[1]), parts, 2);
     gradient = td_from_rows(builder, parts[0], parts[1], height);
-    *parameter->gradient = takes_rows ? gradient : sized_as(builder, gradient, dtype, shape);
+    *parameter->gradient =
+        parameter->takes_rows ? gradient : sized_as(builder, gradient, dtype, shape);
 }
 
 static td_dtype bucket_dtype(const td_group_sums *sums) {
@@ -79,9 +80,9 @@ static td_dtype bucket_dtype(const td_group_sums *sums) {
     return TD_FLOAT32;
 }
 
-static bool travels_as_rows(const td_group_sums *sums, const td_shared_parameter *parameter) {
+static bool travels_as_rows(const td_shared_parameter *parameter) {
     return is_only_gathered(parameter->declared) &&
-           (sums->takes_rows ||
+           (parameter->takes_rows ||
             td_shape_count(&parameter->weights->shape) >= SMALLEST_SPARSE_TABLE);
 }
 
@@ -127,8 +128,7 @@ static void list_terms(td_builder *builder, const td_group_sums *sums, td_value 
     size_t room = TALLIES + sums->parameter_count, dense = 0;
     list->parameters = td_build_alloc(builder, room, sizeof *list->parameters);
     for (size_t i = 0; i < sums->parameter_count; i++)
-        if (!is_unused(sums->parameters[i].declared) &&
-            !travels_as_rows(sums, &sums->parameters[i]))
+        if (!is_unused(sums->parameters[i].declared) && !travels_as_rows(&sums->parameters[i]))
             list->parameters[dense++] = sums->parameters[i];
     qsort(list->parameters, dense, sizeof *list->parameters, compare_completion);
 
@@ -190,8 +190,8 @@ void td_sum_over_group(td_builder *builder, const td_group_sums *sums) {
     cut_into_buckets(&list);
     start_buckets(builder, &list);
     for (size_t i = 0; i < sums->parameter_count; i++)
-        if (!is_unused(sums->parameters[i].declared) && travels_as_rows(sums, &sums->parameters[i]))
-            sum_rows(builder, &sums->parameters[i], sums->takes_rows);
+        if (!is_unused(sums->parameters[i].declared) && travels_as_rows(&sums->parameters[i]))
+            sum_rows(builder, &sums->parameters[i]);
     await_buckets(builder, &list);
     tell_reached(builder, sums, reached, list.totals[REACHED]);
 
@@ -225,7 +225,7 @@ static void expand_mean_statistics(td_builder *builder, const td_node *node, td_
     }
     shares[count] = weight;
     td_emit_many(builder, "AllReduceMany", NULL, shares, count + 1, totals, count + 1);
-    td_value *divisor = td_at_least_one(builder, totals[count]);
+    td_value *divisor = td_divisor(builder, totals[count]);
     for (size_t i = 0; i < count; i++) {
         td_value *change = TD_OP(builder, "Div", totals[i], divisor);
         td_value *mean = TD_OP(builder, "Add", td_cast(builder, old[i], TD_FLOAT64), change);

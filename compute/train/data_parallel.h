@@ -10,13 +10,13 @@ typedef struct {
     const td_value *declared; /* the same in the loaded graph */
     td_value **gradient;      /* points to NULL if this replica has none */
     td_value **is_reached;    /* gets, in that case, whether another replica has one */
+    bool takes_rows;          /* its update can use a row-sparse gradient as it is */
 } td_shared_parameter;
 
 typedef struct {
     td_value **sum, **count; /* of the loss's terms */
     const td_shared_parameter *parameters;
     size_t parameter_count;
-    bool takes_rows; /* the update can use a row-sparse gradient as it is */
 } td_group_sums;
 
 /* Replaces each value with its sum over the job's group. */

@@ -4,6 +4,7 @@
 #include "compute/train/parameters.h"
 
 #include "compute/train/influence.h"
+#include "protocol/base/glob.h"
 
 #include <string.h>
 
@@ -41,7 +42,19 @@ static td_status find_fixed_use(td_job *job, const td_value *value, bool *found)
     return TD_OK;
 }
 
-typedef enum { AVAILABLE, UPDATED, CHOSEN } variable_status;
+/* How readily a variable is trained. Each includes those before it. */
+typedef enum { ONLY_BY_NAME, BY_GLOB, BY_DEFAULT } eligibility;
+
+/* Its lists by value id are in `scratch`. */
+typedef struct {
+    td_job *job;
+    const td_model *model;
+    td_arena scratch;
+    bool *is_updated, *is_named, *is_chosen;
+    eligibility *eligibilities; /* NULL until they are needed */
+    const char **names;         /* of those chosen */
+    size_t count, glob_count;
+} parameter_choice;
 
 static bool is_dense_float(const td_tensor *value) {
     return value->kind == TD_DENSE && td_dtype_in(value->dtype, TD_FLOATS);
@@ -107,8 +120,6 @@ static td_status check_marks(td_job *job, const td_model *model, const char *los
                              td_arena *scratch) {
     const td_loaded_graph *graph = td_model_graph(model);
     const td_value *loss = td_map_get(&graph->names, loss_name);
-    if (!loss) /* td_describe_trainer refuses it. */
-        return TD_OK;
     td_influence *influences = NULL;
     TD_TRY(td_trace_influences(graph, loss, scratch, &influences, &job->error));
 
@@ -128,83 +139,151 @@ static td_status check_marks(td_job *job, const td_model *model, const char *los
     return status;
 }
 
-static td_status choose_by_default(td_job *job, const td_model *model,
-                                   const variable_status *statuses, td_arena *scratch,
-                                   const char **names, size_t *count) {
-    const td_loaded_graph *graph = td_model_graph(model);
+static td_status judge_variable(const parameter_choice *choice, const td_value *variable,
+                                const td_mark *mark, eligibility *verdict) {
+    const td_tensor *value = value_of(choice->model, variable);
+    bool is_parameter = mark && mark->kind == TD_MARK_PARAMETER;
+    bool is_fixed = !is_dense_float(value) || choice->is_updated[variable->id] ||
+                    (mark && (mark->kind == TD_MARK_CONSTANT || (!is_parameter && mark->value)));
+    if (!is_parameter)
+        TD_TRY(find_fixed_use(choice->job, variable, &is_fixed));
+    if (is_fixed)
+        *verdict = ONLY_BY_NAME;
+    else
+        *verdict = is_parameter || (!mark && value->shape.rank > 0) ? BY_DEFAULT : BY_GLOB;
+    return TD_OK;
+}
+
+static td_status judge_variables(parameter_choice *choice) {
+    if (choice->eligibilities)
+        return TD_OK;
+    const td_loaded_graph *graph = td_model_graph(choice->model);
+    td_error *error = &choice->job->error;
     const td_mark **marks =
-        td_arena_alloc(scratch, graph->ir.value_count, sizeof(void *), &job->error);
-    if (!marks)
+        td_arena_alloc(&choice->scratch, graph->ir.value_count, sizeof(void *), error);
+    choice->eligibilities =
+        td_arena_alloc(&choice->scratch, graph->ir.value_count, sizeof(eligibility), error);
+    if (!marks || !choice->eligibilities)
         return TD_RESOURCE_EXHAUSTED;
     for (size_t i = 0; i < graph->desc->mark_count; i++) {
         const td_mark *mark = &graph->desc->marks[i];
-        const td_value *variable = find_variable(model, mark->name);
+        const td_value *variable = find_variable(choice->model, mark->name);
         if (variable && mark->kind <= TD_MARK_UNKNOWN)
             marks[variable->id] = mark;
     }
     for (size_t i = 0; i < graph->variable_count; i++) {
         const td_value *variable = graph->variables[i];
-        const td_tensor *value = value_of(model, variable);
-        const td_mark *mark = marks[variable->id];
-        bool fixed = !is_dense_float(value) || statuses[variable->id] != AVAILABLE ||
-                     (mark ? mark->kind != TD_MARK_PARAMETER : value->shape.rank == 0);
-        if (!mark)
-            TD_TRY(find_fixed_use(job, variable, &fixed));
-        if (!fixed)
-            names[(*count)++] = variable->name;
+        if (find_variable(choice->model, variable->name))
+            TD_TRY(judge_variable(choice, variable, marks[variable->id],
+                                  &choice->eligibilities[variable->id]));
     }
     return TD_OK;
 }
 
-static td_status choose_by_name(const td_model *model, const char *name, variable_status *statuses,
-                                td_error *error) {
-    const td_variable *variable = td_scope_find_local(td_model_variables(model), name);
-    const td_value *value = td_map_get(&td_model_graph(model)->names, name);
-    if (!variable || !value)
-        return TD_FAIL(error, TD_NOT_FOUND, "params: the graph has no variable '%s'", name);
-    if (!is_dense_float(variable->value))
-        return TD_FAIL(error, TD_INVALID_TYPE, "params: '%s' is %s %s, not a dense float", name,
-                       td_kind_name(variable->value->kind), td_dtype_name(variable->value->dtype));
-    if (statuses[value->id] != AVAILABLE)
-        return TD_FAIL(error, TD_INVALID_ARGUMENT, "params: '%s' is %s", name,
-                       statuses[value->id] == CHOSEN ? "repeated" : "updated by the graph itself");
-    statuses[value->id] = CHOSEN;
+static void choose(parameter_choice *choice, const td_value *variable) {
+    if (!choice->is_chosen[variable->id])
+        choice->names[choice->count++] = variable->name;
+    choice->is_chosen[variable->id] = true;
+}
+
+/* Chooses the variables of that eligibility which the glob matches, and says whether there were
+ * any. */
+static td_status choose_matches(parameter_choice *choice, const char *glob, eligibility wanted,
+                                bool *found) {
+    const td_loaded_graph *graph = td_model_graph(choice->model);
+    TD_TRY(judge_variables(choice));
+    for (size_t i = 0; i < graph->variable_count; i++) {
+        const td_value *variable = graph->variables[i];
+        if (choice->eligibilities[variable->id] == wanted &&
+            td_glob_matches(glob, variable->name)) {
+            choose(choice, variable);
+            *found = true;
+        }
+        TD_TRY(td_job_poll(choice->job));
+    }
+    return TD_OK;
+}
+
+/* "encoder.*" must not take that module's buffers. But the weights under adapters are buffers too,
+ * and "*norm.weight" can only mean those. */
+static td_status choose_by_glob(parameter_choice *choice, const char *glob) {
+    td_error *error = &choice->job->error;
+    if (++choice->glob_count > TD_MOST_GLOBS)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "params: there are more than %d globs",
+                       TD_MOST_GLOBS);
+    bool found = false;
+    TD_TRY(choose_matches(choice, glob, BY_DEFAULT, &found));
+    if (!found)
+        TD_TRY(choose_matches(choice, glob, BY_GLOB, &found));
+    if (!found)
+        return TD_FAIL(error, TD_NOT_FOUND,
+                       "params: the graph has no variable '%.200s', and no float weight matches it",
+                       glob);
+    return TD_OK;
+}
+
+static td_status choose_by_name(parameter_choice *choice, const td_value *variable) {
+    td_error *error = &choice->job->error;
+    const td_tensor *value = value_of(choice->model, variable);
+    if (!is_dense_float(value))
+        return TD_FAIL(error, TD_INVALID_TYPE, "params: '%s' is %s %s, not a dense float",
+                       variable->name, td_kind_name(value->kind), td_dtype_name(value->dtype));
+    if (choice->is_named[variable->id] || choice->is_updated[variable->id])
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "params: '%s' is %s", variable->name,
+                       choice->is_named[variable->id] ? "repeated" : "updated by the graph itself");
+    choice->is_named[variable->id] = true;
+    choose(choice, variable);
+    return TD_OK;
+}
+
+static td_status choose_by_default(parameter_choice *choice, const char *loss) {
+    bool found = false;
+    TD_TRY(check_marks(choice->job, choice->model, loss, &choice->scratch));
+    return choose_matches(choice, "*", BY_DEFAULT, &found);
+}
+
+static td_status choose_all(parameter_choice *choice, td_strings wanted, const char *loss) {
+    const td_loaded_graph *graph = td_model_graph(choice->model);
+    size_t values = graph->ir.value_count;
+    choice->is_updated =
+        td_arena_alloc(&choice->scratch, 3 * values, sizeof(bool), &choice->job->error);
+    if (!choice->is_updated)
+        return TD_RESOURCE_EXHAUSTED;
+    choice->is_named = choice->is_updated + values;
+    choice->is_chosen = choice->is_named + values;
+    for (size_t i = 0; i < graph->ir.update_count; i++)
+        choice->is_updated[graph->ir.updates[i].target->id] = true;
+    if (!wanted.items)
+        return choose_by_default(choice, loss);
+    for (size_t i = 0; i < wanted.count; i++) {
+        const td_value *variable = find_variable(choice->model, wanted.items[i]);
+        TD_TRY(variable ? choose_by_name(choice, variable)
+                        : choose_by_glob(choice, wanted.items[i]));
+    }
     return TD_OK;
 }
 
 td_status td_choose_parameters(td_job *job, const td_model *model, td_strings wanted,
                                const char *loss, td_arena *arena, td_strings *parameters) {
-    const td_loaded_graph *graph = td_model_graph(model);
     td_error *error = &job->error;
-    size_t count = 0;
-    variable_status *statuses =
-        td_arena_alloc(arena, graph->ir.value_count, sizeof *statuses, error);
-    const char **names = td_arena_alloc(arena, graph->variable_count, sizeof *names, error);
-    if (!statuses || !names)
+    const char **names =
+        td_arena_alloc(arena, td_model_graph(model)->variable_count, sizeof *names, error);
+    if (!names)
         return TD_RESOURCE_EXHAUSTED;
-    for (size_t i = 0; i < graph->ir.update_count; i++)
-        statuses[graph->ir.updates[i].target->id] = UPDATED;
-    if (!wanted.items) {
-        td_arena scratch = {.account = job->account};
-        td_status status = check_marks(job, model, loss, &scratch);
-        if (status == TD_OK)
-            status = choose_by_default(job, model, statuses, &scratch, names, &count);
-        td_arena_clear(&scratch);
-        TD_TRY(status);
-    }
-    for (size_t i = 0; wanted.items && i < wanted.count; i++) {
-        TD_TRY(choose_by_name(model, wanted.items[i], statuses, error));
-        names[count++] = wanted.items[i];
-    }
-    if (count == 0)
+    parameter_choice made = {
+        .job = job, .model = model, .scratch = {.account = job->account}, .names = names};
+    td_status status = choose_all(&made, wanted, loss);
+    td_arena_clear(&made.scratch);
+    TD_TRY(status);
+    if (made.count == 0)
         return TD_FAIL(
             error, TD_INVALID_ARGUMENT, "there is no parameter to train%s",
             wanted.items ? "" : "; a buffer, or a variable of rank 0, must be named in 'params'");
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < made.count; i++) {
         names[i] = td_arena_string(arena, names[i], strlen(names[i]), error);
         if (!names[i])
             return TD_RESOURCE_EXHAUSTED;
     }
-    *parameters = (td_strings){names, count};
+    *parameters = (td_strings){names, made.count};
     return TD_OK;
 }

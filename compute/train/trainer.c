@@ -1,6 +1,8 @@
 #include "compute/train/trainer.h"
 
 #include "compute/collective/group.h"
+#include "compute/train/decoder_feeds.h"
+#include "compute/train/loss_options.h"
 #include "compute/train/parameters.h"
 #include "compute/train/trainer_desc.h"
 #include "compute/train/training_mode.h"
@@ -10,6 +12,7 @@
 #include <string.h>
 
 #define LOSS_NAME "loss"
+#define NORM_NAME "grad_norm"
 
 struct td_trainer {
     td_arena arena;
@@ -17,6 +20,9 @@ struct td_trainer {
     td_model *evaluator; /* made when it is first needed */
     td_strings parameters;
     td_port loss;
+
+    bool is_decoder;    /* its runs are completed by td_complete_decoder_feeds */
+    td_loss next_token; /* what that needs of the loss; no `target` if it is of another kind */
 
     /* What a replica's batch adds to a step. One with an empty batch takes these to be 0, and skips
      * the source graph. NULL if that has effects, and so must always run. */
@@ -44,6 +50,13 @@ static td_status check_options(const td_trainer_options *options, td_error *erro
     TD_TRY(check_not_negative("dampening", optimizer->dampening, error));
     TD_TRY(check_not_negative("eps", optimizer->epsilon, error));
     TD_TRY(check_not_negative("clip_norm", options->clip_norm, error));
+    for (size_t i = 0; i < optimizer->group_count; i++) {
+        const td_parameter_group *group = &optimizer->groups[i];
+        if (group->rate_scale)
+            TD_TRY(check_not_negative("lr_scale", *group->rate_scale, error));
+        if (group->weight_decay)
+            TD_TRY(check_not_negative("weight_decay", *group->weight_decay, error));
+    }
     if (!(optimizer->beta1 >= 0 && optimizer->beta1 < 1 && optimizer->beta2 >= 0 &&
           optimizer->beta2 < 1))
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "'betas' must be in [0, 1), not %g and %g",
@@ -107,9 +120,21 @@ static td_status list_contributions(td_trainer *trainer, td_error *error) {
     return TD_OK;
 }
 
+static td_status note_decoder(td_trainer *trainer, const td_model *source, const td_loss *loss,
+                              td_error *error) {
+    const td_graph_desc *desc = td_model_graph(source)->desc;
+    if (td_loss_is(loss, "next_token"))
+        trainer->next_token = (td_loss){.target = loss->target, .ignore_index = loss->ignore_index};
+    trainer->is_decoder =
+        td_decoder_tokens(desc) && (trainer->next_token.target || td_takes_cache(desc));
+    return keep_string(&trainer->arena, &trainer->next_token.target, error);
+}
+
 static td_status build(td_job *job, td_trainer *trainer, const td_model *source,
                        td_trainer_options options) {
     TD_TRY(remember_source(trainer, source, &job->error));
+    TD_TRY(td_complete_loss(source, &options.loss, &job->error));
+    TD_TRY(note_decoder(trainer, source, &options.loss, &job->error));
     TD_TRY(td_choose_parameters(job, source, options.parameters, options.loss.output,
                                 &trainer->arena, &trainer->parameters));
     options.parameters = trainer->parameters;
@@ -181,9 +206,23 @@ int64_t td_trainer_step(const td_trainer *trainer) {
     return td_tensor_int(value_of(trainer, TD_STEP_VARIABLE), 0);
 }
 
-/* Runs a model with more feeds, and with the fetch "loss" standing for `loss`. */
-static td_status run_with(td_job *job, td_model *model, const td_run *run, const td_feed *more,
-                          size_t more_count, const char *loss) {
+/* The value that a fetch stands for. A graph's own "grad_norm" is not hidden, and neither is its
+ * own "loss" in an evaluation. */
+static const char *fetched_value(const td_trainer *trainer, const td_model *model,
+                                 const char *fetch) {
+    bool is_step = model == trainer->model;
+    if (is_step && strcmp(fetch, LOSS_NAME) == 0)
+        return TD_STEP_LOSS;
+    if (td_map_get(&td_model_graph(model)->names, fetch))
+        return fetch;
+    if (is_step)
+        return strcmp(fetch, NORM_NAME) == 0 ? TD_STEP_NORM : fetch;
+    return strcmp(fetch, LOSS_NAME) == 0 ? TD_BATCH_LOSS : fetch;
+}
+
+/* Runs the trainer's model or its evaluator, with more feeds. */
+static td_status run_with(td_job *job, const td_trainer *trainer, td_model *model,
+                          const td_run *run, const td_feed *more, size_t more_count) {
     td_run extended = *run;
     extended.feed_count += more_count;
     td_feed *feeds =
@@ -196,7 +235,7 @@ static td_status run_with(td_job *job, td_model *model, const td_run *run, const
     for (size_t i = 0; i < extended.feed_count; i++)
         feeds[i] = i < run->feed_count ? run->feeds[i] : more[i - run->feed_count];
     for (size_t i = 0; i < run->fetch_count; i++)
-        fetches[i] = strcmp(run->fetches[i], LOSS_NAME) == 0 ? loss : run->fetches[i];
+        fetches[i] = fetched_value(trainer, model, run->fetches[i]);
     extended.feeds = feeds;
     extended.fetches = fetches;
     td_status status = td_model_run(job, model, &extended);
@@ -242,6 +281,19 @@ static bool has_empty_batch(const td_trainer *trainer, const td_run *run) {
     return is_empty;
 }
 
+/* Adds to a run the feeds that a decoder can do without. Clear `made` after the run. */
+static td_status complete_feeds(td_job *job, const td_trainer *trainer, td_run *run,
+                                td_decoder_feeds *made) {
+    *made = (td_decoder_feeds){0};
+    if (!trainer->is_decoder)
+        return TD_OK;
+    const td_loss *next_token = trainer->next_token.target ? &trainer->next_token : NULL;
+    TD_TRY(td_complete_decoder_feeds(job, trainer->model, next_token, run, made));
+    run->feeds = made->feeds;
+    run->feed_count = made->count;
+    return TD_OK;
+}
+
 td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
                          const double *learning_rate) {
     for (size_t i = 0; i < run->feed_count; i++)
@@ -256,13 +308,18 @@ td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
     }
     td_run step = *run;
     step.random = NULL;
-    if (job->group && has_empty_batch(trainer, run)) { /* Many models fail on no rows. */
+    td_decoder_feeds made;
+    td_status status = complete_feeds(job, trainer, &step, &made);
+    /* Many models fail on no rows. */
+    if (job->group && (made.is_empty || has_empty_batch(trainer, run))) {
         step.zeros = trainer->contributions;
         step.zero_count = trainer->contribution_count;
     }
-    td_status status = own_random_state(job, trainer, &step.random);
     if (status == TD_OK)
-        status = run_with(job, trainer->model, &step, &rate, learning_rate != NULL, TD_STEP_LOSS);
+        status = own_random_state(job, trainer, &step.random);
+    if (status == TD_OK)
+        status = run_with(job, trainer, trainer->model, &step, &rate, learning_rate != NULL);
+    td_decoder_feeds_clear(&made);
     td_tensor_release(step.random);
     td_tensor_release(rate.value);
     return status;
@@ -355,13 +412,17 @@ static td_status evaluate(td_job *job, td_trainer *trainer, const td_run *run, t
         const char *name = graph->ir.inputs[first + i]->name;
         weights[i] = (td_feed){name, value_of(trainer, name)};
     }
-    const char *loss = td_map_get(&graph->names, LOSS_NAME) ? LOSS_NAME : TD_BATCH_LOSS;
-    return run_with(job, trainer->evaluator, run, weights, count, loss);
+    return run_with(job, trainer, trainer->evaluator, run, weights, count);
 }
 
 td_status td_trainer_evaluate(td_job *job, td_trainer *trainer, const td_run *run) {
     td_arena arena = {.account = job->account};
-    td_status status = evaluate(job, trainer, run, &arena);
+    td_run completed = *run;
+    td_decoder_feeds made;
+    td_status status = complete_feeds(job, trainer, &completed, &made);
+    if (status == TD_OK)
+        status = evaluate(job, trainer, &completed, &arena);
+    td_decoder_feeds_clear(&made);
     td_arena_clear(&arena);
     return status;
 }

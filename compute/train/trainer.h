@@ -25,12 +25,25 @@ enum { TD_PLACE_EPOCH, TD_PLACE_ROW, TD_PLACE_ROW_COUNT, TD_PLACE_SIZE };
 
 typedef struct td_trainer td_trainer;
 
+/* The options mean what PyTorch's do. Those of another kind must be zero. */
 typedef struct {
-    const char *kind;   /* "cross_entropy", "mse" or "l1"; NULL if `output` is the loss itself */
-    const char *output; /* any value of the graph */
-    const char *target; /* an input, which is added unless the graph has it */
-    int64_t axis, ignore_index; /* for cross entropy */
+    /* "cross_entropy", "next_token", "bce", "mse" or "l1"; NULL if `output` is the loss itself */
+    const char *kind;
+    const char *output; /* any value of the graph; NULL for the usual one */
+    const char *target; /* an input, which is added unless the graph has it; NULL likewise */
+    int64_t axis;       /* of the classes */
+    int64_t ignore_index;
+    td_floats weights; /* by class: the `weight` of cross entropy, or the `pos_weight` of "bce" */
+    double label_smoothing;
+    bool soft_targets; /* the target has a probability for each class */
 } td_loss;
+
+/* Options for some of the parameters. Each takes an option from the first group that matches it and
+ * sets that option. */
+typedef struct {
+    td_strings globs;
+    const double *rate_scale, *weight_decay; /* or NULL */
+} td_parameter_group;
 
 /* The options mean what PyTorch's do. Those of another kind must be zero. */
 typedef struct {
@@ -42,12 +55,14 @@ typedef struct {
     double beta1, beta2, epsilon;
     bool amsgrad;
     bool lazy; /* a row-sparse gradient updates only its rows, as with SparseAdam */
+    const td_parameter_group *groups;
+    size_t group_count;
 } td_optimizer;
 
 typedef struct {
     td_loss loss;
     td_optimizer optimizer;
-    td_strings parameters; /* without `items`: the float weights of rank 1 or more */
+    td_strings parameters; /* names or globs; without `items`, the default ones */
     double clip_norm;      /* of all the gradients together; 0 for no limit */
     int64_t accumulate;    /* runs for each update */
     int64_t seed;
@@ -70,7 +85,8 @@ const td_port *td_trainer_loss(const td_trainer *trainer);
 const td_port *td_trainer_outputs(const td_trainer *trainer, size_t *count);
 
 /* Takes a step, as td_model_run would, with the trainer's own random state. The fetch "loss" is
- * the batch's loss. `learning_rate` is for this step alone, or NULL. */
+ * the batch's loss, and "grad_norm" the norm of its gradients before clipping. `learning_rate` is
+ * for this step alone, or NULL. A decoder needs only its tokens; see decoder_feeds.h. */
 TD_MUST_USE td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
                                      const double *learning_rate);
 

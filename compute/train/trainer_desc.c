@@ -4,7 +4,9 @@
 #include "compute/core/schema.h"
 #include "compute/ops/optimizers/optimizer.h"
 #include "compute/train/influence.h"
+#include "compute/train/loss_options.h"
 #include "compute/train/master_weights.h"
+#include "compute/train/parameter_groups.h"
 #include "compute/train/training_mode.h"
 
 #include <string.h>
@@ -14,7 +16,7 @@ enum {
     ADDED_SCALARS = 6,                /* the variables that are no parameter's */
     MOST_SLOTS = TD_MAX_OPERANDS + 1, /* of a parameter, with its pending gradient */
     STEP_INPUTS = 3,                  /* of TrainingStep, before the state */
-    STEP_OUTPUTS = 1,                 /* likewise */
+    STEP_OUTPUTS = 2,                 /* likewise */
 };
 
 /* The lists of the description, while they grow. */
@@ -230,8 +232,13 @@ static td_status add_node(desc_writer *writer, td_node_desc node) {
 static td_status add_step(desc_writer *writer) {
     const td_trainer_options *options = writer->options;
     const td_optimizer *optimizer = &options->optimizer;
+    td_parameter_options each;
+    TD_TRY(td_apply_parameter_groups(writer->job, optimizer, options->parameters,
+                                     &writer->result->arena, &each));
     const td_attr *attrs = TD_ATTRS(
         TD_STRING("kind", optimizer->kind), TD_FLOAT("weight_decay", optimizer->weight_decay),
+        TD_REALS("rate_scales", each.rate_scales, options->parameters.count),
+        TD_REALS("weight_decays", each.weight_decays, options->parameters.count),
         TD_INT("maximize", optimizer->maximize), TD_FLOAT("momentum", optimizer->momentum),
         TD_FLOAT("dampening", optimizer->dampening), TD_INT("nesterov", optimizer->nesterov),
         TD_FLOAT("beta1", optimizer->beta1), TD_FLOAT("beta2", optimizer->beta2),
@@ -251,6 +258,7 @@ static td_status add_step(desc_writer *writer) {
     writer->step_inputs[1] = TD_LOSS_COUNT;
     writer->step_inputs[2] = TD_RATE_VARIABLE;
     writer->step_outputs[0] = TD_STEP_LOSS;
+    writer->step_outputs[1] = TD_STEP_NORM;
     static const td_port loss = {.name = TD_STEP_LOSS};
     writer->result->desc.outputs = &loss;
     writer->result->desc.output_count = 1;
@@ -303,34 +311,6 @@ static td_status average_statistics(desc_writer *writer) {
                                            .outputs = {.names = means, .count = count}});
 }
 
-/* What is known of the target, from what is known of the output. */
-static td_status describe_target(const desc_writer *writer, td_port *port) {
-    const td_loss *loss = &writer->options->loss;
-    const td_port *outputs = td_model_outputs(writer->source);
-    for (size_t i = 0; i < td_model_graph(writer->source)->ir.output_count; i++)
-        if (strcmp(outputs[i].name, loss->output) == 0)
-            *port = outputs[i];
-    port->name = loss->target;
-    port->lod_level = 0;
-    if (strcmp(loss->kind, "cross_entropy") != 0)
-        return TD_OK;
-    port->dtype = TD_INT64;
-    if (!port->has_shape)
-        return TD_OK;
-    int axis = 0;
-    if (td_axis_resolve(loss->axis, port->shape.rank, &axis, writer->error) != TD_OK) {
-        td_error_prepend(writer->error, "loss: the classes of '%s': ", loss->output);
-        return TD_INVALID_ARGUMENT;
-    }
-    port->shape.rank--; /* The target has no axis of classes. */
-    for (; axis < port->shape.rank; axis++) {
-        port->shape.sizes[axis] = port->shape.sizes[axis + 1];
-        port->symbols[axis] = port->symbols[axis + 1];
-    }
-    port->symbols[axis] = NULL;
-    return TD_OK;
-}
-
 /* How likely an input is to have a row for each example; 0 if it cannot. */
 static int likeness_to_batch(const td_port *port) {
     if (port->broadcast || (port->has_shape && port->shape.rank == 0))
@@ -360,9 +340,6 @@ static td_status find_batch_input(desc_writer *writer, const td_value *loss, con
 static td_status add_loss(desc_writer *writer) {
     const td_loss *loss = &writer->options->loss;
     const td_map *names = &td_model_graph(writer->source)->names;
-    if (!td_map_get(names, loss->output))
-        return TD_FAIL(writer->error, TD_NOT_FOUND, "loss: the graph has no value '%s'",
-                       loss->output);
     const char *batch = "";
     if (!loss->kind)
         TD_TRY(find_batch_input(writer, td_map_get(names, loss->output), &batch));
@@ -374,9 +351,14 @@ static td_status add_loss(desc_writer *writer) {
     if (!loss->kind)
         return add_node(writer, node);
     if (!td_map_get(names, loss->target))
-        TD_TRY(describe_target(writer, &writer->inputs[writer->result->desc.input_count++]));
+        TD_TRY(td_describe_target(writer->source, loss,
+                                  &writer->inputs[writer->result->desc.input_count++],
+                                  writer->error));
     node.attrs = TD_ATTRS(TD_STRING("kind", loss->kind), TD_INT("axis", loss->axis),
-                          TD_INT("ignore_index", loss->ignore_index));
+                          TD_INT("ignore_index", loss->ignore_index),
+                          TD_REALS("weights", loss->weights.items, loss->weights.count),
+                          TD_FLOAT("label_smoothing", loss->label_smoothing),
+                          TD_INT("soft_targets", loss->soft_targets));
     return add_node(writer, node);
 }
 

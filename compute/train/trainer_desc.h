@@ -3,7 +3,7 @@
  *
  *     TrainingLoss      output, target -> @sum, @count, @mean
  *     MeanStatistics    averages new running statistics over a group, if the graph has any
- *     TrainingStep      @sum, @count, @lr, each state NAME -> @loss, each NAME@next
+ *     TrainingStep      @sum, @count, @lr, each state NAME -> @loss, @grad_norm, each NAME@next
  *     Constant, Add     @random -> @random@next
  *
  * Each NAME@next is the update of NAME, so a run commits all of a step or none of it. */
@@ -13,6 +13,7 @@
 
 #define TD_STEP_LOSS "@loss"  /* of a step */
 #define TD_BATCH_LOSS "@mean" /* of one batch, without a step */
+#define TD_STEP_NORM "@grad_norm"
 #define TD_LOSS_SUM "@sum"
 #define TD_LOSS_COUNT "@count"
 

@@ -18,6 +18,8 @@
 #include "compute/train/data_parallel.h"
 #include "compute/train/training_loss.h"
 
+#include <string.h>
+
 /* What PyTorch adds to the norm that it divides by when it clips. */
 #define CLIP_EPSILON 1e-6
 
@@ -37,10 +39,11 @@ typedef struct {
     const td_attr *attrs;
     td_strings names; /* of the parameters */
     td_value *learning_rate;
-    td_value *const *state;         /* as training_step.h lists it */
-    td_value **updated;             /* the new value of each */
-    size_t first_parameter, stride; /* in those two */
-    size_t states;                  /* that the optimizer has of each parameter, with the weights */
+    const double *rate_scales, *weight_decays; /* by parameter */
+    td_value *const *state;                    /* as training_step.h lists it */
+    td_value **updated;                        /* the new value of each */
+    size_t first_parameter, stride;            /* in those two */
+    size_t states;   /* that the optimizer has of each parameter, with the weights */
     size_t *masters; /* by parameter, the place of its master copy; 0 unless it is a half */
 } training_step;
 
@@ -150,9 +153,9 @@ static td_value *add_pending(const training_step *step, contribution *batch) {
 }
 
 /* Whether a zero gradient leaves a row as it is, or the client has asked to act as if it did. */
-static bool skips_untouched_rows(const training_step *step) {
+static bool skips_untouched_rows(const training_step *step, size_t parameter) {
     return td_attr_int(step->attrs, "lazy") ||
-           (step->states == 1 && td_attr_float(step->attrs, "weight_decay") == 0);
+           (step->states == 1 && step->weight_decays[parameter] == 0);
 }
 
 /* Plain SGD can take the rows of an id one by one, unless their norm is wanted, or their sum
@@ -166,9 +169,9 @@ static bool needs_merged_rows(const training_step *step, const td_value *weights
 static td_value **split_sparse_gradients(const training_step *step, td_value **gradients) {
     td_builder *builder = step->builder;
     td_value **ids = td_build_alloc(builder, step->names.count, sizeof(td_value *));
-    for (size_t i = 0; i < step->names.count && skips_untouched_rows(step); i++) {
+    for (size_t i = 0; i < step->names.count; i++) {
         const td_node *sparse = td_produced_by(gradients[i], "FromRows");
-        if (!sparse)
+        if (!sparse || !skips_untouched_rows(step, i))
             continue;
         td_value *parts[2] = {sparse->inputs[0], sparse->inputs[1]};
         if (needs_merged_rows(step, step->state[place_of(step, i)]))
@@ -197,16 +200,41 @@ static td_value *checked_norm(const training_step *step, const contribution *bat
     return td_emit(builder, "GradientNorm", attrs, inputs, 1 + count);
 }
 
+/* The norm to report. The checked one is not it if a sparse gradient may still have several rows
+ * for an id. Then this is computed apart, and so only in a plan that fetches it. */
+static td_value *exact_norm(const training_step *step, const contribution *batch,
+                            td_value *const *ids, td_value *checked) {
+    td_builder *builder = step->builder;
+    bool is_exact = true;
+    for (size_t i = 0; i < step->names.count; i++)
+        is_exact &= !ids[i] || td_produced_by(ids[i], "MergeRows");
+    if (is_exact)
+        return checked;
+    td_value *total = td_scalar(builder, TD_FLOAT64, 0);
+    for (size_t i = 0; i < step->names.count; i++) {
+        td_value *parts[2] = {ids[i], batch->gradients[i]};
+        if (!parts[1])
+            continue;
+        if (ids[i] && !td_produced_by(ids[i], "MergeRows"))
+            td_emit_many(builder, "MergeRows", NULL, TD_VALUES(parts[0], parts[1]), parts, 2);
+        td_value *squares =
+            TD_OP_WITH(builder, "ReduceSumSquare", TD_ATTRS(TD_INT("keepdims", 0)), parts[1]);
+        total = TD_OP(builder, "Add", total, td_cast(builder, squares, TD_FLOAT64));
+    }
+    return TD_OP(builder, "Sqrt", total);
+}
+
 /* What turns the gradients of the sum into the clipped gradients of the mean. */
 static td_value *gradient_scale(const training_step *step, td_value *count, td_value *norm) {
     td_builder *builder = step->builder;
-    td_value *divisor = td_at_least_one(builder, count);
+    td_value *divisor = td_divisor(builder, count);
     double limit = td_attr_float(step->attrs, "clip_norm");
     if (limit > 0) {
         td_value *mean_norm = TD_OP(builder, "Add", TD_OP(builder, "Div", norm, divisor),
                                     td_scalar(builder, TD_FLOAT64, CLIP_EPSILON));
         td_value *excess = TD_OP(builder, "Div", mean_norm, td_scalar(builder, TD_FLOAT64, limit));
-        divisor = TD_OP(builder, "Mul", divisor, td_at_least_one(builder, excess));
+        divisor = TD_OP(builder, "Mul", divisor,
+                        TD_OP(builder, "Max", excess, td_scalar(builder, TD_FLOAT64, 1)));
     }
     double sign = td_attr_int(step->attrs, "maximize") ? -1 : 1;
     return TD_OP(builder, "Div", td_scalar(builder, TD_FLOAT64, sign), divisor);
@@ -219,14 +247,17 @@ static void list_update_attrs(const training_step *step, const size_t *members, 
     const char **names = td_build_alloc(step->builder, count, sizeof *names);
     for (size_t i = 0; i < count; i++)
         names[i] = step->names.items[members[i]];
-    for (size_t i = 0; i < TD_COUNT_OF(shared); i++)
+    for (size_t i = 0; i < TD_COUNT_OF(shared); i++) {
         attrs[i] = *td_attr_find(step->attrs, shared[i].attr.name);
+        if (strcmp(attrs[i].name, "weight_decay") == 0)
+            attrs[i].real = step->weight_decays[members[0]];
+    }
     attrs[TD_COUNT_OF(shared)] = (td_attr)TD_INT("has_master", step->masters[members[0]] != 0);
     attrs[TD_COUNT_OF(shared) + 1] =
         (td_attr){.name = "names", .type = TD_ATTR_STRINGS, .strings = {names, count}};
 }
 
-/* Emits one update of the parameters in `members`, which have one dtype, and the check that comes
+/* Emits one update of the parameters in `members`, which can share one, and the check that comes
  * before it. `ids` is set if its one gradient is sparse. */
 static void emit_update(const training_step *step, const size_t *members, size_t count,
                         td_value *ids, td_value *const *gradients, td_value *const *factors) {
@@ -244,7 +275,9 @@ static void emit_update(const training_step *step, const size_t *members, size_t
     for (size_t i = 0; i < count; i++)
         inputs[used++] = gradients[members[i]];
     for (size_t i = 0; i < TD_FACTOR_COUNT; i++)
-        inputs[used++] = factors[i];
+        inputs[used++] = i == TD_LEARNING_RATE
+                             ? td_times(builder, factors[i], step->rate_scales[members[0]])
+                             : factors[i];
 
     td_attr attrs[TD_MAX_ATTRS + 1] = {0};
     list_update_attrs(step, members, count, attrs);
@@ -255,10 +288,31 @@ static void emit_update(const training_step *step, const size_t *members, size_t
         step->updated[place_of_operand(step, members[i / each], i % each)] = outputs[i];
 }
 
-/* A parameter whose gradient is sparse, or may be missing, gets an update of its own. The rest
- * share one for each dtype. */
-static void apply(const training_step *step, contribution *batch, td_value *step_number) {
-    static const td_dtype dtypes[] = {TD_FLOAT32, TD_FLOAT64, TD_FLOAT16, TD_BFLOAT16};
+static bool can_share_update(const training_step *step, size_t a, size_t b) {
+    return dtype_of(step, a) == dtype_of(step, b) && step->rate_scales[a] == step->rate_scales[b] &&
+           step->weight_decays[a] == step->weight_decays[b];
+}
+
+/* Emits as few updates as the `count` parameters in `left` allow, and overwrites that list. */
+static void emit_shared_updates(const training_step *step, size_t *left, size_t count,
+                                td_value *const *gradients, td_value *const *factors) {
+    size_t *members = td_build_alloc(step->builder, count, sizeof *members);
+    while (count > 0) {
+        size_t first = left[0], member_count = 0, left_count = 0;
+        for (size_t i = 0; i < count; i++) {
+            if (can_share_update(step, first, left[i]))
+                members[member_count++] = left[i];
+            else
+                left[left_count++] = left[i];
+        }
+        emit_update(step, members, member_count, NULL, gradients, factors);
+        count = left_count;
+    }
+}
+
+/* A parameter whose gradient is sparse, or may be missing, gets an update of its own. Gives the
+ * norm of the summed gradients. */
+static td_value *apply(const training_step *step, contribution *batch, td_value *step_number) {
     td_value **ids = split_sparse_gradients(step, batch->gradients);
     td_value *norm = checked_norm(step, batch);
     td_value *factors[TD_FACTOR_COUNT] = {
@@ -278,15 +332,12 @@ static void apply(const training_step *step, contribution *batch, td_value *step
 
     factors[TD_STEP_NUMBER] = step_number;
     size_t *dense = td_build_alloc(step->builder, step->names.count, sizeof *dense);
-    for (size_t k = 0; k < TD_COUNT_OF(dtypes); k++) {
-        size_t count = 0;
-        for (size_t i = 0; i < step->names.count; i++)
-            if (batch->gradients[i] && !ids[i] && !batch->is_reached[i] &&
-                dtype_of(step, i) == dtypes[k])
-                dense[count++] = i;
-        if (count > 0)
-            emit_update(step, dense, count, NULL, batch->gradients, factors);
-    }
+    size_t count = 0;
+    for (size_t i = 0; i < step->names.count; i++)
+        if (batch->gradients[i] && !ids[i] && !batch->is_reached[i])
+            dense[count++] = i;
+    emit_shared_updates(step, dense, count, batch->gradients, factors);
+    return exact_norm(step, batch, ids, norm);
 }
 
 /* `declared` is the state as the loaded graph has it. */
@@ -294,30 +345,34 @@ static void add_other_replicas(const training_step *step, td_value *const *decla
                                contribution *batch) {
     td_shared_parameter *parameters =
         td_build_alloc(step->builder, step->names.count, sizeof *parameters);
+    bool accumulates = td_attr_int(step->attrs, "accumulate") > 1;
     for (size_t i = 0; i < step->names.count; i++)
-        parameters[i] = (td_shared_parameter){.weights = step->state[place_of(step, i)],
-                                              .declared = declared[place_of(step, i)],
-                                              .gradient = &batch->gradients[i],
-                                              .is_reached = &batch->is_reached[i]};
-    bool takes_rows = skips_untouched_rows(step) && td_attr_int(step->attrs, "accumulate") == 1;
+        parameters[i] =
+            (td_shared_parameter){.weights = step->state[place_of(step, i)],
+                                  .declared = declared[place_of(step, i)],
+                                  .gradient = &batch->gradients[i],
+                                  .is_reached = &batch->is_reached[i],
+                                  .takes_rows = skips_untouched_rows(step, i) && !accumulates};
     td_group_sums sums = {.sum = &batch->sum,
                           .count = &batch->count,
                           .parameters = parameters,
-                          .parameter_count = step->names.count,
-                          .takes_rows = takes_rows};
+                          .parameter_count = step->names.count};
     td_sum_over_group(step->builder, &sums);
 }
 
 static void expand_step(td_builder *builder, const td_node *node, td_value **outputs) {
     enum { SUM, COUNT, LEARNING_RATE, STATE };
+    enum { LOSS, NORM, UPDATED };
     bool accumulates = td_attr_int(node->attrs, "accumulate") > 1;
     size_t states = (size_t)td_update_states(node->attrs);
     training_step step = {.builder = builder,
                           .attrs = node->attrs,
                           .names = td_attr_strings(node->attrs, "names"),
                           .learning_rate = node->inputs[LEARNING_RATE],
+                          .rate_scales = td_attr_floats(node->attrs, "rate_scales").items,
+                          .weight_decays = td_attr_floats(node->attrs, "weight_decays").items,
                           .state = node->inputs + STATE,
-                          .updated = outputs + 1,
+                          .updated = outputs + UPDATED,
                           .first_parameter =
                               1 + (accumulates ? TD_STATE_PENDING_COUNT : TD_STATE_STEP),
                           .stride = states + accumulates,
@@ -332,26 +387,30 @@ static void expand_step(td_builder *builder, const td_node *node, td_value **out
     contribution batch = contribution_of_batch(&step, node->inputs[SUM], node->inputs[COUNT]);
     if (builder->job->group)
         add_other_replicas(&step, node->origin->inputs + STATE, &batch);
-    outputs[0] = td_mean_loss(builder, batch.sum, batch.count);
+    outputs[LOSS] = td_mean_loss(builder, batch.sum, batch.count);
 
     td_value *completes_batch =
         accumulates ? add_pending(&step, &batch) : td_scalar(builder, TD_INT64, 1);
     td_value *step_count = TD_OP(builder, "Add", step.state[TD_STATE_STEP], completes_batch);
     step.updated[TD_STATE_STEP] = step_count;
-    apply(&step, &batch,
-          accumulates ? TD_OP(builder, "Mul", step_count, completes_batch) : step_count);
+    td_value *norm =
+        apply(&step, &batch,
+              accumulates ? TD_OP(builder, "Mul", step_count, completes_batch) : step_count);
+    outputs[NORM] = TD_OP(builder, "Div", norm, td_divisor(builder, batch.count));
 }
 
 static const td_op ops[] = {
     {.name = "TrainingStep",
      .inputs = {{"sum"}, {"count"}, {"learning_rate"}, {"state", 0, TD_VARIADIC}},
-     .outputs = {{"loss"}, {"updated", 0, TD_VARIADIC}},
+     .outputs = {{"loss"}, {"norm"}, {"updated", 0, TD_VARIADIC}},
      .attrs = {TD_OPTIMIZER_ATTRS,
                {TD_INT("maximize", 0)},
                {TD_INT("lazy", 0)},
                {TD_FLOAT("clip_norm", 0)},
                {TD_INT("accumulate", 1)},
                {TD_INT("bfloat16", 0)},
+               {TD_REQUIRED_ATTR("rate_scales", TD_ATTR_FLOATS)},
+               {TD_REQUIRED_ATTR("weight_decays", TD_ATTR_FLOATS)},
                {TD_REQUIRED_ATTR("names", TD_ATTR_STRINGS)}},
      .flags = TD_OP_INTERNAL | TD_OP_LATE,
      .expand = expand_step,

@@ -1,9 +1,10 @@
 /* The internal op that differentiates a loss and applies the optimizer.
  *
- * TrainingStep(sum, count, learning_rate, state...) gives the mean loss, and a new value for each
- * of `state`. That is the step count; then, with micro-batches, how many are pending and their
- * number of terms; and then for each parameter its weights, its optimizer state and, with
- * micro-batches, its pending gradient. Last come the float32 master copies of the half parameters.
+ * TrainingStep(sum, count, learning_rate, state...) gives the mean loss, the norm of its gradients,
+ * and a new value for each of `state`. That is the step count; then, with micro-batches, how many
+ * are pending and their number of terms; and then for each parameter its weights, its optimizer
+ * state and, with micro-batches, its pending gradient. Last come the float32 master copies of the
+ * half parameters.
  */
 #pragma once
 

@@ -1,5 +1,6 @@
 /* train.create and train.sync. A trainer's steps are runs of its graph; see graph.run. */
 #include "compute/train/trainer.h"
+#include "protocol/msgpack/decode.h"
 #include "server/methods/support/session_models.h"
 #include "server/models/group/joint_run.h"
 #include "server/models/name_rules.h"
@@ -15,16 +16,29 @@
 
 // clang-format off
 #define LOSS_FIELDS                                                                                \
-    {"kind", TD_FIELD_STRING, .required = true}, {"output", TD_FIELD_STRING, .required = true},    \
+    {"kind", TD_FIELD_STRING, .required = true}, {"output", TD_FIELD_STRING},                      \
     {"target", TD_FIELD_STRING}
 #define OPTIMIZER_FIELDS                                                                           \
     {"kind", TD_FIELD_STRING, .required = true}, {"lr", TD_FIELD_NUMBER},                          \
-    {"weight_decay", TD_FIELD_NUMBER}, {"maximize", TD_FIELD_BOOLEAN}
+    {"weight_decay", TD_FIELD_NUMBER}, {"maximize", TD_FIELD_BOOLEAN}, {"groups", TD_FIELD_LIST}
 // clang-format on
 
 static const td_field distance_fields[] = {LOSS_FIELDS, {0}};
-static const td_field cross_entropy_fields[] = {
-    LOSS_FIELDS, {"axis", TD_FIELD_INTEGER}, {"ignore_index", TD_FIELD_INTEGER}, {0}};
+static const td_field cross_entropy_fields[] = {LOSS_FIELDS,
+                                                {"axis", TD_FIELD_INTEGER},
+                                                {"ignore_index", TD_FIELD_INTEGER},
+                                                {"weight", TD_FIELD_ANY},
+                                                {"label_smoothing", TD_FIELD_NUMBER},
+                                                {"soft_targets", TD_FIELD_BOOLEAN},
+                                                {0}};
+static const td_field next_token_fields[] = {
+    LOSS_FIELDS, {"ignore_index", TD_FIELD_INTEGER}, {"label_smoothing", TD_FIELD_NUMBER}, {0}};
+static const td_field bce_fields[] = {
+    LOSS_FIELDS, {"axis", TD_FIELD_INTEGER}, {"pos_weight", TD_FIELD_ANY}, {0}};
+static const td_field group_fields[] = {{"params", TD_FIELD_STRINGS, .required = true},
+                                        {"lr_scale", TD_FIELD_NUMBER},
+                                        {"weight_decay", TD_FIELD_NUMBER},
+                                        {0}};
 static const td_field sgd_fields[] = {OPTIMIZER_FIELDS,
                                       {"momentum", TD_FIELD_NUMBER},
                                       {"dampening", TD_FIELD_NUMBER},
@@ -38,21 +52,125 @@ static const td_field adam_fields[] = {OPTIMIZER_FIELDS,
                                        {"decoupled_weight_decay", TD_FIELD_BOOLEAN},
                                        {0}};
 
-static td_status read_loss(const td_object *object, td_loss *loss, td_error *error) {
+/* The weights of the classes, from a dense tensor with at most one axis. */
+static td_status read_tensor_of_weights(td_request *request, const td_object *object,
+                                        td_floats *weights) {
+    td_literal literal;
+    TD_TRY(td_decode_literal(object, request->arena, &literal, request->error));
+    if (literal.kind != TD_DENSE || literal.shape.rank > 1 ||
+        !td_dtype_in(literal.dtype, TD_NUMBERS))
+        return TD_FAIL(request->error, TD_INVALID_TYPE,
+                       "the classes' weights must be a vector of numbers");
+    size_t count = (size_t)td_shape_count(&literal.shape);
+    const void *aligned =
+        td_arena_copy(request->arena, literal.data, literal.bytes, 1, request->error);
+    double *items = td_arena_alloc(request->arena, count, sizeof *items, request->error);
+    if (!aligned || !items)
+        return TD_RESOURCE_EXHAUSTED;
+    td_convert(items, TD_FLOAT64, aligned, literal.dtype, count);
+    *weights = (td_floats){items, count};
+    return TD_OK;
+}
+
+/* The same from a list of numbers, or from one number. */
+static td_status read_list_of_weights(td_request *request, const td_object *object,
+                                      td_floats *weights) {
+    bool is_list = object->type == TD_OBJECT_LIST;
+    const td_object *numbers = is_list ? object->items : object;
+    size_t count = is_list ? object->count : 1;
+    double *items = td_arena_alloc(request->arena, count, sizeof *items, request->error);
+    if (!items)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < count; i++) {
+        TD_TRY(
+            td_object_check(&numbers[i], TD_FIELD_NUMBER, "the weight of a class", request->error));
+        items[i] = td_object_number(&numbers[i]);
+    }
+    *weights = (td_floats){items, count};
+    return TD_OK;
+}
+
+static td_status read_weights(td_request *request, const td_object *object, td_floats *weights) {
+    if (!object)
+        return TD_OK;
+    if (object->type == TD_OBJECT_MAP)
+        TD_TRY(read_tensor_of_weights(request, object, weights));
+    else
+        TD_TRY(read_list_of_weights(request, object, weights));
+    if (weights->count == 0)
+        return TD_FAIL(request->error, TD_INVALID_ARGUMENT,
+                       "the list of the classes' weights is empty");
+    return TD_OK;
+}
+
+static const td_field *fields_of_loss(const td_object *kind) {
+    if (td_object_is(kind, "cross_entropy"))
+        return cross_entropy_fields;
+    if (td_object_is(kind, "next_token"))
+        return next_token_fields;
+    return td_object_is(kind, "bce") ? bce_fields : distance_fields;
+}
+
+static td_status read_loss(td_request *request, const td_object *object, td_loss *loss) {
+    td_error *error = request->error;
     if (object->type != TD_OBJECT_MAP) {
         TD_TRY(td_object_check(object, TD_FIELD_STRING, "a loss that is not a map", error));
         *loss = (td_loss){.output = object->bytes};
         return TD_OK;
     }
-    bool classifies = td_object_is(td_object_get(object, "kind"), "cross_entropy");
-    TD_TRY(td_object_check_fields(object, classifies ? cross_entropy_fields : distance_fields,
-                                  "the loss", error));
-    *loss = (td_loss){.kind = td_get_string(object, "kind", ""),
-                      .output = td_get_string(object, "output", ""),
-                      .target = td_get_string(object, "target", "target"),
-                      .axis = td_get_integer(object, "axis", 1),
-                      .ignore_index = td_get_integer(object, "ignore_index", IGNORE_INDEX)};
-    return td_check_new_name(loss->target, error);
+    const td_field *fields = fields_of_loss(td_object_get(object, "kind"));
+    TD_TRY(td_object_check_fields(object, fields, "the loss", error));
+    *loss =
+        (td_loss){.kind = td_get_string(object, "kind", ""),
+                  .output = td_get_string(object, "output", NULL),
+                  .target = td_get_string(object, "target", NULL),
+                  .axis = td_get_integer(object, "axis", fields == cross_entropy_fields ? 1 : -1),
+                  .ignore_index = td_get_integer(object, "ignore_index", IGNORE_INDEX),
+                  .label_smoothing = td_get_number(object, "label_smoothing", 0),
+                  .soft_targets = td_get_boolean(object, "soft_targets", false)};
+    if (loss->soft_targets && loss->ignore_index != IGNORE_INDEX)
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "soft targets have no 'ignore_index'");
+    const td_object *weights =
+        td_object_get(object, fields == bce_fields ? "pos_weight" : "weight");
+    TD_TRY(read_weights(request, weights, &loss->weights));
+    return loss->target ? td_check_new_name(loss->target, error) : TD_OK;
+}
+
+/* `*number` is NULL if the map lacks the key. */
+static td_status read_optional_number(td_request *request, const td_object *map, const char *key,
+                                      const double **number) {
+    const td_object *object = td_object_get(map, key);
+    if (!object)
+        return TD_OK;
+    double value = td_object_number(object);
+    *number = td_arena_copy(request->arena, &value, 1, sizeof value, request->error);
+    return *number ? TD_OK : TD_RESOURCE_EXHAUSTED;
+}
+
+static td_status read_group(td_request *request, const td_object *object,
+                            td_parameter_group *group) {
+    td_error *error = request->error;
+    TD_TRY(td_object_check(object, TD_FIELD_MAP, "each of 'groups'", error));
+    TD_TRY(td_object_check_fields(object, group_fields, "a group", error));
+    const td_object *globs = td_object_get(object, "params");
+    group->globs = (td_strings){td_object_strings(globs, request->arena, error), globs->count};
+    if (!group->globs.items)
+        return TD_RESOURCE_EXHAUSTED;
+    TD_TRY(read_optional_number(request, object, "lr_scale", &group->rate_scale));
+    return read_optional_number(request, object, "weight_decay", &group->weight_decay);
+}
+
+static td_status read_groups(td_request *request, const td_object *list, td_optimizer *optimizer) {
+    size_t count = td_object_count(list);
+    td_parameter_group *groups =
+        td_arena_alloc(request->arena, count, sizeof *groups, request->error);
+    if (!groups)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < count; i++)
+        TD_TRY(read_group(request, &list->items[i], &groups[i]));
+    optimizer->groups = groups;
+    optimizer->group_count = count;
+    return TD_OK;
 }
 
 static td_status read_betas(const td_object *betas, td_optimizer *optimizer, td_error *error) {
@@ -112,8 +230,10 @@ static td_status read_options(td_request *request, td_trainer_options *options) 
         if (!options->parameters.items)
             return TD_RESOURCE_EXHAUSTED;
     }
-    TD_TRY(read_loss(td_object_get(arguments, "loss"), &options->loss, error));
-    return read_optimizer(td_object_get(arguments, "optimizer"), &options->optimizer, error);
+    TD_TRY(read_loss(request, td_object_get(arguments, "loss"), &options->loss));
+    const td_object *optimizer = td_object_get(arguments, "optimizer");
+    TD_TRY(read_optimizer(optimizer, &options->optimizer, error));
+    return read_groups(request, td_object_get(optimizer, "groups"), &options->optimizer);
 }
 
 static td_status train_create(td_request *request) {

@@ -35,7 +35,7 @@ from .weights_file import shards_of
 Feeds: TypeAlias = Mapping[str, Tensor | ValueLike]
 Dataset: TypeAlias = Mapping[str, ArrayLike] | Iterable[Any]  # whole arrays, or batches
 
-_LOSSES = ("cross_entropy", "mse", "l1")
+_LOSSES = ("cross_entropy", "next_token", "bce", "mse", "l1")
 
 
 class Model:
@@ -196,12 +196,12 @@ class Model:
     ) -> Trainer:
         """A trainer with its own copy of the weights that it trains.
 
-        `loss` is the name of a scalar output, or "cross_entropy", "mse" or "l1" on the first
-        output, or the protocol's map. `optimizer` is a kind, or a map such as
-        `{"kind": "adam", "lr": 1e-3}`.
+        `loss` is the name of a scalar output, or a kind ("cross_entropy", "next_token", "bce",
+        "mse" or "l1"), or a map with `kind` and options. `optimizer` is a kind, or a map such as
+        `{"kind": "adam", "lr": 1e-3}`. `params` are names or globs.
         """
         if isinstance(loss, str) and loss not in self.outputs and loss in _LOSSES:
-            loss = {"kind": loss, "output": next(iter(self.outputs), None)}
+            loss = {"kind": loss}
         name = name or self._client.new_name()
         self._client.call(
             "train.create",

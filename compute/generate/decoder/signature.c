@@ -4,31 +4,6 @@
 
 #include <string.h>
 
-#define PAST_PREFIX "past_key_values."
-
-/* How the names of a past and of its present begin. The others are from onnxruntime-genai's
- * Whisper. */
-static const struct {
-    const char *past, *present;
-} cache_names[] = {
-    {PAST_PREFIX, "present."},
-    {"past_key_self_", "present_key_self_"},
-    {"past_value_self_", "present_value_self_"},
-    {"past_key_cross_", "present_key_cross_"},
-    {"past_value_cross_", "present_value_cross_"},
-};
-
-static const struct {
-    const char *name;
-    td_input_role role;
-} usual_names[] = {
-    {"input_ids", TD_TOKEN_IDS},           {"decoder_input_ids", TD_TOKEN_IDS},
-    {"attention_mask", TD_ATTENTION_MASK}, {"decoder_attention_mask", TD_ATTENTION_MASK},
-    {"position_ids", TD_POSITIONS},        {"cache_position", TD_POSITIONS},
-    {"use_cache_branch", TD_USES_CACHE},   {"num_logits_to_keep", TD_LOGITS_TO_KEEP},
-    {"logits_to_keep", TD_LOGITS_TO_KEEP},
-};
-
 static bool has_output(const td_graph_desc *desc, const char *name) {
     for (size_t i = 0; i < desc->output_count; i++)
         if (strcmp(desc->outputs[i].name, name) == 0)
@@ -41,34 +16,22 @@ static td_status refuse(td_error *error, const char *lack, const char *name) {
                    lack, name);
 }
 
-/* A decoder that never computes its encoder's keys and values must be fed them. */
-static td_status read_past(const td_loaded_graph *graph, td_decoder_input *input, td_error *error) {
-    const td_port *port = input->port;
-    const bool is_encoders = strstr(port->name, ".encoder.") || strstr(port->name, "_cross_");
-    if (!td_map_get(&graph->names, input->present))
-        return is_encoders ? TD_OK : refuse(error, "output", input->present);
-    if (!port->has_shape || port->dtype == TD_NO_DTYPE)
-        return TD_FAIL(error, TD_INVALID_ARGUMENT, "input '%s' must declare its dtype and shape",
-                       port->name);
-    input->role = is_encoders ? TD_ENCODER_PAST : TD_PAST;
-    return TD_OK;
-}
-
 static td_status read_input(td_model *model, td_arena *arena, td_decoder_input *input,
                             td_error *error) {
-    const char *name = input->port->name;
-    input->role = TD_FED;
-    for (size_t i = 0; i < TD_COUNT_OF(usual_names); i++)
-        if (strcmp(name, usual_names[i].name) == 0)
-            input->role = usual_names[i].role;
-    for (size_t i = 0; i < TD_COUNT_OF(cache_names); i++) {
-        const size_t length = strlen(cache_names[i].past);
-        if (strncmp(name, cache_names[i].past, length) != 0)
-            continue;
-        input->present =
-            td_arena_printf(arena, error, "%s%s", cache_names[i].present, name + length);
-        return input->present ? read_past(td_model_graph(model), input, error)
-                              : TD_RESOURCE_EXHAUSTED;
+    const td_port *port = input->port;
+    input->role = td_role_of_input(port->name);
+    if (input->role != TD_PAST && input->role != TD_ENCODER_PAST)
+        return TD_OK;
+    input->present = td_present_of(port->name, arena, error);
+    if (!input->present)
+        return TD_RESOURCE_EXHAUSTED;
+    if (!td_map_get(&td_model_graph(model)->names, input->present)) {
+        if (input->role == TD_PAST)
+            return refuse(error, "output", input->present);
+        input->role = TD_FED; /* The decoder never computes its encoder's keys and values. */
+    } else if (!port->has_shape || port->dtype == TD_NO_DTYPE) {
+        return TD_FAIL(error, TD_INVALID_ARGUMENT, "input '%s' must declare its dtype and shape",
+                       port->name);
     }
     return TD_OK;
 }
@@ -99,7 +62,7 @@ td_status td_signature_read(td_model *model, td_arena *arena, td_signature *sign
     if (!has_output(desc, TD_LOGITS))
         return refuse(error, "output", TD_LOGITS);
     if (!port_for(signature, TD_PAST))
-        return refuse(error, "cache, such as an input", PAST_PREFIX "0.key");
+        return refuse(error, "cache, such as an input", TD_PAST_PREFIX "0.key");
     if (desc->update_count > 0)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "a decoder must not update its variables");
 
@@ -162,21 +125,12 @@ static td_shape list_shape(const td_port *port, int64_t length) {
     return port->has_shape && port->shape.rank == 1 ? TD_SHAPE(length) : TD_SHAPE(1, length);
 }
 
-/* The first axis is the batch. Any other that is free starts empty. */
-static td_shape single_shape(const td_port *port) {
-    td_shape shape = port->has_shape ? port->shape : (td_shape){0};
-    for (int axis = 0; axis < shape.rank; axis++)
-        if (shape.sizes[axis] == TD_FREE_SIZE)
-            shape.sizes[axis] = axis == 0 ? 1 : 0;
-    return shape;
-}
-
 static td_shape input_shape(const td_decoder_input *input, td_token_span tokens) {
     if (input->role == TD_TOKEN_IDS || input->role == TD_POSITIONS)
         return list_shape(input->port, tokens.count);
     if (input->role == TD_ATTENTION_MASK)
         return list_shape(input->port, tokens.first + tokens.count);
-    return input->window_shape.rank > 0 ? input->window_shape : single_shape(input->port);
+    return input->window_shape.rank > 0 ? input->window_shape : td_starting_shape(input->port, 1);
 }
 
 static int64_t input_element(td_input_role role, td_token_span tokens, int64_t index) {
@@ -194,12 +148,8 @@ static int64_t input_element(td_input_role role, td_token_span tokens, int64_t i
 
 td_status td_make_decoder_input(td_job *job, const td_decoder_input *input, td_token_span tokens,
                                 td_tensor **tensor) {
-    td_dtype dtype = input->port->dtype;
-    if (dtype == TD_NO_DTYPE)
-        dtype = input->role == TD_USES_CACHE ? TD_BOOL : TD_INT64;
-    if (!td_dtype_in(dtype, TD_ALL_DTYPES))
-        return TD_FAIL(&job->error, TD_INVALID_TYPE, "input '%s' cannot be %s", input->port->name,
-                       td_dtype_name(dtype));
+    td_dtype dtype = TD_NO_DTYPE;
+    TD_TRY(td_made_up_dtype(input->port, &dtype, &job->error));
     const td_shape shape = input_shape(input, tokens);
     TD_TRY(td_tensor_create(job, dtype, &shape, tensor));
     char *to = (*tensor)->data;

@@ -2,19 +2,9 @@
  * give them. It borrows from the model, and never changes once it is read. */
 #pragma once
 
+#include "compute/exec/models/decoder_inputs.h"
 #include "compute/exec/models/model.h"
 #include "compute/graph/builder/builder.h"
-
-typedef enum {
-    TD_TOKEN_IDS,      /* input_ids */
-    TD_ATTENTION_MASK, /* all ones, since nothing is padded */
-    TD_POSITIONS,      /* position_ids or cache_position */
-    TD_USES_CACHE,     /* use_cache_branch */
-    TD_LOGITS_TO_KEEP, /* always 1 */
-    TD_PAST,           /* past_key_values.X, which takes each run's present.X */
-    TD_ENCODER_PAST,   /* the same, but only the first run's */
-    TD_FED,            /* by the client, once for a generation */
-} td_input_role;
 
 typedef struct {
     const td_port *port;
@@ -32,8 +22,6 @@ typedef struct {
     bool has_first_run;  /* a run without a past takes a branch of its own, with any number */
     int64_t vocabulary;  /* the number of logits */
 } td_signature;
-
-#define TD_LOGITS "logits"
 
 /* Fails with what the graph lacks. The list of inputs goes into the arena. */
 TD_MUST_USE td_status td_signature_read(td_model *model, td_arena *arena, td_signature *signature,

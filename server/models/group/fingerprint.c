@@ -29,18 +29,6 @@ static uint64_t hash_scalar_attr(const td_attr *attr, uint64_t hash) {
     return attr->type == TD_ATTR_STRING ? hash_text(attr->string, hash) : hash;
 }
 
-uint64_t td_hash_graph_fingerprint(const td_loaded_graph *graph, uint64_t hash) {
-    for (size_t i = 0; i < graph->variable_count; i++)
-        hash = hash_text(graph->variables[i]->name, hash);
-    for (size_t i = 0; i < graph->ir.node_count; i++) {
-        const td_node *node = graph->ir.nodes[i];
-        hash = hash_text(node->op->name, hash);
-        for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
-            hash = hash_scalar_attr(attr, hash);
-    }
-    return hash;
-}
-
 static uint64_t hash_attr(const td_attr *attr, uint64_t hash) {
     if (attr->type == TD_ATTR_INTS)
         return hash_bytes(attr->ints.items, attr->ints.count * sizeof *attr->ints.items, hash);
@@ -55,6 +43,20 @@ static uint64_t hash_attr(const td_attr *attr, uint64_t hash) {
     if (attr->type == TD_ATTR_GRAPH)
         return td_hash_graph_details(td_graph_of(attr), hash);
     return hash_scalar_attr(attr, hash);
+}
+
+uint64_t td_hash_graph_fingerprint(const td_loaded_graph *graph, uint64_t hash) {
+    for (size_t i = 0; i < graph->variable_count; i++)
+        hash = hash_text(graph->variables[i]->name, hash);
+    for (size_t i = 0; i < graph->ir.node_count; i++) {
+        const td_node *node = graph->ir.nodes[i];
+        hash = hash_text(node->op->name, hash);
+        /* A trainer's own nodes have lists: its classes' weights, and its parameters' options. */
+        bool is_internal = node->op->flags & TD_OP_INTERNAL;
+        for (const td_attr *attr = node->attrs; attr && attr->name; attr++)
+            hash = is_internal ? hash_attr(attr, hash) : hash_scalar_attr(attr, hash);
+    }
+    return hash;
 }
 
 /* `value` is NULL for an operand that is left out. */
