@@ -22,6 +22,10 @@ typedef struct td_variable {
     void *tracking;
     void (*forget)(void *tracking);
 
+    /* A client has written it from outside a run. A checkpoint that leaves out frozen weights must
+     * hold this one, since no other place may have its value. */
+    bool is_overwritten;
+
     /* For a replica group: the epoch of the one in which a client wrote it, until the members have
      * taken that up, else 0; and whether another member's write was found to conflict with it. */
     uint64_t written_in;

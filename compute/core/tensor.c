@@ -5,6 +5,7 @@
 
 #include "compute/core/array.h"
 #include "compute/core/device_tensor.h"
+#include "compute/core/digest_memo.h"
 
 #include "protocol/base/account.h"
 
@@ -31,6 +32,8 @@ static void release_storage(td_storage *storage) {
         return;
     if (storage->on_device)
         td_storage_free_on_device(storage);
+    if (storage->digests)
+        td_digest_forget(storage);
     td_free(storage->block);
     td_free(storage);
 }

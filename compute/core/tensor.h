@@ -23,6 +23,7 @@ typedef struct td_storage {
     /* Unless it is 0, no element has a larger magnitude than this. The kernel of CheckUpdate keeps
      * it for an optimizer's variables, so that it need not read them at each step. */
     _Atomic double magnitude_bound;
+    _Atomic(struct td_digest_memo *) digests; /* see digest_memo.h */
 } td_storage;
 
 typedef struct td_tensor {

@@ -41,6 +41,13 @@ const char *td_safetensors_metadata(const td_safetensors *contents, const char *
  * that the file holds. Keys with this prefix are ours. */
 #define TD_METADATA_PREFIX "tensord."
 
+/* Starts the key for a weight that a checkpoint leaves out. */
+#define TD_FROZEN_PREFIX TD_METADATA_PREFIX "frozen."
+
+/* A dtype and sizes as our metadata has them, such as "int4 2 3". NULL when the arena is full. */
+TD_MUST_USE const char *td_safetensors_type_text(td_dtype dtype, const td_shape *shape,
+                                                 td_arena *arena, td_error *error);
+
 /* Adds a seal, moving the lists into the arena. int4 and uint4 tensors, which only a sealed file
  * can hold, become their bytes. */
 TD_MUST_USE td_status td_safetensors_seal(td_safetensors *contents, td_arena *arena,

@@ -11,7 +11,10 @@
  *
  * Safetensors has no 4-bit integers either. Such a tensor is stored as a vector of its bytes, and
  * the key tensord.type.NAME has its dtype and sizes, as in "int4 2 3". Only a file that has one is
- * in format 2, so that a server which knows format 1 still reads the others. */
+ * in format 2, so that a server which knows format 1 still reads the others.
+ *
+ * Likewise, only a file with a key tensord.frozen.NAME is in format 3. It lacks that tensor on
+ * purpose, which a server that knows format 2 would take for another kind of gap. */
 #include "protocol/safetensors/safetensors.h"
 
 #include "protocol/base/map.h"
@@ -28,6 +31,7 @@
 #define TYPE_PREFIX TD_METADATA_PREFIX "type."
 #define PLAIN_FORMAT "1"
 #define NIBBLE_FORMAT "2"
+#define FROZEN_FORMAT "3"
 
 typedef struct {
     char text[sizeof "xxh3:" + 16];
@@ -59,14 +63,19 @@ static checksum_text checksum_of(const td_safetensors *contents) {
     return checksum;
 }
 
+const char *td_safetensors_type_text(td_dtype dtype, const td_shape *shape, td_arena *arena,
+                                     td_error *error) {
+    const char *text = td_dtype_name(dtype);
+    for (int axis = 0; text && axis < shape->rank; axis++)
+        text = td_arena_printf(arena, error, "%s %" PRId64, text, shape->sizes[axis]);
+    return text;
+}
+
 static td_status store_as_bytes(td_variable_desc *tensor, td_metadata *type, td_arena *arena,
                                 td_error *error) {
     td_literal *value = &tensor->value;
     type->key = td_arena_printf(arena, error, TYPE_PREFIX "%s", tensor->name);
-    type->value = td_dtype_name(value->dtype);
-    for (int axis = 0; type->value && axis < value->shape.rank; axis++)
-        type->value =
-            td_arena_printf(arena, error, "%s %" PRId64, type->value, value->shape.sizes[axis]);
+    type->value = td_safetensors_type_text(value->dtype, &value->shape, arena, error);
     value->dtype = TD_UINT8;
     value->shape = TD_SHAPE((int64_t)value->bytes);
     return type->key && type->value ? TD_OK : TD_RESOURCE_EXHAUSTED;
@@ -91,6 +100,9 @@ td_status td_safetensors_seal(td_safetensors *contents, td_arena *arena, td_erro
             TD_TRY(store_as_bytes(&tensors[i], &list[contents->metadata_count++], arena, error));
             format = NIBBLE_FORMAT;
         }
+    for (size_t i = 0; i < contents->metadata_count; i++)
+        if (td_starts_with(list[i].key, TD_FROZEN_PREFIX))
+            format = FROZEN_FORMAT;
     list[contents->metadata_count++] = (td_metadata){FORMAT_KEY, format};
     *checksum = checksum_of(contents);
     list[contents->metadata_count++] = (td_metadata){CHECKSUM_KEY, checksum->text};
@@ -142,10 +154,10 @@ td_status td_safetensors_unseal(td_safetensors *contents, td_arena *arena, td_er
         return TD_FAIL(error, TD_DATA_LOSS, "the contents do not match their checksum");
     if (strcmp(format, PLAIN_FORMAT) == 0)
         return TD_OK;
-    if (strcmp(format, NIBBLE_FORMAT) != 0)
+    if (strcmp(format, NIBBLE_FORMAT) != 0 && strcmp(format, FROZEN_FORMAT) != 0)
         return TD_FAIL(
             error, TD_UNSUPPORTED,
-            "the file is in format %s, and this server reads formats up to " NIBBLE_FORMAT, format);
+            "the file is in format %s, and this server reads formats up to " FROZEN_FORMAT, format);
     td_map types = {.account = arena->account};
     td_status status = restore_types(contents, &types, arena, error);
     td_map_clear(&types);

@@ -51,7 +51,7 @@ static td_status checkpoint_save(td_request *request) {
     TD_TRY(td_checkpoint_check_name(file.name, request->error));
     TD_TRY(td_request_scope(request, false, &from));
     TD_TRY(read_metadata(request, &file.contents));
-    TD_TRY(td_checkpoint_save(&file, from.scope));
+    TD_TRY(td_checkpoint_save(&file, &from));
     td_write_unsigned(td_key(&request->reply, "bytes"), file.bytes.bytes);
     reply_durability(request, &file);
     return TD_OK;

@@ -1,5 +1,6 @@
 #include "compute/exec/executor/execute.h"
 
+#include "compute/core/digest_memo.h"
 #include "compute/exec/executor/on_device.h"
 #include "protocol/base/account.h"
 
@@ -107,8 +108,10 @@ td_status td_execution_claim(td_execution *run, const td_value *target,
                              const td_variable *variable) {
     td_tensor **bound = &run->tensors[target->id];
     if (*bound == variable->value && (*bound)->references == 2 &&
-        (*bound)->storage->references == 1)
+        (*bound)->storage->references == 1) {
+        td_digest_forget((*bound)->storage);
         return TD_OK;
+    }
     td_tensor *copy = NULL;
     TD_TRY(td_tensor_copy(run->job, *bound, &copy));
     td_tensor_release(*bound);

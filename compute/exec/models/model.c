@@ -174,6 +174,11 @@ bool td_model_is_optimized(const td_model *model) {
     return td_plan_cache_optimizes(model->loaded.plans);
 }
 
+bool td_model_updates(const td_model *model, const char *name) {
+    const td_value *value = td_map_get(&model->loaded.graph.names, name);
+    return value && model->is_updated[value->id];
+}
+
 const td_port *td_model_outputs(const td_model *model) {
     return model->outputs;
 }

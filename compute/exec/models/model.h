@@ -37,6 +37,9 @@ void td_model_release(td_model *model);
 const td_loaded_graph *td_model_graph(const td_model *model);
 bool td_model_is_optimized(const td_model *model);
 
+/* Whether a run writes the variable or input of that name. */
+bool td_model_updates(const td_model *model, const char *name);
+
 /* One for each of the graph's outputs: what it declares, or else what loading could infer. */
 const td_port *td_model_outputs(const td_model *model);
 

@@ -7,6 +7,7 @@
  *   1. The file is read and verified, here.
  *   2. Its tensors are matched with the variables, and converted for them (restore.h). For a model,
  *      they first get the importer's repairs (repair.h) and their variables' names (aliases.h).
+ *      The weights that the file leaves out are compared with its digests of them (frozen.h).
  *   3. All the variables are written, which cannot fail.
  *
  * The functions here park the job while they wait for the disk, or hash a file. */

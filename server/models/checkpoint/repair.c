@@ -5,6 +5,7 @@
 
 #include "compute/autograd/leaf.h"
 #include "compute/train/optimizer_state.h"
+#include "server/models/checkpoint/frozen.h"
 
 #include <string.h>
 
@@ -124,9 +125,17 @@ static td_status repair_contents(repair *work, const td_graph_desc *desc,
     return TD_OK;
 }
 
+static bool leaves_out_frozen(const td_safetensors *contents) {
+    for (size_t i = 0; i < contents->metadata_count; i++)
+        if (td_frozen_name(&contents->metadata[i]))
+            return true;
+    return false;
+}
+
 td_status td_checkpoint_repair(const td_model *model, td_arena *arena, td_safetensors *contents,
                                td_error *error) {
-    if (!td_safetensors_metadata(contents, TD_METADATA_PREFIX "format"))
+    if (!td_safetensors_metadata(contents, TD_METADATA_PREFIX "format") ||
+        leaves_out_frozen(contents))
         return TD_OK;
     repair work = {td_model_variables(model), arena, error};
     td_map *maps[] = {&work.stored, &work.roles, &work.added, &work.transposes, &work.replaced};

@@ -13,8 +13,8 @@
 #include "compute/exec/models/model.h"
 #include "protocol/safetensors/safetensors.h"
 
-/* Changes only contents that have a seal, since any other file may lack a tensor by mistake. The
- * new list of tensors is in the arena. */
+/* Changes only contents that have a seal, since any other file may lack a tensor by mistake, and
+ * that leave out no frozen weights. The new list of tensors is in the arena. */
 TD_MUST_USE td_status td_checkpoint_repair(const td_model *model, td_arena *arena,
                                            td_safetensors *contents, td_error *error);
 

@@ -10,6 +10,7 @@
 #include "compute/train/optimizer_state.h"
 #include "server/models/checkpoint/aliases.h"
 #include "server/models/checkpoint/float_conversion.h"
+#include "server/models/checkpoint/frozen.h"
 #include "server/models/checkpoint/repair.h"
 #include "server/models/checkpoint/snapshot.h"
 #include "server/models/group/equalize.h"
@@ -103,6 +104,29 @@ static td_status prepare_tensor(td_restore *restore, size_t index) {
 
 /* The variables that the checkpoint lacks. */
 
+/* A frozen weight that differs counts as missing, since the load cannot give it its value. */
+static td_status compare_frozen(td_restore *restore, td_map *covered) {
+    const td_safetensors *contents = &restore->contents;
+    for (size_t i = 0; i < contents->metadata_count; i++) {
+        const char *name = td_frozen_name(&contents->metadata[i]);
+        if (!name)
+            continue;
+        const td_variable *variable = td_scope_find_local(restore->into.scope, name);
+        if (!variable) {
+            restore->unexpected.names[restore->unexpected.count++] = name;
+            continue;
+        }
+        bool matches = false;
+        TD_TRY(td_frozen_matches(restore->job, &contents->metadata[i], variable->value,
+                                 restore->arena, &matches));
+        if (!matches)
+            restore->missing.names[restore->missing.count++] = name;
+        TD_TRY(td_map_put(covered, name, covered, &restore->job->error));
+    }
+    restore->differing_count = restore->missing.count;
+    return TD_OK;
+}
+
 /* Fills a set with the names that are not missing: the checkpoint's, and the model's constants. */
 static td_status list_covered(const td_restore *restore, td_map *covered, bool *has_state) {
     td_error *error = &restore->job->error;
@@ -127,9 +151,11 @@ static td_status find_missing(td_restore *restore, td_map *covered) {
     TD_TRY(list_covered(restore, covered, &has_state));
     TD_TRY(td_checkpoint_variables(restore->into.scope, restore->arena, &variables, &count,
                                    &job->error));
-    restore->missing.names = td_arena_alloc(restore->arena, count, sizeof(char *), &job->error);
+    restore->missing.names = td_arena_alloc(
+        restore->arena, restore->contents.metadata_count + count, sizeof(char *), &job->error);
     if (!restore->missing.names)
         return TD_RESOURCE_EXHAUSTED;
+    TD_TRY(compare_frozen(restore, covered));
     for (size_t i = 0; i < count; i++) {
         const char *name = variables[i]->name;
         if (td_map_get(covered, name) || td_is_master_name(name) ||
@@ -163,8 +189,13 @@ static td_status check_complete(td_restore *restore) {
 
     td_error *error = &restore->job->error;
     const td_named_model *named = restore->into.named;
+    td_name_list differing = {restore->missing.names, restore->differing_count};
+    td_name_list lacking = {differing.names + differing.count,
+                            restore->missing.count - differing.count};
     td_error_set(error, "the checkpoint does not match '%s'", named->name);
-    describe_names(&restore->missing, "; it lacks ", error);
+    describe_names(&differing,
+                   "; it was trained on other frozen weights, which it does not hold: ", error);
+    describe_names(&lacking, "; it lacks ", error);
     describe_names(unexpected, "; the graph has no ", error);
     if (unexpected->count > 0 && td_checkpoint_is_tied_head(named->model, unexpected->names[0]))
         td_error_append(error, "; that is a head which the graph ties to its table, unless the "
@@ -211,7 +242,8 @@ static td_status make_lists(td_restore *restore) {
     size_t room = (2 * count) + 1; /* a master copy for each tensor, and the place */
     restore->values = td_arena_alloc(restore->arena, room, sizeof(td_tensor *), error);
     restore->targets = td_arena_alloc(restore->arena, room, sizeof(td_variable *), error);
-    restore->unexpected.names = td_arena_alloc(restore->arena, count, sizeof(char *), error);
+    restore->unexpected.names = td_arena_alloc(
+        restore->arena, count + restore->contents.metadata_count, sizeof(char *), error);
     if (!restore->values || !restore->targets || !restore->unexpected.names)
         return TD_RESOURCE_EXHAUSTED;
     restore->write_count = count;
@@ -245,6 +277,7 @@ td_status td_restore_finish(td_restore *restore, td_status status) {
         td_variable *target = restore->targets[i];
         if (target && status == TD_OK) {
             td_variable_set(target, restore->values[i]);
+            target->is_overwritten = true;
             td_variable_written(target);
             td_replica_note_write(restore->job->group, target);
         } else if (target && !named) {

@@ -19,9 +19,12 @@ typedef struct {
     bool is_strict;          /* a name that is missing or unexpected is an error */
 
     /* What td_restore_prepare finds. */
-    td_name_list missing;    /* the model has them, and the checkpoint does not */
+    td_name_list missing;    /* the model has them, and the checkpoint does not, or not as frozen */
     td_name_list unexpected; /* the other way round */
     int64_t step;            /* of the trainer that was saved, or 0 */
+
+    /* Private: how many of `missing`, which come first, are frozen weights that differ. */
+    size_t differing_count;
 
     /* Private: the writes. The first are by tensor of the contents, and are NULL for one that is
      * left out. After them come those for which the checkpoint has no tensor. */

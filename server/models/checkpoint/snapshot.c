@@ -2,6 +2,7 @@
 
 #include "compute/autograd/grad_variable.h"
 #include "compute/train/trainer.h"
+#include "server/models/checkpoint/frozen.h"
 
 #include <string.h>
 
@@ -26,11 +27,13 @@ td_status td_checkpoint_variables(const td_scope *scope, td_arena *arena, td_var
     return TD_OK;
 }
 
-td_status td_checkpoint_save(td_checkpoint_file *file, const td_scope *scope) {
+td_status td_checkpoint_save(td_checkpoint_file *file, const td_named_scope *from) {
     td_error *error = &file->job->error;
     td_variable **variables = NULL;
     size_t count = 0;
-    TD_TRY(td_checkpoint_variables(scope, file->arena, &variables, &count, error));
+    TD_TRY(td_checkpoint_variables(from->scope, file->arena, &variables, &count, error));
+    TD_TRY(td_frozen_leave_out(file->job, from->named, file->arena, variables, &count,
+                               &file->contents));
     td_variable_desc *tensors = td_arena_alloc(file->arena, count, sizeof *tensors, error);
     td_tensor **held = td_arena_alloc(file->arena, count, sizeof(td_tensor *), error);
     if (!tensors || !held)

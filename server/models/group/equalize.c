@@ -160,6 +160,7 @@ static void adopt_variables(const td_replica *replica, const source *sources,
             continue;
         if (sources[i].rank != replica->job->group->rank)
             td_variable_set(variable, copies[i]);
+        variable->is_overwritten |= sources[i].best.strength != NOT_WRITTEN;
         variable->written_in = 0;
     }
     td_model_forget_plans(named->model);

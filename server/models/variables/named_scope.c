@@ -31,6 +31,7 @@ static td_status write_variable(td_job *job, td_scope *scope, const char *name, 
     else
         TD_TRY(td_scope_put(scope, name, value, &job->error));
     td_variable *variable = td_scope_find_local(scope, name);
+    variable->is_overwritten = true;
     td_variable_written(variable);
     td_replica_note_write(job->group, variable);
     return TD_OK;

@@ -162,6 +162,10 @@ static void fail_each_allocation(const scenario *of) {
     "'optimizer':{'kind':'adam'}}"
 #define STEP "graph.run {'graph':'t','feeds':{'x':" MATRIX ",'target':" MATRIX "}}"
 #define SAVE "checkpoint.save {'name':'c','scope':'t'}"
+#define ADAPT "graph.adapt {'graph':'g','name':'a','rank':1,'seed':0}"
+#define TRAIN_ADAPTERS                                                                             \
+    "train.create {'name':'t','graph':'a','seed':1,'loss':{'kind':'mse','output':'y'},"            \
+    "'optimizer':{'kind':'adam'}}"
 #define SQUARE_X "op.run {'op':'Mul','inputs':['x','x'],'outputs':['y']}"
 #define WIDE "{'dtype':'float32','shape':[32,32],'data':'*4096'}"
 #define LOAD_WIDE                                                                                  \
@@ -248,6 +252,9 @@ SCENARIO(quantizing_to_int8, {LOAD_WIDE}, QUANTIZE("'int8'"), {"var.list {'scope
 SCENARIO(quantizing_to_int4, {LOAD_WIDE}, QUANTIZE("'int4','skip':['x']"), {"var.list {'scope':'q'}"})
 SCENARIO(saving_four_bit_integers, {"var.put {'name':'x','value':{'dtype':'int4','data':[1]}}"},
          "checkpoint.save {'name':'c'}", {"checkpoint.load {'name':'c'}"})
+SCENARIO(saving_adapters, {LOAD, ADAPT, TRAIN_ADAPTERS}, SAVE, {"checkpoint.list"})
+SCENARIO(restoring_adapters, {LOAD, ADAPT, TRAIN_ADAPTERS, SAVE, STEP},
+         "checkpoint.load {'name':'c','scope':'t'}", {GET_IN("t", "@step")})
 SCENARIO(publishing, {LOAD, PUBLISH}, PUBLISH, {GET_IN("m@1", "w"), GET_IN("m@2", "w")})
 SCENARIO(unpublishing, {LOAD, PUBLISH}, "graph.unpublish {'name':'m'}", {"graph.list"})
 SCENARIO(running_a_version_from_the_disk, {LOAD, PUBLISH, PUBLISH},
