@@ -6,6 +6,8 @@
 #include "compute/graph/loader/load.h"
 #include "compute/plan/cache/cache.h"
 
+#include <string.h>
+
 static td_status load(td_job *job, const td_graph_desc *desc, const td_model_options *options,
                       td_model *model) {
     const char **names =
@@ -18,6 +20,15 @@ static td_status load(td_job *job, const td_graph_desc *desc, const td_model_opt
     td_status status = td_graph_load(job, desc, &load_options, &model->loaded);
     td_free(names);
     return status;
+}
+
+/* The copy has a root of its own, through which its plans find the new model's cache. */
+static void share_graph(td_job *job, td_model *owner, td_model *model) {
+    model->graph_owner = td_model_retain(owner);
+    model->loaded = (td_loaded_root){.graph = owner->loaded.graph,
+                                     .arena = {.account = job->account},
+                                     .nested_count = owner->loaded.nested_count};
+    model->loaded.graph.root = &model->loaded;
 }
 
 static td_status share_variable(td_job *job, const td_model_options *options,
@@ -126,12 +137,18 @@ static td_status probe(td_job *job, td_model *model, td_target target) {
 
 static td_status set_up(td_job *job, const td_graph_desc *desc, const td_model_options *options,
                         td_model *model) {
-    TD_TRY(load(job, desc, options, model));
+    if (options->same_graph)
+        share_graph(job, options->same_graph, model);
+    else
+        TD_TRY(load(job, desc, options, model));
     TD_TRY(fill_variables(job, desc, options, model));
     TD_TRY(index_graph(job, model));
     TD_TRY(td_plan_cache_create(job, options->optimize, model->loaded.nested_count,
                                 &model->loaded.plans));
+    td_plan_cache_share_derived(model->loaded.plans, options->derived);
     td_model_forget_plans(model);
+    if (options->is_probed && options->same_graph)
+        memcpy(model->outputs, options->same_graph->outputs, desc->output_count * sizeof(td_port));
     if (options->is_probed)
         return TD_OK;
     return probe(job, model, options->for_any_device ? td_cpu_target(NULL) : td_job_target(job));
@@ -162,7 +179,11 @@ void td_model_release(td_model *model) {
         return;
     td_plan_cache_destroy(model->loaded.plans);
     td_scope_destroy(model->variables);
-    td_loaded_root_clear(&model->loaded);
+    if (model->graph_owner)
+        td_arena_clear(&model->loaded.arena);
+    else
+        td_loaded_root_clear(&model->loaded);
+    td_model_release(model->graph_owner);
     td_free(model);
 }
 

@@ -25,6 +25,13 @@ typedef struct {
     /* Variables besides the description's, shared with the caller rather than copied. */
     const td_binding *variables;
     size_t variable_count;
+
+    /* Or NULL: a model of the same description and the same variables' names and dtypes. The new
+     * one retains it, and shares its loaded graph instead of loading another. */
+    td_model *same_graph;
+    /* Or NULL: where its plans share what they derive from weights with other models' plans. All
+     * these models must be run by one tenant, and the table must outlive them. */
+    td_derived_table *derived;
 } td_model_options;
 
 /* Checks the graph, for any sizes that are free, and packs its weights. It copies what it needs. */

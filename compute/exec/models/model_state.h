@@ -7,6 +7,8 @@
 struct td_model {
     atomic_long references;
     td_loaded_root loaded;
+    /* Or NULL. With one, `loaded.graph` is a shallow copy of that model's, and owns nothing. */
+    td_model *graph_owner;
     td_scope *variables;
     td_port *outputs;
     bool *is_updated; /* by value id */

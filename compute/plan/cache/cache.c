@@ -23,7 +23,8 @@ typedef struct partition {
 
 struct td_plan_cache {
     bool optimize;
-    size_t capacity; /* of each partition */
+    size_t capacity;                  /* of each partition */
+    td_derived_table *shared_derived; /* in place of the partition's own; or NULL */
     /* While jobs use the cache this list only grows, at its head, so they read it with no lock. */
     _Atomic(partition *) partitions;
 };
@@ -71,6 +72,10 @@ td_status td_plan_cache_create(td_job *job, bool optimize, size_t nested_graphs,
         .capacity = TD_MIN(LEAST_PLANS + (PLANS_PER_NESTED_GRAPH * nested_graphs), MOST_PLANS)};
     *cache = made;
     return TD_OK;
+}
+
+void td_plan_cache_share_derived(td_plan_cache *cache, td_derived_table *table) {
+    cache->shared_derived = table;
 }
 
 void td_plan_cache_clear(td_plan_cache *cache) {
@@ -130,8 +135,10 @@ td_status td_plan_cache_get(td_job *job, td_plan_cache *cache, const td_cache_ke
         own = add_partition(job, cache);
     if (!own)
         return TD_RESOURCE_EXHAUSTED;
-    compilation work = {
-        .derived = &own->derived, .optimize = cache->optimize, .build = build, .context = context};
+    compilation work = {.derived = cache->shared_derived ? cache->shared_derived : &own->derived,
+                        .optimize = cache->optimize,
+                        .build = build,
+                        .context = context};
     TD_TRY(td_plan_create(job, &work.plan));
     td_status status = td_build(&work.plan->built, build_and_compile, &work);
     if (status == TD_OK)

@@ -15,6 +15,10 @@ typedef struct td_plan_cache td_plan_cache;
 TD_MUST_USE td_status td_plan_cache_create(td_job *job, bool optimize, size_t nested_graphs,
                                            td_plan_cache **cache);
 
+/* Before its first use: makes a cache that only one tenant will use keep its derived tensors in
+ * `table`, which it borrows, together with those of other caches. NULL changes nothing. */
+void td_plan_cache_share_derived(td_plan_cache *cache, td_derived_table *table);
+
 /* No job may be using the cache during these two. */
 void td_plan_cache_destroy(td_plan_cache *cache);
 void td_plan_cache_clear(td_plan_cache *cache);

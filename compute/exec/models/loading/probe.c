@@ -94,7 +94,8 @@ static void build(td_builder *builder, void *context) {
     probe->is_emitted = true;
     if (!probe->rewrites)
         return;
-    note_dtypes(graph, spec->values);
+    if (!probe->model->graph_owner) /* A shared graph has them, and others are reading it. */
+        note_dtypes(graph, spec->values);
     probe->has_remainder = td_has_remainder(builder);
     if (probe->guesses)
         td_guess_remainder(builder, probe->sizes.first);
