@@ -1,6 +1,7 @@
 #include "server/tenancy/session.h"
 
 #include "compute/collective/group.h"
+#include "compute/export/export.h"
 #include "server/models/named_model.h"
 #include "server/tenancy/uploads.h"
 
@@ -107,6 +108,8 @@ static void free_contents(td_session *session, td_job *job) {
     }
     td_map_clear(&session->graphs);
     td_uploads_clear(&session->uploads);
+    td_export_destroy(session->export);
+    session->export = NULL;
     td_session_leave_group(session);
     td_scope_destroy(session->variables);
     session->variables = NULL;

@@ -1,4 +1,4 @@
-/* A session: a client's variables, models and uploads, which are called its contents.
+/* A session: a client's variables, models, uploads and export, which are called its contents.
  *
  * It lives while a connection is attached to it, and then for its time to live. When it ends, its
  * contents are freed. The struct is counted apart from them, and stays while a connection or a
@@ -37,6 +37,7 @@ typedef struct td_session {
     td_map graphs;               /* of td_named_model */
     pthread_mutex_t graphs_lock; /* held to change `graphs`, so that the loop thread can read it */
     td_map uploads;              /* of td_upload */
+    struct td_export *export;    /* whose files it may download, or NULL */
     int64_t hooks_added;
 
     /* Its life. */

@@ -53,6 +53,7 @@ SERVER = [
     "compute/draft",
     "compute/quantize",
     "compute/adapt",
+    "compute/export",
     "compute/autograd",
     "compute/train",
     "compute/compose",

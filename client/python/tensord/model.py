@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .connection import Reply
+from .downloads import save_export
 from .errors import Error, InvalidArgument, InvalidType, NotFound, Unavailable
 from .fitting.data import Data, Member, Stream, check_batch_size_applies, data_of, named_values
 from .fitting.history import History
@@ -324,6 +325,18 @@ class Model:
             shards = shards_of(checkpoint)
         with self._client.file_arguments(file, *shards.values()) as (data, *files):
             return load(data=data, shards=dict(zip(shards, files, strict=True)) or None)
+
+    def export(
+        self, path: str | os.PathLike[str], merge: bool = True, *, external_data: bool = False
+    ) -> list[Path]:
+        """Writes the model, with its present weights, as an ONNX file, and gives the files' paths.
+
+        `merge` folds adapters into float weights. Past 2 GB, or with `external_data`, the weights
+        go into a second file, whose name has ".data" added.
+        """
+        return save_export(
+            self._client, self.name, Path(path), merge=merge, external_data=external_data
+        )
 
     def publish(self, name: str, **options: Any) -> int:
         """Makes it the next version of `name` for the whole tenant, and returns that version."""

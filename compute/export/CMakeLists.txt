@@ -1,0 +1,1 @@
+target_link_libraries(td_compute PUBLIC td_onnx)

@@ -1,0 +1,142 @@
+/* Lowers the nodes that ONNX lacks, or has only in an opset that is too new for most runtimes, and
+ * brings the others into the strict form of the standard. `rules` has a row for each such op. */
+#include "compute/export/lower.h"
+
+typedef td_export_value value;
+
+static void pass_input_on(td_exporter *x, td_export_node *node, value **outputs) {
+    (void)x;
+    outputs[0] = node->inputs[0];
+}
+
+static void lower_has_element(td_exporter *x, td_export_node *node, value **outputs) {
+    outputs[0] = td_export_scalar(x, TD_BOOL, node->inputs[0] != NULL);
+}
+
+static void lower_cast_like(td_exporter *x, td_export_node *node, value **outputs) {
+    outputs[0] = td_export_cast(x, node->inputs[0], td_export_dtype(node->inputs[1]));
+}
+
+/* One that has a number or a list. A file has all constants as tensors. */
+static void lower_constant(td_exporter *x, td_export_node *node, value **outputs) {
+    td_tensor *tensor = node->outputs[0]->example->constant;
+    if (!tensor)
+        td_export_refuse(x, node->origin, "it has no value, or more than one");
+    outputs[0] = td_export_constant(x, tensor);
+}
+
+static void lower_dropout(td_exporter *x, td_export_node *node, value **outputs) {
+    (void)outputs;
+    enum { TRAINING_MODE = 2 };
+    if (td_attr_int(node->attrs, "training_mode") && !node->inputs[TRAINING_MODE])
+        node->inputs[TRAINING_MODE] = td_export_scalar(x, TD_BOOL, 1);
+    td_export_set_attr(x, node, (td_attr){"training_mode"});
+}
+
+/* Only opset 29 takes them in int32. */
+static void widen_indices(td_exporter *x, td_export_node *node, value **outputs) {
+    (void)outputs;
+    node->inputs[1] = td_export_cast(x, node->inputs[1], TD_INT64);
+}
+
+static void lower_split(td_exporter *x, td_export_node *node, value **outputs) {
+    (void)outputs;
+    const value *sizes = node->inputs[1];
+    if (sizes && sizes->elements && td_tensor_count(sizes->elements) == 0)
+        node->inputs[1] = NULL;
+    td_attr count = TD_INT("num_outputs", (int64_t)node->output_count);
+    td_export_set_attr(x, node, node->inputs[1] ? (td_attr){count.name} : count);
+}
+
+/* ONNX Runtime needs the attribute, although the weights tell it. */
+static void state_hidden_size(td_exporter *x, td_export_node *node, value **outputs) {
+    (void)outputs;
+    const value *recurrence = node->inputs[2];
+    const td_shape *shape = &recurrence->example->shape;
+    if (recurrence->is_fixed && shape->rank == 3 && shape->sizes[2] > 0)
+        td_export_set_attr(x, node, (td_attr)TD_INT("hidden_size", shape->sizes[2]));
+}
+
+static void check_attention(td_exporter *x, td_export_node *node, value **outputs) {
+    (void)x;
+    (void)outputs;
+    enum { SCORES = 3 };
+    if (td_attr_int(node->attrs, "mask_before_softcap") &&
+        (td_attr_float(node->attrs, "softcap") > 0 || node->outputs[SCORES]))
+        node->obstacle = "ONNX's Attention lacks mask_before_softcap";
+}
+
+typedef struct {
+    const char *ops;
+    td_lowering *lower;
+    const char *obstacle; /* in place of a rule */
+} rule;
+
+static const rule rules[] = {
+    /* tensord's own ops and attributes. */
+    {"StopGradient", pass_input_on},
+    {"Lora", td_lower_lora},
+    {"DynamicMatMul", td_lower_dynamic_matmul},
+    {"DynamicConv", td_lower_dynamic_conv},
+    {"MultiDot", td_lower_multi_dot},
+    {"Attention", check_attention},
+    {"BatchNormalization", td_lower_batch_norm},
+    {"Dropout", lower_dropout},
+    {"RaggedPad|RaggedPool|RaggedSoftmax", .obstacle = "ONNX has no ragged values"},
+    {"AllGather|AllReduce|Broadcast|ReduceScatter", .obstacle = "ONNX has no collectives"},
+
+    /* ONNX Runtime has this one in the standard's domain, where the checker refuses it. */
+    {"SimplifiedLayerNormalization", td_lower_simplified_norm},
+
+    /* These would need a newer opset, or a stricter form. */
+    {"CastLike", lower_cast_like},
+    {"Constant", lower_constant},
+    {"Expm1", td_lower_expm1},
+    {"GatherND|ScatterND", widen_indices},
+    {"Gemm", td_lower_gemm},
+    {"GeGLU|SwiGLU", td_lower_gated},
+    {"GroupedMatMul", td_lower_grouped_matmul},
+    {"HammingWindow", td_lower_hamming},
+    {"Log1p", td_lower_log1p},
+    {"MeanVarianceNormalization", td_lower_mean_variance},
+    {"Mod", td_lower_mod},
+    {"OptionalGetElement", pass_input_on},
+    {"OptionalHasElement", lower_has_element},
+    {"RNN|GRU|LSTM", state_hidden_size},
+    {"Split", lower_split},
+    {"Swish", td_lower_swish},
+};
+
+/* The engine takes a shape, axes or pads in int32 too, and with any axes of size 1. */
+static void tighten_lists(td_exporter *x, td_export_node *node) {
+    const td_slot *slots = node->op->inputs;
+    for (size_t i = 0; i < node->input_count; i++) {
+        const td_slot *slot = &slots[td_slot_of(slots, node->input_count, i)];
+        value **input = &node->inputs[i];
+        if (!*input || !(slot->flags & TD_SIZING) || slot->dtypes != TD_INDICES)
+            continue;
+        *input = td_export_cast(x, *input, TD_INT64);
+        if (td_export_rank(*input) != 1 &&
+            td_is_one_of(slot->name, "shape|axes|pads|sizes|repeats|starts|ends|steps|K|input"))
+            *input = TD_EXPORT(x, "Reshape", *input, TD_EXPORT_LIST(x, -1));
+    }
+}
+
+void td_export_lower(td_exporter *x, td_export_node *node, value **outputs) {
+    if (node->op->flags & TD_OP_INTERNAL)
+        node->obstacle = "ONNX has no such op";
+    tighten_lists(x, node);
+    for (const rule *row = rules; row < rules + TD_COUNT_OF(rules); row++) {
+        if (!td_export_is(node, row->ops))
+            continue;
+        if (row->lower)
+            row->lower(x, node, outputs);
+        else
+            node->obstacle = row->obstacle;
+    }
+    if (outputs[0])
+        return;
+    td_export_append(x, node);
+    for (size_t i = 0; i < node->output_count; i++)
+        outputs[i] = node->outputs[i];
+}
