@@ -23,29 +23,34 @@ static bool can_merge(const td_draft *draft, const td_layer *layer) {
            matrix_of(draft, layer, TD_LORA_A) && matrix_of(draft, layer, TD_LORA_B);
 }
 
-typedef struct {
-    const td_draft *draft;
-    const td_layer *layer;
-} merger;
-
 static td_value *transposed_if(td_builder *builder, td_value *matrix, bool condition) {
     return condition ? td_transpose(builder, matrix, (int64_t[]){1, 0}) : matrix;
 }
 
-/* The result lies as the product reads it, which need not be as the variable does. */
 static td_value *emit_merged(td_builder *builder, const void *context) {
-    const merger *work = context;
-    const td_layer *layer = work->layer;
-    td_value *weight = td_constant(builder, td_draft_variable(work->draft, layer->weight)->value);
+    const td_merge *merge = context;
+    td_value *weight = td_constant(builder, merge->weight);
     td_value *change =
-        TD_OP(builder, "MatMul", td_constant(builder, matrix_of(work->draft, layer, TD_LORA_B)),
-              td_constant(builder, matrix_of(work->draft, layer, TD_LORA_A)));
-    change = td_times(builder, change, td_attr_float(layer->adapter->attrs, "scale"));
+        TD_OP(builder, "MatMul", td_constant(builder, merge->b), td_constant(builder, merge->a));
+    change = td_times(builder, change, merge->scale);
     td_value *sum = TD_OP(builder, "Add", td_cast(builder, weight, change->dtype),
-                          transposed_if(builder, change, layer->is_transposed));
+                          transposed_if(builder, change, merge->is_transposed));
+    return transposed_if(builder, td_cast(builder, sum, weight->dtype), merge->transposes_sum);
+}
+
+td_status td_merge_compute(td_job *job, const td_merge *merge, td_tensor **merged) {
+    return td_expression_run(job, emit_merged, merge, true, merged);
+}
+
+/* The result lies as the product reads it, which need not be as the variable does. */
+static td_merge merge_of(const td_draft *draft, const td_layer *layer) {
     const bool reads_transposed = td_attr_int_or(layer->product->attrs, "transB", 0) == 0;
-    return transposed_if(builder, td_cast(builder, sum, weight->dtype),
-                         reads_transposed != layer->is_transposed);
+    return (td_merge){.weight = td_draft_variable(draft, layer->weight)->value,
+                      .a = matrix_of(draft, layer, TD_LORA_A),
+                      .b = matrix_of(draft, layer, TD_LORA_B),
+                      .scale = td_attr_float(layer->adapter->attrs, "scale"),
+                      .is_transposed = layer->is_transposed,
+                      .transposes_sum = reads_transposed != layer->is_transposed};
 }
 
 /* The weight keeps its name if this product alone reads it. Else the product gets its own. */
@@ -74,14 +79,16 @@ static bool merge_alike(const td_draft *draft, const td_layer *one, const td_lay
                td_attr_int_or(other->product->attrs, "transB", 0);
 }
 
-static td_status merge_layer(td_draft *draft, const td_layer *layer, merged_weight *merged) {
+static td_status merge_layer(td_draft *draft, const td_layer *layer, merged_weight *merged,
+                             td_map *merges) {
     if (!merged->first || !merge_alike(draft, merged->first, layer)) {
-        td_tensor *sum = NULL;
-        TD_TRY(td_expression_run(draft->job, emit_merged, &(merger){draft, layer}, true, &sum));
+        td_merge *merge = td_arena_alloc(&draft->root.arena, 1, sizeof *merge, &draft->job->error);
+        if (!merge)
+            return TD_RESOURCE_EXHAUSTED;
+        *merge = merge_of(draft, layer);
         merged->first = layer;
-        td_status status = store_merged(draft, layer, sum, &merged->name);
-        td_tensor_release(sum);
-        TD_TRY(status);
+        TD_TRY(store_merged(draft, layer, merge->weight, &merged->name));
+        TD_TRY(td_map_put(merges, merged->name, merge, &draft->job->error));
     }
     const td_value *result = layer->adapter->outputs[0];
     td_draft_set_input(layer->product, WEIGHT, merged->name);
@@ -89,7 +96,7 @@ static td_status merge_layer(td_draft *draft, const td_layer *layer, merged_weig
     return td_draft_set_output(draft, layer->product, result->name);
 }
 
-td_status td_merge_adapters(td_draft *draft) {
+td_status td_merge_adapters(td_draft *draft, td_map *merges) {
     td_arena *arena = &draft->root.arena;
     td_layers layers;
     TD_TRY(td_find_layers(draft->job, &draft->root.graph, draft->variables, draft->variable_count,
@@ -100,6 +107,6 @@ td_status td_merge_adapters(td_draft *draft) {
         return TD_RESOURCE_EXHAUSTED;
     for (const td_layer *layer = layers.items; layer < layers.items + layers.count; layer++)
         if (can_merge(draft, layer))
-            TD_TRY(merge_layer(draft, layer, &merged[layer->weight_number]));
+            TD_TRY(merge_layer(draft, layer, &merged[layer->weight_number], merges));
     return td_draft_remove_abandoned(draft);
 }

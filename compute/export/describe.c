@@ -115,18 +115,18 @@ static void describe_initializers(td_exporter *x, td_export_description *result)
         count++;
     }
     td_variable_desc *variables = td_build_alloc(&x->builder, count, sizeof *variables);
-    result->weights = td_build_alloc(&x->builder, count, sizeof(td_tensor *));
+    result->weights = td_build_alloc(&x->builder, count, sizeof *result->weights);
     result->desc.variables = variables;
     STAILQ_FOREACH (weight, &x->initializers, link) {
         if (weight->value->needed_in != x->pruning_round)
             continue;
-        td_tensor *tensor = weight->value->elements;
-        result->weights[result->desc.variable_count] = tensor;
-        variables[result->desc.variable_count++] =
-            (td_variable_desc){name_of(x, weight->value),
-                               {.dtype = tensor->dtype,
-                                .shape = tensor->shape,
-                                .bytes = td_shape_bytes(&tensor->shape, tensor->dtype)}};
+        const td_value *type = weight->value->example;
+        td_literal literal = {.dtype = type->dtype,
+                              .shape = type->shape,
+                              .bytes = td_shape_bytes(&type->shape, type->dtype)};
+        size_t index = result->desc.variable_count++;
+        result->weights[index] = weight->source;
+        variables[index] = (td_variable_desc){name_of(x, weight->value), literal};
     }
 }
 

@@ -1,18 +1,20 @@
 /* How a model becomes an ONNX file:
  *
- * 1. translate.c copies its nodes into a graph of the exporter's (exporter.h), and inlines calls.
- *    Each node that ONNX lacks, or has only in a very new opset, is lowered to other nodes.
+ * 1. Its adapters are merged, in a draft. translate.c then copies the nodes into a graph of the
+ * exporter's (exporter.h), and inlines calls. Each node that ONNX lacks, or has only in a very new
+ * opset, is lowered to other nodes.
  * 2. prune.c drops the nodes that no output needs. opsets.c finds the lowest opset that has all the
  *    others, and refuses a node that none has.
  * 3. describe.c gives each value a unique name, and makes a description of the graph.
  * 4. protocol/onnx/write.c lays out the files, with a place for each weight.
  *
- * A read copies the weights that lie in its range. One that is packed, or is on a GPU, is converted
- * first. The converted copy is kept until a read reaches its end or needs another weight. */
+ * A read copies the weights that lie in its range. One that is packed or on a GPU is converted
+ * first, and one that has an adapter is computed. That copy is kept until a read reaches its end or
+ * needs another weight. */
 #include "compute/export/export.h"
 
+#include "compute/adapt/adapters.h"
 #include "compute/export/exporter.h"
-#include "compute/graph/loader/load.h"
 #include "protocol/onnx/write.h"
 
 #include <string.h>
@@ -24,19 +26,37 @@ struct td_export {
     int opset;
     const char *names[TD_EXPORT_FILES];
     td_onnx_layout layouts[TD_EXPORT_FILES];
-    td_tensor **weights; /* by the pieces' `variable` */
+    td_merge *weights; /* by the pieces' `variable`; it holds references to their tensors */
     size_t weight_count;
 
     td_tensor *plain; /* the weight `plain_index` as the file has it, or NULL */
     size_t plain_index;
 };
 
+static void retain_weight(const td_merge *weight) {
+    td_tensor_retain(weight->weight);
+    td_tensor_retain(weight->a);
+    td_tensor_retain(weight->b);
+}
+
+static void release_weight(td_merge *weight) {
+    td_tensor_release(weight->weight);
+    td_tensor_release(weight->a);
+    td_tensor_release(weight->b);
+    *weight = (td_merge){0};
+}
+
 /* ---- Making one ---- */
+
+typedef struct {
+    const td_binding *variables;
+    td_map merges;
+} source_weights;
 
 typedef struct {
     td_exporter exporter;
     const td_loaded_graph *source;
-    const td_binding *variables;
+    const source_weights *weights;
     td_export_description result;
 } translation;
 
@@ -44,7 +64,8 @@ static void translate(td_builder *builder, void *context) {
     (void)builder;
     translation *work = context;
     td_exporter *x = &work->exporter;
-    td_export_graph *graph = td_export_translate(x, work->source, work->variables);
+    td_export_graph *graph =
+        td_export_translate(x, work->source, work->weights->variables, &work->weights->merges);
     td_export_prune(x, graph);
     work->result.opset = td_export_choose_opset(x, graph);
     td_export_prune(x, graph); /* An old opset has attributes in place of some constants. */
@@ -59,12 +80,12 @@ static td_status lay_out(td_job *job, const td_export_description *described,
     export->opset = described->opset;
     export->names[MODEL] = td_arena_printf(arena, error, "%s", options->file_name);
     export->names[EXTERNAL_DATA] = td_arena_printf(arena, error, "%s.data", options->file_name);
-    export->weights = td_arena_alloc(arena, count, sizeof(td_tensor *), error);
+    export->weights = td_arena_copy(arena, described->weights, count, sizeof(td_merge), error);
     if (!export->names[MODEL] || !export->names[EXTERNAL_DATA] || !export->weights)
         return TD_RESOURCE_EXHAUSTED;
     export->weight_count = count;
     for (size_t i = 0; i < count; i++)
-        export->weights[i] = td_tensor_retain(described->weights[i]);
+        retain_weight(&export->weights[i]);
 
     td_onnx_write_options write_options = {described->opset, export->names[EXTERNAL_DATA],
                                            options->is_external};
@@ -76,9 +97,9 @@ static td_status lay_out(td_job *job, const td_export_description *described,
 }
 
 static td_status export_graph(td_job *job, const td_loaded_graph *source,
-                              const td_binding *variables, const td_export_options *options,
+                              const source_weights *weights, const td_export_options *options,
                               td_export *export) {
-    translation work = {.source = source, .variables = variables};
+    translation work = {.source = source, .weights = weights};
     td_exporter_init(&work.exporter, job);
     td_status status = td_build(&work.exporter.builder, translate, &work);
     if (status == TD_OK)
@@ -87,21 +108,36 @@ static td_status export_graph(td_job *job, const td_loaded_graph *source,
     return status;
 }
 
-static td_status load_and_export(td_job *job, const td_graph_desc *desc,
-                                 const td_binding *variables, size_t count,
-                                 const td_export_options *options, td_export *export) {
-    const char **names = td_alloc_zeroed(job->account, count, sizeof *names, &job->error);
-    if (!names)
-        return TD_RESOURCE_EXHAUSTED;
-    for (size_t i = 0; i < count; i++)
-        names[i] = variables[i].name;
-    td_loaded_root source;
-    td_load_options load_options = {.trusted = true, .variables = {names, count}};
-    td_status status = td_graph_load(job, desc, &load_options, &source);
+/* A draft's nodes do not show its edits, so the merged graph is loaded again, as another draft. */
+static td_status merge_and_export(td_draft *draft, const td_export_options *options,
+                                  td_export *export) {
+    td_job *job = draft->job;
+    source_weights weights = {.merges.account = job->account};
+    const td_graph_desc *desc = NULL;
+    td_draft merged = {0};
+    td_status status = td_merge_adapters(draft, &weights.merges);
     if (status == TD_OK)
-        status = export_graph(job, &source.graph, variables, options, export);
-    td_loaded_root_clear(&source);
-    td_free(names);
+        status = td_draft_finish(draft, &desc);
+    weights.variables = draft->variables;
+    if (status == TD_OK)
+        status = td_draft_open(job, desc, draft->variables, draft->variable_count, &merged);
+    if (status == TD_OK)
+        status = export_graph(job, &merged.root.graph, &weights, options, export);
+    td_draft_clear(&merged);
+    td_map_clear(&weights.merges);
+    return status;
+}
+
+static td_status fill(td_job *job, const td_graph_desc *desc, const td_binding *variables,
+                      size_t count, const td_export_options *options, td_export *export) {
+    td_draft draft;
+    td_status status = td_draft_open(job, desc, variables, count, &draft);
+    if (status == TD_OK && options->merges && td_has_adapters(&draft.root.graph))
+        status = merge_and_export(&draft, options, export);
+    else if (status == TD_OK)
+        status =
+            export_graph(job, &draft.root.graph, &(source_weights){variables}, options, export);
+    td_draft_clear(&draft);
     return status;
 }
 
@@ -112,7 +148,7 @@ td_status td_export_create(td_job *job, const td_graph_desc *desc, const td_bind
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
     made->arena.account = job->account;
-    td_status status = load_and_export(job, desc, variables, variable_count, options, made);
+    td_status status = fill(job, desc, variables, variable_count, options, made);
     if (status == TD_OK)
         *export = made;
     else
@@ -124,7 +160,8 @@ void td_export_destroy(td_export *export) {
     if (!export)
         return;
     td_tensor_release(export->plain);
-    td_tensors_release(export->weights, export->weight_count);
+    for (size_t i = 0; i < export->weight_count; i++)
+        release_weight(&export->weights[i]);
     td_arena_clear(&export->arena);
     td_free(export);
 }
@@ -145,7 +182,7 @@ void td_export_drop_file(td_export *export, int file) {
     const td_onnx_layout *layout = &export->layouts[file];
     for (size_t i = 0; i < layout->piece_count; i++)
         if (!layout->pieces[i].data)
-            td_tensors_release(&export->weights[layout->pieces[i].variable], 1);
+            release_weight(&export->weights[layout->pieces[i].variable]);
     td_tensors_release(&export->plain, 1);
     export->names[file] = NULL;
 }
@@ -165,13 +202,27 @@ static size_t first_piece_after(const td_onnx_layout *layout, size_t offset) {
     return low;
 }
 
+static td_status make_plain(td_job *job, const td_merge *weight, td_tensor **plain) {
+    if (!weight->a)
+        return td_tensor_to_host(job, weight->weight, plain);
+    td_tensor *merged = NULL;
+    TD_TRY(td_merge_compute(job, weight, &merged));
+    /* A client may have given the adapter another shape, to which the weight broadcasts. */
+    td_status status = td_tensor_count(merged) == td_tensor_count(weight->weight)
+                           ? td_tensor_to_host(job, merged, plain)
+                           : TD_FAIL(&job->error, TD_INVALID_ARGUMENT,
+                                     "an adapter does not have the shape of its weight");
+    td_tensor_release(merged);
+    return status;
+}
+
 static td_status read_piece(td_job *job, td_export *export, const td_onnx_piece *piece,
                             size_t start, size_t bytes, void *to) {
     if (piece->data)
         return td_parallel_copy(job, to, (const char *)piece->data + start, bytes);
     if (!export->plain || export->plain_index != piece->variable) {
         td_tensors_release(&export->plain, 1);
-        TD_TRY(td_tensor_to_host(job, export->weights[piece->variable], &export->plain));
+        TD_TRY(make_plain(job, &export->weights[piece->variable], &export->plain));
         export->plain_index = piece->variable;
     }
     TD_TRY(td_parallel_copy(job, to, (const char *)export->plain->data + start, bytes));

@@ -11,6 +11,7 @@ typedef struct td_export td_export;
 
 typedef struct {
     const char *file_name; /* of the model; that of its external data has ".data" added */
+    bool merges;           /* adapters are folded into float weights */
     bool is_external;      /* it has external data even if it would fit into one file */
 } td_export_options;
 

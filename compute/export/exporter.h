@@ -9,8 +9,8 @@
  * memory is the builder's. */
 #pragma once
 
+#include "compute/adapt/merge.h"
 #include "compute/core/schema.h"
-#include "compute/exec/models/model.h"
 #include "compute/graph/builder/driver.h"
 
 #include <sys/queue.h>
@@ -22,7 +22,7 @@ typedef struct {
     td_value *example; /* sized; of an array, an example of an item */
     bool is_array;
     bool is_fixed;            /* it follows from weights alone, so the example's sizes are true */
-    td_tensor *elements;      /* of an initializer or a Constant, else NULL; maybe packed */
+    td_tensor *elements;      /* of a constant or an unmerged weight, else NULL; maybe packed */
     td_export_node *producer; /* NULL for an input or an initializer */
 
     const char *name;  /* NULL for one that a rule made */
@@ -40,7 +40,6 @@ struct td_export_node {
     const char *name;
     const td_node *origin; /* the client's node that it came from, or NULL */
     const char *obstacle;  /* why no opset has this node, or NULL */
-    td_export_graph *graph;
     TAILQ_ENTRY(td_export_node) link;
 };
 
@@ -53,6 +52,7 @@ struct td_export_graph {
 
 typedef struct td_export_weight {
     td_export_value *value;
+    td_merge source; /* without an adapter, only its `weight` is set */
     STAILQ_ENTRY(td_export_weight) link;
 } td_export_weight;
 
@@ -106,6 +106,9 @@ void td_export_set_attr(td_exporter *x, td_export_node *node, td_attr attr);
 td_export_value *td_export_initializer(td_exporter *x, td_tensor *tensor);
 td_export_value *td_export_constant(td_exporter *x, td_tensor *tensor);
 
+/* An initializer that is computed only when it is read. */
+td_export_value *td_export_merged_weight(td_exporter *x, const td_merge *merge);
+
 td_export_value *td_export_scalar(td_exporter *x, td_dtype dtype, double number);
 td_export_value *td_export_list(td_exporter *x, const int64_t *items, size_t count);
 #define TD_EXPORT_LIST(x, ...)                                                                     \
@@ -136,9 +139,9 @@ void td_export_lower(td_exporter *x, td_export_node *node, td_export_value **out
 
 /* translate.c */
 
-/* `variables` are in the order of the graph's. */
+/* `variables` are in the order of the graph's, and `merges` is as td_merge_adapters left it. */
 td_export_graph *td_export_translate(td_exporter *x, const td_loaded_graph *source,
-                                     const td_binding *variables);
+                                     const td_binding *variables, const td_map *merges);
 
 /* prune.c */
 
@@ -156,7 +159,7 @@ int td_export_choose_opset(td_exporter *x, td_export_graph *graph);
 
 typedef struct {
     td_graph_desc desc;
-    td_tensor **weights; /* the elements of each of its variables, borrowed */
+    td_merge *weights; /* the source of each of its variables */
     int opset;
 } td_export_description;
 

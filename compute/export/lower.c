@@ -9,6 +9,12 @@ static void pass_input_on(td_exporter *x, td_export_node *node, value **outputs)
     outputs[0] = node->inputs[0];
 }
 
+static void drop_attrs(td_exporter *x, td_export_node *node, value **outputs) {
+    (void)x;
+    (void)outputs;
+    node->given = NULL;
+}
+
 static void lower_has_element(td_exporter *x, td_export_node *node, value **outputs) {
     outputs[0] = td_export_scalar(x, TD_BOOL, node->inputs[0] != NULL);
 }
@@ -82,6 +88,7 @@ static const rule rules[] = {
     {"Attention", check_attention},
     {"BatchNormalization", td_lower_batch_norm},
     {"Dropout", lower_dropout},
+    {"Identity", drop_attrs},
     {"RaggedPad|RaggedPool|RaggedSoftmax", .obstacle = "ONNX has no ragged values"},
     {"AllGather|AllReduce|Broadcast|ReduceScatter", .obstacle = "ONNX has no collectives"},
 
@@ -122,6 +129,44 @@ static void tighten_lists(td_exporter *x, td_export_node *node) {
     }
 }
 
+/* ---- Dtypes that ONNX lacks for an op ---- */
+
+#define SHORT_INTEGERS                                                                             \
+    (TD_ONLY(TD_INT16) | TD_ONLY(TD_UINT16) | TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
+
+typedef struct {
+    const char *ops;
+    td_set dtypes;
+    td_dtype wider; /* that the op computes in instead; TD_NO_DTYPE if there is none */
+} dtype_gap;
+
+static const dtype_gap dtype_gaps[] = {
+    {"CumProd|CumSum|PRelu|Range|ReduceL1|ReduceL2|ReduceMax|ReduceMean|ReduceMin|ReduceProd|"
+     "ReduceSum|ReduceSumSquare",
+     SHORT_INTEGERS, TD_INT32},
+    {"Shrink", TD_ONLY(TD_BFLOAT16), TD_FLOAT32},
+    {"CausalConvWithState|DequantizeLinear|LinearAttention|QuantizeLinear|RotaryEmbedding",
+     TD_ONLY(TD_FLOAT64)},
+};
+
+static const dtype_gap *find_gap(const td_export_node *node) {
+    for (const dtype_gap *gap = dtype_gaps; gap < dtype_gaps + TD_COUNT_OF(dtype_gaps); gap++)
+        for (size_t i = 0; i < node->input_count; i++)
+            if (node->inputs[i] && td_dtype_in(td_export_dtype(node->inputs[i]), gap->dtypes) &&
+                td_export_is(node, gap->ops))
+                return gap;
+    return NULL;
+}
+
+/* For an op with one output. */
+static value *compute_wider(td_exporter *x, td_export_node *node, const dtype_gap *gap) {
+    for (size_t i = 0; i < node->input_count; i++)
+        if (node->inputs[i] && td_dtype_in(td_export_dtype(node->inputs[i]), gap->dtypes))
+            node->inputs[i] = td_export_cast(x, node->inputs[i], gap->wider);
+    value *wide = td_export_emit(x, node->op->name, node->given, node->inputs, node->input_count);
+    return td_export_cast(x, wide, td_export_dtype(node->outputs[0]));
+}
+
 void td_export_lower(td_exporter *x, td_export_node *node, value **outputs) {
     if (node->op->flags & TD_OP_INTERNAL)
         node->obstacle = "ONNX has no such op";
@@ -134,6 +179,11 @@ void td_export_lower(td_exporter *x, td_export_node *node, value **outputs) {
         else
             node->obstacle = row->obstacle;
     }
+    const dtype_gap *gap = find_gap(node);
+    if (gap && gap->wider != TD_NO_DTYPE)
+        outputs[0] = compute_wider(x, node, gap);
+    else if (gap)
+        node->obstacle = "ONNX does not have it for float64";
     if (outputs[0])
         return;
     td_export_append(x, node);

@@ -70,7 +70,6 @@ void td_export_append(td_exporter *x, td_export_node *node) {
     for (size_t i = 0; i < node->output_count; i++)
         if (node->outputs[i])
             node->outputs[i]->producer = node;
-    node->graph = x->graph;
     TAILQ_INSERT_TAIL(&x->graph->nodes, node, link);
 }
 
@@ -167,15 +166,28 @@ static td_export_value *dense_of(td_exporter *x, const td_tensor *sparse) {
                           td_export_constant(x, rows));
 }
 
+static td_export_value *add_initializer(td_exporter *x, td_export_value *value, td_merge source) {
+    td_export_weight *weight = td_build_alloc(&x->builder, 1, sizeof *weight);
+    *weight = (td_export_weight){value, source};
+    STAILQ_INSERT_TAIL(&x->initializers, weight, link);
+    return value;
+}
+
 td_export_value *td_export_initializer(td_exporter *x, td_tensor *tensor) {
     if (tensor->kind == TD_ARRAY)
         return sequence_of(x, tensor);
     if (tensor->kind == TD_ROW_SPARSE)
         return dense_of(x, tensor);
-    td_export_weight *weight = td_build_alloc(&x->builder, 1, sizeof *weight);
-    weight->value = value_of(x, tensor);
-    STAILQ_INSERT_TAIL(&x->initializers, weight, link);
-    return weight->value;
+    return add_initializer(x, value_of(x, tensor), (td_merge){.weight = tensor});
+}
+
+td_export_value *td_export_merged_weight(td_exporter *x, const td_merge *merge) {
+    td_shape shape = merge->weight->shape;
+    if (merge->transposes_sum)
+        shape = TD_SHAPE(shape.sizes[1], shape.sizes[0]);
+    td_export_value *value = td_export_new_value(x, merge->weight->dtype, shape);
+    value->is_fixed = true;
+    return add_initializer(x, value, *merge);
 }
 
 static td_export_value *large_constant(td_exporter *x, td_tensor *tensor) {

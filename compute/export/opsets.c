@@ -79,6 +79,7 @@ static const feature features[] = {
     {23, "QuantizeLinear", .attr = "precision"},
     {24, "TensorScatter"},
     {24, "Attention", .slot = "nonpad_kv_seqlen"},
+    {24, "TopK", .dtypes = BFLOAT16},
     {24, "Cast", .attr = "round_mode"},
     {25, "Attention", .attr = "left_window_size|right_window_size"},
     {26, "BitCast|CumProd"},
@@ -162,6 +163,15 @@ static bool has_operand(const td_export_node *node, td_set dtypes, bool has_arra
     return false;
 }
 
+static bool has_bfloat16_array(const td_export_node *node) {
+    for (size_t i = 0; i < node->input_count + node->output_count; i++) {
+        const td_export_value *operand = operand_at(node, i);
+        if (operand && operand->is_array && td_export_dtype(operand) == TD_BFLOAT16)
+            return true;
+    }
+    return false;
+}
+
 static bool has_feature(const td_export_node *node, const feature *row) {
     if (!is_about(row, node))
         return false;
@@ -174,10 +184,8 @@ static bool has_feature(const td_export_node *node, const feature *row) {
 
 /* The axes of a reduction, if they are a constant that an attribute can hold; else NULL. */
 static const td_tensor *constant_axes(const td_export_node *node) {
-    const td_tensor *axes = node->inputs[1]->example->constant;
-    bool is_constant = node->inputs[1]->elements && axes;
-    return is_constant && td_host_can_read(axes) && td_tensor_count(axes) <= TD_MAX_RANK ? axes
-                                                                                         : NULL;
+    const td_tensor *axes = node->inputs[1]->elements;
+    return axes && td_host_can_read(axes) && td_tensor_count(axes) <= TD_MAX_RANK ? axes : NULL;
 }
 
 static bool has_axes_input(const td_export_node *node) {
@@ -203,6 +211,8 @@ static int opset_of_graph(td_exporter *x, const td_export_graph *graph) {
         td_build_check(&x->builder, td_job_poll(x->builder.job));
         if (node->obstacle)
             td_export_refuse(x, node->origin, "%s", node->obstacle);
+        if (has_bfloat16_array(node))
+            td_export_refuse(x, node->origin, "ONNX has no sequences of bfloat16");
         int needed = opset_of_node(node);
         opset = TD_MAX(opset, needed);
         for (const td_attr *attr = node->attrs; attr && attr->name; attr++) {

@@ -309,6 +309,8 @@ static value *translate_variable(td_exporter *x, const td_binding *variable, boo
     value *made = td_export_initializer(x, tensor);
     if (is_updated) {
         made->example = stand_in_for(x, made)->example;
+        made->elements = NULL;
+        made->is_fixed = false;
         add_input(x->graph, made, port_like(tensor));
     }
     return made;
@@ -353,7 +355,7 @@ static void add_update(td_exporter *x, const td_loaded_graph *source, const td_u
 }
 
 td_export_graph *td_export_translate(td_exporter *x, const td_loaded_graph *source,
-                                     const td_binding *variables) {
+                                     const td_binding *variables, const td_map *merges) {
     const td_graph *ir = &source->ir;
     x->graph =
         new_graph(x, ir->input_count + ir->update_count, ir->output_count + ir->update_count);
@@ -369,7 +371,9 @@ td_export_graph *td_export_translate(td_exporter *x, const td_loaded_graph *sour
     }
     for (size_t i = 0; i < source->variable_count; i++) {
         size_t id = source->variables[i]->id;
-        values[id] = translate_variable(x, &variables[i], is_updated[id]);
+        const td_merge *merge = td_map_get(merges, variables[i].name);
+        values[id] = merge ? td_export_merged_weight(x, merge)
+                           : translate_variable(x, &variables[i], is_updated[id]);
         suggest_name(x, values[id], variables[i].name);
     }
     translate_nodes(x, source, values);

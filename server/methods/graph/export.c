@@ -36,6 +36,7 @@ static td_status reply_with_files(td_request *request, const td_export *export) 
 static td_status graph_export(td_request *request) {
     const td_object *arguments = request->arguments;
     td_export_options options = {.file_name = td_get_string(arguments, "file", "model.onnx"),
+                                 .merges = td_get_boolean(arguments, "merge", true),
                                  .is_external = td_get_boolean(arguments, "external_data", false)};
     TD_TRY(td_file_name_check(options.file_name, request->error));
     td_named_model *source = NULL;
