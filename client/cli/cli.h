@@ -21,6 +21,7 @@ TD_MUST_USE td_status td_command_run(td_cli *cli);
 TD_MUST_USE td_status td_command_generate(td_cli *cli);
 TD_MUST_USE td_status td_command_explain(td_cli *cli);
 TD_MUST_USE td_status td_command_train(td_cli *cli);
+TD_MUST_USE td_status td_command_export(td_cli *cli);
 TD_MUST_USE td_status td_command_bench(td_cli *cli);
 TD_MUST_USE td_status td_command_ops(td_cli *cli);
 TD_MUST_USE td_status td_command_stats(td_cli *cli);

@@ -13,7 +13,7 @@
 
 #define BYTE_ORDER_MARK "\xEF\xBB\xBF"
 
-static td_status file_failure(td_cli *cli, const char *path) {
+td_status td_file_failure(td_cli *cli, const char *path) {
     td_status status = TD_INVALID_ARGUMENT;
     if (errno == ENOENT)
         status = TD_NOT_FOUND;
@@ -37,7 +37,7 @@ static td_status read_stream(td_cli *cli, const char *path, int file, td_chunk *
         ssize_t more = TEMP_FAILURE_RETRY(read(file, bytes + size, capacity - size));
         *content = (td_chunk){bytes, size};
         if (more <= 0)
-            return more == 0 ? TD_OK : file_failure(cli, path);
+            return more == 0 ? TD_OK : td_file_failure(cli, path);
         size += (size_t)more;
     }
 }
@@ -46,14 +46,14 @@ td_status td_read_bytes(td_cli *cli, const char *path, td_chunk *content) {
     *content = (td_chunk){"", 0};
     int file = strcmp(path, "-") == 0 ? dup(STDIN_FILENO) : open(path, O_RDONLY | O_CLOEXEC);
     if (file < 0)
-        return file_failure(cli, path);
+        return td_file_failure(cli, path);
     td_status status = TD_OK;
     struct stat about;
     if (fstat(file, &about) == 0 && S_ISREG(about.st_mode) && about.st_size > 0) {
         content->bytes = (size_t)about.st_size;
         content->data = mmap(NULL, content->bytes, PROT_READ, MAP_PRIVATE, file, 0);
         if (content->data == MAP_FAILED)
-            status = file_failure(cli, path);
+            status = td_file_failure(cli, path);
     } else {
         status = read_stream(cli, path, file, content);
     }
@@ -136,7 +136,7 @@ td_status td_check_writable(td_cli *cli, const char *path) {
         return TD_OK;
     }
     if (errno != EEXIST)
-        return file_failure(cli, path);
+        return td_file_failure(cli, path);
     /* What exists is not opened, since closing a named pipe would end its reader's input. ENOENT
      * here means a link to a file that is yet to be made. */
     struct stat about;
@@ -144,18 +144,18 @@ td_status td_check_writable(td_cli *cli, const char *path) {
         errno = EISDIR;
     else if (access(path, W_OK) == 0 || errno == ENOENT)
         return TD_OK;
-    return file_failure(cli, path);
+    return td_file_failure(cli, path);
 }
 
 td_status td_write_chunks(td_cli *cli, const char *path, const td_chunk *chunks, size_t count) {
     FILE *file = fopen(path, "wbe");
     if (!file)
-        return file_failure(cli, path);
+        return td_file_failure(cli, path);
     for (size_t i = 0; i < count; i++)
         if (chunks[i].bytes > 0)
             fwrite(chunks[i].data, 1, chunks[i].bytes, file);
     bool failed = ferror(file);
-    return fclose(file) != 0 || failed ? file_failure(cli, path) : TD_OK;
+    return fclose(file) != 0 || failed ? td_file_failure(cli, path) : TD_OK;
 }
 
 td_status td_write_npy(td_cli *cli, const char *path, const tensord_tensor *tensor) {
@@ -181,7 +181,7 @@ td_status td_make_folders(td_cli *cli, const char *path) {
             continue;
         prefix[end] = '\0';
         if (mkdir(prefix, 0777) != 0 && errno != EEXIST)
-            return file_failure(cli, prefix);
+            return td_file_failure(cli, prefix);
         prefix[end] = path[end];
     }
     return TD_OK;

@@ -4,6 +4,9 @@
 #include "client/cli/cli.h"
 #include "protocol/base/file.h"
 
+/* The status and message for `errno`. */
+TD_MUST_USE td_status td_file_failure(td_cli *cli, const char *path);
+
 /* A file is mapped; a pipe, or "-" for standard input, is read to its end. Links are followed. */
 TD_MUST_USE td_status td_read_bytes(td_cli *cli, const char *path, td_chunk *content);
 

@@ -16,7 +16,7 @@ static td_status (*const commands[])(td_cli *) = {
     [TD_TRAIN] = td_command_train,       [TD_BENCH] = td_command_bench,
     [TD_OPS] = td_command_ops,           [TD_STATS] = td_command_stats,
     [TD_CALL] = td_command_call,         [TD_HEALTH] = td_command_health,
-    [TD_GENERATE] = td_command_generate,
+    [TD_GENERATE] = td_command_generate, [TD_EXPORT] = td_command_export,
 };
 
 int main(int argc, char **argv) {

@@ -21,6 +21,7 @@ static const struct {
                      "Stream a decoder's tokens; IDS may be @FILE, or - for stdin"},
     [TD_EXPLAIN] = {"explain", "MODEL", 1, 1, "Show a model's plan: steps, fusions and memory"},
     [TD_TRAIN] = {"train", "MODEL", 1, 1, "Train a model on the rows of .npy files"},
+    [TD_EXPORT] = {"export", "MODEL FILE", 2, 2, "Write a model as an ONNX file"},
     [TD_BENCH] = {"bench", "MODEL", 1, 1, "Load a model from many connections, and time it"},
     [TD_OPS] = {"ops", "[OP]", 0, 1, "List the ops, or describe one"},
     [TD_STATS] = {"stats", "", 0, 0, "Show the server's statistics"},
@@ -45,20 +46,21 @@ typedef struct {
 #define GENERATE TD_ONLY(TD_GENERATE)
 #define EXPLAIN TD_ONLY(TD_EXPLAIN)
 #define TRAIN TD_ONLY(TD_TRAIN)
+#define EXPORT TD_ONLY(TD_EXPORT)
 #define BENCH TD_ONLY(TD_BENCH)
 #define STATS TD_ONLY(TD_STATS)
-#define MODELS (RUN | GENERATE | EXPLAIN | TRAIN | BENCH)
+#define MODELS (RUN | GENERATE | EXPLAIN | TRAIN | EXPORT | BENCH)
 #define ALL_BUT_HEALTH (ALL & ~TD_ONLY(TD_HEALTH))
 
 // clang-format off
 static const option_row rows[] = {
-    {"input", "NAME=FILE", TEXTS, AT(inputs), MODELS, "An input's .npy file; repeatable"},
+    {"input", "NAME=FILE", TEXTS, AT(inputs), MODELS & ~EXPORT, "An input's .npy file; repeatable"},
     {"shape", "NAME=2,8", TEXTS, AT(shapes), EXPLAIN | BENCH, "An input's sizes; repeatable"},
     {"weights", "FILE", TEXT, AT(weights), MODELS, "Other weights: safetensors, or an index of shards"},
     {"output", "DIR", TEXT, AT(output), RUN, "Write the outputs there, as NAME.npy"},
     {"fetch", "NAME", TEXTS, AT(fetches), RUN, "Any value, instead of the outputs; repeatable"},
     {"profile", "FILE", TEXT, AT(profile), RUN, "Write each step's time, for ui.perfetto.dev"},
-    {"no-optimize", "", SWITCH, AT(no_optimize), MODELS, "Leave the graph as it is written"},
+    {"no-optimize", "", SWITCH, AT(no_optimize), MODELS & ~EXPORT, "Leave the graph as it is written"},
     {"dot", "", SWITCH, AT(dot), EXPLAIN, "Print a Graphviz drawing"},
     {"generate", "", SWITCH, AT(generate), EXPLAIN, "Show a decoder's step of generation"},
     {"prometheus", "", SWITCH, AT(prometheus), STATS, "Print Prometheus's text format"},
@@ -93,6 +95,9 @@ static const option_row rows[] = {
     {"resume", "", SWITCH, AT(resume), TRAIN, "Go on from the checkpoint, if there is one"},
     {"overwrite", "", SWITCH, AT(overwrite), TRAIN, "Start afresh, though there is one"},
     {"output", "FILE", TEXT, AT(output), TRAIN, "Download the weights, as safetensors"},
+
+    {"no-merge", "", SWITCH, AT(no_merge), EXPORT, "Keep adapters beside the weights"},
+    {"external-data", "", SWITCH, AT(external_data), EXPORT, "Put the weights into FILE.data, even below 2 GB"},
 
     {"connections", "N", COUNT, AT(connections), BENCH, "Each with one request in flight (8; for a decoder 1)"},
     {"duration", "SECONDS", POSITIVE, AT(duration), BENCH, "How long to measure (5)"},

@@ -8,6 +8,7 @@ typedef enum {
     TD_GENERATE,
     TD_EXPLAIN,
     TD_TRAIN,
+    TD_EXPORT,
     TD_BENCH,
     TD_OPS,
     TD_STATS,
@@ -41,6 +42,7 @@ typedef struct {
     td_words skip;
     int64_t block;
     bool no_optimize, json, dot, prometheus, generate;
+    bool no_merge, external_data;
 
     const char *loss, *optimizer, *checkpoint;
     td_words params;

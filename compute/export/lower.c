@@ -31,6 +31,20 @@ static void lower_constant(td_exporter *x, td_export_node *node, value **outputs
     outputs[0] = td_export_constant(x, tensor);
 }
 
+/* The standard wants a list of one element. */
+static void lower_constant_of_shape(td_exporter *x, td_export_node *node, value **outputs) {
+    (void)outputs;
+    const td_attr *given = td_attr_get(node->attrs, "value");
+    if (!given || td_shape_count(&given->literal->shape) != 1)
+        return;
+    td_literal *list = td_build_alloc(&x->builder, 1, sizeof *list);
+    *list = *given->literal;
+    list->shape = TD_SHAPE(1);
+    td_attr attr = *given;
+    attr.literal = list;
+    td_export_set_attr(x, node, attr);
+}
+
 static void lower_dropout(td_exporter *x, td_export_node *node, value **outputs) {
     (void)outputs;
     enum { TRAINING_MODE = 2 };
@@ -52,15 +66,6 @@ static void lower_split(td_exporter *x, td_export_node *node, value **outputs) {
         node->inputs[1] = NULL;
     td_attr count = TD_INT("num_outputs", (int64_t)node->output_count);
     td_export_set_attr(x, node, node->inputs[1] ? (td_attr){count.name} : count);
-}
-
-/* ONNX Runtime needs the attribute, although the weights tell it. */
-static void state_hidden_size(td_exporter *x, td_export_node *node, value **outputs) {
-    (void)outputs;
-    const value *recurrence = node->inputs[2];
-    const td_shape *shape = &recurrence->example->shape;
-    if (recurrence->is_fixed && shape->rank == 3 && shape->sizes[2] > 0)
-        td_export_set_attr(x, node, (td_attr)TD_INT("hidden_size", shape->sizes[2]));
 }
 
 static void check_attention(td_exporter *x, td_export_node *node, value **outputs) {
@@ -98,6 +103,7 @@ static const rule rules[] = {
     /* These would need a newer opset, or a stricter form. */
     {"CastLike", lower_cast_like},
     {"Constant", lower_constant},
+    {"ConstantOfShape", lower_constant_of_shape},
     {"Expm1", td_lower_expm1},
     {"GatherND|ScatterND", widen_indices},
     {"Gemm", td_lower_gemm},
@@ -109,7 +115,7 @@ static const rule rules[] = {
     {"Mod", td_lower_mod},
     {"OptionalGetElement", pass_input_on},
     {"OptionalHasElement", lower_has_element},
-    {"RNN|GRU|LSTM", state_hidden_size},
+    {"RNN|GRU|LSTM", td_lower_recurrent},
     {"Split", lower_split},
     {"Swish", td_lower_swish},
 };
@@ -184,8 +190,9 @@ void td_export_lower(td_exporter *x, td_export_node *node, value **outputs) {
         outputs[0] = compute_wider(x, node, gap);
     else if (gap)
         node->obstacle = "ONNX does not have it for float64";
-    if (outputs[0])
-        return;
+    for (size_t i = 0; i < node->output_count; i++)
+        if (outputs[i])
+            return;
     td_export_append(x, node);
     for (size_t i = 0; i < node->output_count; i++)
         outputs[i] = node->outputs[i];

@@ -10,7 +10,7 @@ typedef void td_lowering(td_exporter *x, td_export_node *node, td_export_value *
 
 /* lower_layers.c */
 td_lowering td_lower_lora, td_lower_dynamic_matmul, td_lower_dynamic_conv, td_lower_multi_dot,
-    td_lower_gemm, td_lower_grouped_matmul;
+    td_lower_gemm, td_lower_grouped_matmul, td_lower_recurrent;
 
 /* lower_norms.c */
 td_lowering td_lower_simplified_norm, td_lower_batch_norm, td_lower_mean_variance;

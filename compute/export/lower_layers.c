@@ -1,4 +1,5 @@
-/* Lowers products and convolutions. A runtime folds what here depends only on weights. */
+/* Lowers products, convolutions and recurrent layers. A runtime folds what here depends only on
+ * weights. */
 #include "compute/export/lower.h"
 #include "compute/ops/quantized/integer_product.h"
 
@@ -6,9 +7,12 @@
 
 typedef td_export_value value;
 
+static value *permuted(td_exporter *x, value *input, const int64_t *order, int rank) {
+    return TD_EXPORT_WITH(x, "Transpose", TD_ATTRS(TD_INTS("perm", order, rank)), input);
+}
+
 static value *transposed(td_exporter *x, value *matrix) {
-    return TD_EXPORT_WITH(x, "Transpose", TD_ATTRS(TD_INTS("perm", ((int64_t[]){1, 0}), 2)),
-                          matrix);
+    return permuted(x, matrix, (int64_t[]){1, 0}, 2);
 }
 
 void td_lower_lora(td_exporter *x, td_export_node *node, value **outputs) {
@@ -39,7 +43,7 @@ static value *swap_last_axes(td_exporter *x, value *matrices) {
         order[axis] = axis;
     order[rank - 2] = rank - 1;
     order[rank - 1] = rank - 2;
-    return TD_EXPORT_WITH(x, "Transpose", TD_ATTRS(TD_INTS("perm", order, rank)), matrices);
+    return permuted(x, matrices, order, rank);
 }
 
 /* Before opset 29, A had to be a matrix. */
@@ -68,6 +72,28 @@ void td_lower_grouped_matmul(td_exporter *x, td_export_node *node, value **outpu
     outputs[0] = TD_EXPORT(x, "Squeeze", products, TD_EXPORT_LIST(x, 2));
     if (in[BIAS])
         outputs[0] = TD_EXPORT(x, "Add", outputs[0], TD_EXPORT(x, "Gather", in[BIAS], in[GROUPS]));
+}
+
+/* ONNX Runtime needs `hidden_size`, although the weights tell it, and has no layout but time first.
+ */
+void td_lower_recurrent(td_exporter *x, td_export_node *node, value **outputs) {
+    enum { SEQUENCES, RECURRENCE = 2, INITIAL_H = 5, INITIAL_C };
+    static const int64_t first_two_swapped[] = {1, 0, 2}, batch_first[] = {2, 0, 1, 3};
+    const td_shape *shape = &node->inputs[RECURRENCE]->example->shape;
+    if (node->inputs[RECURRENCE]->is_fixed && shape->rank == 3 && shape->sizes[2] > 0)
+        td_export_set_attr(x, node, (td_attr)TD_INT("hidden_size", shape->sizes[2]));
+    bool is_batch_first = td_attr_int(node->attrs, "layout");
+    td_export_set_attr(x, node, (td_attr){"layout"});
+    if (!is_batch_first)
+        return;
+    for (size_t i = 0; i < node->input_count; i++)
+        if (node->inputs[i] && (i == SEQUENCES || i == INITIAL_H || i == INITIAL_C))
+            node->inputs[i] = permuted(x, node->inputs[i], first_two_swapped, 3);
+    td_export_append(x, node);
+    for (size_t i = 0; i < node->output_count; i++)
+        if (node->outputs[i])
+            outputs[i] = i == SEQUENCES ? permuted(x, node->outputs[i], batch_first, 4)
+                                        : permuted(x, node->outputs[i], first_two_swapped, 3);
 }
 
 /* ---- Dynamic quantization ---- */

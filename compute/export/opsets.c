@@ -44,7 +44,6 @@ static const feature features[] = {
     {14, "Identity", .has_arrays = true},
     {14, "Relu", .dtypes = TD_SIGNED},
     {14, "Reshape", .attr = "allowzero"},
-    {14, "RNN|GRU|LSTM", .attr = "layout"},
     {15, "Bernoulli"},
     {15, "BatchNormalization", .dtypes = TD_HALVES | TD_ONLY(TD_FLOAT64)},
     {15, "Shape", .attr = "start|end"},

@@ -14,6 +14,7 @@ import safetensors.numpy
 from onnx.backend.test.case.node import collect_testcases
 
 from tests.fuzz.composition_seeds import composition_calls
+from tests.fuzz.export_seeds import export_calls
 from tests.fuzz.generation_seeds import generation_calls
 from tests.fuzz.low_precision_seeds import low_precision_calls, low_precision_models
 from tests.fuzz.marked_seeds import marked_models
@@ -171,7 +172,8 @@ def contrib_cases():
 
 def requests():
     listed = itertools.starmap(
-        session, [*low_precision_calls(), *generation_calls(), *composition_calls()]
+        session,
+        [*low_precision_calls(), *generation_calls(), *composition_calls(), *export_calls()],
     )
     return itertools.chain(conversations(), listed, standard_cases(), contrib_cases())
 

@@ -166,6 +166,8 @@ static void fail_each_allocation(const scenario *of) {
 #define TRAIN_ADAPTERS                                                                             \
     "train.create {'name':'t','graph':'a','seed':1,'loss':{'kind':'mse','output':'y'},"            \
     "'optimizer':{'kind':'adam'}}"
+#define EXPORT(graph) "graph.export {'graph':'" graph "'}"
+#define DOWNLOAD "download.read {'name':'model.onnx','offset':0,'size':2048}"
 #define SQUARE_X "op.run {'op':'Mul','inputs':['x','x'],'outputs':['y']}"
 #define WIDE "{'dtype':'float32','shape':[32,32],'data':'*4096'}"
 #define LOAD_WIDE                                                                                  \
@@ -250,6 +252,12 @@ SCENARIO(explaining, {LOAD}, "graph.explain {'graph':'g'}")
 SCENARIO(matching, {LOAD}, "graph.match {'graph':'g'," PATTERN "}")
 SCENARIO(quantizing_to_int8, {LOAD_WIDE}, QUANTIZE("'int8'"), {"var.list {'scope':'q'}"})
 SCENARIO(quantizing_to_int4, {LOAD_WIDE}, QUANTIZE("'int4','skip':['x']"), {"var.list {'scope':'q'}"})
+SCENARIO(exporting, {LOAD, ADAPT, EXPORT("g")}, "graph.export {'graph':'a','merge':false}", {DOWNLOAD})
+SCENARIO(exporting_merged_adapters, {LOAD, ADAPT}, EXPORT("a"), {DOWNLOAD})
+SCENARIO(exporting_external_data, {LOAD_WIDE, QUANTIZE("'int8'")},
+         "graph.export {'graph':'q','external_data':true}", {DOWNLOAD})
+SCENARIO(downloading, {LOAD, ADAPT, EXPORT("a")}, DOWNLOAD, {DOWNLOAD})
+SCENARIO(dropping_a_download, {LOAD, EXPORT("g")}, "download.drop {'name':'model.onnx'}", {DOWNLOAD})
 SCENARIO(saving_four_bit_integers, {"var.put {'name':'x','value':{'dtype':'int4','data':[1]}}"},
          "checkpoint.save {'name':'c'}", {"checkpoint.load {'name':'c'}"})
 SCENARIO(saving_adapters, {LOAD, ADAPT, TRAIN_ADAPTERS}, SAVE, {"checkpoint.list"})
