@@ -185,7 +185,7 @@ def test_arrays_and_row_sparse_variables_become_nodes(client):
     nodes = [node("SequenceAt", "items one", "y"), node("Add", "x sparse", "z")]
     outputs = run_elsewhere(export(client, nodes, "y z", variables=variables), {"x": X})
     assert_array_equal(outputs["y"], W)
-    assert_array_equal(outputs["z"], X + [X[1], np.zeros(4, "float32"), X[0]])
+    assert_array_equal(outputs["z"], X + np.stack([X[1], 0 * X[1], X[0]]))
 
 
 def test_state_becomes_an_input_with_a_default_and_an_output(client):

@@ -78,7 +78,7 @@ def port_of(name, value):
 
 
 def load(client, case, inputs):
-    """Gives the feeds: the first input, if ONNX Runtime can be fed it, and any that is not dense."""
+    """Gives the feeds: the first input, unless it has 4 bits, and any that is not dense."""
     feeds = feeds_of(inputs)
     variables = {
         name: feeds.pop(name)

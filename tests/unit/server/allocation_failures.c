@@ -256,7 +256,7 @@ SCENARIO(exporting, {LOAD, ADAPT, EXPORT("g")}, "graph.export {'graph':'a','merg
 SCENARIO(exporting_merged_adapters, {LOAD, ADAPT}, EXPORT("a"), {DOWNLOAD})
 SCENARIO(exporting_external_data, {LOAD_WIDE, QUANTIZE("'int8'")},
          "graph.export {'graph':'q','external_data':true}", {DOWNLOAD})
-SCENARIO(downloading, {LOAD, ADAPT, EXPORT("a")}, DOWNLOAD, {DOWNLOAD})
+SCENARIO(downloading, {LOAD, ADAPT, EXPORT("a")}, DOWNLOAD)
 SCENARIO(dropping_a_download, {LOAD, EXPORT("g")}, "download.drop {'name':'model.onnx'}", {DOWNLOAD})
 SCENARIO(saving_four_bit_integers, {"var.put {'name':'x','value':{'dtype':'int4','data':[1]}}"},
          "checkpoint.save {'name':'c'}", {"checkpoint.load {'name':'c'}"})
