@@ -15,14 +15,6 @@ SENTENCES = [
 ]
 
 
-def embed(model: tensord.Model, sentences: list[str]) -> tensord.Tensor:
-    """A unit vector for each sentence, the mean of its tokens. Nothing leaves the server."""
-    feeds = minilm.tokenize(sentences)
-    tokens = model.remote(feeds)["last_hidden_state"]
-    total = (tokens * feeds["attention_mask"][:, :, None]).sum(axis=1)
-    return total / (total * total).sum(axis=1, keepdims=True).sqrt()
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("query", nargs="?", default="How do I bake bread?")
@@ -31,8 +23,12 @@ def main() -> None:
     options = parser.parse_args()
 
     with tensord.connect(options.server) if options.server else tensord.local() as client:
-        model = client.load(minilm.model_path())
-        scores = (embed(model, options.sentences) @ embed(model, [options.query])[0]).numpy()
+        encoder = client.load(minilm.model_path())
+        graph = tensord.Graph()
+        query = minilm.embed(graph, encoder, "query.")
+        graph.output(scores=minilm.embed(graph, encoder) @ query[0])
+        feeds = minilm.tokenize(options.sentences) | minilm.tokenize([options.query], "query.")
+        scores = client.load(graph)(feeds)["scores"]
     print(options.query)
     for score, sentence in sorted(zip(scores, options.sentences, strict=True), reverse=True):
         print(f"{score:6.3f}  {sentence}")

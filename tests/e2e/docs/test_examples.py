@@ -137,17 +137,41 @@ def test_the_parameter_server_s_workers_fit_their_rows(server):
     assert float(after.split()[-1]) < 0.01
 
 
-def test_fine_tuning_the_real_minilm_makes_its_loss_fall(server, minilm):
-    summary, *verdicts = example("fine_tune.py", "--server", server.address).splitlines()
+@pytest.fixture
+def unsanitized(build):
+    if re.search(r"TENSORD_SANITIZE:STRING=\w", (build / "CMakeCache.txt").read_text()):
+        pytest.skip("training a real model takes minutes under a sanitizer")
+
+
+@pytest.mark.parametrize("name", ["fine_tune.py", "contrastive.py", "lora.py"])
+def test_an_example_of_fine_tuning_fits_on_a_screen(name):
+    assert len((EXAMPLES / name).read_text().splitlines()) <= 50
+
+
+def test_a_fine_tuned_classifier_is_right_in_onnx_runtime(
+    unsanitized, minilm, tmp_path, monkeypatch
+):
+    pytest.importorskip("onnxruntime")
+    monkeypatch.chdir(tmp_path)
+    summary, *verdicts = example("fine_tune.py").splitlines()
     first, last = map(float, re.findall(r"\d+\.\d+", summary))
-    assert last < first / 10
-    assert [line.split()[0] for line in verdicts] == ["praise", "complaint"]
+    assert last < first / 5
+    assert [line.split()[0] for line in verdicts] == ["praise", "complaint"] * 2
 
 
-def test_lora_trains_only_its_adapters_and_the_loss_falls(server, minilm):
-    summary, first, *_, last = example("lora.py", "--server", server.address).splitlines()
-    assert summary.startswith("training 48 adapters")
-    assert float(last.split()[-1]) < float(first.split()[-1]) / 4
+def test_contrastive_training_leads_new_queries_to_their_pages(unsanitized, minilm):
+    before, after = map(int, re.findall(r"(\d) of 8", example("contrastive.py")))
+    assert before <= 3
+    assert after >= 7
+
+
+def test_lora_on_int4_weights_gives_new_answers_its_style(unsanitized, example_here, monkeypatch):
+    download("HuggingFaceTB/SmolLM2-135M-Instruct", "model.safetensors")
+    monkeypatch.syspath_prepend(EXAMPLES)
+    before, after = example_here("lora.py").split("After: ")
+    assert "Arr" not in before
+    assert "matey" not in before
+    assert re.fullmatch(r"Arr, .*cows.*, matey!\n", after)
 
 
 @pytest.mark.parametrize("language", ["c", "go"])

@@ -135,6 +135,28 @@ def test_a_composition_is_quantized(client):
     assert 0 < quantized.report.errors["q"].relative < 0.02
 
 
+def test_a_composition_is_exported_with_one_copy_of_tied_weights(client, tmp_path):
+    onnx, onnxruntime = pytest.importorskip("onnx"), pytest.importorskip("onnxruntime")
+    graph = linear(W)
+    graph["nodes"][0]["name"] = "/layer/MatMul"
+    load(client, "m", graph)
+    path = tmp_path / "model.onnx"
+    load(client, "c", calling(call("x", "h"), call("h", "y"))).export(path)
+    onnx.checker.check_model(path, full_check=True)
+    assert [weight.name for weight in onnx.load(path).graph.initializer] == ["f.w"]
+    close(onnxruntime.InferenceSession(path).run(None, {"x": A})[0], A @ W @ W)
+
+
+def test_tied_towers_share_their_adapters(client):
+    graph = linear(W)
+    graph["nodes"][0]["name"] = "/layer/MatMul"
+    trainer = towers(client, load(client, "m", graph)).adapt(2).trainer("loss", SGD)
+    assert trainer.params == ["f.layer.lora_A.weight", "f.layer.lora_B.weight"]
+    down = trainer["f.layer.lora_A.weight"]
+    trainer.step({"a.x": A, "b.x": B})
+    close(trainer["f.layer.lora_B.weight"], -0.5 * np.ones((3, 4)) @ (A + B) @ down.T)
+
+
 def test_a_graph_reads_a_variable_of_its_model(client, model):
     tied = calling(call("x", "h"), node("Gemm", "h f.w", "y", transB=1))
     close(load(client, "c", tied)(x=A)["y"], A @ W @ W.T)
