@@ -1,6 +1,7 @@
 #include "compute/plan/derived.h"
 
 #include "compute/core/device.h"
+#include "compute/plan/cache/statistics.h"
 
 #include <pthread.h>
 
@@ -23,6 +24,10 @@ typedef struct td_derived_use {
 /* It guards all tables, and the items' links and counts. Allocating can evict a plan, which takes
  * it, so nothing is allocated under it. */
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
+
+static size_t host_bytes(const td_tensor *tensor) {
+    return tensor->placement == TD_ON_HOST ? td_tensor_bytes(tensor) : 0;
+}
 
 static void make_unfindable(td_derived *item) {
     if (item->is_findable)
@@ -77,6 +82,7 @@ void td_derived_add(td_job *job, const td_plan_sharing *sharing, td_arena *arena
     item->key = td_cache_key_copy(key, item->sources + source_count);
     for (size_t i = 0; i < source_count; i++)
         item->sources[i] = td_tensor_retain(sources[i]);
+    td_count_derived_added(host_bytes(tensor));
     pthread_mutex_lock(&lock);
     LIST_INSERT_HEAD(&sharing->table->buckets[key->hash % TD_DERIVED_BUCKETS], item, in_bucket);
     add_use(sharing->uses, use, item);
@@ -94,6 +100,7 @@ void td_derived_release(td_derived_uses *uses) {
         pthread_mutex_unlock(&lock);
         if (!is_last)
             continue;
+        td_count_derived_removed(host_bytes(item->tensor));
         td_tensor_release(item->tensor);
         td_tensors_release(item->sources, item->source_count);
         td_free(item);

@@ -29,3 +29,11 @@ void td_count_plan_removed(size_t bytes, bool is_evicted) {
     if (is_evicted)
         evictions++;
 }
+
+void td_count_derived_added(size_t bytes) {
+    cached_bytes += bytes;
+}
+
+void td_count_derived_removed(size_t bytes) {
+    cached_bytes -= bytes;
+}
