@@ -5,6 +5,7 @@
  * memory that the writer already has. */
 #include "protocol/base/text.h"
 #include "server/methods/support/scope_argument.h"
+#include "server/models/catalog/catalog.h"
 #include "server/models/checkpoint/restore.h"
 #include "server/models/checkpoint/snapshot.h"
 #include "server/rpc/method.h"
@@ -51,6 +52,7 @@ static td_status checkpoint_save(td_request *request) {
     TD_TRY(td_checkpoint_check_name(file.name, request->error));
     TD_TRY(td_request_scope(request, false, &from));
     TD_TRY(read_metadata(request, &file.contents));
+    TD_TRY(td_catalog_tidy(&request->job, request->session->tenant->catalog));
     TD_TRY(td_checkpoint_save(&file, &from));
     td_write_unsigned(td_key(&request->reply, "bytes"), file.bytes.bytes);
     reply_durability(request, &file);

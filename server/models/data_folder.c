@@ -7,9 +7,6 @@
 #include <limits.h>
 #include <sys/stat.h>
 
-/* What an entry of a folder counts for besides its bytes, so that empty ones are not free. */
-#define BYTES_PER_ENTRY 4096
-
 /* Removes the drafts (files half written) of a killed server, and adds up the sizes of the rest.
  * Each write measures the folder again, so that an operator may delete files at any time. */
 static td_status sweep_disk(const td_data_folder *data, size_t *bytes, td_error *error) {
@@ -20,9 +17,9 @@ static td_status sweep_disk(const td_data_folder *data, size_t *bytes, td_error 
         return TD_FAIL(error, TD_RESOURCE_EXHAUSTED, "cannot measure the tenant's files");
     for (const FTSENT *entry = fts_read(walk); entry; entry = fts_read(walk)) {
         if (entry->fts_info == FTS_F && !td_remove_abandoned_draft(entry->fts_path))
-            *bytes += BYTES_PER_ENTRY + (size_t)entry->fts_statp->st_size;
+            *bytes += TD_BYTES_PER_ENTRY + (size_t)entry->fts_statp->st_size;
         else if (entry->fts_info == FTS_D && entry->fts_level > 1)
-            *bytes += BYTES_PER_ENTRY;
+            *bytes += TD_BYTES_PER_ENTRY;
     }
     fts_close(walk);
     return TD_OK;
@@ -44,14 +41,13 @@ td_status td_data_folder_open(const td_data_folder *data, const char *kind, cons
     return td_folder_open(data->config->data_dir, names, name ? 3 : 2, create, folder, error);
 }
 
-static td_status check_quota(const td_data_folder *data, int folder, const char *name, size_t bytes,
+/* `replaced` is what a file that the write replaces counts for. */
+static td_status check_quota(const td_data_folder *data, size_t bytes, size_t replaced,
                              td_error *error) {
     size_t used = 0, limit = data->config->tenant_disk;
     TD_TRY(sweep_disk(data, &used, error));
-    struct stat old;
-    if (fstatat(folder, name, &old, AT_SYMLINK_NOFOLLOW) == 0)
-        used -= TD_MIN(used, BYTES_PER_ENTRY + (size_t)old.st_size);
-    if (used + BYTES_PER_ENTRY + bytes > limit)
+    used -= TD_MIN(used, replaced);
+    if (used + bytes > limit)
         return TD_FAIL(
             error, TD_RESOURCE_EXHAUSTED,
             "%zu bytes more than the tenant's %zu would pass --tenant-disk of %zu bytes; "
@@ -60,13 +56,20 @@ static td_status check_quota(const td_data_folder *data, int folder, const char 
     return TD_OK;
 }
 
+td_status td_data_folder_check_room(const td_data_folder *data, size_t bytes, td_error *error) {
+    return check_quota(data, bytes, 0, error);
+}
+
 td_status td_data_folder_write(const td_data_folder *data, int folder, const char *name,
                                const td_chunk *chunks, size_t count, td_error *error) {
     size_t bytes = 0;
     for (size_t i = 0; i < count; i++)
         bytes += chunks[i].bytes;
     TD_TRY(td_file_name_check(name, error));
-    TD_TRY(check_quota(data, folder, name, bytes, error));
+    struct stat old;
+    bool replaces = fstatat(folder, name, &old, AT_SYMLINK_NOFOLLOW) == 0;
+    size_t replaced = replaces ? TD_BYTES_PER_ENTRY + (size_t)old.st_size : 0;
+    TD_TRY(check_quota(data, TD_BYTES_PER_ENTRY + bytes, replaced, error));
     return td_file_write(folder, name, chunks, count, error);
 }
 

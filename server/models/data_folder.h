@@ -1,5 +1,5 @@
 /* One owner's part of --data-dir, DATA/OWNER, and its quota. It holds a folder for each kind of
- * file: checkpoints, and published models. Any thread.
+ * file: checkpoints, published models, and their weights. Any thread.
  *
  * Unless they take a job, these functions block on the disk, so a job calls them through
  * td_job_block. */
@@ -8,6 +8,9 @@
 #include "protocol/base/file.h"
 #include "server/host/config.h"
 #include "server/models/job_lock.h"
+
+/* What an entry of a folder counts for besides its bytes, so that empty ones are not free. */
+#define TD_BYTES_PER_ENTRY 4096
 
 typedef struct {
     const td_config *config; /* borrowed */
@@ -25,7 +28,7 @@ TD_MUST_USE td_status td_data_folder_open(const td_data_folder *data, const char
                                           const char *name, bool create, int *folder,
                                           td_error *error);
 
-/* td_job_block, for a function that calls td_data_folder_write. Writers take turns, so that two of
+/* td_job_block, for a function that writes within the quota. Writers take turns, so that two of
  * them cannot both be given the last of the quota. A job waits for its turn without a thread. */
 TD_MUST_USE td_status td_data_folder_block_as_writer(td_job *job, td_data_folder *data,
                                                      td_status (*function)(void *context),
@@ -34,6 +37,10 @@ TD_MUST_USE td_status td_data_folder_block_as_writer(td_job *job, td_data_folder
 /* td_file_write, within the quota. Only under td_data_folder_block_as_writer. */
 TD_MUST_USE td_status td_data_folder_write(const td_data_folder *data, int folder, const char *name,
                                            const td_chunk *chunks, size_t count, td_error *error);
+
+/* The same check of the quota, for a writer of many files, which count for `bytes` together. */
+TD_MUST_USE td_status td_data_folder_check_room(const td_data_folder *data, size_t bytes,
+                                                td_error *error);
 
 /* Makes the changes in a folder from td_data_folder_open durable; `name` is what that was given.
  * If the file system refuses, it logs why and gives false. The changes stand either way. */

@@ -1,5 +1,7 @@
 #include "server/models/named_model.h"
 
+#include "server/models/catalog/weight_cache.h"
+
 #include <string.h>
 
 static td_status create(td_job *job, const char *name, td_model *model, td_named_model **named) {
@@ -95,5 +97,6 @@ void td_named_model_release(td_named_model *named) {
     td_batcher_destroy(named->batcher);
     td_trainer_destroy(named->trainer);
     td_model_release(named->model);
+    td_lease_release(named->lease);
     td_free(named);
 }

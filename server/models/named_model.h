@@ -42,9 +42,10 @@ typedef struct td_generator_entry {
 typedef struct td_named_model {
     atomic_long references;
     td_model *model;
-    int64_t version;     /* 0 unless it is published or preloaded */
-    td_batcher *batcher; /* or NULL */
-    td_trainer *trainer; /* or NULL; with one, `model` is its training step */
+    int64_t version;        /* 0 unless it is published or preloaded */
+    td_batcher *batcher;    /* or NULL */
+    struct td_lease *lease; /* on what a published one shares (catalog/weight_cache.h); or NULL */
+    td_trainer *trainer;    /* or NULL; with one, `model` is its training step */
 
     SLIST_HEAD(, td_generator_entry) generators;
     td_job_lock generators_lock;

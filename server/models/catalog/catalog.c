@@ -2,8 +2,12 @@
  *
  *   catalog.c, publish.c   lookups; and the changes, which are publishing and withdrawing
  *   version_table.c        what is known in memory, and the models that are loaded
+ *   disk_changes.c         the order in which a change writes and removes files
  *   model_file.c           one version's file, with stored_description.c
- *   model_folder.c         one name's folder of such files, which servers may share
+ *   version_parts.c        a version as a list of tensors, from which assemble.c makes its model
+ *   weight_cache.c         what the loaded versions share in memory
+ *   model_folder.c         one name's folder of versions' files, which servers may share
+ *   weight_folder.c        the files that versions share, which unused_weights.c removes
  *   version_list.c         a name's version numbers, which all of these pass to each other
  *   preload.c              the models of --model, which all tenants' catalogs borrow
  *
@@ -16,6 +20,7 @@
  * a change does, so that many runs that want one version read its file once. */
 #include "server/host/log.h"
 #include "server/models/catalog/catalog_state.h"
+#include "server/models/catalog/disk_changes.h"
 
 #include <inttypes.h>
 #include <string.h>
@@ -65,15 +70,19 @@ static td_status scan(td_catalog *catalog, td_error *error) {
             TD_LOG(TD_ERROR, "cannot read a model's folder", "tenant", catalog->data->owner,
                    "model", names.items[i], "error", error->message);
     td_arena_clear(&arena);
+    td_disk_tidy(catalog->data, true);
     return status;
 }
 
 td_status td_catalog_create(td_data_folder *data, td_account *account, const td_map *preloaded,
                             td_catalog **catalog, td_error *error) {
-    td_catalog *made = td_alloc(NULL, sizeof *made, error);
+    td_catalog *made = td_alloc_zeroed(NULL, 1, sizeof *made, error);
     if (!made)
         return TD_RESOURCE_EXHAUSTED;
-    *made = (td_catalog){.data = data, .account = account, .preloaded = preloaded};
+    made->data = data;
+    made->account = account;
+    made->preloaded = preloaded;
+    td_weight_cache_init(&made->weights, account);
     td_version_table_init(&made->table, account, td_catalog_has_disk(made));
     td_job_lock_init(&made->lock);
     td_status status = td_catalog_has_disk(made) ? scan(made, error) : TD_OK;
@@ -88,6 +97,15 @@ void td_catalog_destroy(td_catalog *catalog) {
     if (catalog)
         td_version_table_clear(&catalog->table);
     td_free(catalog);
+}
+
+static td_status tidy_blocking(void *data) {
+    td_disk_tidy(data, false);
+    return TD_OK;
+}
+
+td_status td_catalog_tidy(td_job *job, td_catalog *catalog) {
+    return td_catalog_has_disk(catalog) ? td_job_block(job, tidy_blocking, catalog->data) : TD_OK;
 }
 
 const td_batch_counts *td_catalog_batch_counts(const td_catalog *catalog) {
@@ -172,7 +190,8 @@ static td_status read_version(td_job *job, td_catalog *catalog, const char *name
     td_model_folder folder = {.data = catalog->data, .name = name, .error = &job->error};
     if (outline)
         return td_model_file_outline(job, &folder, number, outline);
-    TD_TRY(td_model_file_load(job, &folder, number, &catalog->batch_counts, named));
+    TD_TRY(
+        td_model_file_load(job, &folder, number, &catalog->weights, &catalog->batch_counts, named));
     td_version_table_keep(&catalog->table, *named);
     return TD_OK;
 }

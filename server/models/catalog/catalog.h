@@ -3,7 +3,8 @@
  *
  * With a data folder every version is on the disk, and is read when it is first wanted. Publishing
  * drops the version before from memory, once the runs that hold it are over. What another server
- * does to the folder shows here within a second. */
+ * does to the folder shows here within a second. Versions share equal weights, on the disk and in
+ * memory; catalogs share nothing. */
 #pragma once
 
 #include "protocol/base/map.h"
@@ -17,6 +18,9 @@ TD_MUST_USE td_status td_catalog_create(td_data_folder *data, td_account *accoun
                                         const td_map *preloaded, td_catalog **catalog,
                                         td_error *error);
 void td_catalog_destroy(td_catalog *catalog);
+
+/* Removes the weights that a killed server's change has left on the disk. */
+TD_MUST_USE td_status td_catalog_tidy(td_job *job, td_catalog *catalog);
 
 /* The sums over all its models. */
 const td_batch_counts *td_catalog_batch_counts(const td_catalog *catalog);
@@ -46,9 +50,9 @@ typedef struct {
     td_batch_obstacle obstacle; /* why the new version's runs cannot be batched, or empty */
 } td_catalog_receipt;
 
-/* Makes the next version of `name`, with the graph of `source`. It shares the source's weights,
- * which from then on the catalog's account pays for. A batch size of 0 keeps the source's batching.
- * The arena is for the call alone. */
+/* Makes the next version of `name`, with the graph of `source`. It shares those of the source's
+ * weights that no loaded version has, which from then on the catalog's account pays for. A batch
+ * size of 0 keeps the source's batching. The arena is for the call alone. */
 TD_MUST_USE td_status td_catalog_publish(td_job *job, td_catalog *catalog, const char *name,
                                          const td_named_model *source, td_batching batching,
                                          td_arena *arena, td_catalog_receipt *receipt);

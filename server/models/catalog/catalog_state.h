@@ -10,6 +10,7 @@ struct td_catalog {
     td_account *account;
     const td_map *preloaded;
     td_version_table table;
+    td_weight_cache weights;
     td_job_lock lock; /* held to publish, withdraw or load, which may wait for the disk */
     td_batch_counts batch_counts;
 };

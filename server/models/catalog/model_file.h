@@ -1,21 +1,24 @@
-/* The file of one published version, in its name's folder (model_folder.h). Any job; it parks while
- * it waits for the disk.
+/* The file of one published version, in its name's folder (model_folder.h). It is sealed
+ * safetensors, whose tensor "model" holds the bytes of stored_description.h. That lists the
+ * version's parts. Formats 1 and 2 have no such list, and each dense variable X is the file's
+ * tensor "variable.X".
  *
- * The file is sealed safetensors. Its tensor "model" holds the bytes of stored_description.h, and
- * each dense variable X is the tensor "variable.X". Other variables stay in the description. */
+ * A function that takes a job parks it while it waits for the disk. A file that is missing or
+ * damaged is TD_DATA_LOSS. Any job. */
 #pragma once
 
 #include "server/models/catalog/model_folder.h"
-#include "server/models/catalog/stored_description.h"
+#include "server/models/catalog/weight_cache.h"
 #include "server/models/named_model.h"
 
-/* Adds the model to the folder as its next version, which is then the `last` of its list. */
-TD_MUST_USE td_status td_model_file_save(td_job *job, td_model_folder *folder,
-                                         const td_named_model *named);
+/* The file for a description, as chunks in its arena. */
+TD_MUST_USE td_status td_model_file_encode(td_job *job, td_stored_description *stored,
+                                           td_chunk **chunks, size_t *count);
 
-/* A file that is missing or damaged is TD_DATA_LOSS. `counts` is for the model's batcher. */
+/* It reads only the weights that the cache lacks. `counts` is for the model's batcher. */
 TD_MUST_USE td_status td_model_file_load(td_job *job, td_model_folder *folder, int64_t version,
-                                         td_batch_counts *counts, td_named_model **named);
+                                         td_weight_cache *cache, td_batch_counts *counts,
+                                         td_named_model **named);
 
 /* What is known of a version without loading it. */
 typedef struct {
@@ -27,3 +30,8 @@ typedef struct {
  * failure leaves the outline zeroed. */
 TD_MUST_USE td_status td_model_file_outline(td_job *job, td_model_folder *folder, int64_t version,
                                             td_model_outline *outline);
+
+/* Fills an empty description, whose list of parts, if it has one, is checked against the seal. The
+ * caller clears it, whatever the status. It blocks on the disk. */
+TD_MUST_USE td_status td_model_file_read_list(td_model_folder *folder, int64_t version,
+                                              td_stored_description *stored);

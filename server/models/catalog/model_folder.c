@@ -1,11 +1,6 @@
 /* The empty files N.retired and N.used are called markers here. Withdrawing all versions writes a
  * marker before it removes any file, so that a crash cannot leave just some of them published.
- * Pruning then removes the files and markers that the folder does not need.
- *
- * A change never waits in flock: that could not be cancelled, the holder may be a server that
- * hangs, and it would occupy a blocking thread. Each attempt is one blocking call, which tries the
- * lock and, if it gets it, makes the whole change and unlocks. Between attempts the job parks on a
- * timer, and holds neither a thread nor the data folder's writer lock. */
+ * Pruning then removes the files and markers that the folder does not need. */
 #include "server/models/catalog/model_folder.h"
 
 #include "server/host/log.h"
@@ -22,7 +17,6 @@
 #define MODEL_SUFFIX ".safetensors"
 #define RETIRED_SUFFIX ".retired"
 #define USED_SUFFIX ".used"
-#define LOCK_RETRY_NS 2000000
 
 static td_version_file name_file(int64_t number, const char *suffix) {
     td_version_file file;
@@ -143,43 +137,56 @@ static void prune(const td_model_folder *folder, td_strings files) {
                folder->name, "error", folder->error->message);
 }
 
-/* Changing. */
+/* Locking. */
 
-typedef struct {
-    int models; /* the folder */
-    int file;   /* the locked file in it, or -1 if someone else has the lock */
-} held_lock;
-
-/* It leaves nothing open unless it gets the lock. */
-static td_status try_lock_models(const td_model_folder *folder, bool create, held_lock *lock) {
-    TD_TRY(td_data_folder_open(folder->data, MODELS, NULL, create, &lock->models, folder->error));
-    td_status status = td_file_try_lock(lock->models, LOCK_FILE, &lock->file, folder->error);
+td_status td_models_try_lock(const td_data_folder *data, bool create, td_models_lock *lock,
+                             td_error *error) {
+    TD_TRY(td_data_folder_open(data, MODELS, NULL, create, &lock->models, error));
+    td_status status = td_file_try_lock(lock->models, LOCK_FILE, &lock->file, error);
     if (status != TD_OK || lock->file < 0)
         close(lock->models);
     return status;
 }
 
-/* The folder of a name that never got a version would count against the quota for ever, so it goes
- * if it is empty. */
-static void unlock_models(td_model_folder *folder, held_lock lock) {
-    folder->versions.as_of = td_now();
-    unlinkat(lock.models, folder->name, AT_REMOVEDIR);
+void td_models_unlock(td_models_lock lock) {
     close(lock.file);
     close(lock.models);
 }
 
+/* The folder of a name that never got a version would count against the quota for ever, so it goes
+ * if it is empty. */
+void td_model_folder_unlock(td_model_folder *folder, td_models_lock lock) {
+    folder->versions.as_of = td_now();
+    unlinkat(lock.models, folder->name, AT_REMOVEDIR);
+    td_models_unlock(lock);
+}
+
+/* The mark is a length of 1, which needs no room on a full disk. What a lost mark would have had
+ * removed goes at the next start, so a failure is only logged. */
+void td_models_lock_mark(td_models_lock lock, bool is_marked) {
+    if (ftruncate(lock.file, is_marked) != 0)
+        TD_LOG(TD_DEBUG, "cannot mark a lock", "file", MODELS "/" LOCK_FILE);
+}
+
+bool td_models_lock_is_marked(td_models_lock lock) {
+    return lseek(lock.file, 0, SEEK_END) != 0;
+}
+
+/* Changing. */
+
 td_status td_model_folder_recover(td_model_folder *folder) {
     td_strings files;
-    held_lock lock;
+    td_models_lock lock;
     TD_TRY(read_versions(folder, &files));
     if (files.count > 0)
         prune(folder, files);
-    else if (try_lock_models(folder, false, &lock) == TD_OK && lock.file >= 0)
-        unlock_models(folder, lock);
+    else if (td_models_try_lock(folder->data, false, &lock, folder->error) == TD_OK &&
+             lock.file >= 0)
+        td_model_folder_unlock(folder, lock);
     return TD_OK;
 }
 
-static td_status add_locked(td_model_folder *folder, const td_chunk *chunks, size_t count) {
+td_status td_model_folder_add(td_model_folder *folder, const td_chunk *chunks, size_t count) {
     td_data_folder *data = folder->data;
     td_strings files;
     int descriptor = -1;
@@ -188,8 +195,7 @@ static td_status add_locked(td_model_folder *folder, const td_chunk *chunks, siz
                                   folder->error));
     TD_TRY(open_folder(folder, true, &descriptor));
     td_version_file file = name_file(folder->versions.last, MODEL_SUFFIX);
-    td_status status =
-        td_data_folder_write(data, descriptor, file.text, chunks, count, folder->error);
+    td_status status = td_file_write(descriptor, file.text, chunks, count, folder->error);
     if (status == TD_OK) {
         folder->is_durable = td_data_folder_flush(data, descriptor, folder->name);
         prune(folder, files);
@@ -214,7 +220,7 @@ static td_status remove_version(td_model_folder *folder, int descriptor, int64_t
     return TD_OK;
 }
 
-static td_status withdraw_locked(td_model_folder *folder, int64_t number) {
+td_status td_model_folder_withdraw(td_model_folder *folder, int64_t number) {
     td_strings files;
     int descriptor = -1;
     TD_TRY(read_versions(folder, &files));
@@ -229,56 +235,10 @@ static td_status withdraw_locked(td_model_folder *folder, int64_t number) {
     return status;
 }
 
-typedef struct {
-    td_model_folder *folder;
-    const td_chunk *chunks; /* of the file to add; NULL to withdraw */
-    size_t chunk_count;
-    int64_t number; /* to withdraw */
-    bool was_busy;  /* someone else had the lock at the last attempt */
-} folder_change;
-
-static td_status attempt_change(void *context) {
-    folder_change *change = context;
-    td_model_folder *folder = change->folder;
-    bool adds = change->chunks != NULL;
-    held_lock lock;
-    td_status status = try_lock_models(folder, adds, &lock);
-    if (status == TD_NOT_FOUND && !adds)
-        td_error_set(folder->error, "there is no published model \"%s\"", folder->name);
-    TD_TRY(status);
-    change->was_busy = lock.file < 0;
-    if (change->was_busy)
-        return TD_OK;
-    status = adds ? add_locked(folder, change->chunks, change->chunk_count)
-                  : withdraw_locked(folder, change->number);
-    unlock_models(folder, lock);
-    return status;
-}
-
-static td_status make_change(td_job *job, folder_change *change) {
-    for (;;) {
-        td_data_folder *data = change->folder->data;
-        if (change->chunks)
-            TD_TRY(td_data_folder_block_as_writer(job, data, attempt_change, change));
-        else
-            TD_TRY(td_job_block(job, attempt_change, change));
-        if (!change->was_busy)
-            return TD_OK;
-        td_job_park_until(job, td_now() + LOCK_RETRY_NS);
-        td_status stop = job->stop;
-        if (stop != TD_OK)
-            return TD_FAIL(change->folder->error, stop,
-                           "another server is changing the tenant's models, and holds " MODELS
-                           "/" LOCK_FILE);
-    }
-}
-
-td_status td_model_folder_add(td_job *job, td_model_folder *folder, const td_chunk *chunks,
-                              size_t count) {
-    return make_change(job,
-                       &(folder_change){.folder = folder, .chunks = chunks, .chunk_count = count});
-}
-
-td_status td_model_folder_withdraw(td_job *job, td_model_folder *folder, int64_t number) {
-    return make_change(job, &(folder_change){.folder = folder, .number = number});
+void td_model_folder_flush(const td_model_folder *folder) {
+    int descriptor = -1;
+    if (open_folder(folder, false, &descriptor) != TD_OK)
+        return;
+    fsync(descriptor);
+    close(descriptor);
 }

@@ -8,11 +8,9 @@
  * reading the versions until the change is made, so no number is given out twice. Each change takes
  * effect in one rename or unlink, so readers need no lock.
  *
- * A function that takes a job parks it, for the disk and until the lock is free or the job is
- * stopped. The others block, so a job calls them through td_job_block. Any thread. */
+ * These functions block on the disk, so a job calls them through td_job_block. Any thread. */
 #pragma once
 
-#include "compute/runtime/job.h"
 #include "protocol/attr.h"
 #include "server/models/catalog/version_list.h"
 #include "server/models/data_folder.h"
@@ -40,13 +38,36 @@ TD_MUST_USE td_status td_model_folder_read(td_model_folder *folder);
 /* Reads the versions, and removes what a killed server left behind. */
 TD_MUST_USE td_status td_model_folder_recover(td_model_folder *folder);
 
-/* Writes a file as the next version, and then removes those that --keep-versions does not keep. */
-TD_MUST_USE td_status td_model_folder_add(td_job *job, td_model_folder *folder,
-                                          const td_chunk *chunks, size_t count);
+/* The lock on all of a tenant's models, and on their weights. */
+typedef struct {
+    int models; /* the folder */
+    int file;   /* the locked file in it, or -1 if someone else has the lock */
+} td_models_lock;
+
+/* It does not wait, and leaves nothing open unless it gets the lock. */
+TD_MUST_USE td_status td_models_try_lock(const td_data_folder *data, bool create,
+                                         td_models_lock *lock, td_error *error);
+void td_models_unlock(td_models_lock lock);
+
+/* The same, at the end of a change to the folder. */
+void td_model_folder_unlock(td_model_folder *folder, td_models_lock lock);
+
+/* A mark stays on the lock for its next holder to find, even if this one is killed. */
+void td_models_lock_mark(td_models_lock lock, bool is_marked);
+bool td_models_lock_is_marked(td_models_lock lock);
+
+/* The next three are for the holder of the lock. */
+
+/* Writes a file as the next version, and then removes those that --keep-versions does not keep. The
+ * caller has checked the quota. */
+TD_MUST_USE td_status td_model_folder_add(td_model_folder *folder, const td_chunk *chunks,
+                                          size_t count);
 
 /* Withdraws one version, or all of them if `number` is 0. */
-TD_MUST_USE td_status td_model_folder_withdraw(td_job *job, td_model_folder *folder,
-                                               int64_t number);
+TD_MUST_USE td_status td_model_folder_withdraw(td_model_folder *folder, int64_t number);
+
+/* Makes the removal of its versions durable, as far as the file system can. */
+void td_model_folder_flush(const td_model_folder *folder);
 
 typedef struct {
     char text[48];

@@ -4,7 +4,9 @@
  * table. With a data folder it is made on the disk, which gives the new list; without one it is
  * made to the copy. The table then adopts that list. */
 #include "server/host/log.h"
+#include "server/models/catalog/assemble.h"
 #include "server/models/catalog/catalog_state.h"
+#include "server/models/catalog/disk_changes.h"
 #include "server/models/name_rules.h"
 
 #include <inttypes.h>
@@ -75,10 +77,10 @@ static td_status check_name(const td_catalog *catalog, const char *name, td_erro
 
 /* The session would otherwise go on paying for weights that it has dropped. Those of --model stay
  * the server's. The catalog's account is the parent of the session's, and so has room for them. */
-static td_status take_over_weights(const td_model_options *options, td_account *account,
+static td_status take_over_weights(const td_version_parts *parts, td_account *account,
                                    td_error *error) {
-    for (size_t i = 0; i < options->variable_count; i++) {
-        td_storage *storage = options->variables[i].value->storage;
+    for (size_t i = 0; i < parts->count; i++) {
+        td_storage *storage = parts->items[i].value->storage;
         void *block = storage && storage->block ? storage->block : storage;
         if (block && td_account_within(td_block_account(block), account))
             TD_TRY(td_recharge(block, account, error));
@@ -86,12 +88,25 @@ static td_status take_over_weights(const td_model_options *options, td_account *
     return TD_OK;
 }
 
-static td_status add_version(change *edit, td_named_model *named) {
+static td_status save_version(change *edit, td_version_parts *parts, const td_model *model) {
+    const td_graph_desc *desc = td_model_graph(model)->desc;
+    parts->stored.graph = (td_graph_desc){.inputs = desc->inputs,
+                                          .input_count = desc->input_count,
+                                          .outputs = td_model_outputs(model),
+                                          .output_count = desc->output_count};
+    TD_TRY(td_disk_add_version(edit->job, &edit->folder, parts));
+    for (size_t i = 0; i < parts->count; i++)
+        if (parts->items[i].stamp.bytes > 0)
+            td_weight_cache_note_stamp(&edit->catalog->weights, &parts->items[i]);
+    return TD_OK;
+}
+
+static td_status add_version(change *edit, td_version_parts *parts, td_named_model *named) {
     td_catalog *catalog = edit->catalog;
     td_model_folder *folder = &edit->folder;
     TD_TRY(td_job_poll(edit->job));
     if (td_catalog_has_disk(catalog))
-        TD_TRY(td_model_file_save(edit->job, folder, named));
+        TD_TRY(save_version(edit, parts, named->model));
     else
         TD_TRY(td_version_list_append(&folder->versions, catalog->data->config->keep_versions,
                                       folder->arena, folder->error));
@@ -113,16 +128,21 @@ td_status td_catalog_publish(td_job *job, td_catalog *catalog, const char *name,
         batching = td_batcher_settings(source->batcher);
 
     change edit;
+    td_version_parts parts = {
+        .stored = {.batching = batching, .memory.arena.account = catalog->account}};
     td_named_model *named = NULL;
     TD_TRY(begin_change(job, catalog, name, &edit));
-    td_status status = td_named_model_build_published(job, name, &desc, &options, batching,
-                                                      &catalog->batch_counts, &named);
+    td_status status = td_version_parts_split(job, &desc, &options, &parts);
+    if (status == TD_OK)
+        status = td_assemble_version(job, &catalog->weights, name, &parts, &catalog->batch_counts,
+                                     &named);
     if (status == TD_OK) {
         receipt->obstacle = td_batcher_obstacle(named->batcher);
-        status = add_version(&edit, named);
+        status = add_version(&edit, &parts, named);
     }
     if (status == TD_OK)
-        status = take_over_weights(&options, catalog->account, &job->error);
+        status = take_over_weights(&parts, catalog->account, &job->error);
+    td_version_parts_clear(&parts);
     receipt->version = edit.folder.versions.last;
     receipt->is_durable = edit.folder.is_durable;
     td_named_model_release(named);
@@ -133,7 +153,7 @@ td_status td_catalog_publish(td_job *job, td_catalog *catalog, const char *name,
 static td_status remove_versions(change *edit, int64_t number) {
     td_model_folder *folder = &edit->folder;
     if (td_catalog_has_disk(edit->catalog))
-        TD_TRY(td_model_folder_withdraw(edit->job, folder, number));
+        TD_TRY(td_disk_withdraw(edit->job, folder, number));
     else
         TD_TRY(td_version_list_remove(&folder->versions, folder->name, number, folder->arena,
                                       folder->error));

@@ -3,10 +3,11 @@
 #include "protocol/msgpack/decode.h"
 #include "protocol/msgpack/encode.h"
 #include "protocol/onnx/onnx.h"
+#include "server/models/digest.h"
 
 #include <inttypes.h>
 
-#define FORMAT 2
+#define FORMAT 3
 #define FORMAT_1_OPSET 29
 #define DEFAULT_DELAY_MS 2
 
@@ -59,11 +60,56 @@ static td_status check_is_readable(const td_object *root, td_error *error) {
     return TD_OK;
 }
 
+static td_status decode_tensor(const td_object *object, td_arena *arena, td_stored_tensor *tensor,
+                               td_error *error) {
+    static const td_field own[] = {{"name", TD_FIELD_STRING, .required = true},
+                                   {"value", TD_FIELD_MAP, .required = true},
+                                   {0}};
+    static const td_field shared[] = {{"name", TD_FIELD_STRING, .required = true},
+                                      {"dtype", TD_FIELD_STRING, .required = true},
+                                      {"shape", TD_FIELD_LIST, .required = true},
+                                      {"sha256", TD_FIELD_STRING, .required = true},
+                                      {0}};
+    td_literal *value = &tensor->value;
+    tensor->is_shared = !td_object_get(object, "value");
+    TD_TRY(td_object_check_fields(object, tensor->is_shared ? shared : own, "a tensor", error));
+    tensor->name = td_get_string(object, "name", NULL);
+    if (!tensor->is_shared) {
+        TD_TRY(td_decode_literal(td_object_get(object, "value"), arena, value, error));
+        return value->kind == TD_DENSE ? TD_OK
+                                       : TD_FAIL(error, TD_DATA_LOSS, "a tensor is not dense");
+    }
+    TD_TRY(td_decode_dtype(td_object_get(object, "dtype"), &value->dtype, error));
+    TD_TRY(td_decode_shape(td_object_get(object, "shape"), &value->shape, error));
+    value->bytes = td_shape_bytes(&value->shape, value->dtype);
+    if (!td_digest_parse(td_get_string(object, "sha256", NULL), &tensor->digest))
+        return TD_FAIL(error, TD_DATA_LOSS, "a tensor's digest is not one of SHA-256");
+    return TD_OK;
+}
+
+static td_status decode_tensors(td_stored_description *stored, td_error *error) {
+    const td_object *root = &stored->memory.root, *list = td_object_get(root, "tensors");
+    if ((list != NULL) != (td_get_integer(root, "format", 0) >= 3))
+        return TD_FAIL(error, TD_DATA_LOSS, "its file is not in the format that it says");
+    if (!list)
+        return TD_OK;
+    td_arena *arena = &stored->memory.arena;
+    td_stored_tensor *tensors = td_arena_alloc(arena, list->count, sizeof *tensors, error);
+    if (!tensors)
+        return TD_RESOURCE_EXHAUSTED;
+    for (size_t i = 0; i < list->count; i++)
+        TD_TRY(decode_tensor(&list->items[i], arena, &tensors[i], error));
+    stored->tensors = tensors;
+    stored->tensor_count = list->count;
+    return TD_OK;
+}
+
 td_status td_stored_description_decode(td_stored_description *stored, td_chunk bytes,
                                        td_error *error) {
     static const td_field fields[] = {{"format", TD_FIELD_INTEGER, .required = true},
                                       {"opset", TD_FIELD_INTEGER},
                                       {"graph", TD_FIELD_MAP, .required = true},
+                                      {"tensors", TD_FIELD_LIST},
                                       {"optimize", TD_FIELD_BOOLEAN},
                                       {"batch", TD_FIELD_MAP},
                                       {0}};
@@ -73,8 +119,23 @@ td_status td_stored_description_decode(td_stored_description *stored, td_chunk b
     TD_TRY(td_object_check_fields(root, fields, "its description", error));
     stored->optimize = td_get_boolean(root, "optimize", true);
     TD_TRY(td_decode_batching(td_object_get(root, "batch"), &stored->batching, error));
+    TD_TRY(decode_tensors(stored, error));
     return td_decode_graph(td_object_get(root, "graph"), &stored->memory.arena, &stored->graph,
                            error);
+}
+
+static void encode_tensor(td_writer *writer, const td_stored_tensor *tensor) {
+    const td_literal *value = &tensor->value;
+    td_nest map = td_write_map(writer);
+    td_write_string(td_key(writer, "name"), tensor->name);
+    if (tensor->is_shared) {
+        td_write_string(td_key(writer, "dtype"), td_dtype_name(value->dtype));
+        td_write_integers(td_key(writer, "shape"), value->shape.sizes, (size_t)value->shape.rank);
+        td_write_string(td_key(writer, "sha256"), td_digest_text(&tensor->digest).text);
+    } else {
+        td_encode_literal(td_key(writer, "value"), value);
+    }
+    td_write_end(writer, map);
 }
 
 td_status td_stored_description_encode(td_stored_description *stored, td_chunk *bytes,
@@ -84,6 +145,10 @@ td_status td_stored_description_encode(td_stored_description *stored, td_chunk *
     td_write_integer(td_key(&writer, "format"), FORMAT);
     td_write_integer(td_key(&writer, "opset"), TD_ONNX_NEWEST_OPSET);
     td_encode_graph(td_key(&writer, "graph"), &stored->graph);
+    td_nest list = td_write_list(td_key(&writer, "tensors"));
+    for (size_t i = 0; i < stored->tensor_count; i++)
+        encode_tensor(&writer, &stored->tensors[i]);
+    td_write_end(&writer, list);
     td_write_boolean(td_key(&writer, "optimize"), stored->optimize);
     if (stored->batching.size > 0)
         td_encode_batching(td_key(&writer, "batch"), stored->batching);

@@ -220,7 +220,7 @@ def test_the_disk_quota_covers_models_and_checkpoints_and_a_refusal_changes_noth
     weights = np.ones((1, 150_000), "float32")
     publish(client, linear(weights))
     with pytest.raises(tensord.ResourceExhausted, match="--tenant-disk"):
-        publish(client, linear(weights))
+        publish(client, linear(weights + 1))
     with pytest.raises(tensord.ResourceExhausted, match="--tenant-disk"):
         client.call("checkpoint.save", name="c", scope="source")
     assert client.call("graph.run", graph="m", feeds=ONE)["version"] == 1

@@ -246,8 +246,11 @@ def drafts(folder):
 def freeze_while_writing(server, method):
     """Stops the server's process with a draft half written, and gives the pending reply."""
     client = server.connect()
-    client.call("graph.load", name="g", graph=linear(np.ones((2048, 2048))))
-    for _ in range(100):
+    for attempt in range(100):
+        # Weights that are on the disk already would not be written again.
+        weights = np.ones((2048, 2048), "float32")
+        weights[0, 0] = attempt
+        client.call("graph.load", name="g", graph=linear(weights))
         reply = client.submit(method, name="large", **WRITES[method])
         deadline = time.monotonic() + 1
         while not drafts(server.data_dir) and time.monotonic() < deadline:
@@ -376,12 +379,13 @@ def test_a_stored_model_keeps_its_marks_and_loose_ports(start_server, tmp_path):
     client = serve_file(start_server, tmp_path, fixture.read_bytes())
     client.call("graph.publish", graph="m", name="m")
     tensors = safetensors.numpy.load_file(tmp_path / "default/models/m/2.safetensors")
-    graph = msgpack.unpackb(tensors["model"].tobytes())["graph"]
+    part = msgpack.unpackb(tensors["model"].tobytes())["tensors"][0]
+    graph = msgpack.unpackb(part["value"]["data"])
     assert (graph["marks"], graph["inputs"][0]["loose"]) == (MARKS, True)
 
 
 @pytest.mark.parametrize(
-    ("change", "words"), [({"opset": 30}, "opset 30"), ({"format": 3, "more": 1}, "format 3")]
+    ("change", "words"), [({"opset": 30}, "opset 30"), ({"format": 4, "more": 1}, "format 4")]
 )
 def test_a_file_says_its_opset_and_one_from_a_later_server_is_refused(
     start_server, tmp_path, change, words
@@ -390,7 +394,7 @@ def test_a_file_says_its_opset_and_one_from_a_later_server_is_refused(
     publish(server.connect(), WITH_ATTRIBUTES)
     tensors = safetensors.numpy.load_file(server.data_dir / "default/models/m/1.safetensors")
     description = msgpack.unpackb(tensors["model"].tobytes())
-    assert (description["format"], description["opset"]) == (2, onnx.defs.onnx_opset_version())
+    assert (description["format"], description["opset"]) == (3, onnx.defs.onnx_opset_version())
     tensors["model"] = np.frombuffer(msgpack.packb(description | change), "uint8")
     client = serve_file(start_server, tmp_path, safetensors.numpy.save(tensors))
     with pytest.raises(tensord.Unsupported, match=words):

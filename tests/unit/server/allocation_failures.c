@@ -156,6 +156,14 @@ static void fail_each_allocation(const scenario *of) {
     "'nodes':[{'op':'MatMul','inputs':['x','w'],'outputs':['h']},"                                 \
     "{'op':'Relu','inputs':['h'],'outputs':['y']}],'outputs':['y']"
 #define LOAD "graph.load {'name':'g','graph':{" LAYER "}}"
+#define KILOBYTE "{'dtype':'float32','shape':[2,128],'data':'*1024'}"
+#define LOAD_SHARED                                                                                \
+    "graph.load {'name':'g','graph':{'inputs':[{'name':'x','dtype':'float32','shape':['n',2]}],"   \
+    "'variables':{'w':" KILOBYTE "},'outputs':['y'],'nodes':["                                     \
+    "{'op':'Constant','outputs':['c'],'attrs':{'value':" KILOBYTE "}},"                            \
+    "{'op':'MatMul','inputs':['x','w'],'outputs':['h']},"                                          \
+    "{'op':'MatMul','inputs':['x','c'],'outputs':['k']},"                                          \
+    "{'op':'Add','inputs':['h','k'],'outputs':['y']}]}}"
 #define PUBLISH "graph.publish {'graph':'g','name':'m','batch':{'size':4,'delay_ms':0}}"
 #define CREATE_TRAINER                                                                             \
     "train.create {'name':'t','graph':'g','seed':1,'loss':{'kind':'mse','output':'y'},"            \
@@ -264,6 +272,8 @@ SCENARIO(saving_adapters, {LOAD, ADAPT, TRAIN_ADAPTERS}, SAVE, {"checkpoint.list
 SCENARIO(restoring_adapters, {LOAD, ADAPT, TRAIN_ADAPTERS, SAVE, STEP},
          "checkpoint.load {'name':'c','scope':'t'}", {GET_IN("t", "@step")})
 SCENARIO(publishing, {LOAD, PUBLISH}, PUBLISH, {GET_IN("m@1", "w"), GET_IN("m@2", "w")})
+SCENARIO(publishing_shared_weights, {LOAD_SHARED}, PUBLISH, {GET_IN("m", "w")})
+SCENARIO(loading_shared_weights, {LOAD_SHARED, PUBLISH, LOAD, PUBLISH}, "graph.describe {'graph':'m@1'}")
 SCENARIO(unpublishing, {LOAD, PUBLISH}, "graph.unpublish {'name':'m'}", {"graph.list"})
 SCENARIO(running_a_version_from_the_disk, {LOAD, PUBLISH, PUBLISH},
          "graph.run {'graph':'m@1','ordered':false,'feeds':{'x':" MATRIX "}}")
