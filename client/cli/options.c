@@ -82,11 +82,11 @@ static const option_row rows[] = {
     {"logprobs", "", SWITCH, AT(logprobs), GENERATE, "Print each token's log-probability beside it"},
     {"deadline-ms", "MS", POSITIVE, AT(deadline_ms), GENERATE, "Fail if the whole generation takes longer"},
 
-    {"loss", "LOSS", TEXT, AT(loss), TRAIN, "cross_entropy (default), mse, l1, an output, or JSON"},
+    {"loss", "LOSS", TEXT, AT(loss), TRAIN, "cross_entropy (default), next_token, bce, mse, l1, an output, or JSON"},
     {"optimizer", "KIND", TEXT, AT(optimizer), TRAIN, "adam (default), adamw, sgd, or JSON"},
     {"lr", "RATE", POSITIVE, AT(lr), TRAIN, "The learning rate (0.001)"},
     {"clip-norm", "NORM", POSITIVE, AT(clip_norm), TRAIN, "Clip gradients to this global norm"},
-    {"param", "NAME", TEXTS, AT(params), TRAIN, "Train only this variable; repeatable"},
+    {"param", "NAME", TEXTS, AT(params), TRAIN, "Train only this variable or glob; repeatable"},
     {"epochs", "N", COUNT, AT(epochs), TRAIN, "Passes over the rows, in all (1)"},
     {"batch-size", "N", COUNT, AT(batch_size), TRAIN, "Rows in a step (32)"},
     {"seed", "N", WHOLE, AT(seed), TRAIN, "For shuffling and dropout (0)"},

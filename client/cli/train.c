@@ -47,8 +47,11 @@ typedef struct {
 } training;
 
 static bool is_kind_of_loss(const char *text) {
-    return strcmp(text, "cross_entropy") == 0 || strcmp(text, "mse") == 0 ||
-           strcmp(text, "l1") == 0;
+    static const char *const kinds[] = {"cross_entropy", "next_token", "bce", "mse", "l1"};
+    for (size_t i = 0; i < TD_COUNT_OF(kinds); i++)
+        if (strcmp(text, kinds[i]) == 0)
+            return true;
+    return false;
 }
 
 static td_status choose_loss(td_cli *cli, const td_cli_model *model, tensord_value *loss) {
@@ -61,20 +64,19 @@ static td_status choose_loss(td_cli *cli, const td_cli_model *model, tensord_val
         if (strcmp(td_text_at(tensord_at(outputs, i), "name"), text) == 0)
             return TD_OK;
     if (!is_kind_of_loss(text)) {
-        td_error_set(
-            &cli->error,
-            "--loss '%s' is not cross_entropy, mse, l1, JSON, or one of the outputs:", text);
+        td_error_set(&cli->error,
+                     "--loss '%s' is not cross_entropy, next_token, bce, mse, l1, JSON, or one of "
+                     "the outputs:",
+                     text);
         for (size_t i = 0; i < tensord_length(outputs); i++)
             td_error_append(&cli->error, " %s", td_text_at(tensord_at(outputs, i), "name"));
         return TD_INVALID_ARGUMENT;
     }
-    tensord_entry *entries = td_cli_alloc(cli, 2, sizeof *entries);
-    if (!entries)
+    tensord_entry *kind = td_cli_alloc(cli, 1, sizeof *kind);
+    if (!kind)
         return TD_RESOURCE_EXHAUSTED;
-    entries[0] = (tensord_entry){"kind", tensord_string(text)};
-    entries[1] =
-        (tensord_entry){"output", tensord_string(td_text_at(tensord_at(outputs, 0), "name"))};
-    *loss = tensord_map(entries, 2);
+    *kind = (tensord_entry){"kind", tensord_string(text)};
+    *loss = tensord_map(kind, 1);
     return TD_OK;
 }
 
@@ -153,9 +155,22 @@ static td_status count_rows(training *run) {
     return TD_OK;
 }
 
+/* The server makes up a decoder's other inputs from its tokens, and names any that it cannot. */
+static void drop_inputs_that_tokens_imply(td_cli_inputs *inputs) {
+    bool has_tokens = false;
+    for (const td_cli_input *input = inputs->items; input < inputs->items + inputs->count; input++)
+        has_tokens |= input->tensor.data && strstr(input->name, "input_ids");
+    size_t kept = 0;
+    for (size_t i = 0; i < inputs->count; i++)
+        if (inputs->items[i].tensor.data || !has_tokens)
+            inputs->items[kept++] = inputs->items[i];
+    inputs->count = kept;
+}
+
 static td_status read_data(training *run) {
     td_cli *cli = run->cli;
     TD_TRY(td_cli_inputs_read(cli, &run->trainer, &run->data));
+    drop_inputs_that_tokens_imply(&run->data);
     TD_TRY(td_cli_feeds(cli, run->data, &run->feeds));
     TD_TRY(count_rows(run));
     run->seed = td_arena_printf(&cli->arena, &cli->error, "%" PRId64, cli->options.seed);

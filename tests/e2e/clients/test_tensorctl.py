@@ -14,6 +14,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from onnx import helper
 
 from tests.support import onnx_models
+from tests.support.tiny_decoder import tiny_decoder
 
 X = np.random.default_rng(0).normal(size=(50, 4)).astype("float32")
 LINEAR = X @ onnx_models.WEIGHTS + onnx_models.BIAS
@@ -347,9 +348,28 @@ def test_train_refuses_files_of_different_lengths(tensorctl):
     assert "x has 50 rows, but target has 49" in tensorctl(*TRAIN, status=1)
 
 
+def test_train_takes_a_decoders_tokens_alone_and_groups_of_parameters(tensorctl, tmp_path):
+    (tmp_path / "decoder.onnx").write_bytes(tiny_decoder())
+    np.save("ids.npy", np.tile(np.arange(8), (4, 1)))
+    optimizer = '{"kind": "adam", "groups": [{"params": ["head.*"], "lr_scale": 50}]}'
+    options = ["--loss=next_token", "--param=head.*", "--optimizer", optimizer, "--epochs=10"]
+    tensorctl(
+        "train",
+        "decoder.onnx",
+        "--input=input_ids=ids.npy",
+        *options,
+        "--output=tuned",
+        private=True,
+    )
+    assert tensorctl(
+        "generate", "decoder.onnx", "--weights=tuned", "0,1", "--max-tokens=4"
+    ).split() == list("2345")
+
+
 def test_train_lists_the_losses_that_there_are(tensorctl):
     complaint = tensorctl(*TRAIN, "--loss=foo", status=1)
-    assert "'foo' is not cross_entropy, mse, l1, JSON, or one of the outputs: y" in complaint
+    assert "'foo' is not cross_entropy, next_token, bce, mse, l1, JSON, or one of" in complaint
+    assert "the outputs: y" in complaint
 
 
 @pytest.mark.parametrize(("first", "second"), [("adam", "sgd"), ("sgd", "adam")])
