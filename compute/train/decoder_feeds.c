@@ -88,16 +88,10 @@ static td_status read_integers(const token_batch *batch, td_tensor *tensor, int6
     return TD_OK;
 }
 
-static td_status check_rows_of_tokens(const td_port *port, const td_tensor *tensor,
-                                      td_error *error) {
-    TD_TRY(td_check_feed(port, tensor, error));
-    if (tensor->kind != TD_DENSE || !td_dtype_in(tensor->dtype, TD_ALL_DTYPES) ||
-        tensor->shape.rank < 1 || tensor->shape.rank > 2)
-        return TD_FAIL(error, TD_INVALID_ARGUMENT,
-                       "input '%s' must be a dense [batch, length], or else the run must be fed "
-                       "all that follows from it",
-                       port->name);
-    return TD_OK;
+/* Whether it is a dense [batch, length], or one such row. */
+static bool is_rows_of_tokens(const td_tensor *tensor) {
+    return tensor && tensor->kind == TD_DENSE && td_dtype_in(tensor->dtype, TD_ALL_DTYPES) &&
+           tensor->shape.rank >= 1 && tensor->shape.rank <= 2;
 }
 
 /* A cache is [..., tokens, width]. */
@@ -116,10 +110,10 @@ static td_status read_mask(token_batch *batch) {
     td_tensor *mask = given_to(batch, port);
     if (!mask || batch->mask)
         return TD_OK;
-    TD_TRY(check_rows_of_tokens(port, mask, &batch->job->error));
+    TD_TRY(td_check_feed(port, mask, &batch->job->error));
     td_shape needed = batch->tokens->shape;
     needed.sizes[needed.rank - 1] += batch->past;
-    if (!td_shape_equal(&mask->shape, &needed))
+    if (!is_rows_of_tokens(mask) || !td_shape_equal(&mask->shape, &needed))
         return TD_FAIL(&batch->job->error, TD_INVALID_ARGUMENT,
                        "input '%s' has shape %s, and the tokens need %s", port->name,
                        td_shape_text(&mask->shape).text, td_shape_text(&needed).text);
@@ -238,7 +232,7 @@ static td_status make_up(token_batch *batch, const td_port *port) {
 }
 
 static td_status measure(token_batch *batch) {
-    TD_TRY(check_rows_of_tokens(td_decoder_tokens(batch->desc), batch->tokens, &batch->job->error));
+    TD_TRY(td_check_feed(td_decoder_tokens(batch->desc), batch->tokens, &batch->job->error));
     const td_shape *shape = &batch->tokens->shape;
     batch->rows = shape->rank > 1 ? shape->sizes[0] : 1;
     batch->length = shape->sizes[shape->rank - 1];
@@ -262,7 +256,11 @@ static bool needs_padding_on_the_right(const td_loaded_graph *graph) {
     return false;
 }
 
-static td_status check_padding(const token_batch *batch, const td_loaded_graph *graph) {
+static td_status check_padding(token_batch *batch, const td_loaded_graph *graph) {
+    const td_tensor *mask = given_to(batch, mask_port(batch->desc));
+    if (is_rows_of_tokens(mask) && td_shape_equal(&mask->shape, &batch->tokens->shape) &&
+        batch->past == 0)
+        TD_TRY(read_mask(batch));
     int64_t width = batch->past + batch->length;
     for (int64_t row = 0; batch->mask && width > 0 && row < batch->rows; row++)
         for (int64_t column = 1; column < width; column++)
@@ -305,7 +303,7 @@ td_status td_complete_decoder_feeds(td_job *job, const td_model *model, const td
     token_batch batch = {.job = job, .desc = desc, .result = result};
     TD_TRY(find_given(&batch, model, run));
     batch.tokens = given_to(&batch, td_decoder_tokens(desc));
-    if (!batch.tokens)
+    if (!is_rows_of_tokens(batch.tokens))
         return TD_OK;
     TD_TRY(measure(&batch));
     if (next_token)
@@ -313,9 +311,6 @@ td_status td_complete_decoder_feeds(td_job *job, const td_model *model, const td
     for (size_t i = 0; i < desc->input_count; i++)
         if (!batch.given[i] && can_make_up(&batch, &desc->inputs[i]))
             TD_TRY(make_up(&batch, &desc->inputs[i]));
-    const td_tensor *mask = given_to(&batch, mask_port(desc));
-    if (mask && mask->shape.rank == batch.tokens->shape.rank && batch.past == 0)
-        TD_TRY(read_mask(&batch));
     return check_padding(&batch, td_model_graph(model));
 }
 

@@ -25,7 +25,8 @@ typedef struct {
 } td_decoder_feeds;
 
 /* `model` is the trainer's. Labels are made unless `next_token`, its loss, is NULL. Nothing is made
- * if the run has no tokens. Clear the result afterwards, also on failure. */
+ * unless the tokens are a dense [batch, length] or [length]. Clear the result afterwards, also on
+ * failure. */
 TD_MUST_USE td_status td_complete_decoder_feeds(td_job *job, const td_model *model,
                                                 const td_loss *next_token, const td_run *run,
                                                 td_decoder_feeds *result);
