@@ -11,12 +11,15 @@
  * - A recurrent layer is replaced by its parts, and those are swept.
  * - The last op of a function in composites.c gets the gradient of the whole function.
  * - One whose sizes only a run will tell is deferred: a Replay node (replay_node.h) comes back here
- *   when the graph runs, with real tensors. That is how an If or a Loop is differentiated. */
+ *   when the graph runs, with real tensors. That is how an If is differentiated. So are Loop and
+ * the ops on sequences, whose rules take tensors (backward_rule.h). */
 #include "compute/autograd/differentiate.h"
 
+#include "compute/autograd/backward_rule.h"
 #include "compute/autograd/composites.h"
 #include "compute/autograd/replay_node.h"
 #include "compute/autograd/running_sum.h"
+#include "compute/autograd/sparse_gradient.h"
 #include "compute/graph/builder/driver.h"
 
 #include <string.h>
@@ -24,6 +27,10 @@
 typedef struct {
     bool active;        /* it depends on a source, and may be a float or quantized */
     td_value *gradient; /* the sum so far */
+
+    /* For a source whose gradient stays sparse: the terms that may be, apart from `gradient`. */
+    bool stays_sparse;
+    td_value *sparse_terms;
 } adjoint;
 
 typedef struct {
@@ -127,8 +134,25 @@ static void add_gradient(sweep *pass, td_value *value, td_value *gradient) {
         earlier = td_cast(builder, earlier, td_summing_dtype(td_gradient_dtype(value->dtype)));
         gradient = td_cast(builder, gradient, earlier->dtype);
     }
-    td_value *sum = earlier ? TD_OP(builder, "Add", earlier, gradient) : gradient;
-    adjoint_of(pass, value)->gradient = sum;
+    if (earlier)
+        gradient = TD_OP(builder, value->sized ? "Add" : "AddGradients", earlier, gradient);
+    adjoint_of(pass, value)->gradient = gradient;
+}
+
+/* The source that has an operand's elements, if the operand wants a gradient and that stays sparse.
+ */
+static td_value *sparse_source_of(sweep *pass, const td_node *node, size_t position) {
+    if (!wants_gradient(pass, node, position))
+        return NULL;
+    td_value *value = td_value_current(node->inputs[position]);
+    while (value->producer && (value->producer->op->flags & TD_OP_VIEW))
+        value = td_value_current(value->producer->inputs[0]);
+    return adjoint_of(pass, value)->stays_sparse ? value : NULL;
+}
+
+static void add_sparse_term(sweep *pass, td_value *source, td_value *term) {
+    td_value *sum = td_add_sparsely(pass->builder, adjoint_of(pass, source)->sparse_terms, term);
+    adjoint_of(pass, source)->sparse_terms = sum;
 }
 
 static td_value *gradient_of(sweep *pass, td_value *value) {
@@ -282,6 +306,39 @@ static void check_branches(td_builder *builder, const td_node *node, const bool 
     }
 }
 
+/* False unless the node reads a part of a source whose gradient stays sparse. */
+static bool differentiate_part(sweep *pass, const td_node *node, td_value *seed) {
+    td_value *source = sparse_source_of(pass, node, 0);
+    if (!source || !seed)
+        return false;
+    if (td_node_is(node, "StridedRead") && td_shape_count(&seed->shape) == 0)
+        return true;
+    td_value *term = td_gradient_of_part(pass->builder, node, seed);
+    if (term)
+        add_sparse_term(pass, source, term);
+    return term != NULL;
+}
+
+static void differentiate_later(sweep *pass, const td_node *node, td_value *const *seeds) {
+    td_builder *builder = pass->builder;
+    size_t count = td_node_operand_count(node);
+    td_value **gradients = td_build_alloc(builder, count, sizeof(td_value *));
+    bool *wanted = td_build_alloc(builder, 2 * count, sizeof *wanted), *sparse = wanted + count;
+    for (size_t i = 0; i < count; i++) {
+        wanted[i] = wants_gradient(pass, node, i);
+        sparse[i] = sparse_source_of(pass, node, i) != NULL;
+    }
+    if (pass->looks_ahead)
+        check_branches(builder, node, wanted, seeds);
+    td_emit_replay(builder, node, wanted, sparse, seeds, gradients);
+    for (size_t i = 0; i < count; i++) {
+        if (sparse[i])
+            add_sparse_term(pass, sparse_source_of(pass, node, i), gradients[i]);
+        else if (wanted[i])
+            add_gradient(pass, node->inputs[i], gradients[i]);
+    }
+}
+
 static void differentiate_node(sweep *pass, const td_node *node, td_value *const *seeds) {
     td_builder *builder = pass->builder;
     if (td_node_is(node, "RecurrentLayer")) {
@@ -289,8 +346,10 @@ static void differentiate_node(sweep *pass, const td_node *node, td_value *const
         return;
     }
     const td_op *op = node->op;
-    size_t count = td_node_operand_count(node);
-    td_value **gradients = td_build_alloc(builder, count, sizeof(td_value *));
+    if (td_backward_rule_of(op)) {
+        differentiate_later(pass, node, seeds);
+        return;
+    }
     obstacles found = find_obstacles(node, seeds);
     bool is_view = (op->flags & TD_OP_VIEW) != 0;
     bool is_deferred = found.unsized || (found.offsets && !op->gradient) || found.unsized_seed;
@@ -310,18 +369,14 @@ static void differentiate_node(sweep *pass, const td_node *node, td_value *const
         differentiate_as_floats(pass, node, seeds, quantized);
         return;
     }
-    if (!is_deferred && differentiate_composite(pass, node, seeds[0]))
-        return;
     if (is_deferred) {
-        bool *wanted = td_build_alloc(builder, count, sizeof *wanted);
-        for (size_t i = 0; i < count; i++)
-            wanted[i] = wants_gradient(pass, node, i);
-        if (pass->looks_ahead)
-            check_branches(builder, node, wanted, seeds);
-        td_emit_replay(builder, node, wanted, seeds, gradients);
-    } else {
-        op->gradient(builder, node, seeds, gradients);
+        differentiate_later(pass, node, seeds);
+        return;
     }
+    if (differentiate_composite(pass, node, seeds[0]) || differentiate_part(pass, node, seeds[0]))
+        return;
+    td_value **gradients = td_build_alloc(builder, td_node_operand_count(node), sizeof(td_value *));
+    op->gradient(builder, node, seeds, gradients);
     add_gradients(pass, node, gradients);
 }
 
@@ -373,17 +428,26 @@ static void sweep_back(sweep *pass, size_t first_node, td_value *const *results,
     builder->blamed_inputs = blamed_inputs;
 }
 
+static td_value *gradient_of_source(sweep *pass, td_value *source, bool widens_halves) {
+    adjoint found = *adjoint_of(pass, source);
+    if (found.stays_sparse && found.gradient)
+        return td_add_sparsely(pass->builder, found.sparse_terms, found.gradient);
+    if (found.stays_sparse)
+        return found.sparse_terms;
+    if (found.gradient && widens_halves)
+        return td_cast(pass->builder, found.gradient, td_summing_dtype(source->dtype));
+    return gradient_of(pass, source);
+}
+
 void td_differentiate(td_builder *builder, const td_differentiation *task) {
     sweep pass = {.builder = builder, .looks_ahead = task->looks_ahead};
     for (size_t i = 0; i < task->source_count; i++)
         if (task->sources[i])
-            adjoint_of(&pass, task->sources[i])->active = true;
+            *adjoint_of(&pass, task->sources[i]) =
+                (adjoint){.active = true, .stays_sparse = task->sparse && task->sparse[i]};
     sweep_back(&pass, 0, task->results, task->seeds, task->result_count);
     for (size_t i = 0; i < task->source_count; i++) {
         td_value *source = task->sources[i];
-        td_value *gradient = source ? adjoint_of(&pass, source)->gradient : NULL;
-        task->gradients[i] = gradient && task->widens_halves
-                                 ? td_cast(builder, gradient, td_summing_dtype(source->dtype))
-                                 : gradient_of(&pass, source);
+        task->gradients[i] = source ? gradient_of_source(&pass, source, task->widens_halves) : NULL;
     }
 }

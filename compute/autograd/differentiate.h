@@ -11,6 +11,8 @@ typedef struct {
 
     /* Distinct parameters or traced constants. A NULL one is skipped. */
     td_value *const *sources;
+    const bool
+        *sparse; /* by source, whether its gradient stays sparse (sparse_gradient.h); or NULL */
     td_value **gradients; /* gets that of each source, or NULL where none arrives */
     size_t source_count;
 

@@ -2,6 +2,7 @@
 
 #include "compute/autograd/differentiate.h"
 #include "compute/autograd/replay_node.h"
+#include "compute/autograd/sequence_gradient.h"
 #include "compute/core/call.h"
 #include "compute/exec/eager.h"
 #include "compute/graph/builder/driver.h"
@@ -96,13 +97,32 @@ static void emit_backward(td_builder *builder, void *context) {
                                                     .seeds = seeds,
                                                     .result_count = result_count,
                                                     .sources = sources,
+                                                    .sparse = computation->sparse,
                                                     .gradients = gradients,
                                                     .source_count = count});
     work->gradients = gradients;
 }
 
+static td_status apply_rule(td_job *job, const td_backward_rule *rule,
+                            const td_computation *computation, td_tensor *const *seeds,
+                            td_tensor **gradients) {
+    bool is_needed = false;
+    for (size_t i = 0; i < computation->operand_count; i++) {
+        gradients[i] = NULL;
+        is_needed |= td_takes_gradient(computation, i);
+    }
+    td_status status = is_needed ? rule->backward(job, computation, seeds, gradients) : TD_OK;
+    if (status != TD_OK)
+        td_tensors_release(gradients, computation->operand_count);
+    return status;
+}
+
 td_status td_replay_backward(td_job *job, const td_computation *computation,
                              td_tensor *const *seeds, td_tensor **gradients) {
+    const td_backward_rule *rule =
+        computation->node ? td_backward_rule_of(computation->node->op) : NULL;
+    if (rule)
+        return apply_rule(job, rule, computation, seeds, gradients);
     td_builder builder;
     td_builder_init(&builder, job);
     builder.target.variant = computation->variant;
@@ -115,12 +135,32 @@ td_status td_replay_backward(td_job *job, const td_computation *computation,
     return status;
 }
 
+/* A row-sparse tensor without rows. */
+static td_status make_sparse_zeros(td_job *job, td_dtype dtype, td_shape shape, td_tensor **zero) {
+    int64_t height = shape.sizes[0];
+    shape.sizes[0] = 0;
+    td_tensor *ids = NULL, *rows = NULL;
+    td_status status = td_tensor_create(job, TD_INT64, &TD_SHAPE(0), &ids);
+    if (status == TD_OK)
+        status = td_tensor_create(job, dtype, &shape, &rows);
+    if (status == TD_OK)
+        status = td_tensor_row_sparse(job, ids, rows, height, zero);
+    td_tensor_release(ids);
+    td_tensor_release(rows);
+    return status;
+}
+
 /* A Replay node must give all its outputs, even for an operand that no gradient reached, as when
  * the branch that was taken did not read it. An operand that turns out to be no float gets float32
  * zeros, which its producer ignores. */
-static td_status make_zero_gradient(td_job *job, const td_tensor *operand, td_tensor **zero) {
+static td_status make_zero_gradient(td_job *job, const td_tensor *operand, bool is_sparse,
+                                    td_tensor **zero) {
     td_dtype dtype = td_gradient_dtype(operand->dtype);
     td_shape shape = td_dense_shape(operand);
+    if (operand->kind == TD_ARRAY)
+        return td_sequence_gradient(job, dtype, 0, NULL, 0, zero);
+    if (is_sparse && shape.rank > 0)
+        return make_sparse_zeros(job, dtype, shape, zero);
     TD_TRY(td_tensor_create(job, dtype, &shape, zero));
     memset((*zero)->data, 0, td_tensor_bytes(*zero));
     return TD_OK;
@@ -140,11 +180,12 @@ static td_status run_replay(td_call *call) {
                                   .result_count = saved->node.output_count,
                                   .operands = given,
                                   .wanted = saved->wanted,
+                                  .sparse = saved->sparse,
                                   .operand_count = count};
     td_status status = td_replay_backward(call->job, &computation, given + count, gradients);
     for (size_t i = 0; i < count && status == TD_OK; i++)
         if (saved->wanted[i] && !gradients[i])
-            status = make_zero_gradient(call->job, given[i], &gradients[i]);
+            status = make_zero_gradient(call->job, given[i], saved->sparse[i], &gradients[i]);
     for (size_t i = 0, next = 0; i < count && status == TD_OK; i++)
         if (saved->wanted[i])
             td_give_output(call, next++, td_tensor_retain(gradients[i]));

@@ -3,23 +3,7 @@
  * only what they need is done a second time. Runs on the job's thread. */
 #pragma once
 
-#include "compute/graph/builder/builder.h"
-
-/* What ran: either a node or a loaded graph. It borrows everything. */
-typedef struct {
-    const td_node *node;
-    const td_loaded_graph *graph;
-    const td_value **results; /* the graph's values that were fetched */
-    size_t result_count;      /* of those, or of the node's outputs */
-
-    td_tensor **operands; /* the node's, or the graph's inputs and variables; NULL where absent */
-    bool *wanted;         /* whether each needs its gradient */
-    size_t operand_count;
-
-    td_tensor *random;   /* the state that it ran with, or NULL */
-    const char *variant; /* of kernels, or NULL for the default */
-    bool optimize;
-} td_computation;
+#include "compute/autograd/backward_rule.h"
 
 static inline const td_value *td_computation_operand(const td_loaded_graph *graph,
                                                      size_t position) {

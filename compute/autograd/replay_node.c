@@ -1,13 +1,14 @@
 #include "compute/autograd/replay_node.h"
 
 void td_emit_replay(td_builder *builder, const td_node *node, const bool *wanted,
-                    td_value *const *seeds, td_value **gradients) {
+                    const bool *sparse, td_value *const *seeds, td_value **gradients) {
     size_t count = td_node_operand_count(node), all = count + node->output_count;
     td_replay_recipe *saved = td_build_alloc(builder, 1, sizeof *saved);
     td_value **copies = td_build_alloc(builder, (2 * all) + count, sizeof(td_value *));
     td_value **inputs = copies + all, **outputs = inputs + all;
     *saved = (td_replay_recipe){.node = *node,
                                 .wanted = td_build_alloc(builder, count, sizeof(bool)),
+                                .sparse = td_build_alloc(builder, count, sizeof(bool)),
                                 .present = td_build_alloc(builder, all, sizeof(bool))};
     saved->node.inputs = copies;
     saved->node.outputs = copies + count;
@@ -17,6 +18,7 @@ void td_emit_replay(td_builder *builder, const td_node *node, const bool *wanted
     for (size_t i = 0; i < count; i++) {
         saved->node.inputs[i] = node->inputs[i];
         saved->wanted[i] = wanted[i];
+        saved->sparse[i] = sparse[i];
         output_count += wanted[i];
     }
     for (size_t i = 0; i < all; i++) {

@@ -10,11 +10,11 @@ typedef struct {
     /* Empty. The node's attribute `of` refers to it, as Call's does to a function, and run_replay
      * casts it back to the recipe. So it must come first. */
     td_loaded_graph graph;
-    td_node node; /* a copy, which passes leave alone */
-    bool *wanted;
-    bool *present; /* by operand, and then by seed */
+    td_node node;          /* a copy, which passes leave alone */
+    bool *wanted, *sparse; /* by operand; see td_computation */
+    bool *present;         /* by operand, and then by seed */
 } td_replay_recipe;
 
 /* Each wanted operand gets an unsized gradient. */
 void td_emit_replay(td_builder *builder, const td_node *node, const bool *wanted,
-                    td_value *const *seeds, td_value **gradients);
+                    const bool *sparse, td_value *const *seeds, td_value **gradients);

@@ -1,11 +1,14 @@
 /* A sum is an immutable list of terms, the newest first, whose tails are shared by reference.
  * Merging adds the terms up into a new list of one. A dense term is merged at once. Row-sparse
- * terms wait until they have about as many rows together as the oldest term has. */
+ * terms, and those of a sequence, wait until they have about as many rows or items together as the
+ * oldest term has. */
 #include "compute/autograd/running_sum.h"
 
+#include "compute/autograd/sequence_gradient.h"
 #include "compute/exec/eager.h"
 #include "compute/exec/expression.h"
 #include "compute/graph/builder/driver.h"
+#include "compute/plan/argument.h"
 
 /* So that a small sum is not merged again for each small term. */
 #define SPARE_ROWS 256
@@ -16,7 +19,7 @@ struct td_sum {
     td_tensor *term;
     size_t length;  /* of the list from here */
     int64_t credit; /* how many more rows may be set aside */
-    bool merged;    /* the one term is dense, or its ids ascend and are unique */
+    bool merged;    /* it has one term; if that is row-sparse, its ids ascend and are unique */
 };
 
 td_sum *td_sum_retain(td_sum *sum) {
@@ -34,17 +37,31 @@ void td_sum_release(td_sum *sum) {
     }
 }
 
+static int64_t rows_of(const td_tensor *term) {
+    if (term->kind == TD_ARRAY)
+        return (int64_t)td_items_with_gradients(term);
+    return term->shape.rank > 0 ? term->shape.sizes[0] : 0;
+}
+
+static bool is_sparse(const td_tensor *term) {
+    return term->kind == TD_ROW_SPARSE || term->kind == TD_ARRAY;
+}
+
+static bool is_empty(const td_tensor *term) {
+    return is_sparse(term) && rows_of(term) == 0;
+}
+
 static td_status extend(td_job *job, td_sum *earlier, td_tensor *term, td_sum **sum) {
     *sum = td_alloc(job->account, sizeof **sum, &job->error);
     if (!*sum)
         return TD_RESOURCE_EXHAUSTED;
-    int64_t rows = term->shape.rank > 0 ? term->shape.sizes[0] : 0;
+    int64_t rows = rows_of(term);
     **sum = (td_sum){.references = 1,
                      .earlier = td_sum_retain(earlier),
                      .term = td_tensor_retain(term),
                      .length = earlier ? earlier->length + 1 : 1,
                      .credit = earlier ? earlier->credit - rows - 1 : rows + SPARE_ROWS,
-                     .merged = !earlier && term->kind == TD_DENSE};
+                     .merged = !earlier && (term->kind == TD_DENSE || term->kind == TD_ARRAY)};
     return TD_OK;
 }
 
@@ -62,15 +79,21 @@ static td_value *emit_merge(td_builder *builder, const void *context) {
     td_value **ids = td_build_alloc(builder, end, sizeof(td_value *));
     td_value **rows = td_build_alloc(builder, end, sizeof(td_value *));
     td_value *dense = NULL;
+    td_shape shape = td_dense_shape(newest->term);
     for (const td_sum *sum = newest; sum; sum = sum->earlier) {
         td_value *term =
             td_cast(builder, elements_of(builder, sum->term), td_summing_dtype(sum->term->dtype));
-        if (sum->term->kind == TD_ROW_SPARSE) {
+        td_shape own = td_dense_shape(sum->term);
+        if (sum->term->kind == TD_ROW_SPARSE && td_shape_equal(&own, &shape)) {
             ids[--first] = td_constant(builder, sum->term->rows);
             rows[first] = term;
-        } else {
-            dense = dense ? TD_OP(builder, "Add", term, dense) : term;
+            continue;
         }
+        if (sum->term->kind == TD_ROW_SPARSE)
+            term = td_from_rows(builder, td_constant(builder, sum->term->rows), term,
+                                sum->term->height);
+        term = td_reshape(builder, term, shape);
+        dense = dense ? TD_OP(builder, "Add", term, dense) : term;
     }
     if (first == end)
         return dense;
@@ -85,9 +108,24 @@ static td_value *emit_merge(td_builder *builder, const void *context) {
                    2);
 }
 
+static td_status merge_sequences(td_job *job, const td_sum *newest, td_tensor **value) {
+    size_t count = newest->length;
+    td_tensor **terms = td_alloc_zeroed(job->account, count, sizeof(td_tensor *), &job->error);
+    if (!terms)
+        return TD_RESOURCE_EXHAUSTED;
+    for (const td_sum *sum = newest; sum; sum = sum->earlier)
+        terms[sum->length - 1] = sum->term;
+    td_status status = td_add_sequence_gradients(job, terms, count, value);
+    td_free((void *)terms);
+    return status;
+}
+
 static td_status merge(td_job *job, td_sum **sum) {
     td_tensor *value = NULL;
-    TD_TRY(td_expression_run(job, emit_merge, *sum, false, &value));
+    if ((*sum)->term->kind == TD_ARRAY)
+        TD_TRY(merge_sequences(job, *sum, &value));
+    else
+        TD_TRY(td_expression_run(job, emit_merge, *sum, false, &value));
     td_sum *merged = NULL;
     td_status status = extend(job, NULL, value, &merged);
     td_tensor_release(value);
@@ -99,9 +137,12 @@ static td_status merge(td_job *job, td_sum **sum) {
 }
 
 td_status td_sum_add(td_job *job, td_sum **sum, td_tensor *term) {
-    td_sum *longer = NULL;
-    TD_TRY(extend(job, *sum, term, &longer));
-    bool must_merge = *sum && (term->kind != TD_ROW_SPARSE || longer->credit < 0);
+    /* A term without rows is left out, so that its shape cannot make the sum dense. */
+    if (*sum && is_empty(term))
+        return TD_OK;
+    td_sum *earlier = *sum && is_empty((*sum)->term) ? NULL : *sum, *longer = NULL;
+    TD_TRY(extend(job, earlier, term, &longer));
+    bool must_merge = earlier && (!is_sparse(term) || longer->credit < 0);
     td_status status = must_merge ? merge(job, &longer) : TD_OK;
     if (status != TD_OK) {
         td_sum_release(longer);
@@ -116,7 +157,7 @@ td_status td_sum_read(td_job *job, td_sum **sum, td_dtype dtype, td_tensor **val
     if (!(*sum)->merged)
         TD_TRY(merge(job, sum));
     td_tensor *total = (*sum)->term, *elements = NULL, *rounded = NULL;
-    if (total->dtype == dtype) {
+    if (total->dtype == dtype || total->kind == TD_ARRAY) {
         *value = td_tensor_retain(total);
         return TD_OK;
     }

@@ -1,4 +1,5 @@
-/* A running sum of gradients of one shape, dense or row-sparse. Halves are added in float32.
+/* A running sum of one value's gradients: dense, row-sparse, or a sequence's. Halves are added in
+ * float32. Terms may have their elements in different shapes, and the sum then has any of those.
  *
  * Row-sparse terms are set aside until they outweigh what they would be added to, so that each
  * costs in proportion to its rows. A sum never changes: adding makes another, and keeping a
@@ -17,8 +18,9 @@ void td_sum_release(td_sum *sum);
 /* Exchanges the caller's reference for one to a sum with `term` too, or fails and leaves it. */
 TD_MUST_USE td_status td_sum_add(td_job *job, td_sum **sum, td_tensor *term);
 
-/* The value of a sum that has terms. It is dense if any term is, and otherwise its ids ascend and
- * are unique. `*sum` may be exchanged for an equal one that is quicker to read again. */
+/* The value of a sum that has terms. It is dense if any term is or their shapes differ, and
+ * otherwise its ids ascend and are unique. `*sum` may be exchanged for an equal one that is quicker
+ * to read again. */
 TD_MUST_USE td_status td_sum_read(td_job *job, td_sum **sum, td_dtype dtype, td_tensor **value);
 
 /* The dtype in which gradients and optimizer state are kept for a float dtype. */

@@ -433,6 +433,8 @@ static void end_pass(pass *state, bool spend) {
 static td_status make_seed(td_job *job, const td_variable *loss, td_tensor *given,
                            td_tensor **seed) {
     const td_tensor *value = loss->value;
+    if (value->kind == TD_ARRAY)
+        return TD_FAIL(&job->error, TD_INVALID_ARGUMENT, "the loss '%s' is an array", loss->name);
     if (given) {
         *seed = td_tensor_retain(given);
         td_status status = td_gradient_check(given, value, &job->error);
@@ -441,7 +443,7 @@ static td_status make_seed(td_job *job, const td_variable *loss, td_tensor *give
         return status;
     }
     td_shape shape = td_dense_shape(value);
-    if (value->kind == TD_ARRAY || td_shape_count(&shape) != 1)
+    if (td_shape_count(&shape) != 1)
         return TD_FAIL(&job->error, TD_INVALID_ARGUMENT,
                        "the loss '%s' has shape %s; it must have one element, or come with a seed",
                        loss->name, td_shape_text(&shape).text);

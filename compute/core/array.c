@@ -2,13 +2,16 @@
  * it with one more item, so there is at most one of each length, and the longest sees all the
  * places in use. Only the longest may claim a place beside those, with a compare-and-swap since two
  * threads may add to the same array at once. Any other array, and one whose list is full at that
- * end, copies its items to a new list with room to spare at both. */
+ * end, copies its items to a new list with room to spare at both.
+ *
+ * A prefix has no list of its own, and only holds the array that it was cut from. */
 #include "compute/core/array.h"
 
 /* It holds a reference to each item in use. */
 typedef struct td_shared_items {
     atomic_long references;
     atomic_size_t used;
+    td_tensor *whole; /* for a prefix, which uses nothing else here */
     size_t capacity;
     size_t *starts; /* by length: where in `items` the array of that length starts */
     td_tensor *items[];
@@ -18,7 +21,7 @@ typedef struct td_shared_items {
 static td_shared_items *claim_place(const td_tensor *array, td_array_end end) {
     td_shared_items *list = array->shared_items;
     size_t count = array->item_count;
-    if (!list)
+    if (!list || list->whole)
         return NULL;
     size_t start = list->starts[count];
     bool is_full = end == TD_AT_FRONT ? start == 0 : start + count == list->capacity;
@@ -67,8 +70,28 @@ td_status td_array_extend(td_job *job, const td_tensor *array, td_array_end end,
     return TD_OK;
 }
 
+td_status td_array_prefix(td_job *job, td_tensor *array, size_t count, td_tensor **prefix) {
+    TD_TRY(td_tensor_array(job, array->dtype, NULL, 0, prefix));
+    td_shared_items *list = td_alloc(job->account, sizeof *list, &job->error);
+    if (!list) {
+        td_tensors_release(prefix, 1);
+        return TD_RESOURCE_EXHAUSTED;
+    }
+    td_tensor *whole = array->shared_items ? array->shared_items->whole : NULL;
+    *list = (td_shared_items){.whole = td_tensor_retain(whole ? whole : array)};
+    (*prefix)->shared_items = list;
+    (*prefix)->items = array->items;
+    (*prefix)->item_count = count;
+    return TD_OK;
+}
+
 void td_array_release_shared(const td_tensor *array) {
     td_shared_items *list = array->shared_items;
+    if (list->whole) {
+        td_tensor_release(list->whole);
+        td_free(list);
+        return;
+    }
     size_t count = array->item_count;
     /* The longest array takes the item that it added with it, since no other can reach that. */
     td_tensor *added = list->items[added_place(list, count)];

@@ -12,10 +12,12 @@ typedef struct {
     td_tensor *random;
     td_value *const *captured; /* for a branch: what its captures are in the If's plan */
     td_profile *profile;       /* or NULL */
+    const td_subgraph_extension *extension; /* or NULL */
 } invocation;
 
 static size_t argument_count(const invocation *run) {
-    return run->graph->ir.input_count + run->graph->capture_count + 1;
+    size_t more = run->extension ? run->extension->argument_count : 0;
+    return run->graph->ir.input_count + run->graph->capture_count + more + 1;
 }
 
 /* A list of integers that a loop captures is usually a shape or some axes, and is the same in every
@@ -30,13 +32,15 @@ static bool is_constant(const invocation *run, size_t position) {
            td_tensor_count(capture) <= TD_MAX_RANK;
 }
 
-/* The inputs, the captures, and the random state. */
+/* The inputs, the captures, an extension's arguments, and the random state. */
 static td_argument argument_at(const invocation *run, size_t index) {
     if (index < run->graph->ir.input_count)
         return (td_argument){run->inputs[index]};
     if (index + 1 == argument_count(run))
         return (td_argument){run->random};
     size_t position = index - run->graph->ir.input_count;
+    if (position >= run->graph->capture_count)
+        return (td_argument){run->extension->arguments[position - run->graph->capture_count]};
     return (td_argument){run->captures[position], .as_constant = is_constant(run, position)};
 }
 
@@ -50,7 +54,10 @@ static void build(td_builder *builder, void *context) {
     builder->random = values[count - 1];
     td_inline(builder, graph, values, graph->ir.input_count, values + graph->ir.input_count,
               values + count, graph->ir.output_count);
-    td_set_outputs(builder, values + count, graph->ir.output_count);
+    if (run->extension)
+        run->extension->emit(builder, run->extension->context, values, values + count);
+    else
+        td_set_outputs(builder, values + count, graph->ir.output_count);
 }
 
 /* Out of line, so that the key is off the stack while nested graphs run. */
@@ -58,6 +65,9 @@ TD_OUT_OF_LINE static td_status find_plan(td_job *job, invocation *run, td_plan 
     td_arena arena = {.account = job->account};
     td_key_writer writer;
     td_plan_key_begin(&writer, job, run->graph, &arena);
+    td_key_add(&writer, run->extension ? (uintptr_t)run->extension->emit : 0);
+    if (run->extension)
+        td_key_add_bytes(&writer, run->extension->key, run->extension->key_bytes);
     for (size_t i = 0; i < argument_count(run); i++)
         td_key_add_argument(&writer, argument_at(run, i));
     td_cache_key key;
@@ -107,11 +117,14 @@ static td_status bring_to_host(td_job *job, td_tensor **tensors, size_t count) {
     return TD_OK;
 }
 
-td_status td_subgraph_run(const td_call *call, const td_loaded_graph *graph, int64_t iteration,
-                          td_tensor *const *inputs, td_tensor **outputs) {
-    for (size_t i = 0; i < graph->ir.output_count; i++)
+td_status td_subgraph_run_extended(const td_call *call, const td_loaded_graph *graph,
+                                   int64_t iteration, td_tensor *const *inputs,
+                                   const td_subgraph_extension *extension, td_tensor **outputs) {
+    size_t output_count = extension ? extension->output_count : graph->ir.output_count;
+    for (size_t i = 0; i < output_count; i++)
         outputs[i] = NULL;
-    invocation run = {graph, inputs, call->inputs + call->input_count + graph->first_capture};
+    invocation run = {graph, inputs, call->inputs + call->input_count + graph->first_capture,
+                      .extension = extension};
     if (graph->draws_random && call->random) {
         int64_t key[2];
         td_tensor *state = NULL;
@@ -122,9 +135,14 @@ td_status td_subgraph_run(const td_call *call, const td_loaded_graph *graph, int
     }
     td_status status = plan_and_execute(call->job, &run, outputs);
     if (status == TD_OK)
-        status = bring_to_host(call->job, outputs, graph->ir.output_count);
+        status = bring_to_host(call->job, outputs, output_count);
     td_tensor_release(run.random);
     return status;
+}
+
+td_status td_subgraph_run(const td_call *call, const td_loaded_graph *graph, int64_t iteration,
+                          td_tensor *const *inputs, td_tensor **outputs) {
+    return td_subgraph_run_extended(call, graph, iteration, inputs, NULL, outputs);
 }
 
 /* A cached plan on a GPU leaves its results in memory that its next run writes again. And a

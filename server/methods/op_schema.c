@@ -1,4 +1,5 @@
 /* op.list and op.describe. */
+#include "compute/autograd/backward_rule.h"
 #include "compute/core/kernel.h"
 #include "protocol/msgpack/encode.h"
 #include "server/rpc/method.h"
@@ -102,7 +103,7 @@ static void write_kernels(td_writer *reply, const td_op *op) {
 /* An op that expands has the gradient of what it expands to. */
 static bool has_gradient(const td_op *op) {
     if (op->gradient || !op->expand)
-        return op->gradient != NULL;
+        return op->gradient || td_backward_rule_of(op);
     for (size_t i = 0; i < TD_MAX_ATTRS; i++)
         if (op->attrs[i].attr.type == TD_ATTR_GRAPH)
             return true;

@@ -18,6 +18,7 @@ from tests.fuzz.export_seeds import export_calls
 from tests.fuzz.generation_seeds import generation_calls
 from tests.fuzz.low_precision_seeds import low_precision_calls, low_precision_models
 from tests.fuzz.marked_seeds import marked_models
+from tests.fuzz.training_seeds import training_calls
 from tests.ops.case_spec import Refusal
 from tests.ops.cases import cases_by_family
 from tests.ops.oracle import is_contrib
@@ -173,7 +174,13 @@ def contrib_cases():
 def requests():
     listed = itertools.starmap(
         session,
-        [*low_precision_calls(), *generation_calls(), *composition_calls(), *export_calls()],
+        [
+            *low_precision_calls(),
+            *generation_calls(),
+            *composition_calls(),
+            *export_calls(),
+            *training_calls(),
+        ],
     )
     return itertools.chain(conversations(), listed, standard_cases(), contrib_cases())
 

@@ -95,6 +95,8 @@ def test_every_gradient_has_a_case(runner):
     differentiable -= {case.op for case in cases_by_family()["contrib_quantized"]}  # made of those
     differentiable -= {"com.microsoft.QEmbedLayerNormalization"}
     differentiable -= {case.op for case in cases_by_family()["block_quantized"]}  # no float64
+    # The seeds here are no sequences, so test_loop_gradients.py has the gradients of their ops.
+    differentiable -= {case.op for case in cases_by_family()["sequence"]}
     for case in filter(has_gradient_test, CASES):
         called = (case.functions or {}).values()
         differentiable -= {case.op, *(node["op"] for graph in called for node in graph["nodes"])}

@@ -5,13 +5,13 @@
  *
  * The condition and the carried values feed the next iteration. Each scan output is appended to a
  * buffer, which becomes an output of the Loop with the iterations as its first axis. */
+#include "compute/exec/ops/loop.h"
+
 #include "compute/exec/subgraph.h"
 
 #include <assert.h>
 #include <inttypes.h>
 #include <string.h>
-
-enum { TRIP_COUNT, CONDITION, FIRST_CARRIED };
 
 /* The rows of one scan output so far, in a block that doubles. */
 typedef struct {
@@ -28,12 +28,14 @@ typedef struct {
     td_tensor **inputs, **outputs; /* of the body */
     scan_buffer *buffers;
     int64_t iterations;
+    td_trip_observer *observe; /* or NULL */
+    void *context;
 } loop;
 
 static td_status check_body(const td_node *node, td_error *error) {
     const td_loaded_graph *body = td_attr_graph(node->attrs, "body");
-    size_t carried = node->input_count - FIRST_CARRIED;
-    for (size_t i = FIRST_CARRIED; i < node->input_count; i++)
+    size_t carried = node->input_count - TD_LOOP_FIRST_CARRIED;
+    for (size_t i = TD_LOOP_FIRST_CARRIED; i < node->input_count; i++)
         if (!node->inputs[i])
             return TD_FAIL(error, TD_INVALID_ARGUMENT, "a carried value is absent");
     if (body->ir.input_count != node->input_count)
@@ -105,16 +107,18 @@ static td_status make_body_input(loop *l, size_t position, td_dtype dtype, const
 
 static td_status iterate(loop *l, int64_t *proceed) {
     td_call *call = l->call;
-    td_tensors_release(&l->inputs[TRIP_COUNT], 1);
-    TD_TRY(make_body_input(l, TRIP_COUNT, TD_INT64, &l->iterations));
+    td_tensors_release(&l->inputs[TD_LOOP_TRIP_COUNT], 1);
+    TD_TRY(make_body_input(l, TD_LOOP_TRIP_COUNT, TD_INT64, &l->iterations));
+    if (l->observe)
+        TD_TRY(l->observe(l->context, l->inputs));
     TD_TRY(td_subgraph_run(call, l->body, l->iterations, l->inputs, l->outputs));
-    if (td_input(call, CONDITION))
+    if (td_input(call, TD_LOOP_CONDITION))
         TD_TRY(read_scalar(call, l->outputs[0], TD_BOOL, "condition", proceed));
     for (size_t i = 0; i < l->scan_count; i++)
         TD_TRY(append_row(l, &l->buffers[i], l->outputs[1 + l->carried_count + i]));
-    td_tensors_release(l->inputs + CONDITION, 1 + l->carried_count);
+    td_tensors_release(l->inputs + TD_LOOP_CONDITION, 1 + l->carried_count);
     for (size_t i = 0; i < 1 + l->carried_count; i++)
-        l->inputs[CONDITION + i] = td_tensor_retain(l->outputs[i]);
+        l->inputs[TD_LOOP_CONDITION + i] = td_tensor_retain(l->outputs[i]);
     td_tensors_release(l->outputs, l->body->ir.output_count);
     l->iterations++;
     return td_job_poll(call->job);
@@ -139,23 +143,24 @@ static td_status give_scan_output(const loop *l, size_t index) {
 static td_status run_iterations(loop *l) {
     td_call *call = l->call;
     int64_t limit = INT64_MAX, proceed = 1;
-    TD_TRY(read_scalar(call, td_input(call, TRIP_COUNT), TD_INT64, "trip count", &limit));
-    TD_TRY(read_scalar(call, td_input(call, CONDITION), TD_BOOL, "condition", &proceed));
-    for (size_t i = CONDITION; i < call->input_count; i++)
+    TD_TRY(read_scalar(call, td_input(call, TD_LOOP_TRIP_COUNT), TD_INT64, "trip count", &limit));
+    TD_TRY(read_scalar(call, td_input(call, TD_LOOP_CONDITION), TD_BOOL, "condition", &proceed));
+    for (size_t i = TD_LOOP_CONDITION; i < call->input_count; i++)
         l->inputs[i] = td_tensor_retain(call->inputs[i]);
-    if (!l->inputs[CONDITION])
-        TD_TRY(make_body_input(l, CONDITION, TD_BOOL, &(uint8_t){1}));
+    if (!l->inputs[TD_LOOP_CONDITION])
+        TD_TRY(make_body_input(l, TD_LOOP_CONDITION, TD_BOOL, &(uint8_t){1}));
     while (proceed && l->iterations < limit)
         TD_TRY(iterate(l, &proceed));
     for (size_t i = 0; i < l->carried_count; i++)
-        td_give_output(call, i, td_tensor_retain(l->inputs[FIRST_CARRIED + i]));
+        td_give_output(call, i, td_tensor_retain(l->inputs[TD_LOOP_FIRST_CARRIED + i]));
     for (size_t i = 0; i < l->scan_count; i++)
         TD_TRY(give_scan_output(l, i));
     return TD_OK;
 }
 
-static td_status run_loop(td_call *call) {
-    loop l = {call, td_attr_graph(call->attrs, "body"), call->input_count - FIRST_CARRIED};
+td_status td_loop_run(td_call *call, td_trip_observer *observe, void *context) {
+    loop l = {call, td_attr_graph(call->attrs, "body"), call->input_count - TD_LOOP_FIRST_CARRIED,
+              .observe = observe, .context = context};
     assert(l.body);
     l.scan_count = call->output_count - TD_MIN(call->output_count, l.carried_count);
     size_t tensor_count = l.body->ir.input_count + l.body->ir.output_count;
@@ -172,6 +177,10 @@ static td_status run_loop(td_call *call) {
         td_free(l.buffers[i].data);
     td_free(l.buffers);
     return status;
+}
+
+static td_status run_loop(td_call *call) {
+    return td_loop_run(call, NULL, NULL);
 }
 
 static const td_op ops[] = {

@@ -34,6 +34,10 @@ static void mark_embedding(const td_fx_call *call, td_onnx_mutable_node *node) {
         add_int(node, "scale_grad_by_freq", 1);
 }
 
+static bool is_embedding_bag(const td_fx_call *call) {
+    return td_fx_is_among(call->op, "embedding_bag _embedding_bag");
+}
+
 /* The exporter gives attention a Dropout only if the call has a rate, but leaves it turned off. */
 static bool drops_in_training(const td_fx_call *call) {
     if (td_fx_is_among(call->op, "dropout native_dropout"))
@@ -46,6 +50,8 @@ static bool drops_in_training(const td_fx_call *call) {
 /* Along a dimension, `max` and `min` give the gradient to one element. Without a dimension, and as
  * `amax`, they share it among equal elements. */
 static bool chooses_one_extreme(const td_fx_call *call) {
+    if (is_embedding_bag(call))
+        return true;
     return td_fx_is_among(call->op, "max min") &&
            strcmp(td_fx_argument(call, 1, "dim"), "None") != 0;
 }
@@ -57,6 +63,8 @@ static void restore_training_attrs(const td_fx_call *call, td_onnx_mutable_node 
         mark_batch_norm(call, node);
     else if (strcmp(node->op, "Gather") == 0 && strcmp(call->op, "embedding") == 0)
         mark_embedding(call, node);
+    else if (strcmp(node->op, "Gather") == 0 && is_embedding_bag(call))
+        add_int(node, "scale_grad_by_freq", is_true(call, 3, "scale_grad_by_freq"));
     else if (strcmp(node->op, "Dropout") == 0 && drops_in_training(call))
         add_int(node, "trains", 1);
     else if (td_fx_is_among(node->op, "ReduceMax ReduceMin") && chooses_one_extreme(call))

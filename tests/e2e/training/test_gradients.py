@@ -132,19 +132,26 @@ def test_gradients_pass_through_sparse_and_ragged_values(client):
 
 
 def test_an_op_without_a_gradient_says_so_by_name(client):
-    body = Graph()
-    body.input("trip", "int64", [])
-    body.output(more=body.input("go", "bool", []), twice=body.input("v", "float32", []) * 2)
-    loss = client.op("Loop", np.int64(2), np.True_, leaf(client, "x", 1), body=body)
-    with pytest.raises(tensord.Unsupported, match="Loop has no gradient"):
+    body = {"inputs": ["item"], "nodes": [], "outputs": ["item"]}
+    items = client.op(
+        "SequenceMap", client.op("SequenceConstruct", leaf(client, "x", 1)), body=body
+    )
+    loss = client.op("SequenceAt", items, np.int64(0))
+    with pytest.raises(tensord.Unsupported, match="SequenceMap has no gradient"):
         client.call("grad.backward", loss=loss.name)
 
 
-def test_no_gradient_passes_through_an_array(client):
+def test_an_array_passes_gradients_on_but_is_no_loss(client):
     items = client.op("Identity", client.op("SequenceConstruct", leaf(client, "x", 1)))
-    for loss in (items, client.op("SequenceAt", items, np.int64(0))):
-        with pytest.raises(tensord.Unsupported, match=r"Sequence\w+ has no gradient"):
-            client.call("grad.backward", loss=loss.name, seed=np.float32(1))
+    with pytest.raises(tensord.InvalidArgument, match="is an array"):
+        client.call("grad.backward", loss=items.name, seed=np.float32(1))
+    client.op("SequenceAt", items, np.int64(0)).backward(np.float32(3))
+    assert get(client, "x@GRAD") == 3
+
+
+def test_an_array_cannot_be_trainable(client):
+    with pytest.raises(tensord.InvalidType):
+        client.call("var.put", name="x", value={"items": [np.float32([1])]}, requires_grad=True)
 
 
 def branching():

@@ -235,28 +235,33 @@ def test_a_step_passes_through_a_branch_that_is_chosen_as_it_runs(client):
     assert (trainer.step({"x": [-1]}), trainer["a"], trainer["b"]) == (-9, -3, 9)
 
 
-def loop_in_a_branch(condition):
+def without_a_gradient(graph, x):
+    body = {"inputs": ["item"], "nodes": [], "outputs": ["item"]}
+    mapped = graph.op("SequenceMap", graph.op("SequenceConstruct", x), body=body)
+    return graph.op("SequenceAt", mapped, np.int64(0))
+
+
+def no_gradient_in_a_branch(condition):
     graph = Graph()
     x, w = graph.input("x", "float32", [1]), graph.variable("w", np.float32([2]))
     yes, no = graph.subgraph(), graph.subgraph()
-    body = {"inputs": ["trip", "going", "v"], "nodes": [], "outputs": ["going", "v"]}
     yes.output(first=yes.op("Mul", x, w))
-    no.output(second=no.op("Loop", np.int64(2), np.True_, w, body=body))
+    no.output(second=without_a_gradient(no, w))
     graph.output(loss=graph.op("If", condition(graph, x), then_branch=yes, else_branch=no).sum())
     return graph
 
 
 def test_an_op_without_a_gradient_in_a_branch_that_data_may_choose_is_refused_at_once(client):
-    model = client.load(loop_in_a_branch(lambda graph, x: x.sum() > 0))
-    with pytest.raises(tensord.Unsupported, match="Loop has no gradient"):
+    model = client.load(no_gradient_in_a_branch(lambda graph, x: x.sum() > 0))
+    with pytest.raises(tensord.Unsupported, match="SequenceMap has no gradient"):
         model.trainer("loss", SGD)
 
 
 def test_a_branch_that_the_client_never_picks_needs_no_gradient(client):
-    model = client.load(loop_in_a_branch(lambda graph, x: graph.input("trains", "bool", [])))
+    model = client.load(no_gradient_in_a_branch(lambda graph, x: graph.input("trains", "bool", [])))
     trainer = model.trainer("loss", SGD)
     assert trainer.step({"x": [3], "trains": True}) == 6
-    with pytest.raises(tensord.Unsupported, match="Loop has no gradient"):
+    with pytest.raises(tensord.Unsupported, match="SequenceMap has no gradient"):
         trainer.step({"x": [3], "trains": False})
 
 
@@ -370,17 +375,10 @@ def test_memory_is_flat_over_10_000_steps(start_server):
     assert max(live[25:]) <= max(live[:25])
 
 
-def through_a_loop(graph, y):
-    body = graph.subgraph()
-    body.input("trip", "int64", [])
-    body.output(more=body.input("go", "bool", []), twice=body.input("v", "float32", ["n", 3]) * 2)
-    return graph.op("Loop", graph.input("trips", "int64", []), np.True_, y, body=body)
-
-
 @pytest.mark.parametrize(
     ("after", "error", "message"),
     [
-        (through_a_loop, tensord.Unsupported, "Loop has no gradient"),
+        (without_a_gradient, tensord.Unsupported, "SequenceMap has no gradient"),
         (lambda graph, y: y.detach(), tensord.InvalidArgument, "no gradient reaches"),
         (lambda graph, y: y.sum(), tensord.InvalidArgument, "axis"),
     ],

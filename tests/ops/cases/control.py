@@ -65,7 +65,6 @@ CASES = [
         outputs=2,
         dtypes=FLOATS,
         oracle=doubled,
-        gradient=False,
     ),
     Case(
         "Call",

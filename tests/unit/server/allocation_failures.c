@@ -282,6 +282,31 @@ SCENARIO(a_backward_pass, {PUT_TRAINABLE_X, SQUARE_X},
 SCENARIO(creating_a_trainer, {LOAD}, CREATE_TRAINER, {"var.list {'scope':'t'}"})
 SCENARIO(a_training_step, {LOAD, CREATE_TRAINER}, STEP,
          {GET_IN("t", "w"), GET_IN("t", "w@exp_avg"), "graph.list"})
+SCENARIO(creating_a_trainer_with_groups, {LOAD},
+         "train.create {'name':'t','graph':'g','seed':1,'params':['?*'],"
+         "'loss':{'kind':'bce','pos_weight':{'dtype':'float32','data':[2]}},"
+         "'optimizer':{'kind':'sgd','groups':[{'params':['?'],'lr_scale':2}]}}",
+         {"var.list {'scope':'t'}"})
+SCENARIO(a_step_on_tokens_alone,
+         {LOAD_DECODER(""), "train.create {'name':'t','graph':'d','seed':1,"
+                            "'loss':{'kind':'next_token'},'optimizer':{'kind':'sgd'}}"},
+         "graph.run {'graph':'t','feeds':{'input_ids':{'dtype':'int64','shape':[1,2],'data':[0,1]}}}",
+         {GET_IN("t", "w")})
+SCENARIO(a_backward_pass_through_a_loop_of_sequences,
+         {PUT_TRAINABLE_X,
+          "graph.load {'name':'g','graph':{'inputs':[{'name':'x','dtype':'float32','shape':[2,2]}],"
+          "'variables':{'n':{'dtype':'int64','data':[2]}},'outputs':['y'],'nodes':["
+          "{'op':'SplitToSequence','inputs':['x'],'outputs':['s'],'attrs':{'keepdims':0}},"
+          "{'op':'Loop','inputs':['n','','s'],'outputs':['t','seen'],'attrs':{'body':"
+          "{'inputs':['i','c','a'],'outputs':['c','b','p'],'nodes':["
+          "{'op':'Gather','inputs':['x','i'],'outputs':['p'],'attrs':{'axis':1}},"
+          "{'op':'SequenceAt','inputs':['a','i'],'outputs':['q']},"
+          "{'op':'SequenceInsert','inputs':['a','q'],'outputs':['b']}]}}},"
+          "{'op':'ConcatFromSequence','inputs':['t'],'outputs':['all'],'attrs':{'axis':0}},"
+          "{'op':'ReduceSum','inputs':['all'],'outputs':['sum']},"
+          "{'op':'Add','inputs':['sum','seen'],'outputs':['y']}]}}",
+          "graph.run {'graph':'g','store':{'y':'y'},'grad':true}"},
+         "grad.backward {'loss':'y','seed':" MATRIX "}", {GET("x@GRAD")})
 SCENARIO(saving_a_checkpoint, {LOAD, CREATE_TRAINER}, SAVE, {"checkpoint.load {'name':'c','scope':'t'}"})
 SCENARIO(loading_a_checkpoint, {LOAD, CREATE_TRAINER, SAVE, STEP},
          "checkpoint.load {'name':'c','scope':'t'}", {GET_IN("t", "w"), "graph.list"})
