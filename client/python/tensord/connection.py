@@ -15,6 +15,7 @@ import socket
 import ssl
 import threading
 import time
+from collections.abc import Callable
 from typing import Any
 
 import msgpack
@@ -41,10 +42,13 @@ class Reply:
         self.done = False
         self.error: errors.Error | None = None
 
-    def wait(self, timeout: float | None = None) -> None:
-        """Returns once the answer is here, whatever it says; or raises TimeoutError."""
+    def wait(self, timeout: float | None = None, unless: Callable[[], bool] | None = None) -> None:
+        """Returns once the answer is here, whatever it says; or raises TimeoutError.
+
+        It asks `unless` ten times a second or more, and returns early if that is true.
+        """
         if not self.done:
-            self._connection.wait(self, timeout)
+            self._connection.wait(self, timeout, unless)
 
     def result(self, timeout: float | None = None) -> dict[str, Any]:
         """Waits for the result, or raises the request's error."""
@@ -132,11 +136,11 @@ class Connection:
                 raise
             return reply
 
-    def wait(self, reply: Reply, timeout: float | None) -> None:
+    def wait(self, reply: Reply, timeout: float | None, unless: Callable[[], bool] | None) -> None:
         """Reads until `reply` is done. Ctrl-C cancels its request."""
         deadline = _deadline(self._timeout if timeout is None else timeout)
         try:
-            while not reply.done:
+            while not reply.done and not (unless and unless()):
                 self._take_turn(reply, deadline)
                 if not reply.done and _seconds_left(deadline) == 0:
                     raise TimeoutError(_TOO_LATE)

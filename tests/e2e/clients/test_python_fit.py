@@ -1,5 +1,6 @@
 """`fit` on iterables: what it reads, how it stops, and what it reports."""
 
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -8,6 +9,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 import tensord
 from tests.support import onnx_models, replicas
+from tests.support.tiny_decoder import tiny_decoder
 
 X = np.random.default_rng(0).normal(size=(50, 4)).astype("float32")
 Y = X[:, :3].argmax(1)
@@ -75,7 +77,7 @@ def test_a_fit_on_batches_measures_what_pytorch_does(model, form):
     lr = tensord.Schedule(0.1, warmup=0.2, decay=decay)
     history = trainer.fit(data, epochs=2, lr=lr, **QUIET)
     measured = [history.losses, history.learning_rates, history.grad_norms]
-    assert_allclose(np.transpose(measured)[:, :2], np.array(expected)[:, :2], rtol=1e-4)
+    assert_allclose(np.transpose(measured), expected, rtol=1e-4)
 
 
 def test_labels_reach_a_target_of_another_name(model):
@@ -83,6 +85,14 @@ def test_labels_reach_a_target_of_another_name(model):
     history = trainer.fit([{"x": X, "labels": Y}], **QUIET)
     assert history == [model.trainer("cross_entropy", "sgd").step(DATA)]
     assert history.learning_rates == [0.001]
+
+
+def test_a_decoders_batch_may_be_its_tokens_but_not_some_of_its_inputs_in_order(client):
+    trainer, tokens = client.load(tiny_decoder()).trainer("next_token", "sgd"), [[1, 2, 3]]
+    expected = trainer.evaluate([{"input_ids": tokens, "labels": tokens}])
+    assert trainer.evaluate([np.array(tokens)]) == expected
+    with pytest.raises(tensord.InvalidArgument, match="give one each, or a dict"):
+        trainer.fit([(tokens, tokens)])
 
 
 def test_the_next_step_is_sent_before_the_reply_to_this_one_is_read(client):
@@ -147,20 +157,25 @@ def test_the_steps_before_an_error_of_the_data_are_in_the_history(client):
     assert len(trainer.history) == trainer.steps == 3
 
 
-def test_after_ctrl_c_the_history_has_just_the_steps_that_were_taken(client, monkeypatch):
+@pytest.mark.parametrize("method", ["_write", "_read"])
+def test_after_ctrl_c_the_history_has_just_the_steps_that_were_taken(client, monkeypatch, method):
     trainer, stream = row_counter(client), iter(ROWS)
-    wait = tensord.Reply.wait
+    transfer = getattr(client._connection, method)
 
-    def interrupt(reply, timeout=None):
-        if len(trainer.history) == 2:
-            monkeypatch.undo()
-            raise KeyboardInterrupt
-        wait(reply, timeout)
+    def interrupted(*arguments):
+        if len(trainer.history) >= 1 and not interrupts:
+            interrupts.append(signal.raise_signal(signal.SIGINT))
+        return transfer(*arguments)
 
-    monkeypatch.setattr(tensord.Reply, "wait", interrupt)
-    with pytest.raises(KeyboardInterrupt):
-        trainer.fit(stream, **QUIET)
-    assert len(trainer.history) == trainer.steps <= 4
+    interrupts = []
+    monkeypatch.setattr(client._connection, method, interrupted)
+    handler = signal.signal(signal.SIGINT, signal.default_int_handler)  # if the tests ignore it
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            trainer.fit(stream, **QUIET)
+    finally:
+        assert signal.signal(signal.SIGINT, handler) is signal.default_int_handler
+    assert len(trainer.history) == trainer.steps < 8
     trainer.fit(stream, **QUIET)
     assert seen(trainer) == [1] * 8
 

@@ -162,9 +162,12 @@ class Stream(Data):
 
     def _unused(self) -> Iterator[Any]:
         yield from list(self._held)
-        for batch in self.iterator:
-            self._held.append(batch)
-            yield batch
+        while True:
+            count = len(self._held)
+            self._held.extend(itertools.islice(self.iterator, 1))  # Ctrl-C cannot come between
+            if len(self._held) == count:
+                return
+            yield self._held[-1]
 
 
 def data_of(source: Any, batch_size: int | None) -> Data:
@@ -193,8 +196,12 @@ def named_values(batch: Any, inputs: Sequence[str], target: str) -> dict[str, An
             named[target] = named.pop(key)
     unnamed = [part for part in parts if not isinstance(part, Mapping)]
     free = [name for name in inputs if name not in named]
-    if len(unnamed) > len(free):
-        raise InvalidArgument(f"a batch has {len(unnamed)} values for the inputs {free}")
+    # With fewer, a decoder's (tokens, labels) would be taken for its tokens and its mask.
+    is_ambiguous = 0 < len(unnamed) < len(free) and len(parts) > 1
+    if is_ambiguous or len(unnamed) > len(free):
+        raise InvalidArgument(
+            f"a batch has {len(unnamed)} values for the inputs {free}; give one each, or a dict"
+        )
     return {**named, **dict(zip(free, unnamed, strict=False))}
 
 

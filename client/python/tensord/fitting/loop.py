@@ -132,7 +132,7 @@ class TrainingLoop:
                 arguments = {
                     "graph": self._trainer,
                     "feeds": self._feeds(batch, steps),
-                    "fetch": ["loss"],
+                    "fetch": ["loss", "grad_norm"],
                     "lr": rate,
                     "place": [*after, epochs.rows],
                 }
@@ -168,7 +168,7 @@ class TrainingLoop:
         history, outputs = self.history, step.result()["outputs"]
         history.append(float(outputs["loss"].item()))
         history.learning_rates.append(rate)
-        history.grad_norms.append(np.nan)
+        history.grad_norms.append(float(outputs["grad_norm"].item()))
         done = epochs.steps_before(place) + 1 if epochs.has_length else len(history)
         bar.advance(done, _label(epochs, place.epoch), history[-1])
 
