@@ -95,8 +95,10 @@ static void note_variables(layer_search *search, const graph_frame *frame) {
         *facts = facts_of_source(search, variable, type);
         facts->has_weight = facts->is_variable = true;
     }
+    /* What a graph updates is state and no weight, except by a trainer's optimizer. */
     for (size_t i = 0; i < graph->ir.update_count; i++)
-        frame->facts[graph->ir.updates[i].target->id] = (value_facts){0};
+        if (!td_produced_by(graph->ir.updates[i].value, "TrainingStep"))
+            frame->facts[graph->ir.updates[i].target->id] = (value_facts){0};
     for (size_t i = 0; i < graph->desc->mark_count; i++) {
         const td_mark *mark = &graph->desc->marks[i];
         const td_value *value = td_map_get(&graph->names, mark->name);
