@@ -222,18 +222,50 @@ static td_status choose_by_glob(parameter_choice *choice, const char *glob) {
     return TD_OK;
 }
 
-static td_status choose_by_name(parameter_choice *choice, const td_value *variable) {
+static td_status choose_once(parameter_choice *choice, const td_value *variable) {
     td_error *error = &choice->job->error;
-    const td_tensor *value = value_of(choice->model, variable);
-    if (!is_dense_float(value))
-        return TD_FAIL(error, TD_INVALID_TYPE, "params: '%s' is %s %s, not a dense float",
-                       variable->name, td_kind_name(value->kind), td_dtype_name(value->dtype));
     if (choice->is_named[variable->id] || choice->is_updated[variable->id])
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "params: '%s' is %s", variable->name,
                        choice->is_named[variable->id] ? "repeated" : "updated by the graph itself");
     choice->is_named[variable->id] = true;
     choose(choice, variable);
     return TD_OK;
+}
+
+static td_status choose_by_name(parameter_choice *choice, const td_value *variable) {
+    const td_tensor *value = value_of(choice->model, variable);
+    if (!is_dense_float(value))
+        return TD_FAIL(&choice->job->error, TD_INVALID_TYPE,
+                       "params: '%s' is %s %s, not a dense float", variable->name,
+                       td_kind_name(value->kind), td_dtype_name(value->dtype));
+    return choose_once(choice, variable);
+}
+
+const td_port *td_input_named(const td_model *model, const char *name) {
+    const td_loaded_graph *graph = td_model_graph(model);
+    const td_value *value = td_map_get(&graph->names, name);
+    return value && value->id < graph->ir.input_count ? &graph->desc->inputs[value->id] : NULL;
+}
+
+static bool has_fixed_shape(const td_port *port) {
+    bool is_fixed = port->has_shape && !port->loose && !port->is_array && port->lod_level == 0;
+    for (int axis = 0; axis < port->shape.rank; axis++)
+        is_fixed &= port->shape.sizes[axis] != TD_FREE_SIZE;
+    return is_fixed;
+}
+
+/* Its state is made from its declaration. A half would need a master copy, which would go stale
+ * whenever the client wrote the variable that feeds it. */
+static td_status choose_input(parameter_choice *choice, const td_port *port) {
+    td_error *error = &choice->job->error;
+    const td_value *input = td_map_get(&td_model_graph(choice->model)->names, port->name);
+    if (!has_fixed_shape(port) || (port->dtype != TD_FLOAT32 && port->dtype != TD_FLOAT64))
+        return TD_FAIL(error, TD_INVALID_TYPE,
+                       "params: the input '%s' must be dense, of a fixed shape, and float32 or "
+                       "float64",
+                       port->name);
+    TD_TRY(td_shape_check(&port->shape, error));
+    return choose_once(choice, input);
 }
 
 static td_status choose_by_default(parameter_choice *choice, const char *loss) {
@@ -257,8 +289,13 @@ static td_status choose_all(parameter_choice *choice, td_strings wanted, const c
         return choose_by_default(choice, loss);
     for (size_t i = 0; i < wanted.count; i++) {
         const td_value *variable = find_variable(choice->model, wanted.items[i]);
-        TD_TRY(variable ? choose_by_name(choice, variable)
-                        : choose_by_glob(choice, wanted.items[i]));
+        const td_port *input = td_input_named(choice->model, wanted.items[i]);
+        if (variable)
+            TD_TRY(choose_by_name(choice, variable));
+        else if (input)
+            TD_TRY(choose_input(choice, input));
+        else
+            TD_TRY(choose_by_glob(choice, wanted.items[i]));
     }
     return TD_OK;
 }
@@ -266,8 +303,9 @@ static td_status choose_all(parameter_choice *choice, td_strings wanted, const c
 td_status td_choose_parameters(td_job *job, const td_model *model, td_strings wanted,
                                const char *loss, td_arena *arena, td_strings *parameters) {
     td_error *error = &job->error;
+    const td_loaded_graph *graph = td_model_graph(model);
     const char **names =
-        td_arena_alloc(arena, td_model_graph(model)->variable_count, sizeof *names, error);
+        td_arena_alloc(arena, graph->variable_count + graph->ir.input_count, sizeof *names, error);
     if (!names)
         return TD_RESOURCE_EXHAUSTED;
     parameter_choice made = {

@@ -7,6 +7,7 @@
 #include "compute/train/loss_options.h"
 #include "compute/train/master_weights.h"
 #include "compute/train/parameter_groups.h"
+#include "compute/train/parameters.h"
 #include "compute/train/training_mode.h"
 
 #include <string.h>
@@ -166,10 +167,18 @@ static td_status add_zero_state(desc_writer *writer, const char *owner, const ch
     return add_state(writer, name);
 }
 
+/* The dtype and shape of a parameter, which is a variable or an input. */
+static td_port type_of_parameter(const desc_writer *writer, const char *name) {
+    const td_variable *variable = source_variable(writer, name);
+    if (!variable)
+        return *td_input_named(writer->source, name);
+    return (td_port){.dtype = variable->value->dtype, .shape = variable->value->shape};
+}
+
 static td_status add_master(desc_writer *writer, const char *parameter) {
-    td_tensor *weights = source_variable(writer, parameter)->value;
-    if (!td_dtype_in(weights->dtype, TD_HALVES))
+    if (!td_dtype_in(type_of_parameter(writer, parameter).dtype, TD_HALVES))
         return TD_OK;
+    td_tensor *weights = source_variable(writer, parameter)->value;
     td_binding *added = &writer->result->variables[writer->result->variable_count++];
     added->name =
         td_arena_printf(&writer->result->arena, writer->error, "%s@" TD_MASTER_SLOT, parameter);
@@ -190,14 +199,14 @@ static td_status add_all_state(desc_writer *writer, const td_attr *step_attrs) {
     }
     for (size_t i = 0; i < writer->options->parameters.count; i++) {
         const char *name = writer->options->parameters.items[i];
-        const td_tensor *weights = source_variable(writer, name)->value;
-        td_dtype dtype = td_summing_dtype(weights->dtype);
+        const td_port weights = type_of_parameter(writer, name);
+        td_dtype dtype = td_summing_dtype(weights.dtype);
         TD_TRY(add_state(writer, name));
         for (int k = TD_FIRST_MOMENT; k < td_update_states(step_attrs); k++)
             TD_TRY(add_zero_state(writer, name, sgd ? "momentum_buffer" : td_adam_slot(k), dtype,
-                                  weights->shape));
+                                  weights.shape));
         if (accumulates)
-            TD_TRY(add_zero_state(writer, name, "pending", dtype, weights->shape));
+            TD_TRY(add_zero_state(writer, name, "pending", dtype, weights.shape));
     }
     for (size_t i = 0; i < writer->options->parameters.count; i++)
         TD_TRY(add_master(writer, writer->options->parameters.items[i]));

@@ -115,9 +115,9 @@ static void list_updated(td_writer *reply, const td_trainer *trainer) {
     const td_graph *graph = &td_model_graph(td_trainer_model(trainer))->ir;
     td_nest list = td_write_list(reply);
     for (size_t i = 0; i < graph->update_count; i++) {
-        const char *name = graph->updates[i].target->name;
-        if (!strchr(name, '@'))
-            td_write_string(reply, name);
+        const td_value *target = graph->updates[i].target;
+        if (target->id >= graph->input_count && !strchr(target->name, '@'))
+            td_write_string(reply, target->name);
     }
     td_write_end(reply, list);
 }
