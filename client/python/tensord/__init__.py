@@ -8,6 +8,7 @@ What is public is imported from here. The modules may change. Their imports poin
 top of this list to the bottom:
 
     client          Client, and connect, local and load, which make one
+    optimizer       the optimizer of remote tensors, which is built on a trainer
     model           Model and Trainer; the package fitting is the loop of `fit`
     generation      the iterator of `generate`; text turns its tokens into text
     tensor, graph   a value on the server, and a value in a graph under construction
@@ -17,7 +18,8 @@ top of this list to the bottom:
     values, errors  what requests and replies carry
 
 The rest serve `client` and `model`: server starts a private server, pytorch exports a module,
-precision compares outputs, and onnx_file, weights_file and mapped_files read a model's local files.
+transfer writes weights back into one and handles peft's files, precision compares outputs, and
+onnx_file, weights_file and mapped_files read a model's local files.
 """
 
 from .client import Client, connect, export_decoder, load, local
@@ -44,6 +46,7 @@ from .fitting.schedule import Schedule
 from .generation import Generation
 from .graph import Graph, Symbol
 from .model import Model, Trainer
+from .optimizer import Optimizer
 from .precision import OutputError, QuantizationReport
 from .server import Server
 from .tensor import Tensor, no_grad
@@ -68,6 +71,7 @@ __all__ = [
     "InvalidType",
     "Model",
     "NotFound",
+    "Optimizer",
     "OutputError",
     "PermissionDenied",
     "QuantizationReport",

@@ -7,6 +7,7 @@ import importlib.util
 import os
 import ssl
 import sys
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -18,6 +19,7 @@ from .errors import FailedPrecondition, InvalidArgument, InvalidType
 from .graph import Graph
 from .mapped_files import map_file
 from .model import Model, model_named
+from .optimizer import Optimizer
 from .server import Server
 from .session import SessionClient
 from .tensor import Tensor, start_op, upload
@@ -69,6 +71,20 @@ class Client(SessionClient):
     def zero_grad(self) -> None:
         """Zeroes every gradient in the session."""
         self.defer("grad.zero")
+
+    def optimizer(
+        self,
+        params: Mapping[str, Tensor] | Iterable[Tensor],
+        options: str | Mapping[str, Any],
+        *,
+        clip_norm: float | None = None,
+    ) -> Optimizer:
+        """An optimizer for tensors that were made with `requires_grad`. Its state is the server's.
+
+        `options` is a kind or a map, as for `Model.trainer`. A group's `params` may have tensors,
+        or globs for the keys of a dict of `params`.
+        """
+        return Optimizer(self, self.load, params, options, clip_norm)
 
     def load(
         self,

@@ -12,7 +12,7 @@ import os
 import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -30,8 +30,15 @@ from .precision import OutputError, QuantizationReport, output_errors
 from .session import SessionClient
 from .tensor import Tensor, recording
 from .text import Tokenizer
+from .transfer import peft_files
+from .transfer.contents import Contents
+from .transfer.load_peft import load_peft
+from .transfer.save_peft import save_peft
 from .values import Array, Value, ValueLike, as_value
 from .weights_file import shards_of
+
+if TYPE_CHECKING:
+    import torch
 
 Feeds: TypeAlias = Mapping[str, Tensor | ValueLike]
 Dataset: TypeAlias = Mapping[str, ArrayLike] | Iterable[Any]  # whole arrays, or batches
@@ -49,6 +56,7 @@ class Model:
         self.name = name
         self.inputs = _ports(description["inputs"])
         self.outputs = _ports(description["outputs"])
+        self._replaced: list[str] = []  # the variables that `load_adapter` changed
 
     @property
     def client(self) -> Any:
@@ -215,7 +223,9 @@ class Model:
         )
         description = self._client.call("graph.describe", graph=name)
         target = None if isinstance(loss, str) else loss.get("target")
-        return Trainer(self._client, name, description, list(self.outputs), target)
+        trainer = Trainer(self._client, name, description, list(self.outputs), target)
+        trainer._replaced = self._replaced  # noqa: SLF001
+        return trainer
 
     def adapt(
         self,
@@ -243,6 +253,47 @@ class Model:
             seed=int(seed) if isinstance(seed, np.integer) else seed,  # or it would go as a tensor
         )
         return model_named(self._client, name)
+
+    def load_adapter(
+        self, folder: str | os.PathLike[str], *, prefix: str | None = None, name: str | None = None
+    ) -> Model:
+        """A new model with the LoRA adapters that peft saved in `folder`.
+
+        `prefix` is what this model's names have before the modules' paths. It is needed only if
+        the adapters fit in several places.
+        """
+        name = name or self._client.new_name()
+        replaced = load_peft(self._client, self.name, peft_files.read(Path(folder)), name, prefix)
+        model = model_named(self._client, name)
+        model._replaced = replaced  # noqa: SLF001
+        return model
+
+    def save_adapter(
+        self,
+        folder: str | os.PathLike[str],
+        base: torch.nn.Module | None = None,
+        *,
+        prefix: str | None = None,
+    ) -> None:
+        """Writes the adapters into a local folder, as `peft.PeftModel.from_pretrained` takes them.
+
+        `base` is the PyTorch model that peft will adapt, against which the names are checked. It
+        may be on the meta device. `prefix` is as for `write_back`.
+        """
+        contents = Contents(self._client, self.name)
+        save_peft(
+            contents, sorted({*contents.trained, *self._replaced}), Path(folder), base, prefix
+        )
+
+    def write_back(self, module: torch.nn.Module, *, prefix: str | None = None) -> None:
+        """Copies the weights and buffers into the module that they came from, adapters merged.
+
+        It changes all of them or none. `prefix` is what the variables' names have before the
+        module's own, such as the name of a call. It is needed only if several would fit.
+        """
+        from .transfer.write_back import write_back  # which imports PyTorch
+
+        write_back(Contents(self._client, self.name), module, prefix)
 
     def match(self, pattern: Mapping[str, Any]) -> list[dict[str, str]]:
         """Where a pattern occurs: for each match, the node or value that each id stands for."""

@@ -135,6 +135,10 @@ class Tensor(Operand):
         """Whether it is trainable, or was recorded from what is. It asks the server."""
         return bool(self._look_up().get("requires_grad"))
 
+    def is_temporary(self) -> bool:
+        """Whether it has no name and is not trainable, as the result of an op is."""
+        return self._owned and not self._trainable
+
     def get(self) -> Value:
         """Downloads the value, of whichever kind."""
         value: Value = self._client.call("var.get", name=self.name)["value"]
@@ -199,7 +203,7 @@ class Tensor(Operand):
         op = op_for(left, op, right)
         dtype = self.dtype.name
         grad = None if recording.get() else False
-        if self._owned and not self._trainable:
+        if self.is_temporary():
             # The handle moves to a new variable, so that the op can be recorded.
             self._swap(cast(left.apply_op(op, [left, right], None), dtype))
         elif left is self:

@@ -521,6 +521,7 @@ def test_the_members_that_the_docs_call_public_exist(client, server):
     others += [tensord.QuantizationReport("int8", [], 0, 0, {}), tensord.OutputError(0, 0)]
     others += [client.load(tiny_decoder()).generate([1], 1).wait()]
     others += [tensord.History(), tensord.Schedule(1)]
+    others += [client.optimizer([client.tensor(1.0, requires_grad=True)], "sgd")]
     samples = {type(each).__name__: each for each in (client, graph, x, model, *others)}
     rows = re.findall(r"^\| `(.+?)` \| (.+) \|$", table, re.MULTILINE)
     assert rows

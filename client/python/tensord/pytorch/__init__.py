@@ -1,4 +1,4 @@
-"""Exports a PyTorch module for `Client.load`. Only this package imports PyTorch.
+"""Exports a PyTorch module for `Client.load`. It imports PyTorch, an optional dependency.
 
 `export` runs PyTorch's default exporter without its optimizer, which would merge and fold
 parameters. The server reads most of what training needs from the exporter's own metadata, and the

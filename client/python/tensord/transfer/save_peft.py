@@ -1,0 +1,136 @@
+"""Turns a model's adapters into what peft's files hold.
+
+peft finds a module by its path, and skips a path that the base model lacks. Given that model, each
+path is checked against it. Without it, only names that are plainly paths are written.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from ..errors import FailedPrecondition, NotFound, Unsupported
+from . import genai, peft_files
+from .contents import Adapter, Contents
+from .names import (
+    as_prefix,
+    find_prefix,
+    is_exporters_name,
+    is_transposed_layer,
+    linear_shape,
+    some_of,
+)
+from .peft_files import AdapterFiles, Lora
+
+_PASS_BASE = "pass the PyTorch model that peft will adapt as `base`"
+
+
+def save_peft(
+    contents: Contents, changed: Iterable[str], folder: Path, base: Any, prefix: str | None
+) -> None:
+    """`changed` has the variables, apart from adapters, that differ from the base model's."""
+    if not contents.adapters:
+        raise FailedPrecondition("the model has no adapters; adapt or load_adapter adds them")
+    layers = None if base is None else dict(base.named_modules(remove_duplicate=False))
+    prefix = _find_prefix(contents, layers) if prefix is None else as_prefix(prefix)
+    adapters: dict[str, Lora] = {}
+    for adapter in contents.adapters:
+        if adapter.module.startswith(prefix):
+            path = adapter.module.removeprefix(prefix)
+            lora = Lora(contents.download(adapter.a), contents.download(adapter.b), adapter.scale)
+            if layers is None:
+                _check_is_path(contents, adapter)
+            adapters |= {path: lora} if layers is None else _for_layers(layers, path, lora)
+    if not adapters:
+        raise NotFound(f"the model has no adapters after {prefix!r}")
+
+    others = [name for name in changed if name.startswith(prefix) or is_exporters_name(name)]
+    if others and base is None:
+        raise FailedPrecondition(f"{some_of(others)} must be saved too; for that, {_PASS_BASE}")
+    paths = _paths_to_save(base, [name.removeprefix(prefix) for name in others], adapters)
+    missing = [path for path in paths if prefix + path not in contents.variables]
+    if missing:
+        raise NotFound(f"peft saves whole modules, and the model lacks {some_of(missing)}")
+    tensors = {path: contents.download(prefix + path) for path in paths}
+
+    options: dict[str, Any] = {}
+    if layers is not None:
+        options["fan_in_fan_out"] = any(is_transposed_layer(layers[path]) for path in adapters)
+        options["base_model_name_or_path"] = getattr(base, "name_or_path", None) or None
+    peft_files.write(folder, AdapterFiles(adapters, tensors), options)
+
+
+def _find_prefix(contents: Contents, layers: dict[str, Any] | None) -> str:
+    modules = [adapter.module for adapter in contents.adapters]
+    if layers is None:
+        # A language model of transformers has its head at the top, so what precedes is a wrapper's.
+        is_wrapped = "model.lm_head.weight" in contents.variables or all(
+            module.startswith(("model.model.", "model.lm_head")) for module in modules
+        )
+        return "model." if is_wrapped else ""
+    if genai.is_built(contents.variables):
+        modules = [name for each in modules for name in _original_names(each)]
+    return find_prefix(modules, {path for path, layer in layers.items() if linear_shape(layer)})
+
+
+def _original_names(module: str) -> list[str]:
+    return [module, genai.original_path(module), *genai.original_parts(module)]
+
+
+def _check_is_path(contents: Contents, adapter: Adapter) -> None:
+    if genai.is_built(contents.variables):
+        raise FailedPrecondition(
+            f"onnxruntime-genai renames, fuses and splits a model's layers; {_PASS_BASE}"
+        )
+    is_path = re.fullmatch(r"\w+(\.\w+)*", adapter.module) and not is_exporters_name(adapter.module)
+    if not is_path or adapter.module in contents.variables:
+        raise Unsupported(
+            f"the model does not tell which PyTorch module {adapter.module!r} belongs to, so peft "
+            "could not place its adapter; use export or save"
+        )
+    if "embed" in adapter.module and adapter.weight and contents.is_table(adapter.weight):
+        raise FailedPrecondition(f"{adapter.module!r} is a head with an embedding's name")
+
+
+def _for_layers(layers: dict[str, Any], path: str, lora: Lora) -> dict[str, Lora]:
+    """The adapter under its layer's path in the base model, or in parts if that has three."""
+    for each in (path, genai.original_path(path)):
+        if _adaptable_shape(layers, each) == lora.shape:
+            return {each: lora}
+    parts = genai.original_parts(path)
+    shapes = [shape for part in parts if (shape := _adaptable_shape(layers, part))]
+    outputs = [shape[0] for shape in shapes]
+    if len(shapes) == len(genai.PARTS) and (sum(outputs), shapes[0][1]) == lora.shape:
+        return dict(zip(parts, genai.split(lora, outputs), strict=True))
+    raise NotFound(
+        f"the base model has no linear layer {path!r} of shape {lora.shape} that peft can adapt"
+    )
+
+
+def _adaptable_shape(layers: dict[str, Any], path: str) -> tuple[int, int] | None:
+    # MultiheadAttention reads its out_proj's weight, and never calls the layer that peft wraps.
+    is_bypassed = hasattr(layers.get(path.rpartition(".")[0]), "in_proj_weight")
+    return None if is_bypassed else linear_shape(layers.get(path))
+
+
+def _paths_to_save(base: Any, changed: list[str], adapted: Iterable[str]) -> list[str]:
+    """All tensors of the modules that hold these, as peft's `modules_to_save` needs them."""
+    if not changed:
+        return []
+    tensors = base.state_dict(keep_vars=True)
+    for path in changed:
+        module = path.rpartition(".")[0]
+        is_alone = sum(tensor is tensors.get(path) for tensor in tensors.values()) == 1
+        if (
+            not module
+            or not is_alone
+            or any(f"{each}.".startswith(f"{module}.") for each in adapted)
+        ):
+            raise Unsupported(
+                f"{path!r} was trained too, and peft cannot restore a tensor that is tied, is in "
+                "an adapted layer, or is in none of the base model's; use export or write_back"
+            )
+    modules = tuple({path.rpartition(".")[0] + "." for path in changed})
+    return [path for path in tensors if path.startswith(modules)]
