@@ -149,7 +149,8 @@ static bool swaps_axes(const td_node *node) {
 
 static void note_results(layer_search *search, const graph_frame *frame, const td_node *node) {
     td_value **types = types_of_results(search->builder, frame, node);
-    bool has_weight = false;
+    /* A subgraph's own weights are loaded as Constant nodes. */
+    bool has_weight = frame->outer && td_node_is(node, "Constant");
     for (size_t i = 0; i < node->input_count; i++)
         has_weight |= node->inputs[i] && frame->facts[node->inputs[i]->id].has_weight;
     for (size_t i = 0; types && i < node->output_count; i++) {

@@ -14,7 +14,8 @@
  * read in place, and a column-major one by dot products.
  *
  * A narrow B (narrow.h) is widened where another would be packed. With few rows, or with an A that
- * is rounded to int8, other microkernels read it as it is.
+ * is rounded to int8, other microkernels read it as it is. The transpose of a packed B is
+ * made a few panels at a time too, so that no weight is held twice.
  *
  * Two paths sum in another order: those dot products, and the split of a deep product along its
  * depth. Both are chosen by the whole product's shape alone, and never for a job that
@@ -24,6 +25,7 @@
 #include "compute/core/rounding.h"
 #include "compute/cpu/integer/rounded_gemm.h"
 #include "compute/cpu/vector/narrow_gemm.h"
+#include "compute/cpu/vector/transpose.h"
 
 #include <math.h>
 #include <string.h>
@@ -40,10 +42,13 @@ enum {
     FEW_ROWS = 4,
     /* Lines that are no further apart than this are read in place as fast as packed ones. */
     NARROW_STRIDE = 288,
+    ALIASING_STRIDE = 4096,
     /* How many rows of an unpacked B are streamed side by side. */
     STREAMS = 16,
     /* A longer product is done in rounds, so that no tile runs for long. */
     ROUND_DEPTH = 16384,
+    /* Of a deep one with many rows, whose tiles would else be too narrow to reuse A. */
+    SHORT_ROUND_DEPTH = 2048,
     ROUNDED_PER_TILE = 16384,
     /* Limits on cutting the depth into parts. */
     MOST_PARTS = 16,
@@ -66,6 +71,13 @@ void td_gemm_run_block(td_isa isa, const td_gemm_block *block) {
     td_gemm_loops(isa)->run_block(block);
 }
 
+/* The column is at a panel's edge. For prefetching, it may be past the end. */
+static const void *element_at(const td_panels *matrix, int64_t row, int64_t column) {
+    int64_t offset =
+        (column / TD_PANEL_WIDTH * matrix->panel_bytes) + (row * TD_PANEL_WIDTH * matrix->bits / 8);
+    return (const void *)((uintptr_t)matrix->data + (uintptr_t)offset);
+}
+
 void td_gemm_run_narrow_block(td_isa isa, td_gemm_block block, td_narrow_part b, float *scratch) {
     const td_panels *elements = &b.b->elements;
     const int64_t depth = block.a_rows ? block.segments * block.depth : block.depth;
@@ -78,9 +90,7 @@ void td_gemm_run_narrow_block(td_isa isa, td_gemm_block block, td_narrow_part b,
         block.columns = TD_MIN(step, left);
         td_narrow_gemm_loops(isa)->widen(scratch, &b, depth, block.columns);
         b.first_column += step;
-        int64_t next = (b.first_column / TD_PANEL_WIDTH * elements->panel_bytes) +
-                       (b.first_depth * TD_PANEL_WIDTH * elements->bits / 8);
-        block.narrow_next.data = (const void *)((uintptr_t)elements->data + (uintptr_t)next);
+        block.narrow_next.data = element_at(elements, b.first_depth, b.first_column);
         td_gemm_run_block(isa, &block);
         if (left <= step)
             return;
@@ -212,6 +222,51 @@ static void run_packing_b(const td_gemm_routines *loops, const td_gemm *gemm, fl
     }
 }
 
+/* Packs the transpose of `narrow.b`. Each of its panels gives a panel's width of B's depth. */
+static void pack_transposed(td_isa isa, const td_gemm *gemm, float *panels) {
+    _Alignas(TD_ALIGNMENT) float widened[BLOCK_COLUMNS * TD_PANEL_WIDTH];
+    const td_panels *elements = &gemm->narrow.b->elements;
+    const int64_t whole = gemm->columns - (gemm->columns % TD_PANEL_WIDTH);
+    if (whole < gemm->columns)
+        memset(panels + (whole * gemm->depth), 0,
+               (size_t)gemm->depth * TD_PANEL_WIDTH * sizeof *panels);
+    for (int64_t k = 0; k < gemm->depth; k += TD_PANEL_WIDTH) {
+        const td_narrow_part stored = {gemm->narrow.b, .first_depth = gemm->narrow.first_column,
+                                       .first_column = gemm->narrow.first_depth + k};
+        const float *from = widened;
+        if (td_narrow_is_float32(stored.b))
+            from = element_at(elements, stored.first_depth, stored.first_column);
+        else
+            td_narrow_gemm_loops(isa)->widen(widened, &stored, gemm->columns, TD_PANEL_WIDTH);
+        for (int64_t j = 0; j < gemm->columns; j += TD_PANEL_WIDTH)
+            td_transposition(isa)->block(panels + (j * gemm->depth) + (k * TD_PANEL_WIDTH),
+                                         TD_PANEL_WIDTH, from + (j * TD_PANEL_WIDTH),
+                                         TD_PANEL_WIDTH, TD_MIN(TD_PANEL_WIDTH, gemm->depth - k),
+                                         TD_MIN(TD_PANEL_WIDTH, gemm->columns - j));
+    }
+}
+
+/* While some panels are in use, the squares that the next ones are made from are fetched. */
+static void run_transposing_b(td_isa isa, const td_gemm *gemm, float *panels) {
+    const td_panels *elements = &gemm->narrow.b->elements;
+    const int64_t step = td_gemm_loops(isa)->strip_columns;
+    for (int64_t j = 0; j < gemm->columns; j += step) {
+        td_gemm part = columns_of(*gemm, j, step);
+        pack_transposed(isa, &part, panels);
+        td_gemm_block block = block_of(&part);
+        block.b = panels;
+        block.b_panel_stride = part.depth * TD_PANEL_WIDTH;
+        td_narrow_part next = gemm->narrow;
+        next.first_column += j + step < gemm->columns ? j + step : 0;
+        next.first_depth += j + step < gemm->columns ? 0 : gemm->depth;
+        block.narrow_next = *elements;
+        block.narrow_next.data = element_at(elements, next.first_column, next.first_depth);
+        block.narrow_next.panel_bytes = TD_PANEL_WIDTH * TD_PANEL_WIDTH * elements->bits / 8;
+        block.next_piece_stride = elements->panel_bytes;
+        td_gemm_run_block(isa, &block);
+    }
+}
+
 /* Reads a row-major B in place: each TD_PANEL_WIDTH columns are a panel with a wide row stride. */
 static void run_streaming_b(const td_gemm_routines *loops, const td_gemm *gemm) {
     int64_t step = gemm->b_depth_stride <= NARROW_STRIDE ? BLOCK_DEPTH : STREAMS;
@@ -224,9 +279,13 @@ static void run_streaming_b(const td_gemm_routines *loops, const td_gemm *gemm) 
     }
 }
 
-/* In a wide transposed A, successive steps in depth fall into the same few sets of the cache. Such
- * an A is copied into scratch as rows. */
+/* In a wide transposed A, successive steps in depth fall into the same few sets of the cache. So
+ * do the rows of an A whose stride has a large power of two in it, as many vocabularies do. Such an
+ * A is copied into scratch. */
 static bool packs_a(const td_gemm *gemm) {
+    if (gemm->a_depth_stride == 1)
+        return gemm->a_row_stride % ALIASING_STRIDE == 0 && gemm->rows > STREAMING_ROWS &&
+               gemm->columns >= BLOCK_COLUMNS && !gemm->rounded.groups;
     return gemm->a_depth_stride > NARROW_STRIDE && gemm->columns > TD_PANEL_WIDTH && gemm->rows > 1;
 }
 
@@ -246,6 +305,10 @@ static void run_rows(td_isa isa, const td_gemm *gemm, const float *b_next, float
             part.a = scratch;
             part.a_row_stride = stride;
             part.a_depth_stride = 1;
+        }
+        if (part.transposes_narrow) {
+            run_transposing_b(isa, &part, scratch + PACKED_A_FLOATS);
+            continue;
         }
         if (part.narrow.b) {
             td_gemm_run_narrow_block(isa, block_of(&part), part.narrow, scratch + PACKED_A_FLOATS);
@@ -283,7 +346,7 @@ static void run_part(td_isa isa, td_gemm gemm, bool by_dots, const float *b_next
         loops->apply_epilogue(&gemm.epilogue, gemm.c, gemm.c_row_stride, gemm.rows, gemm.columns);
         return;
     }
-    if (gemm.narrow.b && run_unwidened(isa, &gemm, scratch)) {
+    if (gemm.narrow.b && !gemm.transposes_narrow && run_unwidened(isa, &gemm, scratch)) {
         loops->apply_epilogue(&gemm.epilogue, gemm.c, gemm.c_row_stride, gemm.rows, gemm.columns);
         return;
     }
@@ -323,7 +386,7 @@ typedef struct {
     int64_t count;
     bool keeps_rows_apart;
 
-    int64_t first_depth; /* of this round */
+    int64_t first_depth, round_depth; /* of this round */
 
     /* A tile is either several whole products, or one cell of a grid over a product. */
     int64_t products_per_tile, row_tiles, column_tiles, tiles;
@@ -355,7 +418,7 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
         int64_t right = piece_start(gemm.columns, unit, t->column_tiles, column_tile + 1);
         if (top == bottom || left == right || t->first_depth > gemm.depth)
             continue;
-        gemm = depth_of(gemm, t->first_depth, ROUND_DEPTH);
+        gemm = depth_of(gemm, t->first_depth, t->round_depth);
         bool goes_on = gemm.b_panel_stride && right < gemm.columns;
         const float *b_next = goes_on ? columns_of(gemm, right, 1).b : NULL;
         gemm = columns_of(rows_of(gemm, top, bottom - top), left, right - left);
@@ -370,14 +433,14 @@ static void cut_into_tiles(tiling *t, const td_gemm *gemm, int threads) {
      * counts as more work than its multiply-adds. */
     double rows = (double)TD_MAX(gemm->rows, 2 * FEW_ROWS), columns = (double)gemm->columns;
     double work = rows * TD_MAX(columns, TD_PANEL_WIDTH) *
-                  (double)(TD_MIN(gemm->depth, ROUND_DEPTH) + TD_PANEL_WIDTH);
-    int tiles_per_thread = gemm->a_depth_stride > 1 ? 2 : 4;
+                  (double)(TD_MIN(gemm->depth, t->round_depth) + TD_PANEL_WIDTH);
+    int tiles_per_thread = gemm->a_depth_stride > 1 || packs_a(gemm) ? 2 : 4;
     if (gemm->rounded.groups && gemm->rows == 1)
         tiles_per_thread = 1; /* It streams through its tile, which is fastest if that is long. */
     double share = work * (double)t->count / (threads > 1 ? threads * tiles_per_thread : 1);
     double pieces = work / fmin(fmax(share, LEAST_TILE_WORK), MOST_TILE_WORK);
     t->products_per_tile = (int64_t)fmax(1, 1 / pieces);
-    double b_over_a = packs_a(gemm) ? 1 : 8;
+    double b_over_a = packs_a(gemm) && gemm->a_depth_stride > 1 ? 1 : 8;
     t->row_tiles = llround(fmin(fmax(1, sqrt(pieces * rows / columns / b_over_a)), ceil(pieces)));
     /* B is gone through for each block of rows anyway, so those cuts are free. They also leave each
      * core the rows that it had in the step before, and will have in the next. */
@@ -408,12 +471,16 @@ td_status td_gemm_run_batch(td_job *job, const td_gemm *like, int64_t count,
                 .locate = locate,
                 .context = context,
                 .count = count,
-                .keeps_rows_apart = job->keeps_rows_apart};
+                .keeps_rows_apart = job->keeps_rows_apart,
+                .round_depth = ROUND_DEPTH};
+    if (whole.depth > 4 * SHORT_ROUND_DEPTH && whole.rows > STREAMING_ROWS &&
+        whole.columns > BLOCK_COLUMNS && !whole.rounded.groups)
+        t.round_depth = SHORT_ROUND_DEPTH;
     cut_into_tiles(&t, &whole, td_pool_threads(job->pool));
     t.tiles = td_divide_up(count, t.products_per_tile) * t.row_tiles * t.column_tiles;
     for (;;) {
         TD_TRY(td_parallel(job, t.tiles, run_tile, &t));
-        t.first_depth += ROUND_DEPTH;
+        t.first_depth += t.round_depth;
         if (t.first_depth >= like->depth)
             return TD_OK;
         TD_TRY(td_job_poll(job));
@@ -501,7 +568,7 @@ static void add_parts(void *context, int64_t first, int64_t end, void *scratch) 
 td_status td_gemm_run_split(td_job *job, const td_gemm *gemm, void *workspace) {
     splitting s = {
         .isa = td_job_isa(job), .whole = gemm, .parts = depth_parts(gemm), .sums = workspace};
-    if (s.parts == 1 || job->keeps_rows_apart)
+    if (s.parts == 1 || job->keeps_rows_apart || gemm->transposes_narrow)
         return td_gemm_run(job, gemm);
     s.part_depth = td_divide_up(gemm->depth, s.parts);
     td_gemm like;

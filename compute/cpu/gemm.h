@@ -55,8 +55,10 @@ typedef struct {
     bool b_is_cold;
     const float *b_next;
 
-    /* Or, if set, what is fetched during the last is as many of these panels, from `data` on. */
+    /* Or, if set, what is fetched during the last is as many of these panels, from `data` on. With
+     * a `next_piece_stride`, each is in pieces of `panel_bytes` that lie so far apart. */
     td_panels narrow_next;
+    int64_t next_piece_stride;
 
     float *c;
     int64_t c_row_stride;
@@ -96,6 +98,9 @@ typedef struct {
 
     /* Or, if `narrow.b` is set, that is B, and the four fields above are 0. */
     td_narrow_part narrow;
+    /* B is the transpose of `narrow.b`, whose elements may then be float32 too. That is how a
+     * backward pass reads a weight that is packed for the forward one. */
+    bool transposes_narrow;
     /* If set, the product reads this in the place of A; see td_gemm_round_a. */
     td_rounded_rows rounded;
 

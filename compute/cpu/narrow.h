@@ -33,6 +33,11 @@ typedef struct {
     int64_t first_depth, first_column;
 } td_narrow_part;
 
+/* Whether it is float32 already, and so needs no widening. */
+static inline bool td_narrow_is_float32(const td_narrow *b) {
+    return b->elements.dtype == TD_FLOAT32 && !b->scales.data;
+}
+
 /* A few successive elements of a row of A, rounded to int8 with a scale of their own. */
 enum { TD_MOST_GROUPED = 32 };
 typedef struct {

@@ -47,6 +47,13 @@ struct td_value {
     td_value *replacement; /* see td_value_replace */
 };
 
+/* The part of a training step that a node is in. Any other graph has no backward pass. */
+typedef enum {
+    TD_FORWARD,
+    TD_LOSS_CHUNK, /* see compute/passes/loss_chunks.c */
+    TD_BACKWARD,   /* with the optimizer: all that late ops expand into */
+} td_phase;
+
 struct td_node {
     size_t id; /* its place in `nodes`, as of the last td_graph_tidy */
     const td_op *op;
@@ -66,6 +73,7 @@ struct td_node {
     const td_node *origin;    /* the node of a loaded graph that this one came from, or NULL */
     const td_node_desc *desc; /* in a loaded graph, what it was loaded from */
     const char *fusion;       /* the pattern that made it, or NULL */
+    td_phase phase;
     size_t sort_key;          /* td_graph_tidy puts lower keys first, as far as inputs allow */
 };
 

@@ -6,7 +6,7 @@
  *     Gather(widened w, indices)               ->  GatherWeights(w, indices)
  *
  * That comes after products and convolutions have their epilogues, and after the integer passes
- * have taken theirs. A widening that is left, as for a backward pass, is moved to just before its
+ * have taken theirs. A widening that is left, as for a batch of products, is moved to just before its
  * first reader, so that a run has few weights widened at a time. */
 #include "compute/core/schema.h"
 #include "compute/graph/builder/driver.h"
@@ -74,6 +74,7 @@ typedef struct {
     td_weight weight;
     td_value *result;
     int column_axis;
+    bool is_transposed; /* the weight's scales or its format suit columns on the other axis */
 } narrow_product;
 
 /* The axis of B that its columns are on, or -1 unless the loops read all of a matrix. */
@@ -94,6 +95,17 @@ static bool has_blocks_along(const td_weight *weight, int axis) {
            weight->inputs[TD_WEIGHT_SCALE]->dtype != TD_FLOAT64;
 }
 
+static bool suits_columns_on(const td_weight *weight, int axis) {
+    return is_scaled_along(weight, axis) || has_blocks_along(weight, 1 - axis);
+}
+
+/* A backward pass reads the transpose of what the forward pass has had packed. */
+static bool is_packed_for_columns_on(const td_weight *weight, int axis) {
+    const td_format format = weight->inputs[TD_WEIGHT_CODES]->format;
+    return axis == 0 ? format == TD_HALF_PANELS_FIRST || format == TD_WORD_PANELS_FIRST
+                     : format == TD_HALF_PANELS_LAST || format == TD_WORD_PANELS_LAST;
+}
+
 static bool describe(const td_node *node, narrow_product *found) {
     if (!td_node_is(node, "Product") || !td_node_is_static(node) || node->outputs[0]->replacement ||
         !find_weight(node->inputs[TD_B], &found->weight))
@@ -107,8 +119,13 @@ static bool describe(const td_node *node, narrow_product *found) {
         pads_too_much(loops->sizes[TD_COLUMNS], loops->sizes[TD_DEPTH]))
         return false;
     const int axis = found->column_axis = find_column_axis(loops, &node->inputs[TD_B]->shape);
-    return axis >= 0 &&
-           (is_scaled_along(&found->weight, axis) || has_blocks_along(&found->weight, 1 - axis));
+    if (axis < 0)
+        return false;
+    found->is_transposed = !suits_columns_on(&found->weight, axis) ||
+                           is_packed_for_columns_on(&found->weight, 1 - axis);
+    if (found->is_transposed) /* Gradients are not rounded. */
+        found->weight.encoding.may_round = false;
+    return suits_columns_on(&found->weight, found->is_transposed ? 1 - axis : axis);
 }
 
 /* Whether it reads nothing that is computed but A, and so cannot depend on a sibling. */
@@ -128,7 +145,7 @@ static bool are_siblings(const narrow_product *p, const narrow_product *q) {
     return is_independent(q) && left->sizes[TD_ROWS] == right->sizes[TD_ROWS] &&
            left->sizes[TD_DEPTH] == right->sizes[TD_DEPTH] && a->offset == b->offset &&
            a->strides[TD_ROWS] == b->strides[TD_ROWS] &&
-           a->strides[TD_DEPTH] == b->strides[TD_DEPTH] && p->column_axis == q->column_axis &&
+           a->strides[TD_DEPTH] == b->strides[TD_DEPTH] && p->column_axis == q->column_axis && p->is_transposed == q->is_transposed &&
            e->granularity.block_size == f->granularity.block_size && e->bits == f->bits &&
            e->may_round == f->may_round &&
            !(p->product.activation.kind && q->product.activation.kind);
@@ -170,7 +187,7 @@ static void emit_products(td_builder *builder, const narrow_product *all, size_t
     const int64_t strides[] = {a->strides[TD_ROWS], a->strides[TD_DEPTH]};
     const td_attr *attrs =
         TD_ATTRS(TD_INTS("a_sizes", sizes, 2), TD_INTS("a_strides", strides, 2),
-                 TD_INT("a_offset", a->offset), TD_INT("column_axis", all[0].column_axis),
+                 TD_INT("a_offset", a->offset), TD_INT("column_axis", all[0].column_axis), TD_INT("transposed", all[0].is_transposed),
                  TD_ENCODED_AS(all[0].weight.encoding));
     td_emit_many(builder, "NarrowProduct",
                  td_attrs_with_activation(builder, attrs, first->activation), inputs,

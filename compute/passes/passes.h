@@ -17,6 +17,7 @@
  *                    product_chain               multiply matrices in the cheapest order
  *                    accumulation                join nested concats
  *                 2  unread_rows                 compute only the rows that are read
+ *                 3  loss_chunks                 never hold all the logits of a large vocabulary
  *   TD_FUSE    -100  precision                   narrow operands for mixed precision
  *               -10  accumulation                add many small pieces to a sum at once
  *          -60, -50  quantized                   find the integer products of a QDQ graph

@@ -4,6 +4,7 @@
 #include "compute/passes/passes.h"
 #include "compute/plan/check_updates.h"
 #include "compute/plan/constants.h"
+#include "compute/plan/recompute.h"
 #include "compute/plan/schedule.h"
 
 /* An output that is row-sparse leaves the plan as such, and is never made dense for it. */
@@ -20,6 +21,43 @@ static void keep_outputs_sparse(td_builder *builder) {
     }
     if (changed)
         td_builder_tidy(builder);
+}
+
+/* The id of the first node of the backward pass that needs a node of a loss's chunk, or SIZE_MAX.
+ * The sort keys of the later nodes of chunks hold the same. */
+static size_t first_backward_reader(const td_node *node) {
+    size_t first = SIZE_MAX;
+    for (size_t i = 0; i < node->output_count; i++)
+        for (size_t k = 0; node->outputs[i] && k < node->outputs[i]->use_count; k++) {
+            const td_node *reader = node->outputs[i]->uses[k].node;
+            if (reader->phase != TD_FORWARD)
+                first = TD_MIN(first, reader->sort_key);
+        }
+    return first;
+}
+
+/* Delays each chunk of a loss until its gradient is computed, so that its logits live only briefly.
+ * Whatever reads the loss is delayed with it, and effects keep their order. */
+static void move_loss_chunks_to_gradients(td_builder *builder) {
+    const td_graph *graph = &builder->graph;
+    bool has_chunks = false;
+    for (size_t i = graph->node_count; i-- > 0;)
+        if (graph->nodes[i]->phase == TD_LOSS_CHUNK) {
+            graph->nodes[i]->sort_key = first_backward_reader(graph->nodes[i]);
+            has_chunks = true;
+        }
+    if (!has_chunks)
+        return;
+    for (size_t i = 0, last_effect = 0; i < graph->node_count; i++) {
+        td_node *node = graph->nodes[i];
+        node->sort_key = node->sort_key == SIZE_MAX ? i : node->sort_key;
+        for (size_t k = 0; k < td_node_operand_count(node); k++)
+            if (node->inputs[k] && node->inputs[k]->producer)
+                node->sort_key = TD_MAX(node->sort_key, node->inputs[k]->producer->sort_key);
+        if (td_node_has_effects(node))
+            last_effect = node->sort_key = TD_MAX(node->sort_key, last_effect);
+    }
+    td_builder_tidy(builder);
 }
 
 /* Brings each urgent node forward, with all that it needs and the effects that come before it. An
@@ -61,6 +99,7 @@ void td_compile_rewrite(td_builder *builder, bool optimize) {
     td_check_updates_are_finite(builder);
     if (optimize)
         td_run_passes(builder, TD_FUSE);
+    move_loss_chunks_to_gradients(builder);
     move_urgent_nodes_forward(builder);
 }
 
@@ -69,7 +108,9 @@ void td_compile(td_builder *builder, bool optimize, const td_plan_sharing *shari
     if (!builder->is_rewritten)
         td_compile_rewrite(builder, optimize);
     td_compile_constants(builder, sharing);
+    size_t saved_bytes = td_recompute_activations(builder, builder->recompute_level);
     td_compile_schedule(builder, optimize, schedule);
+    schedule->saved_bytes = saved_bytes;
     schedule->is_cached = sharing != NULL;
     if (sharing && td_target_placement(&builder->target) == TD_ON_DEVICE) {
         schedule->stream_slots = td_build_alloc(builder, 1, sizeof(td_stream_slots));

@@ -1,7 +1,8 @@
-/* Takes a builder's graph, whose outputs are set, to a schedule. There are three stages:
+/* Takes a builder's graph, whose outputs are set, to a schedule. There are four stages:
  *
  *     rewrite    passes simplify and fuse, and late ops expand          (here)
  *     constants  what depends only on weights is computed and packed    (constants.h)
+ *     recompute  if asked, a backward pass computes activations again   (recompute.h)
  *     schedule   kernels are picked, and values get their memory        (schedule.h)
  *
  * All of it is for `builder->target`, and is called within td_build. */

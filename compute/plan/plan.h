@@ -70,6 +70,8 @@ typedef struct {
 
     td_home *homes; /* by value id */
     size_t arena_bytes;
+    size_t allocated_bytes; /* of the values that are TD_ALLOCATED */
+    size_t saved_bytes;     /* of activations for a backward pass, if none were recomputed */
 
     /* For a GPU. Each constant on the device belongs to the stream that put it there. */
     const struct td_stream *constants_stream; /* NULL if there is no such constant */

@@ -203,8 +203,11 @@ static void note_use(td_schedule *schedule, const td_value *value, size_t step, 
     td_home *owner = td_owning_home(schedule, value);
     schedule->homes[value->id].last_step = step;
     owner->last_step = step;
-    if (needs_tensor && owner->kind == TD_IN_ARENA)
-        owner->kind = TD_ALLOCATED;
+    if (!needs_tensor || owner->kind != TD_IN_ARENA)
+        return;
+    owner->kind = TD_ALLOCATED;
+    size_t bytes = td_shape_bytes(&owner->value->shape, owner->value->dtype);
+    schedule->allocated_bytes = TD_MIN(schedule->allocated_bytes + bytes, TD_MAX_WORKSPACE);
 }
 
 static void find_lifetimes(td_schedule *schedule) {

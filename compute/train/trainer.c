@@ -294,6 +294,21 @@ static td_status complete_feeds(td_job *job, const td_trainer *trainer, td_run *
     return TD_OK;
 }
 
+td_status td_trainer_plan(td_job *job, const td_trainer *trainer, const td_run *run,
+                          td_plan **plan) {
+    td_run step = *run;
+    td_decoder_feeds made;
+    td_status status = complete_feeds(job, trainer, &step, &made);
+    if (status == TD_OK)
+        status = td_model_plan(job, trainer->model, &step, plan);
+    td_decoder_feeds_clear(&made);
+    return status;
+}
+
+const td_port *td_trainer_tokens(const td_trainer *trainer) {
+    return trainer->is_decoder ? td_decoder_tokens(td_model_graph(trainer->model)->desc) : NULL;
+}
+
 td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
                          const double *learning_rate) {
     for (size_t i = 0; i < run->feed_count; i++)

@@ -90,6 +90,13 @@ const td_port *td_trainer_outputs(const td_trainer *trainer, size_t *count);
 TD_MUST_USE td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
                                      const double *learning_rate);
 
+/* The input from which a decoder's other feeds are made up (decoder_feeds.h), or NULL. */
+const td_port *td_trainer_tokens(const td_trainer *trainer);
+
+/* As td_model_plan, for a step. A decoder's feeds are completed, so they need their elements. */
+TD_MUST_USE td_status td_trainer_plan(td_job *job, const td_trainer *trainer, const td_run *run,
+                                      td_plan **plan);
+
 /* Runs the source graph on the current weights, without dropout or updates. It needs the target
  * only to fetch "loss". */
 TD_MUST_USE td_status td_trainer_evaluate(td_job *job, td_trainer *trainer, const td_run *run);

@@ -243,6 +243,10 @@ def quantizing():
             {"weights": "float16"},
         ]:
             yield [load, ("graph.quantize", {"graph": "g", "name": "g", **options}), run]
+    adapt = ("graph.adapt", {"graph": "g", "name": "g", "rank": 2, "alpha": 4, "targets": ["*"]})
+    for x, nodes, weight in sources[:3] + sources[4:]:
+        load, run = load_and_run(x, nodes, {"w": weight, "yes": np.array(True)})
+        yield [load, adapt, ("graph.describe", {"graph": "g"}), run]
 
 
 def low_precision_calls():

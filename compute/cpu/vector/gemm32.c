@@ -191,6 +191,7 @@ typedef struct {
      * step in depth, so that the fetches are spread over the whole sweep. */
     uintptr_t ahead, ahead_step;
     uintptr_t ahead_stride; /* between those panels */
+    uintptr_t piece_end;    /* where `ahead` jumps to the next piece */
     bool is_ahead_in_parts; /* the stride is between the parts of one panel instead */
     int64_t run_length;     /* steps in depth between prefetches */
 } sweep;
@@ -216,8 +217,14 @@ typedef td_vec strip_sums[STRIP_ROWS][MOST_PANELS * PANEL_VECTORS];
 /* Fetches the lines that so many steps in depth move `ahead` past. */
 TD_INLINE void fetch_ahead(int panels, int64_t steps, sweep *s) {
     const uintptr_t panel_bytes = s->ahead_stride;
-    const uintptr_t end = s->ahead + (steps * s->ahead_step);
+    uintptr_t end = s->ahead + (steps * s->ahead_step);
     for (uintptr_t line = s->ahead; line < end; line += CACHE_LINE) {
+        if (line >= s->piece_end) {
+            const uintptr_t jump = s->block->next_piece_stride - panel_bytes;
+            line += jump;
+            end += jump;
+            s->piece_end += s->block->next_piece_stride;
+        }
         if (panels == 1 && s->is_ahead_in_parts) {
             TD_UNROLLED_FOR (part, PANEL_PARTS)
                 __builtin_prefetch((const void *)(line + (part * panel_bytes)), 0, 2);
@@ -387,6 +394,7 @@ TD_INLINE void run_plain_strips(int panels, sweep *shared, int64_t count) {
         run_strip(STRIP_ROWS, panels, &s);
     shared->row = s.row;
     shared->ahead = s.ahead;
+    shared->piece_end = s.piece_end;
 }
 
 #define DEFINE(rows, panels)                                                                       \
@@ -476,11 +484,13 @@ static void plan_prefetches(sweep *s, int panels, int64_t strips) {
         return;
     s->ahead = (uintptr_t)next.data;
     s->ahead_stride = (uintptr_t)next.panel_bytes;
+    if (block->next_piece_stride)
+        s->piece_end = s->ahead + s->ahead_stride;
     s->ahead_step = td_divide_up(TD_PANEL_WIDTH * next.bits / 8, strips);
     s->run_length = strips * LINES_AT_ONCE / panels;
     if (next.bits < 32) {
         s->run_length = CACHE_LINE * LINES_AT_ONCE / (panels * (int64_t)s->ahead_step);
-    } else if (panels == 1 && strips <= 2) {
+    } else if (panels == 1 && strips <= 2 && !block->next_piece_stride) {
         /* It waits for memory, which delivers several streams faster than one. */
         s->is_ahead_in_parts = true;
         s->ahead_stride = (uintptr_t)block->depth * CACHE_LINE / PANEL_PARTS;
@@ -496,6 +506,7 @@ static void run_block(const td_gemm_block *block) {
         width = (int64_t)panels * TD_PANEL_WIDTH;
         sweep s = {.block = block,
                    .column = column,
+                   .piece_end = UINTPTR_MAX,
                    .b = block->b + (column / TD_PANEL_WIDTH * block->b_panel_stride),
                    .b_row_stride = block->b_row_stride ? block->b_row_stride : TD_PANEL_WIDTH};
         plan_prefetches(&s, panels, strips);

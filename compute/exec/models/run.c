@@ -2,6 +2,7 @@
  * stopped comes before the commit, so a run writes all its variables or none. */
 #include "compute/exec/eager.h"
 #include "compute/exec/models/feeds.h"
+#include "compute/exec/models/within_quota.h"
 
 typedef struct {
     td_job *job;
@@ -49,7 +50,7 @@ static td_status find_plan(td_job *job, const td_model *model, const td_run *run
             return TD_FAIL(&job->error, TD_NOT_FOUND, "the graph has no value '%s'",
                            run->fetches[i]);
     }
-    return td_spec_plan(job, &state->spec, &state->plan);
+    return td_plan_within_quota(job, &state->spec, state->targets, &state->plan);
 }
 
 td_status td_model_plan(td_job *job, td_model *model, const td_run *run, td_plan **plan) {

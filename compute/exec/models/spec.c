@@ -121,6 +121,7 @@ void td_spec_emit(td_builder *builder, void *context) {
 
 static void emit_for_plan(td_builder *builder, void *context) {
     td_plan_spec *spec = context;
+    builder->recompute_level = spec->recompute_level;
     td_spec_emit(builder, spec);
     if (td_plan_cache_optimizes(spec->model->loaded.plans))
         td_cut_remainder(builder, &spec->model->loaded.graph);
@@ -131,6 +132,7 @@ static td_status key_of(td_job *job, const td_plan_spec *spec, td_key_writer *wr
     const td_loaded_graph *graph = &spec->model->loaded.graph;
     td_plan_key_begin(writer, job, graph, arena);
     td_key_add(writer, spec->skip_updates);
+    td_key_add(writer, (uint64_t)spec->recompute_level);
     td_key_add(writer, spec->fetch_count);
     for (size_t i = 0; i < spec->fetch_count; i++)
         td_key_add(writer, spec->fetches[i]->id);

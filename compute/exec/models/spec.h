@@ -19,6 +19,7 @@ typedef struct {
     bool skip_updates;
     const td_port *zeros; /* see td_run */
     size_t zero_count;
+    int recompute_level; /* see compute/plan/recompute.h */
 
     /* Set by td_spec_emit, in the builder's arena, and filled in as far as it gets. */
     td_value **values;        /* what each value of the loaded graph became, by id */

@@ -78,7 +78,29 @@ void *td_build_alloc(td_builder *builder, size_t count, size_t size) {
 void td_builder_emit_for(td_builder *builder, const td_node *node, const char *fusion) {
     builder->origin = node ? node->origin : NULL;
     builder->sort_key = node ? node->sort_key : SIZE_MAX;
+    builder->phase = node ? node->phase : TD_FORWARD;
     builder->fusion = fusion;
+}
+
+td_node *td_copy_node(td_builder *builder, const td_node *node) {
+    const size_t operands = td_node_operand_count(node);
+    td_node *copy = td_build_alloc(builder, 1, sizeof *copy);
+    *copy = *node;
+    copy->inputs = td_build_alloc(builder, operands + node->output_count, sizeof(td_value *));
+    copy->outputs = copy->inputs + operands;
+    for (size_t i = 0; i < operands; i++)
+        copy->inputs[i] = node->inputs[i];
+    for (size_t i = 0; i < node->output_count; i++) {
+        if (!node->outputs[i])
+            continue;
+        td_value *output = copy->outputs[i] = td_new_value(builder, NULL);
+        const size_t id = output->id;
+        *output = *node->outputs[i];
+        output->id = id;
+        output->producer = copy;
+    }
+    td_build_check(builder, td_graph_append(&builder->graph, copy, &builder->arena, builder->error));
+    return copy;
 }
 
 void td_builder_tidy(td_builder *builder) {

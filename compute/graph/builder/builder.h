@@ -27,11 +27,13 @@ struct td_builder {
     td_graph graph;
     td_value *random;  /* the int64[2] state that td_random_key draws from, or NULL */
     size_t held_bytes; /* of the constants that the builder has made or folded */
+    int recompute_level; /* for the compiler; see compute/plan/recompute.h */
     bool is_rewritten; /* the graph is a copy of one that the passes have been through */
 
     /* Given to new nodes; see td_builder_emit_for. */
     const td_node *origin;
     const char *fusion;
+    td_phase phase;
     size_t sort_key;
 
     /* The rest is the builder's own. */

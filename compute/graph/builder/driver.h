@@ -31,7 +31,7 @@ td_value *td_constant_taken(td_builder *builder, td_tensor *tensor);
 /* A FromRows node's value as a row-sparse tensor. The ids of a sum ascend and are unique. */
 td_value *td_as_row_sparse(td_builder *builder, const td_node *from_rows);
 
-/* Until the next call, new nodes take the sort key and origin of `node`, and `fusion` as a label.
+/* Until the next call, new nodes take the sort key, phase and origin of `node`, and `fusion` as a label.
  * With no node they go last. */
 void td_builder_emit_for(td_builder *builder, const td_node *node, const char *fusion);
 
@@ -39,6 +39,10 @@ void td_builder_emit_for(td_builder *builder, const td_node *node, const char *f
  * one value for each of the node's, NULL where that is absent. */
 void td_emit_again(td_builder *builder, const td_node *node, td_value *const *operands,
                    td_value **outputs);
+
+/* Appends a node of this graph once more, with new outputs. Nothing is checked, expanded or folded.
+ */
+td_node *td_copy_node(td_builder *builder, const td_node *node);
 
 /* Emits a loaded graph. `values` says what each of its values becomes, by id: the caller gives the
  * inputs, variables and captures, and this fills in the rest. If `needed` is given, only nodes

@@ -78,6 +78,7 @@ bool td_expand_late(td_builder *builder) {
             node->inputs[k] = td_value_current(node->inputs[k]);
         td_value **outputs = td_build_alloc(builder, node->output_count, sizeof(td_value *));
         td_builder_emit_for(builder, node, NULL);
+        builder->phase = TD_BACKWARD;
         td_expand(builder, node, outputs);
         for (size_t k = 0; k < node->output_count; k++)
             if (node->outputs[k])

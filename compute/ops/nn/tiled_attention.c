@@ -1,7 +1,7 @@
 /* TiledAttention (attention.h): its attributes, the same computation in plain ops, and its
  * gradient. The plain form serves targets and sizes that have no tiled kernel. The gradient is one
- * AttentionGradient node where the strides allow, and otherwise recomputes the weights in plain
- * ops. A mask's gradient always comes from the plain ops. */
+ * AttentionGradient node if the target has that kernel, and otherwise recomputes the weights in
+ * plain ops. A mask's gradient always comes from the plain ops. */
 #include "compute/ops/nn/attention.h"
 
 #include "compute/core/call.h"
@@ -253,13 +253,65 @@ td_value *td_attention_mix(td_builder *builder, const td_attention *attention, t
 /* ---- The gradient ---- */
 
 /* The tiled gradient writes rows of adjacent elements, each from one member of the batch. */
-static bool has_tiled_gradient(const td_loops *loops) {
-    for (int operand = TD_Q; operand <= TD_V; operand++) {
-        if (!td_loops_are_adjacent(loops, operand, matrix_loops[operand][1]))
+static bool suits_tiled_gradient(const td_loops *loops, int operand) {
+    for (int loop = loops->fixed; loop < loops->count; loop++)
+        if (loops->operands[operand].strides[loop] == 0)
             return false;
-        for (int loop = loops->fixed; loop < loops->count; loop++)
-            if (loops->operands[operand].strides[loop] == 0)
-                return false;
+    return td_loops_are_adjacent(loops, operand, matrix_loops[operand][1]);
+}
+
+/* Gives each member of the batch a row-major copy of the operand, such as the keys that a group of
+ * heads shares. Returns how the original is read, with a size of 1 where it is broadcast. */
+static td_strided give_own_copies(td_builder *builder, td_attention *attention, int operand) {
+    td_loops *loops = &attention->geometry.loops;
+    td_access *access = &loops->operands[operand];
+    const int batch_rank = loops->count - loops->fixed;
+    td_strided read = {{.rank = batch_rank + 2}, {access->offset}};
+    td_shape whole = read.shape;
+    int axis_loops[TD_MAX_RANK];
+    for (int axis = 0; axis < whole.rank; axis++) {
+        const int loop = axis_loops[axis] =
+            axis < batch_rank ? loops->fixed + axis : matrix_loops[operand][axis - batch_rank];
+        whole.sizes[axis] = loops->sizes[loop];
+        read.from.strides[axis] = access->strides[loop];
+        read.shape.sizes[axis] = access->strides[loop] == 0 ? 1 : loops->sizes[loop];
+    }
+    td_value *distinct =
+        td_strided_read(builder, attention->inputs[operand], read.shape, read.from);
+    attention->inputs[operand] =
+        td_broadcast_to(builder, distinct, td_checked_shape(builder, whole));
+    *access = (td_access){0};
+    for (int axis = 0; axis < whole.rank; axis++)
+        access->strides[axis_loops[axis]] = td_walk_whole(&whole).strides[axis];
+    return read;
+}
+
+/* False if the target has no kernel for it. */
+static bool tiled_gradient(td_builder *builder, const td_node *node, td_value *gradient,
+                           td_value **gradients) {
+    td_attention attention = td_attention_of(node);
+    const td_loops before = attention.geometry.loops;
+    td_strided reads[TD_V + 1];
+    for (int operand = TD_Q; operand <= TD_V; operand++)
+        if (!suits_tiled_gradient(&before, operand))
+            reads[operand] = give_own_copies(builder, &attention, operand);
+    int64_t bounds[2];
+    td_loop_attrs list = {0};
+    write_attrs(&list, &attention, bounds);
+    td_value *const *in = attention.inputs;
+    td_value *operands[] = {in[TD_Q],      in[TD_K],         in[TD_V],         in[TD_MASK],
+                            in[TD_CHOICE], node->outputs[0], node->outputs[1], gradient};
+    if (!td_would_support(builder, "AttentionGradient", list.attrs, operands, TD_COUNT_OF(operands),
+                          3))
+        return false;
+    td_emit_many(builder, "AttentionGradient", list.attrs, operands, TD_COUNT_OF(operands),
+                 gradients, 3);
+    for (int operand = TD_Q; operand <= TD_V; operand++) {
+        if (suits_tiled_gradient(&before, operand))
+            continue;
+        td_value *sum = td_sum_to(builder, gradients[operand], reads[operand].shape);
+        gradients[operand] =
+            td_strided_write(builder, sum, NULL, node->inputs[operand]->shape, reads[operand].from);
     }
     return true;
 }
@@ -295,16 +347,8 @@ static void plain_gradient(td_builder *builder, const td_attention *attention, t
 static void attention_gradient(td_builder *builder, const td_node *node,
                                td_value *const *output_gradients, td_value **input_gradients) {
     td_attention attention = td_attention_of(node);
-    td_value *const *in = node->inputs;
-    td_value *operands[] = {in[TD_Q],      in[TD_K],         in[TD_V],         in[TD_MASK],
-                            in[TD_CHOICE], node->outputs[0], node->outputs[1], output_gradients[0]};
-    const size_t count = TD_COUNT_OF(operands);
-    bool tiled = has_tiled_gradient(&attention.geometry.loops) &&
-                 td_would_support(builder, "AttentionGradient", node->attrs, operands, count, 3);
-    if (tiled)
-        td_emit_many(builder, "AttentionGradient", node->attrs, operands, count, input_gradients,
-                     3);
-    if (!tiled || in[TD_MASK])
+    bool tiled = tiled_gradient(builder, node, output_gradients[0], input_gradients);
+    if (!tiled || node->inputs[TD_MASK])
         plain_gradient(builder, &attention, output_gradients[0], tiled, input_gradients);
 }
 

@@ -158,6 +158,17 @@ bool td_plan_cache_evict(td_account *account) {
     return true;
 }
 
+size_t td_plan_cache_bytes(td_account *account) {
+    size_t bytes = 0;
+    const td_cache_link *link;
+    pthread_mutex_lock(&lock);
+    TAILQ_FOREACH (link, list_of(account), neighbours) {
+        bytes += td_plan_bytes(link->owner->plan);
+    }
+    pthread_mutex_unlock(&lock);
+    return bytes;
+}
+
 void td_plan_cache_reclaim(td_account *account) {
     while (td_plan_cache_evict(account))
         continue;

@@ -70,34 +70,58 @@ static td_status read_shapes(td_request *request, const td_loaded_graph *graph,
     return TD_OK;
 }
 
-/* Plans a run whose feeds have types, and no elements. */
-static td_status plan_for(td_request *request, td_model *model, const given_shapes *shapes,
-                          td_plan **plan) {
-    typedef struct {
+static td_status feed_zeros(td_request *request, const given_shapes *shapes,
+                            const td_graph_desc *desc, size_t input, td_feed *feed) {
+    td_tensor type, *zeros = NULL;
+    TD_TRY(make_up_type(request, shapes, desc, input, &type));
+    TD_TRY(td_tensor_create(&request->job, type.dtype, &type.shape, &zeros));
+    memset(zeros->data, 0, td_tensor_bytes(zeros));
+    *feed = (td_feed){desc->inputs[input].name, zeros};
+    return td_request_hold_tensor(request, zeros);
+}
+
+/* The feed has a type, and no elements. */
+static td_status feed_type(td_request *request, const given_shapes *shapes,
+                           const td_graph_desc *desc, size_t input, td_feed *feed) {
+    struct {
         td_tensor type;
         td_variable variable;
-    } stand_in;
-    const td_loaded_graph *graph = td_model_graph(model);
+    } *stand_in = td_arena_alloc(request->arena, 1, sizeof *stand_in, request->error);
+    if (!stand_in)
+        return TD_RESOURCE_EXHAUSTED;
+    stand_in->variable.value = &stand_in->type;
+    *feed = (td_feed){desc->inputs[input].name, .variable = &stand_in->variable};
+    return make_up_type(request, shapes, desc, input, &stand_in->type);
+}
+
+/* Given the shape of its tokens, a decoder's trainer makes up what `shapes` leaves out. */
+static td_status plan_for(td_request *request, const td_named_model *named,
+                          const given_shapes *shapes, td_plan **plan) {
+    const td_loaded_graph *graph = td_model_graph(named->model);
+    const td_port *tokens = named->trainer ? td_trainer_tokens(named->trainer) : NULL;
+    const bool completes = tokens && shapes->by_input[tokens - graph->desc->inputs];
     td_arena *arena = request->arena;
     td_feed *feeds = td_arena_alloc(arena, graph->ir.input_count, sizeof *feeds, request->error);
-    stand_in *inputs = td_arena_alloc(arena, graph->ir.input_count, sizeof *inputs, request->error);
     const char **fetches =
         td_arena_alloc(arena, graph->ir.output_count, sizeof(char *), request->error);
-    if (!feeds || !inputs || !fetches)
+    if (!feeds || !fetches)
         return TD_RESOURCE_EXHAUSTED;
+    size_t feed_count = 0;
     for (size_t i = 0; i < graph->ir.input_count; i++) {
-        TD_TRY(make_up_type(request, shapes, graph->desc, i, &inputs[i].type));
-        inputs[i].variable.value = &inputs[i].type;
-        feeds[i] = (td_feed){graph->ir.inputs[i]->name, .variable = &inputs[i].variable};
+        if (!completes)
+            TD_TRY(feed_type(request, shapes, graph->desc, i, &feeds[feed_count++]));
+        else if (shapes->by_input[i])
+            TD_TRY(feed_zeros(request, shapes, graph->desc, i, &feeds[feed_count++]));
     }
     for (size_t i = 0; i < graph->ir.output_count; i++)
         fetches[i] = graph->ir.outputs[i]->name;
     td_run run = {.feeds = feeds,
-                  .feed_count = graph->ir.input_count,
+                  .feed_count = feed_count,
                   .fetches = fetches,
                   .fetch_count = graph->ir.output_count,
                   .random = &(td_tensor){.dtype = TD_INT64, .shape = TD_SHAPE(2)}};
-    return td_model_plan(&request->job, model, &run, plan);
+    return completes ? td_trainer_plan(&request->job, named->trainer, &run, plan)
+                     : td_model_plan(&request->job, named->model, &run, plan);
 }
 
 static void write_ids(td_writer *reply, td_value *const *values, size_t count) {
@@ -166,9 +190,10 @@ static void write_value(td_writer *reply, const td_home *home) {
     td_write_end(reply, map);
 }
 
-static td_status explain_run(td_request *request, td_model *model, const given_shapes *shapes) {
+static td_status explain_run(td_request *request, const td_named_model *named,
+                             const given_shapes *shapes) {
     td_plan *plan = NULL;
-    TD_TRY(plan_for(request, model, shapes, &plan));
+    TD_TRY(plan_for(request, named, shapes, &plan));
     const td_schedule *schedule = &plan->schedule;
     td_writer *reply = &request->reply;
     td_nest steps = td_write_list(td_key(reply, "steps"));
@@ -194,16 +219,10 @@ static td_status make_up_feeds(td_request *request, td_model *model, const given
     *feeds = td_arena_alloc(request->arena, signature.input_count, sizeof **feeds, request->error);
     if (!*feeds)
         return TD_RESOURCE_EXHAUSTED;
-    for (size_t i = 0; i < signature.input_count; i++) {
-        if (signature.inputs[i].role != TD_FED)
-            continue;
-        td_tensor type, *zeros = NULL;
-        TD_TRY(make_up_type(request, shapes, td_model_graph(model)->desc, i, &type));
-        TD_TRY(td_tensor_create(&request->job, type.dtype, &type.shape, &zeros));
-        memset(zeros->data, 0, td_tensor_bytes(zeros));
-        TD_TRY(td_request_hold_tensor(request, zeros));
-        (*feeds)[(*count)++] = (td_feed){signature.inputs[i].port->name, zeros};
-    }
+    for (size_t i = 0; i < signature.input_count; i++)
+        if (signature.inputs[i].role == TD_FED)
+            TD_TRY(
+                feed_zeros(request, shapes, td_model_graph(model)->desc, i, &(*feeds)[(*count)++]));
     return TD_OK;
 }
 
@@ -251,7 +270,7 @@ static td_status graph_explain(td_request *request) {
     if (status == TD_OK && td_get_boolean(request->arguments, "generate", false))
         status = explain_generation(request, named, &shapes);
     else if (status == TD_OK)
-        status = explain_run(request, named->model, &shapes);
+        status = explain_run(request, named, &shapes);
     td_map_clear(&shapes.by_symbol);
     return status;
 }

@@ -19,6 +19,7 @@ typedef struct {
     td_loops loops;       /* whose batch has only the loops that move in Y */
     const td_loops *sums; /* whose batch has the others; NULL if there are none */
     bool is_transposed;   /* so the call's B is the loops' A, and its A their B */
+    td_format b_format; /* that the microkernel reads without a copy */
     td_activation activation;
 } product_state;
 
@@ -29,6 +30,7 @@ typedef struct {
     td_tensor *y;
     td_activation activation;
     void *workspace;
+    bool transposes_b; /* it is packed, but for a product with its transpose */
 
     /* The term of the sum that is in hand. */
     int64_t offsets[TD_LOOP_OPERANDS];
@@ -92,6 +94,7 @@ static td_status prepare_product(td_call *call, void *memory) {
     }
     if (loops->count > loops->fixed)
         *loops = td_product_merged(*loops);
+    state->b_format = td_product_packing(loops, &td_input(call, TD_B)->shape);
     state->is_transposed = !td_loops_are_adjacent(loops, TD_Y, TD_COLUMNS);
     if (state->is_transposed)
         transpose(loops);
@@ -110,6 +113,7 @@ static td_status run_terms(td_call *call, td_status (*run_term)(td_job *job, con
                  .activation = state->activation,
                  .workspace = call->workspace};
     assert(p.a && p.b && p.y);
+    p.transposes_b = p.b->format != TD_PLAIN && p.b->format != state->b_format;
     int64_t terms = state->sums ? td_loops_batch_count(state->sums) : 1;
     for (int64_t term = 0; term < terms; term++) {
         if (state->sums)
@@ -152,7 +156,7 @@ static void locate_gemm(const void *context, int64_t index, td_gemm *gemm) {
     int64_t offsets[TD_LOOP_OPERANDS];
     locate(p, index, offsets);
     gemm->a = floats(p->a) + offsets[TD_A];
-    gemm->b = floats(p->b) + offsets[TD_B];
+    gemm->b = p->transposes_b ? NULL : floats(p->b) + offsets[TD_B];
     gemm->c = (float *)p->y->data + offsets[TD_Y];
     if (p->is_last)
         gemm->epilogue =
@@ -165,7 +169,15 @@ static void locate_gemm(const void *context, int64_t index, td_gemm *gemm) {
 
 static td_status run_gemm_term(td_job *job, const product *p) {
     td_gemm gemm = gemm_of(p->loops);
-    gemm.b_panel_stride = p->b->format == TD_PLAIN ? 0 : gemm.depth * TD_PANEL_WIDTH;
+    const td_narrow packed = {
+        .elements = {p->b->data, TD_FLOAT32, 32, gemm.columns * TD_PANEL_WIDTH * (int64_t)sizeof(float)}};
+    if (p->transposes_b) {
+        gemm.narrow.b = &packed;
+        gemm.transposes_narrow = true;
+        gemm.b_depth_stride = gemm.b_column_stride = 0;
+    } else if (p->b->format != TD_PLAIN) {
+        gemm.b_panel_stride = gemm.depth * TD_PANEL_WIDTH;
+    }
     gemm.accumulate = !p->is_first;
     int64_t count = td_loops_batch_count(p->loops);
     if (count > 1)
@@ -184,12 +196,15 @@ static size_t product_workspace(td_call *call) {
     return td_loops_batch_count(&state->loops) == 1 ? td_gemm_split_bytes(&gemm) : 0;
 }
 
+/* A weight that is packed already stays as it is, even if that is for its transpose. */
 static td_format product_format(td_call *call, size_t input) {
     const td_tensor *b = td_input(call, TD_B);
     if (input != TD_B || b->dtype != TD_FLOAT32)
         return TD_PLAIN;
     td_loops merged = td_product_merged(td_product_loops(call->attrs));
-    return td_product_packing(&merged, &b->shape);
+    td_format wanted = td_product_packing(&merged, &b->shape);
+    bool is_in_panels = b->format == TD_PANELS_FIRST || b->format == TD_PANELS_LAST;
+    return wanted != TD_PLAIN && is_in_panels ? b->format : wanted;
 }
 
 /* The loops of the product that gives one output of Projections. */

@@ -8,13 +8,13 @@ typedef struct {
     td_narrow_layout layout;
     int64_t rows, depth;
     int64_t a_offset, a_row_stride, a_depth_stride;
-    bool rounds_a;
+    bool rounds_a, is_transposed;
     td_activation activation;
 } product_state;
 
 static td_narrow_layout layout_of(const td_attr *attrs) {
     td_encoding encoding = td_encoding_of(attrs);
-    return (td_narrow_layout){(int)td_attr_int(attrs, "column_axis"), encoding.bits,
+    return (td_narrow_layout){(int)(td_attr_int(attrs, "column_axis") ^ td_attr_int(attrs, "transposed")), encoding.bits,
                               encoding.granularity.block_size};
 }
 
@@ -36,7 +36,7 @@ static td_status prepare_product(td_call *call, void *memory) {
                                                .a_offset = td_attr_int(call->attrs, "a_offset"),
                                                .a_row_stride = strides[0],
                                                .a_depth_stride = strides[1],
-                                               .rounds_a = td_attr_int(call->attrs, "may_round"),
+                                               .rounds_a = td_attr_int(call->attrs, "may_round"), .is_transposed = td_attr_int(call->attrs, "transposed"),
                                                .activation = td_activation_read(call->attrs)};
     return TD_OK;
 }
@@ -71,7 +71,7 @@ static td_gemm gemm_of(td_call *call, size_t product, const td_narrow *b) {
                      .a = (const float *)td_input(call, TD_NARROW_A)->data + state->a_offset,
                      .a_row_stride = state->a_row_stride,
                      .a_depth_stride = state->a_depth_stride,
-                     .narrow = {b},
+                     .narrow = {b}, .transposes_narrow = state->is_transposed,
                      .c = y->data,
                      .c_row_stride = y->shape.sizes[1],
                      .epilogue = epilogue};
