@@ -17,6 +17,7 @@
 #include "compute/graph/builder/driver.h"
 #include "compute/plan/argument.h"
 
+#include <assert.h>
 #include <sys/queue.h>
 
 typedef struct trip {
@@ -252,6 +253,7 @@ static td_status backward(td_job *job, const td_computation *computation, td_ten
                           .operand_count = node->input_count + node->capture_count,
                           .carried_count = node->input_count - TD_LOOP_FIRST_CARRIED,
                           .arena = {.account = job->account}};
+    assert(loop.body);
     loop.output_count = TD_MAX(node->output_count, loop.carried_count);
     if (loop.body->has_effects)
         return TD_FAIL(&job->error, TD_UNSUPPORTED,
