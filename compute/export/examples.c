@@ -69,7 +69,7 @@ static void emit_examples(td_builder *builder, void *context) {
     size_t output_count = 0;
     td_build_check(builder, td_positions_for(node->op->outputs, "output", node->output_count,
                                              &output_count, builder->error));
-    static td_value present;
+    td_value present = {0}; /* Of a pattern's outputs, only their presence counts. */
     for (size_t i = 0; i < output_count; i++) {
         const td_slot *slot = &node->op->outputs[td_slot_of(node->op->outputs, output_count, i)];
         bool is_given = i < node->output_count && node->outputs[i];

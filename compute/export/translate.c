@@ -4,6 +4,7 @@
  * A subgraph stays one, and reads the values of the graphs around it directly. A variable that the
  * graph updates becomes an input whose default is its present value, and its update an output. */
 #include "compute/export/exporter.h"
+#include "protocol/onnx/onnx.h"
 
 #include <string.h>
 
@@ -211,18 +212,28 @@ static void translate_control(td_exporter *x, td_export_node *node, value *const
 
 /* ---- Nodes ---- */
 
+/* A call may have left out an argument, and loading does not look at every node's operands. */
+static void check_required_inputs(td_exporter *x, const td_export_node *node) {
+    const td_slot *slots = node->op->inputs;
+    for (int slot = 0; slot < td_slot_count(slots); slot++) {
+        td_span span = td_slot_span(slots, node->input_count, slot);
+        bool is_complete = span.count > 0;
+        for (size_t i = span.first; i < span.first + span.count; i++)
+            is_complete &= node->inputs[i] != NULL;
+        if (!is_complete && !(slots[slot].flags & TD_OPTIONAL))
+            td_export_refuse(x, node->origin, "input %s is required", slots[slot].name);
+    }
+}
+
 static td_export_node *copy_node(td_exporter *x, const td_node *source, value *const *operands) {
     td_export_node *node =
         td_export_new_node(x, source->op, source->input_count, source->output_count);
     node->name = source->name;
     node->attrs = source->attrs;
     node->given = source->desc->attrs;
-    for (size_t i = 0; i < source->input_count; i++) {
-        const td_slot *slot = td_input_slot(source, i);
-        if (!operands[i] && !(slot->flags & TD_OPTIONAL))
-            td_export_refuse(x, source, "input %s is required", slot->name);
+    for (size_t i = 0; i < source->input_count; i++)
         node->inputs[i] = operands[i];
-    }
+    check_required_inputs(x, node);
     for (size_t i = 0; i < source->output_count; i++)
         if (source->outputs[i])
             node->outputs[i] = td_build_alloc(&x->builder, 1, sizeof(value));
@@ -248,7 +259,7 @@ static void translate_node(td_exporter *x, const td_node *source, value *const *
 
 /* The names of the outermost graph are unique already, and come before all others. */
 static void suggest_name(const td_exporter *x, value *named, const char *name) {
-    if (!name || named->is_name_kept || (named->name && x->depth > 0))
+    if (named->is_name_kept || (named->name && x->depth > 0))
         return;
     named->name = name;
     named->is_name_kept = x->depth == 0;
@@ -267,7 +278,9 @@ static void translate_nodes(td_exporter *x, const td_loaded_graph *source, value
             if (!node->outputs[i] || !outputs[i])
                 continue;
             values[node->outputs[i]->id] = outputs[i];
-            suggest_name(x, outputs[i], node->outputs[i]->name);
+            const char *name = node->outputs[i]->name;
+            if (name && !td_onnx_is_invented_name(name))
+                suggest_name(x, outputs[i], name);
         }
     }
     x->origin = NULL;

@@ -1,9 +1,14 @@
 /* Three things that real files do with weights, and that the loader would refuse: they give two the
  * same name, keep unread ones of a type that tensord lacks, and name them with the '@' that the
  * server reserves for gradients and optimizer state. */
+#include "protocol/base/text.h"
 #include "protocol/onnx/importer.h"
 
 #include <string.h>
+
+bool td_onnx_is_invented_name(const char *name) {
+    return td_starts_with(name, "upgrade#") || td_starts_with(name, "repair#");
+}
 
 typedef void name_visitor(const char **name, void *context);
 

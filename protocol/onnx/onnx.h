@@ -35,3 +35,7 @@ TD_MUST_USE td_status td_onnx_locations(const void *model, size_t bytes, td_aren
  * one that is empty or absolute, or has a ".." component, a backslash or a control character. It
  * looks only at the text, so whoever opens the file decides whether to follow links. */
 TD_MUST_USE td_status td_onnx_check_location(const char *location, size_t length, td_error *error);
+
+/* Whether the name is like those that the importer gives to the values that it adds. A file that
+ * has such names may not load. */
+bool td_onnx_is_invented_name(const char *name);

@@ -135,10 +135,11 @@ static void on_cleanup_done(td_job *job, td_status status) {
     td_context_post(session->tenant->context, &session->cleanup_done, finish_ending);
 }
 
-/* A model's cached prefixes go with it, and are not on the session's account. */
+/* A model's cached prefixes go with it, and are not on the session's account. Nor are the weights
+ * that an export of a published model keeps. */
 static bool is_quick_to_free(const td_session *session) {
     return td_account_used(session->account) <= QUICK_TO_FREE && !session->group &&
-           session->generations.last_id == 0;
+           !session->export && session->generations.last_id == 0;
 }
 
 void td_session_end(td_session *session) {

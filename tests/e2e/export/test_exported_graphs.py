@@ -197,6 +197,8 @@ def test_state_becomes_an_input_with_a_default_and_an_output(client):
     first = run_elsewhere(exported, {"x": X})
     second = run_elsewhere(exported, {"x": X, "total": first["total@NEXT"]})
     assert_allclose([first["y"], second["y"]], [-3 * X, -4 * X], rtol=1e-6)
+    again = client.load(exported.SerializeToString())
+    assert_allclose(again(x=X)["total@NEXT"], 3 * X, rtol=1e-6)
 
 
 def test_a_rewritten_graph_is_exported_as_rewritten(client):

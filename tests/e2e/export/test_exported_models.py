@@ -7,6 +7,7 @@ from numpy.testing import assert_allclose
 import tensord
 from tests.support.exports import checked_export, load, op_types, run_elsewhere
 from tests.support.graphs import node, port
+from tests.support.onnx_runtime import build, onnxruntime_outputs
 from tests.support.tiny_decoder import first_run_feeds, tiny_decoder
 
 RANDOM = np.random.default_rng(0)
@@ -42,6 +43,15 @@ def test_an_imported_decoder_keeps_its_ports_and_weights(client):
     again = client.load(exported.SerializeToString())
     assert (again.inputs, again.outputs) == (model.inputs, model.outputs)
     assert np.array_equal(again["head.weight"], model["head.weight"])
+
+
+def test_an_old_file_survives_two_round_trips(client):
+    nodes = "a = Softmax<axis=1>(x) b = ReduceMean<axes=[0]>(a) y = Clip<max=0.1>(b)"
+    model, feeds = build(nodes, opset=9, x=normal(2, 3, 4))
+    (expected,) = onnxruntime_outputs(model, feeds)
+    for _ in range(2):
+        model = checked_export(client, client.load(model.SerializeToString()).name)
+        assert_allclose(run_elsewhere(model, feeds)["y"], expected, atol=1e-6)
 
 
 # ONNX Runtime rounds the inputs of int4 products in blocks of its own.
@@ -119,3 +129,14 @@ def test_a_trainer_gives_its_present_weights_for_inference(client):
     assert_allclose(run_elsewhere(exported, {"x": x})["y"], expected, atol=1e-5)
     assert op_types(exported) == {"MatMul", "BatchNormalization", "Dropout"}
     assert {tensor.name for tensor in exported.graph.initializer} == set(graph["variables"])
+
+
+def test_a_trainer_of_a_decoder_gives_a_decoder(client):
+    adapted = client.load(DECODER).adapt(rank=2, seed=0)
+    trainer = adapted.trainer({"kind": "next_token"}, {"kind": "adam", "lr": 0.02})
+    batch = {"input_ids": FEEDS["input_ids"]}
+    first = trainer.step(batch)
+    logits = run_elsewhere(checked_export(client, trainer.name), FEEDS)["logits"][0, :-1]
+    losses = np.log(np.exp(logits).sum(1)) - logits[np.arange(len(logits)), PROMPT[1:]]
+    assert losses.mean() == pytest.approx(trainer.step(batch), abs=1e-4)
+    assert losses.mean() < first - 0.1
