@@ -59,6 +59,35 @@ static void widen_indices(td_exporter *x, td_export_node *node, value **outputs)
     node->inputs[1] = td_export_cast(x, node->inputs[1], TD_INT64);
 }
 
+/* The reduction `mean` is new in opset 29 too. Of floats, it is the sum over a count that includes
+ * the old element. */
+static void lower_scatter(td_exporter *x, td_export_node *node, value **outputs) {
+    enum { DATA, INDICES, UPDATES };
+    if (td_export_is(node, "ScatterND"))
+        widen_indices(x, node, outputs);
+    if (!td_attr_is(node->attrs, "reduction", "mean") ||
+        !td_dtype_in(td_export_dtype(node->inputs[DATA]), TD_FLOATS))
+        return;
+    td_export_set_attr(x, node, (td_attr)TD_STRING("reduction", "add"));
+    const char *op = node->op->name;
+    value *data = td_export_widen_half(x, node->inputs[DATA]), *indices = node->inputs[INDICES];
+    value *updates = td_export_widen_half(x, node->inputs[UPDATES]);
+    value *one = td_export_scalar(x, td_export_dtype(data), 1);
+    value *old_counts = TD_EXPORT(x, "Expand", one, TD_EXPORT(x, "Shape", data));
+    value *new_counts = TD_EXPORT(x, "Expand", one, TD_EXPORT(x, "Shape", updates));
+    value *sums = TD_EXPORT_WITH(x, op, node->given, data, indices, updates);
+    value *counts = TD_EXPORT_WITH(x, op, node->given, old_counts, indices, new_counts);
+    outputs[0] =
+        td_export_cast(x, TD_EXPORT(x, "Div", sums, counts), td_export_dtype(node->inputs[DATA]));
+}
+
+/* ONNX Runtime takes the region only in float32. */
+static void lower_resize(td_exporter *x, td_export_node *node, value **outputs) {
+    (void)outputs;
+    if (node->inputs[1])
+        node->inputs[1] = td_export_cast(x, node->inputs[1], TD_FLOAT32);
+}
+
 static void lower_split(td_exporter *x, td_export_node *node, value **outputs) {
     (void)outputs;
     const value *sizes = node->inputs[1];
@@ -105,7 +134,7 @@ static const rule rules[] = {
     {"Constant", lower_constant},
     {"ConstantOfShape", lower_constant_of_shape},
     {"Expm1", td_lower_expm1},
-    {"GatherND|ScatterND", widen_indices},
+    {"GatherND", widen_indices},
     {"Gemm", td_lower_gemm},
     {"GeGLU|SwiGLU", td_lower_gated},
     {"GroupedMatMul", td_lower_grouped_matmul},
@@ -116,6 +145,8 @@ static const rule rules[] = {
     {"OptionalGetElement", pass_input_on},
     {"OptionalHasElement", lower_has_element},
     {"RNN|GRU|LSTM", td_lower_recurrent},
+    {"Resize", lower_resize},
+    {"ScatterElements|ScatterND", lower_scatter},
     {"Split", lower_split},
     {"Swish", td_lower_swish},
 };

@@ -9,10 +9,11 @@
 
 #define LOWEST_OPSET 13
 #define AXES_BECAME_INPUTS 18
+#define POOLS_SKIP_PADDING_WINDOWS 22
 
 /* What only tensord has, and is not written. Lowering has dealt with those that change a result. */
 #define OWN_ATTRS                                                                                  \
-    "trains|unbiased|per_sample|training_float|first_wins|padding_idx|scale_grad_by_freq|"         \
+    "trains|unbiased|per_sample|first_wins|padding_idx|scale_grad_by_freq|"                        \
     "mask_before_softcap"
 
 #define REDUCTIONS                                                                                 \
@@ -20,7 +21,6 @@
     "ReduceSumSquare"
 
 #define ANY_OP NULL
-#define FLOAT16 TD_ONLY(TD_FLOAT16)
 #define BFLOAT16 TD_ONLY(TD_BFLOAT16)
 #define SHORTS (TD_ONLY(TD_INT16) | TD_ONLY(TD_UINT16))
 #define BYTES (TD_ONLY(TD_INT8) | TD_ONLY(TD_UINT8))
@@ -45,7 +45,6 @@ static const feature features[] = {
     {14, "Relu", .dtypes = TD_SIGNED},
     {14, "Reshape", .attr = "allowzero"},
     {15, "Bernoulli"},
-    {15, "BatchNormalization", .dtypes = TD_HALVES | TD_ONLY(TD_FLOAT64)},
     {15, "Shape", .attr = "start|end"},
     {16, "RoiAlign"},
     {16, "ScatterElements|ScatterND", .attr = "reduction"},
@@ -91,10 +90,9 @@ static const feature features[] = {
     {28, "SpaceToDepth", .attr = "mode"},
     {29, "LogCumSumExp|Pack|Unpack"},
     {29, "CausalConvWithState", .attr = "dilation"},
-    {29, "HammingWindow", .attr = "alpha|beta"},
     {29, "LinearAttention", .attr = "v_num_heads"},
     {29, "LinearAttention", .slot = "states"},
-    {29, "MeanVarianceNormalization", .attr = "epsilon"},
+    {29, "ScatterElements|ScatterND", .attr = "reduction", .values = "mean"},
 };
 
 /* Most ops have taken bfloat16 only since this opset. These are the ones that weights of that dtype
@@ -191,6 +189,22 @@ static bool has_axes_input(const td_export_node *node) {
     return td_export_is(node, REDUCTIONS) && node->inputs[1];
 }
 
+/* Whether `ceil_mode` can add a window that starts in the padding. */
+static bool may_start_window_in_padding(const td_export_node *node) {
+    if (!td_export_is(node, "AveragePool|LpPool|MaxPool") || !td_attr_int(node->attrs, "ceil_mode"))
+        return false;
+    td_ints kernel = td_attr_ints(node->attrs, "kernel_shape");
+    td_ints pads = td_attr_ints(node->attrs, "pads");
+    td_ints strides = td_attr_ints(node->attrs, "strides");
+    for (size_t axis = 0; axis < kernel.count; axis++) {
+        int64_t end_pad = kernel.count + axis < pads.count ? pads.items[kernel.count + axis] : 0;
+        int64_t stride = axis < strides.count ? strides.items[axis] : 1;
+        if ((double)end_pad + (double)stride > (double)kernel.items[axis])
+            return true;
+    }
+    return false;
+}
+
 static int opset_of_node(const td_export_node *node) {
     int opset = LOWEST_OPSET;
     for (const feature *row = features; row < features + TD_COUNT_OF(features); row++)
@@ -198,6 +212,8 @@ static int opset_of_node(const td_export_node *node) {
             opset = row->opset;
     if (has_axes_input(node) && !constant_axes(node))
         opset = TD_MAX(opset, AXES_BECAME_INPUTS);
+    if (may_start_window_in_padding(node))
+        opset = TD_MAX(opset, POOLS_SKIP_PADDING_WINDOWS);
     if (has_operand(node, BFLOAT16, false) && !td_export_is(node, OLD_BFLOAT16_OPS))
         opset = TD_MAX(opset, BFLOAT16_EVERYWHERE);
     return opset;

@@ -81,7 +81,8 @@ def test_only_an_export_that_succeeds_replaces_the_last(server):
 @pytest.mark.parametrize("adapts", [False, True])
 def test_later_steps_do_not_reach_an_export(client, adapts):
     model = load(client, linear(W))
-    trainer = (model.adapt(rank=2) if adapts else model).trainer("mse", {"kind": "sgd", "lr": 0.1})
+    source = model.adapt(rank=2, seed=0) if adapts else model
+    trainer = source.trainer("mse", {"kind": "adam", "lr": 0.1})
     batch = {"x": X, "target": np.zeros((2, 24), "float32")}
     trainer.step(batch)
     expected = trainer(x=X)["y"]
@@ -89,7 +90,7 @@ def test_later_steps_do_not_reach_an_export(client, adapts):
     trainer.step(batch)
     assert not np.allclose(trainer(x=X)["y"], expected, atol=0.01)
     trainer.drop()
-    model.drop()
+    source.drop()
     exported = onnx.load_from_string(download(client, "model.onnx", size))
     assert_allclose(run_elsewhere(exported, {"x": X})["y"], expected, atol=1e-4)
 

@@ -19,7 +19,7 @@ NEWEST_OPSET_OF_ONNX_RUNTIME = 28
 
 # Cases, as OP-N, that bend the standard, or in which ONNX's shape inference differs from it.
 NOT_FOR_THE_CHECKER = {
-    *("AveragePool-2", "Concat-4", "Einsum-11", "Einsum-12", "PRelu-1", "Resize-20", "TopK-2"),
+    *("Concat-4", "Einsum-11", "Einsum-12", "PRelu-1", "Resize-20", "TopK-2"),
 }
 
 # ONNX Runtime has these ops only on a GPU.
@@ -36,7 +36,7 @@ NOT_FOR_ONNX_RUNTIME = {
     # It lacks the dtype, or the option.
     *("Attention-2", "BitCast-3", "Cast-5", "CausalConvWithState-2", "CausalConvWithState-4"),
     *("ConvInteger-1", "Einsum-3", "Gemm-4", "LRN-1", "MatMulInteger-2", "Pad-2", "Pad-3"),
-    *("QLinearMatMul-0", "RMSNormalization-2", "ReduceMax-3", "Resize-15", "Resize-16"),
+    *("QLinearMatMul-0", "RMSNormalization-2", "ReduceMax-3", "Resize-16"),
     *("Unique-2", "Unique-3", "com.microsoft.DynamicQuantizeLSTM-1"),
     *("com.microsoft.MultiHeadAttention-10", "com.microsoft.MultiHeadAttention-11"),
     # It has another default for an activation's alpha.
@@ -46,9 +46,10 @@ NOT_FOR_ONNX_RUNTIME = {
     # Its products of bytes saturate on AVX2.
     *("MatMulInteger-0", "MatMulInteger-3", "MatMulInteger-4", "MatMulInteger-5"),
     # It ignores NaN, or is less precise.
-    *("ArgMin-1", "MaxPool-5", "ReduceMax-1", "ReduceMin-6"),
-    *("ScatterND-7", "ScatterND-12", "ScatterND-13"),
-    *("BlackmanWindow-0", "DFT-7", "com.microsoft.MatMulNBits-9"),
+    *("ArgMin-1", "MaxPool-5", "ReduceMax-1", "ReduceMin-6", "ScatterND-7"),
+    "BlackmanWindow-0",
+    # It differs for a spectrum that is longer than dft_length needs, and for g_idx with constant B.
+    *("DFT-7", "com.microsoft.MatMulNBits-9"),
     # docs/onnx.md lists these differences.
     *("AveragePool-3", "AveragePool-6", "MaxPool-12", "NonZero-2"),
 }
