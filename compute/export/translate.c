@@ -50,7 +50,8 @@ static void add_output(td_export_graph *graph, value *output, td_port port) {
 
 /* ---- Functions and subgraphs ---- */
 
-/* Returns what each value of `source` became, by id. `captures` are those of the holding node. */
+/* Returns what each value of `source` became, by id. `captures` are those of the node that holds a
+ * subgraph, and NULL for a function. */
 static value **translate_nested(td_exporter *x, const td_loaded_graph *source, value *const *inputs,
                                 size_t input_count, value *const *captures) {
     if (input_count > source->ir.input_count)
@@ -62,7 +63,7 @@ static value **translate_nested(td_exporter *x, const td_loaded_graph *source, v
     value **values = new_list(x, source->ir.value_count);
     for (size_t i = 0; i < input_count; i++)
         values[source->ir.inputs[i]->id] = inputs[i];
-    for (size_t i = 0; i < source->capture_count; i++)
+    for (size_t i = 0; captures && i < source->capture_count; i++)
         values[source->captures[i]->id] = captures[source->first_capture + i];
     const td_node *origin = x->origin;
     translate_nodes(x, source, values);
@@ -359,7 +360,8 @@ static void add_update(td_exporter *x, const td_loaded_graph *source, const td_u
     td_builder *builder = &x->builder;
     td_port port = {
         .name = td_arena_printf(&builder->arena, builder->error, "%s@NEXT", update->variable)};
-    td_build_check(builder, port.name ? TD_OK : TD_RESOURCE_EXHAUSTED);
+    if (!port.name)
+        td_build_abort(builder, TD_RESOURCE_EXHAUSTED);
     if (td_map_get(&source->names, port.name))
         td_export_refuse(x, NULL, "the update of '%s' needs the name '%s', which the graph has",
                          update->variable, port.name);

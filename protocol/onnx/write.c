@@ -228,10 +228,12 @@ static void write_node(writer *w, const td_node_desc *node, Td__Onnx__Node *mess
     message->inputs = texts(w, node->inputs.names, node->inputs.count);
     message->n_outputs = node->outputs.count;
     message->outputs = texts(w, node->outputs.names, node->outputs.count);
-    while (node->attrs && node->attrs[message->n_attributes].name)
-        message->n_attributes++;
-    message->attributes = new_messages(w, &td__onnx__attribute__descriptor, message->n_attributes);
-    for (size_t i = 0; message->attributes && i < message->n_attributes; i++)
+    size_t count = 0;
+    while (node->attrs && node->attrs[count].name)
+        count++;
+    message->n_attributes = count;
+    message->attributes = new_messages(w, &td__onnx__attribute__descriptor, count);
+    for (size_t i = 0; message->attributes && i < count; i++)
         write_attribute(w, &node->attrs[i], message->attributes[i]);
 }
 
