@@ -3,8 +3,8 @@
 #include "compute/adapt/adapters.h"
 #include "compute/adapt/module_name.h"
 #include "compute/ops/math/philox.h"
+#include "protocol/base/glob.h"
 
-#include <fnmatch.h>
 #include <math.h>
 #include <string.h>
 
@@ -16,12 +16,6 @@ typedef struct {
     const char *a, *b; /* NULL until they are made */
 } adapter;
 
-/* As in peft, a glob may match the whole of a name, or its end after any dot. */
-typedef struct {
-    const char *whole, *ending;
-    bool has_matched;
-} target;
-
 typedef struct {
     td_draft *draft;
     td_arena *arena;
@@ -30,37 +24,25 @@ typedef struct {
     td_layers layers;
     adapter **adapters; /* by weight number */
     td_map by_module;
-    target *targets;
+    bool *has_matched; /* by glob */
     const char **added;
     size_t added_count;
 } adaptation;
 
 /* ---- Choosing the layers ---- */
 
-static bool matches(const target *glob, const char *name) {
-    return name && (fnmatch(glob->whole, name, FNM_NOESCAPE) == 0 ||
-                    fnmatch(glob->ending, name, FNM_NOESCAPE) == 0);
-}
-
-static td_status prepare_targets(adaptation *state) {
-    const td_strings globs = state->options->targets;
-    state->targets = td_arena_alloc(state->arena, globs.count, sizeof(target), state->error);
-    for (size_t i = 0; state->targets && i < globs.count; i++) {
-        state->targets[i] = (target){
-            globs.items[i], td_arena_printf(state->arena, state->error, "*.%s", globs.items[i])};
-        if (!state->targets[i].ending)
-            return TD_RESOURCE_EXHAUSTED;
-    }
-    return state->targets ? TD_OK : TD_RESOURCE_EXHAUSTED;
+static bool matches(const char *glob, const td_layer *layer, const char *module) {
+    const char *node = layer->product->name;
+    return td_glob_matches(glob, module) || td_glob_matches(glob, layer->weight->name) ||
+           (node && td_glob_matches(glob, node));
 }
 
 static bool is_targeted(const adaptation *state, const td_layer *layer, const char *module) {
     const td_strings globs = state->options->targets;
     bool found = !globs.items && !layer->makes_logits;
-    for (target *glob = state->targets; glob < state->targets + globs.count; glob++)
-        if (matches(glob, module) || matches(glob, layer->weight->name) ||
-            matches(glob, layer->product->name)) {
-            glob->has_matched = true;
+    for (size_t i = 0; i < globs.count; i++)
+        if (matches(globs.items[i], layer, module)) {
+            state->has_matched[i] = true;
             found = true;
         }
     return found;
@@ -98,7 +80,7 @@ static td_status choose_layers(adaptation *state) {
         return TD_FAIL(state->error, TD_NOT_FOUND, "the graph has no product with a weight matrix");
     const adapter *first = state->adapters[state->layers.items[0].weight_number];
     for (size_t i = 0; i < state->options->targets.count; i++)
-        if (!state->targets[i].has_matched)
+        if (!state->has_matched[i])
             return TD_FAIL(state->error, TD_NOT_FOUND,
                            "targets: \"%.200s\" matches no product with a weight matrix; the first "
                            "of those is \"%.200s\"",
@@ -258,9 +240,9 @@ td_status td_adapt_draft(td_draft *draft, const td_adapt_options *options,
                           state.arena, &state.layers));
     state.adapters =
         td_arena_alloc(state.arena, state.layers.weight_count, sizeof(adapter *), state.error);
-    if (!state.adapters)
+    state.has_matched = td_arena_alloc(state.arena, options->targets.count, sizeof(bool), state.error);
+    if (!state.adapters || !state.has_matched)
         return TD_RESOURCE_EXHAUSTED;
-    TD_TRY(prepare_targets(&state));
     td_status status = choose_layers(&state);
     td_map_clear(&state.by_module);
     TD_TRY(status);
