@@ -392,12 +392,6 @@ typedef struct {
     int64_t products_per_tile, row_tiles, column_tiles, tiles;
 } tiling;
 
-/* Piece `index` of `size`, cut at multiples of `unit` into `count` that are nearly equal. */
-static int64_t piece_start(int64_t size, int64_t unit, int64_t count, int64_t index) {
-    int64_t units = td_divide_up(size, unit);
-    return ((units / count * index) + TD_MIN(index, units % count)) * unit;
-}
-
 static void run_tile(void *context, int64_t tile, void *scratch) {
     const tiling *t = context;
     tile = td_tile_in_order(tile, t->tiles);
@@ -411,11 +405,11 @@ static void run_tile(void *context, int64_t tile, void *scratch) {
             gemm = column_as_row(gemm);
         bool by_dots = !t->keeps_rows_apart && suits_dots(&gemm);
         int64_t unit = gemm.rounded.groups ? TD_ROUNDED_ROW_UNIT : t->loops->strip_rows;
-        int64_t top = piece_start(gemm.rows, unit, t->row_tiles, row_tile);
-        int64_t bottom = piece_start(gemm.rows, unit, t->row_tiles, row_tile + 1);
+        int64_t top = td_piece_start(gemm.rows, unit, t->row_tiles, row_tile);
+        int64_t bottom = td_piece_start(gemm.rows, unit, t->row_tiles, row_tile + 1);
         unit = t->loops->strip_columns;
-        int64_t left = piece_start(gemm.columns, unit, t->column_tiles, column_tile);
-        int64_t right = piece_start(gemm.columns, unit, t->column_tiles, column_tile + 1);
+        int64_t left = td_piece_start(gemm.columns, unit, t->column_tiles, column_tile);
+        int64_t right = td_piece_start(gemm.columns, unit, t->column_tiles, column_tile + 1);
         if (top == bottom || left == right || t->first_depth > gemm.depth)
             continue;
         gemm = depth_of(gemm, t->first_depth, t->round_depth);

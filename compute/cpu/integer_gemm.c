@@ -281,21 +281,15 @@ typedef struct {
     int64_t row_tiles, column_tiles, row_unit, column_unit;
 } tiling;
 
-/* Piece `index` of `size`, cut at multiples of `unit` into `count` that are nearly equal. */
-static int64_t piece_start(int64_t size, int64_t unit, int64_t count, int64_t index) {
-    const int64_t units = td_divide_up(size, unit);
-    return TD_MIN(size, ((units / count * index) + (units % count * index / count)) * unit);
-}
-
 static void run_tile(void *context, int64_t tile, void *scratch) {
     const tiling *t = context;
     const int64_t down = tile % t->row_tiles, across = tile / t->row_tiles;
     part p = t->whole;
     p.room = scratch;
-    p.top = piece_start(t->whole.bottom, t->row_unit, t->row_tiles, down);
-    p.bottom = piece_start(t->whole.bottom, t->row_unit, t->row_tiles, down + 1);
-    p.left = piece_start(t->whole.right, t->column_unit, t->column_tiles, across);
-    p.right = piece_start(t->whole.right, t->column_unit, t->column_tiles, across + 1);
+    p.top = td_piece_start(t->whole.bottom, t->row_unit, t->row_tiles, down);
+    p.bottom = td_piece_start(t->whole.bottom, t->row_unit, t->row_tiles, down + 1);
+    p.left = td_piece_start(t->whole.right, t->column_unit, t->column_tiles, across);
+    p.right = td_piece_start(t->whole.right, t->column_unit, t->column_tiles, across + 1);
     run_part(p);
 }
 

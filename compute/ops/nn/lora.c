@@ -8,12 +8,19 @@
 
 enum { Y, X, A, B };
 
+/* A Transpose of so small a matrix would be folded, and each plan would hold the copy. */
 static td_value *times_transpose(td_builder *builder, td_value *x, td_value *matrix) {
-    return TD_OP(builder, "MatMul", x, td_transpose(builder, matrix, (int64_t[]){1, 0}));
+    td_shape shape = x->shape;
+    const int last = shape.rank - 1;
+    x = td_reshape(builder, x, TD_SHAPE(td_shape_product(&shape, 0, last), shape.sizes[last]));
+    shape.sizes[last] = matrix->shape.sizes[0];
+    return td_reshape(builder,
+                      TD_OP_WITH(builder, "Gemm", TD_ATTRS(TD_INT("transB", 1)), x, matrix), shape);
 }
 
 static void expand_lora(td_builder *builder, const td_node *node, td_value **outputs) {
     td_value *const *in = node->inputs;
+    TD_REQUIRE(builder, in[X]->shape.rank > 0, "X is a scalar, but must have an axis of inputs");
     td_require_rank(builder, node, A, 2);
     td_require_rank(builder, node, B, 2);
     td_value *narrow = times_transpose(builder, td_cast(builder, in[X], in[A]->dtype), in[A]);
