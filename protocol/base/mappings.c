@@ -56,6 +56,18 @@ static td_mapping *remove_cached(td_mapping *mapping) {
     return mapping;
 }
 
+/* Its largest mapping may be of any size, as the arena of a training step is. */
+static bool is_cache_overfull(void) {
+    size_t largest = 0;
+    const td_mapping *mapping;
+    if (cached_bytes > CACHED_BYTES) {
+        TAILQ_FOREACH (mapping, &cached, link) {
+            largest = mapping->bytes > largest ? mapping->bytes : largest;
+        }
+    }
+    return cached_count > CACHED_MAPPINGS || cached_bytes - largest > CACHED_BYTES;
+}
+
 /* The newest that is at most an eighth too large: it is likeliest to be in the CPU's cache. */
 static td_mapping *find_cached(size_t bytes) {
     td_mapping *mapping = NULL;
@@ -182,15 +194,11 @@ void td_mapping_free(td_mapping *mapping) {
     mapping->heap = NULL;
     mapping->usable = 0;
     mapping->is_stale = false;
-    if (mapping->bytes > CACHED_BYTES / 2) {
-        to_unmap[count++] = mapping;
-    } else {
-        while (cached_count == CACHED_MAPPINGS || cached_bytes + mapping->bytes > CACHED_BYTES)
-            to_unmap[count++] = remove_cached(TAILQ_FIRST(&cached));
-        TAILQ_INSERT_TAIL(&cached, mapping, link);
-        cached_count++;
-        cached_bytes += mapping->bytes;
-    }
+    TAILQ_INSERT_TAIL(&cached, mapping, link);
+    cached_count++;
+    cached_bytes += mapping->bytes;
+    while (is_cache_overfull())
+        to_unmap[count++] = remove_cached(TAILQ_FIRST(&cached));
     pthread_mutex_unlock(&lock);
     for (size_t i = 0; i < count; i++)
         unmap(to_unmap[i]);

@@ -2,6 +2,9 @@
 
 #include "compute/cpu/vector/functions.h"
 
+/* A mask this low leaves a key no weight, as long as the query sees another. */
+#define HIDDEN (-1e30F)
+
 TD_INLINE td_vec load(const float *from, int count) {
     return count == TD_LANES ? td_vec_load(from) : td_vec_load_part(from, count);
 }
@@ -19,10 +22,9 @@ TD_INLINE td_ivec is_filled(const td_score_block *b, int64_t row, int64_t key, i
     return __builtin_convertvector(chosen, td_ivec) == (int32_t)b->fill_where;
 }
 
-/* `count` scores, scaled and masked. */
-TD_INLINE td_vec masked(const td_score_block *b, bool has_choice, int64_t row, int64_t key,
-                        int count) {
-    td_vec score = td_vec_load(b->scores + (row * b->stride) + key);
+/* Scales and masks `count` scores. */
+TD_INLINE td_vec apply_masks(const td_score_block *b, bool has_choice, int64_t row, int64_t key,
+                             int count, td_vec score) {
     td_vec term = td_vec_zero();
     if (b->mask) {
         const float *mask = b->mask + (row * b->mask_stride);
@@ -33,6 +35,27 @@ TD_INLINE td_vec masked(const td_score_block *b, bool has_choice, int64_t row, i
         return score;
     td_vec fill = b->fills_last ? td_vec_splat(b->fill) : b->fill + term;
     return td_vec_select(is_filled(b, row, key, count), fill, score);
+}
+
+TD_INLINE td_vec masked(const td_score_block *b, bool has_choice, int64_t row, int64_t key,
+                        int count) {
+    return apply_masks(b, has_choice, row, key, count,
+                       td_vec_load(b->scores + (row * b->stride) + key));
+}
+
+TD_INLINE bool any_is_visible(const td_score_block *b, int64_t row, int64_t key, int count) {
+    td_vec term = apply_masks(b, b->choice != NULL, row, key, count, td_vec_zero());
+    return td_vec_any(~(term <= HIDDEN) & (td_vec_lane_numbers() < count));
+}
+
+static int64_t end_of_visible(const td_score_block *block, int64_t row, int64_t first,
+                              int64_t end) {
+    const td_score_block b = *block;
+    while (end - first >= TD_LANES && !any_is_visible(&b, row, end - TD_LANES, TD_LANES))
+        end -= TD_LANES;
+    while (end > first && !any_is_visible(&b, row, end - 1, 1))
+        end--;
+    return end;
 }
 
 /* Masks a row in place, up to a whole vector, and returns its greatest scores, lane by lane. */
@@ -130,4 +153,5 @@ static void differentiate(const td_score_block *block, int64_t row, const float 
     }
 }
 
-const td_attention_routines TD_VARIANT(td_attention_loops) = {exponentiate, scale, differentiate};
+const td_attention_routines TD_VARIANT(td_attention_loops) = {exponentiate, end_of_visible, scale,
+                                                              differentiate};

@@ -33,6 +33,10 @@ typedef struct {
     void (*exponentiate)(const td_score_block *block, td_running_softmax *running, float *mixed,
                          int64_t width);
 
+    /* Where the keys in [first, end) that a row's masks let it see end; `first` if there is none.
+     */
+    int64_t (*end_of_visible)(const td_score_block *block, int64_t row, int64_t first, int64_t end);
+
     /* to = factor * from, for one row */
     void (*scale)(float *to, const float *from, float factor, int64_t count);
 

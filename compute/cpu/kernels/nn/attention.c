@@ -32,9 +32,6 @@ enum {
 #define LEAST_TILE_WORK 100000
 #define MOST_TILE_WORK 40000000
 
-/* A mask this low leaves a key no weight, as long as the query sees another. */
-#define HIDDEN (-1e30F)
-
 /* One run, which its tiles share. */
 typedef struct {
     const td_attention_geometry *geometry; /* the kernel's state */
@@ -98,26 +95,17 @@ static td_score_block score_block(const head *h, range queries, range keys, floa
         .latest = g->latest + queries.first - keys.first};
 }
 
-static bool is_hidden(const td_score_block *b, int64_t row, int64_t key) {
-    float term = b->mask ? b->mask[(row * b->mask_stride) + (key * b->mask_step)] : 0;
-    if (b->choice && b->choice[(row * b->choice_stride) + (key * b->choice_step)] == b->fill_where)
-        term = b->fills_last ? b->fill : b->fill + term;
-    return term <= HIDDEN;
-}
-
 /* The keys that have any weight for these queries. Causal masks and padding hide the last ones. */
 static range visible_keys(const head *h, range queries) {
     td_score_block b = score_block(h, queries, (range){0, h->sizes[TD_KEYS]}, NULL);
     range band = {TD_MAX(0, b.earliest), TD_MIN(b.keys, b.latest + b.rows)};
+    const td_attention_routines *loops = td_attention_loops(h->all->isa);
     int64_t needed = band.first;
     for (int64_t row = b.rows - 1; row >= 0 && needed < band.end; row--) {
         int64_t first = TD_MAX(0, b.earliest + row), end = TD_MIN(b.keys, b.latest + row + 1);
-        int64_t seen = first, last = end;
-        while (seen < end && is_hidden(&b, row, seen))
-            seen++;
-        while (seen < end && last > needed && is_hidden(&b, row, last - 1))
-            last--;
-        needed = TD_MAX(needed, last);
+        int64_t last = loops->end_of_visible(&b, row, first, end);
+        /* If all its keys are hidden by a finite mask, a query weighs them all. */
+        needed = TD_MAX(needed, last > first ? last : end);
     }
     return (range){band.first, needed};
 }
