@@ -420,23 +420,18 @@ static int panels_for(int64_t rows, int64_t columns) {
     return panels > 2 && left == panels + 1 ? panels - 1 : panels;
 }
 
-/* A last strip of a row or two has too few sums to hide the latency of a multiply-add, so it and
- * the strip before it share their rows evenly. */
+/* A short strip has too few sums to hide the latency of a multiply-add. So the rows that the last
+ * strip would lack are taken from as many strips as possible. */
 static void sweep_rows(sweep *s, int panels) {
-    int64_t strips = s->block->rows / STRIP_ROWS, rest = s->block->rows % STRIP_ROWS;
-    bool shares = strips > 0 && rest > 0 && rest <= STRIP_ROWS / 3;
+    const int64_t rows = s->block->rows, strips = td_divide_up(rows, STRIP_ROWS);
+    const int64_t whole = TD_MAX(0, rows - (strips * (STRIP_ROWS - 1)));
     if (panels < MOST_PANELS && is_plain(s))
-        plain_microkernels[panels](s, strips - shares);
+        plain_microkernels[panels](s, whole);
     else
-        for (int64_t strip = shares; strip < strips; strip++)
+        for (int64_t strip = 0; strip < whole; strip++)
             microkernels[STRIP_ROWS][panels](s);
-    if (shares) {
-        int64_t half = (STRIP_ROWS + rest) / 2;
-        microkernels[half][panels](s);
-        rest += STRIP_ROWS - half;
-    }
-    if (rest)
-        microkernels[rest][panels](s);
+    for (int64_t left = strips - whole; left > 0; left--)
+        microkernels[(rows - s->row) / left][panels](s);
 }
 
 /* Panels that reach past the edge of C are computed whole, on the stack. */
