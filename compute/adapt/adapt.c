@@ -240,7 +240,8 @@ td_status td_adapt_draft(td_draft *draft, const td_adapt_options *options,
                           state.arena, &state.layers));
     state.adapters =
         td_arena_alloc(state.arena, state.layers.weight_count, sizeof(adapter *), state.error);
-    state.has_matched = td_arena_alloc(state.arena, options->targets.count, sizeof(bool), state.error);
+    state.has_matched =
+        td_arena_alloc(state.arena, options->targets.count, sizeof(bool), state.error);
     if (!state.adapters || !state.has_matched)
         return TD_RESOURCE_EXHAUSTED;
     td_status status = choose_layers(&state);

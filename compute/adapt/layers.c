@@ -158,7 +158,7 @@ static void note_results(layer_search *search, const graph_frame *frame, const t
             continue;
         value_facts *facts = &frame->facts[node->outputs[i]->id];
         const td_value *first = node->input_count > 0 ? node->inputs[0] : NULL;
- if (first && td_is_one_of(node->op->name, SAME_ELEMENTS "|" OTHER_PRECISION)) {
+        if (first && td_is_one_of(node->op->name, SAME_ELEMENTS "|" OTHER_PRECISION)) {
             *facts = frame->facts[first->id];
             facts->type = types[i];
             facts->is_transposed ^= swaps_axes(node);

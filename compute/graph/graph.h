@@ -74,7 +74,7 @@ struct td_node {
     const td_node_desc *desc; /* in a loaded graph, what it was loaded from */
     const char *fusion;       /* the pattern that made it, or NULL */
     td_phase phase;
-    size_t sort_key;          /* td_graph_tidy puts lower keys first, as far as inputs allow */
+    size_t sort_key; /* td_graph_tidy puts lower keys first, as far as inputs allow */
 };
 
 typedef struct {

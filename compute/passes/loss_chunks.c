@@ -62,7 +62,8 @@ static bool works_by_rows(const region *r, const td_node *node) {
     for (size_t i = 0; i < node->input_count; i++) {
         const td_value *x = node->inputs[i];
         const int64_t count = x ? td_shape_count(&x->shape) : 1;
-        if (count != 1 && !(has_rows_of_classes(r, x) && (count == r->classes || is_as_large_as_logits(r, x))))
+        if (count != 1 &&
+            !(has_rows_of_classes(r, x) && (count == r->classes || is_as_large_as_logits(r, x))))
             return false;
     }
     return node->input_count <= TD_MAX_SLOTS && has_rows_of_classes(r, node->outputs[0]);
@@ -214,7 +215,8 @@ static td_value *emit_in_chunk(td_builder *builder, const chunk *c, const td_nod
 
 static int64_t rows_per_chunk(const td_shape *logits) {
     const int64_t most = TD_MAX(LEAST_CHUNK_ROWS, CHUNK_ELEMENTS / logits->sizes[1]);
-    return td_even_part(logits->sizes[0], TD_MAX(most, td_divide_up(logits->sizes[0], MOST_CHUNKS)), 1);
+    return td_even_part(logits->sizes[0], TD_MAX(most, td_divide_up(logits->sizes[0], MOST_CHUNKS)),
+                        1);
 }
 
 static bool has_large_logits(const td_node *node, const td_pattern_node *self) {
@@ -251,7 +253,8 @@ static bool cut_into_chunks(td_builder *builder, const td_bound *match) {
 
 static const td_pattern patterns[] = {
     {"loss in chunks", TD_SIMPLIFY, .rank = 3, .handle = cut_into_chunks,
-     .nodes = {[LOSS] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, "CrossEntropy|LabelLoss", has_large_logits},
+     .nodes = {[LOSS] = {TD_OP_NODE, TD_ROLE_INTERMEDIATE, "CrossEntropy|LabelLoss",
+                         has_large_logits},
                [RESULT] = {TD_VALUE_NODE, TD_ROLE_OUTPUT}},
      .edges = {{LOSS, RESULT, 0}}},
 };

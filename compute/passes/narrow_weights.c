@@ -6,8 +6,8 @@
  *     Gather(widened w, indices)               ->  GatherWeights(w, indices)
  *
  * That comes after products and convolutions have their epilogues, and after the integer passes
- * have taken theirs. A widening that is left, as for a batch of products, is moved to just before its
- * first reader, so that a run has few weights widened at a time. */
+ * have taken theirs. A widening that is left, as for a batch of products, is moved to just before
+ * its first reader, so that a run has few weights widened at a time. */
 #include "compute/core/schema.h"
 #include "compute/graph/builder/driver.h"
 #include "compute/graph/detector/pattern.h"
@@ -145,7 +145,8 @@ static bool are_siblings(const narrow_product *p, const narrow_product *q) {
     return is_independent(q) && left->sizes[TD_ROWS] == right->sizes[TD_ROWS] &&
            left->sizes[TD_DEPTH] == right->sizes[TD_DEPTH] && a->offset == b->offset &&
            a->strides[TD_ROWS] == b->strides[TD_ROWS] &&
-           a->strides[TD_DEPTH] == b->strides[TD_DEPTH] && p->column_axis == q->column_axis && p->is_transposed == q->is_transposed &&
+           a->strides[TD_DEPTH] == b->strides[TD_DEPTH] && p->column_axis == q->column_axis &&
+           p->is_transposed == q->is_transposed &&
            e->granularity.block_size == f->granularity.block_size && e->bits == f->bits &&
            e->may_round == f->may_round &&
            !(p->product.activation.kind && q->product.activation.kind);
@@ -187,8 +188,8 @@ static void emit_products(td_builder *builder, const narrow_product *all, size_t
     const int64_t strides[] = {a->strides[TD_ROWS], a->strides[TD_DEPTH]};
     const td_attr *attrs =
         TD_ATTRS(TD_INTS("a_sizes", sizes, 2), TD_INTS("a_strides", strides, 2),
-                 TD_INT("a_offset", a->offset), TD_INT("column_axis", all[0].column_axis), TD_INT("transposed", all[0].is_transposed),
-                 TD_ENCODED_AS(all[0].weight.encoding));
+                 TD_INT("a_offset", a->offset), TD_INT("column_axis", all[0].column_axis),
+                 TD_INT("transposed", all[0].is_transposed), TD_ENCODED_AS(all[0].weight.encoding));
     td_emit_many(builder, "NarrowProduct",
                  td_attrs_with_activation(builder, attrs, first->activation), inputs,
                  td_narrow_input(count, 0), outputs, count);

@@ -48,7 +48,8 @@ td_status td_plan_within_quota(td_job *job, td_plan_spec *spec, td_variable *con
     double kept = 0;
     while (spec->recompute_level < TD_RECOMPUTE_LEVELS) {
         kept += (double)td_plan_bytes(*plan);
-        const double more_levels = ceil(TD_RECOMPUTE_LEVELS * shortage(job, *plan, copied, kept) / saved);
+        const double more_levels =
+            ceil(TD_RECOMPUTE_LEVELS * shortage(job, *plan, copied, kept) / saved);
         if (more_levels == 0)
             break;
         spec->recompute_level = (int)fmin(spec->recompute_level + more_levels, TD_RECOMPUTE_LEVELS);

@@ -99,7 +99,8 @@ td_node *td_copy_node(td_builder *builder, const td_node *node) {
         output->id = id;
         output->producer = copy;
     }
-    td_build_check(builder, td_graph_append(&builder->graph, copy, &builder->arena, builder->error));
+    td_build_check(builder,
+                   td_graph_append(&builder->graph, copy, &builder->arena, builder->error));
     return copy;
 }
 

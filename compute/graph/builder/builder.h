@@ -25,10 +25,10 @@ struct td_builder {
     /* Rules need nothing below. These are for the driver. */
     td_arena arena; /* holds the graph */
     td_graph graph;
-    td_value *random;  /* the int64[2] state that td_random_key draws from, or NULL */
-    size_t held_bytes; /* of the constants that the builder has made or folded */
+    td_value *random;    /* the int64[2] state that td_random_key draws from, or NULL */
+    size_t held_bytes;   /* of the constants that the builder has made or folded */
     int recompute_level; /* for the compiler; see compute/plan/recompute.h */
-    bool is_rewritten; /* the graph is a copy of one that the passes have been through */
+    bool is_rewritten;   /* the graph is a copy of one that the passes have been through */
 
     /* Given to new nodes; see td_builder_emit_for. */
     const td_node *origin;

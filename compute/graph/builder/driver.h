@@ -31,8 +31,8 @@ td_value *td_constant_taken(td_builder *builder, td_tensor *tensor);
 /* A FromRows node's value as a row-sparse tensor. The ids of a sum ascend and are unique. */
 td_value *td_as_row_sparse(td_builder *builder, const td_node *from_rows);
 
-/* Until the next call, new nodes take the sort key, phase and origin of `node`, and `fusion` as a label.
- * With no node they go last. */
+/* Until the next call, new nodes take the sort key, phase and origin of `node`, and `fusion` as a
+ * label. With no node they go last. */
 void td_builder_emit_for(td_builder *builder, const td_node *node, const char *fusion);
 
 /* Emits a node of another graph again, on `operands`: its inputs, captures and key. `outputs` gets

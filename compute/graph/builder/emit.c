@@ -274,7 +274,8 @@ static td_node *new_node(td_builder *builder, const td_op *op, td_value *const *
                       .output_count = output_count,
                       .origin = builder->origin,
                       .name = builder->origin ? builder->origin->name : NULL,
-                      .fusion = builder->fusion, .phase = builder->phase,
+                      .fusion = builder->fusion,
+                      .phase = builder->phase,
                       .sort_key = builder->sort_key};
     for (size_t i = 0; i < given; i++)
         node->inputs[i] = td_value_current(operands[i]);

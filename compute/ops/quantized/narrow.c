@@ -6,7 +6,8 @@ static td_status product_shape(td_call *call) {
     const int column_axis = (int)td_attr_int(call->attrs, "column_axis");
     const td_encoding encoding = td_encoding_of(call->attrs);
     for (size_t i = 0; i < call->output_count; i++) {
-        const td_shape weight = td_widened_shape(&encoding, &td_input(call, td_narrow_input(i, TD_WEIGHT_CODES))->shape);
+        const td_shape weight = td_widened_shape(
+            &encoding, &td_input(call, td_narrow_input(i, TD_WEIGHT_CODES))->shape);
         td_set_output(
             call, i, TD_FLOAT32,
             &TD_SHAPE(td_attr_ints(call->attrs, "a_sizes").items[0], weight.sizes[column_axis]));
@@ -51,7 +52,8 @@ static const td_op ops[] = {
      .attrs = {{TD_REQUIRED_ATTR("a_sizes", TD_ATTR_INTS)},
                {TD_REQUIRED_ATTR("a_strides", TD_ATTR_INTS)},
                {TD_INT("a_offset", 0)},
-               {TD_INT("column_axis", 0)},{TD_INT("transposed", 0)},
+               {TD_INT("column_axis", 0)},
+               {TD_INT("transposed", 0)},
                TD_ENCODING_ATTRS,
                TD_ACTIVATION_ATTRS},
      .flags = TD_OP_INTERNAL, .shape = product_shape},

@@ -19,7 +19,7 @@ typedef struct {
     td_loops loops;       /* whose batch has only the loops that move in Y */
     const td_loops *sums; /* whose batch has the others; NULL if there are none */
     bool is_transposed;   /* so the call's B is the loops' A, and its A their B */
-    td_format b_format; /* that the microkernel reads without a copy */
+    td_format b_format;   /* that the microkernel reads without a copy */
     td_activation activation;
 } product_state;
 
@@ -169,8 +169,8 @@ static void locate_gemm(const void *context, int64_t index, td_gemm *gemm) {
 
 static td_status run_gemm_term(td_job *job, const product *p) {
     td_gemm gemm = gemm_of(p->loops);
-    const td_narrow packed = {
-        .elements = {p->b->data, TD_FLOAT32, 32, gemm.columns * TD_PANEL_WIDTH * (int64_t)sizeof(float)}};
+    const td_narrow packed = {.elements = {p->b->data, TD_FLOAT32, 32,
+                                           gemm.columns * TD_PANEL_WIDTH * (int64_t)sizeof(float)}};
     if (p->transposes_b) {
         gemm.narrow.b = &packed;
         gemm.transposes_narrow = true;

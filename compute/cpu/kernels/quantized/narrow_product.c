@@ -14,8 +14,9 @@ typedef struct {
 
 static td_narrow_layout layout_of(const td_attr *attrs) {
     td_encoding encoding = td_encoding_of(attrs);
-    return (td_narrow_layout){(int)(td_attr_int(attrs, "column_axis") ^ td_attr_int(attrs, "transposed")), encoding.bits,
-                              encoding.granularity.block_size};
+    return (td_narrow_layout){
+        (int)(td_attr_int(attrs, "column_axis") ^ td_attr_int(attrs, "transposed")), encoding.bits,
+        encoding.granularity.block_size};
 }
 
 static td_format product_format(td_call *call, size_t input) {
@@ -30,14 +31,16 @@ static td_format product_format(td_call *call, size_t input) {
 static td_status prepare_product(td_call *call, void *memory) {
     const int64_t *sizes = td_attr_ints(call->attrs, "a_sizes").items;
     const int64_t *strides = td_attr_ints(call->attrs, "a_strides").items;
-    *(product_state *)memory = (product_state){.layout = layout_of(call->attrs),
-                                               .rows = sizes[0],
-                                               .depth = sizes[1],
-                                               .a_offset = td_attr_int(call->attrs, "a_offset"),
-                                               .a_row_stride = strides[0],
-                                               .a_depth_stride = strides[1],
-                                               .rounds_a = td_attr_int(call->attrs, "may_round"), .is_transposed = td_attr_int(call->attrs, "transposed"),
-                                               .activation = td_activation_read(call->attrs)};
+    *(product_state *)memory =
+        (product_state){.layout = layout_of(call->attrs),
+                        .rows = sizes[0],
+                        .depth = sizes[1],
+                        .a_offset = td_attr_int(call->attrs, "a_offset"),
+                        .a_row_stride = strides[0],
+                        .a_depth_stride = strides[1],
+                        .rounds_a = td_attr_int(call->attrs, "may_round"),
+                        .is_transposed = td_attr_int(call->attrs, "transposed"),
+                        .activation = td_activation_read(call->attrs)};
     return TD_OK;
 }
 
@@ -71,7 +74,8 @@ static td_gemm gemm_of(td_call *call, size_t product, const td_narrow *b) {
                      .a = (const float *)td_input(call, TD_NARROW_A)->data + state->a_offset,
                      .a_row_stride = state->a_row_stride,
                      .a_depth_stride = state->a_depth_stride,
-                     .narrow = {b}, .transposes_narrow = state->is_transposed,
+                     .narrow = {b},
+                     .transposes_narrow = state->is_transposed,
                      .c = y->data,
                      .c_row_stride = y->shape.sizes[1],
                      .epilogue = epilogue};
