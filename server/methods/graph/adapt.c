@@ -1,8 +1,7 @@
 /* graph.adapt. */
 #include "compute/adapt/adapt.h"
+#include "server/methods/support/derived_model.h"
 #include "server/methods/support/globs.h"
-#include "server/methods/support/session_models.h"
-#include "server/models/name_rules.h"
 #include "server/rpc/method.h"
 
 #include <float.h>
@@ -33,42 +32,18 @@ static td_status decode_options(td_request *request, td_adapt_options *options) 
     return TD_OK;
 }
 
-static td_status adapt_and_build(td_request *request, td_draft *draft,
-                                 const td_adapt_options *options, bool optimize,
-                                 td_named_model **named) {
-    const td_graph_desc *desc = NULL;
+static td_status adapt(td_request *request, td_draft *draft, const void *options,
+                       const td_graph_desc **desc) {
     td_strings added;
-    TD_TRY(td_adapt_draft(draft, options, &desc, &added));
+    TD_TRY(td_adapt_draft(draft, options, desc, &added));
     td_write_strings(td_key(&request->reply, "params"), added.items, added.count);
-    /* The description comes from a model that was loaded before. */
-    td_model_options model_options = {.optimize = optimize,
-                                      .trusted = true,
-                                      .variables = draft->variables,
-                                      .variable_count = draft->variable_count};
-    return td_named_model_build(&request->job, td_get_string(request->arguments, "name", NULL),
-                                desc, &model_options, named);
+    return TD_OK;
 }
 
 static td_status graph_adapt(td_request *request) {
     td_adapt_options options;
-    td_named_model *source = NULL, *named = NULL;
-    TD_TRY(td_check_new_name(td_get_string(request->arguments, "name", NULL), request->error));
     TD_TRY(decode_options(request, &options));
-    TD_TRY(td_request_model(request, &source));
-    td_graph_desc desc;
-    td_model_options given;
-    TD_TRY(td_named_model_describe(source, request->arena, &desc, &given, request->error));
-
-    td_draft draft;
-    td_status status =
-        td_draft_open(&request->job, &desc, given.variables, given.variable_count, &draft);
-    if (status == TD_OK)
-        status = adapt_and_build(request, &draft, &options, given.optimize, &named);
-    td_draft_clear(&draft);
-    if (status == TD_OK)
-        status = td_request_install_model(request, named);
-    td_named_model_release(named);
-    return status;
+    return td_request_derive_model(request, adapt, &options);
 }
 
 static const td_method methods[] = {

@@ -1,8 +1,7 @@
 /* graph.quantize. */
 #include "compute/quantize/quantize.h"
+#include "server/methods/support/derived_model.h"
 #include "server/methods/support/globs.h"
-#include "server/methods/support/session_models.h"
-#include "server/models/name_rules.h"
 #include "server/rpc/method.h"
 
 #include <inttypes.h>
@@ -33,44 +32,22 @@ static td_status decode_options(td_request *request, td_quantize_options *option
     return td_request_globs(request, "skip", &options->skip);
 }
 
-static td_status quantize_and_build(td_request *request, td_draft *draft,
-                                    const td_quantize_options *options, bool optimize,
-                                    td_named_model **named) {
+static td_status quantize(td_request *request, td_draft *draft, const void *options,
+                          const td_graph_desc **desc) {
     td_quantized result;
     TD_TRY(td_quantize_draft(draft, options, &result));
     td_writer *reply = &request->reply;
     td_write_unsigned(td_key(reply, "bytes"), result.bytes);
     td_write_unsigned(td_key(reply, "source_bytes"), result.source_bytes);
     td_write_strings(td_key(reply, "quantized"), result.replaced, result.replaced_count);
-    /* The description comes from a model that was loaded before. */
-    td_model_options model_options = {.optimize = optimize,
-                                      .trusted = true,
-                                      .variables = draft->variables,
-                                      .variable_count = draft->variable_count};
-    return td_named_model_build(&request->job, td_get_string(request->arguments, "name", NULL),
-                                result.desc, &model_options, named);
+    *desc = result.desc;
+    return TD_OK;
 }
 
 static td_status graph_quantize(td_request *request) {
     td_quantize_options options;
-    td_named_model *source = NULL, *named = NULL;
-    TD_TRY(td_check_new_name(td_get_string(request->arguments, "name", NULL), request->error));
     TD_TRY(decode_options(request, &options));
-    TD_TRY(td_request_model(request, &source));
-    td_graph_desc desc;
-    td_model_options given;
-    TD_TRY(td_named_model_describe(source, request->arena, &desc, &given, request->error));
-
-    td_draft draft;
-    td_status status =
-        td_draft_open(&request->job, &desc, given.variables, given.variable_count, &draft);
-    if (status == TD_OK)
-        status = quantize_and_build(request, &draft, &options, given.optimize, &named);
-    td_draft_clear(&draft);
-    if (status == TD_OK)
-        status = td_request_install_model(request, named);
-    td_named_model_release(named);
-    return status;
+    return td_request_derive_model(request, quantize, &options);
 }
 
 static const td_method methods[] = {

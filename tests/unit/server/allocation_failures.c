@@ -268,7 +268,7 @@ SCENARIO(downloading, {LOAD, ADAPT, EXPORT("a")}, DOWNLOAD)
 SCENARIO(dropping_a_download, {LOAD, EXPORT("g")}, "download.drop {'name':'model.onnx'}", {DOWNLOAD})
 SCENARIO(saving_four_bit_integers, {"var.put {'name':'x','value':{'dtype':'int4','data':[1]}}"},
          "checkpoint.save {'name':'c'}", {"checkpoint.load {'name':'c'}"})
-SCENARIO(adapting, {LOAD}, ADAPT, {"graph.list"})
+SCENARIO(adapting, {LOAD}, ADAPT, {"var.list {'scope':'a'}", GET_IN("a", "w.lora_A.weight")})
 SCENARIO(describing_adapters, {LOAD, ADAPT}, "graph.describe {'graph':'a'}")
 SCENARIO(saving_adapters, {LOAD, ADAPT, TRAIN_ADAPTERS}, SAVE, {"checkpoint.list"})
 SCENARIO(restoring_adapters, {LOAD, ADAPT, TRAIN_ADAPTERS, SAVE, STEP},
