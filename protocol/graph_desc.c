@@ -7,6 +7,7 @@ const char *td_mark_kind_name(td_mark_kind kind) {
         [TD_MARK_ALIAS] = "alias",         [TD_MARK_UNUSED] = "unused",
         [TD_MARK_ADDED] = "added",         [TD_MARK_TRANSPOSE] = "transpose",
         [TD_MARK_LOST] = "lost",           [TD_MARK_ORIGIN] = "origin",
+        [TD_MARK_FROZEN] = "frozen",
     };
     return names[kind];
 }

@@ -58,6 +58,7 @@ typedef enum {
     /* These say what a variable is. */
     TD_MARK_PARAMETER, /* trained by default */
     TD_MARK_BUFFER,    /* not trained; each step assigns it `value`, if that is set */
+    TD_MARK_FROZEN,    /* not trained, but a weight, and so adapted by default */
     TD_MARK_CONSTANT,  /* not trained, and a checkpoint need not hold it */
     TD_MARK_UNKNOWN,   /* a parameter or a buffer; a trainer does not guess which */
 
@@ -77,6 +78,10 @@ typedef enum {
     TD_MARK_ORIGIN,
     TD_MARK_KIND_COUNT
 } td_mark_kind;
+
+static inline bool td_mark_says_role(td_mark_kind kind) {
+    return kind <= TD_MARK_UNKNOWN;
+}
 
 typedef struct {
     const char *name;

@@ -7,6 +7,7 @@
 #include <inttypes.h>
 #include <stdio.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 enum { PIECE_BYTES = 8 << 20 };
@@ -33,6 +34,15 @@ static td_status choose_paths(td_cli *cli, const char *suffix, download *file) {
     if (!file->path || !file->draft)
         return TD_RESOURCE_EXHAUSTED;
     file->name = last_component(file->path);
+    return TD_OK;
+}
+
+/* Renaming a draft would put a file in the place of a pipe, a device or a link. */
+static td_status check_replaceable(td_cli *cli, const char *path) {
+    struct stat about;
+    if (lstat(path, &about) == 0 && !S_ISREG(about.st_mode))
+        return TD_FAIL(&cli->error, TD_INVALID_ARGUMENT, "%s exists, and is not a regular file",
+                       path);
     return TD_OK;
 }
 
@@ -87,6 +97,8 @@ td_status td_command_export(td_cli *cli) {
     TD_TRY(choose_paths(cli, "", &files[MODEL]));
     TD_TRY(choose_paths(cli, ".data", &files[EXTERNAL_DATA]));
     TD_TRY(td_check_writable(cli, files[MODEL].path));
+    TD_TRY(check_replaceable(cli, files[MODEL].path));
+    TD_TRY(check_replaceable(cli, files[EXTERNAL_DATA].path));
     td_cli_model model;
     const tensord_value *result;
     TD_TRY(td_cli_model_open(cli, &model));

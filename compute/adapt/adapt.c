@@ -8,6 +8,8 @@
 #include <math.h>
 #include <string.h>
 
+enum { ELEMENTS_PER_POLL = 1 << 16 };
+
 /* Layers that share a weight share its adapter. */
 typedef struct {
     const char *module;
@@ -37,15 +39,17 @@ static bool matches(const char *glob, const td_layer *layer, const char *module)
            (node && td_glob_matches(glob, node));
 }
 
-static bool is_targeted(const adaptation *state, const td_layer *layer, const char *module) {
+static td_status note_if_targeted(const adaptation *state, const td_layer *layer,
+                                  const char *module) {
     const td_strings globs = state->options->targets;
-    bool found = !globs.items && !layer->makes_logits;
-    for (size_t i = 0; i < globs.count; i++)
-        if (matches(globs.items[i], layer, module)) {
-            state->has_matched[i] = true;
-            found = true;
-        }
-    return found;
+    adapter *own = state->adapters[layer->weight_number];
+    own->is_wanted |= !globs.items && !layer->makes_logits && !layer->reads_buffer;
+    for (size_t i = 0; i < globs.count; i++) {
+        if (matches(globs.items[i], layer, module))
+            own->is_wanted = state->has_matched[i] = true;
+        TD_TRY(td_job_poll(state->draft->job));
+    }
+    return TD_OK;
 }
 
 /* The branches of a merged decoder may each have a copy of a module's weight. */
@@ -73,7 +77,7 @@ static td_status choose_layers(adaptation *state) {
         if (!module)
             return TD_RESOURCE_EXHAUSTED;
         TD_TRY(assign_adapter(state, layer, module));
-        state->adapters[layer->weight_number]->is_wanted |= is_targeted(state, layer, module);
+        TD_TRY(note_if_targeted(state, layer, module));
         TD_TRY(td_job_poll(state->draft->job));
     }
     if (state->layers.count == 0)
@@ -91,7 +95,7 @@ static td_status choose_layers(adaptation *state) {
 /* ---- Making the adapters ---- */
 
 /* Uniform in [-bound, bound). Each variable has a stream of random numbers of its own. */
-static void fill(const adaptation *state, td_tensor *matrix, double bound) {
+static td_status fill(const adaptation *state, td_tensor *matrix, double bound) {
     const int64_t key[] = {state->options->seed, (int64_t)state->added_count};
     for (int64_t i = 0; i < td_tensor_count(matrix); i++) {
         double unit = td_uniform_double(td_philox(key, (uint64_t)i), 0);
@@ -99,7 +103,10 @@ static void fill(const adaptation *state, td_tensor *matrix, double bound) {
             ((double *)matrix->data)[i] = bound * ((2 * unit) - 1);
         else
             ((float *)matrix->data)[i] = (float)(bound * ((2 * unit) - 1));
+        if (i % ELEMENTS_PER_POLL == 0)
+            TD_TRY(td_job_poll(state->draft->job));
     }
+    return TD_OK;
 }
 
 /* As in peft, A starts as a new linear layer does, and B as zeros, so that nothing changes yet. */
@@ -110,11 +117,13 @@ static td_status add_matrix(adaptation *state, const td_layer *layer, bool is_a,
     TD_TRY(td_shape_check(&shape, state->error));
     TD_TRY(td_tensor_create(state->draft->job, layer->dtype == TD_FLOAT64 ? TD_FLOAT64 : TD_FLOAT32,
                             &shape, &matrix));
+    td_status status = TD_OK;
     if (is_a)
-        fill(state, matrix, 1 / sqrt((double)layer->inputs));
+        status = fill(state, matrix, 1 / sqrt((double)layer->inputs));
     else
         memset(matrix->data, 0, td_tensor_bytes(matrix));
-    td_status status = td_draft_add_variable(state->draft, name, matrix, TD_MARK_PARAMETER);
+    if (status == TD_OK)
+        status = td_draft_add_variable(state->draft, name, matrix, TD_MARK_PARAMETER);
     td_tensor_release(matrix);
     TD_TRY(status);
     return td_draft_append(state->draft, &state->added, &state->added_count, &name, sizeof name);
@@ -196,8 +205,8 @@ static td_status adapt_layers(adaptation *state) {
                        taken->module);
     if (state->added_count == 0)
         return TD_FAIL(state->error, TD_NOT_FOUND,
-                       "the only product with a weight matrix makes the logits; name it in "
-                       "'targets' to adapt it");
+                       "each product with a matrix makes the logits or reads a buffer; name one "
+                       "in 'targets' to adapt it");
     return TD_OK;
 }
 
@@ -216,17 +225,17 @@ static td_status freeze(const adaptation *state, td_graph_desc *desc) {
     for (size_t i = 0; i < desc->mark_count; i++) {
         td_mark mark = desc->marks[i];
         const td_value *old = td_map_get(&graph->names, mark.name);
-        if (old && mark.kind <= TD_MARK_UNKNOWN)
+        if (old && td_mark_says_role(mark.kind))
             is_marked[old->id] = true;
         if ((mark.kind == TD_MARK_PARAMETER || mark.kind == TD_MARK_UNKNOWN) &&
             !td_is_adapter_name(mark.name))
-            mark = (td_mark){mark.name, TD_MARK_BUFFER};
+            mark = (td_mark){mark.name, TD_MARK_FROZEN};
         if (mark.kind != TD_MARK_LOST)
             marks[count++] = mark;
     }
     for (size_t i = 0; i < graph->variable_count; i++)
         if (!is_marked[graph->variables[i]->id] && !td_is_adapter_name(graph->variables[i]->name))
-            marks[count++] = (td_mark){graph->variables[i]->name, TD_MARK_BUFFER};
+            marks[count++] = (td_mark){graph->variables[i]->name, TD_MARK_FROZEN};
     desc->marks = marks;
     desc->mark_count = count;
     return TD_OK;

@@ -6,6 +6,7 @@
 
 #include "compute/core/schema.h"
 #include "compute/graph/builder/driver.h"
+#include "protocol/base/text.h"
 
 #include <string.h>
 
@@ -18,7 +19,7 @@
 /* What may lie between the last layer and the logits. */
 #define AFTER_HEAD                                                                                 \
     "Add|Mul|Div|Tanh|Clip|Lora|Reshape|Squeeze|Unsqueeze|Slice|" SAME_ELEMENTS "|" OTHER_PRECISION
-enum { MOST_AFTER_HEAD = 12 };
+enum { MOST_AFTER_HEAD = 24 };
 
 typedef enum {
     FLOATS,  /* it takes and gives floats */
@@ -53,6 +54,7 @@ typedef struct {
     td_dtype source_dtype;
     bool is_transposed;
     bool is_variable; /* the source is one, and this has its elements exactly */
+    bool is_buffer;   /* the source is a float variable with that mark */
 } value_facts;
 
 typedef struct graph_frame {
@@ -103,8 +105,11 @@ static void note_variables(layer_search *search, const graph_frame *frame) {
         const td_mark *mark = &graph->desc->marks[i];
         const td_value *value = td_map_get(&graph->names, mark->name);
         value_facts *facts = value ? &frame->facts[value->id] : NULL;
-        if (facts && mark->kind == TD_MARK_CONSTANT && td_dtype_in(facts->source_dtype, TD_FLOATS))
-            facts->has_weight = false;
+        if (!facts || !td_mark_says_role(mark->kind) ||
+            !td_dtype_in(facts->source_dtype, TD_FLOATS))
+            continue;
+        facts->has_weight &= mark->kind != TD_MARK_CONSTANT;
+        facts->is_buffer = mark->kind == TD_MARK_BUFFER;
     }
 }
 
@@ -193,21 +198,37 @@ static const td_value *outside_branch(const graph_frame *frame, const td_value *
     return NULL;
 }
 
-static bool becomes_logits(const graph_frame *frame, const td_value *value) {
-    for (int steps = 0; value && steps < MOST_AFTER_HEAD; steps++) {
-        if (value->name && strcmp(value->name, "logits") == 0)
+/* Those of a model that the graph calls have its name first. */
+static bool is_named_logits(const td_value *value) {
+    return value->name &&
+           (strcmp(value->name, "logits") == 0 || td_ends_with(value->name, ".logits"));
+}
+
+/* It follows every reader, since a loss may read the logits too, but only for `*steps` in all. */
+static bool becomes_logits(const graph_frame *frame, const td_value *value, int *steps) {
+    if (!value || (*steps)-- <= 0)
+        return false;
+    if (is_named_logits(value))
+        return true;
+    if (value->is_output && frame->outer)
+        return becomes_logits(frame->outer, outside_branch(frame, value), steps);
+    for (size_t i = 0; i < value->use_count; i++) {
+        const td_node *reader = value->uses[i].node;
+        if (td_is_one_of(reader->op->name, AFTER_HEAD) &&
+            becomes_logits(frame, reader->outputs[0], steps))
             return true;
-        if (value->is_output && frame->outer) {
-            value = outside_branch(frame, value);
-            frame = frame->outer;
-        } else {
-            value = result_of(reader_of(value, AFTER_HEAD));
-        }
     }
     return false;
 }
 
-/* The sums of a MatMulInteger become floats by a Cast and a Mul. */
+/* The sums of a MatMulInteger become floats by a Cast, and a Mul by both scales at once. */
+static const td_value *dequantized(const td_value *sums) {
+    const td_value *floats = result_of(reader_of(sums, "Cast"));
+    const td_node *scaling = reader_of(floats, "Mul");
+    const td_node *scale = scaling ? scaling->inputs[scaling->inputs[0] == floats]->producer : NULL;
+    return scale && td_is_one_of(scale->op->name, "Mul|Div") ? scaling->outputs[0] : NULL;
+}
+
 static void find_operand_and_result(const graph_frame *frame, const product_op *op,
                                     td_layer *layer) {
     const td_node *product = layer->product;
@@ -220,7 +241,7 @@ static void find_operand_and_result(const graph_frame *frame, const product_op *
     if (op->form == DYNAMIC)
         layer->x = frame->facts[layer->x->id].unquantized;
     if (td_node_is(product, "MatMulInteger"))
-        layer->y = result_of(reader_of(result_of(reader_of(layer->y, "Cast")), "Mul"));
+        layer->y = dequantized(layer->y);
 }
 
 /* False unless the weight is a matrix. */
@@ -260,6 +281,7 @@ static void note_layer(layer_search *search, const graph_frame *frame, const td_
                       .product = node,
                       .weight = weight->source,
                       .dtype = weight->source_dtype,
+                      .reads_buffer = weight->is_buffer,
                       .is_plain = weight->is_variable && is_plain_product(node) &&
                                   td_dtype_in(weight->source_dtype, TD_FLOATS)};
     find_operand_and_result(frame, op, &layer);
@@ -269,7 +291,7 @@ static void note_layer(layer_search *search, const graph_frame *frame, const td_
         !find_sizes(weight, &layer) || layer.inputs == 0 || layer.outputs == 0)
         return;
     layer.weight_number = (2 * weight->source_number) + layer.is_transposed;
-    layer.makes_logits = becomes_logits(frame, layer.y);
+    layer.makes_logits = becomes_logits(frame, layer.y, &(int){MOST_AFTER_HEAD});
     layer.adapter = adapter_of(&layer);
     search->layers->items[search->layers->count++] = layer;
 }

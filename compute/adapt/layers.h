@@ -27,6 +27,7 @@ typedef struct {
     bool is_plain;      /* it is a float variable, and y is just x times it, plus any bias */
 
     bool makes_logits;
+    bool reads_buffer;      /* its matrix is marked as no weight, as a filterbank is */
     const td_node *adapter; /* the Lora node on its result, or NULL */
 } td_layer;
 

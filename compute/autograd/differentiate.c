@@ -11,8 +11,8 @@
  * - A recurrent layer is replaced by its parts, and those are swept.
  * - The last op of a function in composites.c gets the gradient of the whole function.
  * - One whose sizes only a run will tell is deferred: a Replay node (replay_node.h) comes back here
- *   when the graph runs, with real tensors. That is how an If is differentiated. So are Loop and
- * the ops on sequences, whose rules take tensors (backward_rule.h). */
+ *   when the graph runs, with real tensors. That is how an If is differentiated. So are
+ *   Loop and the ops on sequences, whose rules take tensors (backward_rule.h). */
 #include "compute/autograd/differentiate.h"
 
 #include "compute/autograd/backward_rule.h"
@@ -430,8 +430,12 @@ static void sweep_back(sweep *pass, size_t first_node, td_value *const *results,
 
 static td_value *gradient_of_source(sweep *pass, td_value *source, bool widens_halves) {
     adjoint found = *adjoint_of(pass, source);
-    if (found.stays_sparse && found.gradient)
+    if (found.stays_sparse && found.gradient) {
+        if (source->sized)
+            found.gradient = td_cast(pass->builder, found.gradient,
+                                     td_summing_dtype(td_gradient_dtype(source->dtype)));
         return td_add_sparsely(pass->builder, found.sparse_terms, found.gradient);
+    }
     if (found.stays_sparse)
         return found.sparse_terms;
     if (found.gradient && widens_halves)

@@ -110,13 +110,33 @@ static td_status bind_arguments(const td_graph_copy *copy) {
 
 /* ---- Variables ---- */
 
+/* Only a training step writes a buffer, so any other run reads the variable as it is. */
+static td_status read_buffer(const td_graph_copy *copy, const td_callee_variable *variable,
+                             const char **name) {
+    static const td_attr attrs[] = {TD_INT("trains", 1), {0}};
+    td_composition *composition = copy->composition;
+    TD_TRY(td_new_value_name(copy, "buffer", name));
+    const char *operands[] = {variable->name, variable->assigned, *name};
+    const char **names = td_arena_copy(&composition->arena, (const void *)operands,
+                                       TD_COUNT_OF(operands), sizeof *names, composition->error);
+    if (!names)
+        return TD_RESOURCE_EXHAUSTED;
+    td_node_desc node = {.op = "ByMode",
+                         .inputs = {.names = names, .count = 2},
+                         .outputs = {.names = &names[2], .count = 1},
+                         .attrs = attrs};
+    return td_list_append(composition, copy->nodes, &node, sizeof node);
+}
+
 /* No gradient flows through a variable into the call that wrote it. */
 static td_status bind_variable(const td_graph_copy *copy, size_t index) {
     const td_callee_variable *variable = &copy->callee->variables[index];
     const td_value *value = copy->graph->variables[index];
     const char **name = &copy->values[value->id].name;
-    const char *written = variable->updated ? variable->updated : variable->assigned;
+    const char *written = variable->updated;
     *name = variable->name;
+    if (!written && variable->assigned)
+        TD_TRY(read_buffer(copy, variable, &written));
     if (!written)
         return TD_OK;
     bool is_array = copy->callee->given->variables[index].value->kind == TD_ARRAY;
@@ -195,8 +215,8 @@ td_status td_leave_model(const td_graph_copy *copy) {
 }
 
 static bool concerns_training(const td_mark *mark) {
-    return mark->kind == TD_MARK_PARAMETER || mark->kind == TD_MARK_BUFFER ||
-           mark->kind == TD_MARK_UNKNOWN || mark->kind == TD_MARK_LOST;
+    return mark->kind == TD_MARK_PARAMETER || mark->kind == TD_MARK_UNKNOWN ||
+           mark->kind == TD_MARK_LOST;
 }
 
 static td_status inherit_mark(td_composition *composition, const td_callee *callee, td_mark mark) {
@@ -220,8 +240,8 @@ td_status td_finish_model(td_composition *composition, const td_callee *callee) 
         const td_callee_variable *variable = &callee->variables[i];
         if (variable->updated)
             TD_TRY(add_update(composition, (td_update_desc){variable->name, variable->updated}));
-        if (!callee->given->trainable) /* The later mark of a constant overrides this one. */
-            TD_TRY(add_mark(composition, (td_mark){variable->name, TD_MARK_BUFFER}));
+        if (!callee->given->trainable) /* The later mark of a constant or a buffer overrides it. */
+            TD_TRY(add_mark(composition, (td_mark){variable->name, TD_MARK_FROZEN}));
     }
     for (size_t i = 0; i < graph->desc->mark_count; i++)
         TD_TRY(inherit_mark(composition, callee, graph->desc->marks[i]));

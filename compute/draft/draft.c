@@ -230,7 +230,7 @@ td_status td_draft_set_variable(td_draft *draft, const td_value *variable, td_te
 td_status td_draft_add_tensor(td_draft *draft, td_draft_graph *graph, const char *name,
                               td_tensor *tensor) {
     if (is_outermost(draft, graph))
-        return td_draft_add_variable(draft, name, tensor, TD_MARK_BUFFER);
+        return td_draft_add_variable(draft, name, tensor, TD_MARK_FROZEN);
     TD_TRY(hold(draft, tensor));
     const td_attr value = {.name = "value", .type = TD_ATTR_TENSOR, .loaded = tensor};
     return td_draft_add_node(draft, graph,

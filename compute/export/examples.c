@@ -3,8 +3,8 @@
  *
  * The ops' own rules are asked, by emitting the node on its inputs' examples. Where a size depends
  * on data, the data is made up as well. Made-up sizes need not fit each other, so if the node
- * refuses them, it is tried again with every size 1. If that fails too, the outputs are taken to be
- * like the inputs. */
+ * refuses them, it is tried again with every size 1, and then with more axes, in case a rank was
+ * guessed too low. If that fails too, the outputs are taken to be like the inputs. */
 #include "compute/export/exporter.h"
 
 #include <string.h>
@@ -15,6 +15,7 @@
 typedef struct {
     const td_export_node *node;
     bool has_unit_sizes;
+    int least_rank; /* of the operands that have unit sizes and are not fixed */
     td_value **results;
     bool has_made_up_operand;
 } attempt;
@@ -52,8 +53,11 @@ static td_value *operand_at(td_builder *builder, const attempt *trial, size_t po
     }
     if (!trial->has_unit_sizes)
         return example;
-    return td_parameter(
-        builder, &(td_tensor){.dtype = example->dtype, .shape = with_unit_sizes(example->shape)});
+    td_shape shape = example->shape;
+    if (!node->inputs[position]->is_fixed)
+        shape.rank = TD_MAX(shape.rank, trial->least_rank);
+    return td_parameter(builder,
+                        &(td_tensor){.dtype = example->dtype, .shape = with_unit_sizes(shape)});
 }
 
 static void emit_examples(td_builder *builder, void *context) {
@@ -83,9 +87,10 @@ static void emit_examples(td_builder *builder, void *context) {
     td_emit_again(builder, &pattern, operands, trial->results);
 }
 
-static bool ask_the_op(td_exporter *x, const td_export_node *node, bool has_unit_sizes) {
+static bool ask_the_op(td_exporter *x, const td_export_node *node, bool has_unit_sizes,
+                       int least_rank) {
     td_builder *builder = &x->builder;
-    attempt trial = {node, has_unit_sizes,
+    attempt trial = {node, has_unit_sizes, least_rank,
                      td_build_alloc(builder, node->output_count + TD_MAX_SLOTS, sizeof(void *))};
     td_status status = td_build(builder, emit_examples, &trial);
     if (status == TD_RESOURCE_EXHAUSTED || status == TD_CANCELLED || status == TD_DEADLINE_EXCEEDED)
@@ -156,6 +161,8 @@ static value_type guess_type(const td_export_node *node) {
         return (value_type){TD_BOOL};
     if (td_export_is(node, "NonMaxSuppression"))
         return (value_type){TD_INT64, TD_SHAPE(1, 3)};
+    if (td_export_is(node, "ConvInteger"))
+        return (value_type){TD_INT32, type.shape};
     if (td_export_is(node, "AffineGrid"))
         return with_rank(type, (int)TD_MIN(td_shape_count(&node->inputs[1]->example->shape), 5),
                          false);
@@ -171,13 +178,17 @@ static bool has_array_input(const td_export_node *node) {
 
 void td_export_find_examples(td_exporter *x, const td_export_node *node) {
     bool has_rules = !node->op->run && !(node->op->flags & TD_OP_LATE) && !has_array_input(node);
-    if (has_rules && (ask_the_op(x, node, false) || ask_the_op(x, node, true)))
+    if (has_rules && ask_the_op(x, node, false, 0))
         return;
+    for (int rank = 0; has_rules && rank <= TD_MAX_RANK; rank++)
+        if (ask_the_op(x, node, true, rank))
+            return;
     value_type type = guess_type(node);
     for (size_t i = 0; i < node->output_count; i++) {
         if (!node->outputs[i])
             continue;
-        node->outputs[i]->example = td_export_new_value(x, type.dtype, type.shape)->example;
+        td_dtype dtype = i > 0 && td_export_is(node, "MaxPool") ? TD_INT64 : type.dtype;
+        node->outputs[i]->example = td_export_new_value(x, dtype, type.shape)->example;
         node->outputs[i]->is_array = type.is_array;
     }
 }

@@ -3,7 +3,8 @@
  *
  * The engine's own graphs have numbers for sizes, and an exported one must serve any sizes. So here
  * a value only has an example: the value that it would be in a builder, for made-up sizes. Rules
- * may read an example's dtype and rank, and its sizes only if the value is fixed.
+ * may read an example's dtype, and its sizes only if the value is fixed. Its rank is a guess if an
+ * input has no shape, or if it depends on sizes, so no result may depend on that rank.
  *
  * All of this runs within td_build, on the exporter's builder. So a failure jumps out, and all
  * memory is the builder's. */

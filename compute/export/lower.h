@@ -36,11 +36,16 @@ static inline td_export_value *td_export_widen_half(td_exporter *x, td_export_va
     return is_half ? td_export_cast(x, value, TD_FLOAT32) : value;
 }
 
-/* The list of the axes in [first, end), which may be negative. */
-static inline td_export_value *td_export_axes(td_exporter *x, int first, int end) {
+/* The list of a value's axes from `first` on, which may count from the end. */
+static inline td_export_value *td_export_axes_from(td_exporter *x, td_export_value *value,
+                                                   int64_t first) {
+    if (first >= 0)
+        return TD_EXPORT(x, "Range", td_export_scalar(x, TD_INT64, (double)first),
+                         TD_EXPORT(x, "Size", TD_EXPORT(x, "Shape", value)),
+                         td_export_scalar(x, TD_INT64, 1));
     int64_t axes[TD_MAX_RANK];
     size_t count = 0;
-    for (int axis = first; axis < end && count < TD_MAX_RANK; axis++)
+    for (int64_t axis = TD_MAX(first, -TD_MAX_RANK); axis < 0; axis++)
         axes[count++] = axis;
     return td_export_list(x, axes, count);
 }

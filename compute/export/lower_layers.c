@@ -34,16 +34,11 @@ void td_lower_multi_dot(td_exporter *x, td_export_node *node, value **outputs) {
         outputs[0] = TD_EXPORT(x, "MatMul", outputs[0], node->inputs[i]);
 }
 
-static value *swap_last_axes(td_exporter *x, value *matrices) {
-    int rank = td_export_rank(matrices);
-    if (rank < 2)
-        return matrices;
-    int64_t order[TD_MAX_RANK];
-    for (int axis = 0; axis < rank; axis++)
-        order[axis] = axis;
-    order[rank - 2] = rank - 1;
-    order[rank - 1] = rank - 2;
-    return permuted(x, matrices, order, rank);
+/* The first form serves any rank from 2, and the second a vector or a matrix. */
+static value *swap_last_axes(td_exporter *x, value *a) {
+    if (td_export_rank(a) != 1)
+        return TD_EXPORT_WITH(x, "Einsum", TD_ATTRS(TD_STRING("equation", "...ij->...ji")), a);
+    return TD_EXPORT(x, "Transpose", a);
 }
 
 /* Before opset 29, A had to be a matrix. */
@@ -65,8 +60,9 @@ void td_lower_gemm(td_exporter *x, td_export_node *node, value **outputs) {
 void td_lower_grouped_matmul(td_exporter *x, td_export_node *node, value **outputs) {
     enum { INPUT, WEIGHTS, GROUPS, BIAS };
     value *const *in = node->inputs;
-    value *weights =
-        td_attr_int(node->attrs, "transB") ? swap_last_axes(x, in[WEIGHTS]) : in[WEIGHTS];
+    value *weights = in[WEIGHTS];
+    if (td_attr_int(node->attrs, "transB"))
+        weights = permuted(x, weights, (int64_t[]){0, 2, 1}, 3);
     value *rows = TD_EXPORT(x, "Unsqueeze", in[INPUT], TD_EXPORT_LIST(x, 1, 2));
     value *products = TD_EXPORT(x, "MatMul", rows, TD_EXPORT(x, "Gather", weights, in[GROUPS]));
     outputs[0] = TD_EXPORT(x, "Squeeze", products, TD_EXPORT_LIST(x, 2));
@@ -183,9 +179,8 @@ void td_lower_dynamic_matmul(td_exporter *x, td_export_node *node, value **outpu
  * widened again, and the sums are taken in floats. */
 void td_lower_dynamic_conv(td_exporter *x, td_export_node *node, value **outputs) {
     value *images = node->inputs[X];
-    int rank = td_export_rank(node->inputs[W]);
-    if (!is_too_deep(node->inputs[W], 1, rank)) {
-        rounded bytes = round_to_bytes(x, images, td_export_axes(x, 1, rank));
+    if (!is_too_deep(node->inputs[W], 1, td_export_rank(node->inputs[W]))) {
+        rounded bytes = round_to_bytes(x, images, td_export_axes_from(x, images, 1));
         images = TD_EXPORT(x, "Mul", TD_EXPORT(x, "Sub", bytes.codes, bytes.zero), bytes.scale);
     }
     value *filters = widened_weight(x, node, 0);

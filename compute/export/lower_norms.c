@@ -10,10 +10,8 @@ static value *plus_epsilon(td_exporter *x, const td_export_node *node, value *va
 /* These are the nodes that ONNX Runtime fuses into that op again. */
 void td_lower_simplified_norm(td_exporter *x, td_export_node *node, value **outputs) {
     value *input = td_export_widen_half(x, node->inputs[0]), *scale = node->inputs[1];
-    int64_t axis = td_attr_int(node->attrs, "axis");
-    int first = (int)TD_MAX(TD_MIN(axis, TD_MAX_RANK), -TD_MAX_RANK);
     value *squares = td_export_with_number(x, "Pow", input, 2);
-    value *axes = td_export_axes(x, first, first < 0 ? 0 : td_export_rank(input));
+    value *axes = td_export_axes_from(x, input, td_attr_int(node->attrs, "axis"));
     value *mean = TD_EXPORT(x, "ReduceMean", squares, axes);
     value *root = TD_EXPORT(x, "Sqrt", plus_epsilon(x, node, mean));
     value *y = td_export_cast(x, TD_EXPORT(x, "Div", input, root), td_export_dtype(scale));
@@ -41,20 +39,24 @@ void td_lower_mean_variance(td_exporter *x, td_export_node *node, value **output
 enum { X, SCALE, BIAS, MEAN, VARIANCE, BATCHES };
 enum { Y, NEW_MEAN, NEW_VARIANCE, NEW_BATCHES };
 
+static value *joined(td_exporter *x, value *first, value *second) {
+    return TD_EXPORT_WITH(x, "Concat", TD_ATTRS(TD_INT("axis", 0)), first, second);
+}
+
 /* The mean over all axes but the channels', or if `per_sample`, but the samples' too. */
 static value *mean_of(td_exporter *x, value *input, bool per_sample) {
-    int64_t axes[TD_MAX_RANK] = {0};
-    size_t count = per_sample ? 0 : 1;
-    for (int axis = 2; axis < td_export_rank(input); axis++)
-        axes[count++] = axis;
-    return count > 0 ? TD_EXPORT(x, "ReduceMean", input, td_export_list(x, axes, count)) : input;
+    value *axes = td_export_axes_from(x, input, 2);
+    if (!per_sample)
+        axes = joined(x, TD_EXPORT_LIST(x, 0), axes);
+    return TD_EXPORT_WITH(x, "ReduceMean", TD_ATTRS(TD_INT("noop_with_empty_axes", 1)), input,
+                          axes);
 }
 
 /* A vector as wide as `like`, and lined up with its channels. */
-static value *per_channel(td_exporter *x, value *vector, const value *like) {
-    vector = td_export_cast(x, vector, td_export_dtype(like));
-    int rank = td_export_rank(like);
-    return rank > 2 ? TD_EXPORT(x, "Unsqueeze", vector, td_export_axes(x, 1, rank - 1)) : vector;
+static value *per_channel(td_exporter *x, value *vector, value *like) {
+    value *ones = TD_EXPORT(x, "Sign", td_export_axes_from(x, like, 2));
+    return TD_EXPORT(x, "Reshape", td_export_cast(x, vector, td_export_dtype(like)),
+                     joined(x, TD_EXPORT_LIST(x, -1), ones));
 }
 
 static value *running_average(td_exporter *x, const td_export_node *node, int input,

@@ -125,7 +125,20 @@ static int compare_ids(const void *a, const void *b) {
     return (left->id > right->id) - (left->id < right->id);
 }
 
-/* Whether a node of the region could read, by way of others, what one of its row losses gives. */
+/* Whether the value may be computed from that node or a later one. It looks one node back. */
+static bool may_follow(const td_value *x, const td_node *node) {
+    const td_node *maker = x->producer;
+    if (!maker || maker->id < node->id)
+        return false;
+    for (size_t i = 0; i < td_node_operand_count(maker); i++)
+        if (maker->inputs[i] && maker->inputs[i]->producer &&
+            maker->inputs[i]->producer->id >= node->id)
+            return true;
+    return maker == node;
+}
+
+/* Whether a node of the region could read, by way of others, what one of its row losses gives. It
+ * would then need all chunks before the first could end. */
 static bool may_read_own_result(const region *r) {
     size_t first_loss = 0;
     while (!is_row_loss(r, r->nodes[first_loss]))
@@ -134,8 +147,8 @@ static bool may_read_own_result(const region *r) {
         for (size_t k = 0; k < r->nodes[i]->input_count; k++) {
             const td_value *x = r->nodes[i]->inputs[k];
             const bool is_labels = k == 1 && is_row_loss(r, r->nodes[i]);
-            if (x && x->producer && !is_labels && !is_as_large_as_logits(r, x) &&
-                x->producer->id >= r->nodes[first_loss]->id)
+            if (x && !is_labels && !is_as_large_as_logits(r, x) &&
+                may_follow(x, r->nodes[first_loss]))
                 return true;
         }
     return false;

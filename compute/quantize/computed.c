@@ -24,7 +24,7 @@ static void note_stored(const td_computed_weights *found, td_strings skip, const
     bool is_small = tensor->kind == TD_DENSE && td_tensor_count(tensor) < TD_FEWEST_WEIGHT_ELEMENTS;
     *facts_of(found, value) = (value_facts){
         .is_constant = (is_small || (tensor->kind == TD_DENSE && tensor->dtype == TD_FLOAT32)) &&
-                       !td_skips_name(skip, value->name),
+                       !td_skips_name(found->draft->job, skip, value->name),
         .weight_elements = is_weight ? td_tensor_count(tensor) : 0};
 }
 

@@ -67,11 +67,12 @@ static td_form choose_form(td_dtype dtype, const td_source_weight *weight, int c
 }
 
 /* False if the weight is to stay as it is. */
-static bool choose_recipe(const td_quantize_options *options, td_source_weight *weight) {
+static bool choose_recipe(td_job *job, const td_quantize_options *options,
+                          td_source_weight *weight) {
     const td_shape *shape = &weight->shape;
     int axis = channel_axis_of(&weight->uses);
     if (weight->uses.has_other_use || axis == TD_NO_AXIS ||
-        td_skips_weight(options->skip, &weight->uses))
+        td_skips_weight(job, options->skip, &weight->uses))
         return false;
     td_form form = choose_form(options->weights, weight, axis);
     weight->recipe = (td_recipe){form, axis, options->block};
@@ -108,7 +109,8 @@ static td_status visit_tensor(const quantizer *state, const td_computed_weights 
     td_draft_graph *graph = computed->graph;
     td_source_weight weight = {graph, value->name, tensor->shape};
     TD_TRY(td_find_readers(draft, graph, value, tensor->shape.rank, &weight.uses));
-    if (!choose_recipe(state->options, &weight) || td_feeds_constant(computed, &weight.uses))
+    if (!choose_recipe(draft->job, state->options, &weight) ||
+        td_feeds_constant(computed, &weight.uses))
         return TD_OK;
     bool is_replaced = false;
     TD_TRY(encode_and_rewire(state, &weight, tensor, &is_replaced));

@@ -197,19 +197,18 @@ static td_status feed_labels(token_batch *batch, const td_port *port, int64_t ig
     return TD_OK;
 }
 
-/* Whether the input follows from the tokens. An encoder's keys and values start empty only in a
- * graph that has a branch to compute them. */
-static bool can_make_up(const token_batch *batch, const td_port *port) {
+/* An encoder's keys and values start empty only in a graph that has a branch to compute them. */
+bool td_follows_from_tokens(const td_graph_desc *desc, const td_port *port) {
     switch (td_role_of_input(port->name)) {
     case TD_TOKEN_IDS:
     case TD_FED:
         return false;
     case TD_ATTENTION_MASK:
-        return port == mask_port(batch->desc);
+        return port == mask_port(desc);
     case TD_PAST:
         return port->has_shape;
     case TD_ENCODER_PAST:
-        return port->has_shape && find_input(batch->desc, "use_cache_branch");
+        return port->has_shape && find_input(desc, "use_cache_branch");
     default:
         return true;
     }
@@ -276,7 +275,7 @@ static td_status check_padding(token_batch *batch, const td_loaded_graph *graph)
 
 static td_status complete_labels(token_batch *batch, const td_loss *loss) {
     const td_port *port = find_input(batch->desc, loss->target);
-    if (!port || port == td_decoder_tokens(batch->desc))
+    if (!port)
         return TD_OK;
     if (!given_to(batch, port))
         return feed_labels(batch, port, loss->ignore_index);
@@ -309,7 +308,7 @@ td_status td_complete_decoder_feeds(td_job *job, const td_model *model, const td
     if (next_token)
         TD_TRY(complete_labels(&batch, next_token));
     for (size_t i = 0; i < desc->input_count; i++)
-        if (!batch.given[i] && can_make_up(&batch, &desc->inputs[i]))
+        if (!batch.given[i] && td_follows_from_tokens(desc, &desc->inputs[i]))
             TD_TRY(make_up(&batch, &desc->inputs[i]));
     return check_padding(&batch, td_model_graph(model));
 }

@@ -16,6 +16,9 @@ const td_port *td_decoder_tokens(const td_graph_desc *desc);
 /* Whether the graph takes a cache. */
 bool td_takes_cache(const td_graph_desc *desc);
 
+/* Whether the input is the cache, the mask, the positions or the like. */
+bool td_follows_from_tokens(const td_graph_desc *desc, const td_port *port);
+
 /* All that it points to is its own, except the run's feeds and the ports' names. */
 typedef struct {
     td_arena arena;

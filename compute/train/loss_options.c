@@ -34,7 +34,9 @@ td_status td_complete_loss(const td_model *model, td_loss *loss, td_error *error
     const td_loaded_graph *graph = td_model_graph(model);
     bool is_next_token = td_loss_is(loss, "next_token");
     TD_TRY(check_numbers(loss, error));
-    if (!loss->target)
+    /* The tokens as they are would make targets of the padding too. */
+    const td_port *tokens = is_next_token ? td_decoder_tokens(graph->desc) : NULL;
+    if (!loss->target || (tokens && strcmp(loss->target, tokens->name) == 0))
         loss->target = is_next_token ? "labels" : "target";
     if (!loss->output && graph->ir.output_count == 0)
         return TD_FAIL(error, TD_INVALID_ARGUMENT, "loss: the graph has no outputs, so name one");

@@ -168,7 +168,7 @@ static td_status judge_variables(parameter_choice *choice) {
     for (size_t i = 0; i < graph->desc->mark_count; i++) {
         const td_mark *mark = &graph->desc->marks[i];
         const td_value *variable = find_variable(choice->model, mark->name);
-        if (variable && mark->kind <= TD_MARK_UNKNOWN)
+        if (variable && td_mark_says_role(mark->kind))
             marks[variable->id] = mark;
     }
     for (size_t i = 0; i < graph->variable_count; i++) {
@@ -204,8 +204,8 @@ static td_status choose_matches(parameter_choice *choice, const char *glob, elig
     return TD_OK;
 }
 
-/* "encoder.*" must not take that module's buffers. But the weights under adapters are buffers too,
- * and "*norm.weight" can only mean those. */
+/* "encoder.*" must not take that module's buffers or frozen weights. But where all are frozen, as
+ * under adapters, "*norm.weight" can only mean those. */
 static td_status choose_by_glob(parameter_choice *choice, const char *glob) {
     td_error *error = &choice->job->error;
     if (++choice->glob_count > TD_MOST_GLOBS)

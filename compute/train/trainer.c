@@ -305,8 +305,15 @@ td_status td_trainer_plan(td_job *job, const td_trainer *trainer, const td_run *
     return status;
 }
 
-const td_port *td_trainer_tokens(const td_trainer *trainer) {
-    return trainer->is_decoder ? td_decoder_tokens(td_model_graph(trainer->model)->desc) : NULL;
+bool td_trainer_is_decoder(const td_trainer *trainer) {
+    return trainer->is_decoder;
+}
+
+bool td_trainer_makes_up(const td_trainer *trainer, const td_port *input) {
+    const char *labels = trainer->next_token.target;
+    return trainer->is_decoder &&
+           ((labels && strcmp(input->name, labels) == 0) ||
+            td_follows_from_tokens(td_model_graph(trainer->model)->desc, input));
 }
 
 td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,

@@ -90,8 +90,10 @@ const td_port *td_trainer_outputs(const td_trainer *trainer, size_t *count);
 TD_MUST_USE td_status td_trainer_run(td_job *job, td_trainer *trainer, const td_run *run,
                                      const double *learning_rate);
 
-/* The input from which a decoder's other feeds are made up (decoder_feeds.h), or NULL. */
-const td_port *td_trainer_tokens(const td_trainer *trainer);
+/* A decoder's trainer makes up some inputs from its tokens, if they are not fed (decoder_feeds.h).
+ */
+bool td_trainer_is_decoder(const td_trainer *trainer);
+bool td_trainer_makes_up(const td_trainer *trainer, const td_port *input);
 
 /* As td_model_plan, for a step. A decoder's feeds are completed, so they need their elements. */
 TD_MUST_USE td_status td_trainer_plan(td_job *job, const td_trainer *trainer, const td_run *run,

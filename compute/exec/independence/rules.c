@@ -282,6 +282,11 @@ static int einsum(const axis_query *q) {
 
 /* ---- Layers ---- */
 
+static int adapter(const axis_query *q) {
+    enum { Y, X };
+    return stays_if(q, q->input <= X && q->axis < q->rank - 1);
+}
+
 static int attention(const axis_query *q) {
     enum { MASK = 3, MASK_RANK_WITH_BATCH = 4 };
     return stays_if(q, q->axis == 0 && (q->input != MASK || q->rank == MASK_RANK_WITH_BATCH));
@@ -418,6 +423,7 @@ static const op_rule rules[] = {
     {"OneHot", one_hot},
     {"DynamicMatMul|MatMul|MatMulInteger", matrix_product},
     {"QLinearMatMul", quantized_product},
+    {"Lora", adapter},
     {"Gemm", gemm},
     {"Einsum", einsum},
     {"Attention", attention},

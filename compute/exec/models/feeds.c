@@ -104,7 +104,7 @@ static td_status bind_input(const td_model *model, const td_run *run, size_t inp
         return TD_OK;
     TD_TRY(td_check_feed(port, tensor, error));
     bool is_updated = model->is_updated[input];
-    if (is_updated && !targets[input] && !run->skip_updates)
+    if (is_updated && !targets[input])
         return TD_FAIL(error, TD_INVALID_ARGUMENT,
                        "the graph updates input '%s', so it must be fed from a variable",
                        port->name);

@@ -76,7 +76,6 @@ typedef struct td_run {
     const char *const *fetches; /* names of any values; only what they and the updates need runs */
     size_t fetch_count;
     td_tensor *random;   /* an int64[2] state, which must differ from run to run; or NULL */
-    bool skip_updates;   /* compute the fetches alone */
     td_profile *profile; /* or NULL */
 
     /* Values of the graph that this run does not compute, but takes to be a scalar 0. */

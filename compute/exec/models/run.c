@@ -39,7 +39,6 @@ static td_status find_plan(td_job *job, const td_model *model, const td_run *run
                          .graph = graph,
                          .spec = {.model = model,
                                   .fetch_count = run->fetch_count,
-                                  .skip_updates = run->skip_updates,
                                   .zeros = run->zeros,
                                   .zero_count = run->zero_count}};
     TD_TRY(allocate_lists(state, run));

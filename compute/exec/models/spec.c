@@ -15,7 +15,7 @@ static void find_needed(const td_plan_spec *spec, td_value *const *given, bool *
     const td_loaded_graph *graph = &spec->model->loaded.graph;
     for (size_t i = 0; i < spec->fetch_count; i++)
         values[spec->fetches[i]->id] = true;
-    for (size_t i = 0; i < graph->ir.update_count && !spec->skip_updates; i++) {
+    for (size_t i = 0; i < graph->ir.update_count; i++) {
         values[graph->ir.updates[i].value->id] = true;
         values[graph->ir.updates[i].target->id] = true;
     }
@@ -111,8 +111,7 @@ void td_spec_emit(td_builder *builder, void *context) {
     spec->needed_nodes = needed_nodes;
     td_inline_into(builder, graph, values, needed_nodes);
 
-    if (!spec->skip_updates)
-        emit_updates(builder, graph, values);
+    emit_updates(builder, graph, values);
     td_value **fetched = td_build_alloc(builder, spec->fetch_count, sizeof(td_value *));
     for (size_t i = 0; i < spec->fetch_count; i++)
         fetched[i] = values[spec->fetches[i]->id];
@@ -131,7 +130,6 @@ static td_status key_of(td_job *job, const td_plan_spec *spec, td_key_writer *wr
                         td_arena *arena, td_cache_key *key) {
     const td_loaded_graph *graph = &spec->model->loaded.graph;
     td_plan_key_begin(writer, job, graph, arena);
-    td_key_add(writer, spec->skip_updates);
     td_key_add(writer, (uint64_t)spec->recompute_level);
     td_key_add(writer, spec->fetch_count);
     for (size_t i = 0; i < spec->fetch_count; i++)

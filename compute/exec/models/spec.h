@@ -16,7 +16,6 @@ typedef struct {
 
     const td_value **fetches;
     size_t fetch_count;
-    bool skip_updates;
     const td_port *zeros; /* see td_run */
     size_t zero_count;
     int recompute_level; /* see compute/plan/recompute.h */

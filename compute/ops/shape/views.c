@@ -64,6 +64,12 @@ static td_value *float_list(td_builder *builder, td_floats list) {
     return td_constant_data(builder, TD_FLOAT32, TD_SHAPE((int64_t)list.count), items);
 }
 
+/* A trainer sets `training_mode` in its steps, as it does for a Dropout. */
+static void expand_by_mode(td_builder *builder, const td_node *node, td_value **outputs) {
+    (void)builder;
+    outputs[0] = node->inputs[td_attr_int(node->attrs, "training_mode")];
+}
+
 static void expand_constant(td_builder *builder, const td_node *node, td_value **outputs) {
     const td_attr *value = NULL, *for_trainers = td_attr_get(node->attrs, "training_float");
     size_t count = 0;
@@ -117,6 +123,12 @@ static const td_op ops[] = {
                {TD_OPTIONAL_ATTR("value_ints", TD_ATTR_INTS)},
                {TD_OPTIONAL_ATTR("training_float", TD_ATTR_FLOAT)}},
      .expand = expand_constant},
+    {"ByMode",
+     {{"in_inference", TD_STORED_DTYPES}, {"in_training", TD_STORED_DTYPES}},
+     {{"output"}},
+     {{TD_INT("training_mode", 0), .range = TD_FLAG}, {TD_INT("trains", 0), .range = TD_FLAG}},
+     .flags = TD_OP_INTERNAL,
+     .expand = expand_by_mode},
     {"RandomKey",
      {{"state", TD_ONLY(TD_INT64)}},
      {{"key"}},

@@ -270,7 +270,7 @@ static td_mark_kind kind_of(const td_onnx_variable *variable) {
     if (variable->rearranged_readers > 0)
         return TD_MARK_PARAMETER;
     /* A checkpoint of the parameters alone would leave it stale, and so is not complete. */
-    return variable->is_folded_parameter ? TD_MARK_BUFFER : TD_MARK_CONSTANT;
+    return variable->is_folded_parameter ? TD_MARK_FROZEN : TD_MARK_CONSTANT;
 }
 
 static td_status write_marks(td_torch_export *export) {

@@ -88,7 +88,7 @@ static td_status read_ports(td_torch_export *export, Td__Onnx__Port *const *port
 static td_status read_frozen(td_torch_export *export, char *name) {
     td_torch_tensor *tensor = td_map_get(&export->by_name, name);
     if (tensor && tensor->kind == TD_MARK_PARAMETER)
-        tensor->kind = TD_MARK_BUFFER;
+        tensor->kind = TD_MARK_FROZEN;
     return TD_OK;
 }
 

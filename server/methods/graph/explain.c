@@ -94,12 +94,11 @@ static td_status feed_type(td_request *request, const given_shapes *shapes,
     return make_up_type(request, shapes, desc, input, &stand_in->type);
 }
 
-/* Given the shape of its tokens, a decoder's trainer makes up what `shapes` leaves out. */
+/* A decoder's trainer makes up what follows from its tokens, as it does in a step. */
 static td_status plan_for(td_request *request, const td_named_model *named,
                           const given_shapes *shapes, td_plan **plan) {
     const td_loaded_graph *graph = td_model_graph(named->model);
-    const td_port *tokens = named->trainer ? td_trainer_tokens(named->trainer) : NULL;
-    const bool completes = tokens && shapes->by_input[tokens - graph->desc->inputs];
+    const bool completes = named->trainer && td_trainer_is_decoder(named->trainer);
     td_arena *arena = request->arena;
     td_feed *feeds = td_arena_alloc(arena, graph->ir.input_count, sizeof *feeds, request->error);
     const char **fetches =
@@ -110,7 +109,8 @@ static td_status plan_for(td_request *request, const td_named_model *named,
     for (size_t i = 0; i < graph->ir.input_count; i++) {
         if (!completes)
             TD_TRY(feed_type(request, shapes, graph->desc, i, &feeds[feed_count++]));
-        else if (shapes->by_input[i])
+        else if (shapes->by_input[i] ||
+                 !td_trainer_makes_up(named->trainer, &graph->desc->inputs[i]))
             TD_TRY(feed_zeros(request, shapes, graph->desc, i, &feeds[feed_count++]));
     }
     for (size_t i = 0; i < graph->ir.output_count; i++)

@@ -77,15 +77,19 @@ static td_status change_locked(disk_change *change, td_models_lock lock) {
     td_data_folder *data = change->folder->data;
     bool adds = change->parts != NULL;
     bool is_tidy = !td_models_lock_is_marked(lock);
+    td_error obstacle;
     if (adds && !is_tidy)
-        is_tidy = td_remove_unused_weights(data);
+        is_tidy = td_remove_unused_weights(data, &obstacle);
 
     td_models_lock_mark(lock, true);
     td_status status =
         adds ? add_locked(change) : td_model_folder_withdraw(change->folder, change->number);
+    if (status == TD_RESOURCE_EXHAUSTED && adds && !is_tidy)
+        td_error_append(change->folder->error, "; but no unused weight can be removed: %s",
+                        obstacle.message);
     bool may_have_removed = !adds || data->config->keep_versions != TD_UNLIMITED;
     if (status == TD_OK && change->outcome == MADE && may_have_removed)
-        is_tidy = td_remove_unused_weights(data);
+        is_tidy = td_remove_unused_weights(data, &obstacle);
     td_models_lock_mark(lock, !is_tidy);
     return status;
 }
@@ -156,6 +160,6 @@ void td_disk_tidy(td_data_folder *data, bool always) {
     if (td_models_try_lock(data, false, &lock, &ignored) != TD_OK || lock.file < 0)
         return;
     if (always || td_models_lock_is_marked(lock))
-        td_models_lock_mark(lock, !td_remove_unused_weights(data));
+        td_models_lock_mark(lock, !td_remove_unused_weights(data, &ignored));
     td_models_unlock(lock);
 }

@@ -10,6 +10,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/stat.h>
 #include <unistd.h>
 
 #define MODELS "models"
@@ -100,6 +101,27 @@ static td_status read_versions(td_model_folder *folder, td_strings *files) {
 td_status td_model_folder_read(td_model_folder *folder) {
     td_strings files;
     return read_versions(folder, &files);
+}
+
+td_status td_model_folder_check_none_hidden(const td_model_folder *folder) {
+    int models = -1;
+    struct stat about;
+    TD_TRY(td_data_folder_open(folder->data, MODELS, NULL, false, &models, folder->error));
+    bool is_link =
+        fstatat(models, folder->name, &about, AT_SYMLINK_NOFOLLOW) == 0 && S_ISLNK(about.st_mode);
+    close(models);
+    if (is_link)
+        return TD_FAIL(folder->error, TD_FAILED_PRECONDITION,
+                       MODELS "/%s is a link, and may lead to versions", folder->name);
+    td_strings files;
+    TD_TRY(list_entries(folder->data, folder->name, folder->arena, &files, folder->error));
+    for (size_t i = 0; i < files.count; i++) {
+        const char *file = files.items[i];
+        if (file[0] != '.' && strstr(file, MODEL_SUFFIX) && number_of(file, MODEL_SUFFIX) == 0)
+            return TD_FAIL(folder->error, TD_FAILED_PRECONDITION,
+                           MODELS "/%s/%s may be a version that was renamed", folder->name, file);
+    }
+    return TD_OK;
 }
 
 /* Removing what is no longer needed. */

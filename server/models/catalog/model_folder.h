@@ -35,6 +35,10 @@ TD_MUST_USE td_status td_model_folder_names(const td_data_folder *data, td_arena
 /* Only reads the versions. A name without a folder has none. */
 TD_MUST_USE td_status td_model_folder_read(td_model_folder *folder);
 
+/* Fails if the name may have versions that are not read: behind a link in place of its folder, or
+ * in a file that was renamed, such as 1.safetensors.bak. */
+TD_MUST_USE td_status td_model_folder_check_none_hidden(const td_model_folder *folder);
+
 /* Reads the versions, and removes what a killed server left behind. */
 TD_MUST_USE td_status td_model_folder_recover(td_model_folder *folder);
 
@@ -49,7 +53,7 @@ TD_MUST_USE td_status td_models_try_lock(const td_data_folder *data, bool create
                                          td_models_lock *lock, td_error *error);
 void td_models_unlock(td_models_lock lock);
 
-/* The same, at the end of a change to the folder. */
+/* The same, at the end of a change to the folder. It removes the folder if that is empty. */
 void td_model_folder_unlock(td_model_folder *folder, td_models_lock lock);
 
 /* A mark stays on the lock for its next holder to find, even if this one is killed. */

@@ -21,6 +21,7 @@ static td_status strike_out_version(td_model_folder *folder, int64_t number, td_
 }
 
 static td_status strike_out_name(td_model_folder *folder, td_map *unused) {
+    TD_TRY(td_model_folder_check_none_hidden(folder));
     TD_TRY(td_model_folder_read(folder));
     for (size_t i = 0; i < folder->versions.numbers.count; i++)
         TD_TRY(strike_out_version(folder, folder->versions.numbers.items[i], unused));
@@ -43,18 +44,18 @@ static td_status remove_unused(td_data_folder *data, td_arena *arena, td_map *un
     /* A power cut must not bring back a version whose weights are gone. */
     for (size_t i = 0; i < names.count; i++)
         td_model_folder_flush(&(td_model_folder){data, names.items[i], arena, error});
+    TD_LOG(TD_INFO, "removing unused weights", "tenant", data->owner);
     return td_weight_folder_remove(data, unused, error);
 }
 
-bool td_remove_unused_weights(td_data_folder *data) {
+bool td_remove_unused_weights(td_data_folder *data, td_error *error) {
     td_arena arena = {0};
     td_map unused = {0};
-    td_error error;
-    td_status status = remove_unused(data, &arena, &unused, &error);
+    td_status status = remove_unused(data, &arena, &unused, error);
     td_map_clear(&unused);
     td_arena_clear(&arena);
     if (status != TD_OK)
         TD_LOG(TD_WARNING, "cannot remove unused weights", "tenant", data->owner, "error",
-               error.message);
+               error->message);
     return status == TD_OK;
 }

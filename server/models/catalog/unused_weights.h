@@ -4,6 +4,7 @@
 
 #include "server/models/data_folder.h"
 
-/* If any version's file is damaged or cannot be read, what that needs is unknown, so nothing is
- * removed. A file that stays only takes room, so a failure is logged, and gives false. */
-bool td_remove_unused_weights(td_data_folder *data);
+/* If any version's file is damaged, hidden or cannot be read, what that needs is unknown, so
+ * nothing is removed. A file that stays only takes room, so a failure is logged, and gives false.
+ */
+bool td_remove_unused_weights(td_data_folder *data, td_error *error);

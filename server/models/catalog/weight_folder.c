@@ -2,6 +2,7 @@
 
 #include "server/models/digest.h"
 
+#include <errno.h>
 #include <fcntl.h>
 #include <string.h>
 #include <sys/stat.h>
@@ -18,7 +19,7 @@ static td_digest_string file_of(const td_part *part) {
     return td_digest_text(&part->stored->digest);
 }
 
-/* False if there is no such file. */
+/* False, with errno set, if the file cannot be seen. */
 static bool take_stamp(int folder, const td_part *part, td_file_stamp *stamp) {
     struct stat about;
     if (fstatat(folder, file_of(part).text, &about, AT_SYMLINK_NOFOLLOW) != 0)
@@ -97,10 +98,11 @@ static td_status survey_part(survey *work, td_part *part) {
     TD_TRY(td_map_put(&work->seen, name, part, work->error));
 
     td_file_stamp stamp;
-    bool is_absent = !take_stamp(work->folder, part, &stamp), is_sound = false;
+    bool is_seen = take_stamp(work->folder, part, &stamp), is_sound = false;
+    bool is_absent = !is_seen && errno == ENOENT; /* A failed write removes only such a file. */
     if (is_absent)
         work->needed->added_bytes += TD_BYTES_PER_ENTRY + part->stored->value.bytes;
-    else
+    else if (is_seen)
         TD_TRY(check_is_sound(work, part, &stamp, &is_sound));
     if (!is_sound)
         work->needed->items[work->needed->count++] = (td_needed_file){part, is_absent};

@@ -184,8 +184,11 @@ static td_status check_complete(td_restore *restore) {
     td_map_clear(&covered);
     TD_TRY(status);
     const td_name_list *unexpected = &restore->unexpected;
-    if (!restore->is_strict || restore->missing.count + unexpected->count == 0)
+    if (!restore->is_strict)
         return TD_OK;
+    if (restore->missing.count + unexpected->count == 0)
+        return td_frozen_check_scales(restore->job, restore->into.named->model, &restore->contents,
+                                      restore->arena);
 
     td_error *error = &restore->job->error;
     const td_named_model *named = restore->into.named;

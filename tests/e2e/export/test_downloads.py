@@ -1,5 +1,6 @@
 """The files of an export: reading them, what they hold on to, and how the clients save them."""
 
+import os
 import subprocess
 
 import numpy as np
@@ -159,6 +160,8 @@ def test_tensorctl_exports_a_file_or_a_published_model(build, server, client, tm
     assert tensorctl("linear.onnx", "out/a.onnx").stdout.startswith("out/a.onnx: ")
     assert tensorctl("tuned", "out/b.onnx", "--external-data", "--no-merge").returncode == 0
     assert "missing/c.onnx" in tensorctl("tuned", "missing/c.onnx").stderr
+    os.mkfifo(tmp_path / "pipe")
+    assert "pipe exists, and is not a regular file" in tensorctl("tuned", "pipe").stderr
 
     a, b, data = sorted((tmp_path / "out").iterdir())
     assert data.name == "b.onnx.data"

@@ -229,3 +229,26 @@ def test_what_onnx_cannot_express_is_refused(client, declaration, op, cause):
     client.call("graph.load", name="g", graph=graph)
     with pytest.raises(tensord.Unsupported, match=cause):
         client.call("graph.export", graph="g")
+
+
+CUBE = RANDOM.normal(size=(4, 4, 4)).astype("float32")
+
+
+@pytest.mark.parametrize(
+    ("nodes", "x"),
+    [
+        ([node("Gemm", "x w", "y", transA=1)], W.T),
+        ([node("Gemm", "x w", "y", transA=1)], CUBE),
+        ([node("SimplifiedLayerNormalization", "x v", "y", axis=1)], X),
+        ([node("BatchNormalization", "x v v v v", "y", training_mode=1)], X),
+        ([node("BatchNormalization", "x v v v v", "y", training_mode=1)], CUBE),
+        ([node("ArgMax", "x", "y", axis=2)], CUBE),
+        ([node("ArgMax", "x", "like", axis=1), node("CastLike", "x like", "y")], 5 * X),
+    ],
+)
+def test_an_input_without_a_shape_may_have_any_rank(client, tmp_path, nodes, x):
+    graph = {"inputs": [{"name": "x", "dtype": "float32"}], "nodes": nodes, "outputs": ["y"]}
+    model = load(client, graph | {"variables": {"w": W, "v": abs(W[0])}})
+    model.export(tmp_path / "m.onnx")
+    theirs, ours = run_elsewhere(tmp_path / "m.onnx", {"x": x})["y"], model(x=x)["y"]
+    assert_allclose(theirs, ours, atol=1e-5, strict=True)

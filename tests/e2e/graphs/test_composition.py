@@ -397,6 +397,17 @@ def test_buffers_that_a_subgraph_would_not_keep_stop_training(client, inner):
         load(client, "c", in_branch()).trainer("mse", SGD)
 
 
+def test_outside_training_no_call_sees_what_another_would_write_to_a_buffer(client):
+    graph = running_total() | {"marks": [{"name": "total", "kind": "buffer", "value": "y"}]}
+    model = load(client, "m", graph | {"updates": {}})
+    composed, feeds = towers(client, model), {"a.x": A, "b.x": B}
+    trainer = composed.trainer("loss", SGD)
+    for each in (composed, trainer):
+        close(each.run(feeds)["q"], B + 1)
+    trainer.step(feeds)
+    close(trainer["f.total"], A + B + 1)
+
+
 def test_each_call_of_a_seeded_model_draws_its_own_numbers(client):
     noise = node("RandomUniformLike", "x", "y", seed=1.5)
     model = load(client, "m", {"inputs": [port("x", "n", 3)], "nodes": [noise], "outputs": ["y"]})

@@ -109,3 +109,22 @@ def test_a_checkpoint_of_format_3_still_loads(client):
     assert trainer.restore(fixture)["step"] == 2
     for name, value in safetensors.numpy.load_file(fixture).items():
         np.testing.assert_array_equal(trainer[name], value)
+
+
+def test_a_matrix_of_an_adapter_is_saved_although_it_is_not_trained(client):
+    first = trained(client, params=["lora_B.weight"])
+    first.save("adapters")
+    second = client.model("base").adapt(rank=2, seed=1).trainer("mse", "adam", params=first.params)
+    second.restore("adapters")
+    assert second.step(BATCH) == first.step(BATCH)
+
+
+def test_another_alpha_is_refused_unless_strict_is_off(client):
+    trainer = trained(client)
+    trainer.save("adapters")
+    other = client.model("base").adapt(rank=2, alpha=16)
+    with pytest.raises(tensord.InvalidArgument, match="alpha / rank = 1, and here that is 8"):
+        other.restore("adapters")
+    assert not other["w.lora_B.weight"].any()
+    other.restore("adapters", strict=False)
+    np.testing.assert_array_equal(other["w.lora_B.weight"], trainer["w.lora_B.weight"])

@@ -301,6 +301,24 @@ def test_no_weight_goes_while_a_damaged_version_may_need_it(restart, tmp_path, w
     assert weight_files(tmp_path) == set()
 
 
+@pytest.mark.parametrize("how", ["linked", "renamed"])
+def test_no_weight_goes_while_a_version_is_set_aside(restart, tmp_path, how):
+    publish(restart(), with_bias(1), "m")
+    folder = tmp_path / "default/models/m"
+    path = folder if how == "linked" else folder / "1.safetensors"
+    aside = path.rename(tmp_path / "aside" if how == "linked" else folder / "1.safetensors.bak")
+    if how == "linked":
+        path.symlink_to(aside)
+
+    with pytest.raises(
+        tensord.ResourceExhausted, match="no unused weight can be removed: models/m"
+    ):
+        publish(restart("--tenant-disk", "64K"), with_bias(2), "other")
+    path.unlink(missing_ok=True)
+    aside.rename(path)
+    assert_serves(restart(), "m", 1)
+
+
 # Formats.
 
 

@@ -12,6 +12,8 @@ import tensord
 from tensord import Graph
 from tests.support.arrays import normal
 from tests.support.exported_decoders import merged_decoder
+from tests.support.exports import load
+from tests.support.graphs import linear, node, port
 from tests.support.tiny_decoder import reference_greedy, tiny_decoder
 
 INPUTS, HIDDEN, OUTPUTS, RANK = 72, 100, 40, 3  # none a whole number of panels
@@ -275,3 +277,60 @@ def test_a_graph_whose_matrices_are_constants_has_nothing_to_adapt(client):
     graph.output(y=graph.input("x", "float32", ["batch", INPUTS]) @ graph.constant(FIRST))
     with pytest.raises(tensord.NotFound, match="no product with a weight"):
         client.load(graph).adapt(1)
+
+
+def test_a_buffer_gets_an_adapter_only_if_it_is_named_and_a_frozen_weight_always(client):
+    marks = [
+        {"name": "first.weight", "kind": "buffer"},
+        {"name": "second.weight", "kind": "frozen"},
+    ]
+    graph = {
+        "inputs": [port("x", "n", INPUTS)],
+        "variables": {"first.weight": FIRST, "second.weight": SECOND},
+        "nodes": [node("MatMul", "x first.weight", "h"), node("MatMul", "h second.weight", "y")],
+        "outputs": ["y"],
+    }
+    model = load(client, graph | {"marks": marks})
+    assert modules_of(model.adapt()) == ["second"]
+    assert modules_of(model.adapt(targets=["first"])) == ["first"]
+
+    caller = Graph()
+    caller.output(**caller.call(model, caller.inputs_like(model), name="f", trainable=False))
+    assert modules_of(client.load(caller).adapt()) == ["f.second"]
+
+
+def test_the_head_is_spared_when_a_loss_reads_it_or_another_graph_calls_it(client):
+    nodes = [node("MatMul", "x first.weight", "h"), node("MatMul", "h head.weight", "scores")]
+    nodes += [node("Transpose", "scores", "turned"), node("ReduceSum", "turned", "loss")]
+    graph = {
+        "inputs": [port("x", "n", INPUTS)],
+        "variables": {"first.weight": FIRST, "head.weight": SECOND},
+        "nodes": [*nodes, node("Identity", "scores", "logits")],
+        "outputs": ["loss", "logits"],
+    }
+    model = load(client, graph)
+    assert modules_of(model.adapt()) == ["first"]
+
+    caller = Graph()
+    caller.output(y=caller.call(model, caller.inputs_like(model), name="f")["logits"].relu())
+    assert modules_of(client.load(caller).adapt()) == ["f.first"]
+
+
+def test_an_adapted_model_can_be_batched(client):
+    adapted = as_if_trained(client.load(two_layers()).adapt(RANK))
+    batch = {"size": 4, "delay_ms": 0}
+    assert "runs_alone" not in client.call(
+        "graph.publish", graph=adapted.name, name="m", batch=batch
+    )
+    assert_allclose(client.model("m")(x=X)["y"], adapted(x=X)["y"], atol=1e-5)
+
+
+def test_a_name_past_the_limit_of_globs_matches_none(client):
+    def named(length):
+        graph = linear(FIRST)
+        graph["variables"] = {"w" * length: FIRST}
+        return load(client, graph | {"nodes": [node("MatMul", "x " + "w" * length, "y")]})
+
+    assert len(adapters_of(named(1024).adapt(targets=["w*"]))) == 1
+    with pytest.raises(tensord.NotFound):
+        named(1025).adapt(targets=["w*"])

@@ -279,3 +279,17 @@ def test_trips_that_read_parts_of_a_value_do_not_each_make_its_whole_gradient(st
     with pytest.raises(tensord.ResourceExhausted):
         backward(lambda do, x, t: do.graph.op("ReduceSum", x))
     assert backward(in_a_branch)[1, :5, 0].tolist() == [1, 1, 2, 1, 0]
+
+
+@pytest.mark.parametrize(("own", "other"), [("float32", "float64"), ("float64", "float32")])
+def test_a_capture_may_be_read_both_in_parts_and_through_a_cast(client, own, other):
+    graph = Graph()
+    weight, body = graph.variable("w", np.zeros((3, 4), own)), graph.subgraph()
+    trip, going = body.input("trip", "int64", []), body.input("going", "bool", [])
+    total = body.input("total", other, []) + body.op("Gather", weight, trip).astype(other).sum()
+    body.output(still=going, more=total + body.op("CastLike", weight, total).sum())
+    trips = graph.input("n", "int64", [])
+    graph.output(loss=graph.op("Loop", trips, np.True_, np.zeros((), other), body=body))
+    trainer = client.load(graph).trainer("loss", SGD)
+    trainer.step({"n": 2})
+    np.testing.assert_array_equal(trainer["w"][:, 0], [-3, -3, -2])

@@ -154,3 +154,22 @@ def test_padding_that_the_graph_cannot_hide_is_refused(client):
     with pytest.raises(tensord.InvalidArgument, match=r"shape \[3,5\], and the tokens need"):
         trainer.step({**feeds, "attention_mask": mask[:, :5]})
     assert trainer.step(feeds) == pytest.approx(np.log(VOCABULARY))
+
+
+def test_padding_is_no_target_even_if_the_tokens_are_named_as_the_target(gpt2):
+    batch = {"input_ids": IDS, "attention_mask": np.int64(np.arange(7) < np.c_[LENGTHS])}
+    losses = ["next_token", {"kind": "next_token", "target": "input_ids"}]
+    default, named = (gpt2.trainer(loss, SGD, params=TRAINED).step(batch) for loss in losses)
+    assert named == default
+
+
+@pytest.mark.parametrize(
+    ("loss", "shapes"),
+    [
+        ("next_token", {}),
+        ("next_token", {"input_ids": [2, 7]}),
+        ({"kind": "cross_entropy", "axis": -1}, {"input_ids": [1, 1]}),
+    ],
+)
+def test_explaining_a_step_makes_up_the_inputs_that_have_no_shape(gpt2, loss, shapes):
+    assert gpt2.trainer(loss, SGD, params=TRAINED).explain(shapes)["arena_bytes"] > 0

@@ -93,16 +93,18 @@ def large_head():
     return graph
 
 
-@pytest.mark.parametrize("smoothing", [0, 0.1])
-def test_a_loss_over_many_classes_is_pytorchs_without_holding_all_logits(client, smoothing):
+@pytest.mark.parametrize(("smoothing", "weight"), [(0, None), (0.1, None), (0.1, abs(BIAS))])
+def test_a_loss_over_many_classes_is_pytorchs_without_holding_all_logits(client, smoothing, weight):
     loss = {"kind": "cross_entropy", "axis": -1, "label_smoothing": smoothing}
+    if weight is not None:
+        loss["weight"], weight = weight, torch.tensor(weight)
     trainer = client.load(large_head()).trainer(loss, {"kind": "sgd", "lr": 1})
     before = trainer.weights()
     leaves = {name: torch.tensor(value, requires_grad=True) for name, value in before.items()}
     scores = (torch.tensor(FEATURES) * leaves["gain"]) @ leaves["head"] + leaves["bias"]
     logits = (torch.tanh(scores / 5) * 5).flatten(0, 1)
     expected = functional.cross_entropy(
-        logits, torch.tensor(LABELS).flatten(), label_smoothing=smoothing
+        logits, torch.tensor(LABELS).flatten(), weight, label_smoothing=smoothing
     )
     expected.backward()
 
