@@ -17,6 +17,9 @@ import tensord
 # No test reports to a library's makers.
 os.environ.update(ORT_DISABLE_TELEMETRY="1", HF_HUB_DISABLE_TELEMETRY="1")
 
+# A shell starts a background job with Ctrl-C ignored, and some tests press it.
+signal.signal(signal.SIGINT, signal.default_int_handler)
+
 pytest.register_assert_rewrite("tests.support", "tests.ops.oracle")
 
 ROOT = Path(__file__).resolve().parent.parent

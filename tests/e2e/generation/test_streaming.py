@@ -152,7 +152,8 @@ def test_an_ordered_read_keeps_its_place_and_an_unordered_stop_ends_it(server, c
         )
         outcomes = dict(peer.outcomes(3))
     assert [each for each in outcomes if each != 3] == [1, 2]
-    assert outcomes[1] in (None, "cancelled")  # It gives the tokens so far, if there are any.
+    # It gives the tokens so far, if there are any. A read that a worker had yet to take finds none.
+    assert outcomes[1] in (None, "cancelled", "not_found")
     assert (outcomes[2], outcomes[3]) == (None, None)
 
 
