@@ -277,8 +277,9 @@ class Model:
     ) -> None:
         """Writes the adapters into a local folder, as `peft.PeftModel.from_pretrained` takes them.
 
-        `base` is the PyTorch model that peft will adapt, against which the names are checked. It
-        may be on the meta device. `prefix` is as for `write_back`.
+        `base` is the PyTorch model that peft will adapt, against which the names are checked. The
+        modules that differ from its own are saved too, and so is the head of a classifier of
+        transformers. `prefix` is as for `write_back`.
         """
         contents = Contents(self._client, self.name)
         save_peft(

@@ -7,6 +7,7 @@ import numpy as np
 import peft
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tensord
@@ -90,6 +91,58 @@ def test_a_trainer_saves_its_adapters_with_the_other_modules_that_it_trains(clie
         trainer.save_adapter(tmp_path)
     trainer.save_adapter(tmp_path, copy.deepcopy(module).to("meta"))
     assert_same_logits(trainer, loaded_by_peft(module, tmp_path))
+
+
+@pytest.mark.parametrize("changed", ["head.bias", "blocks.0.up.bias", "norm.running_mean"])
+def test_what_differs_from_the_base_model_is_saved_by_any_model(client, tmp_path, changed):
+    module, model = module_and_model(client, classifier)
+    adapted = randomly_adapted(model, rank=2)
+    adapted[changed] = adapted[changed] + 1
+    adapted.save_adapter(tmp_path, module)
+    assert_same_logits(adapted, loaded_by_peft(module, tmp_path))
+    config = json.loads((tmp_path / "adapter_config.json").read_text())
+    assert config["modules_to_save"] == [changed.rpartition(".")[0]]
+
+
+@pytest.mark.parametrize("ours", [torch.float32, torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("theirs", [torch.float32, torch.bfloat16])
+def test_rounding_to_half_precision_is_no_difference(client, tmp_path, ours, theirs):
+    module, model = module_and_model(client, classifier)
+    adapted = model.adapt(2)
+    adapted["head.weight"] = module.head.weight.to(ours).float()
+    adapted.save_adapter(tmp_path, module.to(theirs))
+    assert not json.loads((tmp_path / "adapter_config.json").read_text())["modules_to_save"]
+
+
+def test_differences_that_peft_cannot_restore_are_refused(client, tmp_path):
+    module, model = module_and_model(client, gpt2)
+    adapted = randomly_adapted(model, rank=2)
+    adapted.write_back(module)
+    with pytest.raises(tensord.Unsupported, match="every adapter is in a module"):
+        adapted.save_adapter(tmp_path, module)
+    module.lm_head.weight.data += 1
+    with pytest.raises(tensord.Unsupported, match="a tensor that is tied"):
+        adapted.save_adapter(tmp_path, module)
+    module.folded = nn.BatchNorm1d(2)
+    with pytest.raises(tensord.FailedPrecondition, match="folded batch norms"):
+        adapted.save_adapter(tmp_path, module)
+
+
+@pytest.mark.parametrize("kind", ["bert", "distilbert", "roberta"])
+def test_the_layers_that_a_task_adds_are_saved_though_they_are_frozen(client, tmp_path, kind):
+    sizes = {"hidden_size": 8, "num_attention_heads": 1, "num_hidden_layers": 1, "vocab_size": 10}
+    sizes |= {"hidden_dim" if kind == "distilbert" else "intermediate_size": 8}
+    config = transformers.AutoConfig.for_model(kind, initializer_range=0.5, **sizes)
+    transformers.AutoModelForMaskedLM.from_config(config).save_pretrained(tmp_path / "base")
+    load = transformers.AutoModelForSequenceClassification.from_pretrained
+    module, folder = load(tmp_path / "base"), tmp_path / "adapter"
+    model = client.load(module, {"input_ids": TOKENS})
+    adapted = randomly_adapted(model, rank=2)
+    with pytest.raises(tensord.FailedPrecondition, match="classifier.* must be saved too"):
+        adapted.save_adapter(folder)
+    adapted.save_adapter(folder, module)
+    assert_same_logits(adapted, loaded_by_peft(load(tmp_path / "base"), folder))
+    assert_same_logits(model.load_adapter(folder), loaded_by_peft(module, folder))
 
 
 def test_a_tied_weight_that_was_trained_is_not_saved(client, tmp_path):

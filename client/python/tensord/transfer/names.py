@@ -9,6 +9,8 @@ from typing import Any
 
 from ..errors import InvalidArgument, NotFound
 
+# What transformers calls the layers that its classes for a task add to a pretrained model.
+TASK_HEADS = ("classifier", "pre_classifier", "score", "qa_outputs")
 _MOST_SHOWN = 3
 
 

@@ -11,7 +11,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -65,6 +65,7 @@ class Lora:
 class AdapterFiles:
     adapters: dict[str, Lora]  # by the module's path
     tensors: dict[str, Dense]  # the base model's that are replaced, by path
+    whole_modules: Sequence[str] = ()  # those that hold the tensors; only `write` needs them
 
 
 def read(folder: Path) -> AdapterFiles:
@@ -97,7 +98,7 @@ def write(folder: Path, files: AdapterFiles, options: Mapping[str, Any]) -> None
         "rank_pattern": _pattern(ranks, rank),
         "alpha_pattern": _pattern(alphas, alpha),
         "target_modules": list(files.adapters),
-        "modules_to_save": sorted({path.rpartition(".")[0] for path in files.tensors}) or None,
+        "modules_to_save": sorted(files.whole_modules) or None,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,

@@ -15,6 +15,7 @@ from ..errors import FailedPrecondition, NotFound, Unsupported
 from . import genai, peft_files
 from .contents import Adapter, Contents
 from .names import (
+    TASK_HEADS,
     as_prefix,
     find_prefix,
     is_exporters_name,
@@ -30,7 +31,7 @@ _PASS_BASE = "pass the PyTorch model that peft will adapt as `base`"
 def save_peft(
     contents: Contents, changed: Iterable[str], folder: Path, base: Any, prefix: str | None
 ) -> None:
-    """`changed` has the variables, apart from adapters, that differ from the base model's."""
+    """`changed` has the variables, apart from adapters, that are known to have changed."""
     if not contents.adapters:
         raise FailedPrecondition("the model has no adapters; adapt or load_adapter adds them")
     layers = None if base is None else dict(base.named_modules(remove_duplicate=False))
@@ -47,19 +48,23 @@ def save_peft(
         raise NotFound(f"the model has no adapters after {prefix!r}")
 
     others = [name for name in changed if name.startswith(prefix) or is_exporters_name(name)]
-    if others and base is None:
-        raise FailedPrecondition(f"{some_of(others)} must be saved too; for that, {_PASS_BASE}")
-    paths = _paths_to_save(base, [name.removeprefix(prefix) for name in others], adapters)
-    missing = [path for path in paths if prefix + path not in contents.variables]
-    if missing:
-        raise NotFound(f"peft saves whole modules, and the model lacks {some_of(missing)}")
-    tensors = {path: contents.download(prefix + path) for path in paths}
+    if layers is None:
+        heads = tuple(f"{prefix}{head}." for head in TASK_HEADS)
+        others = others or [name for name in contents.weights if name.startswith(heads)]
+        if others:
+            raise FailedPrecondition(f"{some_of(others)} must be saved too; for that, {_PASS_BASE}")
+        peft_files.write(folder, AdapterFiles(adapters, {}), {})
+        return
 
-    options: dict[str, Any] = {}
-    if layers is not None:
-        options["fan_in_fan_out"] = any(is_transposed_layer(layers[path]) for path in adapters)
-        options["base_model_name_or_path"] = getattr(base, "name_or_path", None) or None
-    peft_files.write(folder, AdapterFiles(adapters, tensors), options)
+    from .whole_modules import WholeModules  # which imports PyTorch
+
+    trained = [name.removeprefix(prefix) for name in others]
+    files = WholeModules(contents, base, prefix).files(adapters, trained)
+    options = {
+        "fan_in_fan_out": any(is_transposed_layer(layers[path]) for path in files.adapters),
+        "base_model_name_or_path": getattr(base, "name_or_path", None) or None,
+    }
+    peft_files.write(folder, files, options)
 
 
 def _find_prefix(contents: Contents, layers: dict[str, Any] | None) -> str:
@@ -113,24 +118,3 @@ def _adaptable_shape(layers: dict[str, Any], path: str) -> tuple[int, int] | Non
     # MultiheadAttention reads its out_proj's weight, and never calls the layer that peft wraps.
     is_bypassed = hasattr(layers.get(path.rpartition(".")[0]), "in_proj_weight")
     return None if is_bypassed else linear_shape(layers.get(path))
-
-
-def _paths_to_save(base: Any, changed: list[str], adapted: Iterable[str]) -> list[str]:
-    """All tensors of the modules that hold these, as peft's `modules_to_save` needs them."""
-    if not changed:
-        return []
-    tensors = base.state_dict(keep_vars=True)
-    for path in changed:
-        module = path.rpartition(".")[0]
-        is_alone = sum(tensor is tensors.get(path) for tensor in tensors.values()) == 1
-        if (
-            not module
-            or not is_alone
-            or any(f"{each}.".startswith(f"{module}.") for each in adapted)
-        ):
-            raise Unsupported(
-                f"{path!r} was trained too, and peft cannot restore a tensor that is tied, is in "
-                "an adapted layer, or is in none of the base model's; use export or write_back"
-            )
-    modules = tuple({path.rpartition(".")[0] + "." for path in changed})
-    return [path for path in tensors if path.startswith(modules)]
