@@ -143,6 +143,15 @@ def test_the_layers_that_a_task_adds_are_saved_though_they_are_frozen(client, tm
     adapted.save_adapter(folder, module)
     assert_same_logits(adapted, loaded_by_peft(load(tmp_path / "base"), folder))
     assert_same_logits(model.load_adapter(folder), loaded_by_peft(module, folder))
+    assert_same_logits(adapted, peft.AutoPeftModelForSequenceClassification.from_pretrained(folder))
+
+
+def test_peft_finds_the_base_model_by_itself(client, tmp_path):
+    module, model = module_and_model(client, gpt2)
+    module.save_pretrained(tmp_path / "base")
+    adapted, folder = randomly_adapted(model, rank=2), tmp_path / "adapter"
+    adapted.save_adapter(folder, type(module).from_pretrained(tmp_path / "base"))
+    assert_same_logits(adapted, peft.AutoPeftModelForCausalLM.from_pretrained(folder))
 
 
 def test_a_tied_weight_that_was_trained_is_not_saved(client, tmp_path):

@@ -63,6 +63,11 @@ def save_peft(
     options = {
         "fan_in_fan_out": any(is_transposed_layer(layers[path]) for path in files.adapters),
         "base_model_name_or_path": getattr(base, "name_or_path", None) or None,
+        # By this, peft's AutoPeftModel classes make the base model.
+        "auto_mapping": {
+            "base_model_class": type(base).__name__,
+            "parent_library": type(base).__module__,
+        },
     }
     peft_files.write(folder, files, options)
 
