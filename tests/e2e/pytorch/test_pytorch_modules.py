@@ -239,3 +239,11 @@ def test_the_weights_of_a_recurrent_layer_can_be_quantized(client):
     report = model.quantize("int8", samples={"input": torch.randn(3, 5, 64)}).report
     assert report.bytes < 0.3 * report.source_bytes
     assert all(0 < error.relative < 0.02 for error in report.errors.values())
+
+
+def test_a_part_with_two_names_keeps_its_own_tensors(client):
+    part = nn.Sequential(nn.Linear(4, 4), nn.BatchNorm1d(4))
+    module = nn.Sequential(part, part).eval()
+    before = module.state_dict(keep_vars=True)
+    client.load(module, torch.randn(1, 4))
+    assert all(tensor is before[name] for name, tensor in module.state_dict(keep_vars=True).items())

@@ -98,14 +98,24 @@ def named_tensors(value: Any, name: str = "") -> Iterator[tuple[str, torch.Tenso
 
 @contextlib.contextmanager
 def attributes_restored(module: torch.nn.Module) -> Iterator[None]:
-    """Takes back every assignment to an attribute of the module or of its parts."""
-    saved = [(vars(part), dict(vars(part))) for part in module.modules()]
+    """Takes back every assignment to an attribute of the module or of its parts.
+
+    That includes parameters and buffers. `functional_call` leaves its stand-ins for them in a part
+    that the module has under two names.
+    """
+    tables = [
+        table
+        for attributes in map(vars, module.modules())
+        for table in (attributes, attributes["_parameters"], attributes["_buffers"])
+        if isinstance(table, dict)  # a ScriptModule keeps its tensors elsewhere
+    ]
+    saved = [(table, dict(table)) for table in tables]
     try:
         yield
     finally:
-        for attributes, before in saved:
-            attributes.clear()
-            attributes.update(before)
+        for table, before in saved:
+            table.clear()
+            table.update(before)
 
 
 def _by_name(bound: inspect.BoundArguments) -> dict[str, Any]:
