@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tensord
@@ -76,6 +77,15 @@ def test_a_tied_head_with_an_adapter_gets_a_weight_of_its_own(client):
     adapted.write_back(module)
     module.tie_weights()  # as transformers does when it loads a model
     assert_same_logits(adapted, module)
+
+
+def test_a_head_is_not_untied_if_that_would_change_its_scale(client):
+    sizes = {"vocab_size": 10, "d_model": 4, "d_kv": 2, "d_ff": 4, "num_layers": 1, "num_heads": 2}
+    module = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
+    graph = tensord.Graph()
+    graph.output(y=graph.linear("lm_head", graph.input("x", "float32", ["n", 4]), 4, 10))
+    assert_refused(client.load(graph).adapt(targets="lm_head"), module, "scales its outputs")
+    assert module.config.tie_word_embeddings
 
 
 def test_the_module_keeps_its_dtype_unless_that_cannot_hold_a_weight(client):

@@ -6,6 +6,7 @@ connection, leaves the module as it was.
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 import warnings
@@ -122,6 +123,12 @@ class _Writes:
         owners = [each.rpartition(".")[0] for each in self._paths[tensor]]
         linear = [each for each in owners if linear_shape(self._layers[each]) is not None]
         if linear and linear != owners and adapter.weight not in self._contents.trained:
+            if any(map(_scales_if_tied, self._layers.values())):
+                raise Unsupported(
+                    f"merging the adapter of {adapter.module!r} would untie it from the embedding, "
+                    "and this model scales its outputs only while tie_word_embeddings is on; use "
+                    "save_adapter or export, or adapt other layers"
+                )
             weight = _converted(merged, tensor, adapter.weight).to(tensor.device).contiguous()
             self._untied.append((linear, torch.nn.Parameter(weight, tensor.requires_grad)))
             self._used.add(adapter.weight)
@@ -160,6 +167,16 @@ class _Writes:
                 f"the module has no tensor for {some_of(left)}; an exporter's optimizer and "
                 "quantization rename weights, so train a float model that was loaded as a module"
             )
+
+
+def _scales_if_tied(layer: torch.nn.Module) -> bool:
+    """Whether its forward pass depends on `config.tie_word_embeddings`, as in T5's family."""
+    config = getattr(layer, "config", None)
+    if not getattr(config, "tie_word_embeddings", False):
+        return False
+    names_read = inspect.unwrap(type(layer).forward).__code__.co_names
+    # transformers 5 derives the second from the first whenever it loads a configuration.
+    return "tie_word_embeddings" in names_read or "scale_decoder_outputs" in names_read
 
 
 def _converted(value: torch.Tensor, tensor: torch.Tensor, name: str) -> torch.Tensor:
