@@ -144,6 +144,16 @@ def linear_model(client, **variables):
     return client.load(graph)
 
 
+def test_a_part_of_another_name_is_named_as_the_cause(client):
+    model = linear_model(client, **{"encoder.weight": np.eye(64), "head.weight": np.eye(64)})
+    module = nn.ModuleDict({name: nn.Linear(64, 64, False) for name in ("backbone", "head")})
+    assert_refused(
+        model, module, "'encoder.weight'.* 'backbone.weight'; names must agree", prefix=""
+    )
+    model.write_back(module.backbone, prefix="encoder")
+    assert torch.equal(module.backbone.weight, torch.eye(64))
+
+
 def test_weights_that_were_renamed_or_quantized_are_not_skipped(client):
     weight, bias, module = np.eye(64), np.ones(64), nn.Sequential(nn.Linear(64, 64))
     renamed = linear_model(client, **{"val_7": weight, "0.bias": bias})

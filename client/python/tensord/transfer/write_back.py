@@ -153,20 +153,31 @@ class _Writes:
             for name in (contents.trained if contents.is_trainer else contents.weights)
             if name not in self._used and (name.startswith(self._prefix) or is_exporters_name(name))
         ]
+        unset = [each for each in self._module.parameters() if each not in self._sources]
         if not contents.is_trainer:  # Of a plain model's, only those that look like a parameter.
-            unset = [each for each in self._module.parameters() if each not in self._sources]
             sizes = {each.numel() for each in unset if each.ndim > 1}
             left = [
                 name
                 for name in left
-                if math.prod(contents.shape(name)) in sizes
-                or self._tensor_for(name.rpartition(".")[0]) is not None  # NAME.quantized
+                if math.prod(contents.shape(name)) in sizes or self._is_quantized(name)
             ]
-        if left:
+        if any(is_exporters_name(name) or self._is_quantized(name) for name in left):
             raise NotFound(
                 f"the module has no tensor for {some_of(left)}; an exporter's optimizer and "
                 "quantization rename weights, so train a float model that was loaded as a module"
             )
+        if left:
+            others = some_of(self._paths[each][0] for each in unset)
+            raise NotFound(
+                f"the module has no tensor for {some_of(left)}"
+                + (f", and the model has none for its {others}" if others else "")
+                + "; names must agree, so rename the part or the call, or write each part back "
+                "by itself, with its name in the model as prefix"
+            )
+
+    def _is_quantized(self, name: str) -> bool:
+        """Whether it is named like NAME.quantized, after one of the module's tensors."""
+        return self._tensor_for(name.rpartition(".")[0]) is not None
 
 
 def _scales_if_tied(layer: torch.nn.Module) -> bool:
