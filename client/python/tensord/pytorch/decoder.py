@@ -16,6 +16,7 @@ import torch
 import transformers
 
 from ..errors import InvalidArgument, Unsupported
+from ..local_files import check_replaceable
 from .export import first_line_of_cause, quiet
 
 # The sizes of the example. They differ, and none is 1, so that the trace takes no special path.
@@ -56,6 +57,7 @@ def export_decoder(model: Any, path: Path) -> None:
             f"a {type(model).__name__} is not a decoder, such as AutoModelForCausalLM gives"
         )
     path.parent.mkdir(parents=True, exist_ok=True)
+    check_replaceable(path)
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
         try:
             with quiet(), torch.no_grad(), _ready_to_trace(model):

@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataLoss, FailedPrecondition, NotFound, Unsupported
+from ..local_files import replace_together
 from ..values import Dense
 from .names import some_of
 
@@ -110,8 +111,8 @@ def write(folder: Path, files: AdapterFiles, options: Mapping[str, Any]) -> None
     keyed = {_KEY_PREFIX + path: value.copy(order="C") for path, value in tensors.items()}
     weights = _safetensors().numpy.save(keyed, metadata={"format": "pt"})
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / WEIGHTS).write_bytes(weights)
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    text = json.dumps(config, indent=2) + "\n"
+    replace_together({folder / CONFIG: [text.encode()], folder / WEIGHTS: [weights]})
 
 
 def _alpha_of(lora: Lora) -> float:
