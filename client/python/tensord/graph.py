@@ -10,6 +10,7 @@ server's message quotes.
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -265,7 +266,13 @@ class Graph:
     def linear(
         self, name: str, x: Symbol, inputs: int, outputs: int, *, seed: int | None = None
     ) -> Symbol:
-        """A new float32 layer on the last axis, named and initialized like `torch.nn.Linear`."""
+        """A new float32 layer on the last axis, named and initialized like `torch.nn.Linear`.
+
+        The default `seed` follows from the name, so each run of a program gets the same weights. A
+        checkpoint that leaves out a frozen layer needs that.
+        """
+        if seed is None:
+            seed = zlib.crc32(name.encode())
         bound = inputs**-0.5
         draw = np.random.default_rng(seed).uniform
         weight = self.variable(f"{name}.weight", draw(-bound, bound, (outputs, inputs)), "float32")

@@ -323,3 +323,12 @@ def test_the_documented_exports_train_as_pytorch_does(client, tmp_path, training
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
+
+
+def test_a_linear_layers_default_weights_follow_from_its_name(client):
+    def weight(name, **options):
+        graph = tensord.Graph()
+        graph.output(y=graph.linear(name, graph.input("x", "float32", ["n", 4]), 4, 3, **options))
+        return client.load(graph)[f"{name}.weight"].tolist()
+
+    assert weight("head") == weight("head", seed=2817783452) != weight("tail")
