@@ -19,6 +19,7 @@ from numpy.typing import DTypeLike
 
 from .errors import AlreadyExists, InvalidArgument
 from .operand import Operand, binary, check_holds_result
+from .ports import by_name
 from .promotion import FLOAT, kind_of
 from .values import Dense, Value, ValueLike, as_array, as_dtype, natural_value
 
@@ -157,9 +158,7 @@ class Callee(Protocol):
 def _ports_of(model: Callee, side: str) -> dict[str, dict[str, Any]]:
     """Its "inputs" or "outputs" by name. A trainer's own are those of a step, and will not do."""
     description = model.client.call("graph.describe", graph=model.name)
-    ports = description.get("evaluation", description)[side]
-    described = ({"name": port} if isinstance(port, str) else port for port in ports)
-    return {port["name"]: port for port in described}
+    return by_name(description.get("evaluation", description)[side])
 
 
 class Graph:

@@ -26,6 +26,7 @@ from .fitting.loop import Callback, Options, TrainingLoop
 from .fitting.validation import mean_loss
 from .generation import DEFAULT_MAX_TOKENS, Generation, Prompt, prompt_ids, token_ids
 from .mapped_files import map_file
+from .ports import by_name
 from .precision import OutputError, QuantizationReport, output_errors
 from .session import SessionClient
 from .tensor import Tensor, recording
@@ -54,8 +55,8 @@ class Model:
     def __init__(self, client: SessionClient, name: str, description: Mapping[str, Any]) -> None:
         self._client = client
         self.name = name
-        self.inputs = _ports(description["inputs"])
-        self.outputs = _ports(description["outputs"])
+        self.inputs = by_name(description["inputs"])
+        self.outputs = by_name(description["outputs"])
         self._replaced: list[str] = []  # the variables that `load_adapter` changed
 
     @property
@@ -166,7 +167,7 @@ class Model:
 
     def variables(self) -> dict[str, dict[str, Any]]:
         """Describes each of the model's variables."""
-        return _ports(self._client.call("var.list", scope=self.name)["variables"])
+        return by_name(self._client.call("var.list", scope=self.name)["variables"])
 
     def __getitem__(self, name: str) -> Value:
         """Downloads a variable."""
@@ -601,8 +602,3 @@ def _warn_unless_durable(result: Mapping[str, Any], what: str) -> None:
 
 def _names(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-def _ports(ports: Sequence[Any]) -> dict[str, dict[str, Any]]:
-    described = ({"name": port} if isinstance(port, str) else port for port in ports)
-    return {port["name"]: port for port in described}
