@@ -20,7 +20,16 @@ from numpy.typing import ArrayLike
 from .connection import Reply
 from .downloads import save_export
 from .errors import Error, InvalidArgument, InvalidType, NotFound, Unavailable
-from .fitting.data import Data, Member, Stream, check_batch_size_applies, data_of, named_values
+from .fitting.data import (
+    Data,
+    Member,
+    Stream,
+    check_batch,
+    check_batch_size_applies,
+    data_of,
+    named_values,
+    with_labels_as_target,
+)
 from .fitting.history import History
 from .fitting.loop import Callback, Options, TrainingLoop
 from .fitting.validation import mean_loss
@@ -532,7 +541,9 @@ class Trainer(Model):
         options = Options(
             epochs=epochs,
             lr=lr,
-            validation=None if validation is None else data_of(validation, batch_size),
+            validation=None
+            if validation is None
+            else data_of(validation, batch_size, list(self.inputs)),
             patience=patience,
             on_step=on_step,
             on_epoch=on_epoch,
@@ -550,20 +561,27 @@ class Trainer(Model):
     def evaluate(self, data: Dataset, *, batch_size: int | None = None) -> float:
         """The loss on data such as `fit` takes, with the current weights and without dropout."""
         check_batch_size_applies(batch_size, data)
-        batches = data_of(data, batch_size)
+        batches = data_of(data, batch_size, list(self.inputs))
         return mean_loss(self._client, self.name, self._batch_feeds, batches, Member())
 
     def _training_data(self, source: Dataset, batch_size: int | None) -> Data:
         """An iterator that an earlier `fit` stopped in goes on with the batches that it held."""
         if self._stream is not None and self._stream.iterator is source:
             return self._stream
-        data = data_of(source, batch_size)
+        data = data_of(source, batch_size, list(self.inputs))
         if isinstance(data, Stream):
             self._stream = data
         return data
 
     def _batch_feeds(self, batch: Any) -> dict[str, Any]:
-        return self._feeds(named_values(batch, list(self.inputs), self._target))
+        values = named_values(batch, list(self.inputs), self._target)
+        check_batch(values, self.inputs)
+        return self._feeds(values)
+
+    def _feeds(self, feeds: Feeds) -> dict[str, Any]:
+        if isinstance(feeds, Mapping):
+            feeds = with_labels_as_target(feeds, self.inputs, self._target)
+        return super()._feeds(feeds)
 
     def _arguments(
         self, feeds: Feeds, store: Mapping[str, Tensor | str] | None = None, **options: Any

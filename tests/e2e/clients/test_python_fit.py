@@ -248,6 +248,33 @@ def test_a_fit_that_cannot_be_right_takes_no_step(client, data, options, words):
     assert trainer.steps == 0
 
 
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ((X, Y), r"tuple of arrays.*keys \['x', 'target'\]"),
+        ({**DATA, "text": ["a"] * 50}, "a key 'text'"),
+        ([{**DATA, "text": ["a"] * 50}], "a key 'text'"),
+        ({"x": [[1.0], [1.0, 2.0]], "target": [0, 1]}, "'x' must be padded"),
+    ],
+)
+def test_data_of_the_wrong_form_is_refused_with_the_cause(model, data, words):
+    with pytest.raises(tensord.Error, match=words):
+        model.trainer("cross_entropy", "sgd").fit(data)
+
+
+def test_rows_of_lists_that_a_loader_has_transposed_are_refused(model):
+    torch, trainer = pytest.importorskip("torch"), model.trainer("cross_entropy", "sgd")
+    rows = [{"x": x.tolist(), "target": y} for x, y in zip(X[:4], Y[:4], strict=True)]
+    for use in (trainer.fit, trainer.evaluate):
+        with pytest.raises(tensord.InvalidType, match="'x' is a list of tensors. A DataLoader"):
+            use(torch.utils.data.DataLoader(rows, batch_size=4))
+
+
+def test_a_step_takes_labels_as_fit_does(model):
+    first, second = (model.trainer("cross_entropy", "sgd") for _ in range(2))
+    assert first.step({"x": X, "labels": Y}) == second.step(DATA)
+
+
 @pytest.mark.parametrize("options", [{"warmup": 100}, {"decay": "exponential"}])
 def test_a_schedule_refuses_what_it_does_not_know(options):
     with pytest.raises(tensord.InvalidArgument, match=next(iter(options))):

@@ -11,13 +11,13 @@ import hashlib
 import itertools
 import sys
 from collections import deque
-from collections.abc import Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Generator, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ..errors import FailedPrecondition, InvalidArgument, InvalidType
-from ..values import as_array
+from ..values import Dense, as_array
 from .epochs import UNKNOWN_LENGTH, Place
 
 DEFAULT_BATCH_SIZE = 32
@@ -60,7 +60,7 @@ class Arrays(Data):
     def __init__(self, columns: Mapping[str, Any], batch_size: int) -> None:
         if batch_size < 1:
             raise InvalidArgument("batch_size must be at least 1")
-        self._columns = {name: as_array(column) for name, column in columns.items()}
+        self._columns = {name: _column(name, column) for name, column in columns.items()}
         counts = {name: len(each) if each.ndim else 0 for name, each in self._columns.items()}
         if len(set(counts.values())) != 1 or 0 in counts.values():
             raise InvalidArgument(f"the arrays need the same number of rows, above 0: {counts}")
@@ -170,8 +170,14 @@ class Stream(Data):
             yield self._held[-1]
 
 
-def data_of(source: Any, batch_size: int | None) -> Data:
-    """Wraps what a user passes."""
+def data_of(source: Any, batch_size: int | None, inputs: Sequence[str]) -> Data:
+    """Wraps what a user passes for a trainer with these inputs."""
+    has_one_each = isinstance(source, tuple) and len(source) == len(inputs) > 1
+    if has_one_each and hasattr(source[0], "dtype"):
+        raise InvalidType(
+            "a tuple of arrays would be read as so many batches; pass a dict with the keys "
+            f"{list(inputs)}, or a list of batches"
+        )
     if isinstance(source, Mapping):
         return Arrays(source, DEFAULT_BATCH_SIZE if batch_size is None else batch_size)
     if not isinstance(source, Iterable) or isinstance(source, str) or hasattr(source, "dtype"):
@@ -191,9 +197,7 @@ def named_values(batch: Any, inputs: Sequence[str], target: str) -> dict[str, An
     """A batch as a dict. Values without a key go, in order, to the inputs that no key names."""
     parts = batch if isinstance(batch, tuple | list) else [batch]
     named = dict(itertools.chain(*(part.items() for part in parts if isinstance(part, Mapping))))
-    for key in _LABEL_KEYS:
-        if key in named and key not in inputs and target in inputs and target not in named:
-            named[target] = named.pop(key)
+    named = with_labels_as_target(named, inputs, target)
     unnamed = [part for part in parts if not isinstance(part, Mapping)]
     free = [name for name in inputs if name not in named]
     # With fewer, a decoder's (tokens, labels) would be taken for its tokens and its mask.
@@ -203,6 +207,49 @@ def named_values(batch: Any, inputs: Sequence[str], target: str) -> dict[str, An
             f"a batch has {len(unnamed)} values for the inputs {free}; give one each, or a dict"
         )
     return {**named, **dict(zip(free, unnamed, strict=False))}
+
+
+def with_labels_as_target(
+    values: Mapping[str, Any], inputs: Container[str], target: str
+) -> dict[str, Any]:
+    named = dict(values)
+    for key in _LABEL_KEYS:
+        if key in named and key not in inputs and target in inputs and target not in named:
+            named[target] = named.pop(key)
+    return named
+
+
+def check_batch(values: Mapping[str, Any], inputs: Mapping[str, Mapping[str, Any]]) -> None:
+    """Refuses what a dataset's rows often have, and a step would not explain or not notice."""
+    for name, value in values.items():
+        if name not in inputs:
+            raise InvalidArgument(
+                f"the data has a key {name!r}, which is no input; the inputs are {list(inputs)}"
+            )
+        if inputs[name].get("kind") != "array" and _is_list_of_torch_tensors(value):
+            raise InvalidType(
+                f"input {name!r} is a list of tensors. A DataLoader makes that of rows that are "
+                "lists, with the batch as the last axis; give it rows of tensors, or a collate_fn "
+                "that stacks them"
+            )
+
+
+def _is_list_of_torch_tensors(value: Any) -> bool:
+    """At any depth. A list of scalars has only one reading, and does not count."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(value, list | tuple) or not value:
+        return False
+    first = value[0]
+    return first.ndim > 0 if torch.is_tensor(first) else _is_list_of_torch_tensors(first)
+
+
+def _column(name: str, column: Any) -> Dense:
+    try:
+        return as_array(column)
+    except InvalidArgument as error:
+        raise InvalidArgument(
+            f"the rows of {name!r} must be padded to one shape: {error.message}"
+        ) from None
 
 
 def _length(batches: Any) -> int:
