@@ -6,6 +6,7 @@ A trainer is a kind of model, and any model can make one, so the two share this 
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 import os
@@ -32,7 +33,7 @@ from .fitting.data import (
 )
 from .fitting.history import History
 from .fitting.loop import Callback, Options, TrainingLoop
-from .fitting.validation import mean_loss
+from .fitting.validation import Evaluator, blaming_validation
 from .generation import DEFAULT_MAX_TOKENS, Generation, Prompt, prompt_ids, token_ids
 from .mapped_files import map_file
 from .ports import by_name
@@ -232,8 +233,7 @@ class Model:
             **options,
         )
         description = self._client.call("graph.describe", graph=name)
-        target = None if isinstance(loss, str) else loss.get("target")
-        trainer = Trainer(self._client, name, description, list(self.outputs), target)
+        trainer = Trainer(self._client, name, description, list(self.outputs), loss)
         trainer._replaced = self._replaced  # noqa: SLF001
         return trainer
 
@@ -479,13 +479,15 @@ class Trainer(Model):
         name: str,
         description: Mapping[str, Any],
         evaluated: list[str] | None = None,
-        target: str | None = None,
+        loss: str | Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(client, name, description)
         self.params: list[str] = description["params"]
         self._evaluated = evaluated  # the outputs of the model that it trains
         self.history = History()  # of the latest `fit`, also if that raised an exception
-        self._target = target or "target"  # the input that a batch's labels go to
+        self._counts_targets = isinstance(loss, Mapping) and loss.get("kind") in _LOSSES
+        target = loss.get("target") if isinstance(loss, Mapping) else None
+        self._target: str = target or "target"  # the input that a batch's labels go to
         self._stream: Stream | None = None
 
     @property
@@ -536,14 +538,12 @@ class Trainer(Model):
         training goes on from its state.
         """
         check_batch_size_applies(batch_size, data, validation)
-        if isinstance(validation, Iterator):  # it is read after every epoch
-            validation = list(validation)
         options = Options(
             epochs=epochs,
             lr=lr,
             validation=None
             if validation is None
-            else data_of(validation, batch_size, list(self.inputs)),
+            else self._validation_data(validation, batch_size),
             patience=patience,
             on_step=on_step,
             on_epoch=on_epoch,
@@ -553,7 +553,7 @@ class Trainer(Model):
             regroup=regroup,
         )
         batches = self._training_data(data, batch_size)
-        loop = TrainingLoop(self._client, self.name, self._batch_feeds, batches, options)
+        loop = TrainingLoop(self._evaluator(), batches, options)
         self.history = loop.history
         loop.run()
         return loop.history
@@ -562,7 +562,26 @@ class Trainer(Model):
         """The loss on data such as `fit` takes, with the current weights and without dropout."""
         check_batch_size_applies(batch_size, data)
         batches = data_of(data, batch_size, list(self.inputs))
-        return mean_loss(self._client, self.name, self._batch_feeds, batches, Member())
+        return self._evaluator().mean_loss(batches, Member())
+
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._client, self.name, self._batch_feeds, self._counts_targets)
+
+    def _validation_data(self, source: Dataset, batch_size: int | None) -> Data:
+        """It is read after every epoch, so an iterator's batches are kept."""
+        with blaming_validation():
+            if isinstance(source, Iterator):  # which may fill the same buffers for each batch
+                source = [self._copy_of_batch(batch) for batch in source]
+            return data_of(source, batch_size, list(self.inputs))
+
+    def _copy_of_batch(self, batch: Any) -> dict[str, Any]:
+        """A `Tensor` stays itself, since its values are on the server."""
+        values = named_values(batch, list(self.inputs), self._target)
+        feeds = self._batch_feeds(values)
+        return {
+            name: value if isinstance(value, Tensor) else copy.deepcopy(feeds[name])
+            for name, value in values.items()
+        }
 
     def _training_data(self, source: Dataset, batch_size: int | None) -> Data:
         """An iterator that an earlier `fit` stopped in goes on with the batches that it held."""

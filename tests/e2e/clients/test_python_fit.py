@@ -301,6 +301,32 @@ def test_evaluation_weighs_each_batch_by_its_targets_or_rows(client, model):
     assert own.evaluate(iter([X[:3], X[3:]])) == pytest.approx(X.mean(), abs=1e-6)
 
 
+def test_batches_with_one_target_each_weigh_the_same_whatever_their_rows(model):
+    batches = [(X[:3], [Y[0], -100, -100]), (X[3:4], Y[3:4])]
+    expected = cross_entropy(model(X[[0, 3]])["y"], Y[[0, 3]])
+    assert model.trainer("cross_entropy", "sgd").evaluate(batches) == pytest.approx(expected)
+
+
+def test_a_generator_of_validation_batches_may_reuse_its_buffers(model):
+    def batches():
+        x, y = X[:10].copy(), Y[:10].copy()
+        for at in range(0, 50, 10):
+            x[:], y[:] = X[at : at + 10], Y[at : at + 10]
+            yield x, y
+
+    trainer = model.trainer("cross_entropy", "sgd")
+    history = trainer.fit(DATA, validation=batches(), **QUIET)
+    assert history.validation_losses == pytest.approx([trainer.evaluate(DATA)])
+
+
+@pytest.mark.parametrize("validation", [(X, Y), {"x": X}, [(X[:, :2], Y)], []])
+def test_bad_validation_data_is_refused_before_the_first_step(model, validation):
+    trainer = model.trainer("cross_entropy", "sgd")
+    with pytest.raises(tensord.Error, match="validation: "):
+        trainer.fit(DATA, validation=validation)
+    assert trainer.steps == 0
+
+
 def test_patience_stops_and_brings_back_the_best_weights_and_statistics(client):
     graph = tensord.Graph()
     w, runs = graph.variable("w", [0.0]), graph.variable("runs", [0.0])

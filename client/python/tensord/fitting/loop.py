@@ -21,14 +21,13 @@ import numpy as np
 
 from ..connection import Reply
 from ..errors import FailedPrecondition, InvalidArgument, InvalidType, Unavailable
-from ..session import SessionClient
 from ..values import Dense, as_array
 from .data import Data, Member, Stream
 from .epochs import UNKNOWN_LENGTH, Epochs, Place
 from .history import History
 from .progress import Progress
 from .steps import StepQueue
-from .validation import BestWeights, mean_loss, sum_over_group
+from .validation import BestWeights, Evaluator, blaming_validation, sum_over_group
 
 Callback: TypeAlias = Callable[[History], object]
 
@@ -68,24 +67,17 @@ class Options:
 
 
 class TrainingLoop:
-    """Trains the trainer named `trainer`. `feeds_of` turns a batch into the feeds of a request."""
+    """Trains the trainer that `evaluator` evaluates, and makes a batch's feeds as that does."""
 
-    def __init__(
-        self,
-        client: SessionClient,
-        trainer: str,
-        feeds_of: Callable[[Any], dict[str, Any]],
-        data: Data,
-        options: Options,
-    ) -> None:
+    def __init__(self, evaluator: Evaluator, data: Data, options: Options) -> None:
         options.check(data)
         self.history = History()
-        self._client = client
-        self._trainer = trainer
-        self._feeds_of = feeds_of
+        self._evaluator = evaluator
+        self._client = evaluator.client
+        self._trainer = evaluator.trainer
         self._data = data
         self._options = options
-        self._best = BestWeights(client, trainer)
+        self._best = BestWeights(self._client, self._trainer)
 
     def run(self) -> None:
         options, data = self._options, self._data
@@ -110,6 +102,8 @@ class TrainingLoop:
         self._best.restore()
 
     def _train(self, epochs: Epochs, start: Place) -> None:
+        if self._options.validation is not None:
+            self._begin_validation(self._options.validation)
         total = epochs.steps if epochs.has_length else None
         with contextlib.closing(Progress(total, self._options.progress)) as bar:
             for epoch in range(start.epoch, epochs.end):
@@ -117,6 +111,11 @@ class TrainingLoop:
                 self._end_epoch(_label(epochs, epoch), bar)
                 if self.history.stopped_early:
                     return
+
+    def _begin_validation(self, validation: Data) -> None:
+        """Data that cannot be evaluated fails now, and not after an epoch."""
+        with blaming_validation():
+            self._evaluator.try_first_batch(validation, self._member())
 
     def _take_steps(self, epochs: Epochs, place: Place, bar: Progress) -> None:
         """Trains on the rest of an epoch, or until `on_step` stops it."""
@@ -146,7 +145,7 @@ class TrainingLoop:
 
     def _feeds(self, batch: Any, steps: StepQueue) -> dict[str, Any]:
         try:
-            return self._feeds_of(batch)
+            return self._evaluator.feeds_of(batch)
         except _REFUSALS:
             steps.wait()
             self._data.mark_refused()
@@ -175,9 +174,8 @@ class TrainingLoop:
     def _end_epoch(self, label: str, bar: Progress) -> None:
         options, history = self._options, self.history
         if options.validation is not None:
-            loss = mean_loss(
-                self._client, self._trainer, self._feeds_of, options.validation, self._member()
-            )
+            with blaming_validation():
+                loss = self._evaluator.mean_loss(options.validation, self._member())
             history.validation_losses.append(loss)
             history.validation_steps.append(len(history))
             bar.say(f"{label} validation loss {loss:.4f}")

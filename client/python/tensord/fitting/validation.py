@@ -2,43 +2,65 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Generator, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
-from ..errors import InvalidArgument
+from ..errors import InvalidArgument, InvalidType
 from ..session import SessionClient
 from ..values import Value
 from .data import Data, Member
 from .epochs import Place
 
 
-def mean_loss(
-    client: SessionClient,
-    trainer: str,
-    feeds_of: Callable[[Any], dict[str, Any]],
-    data: Data,
-    member: Member,
-) -> float:
-    """The loss that all the batches, of all members of a group, would have as one batch."""
-    losses, counts, rows = [], [], []
-    for feeds in map(feeds_of, data.read(Place(0, 0), member, seed=None)):
-        if _row_count(feeds) == 0:  # a member's share may be empty, and many models fail on that
-            continue
-        run = {"graph": trainer, "feeds": feeds, "mode": "eval", "fetch": ["loss", "@count"]}
-        outputs = client.call("graph.run", **run)["outputs"]
-        losses.append(outputs["loss"].item())
-        counts.append(outputs["@count"].item())
-        rows.append(_row_count(feeds))
-        data.mark_used()
-    # A loss that the graph computes counts as one target, and is a mean over its batch's rows.
-    weights = rows if set(counts) == {1} else counts
-    total, count = sum_over_group(client, member, [np.dot(losses, weights), sum(weights)])
-    if count == 0:
-        raise InvalidArgument("the data to evaluate has no targets")
-    return total / count
+@dataclass(frozen=True)
+class Evaluator:
+    """Computes the loss of the trainer named `trainer`. `feeds_of` turns a batch into feeds."""
+
+    client: SessionClient
+    trainer: str
+    feeds_of: Callable[[Any], dict[str, Any]]
+    counts_targets: bool  # as each kind of loss does, and a loss that the graph computes does not
+
+    def mean_loss(self, data: Data, member: Member) -> float:
+        """The loss that all the batches, of all members of a group, would have as one batch."""
+        total = count = 0.0
+        for loss, weight in self._losses(data, member):
+            total, count = total + loss * weight, count + weight
+        total, count = sum_over_group(self.client, member, [total, count])
+        if count == 0:
+            raise InvalidArgument("the data to evaluate has no targets")
+        return total / count
+
+    def try_first_batch(self, data: Data, member: Member) -> None:
+        with contextlib.closing(self._losses(data, member)) as losses:
+            next(losses, None)
+
+    def _losses(self, data: Data, member: Member) -> Generator[tuple[float, float], None, None]:
+        """Each batch's loss, with its weight in the mean."""
+        run = {"graph": self.trainer, "mode": "eval", "fetch": ["loss", "@count"]}
+        for feeds in map(self.feeds_of, data.read(Place(0, 0), member, seed=None)):
+            rows = _row_count(feeds)
+            if rows == 0:  # a member's share may be empty, and many models fail on that
+                continue
+            outputs = self.client.call("graph.run", feeds=feeds, **run)["outputs"]
+            data.mark_used()
+            count = outputs["@count"].item()
+            # The graph's own loss is a mean over rows, which the server may count as one target.
+            yield outputs["loss"].item(), count if self.counts_targets or count != 1 else rows
+
+
+@contextlib.contextmanager
+def blaming_validation() -> Iterator[None]:
+    """Says in an error that it is about the validation data, and not the training data."""
+    try:
+        yield
+    except (InvalidArgument, InvalidType) as error:
+        raise type(error)(f"validation: {error.message}") from None
 
 
 def sum_over_group(client: SessionClient, member: Member, numbers: list[float]) -> list[float]:
