@@ -531,7 +531,8 @@ class Trainer(Model):
 
         Each epoch of the trainer's life has a shuffle of its own, unless `seed` is None. With
         `resume`, training goes on from the trainer's place in the data until it has done `epochs`
-        in all, so a restored run ends as if it had not stopped.
+        in all, so a restored run ends as if it had not stopped. But `patience` counts anew, with
+        the restored weights as the best so far.
 
         In a group, every replica passes the same arrays and takes its share of each batch, or
         passes batches of its own. When the group fails, `regroup` is called to join a new one, and

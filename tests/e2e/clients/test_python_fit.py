@@ -340,6 +340,22 @@ def test_patience_stops_and_brings_back_the_best_weights_and_statistics(client):
     assert (trainer["w"], trainer["runs"]) == (3, 3)
 
 
+def test_the_best_weights_outlast_ctrl_c_and_a_resumed_fit(client):
+    def interrupt(history):
+        if len(history) == 4:
+            raise KeyboardInterrupt
+
+    graph = tensord.Graph()
+    graph.output(y=graph.input("x", "float32", ["n"]) * graph.variable("w", [0.0]))
+    trainer, data = client.load(graph).trainer("l1", {"kind": "sgd", "lr": 1}), [([1.0], [100.0])]
+    options = {"epochs": 9, "validation": [([1.0], [3.0])], "patience": 2, **QUIET}
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(data, on_epoch=interrupt, **options)
+    assert trainer["w"] == 3
+    assert trainer.fit(data, resume=True, **options).validation_losses == [1, 2]
+    assert trainer["w"] == 3
+
+
 def test_a_history_plots_all_that_it_measured(model, tmp_path):
     pytest.importorskip("matplotlib")
     trainer = model.trainer("cross_entropy", "adam")

@@ -20,7 +20,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..connection import Reply
-from ..errors import FailedPrecondition, InvalidArgument, InvalidType, Unavailable
+from ..errors import Error, FailedPrecondition, InvalidArgument, InvalidType, Unavailable
 from ..values import Dense, as_array
 from .data import Data, Member, Stream
 from .epochs import UNKNOWN_LENGTH, Epochs, Place
@@ -80,6 +80,15 @@ class TrainingLoop:
         self._best = BestWeights(self._client, self._trainer)
 
     def run(self) -> None:
+        try:
+            self._train_until_done()
+        except KeyboardInterrupt:
+            with contextlib.suppress(Error):  # A lost connection must not hide it.
+                self._best.restore()
+            raise
+        self._best.restore()
+
+    def _train_until_done(self) -> None:
         options, data = self._options, self._data
         if isinstance(data, Stream) and not options.resume:
             data.begin_epoch()
@@ -94,16 +103,15 @@ class TrainingLoop:
                 if self._client.replicas > 1:
                     self._check_replicas_agree(epochs)
                 self._train(epochs, self._start(epochs))
-                break
+                return
             except Unavailable as failure:
                 if options.regroup is None:
                     raise
                 options.regroup(failure)
-        self._best.restore()
 
     def _train(self, epochs: Epochs, start: Place) -> None:
         if self._options.validation is not None:
-            self._begin_validation(self._options.validation)
+            self._begin_validation(self._options.validation, start > Place(epochs.first, 0))
         total = epochs.steps if epochs.has_length else None
         with contextlib.closing(Progress(total, self._options.progress)) as bar:
             for epoch in range(start.epoch, epochs.end):
@@ -112,10 +120,13 @@ class TrainingLoop:
                 if self.history.stopped_early:
                     return
 
-    def _begin_validation(self, validation: Data) -> None:
-        """Data that cannot be evaluated fails now, and not after an epoch."""
+    def _begin_validation(self, validation: Data, is_resumed: bool) -> None:
+        """Bad data fails now, and not after an epoch. Resumed weights are the first to beat."""
         with blaming_validation():
-            self._evaluator.try_first_batch(validation, self._member())
+            if is_resumed and self._options.patience is not None:
+                self._best.begin_with(self._evaluator.mean_loss(validation, self._member()))
+            else:
+                self._evaluator.try_first_batch(validation, self._member())
 
     def _take_steps(self, epochs: Epochs, place: Place, bar: Progress) -> None:
         """Trains on the rest of an epoch, or until `on_step` stops it."""
@@ -238,7 +249,8 @@ class TrainingLoop:
     def _check_replicas_agree(self, epochs: Epochs) -> None:
         seed = -1 if self._options.seed is None else int(self._options.seed) % 2**63
         validates = self._options.validation is not None
-        settings = [epochs.first, epochs.end, epochs.batch_size, seed, validates]
+        patience = self._options.patience or 0
+        settings = [epochs.first, epochs.end, epochs.batch_size, seed, validates, patience]
         own = np.array([[self._data.digest(), epochs.rows, *settings]], np.int64)
         gathered = self._client.call("op.run", op="AllGather", inputs=[own])["outputs"][0]
         for rank, (digest, rows, *others) in enumerate(gathered != gathered[0]):
@@ -251,8 +263,8 @@ class TrainingLoop:
                 raise InvalidArgument(f"ranks 0 and {rank} have different numbers of batches")
             if any(others):
                 raise InvalidArgument(
-                    f"ranks 0 and {rank} differ in fit's epochs, batch_size, seed, validation or "
-                    "resume"
+                    f"ranks 0 and {rank} differ in fit's epochs, batch_size, seed, validation, "
+                    "patience or resume"
                 )
 
 

@@ -86,6 +86,11 @@ class BestWeights:
         self._loss = math.inf
         self._values: dict[str, Value] = {}
 
+    def begin_with(self, loss: float) -> None:
+        """Takes the present weights as the best, unless there is a copy already."""
+        if not self._values:
+            self.consider(loss)
+
     def consider(self, loss: float) -> None:
         if not loss < self._loss:  # A NaN is no better.
             self.epochs_since += 1
