@@ -356,6 +356,14 @@ def test_the_best_weights_outlast_ctrl_c_and_a_resumed_fit(client):
     assert trainer["w"] == 3
 
 
+def test_a_graph_may_have_its_own_value_named_grad_norm(client):
+    graph = tensord.Graph()
+    y = graph.input("x", "float32", ["n"]) * graph.variable("w", [0.0])
+    graph.output(y=y, grad_norm=y * 2)
+    history = client.load(graph).trainer("l1", "sgd").fit([([3.0, 3.0], [1.0, 1.0])], **QUIET)
+    assert history.grad_norms == [3]
+
+
 def test_a_history_plots_all_that_it_measured(model, tmp_path):
     pytest.importorskip("matplotlib")
     trainer = model.trainer("cross_entropy", "adam")

@@ -31,6 +31,7 @@ from .validation import BestWeights, Evaluator, blaming_validation, sum_over_gro
 
 Callback: TypeAlias = Callable[[History], object]
 
+_GRAD_NORM = "@grad_norm"  # without the @, a graph's own value of that name would hide it
 _REFUSALS = (InvalidArgument, InvalidType)  # the errors that are a batch's own fault
 
 
@@ -142,7 +143,7 @@ class TrainingLoop:
                 arguments = {
                     "graph": self._trainer,
                     "feeds": self._feeds(batch, steps),
-                    "fetch": ["loss", "grad_norm"],
+                    "fetch": ["loss", _GRAD_NORM],
                     "lr": rate,
                     "place": [*after, epochs.rows],
                 }
@@ -178,7 +179,7 @@ class TrainingLoop:
         history, outputs = self.history, step.result()["outputs"]
         history.append(float(outputs["loss"].item()))
         history.learning_rates.append(rate)
-        history.grad_norms.append(float(outputs["grad_norm"].item()))
+        history.grad_norms.append(float(outputs[_GRAD_NORM].item()))
         done = epochs.steps_before(place) + 1 if epochs.has_length else len(history)
         bar.advance(done, _label(epochs, place.epoch), history[-1])
 
