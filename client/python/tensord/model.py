@@ -556,7 +556,14 @@ class Trainer(Model):
         batches = self._training_data(data, batch_size)
         loop = TrainingLoop(self._evaluator(), batches, options)
         self.history = loop.history
+        updates = self.steps
         loop.run()
+        if loop.history and self.steps == updates:
+            message = (
+                f"fit made no update: its {len(loop.history)} steps did not complete the "
+                "micro-batches of `accumulate`, and their gradients wait for further steps"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return loop.history
 
     def evaluate(self, data: Dataset, *, batch_size: int | None = None) -> float:

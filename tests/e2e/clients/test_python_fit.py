@@ -364,6 +364,14 @@ def test_a_graph_may_have_its_own_value_named_grad_norm(client):
     assert history.grad_norms == [3]
 
 
+def test_a_fit_that_is_too_short_for_an_update_warns(model):
+    trainer = model.trainer("cross_entropy", "sgd", accumulate=3)
+    with pytest.warns(RuntimeWarning, match="no update: its 2 steps"):
+        trainer.fit(DATA, **QUIET)
+    trainer.fit(DATA, **QUIET)
+    assert trainer.steps == 1
+
+
 def test_a_history_plots_all_that_it_measured(model, tmp_path):
     pytest.importorskip("matplotlib")
     trainer = model.trainer("cross_entropy", "adam")
