@@ -174,6 +174,16 @@ def test_a_wrapper_on_either_side_is_seen_through(client, tmp_path):
     assert_same_logits(model.load_adapter(tmp_path), wrapped.lm)
 
 
+def test_the_wrapper_of_export_decoder_is_left_out_without_a_base_model(client, tmp_path):
+    module = gpt2()
+    tensord.export_decoder(module, tmp_path / "model.onnx")
+    adapted = randomly_adapted(client.load(tmp_path / "model.onnx"), rank=2)
+    adapted.save_adapter(tmp_path)
+    loss = adapted.trainer("next_token", "sgd").evaluate([TOKENS])
+    expected = loaded_by_peft(module, tmp_path)(TOKENS, labels=TOKENS).loss.item()
+    assert loss == pytest.approx(expected, rel=1e-4)
+
+
 def test_one_of_two_towers_is_picked_by_its_prefix(client, tmp_path):
     module, model = module_and_model(client, classifier)
     theirs = saved_by_peft(module, tmp_path / "in", target_modules=["up"])

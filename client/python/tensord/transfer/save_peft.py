@@ -26,6 +26,10 @@ from .names import (
 from .peft_files import AdapterFiles, Lora
 
 _PASS_BASE = "pass the PyTorch model that peft will adapt as `base`"
+_LANGUAGE_MODEL_PARTS = (
+    *("model", "transformer", "gpt_neox", "gpt_neox_japanese", "biogpt"),  # backbones
+    *("lm_head", "embed_out", "output_projection"),  # heads
+)
 
 
 def save_peft(
@@ -75,9 +79,10 @@ def save_peft(
 def _find_prefix(contents: Contents, layers: dict[str, Any] | None) -> str:
     modules = [adapter.module for adapter in contents.adapters]
     if layers is None:
-        # A language model of transformers has its head at the top, so what precedes is a wrapper's.
+        # A language model of transformers has these at the top, so what precedes is a wrapper's.
+        parts = tuple(f"model.{part}." for part in _LANGUAGE_MODEL_PARTS)
         is_wrapped = "model.lm_head.weight" in contents.variables or all(
-            module.startswith(("model.model.", "model.lm_head")) for module in modules
+            f"{module}.".startswith(parts) for module in modules
         )
         return "model." if is_wrapped else ""
     if genai.is_built(contents.variables):
