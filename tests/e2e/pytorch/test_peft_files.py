@@ -146,6 +146,17 @@ def test_the_layers_that_a_task_adds_are_saved_though_they_are_frozen(client, tm
     assert_same_logits(adapted, peft.AutoPeftModelForSequenceClassification.from_pretrained(folder))
 
 
+def test_a_quantized_head_that_cannot_be_compared_is_refused(client, tmp_path):
+    config = transformers.GPT2Config(n_layer=1, n_embd=64, n_head=1, vocab_size=10, num_labels=64)
+    module, graph = transformers.GPT2ForSequenceClassification(config), tensord.Graph()
+    x = graph.linear("transformer.h.0.attn.c_proj", graph.input("x", "float32", ["n", 64]), 64, 64)
+    graph.output(logits=x @ graph.variable("score.weight", np.eye(64, dtype="float32")).T)
+    adapted = client.load(graph).quantize("int8").adapt(2)
+    module.transformer.to("meta")
+    with pytest.raises(tensord.NotFound, match="lacks 'score.weight'; if that is quantized"):
+        adapted.save_adapter(tmp_path, module)
+
+
 def test_peft_finds_the_base_model_by_itself(client, tmp_path):
     module, model = module_and_model(client, gpt2)
     module.save_pretrained(tmp_path / "base")

@@ -124,8 +124,14 @@ class WholeModules:
                     f"{path!r} has shape {value.shape}, and the base model's {tuple(tensor.shape)}"
                 )
             return value
-        if tensor.is_meta or (has_changed and tensor.is_floating_point()):
-            raise NotFound(f"peft saves whole modules, and the model lacks {path!r}")
+        variables, layer = self._contents.variables, self._prefix + _parent(path)
+        # Only a bias can show that a quantized layer is the base model's.
+        is_unknown = f"{layer}.weight.quantized" in variables and f"{layer}.bias" not in variables
+        if tensor.is_meta or is_unknown or (has_changed and tensor.is_floating_point()):
+            raise NotFound(
+                f"peft saves whole modules, and the model lacks {path!r}; if that is quantized, "
+                "name it in the `skip` of quantize"
+            )
         return (tensor.float() if tensor.dtype in _HALVES else tensor).detach().cpu().numpy()
 
     def _download(self, path: str) -> Dense:
