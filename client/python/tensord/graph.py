@@ -10,6 +10,7 @@ server's message quotes.
 from __future__ import annotations
 
 import itertools
+import zlib
 from collections.abc import Mapping, Sequence
 from typing import Any, Protocol
 
@@ -18,6 +19,7 @@ from numpy.typing import DTypeLike
 
 from .errors import AlreadyExists, InvalidArgument
 from .operand import Operand, binary, check_holds_result
+from .ports import by_name
 from .promotion import FLOAT, kind_of
 from .values import Dense, Value, ValueLike, as_array, as_dtype, natural_value
 
@@ -156,9 +158,7 @@ class Callee(Protocol):
 def _ports_of(model: Callee, side: str) -> dict[str, dict[str, Any]]:
     """Its "inputs" or "outputs" by name. A trainer's own are those of a step, and will not do."""
     description = model.client.call("graph.describe", graph=model.name)
-    ports = description.get("evaluation", description)[side]
-    described = ({"name": port} if isinstance(port, str) else port for port in ports)
-    return {port["name"]: port for port in described}
+    return by_name(description.get("evaluation", description)[side])
 
 
 class Graph:
@@ -265,7 +265,13 @@ class Graph:
     def linear(
         self, name: str, x: Symbol, inputs: int, outputs: int, *, seed: int | None = None
     ) -> Symbol:
-        """A new float32 layer on the last axis, named and initialized like `torch.nn.Linear`."""
+        """A new float32 layer on the last axis, named and initialized like `torch.nn.Linear`.
+
+        The default `seed` follows from the name, so each run of a program gets the same weights. A
+        checkpoint that leaves out a frozen layer needs that.
+        """
+        if seed is None:
+            seed = zlib.crc32(name.encode())
         bound = inputs**-0.5
         draw = np.random.default_rng(seed).uniform
         weight = self.variable(f"{name}.weight", draw(-bound, bound, (outputs, inputs)), "float32")

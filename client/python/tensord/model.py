@@ -6,6 +6,7 @@ A trainer is a kind of model, and any model can make one, so the two share this 
 
 from __future__ import annotations
 
+import copy
 import functools
 import json
 import os
@@ -20,12 +21,22 @@ from numpy.typing import ArrayLike
 from .connection import Reply
 from .downloads import save_export
 from .errors import Error, InvalidArgument, InvalidType, NotFound, Unavailable
-from .fitting.data import Data, Member, Stream, check_batch_size_applies, data_of, named_values
+from .fitting.data import (
+    Data,
+    Member,
+    Stream,
+    check_batch,
+    check_batch_size_applies,
+    data_of,
+    named_values,
+    with_labels_as_target,
+)
 from .fitting.history import History
 from .fitting.loop import Callback, Options, TrainingLoop
-from .fitting.validation import mean_loss
+from .fitting.validation import Evaluator, blaming_validation
 from .generation import DEFAULT_MAX_TOKENS, Generation, Prompt, prompt_ids, token_ids
 from .mapped_files import map_file
+from .ports import by_name
 from .precision import OutputError, QuantizationReport, output_errors
 from .session import SessionClient
 from .tensor import Tensor, recording
@@ -54,8 +65,8 @@ class Model:
     def __init__(self, client: SessionClient, name: str, description: Mapping[str, Any]) -> None:
         self._client = client
         self.name = name
-        self.inputs = _ports(description["inputs"])
-        self.outputs = _ports(description["outputs"])
+        self.inputs = by_name(description["inputs"])
+        self.outputs = by_name(description["outputs"])
         self._replaced: list[str] = []  # the variables that `load_adapter` changed
 
     @property
@@ -166,7 +177,7 @@ class Model:
 
     def variables(self) -> dict[str, dict[str, Any]]:
         """Describes each of the model's variables."""
-        return _ports(self._client.call("var.list", scope=self.name)["variables"])
+        return by_name(self._client.call("var.list", scope=self.name)["variables"])
 
     def __getitem__(self, name: str) -> Value:
         """Downloads a variable."""
@@ -222,8 +233,7 @@ class Model:
             **options,
         )
         description = self._client.call("graph.describe", graph=name)
-        target = None if isinstance(loss, str) else loss.get("target")
-        trainer = Trainer(self._client, name, description, list(self.outputs), target)
+        trainer = Trainer(self._client, name, description, list(self.outputs), loss)
         trainer._replaced = self._replaced  # noqa: SLF001
         return trainer
 
@@ -277,8 +287,9 @@ class Model:
     ) -> None:
         """Writes the adapters into a local folder, as `peft.PeftModel.from_pretrained` takes them.
 
-        `base` is the PyTorch model that peft will adapt, against which the names are checked. It
-        may be on the meta device. `prefix` is as for `write_back`.
+        `base` is the PyTorch model that peft will adapt, against which the names are checked. The
+        modules that differ from its own are saved too, and so is the head of a classifier of
+        transformers. `prefix` is as for `write_back`.
         """
         contents = Contents(self._client, self.name)
         save_peft(
@@ -468,13 +479,15 @@ class Trainer(Model):
         name: str,
         description: Mapping[str, Any],
         evaluated: list[str] | None = None,
-        target: str | None = None,
+        loss: str | Mapping[str, Any] | None = None,
     ) -> None:
         super().__init__(client, name, description)
         self.params: list[str] = description["params"]
         self._evaluated = evaluated  # the outputs of the model that it trains
         self.history = History()  # of the latest `fit`, also if that raised an exception
-        self._target = target or "target"  # the input that a batch's labels go to
+        self._counts_targets = isinstance(loss, Mapping) and loss.get("kind") in _LOSSES
+        target = loss.get("target") if isinstance(loss, Mapping) else None
+        self._target: str = target or "target"  # the input that a batch's labels go to
         self._stream: Stream | None = None
 
     @property
@@ -518,19 +531,20 @@ class Trainer(Model):
 
         Each epoch of the trainer's life has a shuffle of its own, unless `seed` is None. With
         `resume`, training goes on from the trainer's place in the data until it has done `epochs`
-        in all, so a restored run ends as if it had not stopped.
+        in all, so a restored run ends as if it had not stopped. But `patience` counts anew, with
+        the restored weights as the best so far.
 
         In a group, every replica passes the same arrays and takes its share of each batch, or
         passes batches of its own. When the group fails, `regroup` is called to join a new one, and
         training goes on from its state.
         """
         check_batch_size_applies(batch_size, data, validation)
-        if isinstance(validation, Iterator):  # it is read after every epoch
-            validation = list(validation)
         options = Options(
             epochs=epochs,
             lr=lr,
-            validation=None if validation is None else data_of(validation, batch_size),
+            validation=None
+            if validation is None
+            else self._validation_data(validation, batch_size),
             patience=patience,
             on_step=on_step,
             on_epoch=on_epoch,
@@ -540,28 +554,61 @@ class Trainer(Model):
             regroup=regroup,
         )
         batches = self._training_data(data, batch_size)
-        loop = TrainingLoop(self._client, self.name, self._batch_feeds, batches, options)
+        loop = TrainingLoop(self._evaluator(), batches, options)
         self.history = loop.history
+        updates = self.steps
         loop.run()
+        if loop.history and self.steps == updates:
+            message = (
+                f"fit made no update: its {len(loop.history)} steps did not complete the "
+                "micro-batches of `accumulate`, and their gradients wait for further steps"
+            )
+            warnings.warn(message, RuntimeWarning, stacklevel=2)
         return loop.history
 
     def evaluate(self, data: Dataset, *, batch_size: int | None = None) -> float:
         """The loss on data such as `fit` takes, with the current weights and without dropout."""
         check_batch_size_applies(batch_size, data)
-        batches = data_of(data, batch_size)
-        return mean_loss(self._client, self.name, self._batch_feeds, batches, Member())
+        batches = data_of(data, batch_size, list(self.inputs))
+        return self._evaluator().mean_loss(batches, Member())
+
+    def _evaluator(self) -> Evaluator:
+        return Evaluator(self._client, self.name, self._batch_feeds, self._counts_targets)
+
+    def _validation_data(self, source: Dataset, batch_size: int | None) -> Data:
+        """It is read after every epoch, so an iterator's batches are kept."""
+        with blaming_validation():
+            if isinstance(source, Iterator):  # which may fill the same buffers for each batch
+                source = [self._copy_of_batch(batch) for batch in source]
+            return data_of(source, batch_size, list(self.inputs))
+
+    def _copy_of_batch(self, batch: Any) -> dict[str, Any]:
+        """A `Tensor` stays itself, since its values are on the server."""
+        values = named_values(batch, list(self.inputs), self._target)
+        feeds = self._batch_feeds(values)
+        return {
+            name: value if isinstance(value, Tensor) else copy.deepcopy(feeds[name])
+            for name, value in values.items()
+        }
 
     def _training_data(self, source: Dataset, batch_size: int | None) -> Data:
         """An iterator that an earlier `fit` stopped in goes on with the batches that it held."""
         if self._stream is not None and self._stream.iterator is source:
             return self._stream
-        data = data_of(source, batch_size)
+        data = data_of(source, batch_size, list(self.inputs))
         if isinstance(data, Stream):
             self._stream = data
         return data
 
     def _batch_feeds(self, batch: Any) -> dict[str, Any]:
-        return self._feeds(named_values(batch, list(self.inputs), self._target))
+        values = named_values(batch, list(self.inputs), self._target)
+        check_batch(values, self.inputs)
+        return self._feeds(values)
+
+    def _feeds(self, feeds: Feeds) -> dict[str, Any]:
+        if isinstance(feeds, Mapping):
+            feeds = with_labels_as_target(feeds, self.inputs, self._target)
+        return super()._feeds(feeds)
 
     def _arguments(
         self, feeds: Feeds, store: Mapping[str, Tensor | str] | None = None, **options: Any
@@ -600,8 +647,3 @@ def _warn_unless_durable(result: Mapping[str, Any], what: str) -> None:
 
 def _names(names: str | Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(names)
-
-
-def _ports(ports: Sequence[Any]) -> dict[str, dict[str, Any]]:
-    described = ({"name": port} if isinstance(port, str) else port for port in ports)
-    return {port["name"]: port for port in described}

@@ -248,6 +248,33 @@ def test_a_fit_that_cannot_be_right_takes_no_step(client, data, options, words):
     assert trainer.steps == 0
 
 
+@pytest.mark.parametrize(
+    ("data", "words"),
+    [
+        ((X, Y), r"tuple of arrays.*keys \['x', 'target'\]"),
+        ({**DATA, "text": ["a"] * 50}, "a key 'text'"),
+        ([{**DATA, "text": ["a"] * 50}], "a key 'text'"),
+        ({"x": [[1.0], [1.0, 2.0]], "target": [0, 1]}, "'x' must be padded"),
+    ],
+)
+def test_data_of_the_wrong_form_is_refused_with_the_cause(model, data, words):
+    with pytest.raises(tensord.Error, match=words):
+        model.trainer("cross_entropy", "sgd").fit(data)
+
+
+def test_rows_of_lists_that_a_loader_has_transposed_are_refused(model):
+    torch, trainer = pytest.importorskip("torch"), model.trainer("cross_entropy", "sgd")
+    rows = [{"x": x.tolist(), "target": y} for x, y in zip(X[:4], Y[:4], strict=True)]
+    for use in (trainer.fit, trainer.evaluate):
+        with pytest.raises(tensord.InvalidType, match="'x' is a list of tensors. A DataLoader"):
+            use(torch.utils.data.DataLoader(rows, batch_size=4))
+
+
+def test_a_step_takes_labels_as_fit_does(model):
+    first, second = (model.trainer("cross_entropy", "sgd") for _ in range(2))
+    assert first.step({"x": X, "labels": Y}) == second.step(DATA)
+
+
 @pytest.mark.parametrize("options", [{"warmup": 100}, {"decay": "exponential"}])
 def test_a_schedule_refuses_what_it_does_not_know(options):
     with pytest.raises(tensord.InvalidArgument, match=next(iter(options))):
@@ -274,6 +301,32 @@ def test_evaluation_weighs_each_batch_by_its_targets_or_rows(client, model):
     assert own.evaluate(iter([X[:3], X[3:]])) == pytest.approx(X.mean(), abs=1e-6)
 
 
+def test_batches_with_one_target_each_weigh_the_same_whatever_their_rows(model):
+    batches = [(X[:3], [Y[0], -100, -100]), (X[3:4], Y[3:4])]
+    expected = cross_entropy(model(X[[0, 3]])["y"], Y[[0, 3]])
+    assert model.trainer("cross_entropy", "sgd").evaluate(batches) == pytest.approx(expected)
+
+
+def test_a_generator_of_validation_batches_may_reuse_its_buffers(model):
+    def batches():
+        x, y = X[:10].copy(), Y[:10].copy()
+        for at in range(0, 50, 10):
+            x[:], y[:] = X[at : at + 10], Y[at : at + 10]
+            yield x, y
+
+    trainer = model.trainer("cross_entropy", "sgd")
+    history = trainer.fit(DATA, validation=batches(), **QUIET)
+    assert history.validation_losses == pytest.approx([trainer.evaluate(DATA)])
+
+
+@pytest.mark.parametrize("validation", [(X, Y), {"x": X}, [(X[:, :2], Y)], []])
+def test_bad_validation_data_is_refused_before_the_first_step(model, validation):
+    trainer = model.trainer("cross_entropy", "sgd")
+    with pytest.raises(tensord.Error, match="validation: "):
+        trainer.fit(DATA, validation=validation)
+    assert trainer.steps == 0
+
+
 def test_patience_stops_and_brings_back_the_best_weights_and_statistics(client):
     graph = tensord.Graph()
     w, runs = graph.variable("w", [0.0]), graph.variable("runs", [0.0])
@@ -285,6 +338,38 @@ def test_patience_stops_and_brings_back_the_best_weights_and_statistics(client):
     assert history.validation_losses == [2, 1, 0, 1, 2]
     assert history.stopped_early
     assert (trainer["w"], trainer["runs"]) == (3, 3)
+
+
+def test_the_best_weights_outlast_ctrl_c_and_a_resumed_fit(client):
+    def interrupt(history):
+        if len(history) == 4:
+            raise KeyboardInterrupt
+
+    graph = tensord.Graph()
+    graph.output(y=graph.input("x", "float32", ["n"]) * graph.variable("w", [0.0]))
+    trainer, data = client.load(graph).trainer("l1", {"kind": "sgd", "lr": 1}), [([1.0], [100.0])]
+    options = {"epochs": 9, "validation": [([1.0], [3.0])], "patience": 2, **QUIET}
+    with pytest.raises(KeyboardInterrupt):
+        trainer.fit(data, on_epoch=interrupt, **options)
+    assert trainer["w"] == 3
+    assert trainer.fit(data, resume=True, **options).validation_losses == [1, 2]
+    assert trainer["w"] == 3
+
+
+def test_a_graph_may_have_its_own_value_named_grad_norm(client):
+    graph = tensord.Graph()
+    y = graph.input("x", "float32", ["n"]) * graph.variable("w", [0.0])
+    graph.output(y=y, grad_norm=y * 2)
+    history = client.load(graph).trainer("l1", "sgd").fit([([3.0, 3.0], [1.0, 1.0])], **QUIET)
+    assert history.grad_norms == [3]
+
+
+def test_a_fit_that_is_too_short_for_an_update_warns(model):
+    trainer = model.trainer("cross_entropy", "sgd", accumulate=3)
+    with pytest.warns(RuntimeWarning, match="no update: its 2 steps"):
+        trainer.fit(DATA, **QUIET)
+    trainer.fit(DATA, **QUIET)
+    assert trainer.steps == 1
 
 
 def test_a_history_plots_all_that_it_measured(model, tmp_path):

@@ -5,6 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
+import transformers
 from torch import nn
 
 import tensord
@@ -78,6 +79,15 @@ def test_a_tied_head_with_an_adapter_gets_a_weight_of_its_own(client):
     assert_same_logits(adapted, module)
 
 
+def test_a_head_is_not_untied_if_that_would_change_its_scale(client):
+    sizes = {"vocab_size": 10, "d_model": 4, "d_kv": 2, "d_ff": 4, "num_layers": 1, "num_heads": 2}
+    module = transformers.T5ForConditionalGeneration(transformers.T5Config(**sizes))
+    graph = tensord.Graph()
+    graph.output(y=graph.linear("lm_head", graph.input("x", "float32", ["n", 4]), 4, 10))
+    assert_refused(client.load(graph).adapt(targets="lm_head"), module, "scales its outputs")
+    assert module.config.tie_word_embeddings
+
+
 def test_the_module_keeps_its_dtype_unless_that_cannot_hold_a_weight(client):
     module, model = module_and_model(client, classifier)
     model["head.bias"], model["norm.bias"] = [1, 2, 3], [1e6] * 6
@@ -132,6 +142,16 @@ def linear_model(client, **variables):
         x = x @ variable.T if value.ndim == 2 else x + variable
     graph.output(y=x)
     return client.load(graph)
+
+
+def test_a_part_of_another_name_is_named_as_the_cause(client):
+    model = linear_model(client, **{"encoder.weight": np.eye(64), "head.weight": np.eye(64)})
+    module = nn.ModuleDict({name: nn.Linear(64, 64, False) for name in ("backbone", "head")})
+    assert_refused(
+        model, module, "'encoder.weight'.* 'backbone.weight'; names must agree", prefix=""
+    )
+    model.write_back(module.backbone, prefix="encoder")
+    assert torch.equal(module.backbone.weight, torch.eye(64))
 
 
 def test_weights_that_were_renamed_or_quantized_are_not_skipped(client):

@@ -20,18 +20,18 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from ..connection import Reply
-from ..errors import FailedPrecondition, InvalidArgument, InvalidType, Unavailable
-from ..session import SessionClient
+from ..errors import Error, FailedPrecondition, InvalidArgument, InvalidType, Unavailable
 from ..values import Dense, as_array
 from .data import Data, Member, Stream
 from .epochs import UNKNOWN_LENGTH, Epochs, Place
 from .history import History
 from .progress import Progress
 from .steps import StepQueue
-from .validation import BestWeights, mean_loss, sum_over_group
+from .validation import BestWeights, Evaluator, blaming_validation, sum_over_group
 
 Callback: TypeAlias = Callable[[History], object]
 
+_GRAD_NORM = "@grad_norm"  # without the @, a graph's own value of that name would hide it
 _REFUSALS = (InvalidArgument, InvalidType)  # the errors that are a batch's own fault
 
 
@@ -68,26 +68,28 @@ class Options:
 
 
 class TrainingLoop:
-    """Trains the trainer named `trainer`. `feeds_of` turns a batch into the feeds of a request."""
+    """Trains the trainer that `evaluator` evaluates, and makes a batch's feeds as that does."""
 
-    def __init__(
-        self,
-        client: SessionClient,
-        trainer: str,
-        feeds_of: Callable[[Any], dict[str, Any]],
-        data: Data,
-        options: Options,
-    ) -> None:
+    def __init__(self, evaluator: Evaluator, data: Data, options: Options) -> None:
         options.check(data)
         self.history = History()
-        self._client = client
-        self._trainer = trainer
-        self._feeds_of = feeds_of
+        self._evaluator = evaluator
+        self._client = evaluator.client
+        self._trainer = evaluator.trainer
         self._data = data
         self._options = options
-        self._best = BestWeights(client, trainer)
+        self._best = BestWeights(self._client, self._trainer)
 
     def run(self) -> None:
+        try:
+            self._train_until_done()
+        except KeyboardInterrupt:
+            with contextlib.suppress(Error):  # A lost connection must not hide it.
+                self._best.restore()
+            raise
+        self._best.restore()
+
+    def _train_until_done(self) -> None:
         options, data = self._options, self._data
         if isinstance(data, Stream) and not options.resume:
             data.begin_epoch()
@@ -102,14 +104,15 @@ class TrainingLoop:
                 if self._client.replicas > 1:
                     self._check_replicas_agree(epochs)
                 self._train(epochs, self._start(epochs))
-                break
+                return
             except Unavailable as failure:
                 if options.regroup is None:
                     raise
                 options.regroup(failure)
-        self._best.restore()
 
     def _train(self, epochs: Epochs, start: Place) -> None:
+        if self._options.validation is not None:
+            self._begin_validation(self._options.validation, start > Place(epochs.first, 0))
         total = epochs.steps if epochs.has_length else None
         with contextlib.closing(Progress(total, self._options.progress)) as bar:
             for epoch in range(start.epoch, epochs.end):
@@ -117,6 +120,14 @@ class TrainingLoop:
                 self._end_epoch(_label(epochs, epoch), bar)
                 if self.history.stopped_early:
                     return
+
+    def _begin_validation(self, validation: Data, is_resumed: bool) -> None:
+        """Bad data fails now, and not after an epoch. Resumed weights are the first to beat."""
+        with blaming_validation():
+            if is_resumed and self._options.patience is not None:
+                self._best.begin_with(self._evaluator.mean_loss(validation, self._member()))
+            else:
+                self._evaluator.try_first_batch(validation, self._member())
 
     def _take_steps(self, epochs: Epochs, place: Place, bar: Progress) -> None:
         """Trains on the rest of an epoch, or until `on_step` stops it."""
@@ -132,7 +143,7 @@ class TrainingLoop:
                 arguments = {
                     "graph": self._trainer,
                     "feeds": self._feeds(batch, steps),
-                    "fetch": ["loss", "grad_norm"],
+                    "fetch": ["loss", _GRAD_NORM],
                     "lr": rate,
                     "place": [*after, epochs.rows],
                 }
@@ -146,7 +157,7 @@ class TrainingLoop:
 
     def _feeds(self, batch: Any, steps: StepQueue) -> dict[str, Any]:
         try:
-            return self._feeds_of(batch)
+            return self._evaluator.feeds_of(batch)
         except _REFUSALS:
             steps.wait()
             self._data.mark_refused()
@@ -168,16 +179,15 @@ class TrainingLoop:
         history, outputs = self.history, step.result()["outputs"]
         history.append(float(outputs["loss"].item()))
         history.learning_rates.append(rate)
-        history.grad_norms.append(float(outputs["grad_norm"].item()))
+        history.grad_norms.append(float(outputs[_GRAD_NORM].item()))
         done = epochs.steps_before(place) + 1 if epochs.has_length else len(history)
         bar.advance(done, _label(epochs, place.epoch), history[-1])
 
     def _end_epoch(self, label: str, bar: Progress) -> None:
         options, history = self._options, self.history
         if options.validation is not None:
-            loss = mean_loss(
-                self._client, self._trainer, self._feeds_of, options.validation, self._member()
-            )
+            with blaming_validation():
+                loss = self._evaluator.mean_loss(options.validation, self._member())
             history.validation_losses.append(loss)
             history.validation_steps.append(len(history))
             bar.say(f"{label} validation loss {loss:.4f}")
@@ -240,7 +250,8 @@ class TrainingLoop:
     def _check_replicas_agree(self, epochs: Epochs) -> None:
         seed = -1 if self._options.seed is None else int(self._options.seed) % 2**63
         validates = self._options.validation is not None
-        settings = [epochs.first, epochs.end, epochs.batch_size, seed, validates]
+        patience = self._options.patience or 0
+        settings = [epochs.first, epochs.end, epochs.batch_size, seed, validates, patience]
         own = np.array([[self._data.digest(), epochs.rows, *settings]], np.int64)
         gathered = self._client.call("op.run", op="AllGather", inputs=[own])["outputs"][0]
         for rank, (digest, rows, *others) in enumerate(gathered != gathered[0]):
@@ -253,8 +264,8 @@ class TrainingLoop:
                 raise InvalidArgument(f"ranks 0 and {rank} have different numbers of batches")
             if any(others):
                 raise InvalidArgument(
-                    f"ranks 0 and {rank} differ in fit's epochs, batch_size, seed, validation or "
-                    "resume"
+                    f"ranks 0 and {rank} differ in fit's epochs, batch_size, seed, validation, "
+                    "patience or resume"
                 )
 
 

@@ -11,7 +11,7 @@ import json
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from typing import Any
 import numpy as np
 
 from ..errors import DataLoss, FailedPrecondition, NotFound, Unsupported
+from ..local_files import replace_together
 from ..values import Dense
 from .names import some_of
 
@@ -65,6 +66,7 @@ class Lora:
 class AdapterFiles:
     adapters: dict[str, Lora]  # by the module's path
     tensors: dict[str, Dense]  # the base model's that are replaced, by path
+    whole_modules: Sequence[str] = ()  # those that hold the tensors; only `write` needs them
 
 
 def read(folder: Path) -> AdapterFiles:
@@ -97,7 +99,7 @@ def write(folder: Path, files: AdapterFiles, options: Mapping[str, Any]) -> None
         "rank_pattern": _pattern(ranks, rank),
         "alpha_pattern": _pattern(alphas, alpha),
         "target_modules": list(files.adapters),
-        "modules_to_save": sorted({path.rpartition(".")[0] for path in files.tensors}) or None,
+        "modules_to_save": sorted(files.whole_modules) or None,
         "lora_dropout": 0.0,
         "bias": "none",
         "inference_mode": True,
@@ -109,8 +111,8 @@ def write(folder: Path, files: AdapterFiles, options: Mapping[str, Any]) -> None
     keyed = {_KEY_PREFIX + path: value.copy(order="C") for path, value in tensors.items()}
     weights = _safetensors().numpy.save(keyed, metadata={"format": "pt"})
     folder.mkdir(parents=True, exist_ok=True)
-    (folder / WEIGHTS).write_bytes(weights)
-    (folder / CONFIG).write_text(json.dumps(config, indent=2) + "\n", encoding="utf-8")
+    text = json.dumps(config, indent=2) + "\n"
+    replace_together({folder / CONFIG: [text.encode()], folder / WEIGHTS: [weights]})
 
 
 def _alpha_of(lora: Lora) -> float:

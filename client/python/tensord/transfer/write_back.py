@@ -6,6 +6,7 @@ connection, leaves the module as it was.
 
 from __future__ import annotations
 
+import inspect
 import itertools
 import math
 import warnings
@@ -122,6 +123,12 @@ class _Writes:
         owners = [each.rpartition(".")[0] for each in self._paths[tensor]]
         linear = [each for each in owners if linear_shape(self._layers[each]) is not None]
         if linear and linear != owners and adapter.weight not in self._contents.trained:
+            if any(map(_scales_if_tied, self._layers.values())):
+                raise Unsupported(
+                    f"merging the adapter of {adapter.module!r} would untie it from the embedding, "
+                    "and this model scales its outputs only while tie_word_embeddings is on; use "
+                    "save_adapter or export, or adapt other layers"
+                )
             weight = _converted(merged, tensor, adapter.weight).to(tensor.device).contiguous()
             self._untied.append((linear, torch.nn.Parameter(weight, tensor.requires_grad)))
             self._used.add(adapter.weight)
@@ -146,20 +153,41 @@ class _Writes:
             for name in (contents.trained if contents.is_trainer else contents.weights)
             if name not in self._used and (name.startswith(self._prefix) or is_exporters_name(name))
         ]
+        unset = [each for each in self._module.parameters() if each not in self._sources]
         if not contents.is_trainer:  # Of a plain model's, only those that look like a parameter.
-            unset = [each for each in self._module.parameters() if each not in self._sources]
             sizes = {each.numel() for each in unset if each.ndim > 1}
             left = [
                 name
                 for name in left
-                if math.prod(contents.shape(name)) in sizes
-                or self._tensor_for(name.rpartition(".")[0]) is not None  # NAME.quantized
+                if math.prod(contents.shape(name)) in sizes or self._is_quantized(name)
             ]
-        if left:
+        if any(is_exporters_name(name) or self._is_quantized(name) for name in left):
             raise NotFound(
                 f"the module has no tensor for {some_of(left)}; an exporter's optimizer and "
                 "quantization rename weights, so train a float model that was loaded as a module"
             )
+        if left:
+            others = some_of(self._paths[each][0] for each in unset)
+            raise NotFound(
+                f"the module has no tensor for {some_of(left)}"
+                + (f", and the model has none for its {others}" if others else "")
+                + "; names must agree, so rename the part or the call, or write each part back "
+                "by itself, with its name in the model as prefix"
+            )
+
+    def _is_quantized(self, name: str) -> bool:
+        """Whether it is named like NAME.quantized, after one of the module's tensors."""
+        return self._tensor_for(name.rpartition(".")[0]) is not None
+
+
+def _scales_if_tied(layer: torch.nn.Module) -> bool:
+    """Whether its forward pass depends on `config.tie_word_embeddings`, as in T5's family."""
+    config = getattr(layer, "config", None)
+    if not getattr(config, "tie_word_embeddings", False):
+        return False
+    names_read = inspect.unwrap(type(layer).forward).__code__.co_names
+    # transformers 5 derives the second from the first whenever it loads a configuration.
+    return "tie_word_embeddings" in names_read or "scale_decoder_outputs" in names_read
 
 
 def _converted(value: torch.Tensor, tensor: torch.Tensor, name: str) -> torch.Tensor:
