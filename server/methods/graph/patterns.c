@@ -187,9 +187,6 @@ static td_status decode_pattern(td_request *request, const td_named_model *named
         return TD_FAIL(request->error, TD_RESOURCE_EXHAUSTED,
                        "the pattern is past the limit of %d nodes and %d edges", TD_PATTERN_NODES,
                        TD_PATTERN_EDGES);
-    if (named->trainer)
-        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
-                       "'%s' is a trainer; use the graph that it was made from", named->name);
     *decoded = (client_pattern){0};
     for (size_t i = 0; i < nodes->count; i++) {
         td_pattern_node *node = &decoded->pattern.nodes[i];
@@ -275,6 +272,9 @@ static td_status graph_rewrite(td_request *request) {
     td_replacement replacement = {&decoded.pattern, decoded.ids};
     TD_TRY(td_check_new_name(name, request->error));
     TD_TRY(td_request_model(request, &source));
+    if (source->trainer)
+        return TD_FAIL(request->error, TD_FAILED_PRECONDITION,
+                       "'%s' is a trainer; use the graph that it was made from", source->name);
     TD_TRY(decode_pattern(request, source, &decoded));
     TD_TRY(decode_replacement(request, &replacement));
     td_graph_desc desc;

@@ -73,7 +73,7 @@ def test_a_tied_head_with_an_adapter_gets_a_weight_of_its_own(client):
     adapted = randomly_adapted(model, rank=2, targets="lm_head")
     assert_refused(adapted.trainer("next_token", SGD, params="lm_head.weight"), module, "embedding")
     with pytest.warns(RuntimeWarning, match="'lm_head'.* a weight of its own"):
-        adapted.write_back(module)
+        adapted.trainer("next_token", SGD).write_back(module)
     adapted.write_back(module)
     module.tie_weights()  # as transformers does when it loads a model
     assert_same_logits(adapted, module)
