@@ -1,10 +1,12 @@
 /* The float32 kernel of ConvolveFilterGradient: the transposed patches times the output's gradient.
  *
  * The result is small and its sums are long, so spans of pixels are dealt to a few parts in turn.
- * Each part has sums of its own, [taps * inputs, channels], and these are added at the end. */
+ * Each part has sums of its own, [taps * inputs, channels], and these are added at the end. A
+ * pointwise convolution needs no patches, so its gradient is an ordinary product. */
 #include "compute/core/kernel.h"
 #include "compute/cpu/gemm.h"
 #include "compute/cpu/kernels/vision/patches.h"
+#include "compute/cpu/vector/transpose.h"
 #include "compute/cpu/vector/vision/depthwise.h"
 
 #include <string.h>
@@ -13,6 +15,7 @@ enum {
     PIXELS_AT_ONCE = 192,
     MOST_COLUMNS = 256,
     ENOUGH_TILES = 16,
+    SQUARE = 64, /* the side of what is transposed at a time */
     /* In multiply-adds. */
     LEAST_TILE_WORK = 1 << 19,
     MOST_TILE_WORK = 1 << 25,
@@ -70,8 +73,31 @@ static td_status prepare_correlation(td_call *call, void *memory) {
     return TD_OK;
 }
 
+static bool is_one_product(const correlation *c) {
+    return td_window_is_pointwise(&c->conv.window) && c->conv.groups == 1;
+}
+
+/* The transposed gradient times the input, which has the filter's layout as it is. */
+static td_gemm as_product(const correlation *c) {
+    return (td_gemm){.rows = c->channels,
+                     .columns = c->depth,
+                     .depth = c->pixels,
+                     .a = c->y_gradient,
+                     .a_row_stride = 1,
+                     .a_depth_stride = c->channels,
+                     .b = c->x,
+                     .b_depth_stride = c->depth,
+                     .b_column_stride = 1,
+                     .c = c->result,
+                     .c_row_stride = c->depth};
+}
+
 static size_t correlation_workspace(td_call *call) {
     const correlation *state = call->state;
+    if (is_one_product(state)) {
+        const td_gemm product = as_product(state);
+        return td_gemm_split_bytes(&product);
+    }
     return (size_t)(state->parts * state->depth * state->channels) * sizeof(float);
 }
 
@@ -152,25 +178,27 @@ static void correlate_tile(void *context, int64_t tile, void *scratch) {
         multiply_span(c, tile % c->tiles_per_part, span, sums, scratch);
 }
 
-/* An item is one input channel of TD_PANEL_WIDTH output channels. */
+/* An item is a square of the result, which is [channels, inputs * taps]: the sums' transpose. */
 static void add_parts(void *context, int64_t first, int64_t end, void *scratch) {
-    (void)scratch;
     const correlation *c = context;
-    int64_t inputs = c->conv.inputs, taps = c->depth / inputs;
+    const int64_t inputs = c->conv.inputs, taps = c->depth / inputs;
+    const int64_t across = td_divide_up(c->depth, SQUARE);
+    float *totals = scratch;
     for (int64_t item = first; item < end; item++) {
-        int64_t input = item % inputs, channel = item / inputs * TD_PANEL_WIDTH;
-        int64_t width = TD_MIN(TD_PANEL_WIDTH, c->channels - channel);
-        for (int64_t tap = 0; tap < taps; tap++) {
+        const int64_t column = item % across * SQUARE, channel = item / across * SQUARE;
+        const int64_t columns = TD_MIN(SQUARE, c->depth - column);
+        const int64_t channels = TD_MIN(SQUARE, c->channels - channel);
+        for (int64_t i = 0; i < columns; i++) {
+            const int64_t input = (column + i) / taps, tap = (column + i) % taps;
             const float *sums = c->sums + (((tap * inputs) + input) * c->channels) + channel;
-            float totals[TD_PANEL_WIDTH] = {0}, terms[TD_PANEL_WIDTH] = {0};
-            for (int64_t part = 0; part < c->parts; part++) {
-                memcpy(terms, sums + (part * c->depth * c->channels), (size_t)width * sizeof *sums);
-                for (int j = 0; j < TD_PANEL_WIDTH; j++)
-                    totals[j] += terms[j];
-            }
-            for (int64_t j = 0; j < width; j++)
-                c->result[((channel + j) * c->depth) + (input * taps) + tap] = totals[j];
+            float *restrict total =
+                memcpy(totals + (i * SQUARE), sums, (size_t)channels * sizeof *sums);
+            for (int64_t part = 1; part < c->parts; part++)
+                for (int64_t j = 0; j < channels; j++)
+                    total[j] += sums[(part * c->depth * c->channels) + j];
         }
+        td_transposition(c->isa)->block(c->result + (channel * c->depth) + column, c->depth, totals,
+                                        SQUARE, channels, columns);
     }
 }
 
@@ -181,14 +209,18 @@ static td_status correlate(td_call *call) {
     c.y_gradient = td_input(call, 1)->data;
     c.sums = call->workspace;
     c.result = td_output(call, 0)->data;
+    if (is_one_product(&c)) {
+        const td_gemm product = as_product(&c);
+        return td_gemm_run_split(call->job, &product, call->workspace);
+    }
     do {
         TD_TRY(td_parallel(call->job, c.parts * c.tiles_per_part, correlate_tile, &c));
         TD_TRY(td_job_poll(call->job));
         c.first_pixel += c.parts * c.span;
     } while (c.first_pixel < c.pixels);
-    int64_t item_work = c.depth / c.conv.inputs * (c.parts + TD_PANEL_WIDTH);
-    return td_parallel_ranges(call->job, td_divide_up(c.channels, TD_PANEL_WIDTH) * c.conv.inputs,
-                              1 + ((1 << 14) / item_work), add_parts, &c);
+    int64_t squares = td_divide_up(c.channels, SQUARE) * td_divide_up(c.depth, SQUARE);
+    return td_parallel_ranges(call->job, squares, td_divide_up(ENOUGH_TILES, c.parts), add_parts,
+                              &c);
 }
 
 static const td_kernel kernels[] = {
