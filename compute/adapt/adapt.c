@@ -43,7 +43,10 @@ static td_status note_if_targeted(const adaptation *state, const td_layer *layer
                                   const char *module) {
     const td_strings globs = state->options->targets;
     adapter *own = state->adapters[layer->weight_number];
-    own->is_wanted |= !globs.items && !layer->makes_logits && !layer->reads_buffer;
+    if (!globs.items) {
+        own->is_wanted |= !layer->makes_logits && !layer->reads_buffer;
+        return TD_OK;
+    }
     for (size_t i = 0; i < globs.count; i++) {
         if (matches(globs.items[i], layer, module))
             own->is_wanted = state->has_matched[i] = true;

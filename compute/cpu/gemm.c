@@ -306,7 +306,7 @@ static void run_rows(td_isa isa, const td_gemm *gemm, const float *b_next, float
             part.a_row_stride = stride;
             part.a_depth_stride = 1;
         }
-        if (part.transposes_narrow) {
+        if (part.narrow.b && part.transposes_narrow) {
             run_transposing_b(isa, &part, scratch + PACKED_A_FLOATS);
             continue;
         }

@@ -227,7 +227,8 @@ typedef struct {
 
 static void *zeroed(td_builder *builder, td_arena *arena, size_t count, size_t size) {
     void *memory = td_arena_alloc(arena, count, size, builder->error);
-    td_build_check(builder, memory ? TD_OK : TD_RESOURCE_EXHAUSTED);
+    if (!memory)
+        td_build_abort(builder, TD_RESOURCE_EXHAUSTED);
     return memory;
 }
 
