@@ -234,7 +234,7 @@ static void pack_transposed(td_isa isa, const td_gemm *gemm, float *panels) {
         const td_narrow_part stored = {gemm->narrow.b, .first_depth = gemm->narrow.first_column,
                                        .first_column = gemm->narrow.first_depth + k};
         const float *from = widened;
-        if (td_narrow_is_float32(stored.b))
+        if (td_narrow_is_float32(gemm->narrow.b))
             from = element_at(elements, stored.first_depth, stored.first_column);
         else
             td_narrow_gemm_loops(isa)->widen(widened, &stored, gemm->columns, TD_PANEL_WIDTH);
@@ -306,7 +306,7 @@ static void run_rows(td_isa isa, const td_gemm *gemm, const float *b_next, float
             part.a_row_stride = stride;
             part.a_depth_stride = 1;
         }
-        if (part.narrow.b && part.transposes_narrow) {
+        if (part.transposes_narrow) {
             run_transposing_b(isa, &part, scratch + PACKED_A_FLOATS);
             continue;
         }
