@@ -225,13 +225,6 @@ typedef struct {
     td_arena scratch;
 } recomputation;
 
-static void *zeroed(td_builder *builder, td_arena *arena, size_t count, size_t size) {
-    void *memory = td_arena_alloc(arena, count, size, builder->error);
-    if (!memory)
-        td_build_abort(builder, TD_RESOURCE_EXHAUSTED);
-    return memory;
-}
-
 static void recompute_in_scratch(td_builder *builder, void *context) {
     recomputation *work = context;
     const td_graph *graph = &builder->graph;
@@ -240,11 +233,11 @@ static void recompute_in_scratch(td_builder *builder, void *context) {
         .builder = builder,
         .nodes = graph->nodes, /* Appending leaves these as they are, even if the list moves. */
         .count = graph->node_count,
-        .owners = zeroed(builder, arena, graph->value_count, sizeof(td_value *)),
-        .facts = zeroed(builder, arena, graph->value_count, sizeof(value_facts)),
-        .saved = zeroed(builder, arena, graph->node_count, sizeof(double)),
-        .crossing = zeroed(builder, arena, graph->node_count, sizeof(double)),
-        .segments = zeroed(builder, arena, graph->node_count, sizeof(size_t)),
+        .owners = td_build_alloc_in(builder, arena, graph->value_count, sizeof(td_value *)),
+        .facts = td_build_alloc_in(builder, arena, graph->value_count, sizeof(value_facts)),
+        .saved = td_build_alloc_in(builder, arena, graph->node_count, sizeof(double)),
+        .crossing = td_build_alloc_in(builder, arena, graph->node_count, sizeof(double)),
+        .segments = td_build_alloc_in(builder, arena, graph->node_count, sizeof(size_t)),
     };
     recompute(&pass, work->level);
     work->saved = pass.total_saved;

@@ -28,9 +28,7 @@ typedef struct {
 } making;
 
 static void *allocate(const making *m, size_t count, size_t size) {
-    void *memory = td_arena_alloc(m->arena, count, size, m->builder->error);
-    td_build_check(m->builder, memory ? TD_OK : TD_RESOURCE_EXHAUSTED);
-    return memory;
+    return td_build_alloc_in(m->builder, m->arena, count, size);
 }
 
 static td_tensor *keep(const making *m, td_tensor *tensor) {

@@ -69,10 +69,14 @@ void td_build_fail(td_builder *builder, td_status status, const char *format, ..
     td_build_abort(builder, TD_FAIL(builder->error, status, "%s", text.message));
 }
 
-void *td_build_alloc(td_builder *builder, size_t count, size_t size) {
-    void *memory = td_arena_alloc(&builder->arena, count, size, builder->error);
+void *td_build_alloc_in(td_builder *builder, td_arena *arena, size_t count, size_t size) {
+    void *memory = td_arena_alloc(arena, count, size, builder->error);
     td_build_check(builder, memory ? TD_OK : TD_RESOURCE_EXHAUSTED);
     return memory;
+}
+
+void *td_build_alloc(td_builder *builder, size_t count, size_t size) {
+    return td_build_alloc_in(builder, &builder->arena, count, size);
 }
 
 void td_builder_emit_for(td_builder *builder, const td_node *node, const char *fusion) {

@@ -60,6 +60,9 @@ void td_build_check(td_builder *builder, td_status status);
 /* Zeroed memory that lasts as long as the graph. */
 void *td_build_alloc(td_builder *builder, size_t count, size_t size);
 
+/* The same in another arena, for what must go sooner than the graph or outlast it. */
+void *td_build_alloc_in(td_builder *builder, td_arena *arena, size_t count, size_t size);
+
 /* Takes over the caller's reference, and releases it with the graph. */
 void td_builder_hold(td_builder *builder, td_tensor *tensor);
 

@@ -19,6 +19,11 @@ def as_prefix(given: str) -> str:
     return given if not given or given.endswith(".") else f"{given}."
 
 
+def parent_of(path: str) -> str:
+    """The module that holds a tensor or another module. It is empty for the outermost."""
+    return path.rpartition(".")[0]
+
+
 def splits(name: str) -> Iterator[tuple[str, str]]:
     """Each prefix of a name with the rest, from the empty prefix on."""
     for start in [0, *(dot.end() for dot in re.finditer(r"\.", name))]:

@@ -21,6 +21,7 @@ from .names import (
     is_exporters_name,
     is_transposed_layer,
     linear_shape,
+    parent_of,
     some_of,
 )
 from .peft_files import AdapterFiles, Lora
@@ -126,5 +127,5 @@ def _for_layers(layers: dict[str, Any], path: str, lora: Lora) -> dict[str, Lora
 
 def _adaptable_shape(layers: dict[str, Any], path: str) -> tuple[int, int] | None:
     # MultiheadAttention reads its out_proj's weight, and never calls the layer that peft wraps.
-    is_bypassed = hasattr(layers.get(path.rpartition(".")[0]), "in_proj_weight")
+    is_bypassed = hasattr(layers.get(parent_of(path)), "in_proj_weight")
     return None if is_bypassed else linear_shape(layers.get(path))

@@ -17,7 +17,7 @@ from ..errors import FailedPrecondition, InvalidArgument, NotFound, Unsupported
 from ..values import Dense
 from . import genai
 from .contents import Contents
-from .names import TASK_HEADS, is_transposed_layer, some_of
+from .names import TASK_HEADS, is_transposed_layer, parent_of, some_of
 from .peft_files import AdapterFiles, Lora
 
 _HALVES = (torch.float16, torch.bfloat16)
@@ -38,10 +38,10 @@ class WholeModules:
         """peft adapts nothing in a module that is saved whole, so the adapters there are merged."""
         changed = [*trained, *self._differing(trained)]
         self._check_can_be_restored(changed)
-        holders = {_parent(path) for path in changed}
+        holders = {parent_of(path) for path in changed}
         modules = self._as_peft_finds({*holders, *self._drawn_anew()})
         tensors = {
-            path: self._value(path, has_changed=_parent(path) in holders)
+            path: self._value(path, has_changed=parent_of(path) in holders)
             for path in self._tensors
             if _is_within(path, modules)
         }
@@ -84,7 +84,7 @@ class WholeModules:
     def _check_can_be_restored(self, changed: list[str]) -> None:
         for path in changed:
             tensor = self._tensors.get(path)
-            if not _parent(path) or sum(each is tensor for each in self._tensors.values()) != 1:
+            if not parent_of(path) or sum(each is tensor for each in self._tensors.values()) != 1:
                 raise Unsupported(
                     f"{path!r} was trained too, or differs from the base model's, and peft cannot "
                     "restore a tensor that is tied, or is in none of the base model's layers; use "
@@ -112,7 +112,7 @@ class WholeModules:
     def _as_peft_finds(self, modules: set[str]) -> list[str]:
         """It takes each module whose path ends in one of these, and cannot nest them."""
         found = [path for path in self._layers if path.endswith(tuple(modules))]
-        return [path for path in found if not _is_within(_parent(path), found)]
+        return [path for path in found if not _is_within(parent_of(path), found)]
 
     def _value(self, path: str, has_changed: bool) -> Dense:
         """The model's. If it lacks one, the base model's will do in a layer that is unchanged."""
@@ -124,7 +124,7 @@ class WholeModules:
                     f"{path!r} has shape {value.shape}, and the base model's {tuple(tensor.shape)}"
                 )
             return value
-        variables, layer = self._contents.variables, self._prefix + _parent(path)
+        variables, layer = self._contents.variables, self._prefix + parent_of(path)
         # Only a bias can show that a quantized layer is the base model's.
         is_unknown = f"{layer}.weight.quantized" in variables and f"{layer}.bias" not in variables
         if tensor.is_meta or is_unknown or (has_changed and tensor.is_floating_point()):
@@ -137,10 +137,6 @@ class WholeModules:
     def _download(self, path: str) -> Dense:
         array = self._contents.download(self._prefix + path)
         return array.astype(np.float32) if array.dtype.name.endswith("float16") else array
-
-
-def _parent(path: str) -> str:
-    return path.rpartition(".")[0]
 
 
 def _is_within(path: str, modules: Iterable[str]) -> bool:

@@ -23,6 +23,7 @@ from .names import (
     is_exporters_name,
     is_transposed_layer,
     linear_shape,
+    parent_of,
     some_of,
 )
 
@@ -120,7 +121,7 @@ class _Writes:
         if tensor is None:
             raise NotFound(f"the module has no weight for the adapter of {adapter.module!r}")
 
-        owners = [each.rpartition(".")[0] for each in self._paths[tensor]]
+        owners = [parent_of(each) for each in self._paths[tensor]]
         linear = [each for each in owners if linear_shape(self._layers[each]) is not None]
         if linear and linear != owners and adapter.weight not in self._contents.trained:
             if any(map(_scales_if_tied, self._layers.values())):
@@ -177,7 +178,7 @@ class _Writes:
 
     def _is_quantized(self, name: str) -> bool:
         """Whether it is named like NAME.quantized, after one of the module's tensors."""
-        return self._tensor_for(name.rpartition(".")[0]) is not None
+        return self._tensor_for(parent_of(name)) is not None
 
 
 def _scales_if_tied(layer: torch.nn.Module) -> bool:
