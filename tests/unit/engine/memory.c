@@ -109,15 +109,19 @@ Test(memory, of_many_parked_jobs_those_whose_stacks_do_not_fit_are_stopped, .tim
         td_job_submit(&jobs[i], park_until_stopped, note_done);
     }
     sem_wait(&jobs_done);
-    size_t refused = 0;
     for (size_t i = 0; i < COUNT; i++)
         td_job_stop(&jobs[i], TD_CANCELLED);
     for (size_t i = 1; i < COUNT; i++)
         sem_wait(&jobs_done);
     td_pool_destroy(pool);
-    for (size_t i = 0; i < COUNT; i++)
+    /* Which jobs fit depends on timing: one that yields before it first parks loses its place. */
+    size_t refused = 0, kept = 0;
+    for (size_t i = 0; i < COUNT; i++) {
         refused += jobs[i].status == TD_RESOURCE_EXHAUSTED;
-    cr_assert(jobs[0].status == TD_CANCELLED && refused > 0);
+        kept += jobs[i].status == TD_CANCELLED;
+    }
+    cr_assert(refused > 0 && kept > 0 && refused + kept == COUNT, "%zu refused, %zu kept", refused,
+              kept);
     cr_assert_eq(tenant->heap->footprint.bytes, 0);
 }
 
